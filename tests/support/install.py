@@ -1,0 +1,103 @@
+"""Finding the brokers' programs, and installing them where that is possible."""
+
+import contextlib
+import fcntl
+import functools
+import os
+import shutil
+import subprocess
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "eventbus-tests"
+APT_INSTALL = Path(__file__).with_name("apt-install")
+
+
+class MissingBroker(Exception):
+    """A broker is absent and could not be installed. The message says how to get it."""
+
+
+def rabbitmq(version: int) -> Path:
+    """The real `rabbitmq-server` script; Debian's wrapper on PATH insists on the system's node."""
+    if version == 3:
+        return _from_debian(
+            "rabbitmq-server", lambda: _file("/usr/lib/rabbitmq/bin/rabbitmq-server")
+        )
+    if version != 4:
+        raise ValueError(f"The tests know RabbitMQ 3 and 4, not {version!r}.")
+    prefix = CACHE / "rabbitmq4"
+    tool = next(filter(shutil.which, ("micromamba", "mamba", "conda")), "micromamba")
+    command = (tool, "create", "-y", "-p", str(prefix), "--override-channels", "-c", "conda-forge")
+    return _require(
+        lambda: _file(prefix / "lib/rabbitmq/sbin/rabbitmq-server"),
+        (*command, "rabbitmq-server=4"),
+        f"RabbitMQ 4 is missing. Install micromamba, then: {' '.join(command)} rabbitmq-server=4",
+    )
+
+
+def mosquitto(program: str = "mosquitto") -> Path:
+    """`mosquitto`, `mosquitto_passwd`, `mosquitto_pub` or `mosquitto_sub`."""
+    package = "mosquitto-clients" if program.endswith(("_pub", "_sub")) else "mosquitto"
+    path = os.pathsep.join([*os.get_exec_path(), "/usr/sbin", "/usr/local/sbin"])
+    return _from_debian(package, lambda: _file(shutil.which(program, path=path)))
+
+
+def proton_broker() -> Path:
+    return _from_debian(
+        "libqpid-proton11-dev-examples",
+        lambda: _file("/usr/share/proton/examples/python/broker.py"),
+    )
+
+
+def _file(path: str | Path | None) -> Path | None:
+    return Path(path) if path and Path(path).is_file() else None
+
+
+def _from_debian(package: str, find: Callable[[], Path | None]) -> Path:
+    advice = f"{package} is missing. On Debian or Ubuntu: sudo apt-get install {package}"
+    return _require(find, (str(APT_INSTALL), package), advice)
+
+
+def _require(find: Callable[[], Path | None], command: tuple[str, ...], advice: str) -> Path:
+    # Look under the lock too: a parallel run may be half way through the installation.
+    with _lock():
+        if found := find():
+            return found
+        complaint = _install_once(command)
+        if found := find():
+            return found
+    raise MissingBroker(f"{advice}\nInstalling it failed: {complaint}")
+
+
+@functools.cache
+def _install_once(command: tuple[str, ...]) -> str:
+    try:
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False
+        )
+    except OSError as error:
+        return str(error)
+    return done.stderr.strip()[-500:]
+
+
+@contextlib.contextmanager
+def _lock() -> Iterator[None]:
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with (CACHE / "install.lock").open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+def main() -> None:
+    """Install every broker ahead of the tests, whose time limits a download could overrun."""
+    for find in (
+        lambda: rabbitmq(3),
+        lambda: rabbitmq(4),
+        mosquitto,
+        lambda: mosquitto("mosquitto_pub"),
+        proton_broker,
+    ):
+        try:
+            find()
+        except MissingBroker as error:
+            print(error)

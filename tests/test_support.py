@@ -1,0 +1,245 @@
+"""The test equipment itself: if it lies, so do the tests that use it."""
+
+import os
+import resource
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pika
+import psutil
+import pytest
+
+from tests.support import Mosquitto, Process, RabbitCluster, install, wait_until
+from tests.support.ports import is_listening
+
+
+@pytest.fixture
+def wire(proxy, launch):
+    """A proxy, and a function that returns both ends of a new link through it."""
+    listener = launch(socket.create_server(("127.0.0.1", 0)))
+    link = proxy(listener.getsockname()[1])
+
+    def connect():
+        before = link.accepted
+        client = launch(socket.create_connection((link.host, link.port), timeout=5))
+        server = launch(listener.accept()[0])
+        server.settimeout(5)
+        wait_until(lambda: link.accepted > before)
+        return client, server
+
+    return link, connect
+
+
+def read_to_end(end):
+    return b"".join(iter(lambda: end.recv(1 << 20), b""))
+
+
+def assert_quiet(end):
+    end.settimeout(0.05)
+    with pytest.raises(TimeoutError):
+        end.recv(1)
+    end.settimeout(5)
+
+
+def channel(url):
+    opened = pika.BlockingConnection(pika.URLParameters(url)).channel()
+    opened.confirm_delivery()
+    return opened
+
+
+def test_proxy_carries_bulk_data_intact_and_then_the_close(wire):
+    link, connect = wire
+    client, server = connect()
+    data = os.urandom(20_000_000)
+    with ThreadPoolExecutor() as pool:
+        received = pool.submit(read_to_end, server)
+        client.sendall(data)
+        client.close()
+        assert received.result() == data
+    wait_until(lambda: link.connections == 0)
+
+
+def test_proxy_cuts_refuses_and_accepts_again(wire):
+    link, connect = wire
+    client, _ = connect()
+    link.refuse()
+    link.cut()
+    with pytest.raises(ConnectionResetError):
+        client.recv(1)
+    with pytest.raises(ConnectionRefusedError):
+        connect()
+    link.accept()
+    connect()
+    assert (link.connections, link.accepted) == (1, 2)
+
+
+def test_proxy_can_leave_the_server_with_a_dead_connection(wire):
+    link, connect = wire
+    client, server = connect()
+    link.cut(keep_server_side=True)
+    with pytest.raises(ConnectionResetError):
+        client.recv(1)
+    server.sendall(b"anyone?")
+    assert_quiet(server)
+
+
+def test_proxy_cuts_after_exactly_so_many_bytes(wire):
+    link, connect = wire
+    client, server = connect()
+    link.cut_after(4, "up")
+    client.sendall(b"0123456789")
+    assert read_to_end(server) == b"0123"
+
+
+def test_silence_holds_back_bytes_and_closes_until_resumed(wire):
+    link, connect = wire
+    client, server = connect()
+    link.silence()
+    client.sendall(b"held")
+    client.close()
+    assert_quiet(server)
+    link.resume()
+    assert read_to_end(server) == b"held"
+
+
+def test_proxy_delays(wire):
+    link, connect = wire
+    client, server = connect()
+    link.delay(0.1)
+    began = time.monotonic()
+    client.sendall(b"x")
+    assert server.recv(1) == b"x"
+    assert time.monotonic() - began >= 0.1
+
+
+def test_proxy_works_with_high_file_numbers(wire, launch):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2048), hard))
+    for _ in range(1030):
+        launch(open(os.devnull))  # noqa: SIM115
+    client, server = wire[1]()
+    client.sendall(b"x")
+    assert server.recv(1) == b"x"
+
+
+def test_broker_dies_with_a_killed_test_process(tmp_path):
+    install.mosquitto()
+    program = (
+        "import signal, tests.support as s; b = s.Mosquitto().start(); "
+        "print(b.pid, flush=True); signal.pause()"
+    )
+    log = tmp_path / "log"
+    env = {**os.environ, "TMPDIR": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
+    with Process([sys.executable, "-c", program], log=log, env=env):
+        wait_until(lambda: log.read_text().endswith("\n"), 30)
+        broker = psutil.Process(int(log.read_text()))
+
+    def is_dead():
+        try:
+            return broker.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    wait_until(is_dead)
+
+
+def test_virtual_host_shows_and_changes_what_the_broker_holds(vhost):
+    client = channel(vhost.url)
+    client.exchange_declare("x", "topic")
+    client.queue_declare("q", durable=True, arguments={"x-max-length": 5})
+    client.queue_bind("q", "x", "a.#")
+    client.basic_publish("x", "a.b", b"1")
+    queue = vhost.queues()["q"]
+    assert (queue["messages"], queue["arguments"]["x-max-length"]) == (1, 5)
+    assert vhost.exchanges()["x"]["type"] == "topic"
+    assert [row["routing_key"] for row in vhost.bindings()] == ["a.#"]
+    client.basic_consume("q", print)
+    assert [row["queue_name"] for row in vhost.consumers()] == ["q"]
+    assert [row["channels"] for row in vhost.connections()] == [1]
+
+    vhost.delete_queue("q")
+    vhost.delete_exchange("x")
+    assert not vhost.queues()
+    assert "x" not in vhost.exchanges()
+    vhost.close_connections()
+    with pytest.raises(pika.exceptions.ConnectionClosedByBroker):
+        client.queue_declare("q", durable=True)
+
+
+def test_users_and_definitions(vhost):
+    vhost.broker.add_user(vhost.name, "sécret")
+    vhost.grant(vhost.name, configure="^$")
+    queue = {"name": "q", "vhost": vhost.name, "durable": True, "auto_delete": False}
+    vhost.broker.import_definitions({"queues": [{**queue, "arguments": {}}]})
+    assert list(vhost.queues()) == ["q"]
+    client = channel(vhost.url.replace("guest:guest", f"{vhost.name}:s%C3%A9cret"))
+    with pytest.raises(pika.exceptions.ChannelClosedByBroker, match="ACCESS_REFUSED"):
+        client.queue_declare("other", durable=True)
+    client.connection.close()
+
+
+def test_memory_alarm_and_tls_listener(rabbit, certificates):
+    rabbit.memory_alarm()
+    assert rabbit.alarmed
+    rabbit.memory_alarm(False)
+    with socket.create_connection((rabbit.host, rabbit.tls_port)) as plain:
+        certificates.client_context().wrap_socket(plain, server_hostname="localhost").close()
+
+
+@pytest.mark.slow
+def test_killed_rabbitmq_comes_back_with_its_data(vhost):
+    client = channel(vhost.url)
+    client.queue_declare("q", durable=True, arguments={"x-queue-type": "quorum"})
+    client.basic_publish("", "q", b"kept", pika.BasicProperties(delivery_mode=2))
+    vhost.broker.kill()
+    assert not is_listening(vhost.broker.port)
+    vhost.broker.start()
+    wait_until(lambda: vhost.queues()["q"]["messages"] == 1, 10, vhost.queues)
+    assert vhost.name in vhost.broker.ctl("list_vhosts")
+
+
+@pytest.mark.slow
+def test_cluster_elects_a_new_leader(launch):
+    cluster = launch(RabbitCluster())
+    vhost = cluster.nodes[0].vhost()
+    client = channel(cluster.urls(vhost)[1])
+    client.queue_declare("q", durable=True, arguments={"x-queue-type": "quorum"})
+    client.connection.close()
+    leader = cluster.leader(vhost, "q")
+    leader.kill()
+    wait_until(lambda: cluster.leader(vhost, "q") not in (leader, None), 30)
+
+
+def test_mosquitto_checks_passwords_and_keeps_retained_messages(launch, certificates):
+    broker = launch(
+        Mosquitto(
+            persistence=True,
+            users={"ann": "secret"},
+            acl="user ann\ntopic a/#",
+            tls=certificates,
+            websockets=True,
+        )
+    )
+
+    def run(program, *arguments):
+        address = ["-h", "localhost", "-p", str(broker.tls_port), "--cafile", certificates.ca_cert]
+        command = [install.mosquitto(program), *address, "-t", "a/b", "-q", "1", *arguments]
+        return subprocess.run(command, capture_output=True, timeout=10, check=False)
+
+    assert run("mosquitto_pub", "-m", "x").returncode != 0
+    assert run("mosquitto_pub", "-u", "ann", "-P", "secret", "-r", "-m", "kept").returncode == 0
+    broker.restart()
+    assert run("mosquitto_sub", "-u", "ann", "-P", "secret", "-C", "1").stdout == b"kept\n"
+
+
+def test_proton_broker_carries_a_message(proton_broker):
+    from proton import Message
+    from proton.utils import BlockingConnection
+
+    connection = BlockingConnection(f"{proton_broker.host}:{proton_broker.port}", timeout=10)
+    connection.create_sender("jobs").send(Message(body="hello"))
+    assert connection.create_receiver("jobs").receive().body == "hello"
+    connection.close()
