@@ -1,0 +1,1 @@
+"""The running system behind `eventbus`. Only `actors.supervision` is public."""

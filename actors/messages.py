@@ -1,0 +1,286 @@
+"""Every message between the bus's actors, in the order in which an event meets them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from actors.lease import Lease
+    from actors.plan import Plan
+    from actors.ports import Flow, Row
+    from actors.supervision import Ref, Setback
+    from actors.ticket import Ticket
+    from actors.values import Delivery, Failure, Flaw, Message, Outgoing
+
+
+class Wake(NamedTuple):
+    """There is something on your tray, or on your wire."""
+
+
+# To the bus's supervisor
+
+
+class Follow(NamedTuple):
+    """The Plan has changed, in these links and subscriptions."""
+
+    plan: Plan
+    links: tuple[str, ...] = ()
+    subscriptions: tuple[str, ...] = ()
+
+
+class Drained(NamedTuple):
+    """This subscription has nothing left to settle."""
+
+    key: str
+
+
+class ProbeAll(NamedTuple):
+    """Find out when these links next have something to deliver."""
+
+    links: frozenset[str]
+    answer: Callable[[float | None], None]
+
+
+# To the Outbox
+
+
+class Flush(NamedTuple):
+    """Resolve this when everything before it is confirmed."""
+
+    ticket: Ticket
+
+
+class Hold(NamedTuple):
+    """Send nothing that came after this source was first expected."""
+
+    key: str
+
+
+class Release(NamedTuple):
+    """Stop waiting for a source."""
+
+    key: str
+    for_good: bool
+
+
+class Shed(NamedTuple):
+    """Make room by dropping events that other brokers have confirmed."""
+
+
+class Committed(NamedTuple):
+    """The store has answered for the oldest batch that it was given."""
+
+    failure: Failure | None
+
+
+class Fetched(NamedTuple):
+    """The next spilled rows."""
+
+    rows: tuple[Row, ...]
+    failure: Failure | None
+
+
+class Attach(NamedTuple):
+    """This Channel is ready to publish."""
+
+    channel: Ref
+
+
+class Detach(NamedTuple):
+    """This Channel has ended, over something that it published if there is `blame`."""
+
+    channel: Ref
+    blame: str | None
+
+
+class Down(NamedTuple):
+    """The broker cannot be reached for now."""
+
+
+class Answered(NamedTuple):
+    """The broker has confirmed these entries, or with a `failure` declined them."""
+
+    channel: Ref
+    seqs: tuple[int, ...]
+    failure: Failure | None
+
+
+# To a Channel
+
+
+class Send(NamedTuple):
+    """Publish these entries of the Outbox."""
+
+    seqs: tuple[int, ...]
+    batch: tuple[Outgoing, ...]
+
+
+class Opened(NamedTuple):
+    """See `Flow.opened`."""
+
+
+class Confirmed(NamedTuple):
+    """See `Flow.confirm`."""
+
+    numbers: tuple[int, ...]
+
+
+class Declined(NamedTuple):
+    """See `Flow.decline`."""
+
+    number: int
+    failure: Failure
+
+
+class Delivered(NamedTuple):
+    """See `Flow.deliver`. The Channel passes it on to the Subscription."""
+
+    deliveries: tuple[Delivery, ...]
+
+
+class Ended(NamedTuple):
+    """See `Flow.ended`."""
+
+    cause: Setback | None
+
+
+class Settled(NamedTuple):
+    """What the Subscription decided about these tags."""
+
+    acks: tuple[int, ...]
+    requeues: tuple[int, ...]
+    rejects: tuple[int, ...]
+
+
+# To a Connection
+
+
+class Open(NamedTuple):
+    """See `Wire.open`."""
+
+    flow: Flow
+
+
+class Publish(NamedTuple):
+    """See `Wire.publish`."""
+
+    flow: Flow
+    first: int
+    batch: tuple[Outgoing, ...]
+
+
+class Acks(NamedTuple):
+    """Settlements in the form that costs the wire least."""
+
+    requeues: tuple[int, ...]
+    rejects: tuple[int, ...]
+    through: int
+    """Ack this tag and every unsettled one before it; 0 for none."""
+    singles: tuple[int, ...]
+    """Acks beyond a tag that is still open. Empty where acks must keep their order."""
+
+
+class Acknowledge(NamedTuple):
+    """See `Wire.settle`. It stands for `batches` items of `flow.moving`."""
+
+    flow: Flow
+    acks: Acks
+    batches: int
+
+
+class Resize(NamedTuple):
+    """See `Wire.resize`. The Subscription sends it through the Channel."""
+
+    flow: Flow
+    window: int
+
+
+class Close(NamedTuple):
+    """See `Wire.close`."""
+
+    flow: Flow
+
+
+class Probe(NamedTuple):
+    """See `Wire.probe`."""
+
+    answer: Callable[[float | None], None]
+
+
+# To a Subscription. A plain int also is one: the call with that serial returned, and that is all.
+
+
+class Joined(NamedTuple):
+    """A Channel will deliver on this flow."""
+
+    flow: Flow
+    channel: Ref
+
+
+class Lost(NamedTuple):
+    """This flow has ended, and its tags mean nothing any more."""
+
+    flow: Flow
+    failed: bool
+
+
+class Returned(NamedTuple):
+    """The call for these events returned, having published what the tickets stand for."""
+
+    serials: tuple[int, ...]
+    tickets: tuple[Ticket, ...]
+
+
+class Raised(NamedTuple):
+    """The call for these events failed, or could not be made."""
+
+    serials: tuple[int, ...]
+    flaw: Flaw
+    then: Literal["retry", "give_up", "requeue"]
+
+
+class Decided(NamedTuple):
+    """Somebody settled an event by hand."""
+
+    serial: int
+    verb: Literal["ack", "nack", "reject"]
+    multiple: bool = False
+    requeue: bool = False
+    reason: str = ""
+    tickets: tuple[Ticket, ...] = ()
+
+
+class Secured(NamedTuple):
+    """A publish that these events were waiting for has its outcome."""
+
+    serials: tuple[int, ...]
+    failure: Failure | None
+
+
+class Finished(NamedTuple):
+    """Nothing more of this lease will be started, and nothing of it runs."""
+
+    lease: Lease
+    busy: float
+    """How many seconds its calls took."""
+
+
+class Revived(NamedTuple):
+    """Handle again these dead letters of a transient subscription."""
+
+    messages: tuple[Message, ...]
+
+
+class Drain(NamedTuple):
+    """Stop taking events, finish those that run, and give back the rest."""
+
+
+# To a Worker
+
+
+class Work(NamedTuple):
+    """Make the calls of this lease."""
+
+    lease: Lease

@@ -1,0 +1,21 @@
+"""Supervision for pykka actors: restarts, budgets, backoff, timers and ordered shutdown."""
+
+from actors.supervision._actor import Actor, Exit, Setback, Timer
+from actors.supervision._policy import Backoff, Budget, Child, Restart, Strategy
+from actors.supervision._pykka import Ref
+from actors.supervision._supervisor import Escalation, Supervisor
+
+__all__ = [
+    "Actor",
+    "Backoff",
+    "Budget",
+    "Child",
+    "Escalation",
+    "Exit",
+    "Ref",
+    "Restart",
+    "Setback",
+    "Strategy",
+    "Supervisor",
+    "Timer",
+]

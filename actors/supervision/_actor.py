@@ -1,0 +1,218 @@
+"""The actor base: it reports every exit, has timers, and harms no other actor."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import logging
+import threading
+from collections import deque
+from time import monotonic
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import pykka
+
+from actors.supervision._pykka import Base, Ref
+
+if TYPE_CHECKING:
+    from actors.supervision._policy import Backoff
+
+log = logging.getLogger("actors")
+
+_LONGEST_WAIT = 86_400.0
+
+
+class Setback(Exception):
+    """Raise this for an expected failure. The actor is restarted without spending its budget."""
+
+    backoff: Backoff | None = None
+    """Takes the place of the child's own."""
+
+
+class Started(NamedTuple):
+    """A child's `on_start` has returned."""
+
+    ref: Ref
+
+
+class Exit(NamedTuple):
+    """An actor has ended: by `error`, or with None because it was asked to."""
+
+    ref: Ref
+    error: BaseException | None
+
+
+class Shutdown(NamedTuple):
+    """A supervisor asks its child to end."""
+
+
+class Timer:
+    """A message that an actor will get later."""
+
+    __slots__ = ("interval", "message", "pending")
+
+    def __init__(self, message: object, interval: float | None) -> None:
+        self.message = message
+        self.interval = interval
+        self.pending = True
+
+    def cancel(self) -> None:
+        """Call this on the actor's own thread. The message does not come after it."""
+        self.pending = False
+        self.message = None
+
+
+class Actor(Base):
+    """A pykka actor on a daemon thread. All hooks but `interrupt` run on that thread.
+
+    An exception from any hook, `SystemExit` included, ends this actor alone: `on_failure` runs,
+    then `on_stop`, and its parent gets an `Exit`. An exception under an `ask` goes to the asker.
+    """
+
+    hibernate_after: float | None = None
+    """Give up the thread after this many idle seconds; the next message starts another."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.error: BaseException | None = None
+        """What is ending the actor, for `on_stop` to read."""
+        self._parent: Ref | None = None
+        self._timers: list[tuple[float, int, Timer]] = []
+        self._timer_ids = itertools.count()
+        self._sweep_at = 64
+        self._inbound: deque[Any] = deque()
+        self._thread: threading.Thread | None = None
+
+    def spawn(self, parent: Ref | None = None) -> Ref:
+        """Start this instance. `parent` is told an `Exit` when it ends."""
+        self._parent = parent
+        pykka.ActorRegistry.register(self.ref)
+        try:
+            self._launch()
+        except BaseException:
+            pykka.ActorRegistry.unregister(self.ref)
+            self.actor_stopped.set()
+            raise
+        return self.ref
+
+    def after(self, delay: float, message: object) -> Timer:
+        """Get `message` in `delay` seconds, by the monotonic clock. For the actor's own thread."""
+        return self._schedule(delay, Timer(message, None))
+
+    def every(self, interval: float, message: object) -> Timer:
+        """Get `message` every `interval` seconds until the timer is cancelled."""
+        return self._schedule(interval, Timer(message, interval))
+
+    def on_turn(self) -> None:
+        """Runs after all that the inbox held is handled: the place to send one batch on."""
+
+    def on_shutdown(self) -> None:
+        """The supervisor wants this actor to end. Override to finish first, then call `stop`."""
+        self.stop()
+
+    def interrupt(self) -> None:
+        """Unblock the actor if it can be done. Runs on the supervisor's thread, when the actor is
+        stopped while it still starts, or overruns its shutdown time.
+        """
+
+    def join(self, timeout: float | None = None) -> bool:
+        """From another thread, wait until the actor and its thread have ended."""
+        deadline = None if timeout is None else monotonic() + timeout
+        if not self.actor_stopped.wait(timeout) or self._thread is None:
+            return self.actor_stopped.is_set()
+        self._thread.join(None if deadline is None else max(deadline - monotonic(), 0))
+        return not self._thread.is_alive()
+
+    def _wait(self, timeout: float | None) -> list[Any]:
+        return self.actor_inbox.take(timeout)
+
+    def _launch(self, *, fresh: bool = True) -> None:
+        name = type(self).__name__
+        threading.Thread(target=self._run, args=(fresh,), name=name, daemon=True).start()
+
+    def _run(self, fresh: bool) -> None:
+        self._thread = threading.current_thread()
+        try:
+            if fresh:
+                self.on_start()
+                if self._parent is not None:
+                    self._parent.tell(Started(self.ref))
+                self.on_turn()
+            if self._loop():
+                self.actor_inbox.park(lambda: self._launch(fresh=False))
+                return
+        except BaseException as error:
+            self.error = error
+        self._end()
+
+    def _loop(self) -> bool:
+        """Serve messages. Returns True to hibernate, False to end."""
+        inbound = self._inbound
+        while True:
+            timeout = self._until_timer()
+            if timeout is None and self.hibernate_after is not None:
+                inbound.extend(self._wait(self.hibernate_after))
+                if not inbound:
+                    return True
+            else:
+                inbound.extend(self._wait(timeout))
+            while inbound:
+                if type(inbound[0].message) is Shutdown:
+                    inbound.popleft()
+                    self.on_shutdown()
+                elif not self._serve(envelope := inbound.popleft()):
+                    inbound.appendleft(envelope)  # Its asker is answered once we have ended.
+                    self.on_turn()
+                    return False
+            envelope = None  # An idle actor keeps no message alive.
+            if self._timers:
+                self._fire_timers()
+            self.on_turn()
+
+    def _end(self) -> None:
+        pykka.ActorRegistry.unregister(self.ref)
+        self.actor_stopped.set()
+        error = self.error
+        if error is not None and not isinstance(error, Setback):
+            log.error("%s failed", type(self).__name__, exc_info=error)
+        try:
+            try:
+                if error is not None:
+                    self.on_failure(type(error), error, error.__traceback__)
+            finally:
+                self.on_stop()
+        except BaseException as late:
+            log.exception("%s failed while it stopped", type(self).__name__)
+            error = error or late
+        for envelope in (*self._inbound, *self.actor_inbox.take(0)):
+            self._turn_away(envelope)
+        self._inbound.clear()
+        self._timers.clear()
+        self.error = None
+        if self._parent is not None:
+            self._parent.tell(Exit(self.ref, error))
+
+    def _schedule(self, delay: float, timer: Timer) -> Timer:
+        if len(self._timers) >= self._sweep_at:
+            self._timers[:] = sorted(entry for entry in self._timers if entry[2].pending)
+            self._sweep_at = 2 * len(self._timers) + 64
+        heapq.heappush(self._timers, (monotonic() + delay, next(self._timer_ids), timer))
+        return timer
+
+    def _until_timer(self) -> float | None:
+        timers = self._timers
+        while timers and not timers[0][2].pending:
+            heapq.heappop(timers)
+        return min(max(timers[0][0] - monotonic(), 0.0), _LONGEST_WAIT) if timers else None
+
+    def _fire_timers(self) -> None:
+        now = monotonic()
+        while self._timers and self._timers[0][0] <= now:
+            timer = heapq.heappop(self._timers)[2]
+            if not timer.pending:
+                continue
+            if timer.interval is None:
+                timer.pending = False
+            else:
+                self._schedule(timer.interval, timer)
+            self.on_receive(timer.message)

@@ -1,0 +1,76 @@
+"""The values that say when and how a child is restarted."""
+
+from __future__ import annotations
+
+import enum
+import random
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from actors.supervision._actor import Actor
+
+_JITTER = random.SystemRandom()  # Leaves the application's seeded generator alone.
+
+
+class Strategy(enum.Enum):
+    """Who else is restarted with a child."""
+
+    ONE_FOR_ONE = "one_for_one"
+    """Only the children that name it in their `needs`."""
+    ONE_FOR_ALL = "one_for_all"
+    REST_FOR_ONE = "rest_for_one"
+    """The children that were added after it."""
+
+
+class Restart(enum.Enum):
+    """After which ends a child is started again."""
+
+    PERMANENT = "permanent"
+    """After any."""
+    TRANSIENT = "transient"
+    """After an error."""
+    TEMPORARY = "temporary"
+    """Never."""
+
+
+class Backoff(NamedTuple):
+    """Waits that grow from `first` to `most` seconds, each cut by up to `jitter` of itself."""
+
+    first: float = 0.01
+    most: float = 5.0
+    factor: float = 2.0
+    jitter: float = 0.5
+
+    def ceiling(self, failures: int) -> float:
+        """The longest wait after this many failures in a row, counted from 1."""
+        try:
+            return min(self.first * self.factor ** (failures - 1), self.most)
+        except OverflowError:
+            return self.most if self.first else 0.0
+
+    def delay(self, failures: int) -> float:
+        """A random wait after this many failures in a row."""
+        return self.ceiling(failures) * (1 - self.jitter * _JITTER.random())
+
+
+class Budget(NamedTuple):
+    """One child may be restarted this often within this many seconds."""
+
+    restarts: int = 5
+    within: float = 10.0
+
+
+class Child(NamedTuple):
+    """How to make and keep one actor."""
+
+    name: str
+    make: Callable[..., Actor]
+    """Returns a new, unstarted actor. It is given a `Ref` for each of `needs`."""
+    restart: Restart = Restart.PERMANENT
+    needs: tuple[str, ...] = ()
+    """Siblings that must run first. It stops before they do, and is restarted with them."""
+    backoff: Backoff = Backoff()
+    shutdown: float = 5.0
+    """How long it may take to stop, before it is interrupted and left behind."""

@@ -1,0 +1,107 @@
+"""A one-shot result that is cheap enough to make for every event."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+from typing import TYPE_CHECKING, Final, Literal
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+
+    from actors.values import Failure
+
+log = logging.getLogger("eventbus")
+
+SAFE: Final = True
+_ATTACHING = threading.Lock()
+
+
+class Ticket:
+    """Pending until `_outcome` is `SAFE` or a `Failure`.
+
+    It is the base of the public `Receipt`, so its members carry an underscore, and the functions
+    of this module are its interface. Class-level defaults spare it an `__init__`.
+    """
+
+    _outcome: Failure | Literal[True] | None = None
+    _callbacks: list[Callable[[], object]] | None = None
+    _whole: Ticket | None = None
+    """With several brokers, the ticket that this one is a share of."""
+
+
+def outcome(ticket: Ticket) -> Failure | Literal[True] | None:
+    """What became of it, or None so far."""
+    return ticket._outcome
+
+
+def resolve(ticket: Ticket, result: Failure | Literal[True] = SAFE) -> None:
+    """Give it its outcome, unless it has one. Callbacks run on this thread."""
+    if ticket._outcome is None:
+        ticket._outcome = result
+        if ticket._callbacks:
+            _fire(ticket._callbacks)
+
+
+def when_resolved(ticket: Ticket, callback: Callable[[], object]) -> None:
+    """Call back exactly once, on the resolving thread or at once. The callback must not block."""
+    with _ATTACHING:
+        if ticket._callbacks is None:
+            ticket._callbacks = []
+    ticket._callbacks.append(callback)
+    if ticket._outcome is not None:
+        _fire(ticket._callbacks)
+
+
+def forget(ticket: Ticket, callback: Callable[[], object]) -> None:
+    """Take back a callback that has not run."""
+    with contextlib.suppress(ValueError):
+        (ticket._callbacks or []).remove(callback)
+
+
+def wait(ticket: Ticket, timeout: float | None) -> Failure | Literal[True] | None:
+    """Block the calling thread until there is an outcome; None if `timeout` comes first."""
+    if ticket._outcome is None:
+        latch = threading.Lock()
+        latch.acquire()
+        when_resolved(ticket, latch.release)
+        try:
+            latch.acquire(timeout=-1 if timeout is None else min(max(timeout, 0), 1e9))
+        finally:
+            forget(ticket, latch.release)
+    return ticket._outcome
+
+
+def combine(whole: Ticket, shares: Sequence[Ticket], needed: int) -> None:
+    """Resolve `whole` when `needed` of `shares` are safe, or when that can no longer happen."""
+
+    def count() -> None:
+        outcomes = [share._outcome for share in shares]
+        failures = [result for result in outcomes if result is not None and result is not SAFE]
+        if outcomes.count(SAFE) >= needed:
+            resolve(whole)
+        elif len(shares) - len(failures) < needed:
+            resolve(whole, failures[0])
+
+    for share in shares:
+        share._whole = whole
+        when_resolved(share, count)
+
+
+def is_covered(ticket: Ticket) -> bool:
+    """Whether other brokers have made its event safe."""
+    return ticket._whole is not None and ticket._whole._outcome is SAFE
+
+
+def _fire(callbacks: list[Callable[[], object]]) -> None:
+    # Two threads can be here at once; `pop` gives each callback to one of them.
+    while callbacks:
+        try:
+            callback = callbacks.pop()
+        except IndexError:
+            return
+        try:
+            callback()
+        except Exception:
+            log.exception("A callback on a receipt failed")

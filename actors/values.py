@@ -1,0 +1,168 @@
+"""What the bus carries, where it sends it and where it takes it from, on any transport."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
+
+from pyrsistent import pmap
+
+if TYPE_CHECKING:
+    from pyrsistent.typing import PMap
+
+    from actors.ports import Flow
+    from actors.ticket import Ticket
+
+EMPTY: PMap[str, Any] = pmap()
+"""Shared by all messages without headers: hot paths test `headers is EMPTY`."""
+
+Overflow: TypeAlias = Literal["block", "drop_oldest", "dead_letter"]
+Reason: TypeAlias = Literal[
+    "failed", "rejected", "undecodable", "unmatched", "timeout", "overflow", "refused"
+]
+
+
+class Message(NamedTuple):
+    """One event, encoded. Hot paths build it with `tuple.__new__`, so field order matters."""
+
+    topic: str
+    """In the dotted spelling; a routing key or a queue's name where there is no topic."""
+    body: Any
+    """Bytes, or the object itself under the reference codec."""
+    content_type: str | None = None
+    id: str | None = None
+    time: float | None = None
+    """Seconds since the epoch."""
+    headers: PMap[str, Any] = EMPTY
+    correlation_id: str | None = None
+    reply_to: str | None = None
+    persist: bool = True
+    expires: float | None = None
+    """A deadline on `time.monotonic`."""
+    retain: bool = False
+    attempt: int = 0
+    """0 for an original. A retry or a replay says here which attempt it is for."""
+    content_encoding: str | None = None
+
+
+class Binding(NamedTuple):
+    """Which events a source collects."""
+
+    key: str
+    """A dotted pattern, or the key for a named exchange."""
+    exchange: ToExchange | None = None
+    """None stands for the bus's own topic space."""
+    match: PMap[str, Any] = EMPTY
+
+
+class Source(NamedTuple):
+    """A queue or session to take events from."""
+
+    kind: Literal["transient", "group", "queue", "replies"]
+    name: str
+    """The group's or queue's name; the subscription's if transient; the address for replies."""
+    bindings: tuple[Binding, ...] = ()
+    limit: int | None = None
+    max_bytes: int | None = None
+    overflow: Overflow | None = None
+    """What happens to the oldest event past a limit. None only where no limit was asked for."""
+    owned: bool = True
+    """False for somebody else's queue: nothing is declared for it."""
+    arguments: PMap[str, Any] = EMPTY
+    consume: bool = True
+    """False to declare it and take nothing."""
+    dead: bool = False
+    """True to take its dead letters in place of its events."""
+    prefetch: int = 1000
+    """The largest window that will be asked for, for protocols that fix it when they connect."""
+    retained: bool = True
+    member: int = 0
+    """Tells apart the subscriptions of one bus that share a group: 0, 1, 2 and so on."""
+    delays: tuple[float, ...] = ()
+    """Every `ToRetry.step` that may be used with it."""
+
+    @property
+    def dedicated(self) -> bool:
+        """Whether it outlives its consumer, and hands out again what was not settled."""
+        return self.kind in ("group", "queue")
+
+
+class ToTopic(NamedTuple):
+    """To everything whose pattern matches the message's topic."""
+
+
+class ToExchange(NamedTuple):
+    """To a named exchange, with the message's topic as the routing key."""
+
+    name: str
+    type: Literal["direct", "fanout", "topic", "headers"]
+
+
+class ToQueue(NamedTuple):
+    """To one queue, declared first if it is owned. The message keeps its own topic."""
+
+    source: Source
+
+
+class ToRetry(NamedTuple):
+    """Back to one dedicated source alone, after `delay` seconds."""
+
+    source: Source
+    delay: float
+    step: float
+    """The delay before jitter: one of `source.delays`."""
+
+
+class ToDead(NamedTuple):
+    """Among the dead letters of one dedicated source."""
+
+    source: Source
+
+
+class ToReply(NamedTuple):
+    """To a request's `reply_to`, as it stands. Nobody listening there is no failure."""
+
+    address: str
+
+
+Target: TypeAlias = ToTopic | ToExchange | ToQueue | ToRetry | ToDead | ToReply
+"""Tuples compare by content alone, so tell these apart by type."""
+
+TOPIC = ToTopic()
+
+
+class Outgoing(NamedTuple):
+    """A message on its way to a broker."""
+
+    target: Target
+    message: Message
+    ticket: Ticket
+    mandatory: bool = False
+    spool: bool = False
+    """Whether an outbox's store may answer for it in place of the broker."""
+
+
+class Flaw(NamedTuple):
+    """Why an event becomes a dead letter."""
+
+    reason: Reason
+    error: str
+
+
+class Delivery(NamedTuple):
+    """A message from a broker, which waits to be settled on the flow that it came by."""
+
+    flow: Flow
+    tag: int
+    """Counts up from 1 on each flow."""
+    message: Message
+    redelivered: bool = False
+    retained: bool = False
+    flaw: Flaw | None = None
+    """Set by a transport on what must go straight to the dead letters."""
+
+
+class Failure(NamedTuple):
+    """Why a message did not become safe."""
+
+    kind: Literal["refused", "unroutable", "too_large", "expired", "lost", "store", "closed"]
+    text: str

@@ -1,0 +1,94 @@
+"""What the bus raises."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+    from actors.values import Failure
+    from eventbus._event import Event
+
+
+class BusError(Exception):
+    """The base of every error of the bus."""
+
+
+class ConfigError(BusError, ValueError):
+    """An argument or a setting is wrong. `problems` lists all that was found."""
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__(*problems)
+        self.problems = problems
+
+    def __str__(self) -> str:
+        if len(self.problems) == 1:
+            return self.problems[0]
+        return "\n  - ".join((f"{len(self.problems)} problems:", *self.problems))
+
+
+class EncodeError(BusError):
+    """The data or a header cannot be encoded."""
+
+
+class TooLarge(BusError):
+    """The body or the headers are over a limit."""
+
+
+class Full(BusError):
+    """There was no room for the event in time. It was not accepted."""
+
+
+class Refused(BusError):
+    """The broker did not take the event."""
+
+
+class Unroutable(Refused):
+    """Nobody listens, and the event was mandatory or a request."""
+
+
+class NotReady(BusError):
+    """A connection or a subscription is not live."""
+
+
+class Unsent(BusError):
+    """The bus stopped with `events` that are neither confirmed nor stored."""
+
+    def __init__(self, message: str, events: Iterable[Event[Any]] = ()) -> None:
+        super().__init__(message)
+        self.events = tuple(events)
+
+
+class Closed(BusError):
+    """The bus is stopped, has failed, or belongs to the process that this one was forked from."""
+
+
+class RemoteError(BusError):
+    """The handler of a request failed its last attempt."""
+
+
+class StoreError(BusError):
+    """The store file cannot be opened, read or written."""
+
+
+class Reject(BusError):
+    """Raise this in a handler to dead-letter its event without retries."""
+
+
+_BY_KIND: dict[str, type[BusError]] = {
+    "unroutable": Unroutable,
+    "store": StoreError,
+    "closed": Closed,
+}
+
+
+def error_for(failure: Failure) -> BusError:
+    """The exception that tells a caller about a failure."""
+    return _BY_KIND.get(failure.kind, Refused)(failure.text)
+
+
+def raise_problems(problems: Iterable[str]) -> None:
+    """Raise one `ConfigError` for all of them, if there are any."""
+    if found := tuple(dict.fromkeys(problems)):
+        raise ConfigError(*found)
