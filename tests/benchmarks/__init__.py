@@ -1,0 +1,1 @@
+"""The bus beside its peers: `python -m tests.benchmarks --help`."""

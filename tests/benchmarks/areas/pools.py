@@ -1,0 +1,135 @@
+"""Worker pools: threads, processes, and jobs through RabbitMQ."""
+
+import time
+from functools import partial
+
+from tests.benchmarks import pika_client
+from tests.benchmarks.areas.rabbitmq import PREFETCH, bus_consume
+from tests.benchmarks.comparison import Comparison, Contender, Target
+from tests.benchmarks.pika_client import QUEUE
+from tests.benchmarks.workload import EVENT, PATIENCE, PATTERN, TOPIC, Meter, Tally
+
+
+def sleep_10_ms(event):
+    time.sleep(0.010)
+
+
+def compute_5_ms(event):
+    # By the thread's CPU clock, so that time spent waiting for a core is not taken for work.
+    until = time.thread_time() + 0.005
+    while time.thread_time() < until:
+        sum(range(2_000))
+
+
+def bus_pool(setting, handler, warm_up, **options):
+    from eventbus import Bus
+
+    with Bus() as bus:
+        subscription = bus.subscribe(PATTERN, handler, **options)
+
+        def work(events):
+            for _ in range(events):
+                bus.publish(TOPIC, EVENT)
+            bus.wait_idle(PATIENCE)
+
+        work(warm_up)  # Workers start when first needed.
+        meter = Meter()
+        work(setting.events)
+        figures = meter.read(setting.events)
+        assert not bus.dead_letters(subscription.name), "The handler failed."
+        return figures
+
+
+def bus_jobs(setting):
+    from eventbus import Bus, Queue
+
+    jobs, tally = Queue(QUEUE), Tally(setting.events)
+    with Bus(setting.url) as bus:
+        bus.subscribe(jobs, tally.handler)
+        bus.wait_ready(PATIENCE)
+        meter = Meter()
+        for _ in range(setting.events):
+            bus.publish(jobs, EVENT)
+        bus.flush(PATIENCE)
+        tally.wait()
+        bus.wait_idle(PATIENCE)
+        return meter.read(setting.events)
+
+
+def dramatiq_jobs(setting, backlog, tuned):
+    import dramatiq
+    from dramatiq.brokers.rabbitmq import RabbitmqBroker
+
+    meter = Meter()
+    tally = Tally(setting.events, meter.restart) if backlog else Tally(setting.events)
+    broker = RabbitmqBroker(url=setting.url, confirm_delivery=True)
+    job = dramatiq.actor(tally.tick, broker=broker, queue_name=QUEUE)
+    broker.declare_queue(QUEUE, ensure=True)
+    worker = dramatiq.Worker(broker)
+    if tuned:
+        worker = dramatiq.Worker(broker, worker_threads=1)
+        worker.queue_prefetch = PREFETCH
+    if backlog:
+        pika_client.publish_pipelined(
+            setting.url,
+            setting.events,
+            exchange="",
+            key=QUEUE,
+            body=lambda: job.message(EVENT).encode(),
+        )
+    worker.start()
+    if not backlog:
+        meter.restart()
+        for _ in range(setting.events):
+            job.send(EVENT)
+    tally.wait()
+    figures = meter.read(setting.events)  # Its stop waits out a poll, which is not work.
+    worker.stop()
+    broker.close()
+    return figures
+
+
+def _dramatiq(backlog, events):
+    measure = partial(dramatiq_jobs, backlog=backlog)
+    return (
+        Contender("dramatiq, defaults", partial(measure, tuned=False), events),
+        Contender("dramatiq, 1 thread, prefetch 500", partial(measure, tuned=True), events),
+    )
+
+
+_threads = partial(bus_pool, handler=sleep_10_ms, warm_up=64, workers=16)
+_processes = partial(bus_pool, handler=compute_5_ms, warm_up=200, processes=True)
+
+COMPARISONS = [
+    Comparison(
+        "threads",
+        "16 workers, handlers that sleep 10 ms",
+        Contender("eventbus", _threads, 4_800),
+        targets=(Target(0.9, ideal=1_600),),
+    ),
+    Comparison(
+        "processes",
+        "CPU-bound 5 ms handlers in child processes",
+        Contender("2 processes", partial(_processes, workers=2), 1_000),
+        targets=(Target(1.7),),
+        peers=(Contender("1 process", partial(_processes, workers=1), 500),),
+    ),
+    Comparison(
+        "jobs",
+        "no-op jobs through RabbitMQ: sent, confirmed and handled by one process",
+        Contender("eventbus", bus_jobs, 30_000),
+        targets=(Target(3),),
+        peers=_dramatiq(backlog=False, events=2_000),
+        broker="rabbitmq",
+        leaves=0,
+    ),
+    Comparison(
+        "backlog",
+        "no-op jobs from a full RabbitMQ queue, one worker process",
+        Contender("eventbus", partial(bus_consume, prefetch=None), 40_000),
+        targets=(Target(3),),
+        peers=_dramatiq(backlog=True, events=8_000),
+        broker="rabbitmq",
+        leaves=0,
+    ),
+]

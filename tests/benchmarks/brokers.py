@@ -1,0 +1,45 @@
+"""The private brokers of one run, each started when a comparison first needs it."""
+
+import contextlib
+from collections.abc import Iterator
+from functools import cached_property
+
+from tests.benchmarks.comparison import Comparison
+from tests.support import Mosquitto, RabbitMQ, free_port, wait_until
+
+
+class Brokers(contextlib.ExitStack):
+    def __init__(self, rabbitmq_version: int) -> None:
+        super().__init__()
+        self._rabbitmq_version = rabbitmq_version
+
+    @cached_property
+    def _rabbitmq(self) -> RabbitMQ:
+        return self.enter_context(RabbitMQ(self._rabbitmq_version))
+
+    @contextlib.contextmanager
+    def fresh(self, comparison: Comparison, events: int) -> Iterator[str | None]:
+        """The URL of an empty broker for one measurement."""
+        match comparison.broker:
+            case None:
+                yield None
+            case "absent":
+                yield f"amqp://127.0.0.1:{free_port()}"
+            case "mosquitto":
+                with Mosquitto(config=["max_queued_messages 0"]) as broker:
+                    yield broker.url
+            case "rabbitmq":
+                with self._rabbitmq.vhost() as vhost:
+                    yield vhost.url
+                    if comparison.leaves is not None:
+                        expected = comparison.leaves * events
+
+                        def held() -> int:
+                            return sum(queue["messages"] for queue in vhost.queues().values())
+
+                        wait_until(
+                            lambda: held() == expected,
+                            message=lambda: f"RabbitMQ holds {held()} events, not {expected}",
+                        )
+            case other:
+                raise ValueError(f"{comparison.name} asks for an unknown broker, {other!r}.")
