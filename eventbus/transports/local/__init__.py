@@ -1,0 +1,5 @@
+"""The in-process transport: a small broker whose queues are in memory, or in the store."""
+
+from eventbus.transports.local._transport import LocalTransport
+
+__all__ = ["LocalTransport"]

@@ -1,0 +1,97 @@
+"""One flow's hold on a queue: its window, and what it has not settled."""
+
+from __future__ import annotations
+
+from itertools import count, repeat
+from operator import itemgetter
+from typing import TYPE_CHECKING
+
+from actors.values import Delivery, Flaw, Message
+from eventbus.transports.local._queue import has_expired
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Sequence
+
+    from actors.messages import Acks
+    from actors.ports import Flow
+    from eventbus.transports.local._backlog import Entry
+    from eventbus.transports.local._queue import Queue
+
+_EXPIRES = itemgetter(Message._fields.index("expires"))
+_REJECTED = Flaw("rejected", "A subscription that does not own the queue gave up on it")
+
+
+class Consumer:
+    """Used only under the board's lock. Loops over events are left to C, by `map` and `zip`."""
+
+    def __init__(self, flow: Flow, queue: Queue) -> None:
+        self.flow = flow
+        self.queue = queue
+        self.window = flow.window
+        self._unsettled: dict[int, Entry] = {}
+        self._tag = 0
+        self._acked_through = 0
+
+    @property
+    def room(self) -> int:
+        return self.window - len(self._unsettled)
+
+    def take(self, most: int) -> list[Delivery]:
+        deliveries: list[Delivery] = []
+        while len(deliveries) < most:
+            seqs, messages, again = self.queue.backlog.take(most - len(deliveries))
+            if not messages:
+                break
+            if any(map(_EXPIRES, messages)):
+                seqs, messages = self._without_expired(seqs, messages)
+            deliveries += self._hand_out(seqs, messages, again, None)
+        return deliveries
+
+    def take_overflowed(self) -> Iterable[Delivery]:
+        messages, self.queue.overflowed = self.queue.overflowed, []
+        # They have lost their places, so they get some that no other event can have.
+        places = range(-self._tag - len(messages), -self._tag)
+        return self._hand_out(places, messages, False, self.queue.overflow_flaw())
+
+    def settle(self, acks: Acks) -> None:
+        queue = self.queue
+        if acks.requeues:
+            queue.give_back(self._pop(acks.requeues))
+        for entry in self._pop(acks.rejects):
+            queue.bury([entry], _REJECTED, max(entry[1].attempt, 1))
+        through = min(acks.through, self._tag)
+        done = self._pop(range(self._acked_through + 1, through + 1)) + self._pop(acks.singles)
+        self._acked_through = max(self._acked_through, through)
+        queue.backlog.finish(done)
+
+    def leave(self) -> None:
+        """Stop consuming. A transient subscription keeps what it has, so that is not given back."""
+        if self in self.queue.consumers:
+            self.queue.consumers.remove(self)
+            if self.queue.source.dedicated:
+                self.queue.give_back(list(self._unsettled.values()))
+            self._unsettled.clear()
+
+    def _pop(self, tags: Iterable[int]) -> list[Entry]:
+        return list(filter(None, map(self._unsettled.pop, tags, repeat(None))))
+
+    def _hand_out(
+        self, seqs: Sequence[int], messages: Sequence[Message], again: bool, flaw: Flaw | None
+    ) -> Iterable[Delivery]:
+        first = self._tag + 1
+        self._tag += len(messages)
+        self._unsettled.update(zip(count(first), zip(seqs, messages, strict=True)))
+        fields = zip(
+            repeat(self.flow), count(first), messages, repeat(again), repeat(False), repeat(flaw)
+        )
+        return map(tuple.__new__, repeat(Delivery), fields)
+
+    def _without_expired(
+        self, seqs: Sequence[int], messages: Sequence[Message]
+    ) -> tuple[Sequence[int], Sequence[Message]]:
+        live: list[Entry] = []
+        expired: list[Entry] = []
+        for entry in zip(seqs, messages, strict=True):
+            (expired if has_expired(entry[1]) else live).append(entry)
+        self.queue.discard(expired, "expired")
+        return [seq for seq, _ in live], [message for _, message in live]

@@ -1,0 +1,203 @@
+"""Where events enter: they are routed into queues on the publisher's own thread."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING, Literal
+
+from actors.ports import UNBOUNDED
+from actors.ticket import SAFE, resolve
+from actors.values import TOPIC, Failure, ToDead, ToReply, ToRetry
+from eventbus.transports.local._journal import is_storable
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from actors.ports import Shelves
+    from actors.ticket import Ticket
+    from actors.values import Outgoing, Source
+    from eventbus.transports.local._hub import Hub
+    from eventbus.transports.local._queue import Queue
+
+_RECHECK = 0.05
+"""Room also comes unannounced: events expire, the store shrinks, a long queue drains slowly."""
+
+_BY_REFERENCE = Failure(
+    "store",
+    "An object that is handed over by reference cannot be written to the store. "
+    "Publish it with another codec, or with persist=False.",
+)
+
+
+class LocalInlet:
+    """See `Inlet`."""
+
+    def __init__(self, hub: Hub) -> None:
+        self._hub = hub
+        self._board = hub.board
+        self._lock = hub.board.lock
+        self._routes = hub.router.cache
+        """Empty unless the inlet is open, so that `put` need not ask."""
+        self._held: list[Outgoing] | None = []
+        """What came before the first start."""
+        self._held_flushes: list[Ticket] = []
+        self._closed: Failure | None = None
+
+    @property
+    def pending(self) -> int:
+        journal = self._board.journal
+        return len(self._held or ()) + (0 if journal is None else journal.pending)
+
+    def put(self, outgoing: Outgoing, reserve: int = 0) -> bool:
+        # The hottest path of the library: a known topic, and plain queues with room.
+        message = outgoing[1]
+        with self._lock:
+            queues = self._routes.get(message[0]) if outgoing[0] is TOPIC else None
+            if queues:
+                for queue in queues:
+                    if len(queue.fresh) >= queue.shortcut:
+                        queues = None
+                        break
+                else:
+                    for queue in queues:
+                        queue.fresh.append(message)
+                        if not queue.noticed:
+                            self._board.touch(queue)
+        if not queues:
+            return self._put_any(outgoing, reserve)
+        if self._board.must_wake:
+            self._board.wake()
+        ticket = outgoing[2]
+        if ticket._callbacks is None:
+            ticket._outcome = True
+        else:
+            resolve(ticket)
+        return True
+
+    def wait_for_room(self, outgoing: Outgoing, reserve: int, timeout: float) -> bool:
+        deadline = time.monotonic() + timeout
+        while True:
+            with self._board:
+                if self._closed is not None or self._held is not None:
+                    return True
+                queues = self._hub.route(outgoing.target, outgoing.message)
+                if isinstance(queues, Failure) or self._has_room(outgoing, queues, reserve):
+                    return True
+                left = deadline - time.monotonic()
+                if left <= 0:
+                    return False
+                full = [queue for queue in queues if not queue.has_room(outgoing.message, reserve)]
+                for queue in full:
+                    queue.blocked += 1
+                try:
+                    self._board.room.wait(min(left, _RECHECK))
+                finally:
+                    for queue in full:
+                        queue.blocked -= 1
+
+    def flush(self, ticket: Ticket) -> None:
+        with self._board:
+            if self._held:
+                self._held_flushes.append(ticket)
+                return
+            if self._board.journal is not None and self._board.journal.flush(ticket):
+                return
+        resolve(ticket)
+
+    def expect(self, key: str, source: Source) -> None:
+        with self._board:
+            self._hub.expect(key, source)
+
+    def admit(self, key: str) -> None:
+        """Nothing waits for it: `expect` has bound the queue."""
+
+    def forget(self, key: str) -> None:
+        with self._board:
+            self._hub.forget(key)
+
+    def open(self, shelves: Shelves | None) -> None:
+        with self._board:
+            held, self._held, self._closed = self._held or [], None, None
+            flushes, self._held_flushes = self._held_flushes, []
+            if shelves is not None:
+                self._hub.open(shelves)
+            results = [self._accept(outgoing, UNBOUNDED) for outgoing in held]
+        for outgoing, result in zip(held, results, strict=True):
+            if result:
+                resolve(outgoing.ticket, result)
+        for ticket in flushes:
+            self.flush(ticket)
+
+    def close(self, failure: Failure) -> Sequence[Outgoing]:
+        with self._board:
+            unsent, self._held, self._closed = self._held or [], None, failure
+            tickets, self._held_flushes = self._held_flushes, []
+            if self._board.journal is not None:
+                unsent, tickets = self._board.journal.close()
+            self._hub.close()
+            self._board.room.notify_all()
+        for ticket in (*(outgoing.ticket for outgoing in unsent), *tickets):
+            resolve(ticket, failure)
+        return unsent
+
+    def _put_any(self, outgoing: Outgoing, reserve: int) -> bool:
+        with self._board:
+            if self._held is not None:
+                self._held.append(outgoing)
+                return True
+            result = self._closed or self._accept(outgoing, reserve)
+        if result:
+            resolve(outgoing.ticket, result)
+        return result is not False
+
+    def _accept(self, outgoing: Outgoing, reserve: int) -> Failure | Literal[True, False] | None:
+        """Returns the ticket's outcome, None if the store will give it, or False for no room."""
+        target, message, _, mandatory, _ = outgoing
+        queues = self._hub.route(target, message)
+        if isinstance(queues, Failure):
+            return queues
+        if not queues:
+            if mandatory and type(target) is not ToReply:
+                return Failure("unroutable", f"Nobody listens to {message.topic!r}.")
+            return SAFE
+        if not self._has_room(outgoing, queues, reserve):
+            return False
+        copies = self._stored_copies(outgoing, queues)
+        if copies and not is_storable(message):
+            if not _is_copy(outgoing):
+                return _BY_REFERENCE
+            copies = 0
+        for queue in queues:
+            if type(target) is ToRetry:
+                queue.park(message, target.delay)
+            else:
+                queue.add(message)
+        if not copies or self._board.journal is None:
+            return SAFE
+        self._board.journal.answer_for(outgoing, copies * len(message.body))
+        return None
+
+    def _has_room(self, outgoing: Outgoing, queues: Sequence[Queue], reserve: int) -> bool:
+        # A retry or a dead letter takes the place of its original, which waits for it.
+        if reserve >= UNBOUNDED or _is_copy(outgoing):
+            return True
+        message = outgoing.message
+        for queue in queues:
+            if not queue.has_room(message, reserve):
+                return False
+        journal = self._board.journal
+        if journal is None or not is_storable(message):
+            return True
+        copies = self._stored_copies(outgoing, queues)
+        return not copies or journal.has_room(copies * len(message.body), reserve)
+
+    def _stored_copies(self, outgoing: Outgoing, queues: Sequence[Queue]) -> int:
+        copies = 0
+        if outgoing.message.persist:
+            for queue in queues:
+                copies += queue.durable
+        return copies
+
+
+def _is_copy(outgoing: Outgoing) -> bool:
+    return type(outgoing.target) in (ToRetry, ToDead)

@@ -1,0 +1,213 @@
+"""A queue: its limits, its overflow, and its way to its dead letters."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING
+
+from actors.marks import as_dead
+from actors.ports import UNBOUNDED, Stock
+from actors.values import Flaw, Source
+from eventbus.transports.local._backlog import Backlog, weight
+from eventbus.transports.local._parking import Parking
+from eventbus.transports.local._shelf import Shelf
+
+if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
+
+    from actors.values import Message
+    from eventbus.transports.local._backlog import Entry
+    from eventbus.transports.local._board import Board
+    from eventbus.transports.local._consumer import Consumer
+    from eventbus.transports.local._journal import Journal
+
+DEFAULT_LIMIT = 10_000
+LIVE, DEAD, RETRY = "queue:", "dead:", "retry:"
+"""What the names of shelves start with. They are in store files, so they never change."""
+
+
+class Queue:
+    """Used only under the board's lock."""
+
+    def __init__(self, board: Board, source: Source) -> None:
+        self.source = source
+        """Its bindings and limits. With `dead`, this is the queue of a source's dead letters."""
+        self.shelf_name = (DEAD if source.dead else LIVE) + source.name
+        backlog = Backlog()
+        self.backlog: Backlog | Shelf = backlog
+        self.fresh = backlog.fresh
+        self.shortcut = 0
+        """While `fresh` is shorter than this, appending to it is all that `add` would do."""
+        self.noticed = False
+        """The wire will come back to it without being told of more events."""
+        self.durable = False
+        self.removed = False
+        self.parking = Parking(RETRY + self.shelf_name, board, self.add)
+        self.dead: Queue | None = None
+        if source.dedicated and not source.dead:
+            self.dead = Queue(board, Source(source.kind, source.name, dead=True))
+        self.overflowed: list[Message] = []
+        """What a transient subscription has yet to be given for its own dead letters."""
+        self.consumers: list[Consumer] = []
+        self.awaited: set[int] = set()
+        """The identities of the sources whose flow is to come."""
+        self.blocked = 0
+        """How many publishers wait for room in it."""
+        self._board = board
+        self._limit = self._max_bytes = UNBOUNDED
+        self._blocks = True
+        self.configure(source)
+
+    def configure(self, source: Source) -> None:
+        self.source = source
+        unlimited = self.durable or source.dead or source.max_bytes is not None
+        default = UNBOUNDED if unlimited else DEFAULT_LIMIT
+        self._limit = default if source.limit is None else source.limit
+        self._max_bytes = UNBOUNDED if source.max_bytes is None else source.max_bytes
+        self._blocks = source.overflow in (None, "block")
+        if source.max_bytes is not None:
+            self.backlog.weigh()
+        self._trim()
+        self.shrank()
+
+    def attach(self, journal: Journal | None, stocks: Mapping[str, Stock]) -> None:
+        """Keep it and its dead letters in the store from now on, or with None let go of that."""
+        if not isinstance(self.backlog, Shelf):
+            self.backlog = Shelf(self.shelf_name, self._board, self._store_answered)
+            self.durable = True
+        self.backlog.attach(journal, stocks.get(self.shelf_name, Stock()))
+        self.parking.attach(journal, stocks.get(self.parking.name, Stock()))
+        if self.dead is not None:
+            self.dead.attach(journal, stocks)
+        self.configure(self.source)
+        self._board.touch(self)
+
+    def remove(self) -> None:
+        """Let go of all that it holds. Its consumers learn of that in the wire's next turn."""
+        if self.durable:
+            self.attach(None, {})
+        self.removed = True
+        self.backlog = Backlog()
+        self.fresh.clear()
+        self.overflowed.clear()
+        self.parking.clear()
+        self.shrank()
+        if self.dead is not None:
+            self.dead.remove()
+        if self.consumers:
+            self._board.touch(self)
+        else:
+            self._board.changed.pop(self, None)
+
+    def has_room(self, message: Message, reserve: int) -> bool:
+        if self._fits(message, reserve):
+            return True
+        self.expire()
+        return self._fits(message, reserve)
+
+    def add(self, message: Message) -> None:
+        """Take an event, whether or not there is room."""
+        self.backlog.append(message)
+        if not self._blocks:
+            self._trim()
+        if not self.noticed:
+            self._board.touch(self)
+
+    def park(self, message: Message, delay: float) -> None:
+        self.parking.park(message, delay)
+        self._board.touch(self)
+
+    def give_back(self, entries: Sequence[Entry]) -> None:
+        if entries and not self.removed:
+            self.backlog.give_back(entries)
+            self.shortcut = 0
+            self._board.touch(self)
+
+    def bury(self, entries: Sequence[Entry], flaw: Flaw, attempts: int) -> None:
+        """Move taken events to the dead letters."""
+        if self.removed:
+            return
+        if self.dead is None:
+            self._board.drop(flaw.reason, len(entries))
+        else:
+            for _, message in entries:
+                self.dead.add(as_dead(message, self.source.name, flaw, attempts))
+        self.backlog.finish(entries, moved=self.dead is not None)
+
+    def discard(self, entries: Sequence[Entry], reason: str) -> None:
+        """Drop taken events, and count them."""
+        if entries:
+            self.backlog.finish(entries)
+            self._board.drop(reason, len(entries))
+
+    def expire(self) -> None:
+        """Drop the expired events at its front."""
+        expired = []
+        while (first := self.backlog.peek()) is not None and has_expired(first):
+            expired.append(self._pop())
+        self.discard(expired, "expired")
+
+    def shrank(self) -> None:
+        """Call this after taking events, for the sake of publishers."""
+        backlog = self.backlog
+        plain = isinstance(backlog, Backlog) and not backlog.weighed and not self.removed
+        self.shortcut = self._limit - len(backlog.returned) if plain else 0
+        # Waking a publisher for every free place would cost a thread switch for every event.
+        if self.blocked and len(backlog) <= self._limit - self._limit // 8:
+            self._board.room.notify_all()
+
+    def _fits(self, message: Message, reserve: int) -> bool:
+        backlog = self.backlog
+        if (
+            not message.persist
+            and isinstance(backlog, Shelf)
+            and self.source.limit is None
+            and len(backlog.loose) >= DEFAULT_LIMIT + reserve
+        ):
+            return False
+        if not self._blocks or not (waiting := len(backlog)):
+            return True
+        return waiting < self._limit + reserve and (
+            self._max_bytes == UNBOUNDED
+            or backlog.size + (1 - reserve) * weight(message) <= self._max_bytes
+        )
+
+    def _is_over(self) -> bool:
+        return len(self.backlog) > self._limit or self.backlog.size > self._max_bytes
+
+    def _trim(self) -> None:
+        """Apply the overflow policy. A durable queue goes on when the store has answered."""
+        if self._blocks or not self._is_over():
+            return
+        self.expire()
+        entries = []
+        while self._is_over() and self.backlog.peek() is not None:
+            entries.append(self._pop())
+        if not entries:
+            return
+        if self.source.overflow == "drop_oldest":
+            self.discard(entries, "overflow")
+        elif self.dead is not None:
+            self.bury(entries, self.overflow_flaw(), 0)
+        else:
+            self.overflowed.extend(message for _, message in entries)
+            self._board.touch(self)
+
+    def overflow_flaw(self) -> Flaw:
+        limits = (("events", self._limit), ("bytes", self._max_bytes))
+        told = " or ".join(f"{most} {unit}" for unit, most in limits if most != UNBOUNDED)
+        return Flaw("overflow", f"{self.source.name!r} was over its limit of {told}")
+
+    def _pop(self) -> Entry:
+        seqs, messages, _ = self.backlog.take(1)
+        return seqs[0], messages[0]
+
+    def _store_answered(self, well: bool) -> None:
+        # After a failure, moving the overflow again at once would fail again, without end.
+        if well:
+            self._trim()
+        self._board.touch(self)
+
+
+def has_expired(message: Message) -> bool:
+    return message.expires is not None and message.expires <= time.monotonic()
