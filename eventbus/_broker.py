@@ -5,10 +5,9 @@ from __future__ import annotations
 from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Literal
 
-import msgspec
-
 from actors.values import Message
-from eventbus._errors import BusError, ConfigError, raise_problems
+from eventbus._codecs import resolve
+from eventbus._errors import ConfigError, EncodeError, raise_problems
 from eventbus._hints import suggest
 from eventbus._secret import Secret, reveal
 from eventbus._tls import Tls
@@ -67,11 +66,8 @@ class Will:
         except ConfigError as error:
             problems += error.problems
         try:
-            if isinstance(self.data, bytes):
-                body, content_type = self.data, "application/octet-stream"
-            else:
-                body, content_type = msgspec.json.encode(self.data), "application/json"
-        except (BusError, TypeError) as error:
+            body, content_type = resolve("json").encode(self.data)
+        except EncodeError as error:
             problems.append(f"The will cannot be sent. {error}")
         raise_problems(problems)
         return Message(topic, body, content_type, persist=self.persist, retain=self.retain)

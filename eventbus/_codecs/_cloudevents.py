@@ -1,0 +1,169 @@
+"""CloudEvents 1.0 envelopes, in structured JSON."""
+
+from __future__ import annotations
+
+import re
+from binascii import a2b_base64, b2a_base64
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
+
+import msgspec
+
+from actors.values import EMPTY
+from eventbus._codecs._depth import deep_json, deep_msgpack, guarded
+from eventbus._codecs._media import BYTES, CLOUDEVENTS, JSON, charset, is_json, media_type
+from eventbus._codecs._objects import plain
+from eventbus._headers import MAX_BYTES, MAX_HEADERS, freeze
+
+if TYPE_CHECKING:
+    from actors.values import Message
+
+_PACKED = "eventbusheaders"
+"""The headers that no extension can be: base64 of a msgpack map, which keeps every type."""
+_TEXTS = ("specversion", "id", "source", "type", "time", "datacontenttype", "data_base64")
+_OURS = ("correlationid", "replyto", _PACKED)
+_TAKEN = frozenset((*_TEXTS, *_OURS, "data", "subject", "dataschema"))
+_EXTENSION_NAME = re.compile("[a-z0-9]{1,20}")
+_NO_TOPIC = "eventbus.reply"
+
+_encode = msgspec.json.Encoder().encode
+_pack = msgspec.msgpack.Encoder(enc_hook=plain).encode
+_skim = msgspec.json.Decoder(msgspec.Raw).decode
+_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+
+def wrap(message: Message, source: str | None) -> Message:
+    """The message with its body, and a copy of its properties, in an envelope."""
+    envelope: dict[str, Any] = {
+        "specversion": "1.0",
+        "id": message.id,
+        "source": quote(source or "eventbus", errors="replace"),
+        "type": message.topic or _NO_TOPIC,
+    }
+    if message.time is not None:
+        envelope["time"] = datetime.fromtimestamp(message.time, UTC)
+    if message.content_type is not None:
+        envelope["datacontenttype"] = message.content_type
+    if message.correlation_id is not None:
+        envelope["correlationid"] = message.correlation_id
+    if message.reply_to is not None:
+        envelope["replyto"] = message.reply_to
+    if message.headers is not EMPTY:
+        packed: dict[str, Any] = {}
+        for name, value in message.headers.items():
+            (envelope if _is_extension(name, value) else packed)[name] = value
+        if packed:
+            envelope[_PACKED] = _base64(_pack(packed))
+    if is_json(media_type(message.content_type)) and _is_bare_json(message.body):
+        envelope["data"] = msgspec.Raw(message.body)
+    else:
+        envelope["data_base64"] = _base64(message.body)
+    return message._replace(body=_encode(envelope), content_type=CLOUDEVENTS)
+
+
+def looks_wrapped(body: bytes) -> bool:
+    """Whether a body with no content type is an envelope, as all are on MQTT 3.1.1."""
+    if b'"specversion"' not in body:
+        return False
+    try:
+        _open(body)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def unwrap(message: Message) -> Message:
+    """Undo `wrap`, or read another producer's envelope. Any exception means undecodable."""
+    texts, members = _open(message.body)
+    body, content_type = _content(texts, members.pop("data", None))
+    if len(members) > MAX_HEADERS or sum(map(len, members.values())) > 6 * MAX_BYTES:
+        raise ValueError("The CloudEvent's extensions are over the limits for headers.")
+    decode = guarded(msgspec.json.decode, deep_json)
+    found = ((name, decode(bytes(raw))) for name, raw in members.items())
+    extensions = {name: value for name, value in found if value is not None}
+    if _PACKED in texts:
+        extensions |= _unpack(texts[_PACKED])
+    headers = freeze(extensions)
+    if message.headers is not EMPTY:
+        # The envelope keeps types that MQTT's own properties lose, so it has the last word.
+        headers = message.headers.update(headers)
+    return message._replace(
+        body=body,
+        content_type=content_type,
+        id=texts["id"],
+        time=_seconds(texts["time"]) if "time" in texts else message.time,
+        headers=headers,
+        correlation_id=texts.get("correlationid", message.correlation_id),
+        reply_to=texts.get("replyto", message.reply_to),
+    )
+
+
+def _is_extension(name: str, value: object) -> bool:
+    if name in _TAKEN or not _EXTENSION_NAME.fullmatch(name):
+        return False
+    if isinstance(value, int):
+        return -(2**31) <= value < 2**31
+    return isinstance(value, str) and value.isprintable()
+
+
+def _is_bare_json(body: bytes) -> bool:
+    """Whether it can stand inside the envelope and come out byte for byte."""
+    try:
+        body.decode()  # Skimming does not check the text inside strings.
+        return len(guarded(_skim, deep_json)(body)) == len(body)
+    except (ValueError, RecursionError):
+        return False
+
+
+def _base64(raw: bytes) -> str:
+    return b2a_base64(raw, newline=False).decode()
+
+
+def _open(body: bytes) -> tuple[dict[str, str], dict[str, msgspec.Raw]]:
+    """The attributes that have a meaning here, and the other members, still encoded."""
+    members = guarded(_members, deep_json)(body)
+    texts = {}
+    for name in (*_TEXTS, *_OURS):
+        if name in members:
+            try:
+                text = msgspec.json.decode(members.pop(name), type=str | None)
+            except msgspec.ValidationError:
+                raise ValueError(f"The CloudEvent's {name!r} is not a string.") from None
+            if text is not None:
+                texts[name] = text
+    if missing := [name for name in _TEXTS[:4] if not texts.get(name)]:
+        raise ValueError(f"The body is not a CloudEvent: it has no {', '.join(missing)}.")
+    if texts["specversion"] != "1.0":
+        raise ValueError(f"The CloudEvent's specversion is {texts['specversion'][:20]!r}, not 1.0.")
+    return texts, members
+
+
+def _content(texts: dict[str, str], data: msgspec.Raw | None) -> tuple[bytes, str]:
+    content_type = texts.get("datacontenttype")
+    if "data_base64" in texts:
+        return a2b_base64(texts["data_base64"], strict_mode=True), content_type or BYTES
+    if data is None:
+        return b"null", JSON
+    body = bytes(data)
+    if not content_type or is_json(media_type(content_type)):
+        return body, content_type if content_type and charset(content_type) == "utf_8" else JSON
+    if not body.startswith(b'"'):
+        return body, JSON
+    return msgspec.json.decode(body).encode(charset(content_type) or "utf_8"), content_type
+
+
+def _unpack(text: str) -> dict[str, Any]:
+    decode = msgspec.msgpack.Decoder(dict[str, Any]).decode
+    if len(text) > 2 * MAX_BYTES:
+        raise ValueError(f"The CloudEvent's {_PACKED!r} is over the limit for headers.")
+    return guarded(decode, deep_msgpack)(a2b_base64(text, strict_mode=True))
+
+
+def _seconds(text: str) -> float | None:
+    """A time that cannot be read is no reason to lose the event."""
+    try:
+        moment = datetime.fromisoformat(text.upper())
+        return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+    except (ValueError, OverflowError):
+        return None

@@ -1,0 +1,46 @@
+"""Content types, and what they mean."""
+
+from __future__ import annotations
+
+import re
+from encodings.aliases import aliases
+
+JSON = "application/json"
+TEXT = "text/plain; charset=utf-8"
+BYTES = "application/octet-stream"
+MSGPACK = "application/msgpack"
+CLOUDEVENTS = "application/cloudevents+json"
+REFERENCE = "application/x-eventbus-reference"
+
+_CHARSET = re.compile(r';\s*charset\s*=\s*"?([^\s";]+)', re.IGNORECASE)
+_CHARSETS = frozenset((*aliases.values(), "koi8_u", "cp874"))
+_PICKLES = ("pickle", "python-serialize", "python-serialise")
+
+
+def media_type(content_type: str | None) -> str:
+    """In lower case and without parameters; "" for none."""
+    return (content_type or "").partition(";")[0].strip().lower()
+
+
+def is_json(media: str) -> bool:
+    return media.endswith(("/json", "+json", "/x-json"))
+
+
+def is_msgpack(media: str) -> bool:
+    return media.endswith(("/msgpack", "+msgpack", "/x-msgpack", "/vnd.msgpack"))
+
+
+def is_pickle(media: str) -> bool:
+    return media.endswith(_PICKLES)
+
+
+def charset(content_type: str | None) -> str | None:
+    """Python's name for the declared character set, UTF-8 if there is none, None if unknown.
+
+    The name comes from the wire, so it must not reach codecs such as punycode, whose time is
+    quadratic, nor Python's cache of failed look-ups, which has no bound.
+    """
+    found = _CHARSET.search(content_type or "")
+    name = found[1].lower().replace("-", "_") if found else "utf_8"
+    name = aliases.get(name, name)
+    return name if name in _CHARSETS else None
