@@ -1,0 +1,269 @@
+"""The `Storage` port on SQLite."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import weakref
+from itertools import chain
+from typing import TYPE_CHECKING, Any
+
+from eventbus._errors import StoreError
+from eventbus.storage import _format
+from eventbus.storage._lock import Lock
+from eventbus.storage._packs import BLOCK, Damage, Pack, checksum, masks, pack, span
+from eventbus.storage._records import encode_source
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator, Sequence
+    from sqlite3 import Connection
+
+    from actors.ports import Change, Inventory, Row
+    from eventbus.storage._settings import Store
+
+# Every statement gives up the GIL, and waits up to 5 ms to get it back from a busy publisher. So a
+# commit is one INSERT of all its steps into a view, whose triggers carry them out in order.
+_SESSION = """
+    PRAGMA journal_mode = WAL;
+    PRAGMA synchronous = FULL;
+    PRAGMA fullfsync = ON;
+    PRAGMA secure_delete = FAST;
+    PRAGMA journal_size_limit = 4194304;
+    PRAGMA temp_store = MEMORY;
+    PRAGMA busy_timeout = 0;
+    CREATE TEMP VIEW steps (verb, name, block, mask, size, checksum, data)
+        AS SELECT 0, 0, 0, 0, 0, 0, 0;
+    CREATE TEMP TRIGGER put INSTEAD OF INSERT ON steps WHEN new.verb = 'put' BEGIN
+        INSERT INTO contents (data) VALUES (new.data);
+        INSERT INTO packs
+            VALUES (new.name, new.block, last_insert_rowid(), new.mask, 0, new.size, new.checksum);
+    END;
+    CREATE TEMP TRIGGER remove INSTEAD OF INSERT ON steps WHEN new.verb = 'remove' BEGIN
+        UPDATE packs SET live = live & ~new.mask, gone = gone | (live & new.mask)
+            WHERE shelf = new.name AND block = new.block AND live & new.mask;
+        DELETE FROM packs WHERE shelf = new.name AND block = new.block AND live = 0;
+    END;
+    CREATE TEMP TRIGGER clear INSTEAD OF INSERT ON steps WHEN new.verb = 'clear' BEGIN
+        DELETE FROM packs WHERE shelf = new.name;
+    END;
+    CREATE TEMP TRIGGER note INSTEAD OF INSERT ON steps WHEN new.verb = 'note' BEGIN
+        DELETE FROM sources WHERE name = new.name;
+        INSERT INTO sources SELECT new.name, new.checksum, new.data WHERE new.data IS NOT NULL;
+    END;
+    CREATE TEMP TRIGGER emptied AFTER DELETE ON main.packs BEGIN
+        DELETE FROM contents WHERE id = old.id;
+    END;
+"""
+_STEPS_AT_ONCE = 128
+_READ = f"""{_format.SELECT_PACKS}
+    WHERE shelf = :shelf AND block BETWEEN :first AND :last
+        AND (block > :first OR live & :first_mask) AND (block < :last OR live & :last_mask)
+    ORDER BY block, id
+"""
+_READ_BYTES = 1 << 20
+_SPARE_PAGES = 128
+_SHRINK_PAGES = 1024
+
+
+class SqliteStorage:
+    """See `Storage`. It can be opened again after `close`. Every failure is a `StoreError`."""
+
+    def __init__(self, store: Store) -> None:
+        self._max_bytes = store.max_bytes
+        self._path = os.path.realpath(store.path)
+        self._lock = Lock(self._path)
+        self._db: Connection | None = None
+        self._syncing = True
+        self._used = 0
+        self._free = 0
+
+    @property
+    def room(self) -> int:
+        return max(self._max_bytes - (self._used - _format.EMPTY_PAGES) * _format.PAGE_SIZE, 0)
+
+    def open(self) -> Inventory:
+        if self._db is not None:
+            raise StoreError(f"The store {self._path} is open already.")
+        if os.path.exists(self._path) and not os.path.isfile(self._path):
+            raise StoreError(f"The store {self._path} is not a regular file. Give the path of one.")
+        try:
+            with self._explained("opened"):
+                _OPEN.add(self)
+                self._lock.acquire()
+                if _format.is_blank(self._path):
+                    _format.create(self._path)
+                inventory = _format.survey(self._path)
+                self._keep_private()
+                self._db = _format.connect(self._path)
+                self._db.executescript(_SESSION)
+                self._syncing = True
+                self._measure(self._db)
+        except BaseException:
+            self.close()
+            raise
+        return inventory
+
+    def commit(self, changes: Sequence[Change]) -> None:
+        with self._explained("written"):
+            db = self._connection()
+            steps = [step for change in changes for step in _steps(change)]
+            sync = any(change.put or change.notes or change.clear for change in changes)
+            if sync != self._syncing:
+                db.execute(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
+                self._syncing = sync
+            try:
+                _apply(db, steps)
+            except db.OperationalError:
+                # On a full disk, a log that is written back can be used again from its start.
+                db.execute("PRAGMA wal_checkpoint(RESTART)")
+                _apply(db, steps)
+        # The changes are safe, whatever becomes of the housekeeping.
+        with contextlib.suppress(db.Error):
+            self._measure(db)
+            self._give_back_space(db)
+
+    def read(self, shelf: str, after: int, through: int, limit: int) -> Sequence[Row]:
+        first, last = (after + 1) // BLOCK, through // BLOCK
+        bounds = {
+            "shelf": shelf,
+            "first": first,
+            "last": last,
+            "first_mask": span(first, after, through),
+            "last_mask": span(last, after, through),
+        }
+        rows: list[Row] = []
+        size = 0
+        with (
+            self._explained("read"),
+            contextlib.closing(self._connection().execute(_READ, bounds)) as found,
+        ):
+            for record in map(Pack._make, found):
+                try:
+                    record.verify()
+                except Damage:
+                    if rows:
+                        break
+                    raise
+                rows += record.rows(after, through)
+                size += len(record.data)
+                if len(rows) >= limit or size >= _READ_BYTES:
+                    break
+        return rows[:limit]
+
+    def close(self) -> None:
+        db, self._db = self._db, None
+        if db is not None:
+            # What cannot be written back stays in the log, where the next opening finds it.
+            with contextlib.suppress(db.Error):
+                db.close()
+        self._lock.release()
+        _OPEN.discard(self)
+
+    def _connection(self) -> Connection:
+        if self._db is None:
+            raise StoreError(f"The store {self._path} is not open in this process.")
+        return self._db
+
+    def _keep_private(self) -> None:
+        for path in (self._path, self._path + "-wal", self._path + "-shm"):
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                if os.stat(path).st_mode & 0o077:
+                    os.chmod(path, 0o600)
+
+    def _measure(self, db: Connection) -> None:
+        query = "SELECT * FROM pragma_page_count, pragma_freelist_count"
+        ((pages, self._free),) = db.execute(query).fetchall()
+        self._used = pages - self._free
+
+    def _give_back_space(self, db: Connection) -> None:
+        """Shrink a file that is mostly free. That moves pages in use, so it goes by steps."""
+        if self._free > max(_SPARE_PAGES, 3 * self._used):
+            pages = self._free if self._used <= _SHRINK_PAGES else _SHRINK_PAGES
+            db.executescript(f"PRAGMA incremental_vacuum({pages}); PRAGMA wal_checkpoint(TRUNCATE)")
+            self._measure(db)
+
+    @contextlib.contextmanager
+    def _explained(self, verb: str) -> Iterator[None]:
+        import sqlite3
+
+        try:
+            yield
+        except (Damage, OSError, sqlite3.Error, TypeError, ValueError, OverflowError) as error:
+            raise StoreError(_explain(self._path, verb, error)) from error
+
+    def _disown(self) -> None:
+        """In a forked child: let go of the parent's file without touching it."""
+        self._lock.abandon()
+        db, self._db = self._db, None
+        if db is not None:
+            import ctypes
+
+            # Closing a connection writes its log back and deletes it. With a reference that is
+            # never given up, not even the interpreter's exit closes this one.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(db))
+
+
+def _steps(change: Change) -> Iterator[tuple[Any, ...]]:
+    for shelf in change.clear:
+        yield "clear", shelf, 0, 0, 0, 0, None
+    for shelf, rows in change.put:
+        for new in pack(shelf, rows):
+            yield "put", shelf, new.block, new.live, new.size, new.checksum, new.data
+    for shelf, seqs in change.remove:
+        for block, mask in masks(seqs).items():
+            yield "remove", shelf, block, mask, 0, 0, None
+    for name, source in change.notes:
+        data = None if source is None else encode_source(source)
+        yield "note", name, 0, 0, 0, checksum(name, data or b""), data
+
+
+def _apply(db: Connection, steps: Sequence[tuple[Any, ...]]) -> None:
+    try:
+        # A single statement is a transaction by itself.
+        if len(steps) > _STEPS_AT_ONCE:
+            db.execute("BEGIN")
+        for start in range(0, len(steps), _STEPS_AT_ONCE):
+            some = steps[start : start + _STEPS_AT_ONCE]
+            places = ",".join(["(?,?,?,?,?,?,?)"] * len(some))
+            db.execute(f"INSERT INTO steps VALUES {places}", list(chain.from_iterable(some)))
+        db.commit()
+    finally:
+        db.rollback()
+
+
+def _explain(path: str, verb: str, error: Exception) -> str:
+    code = getattr(error, "sqlite_errorname", "")
+    number = getattr(error, "errno", None)
+    if (
+        isinstance(error, Damage | UnicodeDecodeError)
+        or code.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB"))
+        or (verb == "opened" and code == "SQLITE_ERROR")
+    ):
+        return (
+            f"The store {path} is damaged: {error}. It was left as it is. Restore it from a "
+            "backup, or move it away with its -wal file to start with an empty one."
+        )
+    if code == "SQLITE_FULL" or number in (errno.ENOSPC, errno.EDQUOT):
+        fix = "Free some space on its disk, and keep the store's max_bytes under what is there."
+    elif code.startswith(("SQLITE_BUSY", "SQLITE_LOCKED")):
+        fix = "Close the other program that is writing to it."
+    elif code.startswith("SQLITE_IOERR"):
+        fix = "Check that its disk is sound and not full, and any limit on the size of files."
+    elif code or number:
+        fix = "Check that its folder exists, and that this user may write to both."
+    else:
+        fix = "Leave that value out of the event."
+    cause = getattr(error, "strerror", None) or error
+    return f"The store {path} cannot be {verb}: {cause}. {fix}"
+
+
+def _after_fork() -> None:
+    for storage in list(_OPEN):
+        storage._disown()
+    _OPEN.clear()
+
+
+_OPEN: weakref.WeakSet[SqliteStorage] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
