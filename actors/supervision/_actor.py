@@ -5,12 +5,11 @@ from __future__ import annotations
 import heapq
 import itertools
 import logging
+import math
 import threading
 from collections import deque
 from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple
-
-import pykka
 
 from actors.supervision._pykka import Base, Ref
 
@@ -85,22 +84,28 @@ class Actor(Base):
 
     def spawn(self, parent: Ref | None = None) -> Ref:
         """Start this instance. `parent` is told an `Exit` when it ends."""
+        if self.ref._serial:
+            raise RuntimeError(f"This {type(self).__name__} was started before. Make a new one.")
         self._parent = parent
-        pykka.ActorRegistry.register(self.ref)
+        self._register()
         try:
             self._launch()
         except BaseException:
-            pykka.ActorRegistry.unregister(self.ref)
-            self.actor_stopped.set()
+            self._retire()
+            self._close_inbox()
             raise
         return self.ref
 
     def after(self, delay: float, message: object) -> Timer:
         """Get `message` in `delay` seconds, by the monotonic clock. For the actor's own thread."""
+        if math.isnan(delay):
+            raise ValueError("A timer's delay must be a number of seconds, not NaN.")
         return self._schedule(delay, Timer(message, None))
 
     def every(self, interval: float, message: object) -> Timer:
         """Get `message` every `interval` seconds until the timer is cancelled."""
+        if not interval > 0:
+            raise ValueError(f"A timer's interval must be above 0 seconds, not {interval!r}.")
         return self._schedule(interval, Timer(message, interval))
 
     def on_turn(self) -> None:
@@ -116,7 +121,11 @@ class Actor(Base):
         """
 
     def join(self, timeout: float | None = None) -> bool:
-        """From another thread, wait until the actor and its thread have ended."""
+        """Wait until the actor and its thread have ended. False at once on that very thread."""
+        if self._thread is threading.current_thread():
+            return False
+        if timeout is not None and timeout >= threading.TIMEOUT_MAX:
+            timeout = None
         deadline = None if timeout is None else monotonic() + timeout
         if not self.actor_stopped.wait(timeout) or self._thread is None:
             return self.actor_stopped.is_set()
@@ -170,8 +179,7 @@ class Actor(Base):
             self.on_turn()
 
     def _end(self) -> None:
-        pykka.ActorRegistry.unregister(self.ref)
-        self.actor_stopped.set()
+        self._retire()
         error = self.error
         if error is not None and not isinstance(error, Setback):
             log.error("%s failed", type(self).__name__, exc_info=error)
@@ -183,10 +191,10 @@ class Actor(Base):
                 self.on_stop()
         except BaseException as late:
             log.exception("%s failed while it stopped", type(self).__name__)
-            error = error or late
-        for envelope in (*self._inbound, *self.actor_inbox.take(0)):
-            self._turn_away(envelope)
-        self._inbound.clear()
+            error = late if error is None else error
+        while self._inbound:
+            self._turn_away(self._inbound.popleft())
+        self._close_inbox()
         self._timers.clear()
         self.error = None
         if self._parent is not None:

@@ -7,6 +7,7 @@ loop to a subclass.
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import pykka
@@ -15,9 +16,14 @@ from pykka.messages import _ActorStop
 
 from actors.supervision._mailbox import Mailbox
 
+_serials = itertools.count(1)
+
 
 class Ref(pykka.ActorRef[Any]):
     """A `pykka.ActorRef` whose `tell` to a stopped actor does nothing."""
+
+    _serial = 0
+    """Rises with the order in pykka's registry; 0 unless `Base._register` put it there."""
 
     def tell(self, message: Any) -> None:
         """Send a message. Never blocks or raises."""
@@ -45,6 +51,25 @@ class Base(pykka.ThreadingActor):
     def _launch(self) -> None:
         raise NotImplementedError
 
+    def _register(self) -> None:
+        with pykka.ActorRegistry._actor_refs_lock:
+            self.ref._serial = next(_serials)
+            pykka.ActorRegistry.register(self.ref)
+
+    def _retire(self) -> None:
+        """Leave the registry, and take no more messages."""
+        with pykka.ActorRegistry._actor_refs_lock:
+            refs = pykka.ActorRegistry._actor_refs
+            if (at := _find(refs, self.ref._serial)) is not None:
+                del refs[at]
+            else:
+                pykka.ActorRegistry.unregister(self.ref)
+        self.actor_stopped.set()
+
+    def _close_inbox(self) -> None:
+        """Turn away what waits, and any `ask` that saw the actor alive and has yet to arrive."""
+        _refuse_all(self.actor_inbox, str(self))
+
     def _serve(self, envelope: Envelope[Any]) -> bool:
         """Handle one message. Returns False if it asks the actor to stop."""
         message, reply_to = envelope.message, envelope.reply_to
@@ -64,10 +89,40 @@ class Base(pykka.ThreadingActor):
 
     def _turn_away(self, envelope: Envelope[Any]) -> None:
         """Answer whoever waits on a message that came too late."""
-        if envelope.reply_to is None:
-            return
-        if type(envelope.message) is _ActorStop:
-            envelope.reply_to.set(None)
+        _refuse(envelope, str(self))
+
+
+def _refuse(envelope: Envelope[Any], actor: str) -> None:
+    if envelope.reply_to is None:
+        return
+    if type(envelope.message) is _ActorStop:
+        envelope.reply_to.set(None)
+    else:
+        error = pykka.ActorDeadError(f"{actor} stopped before it handled the message")
+        envelope.reply_to.set_exception((type(error), error, None))
+
+
+def _refuse_all(inbox: Mailbox, actor: str) -> None:
+    for envelope in inbox.take(0):
+        _refuse(envelope, actor)
+    inbox.park(lambda: _refuse_all(inbox, actor))
+
+
+def _find(refs: list[pykka.ActorRef[Any]], serial: int) -> int | None:
+    """Bisect the registry, stepping over others' actors.
+
+    pykka scans it for each actor that stops, which is quadratic for a large tree.
+    """
+    low, high = 0, len(refs) if serial else 0
+    while low < high:
+        middle = at = (low + high) // 2
+        while at < high and not getattr(refs[at], "_serial", 0):
+            at += 1
+        found = getattr(refs[at], "_serial", 0) if at < high else None
+        if found == serial:
+            return at
+        if found is None or found > serial:
+            high = middle
         else:
-            error = pykka.ActorDeadError(f"{self} stopped before it handled the message")
-            envelope.reply_to.set_exception((type(error), error, None))
+            low = at + 1
+    return None

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import enum
 import logging
-from collections import deque
+from collections import OrderedDict, deque
 from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple
 
-from actors.supervision._actor import Actor, Exit, Setback, Shutdown, Started, Timer
+from actors.supervision._actor import Actor, Exit, Setback, Shutdown, Started
 from actors.supervision._policy import Budget, Child, Restart, Strategy
+from actors.supervision._slots import Line, Slot, State
 
 if TYPE_CHECKING:
     from collections.abc import Iterable
@@ -23,28 +23,6 @@ class Escalation(Exception):
     """A child has used up its budget, so its supervisor ends too."""
 
 
-class _State(enum.Enum):
-    DOWN = enum.auto()
-    STARTING = enum.auto()
-    RUNNING = enum.auto()
-    STOPPING = enum.auto()
-
-
-class _Slot:
-    """One child's place, through all its incarnations."""
-
-    def __init__(self, spec: Child) -> None:
-        self.spec = spec
-        self.state = _State.DOWN
-        self.actor: Actor | None = None
-        self.timer: Timer | None = None  # Its backoff while down; its deadline while stopping.
-        self.doomed = False  # This incarnation must end.
-        self.removed = False
-        self.users: set[str] = set()  # Children that need it and are not down.
-        self.setbacks = 0
-        self.restarts: deque[float] = deque()
-
-
 class _Add(NamedTuple):
     child: Child
 
@@ -54,7 +32,7 @@ class _Remove(NamedTuple):
 
 
 class _Due(NamedTuple):
-    slot: _Slot
+    slot: Slot
 
 
 class _Stop(NamedTuple):
@@ -76,14 +54,16 @@ class Supervisor(Actor):
         budget: Budget = Budget(),  # noqa: B008 (a tuple)
     ) -> None:
         super().__init__()
-        self._initial = tuple(children)
+        self._initial = tuple(map(_checked, children))
         names = [child.name for child in self._initial]
         if len(set(names)) < len(names):
             raise ValueError(f"Children need distinct names, and these are {names}.")
-        self._strategy = strategy
+        self._strategy = strategy = Strategy(strategy)
         self._budget = budget
-        self._slots: dict[str, _Slot] = {}
-        self._by_ref: dict[Ref, _Slot] = {}
+        # A plain dict takes longer to find its last entry with each one deleted from its end.
+        self._slots: OrderedDict[str, Slot] = OrderedDict()
+        self._line = None if strategy is Strategy.ONE_FOR_ONE else Line()
+        self._by_ref: dict[Ref, Slot] = {}
         self._dependants: dict[str, dict[str, None]] = {}
         self._successors: dict[str, Child] = {}
         self._unsettled: deque[str] = deque()
@@ -92,7 +72,7 @@ class Supervisor(Actor):
 
     def add(self, child: Child) -> None:
         """Start a child. One of the same name is stopped first, and replaced."""
-        self.ref.tell(_Add(child))
+        self.ref.tell(_Add(_checked(child)))
 
     def remove(self, name: str) -> None:
         """Stop a child and forget it. Those that need it stop first, and wait for its return."""
@@ -101,7 +81,7 @@ class Supervisor(Actor):
     def child(self, name: str) -> Ref | None:
         """The running incarnation of a child, if there is one."""
         slot = self._slots.get(name)
-        actor = slot.actor if slot is not None and slot.state is _State.RUNNING else None
+        actor = slot.actor if slot is not None and slot.state is State.RUNNING else None
         return None if actor is None else actor.ref
 
     def shutdown(self, timeout: float | None = None) -> bool:
@@ -146,27 +126,29 @@ class Supervisor(Actor):
 
     def on_turn(self) -> None:
         while True:
-            while self._unsettled:
-                if (slot := self._slots.get(self._unsettled.popleft())) is not None:
-                    self._advance(slot)
-            last = self._slots[next(reversed(self._slots))] if self._slots else None
+            self._advance_all()
+            last = next(reversed(self._slots.values()), None)
             if not self._closing or last is None or last.removed:
                 break
             self._remove(last.spec.name)
         if self._closing and not self._slots:
-            self._closing = False
             if self._verdict is not None:
                 raise self._verdict
             self.stop()
 
     def on_stop(self) -> None:
         # Children are left only after a bug here or a plain `ref.stop()`. None may be orphaned.
-        for slot in reversed(self._slots.values()):
-            if slot.actor is not None:
-                slot.actor.ref.tell(Shutdown())
-                slot.actor.stop()
-                if not slot.actor.join(slot.spec.shutdown):
-                    slot.actor.interrupt()
+        while self._slots:
+            slot = self._slots.popitem()[1]
+            if (actor := slot.actor) is None:
+                continue
+            actor.ref.tell(Shutdown())
+            actor.stop()
+            if slot.state is State.STARTING:
+                _interrupt(actor)
+            if not actor.join(slot.spec.shutdown):
+                _abandon(slot.spec, actor)
+        self._by_ref.clear()
 
     def _add(self, child: Child) -> None:
         if self._closing:
@@ -175,10 +157,26 @@ class Supervisor(Actor):
             self._remove(child.name)
             self._successors[child.name] = child
             return
-        self._slots[child.name] = _Slot(child)
+        slot = self._slots[child.name] = Slot(child)
         for need in child.needs:
             self._dependants.setdefault(need, {})[child.name] = None
         self._unsettled.append(child.name)
+        if self._line is not None:
+            self._line.append(slot)
+            # Those that wait for it would block it for ever if they stayed ahead of it.
+            for other in sorted(self._all_that_need(child.name), key=lambda s: s.position):
+                self._line.append(other)
+                self._slots.move_to_end(other.spec.name)
+
+    def _all_that_need(self, name: str) -> set[Slot]:
+        found: set[Slot] = set()
+        names = [name]
+        while names:
+            for other in self._dependants.get(names.pop(), ()):
+                if self._slots[other] not in found:
+                    found.add(self._slots[other])
+                    names.append(other)
+        return found
 
     def _remove(self, name: str) -> None:
         self._successors.pop(name, None)
@@ -186,46 +184,59 @@ class Supervisor(Actor):
             slot.removed = True
             self._doom(slot)
 
-    def _doom(self, slot: _Slot) -> None:
+    def _doom(self, slot: Slot) -> None:
         """Have a child, and all that need it, stopped. Unless removed, they start again."""
-        self._unsettled.append(slot.spec.name)
-        if slot.state is not _State.DOWN:
-            slot.doomed = True
-        for name in slot.users:
-            if not self._slots[name].doomed:
-                self._doom(self._slots[name])
+        slots = [slot]
+        while slots:
+            slot = slots.pop()
+            if slot.doomed:
+                continue
+            slot.doomed = slot.state is not State.DOWN
+            self._unsettled.append(slot.spec.name)
+            if self._line is not None:
+                self._line.note(slot)
+            slots += (self._slots[name] for name in slot.users)
 
-    def _advance(self, slot: _Slot) -> None:
+    def _advance_all(self) -> None:
+        while True:
+            while self._unsettled:
+                if (slot := self._slots.get(self._unsettled.popleft())) is not None:
+                    self._advance(slot)
+            if self._line is not None:
+                for turn in (self._line.next_to_stop, self._line.next_to_start):
+                    if (slot := turn()) is not None:
+                        self._advance(slot)
+            if not self._unsettled:
+                return
+
+    def _advance(self, slot: Slot) -> None:
         """Take the next step for one child, if those around it allow."""
-        if slot.users or slot.state is _State.STOPPING:
+        if slot.users or slot.state is State.STOPPING:
             return
-        before, after = self._neighbours(slot)
+        line = self._line
         if slot.actor is not None:
-            if slot.doomed and not any(other.doomed for other in after):
+            if slot.doomed and (line is None or line.next_to_stop() is slot):
                 self._stop_child(slot, slot.actor)
         elif slot.removed:
             self._forget(slot)
         elif slot.timer is None and not self._closing:
-            needs = [self._slots.get(name) for name in slot.spec.needs]
-            if all(map(_is_up, needs + before)) and not any(other.doomed for other in after):
+            met = all(name in self._slots and self._slots[name].up for name in slot.spec.needs)
+            if met and (line is None or line.next_to_start() is slot):
                 self._start_child(slot)
 
-    def _neighbours(self, slot: _Slot) -> tuple[list[_Slot | None], list[_Slot]]:
-        """The children before and after one, where the strategy gives their order a meaning."""
-        if self._strategy is Strategy.ONE_FOR_ONE:
-            return [], []
-        slots = [other for other in self._slots.values() if other is slot or not other.removed]
-        at = slots.index(slot)
-        return list(slots[:at]), slots[at + 1 :]
-
-    def _start_child(self, slot: _Slot) -> None:
+    def _start_child(self, slot: Slot) -> None:
         for need in slot.spec.needs:
             self._slots[need].users.add(slot.spec.name)
-        slot.state = _State.STARTING
+        slot.state = State.STARTING
         try:
             actor = slot.spec.make(*map(self.child, slot.spec.needs))
+            if not isinstance(actor, Actor):
+                raise TypeError(
+                    f"Child {slot.spec.name!r} was made as {type(actor).__name__}. "
+                    "Return a new, unstarted instance of a subclass of Actor."
+                )
             actor.spawn(self.ref)
-        except Exception as error:
+        except BaseException as error:
             if not isinstance(error, Setback):
                 log.exception("Child %r could not be made", slot.spec.name)
             self._exited(slot, error)
@@ -233,43 +244,40 @@ class Supervisor(Actor):
             slot.actor = actor
             self._by_ref[actor.ref] = slot
 
-    def _stop_child(self, slot: _Slot, actor: Actor) -> None:
+    def _stop_child(self, slot: Slot, actor: Actor) -> None:
         actor.ref.tell(Shutdown())
-        if slot.state is _State.STARTING:
-            actor.interrupt()
-        slot.state = _State.STOPPING
+        if slot.state is State.STARTING:
+            _interrupt(actor)
+        slot.state = State.STOPPING
         slot.timer = self.after(slot.spec.shutdown, _Due(slot))
 
     def _started(self, ref: Ref) -> None:
         slot = self._by_ref.get(ref)
-        if slot is not None and slot.state is _State.STARTING:
-            slot.state = _State.RUNNING
+        if slot is not None and slot.state is State.STARTING:
+            slot.state = State.RUNNING
             slot.setbacks = 0
             self.on_child_started(slot.spec.name, ref)
-            self._revisit_around(slot)
+            self._unsettled.extend(self._dependants.get(slot.spec.name, ()))
 
-    def _due(self, slot: _Slot) -> None:
+    def _due(self, slot: Slot) -> None:
         slot.timer = None
         if slot.actor is None:
             self._unsettled.append(slot.spec.name)
             return
-        log.warning("Child %r did not stop in %g s", slot.spec.name, slot.spec.shutdown)
-        slot.actor.stop()
-        slot.actor.interrupt()
+        _abandon(slot.spec, slot.actor)
         self._exited(slot, None)
 
-    def _exited(self, slot: _Slot, error: BaseException | None) -> None:
+    def _exited(self, slot: Slot, error: BaseException | None) -> None:
         asked, spec = slot.doomed, slot.spec
         if slot.actor is not None:
             del self._by_ref[slot.actor.ref]
         if slot.timer is not None:
             slot.timer.cancel()
-        slot.state, slot.actor, slot.timer, slot.doomed = _State.DOWN, None, None, False
+        slot.state, slot.actor, slot.timer, slot.doomed = State.DOWN, None, None, False
         for need in spec.needs:
             self._slots[need].users.discard(spec.name)
             self._unsettled.append(need)
         self._doom(slot)
-        self._revisit_around(slot)
         self.on_child_exit(spec.name, error, asked=asked)
         done = error is None and not asked and spec.restart is Restart.TRANSIENT
         if done or spec.restart is Restart.TEMPORARY:
@@ -277,7 +285,7 @@ class Supervisor(Actor):
         elif not asked and not self._closing:
             self._plan_restart(slot, error)
 
-    def _plan_restart(self, slot: _Slot, error: BaseException | None) -> None:
+    def _plan_restart(self, slot: Slot, error: BaseException | None) -> None:
         backoff = slot.spec.backoff
         if isinstance(error, Setback):
             slot.setbacks += 1
@@ -297,32 +305,50 @@ class Supervisor(Actor):
                 self.on_shutdown()
                 return
         slot.timer = self.after(backoff.delay(failures), _Due(slot))
-        before, after = self._neighbours(slot)
-        for other in after + (before if self._strategy is Strategy.ONE_FOR_ALL else []):
-            if other is not None:
+        if self._line is not None:
+            for other in reversed(self._slots.values()):
+                if other is slot and self._strategy is Strategy.REST_FOR_ONE:
+                    break
                 self._doom(other)
 
-    def _forget(self, slot: _Slot) -> None:
+    def _forget(self, slot: Slot) -> None:
         name = slot.spec.name
         if slot.timer is not None:
             slot.timer.cancel()
         del self._slots[name]
-        for need in slot.spec.needs:
+        if self._line is not None:
+            self._line.discard(slot)
+        for need in set(slot.spec.needs):
             del self._dependants[need][name]
             if not self._dependants[need]:
                 del self._dependants[need]
-        self._revisit_around(slot)
         if (successor := self._successors.pop(name, None)) is not None:
             self._add(successor)
         else:
             self.on_child_removed(name)
 
-    def _revisit_around(self, slot: _Slot) -> None:
-        if self._strategy is Strategy.ONE_FOR_ONE:
-            self._unsettled.extend(self._dependants.get(slot.spec.name, ()))
-        else:
-            self._unsettled.extend(self._slots)
+
+def _checked(child: Child) -> Child:
+    """Raise on the caller's thread what would otherwise end the supervisor, or never start."""
+    if not isinstance(child, Child):
+        raise TypeError(f"A supervisor takes Child(name, make), not {child!r}.")
+    if isinstance(child.needs, str):
+        raise TypeError(f"The needs of {child.name!r} are a tuple: needs=({child.needs!r},).")
+    if child.name in child.needs:
+        raise ValueError(f"Child {child.name!r} needs itself, so it could never start.")
+    # A name such as "temporary" would otherwise count as permanent.
+    return child._replace(restart=Restart(child.restart))
 
 
-def _is_up(slot: _Slot | None) -> bool:
-    return slot is not None and slot.state is _State.RUNNING and not slot.doomed
+def _interrupt(actor: Actor) -> None:
+    try:
+        actor.interrupt()
+    except BaseException:
+        log.exception("%s could not be interrupted", type(actor).__name__)
+
+
+def _abandon(spec: Child, actor: Actor) -> None:
+    """A thread cannot be killed. This one ends when it next reads its inbox."""
+    log.warning("Child %r did not stop in %g s", spec.name, spec.shutdown)
+    actor.stop()
+    _interrupt(actor)
