@@ -50,9 +50,9 @@ class LocalInlet:
 
     def put(self, outgoing: Outgoing, reserve: int = 0) -> bool:
         # The hottest path of the library: a known topic, and plain queues with room.
-        message = outgoing[1]
+        message = outgoing.message
         with self._lock:
-            queues = self._routes.get(message[0]) if outgoing[0] is TOPIC else None
+            queues = self._routes.get(message.topic) if outgoing.target is TOPIC else None
             if queues:
                 for queue in queues:
                     if len(queue.fresh) >= queue.shortcut:
@@ -67,7 +67,7 @@ class LocalInlet:
             return self._put_any(outgoing, reserve)
         if self._board.must_wake:
             self._board.wake()
-        ticket = outgoing[2]
+        ticket = outgoing.ticket
         if ticket._callbacks is None:
             ticket._outcome = True
         else:

@@ -1,0 +1,92 @@
+"""What the sample store file holds. `python -m tests.store.sample` makes one for a new format.
+
+The file of a released format is never made again: later releases must go on opening it.
+"""
+
+import time
+from pathlib import Path
+
+from pyrsistent import pmap
+
+from actors.marks import as_dead
+from actors.ports import Change, Row
+from actors.values import TOPIC, Binding, Flaw, Message, Source, ToExchange, ToQueue
+from eventbus.storage import SqliteStorage, Store
+from eventbus.storage._format import VERSION
+
+DEADLINE = 4_000_000_000.0
+"""Seconds since the epoch."""
+
+SOURCES = {
+    "billing": Source(
+        "group",
+        "billing",
+        (
+            Binding("orders.#"),
+            Binding("", ToExchange("regions", "headers"), pmap({"x-match": "any", "eu": True})),
+        ),
+        limit=500,
+        max_bytes=1 << 20,
+        overflow="dead_letter",
+    ),
+    "jobs": Source("queue", "jobs"),
+}
+REMOVED = (1, 2, 70)
+"""The numbers in `queue:billing` that were acked."""
+
+
+def path(version):
+    return Path(__file__).with_name(f"format-{version}.db")
+
+
+def order(number):
+    return Message("orders.created", b'{"id":%d}' % number, "application/json", f"{number:032x}")
+
+
+def shelves(deadline):
+    """All rows, given `DEADLINE` on the monotonic clock."""
+    everything = Message(
+        topic="prüfung.完了",
+        body=bytes(range(256)),
+        content_type="application/octet-stream",
+        id="every-field",
+        time=1_700_000_000.25,
+        headers=pmap(
+            {"text": "é", "int": -(2**63), "float": 0.5, "bool": True, "none": None}
+            | {"bytes": b"\xff", "nested": (1, pmap({"a": (b"", "")}))}
+        ),
+        correlation_id="c",
+        reply_to="r",
+        expires=deadline,
+        retain=True,
+        attempt=3,
+        content_encoding="identity",
+    )
+    foreign = Source("queue", "theirs", owned=False, arguments=pmap({"x-max-priority": 5}))
+    dead = as_dead(order(200), "billing", Flaw("failed", "ValueError: no such customer"), 5)
+    return {
+        "queue:billing": tuple(Row(n, order(n)) for n in range(1, 101)),
+        "dead:billing": (Row(1, dead),),
+        "retry:queue:billing": (Row(7, order(300)._replace(attempt=2), due=deadline),),
+        "queue:jobs": (Row(1, Message("jobs", b"")),),
+        "out:sample": (
+            Row(1, everything, TOPIC, mandatory=True),
+            Row(2, order(400), ToExchange("regions", "headers")),
+            Row(4, order(500), ToQueue(foreign)),
+        ),
+    }
+
+
+if __name__ == "__main__":
+    if path(VERSION).exists():
+        raise SystemExit(f"{path(VERSION)} exists.")
+    storage = SqliteStorage(Store(path(VERSION)))
+    storage.open()
+    rows = shelves(DEADLINE - time.time() + time.monotonic())
+    storage.commit(
+        [
+            Change(put=tuple(rows.items()), notes=tuple(SOURCES.items())),
+            Change(remove=(("queue:billing", REMOVED),)),
+        ]
+    )
+    storage.close()
