@@ -1,0 +1,101 @@
+"""Declares, checks and deletes on a few spare channels, so that a refusal spoils nothing else."""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+from eventbus.transports.amqp._channel import Listener
+from eventbus.transports.amqp._frames import Call, Fault
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+
+    from eventbus.transports.amqp._channel import Channel
+    from eventbus.transports.amqp._link import Link
+
+Answer: TypeAlias = list[bytes] | Fault
+"""The replies to a job's calls, or the fault that stopped it."""
+
+
+class _Job(NamedTuple):
+    calls: Sequence[Call]
+    done: Callable[[Answer], None]
+    replies: list[bytes]
+
+
+class Clerk:
+    """Each job's calls go out together and take effect in order. Jobs run side by side."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._jobs: deque[_Job] = deque()
+        self._idle: _Desk | None = None
+
+    def ask(self, calls: Sequence[Call], done: Callable[[Answer], None]) -> None:
+        """With no calls, the answer comes at once."""
+        if calls:
+            self._jobs.append(_Job(calls, done, []))
+            self._assign()
+        else:
+            done([])
+
+    def _assign(self) -> None:
+        while self._jobs:
+            desk, self._idle = self._idle, None
+            if desk is None:
+                desk = _Desk(self)
+                channel = self._link.open(desk, reserved=True)
+                if channel is None:
+                    return
+                desk.channel = channel
+            desk.start(self._jobs.popleft())
+
+    def _finished(self, desk: _Desk, job: _Job) -> None:
+        if self._jobs:
+            desk.start(self._jobs.popleft())
+        elif self._idle is None:
+            self._idle = desk
+        else:
+            desk.channel.close()
+        job.done(job.replies)
+
+    def _closed(self, desk: _Desk, job: _Job | None, answered: int, fault: Fault | None) -> None:
+        if desk is self._idle:
+            self._idle = None
+        if job and fault:
+            excused = job.calls[answered].excused
+            if not (excused and re.search(excused, fault.text)):
+                job.done(fault)
+            elif rest := job.calls[answered + 1 :]:
+                self._jobs.appendleft(job._replace(calls=rest))
+            else:
+                job.done(job.replies)
+        self._assign()
+
+
+class _Desk(Listener):
+    """One channel, with one job at a time."""
+
+    channel: Channel
+
+    def __init__(self, clerk: Clerk) -> None:
+        self._clerk = clerk
+        self._job: _Job | None = None
+        self._replies: list[bytes] = []
+
+    def start(self, job: _Job) -> None:
+        self._job = job
+        self._replies = self.channel.call(job.calls, self._answered)
+
+    def on_closed(self, fault: Fault | None) -> None:
+        if self._job:
+            self._job.replies.extend(self._replies)
+        self._clerk._closed(self, self._job, len(self._replies), fault)
+
+    def _answered(self, replies: list[bytes]) -> None:
+        job, self._job = self._job, None
+        if job:
+            job.replies.extend(replies)
+            self._clerk._finished(self, job)

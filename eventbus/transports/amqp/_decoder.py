@@ -1,0 +1,155 @@
+"""From the frames of deliveries to `Delivery` values. No I/O."""
+
+from __future__ import annotations
+
+import struct
+import time
+from typing import TYPE_CHECKING, Any
+
+from actors import marks
+from actors.values import EMPTY, Delivery, Flaw, Message
+from eventbus.transports.amqp import _frames, _headers, _properties
+
+if TYPE_CHECKING:
+    from pyrsistent.typing import PMap
+
+    from actors.ports import Flow
+
+_MOST_CACHED = 2048
+_LONGEST_CACHED = 512
+_YEAR_5000 = 10**11
+
+_METHOD = struct.Struct(">3sI4sB").unpack_from
+_HEADER = struct.Struct(">4sI4xQ").unpack_from
+_STAMP = struct.Struct(">32sQ4sI").unpack_from
+_STAMP_SIZE = 40
+
+
+def parse(
+    key: bytes, properties: bytes, body: bytes
+) -> tuple[Message, dict[str, Any], Flaw | None]:
+    """A message as yet without headers, its raw headers, and what is wrong with it."""
+    found = _properties.decode(properties)
+    problem = found.problem
+    try:
+        topic = key.decode()
+    except UnicodeDecodeError:
+        topic = key.decode(errors="replace")
+        problem = f"Its routing key {key!r} is not UTF-8."
+    # The broker tells the whole lifetime and not what is left of it, so this errs on the late side.
+    ttl = found.expiration
+    expires = time.monotonic() + int(ttl) / 1000 if ttl and ttl.isdecimal() else None
+    message = Message(
+        topic,
+        body,
+        found.content_type,
+        found.message_id,
+        _seconds(found.timestamp),
+        EMPTY,
+        found.correlation_id,
+        found.reply_to,
+        found.delivery_mode == 2,
+        expires,
+        False,
+        0,
+        found.content_encoding,
+    )
+    return message, found.headers or {}, Flaw("undecodable", problem) if problem else None
+
+
+def envelope(method: bytes) -> tuple[bytes, int, bool, bytes]:
+    """The consumer, tag, redelivered flag and routing key of a basic.deliver or basic.get-ok."""
+    consumer = _frames.texts(method, 4, 1)[0] if method[:4] == _frames.DELIVER else None
+    at = 4 if consumer is None else 5 + len(consumer)
+    key = _frames.texts(method, at + 9, 2)[1]
+    return consumer or b"", int.from_bytes(method[at : at + 8]), bool(method[at + 8] & 1), key
+
+
+def _seconds(timestamp: int | None) -> float | None:
+    if timestamp is None or timestamp >= _YEAR_5000 * 1000:
+        return None
+    # Some clients count in milliseconds.
+    return float(timestamp) if timestamp < _YEAR_5000 else timestamp / 1000
+
+
+class Decoder:
+    """Reads one connection's deliveries, and remembers the bytes that they have in common."""
+
+    def __init__(self) -> None:
+        self._routes: dict[bytes, tuple[str, bool]] = {}
+        """A method from its redelivered flag on: the topic and that flag."""
+        self._shapes: dict[bytes, tuple[str | None, PMap[str, Any], bool]] = {}
+        """Properties, but for a last 32-byte id and a timestamp: content type, headers, persist."""
+
+    def one(self, flow: Flow, tag: int, method: bytes, properties: bytes, body: bytes) -> Delivery:
+        """Any delivery."""
+        consumer, _, redelivered, key = envelope(method)
+        message, headers, flaw = parse(key, properties, body)
+        plain = flaw is None and marks.TOPIC not in headers
+        if headers:
+            message = _headers.inbound(message, headers)
+        if plain and _is_regular(message, properties):
+            if len(self._routes) >= _MOST_CACHED:
+                self._routes.clear()
+            if len(self._shapes) >= _MOST_CACHED:
+                self._shapes.clear()
+            self._routes[method[13 + len(consumer) :]] = message.topic, redelivered
+            shape = message.content_type, message.headers, message.persist
+            self._shapes[properties[:-_STAMP_SIZE]] = shape
+        return tuple.__new__(Delivery, (flow, tag, message, redelivered, False, flaw))
+
+    def many(self, flow: Flow, tag: int, data: bytes, at: int, out: list[Delivery]) -> int:
+        """Take, from `at`, one channel's deliveries while each is whole and in three frames.
+
+        The first gets the tag after `tag`. Returns where it stopped.
+        """
+        opening = data[at : at + 3]
+        to_header, to_body = b"\xce\2" + opening[1:], b"\xce\3" + opening[1:]
+        routes, shapes, append, new = self._routes, self._shapes, out.append, tuple.__new__
+        deliver = _frames.DELIVER
+        try:
+            while True:
+                first, size, code, skip = _METHOD(data, at)
+                if first != opening or code != deliver:
+                    return at
+                method_end = at + 7 + size
+                second, size, body_size = _HEADER(data, method_end)
+                header_end = method_end + 8 + size
+                id_, stamp, third, size = _STAMP(data, header_end - _STAMP_SIZE)
+                end = header_end + 8 + size
+                if second != to_header or third != to_body or size != body_size or data[end] != 206:
+                    return at
+                tag += 1
+                body = data[header_end + 8 : end]
+                route = routes.get(data[at + 20 + skip : method_end])
+                shape = shapes.get(data[method_end + 20 : header_end - _STAMP_SIZE])
+                if route and shape and stamp < _YEAR_5000 and id_.isascii():
+                    topic, redelivered = route
+                    content_type, headers, persist = shape
+                    fields = (
+                        topic, body, content_type, id_.decode(), float(stamp), headers,
+                        None, None, persist, None, False, 0, None,
+                    )  # fmt: skip
+                    append(
+                        new(Delivery, (flow, tag, new(Message, fields), redelivered, False, None))
+                    )
+                else:
+                    method = data[at + 7 : method_end]
+                    append(self.one(flow, tag, method, data[method_end + 20 : header_end], body))
+                at = end + 1
+        except (struct.error, IndexError):  # The data ends within this delivery.
+            return at
+
+
+def _is_regular(message: Message, properties: bytes) -> bool:
+    """Whether its like differ in nothing but id and time, as most of the bus's own events do."""
+    return (
+        message.id is not None
+        and len(message.id) == 32
+        and message.id.isascii()
+        and len(properties) <= _LONGEST_CACHED
+        and _properties.ends_with_stamp(properties)
+        and message.correlation_id is message.reply_to is message.content_encoding is None
+        and message.expires is None
+        and not message.attempt
+    )

@@ -1,0 +1,278 @@
+"""The flow of one source: declares it, consumes it on a channel of its own, and settles."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from typing import TYPE_CHECKING
+
+from actors.ports import Outage, Refusal
+from actors.values import EMPTY, Delivery
+from eventbus.transports.amqp import _decoder, _frames, _headers
+from eventbus.transports.amqp._channel import Listener
+from eventbus.transports.amqp._frames import Fault
+from eventbus.transports.amqp._topology import OVERFLOW
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from actors.messages import Acks
+    from actors.ports import Flow
+    from actors.supervision import Setback
+    from actors.values import Source
+    from eventbus.transports.amqp._channel import Channel
+    from eventbus.transports.amqp._clerk import Answer
+    from eventbus.transports.amqp._frames import Call
+    from eventbus.transports.amqp._session import Session
+
+_OVERFLOW_CONSUMER = "overflow"
+_OVERFLOW_WINDOW = 1000
+
+
+def intake_for(session: Session, flow: Flow, source: Source) -> Intake:
+    """The kind of intake that a source needs."""
+    spills = source.kind == "transient" and source.overflow == "dead_letter"
+    return (_Sifter if source.dead or spills else Intake)(session, flow, source)
+
+
+class Intake(Listener):
+    """A flow that only declares holds no channel."""
+
+    def __init__(self, session: Session, flow: Flow, source: Source) -> None:
+        self.flow = flow
+        self.source = source
+        self.layout = session.topology.of_source(source)
+        self.is_open = False
+        self._session = session
+        self._channel: Channel | None = None
+        self._window = flow.window
+        self._granted = 0
+        """The window of the consumer that the broker has; 0 if it has none."""
+        self._consumers = 0
+        self._busy = True
+        """Whether the broker has yet to answer a declaration or a change of consumer."""
+        self._leaving = False
+        self._cause: Setback | None = None
+        self._tag = 0
+        self._batch: list[Delivery] = []
+        self._queries: list[Callable[[int], None]] = []
+
+    @property
+    def window(self) -> int:
+        """How many unsettled deliveries it is to take."""
+        return self._window
+
+    @property
+    def unguarded(self) -> list[str]:
+        """The queues that could be deleted unnoticed, while the broker would put events in them."""
+        own = [] if self._granted else [self.layout.queue]
+        return own + [name for name in self.layout.spill_queues if not self.layout.private]
+
+    def open(self) -> None:
+        """See `Wire.open`."""
+        self._session.clerk.ask(self._session.topology.provide(self.layout), self._on_provided)
+
+    def settle(self, acks: Acks) -> None:
+        """See `Wire.settle`."""
+        if self._channel is None or self._channel.closing:
+            return
+        number = self._channel.number
+        frames = [_frames.reject(number, tag, requeue=True) for tag in acks.requeues]
+        frames += [_frames.reject(number, tag, requeue=False) for tag in acks.rejects]
+        if acks.through:
+            frames.append(_frames.ack(number, acks.through, multiple=True))
+        frames += [_frames.ack(number, tag) for tag in acks.singles]
+        self._session.link.stream.out.append(b"".join(frames))
+
+    def resize(self, window: int) -> None:
+        """See `Wire.resize`."""
+        self._window = window
+        if self._channel and not (self._busy or self._leaving) and window != self._granted:
+            self._call(self._channel, self._changes())
+
+    def close(self, cause: Setback | None = None) -> None:
+        """See `Wire.close`. With a cause, the flow ends for that reason."""
+        if self._leaving:
+            return
+        self._leaving, self._cause, self.is_open = True, cause, False
+        if self._channel:
+            self._channel.close()
+        elif not self._busy:
+            self._clean_up()
+
+    def count(self, done: Callable[[int], None]) -> None:
+        """Find out how many events wait, once all that the broker had sent on is delivered."""
+        channel = self._channel
+        if channel is None or not self.is_open:
+            done(0)
+            return
+        calls = [_frames.find_queue(name) for name in self._taken_queues()]
+        self._queries.append(done)
+
+        # A channel answers before it passes on what the queue gave it meanwhile, so ask twice.
+        def again(first: list[bytes]) -> None:
+            channel.call(calls, lambda last: self._queries.pop(0)(_frames.waiting(first + last)))
+
+        channel.call(calls, again)
+
+    def removals(self) -> list[Call]:
+        """The calls that delete its queues, if they are its own."""
+        queues = reversed(self.layout.queues) if self.layout.private else ()
+        return [_frames.delete_queue(queue.name) for queue in queues]
+
+    def _taken_queues(self) -> list[str]:
+        return [self.layout.queue]
+
+    def _on_provided(self, answer: Answer) -> None:
+        self._busy = False
+        if self._leaving:
+            self._clean_up()
+        elif isinstance(answer, Fault):
+            self.close(self._setback(answer))
+        elif not self.source.consume:
+            self._on_changed([])
+        elif channel := self._session.link.open(self):
+            self._channel = channel
+            # With nothing to ask, the flow could count as open before its channel is.
+            self._call(channel, self._first_calls() + self._changes() or [_frames.qos(1)])
+        else:
+            self.close(self._no_channel())
+
+    def _first_calls(self) -> list[Call]:
+        return []
+
+    def _changes(self) -> list[Call]:
+        """A consumer's window is fixed, and RabbitMQ 4.3 has no other: so replace the consumer."""
+        calls = [_frames.cancel(str(self._consumers))] if self._granted else []
+        self._granted = self._window
+        if self._window:
+            self._consumers += 1
+            arguments = EMPTY
+            if self.source.kind == "replies":
+                # Outranks the consumer of a lost connection that the broker has not missed yet.
+                arguments = arguments.set("x-priority", time.monotonic_ns() // 10**7)
+            calls.append(_frames.qos(self._window))
+            calls.append(_frames.consume(self.layout.queue, str(self._consumers), arguments))
+        return calls
+
+    def _call(self, channel: Channel, calls: list[Call]) -> None:
+        self._busy = True
+        channel.call(calls, self._on_changed)
+
+    def _on_changed(self, _: list[bytes]) -> None:
+        self._busy = False
+        if not self.is_open:
+            self.is_open = True
+            self.flow.opened()
+        self.resize(self._window)
+
+    def _setback(self, fault: Fault) -> Setback:
+        if fault.code == 404 and self._session.topology.makes(self.layout):
+            return Outage(f"The broker cannot provide it yet: {fault.text}")
+        advice = ""
+        if fault.code == 404:
+            advice = ". The bus may not create it: have its owner do so, as bus.topology() shows."
+        elif "inequivalent arg" in fault.text:
+            advice = ". Ask for what exists, or delete it to have it declared anew."
+        return Refusal(f"The broker refused it: {fault.text}{advice}")
+
+    def _no_channel(self) -> Setback:
+        link = self._session.link
+        if any(channel.closing for channel in link.channels.values()):
+            return Outage("It waits for a channel that is being closed.")
+        most = link.login.channel_max
+        return Refusal(
+            f"The broker's channel_max of {most} leaves room for {most - link.reserved} "
+            "subscriptions. Raise it, or give one subscription a list of patterns."
+        )
+
+    def _clean_up(self) -> None:
+        # Replies keep their queue through a fault, with the answers that wait in it.
+        keep = self.source.kind == "replies" and self._cause is not None
+        self._session.clerk.ask([] if keep else self.removals(), self._end)
+
+    def _end(self, _: Answer) -> None:
+        self._session.forget(self.flow)
+        self.flow.ended(self._cause)
+
+    def on_bulk(self, data: bytes, at: int) -> int:
+        if self._leaving:
+            return at
+        before = len(self._batch)
+        at = self._session.decoder.many(self.flow, self._tag, data, at, self._batch)
+        self._tag += len(self._batch) - before
+        return at
+
+    def on_content(self, method: bytes, properties: bytes, body: bytes) -> None:
+        self._tag += 1
+        self._batch.append(
+            self._session.decoder.one(self.flow, self._tag, method, properties, body)
+        )
+
+    def on_notice(self, method: bytes) -> None:
+        self.close(Outage("The broker cancelled its consumer: the queue was deleted or is down."))
+
+    def on_lull(self) -> None:
+        if self._batch:
+            self.flow.deliver(self._batch)
+            self._batch = []
+
+    def on_closed(self, fault: Fault | None) -> None:
+        self._channel, self._busy = None, False
+        while self._queries:
+            self._queries.pop()(0)
+        if fault is None or self._leaving:
+            self._clean_up()
+        elif self.is_open:
+            self.close(Outage(f"The broker closed its channel: {fault.text}"))
+        else:
+            self.close(self._setback(fault))
+
+
+class _Sifter(Intake):
+    """Takes from a queue into which the broker dead-letters. That includes what merely expired,
+    which is acked here unseen, so the flow's tags differ from the broker's.
+    """
+
+    def __init__(self, session: Session, flow: Flow, source: Source) -> None:
+        super().__init__(session, flow, source)
+        self._tags: dict[int, int] = {}
+
+    def settle(self, acks: Acks) -> None:
+        tags = self._tags
+        requeues, rejects = tuple(map(tags.pop, acks.requeues)), tuple(map(tags.pop, acks.rejects))
+        through = 0
+        for tag in list(itertools.takewhile(lambda tag: tag <= acks.through, tags)):
+            through = tags.pop(tag)
+        singles = tuple(map(tags.pop, acks.singles))
+        super().settle(type(acks)(requeues, rejects, through, singles))
+
+    def _taken_queues(self) -> list[str]:
+        return [self.layout.queue, *self.layout.spill_queues]
+
+    def _first_calls(self) -> list[Call]:
+        if not self.layout.spill_queues:
+            return []
+        name = self.layout.queue + OVERFLOW
+        return [_frames.qos(_OVERFLOW_WINDOW), _frames.consume(name, _OVERFLOW_CONSUMER, EMPTY)]
+
+    def on_bulk(self, data: bytes, at: int) -> int:
+        return at
+
+    def on_content(self, method: bytes, properties: bytes, body: bytes) -> None:
+        consumer, theirs, redelivered, key = _decoder.envelope(method)
+        message, headers, flaw = _decoder.parse(key, properties, body)
+        if self.source.dead:
+            shown, flaw = _headers.dead_letter(message, headers, flaw, self.source.name), None
+        elif consumer == _OVERFLOW_CONSUMER.encode():
+            shown, flaw, _ = _headers.exhume(message, headers) or (None, None, 0)
+            if flaw is not None and flaw.reason != "overflow":
+                shown = None
+        else:
+            shown = _headers.inbound(message, headers)
+        if shown is not None:
+            self._tag += 1
+            self._tags[self._tag] = theirs
+            self._batch.append(Delivery(self.flow, self._tag, shown, redelivered, False, flaw))
+        elif self._channel:
+            self._session.link.stream.out.append(_frames.ack(self._channel.number, theirs))

@@ -1,0 +1,161 @@
+"""One logged-in connection: splits what arrives into frames, and shares it among channels."""
+
+from __future__ import annotations
+
+import contextlib
+import selectors
+import time
+from collections import deque
+from typing import TYPE_CHECKING
+
+from actors.ports import Outage
+from eventbus.transports.amqp import _frames
+from eventbus.transports.amqp._channel import Channel, Listener
+from eventbus.transports.amqp._frames import BEAT, HEAD, METHOD, Fault
+from eventbus.transports.amqp._stream import Stream
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from eventbus.transports.amqp._kombu import Login
+
+# A header frame can be over the agreed size, as the broker adds to it and never splits it.
+_ABSURD_FRAME = 16 * 1024 * 1024
+_Selector = getattr(selectors, "PollSelector", selectors.DefaultSelector)
+
+
+class HungUp(Outage):
+    """The broker closed the connection, and said why."""
+
+    def __init__(self, label: str, fault: Fault) -> None:
+        super().__init__(f"{label} closed the connection: {fault.text}")
+        self.fault = fault
+
+
+class Link:
+    """Nothing here blocks but `persist` and `leave`."""
+
+    def __init__(self, login: Login, hindered: Callable[[str | None], None]) -> None:
+        self.login = login
+        self.stream = Stream(login)
+        self.channels: dict[int, Channel] = {}
+        self.reserved = min(max(login.channel_max // 64, 1), 32)
+        """How many channels are kept for the `Clerk`."""
+        self._spare = list(range(self.reserved, 0, -1))
+        self._freed: deque[int] = deque()
+        self._highest = self.reserved
+        self._hindered = hindered
+        self._rest = b""
+        self._touched: dict[Channel, None] = {}
+        self._ended = False
+
+    def open(self, listener: Listener, *, reserved: bool = False) -> Channel | None:
+        """A channel that can be used at once, or None if all are taken."""
+        if reserved:
+            number = self._spare.pop() if self._spare else 0
+        elif self._freed:
+            number = self._freed.popleft()
+        elif self._highest < self.login.channel_max:
+            number = self._highest = self._highest + 1
+        else:
+            number = 0
+        if not number:
+            return None
+        channel = self.channels[number] = Channel(number, self.stream.out, listener, self._release)
+        return channel
+
+    def exchange(self) -> None:
+        """Write what is queued, take in what has arrived, and write what that led to."""
+        stream = self.stream
+        try:
+            stream.write()
+        except Outage:
+            self._receive()  # The broker may have said why.
+            raise
+        self._receive()
+        stream.write()
+
+    def persist(self, done: Callable[[], object], deadline: float) -> bool:
+        """Block, and go on exchanging, until `done` or the deadline. Returns whether it is done."""
+        self.exchange()
+        while not done():
+            if time.monotonic() >= deadline:
+                return False
+            wait = self.stream.wait(deadline)
+            with _Selector() as selector:
+                events = selectors.EVENT_READ | (selectors.EVENT_WRITE if wait.write else 0)
+                selector.register(self.stream.sock, events)
+                selector.select(wait.timeout)
+            self.exchange()
+        return True
+
+    def leave(self, deadline: float) -> None:
+        """Write what is queued, and take leave."""
+        # Closing the connection would cut off what its channels have yet to work through.
+        for channel in self.channels.values():
+            channel.listener = Listener()
+            channel.close()
+        self.persist(lambda: not self.channels, deadline)
+        self.stream.out.append(_frames.frame(METHOD, 0, _frames.GOODBYE.method))
+        self.persist(lambda: self._ended, deadline)
+
+    def close(self) -> None:
+        """Release the socket and the buffers now: channels and their users refer to each other."""
+        self.stream.close()
+        self.channels.clear()
+        self._rest = b""
+
+    def _release(self, channel: Channel) -> None:
+        del self.channels[channel.number]
+        (self._spare if channel.number <= self.reserved else self._freed).append(channel.number)
+
+    def _receive(self) -> None:
+        if fresh := self.stream.read():
+            data = self._rest + fresh
+            try:
+                self._rest = data[self._split(data) :]
+            finally:
+                touched, self._touched = self._touched, {}
+                for channel in touched:
+                    channel.listener.on_lull()
+
+    def _split(self, data: bytes) -> int:
+        at = 0
+        while len(data) - at > 7:
+            kind, number, size = HEAD.unpack_from(data, at)
+            if size > _ABSURD_FRAME:
+                raise self._garbled()
+            end = at + 7 + size
+            if end >= len(data):
+                break
+            if data[end] != 0xCE:
+                raise self._garbled()
+            if channel := self.channels.get(number):
+                self._touched[channel] = None
+                if kind == METHOD and (stop := channel.listener.on_bulk(data, at)) != at:
+                    at = stop
+                    continue
+                if not channel.receive(kind, data[at + 7 : end]):
+                    raise self._garbled()
+            elif number == 0 and kind != BEAT:
+                self._on_method(data[at + 7 : end])
+            at = end + 1
+        return at
+
+    def _on_method(self, method: bytes) -> None:
+        code = method[:4]
+        if code == _frames.CONNECTION_CLOSE:
+            self.stream.out.append(_frames.frame(METHOD, 0, _frames.CONNECTION_CLOSE_OK))
+            with contextlib.suppress(Outage):
+                self.stream.write()
+            raise HungUp(self.login.label, Fault.of(method))
+        if code == _frames.CONNECTION_CLOSE_OK:
+            self._ended = True
+        elif code == _frames.BLOCKED:
+            why = _frames.texts(method, 4, 1)[0].decode(errors="replace")
+            self._hindered(f"Publishing is blocked by an alarm on the broker: {why}.")
+        elif code == _frames.UNBLOCKED:
+            self._hindered(None)
+
+    def _garbled(self) -> Outage:
+        return Outage(f"{self.login.label} sent a frame that breaks the protocol.")

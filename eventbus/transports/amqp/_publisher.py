@@ -1,0 +1,314 @@
+"""The flow that publishes: declares what each target needs, and pipelines confirms."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections import deque
+from typing import TYPE_CHECKING
+
+from actors.ports import Outage, Poisoned, Refusal, TopologyLost
+from actors.ticket import Ticket
+from actors.values import TOPIC, Failure, Message, Outgoing, ToDead, ToExchange, ToQueue, ToRetry
+from eventbus.transports.amqp import _frames, _properties
+from eventbus.transports.amqp._channel import Listener
+from eventbus.transports.amqp._encoder import Encoder, Entry
+from eventbus.transports.amqp._frames import Fault
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+
+    from actors.ports import Flow
+    from actors.supervision import Setback
+    from actors.values import Target
+    from eventbus.transports.amqp._channel import Channel
+    from eventbus.transports.amqp._clerk import Answer
+    from eventbus.transports.amqp._frames import Call
+    from eventbus.transports.amqp._session import Session
+
+_COPIES = (ToQueue, ToRetry, ToDead)
+_MOST_RETURNS = 3
+_MOST_REMEMBERED = 4096
+_TOO_LARGE = re.compile(r"message size (\d+) is larger")
+_FENCE: Entry = (0, Outgoing(TOPIC, Message("", b""), Ticket()))
+"""In the backlog: nothing behind it is sent until all before it is answered."""
+
+
+class Publisher(Listener):
+    """Everything goes out on one channel, in order. The front of the backlog holds up the rest
+    while its queue or exchange is declared.
+    """
+
+    def __init__(self, session: Session, flow: Flow) -> None:
+        self._session, self._flow = session, flow
+        self._link, self._clerk, self._topology = session.link, session.clerk, session.topology
+        self._channel: Channel | None = None
+        self._encoder = Encoder(0, 0)
+        self._backlog: deque[Entry] = deque()
+        self._sent: dict[int, Entry] = {}
+        """By the broker's count, which starts anew with each channel."""
+        self._count = self._answered = 0
+        self._mandatory: dict[int, tuple[bytes, bytes]] = {}
+        self._again: list[Entry] = []
+        """To be sent first, once all that is under way is answered."""
+        self._returns: dict[int, int] = {}
+        self._provided: set[tuple[object, ...]] = {session.topology.exchange}
+        self._suspects: set[tuple[str, str]] = set()
+        """Routes that have cost a channel."""
+        self._confirmed: list[int] = []
+        self._busy = True
+        self._draining = False
+        self._over = False
+
+    @property
+    def in_flight(self) -> bool:
+        """Whether the broker has publishes that it has not answered."""
+        return bool(self._sent)
+
+    def open(self) -> None:
+        """See `Wire.open`."""
+        calls = self._topology.provide_exchanges([self._topology.exchange])
+        self._clerk.ask(calls, self._on_exchange)
+
+    def begin(self) -> None:
+        """Open without regard to the bus's exchange."""
+        self._open_channel(lambda _: self._flow.opened())
+
+    def publish(self, first: int, batch: Sequence[Outgoing]) -> None:
+        """See `Wire.publish`."""
+        self._backlog.extend(enumerate(batch, first))
+        self._pump()
+
+    def close(self) -> None:
+        """See `Wire.close`."""
+        self._busy = True
+        if self._channel:
+            self._channel.close()
+        else:
+            self._end(None)
+
+    def _on_exchange(self, answer: Answer) -> None:
+        if isinstance(answer, Fault):
+            name = self._topology.exchange.name
+            self._end(Refusal(f"The broker refused the exchange {name!r}: {answer.text}"))
+        elif not self._over:
+            self.begin()
+
+    def _open_channel(self, done: Callable[[list[bytes]], None] | None) -> None:
+        self._channel = self._link.open(self)
+        if self._channel is None:
+            self._end(Refusal("The broker allows too few channels. Raise its channel_max."))
+            return
+        self._channel.call([_frames.CONFIRM], done)
+        self._encoder = Encoder(self._channel.number, self._link.login.frame_size)
+        self._count = self._answered = 0
+        self._busy = False
+        self._pump()
+
+    def _end(self, cause: Setback | None) -> None:
+        if not self._over:
+            self._over = self._busy = True
+            self._session.forget(self._flow)
+            self._flow.ended(cause)
+
+    # Sending
+
+    def _pump(self) -> None:
+        backlog = self._backlog
+        if self._busy or (self._sent and (self._draining or self._again)):
+            return
+        self._draining = False
+        if self._again:
+            backlog.extendleft(reversed(self._again))
+            self._again.clear()
+        elif self._returns and not (self._sent or backlog):
+            self._returns.clear()
+        while backlog:
+            taken: list[Entry] = []
+            if frames := self._encoder.many(backlog, taken):
+                self._link.stream.out.append(frames)
+                self._sent.update(zip(itertools.count(self._count + 1), taken))
+                self._count += len(taken)
+            if backlog and not self._send_first():
+                return
+
+    def _send_first(self) -> bool:
+        """Returns whether the backlog has moved."""
+        number, outgoing = entry = self._backlog[0]
+        target = outgoing.target
+        exchange, key = route = self._topology.route(target, outgoing.message.topic)
+        need = _need(target, key)
+        if need and need not in self._provided:
+            if calls := self._calls_for(target):
+                self._busy = True
+                self._clerk.ask(calls, lambda answer: self._on_provided(need, answer))
+                return False
+            self._remember(need)
+        suspect = route in self._suspects
+        if self._sent and (suspect or entry is _FENCE):
+            # If the channel is lost next, nothing is then left to be sent twice.
+            self._draining = True
+            return False
+        if self._backlog.popleft() is _FENCE:
+            return True
+        mandatory = outgoing.mandatory or isinstance(target, _COPIES)
+        try:
+            frames = self._encoder.one(outgoing, *route, mandatory=mandatory, learn=not suspect)
+        except ValueError as error:
+            self._flow.decline(number, Failure("refused", f"AMQP cannot carry the event: {error}."))
+            return True
+        self._link.stream.out.extend(frames)
+        self._count += 1
+        self._sent[self._count] = entry
+        if mandatory:
+            self._mandatory[self._count] = exchange.encode(), key.encode()
+        self._suspects.discard(route)
+        return True
+
+    def _calls_for(self, target: Target) -> list[Call]:
+        topology = self._topology
+        if isinstance(target, ToExchange):
+            return topology.provide_exchanges([target])
+        if not isinstance(target, _COPIES):
+            return []
+        layout = topology.of_target(target)
+        if not topology.makes(layout):
+            return []  # If it is missing, the broker returns the message.
+        calls = topology.provide(layout)
+        source = target.source
+        if source.limit is source.max_bytes is None and not (source.arguments or source.bindings):
+            # A publisher that asks nothing of a queue takes it as its consumers made it.
+            return [call._replace(excused="inequivalent arg") for call in calls]
+        return calls
+
+    def _remember(self, need: tuple[object, ...]) -> None:
+        if len(self._provided) >= _MOST_REMEMBERED:
+            self._provided = {self._topology.exchange}
+        self._provided.add(need)
+
+    def _on_provided(self, need: tuple[object, ...], answer: Answer) -> None:
+        if self._channel is None or self._channel.closing:
+            return
+        self._busy = False
+        if isinstance(answer, Fault):
+            failure = Failure("refused", f"The broker refused the event's address: {answer.text}")
+            for number, outgoing in list(self._backlog):
+                key = self._topology.route(outgoing.target, outgoing.message.topic)[1]
+                if _need(outgoing.target, key) != need:
+                    break
+                self._backlog.popleft()
+                self._flow.decline(number, failure)
+        else:
+            self._remember(need)
+        self._pump()
+
+    # The broker's answers
+
+    def on_notice(self, method: bytes) -> None:
+        tag = int.from_bytes(method[4:12])
+        take = self._sent.pop
+        if method[12] & 1:
+            tags: Sequence[int] = range(
+                self._answered + 1, min(tag or self._count, self._count) + 1
+            )
+            self._answered += len(tags)
+        else:
+            tags = (tag,)
+            self._answered += tag == self._answered + 1
+        numbers = [entry[0] for one in tags if (entry := take(one, None))]
+        if self._mandatory:
+            for one in tags:
+                self._mandatory.pop(one, None)
+        if not self._sent:
+            self._answered = self._count
+        if method[:4] == _frames.ACK:
+            self._confirmed += numbers
+            return
+        text = "The broker did not take the event: a queue that it goes to is full or down."
+        for number in numbers:
+            self._flow.decline(number, Failure("refused", text))
+
+    def on_content(self, method: bytes, properties: bytes, body: bytes) -> None:
+        # A return has no tag, but it comes before its ack, and in the order of publishing.
+        route = tuple(_frames.texts(method, 6, 3)[1:])
+        id_ = _properties.decode(properties).message_id
+        for tag, candidate in self._mandatory.items():
+            message = self._sent[tag][1].message
+            if candidate == route and message.id == id_ and message.body == body:
+                del self._mandatory[tag]
+                self._on_returned(self._sent.pop(tag))
+                return
+
+    def _on_returned(self, entry: Entry) -> None:
+        number, (target, message, *_) = entry
+        exchange, key = self._topology.route(target, message.topic)
+        text = f"Nobody listens to {key!r} on the exchange {exchange!r}."
+        if isinstance(target, _COPIES):
+            text = f"The queue {key!r} does not exist. Have its owner declare it."
+            returns = self._returns[number] = self._returns.get(number, 0) + 1
+            if self._topology.makes(self._topology.of_target(target)) and returns <= _MOST_RETURNS:
+                self._provided.discard(_need(target, key))
+                self._again.append(entry)
+                return
+            del self._returns[number]
+        self._flow.decline(number, Failure("unroutable", text))
+
+    def on_lull(self) -> None:
+        if self._confirmed:
+            self._flow.confirm(self._confirmed)
+            self._confirmed = []
+        if self._draining or self._again:
+            self._pump()
+
+    def on_closed(self, fault: Fault | None) -> None:
+        self._channel = None
+        if fault is None:
+            self._end(None)
+            return
+        sent = list(self._sent.values())
+        index = next((i for i, (_, one) in enumerate(sent) if self._caused(one, fault)), None)
+        if index is None:
+            text = f"The broker closed the channel: {fault.text}"
+            self._end(Poisoned(text) if sent else Outage(text))
+        else:
+            self._carry_on(sent, index, fault)
+
+    def _caused(self, outgoing: Outgoing, fault: Fault) -> bool:
+        if size := _TOO_LARGE.search(fault.text):
+            return len(outgoing.message.body) == int(size[1])
+        exchange, key = self._topology.route(outgoing.target, outgoing.message.topic)
+        exchange = f"exchange '{exchange or 'amq.default'}' in vhost"
+        causes = (
+            f"access to topic '{key}' in {exchange}",
+            f"access to {exchange}",
+            f"no {exchange}",
+        )
+        return any(cause in fault.text for cause in causes)
+
+    def _carry_on(self, sent: list[Entry], index: int, fault: Fault) -> None:
+        """The broker routed what came before the culprit, and ignored what came after."""
+        number, culprit = sent[index]
+        target = culprit.target
+        if fault.code == 404 and self._topology.mode != "assume":
+            raise TopologyLost(f"An exchange was deleted: {fault.text}")
+        self._flow.decline(number, Failure("refused", f"The broker refused it: {fault.text}"))
+        self._flow.confirm([n for n, one in sent[:index] if not one.message.persist])
+        unsafe = [entry for entry in sent[:index] if entry[1].message.persist]
+        self._backlog.extendleft(reversed([*self._again, *unsafe, _FENCE, *sent[index + 1 :]]))
+        if len(self._suspects) >= _MOST_REMEMBERED:
+            self._suspects.clear()
+        self._suspects.add(self._topology.route(target, culprit.message.topic))
+        self._sent.clear()
+        self._mandatory.clear()
+        self._again.clear()
+        self._open_channel(None)
+
+
+def _need(target: Target, key: str) -> tuple[object, ...]:
+    """What tells apart the things that are declared for targets. Empty if there is none."""
+    if isinstance(target, ToExchange):
+        return target
+    if isinstance(target, ToQueue):
+        source = target.source
+        return key, source.limit, source.max_bytes, source.arguments, source.owned
+    return (key,) if isinstance(target, ToRetry | ToDead) else ()

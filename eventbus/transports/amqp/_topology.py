@@ -1,0 +1,249 @@
+"""What stands for a source or a target on the broker. Pure.
+
+Brokers store these names and arguments and refuse any that differ, so they never change.
+"""
+
+from __future__ import annotations
+
+import bisect
+import hashlib
+import secrets
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from actors.values import EMPTY, ToDead, ToExchange, ToQueue, ToReply, ToRetry
+from eventbus.transports.amqp import _frames
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Mapping
+
+    from actors.values import Source, Target
+    from eventbus._broker import Broker
+    from eventbus.transports.amqp._frames import Call
+
+RUNGS = (125, 250, 375, 500, 750, *(base << power for power in range(23) for base in (1000, 1500)))
+"""The delays, in milliseconds, that have a retry queue. A fixed family can be deleted unseen."""
+LONGEST_NAME = 255 - len(f".retry.{RUNGS[-1]}ms")
+OVERFLOW = ".overflow"
+
+# No limit is -1 on RabbitMQ 4 but no argument on 3, and one declaration has to suit both.
+_NO_DELIVERY_LIMIT = {"x-delivery-limit": 2**31 - 1}
+# A quorum queue holds a dead letter until its target has it, but only if it never drops its head.
+_AT_LEAST_ONCE = {"x-dead-letter-strategy": "at-least-once", "x-overflow": "reject-publish"}
+_LIMITS = frozenset({"x-max-length", "x-max-length-bytes", "x-overflow"})
+_REPLIES_LINGER = 120_000
+_DEAD_EXCHANGE, _DEAD_KEY = "x-dead-letter-exchange", "x-dead-letter-routing-key"
+
+
+class Queue(NamedTuple):
+    """A queue to declare."""
+
+    name: str
+    arguments: Mapping[str, Any]
+    exclusive: bool = False
+
+
+class Bind(NamedTuple):
+    """A binding to make."""
+
+    queue: str
+    exchange: ToExchange
+    key: str
+    arguments: Mapping[str, Any] = EMPTY
+
+
+class Layout(NamedTuple):
+    """All that a source or a target needs."""
+
+    queue: str = ""
+    """The one to take from or send to."""
+    queues: tuple[Queue, ...] = ()
+    binds: tuple[Bind, ...] = ()
+    private: bool = False
+    """Whether its queues are this process's own, which no operator can provide."""
+
+    @property
+    def exchanges(self) -> tuple[ToExchange, ...]:
+        """Those that it is bound to."""
+        return tuple(dict.fromkeys(bind.exchange for bind in self.binds))
+
+    @property
+    def spill_queues(self) -> list[str]:
+        """Those of its queues into which the broker dead-letters from `queue`."""
+        keys = [one.arguments.get(_DEAD_KEY) for one in self.queues if one.name == self.queue]
+        return [one.name for one in self.queues if one.name in keys]
+
+
+def dead_name(name: str) -> str:
+    """The queue of a source's dead letters."""
+    return f"{name}.dead"
+
+
+def retry_name(name: str, step: float) -> str:
+    """Messages expire only at a queue's head, so each queue takes delays of about one length."""
+    rung = RUNGS[min(bisect.bisect_left(RUNGS, round(step * 1000)), len(RUNGS) - 1)]
+    return f"{name}.retry.{rung}ms"
+
+
+def retry_names(name: str) -> list[str]:
+    """Every retry queue that a source can have."""
+    return [retry_name(name, rung / 1000) for rung in RUNGS]
+
+
+def canary_name(exchange: str) -> str:
+    """The exchange that vanishes with this one."""
+    return f"eventbus.canary.{_shortened(exchange, 200)}"
+
+
+def _shortened(name: str, most: int) -> str:
+    return name if len(name.encode()) <= most else hashlib.sha256(name.encode()).hexdigest()
+
+
+class Topology:
+    """One broker's names, and the calls that its `topology` option allows."""
+
+    def __init__(self, broker: Broker, bus_name: str | None) -> None:
+        self.mode = broker.topology
+        self.exchange = ToExchange(broker.exchange, "topic")
+        self.prefix = f"eventbus.{_shortened(bus_name, 100)}." if bus_name else "eventbus."
+        """What the names of private queues start with."""
+        self._queue_type = broker.queue_type
+
+    def of_source(self, source: Source) -> Layout:
+        """A transient source gets fresh names each time: a dead connection may hold the old."""
+        if source.kind == "replies":
+            # Not exclusive, so that it outlives a connection; RabbitMQ 4.3 then wants it durable.
+            arguments = {"x-queue-type": self._queue_type, "x-expires": _REPLIES_LINGER}
+            return Layout(source.name, (Queue(source.name, arguments),), private=True)
+        if source.kind == "transient":
+            return self._transient(source)
+        if source.dead:
+            return self.of_target(ToDead(source))
+        if not source.owned:
+            return Layout(source.name)
+        steps = source.delays if source.consume else ()
+        retries = {queue.name: queue for queue in (self._retry(source, step) for step in steps)}
+        queues = (self._dead(source), self._main(source), *retries.values())
+        return Layout(source.name, queues, self._binds(source, source.name))
+
+    def of_target(self, target: ToQueue | ToRetry | ToDead) -> Layout:
+        """Only what the message itself can end up in."""
+        source = target.source
+        if not source.owned:
+            return Layout(dead_name(source.name) if isinstance(target, ToDead) else source.name)
+        if isinstance(target, ToQueue):
+            main = self._main(source)
+            spills = main.arguments.get(_DEAD_KEY) == dead_name(source.name)
+            queues = (self._dead(source), main) if spills else (main,)
+            return Layout(source.name, queues, self._binds(source, source.name))
+        if isinstance(target, ToRetry):
+            queue = self._retry(source, target.step)
+        else:
+            queue = self._dead(source)
+        return Layout(queue.name, (queue,))
+
+    def route(self, target: Target, topic: str) -> tuple[str, str]:
+        """The exchange and the routing key."""
+        if isinstance(target, ToQueue):
+            return "", target.source.name
+        if isinstance(target, ToRetry):
+            return "", retry_name(target.source.name, target.step)
+        if isinstance(target, ToDead):
+            return "", dead_name(target.source.name)
+        if isinstance(target, ToReply):
+            return "", target.address
+        return target.name if isinstance(target, ToExchange) else self.exchange.name, topic
+
+    def makes(self, layout: Layout) -> bool:
+        """Whether the bus creates its queues and bindings."""
+        return bool(layout.queues) and (layout.private or self.mode == "declare")
+
+    def provide(self, layout: Layout) -> list[Call]:
+        """The calls that create it, or that check for it."""
+        calls = self.provide_exchanges(layout.exchanges)
+        if self.makes(layout):
+            calls += [
+                _frames.declare_queue(name, arguments, exclusive=exclusive)
+                for name, arguments, exclusive in layout.queues
+            ]
+            calls += self.bind(layout)
+        elif self.mode != "assume":
+            names = [queue.name for queue in layout.queues] or [layout.queue]
+            calls += map(_frames.find_queue, names)
+        return calls
+
+    def provide_exchanges(self, exchanges: Iterable[ToExchange]) -> list[Call]:
+        """The calls that create them, or that check for them."""
+        return [] if self.mode == "assume" else [self._provide(one) for one in exchanges]
+
+    def bind(self, layout: Layout, only: ToExchange | None = None) -> list[Call]:
+        """The calls for the bindings that the bus may make, to any exchange or to one."""
+        return [
+            _frames.bind_queue(queue, exchange.name, key, arguments)
+            for queue, exchange, key, arguments in (layout.binds if self.makes(layout) else ())
+            if only in (None, exchange)
+        ]
+
+    def _provide(self, exchange: ToExchange) -> Call:
+        if self.mode == "verify" or exchange.name.startswith("amq."):
+            return _frames.find_exchange(exchange.name)
+        call = _frames.declare_exchange(*exchange)
+        if exchange.name == self.exchange.name:
+            return call
+        # An `Exchange` says nothing but the type, so one that differs in something else will do.
+        return call._replace(excused=r"inequivalent arg '(?!type')")
+
+    def _binds(self, source: Source, queue: str) -> tuple[Bind, ...]:
+        return tuple(
+            Bind(queue, exchange or self.exchange, key, match)
+            for key, exchange, match in source.bindings
+        )
+
+    def _transient(self, source: Source) -> Layout:
+        name = self.prefix + secrets.token_hex(16)
+        limits = _limits(source)
+        queues = [Queue(name, limits, exclusive=True)]
+        if limits and source.overflow == "dead_letter":
+            queues = [
+                Queue(name + OVERFLOW, EMPTY, exclusive=True),
+                Queue(name, limits | _dead_letters_to(name + OVERFLOW), exclusive=True),
+            ]
+        return Layout(name, tuple(queues), self._binds(source, name), private=True)
+
+    def _is_quorum(self, source: Source) -> bool:
+        return bool(source.arguments.get("x-queue-type", self._queue_type) == "quorum")
+
+    def _main(self, source: Source) -> Queue:
+        # The type is explicit, or a virtual host's default could bring a delivery limit with it.
+        limits = _limits(source)
+        arguments: dict[str, Any] = {"x-queue-type": self._queue_type, **limits}
+        quorum = self._is_quorum(source)
+        if limits and source.overflow == "drop_oldest":
+            arguments |= _NO_DELIVERY_LIMIT if quorum else {}
+        elif (limits or quorum) and _DEAD_EXCHANGE not in source.arguments:
+            arguments |= _dead_letters_to(dead_name(source.name))
+            if not limits and _LIMITS.isdisjoint(source.arguments):
+                arguments |= _AT_LEAST_ONCE
+        return Queue(source.name, arguments | dict(source.arguments.items()))
+
+    def _dead(self, source: Source) -> Queue:
+        return self._companion(source, dead_name(source.name), {}, _NO_DELIVERY_LIMIT)
+
+    def _retry(self, source: Source, step: float) -> Queue:
+        name = retry_name(source.name, step)
+        return self._companion(source, name, _dead_letters_to(source.name), _AT_LEAST_ONCE)
+
+    def _companion(
+        self, source: Source, name: str, always: Mapping[str, Any], if_quorum: Mapping[str, Any]
+    ) -> Queue:
+        if self._is_quorum(source):
+            return Queue(name, {"x-queue-type": "quorum", **always, **if_quorum})
+        return Queue(name, {"x-queue-type": "classic", **always})
+
+
+def _limits(source: Source) -> dict[str, Any]:
+    limits = {"x-max-length": source.limit, "x-max-length-bytes": source.max_bytes}
+    return {name: value for name, value in limits.items() if value is not None}
+
+
+def _dead_letters_to(queue: str) -> dict[str, Any]:
+    return {_DEAD_EXCHANGE: "", _DEAD_KEY: queue}

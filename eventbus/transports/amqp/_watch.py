@@ -1,0 +1,157 @@
+"""Notices what RabbitMQ deletes without a word: bindings, and queues that have no consumer.
+
+A deleted exchange takes its bindings along, and finding the exchange proves nothing, since another
+process may have declared it again. So all buses share a canary for each exchange: an auto-delete
+exchange whose only binding leads to it, and which therefore vanishes with it. Each bus looks for
+the canary every second. Whoever misses it binds again, and leaves it missing for a few seconds
+more, so that every other bus misses it too. A bus that may not make a canary just binds again from
+time to time.
+"""
+
+from __future__ import annotations
+
+import time
+from functools import partial
+from typing import TYPE_CHECKING
+
+from actors.ports import Outage, TopologyLost
+from eventbus.transports.amqp import _frames
+from eventbus.transports.amqp._frames import Fault
+from eventbus.transports.amqp._topology import canary_name
+
+if TYPE_CHECKING:
+    from actors.values import ToExchange
+    from eventbus.transports.amqp._clerk import Answer
+    from eventbus.transports.amqp._intake import Intake
+    from eventbus.transports.amqp._session import Session
+
+_PERIOD = 1.0
+_MOURNING = 3.0
+_SECONDS_A_BINDING = 0.02  # Without a canary, bounds the load that binding puts on the broker.
+_QUEUES_A_ROUND = 10
+
+
+class _Lookout:
+    """Over the bindings to one exchange."""
+
+    def __init__(self, session: Session, exchange: ToExchange) -> None:
+        self.intakes: dict[Intake, None] = {}
+        self._session = session
+        self._exchange = exchange
+        self._canary = canary_name(exchange.name)
+        self._may_plant = session.topology.mode == "declare"
+        self._planted = self._may_plant
+        self._bound = time.monotonic()
+        """When the bindings were last known to be there."""
+        self._asking = False
+
+    def look(self, now: float) -> None:
+        if self._asking:
+            return
+        age = now - self._bound
+        if self._planted and age < _MOURNING:
+            self._asking = True
+            call = _frames.find_exchange(self._canary)
+            self._session.clerk.ask([call], partial(self._on_sought, now))
+        elif self._planted:  # This process was held up for so long that it may have missed a gap.
+            self._on_sought(now, Fault(404, ""))
+        elif self._may_plant and age >= _MOURNING:
+            self._asking = True
+            calls = [
+                *self._session.topology.provide_exchanges([self._exchange]),
+                _frames.declare_exchange(self._canary, "fanout", canary=True),
+                _frames.bind_exchange(self._canary, self._exchange.name),
+            ]
+            self._session.clerk.ask(calls, self._on_planted)
+        elif not self._may_plant and age >= max(_MOURNING, len(self.intakes) * _SECONDS_A_BINDING):
+            self._bind()
+
+    def _on_sought(self, asked: float, answer: Answer) -> None:
+        if isinstance(answer, Fault):
+            self._planted = False
+            self._bind()
+        else:
+            self._asking, self._bound = False, asked
+
+    def _on_planted(self, answer: Answer) -> None:
+        if isinstance(answer, Fault):
+            self._may_plant = answer.code == 404
+            # Unbound, it would never vanish, and would lull every other bus.
+            self._session.clerk.ask([_frames.delete_exchange(self._canary)], lambda _: None)
+        else:
+            self._planted = True
+        self._bind()
+
+    def _bind(self) -> None:
+        self._asking = True
+        topology = self._session.topology
+        intakes = [intake for intake in self.intakes if intake.is_open]
+        calls = topology.provide_exchanges([self._exchange])
+        for intake in intakes:
+            calls += topology.bind(intake.layout, self._exchange)
+        self._session.clerk.ask(calls, partial(self._on_bound, intakes))
+
+    def _on_bound(self, intakes: list[Intake], answer: Answer) -> None:
+        if not isinstance(answer, Fault):
+            self._asking, self._bound = False, time.monotonic()
+        elif all(intake.is_open for intake in intakes) and intakes:
+            raise TopologyLost(f"Bindings to {self._exchange.name!r} may be lost: {answer.text}")
+        elif intakes:  # A queue went with its flow meanwhile.
+            self._bind()
+        else:
+            self._asking = False
+
+
+class Watch:
+    """Over all sources of one connection."""
+
+    def __init__(self, session: Session) -> None:
+        self.due: float | None = None
+        self._session = session
+        self._lookouts: dict[ToExchange, _Lookout] = {}
+        self._round: list[Intake] = []
+        self._asking = 0
+
+    def add(self, intake: Intake) -> None:
+        """Its flow is about to open."""
+        if self.due is None:
+            self.due = time.monotonic() + _PERIOD
+        for exchange in intake.layout.exchanges:
+            if exchange.name.startswith("amq."):
+                continue  # These cannot be deleted.
+            if exchange not in self._lookouts:
+                self._lookouts[exchange] = _Lookout(self._session, exchange)
+            self._lookouts[exchange].intakes[intake] = None
+
+    def remove(self, intake: Intake) -> None:
+        """Its flow has ended."""
+        for exchange in intake.layout.exchanges:
+            if lookout := self._lookouts.get(exchange):
+                del lookout.intakes[intake]
+                if not lookout.intakes:
+                    del self._lookouts[exchange]
+
+    def look(self) -> None:
+        """Make a round, if one is due."""
+        now = time.monotonic()
+        if self.due is None or now < self.due:
+            return
+        self.due = now + _PERIOD if self._session.intakes else None
+        for lookout in self._lookouts.values():
+            lookout.look(now)
+        if self._session.topology.mode != "assume" and not self._asking:
+            self._look_for_queues()
+
+    def _look_for_queues(self) -> None:
+        self._round = self._round or list(self._session.intakes.values())
+        turn, self._round = self._round[:_QUEUES_A_ROUND], self._round[_QUEUES_A_ROUND:]
+        for intake in turn:
+            if intake.is_open and (names := intake.unguarded):
+                self._asking += 1
+                calls = [_frames.find_queue(name) for name in names]
+                self._session.clerk.ask(calls, partial(self._on_found, intake))
+
+    def _on_found(self, intake: Intake, answer: Answer) -> None:
+        self._asking -= 1
+        if isinstance(answer, Fault) and answer.code == 404:
+            intake.close(Outage(f"A queue is gone: {answer.text}"))

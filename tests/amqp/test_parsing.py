@@ -1,0 +1,216 @@
+"""The byte-level code, against itself, against pika, and against arbitrary input."""
+
+import datetime
+import decimal
+import struct
+from collections import deque
+
+import pika
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pyrsistent import pmap
+
+from actors.ticket import Ticket
+from actors.values import EMPTY, TOPIC, Message, Outgoing
+from eventbus.transports.amqp import _frames, _properties, _tables
+from eventbus.transports.amqp._decoder import Decoder
+from eventbus.transports.amqp._encoder import Encoder
+from eventbus.transports.amqp._tables import Malformed, short
+from eventbus.transports.amqp._topology import RUNGS, retry_name, retry_names
+
+quick = settings(max_examples=150, deadline=None, derandomize=True, database=None)
+
+texts = st.text(max_size=12)
+scalars = (
+    st.none()
+    | st.booleans()
+    | st.integers(-(2**63), 2**63 - 1)
+    | st.floats(allow_nan=False)
+    | texts
+    | st.binary(max_size=12)
+)
+values = st.recursive(
+    scalars,
+    lambda inner: (
+        st.lists(inner, max_size=3).map(tuple) | st.dictionaries(texts, inner, max_size=3).map(pmap)
+    ),
+    max_leaves=6,
+)
+tables = st.dictionaries(texts, values, max_size=4)
+
+
+def rarely(strategy, usual=None):
+    return st.integers(0, 7).flatmap(lambda n: strategy if n == 7 else st.just(usual))
+
+
+# Mostly alike, so that the cached paths are taken.
+messages = st.builds(
+    Message,
+    topic=st.sampled_from(["a.b", "é"]),
+    body=st.binary(max_size=60),
+    content_type=rarely(st.none() | texts, "application/json"),
+    id=st.sampled_from(["a" * 32, "b" * 32, "c" * 32, "é" * 16, "é" * 32, "short", None]),
+    time=rarely(st.sampled_from([None, 0.0, 1.7e12, 1e17]), 1.7e9),
+    headers=rarely(st.sampled_from([pmap({"a": 1}), pmap({"eventbus-topic": "x"})]), EMPTY),
+    correlation_id=rarely(texts),
+    reply_to=rarely(texts),
+    persist=rarely(st.just(False), True),
+    expires=st.none(),
+    retain=st.just(False),
+    attempt=rarely(st.just(2), 0),
+    content_encoding=rarely(texts),
+)
+
+
+def nested(depth):
+    value = b"V"
+    for _ in range(depth):
+        value = b"A" + struct.pack(">I", len(value)) + value
+    return short("deep") + value
+
+
+def spoiled(data, changes):
+    data = bytearray(data)
+    for at, byte in changes if data else ():
+        data[at % len(data)] = byte
+    return bytes(data)
+
+
+damage = st.lists(st.tuples(st.integers(0, 999), st.integers(0, 255)), max_size=3)
+
+
+@quick
+@given(tables)
+def test_a_table_comes_back_as_it_was(table):
+    assert _tables.decode(_tables.encode(table)) == table
+
+
+@quick
+@given(tables, damage, st.integers(0, 200))
+def test_a_damaged_table_is_malformed_or_can_be_sent_again(table, changes, length):
+    try:
+        found = _tables.decode(spoiled(_tables.encode(table), changes)[:length])
+    except Malformed:
+        return
+    assert _tables.decode(_tables.encode(found)).keys() == found.keys()
+
+
+@quick
+@given(messages, tables, damage, st.integers(0, 300))
+def test_damaged_properties_never_raise_and_cut_ones_say_so(message, headers, changes, length):
+    whole = _properties.encode(message, headers, 1.5)
+    _properties.decode(spoiled(whole, changes))
+    assert (_properties.decode(whole[:length]).problem is None) == (length >= len(whole))
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (nested(9), "nested more than 8"),
+        (nested(10_000), "nested more than 8"),
+        (_tables.encode({str(n): None for n in range(161)}), "limit is 160"),
+        (_tables.encode({"a": bytes(100_000)}), "limit is 98304"),
+        (b"\1aS\xff\xff\xff\xffx", "cut short"),
+        (b"\1a?", "unknown type"),
+        (b"\1\xffV", "not UTF-8"),
+    ],
+    ids=["deep", "very deep", "many", "large", "lying length", "type", "name"],
+)
+def test_a_table_past_a_limit_is_refused(data, words):
+    with pytest.raises(Malformed, match=words):
+        _tables.decode(data)
+
+
+def test_the_limits_themselves_are_allowed():
+    assert "deep" in _tables.decode(nested(8))
+    assert len(_tables.decode(_tables.encode({str(n): None for n in range(160)}))) == 160
+
+
+def test_properties_written_by_pika_are_read():
+    headers = {
+        "when": datetime.datetime(2020, 1, 1, tzinfo=datetime.UTC),
+        "price": decimal.Decimal("1.25"),
+        "more": {"list": [1, -(2**40), None, b"\xff"]},
+    }
+    theirs = pika.BasicProperties(
+        "text/plain", "gzip", headers, 2, 5, "c", "r", "1000", "i", 77, "t", "u", "a", "k"
+    )
+    plain = {
+        "when": 1577836800,
+        "price": 1.25,
+        "more": pmap({"list": (1, -(2**40), None, b"\xff")}),
+    }
+    assert _properties.decode(b"".join(theirs.encode())) == (
+        ("text/plain", "gzip", plain, 2, "c", "r", "1000", "i", 77, None)
+    )
+
+
+def test_pika_reads_our_properties():
+    headers = {"n": 2**40, "more": {"list": [True, None, "é", b"\xff"]}}
+    message = Message("t", b"", "text/plain", "i", 77.9, EMPTY, "c", "r", persist=False)
+    theirs = pika.BasicProperties()
+    theirs.decode(_properties.encode(message, headers, 0.0101))
+    assert theirs == pika.BasicProperties(
+        "text/plain", None, headers, 1, None, "c", "r", "11", "i", 77
+    )
+
+
+def test_a_broken_property_spoils_only_itself():
+    whole = _properties.encode(Message("t", b"", "text/plain", "ID"), {"a": 1}, None)
+    found = _properties.decode(whole.replace(b"ID", b"\xff\xfe"))
+    assert (found.content_type, found.headers, found.message_id) == ("text/plain", {"a": 1}, None)
+    assert "message_id" in found.problem
+
+
+@quick
+@given(st.lists(messages, max_size=12))
+def test_publishes_are_framed_alike_with_and_without_the_cache(batch):
+    def framed(encoder, outgoing, learn):
+        key = outgoing.message.topic
+        return b"".join(encoder.one(outgoing, "events", key, mandatory=False, learn=learn))
+
+    entries = list(enumerate(Outgoing(TOPIC, message, Ticket()) for message in batch))
+    encoder, backlog, frames = Encoder(3, 8192), deque(entries), b""
+    while backlog:
+        frames += encoder.many(backlog, [])
+        if backlog:
+            frames += framed(encoder, backlog.popleft()[1], learn=True)
+    assert frames == b"".join(framed(Encoder(3, 8192), one, learn=False) for _, one in entries)
+
+
+@quick
+@given(st.lists(st.tuples(messages, rarely(damage, ()), st.booleans()), max_size=12), st.data())
+def test_deliveries_are_read_alike_in_bulk_and_singly_wherever_a_read_ends(batch, data):
+    stream, ends, expected = b"", [0], []
+    for tag, (message, changes, redelivered) in enumerate(batch, 1):
+        body = message.body or b"x"
+        properties = spoiled(_properties.encode(message, dict(message.headers), None), changes)
+        method = _frames.DELIVER + short("1") + struct.pack(">Q?", tag, redelivered)
+        method += short("events") + short(message.topic)
+        stream += _frames.frame(_frames.METHOD, 3, method)
+        stream += _frames.frame(
+            _frames.HEADER, 3, struct.pack(">HHQ", 60, 0, len(body)) + properties
+        )
+        stream += _frames.frame(_frames.BODY, 3, body)
+        ends.append(len(stream))
+        expected.append(Decoder().one(None, tag, method, properties, body))
+    length = data.draw(st.just(len(stream)) | st.integers(0, len(stream)))
+    found = []
+
+    stop = Decoder().many(None, 0, stream[:length], 0, found)
+
+    assert stop == max(end for end in ends if end <= length)
+    assert repr(found) == repr(expected[: ends.index(stop)])
+
+
+@quick
+@given(st.floats(0, 1e9))
+def test_every_delay_has_a_queue_that_delete_knows(step):
+    assert retry_name("g", step) in retry_names("g")
+
+
+def test_retry_queues_keep_their_names():
+    names = [retry_name("g", step) for step in (0, 1, 1.2, 2, 300)]
+    assert names == [f"g.retry.{n}ms" for n in (125, 1000, 1500, 2000, 384000)]
+    assert list(RUNGS) == sorted(set(RUNGS))
