@@ -1,6 +1,6 @@
 """Supervision for pykka actors: restarts, budgets, backoff, timers and ordered shutdown."""
 
-from actors.supervision._actor import Actor, Exit, Setback, Timer
+from actors.supervision._actor import Actor, Exit, Setback, Started, Timer
 from actors.supervision._policy import Backoff, Budget, Child, Restart, Strategy
 from actors.supervision._pykka import Ref
 from actors.supervision._supervisor import Escalation, Supervisor
@@ -15,6 +15,7 @@ __all__ = [
     "Ref",
     "Restart",
     "Setback",
+    "Started",
     "Strategy",
     "Supervisor",
     "Timer",
