@@ -108,6 +108,13 @@ class Actor(Base):
             raise ValueError(f"A timer's interval must be above 0 seconds, not {interval!r}.")
         return self._schedule(interval, Timer(message, interval))
 
+    def until_timer(self) -> float | None:
+        """Seconds until the next timer, at most a day, or None. For the actor's own thread."""
+        timers = self._timers
+        while timers and not timers[0][2].pending:
+            heapq.heappop(timers)
+        return min(max(timers[0][0] - monotonic(), 0.0), _LONGEST_WAIT) if timers else None
+
     def on_turn(self) -> None:
         """Runs after all that the inbox held is handled: the place to send one batch on."""
 
@@ -158,7 +165,7 @@ class Actor(Base):
         """Serve messages. Returns True to hibernate, False to end."""
         inbound = self._inbound
         while True:
-            timeout = self._until_timer()
+            timeout = self.until_timer()
             if timeout is None and self.hibernate_after is not None:
                 inbound.extend(self._wait(self.hibernate_after))
                 if not inbound:
@@ -206,12 +213,6 @@ class Actor(Base):
             self._sweep_at = 2 * len(self._timers) + 64
         heapq.heappush(self._timers, (monotonic() + delay, next(self._timer_ids), timer))
         return timer
-
-    def _until_timer(self) -> float | None:
-        timers = self._timers
-        while timers and not timers[0][2].pending:
-            heapq.heappop(timers)
-        return min(max(timers[0][0] - monotonic(), 0.0), _LONGEST_WAIT) if timers else None
 
     def _fire_timers(self) -> None:
         now = monotonic()

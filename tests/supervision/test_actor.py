@@ -256,3 +256,13 @@ def test_a_message_is_kept_when_no_thread_can_be_started(stage, monkeypatch):
         actor.ref.tell(1)
     actor.ref.ask(2, timeout=PATIENCE)
     assert actor.got == [1, 2]
+
+
+def test_until_timer_sees_only_timers_that_are_pending(stage):
+    def waits(actor):
+        actor.after(1, "cancelled").cancel()
+        before = actor.until_timer()
+        actor.after(1000, "pending")
+        return before, actor.until_timer()
+
+    assert stage.puppet().ref.ask(waits, timeout=PATIENCE) == (None, pytest.approx(1000, abs=100))
