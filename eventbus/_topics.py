@@ -121,8 +121,8 @@ def spelled(topic: str, slash: bool) -> str:
     for text in choices:
         if _flaw(text, pattern=False) is None and dotted(text) == topic:
             return text
-    # Each spelling shows a bare star: the topic has both a star and a star's code.
-    return choices[0]
+    # Only the slash spelling fits, and it shows a bare star, so `parse_topic` will refuse it.
+    return slashed(topic)
 
 
 def parse_topic(text: object, field: str = "topic") -> str:

@@ -55,7 +55,7 @@ def wrap(message: Message, source: str | None) -> Message:
             (envelope if _is_extension(name, value) else packed)[name] = value
         if packed:
             envelope[_PACKED] = _base64(_pack(packed))
-    if is_json(media_type(message.content_type)) and _is_bare_json(message.body):
+    if _is_utf8_json(message.content_type) and _is_bare_json(message.body):
         envelope["data"] = msgspec.Raw(message.body)
     else:
         envelope["data_base64"] = _base64(message.body)
@@ -107,6 +107,10 @@ def _is_extension(name: str, value: object) -> bool:
     return isinstance(value, str) and value.isprintable()
 
 
+def _is_utf8_json(content_type: str | None) -> bool:
+    return is_json(media_type(content_type)) and charset(content_type) == "utf_8"
+
+
 def _is_bare_json(body: bytes) -> bool:
     """Whether it can stand inside the envelope and come out byte for byte."""
     try:
@@ -146,9 +150,9 @@ def _content(texts: dict[str, str], data: msgspec.Raw | None) -> tuple[bytes, st
     if data is None:
         return b"null", JSON
     body = bytes(data)
-    if not content_type or is_json(media_type(content_type)):
-        return body, content_type if content_type and charset(content_type) == "utf_8" else JSON
-    if not body.startswith(b'"'):
+    if content_type and _is_utf8_json(content_type):
+        return body, content_type
+    if not content_type or is_json(media_type(content_type)) or not body.startswith(b'"'):
         return body, JSON
     return msgspec.json.decode(body).encode(charset(content_type) or "utf_8"), content_type
 

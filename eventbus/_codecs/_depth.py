@@ -22,6 +22,7 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _STEPS = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 _STRING = re.compile(rb'"[^"]*"?')
 
+_NOT_CONTAINERS = bytes((*range(0x80), *range(0xA0, 0xDC), *range(0xE0, 0x100)))
 # For msgpack's tags from 0xC4 to 0xDF: the width of a length field, and further bytes to skip.
 _WIDTHS = (1, 2, 4, 1, 2, 4, *[0] * 15, 1, 2, 4, 2, 4, 2, 4)
 _EXTRAS = (0, 0, 0, 1, 1, 1, 4, 8, 1, 2, 4, 8, 1, 2, 4, 8, 2, 3, 5, 9, 17, *[0] * 7)
@@ -51,6 +52,8 @@ def deep_json(body: bytes) -> bool:
 
 def deep_msgpack(body: bytes) -> bool:
     """Whether a parser would go too deep in it."""
+    if len(body.translate(None, _NOT_CONTAINERS)) <= _DEEPEST:
+        return False
     unread = [1]  # For each open container.
     at = 0
     while unread and at < len(body):

@@ -25,6 +25,9 @@ def is_model(kind: object) -> bool:
 
 def plain(value: Any) -> object:
     """msgspec's `enc_hook`."""
+    if isinstance(value, dict | list | tuple | frozenset):
+        # msgspec knows these, and asks about one only where it is a key in JSON.
+        raise TypeError("its keys must be strings or numbers")
     if isinstance(value, Mapping):
         return dict(value.items())
     if is_model(type(value)):
@@ -65,6 +68,11 @@ def build_from_json(kind: Any, value: Any) -> object:
     if is_model(kind):
         return kind.model_validate_json(msgspec.json.encode(value))
     return build(kind, value)
+
+
+def build_from_msgpack(kind: Any, value: Any) -> object:
+    """As `build`. Models are packed with their dates as text, so strictness cannot apply."""
+    return kind.model_validate(value, strict=False) if is_model(kind) else build(kind, value)
 
 
 def locate(data: object, encode: Callable[[object], bytes]) -> str:

@@ -20,7 +20,7 @@ from eventbus._codecs._media import (
     is_pickle,
     media_type,
 )
-from eventbus._codecs._objects import build, build_from_json, is_model
+from eventbus._codecs._objects import build, build_from_json, build_from_msgpack, is_model
 from eventbus._errors import ConfigError
 
 if TYPE_CHECKING:
@@ -130,7 +130,7 @@ def _shape(kind: Any) -> _Shape:
     try:
         return _Shape(
             msgspec.json.Decoder(kind, dec_hook=build_from_json).decode,
-            msgspec.msgpack.Decoder(kind, dec_hook=build).decode,
+            msgspec.msgpack.Decoder(kind, dec_hook=build_from_msgpack).decode,
             partial(_convert, kind),
         )
     except (TypeError, NameError) as error:
@@ -146,10 +146,8 @@ def _members(kind: Any) -> list[Any]:
     return [kind, *(m for inner in getattr(kind, "__args__", ()) for m in _members(inner))]
 
 
-def _pydantic(from_json: Decode, from_value: Decode, unpack: Decode) -> _Shape:
-    # Models are packed in their JSON form, where dates are text, so strictness cannot apply.
-    lax: Decode = partial(from_value, strict=False)  # type: ignore[call-arg]
-    return _Shape(from_json, lambda body: lax(unpack(body)), from_value)
+def _pydantic(from_json: Decode, from_value: Callable[..., Any], unpack: Decode) -> _Shape:
+    return _Shape(from_json, lambda body: from_value(unpack(body), strict=False), from_value)
 
 
 def _convert(kind: Any, value: object) -> object:

@@ -1,0 +1,140 @@
+import json
+from datetime import UTC, datetime
+
+import pytest
+from cloudevents.core.formats.json import JSONFormat
+from cloudevents.core.v1.event import CloudEvent
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from actors.values import EMPTY, Message
+from eventbus._codecs import BYTES, CLOUDEVENTS, JSON, Reader, resolve
+from eventbus._errors import BusError
+from eventbus._headers import freeze
+from tests.unit.test_headers import any_headers
+
+wrap = resolve("cloudevents").wrap
+reader = Reader(None)
+TIME = datetime(2030, 1, 2, 3, 4, 5, 678901, UTC)
+TRACE = {"traceparent": f"00-{'a' * 32}-{'b' * 16}-01", "tracestate": "vendor=1"}
+REQUIRED = {"specversion": "1.0", "id": "1", "source": "/shop", "type": "com.example.order"}
+
+
+def envelope(**members):
+    return Message("orders", json.dumps(REQUIRED | members).encode(), CLOUDEVENTS)
+
+
+@settings(deadline=None, max_examples=60)
+@given(
+    st.sampled_from([b'{"a": 1}', b"null", b" 1 ", b'"\xff"', b"", b'1,"id":"2"']) | st.binary(),
+    st.sampled_from([JSON, BYTES, "text/plain", "a/b+json", "application/json; charset=utf-16"]),
+    any_headers,
+    st.none() | st.text(min_size=1),
+)
+def test_an_envelope_alone_restores_the_message(body, content_type, headers, text):
+    message = Message("a.b", body, content_type, "7", TIME.timestamp(), freeze(headers), text, text)
+    wrapped = wrap(message, "shop")
+    assert wrapped == message._replace(body=wrapped.body, content_type=CLOUDEVENTS)
+    assert JSONFormat().read(None, wrapped.body).get_id() == "7"
+    assert reader.wraps(None, wrapped.body)
+    restored = reader.unwrap(Message("a.b", wrapped.body))
+    assert restored == message
+    assert all(type(restored.headers[k]) is type(v) for k, v in message.headers.items())
+
+
+@pytest.mark.parametrize("data", [{"id": 7}, "text", b"\xff\0"])
+def test_the_official_package_reads_our_events(data):
+    body, content_type = resolve("cloudevents").encode(data)
+    headers = freeze({**TRACE, "tenant": "acme", "count": 3, "Not-An-Extension": 1.5})
+    message = Message(
+        "orders.created", body, content_type, "7", TIME.timestamp(), headers, "c", "r"
+    )
+    event = JSONFormat().read(None, wrap(message, "my shop").body)
+    assert event.get_data() == data
+    attributes = event.get_attributes()
+    assert attributes.pop("eventbusheaders")
+    assert attributes == {
+        "specversion": "1.0",
+        "id": "7",
+        "source": "my%20shop",
+        "type": "orders.created",
+        "time": TIME,
+        "datacontenttype": content_type,
+        "correlationid": "c",
+        "replyto": "r",
+        "tenant": "acme",
+        "count": 3,
+        **TRACE,
+    }
+
+
+def test_a_reply_from_a_nameless_bus_is_a_valid_event():
+    event = JSONFormat().read(None, wrap(Message("", b"1", JSON, "7"), None).body)
+    assert (event.get_source(), event.get_type()) == ("eventbus", "eventbus.reply")
+
+
+@pytest.mark.parametrize(
+    ("content_type", "data"),
+    [(None, {"id": 7}), (JSON, "é"), ("text/plain", "é"), (None, b"\xff"), (JSON, None)],
+)
+def test_we_read_the_official_packages_events(content_type, data):
+    attributes = {**REQUIRED, **TRACE, "time": TIME, "subject": "7", "count": 3}
+    attributes |= {"datacontenttype": content_type} if content_type else {}
+    body = JSONFormat().write(CloudEvent(attributes, data))
+    inner = reader.unwrap(Message("orders", body, CLOUDEVENTS))
+    assert reader.decoder(inner.content_type)(inner.body) == data
+    assert (inner.topic, inner.id, inner.time) == ("orders", "1", TIME.timestamp())
+    assert inner.headers == {**TRACE, "subject": "7", "count": 3}
+
+
+def test_headers_added_on_the_way_are_kept_and_types_are_restored():
+    wrapped = wrap(Message("a", b"1", JSON, "7", headers=freeze({"count": 3})), "shop")
+    arrived = wrapped._replace(headers=freeze({"count": "3", "added": "x"}))
+    assert reader.unwrap(arrived).headers == {"count": 3, "added": "x"}
+
+
+def test_null_attributes_and_a_bad_time_are_left_out():
+    inner = reader.unwrap(envelope(time="yesterday", subject=None, datacontenttype=None))
+    assert inner.time is None
+    assert inner.headers is EMPTY
+
+
+@pytest.mark.parametrize(
+    ("forced", "content_type", "body", "wraps"),
+    [
+        (None, "Application/CloudEvents+JSON; charset=utf-8", b"", True),
+        (None, None, envelope().body, True),
+        (None, JSON, envelope().body, False),
+        (None, None, b'{"specversion": "1.0"}', False),
+        (None, None, b'"specversion" \xff', False),
+        ("json", CLOUDEVENTS, envelope().body, False),
+        ("cloudevents", JSON, b"{}", True),
+        ("cloudevents", None, b"{}", True),
+    ],
+)
+def test_envelopes_are_recognised(forced, content_type, body, wraps):
+    assert Reader(forced and resolve(forced)).wraps(content_type, body) is wraps
+
+
+def test_the_data_in_a_forced_envelope_is_decoded_by_its_own_type():
+    forced = Reader(resolve("cloudevents"))
+    inner = forced.unwrap(envelope(data_base64="/w=="))
+    assert forced.decoder(inner.content_type)(inner.body) == b"\xff"
+
+
+@pytest.mark.parametrize(
+    ("members", "complaint"),
+    [
+        ({"id": None, "source": ""}, "has no id, source"),
+        ({"id": 7}, "'id' is not a string"),
+        ({"specversion": "0.3"}, "not 1.0"),
+        ({"data_base64": "!"}, "base64"),
+        ({"eventbusheaders": "kQE="}, "Expected `object`"),
+        ({"eventbus-topic": "other"}, "bus's own"),
+        ({"big": "x" * 70_000}, "limit"),
+        ({f"x{n}": n for n in range(200)}, "limit"),
+    ],
+)
+def test_a_bad_envelope_is_undecodable(members, complaint):
+    with pytest.raises((ValueError, BusError), match=complaint):
+        reader.unwrap(envelope(**members))
