@@ -1,0 +1,107 @@
+"""Making sessions exist, which takes connections of their own and so a thread of its own."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from typing import TYPE_CHECKING
+
+from actors.ports import Refusal
+from eventbus.transports._dial import Dialer
+from eventbus.transports.mqtt._sessions import Entry, Sessions
+from eventbus.transports.mqtt._wire import BaseWire
+
+if TYPE_CHECKING:
+    from actors.ports import Flow, Host, Wait
+    from actors.values import Source
+    from eventbus._broker import Endpoint
+    from eventbus.transports.mqtt._memory import Memory
+
+
+class Declaration:
+    """Starts `Sessions.ensure`, and wakes the host when it has ended."""
+
+    def __init__(
+        self, memory: Memory, endpoint: Endpoint, host: Host, source: Source, *, private: bool
+    ) -> None:
+        self._dialer = Dialer(memory.broker)
+        self._outcome: str | Exception | None = None
+        sessions = Sessions(memory, self._dialer, endpoint)
+
+        def run() -> None:
+            try:
+                self._outcome = sessions.ensure(source, private=private)
+            except Exception as error:
+                self._outcome = error
+            host.wake()
+
+        self._thread = threading.Thread(target=run, name="Declaration", daemon=True)
+        self._thread.start()
+
+    def inbox(self) -> str | None:
+        """The session's inbox, or None so far. Raises what went wrong."""
+        if isinstance(self._outcome, Exception):
+            raise self._outcome
+        return self._outcome
+
+    def abort(self) -> None:
+        """End it, and its thread."""
+        self._dialer.abort()
+        self._thread.join(0.5)
+
+
+class DeclaringWire(BaseWire):
+    """Serves all flows that only declare. Its idle connection notices when the broker restarts."""
+
+    def __init__(self, memory: Memory, host: Host) -> None:
+        super().__init__(memory, host)
+        self._flows: deque[Flow] = deque()
+        self._running: tuple[Flow, Declaration] | None = None
+        self._closing = False
+
+    def open(self, flow: Flow) -> None:
+        self._flows.append(flow)
+
+    def close(self, flow: Flow) -> None:
+        if self._running is not None and self._running[0] is flow:
+            self._closing = True  # Or it could make the session again after a `delete`.
+            return
+        if flow in self._flows:
+            self._flows.remove(flow)
+        flow.ended()
+
+    def disconnect(self, *, graceful: bool) -> None:
+        if self._running is not None:
+            self._running[1].abort()
+        super().disconnect(graceful=graceful)
+
+    def _enter(self, sessions: Sessions) -> Entry:
+        return Entry(sessions.connect(), "")
+
+    def _turn(self) -> Wait:
+        client = self._entry.client
+        client.read()
+        client.take()
+        if self._running is not None and self._has_ended(*self._running):
+            self._running, self._closing = None, False
+        if self._running is None and self._flows:
+            flow = self._flows.popleft()
+            assert flow.source is not None
+            started = Declaration(
+                self._memory, self._endpoint, self._host, flow.source, private=False
+            )
+            self._running = flow, started
+        return client.finish_turn()
+
+    def _has_ended(self, flow: Flow, declaration: Declaration) -> bool:
+        try:
+            if declaration.inbox() is None:
+                return False
+        except Refusal as refusal:
+            flow.ended(None if self._closing else refusal)
+            return True
+        if self._closing:
+            flow.ended()
+        else:
+            flow.opened()
+        return True

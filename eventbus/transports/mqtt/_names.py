@@ -1,0 +1,76 @@
+"""Client ids and private topics. Brokers store them, so they never change."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+PRIVATE = "$eventbus/"
+REPLIES = "$eventbus/~replies/"
+QUEUES = "eventbus-queue/"
+"""Outside `$eventbus`, because Mosquitto cannot share a topic that starts with a dollar."""
+WRAPPED = "/wrapped"
+"""Ends the topic of an event that is in an envelope."""
+
+_LONGEST_WORD = 64
+_NOT_PLAIN = re.compile("[^A-Za-z0-9_-]")
+
+
+class Session(NamedTuple):
+    """A client id that only one connection may use at a time."""
+
+    id: str
+    mark: str
+    """The topic that says who is using it."""
+
+    @property
+    def inbox(self) -> str:
+        """The topic that reaches it alone."""
+        return f"{self.mark}/in"
+
+
+def word(name: str) -> str:
+    """A name as one short word that every broker takes, in a topic or in a client id."""
+    text = _NOT_PLAIN.sub(lambda found: "%" + found[0].encode().hex("%").upper(), name)
+    if len(text) <= _LONGEST_WORD:
+        return text
+    return f"{text[: _LONGEST_WORD - 25]}~{hashlib.sha256(name.encode()).hexdigest()[:24]}"
+
+
+def home(name: str) -> Session:
+    """The first session of a group or a queue."""
+    return Session(f"eventbus:{word(name)}", f"{PRIVATE}{word(name)}/home")
+
+
+def member(name: str, who: str) -> Session:
+    """The session of a member that found the first one taken. `who` holds a colon."""
+    return Session(f"eventbus:{word(name)}:{who}", f"{PRIVATE}{word(name)}/{who}")
+
+
+def dead(name: str) -> Session:
+    """The session that keeps the dead letters of a group or a queue."""
+    return member(name, "dead")
+
+
+def roster(name: str) -> str:
+    """The filter for the marks of all its sessions."""
+    return f"{PRIVATE}{word(name)}/+"
+
+
+def members(name: str, marks: Iterable[str]) -> list[Session]:
+    """The sessions beside the first one that these marks' topics stand for."""
+    return [member(name, who) for mark in sorted(marks) if ":" in (who := mark.split("/")[-1])]
+
+
+def publisher(client_id: str) -> Session:
+    """The connection that publishes, where the user has named it."""
+    return Session(client_id, f"{PRIVATE}~clients/{word(client_id)}")
+
+
+def queue(name: str) -> str:
+    """The topic of a queue's events."""
+    return QUEUES + word(name)

@@ -1,0 +1,207 @@
+"""A message as version 5 properties, and as an envelope that either version can carry.
+
+Pure but for the clock, and bounded: reading returns a message or raises `Malformed`.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from functools import lru_cache
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from actors import marks
+from actors.values import EMPTY, Message
+from eventbus._errors import EncodeError, TooLarge
+from eventbus._topics import UNFIT
+from eventbus.transports.mqtt import _headers
+from eventbus.transports.mqtt._packets import (
+    CONTENT_TYPE,
+    CORRELATION,
+    EXPIRY,
+    LARGEST_FIELD,
+    RESPONSE_TOPIC,
+    USER,
+    Malformed,
+    block_at,
+    counted,
+    read_properties,
+    varint,
+)
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+ID = "eventbus-id"
+TIME = "eventbus-time"
+ENCODING = "eventbus-content-encoding"
+RESERVED = frozenset((ID, TIME, ENCODING, _headers.TYPES))
+
+_ENVELOPE_1 = b"EVB\x01"
+_MOST_HEADERS = 128 + 16  # Copies add a few of their own.
+_BINARY = "eventbus-hex:"
+_ID_OF_32 = b"\x26\x00\x0beventbus-id\x00\x20"
+_TIME_OF_17 = b"\x26\x00\x0deventbus-time\x00\x11"
+_usual = re.compile(
+    rb"\x03\x00([\x01-\x7f])([ -%'-~]+)"
+    + re.escape(_ID_OF_32)
+    + rb"([0-9a-f]{32})"
+    + re.escape(_TIME_OF_17)
+    + rb"([0-9]{10}\.[0-9]{6})"
+).fullmatch
+_new = tuple.__new__
+
+
+def is_usual(message: Message) -> bool:
+    """Whether it has only what the bus gives every event, which needs no checking."""
+    _, _, _, id_, _, headers, correlation, reply_to, _, expires, _, attempt, encoding = message
+    return (
+        headers is EMPTY
+        and correlation is None
+        and reply_to is None
+        and expires is None
+        and encoding is None
+        and not attempt
+        and id_ is not None
+        and len(id_) == 32
+        and id_.isascii()
+        and id_.isalnum()
+    )
+
+
+def write(message: Message, routed_as: str) -> bytes:
+    """The property block, with its length. Raises `EncodeError` or `TooLarge`."""
+    time = message.time
+    if time and 1e9 <= time < 9e9 and routed_as == message.topic and is_usual(message):
+        return _usual_start(message.content_type) + (
+            f"{message.id}\x26\x00\x0deventbus-time\x00\x11{time:.6f}".encode()
+        )
+    block = b"".join(_each_property(message, routed_as))
+    return varint(len(block)) + block
+
+
+@lru_cache(maxsize=64)
+def _usual_start(content_type: str | None) -> bytes:
+    """A usual block up to its id. Raises as `write` does."""
+    start = b"" if content_type is None else _text(CONTENT_TYPE, content_type, "content_type")
+    start += _ID_OF_32
+    return varint(len(start) + 32 + len(_TIME_OF_17) + 17) + start
+
+
+def read(topic: str, data: bytes, at: int, persist: bool) -> Message:
+    """The message whose property block starts at `at`, with its body after that."""
+    at, end = block_at(data, at)
+    if (usual := _usual(data, at, end)) is not None:
+        size, kind, id_, time = usual.groups()
+        if size[0] == len(kind):
+            return _new(
+                Message,
+                (topic, data[end:], kind.decode(), id_.decode(), float(time), EMPTY)  # noqa: RUF005
+                + (None, None, persist, None, False, 0, None),
+            )
+    if at == end:
+        return Message(topic, data[end:], persist=persist)
+    known, user = read_properties(data, at, end)
+    if len(user) > _MOST_HEADERS:
+        raise Malformed(f"it has {len(user)} user properties, and the limit is 128")
+    pairs = [(_decoded(name), _decoded(value)) for name, value in user]
+    headers = _headers.from_pairs(pairs)
+    id_, time, encoding = (headers.pop(name, None) for name in (ID, TIME, ENCODING))
+    message = Message(
+        topic,
+        data[end:],
+        content_type=_decoded(known[CONTENT_TYPE]) if CONTENT_TYPE in known else None,
+        id=id_ if isinstance(id_, str) else None,
+        time=_seconds(time),
+        correlation_id=_correlation_id(known[CORRELATION]) if CORRELATION in known else None,
+        reply_to=_decoded(known[RESPONSE_TOPIC]) if RESPONSE_TOPIC in known else None,
+        persist=persist,
+        # Brokers count in whole seconds, so 0 means that the last one is still running.
+        expires=monotonic() + (int.from_bytes(known[EXPIRY]) or 1) if EXPIRY in known else None,
+        content_encoding=encoding if isinstance(encoding, str) else None,
+    )
+    return marks.from_wire(message, headers)
+
+
+def wrap(message: Message) -> bytes:
+    """The envelope: "EVB", the format's version, a version 5 property block, and the body."""
+    block = b"".join(_each_property(message, None))
+    return b"".join((_ENVELOPE_1, varint(len(block)), block, message.body))
+
+
+def unwrap(data: bytes, at: int) -> Message:
+    """The message in the envelope that starts at `at`."""
+    if not data.startswith(_ENVELOPE_1, at):
+        raise Malformed("its envelope is damaged, or from a newer version of eventbus")
+    return read("", data, at + len(_ENVELOPE_1), persist=True)
+
+
+def _each_property(message: Message, routed_as: str | None) -> Iterator[bytes]:
+    if message.content_type is not None:
+        yield _text(CONTENT_TYPE, message.content_type, "content_type")
+    if message.reply_to is not None:
+        yield _text(RESPONSE_TOPIC, message.reply_to, "reply_to")
+    if message.correlation_id is not None:
+        data = _correlation_data(message.correlation_id)
+        yield CORRELATION.to_bytes() + _field(data, "correlation_id")
+    if message.expires is not None:
+        left = min(max(message.expires - monotonic(), 1), 2**32 - 1)
+        yield EXPIRY.to_bytes() + math.ceil(left).to_bytes(4)
+    headers = marks.wire_headers(message, routed_as or "")
+    if message.attempt:
+        headers[marks.ATTEMPT] = str(message.attempt)
+    time = None if message.time is None else f"{message.time:.6f}"
+    own = {ID: message.id, TIME: time, ENCODING: message.content_encoding}
+    headers.update((name, value) for name, value in own.items() if value is not None)
+    for name, value in _headers.to_pairs(headers):
+        what = f"header {name[:40]!r}"
+        yield USER.to_bytes() + _field(name.encode(), what) + _field(value.encode(), what)
+
+
+def _text(kind: int, text: str, what: str) -> bytes:
+    if UNFIT.search(text):
+        raise EncodeError(
+            f"The {what} holds a control character, over which MQTT brokers hang up. Remove it."
+        )
+    return kind.to_bytes() + _field(text.encode(), what)
+
+
+def _field(data: bytes, what: str) -> bytes:
+    if len(data) > LARGEST_FIELD:
+        raise TooLarge(
+            f"The {what} takes {len(data)} bytes as an MQTT property, and the limit is "
+            f"{LARGEST_FIELD}. Put it in the data."
+        )
+    return counted(data)
+
+
+def _decoded(data: bytes) -> str:
+    return data.decode(errors="replace")
+
+
+def _seconds(text: object) -> float | None:
+    try:
+        seconds = float(text) if isinstance(text, str) else math.nan
+    except ValueError:
+        return None
+    return seconds if math.isfinite(seconds) else None
+
+
+def _correlation_id(data: bytes) -> str:
+    """Other clients correlate by any bytes, and a reply must give them back."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return _BINARY + data.hex()
+
+
+def _correlation_data(text: str) -> bytes:
+    try:
+        if text.startswith(_BINARY):
+            data = bytes.fromhex(text.removeprefix(_BINARY))
+            if _correlation_id(data) == text:
+                return data
+    except ValueError:
+        pass
+    return text.encode(errors="replace")

@@ -1,0 +1,328 @@
+"""Finding, making, entering and removing the sessions of groups and queues. All of it blocks."""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+from typing import TYPE_CHECKING, NamedTuple
+
+from actors.ports import Refusal
+from eventbus.transports.mqtt import _filters, _names
+from eventbus.transports.mqtt._client import Client
+from eventbus.transports.mqtt._marks import Lookout, Mark, Tenancy
+from eventbus.transports.mqtt._memory import Taken
+from eventbus.transports.mqtt._packets import FIRST_FAILURE
+from eventbus.transports.mqtt._paho import Filter, Hello, reason_name
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator, Sequence
+
+    from actors.values import Source
+    from eventbus._broker import Endpoint
+    from eventbus.transports._dial import Dialer
+    from eventbus.transports.mqtt._memory import Memory
+    from eventbus.transports.mqtt._names import Session
+
+_LARGEST_WINDOW = 65_535
+
+
+class Entry(NamedTuple):
+    """A connection, and the mark that it keeps if it needs and may have one."""
+
+    client: Client
+    client_id: str
+    tenancy: Tenancy | None = None
+    guess: bool = False
+    """Whether another client may take it over unannounced."""
+
+    def say_goodbye(self) -> None:
+        """Queue all that ends it in good order."""
+        if self.tenancy is not None:
+            # A mark stands for a session, and the connection that publishes leaves none.
+            self.tenancy.end(erase=not self.client.durable)
+        self.client.say_goodbye()
+
+
+class Sessions:
+    """Those on one host."""
+
+    def __init__(self, memory: Memory, dialer: Dialer, endpoint: Endpoint) -> None:
+        self._memory = memory
+        self._dialer = dialer
+        self._endpoint = endpoint
+
+    def connect(self, hello: Hello | None = None) -> Client:
+        """A connection; by default one that leaves nothing behind."""
+        hello = hello or Hello(self._memory.client_id())
+        return Client(self._memory.broker, self._dialer, self._endpoint, hello)
+
+    def listen(self, source: Source, *, retained: bool) -> Entry:
+        """Subscribe for a source that goes when its connection does."""
+        hello = Hello(self._memory.client_id(), window=_window(source))
+        wanted = [source.name] if source.kind == "replies" else _cover(source)
+        with _closed_on_error(self.connect(hello)) as client:
+            _subscribe(client, [Filter(text, retained=0 if retained else 2) for text in wanted])
+        return Entry(client, hello.client_id)
+
+    def speak(self, hello: Hello) -> Entry:
+        """Connect for publishing under a client id that the user chose."""
+        session, mine = _names.publisher(hello.client_id), Mark("held", self._memory.token, "")
+        with self._lookout(session.mark) as lookout:
+            if lookout.claim(session, mine, _is_held):
+                raise Taken(in_use(hello.client_id))
+        if lookout.denied:
+            return Entry(self.connect(hello), hello.client_id, guess=True)
+        tenancy = Tenancy(session, mine, retains=lookout.terms.retains)
+        hello = hello._replace(will=hello.will or tenancy.will._replace(payload=b""))
+        with _closed_on_error(self.connect(hello)) as client:
+            tenancy.begin(client)
+        return Entry(client, hello.client_id, tenancy, guess=True)
+
+    def occupy(self, source: Source, lane: str) -> Entry:
+        """Take a session of a dedicated source, to consume from it."""
+        mine = Mark("held", f"{self._memory.token}-{lane}")
+        with self._lookout_for(source) as lookout:
+            if source.dead:
+                session = _names.dead(source.name)
+                if lookout.claim(session, mine, _is_held):
+                    raise Taken(_dead_in_use(source))
+                _require_private_topics(lookout)
+            else:
+                mine = mine.but(member=self._who(source) if lookout.terms.shares else "")
+                session = self._find_seat(lookout, source, mine)
+        return self._enter(lookout, session, source, mine, _window(source))
+
+    def ensure(self, source: Source, *, private: bool) -> str:
+        """See to it that a session collects for a source, and return a topic that reaches it alone.
+
+        `private` says that the session is of no use without the private topics.
+        """
+        with self._lookout_for(source) as lookout:
+            session = _names.dead(source.name) if source.dead else _most_alive(lookout, source)
+            if source.kind == "queue" and _is_group(lookout.marks.get(session.mark, Mark())):
+                source = source._replace(kind="group")  # As on AMQP, a group is a queue too.
+            wanted = set(_wanted(source, session, lookout))
+            mine = Mark("visited", secrets.token_hex(8))
+            user = lookout.claim(session, mine, lambda m: _is_held(m) or wanted <= set(m.filters))
+        if private or source.kind == "queue":
+            _require_private_topics(lookout)
+        if user is None:
+            with _left(self._enter(lookout, session, source, mine, window=1)):
+                pass
+        is_queue = source.kind == "queue" and not source.dead
+        return _names.queue(source.name) if is_queue else session.inbox
+
+    @contextlib.contextmanager
+    def visit_dead(self, source: Source, window: int) -> Iterator[Client]:
+        """A connection to the session of a source's dead letters."""
+        source = source._replace(dead=True)
+        session, mine = _names.dead(source.name), Mark("visited", secrets.token_hex(8))
+        with self._lookout_for(source) as lookout:
+            if lookout.claim(session, mine, _is_held):
+                raise Taken(_dead_in_use(source))
+        _require_private_topics(lookout)
+        with _left(self._enter(lookout, session, source, mine, window)) as client:
+            yield client
+
+    def delete(self, source: Source) -> None:
+        """Remove every session of a source, with all that it holds."""
+        name = source.name
+        with self._lookout(_names.roster(name)) as lookout:
+            own = _names.member(name, self._who(source))
+            known = (_names.home(name), _names.dead(name), own)
+            for session in {*known, *_names.members(name, lookout.marks)}:
+                with self.connect(Hello(session.id)):
+                    pass
+                lookout.erase(session)
+
+    def _who(self, source: Source) -> str:
+        return f"{_names.word(self._memory.broker.client_id or '')}:{source.member}"
+
+    def _find_seat(self, lookout: Lookout, source: Source, mine: Mark) -> Session:
+        """A member's own session if it has one, or the first one if that is free, or a new one.
+
+        A declaration makes the first one, so whoever comes to consume finds what it collected.
+        """
+        home, own = _names.home(source.name), _names.member(source.name, self._who(source))
+        if not lookout.terms.shares and source.member:
+            raise Refusal(no_sharing(source))
+        session = own if lookout.terms.shares and own.mark in lookout.marks else home
+        holder = lookout.claim(session, mine, _is_held)
+        if holder and holder.member != mine.member and session is home and lookout.terms.shares:
+            session, holder = own, lookout.claim(own, mine, _is_held)
+        if holder:
+            raise Taken(in_use(session.id) if lookout.terms.shares else no_sharing(source))
+        if source.kind == "queue":
+            _require_private_topics(lookout)
+        if not lookout.reliable and mine.member not in ("", ":0"):
+            return own
+        return session
+
+    def _enter(
+        self, lookout: Lookout, session: Session, source: Source, mine: Mark, window: int
+    ) -> Entry:
+        """Connect to a session that has been claimed, and bring its filters up to date."""
+        wanted = _wanted(source, session, lookout)
+        old = lookout.marks.get(session.mark, mine).filters
+        mine = mine.but(filters=tuple(dict.fromkeys((*wanted, *old))))
+        tenancy = None if lookout.denied else Tenancy(session, mine, retains=lookout.terms.retains)
+        hello = Hello(session.id, True, window, tenancy.will if tenancy else None)
+        with _closed_on_error(self.connect(hello)) as client:
+            if not client.terms.session_present:
+                old = ()
+            elif not lookout.reliable:
+                old = tuple(wanted)
+            if source.retained and source.kind == "group" and session == _names.home(source.name):
+                _fetch_retained(client, [text for text in wanted if text not in old])
+            filters = _bind(client, source, wanted, old)
+            if tenancy is not None:
+                tenancy.begin(client, filters)
+        return Entry(client, session.id, tenancy, guess=not lookout.reliable)
+
+    @contextlib.contextmanager
+    def _lookout(self, *filters: str) -> Iterator[Lookout]:
+        with self.connect() as client:
+            lookout = Lookout(client, self._memory)
+            if filters:
+                lookout.watch(*filters)
+            yield lookout
+
+    @contextlib.contextmanager
+    def _lookout_for(self, source: Source) -> Iterator[Lookout]:
+        with self._lookout() as lookout:
+            if source.dead:
+                lookout.watch(_names.dead(source.name).mark)
+            elif lookout.terms.shares:
+                lookout.watch(_names.roster(source.name))
+            else:  # RabbitMQ shares nothing, and finds no retained message by a wildcard.
+                lookout.watch(_names.home(source.name).mark)
+            yield lookout
+
+
+def in_use(client_id: str) -> str:
+    """What both sides say when two processes want one client id."""
+    return (
+        f"Another process uses the same client id, {client_id!r}, and one would take over the "
+        "other's session. Give each process a client_id of its own, which stays over restarts."
+    )
+
+
+def no_sharing(source: Source) -> str:
+    """What both sides say when a source has a second member and cannot."""
+    return (
+        f"Another subscription uses the client id {_names.home(source.name).id!r}, and one would "
+        f"take over the other's session: {source.name!r} can have only one member without shared "
+        "subscriptions. Use workers=, or mqtt_version='5' on a broker that has them."
+    )
+
+
+def _dead_in_use(source: Source) -> str:
+    return (
+        f"A subscription to '!!GLOBAL_DLQ' is taking the dead letters of {source.name!r}, and MQTT "
+        "lets only one client into their session. End that subscription first."
+    )
+
+
+def _require_private_topics(lookout: Lookout) -> None:
+    if lookout.denied:
+        raise Refusal(
+            "The broker does not let this user publish and subscribe on the topics that hold "
+            f"queues and dead letters. Allow '{_names.PRIVATE}#' and '{_names.QUEUES}#'."
+        )
+
+
+def _is_held(mark: Mark) -> bool:
+    return mark.state == "held"
+
+
+def _window(source: Source) -> int:
+    return min(max(source.prefetch, 1), _LARGEST_WINDOW)
+
+
+def _cover(source: Source) -> list[str]:
+    return _filters.cover(binding.key for binding in source.bindings)
+
+
+def _wanted(source: Source, session: Session, lookout: Lookout) -> list[str]:
+    """The filters of a dedicated source's session."""
+    if source.dead:
+        return [f"{session.inbox}/#"]
+    filters = [f"{_names.queue(source.name)}/#"] if source.kind == "queue" else _cover(source)
+    if lookout.terms.shares:
+        # Mosquitto cannot share what starts with a dollar, so there each member gets a copy.
+        share = f"$share/{_names.word(source.name)}/"
+        filters = [text if text.startswith("$") else share + text for text in filters]
+    return filters if lookout.denied else [*filters, f"{session.inbox}/#"]
+
+
+def _most_alive(lookout: Lookout, source: Source) -> Session:
+    """A session that is in use, or else one that exists. The first one is preferred."""
+    home = _names.home(source.name)
+    known = [
+        s for s in (home, *_names.members(source.name, lookout.marks)) if s.mark in lookout.marks
+    ]
+    return min(known, key=lambda s: not _is_held(lookout.marks[s.mark]), default=home)
+
+
+def _fetch_retained(client: Client, filters: Sequence[str]) -> None:
+    """A shared subscription gets no retained events, so make plain ones for a moment."""
+    _subscribe(client, [Filter(text) for text in _unshared(filters)], then_remove=True)
+
+
+def _bind(client: Client, source: Source, wanted: list[str], old: Sequence[str]) -> tuple[str, ...]:
+    """Subscribe a session, and return all the filters that it has now."""
+    asked = [Filter(t, retained=1 if source.retained and not _is_shared(t) else 2) for t in wanted]
+    if 0 in _subscribe(client, asked):
+        raise Refusal(
+            f"{client.label} grants only QoS 0, so it would keep no events for {source.name!r}. "
+            "Allow QoS 1 there."
+        )
+    # An older filter stays, as an older binding does, unless it would bring second copies.
+    others = [text for text in old if text not in wanted]
+    kept = [text for text in others if not any(_filters.overlap(text, new) for new in wanted)]
+    if client.terms.session_present:
+        client.unsubscribe([*(text for text in others if text not in kept), *_unshared(wanted)])
+    return (*wanted, *kept)
+
+
+def _is_shared(text: str) -> bool:
+    return text.startswith("$share/")
+
+
+def _unshared(filters: Sequence[str]) -> list[str]:
+    return [text.split("/", 2)[2] for text in filters if _is_shared(text)]
+
+
+def _is_group(mark: Mark) -> bool:
+    return any(
+        not (text.startswith(_names.PRIVATE) or _names.QUEUES in text) for text in mark.filters
+    )
+
+
+def _subscribe(client: Client, filters: Sequence[Filter], then_remove: bool = False) -> list[int]:
+    codes = client.subscribe(filters, then_remove=then_remove)
+    for asked, code in zip(filters, codes, strict=False):
+        if code >= FIRST_FAILURE:
+            raise Refusal(
+                f"{client.label} refused the subscription to {asked.text!r}: {reason_name(code)}. "
+                "Check what this user may read."
+            )
+    return codes
+
+
+@contextlib.contextmanager
+def _closed_on_error(client: Client) -> Iterator[Client]:
+    try:
+        yield client
+    except BaseException:
+        client.close()
+        raise
+
+
+@contextlib.contextmanager
+def _left(entry: Entry) -> Iterator[Client]:
+    with entry.client:
+        try:
+            yield entry.client
+        finally:
+            entry.say_goodbye()

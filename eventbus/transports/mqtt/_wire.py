@@ -1,0 +1,104 @@
+"""What the three kinds of wire have in common."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING
+
+from actors.ports import Outage, Wait
+from eventbus.transports._dial import Dialer
+from eventbus.transports.mqtt._client import Hangup
+from eventbus.transports.mqtt._packets import Malformed
+from eventbus.transports.mqtt._sessions import Entry, Sessions, in_use
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+
+    from actors.messages import Acks
+    from actors.ports import Flow, Host
+    from actors.supervision import Setback
+    from actors.values import Outgoing
+    from eventbus._broker import Endpoint
+    from eventbus.transports.mqtt._memory import Memory
+
+
+class BaseWire(ABC):
+    """See `Wire`. A subclass overrides the calls that its flows make."""
+
+    _entry: Entry
+    _endpoint: Endpoint
+
+    def __init__(self, memory: Memory, host: Host) -> None:
+        self._memory = memory
+        self._host = host
+        self._dialer = Dialer(memory.broker)
+        self._connected = False
+        self._rivalled = False
+
+    def connect(self) -> str:
+        self._entry = self._dialer.first(self._attempt)
+        self._connected = True
+        return self._endpoint.label
+
+    def abort(self) -> None:
+        self._dialer.abort()
+
+    def fileno(self) -> int | None:
+        return self._entry.client.fileno()
+
+    def turn(self) -> Wait:
+        try:
+            wait = self._turn()
+        except Malformed as error:
+            raise Outage(
+                f"{self._endpoint.label} does not speak MQTT as expected: {error}."
+            ) from None
+        except Hangup as hangup:
+            raise self._judge(hangup) from None
+        if (tenancy := self._entry.tenancy) is None:
+            return wait
+        left = tenancy.rivalled_for
+        if self._rivalled != bool(left):
+            self._rivalled = bool(left)
+            self._host.hindered(self._rivalry() if left else None)
+        if left and (wait.timeout is None or left < wait.timeout):
+            return wait._replace(timeout=left)
+        return wait
+
+    def publish(self, flow: Flow, first: int, batch: Sequence[Outgoing]) -> None:
+        raise TypeError(f"{type(self).__name__} does not publish")
+
+    def settle(self, flow: Flow, acks: Acks) -> None:
+        raise TypeError(f"{type(self).__name__} delivers nothing")
+
+    def resize(self, flow: Flow, window: int) -> None:
+        raise TypeError(f"{type(self).__name__} delivers nothing")
+
+    def probe(self, answer: Callable[[float | None], None]) -> None:
+        answer(None)
+
+    def disconnect(self, *, graceful: bool) -> None:
+        if self._connected:
+            self._connected = False
+            if graceful:
+                self._entry.say_goodbye()
+                self._entry.client.leave()
+            self._entry.client.close()
+
+    @abstractmethod
+    def _enter(self, sessions: Sessions) -> Entry:
+        """Connect to one host."""
+
+    @abstractmethod
+    def _turn(self) -> Wait:
+        """As `turn`. It may also raise `Malformed`."""
+
+    def _judge(self, hangup: Hangup) -> Setback:
+        return self._memory.judge(self._entry.client_id, hangup, guess=self._entry.guess)
+
+    def _rivalry(self) -> str:
+        return in_use(self._entry.client_id)
+
+    def _attempt(self, endpoint: Endpoint) -> Entry:
+        self._endpoint = endpoint
+        return self._enter(Sessions(self._memory, self._dialer, endpoint))
