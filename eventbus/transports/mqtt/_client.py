@@ -69,6 +69,7 @@ class Client:
         self._asked: float | None = None
         self._more = False
         self._stuck = 0
+        self._swap = 0
         self._failure: Setback | None = None
         login = broker._credentials(endpoint)
         self._socket = dialer.dial(endpoint)
@@ -184,14 +185,14 @@ class Client:
         self.ping(lambda: answers.append(None))
         self.expect(lambda: answers)
 
-    def subscribe(self, filters: Sequence[Filter], *, then_remove: bool = False) -> list[int]:
+    def subscribe(self, filters: Sequence[Filter]) -> list[int]:
         """For each filter, the QoS that was granted or a reason code."""
-        if not filters:
-            return []
-        packet_id = self._engine.subscribe(filters)
-        if then_remove:  # In the same write, so that a cut is unlikely to come between the two.
-            self.unsubscribe([asked.text for asked in filters])
-        return self._answer(packet_id)
+        return self._answer(self._engine.subscribe(filters)) if filters else []
+
+    def swap(self, old: Sequence[str], new: Sequence[Filter]) -> None:
+        """Queue a change of filters, with no gap between them. A refusal ends the connection."""
+        self._swap = self._engine.subscribe(new)
+        self._engine.unsubscribe(old)
 
     def unsubscribe(self, filters: Sequence[str]) -> None:
         """Remove these filters from the session."""
@@ -286,6 +287,8 @@ class Client:
                     answered()
             elif not self.leaving:
                 self._engine.feed(_packets.frame(first & 0xFF, packet[1]))
+                if max(self._engine.answers.get(self._swap) or [0]) >= _packets.FIRST_FAILURE:
+                    self._failure = Outage(f"{self.label} refused a shared subscription.")
                 if farewell := self._engine.farewell:
                     self._failure = hangup = self._hangup(f"hung up: {farewell[1]}", orderly=True)
                     hangup.code = farewell[0]

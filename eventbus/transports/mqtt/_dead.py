@@ -130,14 +130,15 @@ class _Pile:
 
     def advance(self, letters: list[_Letter], stay: list[_Letter]) -> None:
         """Put those that stay at the end, and once all that was sent is safe, ack these."""
+        is_first = self._first_copies is None
+        if is_first:
+            self._first_copies = Counter(letter.payload for letter in stay)
         for letter in stay:
             self.send(self._again, letter.payload)
         self._confirm()
         self._client.outbound += b"".join(_packets.puback(letter.packet_id) for letter in letters)
-        if self._first_copies is None:
-            self._first_copies = Counter(letter.payload for letter in stay)
-            if not self._whole and len(stay) < len(letters):
-                self.send(self._end, b"")  # A full session has dropped the first.
+        if is_first and not self._whole and len(stay) < len(letters):
+            self.send(self._end, b"")  # In case the session was full, and dropped the first.
 
     def send(self, topic: str, payload: bytes) -> None:
         """Publish at QoS 1."""

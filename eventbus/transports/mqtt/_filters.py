@@ -33,9 +33,19 @@ def overlap(one: str, other: str) -> bool:
     return _overlap(_words(one), _words(other))
 
 
+def shared(text: str, share: str) -> str:
+    """The filter for one of several members. Mosquitto shares nothing that starts with a dollar."""
+    return text if text.startswith("$") else f"$share/{share}/{text}"
+
+
+def is_shared(text: str) -> bool:
+    """Whether `shared` has changed it."""
+    return text.startswith("$share/")
+
+
 def _words(text: str) -> list[str]:
     words = text.split("/")
-    return words[2:] if words[0] == "$share" and len(words) > 2 else words
+    return words[2:] if is_shared(text) and len(words) > 2 else words
 
 
 def _overlap(one: list[str], other: list[str]) -> bool:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Literal
 import msgspec
 
 from actors.ports import Outage
-from eventbus.transports.mqtt import _packets
+from eventbus.transports.mqtt import _filters, _packets
 from eventbus.transports.mqtt._client import Client, Hangup
 from eventbus.transports.mqtt._memory import Taken
 from eventbus.transports.mqtt._paho import Filter, LastWill
@@ -40,7 +40,8 @@ class Mark(msgspec.Struct, frozen=True):
     token: str = ""
     """Who wrote it."""
     member: str | None = None
-    """Which member of the group that is. Two with the same are rivals; None has no rival."""
+    """Which member of the group that is. Two with the same are rivals; "" cannot share, so it is
+    the rival of any; None is no member."""
     filters: tuple[str, ...] = ()
     """What the session may be subscribed to, since the broker does not tell."""
 
@@ -177,6 +178,7 @@ class Tenancy:
         self._retains = retains
         self._client: Client | None = None
         self._rival_until = 0.0
+        self._share = ""
 
     @property
     def will(self) -> LastWill:
@@ -190,9 +192,9 @@ class Tenancy:
         """For how many more seconds to say that another process wants this client id."""
         return max(self._rival_until - monotonic(), 0.0) if self._rival_until else 0.0
 
-    def begin(self, client: Client, filters: tuple[str, ...] = ()) -> None:
+    def begin(self, client: Client, filters: tuple[str, ...] = (), share: str = "") -> None:
         """The session is subscribed: say so, now and whenever somebody asks. Blocks."""
-        self._client, self._mark = client, self._mark.but(filters=filters)
+        self._client, self._mark, self._share = client, self._mark.but(filters=filters), share
         client.watch = _packets.counted(self._session.mark.encode()), self._hear
         client.subscribe([Filter(self._session.mark, qos=0, retained=2)])
         self._say(self._mark.encoded())
@@ -212,7 +214,16 @@ class Tenancy:
         mark, mine = read_mark(packet, v5=self._client.v5)[1], self._mark
         if mark is None or mark == mine:
             return
-        self._say(mine.encoded())
-        same_member = mark.member is not None and mark.member == mine.member
-        if mark.state == "asking" and same_member and mark.token != mine.token:
-            self._rival_until = monotonic() + _RIVAL_SECONDS
+        if mark.state == "asking" and mark.member is not None and mine.member is not None:
+            if mark.member and mine.member and mark.member != mine.member:
+                self._start_sharing(self._client)
+            elif mark.token != mine.token:
+                self._rival_until = monotonic() + _RIVAL_SECONDS
+        self._say(self._mark.encoded())
+
+    def _start_sharing(self, client: Client) -> None:
+        before = self._mark.filters
+        after = tuple(_filters.shared(text, self._share) for text in before)
+        if plain := [text for text in before if text not in after]:
+            client.swap(plain, [Filter(text, retained=2) for text in after if text not in before])
+            self._mark = self._mark.but(filters=after)

@@ -7,15 +7,14 @@ import secrets
 from typing import TYPE_CHECKING, NamedTuple
 
 from actors.ports import Refusal
-from eventbus.transports.mqtt import _filters, _names
+from eventbus.transports.mqtt import _filters, _names, _subscribing
 from eventbus.transports.mqtt._client import Client
 from eventbus.transports.mqtt._marks import Lookout, Mark, Tenancy
 from eventbus.transports.mqtt._memory import Taken
-from eventbus.transports.mqtt._packets import FIRST_FAILURE
-from eventbus.transports.mqtt._paho import Filter, Hello, reason_name
+from eventbus.transports.mqtt._paho import Hello
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator, Sequence
+    from collections.abc import Iterator
 
     from actors.values import Source
     from eventbus._broker import Endpoint
@@ -59,9 +58,8 @@ class Sessions:
     def listen(self, source: Source, *, retained: bool) -> Entry:
         """Subscribe for a source that goes when its connection does."""
         hello = Hello(self._memory.client_id(), window=_window(source))
-        wanted = [source.name] if source.kind == "replies" else _cover(source)
         with _closed_on_error(self.connect(hello)) as client:
-            _subscribe(client, [Filter(text, retained=0 if retained else 2) for text in wanted])
+            _subscribing.subscribe_transient(client, source, retained=retained)
         return Entry(client, hello.client_id)
 
     def speak(self, hello: Hello) -> Entry:
@@ -144,19 +142,48 @@ class Sessions:
         A declaration makes the first one, so whoever comes to consume finds what it collected.
         """
         home, own = _names.home(source.name), _names.member(source.name, self._who(source))
-        if not lookout.terms.shares and source.member:
+        shares = lookout.terms.shares
+        if source.member and not shares:
             raise Refusal(no_sharing(source))
-        session = own if lookout.terms.shares and own.mark in lookout.marks else home
-        holder = lookout.claim(session, mine, _is_held)
-        if holder and holder.member != mine.member and session is home and lookout.terms.shares:
-            session, holder = own, lookout.claim(own, mine, _is_held)
-        if holder:
-            raise Taken(in_use(session.id) if lookout.terms.shares else no_sharing(source))
-        if source.kind == "queue":
-            _require_private_topics(lookout)
-        if not lookout.reliable and mine.member not in ("", ":0"):
-            return own
-        return session
+        if not (shares and own.mark in lookout.marks):
+            holder = lookout.claim(home, mine, _is_held)
+            if source.kind == "queue":
+                _require_private_topics(lookout)
+            if holder is None:
+                if lookout.reliable or not shares or mine.member == ":0":
+                    return home
+                if self._memory.broker.client_id is None:
+                    raise Refusal(
+                        f"A second member of {source.name!r} needs a client_id here, as the "
+                        f"broker retains nothing for this user on '{_names.PRIVATE}#'."
+                    )
+                return own
+            if not shares or not holder.member:
+                raise Taken(no_sharing(source))
+            if holder.member == mine.member:
+                raise Taken(in_use(home.id))
+        if lookout.claim(own, mine, _is_held):
+            raise Taken(in_use(own.id))
+        self._have_home_share(lookout, source, mine)
+        return own
+
+    def _have_home_share(self, lookout: Lookout, source: Source, mine: Mark) -> None:
+        """Or the first session would go on getting every event, beside the other members."""
+        home = _names.home(source.name)
+        plain = {text for text in _subscribing.filters_of(source) if not text.startswith("$")}
+
+        def shares(mark: Mark) -> bool:
+            return plain.isdisjoint(mark.filters)
+
+        if shares(lookout.marks.get(home.mark, Mark())):
+            return
+        # Its holder shares as soon as another member asks. Without one, it takes a visit.
+        holder = lookout.claim(home, mine, lambda mark: shares(mark) or mark.member == "")
+        if holder is None:
+            with _left(self._enter(lookout, home, source, mine.but(state="visited"), window=1)):
+                pass
+        elif not shares(holder):
+            raise Taken(no_sharing(source))
 
     def _enter(
         self, lookout: Lookout, session: Session, source: Source, mine: Mark, window: int
@@ -168,15 +195,9 @@ class Sessions:
         tenancy = None if lookout.denied else Tenancy(session, mine, retains=lookout.terms.retains)
         hello = Hello(session.id, True, window, tenancy.will if tenancy else None)
         with _closed_on_error(self.connect(hello)) as client:
-            if not client.terms.session_present:
-                old = ()
-            elif not lookout.reliable:
-                old = tuple(wanted)
-            if source.retained and source.kind == "group" and session == _names.home(source.name):
-                _fetch_retained(client, [text for text in wanted if text not in old])
-            filters = _bind(client, source, wanted, old)
+            filters = _subscribing.subscribe_dedicated(client, source, wanted, old)
             if tenancy is not None:
-                tenancy.begin(client, filters)
+                tenancy.begin(client, filters, _names.word(source.name))
         return Entry(client, session.id, tenancy, guess=not lookout.reliable)
 
     @contextlib.contextmanager
@@ -239,19 +260,15 @@ def _window(source: Source) -> int:
     return min(max(source.prefetch, 1), _LARGEST_WINDOW)
 
 
-def _cover(source: Source) -> list[str]:
-    return _filters.cover(binding.key for binding in source.bindings)
-
-
 def _wanted(source: Source, session: Session, lookout: Lookout) -> list[str]:
-    """The filters of a dedicated source's session."""
-    if source.dead:
-        return [f"{session.inbox}/#"]
-    filters = [f"{_names.queue(source.name)}/#"] if source.kind == "queue" else _cover(source)
-    if lookout.terms.shares:
-        # Mosquitto cannot share what starts with a dollar, so there each member gets a copy.
-        share = f"$share/{_names.word(source.name)}/"
-        filters = [text if text.startswith("$") else share + text for text in filters]
+    """The filters of a dedicated source's session.
+
+    They are shared only once there is a second member: shared filters bring no retained events,
+    and Mosquitto does not save them when it stops.
+    """
+    filters = _subscribing.filters_of(source)
+    if session != _names.home(source.name) or _names.members(source.name, lookout.marks):
+        filters = [_filters.shared(text, _names.word(source.name)) for text in filters]
     return filters if lookout.denied else [*filters, f"{session.inbox}/#"]
 
 
@@ -264,50 +281,10 @@ def _most_alive(lookout: Lookout, source: Source) -> Session:
     return min(known, key=lambda s: not _is_held(lookout.marks[s.mark]), default=home)
 
 
-def _fetch_retained(client: Client, filters: Sequence[str]) -> None:
-    """A shared subscription gets no retained events, so make plain ones for a moment."""
-    _subscribe(client, [Filter(text) for text in _unshared(filters)], then_remove=True)
-
-
-def _bind(client: Client, source: Source, wanted: list[str], old: Sequence[str]) -> tuple[str, ...]:
-    """Subscribe a session, and return all the filters that it has now."""
-    asked = [Filter(t, retained=1 if source.retained and not _is_shared(t) else 2) for t in wanted]
-    if 0 in _subscribe(client, asked):
-        raise Refusal(
-            f"{client.label} grants only QoS 0, so it would keep no events for {source.name!r}. "
-            "Allow QoS 1 there."
-        )
-    # An older filter stays, as an older binding does, unless it would bring second copies.
-    others = [text for text in old if text not in wanted]
-    kept = [text for text in others if not any(_filters.overlap(text, new) for new in wanted)]
-    if client.terms.session_present:
-        client.unsubscribe([*(text for text in others if text not in kept), *_unshared(wanted)])
-    return (*wanted, *kept)
-
-
-def _is_shared(text: str) -> bool:
-    return text.startswith("$share/")
-
-
-def _unshared(filters: Sequence[str]) -> list[str]:
-    return [text.split("/", 2)[2] for text in filters if _is_shared(text)]
-
-
 def _is_group(mark: Mark) -> bool:
     return any(
         not (text.startswith(_names.PRIVATE) or _names.QUEUES in text) for text in mark.filters
     )
-
-
-def _subscribe(client: Client, filters: Sequence[Filter], then_remove: bool = False) -> list[int]:
-    codes = client.subscribe(filters, then_remove=then_remove)
-    for asked, code in zip(filters, codes, strict=False):
-        if code >= FIRST_FAILURE:
-            raise Refusal(
-                f"{client.label} refused the subscription to {asked.text!r}: {reason_name(code)}. "
-                "Check what this user may read."
-            )
-    return codes
 
 
 @contextlib.contextmanager

@@ -1,0 +1,70 @@
+"""Which filters a source needs, and bringing a session to have them. All of it blocks."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from actors.ports import Refusal
+from eventbus.transports.mqtt import _filters, _names
+from eventbus.transports.mqtt._packets import FIRST_FAILURE
+from eventbus.transports.mqtt._paho import Filter, reason_name
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from actors.values import Source
+    from eventbus.transports.mqtt._client import Client
+
+_ALWAYS, _IF_NEW, _NEVER = range(3)  # When a filter brings the retained events.
+
+
+def filters_of(source: Source) -> list[str]:
+    """What brings a source's own events."""
+    if source.dead:
+        return []
+    if source.kind == "replies":
+        return [source.name]
+    if source.kind == "queue":
+        return [f"{_names.queue(source.name)}/#"]
+    return _filters.cover(binding.key for binding in source.bindings)
+
+
+def subscribe_transient(client: Client, source: Source, *, retained: bool) -> None:
+    """Subscribe a session that has nothing yet."""
+    when = _ALWAYS if retained else _NEVER
+    _subscribe(client, [Filter(text, retained=when) for text in filters_of(source)])
+
+
+def subscribe_dedicated(
+    client: Client, source: Source, wanted: Sequence[str], old: Sequence[str]
+) -> tuple[str, ...]:
+    """Subscribe a session that may have the `old` filters, and return all that it has then."""
+    plain = _IF_NEW if source.retained else _NEVER
+    asked = [Filter(text, 1, _NEVER if _filters.is_shared(text) else plain) for text in wanted]
+    if 0 in _subscribe(client, asked):
+        raise Refusal(
+            f"{client.label} grants only QoS 0, so it would keep no events for {source.name!r}. "
+            "Allow QoS 1 there."
+        )
+    if not client.terms.session_present:
+        return tuple(wanted)
+    # An older filter stays, as an older binding does, unless it would bring second copies.
+    kept = [text for text in old if not any(_filters.overlap(text, new) for new in wanted)]
+    # A mark may be behind, so remove each filter's other form whether it is known of or not.
+    forms = filters_of(source)
+    if client.terms.shares:
+        forms += [_filters.shared(text, _names.word(source.name)) for text in forms]
+    gone = [text for text in dict.fromkeys((*old, *forms)) if text not in (*wanted, *kept)]
+    client.unsubscribe(gone)
+    return (*wanted, *kept)
+
+
+def _subscribe(client: Client, filters: Sequence[Filter]) -> list[int]:
+    codes = client.subscribe(filters)
+    for asked, code in zip(filters, codes, strict=False):
+        if code >= FIRST_FAILURE:
+            raise Refusal(
+                f"{client.label} refused the subscription to {asked.text!r}: {reason_name(code)}. "
+                "Check what this user may read."
+            )
+    return codes
