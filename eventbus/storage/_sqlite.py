@@ -14,6 +14,7 @@ from eventbus.storage import _format
 from eventbus.storage._lock import Lock
 from eventbus.storage._packs import BLOCK, Damage, Pack, checksum, masks, pack, span
 from eventbus.storage._records import encode_source
+from eventbus.storage._spare import Spare
 
 if TYPE_CHECKING:
     from collections.abc import Iterator, Sequence
@@ -73,6 +74,7 @@ class SqliteStorage:
         self._max_bytes = store.max_bytes
         self._path = os.path.realpath(store.path)
         self._lock = Lock(self._path)
+        self._spare = Spare(os.path.dirname(self._path))
         self._db: Connection | None = None
         self._syncing = True
         self._used = 0
@@ -113,11 +115,12 @@ class SqliteStorage:
                 db.execute(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
                 self._syncing = sync
             try:
-                _apply(db, steps)
-            except db.OperationalError:
+                self._write(db, steps)
+            except (db.OperationalError, OSError):
                 # On a full disk, a log that is written back can be used again from its start.
+                self._spare.release()
                 db.execute("PRAGMA wal_checkpoint(RESTART)")
-                _apply(db, steps)
+                self._write(db, steps)
         # The changes are safe, whatever becomes of the housekeeping.
         with contextlib.suppress(db.Error):
             self._measure(db)
@@ -152,6 +155,7 @@ class SqliteStorage:
         return rows[:limit]
 
     def close(self) -> None:
+        self._spare.release()
         db, self._db = self._db, None
         if db is not None:
             # What cannot be written back stays in the log, where the next opening finds it.
@@ -164,6 +168,12 @@ class SqliteStorage:
         if self._db is None:
             raise StoreError(f"The store {self._path} is not open in this process.")
         return self._db
+
+    def _write(self, db: Connection, steps: Sequence[tuple[Any, ...]]) -> None:
+        if added := sum(len(step[-1]) for step in steps if step[0] == "put"):
+            whole = (self._used + self._free) * _format.PAGE_SIZE
+            self._spare.hold(max(whole - os.path.getsize(self._path), 0) + added + added // 4)
+        _apply(db, steps)
 
     def _keep_private(self) -> None:
         for path in (self._path, self._path + "-wal", self._path + "-shm"):
@@ -180,6 +190,7 @@ class SqliteStorage:
         """Shrink a file that is mostly free. That moves pages in use, so it goes by steps."""
         if self._free > max(_SPARE_PAGES, 3 * self._used):
             pages = self._free if self._used <= _SHRINK_PAGES else _SHRINK_PAGES
+            self._spare.release()
             db.executescript(f"PRAGMA incremental_vacuum({pages}); PRAGMA wal_checkpoint(TRUNCATE)")
             self._measure(db)
 
@@ -195,6 +206,7 @@ class SqliteStorage:
     def _disown(self) -> None:
         """In a forked child: let go of the parent's file without touching it."""
         self._lock.abandon()
+        self._spare.release()
         db, self._db = self._db, None
         if db is not None:
             import ctypes

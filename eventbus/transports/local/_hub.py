@@ -11,10 +11,10 @@ from eventbus.transports.local._queue import DEAD, LIVE, RETRY, Queue
 from eventbus.transports.local._routing import Router
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Iterator
+    from collections.abc import Iterator
 
     from actors.ports import Shelves
-    from actors.values import Binding, Message, Target
+    from actors.values import Message, Target
 
 
 class Hub:
@@ -41,7 +41,7 @@ class Hub:
         self._expected_ids.add(id(source))
         if not source.dedicated and id(source) not in self._transient:
             created = self._transient[id(source)] = Queue(self.board, source)
-            for binding in _distinct(source.bindings):
+            for binding in source.bindings:
                 self.router.bind(binding, created)
             if source.kind == "replies":
                 self._replies[source.name] = created
@@ -158,7 +158,6 @@ class Hub:
         stated = source if limits else old
         if not (new or added or _limits(stated) != _limits(old)):
             return
-        added = _distinct(added)
         for binding in added:
             self.router.bind(binding, queue)
         queue.configure(
@@ -173,7 +172,7 @@ class Hub:
             journal.note(queue.source)
 
     def _remove(self, queue: Queue) -> None:
-        for binding in _distinct(queue.source.bindings):
+        for binding in queue.source.bindings:
             self.router.unbind(binding, queue)
         queue.remove()
         self.busy -= {queue, queue.dead}
@@ -188,7 +187,3 @@ def missing(source: Source) -> str:
 
 def _limits(source: Source) -> tuple[object, ...]:
     return source.limit, source.max_bytes, source.overflow
-
-
-def _distinct(bindings: Iterable[Binding]) -> list[Binding]:
-    return list(dict.fromkeys(bindings))

@@ -45,8 +45,9 @@ class LocalInlet:
 
     @property
     def pending(self) -> int:
-        journal = self._board.journal
-        return len(self._held or ()) + (0 if journal is None else journal.pending)
+        with self._lock:
+            journal = self._board.journal
+            return len(self._held or ()) + (0 if journal is None else journal.pending)
 
     def put(self, outgoing: Outgoing, reserve: int = 0) -> bool:
         # The hottest path of the library: a known topic, and plain queues with room.

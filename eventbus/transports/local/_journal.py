@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import logging
 from collections import deque
 from functools import partial
 from typing import TYPE_CHECKING, Literal, Protocol
 
 from actors.ports import Change
-from actors.ticket import SAFE, resolve
+from actors.ticket import SAFE, resolve, when_resolved
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from actors.ticket import Ticket
     from actors.values import Failure, Message, Outgoing, Source
     from eventbus.transports.local._board import Board
+
+log = logging.getLogger("eventbus")
 
 REREAD_AFTER = 5.0
 """Seconds until a failed read is tried again."""
@@ -171,20 +174,31 @@ class Journal:
         return batch
 
     def _written(self, batch: _Batch, failure: Failure | None) -> None:
+        result: Failure | Literal[True] = failure or SAFE
         with self._board:
             if self._closed:
                 return
             self._sent.remove(batch)
             self.pending -= len(batch.events)
             self._claimed -= batch.claimed
+            # Whoever finds nothing pending must find these done. Attaching a callback, below,
+            # then runs those that wait, outside the lock.
+            for event in batch.events:
+                event.ticket._outcome = result
             if failure is not None:
                 self._recover(batch)
             for owner, rows in batch.put.items():
                 owner.committed(rows, failure)
             self._board.room.notify_all()
-        result: Failure | Literal[True] = failure or SAFE
+        if failure is not None and batch.events:
+            first = batch.events[0].message
+            more = f" and {len(batch.events) - 1} more" if len(batch.events) > 1 else ""
+            log.warning(
+                "Event %r on %r%s was not stored: %s", first.id, first.topic, more, failure.text
+            )
         for event in batch.events:
-            resolve(event.ticket, result)
+            if event.ticket._callbacks:
+                when_resolved(event.ticket, lambda: None)
         for ticket in batch.watchers:
             resolve(ticket, result)
         for ticket in batch.flushes:

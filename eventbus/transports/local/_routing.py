@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from eventbus._topics import Trie
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping
-
     from actors.values import Binding, Message, ToExchange
 
 T = TypeVar("T")
@@ -17,7 +16,7 @@ _CACHED_TOPICS = 4096
 
 
 class Router(Generic[T]):
-    """The bus's topic space and its named exchanges. Bind each pair at most once."""
+    """The bus's topic space and its named exchanges."""
 
     def __init__(self) -> None:
         self.cache: dict[str, tuple[T, ...]] = {}
@@ -69,31 +68,30 @@ class Router(Generic[T]):
 class _Exchange(Generic[T]):
     def __init__(self, type: str) -> None:
         self.type = type
-        self._patterns: Trie[tuple[T, int]] = Trie()
-        # Bindings go by identity: a match on 1 equals a match on True, and routes otherwise.
-        self._by_key: dict[str, dict[tuple[T, int], Binding]] = {}
+        self._patterns: Trie[T] = Trie()
+        self._by_key: dict[str, set[tuple[Binding, T]]] = {}
 
     def bind(self, binding: Binding, queue: T) -> None:
         if self.type == "topic":
-            self._patterns.add(binding.key, (queue, id(binding)))
+            self._patterns.add(binding.key, queue)
         else:
-            self._by_key.setdefault(self._key(binding.key), {})[queue, id(binding)] = binding
+            self._by_key.setdefault(self._key(binding.key), set()).add((binding, queue))
 
     def unbind(self, binding: Binding, queue: T) -> None:
-        if self.type == "topic":
-            self._patterns.remove(binding.key, (queue, id(binding)))
-            return
         key = self._key(binding.key)
-        del self._by_key[key][queue, id(binding)]
-        if not self._by_key[key]:
-            del self._by_key[key]
+        if self.type == "topic":
+            self._patterns.remove(binding.key, queue)
+        elif key in self._by_key:
+            self._by_key[key].discard((binding, queue))
+            if not self._by_key[key]:
+                del self._by_key[key]
 
     def route(self, message: Message) -> set[T]:
         if self.type == "topic":
-            return {queue for queue, _ in self._patterns.match(message.topic)}
+            return self._patterns.match(message.topic)
         return {
             queue
-            for (queue, _), binding in self._by_key.get(self._key(message.topic), {}).items()
+            for binding, queue in self._by_key.get(self._key(message.topic), ())
             if self.type != "headers" or headers_match(binding.match, message.headers)
         }
 
@@ -105,19 +103,21 @@ def headers_match(match: Mapping[str, Any], headers: Mapping[str, Any]) -> bool:
     """Whether a headers exchange passes `headers`. A wanted value of None asks for presence."""
     mode = str(match.get("x-match", "all"))
     hits = (
-        name in headers and (wanted is None or _same(wanted, headers[name]))
+        name in headers and (wanted is None or _as_sent(wanted) == _as_sent(headers[name]))
         for name, wanted in match.items()
         if name != "x-match" and (mode.endswith("-with-x") or not name.startswith("x-"))
     )
     return any(hits) if mode.startswith("any") else all(hits)
 
 
-def _same(wanted: object, found: object) -> bool:
-    # To the broker, text is its bytes, and a boolean is no number.
-    if isinstance(wanted, bool) != isinstance(found, bool):
-        return False
-    return _as_sent(wanted) == _as_sent(found)
-
-
 def _as_sent(value: object) -> object:
-    return value.encode(errors="surrogatepass") if isinstance(value, str) else value
+    """A header as RabbitMQ 4 compares it: text is its bytes, and 1, 1.0 and True all differ."""
+    return _typed(value.encode(errors="surrogatepass") if isinstance(value, str) else value)
+
+
+def _typed(value: object) -> object:
+    if isinstance(value, tuple):
+        return tuple(map(_typed, value))
+    if isinstance(value, Mapping):
+        return {name: _typed(item) for name, item in value.items()}
+    return type(value), value
