@@ -46,7 +46,10 @@ def connect(path: str, options: str = "mode=rw") -> Connection:
     import sqlite3
 
     uri = f"{Path(path).as_uri()}?{options}"
-    return sqlite3.connect(uri, uri=True, timeout=1, isolation_level=None, check_same_thread=False)
+    # A cached statement would keep a copy of the events that it last wrote.
+    return sqlite3.connect(
+        uri, uri=True, timeout=1, isolation_level=None, check_same_thread=False, cached_statements=0
+    )
 
 
 def create(path: str) -> None:

@@ -24,7 +24,7 @@ REREAD_AFTER = 5.0
 """Seconds until a failed read is tried again."""
 
 _MOST_PENDING = 10_000
-_MOST_PENDING_BYTES = 32 << 20
+_MOST_PENDING_BYTES = 4 << 20
 
 
 def is_storable(message: Message) -> bool:
