@@ -69,7 +69,7 @@ class Channel:
         Replies are counted and not matched, since RabbitMQ lets some overtake a consume-ok.
         """
         self._out.append(b"".join([_frames.frame(METHOD, self.number, c.method) for c in calls]))
-        self._batches.append(_Batch(len(calls), [], done))
+        self._batches.append(_Batch(sum(not call.silent for call in calls), [], done))
         return self._batches[-1].replies
 
     def close(self) -> None:

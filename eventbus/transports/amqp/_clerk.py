@@ -7,7 +7,7 @@ from collections import deque
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from eventbus.transports.amqp._channel import Listener
-from eventbus.transports.amqp._frames import Call, Fault
+from eventbus.transports.amqp._frames import SYNC, Call, Fault
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
@@ -36,7 +36,7 @@ class Clerk:
     def ask(self, calls: Sequence[Call], done: Callable[[Answer], None]) -> None:
         """With no calls, the answer comes at once."""
         if calls:
-            self._jobs.append(_Job(calls, done, []))
+            self._jobs.append(_Job([*calls, SYNC] if calls[-1].silent else calls, done, []))
             self._assign()
         else:
             done([])

@@ -37,8 +37,9 @@ def parse(
         topic = key.decode(errors="replace")
         problem = f"Its routing key {key!r} is not UTF-8."
     # The broker tells the whole lifetime and not what is left of it, so this errs on the late side.
-    ttl = found.expiration
-    expires = time.monotonic() + int(ttl) / 1000 if ttl and ttl.isdecimal() else None
+    # A lifetime of 0 means "now or never", and it was now.
+    ttl = int(found.expiration) if found.expiration and found.expiration.isdecimal() else 0
+    expires = time.monotonic() + ttl / 1000 if ttl else None
     message = Message(
         topic,
         body,

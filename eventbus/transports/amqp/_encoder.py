@@ -102,6 +102,8 @@ class Encoder:
             copy=isinstance(target, ToQueue | ToRetry | ToDead),
         )
         if isinstance(target, ToRetry):
+            if ttl is not None and ttl < _properties.LONGEST_TTL:
+                headers[_headers.LIFE_LEFT] = round((ttl - target.delay) * 1000)
             ttl = target.delay
             headers[marks.TOPIC] = message.topic  # It comes back under yet another key.
         try:

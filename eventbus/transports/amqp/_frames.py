@@ -63,6 +63,8 @@ class Call(NamedTuple):
     method: bytes
     excused: str | None = None
     """A regular expression for the text of a fault that does no harm."""
+    silent: bool = False
+    """True if it is not answered after all. An answered call must follow, and no excused one."""
 
 
 def frame(kind: int, channel: int, payload: bytes) -> bytes:
@@ -104,6 +106,8 @@ GOODBYE = _call(spec.Connection.Close, "BsBB", 200, "", 0, 0)
 OPEN = _call(spec.Channel.Open, "s", "")
 CLOSE = _call(spec.Channel.Close, "BsBB", 200, "", 0, 0)
 CONFIRM = _call(spec.Confirm.Select, "b", False)
+SYNC = _call(spec.Basic.Qos, "lBb", 0, 1, False)
+"""Does nothing to consumers that exist, and is answered after all calls before it."""
 
 
 def declare_exchange(name: str, kind: str, *, canary: bool = False) -> Call:
@@ -139,9 +143,10 @@ def find_queue(name: str) -> Call:
 
 
 def bind_queue(queue: str, exchange: str, key: str, arguments: Mapping[str, Any]) -> Call:
-    """Binding twice does no harm."""
+    """Silent, so that a thousand of them wake this process once. Binding twice does no harm."""
     table = _tables.encode(arguments)
-    return _call(spec.Queue.Bind, "Bsssbx", 0, queue, exchange, key, False, table)
+    call = _call(spec.Queue.Bind, "Bsssbx", 0, queue, exchange, key, True, table)
+    return Call(call.method, silent=True)
 
 
 def delete_queue(name: str) -> Call:

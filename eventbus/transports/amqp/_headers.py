@@ -1,7 +1,8 @@
-"""Keeps an event's headers apart from those that RabbitMQ writes or obeys. Pure."""
+"""Keeps an event's headers apart from those that RabbitMQ writes or obeys. No I/O."""
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
 
 DEATHS = "x-death"
 RETURNS = "x-delivery-count"
+LIFE_LEFT = "eventbus-ttl"
+"""In milliseconds, once a retry is due: its own expiration is taken up by its delay."""
 _COUNTS = (RETURNS, "x-acquired-count")
 _HISTORY = (
     DEATHS,
@@ -50,6 +53,8 @@ def inbound(message: Message, headers: dict[str, Any]) -> Message:
     _remove(headers, _COUNTS)
     if marks.ATTEMPT in headers:
         _remove(headers, _HISTORY)
+        if isinstance(left := headers.pop(LIFE_LEFT, None), int):
+            message = message._replace(expires=time.monotonic() + left / 1000)
     for name, escape in _ESCAPES:
         if escape in headers:
             headers[name] = headers.pop(escape)

@@ -134,7 +134,7 @@ class Intake(Listener):
         elif channel := self._session.link.open(self):
             self._channel = channel
             # With nothing to ask, the flow could count as open before its channel is.
-            self._call(channel, self._first_calls() + self._changes() or [_frames.qos(1)])
+            self._call(channel, self._first_calls() + self._changes() or [_frames.SYNC])
         else:
             self.close(self._no_channel())
 

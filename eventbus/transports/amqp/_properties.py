@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
     from actors.values import Message
 
-_LONGEST_TTL = 10 * 365 * 86_400  # RabbitMQ closes the channel for more.
+LONGEST_TTL = 10 * 365 * 86_400  # RabbitMQ closes the channel for more.
 
 _HEADERS, _MODE, _PRIORITY, _TIMESTAMP = 0x2000, 0x1000, 0x0800, 0x0040
 _ID = 0x0080
@@ -103,7 +103,7 @@ def encode(message: Message, headers: Mapping[str, Any], ttl: float | None) -> b
         parts.append(short(message.reply_to))
     if ttl is not None:
         flags |= 0x0100
-        parts.append(short(str(math.ceil(min(max(ttl, 0), _LONGEST_TTL) * 1000))))
+        parts.append(short(str(max(math.ceil(min(ttl, LONGEST_TTL) * 1000), 1))))
     if message.id is not None:
         flags |= _ID
         parts.append(short(message.id))
