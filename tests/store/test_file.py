@@ -55,12 +55,6 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-def run(program, *arguments):
-    return subprocess.run(
-        [sys.executable, "-c", program, *arguments], capture_output=True, text=True, timeout=60
-    )
-
-
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "events.db"
@@ -325,5 +319,5 @@ def test_a_forked_child_neither_frees_the_lock_nor_keeps_it(path):
 
 
 def test_sqlite_is_loaded_only_when_a_store_is_opened():
-    result = run("import sys, eventbus, eventbus.storage; print('sqlite3' in sys.modules)")
-    assert result.stdout == "False\n"
+    program = "import sys, eventbus, eventbus.storage; print('sqlite3' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"

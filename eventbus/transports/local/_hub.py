@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from actors.values import Failure, Source, ToDead, ToExchange, ToReply, ToTopic
+from actors.values import Failure, Source, ToDead, ToExchange, ToQueue, ToReply, ToTopic
 from eventbus.transports.local._board import Board
 from eventbus.transports.local._journal import Journal
 from eventbus.transports.local._queue import DEAD, LIVE, RETRY, Queue
@@ -88,6 +88,10 @@ class Hub:
             self.board.journal.erase(name, shelves)
 
     def route(self, target: Target, message: Message) -> tuple[Queue, ...] | Failure:
+        if type(target) is ToQueue:
+            known = self.dedicated.get(target.source.name)
+            if known is not None and known.satisfies is target.source:
+                return (known,)
         if isinstance(target, ToTopic):
             return self.router.by_topic(message.topic)
         if isinstance(target, ToExchange):
@@ -99,6 +103,7 @@ class Hub:
         queue = self.declare(target.source, in_passing=True)
         if queue is None:
             return Failure("unroutable", missing(target.source))
+        queue.satisfies = target.source
         return (queue.dead or queue,) if isinstance(target, ToDead) else (queue,)
 
     def open(self, shelves: Shelves) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal
 from actors.ports import UNBOUNDED
 from actors.ticket import SAFE, resolve
 from actors.values import TOPIC, Failure, ToDead, ToReply, ToRetry
+from eventbus.transports.local._backlog import weight
 from eventbus.transports.local._journal import is_storable
 
 if TYPE_CHECKING:
@@ -15,12 +16,15 @@ if TYPE_CHECKING:
 
     from actors.ports import Shelves
     from actors.ticket import Ticket
-    from actors.values import Outgoing, Source
+    from actors.values import Message, Outgoing, Source
     from eventbus.transports.local._hub import Hub
     from eventbus.transports.local._queue import Queue
 
 _RECHECK = 0.05
 """Room also comes unannounced: events expire, the store shrinks, a long queue drains slowly."""
+
+_COPIES = (ToRetry, ToDead)
+"""They take the place of an original that waits for them, so they need no room."""
 
 _BY_REFERENCE = Failure(
     "store",
@@ -82,7 +86,10 @@ class LocalInlet:
                 if self._closed is not None or self._held is not None:
                     return True
                 queues = self._hub.route(outgoing.target, outgoing.message)
-                if isinstance(queues, Failure) or self._has_room(outgoing, queues, reserve):
+                if isinstance(queues, Failure):
+                    return True
+                copies = _stored_copies(outgoing.message, queues)
+                if self._has_room(outgoing, queues, copies, reserve):
                     return True
                 left = deadline - time.monotonic()
                 if left <= 0:
@@ -161,11 +168,11 @@ class LocalInlet:
             if mandatory and type(target) is not ToReply:
                 return Failure("unroutable", f"Nobody listens to {message.topic!r}.")
             return SAFE
-        if not self._has_room(outgoing, queues, reserve):
+        copies = _stored_copies(message, queues)
+        if not self._has_room(outgoing, queues, copies, reserve):
             return False
-        copies = self._stored_copies(outgoing, queues)
         if copies and not is_storable(message):
-            if not _is_copy(outgoing):
+            if type(target) not in _COPIES:
                 return _BY_REFERENCE
             copies = 0
         for queue in queues:
@@ -178,27 +185,22 @@ class LocalInlet:
         self._board.journal.answer_for(outgoing, copies * len(message.body))
         return None
 
-    def _has_room(self, outgoing: Outgoing, queues: Sequence[Queue], reserve: int) -> bool:
-        # A retry or a dead letter takes the place of its original, which waits for it.
-        if reserve >= UNBOUNDED or _is_copy(outgoing):
+    def _has_room(
+        self, outgoing: Outgoing, queues: Sequence[Queue], copies: int, reserve: int
+    ) -> bool:
+        if reserve >= UNBOUNDED or type(outgoing.target) in _COPIES:
             return True
         message = outgoing.message
         for queue in queues:
             if not queue.has_room(message, reserve):
                 return False
         journal = self._board.journal
-        if journal is None or not is_storable(message):
-            return True
-        copies = self._stored_copies(outgoing, queues)
-        return not copies or journal.has_room(copies * len(message.body), reserve)
-
-    def _stored_copies(self, outgoing: Outgoing, queues: Sequence[Queue]) -> int:
-        copies = 0
-        if outgoing.message.persist:
-            for queue in queues:
-                copies += queue.durable
-        return copies
+        return not copies or journal is None or journal.has_room(copies * weight(message), reserve)
 
 
-def _is_copy(outgoing: Outgoing) -> bool:
-    return type(outgoing.target) in (ToRetry, ToDead)
+def _stored_copies(message: Message, queues: Sequence[Queue]) -> int:
+    copies = 0
+    if message.persist:
+        for queue in queues:
+            copies += queue.durable
+    return copies

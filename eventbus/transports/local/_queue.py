@@ -40,6 +40,8 @@ class Queue:
         """While `fresh` is shorter than this, appending to it is all that `add` would do."""
         self.noticed = False
         """The wire will come back to it without being told of more events."""
+        self.satisfies: Source | None = None
+        """A source that has been declared on it as it now is, and need not be again."""
         self.durable = False
         self.removed = False
         self.parking = Parking(RETRY + self.shelf_name, board, self.add)
@@ -56,15 +58,17 @@ class Queue:
         self._board = board
         self._limit = self._max_bytes = UNBOUNDED
         self._blocks = True
+        self._boundless = False
         self.configure(source)
 
     def configure(self, source: Source) -> None:
-        self.source = source
+        self.source, self.satisfies = source, None
         unlimited = self.durable or source.dead or source.max_bytes is not None
         default = UNBOUNDED if unlimited else DEFAULT_LIMIT
         self._limit = default if source.limit is None else source.limit
         self._max_bytes = UNBOUNDED if source.max_bytes is None else source.max_bytes
         self._blocks = source.overflow in (None, "block")
+        self._boundless = self._limit == self._max_bytes == UNBOUNDED
         if source.max_bytes is not None:
             self.backlog.weigh()
         self._trim()
@@ -100,7 +104,7 @@ class Queue:
             self._board.changed.pop(self, None)
 
     def has_room(self, message: Message, reserve: int) -> bool:
-        if self._fits(message, reserve):
+        if (self._boundless and message.persist) or self._fits(message, reserve):
             return True
         self.expire()
         return self._fits(message, reserve)
