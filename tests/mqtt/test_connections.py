@@ -13,7 +13,7 @@ import time
 import psutil
 import pytest
 
-from eventbus import Broker, Bus, Group, NotReady, Secret, Tls
+from eventbus import Broker, Bus, Group, NotReady, Secret, Tls, Unroutable
 from tests.mqtt.helpers import Seen, listen, restarts, says, send
 from tests.support import Mosquitto, wait_until
 
@@ -188,7 +188,7 @@ def test_a_transient_subscription_stays_gone_after_a_reconnect(connect, mosquitt
     bus = connect(link.url)
     listen(bus, "a").subscription.unsubscribe()
     link.cut()
-    with pytest.raises(Exception, match="Nobody listens"):
+    with pytest.raises(Unroutable):
         send(bus, "a", [1], mandatory=True)
 
 

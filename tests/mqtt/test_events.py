@@ -5,6 +5,10 @@ import threading
 import pytest
 from pyrsistent import pmap
 
+from actors.messages import Delivered
+from actors.ports import Flow
+from actors.ticket import Ticket
+from actors.values import TOPIC, Message, Outgoing, Source
 from eventbus import (
     Broker,
     Bus,
@@ -19,8 +23,8 @@ from eventbus import (
     Unroutable,
     Will,
 )
-from eventbus.transports.mqtt import _intake
-from tests.mqtt.helpers import Seen, listen, restarts, send
+from eventbus.transports.mqtt import _intake, create
+from tests.mqtt.helpers import Seen, listen, restarts, says, send
 from tests.support import Mosquitto, wait_until
 
 
@@ -236,3 +240,54 @@ def test_a_word_that_only_starts_like_a_reserved_one_is_allowed(connect, mqtt_ur
     seen = listen(bus, "eventbus-queued.#")
     send(bus, "eventbus-queued.a", [1])
     assert seen.wait(1) == [1]
+
+
+def test_a_broker_that_offers_only_qos_0_refuses_what_must_persist(connect, launch):
+    broker = Mosquitto()
+    with (broker.folder / "mosquitto.conf").open("a") as config:
+        config.write("max_qos 0\n")  # It belongs to the listener before it.
+    bus = connect(launch(broker).url)
+    seen = listen(bus, "a")
+    with pytest.raises(Refused, match="only QoS 0"):
+        send(bus, "a", [1])
+    send(bus, "a", [2], persist=False)
+    assert seen.wait(1) == [2]
+    bus.subscribe("a", print, group="g")
+    says(bus, "grants only QoS 0")
+
+
+def test_an_event_whose_ttl_ran_out_in_an_outage_is_not_sent(connect, mosquitto, proxy):
+    link = proxy(mosquitto.url)
+    link.refuse()
+    bus, seen = connect(link.url, ready=False), listen(connect(mosquitto.url), "a")
+    bus.publish("a", "late", ttl=0.001)
+    bus.publish("a", "in time", ttl=600)
+    wait_until(lambda: restarts(bus) >= 2)
+    link.accept()
+    assert seen.wait(1) == ["in time"]
+
+
+def test_a_source_of_replies_gets_the_answer_by_its_correlation_id(connect, any_url, name):
+    bus, told = connect(any_url), []
+    bus.subscribe(name, lambda event: event.data * 2).wait_ready(20)
+    adapter = create(Broker(any_url), None)
+    source = Source("replies", adapter.reply_address(name))
+    wires = adapter.wire(None, source), adapter.wire(None, None)
+    flows = Flow("", source, 10, told.append), Flow("", None, 0, told.append)
+
+    def answers():
+        for wire in wires:
+            wire.turn()
+        return [news.deliveries[0].message for news in told if isinstance(news, Delivered)]
+
+    try:
+        for wire, flow in zip(wires, flows, strict=True):
+            wire.connect()
+            wire.open(flow)
+        request = Message(name, b"21", correlation_id="c", reply_to=source.name, persist=False)
+        wires[1].publish(flows[1], 1, [Outgoing(TOPIC, request, Ticket(), mandatory=True)])
+        (answer,) = wait_until(answers)
+    finally:
+        for wire in wires:
+            wire.disconnect(graceful=True)
+    assert (answer.body, answer.correlation_id) == (b"42", "c")

@@ -15,10 +15,10 @@ from actors.messages import Acks
 from actors.values import EMPTY, Binding, Message, Source
 from eventbus._topics import UNFIT, matches, slashed
 from eventbus.transports.mqtt import _filters, _headers, _names, _packets, _properties
+from eventbus.transports.mqtt._engine import Engine, Hello
 from eventbus.transports.mqtt._intake import Intake, Reader
 from eventbus.transports.mqtt._marks import read_mark
 from eventbus.transports.mqtt._packets import Malformed, Splitter, counted, frame
-from eventbus.transports.mqtt._paho import Engine, Hello
 
 seeded = settings(max_examples=100, deadline=None, derandomize=True, database=None)
 

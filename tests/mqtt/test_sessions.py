@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from eventbus import Group, NotReady, Queue
+from eventbus import Group, NotReady, Queue, Refused, Unroutable
 from tests.mqtt.helpers import MosquittoSub, Seen, listen, restarts, says, send
 from tests.support import Mosquitto, wait_until
 
@@ -40,7 +40,7 @@ def test_delete_removes_every_members_session(connect, mqtt_url):
     bus = connect(mqtt_url)
     send(bus, "a.x", range(6), mandatory=True)
     bus.delete(Group("g", "a.#"))
-    with pytest.raises(Exception, match="Nobody listens"):
+    with pytest.raises(Unroutable):
         send(bus, "a.x", [0], mandatory=True)
 
 
@@ -264,7 +264,7 @@ def test_groups_work_without_the_private_topics_and_queues_say_what_they_lack(
     listen(bus, "a.#", group="g").subscription.unsubscribe()
     send(bus, "a.x", [1])
     assert listen(bus, "a.#", group="g").wait(1) == [1]
-    with pytest.raises(Exception, match=r"Allow '\$eventbus/#'"):
+    with pytest.raises(Refused, match=r"Allow '\$eventbus/#'"):
         send(bus, Queue("jobs"), [1])
 
 
@@ -287,3 +287,13 @@ def test_stopping_gives_back_only_what_was_not_handled(connect, mqtt_url, versio
     stopping.join()
     rest = listen(connect(mqtt_url, version), "a.#", group="g").wait(40 - len(first))
     assert first + rest == list(range(40))
+
+
+def test_a_takeover_that_the_broker_announces_twice_is_a_refusal(connect, rabbit4, name):
+    bus = connect(rabbit4.mqtt_url, client_id=name)
+    rival = ["mosquitto_pub", "-h", rabbit4.host, "-p", str(rabbit4.mqtt_port), "-i", name]
+    for count in (1, 2):
+        bus.wait_ready(20)
+        subprocess.run([*rival, "-u", "guest", "-P", "guest", "-t", name, "-n"], check=True)
+        wait_until(lambda count=count: restarts(bus) == count)
+    says(bus, f"another client is taking over the client id {name!r}")

@@ -15,8 +15,9 @@ from actors.supervision import Setback
 from eventbus._tls import explain
 from eventbus.transports._dial import setback_for
 from eventbus.transports.mqtt import _packets
+from eventbus.transports.mqtt._engine import Engine, Filter, Hello, Terms
 from eventbus.transports.mqtt._packets import PUBACK, PUBLISH, Malformed, Packet
-from eventbus.transports.mqtt._paho import Engine, Filter, Hello, Terms, WebSocket
+from eventbus.transports.mqtt._paho import WebSocket
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from eventbus.transports._dial import Dialer
 
 _CHUNK = 256 * 1024
+_READ = 64 * 1024  # A larger buffer is mapped and unmapped for every read.
 _PINGRESP = 0xD0
 _NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _BUSY = (0x88, 0x89, 0x97, 0x9F)
@@ -258,12 +260,12 @@ class Client:
         self._more = False
         try:
             while room > 0:
-                if not (chunk := stream.recv(_CHUNK)):
+                if not (chunk := stream.recv(_READ)):
                     self._failure = self._hangup("closed the connection", orderly=True)
                     break
                 chunks.append(chunk)
                 room -= len(chunk)
-                if type(stream) is socket.socket:
+                if len(chunk) < _READ and type(stream) is socket.socket:
                     break  # Only TLS and WebSockets hand over less than has arrived.
         except _NOT_NOW:
             pass

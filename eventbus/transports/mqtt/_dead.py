@@ -16,7 +16,7 @@ from actors import marks
 from actors.ports import Outage, Refusal
 from actors.values import Flaw, Message, Source
 from eventbus.transports.mqtt import _names, _packets, _properties
-from eventbus.transports.mqtt._paho import reason_name
+from eventbus.transports.mqtt._engine import reason_name
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator

@@ -124,6 +124,7 @@ class Intake:
         self.window = 0
         self.held: deque[Packet] = deque()
         self._held_bytes = 0
+        self._may_shed = False
         self._reader = reader
         self._unwanted_flags: tuple[int, ...] = (RETAIN,) if replayed else ()
         if not retained:
@@ -142,18 +143,20 @@ class Intake:
     def hold(self, packets: list[Packet]) -> None:
         """Keep what was read for `release`."""
         self.held.extend(packets)
+        self._may_shed = self._may_shed or not all(first & 6 for first, _ in packets)
         self._held_bytes += sum([len(body) for _, body in packets]) + _OVERHEAD * len(packets)
 
     def shed(self) -> int:
         """Make room by dropping the oldest QoS 0 events, which no window holds back."""
         held, kept, dropped = self.held, [], 0
-        while held and self._held_bytes > MOST_HELD * 0.9:
+        while self._may_shed and held and self._held_bytes > MOST_HELD * 0.9:
             packet = held.popleft()
             if packet[0] & 6:
                 kept.append(packet)
             else:
                 self._held_bytes -= len(packet[1]) + _OVERHEAD
                 dropped += 1
+        self._may_shed &= bool(held)
         held.extendleft(reversed(kept))
         return dropped
 

@@ -17,8 +17,8 @@ import msgspec
 from actors.ports import Outage
 from eventbus.transports.mqtt import _filters, _packets
 from eventbus.transports.mqtt._client import Client, Hangup
+from eventbus.transports.mqtt._engine import Filter, LastWill
 from eventbus.transports.mqtt._memory import Taken
-from eventbus.transports.mqtt._paho import Filter, LastWill
 
 if TYPE_CHECKING:
     from collections.abc import Callable

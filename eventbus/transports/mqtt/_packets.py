@@ -99,6 +99,8 @@ def varint(number: int) -> bytes:
     """A length, as MQTT writes it."""
     if number < 128:
         return number.to_bytes()
+    if number < 16_384:
+        return two_bytes((number & 127 | 128) << 8 | number >> 7)
     return (number & 127 | 128).to_bytes() + varint(number >> 7)
 
 

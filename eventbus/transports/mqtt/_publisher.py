@@ -8,11 +8,13 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from actors.ports import Poisoned, Refusal, Wait
+from actors.supervision import Setback
 from actors.values import EMPTY, Failure, Outgoing, ToDead, ToQueue, ToReply, ToTopic
 from eventbus._errors import BusError, TooLarge
 from eventbus._topics import UNFIT, slashed
 from eventbus.transports.mqtt import _names, _properties
 from eventbus.transports.mqtt._declarer import Declaration
+from eventbus.transports.mqtt._engine import Hello, LastWill, reason_name
 from eventbus.transports.mqtt._packets import (
     FIRST_FAILURE,
     LARGEST_FIELD,
@@ -25,7 +27,6 @@ from eventbus.transports.mqtt._packets import (
     two_bytes,
     varint,
 )
-from eventbus.transports.mqtt._paho import Hello, LastWill, reason_name
 from eventbus.transports.mqtt._sessions import Entry, Sessions
 from eventbus.transports.mqtt._wire import BaseWire
 
@@ -33,18 +34,20 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
 
     from actors.ports import Flow, Host
-    from actors.supervision import Setback
     from actors.values import Source
     from eventbus.transports.mqtt._client import Hangup
     from eventbus.transports.mqtt._memory import Memory
 
 _MOST_BUFFERED = 1024 * 1024
+_REPORT_SIZE = 400
+_REPORT_SECONDS = 0.01
 _TRUST_SECONDS = 30.0
 """How long a session is taken to exist. On 3.1.1 nothing tells that somebody has deleted it."""
 _TOO_LARGE = 0x95
 _BLAMES = (0x80, 0x81, 0x82, 0x83, 0x87, 0x90, _TOO_LARGE, 0x99, 0x9A, 0x9B)
 """The reasons for a DISCONNECT that a PUBLISH can be to blame for."""
-_STALLS_FOR_BLAME = 5
+_STALLS_FOR_BLAME = {False: 5, True: 25}
+"""By `v5`: there a broker can give its reason, so a bare hang-up is far more likely a cut."""
 _EXPIRED = Failure("expired", "Its ttl ran out before it could be sent.")
 
 
@@ -65,6 +68,8 @@ class PublishingWire(BaseWire):
         self._packet_id = 0
         self._buffered: list[int] = []
         """The numbers of QoS 0 events that the socket has yet to take."""
+        self._confirmed: list[int] = []
+        self._report_by = 0.0
         self._declaration: Declaration | None = None
         self._strays: list[tuple[int, Outgoing]] = []
         """Copies that reached no session. They go again once it has been made."""
@@ -80,8 +85,16 @@ class PublishingWire(BaseWire):
         if flow is self._flow:
             self._waiting.extend(enumerate(batch, first))
 
+    def turn(self) -> Wait:
+        try:
+            return super().turn()
+        except Setback:
+            self._report()
+            raise
+
     def close(self, flow: Flow) -> None:
         if flow is self._flow:
+            self._report()
             self._flow = None
             self._call_off_declaration()
             for pending in (self._waiting, self._buffered, self._strays, self._strayed):
@@ -108,21 +121,34 @@ class PublishingWire(BaseWire):
     def _turn(self) -> Wait:
         client, flow = self._entry.client, self._flow
         client.read()
-        confirmed = self._read_answers() if client.inbound else []
+        if client.inbound:
+            self._read_answers()
         if self._strays and not self._unanswered:
             self._waiting.extendleft(reversed(self._strays))
             self._strays.clear()
         more = flow is not None and bool(self._waiting) and not self._strays and self._send(flow)
         wait = client.finish_turn()
         if self._buffered and not client.outbound:
-            confirmed += self._buffered
+            self._confirmed += self._buffered
             self._buffered.clear()
-        if confirmed and flow is not None:
-            flow.confirm(confirmed)
+        if self._confirmed:
+            # Mosquitto allows 20 unanswered events. While it is what limits the pace, to tell two
+            # other actors of each few costs more than sending them.
+            now = monotonic()
+            self._report_by = self._report_by or now + _REPORT_SECONDS
+            if self._waiting and len(self._confirmed) < _REPORT_SIZE and now < self._report_by:
+                wait = Wait(0 if wait.timeout == 0 else _REPORT_SECONDS, True, wait.write)
+            else:
+                self._report()
         return Wait(0) if more and not client.outbound else wait
 
-    def _read_answers(self) -> list[int]:
-        confirmed, pop = [], self._unanswered.pop
+    def _report(self) -> None:
+        if self._confirmed and self._flow is not None:
+            self._flow.confirm(self._confirmed)
+        self._confirmed, self._report_by = [], 0.0
+
+    def _read_answers(self) -> None:
+        confirmed, pop = self._confirmed, self._unanswered.pop
         for first, body in self._entry.client.take():
             if first != PUBACK:
                 continue
@@ -135,7 +161,6 @@ class PublishingWire(BaseWire):
                 confirmed.append(sent[0])
         if self._strayed:
             self._strayed.difference_update(confirmed)
-        return confirmed
 
     def _is_safe(self, number: int, outgoing: Outgoing, code: int, words: str) -> bool:
         """Deal with a reason code that is not plain success."""
@@ -277,7 +302,8 @@ class PublishingWire(BaseWire):
         last, stalls = self._memory.stalls
         stalls = stalls + 1 if oldest is not None and oldest is last else 1
         self._memory.stalls = oldest, stalls
-        if oldest is not None and (hangup.code in _BLAMES or stalls >= _STALLS_FOR_BLAME):
+        stuck = stalls >= _STALLS_FOR_BLAME[self._memory.v5]
+        if oldest is not None and (hangup.code in _BLAMES or stuck):
             return Poisoned(
                 f"{hangup} It does so over this event: check its size, and whether this user may "
                 "publish on its topic."

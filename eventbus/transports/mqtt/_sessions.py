@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, NamedTuple
 from actors.ports import Refusal
 from eventbus.transports.mqtt import _filters, _names, _subscribing
 from eventbus.transports.mqtt._client import Client
+from eventbus.transports.mqtt._engine import Hello
 from eventbus.transports.mqtt._marks import Lookout, Mark, Tenancy
 from eventbus.transports.mqtt._memory import Taken
-from eventbus.transports.mqtt._paho import Hello
 
 if TYPE_CHECKING:
     from collections.abc import Iterator

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from actors.ports import Refusal
 from eventbus.transports.mqtt import _filters, _names
+from eventbus.transports.mqtt._engine import Filter, reason_name
 from eventbus.transports.mqtt._packets import FIRST_FAILURE
-from eventbus.transports.mqtt._paho import Filter, reason_name
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
