@@ -77,7 +77,7 @@ def test_a_wrong_password_is_named_never_shown_and_read_anew(
 
 
 def test_a_broker_that_is_absent_at_start_is_waited_for(connect, mosquitto, version):
-    mosquitto.stop()
+    mosquitto.kill()
     bus, seen = connect(mosquitto.url, version, ready=False), Seen()
     bus.subscribe("a", seen.__call__)
     bus.publish("a", 1)
