@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Sequence
 
     from actors.lease import Lease
     from actors.plan import Plan
-    from actors.ports import Flow, Row
+    from actors.ports import Change, Flow, Row
     from actors.supervision import Ref, Setback
     from actors.ticket import Ticket
     from actors.values import Delivery, Failure, Flaw, Message, Outgoing
@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 
 class Wake(NamedTuple):
     """There is something on your tray, or on your wire."""
+
+
+WAKE = Wake()
 
 
 # To the bus's supervisor
@@ -28,19 +31,29 @@ class Follow(NamedTuple):
     plan: Plan
     links: tuple[str, ...] = ()
     subscriptions: tuple[str, ...] = ()
+    done: Ticket | None = None
+    """Resolved once the actors that it no longer names have ended."""
 
 
-class Drained(NamedTuple):
-    """This subscription has nothing left to settle."""
-
-    key: str
+# To the Store
 
 
-class ProbeAll(NamedTuple):
-    """Find out when these links next have something to deliver."""
+class Write(NamedTuple):
+    """See `Shelves.write`."""
 
-    links: frozenset[str]
-    answer: Callable[[float | None], None]
+    change: Change
+    done: Callable[[Failure | None], None] | None
+    claimed: int
+
+
+class Read(NamedTuple):
+    """See `Shelves.read`."""
+
+    shelf: str
+    after: int
+    through: int
+    limit: int
+    done: Callable[[Sequence[Row] | Failure], None]
 
 
 # To the Outbox
@@ -50,12 +63,15 @@ class Flush(NamedTuple):
     """Resolve this when everything before it is confirmed."""
 
     ticket: Ticket
+    final: bool = False
+    """Resolve it also when the broker is away, and stopping would lose nothing that persists."""
 
 
 class Hold(NamedTuple):
     """Send nothing that came after this source was first expected."""
 
     key: str
+    first: bool
 
 
 class Release(NamedTuple):
@@ -102,7 +118,6 @@ class Down(NamedTuple):
 class Answered(NamedTuple):
     """The broker has confirmed these entries, or with a `failure` declined them."""
 
-    channel: Ref
     seqs: tuple[int, ...]
     failure: Failure | None
 
@@ -179,7 +194,7 @@ class Acks(NamedTuple):
     through: int
     """Ack this tag and every unsettled one before it; 0 for none."""
     singles: tuple[int, ...]
-    """Acks beyond a tag that is still open. Empty where acks must keep their order."""
+    """Acks beyond a tag that is still open. Where acks keep their order, they only free credit."""
 
 
 class Acknowledge(NamedTuple):
@@ -241,6 +256,12 @@ class Raised(NamedTuple):
     then: Literal["retry", "give_up", "requeue"]
 
 
+class Expired(NamedTuple):
+    """This event's ttl ran out before its call."""
+
+    serial: int
+
+
 class Decided(NamedTuple):
     """Somebody settled an event by hand."""
 
@@ -259,6 +280,13 @@ class Secured(NamedTuple):
     failure: Failure | None
 
 
+class Copied(NamedTuple):
+    """The retry or dead letter that stands in for this event has its outcome."""
+
+    serial: int
+    failure: Failure | None
+
+
 class Finished(NamedTuple):
     """Nothing more of this lease will be started, and nothing of it runs."""
 
@@ -273,8 +301,16 @@ class Revived(NamedTuple):
     messages: tuple[Message, ...]
 
 
-class Drain(NamedTuple):
-    """Stop taking events, finish those that run, and give back the rest."""
+class Overdue(NamedTuple):
+    """A timer: this lease is slow, or its call may have timed out."""
+
+    lease: Lease
+
+
+class Due(NamedTuple):
+    """A timer: this event has waited out its backoff."""
+
+    serial: int
 
 
 # To a Worker

@@ -38,10 +38,23 @@ class Refusal(Setback):
     backoff = Backoff(first=4.0, most=15.0)
 
 
+class Terms(NamedTuple):
+    """What can be done with the deliveries of one flow. The defaults suit a transient one."""
+
+    redelivers: bool = False
+    """What is unsettled when the flow ends comes again."""
+    requeue: bool = False
+    parking: bool = False
+    graveyard: Literal["memory", "keeper", "owner", "none"] = "memory"
+    """Who takes a last failure. Dead letters themselves have none, and stay where they are."""
+    keeper: tuple[Inlet, Source] | None = None
+    """Where retries and dead letters are published, and for which source."""
+
+
 class Flow:
     """One incarnation of a Channel, as a wire sees it. Its methods only tell that Channel."""
 
-    __slots__ = ("_tell", "link", "moving", "source", "window")
+    __slots__ = ("_tell", "link", "moving", "source", "terms", "window")
 
     def __init__(
         self, link: str, source: Source | None, window: int, tell: Callable[[object], None]
@@ -49,6 +62,7 @@ class Flow:
         self.link = link
         self.source = source
         """What it consumes or declares; None for the flow that publishes."""
+        self.terms = Terms()
         self.window = window
         """How many unsettled deliveries it takes at first. It may be 0."""
         self.moving: deque[None] = deque()
@@ -75,6 +89,10 @@ class Flow:
     def ended(self, cause: Setback | None = None) -> None:
         """The flow is over and the connection lives. No cause answers `Wire.close`."""
         self._tell(Ended(cause))
+
+
+NOWHERE = Flow("", None, 0, lambda _: None)
+"""The flow of a delivery that no broker waits for."""
 
 
 class Wait(NamedTuple):

@@ -15,7 +15,6 @@ if TYPE_CHECKING:
 log = logging.getLogger("eventbus")
 
 SAFE: Final = True
-_ATTACHING = threading.Lock()
 
 
 class Ticket:
@@ -46,12 +45,10 @@ def resolve(ticket: Ticket, result: Failure | Literal[True] = SAFE) -> None:
 
 def when_resolved(ticket: Ticket, callback: Callable[[], object]) -> None:
     """Call back exactly once, on the resolving thread or at once. The callback must not block."""
-    with _ATTACHING:
-        if ticket._callbacks is None:
-            ticket._callbacks = []
-    ticket._callbacks.append(callback)
+    callbacks = vars(ticket).setdefault("_callbacks", [])  # One step, so it needs no lock.
+    callbacks.append(callback)
     if ticket._outcome is not None:
-        _fire(ticket._callbacks)
+        _fire(callbacks)
 
 
 def forget(ticket: Ticket, callback: Callable[[], object]) -> None:

@@ -1,0 +1,62 @@
+"""An actor-based event bus: in this process, on RabbitMQ and on MQTT."""
+
+from eventbus._addresses import Exchange, Group, Queue
+from eventbus._broker import Broker, Will
+from eventbus._bus import Bus
+from eventbus._codecs import Codec
+from eventbus._errors import (
+    BusError,
+    Closed,
+    ConfigError,
+    EncodeError,
+    Full,
+    NotReady,
+    Refused,
+    Reject,
+    RemoteError,
+    StoreError,
+    TooLarge,
+    Unroutable,
+    Unsent,
+)
+from eventbus._event import DeadLetter, Event
+from eventbus._options import Batch, Retry
+from eventbus._receipt import Receipt
+from eventbus._secret import Secret
+from eventbus._status import Status
+from eventbus._subscription import Subscription
+from eventbus._tls import Tls
+from eventbus.storage import Store
+
+__all__ = [
+    "Batch",
+    "Broker",
+    "Bus",
+    "BusError",
+    "Closed",
+    "Codec",
+    "ConfigError",
+    "DeadLetter",
+    "EncodeError",
+    "Event",
+    "Exchange",
+    "Full",
+    "Group",
+    "NotReady",
+    "Queue",
+    "Receipt",
+    "Refused",
+    "Reject",
+    "RemoteError",
+    "Retry",
+    "Secret",
+    "Status",
+    "Store",
+    "StoreError",
+    "Subscription",
+    "Tls",
+    "TooLarge",
+    "Unroutable",
+    "Unsent",
+    "Will",
+]

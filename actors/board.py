@@ -1,0 +1,103 @@
+"""Where actors post their state, so that callers can read it, or wait on it, without asking."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from typing import TYPE_CHECKING, Literal, TypeAlias
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from actors.supervision import Ref
+    from actors.tray import Tray
+
+Role: TypeAlias = Literal["Store", "Tracer", "Outbox", "Connection", "Channel", "Subscription"]
+
+
+class Part:
+    """The state of one place in the tree, through all the actors that fill it."""
+
+    __slots__ = ("counters", "key", "link", "message", "parent", "ready", "refused", "role")
+
+    def __init__(self, key: str, role: Role, link: str | None = None) -> None:
+        self.key = key
+        self.role: Role = role
+        self.link = link
+        self.parent: str | None = None
+        """For a Channel, the key of its Connection."""
+        self.ready = False
+        self.refused = False
+        self.message = "starting"
+        self.counters: Counter[str] = Counter()
+
+
+class Board:
+    """The parts of one running bus. Every change notifies `changed`."""
+
+    def __init__(self, listener: Callable[[Part], None]) -> None:
+        self.changed = threading.Condition()
+        self.parts: dict[str, Part] = {}
+        self.unready: dict[str, Part] = {}
+        self.intakes: dict[str, tuple[str, Ref]] = {}
+        """The live connections that consume, with their links."""
+        self.busy: dict[str, float] = {}
+        """When each subscription next has work: 0 for now, infinity while it is paused."""
+        self.rests = 0
+        """How often a subscription has stopped being busy now."""
+        self.restarts: Counter[str] = Counter()
+        self.fatal: str | None = None
+        """Why the tree has ended for good."""
+        self.wedged: dict[str, str] = {}
+        """Subscriptions with too many threads that never returned."""
+        self._listener = listener
+
+    def add(self, part: Part) -> None:
+        """Post a part, which is not ready until its actor says so."""
+        with self.changed:
+            part.ready, part.refused, part.message = False, False, "starting"
+            self.parts[part.key] = self.unready[part.key] = part
+
+    def remove(self, key: str) -> None:
+        """Take a part down."""
+        with self.changed:
+            self.parts.pop(key, None)
+            self.unready.pop(key, None)
+            self.busy.pop(key, None)
+            self.changed.notify_all()
+
+    def set(self, key: str, ready: bool, message: str, *, refused: bool = False) -> bool:
+        """Change a part's state, if it is posted. Returns whether that is news."""
+        with self.changed:
+            part = self.parts.get(key)
+            if part is None or (part.ready, part.message) == (ready, message):
+                return False
+            part.ready, part.message, part.refused = ready, message, refused
+            if ready:
+                self.unready.pop(key, None)
+            else:
+                self.unready[key] = part
+            self.changed.notify_all()
+        self._listener(part)
+        return True
+
+    def report(self, key: str, due: float | None, tray: Tray) -> None:
+        """Say when a subscription next has work. Anything on its tray is work now."""
+        with self.changed:
+            if tray.items:
+                due = 0.0
+            if key not in self.parts or self.busy.get(key) == due:
+                return
+            if due is None:
+                del self.busy[key]
+            else:
+                self.busy[key] = due
+            if due != 0:
+                self.rests += 1
+                self.changed.notify_all()
+
+    def fail(self, why: str) -> None:
+        """The tree has ended, and will not come back by itself."""
+        with self.changed:
+            self.fatal = why
+            self.changed.notify_all()

@@ -1,0 +1,73 @@
+"""What a subscription's callers, workers and actor share, through all restarts of the actor."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from typing import TYPE_CHECKING
+
+from actors.board import Part
+from actors.messages import WAKE
+from actors.pace import Pace
+from actors.ticket import Ticket
+from actors.tray import Tray
+
+if TYPE_CHECKING:
+    from actors.board import Board
+    from actors.lease import Handler
+    from actors.policy import Policy
+    from actors.values import Message
+
+KEPT_LETTERS = 1000
+
+
+class Desk(Tray):
+    """Its tray holds outcomes and settlements in the order in which they happened."""
+
+    def __init__(self, key: str, name: str, policy: Policy, handler: Handler, workers: int) -> None:
+        super().__init__()
+        self.key = key
+        self.name = name
+        self.policy = policy
+        self.handler = handler
+        self.workers = workers
+        self.part = Part(key, "Subscription")
+        self.serials = itertools.count(1)
+        self.letters: deque[Message] = deque(maxlen=KEPT_LETTERS)
+        """The dead letters that no broker keeps."""
+        self.window = Pace(policy).window(workers, 0)
+        """What a new Channel should start with."""
+        self.board: Board | None = None
+        self.paused = False
+        self.closing = False
+        self.open = True
+        """Workers read this before every call, so it takes effect with no message."""
+        self.drained = Ticket()
+
+    def begin(self, board: Board) -> None:
+        """The bus starts, perhaps not for the first time."""
+        self.board, self.closing, self.drained = board, False, Ticket()
+        self.open = not self.paused
+        board.add(self.part)
+
+    def send(self, message: object) -> None:
+        """Post from outside a worker, so that the bus is not idle until it is dealt with."""
+        if self.board is not None and self.key in self.board.parts:
+            self.items.append(message)
+            self.board.report(self.key, 0.0, self)
+            self.ring()
+
+    def pause(self, paused: bool) -> None:
+        """Start no more calls, or start them again."""
+        self.paused = paused
+        self.open = not paused and not self.closing
+        if self.closing:  # Another thread may have closed it between those two reads.
+            self.open = False
+        self.send(WAKE)
+
+    def close(self) -> Ticket:
+        """Start no more calls, and give back the rest. The ticket says when all have ended."""
+        self.closing = True
+        self.open = False
+        self.send(WAKE)
+        return self.drained

@@ -1,0 +1,237 @@
+"""The Outbox actor: accepted, unconfirmed events, in order, with their receipts."""
+
+from __future__ import annotations
+
+import logging
+from itertools import groupby
+from time import monotonic
+from typing import TYPE_CHECKING, NamedTuple
+
+from actors import ticket as tickets
+from actors.backlog import WINDOW
+from actors.messages import (
+    Answered,
+    Attach,
+    Committed,
+    Detach,
+    Down,
+    Fetched,
+    Flush,
+    Hold,
+    Release,
+    Send,
+    Shed,
+    Wake,
+)
+from actors.ports import Change, Row
+from actors.supervision import Actor, Ref
+from actors.values import Failure, Outgoing, ToDead, ToReply, ToRetry
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from actors.board import Board
+    from actors.gate import Gate
+
+log = logging.getLogger("eventbus")
+
+_COPIES = frozenset((ToRetry, ToDead, ToReply))
+_EXPIRED = Failure("expired", "The event's ttl ran out before the broker could take it.")
+_LOST = Failure("lost", "The connection ended, and an event with persist=False is not sent again.")
+_REREAD_AFTER = 5.0
+
+
+class _Reread(NamedTuple):
+    pass
+
+
+class Outbox(Actor):
+    """Feeds the publishing Channel from the gate, by way of the store if there is one."""
+
+    def __init__(self, key: str, gate: Gate, board: Board) -> None:
+        super().__init__()
+        self._key = key
+        self._gate = gate
+        self._backlog = gate.backlog
+        self._board = board
+        self._counters = board.parts[key].counters
+        self._channel: Ref | None = None
+        self._may_read = True
+
+    def on_start(self) -> None:
+        self._gate.attach(self.ref)
+        self._rewind(None)
+
+    def on_receive(self, message: object) -> None:
+        match message:
+            case Wake():
+                pass
+            case Answered(seqs, failure):
+                self._finish(seqs, failure)
+            case Attach(channel):
+                self._rewind(None)
+                self._channel, self._gate.down = channel, False
+            case Detach(channel, blame):
+                if channel is self._channel:
+                    self._rewind(blame)
+            case _Reread():
+                self._may_read = True
+            case _:
+                raise TypeError(f"Outbox has no case for {message!r}")
+
+    def on_turn(self) -> None:
+        self._read_tray()
+        self._send()
+        self._fetch()
+        self._gate.count(self._backlog.held)
+        if self._gate.flushes:
+            self._answer_flushes()
+
+    def on_stop(self) -> None:
+        self._read_tray()
+
+    def _read_tray(self) -> None:
+        gate = self._gate
+        gate.held += len(gate.items)  # They must never be counted in neither place.
+        for kind, items in groupby(gate.take(), type):
+            if kind is Outgoing:
+                self._accept(list(items))
+            else:
+                for item in items:
+                    self._obey(item)
+
+    def _obey(self, message: object) -> None:
+        match message:
+            case Flush():
+                self._gate.flushes.append((self._backlog.mark, message))
+            case Hold(key, first):
+                self._backlog.hold(key, first=first)
+            case Release(key, for_good):
+                self._backlog.release(key, for_good=for_good)
+            case Committed(failure):
+                self._committed(failure)
+            case Fetched(rows, failure):
+                self._fetched(rows, failure)
+            case Down():
+                self._gate.down = True
+                for seq in self._backlog.stored:
+                    tickets.resolve(self._backlog.entries[seq].ticket)
+            case Shed():
+                shed, _ = self._backlog.finish(self._backlog.shed(self._gate.limit // 10 + 1))
+                self._counters["shed"] += len(shed)
+                for entry in shed:
+                    tickets.resolve(entry.ticket, Failure("lost", "Confirmed by another broker."))
+
+    def _accept(self, batch: list[Outgoing]) -> None:
+        if not _COPIES.isdisjoint([type(entry[0]) for entry in batch]):
+            for entry in batch:
+                if type(entry.target) in _COPIES:
+                    self._backlog.accept_copy(entry)
+            batch = [entry for entry in batch if type(entry.target) not in _COPIES]
+        gate, shelves = self._gate, self._gate.shelves
+        self._counters["published"] += len(batch)
+        seqs = self._backlog.accept(batch, commit=shelves is not None)
+        if shelves is not None:
+            new = tuple.__new__
+            rows = tuple(
+                new(Row, (seq, message, target, mandatory, None))
+                for seq, (target, message, _, mandatory, spool) in zip(seqs, batch, strict=True)
+                if spool
+            )
+            change = Change(put=((gate.shelf, rows),) if rows else ())
+            shelves.write(change, lambda failure: gate.post(Committed(failure)), gate.take_claim())
+
+    def _committed(self, failure: Failure | None) -> None:
+        entries = self._backlog.committed(saved=not failure, keep_mandatory=not self._gate.down)
+        self._resolve(entries, failure)
+
+    def _fetch(self) -> None:
+        gate, gap = self._gate, self._backlog.gap()
+        if gap and gate.shelves and self._channel and self._may_read and not gate.fetching:
+            gate.fetching = gap
+
+            def done(result: Sequence[Row] | Failure) -> None:
+                if isinstance(result, Failure):
+                    gate.post(Fetched((), result))
+                else:
+                    gate.post(Fetched(tuple(result), None))
+
+            gate.shelves.read(gate.shelf, gap.after, gap.through, 2 * WINDOW, done)
+
+    def _fetched(self, rows: Sequence[Row], failure: Failure | None) -> None:
+        asked, self._gate.fetching = self._gate.fetching, None
+        if failure is not None:
+            self._may_read = False
+            self.after(_REREAD_AFTER, _Reread())
+            self._board.set(self._key, False, failure.text)
+        elif asked is not None:
+            self._backlog.fetched(asked, rows)
+            self._board.set(self._key, True, "running")
+
+    def _send(self) -> None:
+        while self._channel is not None and (seqs := self._backlog.launch()):
+            batch = tuple(map(self._backlog.entries.__getitem__, seqs))
+            if any([entry[1][9] for entry in batch]):  # noqa: C419 (a list is quicker)
+                now, entries = monotonic(), self._backlog.entries
+                late = [seq for seq in seqs if (entries[seq].message.expires or now) < now]
+                self._finish(late, _EXPIRED)
+                seqs = [seq for seq in seqs if seq in entries]
+                batch = tuple(map(entries.__getitem__, seqs))
+            if seqs:
+                self._channel.tell(Send(tuple(seqs), batch))
+
+    def _rewind(self, blame: str | None) -> None:
+        self._channel = None
+        culprit, lost = self._backlog.rewind(blame=blame is not None)
+        self._finish(culprit, Failure("refused", blame or ""))
+        self._finish(lost, Failure("refused", blame) if blame and len(lost) == 1 else _LOST)
+
+    def _finish(self, seqs: Sequence[int], failure: Failure | None) -> None:
+        if failure is not None and failure is not _EXPIRED:
+            # Whoever was told that the event is safe cannot be told otherwise: keep it.
+            promised = [
+                seq
+                for seq in seqs
+                if seq in self._backlog.stored
+                and tickets.outcome(self._backlog.entries[seq].ticket) is tickets.SAFE
+            ]
+            for seq in promised:
+                self._bury(seq, failure)
+        entries, rows = self._backlog.finish(seqs)
+        if rows and self._gate.shelves is not None:
+            self._gate.shelves.write(Change(remove=((self._gate.shelf, tuple(rows)),)), None)
+        if failure is None:
+            self._counters["confirmed"] += len(entries)
+        self._resolve(entries, failure)
+
+    def _bury(self, seq: int, failure: Failure) -> None:
+        gate, shelves = self._gate, self._gate.shelves
+        self._backlog.stored.discard(seq)
+        grave = gate.bury(gate.link, self._backlog.entries[seq], failure)
+
+        def remove_row() -> None:
+            if shelves is not None and tickets.outcome(grave) is tickets.SAFE:
+                shelves.write(Change(remove=((gate.shelf, (seq,)),)), None)
+
+        tickets.when_resolved(grave, remove_row)
+
+    def _resolve(self, entries: Sequence[Outgoing], failure: Failure | None) -> None:
+        if failure is not None and entries:
+            self._counters["failed"] += len(entries)
+            first = entries[0].message
+            more = f" and {len(entries) - 1} more" if len(entries) > 1 else ""
+            log.warning(
+                "Event %r on %r%s did not reach %s: %s",
+                *(first.id, first.topic, more, self._gate.link, failure.text),
+            )
+        for entry in entries:
+            tickets.resolve(entry[2], failure or tickets.SAFE)
+
+    def _answer_flushes(self) -> None:
+        gate, oldest = self._gate, self._backlog.oldest()
+        at_rest = gate.down and any(flush.final for _, flush in gate.flushes)
+        at_rest = at_rest and not self._backlog.unsafe()
+        for mark, flush in gate.flushes:
+            if mark <= oldest or (flush.final and at_rest):
+                tickets.resolve(flush.ticket)
+        gate.flushes = [pair for pair in gate.flushes if tickets.outcome(pair[1].ticket) is None]

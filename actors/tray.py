@@ -1,0 +1,45 @@
+"""An inbox for what comes one event at a time."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import TYPE_CHECKING, Any
+
+from actors.messages import WAKE
+
+if TYPE_CHECKING:
+    from actors.supervision import Ref
+
+
+class Tray:
+    """Ordered messages for one actor, which is woken once for all that gather.
+
+    It belongs to the Plan and not to the actor, so nothing on it is lost in a restart.
+    """
+
+    def __init__(self) -> None:
+        self.items: deque[Any] = deque()
+        self._reader: Ref | None = None
+        self._rung = False
+
+    def post(self, item: object) -> None:
+        """Add a message, from any thread."""
+        self.items.append(item)
+        if not self._rung:
+            self.ring()
+
+    def ring(self) -> None:
+        """Wake the reader."""
+        self._rung = True
+        if (reader := self._reader) is not None:
+            reader.tell(WAKE)
+
+    def attach(self, reader: Ref) -> None:
+        """Name the actor that reads from now on. It must `take` at every turn."""
+        self._reader = reader
+
+    def take(self) -> list[Any]:
+        """All that is there, for the reader."""
+        self._rung = False
+        pop = self.items.popleft
+        return [pop() for _ in range(len(self.items))]

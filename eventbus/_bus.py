@@ -1,0 +1,253 @@
+"""The bus: one small interface, on any transport."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar
+
+from eventbus import _checks as checks
+from eventbus import _running, _waiting
+from eventbus._announcer import Announcer
+from eventbus._codecs import resolve
+from eventbus._dead_letters import OUTBOX, DeadLetters, bury
+from eventbus._engine import Engine
+from eventbus._errors import ConfigError, Unsent, raise_problems
+from eventbus._handling._intake import Decoding, Intake
+from eventbus._handling._scope import in_handler
+from eventbus._links import Links, brokers_of
+from eventbus._options import Options
+from eventbus._places import Place
+from eventbus._publisher import Publisher
+from eventbus._status import Status, status_of
+from eventbus._subscriber import Subscriber
+from eventbus._topology import topology_of
+from eventbus.storage import SqliteStorage, Store
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+
+    from actors.values import Overflow
+    from eventbus._addresses import Exchange, Group, Queue
+    from eventbus._broker import Broker
+    from eventbus._codecs import Codec
+    from eventbus._event import DeadLetter, Event
+    from eventbus._options import Batch, Retry
+    from eventbus._receipt import Receipt
+    from eventbus._subscription import Subscription
+
+Source: TypeAlias = "str | Sequence[str] | Queue | Group | Exchange"
+Handler = TypeVar("Handler", bound="Callable[..., object]")
+
+_HASTY_STOP = 1.0
+
+
+class Bus:
+    """Publishes and subscribes in this process, or through brokers. Safe from any thread.
+
+    Making a bus starts no thread and opens nothing; `start`, `run` or `with bus:` does.
+    """
+
+    def __init__(
+        self,
+        broker: str | Broker | Sequence[str | Broker] | None = None,
+        *,
+        name: str | None = None,
+        store: str | os.PathLike[str] | Store | None = None,
+        codec: str | Codec = "json",
+        max_pending: int = 10_000,
+        confirm: Literal["all", "any"] = "all",
+        middleware: Iterable[Callable[..., Any]] = (),
+    ) -> None:
+        layers = (middleware,) if callable(middleware) else tuple(middleware)
+        problems = checks.caught(lambda: brokers_of(broker))
+        problems += [] if name is None else checks.name("name", name)
+        problems += checks.caught(lambda: _store_of(store)) + checks.caught(lambda: resolve(codec))
+        problems += checks.whole("max_pending", max_pending)
+        problems += checks.choice("confirm", confirm, ("all", "any"))
+        if not all(map(callable, layers)):
+            problems.append("middleware must be a list of functions of (event, call_next).")
+        if codec == "reference" and (broker is not None or store is not None):
+            problems.append(
+                "The reference codec hands over the object itself, so it works with no broker and "
+                "no store. Use codec='json'."
+            )
+        raise_problems(problems)
+        self.name = name
+        form, file = resolve(codec), _store_of(store)
+        links: Links = Links(
+            brokers_of(broker),
+            name,
+            max_pending,
+            lambda *refused: bury(links.local, *refused),
+            stored=file is not None,
+        )
+        storage = None if file is None else lambda: SqliteStorage(file)
+        self._engine = engine = Engine(links, storage, confirm_all=confirm == "all")
+        self._subscriber = subscriber = Subscriber(engine, name, form, layers)
+        self._publisher = Publisher(engine, name, form, max_pending, subscriber.know)
+        self._dead_letters = DeadLetters(engine, subscriber, form)
+        self._format = form
+        subscriber.on_directory_change = self._publisher.routes.clear
+        Announcer(engine, self._publisher.new_id)
+        if file is not None and broker is not None:
+            subscriber.know(Place((links.local,), OUTBOX))
+
+    def start(self) -> None:
+        """Return at once, broker or no broker. Raises `StoreError` for an unusable store."""
+        self._engine.start()
+
+    def wait_ready(self, timeout: float | None = None) -> None:
+        """Until every connection and subscription is live. Raises `NotReady`, naming the cause."""
+        _waiting.wait_ready(self._engine, timeout)
+
+    def flush(self, timeout: float | None = None) -> None:
+        """Until the brokers have confirmed all that was published so far, or `TimeoutError`."""
+        _waiting.flush(self._engine, timeout)
+
+    def wait_idle(self, timeout: float | None = None) -> None:
+        """Until nothing in this process is pending, running or waiting to retry."""
+        _waiting.wait_idle(self._engine, timeout)
+
+    def stop(self, timeout: float | None = 25) -> None:
+        """Stop intake, let running handlers finish, give back the rest, flush and close.
+
+        In this process, it first delivers what was published. Raises `Unsent` if persistent events
+        are left neither confirmed nor stored. In a handler, it does not wait.
+        """
+        unsent = self._engine.stop(checks.seconds(timeout), wait=not in_handler())
+        if unsent:
+            intake = Intake(Decoding(known=(self._format,), lenient=True))
+            raise Unsent(
+                f"The bus stopped with {len(unsent)} events that no broker has confirmed. They are "
+                "in this error's .events; with Bus(store=...) they would wait for the next start.",
+                (intake.detached(outgoing.message) for outgoing in unsent),
+            )
+
+    def run(self, stop_timeout: float = 25) -> None:
+        """Start, block until SIGTERM or SIGINT, and stop. Raises `Closed` if the bus fails."""
+        checks.seconds(stop_timeout)
+        _running.run(self._engine, lambda: self.stop(stop_timeout))
+
+    def status(self) -> Status:
+        """How the bus is now. Never blocks."""
+        return status_of(self._engine)
+
+    def publish(
+        self,
+        address: str | Queue | Exchange,
+        data: object = None,
+        *,
+        persist: bool = True,
+        headers: Mapping[str, Any] | None = None,
+        id: str | None = None,
+        correlation_id: str | None = None,
+        codec: str | Codec | None = None,
+        content_type: str | None = None,
+        mandatory: bool = False,
+        ttl: float | None = None,
+        retain: bool = False,
+        timeout: float | None = None,
+    ) -> Receipt:
+        """Encode `data` now, and send it in the background. The receipt says when it is safe.
+
+        When there is no room it waits, and raises `Full` after `timeout`.
+        """
+        # fmt: off
+        return self._publisher.publish(
+            address, data, persist, headers, id, correlation_id, codec, content_type, mandatory,
+            ttl, retain, timeout,
+        )
+        # fmt: on
+
+    def subscribe(
+        self,
+        address: Source,
+        handler: Callable[[Any], object],
+        *,
+        group: str | None = None,
+        persist: bool | None = None,
+        workers: int = 1,
+        processes: bool = False,
+        key: Callable[[Event[Any]], Hashable] | None = None,
+        retry: Retry | None = None,
+        timeout: float | None = None,
+        batch: Batch | None = None,
+        rate: float | None = None,
+        prefetch: int | None = None,
+        settle: Literal["auto", "manual"] = "auto",
+        limit: int | None = None,
+        overflow: Overflow | None = None,
+        codec: str | Codec | None = None,
+        retained: bool = True,
+    ) -> Subscription:
+        """Have `handler` called with each event, on a worker. Returning acks; raising fails.
+
+        It works before `start` and while the broker is away, and reaches all later publishes.
+        """
+        # fmt: off
+        options = Options(
+            group, persist, workers, processes, key, retry, timeout, batch, rate, prefetch, settle,
+            limit, overflow, codec, retained,
+        )
+        # fmt: on
+        return self._subscriber.subscribe(address, handler, options, self._publisher)
+
+    def on(self, address: Source, **options: Any) -> Callable[[Handler], Handler]:
+        """`subscribe` as a decorator, which returns the function."""
+        if callable(address):
+            raise ConfigError("@bus.on needs an address: write @bus.on('orders.#').")
+
+        def decorate(handler: Handler) -> Handler:
+            self.subscribe(address, handler, **options)
+            return handler
+
+        return decorate
+
+    def declare(self, *addresses: Queue | Group) -> None:
+        """Have queues and groups collect events with no consumer attached."""
+        self._subscriber.declare(addresses)
+
+    def delete(self, address: Queue | Group) -> None:
+        """Remove a queue or a group, with its events, retries and dead letters."""
+        self._dead_letters.delete(address)
+
+    def topology(self) -> dict[str, Any]:
+        """The RabbitMQ definitions and least permissions that `topology="assume"` needs."""
+        return topology_of(self._engine, self._subscriber, self._publisher)
+
+    def dead_letters(self, group: str | Queue | Group, limit: int = 100) -> list[DeadLetter]:
+        """The oldest dead letters of a group, a queue or a transient subscription. They stay."""
+        return list(self._dead_letters.list(group, limit))
+
+    def replay(self, group: str | Queue | Group, ids: Iterable[str] | None = None) -> int:
+        """Hand dead letters back to that group alone. Returns how many."""
+        return self._dead_letters.move(group, ids, "replay")
+
+    def discard(self, group: str | Queue | Group, ids: Iterable[str] | None = None) -> int:
+        """Remove dead letters. Returns how many."""
+        return self._dead_letters.move(group, ids, "discard")
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is not None and issubclass(kind, KeyboardInterrupt):
+            with contextlib.suppress(Unsent):  # It is logged, and must not hide the Ctrl-C.
+                self.stop(_HASTY_STOP)
+        else:
+            self.stop()
+
+    def __repr__(self) -> str:
+        brokers = self._engine.links.brokers
+        where = [brokers[link.name]._label for link in self._engine.links.main if link.gate]
+        return f"<Bus {self.name or ''} on {', '.join(where) or 'this process'}>".replace("  ", " ")
+
+
+def _store_of(store: object) -> Store | None:
+    if store is None or isinstance(store, Store):
+        return store
+    if not isinstance(store, str | os.PathLike):
+        raise ConfigError(f"store must be a path or a Store, not {type(store).__name__}.")
+    return Store(store)

@@ -1,0 +1,68 @@
+"""Checks on arguments. Each gives the problems that it finds, so that all are told at once."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from eventbus._errors import ConfigError
+from eventbus._hints import suggest
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Collection
+
+_MAX_NAME = 200
+
+
+def whole(field: str, value: object, most: int = 2**63 - 1) -> list[str]:
+    """A count from 1."""
+    if isinstance(value, int) and not isinstance(value, bool) and 1 <= value <= most:
+        return []
+    bound = "at least 1" if most >= 2**63 - 1 else f"from 1 to {most:,}"
+    return [f"{field} must be a whole number, {bound}, and is {value!r}."]
+
+
+def number(field: str, value: object, least: float | None = None) -> list[str]:
+    """A finite number: above 0, or from `least`."""
+    real = isinstance(value, int | float) and not isinstance(value, bool)
+    size = float(value) if real and isinstance(value, int | float) else math.nan
+    if math.isfinite(size) and (size > 0 if least is None else size >= least):
+        return []
+    bound = "above 0" if least is None else f"of at least {least:g}"
+    return [f"{field} must be a number {bound}, and is {value!r}."]
+
+
+def choice(field: str, value: object, choices: Collection[str]) -> list[str]:
+    """One of a few words."""
+    if isinstance(value, str) and value in choices:
+        return []
+    return [f"{field} cannot be {value!r}. {suggest(value, choices)}"]
+
+
+def name(field: str, value: object) -> list[str]:
+    """A name that every broker can give to a queue, with room for a suffix."""
+    if not isinstance(value, str) or not value:
+        return [f"{field} must be a str that is not empty, and is {value!r}."]
+    if not value.isprintable():
+        return [f"{field} {value[:40]!r} holds a character that cannot be printed. Remove it."]
+    if len(value.encode()) > _MAX_NAME:
+        return [f"{field} {value[:40]!r}... is over {_MAX_NAME} bytes long. Shorten it."]
+    return []
+
+
+def caught(check: Callable[[], object]) -> list[str]:
+    """The problems that a call raises."""
+    try:
+        check()
+    except ConfigError as error:
+        return list(error.problems)
+    return []
+
+
+def seconds(timeout: float | None) -> float:
+    """A caller's timeout, where None is for ever."""
+    if timeout is None:
+        return math.inf
+    if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout >= 0:
+        raise ConfigError(f"timeout must be seconds from 0, or None, and is {timeout!r}.")
+    return timeout

@@ -1,0 +1,129 @@
+"""What a handler is given."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol
+
+import msgspec
+
+from actors.messages import Decided
+from eventbus._errors import BusError
+
+if TYPE_CHECKING:
+    from pyrsistent.typing import PMap
+    from typing_extensions import TypeVar
+
+    from actors.values import Delivery, Reason
+
+    T = TypeVar("T", default=Any)
+else:
+    from typing import TypeVar
+
+    T = TypeVar("T")
+
+
+class Settler(Protocol):
+    """Takes an event's settlement to its Subscription."""
+
+    def decide(self, decision: Decided) -> None:
+        """From any thread."""
+
+
+class Event(msgspec.Struct, Generic[T], frozen=True, eq=False):
+    """One delivery of an event. What another client left out is None."""
+
+    topic: str
+    """Spelled as the subscription's pattern is."""
+    data: T
+    _delivery: Delivery
+    _serial: int = 0
+    _settler: Settler | None = None
+
+    @property
+    def body(self) -> bytes:
+        """The encoded data; empty under the reference codec."""
+        body = self._delivery.message.body
+        return body if isinstance(body, bytes) else b""
+
+    @property
+    def content_type(self) -> str | None:
+        """What the publisher says the body is."""
+        return self._delivery.message.content_type
+
+    @property
+    def id(self) -> str | None:
+        """The same in every copy, retry and redelivery."""
+        return self._delivery.message.id
+
+    @property
+    def time(self) -> float | None:
+        """When it was published, in seconds since the epoch."""
+        return self._delivery.message.time
+
+    @property
+    def headers(self) -> PMap[str, Any]:
+        """An immutable map."""
+        return self._delivery.message.headers
+
+    @property
+    def correlation_id(self) -> str | None:
+        """What the publisher gave to tie it to other events."""
+        return self._delivery.message.correlation_id
+
+    @property
+    def reply_to(self) -> str | None:
+        """Set on a request: the handler's return value goes there."""
+        return self._delivery.message.reply_to
+
+    @property
+    def attempt(self) -> int:
+        """Counts from 1."""
+        return self._delivery.message.attempt or 1
+
+    @property
+    def redelivered(self) -> bool:
+        """Whether this attempt may have been handed out before."""
+        return self._delivery.redelivered
+
+    @property
+    def retained(self) -> bool:
+        """Whether an MQTT broker kept it from before the subscription."""
+        return self._delivery.retained
+
+    def ack(self, multiple: bool = False) -> None:
+        """It is handled. With `multiple`, so are this subscription's earlier unsettled events."""
+        self._settle("ack", multiple, False, "")
+
+    def nack(self, requeue: bool = True, multiple: bool = False) -> None:
+        """Have it delivered again, at no cost in attempts; without `requeue`, dead-letter it."""
+        self._settle("nack", multiple, requeue, "The handler called nack(requeue=False).")
+
+    def reject(self, reason: str = "") -> None:
+        """Dead-letter it without retries."""
+        self._settle("reject", False, False, str(reason))
+
+    def _settle(
+        self, verb: Literal["ack", "nack", "reject"], multiple: bool, requeue: bool, reason: str
+    ) -> None:
+        if self._settler is None:
+            raise BusError(
+                "This event is not being delivered, so it cannot be settled. "
+                "For a dead letter, use bus.replay or bus.discard."
+            )
+        self._settler.decide(Decided(self._serial, verb, bool(multiple), bool(requeue), reason))
+
+    def __repr__(self) -> str:
+        return f"Event(topic={self.topic!r}, id={self.id!r}, data={self.data!r})"
+
+    def __rich_repr__(self) -> list[tuple[str, Any]]:
+        return [("topic", self.topic), ("id", self.id), ("data", self.data)]
+
+
+class DeadLetter(msgspec.Struct, frozen=True):
+    """An event that was given up, and why."""
+
+    event: Event[Any]
+    group: str
+    reason: Reason
+    error: str
+    attempts: int

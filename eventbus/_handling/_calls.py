@@ -1,0 +1,148 @@
+"""A subscription's handler, and what each way that its call can end means."""
+
+from __future__ import annotations
+
+import logging
+from typing import TYPE_CHECKING, Any, Protocol
+
+from actors.messages import Expired, Raised, Returned
+from actors.values import Delivery, Flaw, Message
+from eventbus._errors import Closed, Full, Reject
+from eventbus._event import Event
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Hashable, Sequence
+
+    from actors.desk import Desk
+    from actors.effects import Verdict
+    from actors.lease import Crew, Job
+    from actors.supervision import Ref
+    from eventbus._handling._intake import Intake
+    from eventbus._handling._scope import Scope
+    from eventbus._options import Options
+
+log = logging.getLogger("eventbus")
+
+
+class Answers(Protocol):
+    """Sends the answers to requests."""
+
+    def reply(self, request: Delivery, value: object) -> None:
+        """With what the handler returned. Raises if that cannot be sent."""
+
+    def reply_error(self, request: Delivery, text: str) -> None:
+        """With why the last attempt failed. Never raises."""
+
+
+class Calls:
+    """The `Handler` that the Subscription sees. Crews of all kinds share these decisions."""
+
+    def __init__(
+        self,
+        name: str,
+        handler: Callable[[Any], object],
+        options: Options,
+        intake: Intake,
+        middleware: Sequence[Callable[..., Any]],
+        answers: Answers | None,
+        hire: Callable[[Calls, Desk, Ref], Crew],
+    ) -> None:
+        self.name = name
+        self.handler = handler
+        self.options = options
+        self.intake = intake
+        self.middleware = middleware
+        self.identify: Callable[[Message], Hashable | None] = intake.identify
+        self._answers = answers
+        self._hire = hire
+
+    def crew(self, desk: Desk, parent: Ref) -> Crew:
+        """See `Handler.crew`."""
+        return self._hire(self, desk, parent)
+
+    def key(self, delivery: Delivery) -> Hashable | Flaw:
+        """See `Handler.key`."""
+        event = self.intake.event(0, delivery, None)
+        if not isinstance(event, Event) or self.options.key is None:
+            return event
+        try:
+            key = self.options.key(event)
+            hash(key)
+        except BaseException as error:
+            log.exception("The key function of %r failed on event %r", self.name, event.id)
+            return Flaw("failed", f"The key function raised {describe(error)}")
+        return key
+
+    def gave_up(self, delivery: Delivery, flaw: Flaw) -> None:
+        """See `Handler.gave_up`."""
+        message = delivery.message
+        log.warning(
+            "Event %r on %r is a dead letter of %r (%s): %r",
+            *(message.id, message.topic, self.name, flaw.reason, flaw.error[:200]),
+        )
+        if self._answers is not None and flaw.reason != "overflow":
+            event = self.intake.event(0, delivery, None)
+            request = event._delivery if isinstance(event, Event) else delivery
+            if request.message.reply_to:
+                self._answers.reply_error(request, flaw.error)
+
+    def observed(self) -> bool:
+        """See `Handler.observed`."""
+        return False
+
+    def settled(self, verdicts: Sequence[Verdict], decided: float) -> None:
+        """See `Handler.settled`."""
+
+    def events(self, jobs: Sequence[Job], scope: Scope) -> list[Event[Any]]:
+        """The events for a call. The jobs that give none have their outcomes at once."""
+        events = []
+        for serial, delivery in jobs:
+            event = self.intake.event(serial, delivery, scope)
+            if isinstance(event, Event):
+                events.append(event)
+            else:
+                self.skip(serial, event, scope)
+        return events
+
+    def skip(self, serial: int, flaw: Flaw | None, scope: Scope) -> None:
+        """There is no call to make: the event is flawed, or has expired."""
+        scope.desk.post(Raised((serial,), flaw, "give_up") if flaw else Expired(serial))
+
+    def returned(self, events: Sequence[Event[Any]], value: object, scope: Scope) -> object:
+        """The outcome of a call that returned."""
+        if self._answers is not None and self.options.batch is None and events[0].reply_to:
+            try:
+                self._answers.reply(events[0]._delivery, value)
+            except Exception as error:
+                return self.raised(events, error, scope)
+        guards = scope.guards()
+        scope.receipts.clear()
+        return Returned(tuple(event._serial for event in events), guards)
+
+    def raised(self, events: Sequence[Event[Any]], error: BaseException, scope: Scope) -> Raised:
+        """The outcome of a call that raised."""
+        scope.receipts.clear()
+        serials, first, retry = tuple(e._serial for e in events), events[0], self.options.retry
+        if isinstance(error, Reject):
+            return Raised(serials, Flaw("rejected", str(error)), "give_up")
+        flaw = Flaw("failed", describe(error))
+        if isinstance(error, Full) or (isinstance(error, Closed) and scope.desk.closing):
+            log.warning("Event %r of %r is put back: %s", first.id, self.name, error)
+            return Raised(serials, flaw, "requeue")
+        log.error(
+            "The handler of %r failed on event %r (%r, attempt %d)",
+            *(self.name, first.id, first.topic, first.attempt),
+            exc_info=error,
+        )
+        # `sys.exit()` in a handler is a failure like any other, unless the filter is a narrow one.
+        again = retry is not None and (retry.on is Exception or isinstance(error, retry.on))
+        return Raised(serials, flaw, "retry" if again else "give_up")
+
+
+def describe(error: BaseException) -> str:
+    """An exception as one line of a dead letter."""
+    try:
+        text = str(error)
+    except Exception:
+        text = ""
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

@@ -1,0 +1,46 @@
+"""Ties what a handler publishes to the event that it is handling."""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
+
+from actors.ticket import SAFE
+
+if TYPE_CHECKING:
+    from actors.desk import Desk
+    from actors.messages import Decided
+    from eventbus._receipt import Receipt
+
+
+class Scope:
+    """One worker's place: its calls come one after another."""
+
+    __slots__ = ("calling", "desk", "receipts")
+
+    def __init__(self, desk: Desk) -> None:
+        self.desk = desk
+        self.calling: int | tuple[int, ...] = 0
+        """The serial of the running call, the serials of a batch, or 0 between calls."""
+        self.receipts: list[Receipt] = []
+        """What the running call has published that was not safe at once."""
+
+    def guards(self) -> tuple[Receipt, ...]:
+        """What must be safe before an ack. A failure that the handler has caught is its own."""
+        return tuple(r for r in self.receipts.copy() if r._outcome is not SAFE and not r._told)
+
+    def decide(self, decision: Decided) -> None:
+        """See `Settler.decide`."""
+        guards, calling = self.guards(), self.calling
+        if guards and decision.serial in (calling if isinstance(calling, tuple) else (calling,)):
+            decision = decision._replace(tickets=guards)
+        self.desk.send(decision)
+
+
+current: ContextVar[Scope | None] = ContextVar("eventbus_scope", default=None)
+
+
+def in_handler() -> bool:
+    """Whether this code runs under a handler, where waiting for handlers would never end."""
+    scope = current.get()
+    return scope is not None and bool(scope.calling)

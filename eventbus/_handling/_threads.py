@@ -1,0 +1,91 @@
+"""Calls a plain handler on a Worker's own thread."""
+
+from __future__ import annotations
+
+from functools import partial
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from eventbus._event import Event
+from eventbus._handling._scope import Scope, current
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+
+    from actors.desk import Desk
+    from actors.lease import Lease
+    from eventbus._handling._calls import Calls
+
+
+def chained(
+    handler: Callable[[Any], object], middleware: Sequence[Callable[..., Any]]
+) -> Callable[[Any], object]:
+    """The handler inside its middleware, the first of which is outermost."""
+    for layer in reversed(middleware):
+        handler = partial(_through, layer, handler)
+    return handler
+
+
+def _through(layer: Callable[..., object], inner: Callable[[Any], object], event: object) -> object:
+    return layer(event, inner)
+
+
+class ThreadRunner:
+    """A `Runner`. A thread cannot be stopped, so a call that times out runs on."""
+
+    def __init__(self, calls: Calls, desk: Desk) -> None:
+        self._calls = calls
+        self._call = chained(calls.handler, calls.middleware)
+        self._scope = Scope(desk)
+        self._timed = desk.policy.timeout is not None
+
+    def run(self, lease: Lease) -> None:
+        """See `Runner.run`."""
+        current.set(self._scope)
+        if lease.desk.policy.batch is None:
+            self._run_each(lease)
+        elif lease.desk.open and (events := self._calls.events(lease.take_all(), self._scope)):
+            self._run_batch(lease, events)
+
+    def abort(self) -> bool:
+        """See `Runner.abort`."""
+        return False
+
+    def close(self) -> None:
+        """See `Runner.close`."""
+
+    def _run_each(self, lease: Lease) -> None:
+        desk, scope, calls = lease.desk, self._scope, self._calls
+        take, record, read = lease.jobs.popleft, desk.items.append, calls.intake.event
+        call, timed, receipts = self._call, self._timed, scope.receipts
+        while desk.open:
+            try:
+                serial, delivery = take()
+            except IndexError:
+                return
+            event = read(serial, delivery, scope)
+            if not isinstance(event, Event):
+                calls.skip(serial, event, scope)
+                continue
+            scope.calling = serial
+            if timed:
+                lease.running = (serial,), monotonic()
+            try:
+                value = call(event)
+            except BaseException as error:
+                record(calls.raised([event], error, scope))
+            else:
+                plain = not receipts and event._delivery[2][7] is None
+                record(serial if plain else calls.returned([event], value, scope))
+            lease.running, scope.calling = None, 0
+
+    def _run_batch(self, lease: Lease, events: list[Event[Any]]) -> None:
+        scope = self._scope
+        scope.calling = serials = tuple(event._serial for event in events)
+        lease.running = serials, monotonic()
+        try:
+            outcome = self._calls.returned(events, self._call(events.copy()), scope)
+        except BaseException as error:
+            outcome = self._calls.raised(events, error, scope)
+        lease.desk.items.append(outcome)
+        lease.running, scope.calling = None, 0

@@ -1,0 +1,79 @@
+"""The calls that wait for the whole bus."""
+
+from __future__ import annotations
+
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from actors import ticket as tickets
+from actors.runtime import wait_for_all
+from actors.values import Failure
+from eventbus._checks import seconds
+from eventbus._errors import BusError, NotReady, error_for
+from eventbus._handling._scope import in_handler
+from eventbus._status import status_of
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from actors.runtime import Runtime
+    from eventbus._engine import Engine
+
+
+def wait_ready(
+    engine: Engine,
+    timeout: float | None,
+    ready: Callable[[Runtime], bool] = lambda runtime: not runtime.board.unready,
+    why: Callable[[], str] | None = None,
+) -> None:
+    """Until the whole bus, or what `ready` asks about, is live."""
+    deadline = monotonic() + seconds(timeout)
+    runtime = engine.started()
+    met = runtime.wait_until(lambda: not engine.running or ready(runtime), deadline)
+    engine.check_open()
+    if not met:
+        cause = status_of(engine).message if why is None else why()
+        raise NotReady(f"Not ready after {timeout:g} s: {cause}")
+
+
+def flush(engine: Engine, timeout: float | None) -> None:
+    """Until the brokers have answered for all that was published so far."""
+    if not _flushed(engine, engine.started(), monotonic() + seconds(timeout)):
+        status = status_of(engine)
+        raise TimeoutError(
+            f"{status.pending} events are not confirmed after {timeout:g} s. "
+            f"The bus is {status.message}"
+        )
+
+
+def wait_idle(engine: Engine, timeout: float | None) -> None:
+    """Until nothing in this process is pending, running or waiting to retry."""
+    if in_handler():
+        raise BusError("wait_idle would wait for the handler that calls it. Call it from outside.")
+    deadline = monotonic() + seconds(timeout)
+    runtime = engine.started()
+    if not runtime.wait_idle(
+        lambda by: _flushed(engine, runtime, by), runtime.plan.links, deadline
+    ):
+        engine.check_open()
+        desks = (one.desk for one in runtime.plan.subscriptions.values() if one.desk is not None)
+        busy = [desk.name for desk in desks if desk.key in runtime.board.busy]
+        raise TimeoutError(
+            f"The bus is not idle after {timeout:g} s: {status_of(engine).pending} events are "
+            f"unconfirmed, and the busy or paused subscriptions are {busy[:10]}."
+        )
+
+
+def _flushed(engine: Engine, runtime: Runtime, deadline: float) -> bool:
+    links = [link for link in runtime.plan.links.values() if link.inlet.pending]
+    pending = dict(zip(links, runtime.flush(links), strict=True))
+    main = engine.links.main
+    if not engine.confirm_all:
+        shares = [pending.pop(link) for link in main if link in pending]
+        if len(shares) == len(main):
+            pending[main[0]] = tickets.Ticket()
+            tickets.combine(pending[main[0]], shares, 1)
+    outcome = wait_for_all(pending.values(), deadline)
+    if isinstance(outcome, Failure):
+        raise error_for(outcome)
+    return outcome is not None
