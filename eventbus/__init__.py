@@ -4,6 +4,7 @@ from eventbus._addresses import Exchange, Group, Queue
 from eventbus._broker import Broker, Will
 from eventbus._bus import Bus
 from eventbus._codecs import Codec
+from eventbus._control_plane import ControlPlaneManager
 from eventbus._errors import (
     BusError,
     Closed,
@@ -26,9 +27,12 @@ from eventbus._secret import Secret
 from eventbus._status import Status
 from eventbus._subscription import Subscription
 from eventbus._tls import Tls
+from eventbus.bridges import Address, Connector, Forwarder
 from eventbus.storage import Store
+from eventbus.telemetry import Telemetry
 
 __all__ = [
+    "Address",
     "Batch",
     "Broker",
     "Bus",
@@ -36,10 +40,13 @@ __all__ = [
     "Closed",
     "Codec",
     "ConfigError",
+    "Connector",
+    "ControlPlaneManager",
     "DeadLetter",
     "EncodeError",
     "Event",
     "Exchange",
+    "Forwarder",
     "Full",
     "Group",
     "NotReady",
@@ -54,6 +61,7 @@ __all__ = [
     "Store",
     "StoreError",
     "Subscription",
+    "Telemetry",
     "Tls",
     "TooLarge",
     "Unroutable",

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar, overload
 
 from eventbus import _checks as checks
 from eventbus import _running, _waiting
 from eventbus._announcer import Announcer
 from eventbus._codecs import resolve
+from eventbus._core import Core
 from eventbus._dead_letters import OUTBOX, DeadLetters, bury
 from eventbus._engine import Engine
 from eventbus._errors import ConfigError, Unsent, raise_problems
@@ -19,13 +20,18 @@ from eventbus._links import Links, brokers_of
 from eventbus._options import Options
 from eventbus._places import Place
 from eventbus._publisher import Publisher
+from eventbus._requests import Requester
 from eventbus._status import Status, status_of
 from eventbus._subscriber import Subscriber
 from eventbus._topology import topology_of
+from eventbus.bridges import Bridges
 from eventbus.storage import SqliteStorage, Store
+from eventbus.telemetry import Telemetry, install
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+
+    from reactivex import Observable
 
     from actors.values import Overflow
     from eventbus._addresses import Exchange, Group, Queue
@@ -34,10 +40,14 @@ if TYPE_CHECKING:
     from eventbus._event import DeadLetter, Event
     from eventbus._options import Batch, Retry
     from eventbus._receipt import Receipt
+    from eventbus._streams import Stream
     from eventbus._subscription import Subscription
+    from eventbus.bridges import Connector, Forwarder
 
 Source: TypeAlias = "str | Sequence[str] | Queue | Group | Exchange"
 Handler = TypeVar("Handler", bound="Callable[..., object]")
+
+Reply = TypeVar("Reply")
 
 _HASTY_STOP = 1.0
 
@@ -58,6 +68,9 @@ class Bus:
         max_pending: int = 10_000,
         confirm: Literal["all", "any"] = "all",
         middleware: Iterable[Callable[..., Any]] = (),
+        telemetry: Telemetry | None = None,
+        connectors: Iterable[Connector] = (),
+        forwarders: Iterable[Forwarder] = (),
     ) -> None:
         layers = (middleware,) if callable(middleware) else tuple(middleware)
         problems = checks.caught(lambda: brokers_of(broker))
@@ -67,6 +80,8 @@ class Bus:
         problems += checks.choice("confirm", confirm, ("all", "any"))
         if not all(map(callable, layers)):
             problems.append("middleware must be a list of functions of (event, call_next).")
+        if telemetry is not None and not isinstance(telemetry, Telemetry):
+            problems.append(f"telemetry must be a Telemetry(...), not {type(telemetry).__name__}.")
         if codec == "reference" and (broker is not None or store is not None):
             problems.append(
                 "The reference codec hands over the object itself, so it works with no broker and "
@@ -87,11 +102,22 @@ class Bus:
         self._subscriber = subscriber = Subscriber(engine, name, form, layers)
         self._publisher = Publisher(engine, name, form, max_pending, subscriber.know)
         self._dead_letters = DeadLetters(engine, subscriber, form)
-        self._format = form
+        self._core = core = Core(name, form, engine, self._publisher, subscriber)
+        self._requester = Requester(core)
         subscriber.on_directory_change = self._publisher.routes.clear
         Announcer(engine, self._publisher.new_id)
         if file is not None and broker is not None:
             subscriber.know(Place((links.local,), OUTBOX))
+        install(telemetry, core)
+        self._bridges = Bridges(core)
+        self._bridges.configure(connectors, forwarders)
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str]) -> Self:
+        """The bus that a TOML file describes, not yet started. Raises `ConfigError`."""
+        from eventbus.bridges._file import bus_from_file
+
+        return bus_from_file(cls, path)
 
     def start(self) -> None:
         """Return at once, broker or no broker. Raises `StoreError` for an unusable store."""
@@ -117,7 +143,7 @@ class Bus:
         """
         unsent = self._engine.stop(checks.seconds(timeout), wait=not in_handler())
         if unsent:
-            intake = Intake(Decoding(known=(self._format,), lenient=True))
+            intake = Intake(Decoding(known=(self._core.codec,), lenient=True))
             raise Unsent(
                 f"The bus stopped with {len(unsent)} events that no broker has confirmed. They are "
                 "in this error's .events; with Bus(store=...) they would wait for the next start.",
@@ -203,6 +229,65 @@ class Bus:
             return handler
 
         return decorate
+
+    def stream(self, address: Source, **options: Any) -> Stream:
+        """A context manager and iterator of events, which come on the reader's own thread.
+
+        An event is acked when the next is asked for, or the block ends cleanly.
+        """
+        from eventbus._streams import Stream
+
+        return Stream(self._core, address, options)
+
+    def observable(self, address: Source, **options: Any) -> Observable[Event[Any]]:
+        """A ReactiveX `Observable`. Each observer subscribes, and disposing unsubscribes."""
+        from eventbus._observables import observable
+
+        return observable(self._core, address, options)
+
+    @overload
+    def request(
+        self,
+        address: str | Queue | Exchange,
+        data: object = None,
+        timeout: float = 30,
+        headers: Mapping[str, Any] | None = None,
+        *,
+        reply_type: type[Reply],
+    ) -> Reply: ...
+
+    @overload
+    def request(
+        self,
+        address: str | Queue | Exchange,
+        data: object = None,
+        timeout: float = 30,
+        headers: Mapping[str, Any] | None = None,
+        reply_type: object = None,
+    ) -> Any: ...
+
+    def request(
+        self,
+        address: str | Queue | Exchange,
+        data: object = None,
+        timeout: float = 30,
+        headers: Mapping[str, Any] | None = None,
+        reply_type: object = None,
+    ) -> Any:
+        """What the first handler to answer returned.
+
+        Raises `Unroutable`, `RemoteError` after the handler's last attempt, or `TimeoutError`.
+        """
+        return self._requester.request(address, data, timeout, headers, reply_type)
+
+    def configure(
+        self,
+        *,
+        connectors: Iterable[Connector] | None = None,
+        forwarders: Iterable[Forwarder] | None = None,
+    ) -> None:
+        """Validate the new set, then change only what differs. What is left out stays as it is."""
+        self._bridges.configure(connectors, forwarders)
 
     def declare(self, *addresses: Queue | Group) -> None:
         """Have queues and groups collect events with no consumer attached."""

@@ -253,6 +253,9 @@ class Publisher:
 
     def _admit(self, copies: list[tuple[Link, Outgoing]], timeout: float | None) -> None:
         engine, inside, limit = self._engine, in_handler(), checks.seconds(timeout)
+        if not engine.running and (scope := current.get()) is not None and scope.relay is not None:
+            scope.relay(engine, copies, timeout)
+            return
         if len(copies) > 1:
             whole = copies[0][1].ticket
             copies = [(link, one._replace(ticket=tickets.Ticket())) for link, one in copies]

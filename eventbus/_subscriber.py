@@ -15,6 +15,7 @@ from eventbus._codecs import resolve
 from eventbus._directory import Directory
 from eventbus._errors import ConfigError, raise_problems
 from eventbus._handling import _crews
+from eventbus._handling._annotations import data_type
 from eventbus._handling._calls import Calls
 from eventbus._handling._intake import Decoding, Intake
 from eventbus._links import adapter
@@ -57,6 +58,8 @@ class Subscriber:
         self.desks: dict[str, Desk] = {}
         self.letters: dict[str, deque[Message]] = {}
         """The dead letters of transient subscriptions, by name."""
+        self.on_calls: Callable[[Calls], None] = lambda _: None
+        """Told of each new handler, before its first call."""
         self.on_directory_change: Callable[[], None] = lambda: None
 
     def subscribe(
@@ -79,11 +82,15 @@ class Subscriber:
             raise ConfigError(*error.problems, *problems) from None
         raise_problems(problems)
         hire = hire or _crews.choose(handler, options, self._middleware)
-        intake = Intake(self._decoding(located, options)._replace(lenient=takes_dead))
+        wanted = data_type(handler, batch=options.batch is not None)
+        decoding = self._decoding(located, options)
+        intake = Intake(decoding._replace(data_type=wanted, lenient=takes_dead))
 
         def calls(name: str) -> Calls:
             replies = None if takes_dead else answers
-            return Calls(name, handler, options, intake, self._middleware, replies, hire)
+            made = Calls(name, handler, options, intake, self._middleware, replies, hire)
+            self.on_calls(made)
+            return made
 
         with engine.lock:
             engine.check_open()

@@ -34,6 +34,16 @@ class Answers(Protocol):
         """With why the last attempt failed. Never raises."""
 
 
+class Watch(Protocol):
+    """Telemetry's view of one call, whose context is current until `end`."""
+
+    def carrier(self) -> dict[str, str]:
+        """That context as headers, for a child process."""
+
+    def end(self, error: BaseException | Flaw | None) -> None:
+        """The call is over. On the thread or task that began the watch, before its outcome."""
+
+
 class Calls:
     """The `Handler` that the Subscription sees. Crews of all kinds share these decisions."""
 
@@ -92,6 +102,10 @@ class Calls:
 
     def settled(self, verdicts: Sequence[Verdict], decided: float) -> None:
         """See `Handler.settled`."""
+
+    def watch(self, jobs: Sequence[Job]) -> Watch | None:
+        """Call this on the thread or task that is about to decode and handle these."""
+        return None
 
     def events(self, jobs: Sequence[Job], scope: Scope) -> list[Event[Any]]:
         """The events for a call. The jobs that give none have their outcomes at once."""

@@ -23,6 +23,10 @@ def choose(
     handler: Callable[[Any], object], options: Options, middleware: Sequence[Callable[..., Any]]
 ) -> Hire:
     """How to make the crew for a handler. Raises `ConfigError` if none can run it."""
+    if options.processes:
+        from eventbus._handling import _processes
+
+        return _processes.choose(handler, options, middleware)
     return _threads
 
 

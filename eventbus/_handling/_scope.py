@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from actors.ticket import SAFE
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from actors.desk import Desk
     from actors.messages import Decided
+    from actors.plan import Link
+    from actors.values import Outgoing
+    from eventbus._engine import Engine
     from eventbus._receipt import Receipt
+
+Relay: TypeAlias = "Callable[[Engine, list[tuple[Link, Outgoing]], float | None], None]"
 
 
 class Scope:
     """One worker's place: its calls come one after another."""
 
-    __slots__ = ("calling", "desk", "receipts")
+    __slots__ = ("calling", "desk", "receipts", "relay")
 
     def __init__(self, desk: Desk) -> None:
         self.desk = desk
@@ -24,6 +31,8 @@ class Scope:
         """The serial of the running call, the serials of a batch, or 0 between calls."""
         self.receipts: list[Receipt] = []
         """What the running call has published that was not safe at once."""
+        self.relay: Relay | None = None
+        """In a child process, takes the publishes of a bus that does not run there."""
 
     def guards(self) -> tuple[Receipt, ...]:
         """What must be safe before an ack. A failure that the handler has caught is its own."""
