@@ -142,6 +142,8 @@ class Publisher:
 
     def route(self, address: object) -> Route:
         """Resolve an address, and remember the answer. Raises `ConfigError`."""
+        if isinstance(address, Route):  # A request goes to each of several brokers by itself.
+            return address
         links = self._engine.links
         target: Target = TOPIC
         if isinstance(address, Queue):

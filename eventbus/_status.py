@@ -183,7 +183,8 @@ def _tree(
     channels: dict[str | None, list[Node]] = {}
     for part in parts.values():
         if part.role == "Channel":
-            node = Node(f"Channel {names.get(part.key, 'for publishing')}: {part.message}")
+            use = "for replies" if part.key.startswith("$replies") else "for publishing"
+            node = Node(f"Channel {names.get(part.key, use)}: {part.message}")
             channels.setdefault(part.parent, []).append(node)
     nodes = []
     for key, part in parts.items():

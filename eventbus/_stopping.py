@@ -25,7 +25,12 @@ def wind_down(engine: Engine, runtime: Runtime, deadline: float) -> Callable[[],
     """Stop the intake from brokers now. Returns the steps that wait."""
     links = runtime.plan.links
     remote = {name for name, link in links.items() if link.gate is not None}
-    listenings = list(runtime.plan.subscriptions.values())
+    # Replies stay open to the end, since the handlers that finish may make requests.
+    listenings = [
+        one
+        for one in runtime.plan.subscriptions.values()
+        if not any(feed.source.kind == "replies" for feed in one.feeds)
+    ]
     # A transient queue goes with its subscription. So that `with bus: bus.publish(...)` is heard
     # on a broker too, transient subscriptions get a moment while this bus's own events are out.
     echo = any(links[name].inlet.pending for name in remote)
