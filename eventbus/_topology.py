@@ -28,6 +28,6 @@ def topology_of(engine: Engine, subscriber: Subscriber, publisher: Publisher) ->
         ]
     routes = [route for route in publisher.routes.copy().values() if link in route.links]
     published = [(route.target, route.topic) for route in routes]
-    requests = any(source.kind == "replies" for source in sources)
+    requests = True  # Definitions are mostly drawn up before the first request.
     definitions: dict[str, Any] = link.transport.definitions(sources, published, requests)  # type: ignore[attr-defined]
     return definitions
