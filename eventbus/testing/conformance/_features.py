@@ -1,0 +1,96 @@
+"""What a transport says that it can do."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from eventbus import Broker
+
+
+@dataclass(frozen=True, kw_only=True)
+class Features:
+    """The defaults describe RabbitMQ. A test that needs what is turned off is skipped.
+
+    Where `exchanges`, `properties`, `ttl`, `mandatory`, `retain` or `limits` is off, the suite
+    checks that asking for it is a `ConfigError`.
+    """
+
+    in_process: bool = False
+    topics: bool = True
+    wildcards: bool = True
+    groups: bool = True
+    queues: bool = True
+    sharing: bool = True
+    declares: bool = True
+    foreign_queues: bool = True
+    exchanges: bool = True
+    properties: bool = True
+    ttl: bool = True
+    mandatory: bool = True
+    retain: bool = False
+    limits: bool = True
+    dead_letters: bool = True
+    parking: bool = True
+    free_acks: bool = True
+    prefetch: bool = True
+    ttl_step: float = 0.0
+    """The broker rounds a ttl up to a multiple of this many seconds."""
+
+    @classmethod
+    def of(cls, broker: str | Broker | None, *, store: bool = False) -> Features:
+        """What the transport for this broker can do, with or without a store on the bus."""
+        if broker is None:
+            return cls(in_process=True)
+        broker = Broker(broker) if isinstance(broker, str) else broker
+        if broker._scheme in ("amqp", "amqps"):
+            return cls()
+        if broker._scheme in ("amqp1", "amqp1s"):
+            return cls(
+                topics=False,
+                wildcards=False,
+                groups=False,
+                declares=False,
+                exchanges=False,
+                mandatory=False,
+                limits=False,
+                dead_letters=False,
+                parking=False,
+            )
+        five = broker.mqtt_version == "5"
+        return cls(
+            sharing=five,
+            foreign_queues=False,
+            exchanges=False,
+            properties=five,
+            ttl=five,
+            mandatory=five,
+            retain=True,
+            limits=False,
+            parking=store,
+            free_acks=False,
+            prefetch=five,
+            ttl_step=1.0,
+        )
+
+
+GUARANTEES = {
+    "in_process": "publishers and queues in one process",
+    "remote": "a broker that several buses reach",
+    "topics": "topics that reach every transient subscription",
+    "wildcards": "patterns with wildcards",
+    "groups": "groups that collect a pattern's events",
+    "queues": "point-to-point queues",
+    "sharing": "several members in one group or queue",
+    "declares": "declaring and deleting queues and groups",
+    "foreign_queues": "queues that belong to somebody else",
+    "exchanges": "named exchanges",
+    "properties": "ids, headers and content types beside the body",
+    "ttl": "events that expire",
+    "mandatory": "word of an event that nobody listens to",
+    "retain": "retained events",
+    "limits": "limits on a queue",
+    "dead_letters": "dead letters that the bus can read",
+    "parking": "retries that wait outside the prefetch window",
+    "free_acks": "acks in any order",
+    "prefetch": "a prefetch window that the subscriber sets",
+}
