@@ -27,7 +27,7 @@ from actors.values import (
 )
 from eventbus import _checks as checks
 from eventbus._addresses import Group, Queue
-from eventbus._errors import ConfigError, NotReady, Refused, raise_problems
+from eventbus._errors import ConfigError, NotReady, Refused, StoreError, raise_problems
 from eventbus._event import DeadLetter
 from eventbus._handling._intake import Decoding, Intake
 from eventbus._places import Place
@@ -137,6 +137,9 @@ class DeadLetters:
         try:
             return perform(link.transport, errand, _PATIENCE)
         except Setback as setback:
+            if link.gate is None:
+                self._engine.check_open()
+                raise StoreError(str(setback)) from None
             raise NotReady(f"{errand.source.name!r} cannot be reached: {setback}") from None
 
     def _move_in_memory(self, name: str, ids: frozenset[str] | None, action: str) -> int:

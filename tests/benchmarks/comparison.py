@@ -16,6 +16,8 @@ UNITS = {
     "p99": "{:,.0f} µs p99",
     "load": "{:.2f}% of a core",
     "memory": "{:,.1f} MB added",
+    "resident": "{:,.0f} MB resident",
+    "seconds": "{:,.3f} s",
 }
 
 

@@ -23,7 +23,7 @@ class Verdict(NamedTuple):
 
 def judge(comparison: Comparison, rounds: Rounds) -> Iterator[Verdict]:
     """Ratios are taken within each round, so that a noisy minute hits both sides."""
-    if comparison.product.label not in rounds:
+    if comparison.product.label not in rounds or not comparison.targets:
         return
     for target in comparison.targets:
         figures = {
