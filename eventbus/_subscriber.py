@@ -17,6 +17,7 @@ from eventbus._errors import ConfigError, raise_problems
 from eventbus._handling import _crews
 from eventbus._handling._annotations import data_type
 from eventbus._handling._calls import Calls
+from eventbus._handling._home import Home
 from eventbus._handling._intake import Decoding, Intake
 from eventbus._links import adapter
 from eventbus._options import Options
@@ -54,6 +55,7 @@ class Subscriber:
         self._takers: dict[str, Desk] = {}
         """The subscriptions to all dead letters."""
         self._numbers: dict[str, int] = {}
+        self.home = Home(engine)
         self.directory = Directory(self._directory_changed)
         self.desks: dict[str, Desk] = {}
         self.letters: dict[str, deque[Message]] = {}
@@ -81,7 +83,7 @@ class Subscriber:
         except ConfigError as error:
             raise ConfigError(*error.problems, *problems) from None
         raise_problems(problems)
-        hire = hire or _crews.choose(handler, options, self._middleware)
+        hire = hire or _crews.choose(handler, options, self._middleware, self.home)
         wanted = data_type(handler, batch=options.batch is not None)
         decoding = self._decoding(located, options)
         intake = Intake(decoding._replace(data_type=wanted, lenient=takes_dead))
@@ -139,6 +141,10 @@ class Subscriber:
 
     def declare(self, addresses: Sequence[object]) -> None:
         """See `Bus.declare`."""
+        self.begin_declaring(addresses)()
+
+    def begin_declaring(self, addresses: Sequence[object]) -> Callable[[], object]:
+        """Change the Plan at once. What it returns waits for the brokers."""
         engine, keys = self._engine, []
         engine.check_open()
         places = [place for address in addresses for place in self.dedicated(address, "declare")]
@@ -154,13 +160,14 @@ class Subscriber:
                     self.directory.note(place)
                     keys += [feed.key for feed in feeds]
             runtime = engine.runtime
-        if runtime is not None:
-            # Others may publish as soon as this returns. Only an absent broker is not waited for.
-            unready = runtime.board.unready
-            runtime.wait_until(
-                lambda: not any(k in unready and unready[k].message == "starting" for k in keys),
-                monotonic() + _DECLARE_PATIENCE,
-            )
+        if runtime is None:
+            return lambda: None
+        # Others may publish as soon as the wait ends. Only an absent broker is not waited for.
+        unready = runtime.board.unready
+        return lambda: runtime.wait_until(
+            lambda: not any(k in unready and unready[k].message == "starting" for k in keys),
+            monotonic() + _DECLARE_PATIENCE,
+        )
 
     def dedicated(self, address: object, verb: str) -> tuple[Place, ...]:
         """The places of a `Queue` or a `Group`."""

@@ -1,0 +1,122 @@
+"""Joins plain and async layers: plain ones run on the worker's thread, async ones on the loop.
+
+A plain layer's `call_next` returns only when the inner layers have finished, so that its
+`try` and its clock see all of them.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from contextvars import ContextVar, copy_context
+from functools import partial
+from inspect import isawaitable
+from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING, Any
+
+from actors.messages import Raised
+from eventbus._errors import Closed
+from eventbus._handling._coroutines import INTERRUPTED, repay
+from eventbus._handling._home import debts
+from eventbus._handling._scope import current
+
+if TYPE_CHECKING:
+    from collections.abc import Awaitable, Callable
+    from contextvars import Context
+
+    from actors.desk import Desk
+    from eventbus._handling._portal import Portal
+
+_LOOK_AT_LOOP = 0.5
+_visit: ContextVar[Visit] = ContextVar("eventbus_visit")
+
+
+class Visit:
+    """A thread waits for one awaitable, and meanwhile makes the plain calls that it asks for."""
+
+    def __init__(self, portal: Portal, desk: Desk) -> None:
+        self.waiting = False
+        """Whether the thread is free, so that cancelling ends the visit."""
+        self._portal = portal
+        self._desk = desk
+        self._errands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._task: asyncio.Task[Any]
+        self._result: tuple[object, BaseException | None] = (None, asyncio.CancelledError())
+
+    def wait(self, awaitable: Awaitable[object]) -> object:
+        """On the thread: the awaitable's result."""
+        self._portal.call(self._begin, awaitable, copy_context())
+        while (errand := self._next_errand()) is not None:
+            errand()
+        value, error = self._result
+        if error is None:
+            return value
+        scope = current.get()
+        if isinstance(error, asyncio.CancelledError) and self._task.cancelling() and scope:
+            calling = scope.calling
+            serials = calling if isinstance(calling, tuple) else (calling,)
+            self._desk.post(Raised(serials, INTERRUPTED, "requeue"))
+        raise error
+
+    def cancel(self) -> None:
+        """From any thread."""
+        self._portal.call(lambda: hasattr(self, "_task") and self._task.cancel())
+
+    async def call(self, function: Callable[[Any], object], event: object) -> object:
+        """On the loop: have the thread make a plain call."""
+        if self._task.done():
+            return await asyncio.to_thread(function, event)
+        answer: asyncio.Future[tuple[object, BaseException | None]] = asyncio.Future()
+        context = copy_context()
+
+        def errand() -> None:
+            result: tuple[object, BaseException | None]
+            try:
+                result = context.run(function, event), None
+            except BaseException as error:
+                result = None, error
+            self._portal.call(lambda: answer.done() or answer.set_result(result))
+
+        self._errands.put(errand)
+        value, error = await answer
+        if error is not None:
+            raise error
+        return value
+
+    def _next_errand(self) -> Callable[[], None] | None:
+        self.waiting = True
+        try:
+            while True:
+                try:
+                    return self._errands.get(timeout=_LOOK_AT_LOOP)
+                except Empty:
+                    if self._portal.loop.is_closed() and self._desk.closing:
+                        raise Closed("The event loop ended before the handler did.") from None
+        finally:
+            self.waiting = False
+
+    def _begin(self, awaitable: Awaitable[object], context: Context) -> None:
+        self._task = self._portal.spawn(self._await(awaitable), context)
+        self._task.add_done_callback(lambda _: self._errands.put(None))
+
+    async def _await(self, value: object) -> None:
+        owed: dict[str, Callable[[], bool]] = {}
+        debts.set(owed)
+        _visit.set(self)
+        try:
+            if isawaitable(value):
+                value = await value
+            while asyncio.iscoroutine(value):
+                value = await value
+            self._result = value, None
+        except BaseException as error:
+            self._result = None, error
+        await repay(owed)
+
+
+def on_thread(function: Callable[[Any], object]) -> Callable[[Any], object]:
+    """A plain inner layer, as an async layer's `call_next`."""
+    return partial(_on_thread, function)
+
+
+async def _on_thread(function: Callable[[Any], object], event: object) -> object:
+    return await _visit.get().call(function, event)
