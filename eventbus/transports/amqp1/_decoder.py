@@ -1,0 +1,156 @@
+"""From the sections of a delivery to a message. No I/O."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from typing import Any
+
+from actors import marks
+from actors.values import EMPTY, Flaw, Message
+from eventbus.transports.amqp1._encoder import ESCAPES
+from eventbus.transports.amqp1._types import Malformed, Reader
+
+_HEADER, _HOP, _ANNOTATIONS, _PROPERTIES, _APPLICATION, _DATA, _SEQUENCE, _VALUE, _FOOTER = range(
+    0x70, 0x79
+)
+_SPELLED_OUT = {
+    f"amqp:{name}": code
+    for code, name in enumerate(
+        (
+            *("header:list", "delivery-annotations:map", "message-annotations:map"),
+            *("properties:list", "application-properties:map", "data:binary"),
+            *("amqp-sequence:list", "amqp-value:*", "footer:map"),
+        ),
+        _HEADER,
+    )
+}
+_SHAPES = {_HEADER: tuple, _ANNOTATIONS: dict, _PROPERTIES: tuple, _APPLICATION: dict, _DATA: bytes}
+_PLAIN_VALUES = b"\x40\xa0\xb0\xa1\xb1"  # Null, binary and string.
+_RABBITS_OWN = ("x-exchange", "x-routing-key", "x-delivery-count", "x-acquired-count")
+_HISTORY = ("x-opt-deaths", "x-death", "x-first-death-", "x-last-death-")
+_LIFE_LEFT = "eventbus-ttl"  # On a retry that the AMQP 0-9-1 transport parked.
+_MOST_HEADERS = 256
+_MOST_BESIDE_BODY = 128 * 1024
+_ABSENT = (None,) * 10
+
+
+def decode(data: bytes, address: str, *, rabbit: bool) -> tuple[Message, bool, Flaw | None]:
+    """The message, whether it is redelivered, and what is wrong with it.
+
+    One that cannot be read has all of `data` as its body.
+    """
+    try:
+        sections, body = _sections(data)
+        message, redelivered = _message(sections, body, address, rabbit=rabbit)
+    except Malformed as error:
+        flaw = Flaw("undecodable", f"It cannot be read as an AMQP 1.0 message: {error}.")
+        return Message(address, data), False, flaw
+    return message, redelivered, None
+
+
+def answer(data: bytes) -> tuple[str, str]:
+    """The status and the text in an answer from RabbitMQ's management node."""
+    try:
+        sections, body = _sections(data)
+    except Malformed as error:
+        return "", str(error)
+    return str((*sections.get(_PROPERTIES, ()), *_ABSENT)[3]), body.decode(errors="replace")
+
+
+def _sections(data: bytes) -> tuple[dict[int, Any], bytes]:
+    reader = Reader(data)
+    sections: dict[int, Any] = {}
+    body: list[bytes] = []
+    beside = 0
+    while (start := reader.at) < len(data):
+        kind = reader.section()
+        if not isinstance(kind, int):
+            kind = _SPELLED_OUT.get(str(kind))
+        if shape := _SHAPES.get(kind):
+            value = reader.value()
+            if value is not None and not isinstance(value, shape):
+                raise Malformed("a section holds the wrong type")
+            if kind == _DATA:
+                body.append(value or b"")
+            elif value:
+                sections[kind] = value
+                beside += reader.at - start
+        elif kind == _VALUE and data[reader.at : reader.at + 1] in _PLAIN_VALUES:
+            value = reader.value()
+            body.append(value.encode() if isinstance(value, str) else value or b"")
+        elif kind in (_VALUE, _SEQUENCE):
+            reader.skip()
+            body.append(data[start : reader.at])
+        elif kind in (_HOP, _FOOTER):
+            reader.skip()
+        else:
+            raise Malformed("it has a section of an unknown kind")
+    if beside > _MOST_BESIDE_BODY:
+        raise Malformed(f"its headers take {beside} bytes, and the limit is {_MOST_BESIDE_BODY}")
+    return sections, b"".join(body)
+
+
+def _message(
+    sections: dict[int, Any], body: bytes, address: str, *, rabbit: bool
+) -> tuple[Message, bool]:
+    durable, _, ttl, first, failures = (*sections.get(_HEADER, ()), *_ABSENT)[:5]
+    properties = (*sections.get(_PROPERTIES, ()), *_ABSENT)[:10]
+    id_, _, to, subject, reply_to, correlation_id, kind, encoding, deadline, created = properties
+    headers = sections.get(_ANNOTATIONS, {})
+    topic = address
+    if rabbit:
+        topic = headers.get("x-routing-key", "")
+        for name in _RABBITS_OWN:
+            headers.pop(name, None)
+    elif "*" in address or "#" in address:
+        topic = to or subject or address
+    headers.update(sections.get(_APPLICATION, ()))
+    if len(headers) > _MOST_HEADERS:
+        raise Malformed(f"it has {len(headers)} headers, and the limit is {_MOST_HEADERS}")
+    life = ttl / 1000 if ttl and isinstance(ttl, int) else None
+    if deadline and isinstance(deadline, int):
+        life = deadline / 1000 - time.time()
+    if rabbit and headers:
+        if marks.ATTEMPT in headers and isinstance(left := headers.pop(_LIFE_LEFT, None), int):
+            life = left / 1000
+        headers = _as_sent(headers, converted=to is None)
+    message = Message(
+        _text(topic) or "",
+        body,
+        _text(kind),
+        _text(id_),
+        created / 1000 if created and isinstance(created, int) else None,
+        EMPTY,
+        _text(correlation_id),
+        _text(reply_to),
+        durable is True,
+        None if life is None else time.monotonic() + life,
+        False,
+        0,
+        _text(encoding),
+    )
+    # Only RabbitMQ can be relied on to mark a first delivery.
+    redelivered = bool(failures) or (rabbit and not first)
+    return marks.from_wire(message, headers) if headers else message, redelivered
+
+
+def _as_sent(headers: dict[str, Any], *, converted: bool) -> dict[str, Any]:
+    """Undo what RabbitMQ and the AMQP 0-9-1 transport do to headers."""
+    if marks.ATTEMPT in headers:
+        headers = {name: value for name, value in headers.items() if not name.startswith(_HISTORY)}
+    for name, escape in ESCAPES:
+        if escape in headers:
+            headers[name] = headers.pop(escape)
+    for name, value in headers.items() if converted else ():
+        # RabbitMQ passes off a 0-9-1 string of over 255 bytes as binary.
+        if isinstance(value, bytes) and len(value) > 255:
+            with contextlib.suppress(UnicodeDecodeError):
+                headers[name] = value.decode()
+    return headers
+
+
+def _text(value: object) -> str | None:
+    if value is None or isinstance(value, str):
+        return value
+    return value.hex() if isinstance(value, bytes) else str(value)

@@ -1,0 +1,189 @@
+"""Shares a connection's sessions among flows, and hands each event to the owner of its link."""
+
+from __future__ import annotations
+
+import itertools
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from proton import Delivery, Endpoint, Event
+
+from eventbus.transports.amqp1._peer import words
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from eventbus.transports.amqp1._peer import Peer
+
+NOT_FOUND = "amqp:not-found"
+UNAUTHORIZED = "amqp:unauthorized-access"
+
+
+class Fault(NamedTuple):
+    """Why the broker ended a link."""
+
+    name: str
+    text: str
+    whole_session: bool = False
+
+
+class Owner(Protocol):
+    """Whoever attached a link."""
+
+    def on_attached(self, link: Any) -> None:
+        """The broker has a node at the link's other end."""
+
+    def on_activity(self, link: Any) -> None:
+        """The link has new credit, deliveries or outcomes. Once for each read."""
+
+    def on_detached(self, link: Any, fault: Fault) -> None:
+        """The link is over, at either end's wish."""
+
+
+def receive(link: Any) -> tuple[Any, bytes] | None:
+    """The next delivery that is whole, and its bytes."""
+    while (delivery := link.current) is not None:
+        if delivery.aborted:
+            delivery.settle()
+        elif delivery.partial:
+            break
+        else:
+            data = bytes(link.recv(delivery.pending) or b"")
+            link.advance()
+            return delivery, data
+    return None
+
+
+def conclude(delivery: Any, outcome: int) -> None:
+    """Settle a received delivery. RabbitMQ ends the session over one without an outcome."""
+    delivery.update(outcome)
+    delivery.settle()
+
+
+class Switchboard:
+    """Keeps owners here and not on Proton's objects, where the garbage collector cannot look."""
+
+    def __init__(self, peer: Peer) -> None:
+        self.peer = peer
+        self.rabbit = peer.rabbit
+        self._sessions: dict[Any, dict[Any, Owner]] = {}
+        self._owners: dict[Any, Owner] = {}
+        self._echoes: dict[Any, Callable[[], None]] = {}
+        self._names = (f"link-{number}" for number in itertools.count(1))
+
+    @property
+    def is_quiet(self) -> bool:
+        """Whether every session has ended."""
+        return not self._sessions
+
+    def session(self) -> Any:
+        """A session, to attach to at once. It ends with its last link. None if none is to be had.
+
+        A broker ends a whole session over one missing permission, so each flow has its own for as
+        long as the broker allows more.
+        """
+        if self._has_room():
+            session = self.peer.connection.session()
+            session.open()
+            self._sessions[session] = {}
+            return session
+        live = (session for session, links in self._sessions.items() if links)
+        return min(live, key=lambda session: len(self._sessions[session]), default=None)
+
+    def name(self) -> str:
+        """A fresh name for a link."""
+        return next(self._names)
+
+    def attach(self, link: Any, owner: Owner) -> None:
+        """Open a link, whose events go to `owner` until `on_detached`."""
+        self._owners[link] = self._sessions[link.session][link] = owner
+        link.open()
+
+    def echo(self, done: Callable[[], None]) -> None:
+        """Make a round trip, if there is room for one."""
+        if self._has_room():
+            self._echoes[self.session()] = done
+        else:
+            done()
+
+    def dispatch(self) -> None:
+        """Act on all that the engine has to tell."""
+        events = self.peer.events
+        active: dict[Any, None] = {}
+        while (event := events.peek()) is not None:
+            kind = event.type
+            if kind is Event.DELIVERY or kind is Event.LINK_FLOW:
+                active[event.link] = None
+            elif kind is Event.LINK_REMOTE_OPEN:
+                self._on_attach(event.link)
+            elif kind is Event.LINK_REMOTE_CLOSE or kind is Event.LINK_REMOTE_DETACH:
+                self._tell(active)
+                self._on_detach(event.link)
+            elif kind is Event.SESSION_REMOTE_CLOSE:
+                self._tell(active)
+                self._on_end(event.session)
+            elif kind is Event.SESSION_REMOTE_OPEN and event.session in self._echoes:
+                self._tell(active)
+                event.session.close()
+                self._echoes.pop(event.session)()
+            events.pop()
+        self._tell(active)
+
+    def end_sessions(self) -> None:
+        """Closing the connection first would cut off what they have yet to work through."""
+        self._owners.clear()
+        for session, links in self._sessions.items():
+            links.clear()
+            session.close()
+
+    def clear(self) -> None:
+        """Let go of Proton's objects."""
+        self._sessions.clear()
+        self._owners.clear()
+        self._echoes.clear()
+
+    def _has_room(self) -> bool:
+        return bool(len(self._sessions) <= self.peer.transport.remote_channel_max)
+
+    def _tell(self, active: dict[Any, None]) -> None:
+        for link in active:
+            if owner := self._owners.get(link):
+                owner.on_activity(link)
+        active.clear()
+
+    def _on_attach(self, link: Any) -> None:
+        node = link.remote_target if link.is_sender else link.remote_source
+        # A broker refuses a link by attaching with no node, and then detaching with the reason.
+        found = node.type != node.UNSPECIFIED
+        if found and link.state & Endpoint.REMOTE_ACTIVE and (owner := self._owners.get(link)):
+            owner.on_attached(link)
+
+    def _on_detach(self, link: Any) -> None:
+        if link not in self._owners:
+            return
+        session = link.session
+        links = self._sessions[session]
+        self._drop(link, links, _fault(link.remote_condition))
+        if not links:
+            session.close()
+
+    def _on_end(self, session: Any) -> None:
+        links = self._sessions.pop(session, {})
+        fault = _fault(session.remote_condition)._replace(whole_session=True)
+        for link in list(links):
+            self._drop(link, links, fault)
+        if done := self._echoes.pop(session, None):
+            done()
+        session.close()
+        session.free()
+
+    def _drop(self, link: Any, links: dict[Any, Owner], fault: Fault) -> None:
+        del links[link]
+        self._owners.pop(link).on_detached(link, fault)
+        while link.is_receiver and (delivery := link.current) is not None:
+            conclude(delivery, Delivery.RELEASED)
+        link.close()
+        link.free()
+
+
+def _fault(condition: Any) -> Fault:
+    return Fault(str(condition.name) if condition else "", words(condition))
