@@ -1,0 +1,41 @@
+"""Runs a handler in child processes, one for each Worker.
+
+In the parent, `_runner` makes the calls, `_process` owns a child, and `_attendant` serves what the
+child asks for. In the child, `_child` takes the calls, `_loading` imports the handler, and
+`_parent` asks. `_pipe` is what goes between them.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from actors.worker import WorkerCrew
+from eventbus._errors import ConfigError, raise_problems
+from eventbus._handling._processes._loading import import_problems
+from eventbus._handling._processes._runner import ProcessRunner
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+
+    from actors.desk import Desk
+    from actors.lease import Crew
+    from actors.supervision import Ref
+    from eventbus._handling._calls import Calls
+    from eventbus._handling._crews import Hire
+    from eventbus._options import Options
+
+
+def choose(
+    handler: Callable[[Any], object], options: Options, middleware: Sequence[Callable[..., Any]]
+) -> Hire:
+    """See `_crews.choose`."""
+    if os.name != "posix":
+        raise ConfigError("processes=True needs a POSIX system. Here, leave it out to use threads.")
+    problems = import_problems("handler", handler)
+    raise_problems(problems + [p for one in middleware for p in import_problems("middleware", one)])
+    return _hire
+
+
+def _hire(calls: Calls, desk: Desk, parent: Ref) -> Crew:
+    return WorkerCrew(desk, parent, lambda: ProcessRunner(calls, desk))

@@ -1,0 +1,129 @@
+"""The parent, as a child sees it: it takes the child's publishes and settlements."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import signal
+import sys
+import threading
+from typing import TYPE_CHECKING, cast
+from weakref import WeakKeyDictionary
+
+from actors import ticket as tickets
+from actors.ticket import Ticket
+from eventbus._errors import EncodeError
+from eventbus._handling._processes._attendant import brokers_of, core_of
+from eventbus._handling._processes._pipe import (
+    Answer,
+    BusName,
+    Publish,
+    Resolved,
+    Settle,
+    pack,
+    parents_name,
+    unpack,
+)
+from eventbus._handling._scope import Scope
+from eventbus._links import adapter
+
+if TYPE_CHECKING:
+    from actors.desk import Desk
+    from actors.messages import Decided
+    from actors.plan import Link
+    from actors.values import Outgoing
+    from eventbus._engine import Engine
+    from eventbus._handling._processes._pipe import Pipe
+
+
+class Parent:
+    """Safe from any thread. A request returns once the parent has acted, so their order holds."""
+
+    def __init__(self, pipe: Pipe, pid: int) -> None:
+        self.scope = Scope(cast("Desk", None))  # The desk is in the parent.
+        self.scope.relay = self.publish
+        self._pipe = pipe
+        self._pid = pid
+        self._lock = threading.Lock()
+        self._numbers = itertools.count()
+        self._asked: dict[int, Ticket] = {}
+        self._errors: dict[int, Exception] = {}
+        self._pending: dict[int, Ticket] = {}
+        self._relayed: WeakKeyDictionary[Ticket, int] = WeakKeyDictionary()
+        self._names: WeakKeyDictionary[Engine, BusName] = WeakKeyDictionary()
+        threading.Thread(target=self._listen, name="Parent", daemon=True).start()
+
+    def publish(
+        self, engine: Engine, copies: list[tuple[Link, Outgoing]], timeout: float | None
+    ) -> None:
+        """See `Scope.relay`."""
+        links = tuple(link for link, _ in copies)
+        names = None if links == engine.links.main else tuple(link.name for link in links)
+        # The copy for the plainest protocol suits them all.
+        _, outgoing = min(copies, key=lambda copy: adapter(copy[0]).carries_properties)
+        if engine not in self._names:
+            self._names[engine] = _name_of(engine)
+        target, message, ticket, mandatory = outgoing[:4]
+        number = self._relayed[ticket] = next(self._numbers)
+        self._pending[number] = ticket
+        try:
+            bus = self._names[engine]
+            self._ask(number, Publish(bus, names, target, message, mandatory, timeout))
+        except BaseException:
+            self._pending.pop(number, None)
+            raise
+
+    def decide(self, decision: Decided) -> None:
+        """See `Settler.decide`."""
+        calling = self.scope.calling
+        running = isinstance(calling, tuple) and decision.serial in calling
+        self._ask(next(self._numbers), Settle(decision, self.guards() if running else ()))
+
+    def guards(self) -> tuple[int, ...]:
+        """What the parent must see safe. Publishes on a bus that runs here are waited for now."""
+        numbers = []
+        for receipt in self.scope.guards():
+            if (number := self._relayed.get(receipt)) is None:
+                receipt.wait()
+            else:
+                numbers.append(number)
+        return tuple(numbers)
+
+    def _ask(self, number: int, request: Publish | Settle) -> None:
+        try:
+            frame = number.to_bytes(8) + pack(request)
+        except Exception as error:
+            raise EncodeError(f"The data cannot be pickled for the parent: {error}") from error
+        answered = self._asked[number] = Ticket()
+        with self._lock:
+            self._pipe.send(frame)
+        tickets.wait(answered, None)
+        if number in self._errors:
+            raise self._errors.pop(number)
+
+    def _listen(self) -> None:
+        # A fork of the parent may keep the pipes open after the parent has gone.
+        with contextlib.suppress(EOFError):
+            while os.getppid() == self._pid:
+                if self._pipe.wait(1):
+                    self._hear(unpack(self._pipe.receive()))
+        os.killpg(0, signal.SIGKILL)
+
+    def _hear(self, message: Answer | Resolved) -> None:
+        if isinstance(message, Resolved):
+            tickets.resolve(self._pending.pop(message.number, Ticket()), message.outcome)
+            return
+        if message.error is not None:
+            self._errors[message.number] = message.error
+        tickets.resolve(self._asked.pop(message.number))
+
+
+def _name_of(engine: Engine) -> BusName:
+    variables = [
+        (parents_name(module_name), name)
+        for module_name, module in sys.modules.copy().items()
+        for name, value in dict(getattr(module, "__dict__", {})).items()
+        if (core := core_of(value)) is not None and core.engine is engine
+    ]
+    return BusName(tuple(dict.fromkeys(variables)), brokers_of(engine))

@@ -1,0 +1,226 @@
+"""Makes a Worker's calls in its child process."""
+
+from __future__ import annotations
+
+import logging
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from actors.messages import Raised
+from actors.values import Flaw
+from eventbus._errors import Closed, EncodeError, Full, Reject
+from eventbus._event import Event
+from eventbus._handling._calls import describe
+from eventbus._handling._processes._attendant import Attendant
+from eventbus._handling._processes._loading import FIX, setup_for
+from eventbus._handling._processes._pipe import Call, Done, Thrown, pack, unpack
+from eventbus._handling._processes._process import Process, fate
+from eventbus._handling._scope import Scope, current
+from eventbus._publisher import Publisher
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from actors.desk import Desk
+    from actors.lease import Job, Lease
+    from eventbus._handling._calls import Calls
+
+log = logging.getLogger("eventbus")
+
+_LONGEST_START = 120.0
+_GRACE = 1.5
+_MOST_FALSE_STARTS = 3
+
+
+class _Unstartable(Exception):
+    """No child can take the call."""
+
+
+class _NotBegun(Exception):
+    """The child was gone before it had the call, so the call costs no attempt."""
+
+
+class ProcessRunner:
+    """A `Runner`. Its child is started when first needed, and again after it has died."""
+
+    def __init__(self, calls: Calls, desk: Desk) -> None:
+        self._calls = calls
+        self._desk = desk
+        self._scope = Scope(desk)
+        self._child: Attendant | None = None
+        self._aborted = False
+
+    def run(self, lease: Lease) -> None:
+        """See `Runner.run`."""
+        current.set(self._scope)
+        self._aborted, false_starts = False, 0
+        while self._desk.open and lease.jobs and not self._aborted:
+            try:
+                child = self._child or self._start()
+                if self._desk.open and (jobs := self._take(lease)):
+                    self._attempt(child, lease, jobs)
+                    false_starts = 0
+            except _NotBegun:
+                how = self._bury()
+                if (false_starts := false_starts + 1) == _MOST_FALSE_STARTS:
+                    self._fail_unstarted(lease, f"It {how}, {false_starts} times in a row.")
+                    return
+            except _Unstartable as error:
+                self._bury()
+                self._fail_unstarted(lease, str(error), *getattr(error, "__notes__", ()))
+        if self._aborted:
+            self._bury()
+
+    def abort(self) -> bool:
+        """See `Runner.abort`."""
+        self._aborted = True
+        if (child := self._child) is not None:
+            child.process.kill()
+        return True
+
+    def close(self) -> None:
+        """See `Runner.close`."""
+        self._bury(_GRACE)
+
+    def _start(self) -> Attendant:
+        calls, deadline = self._calls, monotonic() + _LONGEST_START
+        publisher = calls._answers if isinstance(calls._answers, Publisher) else None
+        try:
+            process = Process()
+        except OSError as error:
+            raise _Unstartable(describe(error)) from None
+        self._child = child = Attendant(process, self._scope, publisher)
+        try:
+            batch = self._desk.policy.batch is not None
+            setup = setup_for([calls.handler, *calls.middleware], batch=batch)
+        except Exception as error:
+            raise _Unstartable(f"{describe(error)}. Give it a name of its own. {FIX}") from None
+        try:
+            process.calls.send(pack(setup))
+            while not process.calls.wait(0.1):
+                if self._desk.closing or self._aborted:
+                    raise _NotBegun
+                if monotonic() > deadline:
+                    raise _Unstartable(f"Importing the handler took over {_LONGEST_START:g} s.")
+            thrown: Thrown | None = unpack(process.calls.receive())
+        except EOFError:
+            raise _NotBegun from None
+        if thrown is not None:
+            hint = f". Is the handler importable? {FIX}" if thrown.is_a(AttributeError) else ""
+            failure = _Unstartable(f"{thrown.lineage[0][1]}: {thrown.text}{hint}")
+            failure.add_note(thrown.trace)
+            raise failure
+        return child
+
+    def _bury(self, grace: float = 0) -> str:
+        child, self._child = self._child, None
+        return "ended" if child is None else fate(child.dismiss(grace))
+
+    def _take(self, lease: Lease) -> list[Job]:
+        if self._desk.policy.batch is not None:
+            return lease.take_all()
+        try:
+            return [lease.jobs.popleft()]
+        except IndexError:
+            return []
+
+    def _fail_unstarted(self, lease: Lease, why: str, trace: str = "") -> None:
+        if self._desk.open and (jobs := self._take(lease)):
+            text = f"The worker process could not start. {why}"
+            log.error("Subscription %r: %s%s", self._desk.name, text, trace and f"\n{trace}")
+            self._desk.post(Raised(tuple(job[0] for job in jobs), Flaw("failed", text), "retry"))
+
+    def _attempt(self, child: Attendant, lease: Lease, jobs: Sequence[Job]) -> None:
+        calls, scope = self._calls, self._scope
+        watch, events = calls.watch(jobs), []
+        error: BaseException | Flaw | None = None
+        outcome: object = None
+        try:
+            for serial, delivery in jobs:
+                event = calls.intake.event(serial, delivery, scope)
+                if isinstance(event, Event):
+                    events.append(event)
+                else:
+                    calls.skip(serial, error := event, scope)
+            if events:
+                carrier = {} if watch is None else watch.carrier()
+                outcome, error = self._call(child, lease, events, carrier)
+        except _NotBegun:
+            lease.jobs.extendleft(reversed(jobs))
+            raise
+        finally:
+            lease.running = None
+            if watch is not None:
+                watch.end(error)
+            if outcome is not None:
+                self._desk.items.append(outcome)
+            scope.calling = 0
+            child.receipts.clear()
+        if child.process.ended.is_set():
+            self._bury()
+
+    def _call(
+        self, child: Attendant, lease: Lease, events: list[Event[Any]], carrier: dict[str, str]
+    ) -> tuple[object, BaseException | Flaw | None]:
+        """The outcome of one call, and what went wrong in it."""
+        calls, scope, pipe = self._calls, self._scope, child.process.calls
+        scope.calling = serials = tuple(event._serial for event in events)
+        try:
+            frame = pack(Call([_portable(event) for event in events], carrier))
+        except Exception as cause:
+            error = EncodeError(f"The event cannot be pickled for a worker process: {cause}")
+            return calls.raised(events, error, scope), error
+        if self._desk.policy.manual:
+            child.unsettled.update(serials)
+        lease.running, begun = (serials, monotonic()), False
+        try:
+            pipe.send(frame)
+            begun = not pipe.receive()
+            answer: Done | Thrown = unpack(pipe.receive())
+        except EOFError:
+            child.unsettled.difference_update(serials)
+            if not begun and not self._aborted:
+                raise _NotBegun from None
+            return self._died(child, events)
+        except Exception as cause:
+            answer = Thrown.of(cause)
+        lease.running = None
+        if isinstance(answer, Done):
+            scope.receipts.extend(child.guards(answer.guards))
+            return calls.returned(events, answer.value, scope), None
+        child.unsettled.difference_update(serials)
+        return self._raised(events, answer)
+
+    def _died(self, child: Attendant, events: list[Event[Any]]) -> tuple[Raised, Flaw]:
+        serials, status = tuple(event._serial for event in events), child.process.reap()
+        if self._aborted:  # A timeout has had its verdict already, and a stop costs no attempt.
+            flaw = Flaw("timeout", "The worker process was killed, as its call took too long.")
+            return Raised(serials, flaw, "requeue"), flaw
+        flaw = Flaw("failed", f"The worker process {fate(status)}.")
+        log.error(
+            "The handler of %r failed on event %r (%r, attempt %d): %s",
+            *(self._desk.name, events[0].id, events[0].topic, events[0].attempt, flaw.error),
+        )
+        return Raised(serials, flaw, "retry"), flaw
+
+    def _raised(self, events: list[Event[Any]], thrown: Thrown) -> tuple[Raised, BaseException]:
+        error, retry = _stand_in(thrown), self._calls.options.retry
+        outcome = self._calls.raised(events, error, self._scope)
+        if retry and outcome.flaw.reason == "failed" and outcome.then == "give_up":
+            outcome = outcome._replace(then="retry" if thrown.is_a(retry.on) else "give_up")
+        return outcome, error
+
+
+def _portable(event: Event[Any]) -> Any:
+    message = event._delivery.message
+    return event.topic, event.data, message, event.redelivered, event.retained, event._serial
+
+
+def _stand_in(thrown: Thrown) -> BaseException:
+    """An exception with the name, the text and the traceback of the child's."""
+    base = next((kind for kind in (Reject, Full, Closed) if thrown.is_a(kind)), Exception)
+    module, name = thrown.lineage[0]
+    kind = type(name.rpartition(".")[2], (base,), {"__module__": module, "__qualname__": name})
+    error: BaseException = kind(thrown.text)
+    error.add_note(f"In the worker process:\n{thrown.trace}")
+    return error

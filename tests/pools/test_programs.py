@@ -1,0 +1,112 @@
+"""Whole programs with worker processes."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import wait_until
+
+ROOT = Path(__file__).parents[2]
+HEAD = """
+import os, sys, time
+from eventbus import Bus
+bus = Bus()
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    with contextlib.ExitStack() as stack:
+
+        def start(program):
+            if isinstance(program, str):
+                (path := tmp_path / "program.py").write_text(HEAD + program)
+                program = path
+            process = subprocess.Popen(
+                [sys.executable, program],
+                stdout=subprocess.PIPE,
+                text=True,
+                start_new_session=True,
+                cwd=tmp_path,
+                env={**os.environ, "PYTHONPATH": str(ROOT)},
+            )
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            return process
+
+        yield start
+
+
+def running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def test_the_example_daemon_works_and_stops_on_sigterm(run):
+    daemon = run(ROOT / "examples/worker_pool.py")
+    assert {daemon.stdout.readline().split()[-1] for _ in range(3)} == {"ada", "brian", "grace"}
+    daemon.terminate()
+    assert daemon.wait(30) == 0
+
+
+def test_a_script_without_a_main_guard_is_told_the_fix(run):
+    script = run("""
+@bus.on("job", processes=True, group="g")
+def handle(event): pass
+with bus:
+    print("started")
+    bus.publish("job")
+    bus.wait_idle(60)
+    print(bus.dead_letters("g")[0].error)
+""")
+    output = script.communicate(timeout=60)[0]
+    assert output.count("started") == 1
+    assert "starts it under `if __name__ == '__main__':`" in output
+
+
+def test_a_child_that_holds_the_gil_dies_with_its_parent(run):
+    script = run("""
+@bus.on("job", processes=True)
+def handle(event):
+    print(os.getpid(), flush=True)
+    sum(range(10**10))
+if __name__ == "__main__":
+    bus.publish("job")
+    bus.run()
+""")
+    child = int(script.stdout.readline())
+    script.kill()
+    try:
+        wait_until(lambda: not running(child), 10)
+    finally:
+        if running(child):
+            os.kill(child, signal.SIGKILL)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_to_every_process_lets_the_running_call_finish(run, tmp_path, number):
+    script = run("""
+@bus.on("job", processes=True)
+def handle(event):
+    print(os.getpid(), flush=True)
+    while not os.path.exists("go"):
+        time.sleep(0.01)
+    print("finished attempt", event.attempt)
+if __name__ == "__main__":
+    bus.publish("job")
+    bus.run()
+""")
+    child = int(script.stdout.readline())
+    os.killpg(script.pid, number)
+    os.kill(child, number)
+    (tmp_path / "go").touch()
+    assert script.communicate(timeout=60)[0] == "finished attempt 1\n"
+    assert script.returncode == 0
+    assert not running(child)
