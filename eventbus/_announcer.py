@@ -10,7 +10,7 @@ from actors.ports import UNBOUNDED
 from actors.ticket import Ticket
 from actors.values import TOPIC, Message, Outgoing
 from eventbus._codecs import resolve
-from eventbus._status import listening_status, shown
+from eventbus._status import bridges_status, forwarding, listening_status, shown
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -27,9 +27,10 @@ class Announcer:
         self._new_id = new_id
         self._lock = threading.RLock()
         self._up: set[str] = set()
+        self._bridges: dict[tuple[str, str], tuple[bool, str]] = {}
         self._ready = False
         engine.on_change = self._changed
-        engine.on_stopped.append(self._up.clear)
+        engine.on_stopped += self._up.clear, self._bridges.clear
 
     def _changed(self, part: Part | None) -> None:
         engine = self._engine
@@ -40,8 +41,10 @@ class Announcer:
                 self._say(f"connection.{'up' if part.ready else 'down'}", shown(part.key), part)
             elif part is not None and (one := engine.plan.subscriptions.get(_owner(part))):
                 ready = part.ready and listening_status(one, runtime.board.parts, None).ready
-                if one.desk is not None and (not ready or one.key not in self._up):
+                if one.desk and not forwarding(one) and (not ready or one.key not in self._up):
                     self._subscription(one.key, one.desk.name, ready, part)
+            if engine.links.connectors and engine.running:
+                self._tell_of_bridges(runtime.board.parts.copy())
             ready = engine.running and not runtime.board.unready
             if ready != self._ready:
                 self._ready = ready
@@ -57,6 +60,16 @@ class Announcer:
         elif not part.ready:
             self._up.discard(key)
             self._say("subscription.down", name, part)
+
+    def _tell_of_bridges(self, parts: dict[str, Part]) -> None:
+        told = self._bridges.copy()
+        self._bridges.clear()
+        sections = bridges_status(self._engine, parts, None)
+        for kind, section in zip(("connector", "forwarder"), sections, strict=True):
+            for name, status in section.items():
+                state = self._bridges[kind, name] = status.ready, status.message
+                if state != told.get((kind, name)) and not status.message.endswith("starting"):
+                    self._publish(f"{kind}.{'up' if status.ready else 'down'}", name, *state)
 
     def _say(self, topic: str, name: str, part: Part) -> None:
         self._publish(topic, name, part.ready, part.message)

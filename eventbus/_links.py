@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from actors.gate import Gate
 from actors.plan import Link
@@ -12,7 +12,7 @@ from eventbus.transports import Adapter, adapter_for
 from eventbus.transports.local import LocalTransport
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
+    from collections.abc import Callable, Mapping, Sequence
 
     from actors.ticket import Ticket
     from actors.values import Failure, Outgoing
@@ -51,6 +51,14 @@ def brokers_of(broker: object) -> tuple[Broker, ...]:
     return tuple(brokers)
 
 
+class Remote(NamedTuple):
+    """A connector."""
+
+    link: Link
+    check: Callable[[str], None]
+    """Raises `ConfigError` for a topic, pattern or name that may not be used there."""
+
+
 class Links:
     """Besides its brokers, every bus has two in-process links.
 
@@ -73,6 +81,8 @@ class Links:
         self.stored = stored
         self.brokers: dict[str, Broker] = {}
         """The settings of each link that is not in this process."""
+        self.connectors: Mapping[str, Remote] = {}
+        """Replaced and never changed, so that it can be read with no lock."""
         self.local = _in_process(LOCAL)
         self.system = _in_process(SYSTEM)
         # A store's shelves carry these names, so they depend on position and not on the URL.
@@ -90,13 +100,26 @@ class Links:
         self.brokers[name] = broker
         return Link(name, transport, gate, gate)
 
+    def moved(self, link: Link, broker: Broker) -> Link:
+        """A link with a new transport. Its inlet stays, with all that is pending."""
+        link = link._replace(transport=adapter_for(broker, self._name))
+        self.brokers[link.name] = broker
+        return link
+
     def locate(self, address: str) -> tuple[tuple[Link, ...], str]:
         """The links that a topic, pattern or name is for, and what it is called there."""
-        return self.main, address
+        first, slash, rest = address.partition("/")
+        remote = self.connectors.get(first) if slash else None
+        if remote is None:
+            return self.main, address
+        remote.check(rest)
+        return (remote.link,), rest
 
     def keeper(self, link: Link) -> Link:
         """Where the retries and dead letters of a link's groups and queues are kept."""
-        return self.local if self.stored and link.transport.features.prefers_store else link
+        # In the store a connector's queue would be taken for the bus's own queue of that name.
+        stored = self.stored and link.transport.features.prefers_store and link in self.main
+        return self.local if stored else link
 
 
 def is_system(dotted: str) -> bool:

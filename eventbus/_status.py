@@ -73,6 +73,23 @@ class Status:
         return draw(Node(f"Bus: {self.message}", self._tree))
 
 
+class Forwarding:
+    """The base of a forwarder's `Handler`: what sets it apart from a subscription's."""
+
+    def __init__(self, name: str, connector: str, targets: tuple[str, ...]) -> None:
+        self.name = name
+        self.connector = connector
+        self.targets = targets
+        """The links that it publishes on."""
+        self.counters = dict.fromkeys(("forwarded", "failed", "looped"), 0)
+
+
+def forwarding(one: Listening) -> Forwarding | None:
+    """The forwarder that this is, if it is one."""
+    handler: object = one.desk and one.desk.handler
+    return handler if isinstance(handler, Forwarding) else None
+
+
 def shown(key: str) -> str:
     """The name of a link or a connection. The `$` only keeps it apart from connectors' names."""
     return key.removeprefix("$")
@@ -87,8 +104,11 @@ def status_of(engine: Engine) -> Status:
     idle = (board.fatal if board else None) or _NOT_RUNNING.get(engine.state)
     listenings = sorted(plan.subscriptions.values(), key=lambda one: (len(one.key), one.key))
     subscriptions = {
-        one.desk.name: listening_status(one, parts, idle) for one in listenings if one.desk
+        one.desk.name: listening_status(one, parts, idle)
+        for one in listenings
+        if one.desk and not forwarding(one)
     }
+    connectors, forwarders = bridges_status(engine, parts, idle)
     connections = {
         shown(part.key): _connection(part, parts, engine, idle)
         for part in parts.values()
@@ -109,9 +129,16 @@ def status_of(engine: Engine) -> Status:
         pending=pending,
         connections=pmap(connections),
         subscriptions=pmap(subscriptions),
-        connectors=EMPTY,
-        forwarders=EMPTY,
-        _tree=_tree(parts, listenings, connections, subscriptions),
+        connectors=pmap(connectors),
+        forwarders=pmap(forwarders),
+        _tree=(
+            *_tree(parts, listenings, connections, subscriptions),
+            *(Node(f"Connector {name}: {one.message}") for name, one in connectors.items()),
+            *(
+                Node(f"Forwarder {n}: {one.message}", (), one.counters)
+                for n, one in forwarders.items()
+            ),
+        ),
     )
 
 
@@ -126,6 +153,44 @@ def listening_status(one: Listening, parts: Mapping[str, Part], idle: str | None
     why = idle or _first_cause(parts.get(key) for key in keys)
     running = "paused" if one.desk is not None and one.desk.paused else "running"
     return PartStatus(why is None, why or running, pmap(counters))
+
+
+def bridges_status(
+    engine: Engine, parts: Mapping[str, Part], idle: str | None
+) -> tuple[dict[str, PartStatus], dict[str, PartStatus]]:
+    """The connectors and the forwarders, by name."""
+    connectors = {name: _connector(name, parts, engine, idle) for name in engine.links.connectors}
+    forwarders = {}
+    for one in engine.plan.subscriptions.values() if connectors else ():
+        if (relay := forwarding(one)) is None or relay.connector not in connectors:
+            continue
+        source, connector = listening_status(one, parts, idle), connectors[relay.connector]
+        outbound = [parts.get(f"{name}/out") for name in relay.targets]
+        causes = [part.message for part in outbound if part is not None and not part.ready]
+        if not engine.confirm_all and len(causes) < len(outbound):
+            causes = []
+        if not source.ready:
+            causes.insert(0, source.message)
+        if not connector.ready and not idle:
+            causes.insert(0, f"connector {relay.connector}: {connector.message}")
+        counters = {name: source.counters[name] for name in ("in_flight", "retried")}
+        message = causes[0] if causes else "running"
+        forwarders[relay.name] = PartStatus(not causes, message, pmap(counters | relay.counters))
+    return connectors, dict(sorted(forwarders.items()))
+
+
+def _connector(
+    name: str, parts: Mapping[str, Part], engine: Engine, idle: str | None
+) -> PartStatus:
+    """Ready when all its connections are. Its counters are their sums."""
+    counters = Counter(dict.fromkeys((*_OUTBOX_COUNTERS, "pending", "reconnects"), 0))
+    own = (part for part in parts.values() if part.link == name and part.role == "Connection")
+    each = [_connection(part, parts, engine, idle) for part in own]
+    for status in each:
+        counters.update(dict(status.counters))
+    unstarted = PartStatus(False, idle or "starting")
+    told = min(each, key=lambda one: (one.ready, one.message == "starting"), default=unstarted)
+    return PartStatus(told.ready, told.message, pmap(counters))
 
 
 def _connection(

@@ -1,0 +1,132 @@
+"""The forwarders of one bus: each is a subscription, which rests while its target is away."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import zlib
+from typing import TYPE_CHECKING, NamedTuple
+
+from actors.policy import Policy
+from actors.supervision import Backoff
+from eventbus._options import Options
+from eventbus.bridges._relay import Relay
+
+if TYPE_CHECKING:
+    from actors.board import Part
+    from actors.desk import Desk
+    from actors.ticket import Ticket
+    from eventbus._core import Core
+    from eventbus._subscription import Subscription
+    from eventbus.bridges._layout import Way
+    from eventbus.bridges._model import Forwarder
+
+log = logging.getLogger("eventbus")
+
+# These waits are too short to be parked, so a forwarder declares no retry queues on any broker.
+_POLICY = Policy(attempts=5, backoff=Backoff(0.2, 0.48, 2.0), refusal="refused")
+_WINDOW = 1000
+_SHEDS = 11
+"""Each takes a tenth of the most that an outbox holds."""
+
+
+class Running(NamedTuple):
+    """A forwarder that is in the Plan."""
+
+    forwarder: Forwarder
+    relay: Relay
+    subscription: Subscription
+
+    @property
+    def desk(self) -> Desk:
+        """Its subscription's."""
+        return self.subscription._desk
+
+
+class Forwarders:
+    """`add` and `remove` need the engine's lock."""
+
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._engine = engine = core.engine
+        self._lock = threading.RLock()
+        self.running: dict[str, Running] = {}
+        announce = engine.on_change
+
+        def changed(part: Part | None) -> None:
+            if self.running and (part is None or part.link is not None):
+                self._follow_targets()
+            announce(part)
+
+        engine.on_change = changed
+        engine.on_stopped.append(self._follow_targets)
+
+    def add(self, forwarder: Forwarder, way: Way) -> None:
+        """Start one."""
+        engine, subscriber = self._engine, self._core.subscriber
+        name, limit = forwarder.name, way.source.source.limit
+        if way.queue is not None and forwarder.direction == "in":
+            subscriber.know(way.queue)
+        relay = Relay(name, forwarder._connector, way, self._mark(forwarder), engine.confirm_all)
+        # What has been fetched no longer counts against a limit, so fetch little beside one.
+        window = _WINDOW if limit is None else min(max(limit // 10, min(limit, 10)), _WINDOW)
+        policy = _POLICY._replace(prefetch=window, dedupe=len(way.source.links) > 1)
+        subscription = subscriber.attach(
+            f"forwarder {name}", [way.source], policy, Options(), lambda _: relay
+        )
+        self.running[name] = Running(forwarder, relay, subscription)
+        self._follow_targets()
+
+    def remove(self, name: str) -> Ticket | None:
+        """End one. The ticket says when its copies are answered and the rest is given back."""
+        one = self.running.pop(name)
+        gone = one.subscription._cancel()
+        if self._is_cut_off(one):
+            self._withdraw(one)
+        return gone
+
+    def _follow_targets(self) -> None:
+        with self._lock:
+            for one in list(self.running.values()):
+                away = self._is_cut_off(one)
+                if away != one.desk.paused:
+                    one.desk.pause(away)
+                if away and self._engine.state == "stopping":
+                    self._give_up_waiting(one)
+
+    def _is_cut_off(self, one: Running) -> bool:
+        runtime, targets = self._engine.runtime, one.relay.targets
+        if runtime is None:
+            return False
+        parts = (runtime.board.unready.get(f"{name}/out") for name in targets)
+        away = sum(part is not None and part.message != "starting" for part in parts)
+        return away > 0 if self._engine.confirm_all else away == len(targets)
+
+    def _give_up_waiting(self, one: Running) -> None:
+        links = self._engine.links
+        in_memory = links.main == (links.local,) and not links.stored
+        if in_memory and not one.desk.closing:
+            log.warning(
+                "Forwarder %r stops while its connector is away. What waits in %r is only in "
+                "memory; with a store it would outlive the process.",
+                *(one.forwarder.name, one.forwarder.local.name),
+            )
+        one.desk.close()
+        self._withdraw(one)
+
+    def _withdraw(self, one: Running) -> None:
+        """Take back the copies that wait for an absent broker. The source has their originals."""
+        for name in one.relay.targets:
+            if (gate := self._engine.plan.links[name].gate) is not None:
+                for _ in range(_SHEDS):
+                    gate.shed()
+
+    def _mark(self, forwarder: Forwarder) -> str:
+        """Its name in paths: the same after a restart, and another where one file serves twice."""
+        from socket import gethostname
+
+        links = self._engine.links
+        names = [*(link.name for link in links.main if link.gate), forwarder._connector]
+        where = [gethostname(), self._core.name, *(links.brokers[name]._label for name in names)]
+        what = [forwarder.local.name, forwarder._rest, forwarder.direction]
+        return f"{forwarder.name}@{zlib.crc32(ascii(where + what).encode()):08x}"
