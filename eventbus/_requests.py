@@ -113,7 +113,7 @@ class Requester:
         waiter.future.add_done_callback(lambda _: self.waiting.pop(token, None))
         alone = len(links) == 1
         try:
-            # Each broker has a reply address of its own. The id tells handlers that it is one event.
+            # Each broker has its own reply address. The id tells handlers that it is one event.
             for link, reply_to in zip(links, reply_addresses, strict=True):
                 try:
                     receipt = publisher.publish(
