@@ -54,6 +54,8 @@ class Service(NamedTuple):
 
     role: Role
     make: Callable[[], Actor]
+    shutdown: float = 30.0
+    """How many seconds it gets to finish when the bus stops."""
 
 
 class Plan(PClass):

@@ -11,7 +11,7 @@ from actors import ticket as tickets
 from actors.board import Board, Part
 from actors.connection import ErrandConnection
 from actors.messages import Follow, Probe
-from actors.plan import Link, Listening, Plan, Service, changed_feeds
+from actors.plan import Feed, Link, Listening, Plan, Service, changed_feeds
 from actors.store import StoreActor, StoreFront
 from actors.ticket import Ticket
 from actors.tree import BusSupervisor, outbound_parts
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 _RECHECK = 0.01
 _PROBE_TIMEOUT = 2.0
+_LAST_WORD = 3.0
 
 
 def left(deadline: float) -> float:
@@ -84,6 +85,13 @@ class Runtime:
         """Start the tree. What was put in an inlet until now waits there."""
         self._supervisor.spawn()
 
+    def add_service(self, service: Service) -> None:
+        """Add an actor that the whole bus shares. The bus is ready without it."""
+        with self._lock:
+            part = self.board.parts[service.role.lower()] = Part(service.role.lower(), service.role)
+            part.ready = True
+            self._follow(self.plan.set(services=self.plan.services.append(service)))
+
     def set_link(self, link: Link) -> None:
         """Add a link, or give one a new transport. Its inlet, and all that is pending, stay."""
         with self._lock:
@@ -109,7 +117,7 @@ class Runtime:
         with self._lock:
             listening = self.plan.subscriptions.get(key)
             for feed in listening.feeds if listening else ():
-                self.plan.links[feed.link].inlet.forget(feed.key)
+                self._forget(feed)
 
         def remove() -> None:
             with self._lock:
@@ -183,10 +191,16 @@ class Runtime:
             gone = self._follow(self.plan.set(subscriptions=Plan().subscriptions), keys=keys)
             self._ending = True
         grace += len(keys) / 200
-        if not self.board.fatal:
-            tickets.wait(gone, grace)
-        self._supervisor.shutdown(grace)
-        self._release(Failure("closed", "The bus was stopped before the event was safe."))
+        supervisor = self._supervisor
+        try:
+            in_time = self.board.fatal or tickets.wait(gone, grace)
+            if not (in_time and supervisor.shutdown(grace)):
+                # Channels wait for a silent broker. This ends them without its answer.
+                supervisor.stop()
+                supervisor.join(_LAST_WORD)
+        finally:
+            supervisor.stop()  # After Ctrl-C, too, no actor may be left running.
+            self._release(Failure("closed", "The bus was stopped before the event was safe."))
         return self._unsent
 
     def _follow(
@@ -211,10 +225,14 @@ class Runtime:
             new.desk.begin(self.board)
         ended, started = changed_feeds(old, new)
         for feed in ended:
-            self.plan.links[feed.link].inlet.forget(feed.key)
+            self._forget(feed)
         for feed in started:
             self.board.add(Part(feed.key, "Channel", feed.link))
             self.plan.links[feed.link].inlet.expect(feed.key, feed.source)
+
+    def _forget(self, feed: Feed) -> None:
+        if (link := self.plan.links.get(feed.link)) is not None:
+            link.inlet.forget(feed.key)
 
     def _probe(self, links: Collection[str], deadline: float) -> float | None:
         """When these links next have something to deliver."""

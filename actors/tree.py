@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from actors import ticket as tickets
-from actors.board import Board, Part, Role
+from actors.board import Board, Part
 from actors.channel import ConsumeChannel, DeclareChannel, PublishChannel
 from actors.connection import Connection
 from actors.messages import Follow
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from actors.desk import Desk
+    from actors.supervision._slots import Slot
     from actors.values import Source
 
 log = logging.getLogger("eventbus")
@@ -47,7 +48,7 @@ class BusSupervisor(Supervisor):
 
     def __init__(self, plan: Plan, board: Board, ended: Callable[[str], None]) -> None:
         super().__init__()
-        self._plan = Plan(services=plan.services)
+        self._plan = Plan()
         self._board = board
         self._ended = ended
         self._feeds: dict[str, tuple[Feed, Child]] = {}
@@ -56,10 +57,6 @@ class BusSupervisor(Supervisor):
         self._removed: set[str] = set()
         self._unbound: set[str] = set()
         self.ref.tell(Follow(plan, tuple(plan.links), tuple(plan.subscriptions)))
-
-    def on_start(self) -> None:
-        for service in self._plan.services:
-            self._keep(service.role.lower(), service.make, shutdown=30.0)
 
     def on_receive(self, message: object) -> None:
         if isinstance(message, Follow):
@@ -73,7 +70,7 @@ class BusSupervisor(Supervisor):
             for feed, child in self._feeds.values():
                 if feed.link == link:
                     self._interrupt(feed, "binding again, as an exchange was deleted", False)
-                    self.add(child)
+                    self._add(child)
         super().on_turn()
 
     def on_stop(self) -> None:
@@ -82,6 +79,8 @@ class BusSupervisor(Supervisor):
 
     def on_child_started(self, name: str, ref: Ref) -> None:
         part = self._board.parts.get(name)
+        if name in self._board.wedged:
+            return
         if part is not None and part.role not in ("Connection", "Channel"):
             self._board.set(name, True, "running")
 
@@ -109,11 +108,10 @@ class BusSupervisor(Supervisor):
         if link is not None and isinstance(error, TopologyLost) and not asked:
             self._unbound.add(link.name)
 
-    def on_child_removed(self, name: str) -> None:
-        self._left(name)
-
     def _follow(self, change: Follow) -> None:
         old, self._plan, self._removed = self._plan, change.plan, set()
+        for service in self._plan.services[len(old.services) :]:
+            self._keep(service.role.lower(), service.make, shutdown=service.shutdown)
         for name in change.links:
             self._follow_link(old.links.get(name), self._plan.links.get(name))
         for key in change.subscriptions:
@@ -136,7 +134,7 @@ class BusSupervisor(Supervisor):
         if new is None:
             return
         if new.gate is not None:
-            outbox, connection, channel = (part.key for part in outbound_parts(new))
+            outbox, connection, channel = (self._post(part).key for part in outbound_parts(new))
             board = self._board
             self._keep(outbox, partial(Outbox, outbox, new.gate, board))
             self._keep(connection, lambda _: Connection(connection, new, None, board), outbox)
@@ -169,14 +167,14 @@ class BusSupervisor(Supervisor):
         lane = self._join_lane(link, feed.source, feed.key)
         terms = self._plan.terms(feed)
 
-        def make(connection: Ref, subscription: Ref | None = None) -> Actor:
-            if desk is None or subscription is None:
+        def make(connection: Ref, *_: Ref) -> Actor:
+            if desk is None:
                 return DeclareChannel(feed.key, link, feed.source, connection, board)
-            return ConsumeChannel(feed, link, terms, connection, (subscription, desk), board)
+            return ConsumeChannel(feed, link, terms, connection, desk, board)
 
         needs = (lane,) if desk is None else (lane, desk.key)
         self._feeds[feed.key] = feed, self._keep(feed.key, make, *needs)
-        board.parts[feed.key].parent = lane
+        self._post(Part(feed.key, "Channel", link.name)).parent = lane
         if not (cause := board.parts[lane]).ready and cause.message != "starting":
             self._interrupt(feed, cause.message, cause.refused)
 
@@ -184,7 +182,7 @@ class BusSupervisor(Supervisor):
         lane = f"{link.name}/in/{link.transport.lane(source)}".removesuffix("/")
         if lane not in self._lanes:
             self._lanes[lane] = set()
-            self._post(lane, "Connection", link.name)
+            self._post(Part(lane, "Connection", link.name))
             self._keep(lane, partial(Connection, lane, link, source, self._board))
         self._lanes[lane].add(key)
         return lane
@@ -209,21 +207,29 @@ class BusSupervisor(Supervisor):
         if self._board.set(feed.key, False, why, refused=refused) and loud:
             log.warning("%r on %s: %s", feed.source.name, feed.link, why)
 
-    def _post(self, key: str, role: Role, link: str) -> None:
-        self._board.add(Part(key, role, link))
+    def _post(self, part: Part) -> Part:
+        """Callers post parts ahead of us, and following an older Plan may take those down."""
+        if part.key not in self._board.parts:
+            self._board.add(part)
+        return self._board.parts[part.key]
 
     def _keep(
         self, name: str, make: Callable[..., Actor], *needs: str, shutdown: float = _SHUTDOWN
     ) -> Child:
         child = Child(name, make, needs=needs, shutdown=shutdown)
-        self.add(child)
+        # At once and not by message, so that the children never lag behind the board.
+        self._add(child)
         return child
 
     def _drop(self, name: str, *, keep_part: bool = False) -> None:
-        self.remove(name)
+        self._remove(name)
         self._removed.add(name)
         if not keep_part:
             self._board.remove(name)
+
+    def _forget(self, slot: Slot) -> None:
+        self._left(slot.spec.name)  # Also when another child of that name takes its place.
+        super()._forget(slot)
 
     def _left(self, name: str) -> None:
         for names, done in self._leaving.pop(name, ()):

@@ -11,11 +11,12 @@ from time import monotonic
 from typing import TYPE_CHECKING, Literal
 
 from actors import ticket as tickets
-from actors.plan import Link, Listening, Plan
+from actors.plan import Link, Listening, Plan, Service
 from actors.ports import UNBOUNDED
 from actors.runtime import Runtime, left
 from actors.values import Failure
 from eventbus._errors import Closed, NotReady
+from eventbus._handling._scope import in_handler
 from eventbus._stopping import wind_down
 
 if TYPE_CHECKING:
@@ -30,6 +31,9 @@ log = logging.getLogger("eventbus")
 
 State = Literal["new", "running", "stopping", "stopped", "forked"]
 _EXIT_FLUSH = 2.0
+_GRACE = (0.5, 3.5)
+"""The least and the most time that brokers get to answer as the actors take leave."""
+_OVERTIME = 10.0
 _ENGINES: weakref.WeakSet[Engine] = weakref.WeakSet()
 """Only so that a forked child can tell each bus of the fork."""
 
@@ -57,6 +61,8 @@ class Engine:
         self.on_change: Callable[[Part | None], None] = lambda _: None
         """Told of each change of a part, and with None of the bus as a whole."""
         self.on_fork: list[Callable[[], None]] = []
+        self.on_starting: list[Callable[[], object]] = []
+        """Called under the lock, before the tree is made from the Plan."""
         self.on_stopping: list[Callable[[], None]] = []
         """Called when `stop` begins, before it waits for anything."""
         self.on_stopped: list[Callable[[], None]] = []
@@ -87,13 +93,16 @@ class Engine:
 
     def start(self) -> None:
         """Start the tree, unless it runs."""
-        if self.state == "stopping":
+        # A stop waits for handlers, so a handler cannot wait for the stop.
+        if self.state in ("stopping", "stopped") and not in_handler():
             tickets.wait(self.stopped, None)
         if self.state != "stopped":
             self.check_open()
         with self.lock:
             if self.state not in ("new", "stopped"):
                 return
+            for callback in self.on_starting:
+                callback()
             storage = None if self._storage is None else self._storage()
             runtime = Runtime(self.plan, storage, self.on_change, self._failed)
             for copies in self.early:
@@ -117,17 +126,29 @@ class Engine:
             if state == "running":
                 self.state, self.running = "stopping", False
         if state == "running" and runtime is not None:
-            steps = wind_down(self, runtime, deadline)
+            try:
+                steps = wind_down(self, runtime, deadline)
+            except BaseException:
+                self._finish(runtime, lambda: None, 0.0)
+                raise
             if wait:
-                self._finish(runtime, steps)
+                self._finish(runtime, steps, deadline)
             else:
+                arguments = runtime, steps, deadline
                 threading.Thread(
-                    target=self._finish, args=(runtime, steps), name="eventbus-stop", daemon=True
+                    target=self._finish, args=arguments, name="eventbus-stop", daemon=True
                 ).start()
-        if not wait or tickets.wait(stopped, left(deadline) + 1) is None:
+        if not wait or tickets.wait(stopped, left(deadline) + _OVERTIME) is None:
             return ()
         unsent, self.unsent = self.unsent, ()
         return unsent
+
+    def add_service(self, service: Service) -> None:
+        """Add to the Plan an actor that the whole bus shares."""
+        with self.lock:
+            self.plan = self.plan.set(services=self.plan.services.append(service))
+            if self.runtime is not None and self.state != "forked":
+                self.runtime.add_service(service)
 
     def listen(self, listening: Listening) -> tickets.Ticket | None:
         """Add to the Plan, or change feeds. The ticket says when ended feeds have closed."""
@@ -142,18 +163,22 @@ class Engine:
             self.plan = self.plan.without_listening(key)
             return None if self.runtime is None else self.runtime.unlisten(key)
 
-    def _finish(self, runtime: Runtime, steps: Callable[[], None]) -> None:
+    def _finish(self, runtime: Runtime, steps: Callable[[], None], deadline: float) -> None:
+        grace, most = _GRACE
         try:
             steps()
+            grace = min(max(left(deadline), grace), most)
         finally:
             try:
-                self.unsent = self._unsent(runtime.end(grace=3.5))
+                self.unsent = self._unsent(runtime.end(grace))
             finally:
                 atexit.unregister(self._exit)
                 with self.lock:
                     self.state, self.runtime, stopped = "stopped", None, self.stopped
-                self._tell_stopped()
-                tickets.resolve(stopped)
+                try:
+                    self._tell_stopped()
+                finally:
+                    tickets.resolve(stopped)
 
     def _unsent(self, by_link: dict[str, Sequence[Outgoing]]) -> list[Outgoing]:
         events = {
