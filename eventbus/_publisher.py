@@ -5,8 +5,9 @@ from __future__ import annotations
 import itertools
 import logging
 import os
+from sys import modules
 from time import monotonic, time
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from actors import ticket as tickets
 from actors.ports import UNBOUNDED
@@ -15,6 +16,7 @@ from eventbus import _checks as checks
 from eventbus._addresses import GLOBAL_DLQ, Exchange, Queue
 from eventbus._codecs import REFERENCE, resolve
 from eventbus._errors import ConfigError, Full, error_for, raise_problems
+from eventbus._handling._room import Later, overdraw
 from eventbus._handling._scope import current, in_handler
 from eventbus._headers import check_text, freeze
 from eventbus._links import adapter, is_system
@@ -53,6 +55,23 @@ class Route(NamedTuple):
     put: Callable[[Outgoing], bool] | None
 
 
+class Sending(Protocol):
+    """Telemetry's view of one publish."""
+
+    carrier: dict[str, str]
+    """Its context, as headers."""
+
+    def end(self, outcome: object) -> None:
+        """With its ticket's outcome, or what the call raised. Never blocks or raises."""
+
+
+class Tap(Protocol):
+    """Telemetry's view of a publisher."""
+
+    def begin(self, link: Link, outgoing: Outgoing) -> Sending:
+        """An event is about to be checked and sent. Never blocks or raises."""
+
+
 class Publisher:
     """Safe from any thread."""
 
@@ -71,6 +90,8 @@ class Publisher:
         self._know = know
         self._stored = engine.links.stored
         self.routes: dict[object, Route] = {}
+        self.tap: Callable[[], Tap | None] = lambda: None
+        """Gives None while telemetry is off, as it is until OpenTelemetry is imported."""
         self._seed()
         engine.on_fork.append(self._seed)
 
@@ -129,7 +150,10 @@ class Publisher:
         if form.wrap is not None or kind is REFERENCE:
             put = None
         outgoing = _new(Outgoing, (target, message, receipt, mandatory, persist and self._stored))
-        if put is not None and check is not None and timeout is None and self._engine.running:
+        if "opentelemetry" in modules and (tap := self.tap()) is not None:
+            explicit = id is not None or content_type is not None
+            self._send_watched(tap, route.links, outgoing, form, explicit, timeout)
+        elif put and check and (timeout is None or type(timeout) is Later) and self._engine.running:
             check(outgoing)
             if not put(outgoing):
                 self.send(route.links, outgoing, timeout)
@@ -232,6 +256,43 @@ class Publisher:
             [(link, self._fitted(link, outgoing, form, explicit)) for link in links], timeout
         )
 
+    def _send_watched(
+        self,
+        tap: Tap,
+        links: Sequence[Link],
+        outgoing: Outgoing,
+        form: Format,
+        explicit: bool,
+        timeout: float | None,
+    ) -> None:
+        sending, ticket = tap.begin(links[0], outgoing), outgoing.ticket
+        try:
+            copies = [
+                (link, self._carrying(sending.carrier, link, outgoing, form, explicit))
+                for link in links
+            ]
+            self._admit(copies, timeout)
+        except BaseException as error:
+            sending.end(error)
+            raise
+        if ticket._outcome is not None:
+            sending.end(ticket._outcome)
+        else:
+            tickets.when_resolved(ticket, lambda: sending.end(ticket._outcome))
+
+    def _carrying(
+        self, carrier: dict[str, str], link: Link, outgoing: Outgoing, form: Format, explicit: bool
+    ) -> Outgoing:
+        """As `_fitted`, with as much of a trace's context as there is room for."""
+        while carrier and (form.wrap is not None or adapter(link).carries_properties):
+            try:
+                traced = outgoing._replace(message=_with_context(outgoing.message, carrier))
+                return self._fitted(link, traced, form, explicit)
+            except Exception:
+                lighter = {name: value for name, value in carrier.items() if name != "baggage"}
+                carrier = lighter if lighter != carrier else {}
+        return self._fitted(link, outgoing, form, explicit)
+
     def _fitted(self, link: Link, outgoing: Outgoing, form: Format, explicit: bool) -> Outgoing:
         """The event as one link can carry it. Raises if it cannot."""
         transport, message = adapter(link), outgoing.message
@@ -255,6 +316,12 @@ class Publisher:
 
     def _admit(self, copies: list[tuple[Link, Outgoing]], timeout: float | None) -> None:
         engine, inside, limit = self._engine, in_handler(), checks.seconds(timeout)
+        if type(timeout) is Later and engine.state != "new":
+            try:
+                self._admit(copies, 0)
+            except Full:
+                timeout.retry = lambda: self._admit(copies, 0)
+            return
         if not engine.running and (scope := current.get()) is not None and scope.relay is not None:
             scope.relay(engine, copies, timeout)
             return
@@ -270,6 +337,8 @@ class Publisher:
         if len(copies) == 1:
             link, outgoing = copies[0]
             while not link.inlet.put(outgoing, reserve):
+                if inside and timeout is None and overdraw(link, outgoing):
+                    return
                 self._wait_for_room(link, outgoing, reserve, deadline)
             return
         # All or none: an event that raises `Full` must have gone nowhere.
@@ -314,6 +383,14 @@ class Publisher:
     def _seed(self) -> None:
         self._prefix = os.urandom(10).hex()
         self._count = itertools.count(10**11)
+
+
+def _with_context(message: Message, carrier: dict[str, str]) -> Message:
+    """Headers that a handler passes on hold the context of the event before, which gives way."""
+    if message.headers is not EMPTY:
+        stale = {*carrier, "tracestate"} if "traceparent" in carrier else carrier
+        carrier = {k: v for k, v in message.headers.items() if k.lower() not in stale} | carrier
+    return _new(Message, (*message[:5], freeze(carrier), *message[6:]))
 
 
 def _detailed(

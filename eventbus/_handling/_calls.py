@@ -44,6 +44,19 @@ class Watch(Protocol):
         """The call is over. On the thread or task that began the watch, before its outcome."""
 
 
+class Observer(Protocol):
+    """Telemetry's view of one subscription. Nothing here blocks or raises."""
+
+    def watch(self, jobs: Sequence[Job]) -> Watch | None:
+        """See `Calls.watch`."""
+
+    def skipped(self, serial: int, flaw: Flaw) -> None:
+        """One event of a watched call never reaches the handler."""
+
+    def settled(self, verdicts: Sequence[Verdict], decided: float) -> None:
+        """See `Handler.settled`."""
+
+
 class Calls:
     """The `Handler` that the Subscription sees. Crews of all kinds share these decisions."""
 
@@ -63,6 +76,8 @@ class Calls:
         self.intake = intake
         self.middleware = middleware
         self.identify: Callable[[Message], Hashable | None] = intake.identify
+        self.observer: Callable[[], Observer | None] = lambda: None
+        """Gives None while telemetry is off."""
         self._answers = answers
         self._hire = hire
 
@@ -98,14 +113,17 @@ class Calls:
 
     def observed(self) -> bool:
         """See `Handler.observed`."""
-        return False
+        return self.observer() is not None
 
     def settled(self, verdicts: Sequence[Verdict], decided: float) -> None:
         """See `Handler.settled`."""
+        if (observer := self.observer()) is not None:
+            observer.settled(verdicts, decided)
 
     def watch(self, jobs: Sequence[Job]) -> Watch | None:
         """Call this on the thread or task that is about to decode and handle these."""
-        return None
+        observer = self.observer()
+        return None if observer is None else observer.watch(jobs)
 
     def events(self, jobs: Sequence[Job], scope: Scope) -> list[Event[Any]]:
         """The events for a call. The jobs that give none have their outcomes at once."""
@@ -120,6 +138,8 @@ class Calls:
 
     def skip(self, serial: int, flaw: Flaw | None, scope: Scope) -> None:
         """There is no call to make: the event is flawed, or has expired."""
+        if flaw is not None and (observer := self.observer()) is not None:
+            observer.skipped(serial, flaw)
         scope.desk.post(Raised((serial,), flaw, "give_up") if flaw else Expired(serial))
 
     def returned(self, events: Sequence[Event[Any]], value: object, scope: Scope) -> object:

@@ -6,6 +6,7 @@ from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
+from actors.messages import Raised
 from eventbus._event import Event
 from eventbus._handling._scope import Scope, current
 
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
     from actors.desk import Desk
-    from actors.lease import Lease
+    from actors.lease import Job, Lease
     from eventbus._handling._calls import Calls
 
 
@@ -42,10 +43,13 @@ class ThreadRunner:
     def run(self, lease: Lease) -> None:
         """See `Runner.run`."""
         current.set(self._scope)
-        if lease.desk.policy.batch is None:
+        if lease.desk.policy.batch is not None:
+            if lease.desk.open:
+                self._run_call(lease, lease.take_all())
+        elif self._calls.observed():
+            self._run_watched(lease)
+        else:
             self._run_each(lease)
-        elif lease.desk.open and (events := self._calls.events(lease.take_all(), self._scope)):
-            self._run_batch(lease, events)
 
     def abort(self) -> bool:
         """See `Runner.abort`."""
@@ -79,13 +83,34 @@ class ThreadRunner:
                 record(serial if plain else calls.returned([event], value, scope))
             lease.running, scope.calling = None, 0
 
-    def _run_batch(self, lease: Lease, events: list[Event[Any]]) -> None:
-        scope = self._scope
-        scope.calling = serials = tuple(event._serial for event in events)
+    def _run_watched(self, lease: Lease) -> None:
+        while lease.desk.open:
+            try:
+                job = lease.jobs.popleft()
+            except IndexError:
+                return
+            self._run_call(lease, [job])
+
+    def _run_call(self, lease: Lease, jobs: list[Job]) -> None:
+        calls, scope, batch = self._calls, self._scope, lease.desk.policy.batch is not None
+        watch = calls.watch(jobs)
+        if not (events := calls.events(jobs, scope)):
+            if watch is not None:
+                watch.end(None)
+            return
+        serials = tuple(event._serial for event in events)
+        scope.calling = serials if batch else serials[0]
         lease.running = serials, monotonic()
         try:
-            outcome = self._calls.returned(events, self._call(events.copy()), scope)
+            value = self._call(events.copy() if batch else events[0])
         except BaseException as error:
-            outcome = self._calls.raised(events, error, scope)
+            if watch is not None:
+                watch.end(error)
+            outcome: object = calls.raised(events, error, scope)
+        else:
+            plain = not (batch or scope.receipts or events[0].reply_to)
+            outcome = serials[0] if plain else calls.returned(events, value, scope)
+            if watch is not None:
+                watch.end(outcome.flaw if isinstance(outcome, Raised) else None)
         lease.desk.items.append(outcome)
         lease.running, scope.calling = None, 0

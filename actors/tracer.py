@@ -1,0 +1,167 @@
+"""The Tracer actor: it ends spans and makes settle spans, so that no exporter slows an ack."""
+
+from __future__ import annotations
+
+import logging
+from collections import OrderedDict
+from time import monotonic
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from actors.messages import Wake
+from actors.supervision import Actor, Timer
+from actors.tray import Tray
+
+if TYPE_CHECKING:
+    from collections.abc import Hashable, Sequence
+
+    from actors.effects import Kind
+
+log = logging.getLogger("eventbus")
+
+MOST_WAITING = 20_000
+MOST_UNSETTLED = 100_000
+_SWEEP_PAUSE = 0.05
+
+
+class Began(NamedTuple):
+    """A deliver span has started, and a settle span may follow until `deadline`."""
+
+    owner: Hashable
+    serial: int
+    deadline: float
+    """On `time.monotonic`."""
+    delivery: Any
+    """What the port wants to be given back."""
+
+
+class Over(NamedTuple):
+    """A publish or deliver span is over."""
+
+    span: Any
+    at: int
+    """Nanoseconds since the epoch, as in all spans."""
+
+
+class Settlement(NamedTuple):
+    """Some deliveries of one subscription were settled in the same way."""
+
+    owner: Hashable
+    serials: tuple[int, ...]
+    kind: Kind
+    requeue: bool
+    together: bool
+    """Whether one decision covers them all."""
+    decided: float
+    """On `time.monotonic`."""
+    start: int
+    end: int
+
+
+class Sweep(NamedTuple):
+    """The oldest unsettled delivery may be past its deadline."""
+
+
+class Spans(Protocol):
+    """The tracing library. It is called on the Tracer's thread, and may block or raise."""
+
+    def end(self, span: Any, at: int) -> None:
+        """End a span that another thread has started."""
+
+    def settle(self, settlement: Settlement, deliveries: Sequence[Any]) -> None:
+        """Make the settle span for these, as they came in `Began`."""
+
+
+class Trail(Tray):
+    """The Tracer's tray. It is bounded, since an exporter may hang."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.dropped = 0
+
+    def offer(self, message: Began | Over | Settlement) -> None:
+        """Post a message, or drop and count it. From any thread."""
+        if len(self.items) < MOST_WAITING:
+            self.post(message)
+        else:
+            self.drop()
+
+    def drop(self) -> None:
+        """Count something that will be missing from the traces."""
+        self.dropped += 1
+        if self.dropped == 1:
+            log.warning(
+                "Spans are being dropped, as tracing cannot keep up. "
+                "Use a BatchSpanProcessor, or sample fewer."
+            )
+
+
+class Tracer(Actor):
+    """Reads its trail in order, so a settlement always comes after its delivery."""
+
+    def __init__(self, trail: Trail, spans: Spans) -> None:
+        super().__init__()
+        self._trail = trail
+        self._spans = spans
+        self._unsettled: OrderedDict[tuple[Hashable, int], Began] = OrderedDict()
+        self._sweep: Timer | None = None
+        self._complained = False
+
+    def on_start(self) -> None:
+        self._trail.attach(self.ref)
+
+    def on_receive(self, message: object) -> None:
+        match message:
+            case Wake():
+                pass
+            case Sweep():
+                self._sweep = None
+                self._read_trail()
+                self._forget_overdue()
+            case _:
+                raise TypeError(f"Tracer has no case for {message!r}")
+
+    def on_turn(self) -> None:
+        self._read_trail()
+        if self._unsettled and self._sweep is None:
+            wait = next(iter(self._unsettled.values())).deadline - monotonic()
+            self._sweep = self.after(max(wait, _SWEEP_PAUSE), Sweep())
+
+    def _read_trail(self) -> None:
+        for message in self._trail.take():
+            kind = type(message)
+            if kind is Began:
+                self._remember(message)
+            elif kind is Over:
+                self._attempt(self._spans.end, *message)
+            else:
+                self._settle(message)
+
+    def _remember(self, began: Began) -> None:
+        self._unsettled[began.owner, began.serial] = began
+        if len(self._unsettled) > MOST_UNSETTLED:
+            self._unsettled.popitem(last=False)
+            self._trail.drop()
+
+    def _settle(self, settlement: Settlement) -> None:
+        found = (self._unsettled.pop((settlement.owner, n), None) for n in settlement.serials)
+        known = [one.delivery for one in found if one and settlement.decided <= one.deadline]
+        if not settlement.together:
+            for delivery in known:
+                self._attempt(self._spans.settle, settlement, (delivery,))
+        elif known:
+            self._attempt(self._spans.settle, settlement, known)
+
+    def _forget_overdue(self) -> None:
+        now, unsettled = monotonic(), self._unsettled
+        while unsettled and next(iter(unsettled.values())).deadline < now:
+            unsettled.popitem(last=False)
+        if not unsettled:  # A table never gives back the room that it has grown to.
+            self._unsettled = OrderedDict()
+
+    def _attempt(self, call: Any, *arguments: object) -> None:
+        try:
+            call(*arguments)
+        except Exception:
+            if not self._complained:
+                log.exception("A span could not be recorded. Further failures are not logged.")
+            self._complained = True

@@ -1,0 +1,219 @@
+"""The names, attributes and links of spans under each convention, and the labels of metrics."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from opentelemetry.trace import Link
+
+from eventbus._topics import slashed
+from eventbus.telemetry._sites import TEMPORARY
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import SpanContext
+
+    from actors.effects import Kind
+    from actors.values import Message
+    from eventbus.telemetry._sites import Site
+
+Attributes: TypeAlias = dict[str, Any]
+Outline: TypeAlias = tuple[str, Attributes]
+"""A span's name and attributes."""
+
+ERROR_TYPE = "error.type"
+BATCH_COUNT = "messaging.batch.message_count"
+LOST = ("channelClose", "channelError")
+_SEND = {"messaging.operation": "send"}
+_DELIVER = {"messaging.operation": "deliver"}
+
+
+class Shape(ABC):
+    """The spans and metrics of one site."""
+
+    def __init__(self, site: Site) -> None:
+        self.site = site
+        self._rabbit = site.system == "rabbitmq"
+        self._temporary = site.destination == TEMPORARY
+        self._template = site.destination or "amq.default"
+        self._server = _filled(
+            {"messaging.system": site.system, "server.address": site.host, "server.port": site.port}
+        )
+
+    def labels(self, operation: str, error: str | None, kind: str | None = None) -> Attributes:
+        """The attributes of a metric point, which are the same under both conventions."""
+        labels = {
+            **self._server,
+            "messaging.destination.template": self._template,
+            "messaging.operation.name": operation,
+        }
+        if kind is not None:
+            labels["messaging.operation.type"] = kind
+        if error is not None:
+            labels[ERROR_TYPE] = error
+        return labels
+
+    @abstractmethod
+    def about(self, message: Message, tag: int) -> Attributes:
+        """What tells one message from another. The methods below take it as `about`."""
+
+    @abstractmethod
+    def publish(self, topic: str, about: Attributes) -> Outline:
+        """A publish span."""
+
+    @abstractmethod
+    def deliver(self, topic: str, about: Attributes) -> Outline:
+        """A deliver span. The caller may add to its attributes."""
+
+    @abstractmethod
+    def deliver_links(self, published: SpanContext, about: Attributes) -> list[Link]:
+        """The links of a deliver span. `published` is invalid if no context came."""
+
+    @abstractmethod
+    def settle(self, kind: Kind, topic: str, about: Attributes) -> Outline:
+        """A settle span; for several messages, with no topic and nothing in `about`."""
+
+    @abstractmethod
+    def settle_links(
+        self, published: SpanContext, delivered: SpanContext, about: Attributes, several: bool
+    ) -> list[Link]:
+        """The links of a settle span for one of its messages."""
+
+    @abstractmethod
+    def is_error(self, kind: Kind) -> bool:
+        """Whether a settle span of this kind has an error status."""
+
+
+class Links(Shape):
+    """Spans carry what their site has in common, and links carry the message."""
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self._name = site.destination or "<default>"
+        self._base = {**self._server, "messaging.destination": self._name}
+        if self._temporary:
+            self._base["messaging.temp_destination"] = True
+        self._taking = {**self._base, "messaging.destination_kind": "queue"}
+
+    def about(self, message: Message, tag: int) -> Attributes:
+        about = {}
+        if message.id:
+            about["messaging.message_id"] = message.id
+        if message.correlation_id:
+            about["messaging.conversation_id"] = message.correlation_id
+        if self._rabbit and self.site.exchange:
+            about["messaging.rabbitmq.exchange_name"] = self.site.exchange
+        if message.topic:
+            key = "messaging.rabbitmq.routing_key" if self._rabbit else "eventbus.topic"
+            about[key] = message.topic
+        return about
+
+    def publish(self, topic: str, about: Attributes) -> Outline:
+        attributes = {**self._base, **about, **_SEND, "messaging.destination_kind": "topic"}
+        return f"{self._name} publish", attributes
+
+    def deliver(self, topic: str, about: Attributes) -> Outline:
+        return f"{self._name} deliver", self._taking | _DELIVER
+
+    def deliver_links(self, published: SpanContext, about: Attributes) -> list[Link]:
+        return [Link(published, about | _SEND)]
+
+    def settle(self, kind: Kind, topic: str, about: Attributes) -> Outline:
+        return f"{self._name} settle", {**self._taking, "messaging.operation": "settle"}
+
+    def settle_links(
+        self, published: SpanContext, delivered: SpanContext, about: Attributes, several: bool
+    ) -> list[Link]:
+        return [Link(published, _SEND), Link(delivered, about | _DELIVER)]
+
+    def is_error(self, kind: Kind) -> bool:
+        return kind not in ("ack", "ackAll")
+
+
+class Semconv(Shape):
+    """Semantic conventions 1.44.0, with the three names that 1.45.0 changes written both ways."""
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self._suffix = "" if self._temporary else f" {self._template}"
+        self._base = {
+            **self._server,
+            "messaging.system.name": site.system,
+            "messaging.destination.template": self._template,
+        }
+        if self._temporary:
+            self._base["messaging.destination.temporary"] = True
+
+    def about(self, message: Message, tag: int) -> Attributes:
+        about: Attributes = {
+            "messaging.message.id": message.id,
+            "messaging.message.conversation_id": message.correlation_id,
+        }
+        if self._rabbit:
+            about["messaging.rabbitmq.destination.routing_key"] = message.topic
+            about["rabbitmq.destination.routing_key"] = message.topic
+            about["messaging.rabbitmq.message.delivery_tag"] = tag
+            about["rabbitmq.message.delivery_tag"] = tag
+        else:
+            about["eventbus.topic"] = message.topic
+        return _filled(about)
+
+    def publish(self, topic: str, about: Attributes) -> Outline:
+        return self._outline("publish", "send", topic, about)
+
+    def deliver(self, topic: str, about: Attributes) -> Outline:
+        return self._outline("process", "process", topic, about)
+
+    def deliver_links(self, published: SpanContext, about: Attributes) -> list[Link]:
+        return [Link(published)] if published.is_valid else []
+
+    def settle(self, kind: Kind, topic: str, about: Attributes) -> Outline:
+        return self._outline(kind, "settle", topic, about)
+
+    def settle_links(
+        self, published: SpanContext, delivered: SpanContext, about: Attributes, several: bool
+    ) -> list[Link]:
+        return [Link(published, about if several else None)] if published.is_valid else []
+
+    def is_error(self, kind: Kind) -> bool:
+        return kind in LOST
+
+    def _outline(self, operation: str, kind: str, topic: str, about: Attributes) -> Outline:
+        return operation + self._suffix, {
+            **self._base,
+            **about,
+            "messaging.destination.name": self._destination(topic) or self._template,
+            "messaging.operation.name": operation,
+            "messaging.operation.type": kind,
+        }
+
+    def _destination(self, topic: str) -> str:
+        site = self.site
+        if self._rabbit:
+            queue = "" if site.queue == topic else site.queue
+            return ":".join(filter(None, (site.exchange, topic, queue)))
+        if site.system == "mqtt" and topic:
+            return slashed(topic)
+        return site.queue or topic
+
+
+SHAPES: dict[str, type[Shape]] = {"links": Links, "semconv": Semconv}
+
+
+def attempt(number: int, redelivered: bool) -> Attributes:
+    """What a deliver span adds under either convention."""
+    return {"eventbus.attempt": number, "eventbus.redelivered": redelivered}
+
+
+def settlement(kind: Kind, requeue: bool) -> Attributes:
+    """What a settle span adds under either convention."""
+    attributes: Attributes = {"eventbus.settle.type": kind}
+    if kind in ("nack", "nackAll", "reject"):
+        attributes["eventbus.settle.requeue"] = requeue
+    if kind in ("ackAll", "nackAll"):
+        attributes["eventbus.settle.all_up_to"] = True
+    return attributes
+
+
+def _filled(attributes: Attributes) -> Attributes:
+    return {name: value for name, value in attributes.items() if value}

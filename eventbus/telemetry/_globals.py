@@ -1,0 +1,36 @@
+"""OpenTelemetry's global providers. The only module that reads its private names.
+
+The public getters need an import, and take microseconds while no provider is set. This is asked
+at every publish.
+"""
+
+from __future__ import annotations
+
+import os
+from sys import modules
+from typing import Any
+
+_TRACE, _METRICS = "opentelemetry.trace", "opentelemetry.metrics._internal"
+
+
+def load_from_environment() -> None:
+    """A provider that a variable names is not set until somebody asks for it."""
+    if "OTEL_PYTHON_TRACER_PROVIDER" in os.environ:
+        from opentelemetry.trace import get_tracer_provider
+
+        get_tracer_provider()
+    if "OTEL_PYTHON_METER_PROVIDER" in os.environ:
+        from opentelemetry.metrics import get_meter_provider
+
+        get_meter_provider()
+
+
+def providers() -> tuple[Any, Any]:
+    """The tracer provider and the meter provider, each None until it is set."""
+    try:
+        return (
+            modules[_TRACE]._TRACER_PROVIDER if _TRACE in modules else None,
+            modules[_METRICS]._METER_PROVIDER if _METRICS in modules else None,
+        )
+    except AttributeError:  # Another thread is in the middle of importing it.
+        return None, None

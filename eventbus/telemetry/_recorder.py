@@ -1,0 +1,101 @@
+"""One bus's telemetry, once it is on."""
+
+from __future__ import annotations
+
+import logging
+from typing import TYPE_CHECKING
+
+from opentelemetry.metrics import NoOpMeter
+from opentelemetry.trace import NoOpTracer
+
+from actors.plan import Service
+from actors.tracer import Over, Tracer, Trail
+from eventbus.telemetry import _metrics, _sites
+from eventbus.telemetry._conventions import SHAPES, Shape
+from eventbus.telemetry._delivering import Deliveries
+from eventbus.telemetry._publishing import Publish
+from eventbus.telemetry._settling import SpanPort
+
+if TYPE_CHECKING:
+    from opentelemetry import metrics, trace
+
+    from actors.plan import Link
+    from actors.values import Outgoing, Target
+    from eventbus._core import Core
+    from eventbus._handling._calls import Calls
+    from eventbus.telemetry._settings import Telemetry
+
+log = logging.getLogger("eventbus")
+
+_SCOPE = "eventbus"
+_SITES = 1024
+_SHUTDOWN = 2.0
+_LAST_SPANS = 1.0
+
+
+class Recorder:
+    """Safe from any thread. Either of `tracer` and `meters` may be missing, or come later."""
+
+    def __init__(self, settings: Telemetry, core: Core) -> None:
+        self.settings = settings
+        self.core = core
+        self.tracer: trace.Tracer | None = None
+        self.meters: _metrics.Meters | None = None
+        self.trail = Trail()
+        self.shape = SHAPES[settings.convention]
+        self._shapes: dict[tuple[Link, Target], Shape] = {}
+        self._complained = False
+
+    def use(
+        self, tracing: trace.TracerProvider | None, metering: metrics.MeterProvider | None
+    ) -> None:
+        """Take up providers that are new. Hold the engine's lock."""
+        if self.tracer is None and tracing is not None:
+            tracer = tracing.get_tracer(_SCOPE)
+            if not isinstance(tracer, NoOpTracer):
+                self._port = SpanPort(tracer)
+                self.core.engine.add_service(Service("Tracer", self._new_actor, _SHUTDOWN))
+                self.core.engine.on_stopped.append(self._end_last_spans)
+                self.tracer = tracer
+        if self.meters is None and metering is not None:
+            meter = metering.get_meter(_SCOPE)
+            if not isinstance(meter, NoOpMeter):
+                self.meters = _metrics.Meters(meter)
+                _metrics.report(meter, self)
+
+    def begin(self, link: Link, outgoing: Outgoing) -> Publish:
+        """See `Tap.begin`."""
+        key = link, outgoing.target
+        if (shape := self._shapes.get(key)) is None:
+            if len(self._shapes) >= _SITES:
+                self._shapes.clear()
+            shape = self._shapes[key] = self.shape(_sites.publishing(self.core, *key))
+        return Publish(self, shape, outgoing.message)
+
+    def observer(self, calls: Calls) -> Deliveries:
+        """What records the calls of one handler."""
+        return Deliveries(self, calls)
+
+    def end(self, span: trace.Span, at: int) -> None:
+        """Have a span ended, which is when exporters run."""
+        if self.core.engine.state in ("new", "forked"):
+            span.end(at)  # No actor runs here, as in a handler's child process.
+        else:
+            self.trail.offer(Over(span, at))
+
+    def complain(self) -> None:
+        """Call this for an exception from a provider, which must never reach an event."""
+        if not self._complained:
+            log.exception("Telemetry failed. Further failures are not logged.")
+        self._complained = True
+
+    def _new_actor(self) -> Tracer:
+        return Tracer(self.trail, self._port)
+
+    def _end_last_spans(self) -> None:
+        """Publishes that a stop has failed get their outcomes after the tree has ended."""
+        if self.trail.items:
+            actor = self._new_actor()
+            actor.spawn()
+            actor.stop()
+            actor.join(_LAST_SPANS)
