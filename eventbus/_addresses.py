@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -11,7 +12,7 @@ from eventbus._headers import freeze
 from eventbus._topics import parse_pattern
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
+    from collections.abc import Sequence
 
 GLOBAL_DLQ = "!!GLOBAL_DLQ"
 
@@ -36,6 +37,7 @@ class Queue:
                 f"Queue {self.name!r} has declare=False, so its owner sets its limits and "
                 "arguments. Leave them out."
             )
+        problems += _table_problems("arguments", self.arguments)
         raise_problems(problems)
         object.__setattr__(self, "arguments", freeze(self.arguments) or None)
 
@@ -78,10 +80,16 @@ class Exchange:
             problems.append(f"key must be printable text of at most 255 bytes, and is {key!r}.")
         if self.match is not None and self.type != "headers":
             problems.append(f"match needs a headers exchange. On a {self.type} exchange, use key.")
-        raise_problems(problems)
+        raise_problems(problems + _table_problems("match", self.match))
         match = freeze(self.match)
         raise_problems(checks.choice("x-match", match.get("x-match", "all"), ("all", "any")))
         object.__setattr__(self, "match", match or None)
+
+
+def _table_problems(field: str, table: object) -> list[str]:
+    if table is None or isinstance(table, Mapping):
+        return []
+    return [f"{field} must be a mapping such as {{'name': 'value'}}, not {type(table).__name__}."]
 
 
 def _limit_problems(address: Queue | Group) -> list[str]:

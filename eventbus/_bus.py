@@ -19,6 +19,7 @@ from eventbus._handling._scope import in_handler
 from eventbus._links import Links, brokers_of
 from eventbus._options import Options
 from eventbus._places import Place
+from eventbus._publish_errors import with_the_rest
 from eventbus._publisher import Publisher
 from eventbus._requests import Requester
 from eventbus._status import Status, status_of
@@ -72,7 +73,9 @@ class Bus:
         connectors: Iterable[Connector] = (),
         forwarders: Iterable[Forwarder] = (),
     ) -> None:
-        layers = (middleware,) if callable(middleware) else tuple(middleware)
+        layers: tuple[Any, ...] = (
+            tuple(middleware) if hasattr(middleware, "__iter__") else (middleware,)
+        )
         problems = checks.caught(lambda: brokers_of(broker))
         problems += [] if name is None else checks.name("name", name)
         problems += checks.caught(lambda: _store_of(store)) + checks.caught(lambda: resolve(codec))
@@ -179,12 +182,16 @@ class Bus:
 
         When there is no room it waits, and raises `Full` after `timeout`.
         """
-        # fmt: off
-        return self._publisher.publish(
-            address, data, persist, headers, id, correlation_id, codec, content_type, mandatory,
-            ttl, retain, timeout,
-        )
-        # fmt: on
+        try:
+            # fmt: off
+            return self._publisher.publish(
+                address, data, persist, headers, id, correlation_id, codec, content_type, mandatory,
+                ttl, retain, timeout,
+            )
+            # fmt: on
+        except ConfigError as first:
+            texts = {"id": id, "correlation_id": correlation_id, "content_type": content_type}
+            raise with_the_rest(first, texts, codec, ttl, timeout) from None
 
     def subscribe(
         self,

@@ -83,7 +83,7 @@ class DeadLetters:
         self, group: object, ids: Iterable[str] | None, action: Literal["replay", "discard"]
     ) -> int:
         """See `Bus.replay` and `Bus.discard`."""
-        wanted = None if ids is None else frozenset([ids] if isinstance(ids, str) else ids)
+        wanted = None if ids is None else _ids(ids)
         name, keepers = self._find(group)
         if name == OUTBOX.name and action == "replay":
             return self._resend(wanted)
@@ -189,6 +189,17 @@ class DeadLetters:
             str(cause.get(marks.DEAD_ERROR, "")),
             marks.count(cause.get(marks.DEAD_ATTEMPTS)),
         )
+
+
+def _ids(given: Any) -> frozenset[str]:
+    ids = list(given) if hasattr(given, "__iter__") and not isinstance(given, str) else [given]
+    for one in ids:
+        if not isinstance(one, str):
+            raise ConfigError(
+                f"ids must be a list of events' ids, such as [letter.event.id], and holds {one!r}. "
+                "Events without an id can only be moved all at once."
+            )
+    return frozenset(ids)
 
 
 def _target(address: Sequence[Any]) -> Target:
