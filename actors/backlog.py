@@ -45,13 +45,15 @@ class Backlog:
         self._copies: deque[int] = deque()
         self._flying: dict[int, None] = {}
         self._suspects: set[int] = set()
+        self._excused: set[int] = set()
+        """Unanswered events that other brokers have confirmed. The window bounds them."""
         self._expected: dict[str, int] = {}
         self._holds: dict[str, int] = {}
 
     @property
     def held(self) -> int:
         """How many events have no place but memory."""
-        return len(self.entries) - len(self.stored)
+        return len(self.entries) - len(self.stored) - len(self._excused)
 
     @property
     def mark(self) -> int:
@@ -165,13 +167,15 @@ class Backlog:
             self._flying.pop(seq, None)
         if self._suspects:
             self._suspects.difference_update(seqs)
+        if self._excused:
+            self._excused.difference_update(seqs)
         rows = [seq for seq in seqs if seq in self.stored] if self.stored else []
         self.stored.difference_update(rows)
         return list(map(self.entries.pop, seqs)), rows
 
     def rewind(self, *, blame: bool) -> tuple[list[int], list[int]]:
         """The channel has ended. Returns the culprit, if known, and what is never sent twice."""
-        flying, self._flying = list(self._flying), {}
+        flying, self._flying, self._excused = list(self._flying), {}, set()
         if blame and len(flying) == 1 and flying[0] in self._suspects:
             return flying, []
         again = [seq for seq in flying if self.entries[seq].message.persist]
@@ -182,7 +186,15 @@ class Backlog:
         return [], [seq for seq in flying if not self.entries[seq].message.persist]
 
     def shed(self, most: int) -> list[int]:
-        """Take out of the queue the oldest events that other brokers have confirmed."""
+        """Take out of the queue the oldest events that other brokers have confirmed.
+
+        Those on the wire cannot be taken back, so they stop counting as held.
+        """
+        unstored = self._flying.keys() - self.stored - self._excused
+        self._excused.update(
+            seq for seq in unstored if tickets.is_covered(self.entries[seq].ticket)
+        )
+        most += max(self.held - self._cache, 0)
         shed: list[int] = []
         kept: list[int | Gap] = []
         while self._waiting and len(shed) < most:

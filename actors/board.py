@@ -58,6 +58,11 @@ class Board:
             part.ready, part.refused, part.message = False, False, "starting"
             self.parts[part.key] = self.unready[part.key] = part
 
+    def counters(self, key: str) -> Counter[str]:
+        """A part's counters; or, if it has been taken down, some that nobody reads."""
+        part = self.parts.get(key)
+        return Counter() if part is None else part.counters
+
     def remove(self, key: str) -> None:
         """Take a part down."""
         with self.changed:
@@ -95,6 +100,11 @@ class Board:
             if due != 0:
                 self.rests += 1
                 self.changed.notify_all()
+
+    def notify(self) -> None:
+        """Have waiters look again, for something that is not on the board."""
+        with self.changed:
+            self.changed.notify_all()
 
     def fail(self, why: str) -> None:
         """The tree has ended, and will not come back by itself."""

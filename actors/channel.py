@@ -130,7 +130,10 @@ class DeclareChannel(Channel):
 
 
 class ConsumeChannel(DeclareChannel):
-    """Hands a source's deliveries to the Subscription, and its settlements to the broker."""
+    """Hands a source's deliveries to the Subscription, and its settlements to the broker.
+
+    It writes to the Subscription's desk, where nothing is lost if that actor has just ended.
+    """
 
     def __init__(
         self,
@@ -138,18 +141,18 @@ class ConsumeChannel(DeclareChannel):
         link: Link,
         terms: Terms,
         connection: Ref,
-        subscription: tuple[Ref, Desk],
+        desk: Desk,
         board: Board,
     ) -> None:
         super().__init__(feed.key, link, feed.source, connection, board)
-        self._subscription, desk = subscription
+        self._desk = desk
         self._flow.terms = terms
         self._flow.window = desk.window if desk.open else 0
         self._tags = Tags(ordered=link.transport.features.ordered_acks)
         self._settled: list[Settled] = []
 
     def on_start(self) -> None:
-        self._subscription.tell(Joined(self._flow, self.ref))
+        self._desk.post(Joined(self._flow, self.ref))
         super().on_start()
 
     def on_receive(self, message: object) -> None:
@@ -158,9 +161,8 @@ class ConsumeChannel(DeclareChannel):
                 self.hibernate_after = IDLE_USED
                 if deliveries:
                     self._tags.delivered(deliveries[-1].tag)
-                    self._subscription.tell(message)
-                else:
-                    self._flow.moving.pop()
+                    self._desk.send(message)
+                self._flow.moving.pop()
             case Settled():
                 self._settled.append(message)
             case Resize():
@@ -183,4 +185,4 @@ class ConsumeChannel(DeclareChannel):
 
     def on_stop(self) -> None:
         super().on_stop()
-        self._subscription.tell(Lost(self._flow, failed=self.error is not None))
+        self._desk.post(Lost(self._flow, failed=self.error is not None))

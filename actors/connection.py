@@ -75,11 +75,13 @@ class Connection(Actor):
         self._link = link.name
         self._consumes = source is not None
         self._board = board
-        self._counters = board.parts[key].counters
+        self._counters = board.counters(key)
         self._wire = link.transport.wire(self, source)
         self._wanted = Wait(None)
         self._doorbell: _Doorbell | None = None
         self._flows: set[Flow] = set()
+        self._closing: list[Flow] = []
+        """Their Channels wait for the broker's answer, or for the end of this connection."""
         self._place = ""
 
     def wake(self) -> None:
@@ -128,6 +130,7 @@ class Connection(Actor):
                 self._wire.open(flow)
             case Close(flow):
                 self._flows.discard(flow)
+                self._closing.append(flow)
                 self._wire.close(flow)
             case Probe(answer):
                 self._wire.probe(lambda due: answer(0.0 if self._in_transit() else due))
@@ -136,13 +139,22 @@ class Connection(Actor):
 
     def on_turn(self) -> None:
         self._wanted = self._wire.turn()
+        if self._closing:
+            self._closing = [flow for flow in self._closing if not flow.over]
 
     def on_stop(self) -> None:
         if self._board.intakes.get(self._key) == (self._link, self.ref):
             del self._board.intakes[self._key]
         self.actor_inbox.ring = None
         cause = self.error if isinstance(self.error, Setback) else Outage("The connection ended.")
-        for flow in self._flows:
+        self._inbound.extend(self.actor_inbox.take(0))
+        for envelope in self._inbound:
+            match envelope.message:
+                case Open(flow):
+                    self._flows.add(flow)
+                case Probe(answer):
+                    answer(0.0)
+        for flow in (*self._flows, *self._closing):
             flow.ended(cause)
         self._wire.disconnect(graceful=self.error is None)
         if self._doorbell is not None:

@@ -14,6 +14,7 @@ from actors.tray import Tray
 
 if TYPE_CHECKING:
     from actors.board import Board
+    from actors.dispatch import Dispatcher
     from actors.lease import Handler
     from actors.policy import Policy
     from actors.values import Message
@@ -22,7 +23,7 @@ KEPT_LETTERS = 1000
 
 
 class Desk(Tray):
-    """Its tray holds outcomes and settlements in the order in which they happened."""
+    """Its tray holds deliveries, outcomes and settlements in the order in which they happened."""
 
     def __init__(self, key: str, name: str, policy: Policy, handler: Handler, workers: int) -> None:
         super().__init__()
@@ -38,6 +39,12 @@ class Desk(Tray):
         self.window = Pace(policy).window(workers, 0)
         """What a new Channel should start with."""
         self.board: Board | None = None
+        self.dispatcher: Dispatcher | None = None
+        """The actor's own, with the ledger. It is here so that a restart forgets no event."""
+        self.wakeups: dict[int, float] = {}
+        """When each sleeping event is due, on `time.monotonic`. The actor's own too."""
+        self.hurried = False
+        """The bus is stopping, so a batch is not worth waiting for."""
         self.paused = False
         self.closing = False
         self.open = True
@@ -47,12 +54,14 @@ class Desk(Tray):
     def begin(self, board: Board) -> None:
         """The bus starts, perhaps not for the first time."""
         self.board, self.closing, self.drained = board, False, Ticket()
+        self.dispatcher, self.wakeups, self.hurried = None, {}, False
+        self.items.clear()
         self.open = not self.paused
         board.add(self.part)
 
     def send(self, message: object) -> None:
         """Post from outside a worker, so that the bus is not idle until it is dealt with."""
-        if self.board is not None and self.key in self.board.parts:
+        if self.board is not None:
             self.items.append(message)
             self.board.report(self.key, 0.0, self)
             self.ring()
@@ -64,6 +73,12 @@ class Desk(Tray):
         if self.closing:  # Another thread may have closed it between those two reads.
             self.open = False
         self.send(WAKE)
+
+    def hurry(self) -> None:
+        """Let batches gather no longer."""
+        self.hurried = True
+        if self.policy.batch is not None:
+            self.send(WAKE)
 
     def close(self) -> Ticket:
         """Start no more calls, and give back the rest. The ticket says when all have ended."""

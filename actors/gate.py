@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import threading
+from collections import deque
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from actors import ticket as tickets
 from actors.backlog import Backlog, Gap
-from actors.messages import Down, Flush, Hold, Release, Shed
+from actors.messages import Committed, Down, Flush, Hold, Release, Shed
 from actors.ports import UNBOUNDED, Stock
 from actors.tray import Tray
 from actors.values import Failure, Outgoing, Source
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
+    from collections.abc import Callable, Iterable, Sequence
 
     from actors.ports import Shelves
     from actors.ticket import Ticket
@@ -35,6 +36,8 @@ class Gate(Tray):
         self.bury = bury
         """Keeps an event that the broker refused after the store had called it safe."""
         self.shelves: Shelves | None = None
+        self.counting = threading.RLock()
+        """Held for the moment in which events move from the tray to the backlog."""
         self._room = threading.Condition()
         self._closed: Failure | None = None
         self._reset(Stock())
@@ -42,16 +45,28 @@ class Gate(Tray):
     def _reset(self, stock: Stock) -> None:
         self.backlog = Backlog(stock, self.limit)
         self.held = 0
+        self.taken = 0
+        """How many events have left the tray, and are not yet in the backlog."""
         self.flushes: list[tuple[int, Flush]] = []
         self.fetching: Gap | None = None
         self.down = False
-        self._claim = 0
+        self._claims: deque[int] = deque()
 
     @property
     def pending(self) -> int:
         """See `Inlet.pending`."""
-        queued = sum(type(item) is Outgoing for item in self.items.copy())
-        return queued + len(self.backlog.entries) + self.backlog.spilled
+        with self.counting:
+            queued = _events(self.items.copy()) + self.taken
+            return queued + len(self.backlog.entries) + self.backlog.spilled
+
+    def take(self) -> list[Any]:
+        """See `Tray.take`. Events are never counted in neither place."""
+        with self.counting:
+            self._rung, count, pop = False, len(self.items), self.items.popleft
+            self.held += count
+            items = [pop() for _ in range(count)]
+            self.taken = _events(items)
+        return items
 
     def put(self, outgoing: Outgoing, reserve: int = 0) -> bool:
         """See `Inlet.put`."""
@@ -61,7 +76,7 @@ class Gate(Tray):
             size = len(outgoing[1][1])
             if reserve < UNBOUNDED and not self.shelves.has_room(size):
                 return False
-            self._claim += self.shelves.claim(size)
+            self._claims.append(self.shelves.claim(size))
         self.items.append(outgoing)
         if self._closed is not None:
             self._turn_away(self._closed)
@@ -116,22 +131,30 @@ class Gate(Tray):
     def open(self, shelves: Shelves | None) -> None:
         """See `Inlet.open`."""
         self.shelves = shelves
-        self._reset(shelves.inventory.shelves.get(self.shelf, Stock()) if shelves else Stock())
         holds = [item for item in self.take() if type(item) is Hold and item.first]
+        self._reset(shelves.inventory.shelves.get(self.shelf, Stock()) if shelves else Stock())
         self.items.extend(holds)
         self._closed = None
 
     def close(self, failure: Failure) -> Sequence[Outgoing]:
         """See `Inlet.close`. The Outbox has ended, so its state is ours to read."""
-        self._closed = failure
+        with self.counting:  # A late publisher must not take away what we have to report.
+            self._closed, late = failure, self.take()
         backlog, flushes = self.backlog, self.flushes
+        for item in late:
+            if type(item) is Committed and item.failure is None:
+                for entry in backlog.committed(saved=True, keep_mandatory=False):
+                    tickets.resolve(entry.ticket)
+            elif type(item) is Committed:
+                break
         self._reset(Stock(backlog.spilled + len(backlog.stored)))
         unsent = backlog.unsafe()
         for seq, entry in list(backlog.entries.items()):
             tickets.resolve(entry.ticket, tickets.SAFE if seq in backlog.stored else failure)
         for _, flush in flushes:
             tickets.resolve(flush.ticket, failure)
-        unsent.extend(entry for entry in self._turn_away(failure) if entry.message.persist)
+        _fail(late, failure)
+        unsent.extend(item for item in late if type(item) is Outgoing and item.message.persist)
         self.count(0)
         return unsent
 
@@ -143,18 +166,19 @@ class Gate(Tray):
 
     def take_claim(self) -> int:
         """How much of the store has been claimed since the last call."""
-        claim = self._claim
-        self._claim -= claim
-        return claim
+        return sum(self._claims.popleft() for _ in range(len(self._claims)))
 
-    def _turn_away(self, failure: Failure) -> list[Outgoing]:
-        entries: list[Outgoing] = []
-        while True:
-            try:
-                item = self.items.popleft()
-            except IndexError:
-                return entries
-            if type(item) is Outgoing:
-                entries.append(item)
-            if type(item) in (Outgoing, Flush):
-                tickets.resolve(item.ticket, failure)
+    def _turn_away(self, failure: Failure) -> None:
+        with self.counting:
+            items = super().take()
+        _fail(items, failure)
+
+
+def _events(items: Iterable[object]) -> int:
+    return list(map(type, items)).count(Outgoing)
+
+
+def _fail(items: Iterable[Any], failure: Failure) -> None:
+    for item in items:
+        if type(item) in (Outgoing, Flush):
+            tickets.resolve(item.ticket, failure)

@@ -28,10 +28,17 @@ class Lanes:
             self._behind[key] = deque([job])
             self._advance(key)
 
-    def repeat(self, serial: int, job: Job) -> None:
-        """Put the next attempt of an event first in its line."""
+    def repeat(self, serial: int, job: Job) -> bool:
+        """Put the next attempt of an event first in its line. Returns False if it has no key."""
+        if serial not in self._unsettled:
+            return False
         self._behind[self._unsettled[serial]].appendleft(job)
         self.settled(serial)
+        return True
+
+    def has_line(self, serial: int) -> bool:
+        """Whether anything waits for the key of this event."""
+        return serial in self._unsettled and bool(self._behind[self._unsettled[serial]])
 
     def called(self, serial: int) -> None:
         """A worker has been given this event."""

@@ -83,7 +83,7 @@ class Crew(Protocol):
         """No more leases will come. Finish any that wait for somebody to take them."""
 
     def close(self) -> None:
-        """The Subscription is ending. End what can be ended."""
+        """The Subscription is ending. End what can be ended; a begun lease is still finished."""
 
 
 class Handler(Protocol):

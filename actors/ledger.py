@@ -64,7 +64,7 @@ class Ledger:
         self.acks: defaultdict[Flow, list[int]] = defaultdict(list)
         self.requeues: defaultdict[Flow, list[int]] = defaultdict(list)
         self.rejects: defaultdict[Flow, list[int]] = defaultdict(list)
-        self.effects: list[Effect] = []
+        self.effects: deque[Effect] = deque()
         self.counters: Counter[str] = Counter()
         self.noting = False
         """Whether to give a `Verdict` for each settlement."""
@@ -128,14 +128,15 @@ class Ledger:
         for delivery in done:
             acks[delivery[0]].append(delivery[1])
 
-    def returned(self, serials: Sequence[int], guards: int) -> None:
-        """The call for these returned. `secured` will be called once for each of its guards."""
-        self._guard(serials, guards)
+    def returned(self, serials: Sequence[int], guards: int) -> tuple[int, ...]:
+        """The call for these returned. Call `secured` with the result, once for each guard."""
+        guarded = self._guard(serials, guards)
         if self._policy.manual:
             self.states.update(dict.fromkeys(self._undecided(serials), State.OPEN))
         else:
             self._ack(self._undecided(serials), "ack")
         self.call_ended(serials)
+        return guarded
 
     def call_ended(self, serials: Iterable[int]) -> None:
         """No call for these runs any more."""
@@ -161,17 +162,22 @@ class Ledger:
             self._conclude(serial, self.acks)
         self.call_ended([serial])
 
-    def decided(self, decision: Decided, guards: int, unstarted: Collection[int]) -> None:
-        """A settlement by hand. `unstarted` are with workers, and no handler has seen them."""
+    def decided(
+        self, decision: Decided, guards: int, unstarted: Collection[int]
+    ) -> tuple[int, ...]:
+        """A settlement by hand. `unstarted` are with workers, and no handler has seen them.
+
+        Its guards and its result are as for `returned`.
+        """
         serials = self._undecided([decision.serial])
-        self._guard(serials, guards)
         if serials and decision.multiple:
             unseen = {*unstarted, *(job[0] for job in self.ready), *self._lanes.lined_up()}
             earlier = (s for s in self.held if s <= decision.serial and s not in unseen)
             serials = self._undecided(earlier)
         if decision.verb == "ack":
+            guarded = self._guard(serials, guards)
             self._ack(serials, "ackAll" if decision.multiple else "ack")
-            return
+            return guarded
         kind: Kind = "nackAll" if decision.multiple else decision.verb
         self._note(kind, serials, requeue=decision.requeue)
         for serial in serials:
@@ -179,6 +185,7 @@ class Ledger:
                 self._requeue(serial)
             else:
                 self._give_up(serial, Flaw("rejected", decision.reason))
+        return ()
 
     def secured(self, serials: Sequence[int], failure: Failure | None) -> None:
         """One guard of these has its outcome."""
@@ -261,7 +268,10 @@ class Ledger:
         original = self._policy.dedupe and not delivery.message.attempt
         identity = self._identify(delivery.message) if original or self._orphans else None
         owner = self._twins.owners.get(identity)
-        if owner in self._orphans and (original or delivery.redelivered):
+        # If earlier events of its key have come again, it must be handled again after them.
+        if owner in self._orphans and (
+            original or (delivery.redelivered and not self._lanes.has_line(owner))
+        ):
             self._adopt(owner, delivery)
         elif original and owner is not None:
             self._twins.wait(identity, delivery)
@@ -296,10 +306,14 @@ class Ledger:
         asleep = (serial for serial, state in self.states.items() if state is State.SLEEPING)
         return {*(job[0] for job in self.ready), *self._lanes.lined_up(), *asleep}
 
-    def _guard(self, serials: Iterable[int], guards: int) -> None:
-        for serial in serials if guards else ():
-            if serial in self.held and self.states.get(serial) in (None, State.OPEN, State.GUARDED):
-                self._guards[serial] = self._guards.get(serial, 0) + guards
+    def _guard(self, serials: Iterable[int], guards: int) -> tuple[int, ...]:
+        if not guards:
+            return ()
+        unacked = (None, State.OPEN, State.GUARDED)
+        guarded = tuple(s for s in serials if s in self.held and self.states.get(s) in unacked)
+        for serial in guarded:
+            self._guards[serial] = self._guards.get(serial, 0) + guards
+        return guarded
 
     def _ack(self, serials: Sequence[int], kind: Kind) -> None:
         free = [serial for serial in serials if serial not in self._guards]
@@ -378,10 +392,8 @@ class Ledger:
         again = next(self._serials)
         self.held[again] = delivery
         self._twins.renumber(serial, again)
-        if self._policy.keyed:
-            self._lanes.repeat(serial, (again, delivery))
-        else:
-            self.ready.append((again, delivery))
+        if not self._lanes.repeat(serial, (again, delivery)):
+            self._line_up(again, delivery)
 
     def _conclude(self, serial: int, by: dict[Flow, list[int]]) -> None:
         delivery = self._erase(serial)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from itertools import groupby
 from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -54,7 +53,7 @@ class Outbox(Actor):
         self._gate = gate
         self._backlog = gate.backlog
         self._board = board
-        self._counters = board.parts[key].counters
+        self._counters = board.counters(key)
         self._channel: Ref | None = None
         self._may_read = True
 
@@ -69,6 +68,7 @@ class Outbox(Actor):
             case Answered(seqs, failure):
                 self._finish(seqs, failure)
             case Attach(channel):
+                self._read_tray()  # A `Down` there is about an earlier connection.
                 self._rewind(None)
                 self._channel, self._gate.down = channel, False
             case Detach(channel, blame):
@@ -91,14 +91,7 @@ class Outbox(Actor):
         self._read_tray()
 
     def _read_tray(self) -> None:
-        gate = self._gate
-        gate.held += len(gate.items)  # They must never be counted in neither place.
-        for kind, items in groupby(gate.take(), type):
-            if kind is Outgoing:
-                self._accept(list(items))
-            else:
-                for item in items:
-                    self._obey(item)
+        self._gate.serve(Outgoing, self._accept, self._obey)
 
     def _obey(self, message: object) -> None:
         match message:
@@ -123,14 +116,16 @@ class Outbox(Actor):
                     tickets.resolve(entry.ticket, Failure("lost", "Confirmed by another broker."))
 
     def _accept(self, batch: list[Outgoing]) -> None:
-        if not _COPIES.isdisjoint([type(entry[0]) for entry in batch]):
-            for entry in batch:
-                if type(entry.target) in _COPIES:
-                    self._backlog.accept_copy(entry)
-            batch = [entry for entry in batch if type(entry.target) not in _COPIES]
         gate, shelves = self._gate, self._gate.shelves
+        with gate.counting:
+            gate.taken -= len(batch)
+            if not _COPIES.isdisjoint([type(entry[0]) for entry in batch]):
+                for entry in batch:
+                    if type(entry.target) in _COPIES:
+                        self._backlog.accept_copy(entry)
+                batch = [entry for entry in batch if type(entry.target) not in _COPIES]
+            seqs = self._backlog.accept(batch, commit=shelves is not None)
         self._counters["published"] += len(batch)
-        seqs = self._backlog.accept(batch, commit=shelves is not None)
         if shelves is not None:
             new = tuple.__new__
             rows = tuple(

@@ -54,7 +54,7 @@ class Terms(NamedTuple):
 class Flow:
     """One incarnation of a Channel, as a wire sees it. Its methods only tell that Channel."""
 
-    __slots__ = ("_tell", "link", "moving", "source", "terms", "window")
+    __slots__ = ("_tell", "link", "moving", "over", "source", "terms", "window")
 
     def __init__(
         self, link: str, source: Source | None, window: int, tell: Callable[[object], None]
@@ -67,6 +67,8 @@ class Flow:
         """How many unsettled deliveries it takes at first. It may be 0."""
         self.moving: deque[None] = deque()
         """An item for each batch of deliveries or settlements that is between two actors."""
+        self.over = False
+        """Whether `ended` has been called."""
         self._tell = tell
 
     def opened(self) -> None:
@@ -88,6 +90,7 @@ class Flow:
 
     def ended(self, cause: Setback | None = None) -> None:
         """The flow is over and the connection lives. No cause answers `Wire.close`."""
+        self.over = True
         self._tell(Ended(cause))
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import threading
-from itertools import groupby
 from typing import TYPE_CHECKING
 
 from actors.messages import Read, Wake, Write
@@ -83,12 +82,7 @@ class StoreActor(Actor):
             raise TypeError(f"Store has no case for {message!r}")
 
     def on_turn(self) -> None:
-        for kind, requests in groupby(self._front.take(), type):
-            if kind is Write:
-                self._commit(list(requests))
-            else:
-                for request in requests:
-                    self._read(request)
+        self._front.serve(Write, self._commit, self._read)
 
     def _commit(self, writes: list[Write]) -> None:
         failure = None

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections import deque
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from actors.messages import WAKE
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from actors.supervision import Ref
 
 
@@ -43,3 +46,24 @@ class Tray:
         self._rung = False
         pop = self.items.popleft
         return [pop() for _ in range(len(self.items))]
+
+    def serve(
+        self, bulk: type, on_run: Callable[[list[Any]], None], on_other: Callable[[Any], None]
+    ) -> None:
+        """Take all that is there, and pass it on in order: items of type `bulk` in runs.
+
+        If that raises, what was not reached stays for the next reader.
+        """
+        items, served = self.take(), 0
+        try:
+            for kind, group in groupby(items, type):
+                if kind is bulk:
+                    served += len(run := list(group))
+                    on_run(run)
+                else:
+                    for item in group:
+                        served += 1
+                        on_other(item)
+        except BaseException:
+            self.items.extendleft(reversed(items[served:]))
+            raise

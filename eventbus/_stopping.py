@@ -40,6 +40,10 @@ def wind_down(engine: Engine, runtime: Runtime, deadline: float) -> Callable[[],
         return any(feed.source.dedicated or not echo for feed in feeds)
 
     runtime.drain(filter(stops_at_once, listenings))
+    for one in listenings:
+        if one.desk is not None:
+            one.desk.hurry()
+    runtime.board.notify()
     engine.on_change(None)
     for callback in engine.on_stopping.copy():
         callback()

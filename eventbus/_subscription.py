@@ -46,16 +46,16 @@ class Subscription:
 
     def pause(self) -> None:
         """Start no more handler calls. Events wait in the queue."""
-        self._desk.pause(True)
+        self._own_desk().pause(True)
 
     def resume(self) -> None:
         """Undo `pause`."""
-        self._desk.pause(False)
+        self._own_desk().pause(False)
 
     def resize(self, workers: int) -> None:
         """Change how many handlers run at once. Running calls finish."""
         raise_problems(checks.whole("workers", workers, MOST_WORKERS))
-        self._desk.workers = workers
+        self._own_desk().workers = workers
         self._desk.send(WAKE)
 
     def unsubscribe(self) -> None:
@@ -75,6 +75,11 @@ class Subscription:
 
     def __repr__(self) -> str:
         return f"<Subscription {self.name!r}>"
+
+    def _own_desk(self) -> Desk:
+        if self._engine.state == "forked":
+            self._engine.check_open()
+        return self._desk
 
     def _status(self) -> PartStatus:
         runtime = self._engine.runtime

@@ -39,11 +39,16 @@ def wait_ready(
 def flush(engine: Engine, timeout: float | None) -> None:
     """Until the brokers have answered for all that was published so far."""
     if not _flushed(engine, engine.started(), monotonic() + seconds(timeout)):
-        status = status_of(engine)
-        raise TimeoutError(
-            f"{status.pending} events are not confirmed after {timeout:g} s. "
-            f"The bus is {status.message}"
-        )
+        raise unflushed(engine, timeout)
+
+
+def unflushed(engine: Engine, timeout: float | None) -> TimeoutError:
+    """The error for a flush that took too long."""
+    status = status_of(engine)
+    return TimeoutError(
+        f"{status.pending} events are not confirmed after {timeout:g} s. "
+        f"The bus is {status.message}"
+    )
 
 
 def wait_idle(engine: Engine, timeout: float | None) -> None:
@@ -64,8 +69,10 @@ def wait_idle(engine: Engine, timeout: float | None) -> None:
         )
 
 
-def _flushed(engine: Engine, runtime: Runtime, deadline: float) -> bool:
-    links = [link for link in runtime.plan.links.values() if link.inlet.pending]
+def begin_flush(engine: Engine, runtime: Runtime) -> list[tickets.Ticket]:
+    """The tickets that a flush waits for."""
+    # Even those with nothing pending, as they may be resolving their last receipts.
+    links = list(runtime.plan.links.values())
     pending = dict(zip(links, runtime.flush(links), strict=True))
     main = engine.links.main
     if not engine.confirm_all:
@@ -73,7 +80,11 @@ def _flushed(engine: Engine, runtime: Runtime, deadline: float) -> bool:
         if len(shares) == len(main):
             pending[main[0]] = tickets.Ticket()
             tickets.combine(pending[main[0]], shares, 1)
-    outcome = wait_for_all(pending.values(), deadline)
+    return list(pending.values())
+
+
+def _flushed(engine: Engine, runtime: Runtime, deadline: float) -> bool:
+    outcome = wait_for_all(begin_flush(engine, runtime), deadline)
     if isinstance(outcome, Failure):
         raise error_for(outcome)
-    return outcome is not None
+    return outcome is not None or not any(link.inlet.pending for link in links)

@@ -8,6 +8,8 @@ loop to a subclass.
 from __future__ import annotations
 
 import itertools
+import os
+import threading
 from typing import Any
 
 import pykka
@@ -126,3 +128,19 @@ def _find(refs: list[pykka.ActorRef[Any]], serial: int) -> int | None:
         else:
             low = at + 1
     return None
+
+
+def _forget_the_parents_actors() -> None:
+    """In a forked child they have no threads, and whoever held the registry's lock is gone."""
+    registry = pykka.ActorRegistry
+    registry._actor_refs_lock = threading.RLock()
+    gone = threading.Event()
+    gone.set()
+    for ref in registry._actor_refs:
+        if isinstance(ref, Ref):
+            ref.actor_stopped = gone
+    registry._actor_refs[:] = [ref for ref in registry._actor_refs if not isinstance(ref, Ref)]
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_the_parents_actors)
