@@ -34,6 +34,9 @@ class Reading:
         """Its name in `status()` and, if it is transient, for `dead_letters`."""
         return self._tap.subscription.name
 
+    def _silence(self, timeout: float | None) -> TimeoutError:
+        return TimeoutError(f"No event came to {self.name!r} within {timeout:g} s.")
+
     def _end(self) -> Closed:
         return Closed(f"The stream {self.name!r} has ended: it was closed, or the bus stopped.")
 
@@ -80,12 +83,12 @@ class Stream(Reading):
         with tap.changed:
             while (event := tap.poll()) is None and not tap.ended:
                 if monotonic() >= deadline:
-                    raise TimeoutError(f"No event came to {self.name!r} within {timeout:g} s.")
-                tap.waiting += 1
+                    raise self._silence(timeout)
+                tap.waiting.append(tap.changed.notify_all)
                 try:
                     tap.changed.wait(left(deadline))
                 finally:
-                    tap.waiting -= 1
+                    tap.awake(tap.changed.notify_all)
             return event
 
 

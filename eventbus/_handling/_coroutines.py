@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from actors.messages import Raised
 from actors.values import Flaw
 from eventbus._event import Event
-from eventbus._handling._home import debts
+from eventbus._handling._room import debts
 from eventbus._handling._scope import Scope, current
 from eventbus._handling._threads import chained
 
@@ -128,11 +128,12 @@ class TaskCrew:
             serial, delivery = jobs[0]
             event = calls.intake.event(serial, delivery, scope)
             if not isinstance(event, Event):
-                if watch is not None:
-                    watch.end(event)
                 calls.skip(serial, event, scope)
+                if watch is not None:
+                    watch.end(None)
                 return
-            events, serials = [event], (serial,)
+            events = [event]
+            serials: tuple[int, ...] = (serial,)
             given: object = event
             scope.calling = serial
         else:
@@ -140,10 +141,10 @@ class TaskCrew:
                 if watch is not None:
                     watch.end(None)
                 return
-            given, serials = events.copy(), tuple(one._serial for one in events)  # type: ignore[assignment]
+            given, serials = events.copy(), tuple(one._serial for one in events)
             scope.calling = serials
         lease.running = serials, monotonic()
-        failure: BaseException | None = None
+        failure: BaseException | Flaw | None
         outcome: object
         try:
             value = await self._call(given)
@@ -161,6 +162,7 @@ class TaskCrew:
         else:
             plain = len(events) == 1 and not scope.receipts and events[0].reply_to is None
             outcome = serials[0] if plain else calls.returned(events, value, scope)
+            failure = outcome.flaw if isinstance(outcome, Raised) else None
         lease.running, scope.calling = None, 0
         if watch is not None:
             watch.end(failure)
@@ -170,7 +172,7 @@ class TaskCrew:
 
 
 async def repay(owed: dict[str, Callable[[], bool]]) -> None:
-    """Wait for room in the queues that a call has overdrawn, but not for ever: it may be a cycle."""
+    """Wait for room in the queues that a call has overdrawn. Not for ever: it may be a cycle."""
     deadline = monotonic() + _PATIENCE
     while owed:
         _, has_room = owed.popitem()

@@ -3,33 +3,12 @@
 from __future__ import annotations
 
 import threading
-from contextvars import Context, ContextVar
+from contextvars import Context
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from actors.plan import Link
-    from actors.values import Outgoing
     from eventbus._engine import Engine
     from eventbus._handling._portal import OwnLoop, Portal
-
-_OVERDRAFT = 100_000
-
-debts: ContextVar[dict[str, Callable[[], bool]] | None] = ContextVar("eventbus_debts", default=None)
-"""Set under a coroutine handler: for each topic that it has overdrawn, whether there is room."""
-
-
-def overdraw(link: Link, outgoing: Outgoing) -> bool:
-    """Put an event in a full in-process queue, if the caller is a coroutine handler.
-
-    To wait would block the loop that may have to empty that queue. Its worker waits afterwards.
-    """
-    owed, inlet = debts.get(), link.inlet
-    if owed is None or link.gate is not None or not inlet.put(outgoing, _OVERDRAFT):
-        return False
-    owed[outgoing.message.topic] = lambda: inlet.wait_for_room(outgoing, 0, 0)
-    return True
 
 
 class Home:

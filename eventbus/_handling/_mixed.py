@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from actors.messages import Raised
 from eventbus._errors import Closed
 from eventbus._handling._coroutines import INTERRUPTED, repay
-from eventbus._handling._home import debts
+from eventbus._handling._room import debts
 from eventbus._handling._scope import current
 
 if TYPE_CHECKING:

@@ -66,9 +66,8 @@ class Tap:
         self.changed = threading.Condition()
         self.leases: deque[Lease] = deque()
         self.ended = False
-        self.waiting = 0
-        """How many readers wait for an event now."""
-        self.on_change: Callable[[], None] = lambda: None
+        self.waiting: list[Callable[[], None]] = []
+        """For each reader that waits for an event now, what wakes it."""
         self._engine = engine = core.engine
         self._calls: Calls
         self._scope: Scope
@@ -112,10 +111,16 @@ class Tap:
                 self._held = _Held(event, watch, context)
                 self._taken += 1
                 return event
+            context.run(self._calls.skip, job[0], event, self._scope)
             if watch is not None:
-                context.run(watch.end, event)
-            self._calls.skip(job[0], event, self._scope)
+                context.run(watch.end, None)
         return None
+
+    def awake(self, waker: Callable[[], None]) -> None:
+        """A reader waits no more. Hold `changed`."""
+        self.waiting.remove(waker)
+        if self._held is None:
+            self._asked_at = monotonic()
 
     def shut(self, error: BaseException | Flaw | None) -> Subscription:
         """Settle the event in hand, and end the iteration. The caller unsubscribes."""
@@ -142,8 +147,7 @@ class Tap:
             self.leases.append(lease)
             if self.ended:
                 self._end()
-            self.changed.notify_all()
-        self.on_change()
+            self._wake()
 
     def finished(self, lease: Lease) -> None:
         """See `Crew.finished`."""
@@ -196,8 +200,11 @@ class Tap:
         self.ended = True
         while len(self.leases) > (self._held is not None):
             self.leases.pop().finish(0.0)
-        self.changed.notify_all()
-        self.on_change()
+        self._wake()
+
+    def _wake(self) -> None:
+        for waker in self.waiting:
+            waker()
 
     def _stopping(self) -> None:
         if self._reader == threading.get_ident():

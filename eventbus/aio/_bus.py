@@ -1,0 +1,334 @@
+"""`AsyncBus`: the calls of a `Bus`, awaited where they wait."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import signal
+import threading
+from contextvars import copy_context
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
+
+from eventbus._bus import _HASTY_STOP, Bus
+from eventbus._checks import seconds
+from eventbus._errors import BusError, Closed, Unsent
+from eventbus._handling._room import Later
+from eventbus._handling._scope import in_handler
+from eventbus.aio._handles import AsyncReceipt, AsyncStream, AsyncSubscription
+from eventbus.aio._sending import Sender
+from eventbus.aio._waits import Begun, Waits, wake
+
+if TYPE_CHECKING:
+    import os
+    from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
+
+    from reactivex import Observable
+
+    from actors.values import Overflow
+    from eventbus._addresses import Exchange, Group, Queue
+    from eventbus._broker import Broker
+    from eventbus._bus import Source
+    from eventbus._codecs import Codec
+    from eventbus._event import DeadLetter, Event
+    from eventbus._options import Batch, Retry
+    from eventbus._status import Status
+    from eventbus.bridges import Connector, Forwarder
+    from eventbus.storage import Store
+    from eventbus.telemetry import Telemetry
+
+Handler = TypeVar("Handler", bound="Callable[..., object]")
+Reply = TypeVar("Reply")
+
+
+class AsyncBus:
+    """A `Bus` that never blocks the loop. Its `async def` handlers run on the loop that starts it.
+
+    It can be made, and subscribed to, before any loop runs.
+    """
+
+    def __init__(
+        self,
+        broker: str | Broker | Sequence[str | Broker] | None = None,
+        *,
+        name: str | None = None,
+        store: str | os.PathLike[str] | Store | None = None,
+        codec: str | Codec = "json",
+        max_pending: int = 10_000,
+        confirm: Literal["all", "any"] = "all",
+        middleware: Iterable[Callable[..., Any]] = (),
+        telemetry: Telemetry | None = None,
+        connectors: Iterable[Connector] = (),
+        forwarders: Iterable[Forwarder] = (),
+    ) -> None:
+        # fmt: off
+        self._front(Bus(
+            broker, name=name, store=store, codec=codec, max_pending=max_pending, confirm=confirm,
+            middleware=middleware, telemetry=telemetry, connectors=connectors,
+            forwarders=forwarders,
+        ))
+        # fmt: on
+
+    def _front(self, bus: Bus) -> None:
+        self.name = bus.name
+        self._bus = bus
+        self._engine = bus._engine
+        self._home = bus._subscriber.home
+        self._waits = Waits(self._home)
+        self._sender = Sender(bus, self._waits)
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str]) -> Self:
+        """The bus that a TOML file describes, not yet started. Raises `ConfigError`."""
+        made = cls.__new__(cls)
+        made._front(Bus.from_file(path))
+        return made
+
+    def start(self) -> Awaitable[None]:
+        """Start on the running loop, broker or no broker. Await it if there is a store to open."""
+        try:
+            portal = self._waits.portal()
+        except RuntimeError:
+            raise BusError(
+                "An AsyncBus starts on a running loop. Call start() in a coroutine, or use Bus."
+            ) from None
+        if self._engine.state == "running":
+            self._engine.check_open()
+            return Begun()
+        self._home.lent, self._home.context = portal, copy_context()
+        self._waits.rested()
+        if not self._engine.links.stored and self._engine.state != "stopping":
+            self._bus.start()
+            return Begun()
+        self._waits.start(self._bus.start)
+        return Begun(self._waits.started)
+
+    async def wait_ready(self, timeout: float | None = None) -> None:
+        """Until every connection and subscription is live. Raises `NotReady`, naming the cause."""
+        await self._waits.patiently(self._bus.wait_ready, timeout)
+
+    async def flush(self, timeout: float | None = None) -> None:
+        """Until the brokers have confirmed all that was published so far, or `TimeoutError`."""
+        await self._waits.started()
+        await self._sender.flush(timeout)
+
+    async def wait_idle(self, timeout: float | None = None) -> None:
+        """Until nothing in this process is pending, running or waiting to retry."""
+        await self._waits.patiently(self._bus.wait_idle, timeout)
+
+    async def stop(self, timeout: float | None = 25) -> None:
+        """See `Bus.stop`. If this is cancelled, the bus goes on stopping."""
+
+        def stop() -> None:
+            with self._waits.start_over:
+                self._waits.starting = None
+            self._bus.stop(timeout)
+
+        try:
+            await self._waits.elsewhere(stop)
+        finally:
+            if self._engine.state == "stopped" and self._home.lent and not in_handler():
+                await self._home.lent.settle()
+
+    async def run(self, stop_timeout: float = 25) -> None:
+        """Start, wait for SIGTERM or SIGINT, and stop. Raises `Closed` if the bus fails."""
+        seconds(stop_timeout)
+        if threading.current_thread() is not threading.main_thread():
+            raise BusError("run() needs the main thread for signals. Here, use start() and stop().")
+        engine, portal = self._engine, self._waits.portal()
+        over = portal.loop.create_future()
+        ring = partial(portal.call, wake, over)
+        try:
+            with contextlib.ExitStack() as undo:
+                for number in (signal.SIGTERM, signal.SIGINT):
+                    undo.callback(signal.signal, number, signal.getsignal(number) or signal.SIG_DFL)
+                    portal.loop.add_signal_handler(number, wake, over)
+                    undo.callback(portal.loop.remove_signal_handler, number)
+                for callbacks in (engine.on_stopping, engine.on_stopped):
+                    callbacks.append(ring)
+                    undo.callback(callbacks.remove, ring)
+                await self.start()
+                runtime = engine.runtime
+                await over
+        except asyncio.CancelledError:
+            await self._stop_hastily()
+            raise
+        await self.stop(stop_timeout)
+        if runtime is not None and runtime.board.fatal:
+            raise Closed(runtime.board.fatal)
+
+    def status(self) -> Status:
+        """How the bus is now."""
+        return self._bus.status()
+
+    async def publish(
+        self,
+        address: str | Queue | Exchange,
+        data: object = None,
+        *,
+        persist: bool = True,
+        headers: Mapping[str, Any] | None = None,
+        id: str | None = None,
+        correlation_id: str | None = None,
+        codec: str | Codec | None = None,
+        content_type: str | None = None,
+        mandatory: bool = False,
+        ttl: float | None = None,
+        retain: bool = False,
+        timeout: float | None = None,
+    ) -> AsyncReceipt:
+        """Encode `data` now, and send it in the background. Await the receipt to know it is safe.
+
+        When there is no room it waits, and raises `Full` after `timeout`. Cancelled in that wait,
+        it sends nothing.
+        """
+        if timeout is not None:
+            seconds(timeout)
+        waits, later = self._waits, Later()
+        if waits.starting is not None:
+            await waits.started()
+        # fmt: off
+        receipt = self._bus._publisher.publish(
+            address, data, persist, headers, id, correlation_id, codec, content_type, mandatory,
+            ttl, retain, later,
+        )
+        # fmt: on
+        if later.retry is not None:
+            await self._sender.admit(address, receipt, later.retry, timeout)
+        elif waits.hogging():
+            await asyncio.sleep(0)
+        return AsyncReceipt(receipt, waits)
+
+    def subscribe(
+        self,
+        address: Source,
+        handler: Callable[[Any], object],
+        *,
+        group: str | None = None,
+        persist: bool | None = None,
+        workers: int = 1,
+        processes: bool = False,
+        key: Callable[[Event[Any]], Hashable] | None = None,
+        retry: Retry | None = None,
+        timeout: float | None = None,
+        batch: Batch | None = None,
+        rate: float | None = None,
+        prefetch: int | None = None,
+        settle: Literal["auto", "manual"] = "auto",
+        limit: int | None = None,
+        overflow: Overflow | None = None,
+        codec: str | Codec | None = None,
+        retained: bool = True,
+    ) -> AsyncSubscription:
+        """See `Bus.subscribe`. It need not be awaited. A plain handler runs on a thread."""
+        # fmt: off
+        subscription = self._bus.subscribe(
+            address, handler, group=group, persist=persist, workers=workers, processes=processes,
+            key=key, retry=retry, timeout=timeout, batch=batch, rate=rate, prefetch=prefetch,
+            settle=settle, limit=limit, overflow=overflow, codec=codec, retained=retained,
+        )
+        # fmt: on
+        return AsyncSubscription(subscription, self._waits)
+
+    def on(self, address: Source, **options: Any) -> Callable[[Handler], Handler]:
+        """`subscribe` as a decorator, which returns the function."""
+        return self._bus.on(address, **options)
+
+    def stream(self, address: Source, **options: Any) -> AsyncStream:
+        """Events for `async with` and `async for`. See `Bus.stream`."""
+        return AsyncStream(self._bus._core, address, options, self._waits)
+
+    def observable(self, address: Source, **options: Any) -> Observable[Event[Any]]:
+        """See `Bus.observable`. Observers are called on a thread, not on the loop."""
+        return self._bus.observable(address, **options)
+
+    @overload
+    async def request(
+        self,
+        address: str | Queue | Exchange,
+        data: object = None,
+        timeout: float = 30,
+        headers: Mapping[str, Any] | None = None,
+        *,
+        reply_type: type[Reply],
+    ) -> Reply: ...
+
+    @overload
+    async def request(
+        self,
+        address: str | Queue | Exchange,
+        data: object = None,
+        timeout: float = 30,
+        headers: Mapping[str, Any] | None = None,
+        reply_type: object = None,
+    ) -> Any: ...
+
+    async def request(
+        self,
+        address: str | Queue | Exchange,
+        data: object = None,
+        timeout: float = 30,
+        headers: Mapping[str, Any] | None = None,
+        reply_type: object = None,
+    ) -> Any:
+        """What the first handler to answer returned. See `Bus.request`."""
+        await self._waits.started()
+        return await self._sender.request(address, data, timeout, headers, reply_type)
+
+    async def configure(
+        self,
+        *,
+        connectors: Iterable[Connector] | None = None,
+        forwarders: Iterable[Forwarder] | None = None,
+    ) -> None:
+        """Validate the new set, then change only what differs."""
+        await self._call(self._bus.configure, connectors=connectors, forwarders=forwarders)
+
+    def declare(self, *addresses: Queue | Group) -> Awaitable[None]:
+        """Have queues and groups collect events. Awaited, it waits for a broker that is there."""
+        return Begun(partial(self._call, self._bus._subscriber.begin_declaring(addresses)))
+
+    async def delete(self, address: Queue | Group) -> None:
+        """Remove a queue or a group, with its events, retries and dead letters."""
+        await self._call(self._bus.delete, address)
+
+    def topology(self) -> dict[str, Any]:
+        """The RabbitMQ definitions and least permissions that `topology="assume"` needs."""
+        return self._bus.topology()
+
+    async def dead_letters(self, group: str | Queue | Group, limit: int = 100) -> list[DeadLetter]:
+        """The oldest dead letters of a group, a queue or a transient subscription. They stay."""
+        return await self._call(self._bus.dead_letters, group, limit)
+
+    async def replay(self, group: str | Queue | Group, ids: Iterable[str] | None = None) -> int:
+        """Hand dead letters back to that group alone. Returns how many."""
+        return await self._call(self._bus.replay, group, ids)
+
+    async def discard(self, group: str | Queue | Group, ids: Iterable[str] | None = None) -> int:
+        """Remove dead letters. Returns how many."""
+        return await self._call(self._bus.discard, group, ids)
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self.start()
+        except asyncio.CancelledError:
+            await self._stop_hastily()
+            raise
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is not None and issubclass(kind, KeyboardInterrupt | asyncio.CancelledError):
+            await self._stop_hastily()
+        else:
+            await self.stop()
+
+    def __repr__(self) -> str:
+        return repr(self._bus).replace("<Bus", "<AsyncBus", 1)
+
+    async def _stop_hastily(self) -> None:
+        with contextlib.suppress(Unsent):  # It is logged, and must not hide the cancellation.
+            await self.stop(_HASTY_STOP)
+
+    async def _call(self, blocking: Callable[..., Reply], *given: object, **named: object) -> Reply:
+        await self._waits.started()
+        return await self._waits.elsewhere(partial(blocking, *given, **named))

@@ -1,0 +1,177 @@
+"""What the calls of an `AsyncBus` return."""
+
+from __future__ import annotations
+
+import asyncio
+from functools import partial
+from time import monotonic
+from typing import TYPE_CHECKING, Any, Self
+
+from eventbus._checks import seconds
+from eventbus._handling._scope import in_handler
+from eventbus._streams import Reading
+from eventbus._subscription import _PATIENCE
+from eventbus.aio._waits import Begun, until, wake
+
+if TYPE_CHECKING:
+    from collections.abc import Awaitable, Generator
+
+    from eventbus._core import Core
+    from eventbus._event import Event
+    from eventbus._receipt import Receipt
+    from eventbus._subscription import Subscription
+    from eventbus.aio._waits import Waits
+
+
+class AsyncReceipt:
+    """Tells when a published event is safe: `await receipt`, or `await receipt.wait(timeout)`."""
+
+    __slots__ = ("_receipt", "_waits")
+
+    def __init__(self, receipt: Receipt, waits: Waits) -> None:
+        self._receipt = receipt
+        self._waits = waits
+
+    @property
+    def id(self) -> str:
+        """The event's id."""
+        return self._receipt.id
+
+    @property
+    def done(self) -> bool:
+        """Whether `wait` would return, or raise its failure, at once."""
+        return self._receipt.done
+
+    async def wait(self, timeout: float | None = None) -> None:
+        """See `Receipt.wait`. Cancelling the wait does not take the event back."""
+        await self._waits.ticket(self._receipt, timeout)
+        if not self._receipt.done:
+            raise TimeoutError(
+                f"Event {self.id!r} is not safe after {timeout:g} s, and may still go out. "
+                "bus.status() says what it waits for."
+            )
+        self._receipt.wait()
+
+    def __await__(self) -> Generator[Any, None, None]:
+        return self.wait().__await__()
+
+    def __repr__(self) -> str:
+        return repr(self._receipt)
+
+
+class AsyncSubscription:
+    """A handle on one subscription. As a context manager, it unsubscribes."""
+
+    def __init__(self, subscription: Subscription, waits: Waits) -> None:
+        self._subscription = subscription
+        self._waits = waits
+
+    @property
+    def name(self) -> str:
+        """Its name in `status()` and, if it is transient, for `dead_letters`."""
+        return self._subscription.name
+
+    async def wait_ready(self, timeout: float | None = None) -> None:
+        """Until it receives on every broker. Raises `NotReady`, naming the cause."""
+        await self._waits.patiently(self._subscription.wait_ready, timeout)
+
+    def pause(self) -> Awaitable[None]:
+        """Start no more handler calls. It need not be awaited."""
+        self._subscription.pause()
+        return Begun()
+
+    def resume(self) -> Awaitable[None]:
+        """Undo `pause`. It need not be awaited."""
+        self._subscription.resume()
+        return Begun()
+
+    def resize(self, workers: int) -> Awaitable[None]:
+        """Change how many handlers run at once. It need not be awaited."""
+        self._subscription.resize(workers)
+        return Begun()
+
+    def unsubscribe(self) -> Awaitable[None]:
+        """No handler call starts after this. Awaited, it waits up to 5 s for running calls."""
+        gone = self._subscription._cancel()
+        if gone is None or in_handler():
+            return Begun()
+        return Begun(partial(self._waits.ticket, gone, _PATIENCE))
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        yield from ()
+        return self
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.unsubscribe()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.unsubscribe()
+
+    def __repr__(self) -> str:
+        return repr(self._subscription)
+
+
+class AsyncStream(Reading):
+    """A `Stream` for `async with` and `async for`. A cancelled read loses no event."""
+
+    def __init__(self, core: Core, address: object, options: dict[str, Any], waits: Waits) -> None:
+        super().__init__(core, address, options)
+        self._waits = waits
+
+    async def wait_ready(self, timeout: float | None = None) -> None:
+        """Until it receives on every broker. Raises `NotReady`, naming the cause."""
+        await self._waits.patiently(self._tap.subscription.wait_ready, timeout)
+
+    async def get(self, timeout: float | None = None) -> Event[Any]:
+        """The next event. Raises `TimeoutError` if none comes, and `Closed` after the last."""
+        if (event := await self._next(timeout)) is None:
+            raise self._end()
+        return event
+
+    def close(self) -> Awaitable[None]:
+        """Ack the last event that was read, and return the rest. Iteration ends."""
+        return self._close(None)
+
+    aclose = close
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event[Any]:
+        if (event := await self._next(None)) is None:
+            raise StopAsyncIteration
+        return event
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        await self._close(error)
+
+    def _close(self, error: BaseException | None) -> Awaitable[None]:
+        return AsyncSubscription(self._tap.shut(error), self._waits).unsubscribe()
+
+    async def _next(self, timeout: float | None) -> Event[Any] | None:
+        tap, deadline = self._tap, monotonic() + seconds(timeout)
+        if self._waits.hogging():
+            await asyncio.sleep(0)
+        while True:
+            with tap.changed:
+                if (event := tap.poll()) is not None or tap.ended:
+                    return event
+                if monotonic() >= deadline:
+                    raise self._silence(timeout)
+                portal = self._waits.portal()
+                woken = portal.loop.create_future()
+                tap.waiting.append(waker := partial(portal.call, wake, woken))
+            try:
+                await until(woken, deadline - monotonic())
+            finally:
+                with tap.changed:
+                    tap.awake(waker)
