@@ -92,12 +92,12 @@ class Runtime:
             part.ready = True
             self._follow(self.plan.set(services=self.plan.services.append(service)))
 
-    def set_link(self, link: Link) -> None:
+    def set_link(self, link: Link) -> Ticket:
         """Add a link, or give one a new transport. Its inlet, and all that is pending, stay."""
         with self._lock:
             if link.name not in self.plan.links:
                 self._open(link)
-            self._follow(self.plan.with_link(link), links=(link.name,))
+            return self._follow(self.plan.with_link(link), links=(link.name,))
 
     def remove_link(self, name: str) -> Ticket:
         """End the actors of a link that no subscription uses. The caller closes its inlet."""

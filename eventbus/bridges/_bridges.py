@@ -77,7 +77,7 @@ class Bridges:
                 ways = self._ways(drafted, forwarders)  # Somebody may have subscribed meanwhile.
                 stale = [name for name, one in running.items() if one not in forwarders]
                 ended = [self._forwarders.remove(name) for name in stale]
-                self._connect(drafted)
+                ended += self._connect(drafted)
                 self._connectors = connectors
         except BaseException:
             links.connectors = before
@@ -116,7 +116,7 @@ class Bridges:
                     for text in _addresses(source):
                         found += checks.caught(lambda: remote.check(text))  # noqa: B023
                 else:
-                    found = [] if source.kind == "replies" else ["Unsubscribe before removing it."]
+                    found = ["Unsubscribe before removing it."]
                 user = f"The subscription {one.desk.name!r} uses the connector {name!r}."
                 yield from (f"{user} {problem}" for problem in found)
 
@@ -148,28 +148,31 @@ class Bridges:
         own = (type(one) is Outgoing and type(one.ticket) is not CopyTicket for one in waiting)
         return sum(own) + gate.backlog.spilled
 
-    def _connect(self, drafted: Links) -> None:
+    def _connect(self, drafted: Links) -> list[tickets.Ticket]:
+        """The tickets say when the connections that are replaced have ended."""
+        replaced = []
         engine, known = self._engine, self._core.subscriber.directory.known
         for name, (link, _) in drafted.connectors.items():
             if engine.plan.links.get(name) == link:
                 continue
             engine.plan = engine.plan.with_link(link)
             if engine.runtime is not None:
-                engine.runtime.set_link(link)
+                replaced.append(engine.runtime.set_link(link))
             for identity, place in known.items():
                 if identity[0] == name:
                     known[identity] = place._replace(links=(link,))
         self._links.brokers, self._links.connectors = drafted.brokers, drafted.connectors
         self._core.publisher.routes.clear()
+        return replaced
 
     def _disconnect(self, link: Link) -> None:
         engine, subscriber = self._engine, self._core.subscriber
         with engine.lock:
             places = [p for key, p in subscriber.directory.known.items() if key[0] == link.name]
             ended: list[tickets.Ticket | None] = [t for p in places for t in subscriber.retire(p)]
-            for one in engine.plan.subscriptions.values():
-                if one.desk and any(feed.link == link.name for feed in one.feeds):
-                    ended.append(subscriber._cancel(one.desk, {}))  # It waited for replies.
+            for one in engine.runtime.plan.subscriptions.values() if engine.runtime else ():
+                if any(f.link == link.name and f.source.kind == "replies" for f in one.feeds):
+                    ended.append(engine.unlisten(one.key))
         _wait(ended)
         with engine.lock:
             engine.plan, runtime = engine.plan.without_link(link.name), engine.runtime
