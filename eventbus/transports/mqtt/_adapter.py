@@ -42,6 +42,8 @@ class MqttAdapter:
     def lane(self, source: Source) -> str:
         if not source.consume:
             return "declare"
+        if source.kind == "replies":
+            return "replies"  # A lane names a connection in metrics, so it holds no token.
         place = "dead" if source.dead else source.member
         return f"{source.kind}/{source.name}/{place}".removesuffix("/0")
 
