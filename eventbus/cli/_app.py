@@ -1,0 +1,49 @@
+"""The commands, and what their errors mean for the exit code."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from eventbus._errors import BusError, ConfigError
+from eventbus.cli._bridge import bridge, check
+from eventbus.cli._dead import dead
+from eventbus.cli._options import broker_option, json_option
+from eventbus.cli._output import complain
+from eventbus.cli._publish import publish
+from eventbus.cli._run import run, topology
+from eventbus.cli._status import status
+from eventbus.cli._tail import tail
+
+
+class _App(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (BusError, TimeoutError) as error:
+            complain(error)
+            ctx.exit(2 if isinstance(error, ConfigError) else 1)
+        except KeyboardInterrupt:
+            ctx.exit(130)
+
+
+@click.group(
+    cls=_App,
+    commands=[publish, tail, dead, run, topology, status, bridge, check],
+    context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
+)
+@broker_option
+@json_option
+@click.version_option(package_name="eventbus-actors")
+def app() -> None:
+    """Publish, watch and repair events, and run buses and bridges.
+
+    \b
+      export EVENTBUS_BROKER=amqp://localhost
+      eventbus tail 'orders.#'
+      eventbus publish orders.created '{"id": 7}'
+
+    The exit code is 0 if all was done, 1 if something failed, and 2 if the command or a setting is
+    wrong.
+    """

@@ -1,0 +1,125 @@
+"""Serves `/metrics`, `/status`, `/ready` and `/live`."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import socket
+import socketserver
+import threading
+from http.server import BaseHTTPRequestHandler
+from typing import TYPE_CHECKING, Any
+
+from eventbus._drawing import printable
+from eventbus._errors import BusError, ConfigError
+from eventbus.cli._tree import report
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+
+    from eventbus._status import Status
+
+log = logging.getLogger("eventbus")
+
+_TEXT = "text/plain; charset=utf-8"
+
+
+class Metrics:
+    """A meter provider, and what it has measured in Prometheus's format."""
+
+    def __init__(self) -> None:
+        from opentelemetry.exporter.prometheus import PrometheusMetricReader
+        from opentelemetry.sdk.metrics import MeterProvider
+        from prometheus_client import CollectorRegistry
+
+        self._registry = CollectorRegistry()
+        self._lock = threading.Lock()
+        self.provider = MeterProvider([PrometheusMetricReader(registry=self._registry)])
+
+    def page(self) -> bytes:
+        """The text of `/metrics`."""
+        from prometheus_client import generate_latest
+
+        with self._lock:  # Two scrapes at once would take each other's readings.
+            return generate_latest(self._registry)
+
+
+def parse_listen(text: str) -> tuple[str, int]:
+    """The host and port in `HOST:PORT`. Without a host, it is loopback."""
+    host, _, port = text.strip().rpartition(":")
+    if not (port.isascii() and port.isdigit() and len(port) <= 5 and int(port) <= 65_535):
+        raise ConfigError(f"--listen must be PORT or HOST:PORT, such as 9464, and is {text!r}.")
+    return host.strip("[]") or "127.0.0.1", int(port)
+
+
+@contextlib.contextmanager
+def serving(
+    listen: tuple[str, int], status: Callable[[], Status], metrics: Metrics
+) -> Iterator[None]:
+    """Answer on threads of its own while the block runs."""
+    host, port = listen
+    shown = f"[{host}]" if ":" in host else host
+    try:
+        server = _Server(host, port, status, metrics)
+    except (OSError, UnicodeError) as error:
+        raise BusError(f"Cannot listen on {shown}:{port}: {error}. Choose another.") from None
+    with server:
+        threading.Thread(target=server.serve_forever, name="eventbus-http", daemon=True).start()
+        log.info("Serving http://%s:%d", shown, server.server_address[1])
+        try:
+            yield
+        finally:
+            server.shutdown()
+
+
+class _Server(socketserver.ThreadingTCPServer):
+    allow_reuse_address = True
+    daemon_threads = True
+    request_queue_size = 64
+
+    def __init__(
+        self, host: str, port: int, status: Callable[[], Status], metrics: Metrics
+    ) -> None:
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        self.status = status
+        self.metrics = metrics
+        super().__init__((host, port), _Routes)
+
+
+class _Routes(BaseHTTPRequestHandler):
+    server: _Server
+    timeout = 10
+
+    def handle(self) -> None:
+        with contextlib.suppress(ConnectionError):
+            super().handle()
+
+    def do_GET(self) -> None:
+        self.wfile.write(self._begin())
+
+    def do_HEAD(self) -> None:
+        self._begin()
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """Probes come every few seconds, and would drown the log."""
+
+    def _begin(self) -> bytes:
+        code, kind, body = self._page(self.path.partition("?")[0].rstrip("/"))
+        self.send_response(code)
+        self.send_header("Content-Type", kind)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        return body
+
+    def _page(self, path: str) -> tuple[int, str, bytes]:
+        if path == "/metrics":
+            return 200, "text/plain; version=0.0.4; charset=utf-8", self.server.metrics.page()
+        if path not in ("/status", "/ready", "/live"):
+            return 404, _TEXT, b"The routes are /metrics, /status, /ready and /live.\n"
+        status = self.server.status()
+        if path == "/status":
+            return 200, "application/json", json.dumps(report(status)).encode() + b"\n"
+        if status.ready if path == "/ready" else status.live:
+            return 200, _TEXT, f"{path[1:]}\n".encode()
+        return 503, _TEXT, f"{printable(status.message)}\n".encode()

@@ -1,0 +1,207 @@
+"""`eventbus publish`."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import stat
+import sys
+from collections import deque
+from typing import TYPE_CHECKING, Any
+
+import click
+import msgspec
+
+from eventbus._addresses import Queue
+from eventbus._errors import EncodeError, Full, Refused, TooLarge
+from eventbus.cli import _lines
+from eventbus.cli._options import (
+    broker_option,
+    json_option,
+    make_bus,
+    started,
+    timeout_option,
+    wants_json,
+)
+from eventbus.cli._output import as_json, complain, log_to_stderr, note, say
+
+if TYPE_CHECKING:
+    import io
+    from collections.abc import Callable, Iterator
+
+    from eventbus._receipt import Receipt
+
+_IN_FLIGHT = 5000
+
+
+@click.command()
+@click.argument("topic")
+@click.argument("data", required=False)
+@click.option("-f", "--file", type=click.File("rb"), help="Read JSON Lines from this file, or -.")
+@click.option("-H", "--header", "headers", multiple=True, metavar="NAME=TEXT", help="Repeatable.")
+@click.option("--queue", is_flag=True, help="TOPIC is the name of a queue that exists.")
+@click.option(
+    "--codec",
+    type=click.Choice(["json", "msgpack", "cloudevents", "text"]),
+    default="json",
+    help="How to encode. With text, the input is not read as JSON.",
+)
+@click.option("--mandatory", is_flag=True, help="Fail if nobody listens.")
+@click.option("--retain", is_flag=True, help="Have an MQTT broker keep it for later subscribers.")
+@click.option("--ttl", type=float, metavar="SECONDS", help="Drop it if it is not handled by then.")
+@timeout_option
+@broker_option
+@json_option
+def publish(
+    topic: str,
+    data: str | None,
+    file: io.BufferedReader | None,
+    headers: tuple[str, ...],
+    queue: bool,
+    codec: str,
+    timeout: float,
+    **options: Any,
+) -> None:
+    """Publish DATA, or JSON Lines, and wait for the broker to confirm.
+
+    DATA is JSON; plain words are sent as a string. Without it, each line of the file or of the
+    standard input is the data of one event. A bad line is reported by its number, the others are
+    sent, and the exit code is 1.
+
+    \b
+      eventbus publish orders.created '{"id": 7}' -H source=shell
+      eventbus publish orders.created --file orders.jsonl
+    """
+    if data is not None and file is not None:
+        raise click.UsageError("Give DATA or --file, not both.")
+    if data is None and file is None and sys.stdin.isatty():
+        raise click.UsageError("Give DATA, or --file, or pipe JSON Lines in.")
+    if wrong := [header for header in headers if "=" not in header]:
+        raise click.UsageError(f"A header is NAME=TEXT, and {wrong[0]!r} has no '='.")
+    options["headers"] = dict(header.split("=", 1) for header in headers) or None
+    log_to_stderr(logging.CRITICAL)  # Each failure is reported below, with its line.
+    bus = make_bus(codec=codec)
+    # Declaring a queue here could disagree with its limits, or make one of a slip of the hand.
+    on_amqp = all(b._scheme.startswith("amqp") for b in bus._engine.links.brokers.values())
+    address = Queue(topic, declare=not on_amqp) if queue else topic
+    bus._publisher.route(address)
+
+    def send(value: object) -> Receipt:
+        return bus.publish(address, value, timeout=timeout, **options)
+
+    if data is not None and data != "-":
+        value = _argument(data, codec)
+        with started(bus, timeout):
+            (receipt := send(value)).wait(timeout)
+        one = {"published": 1, "failed": 0, "id": receipt.id}
+        say(as_json(one) if wants_json() else f"Published {receipt.id}")
+        return
+    stream: Any = file or sys.stdin.buffer
+    tally = _Tally(timeout)
+    with started(bus, timeout):
+        try:
+            with _progress(stream) as advance:
+                tally.send_all(stream, lambda text: send(_value(text, codec)), advance)
+        finally:
+            tally.report()
+    if tally.failed or tally.broken:
+        sys.exit(1)
+
+
+class _Tally:
+    """Which lines have been confirmed."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._waiting: deque[tuple[int, Receipt]] = deque()
+        self.published = 0
+        self.failed = 0
+        self.broken = False
+
+    def send_all(
+        self,
+        stream: io.BufferedReader,
+        send: Callable[[str], Receipt],
+        advance: Callable[[int], None],
+    ) -> None:
+        try:
+            try:
+                for number, text in _lines.read(stream):
+                    self._send(number, text, send)
+                    self._collect(leave=_IN_FLIGHT)
+                    advance(self.published)
+            except _lines.Unreadable as error:
+                self._break(str(error))
+            self._collect(leave=0)
+        except (Full, TimeoutError):
+            first = self._waiting[0][0] if self._waiting else 1
+            self._break(
+                f"The broker has confirmed nothing for {self._timeout:g} s. "
+                f"From line {first} on, events may not have arrived."
+            )
+
+    def report(self) -> None:
+        failed = self.failed + len(self._waiting)
+        if wants_json():
+            say(as_json({"published": self.published, "failed": failed}))
+        else:
+            say(f"Published {self.published:,}" + (f", and {failed:,} failed" if failed else ""))
+
+    def _send(self, number: int, text: str, send: Callable[[str], Receipt]) -> None:
+        try:
+            self._waiting.append((number, send(text)))
+        except (_lines.Unreadable, EncodeError, TooLarge) as error:
+            self._fail(number, error)
+
+    def _collect(self, leave: int) -> None:
+        waiting = self._waiting
+        while waiting and (len(waiting) > leave or waiting[0][1].done):
+            number, receipt = waiting[0]
+            try:
+                receipt.wait(self._timeout)
+                self.published += 1
+            except Refused as error:
+                self._fail(number, error)
+            waiting.popleft()
+
+    def _fail(self, number: int, error: Exception) -> None:
+        self.failed += 1
+        note(f"Line {number}: {error}")
+
+    def _break(self, why: str) -> None:
+        self.broken = True
+        complain(why)
+
+
+def _value(text: str, codec: str) -> object:
+    if codec == "text":
+        return text
+    parsed = _lines.parse(text)
+    return parsed.value if codec == "msgpack" else msgspec.Raw(parsed.text)
+
+
+def _argument(data: str, codec: str) -> object:
+    try:
+        return _value(data if codec == "text" else data.strip(), codec)
+    except _lines.Unreadable as error:
+        if not data.lstrip(" '").startswith(("{", "[", '"')):
+            return data
+        raise click.UsageError(f"DATA: {error}. To send it as it is, add --codec text.") from None
+
+
+@contextlib.contextmanager
+def _progress(stream: io.BufferedReader) -> Iterator[Callable[[int], None]]:
+    """A bar on a terminal. A pipe has no known end, so there it only counts."""
+    if not sys.stderr.isatty():
+        yield lambda _: None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    facts = os.fstat(stream.fileno())
+    size = facts.st_size if stat.S_ISREG(facts.st_mode) else None
+    columns = (progress.BarColumn(), progress.TaskProgressColumn(), "{task.fields[done]:,} sent")
+    with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("", total=size, done=0)
+        yield lambda done: bar.update(task, completed=stream.tell() if size else 0, done=done)
