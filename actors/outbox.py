@@ -38,6 +38,8 @@ _COPIES = frozenset((ToRetry, ToDead, ToReply))
 _EXPIRED = Failure("expired", "The event's ttl ran out before the broker could take it.")
 _LOST = Failure("lost", "The connection ended, and an event with persist=False is not sent again.")
 _REREAD_AFTER = 5.0
+_ABSENT_AFTER = 1.0
+"""A connected broker that answers sooner is only slow, and none of its events is shed."""
 
 
 class _Reread(NamedTuple):
@@ -56,6 +58,7 @@ class Outbox(Actor):
         self._counters = board.counters(key)
         self._channel: Ref | None = None
         self._may_read = True
+        self._stalled_since: float | None = None
 
     def on_start(self) -> None:
         self._gate.attach(self.ref)
@@ -66,6 +69,7 @@ class Outbox(Actor):
             case Wake():
                 pass
             case Answered(seqs, failure):
+                self._stalled_since = None
                 self._finish(seqs, failure)
             case Attach(channel):
                 self._read_tray()  # A `Down` there is about an earlier connection.
@@ -110,10 +114,15 @@ class Outbox(Actor):
                 for seq in self._backlog.stored:
                     tickets.resolve(self._backlog.entries[seq].ticket)
             case Shed():
-                shed, _ = self._backlog.finish(self._backlog.shed(self._gate.limit // 10 + 1))
-                self._counters["shed"] += len(shed)
-                for entry in shed:
-                    tickets.resolve(entry.ticket, Failure("lost", "Confirmed by another broker."))
+                self._shed()
+
+    def _shed(self) -> None:
+        self._stalled_since = since = self._stalled_since or monotonic()
+        if self._gate.down or monotonic() - since >= _ABSENT_AFTER:
+            shed, _ = self._backlog.finish(self._backlog.shed(self._gate.limit // 10 + 1))
+            self._counters["shed"] += len(shed)
+            for entry in shed:
+                tickets.resolve(entry.ticket, Failure("lost", "Confirmed by another broker."))
 
     def _accept(self, batch: list[Outgoing]) -> None:
         gate, shelves = self._gate, self._gate.shelves
