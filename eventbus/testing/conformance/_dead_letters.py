@@ -79,6 +79,16 @@ class DeadLetters(Base):
         dedicated.bus.delete(dedicated.source)
         assert dedicated.letters(0) == []
 
+    def test_a_transient_subscription_keeps_its_last_thousand(self, rig: Rig, bus: Bus) -> None:
+        lane = rig.lane(bus, "transient")
+        inbox = lane.listen(lambda event: event.reject("unwanted"))
+        with rig.quiet():
+            for start in (0, 505):  # In halves, to stay within Mosquitto's default queue.
+                lane.send(range(start, start + 505))
+                inbox.wait(start + 505)
+            lane.reach("dead", 1010)
+        assert [letter.event.data for letter in lane.letters(1000)] == list(range(10, 1010))
+
     def test_an_undecodable_event_keeps_its_body_and_reaches_no_handler(self, either: Lane) -> None:
         inbox = either.listen(codec="json")
         either.send([b"{broken", "fine"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from urllib.parse import urlsplit
 
 from eventbus import Broker
 
@@ -11,13 +12,13 @@ from eventbus import Broker
 class Features:
     """The defaults describe RabbitMQ. A test that needs what is turned off is skipped.
 
-    Where `exchanges`, `properties`, `ttl`, `mandatory`, `retain` or `limits` is off, the suite
-    checks that asking for it is a `ConfigError`.
+    Where a call can ask for what is turned off, the suite checks that it raises `ConfigError`.
     """
 
     in_process: bool = False
     topics: bool = True
     wildcards: bool = True
+    dots_in_words: bool = True
     groups: bool = True
     queues: bool = True
     sharing: bool = True
@@ -42,9 +43,10 @@ class Features:
         if broker is None:
             return cls(in_process=True)
         broker = Broker(broker) if isinstance(broker, str) else broker
-        if broker._scheme in ("amqp", "amqps"):
+        scheme = urlsplit(broker.url).scheme
+        if scheme in ("amqp", "amqps"):
             return cls()
-        if broker._scheme in ("amqp1", "amqp1s"):
+        if scheme in ("amqp1", "amqp1s"):
             return cls(
                 topics=False,
                 wildcards=False,
@@ -53,8 +55,8 @@ class Features:
                 exchanges=False,
                 mandatory=False,
                 limits=False,
-                dead_letters=False,
-                parking=False,
+                dead_letters=store,
+                parking=store,
             )
         five = broker.mqtt_version == "5"
         return cls(
@@ -78,6 +80,7 @@ GUARANTEES = {
     "remote": "a broker that several buses reach",
     "topics": "topics that reach every transient subscription",
     "wildcards": "patterns with wildcards",
+    "dots_in_words": "words that hold a dot",
     "groups": "groups that collect a pattern's events",
     "queues": "point-to-point queues",
     "sharing": "several members in one group or queue",

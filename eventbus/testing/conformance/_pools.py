@@ -27,10 +27,10 @@ class Pools(Base):
         assert sorted(inbox.wait(8)) == list(range(8))
 
     def test_the_default_prefetch_feeds_every_worker(self, dedicated: Lane) -> None:
-        together = threading.Barrier(12)
-        dedicated.listen(lambda _: together.wait(PATIENCE), workers=12)
-        dedicated.send(range(12))
-        dedicated.reach("acked", 12)
+        together = threading.Barrier(10)  # RabbitMQ's MQTT plugin sends no more at once.
+        dedicated.listen(lambda _: together.wait(PATIENCE), workers=10)
+        dedicated.send(range(10))
+        dedicated.reach("acked", 10)
 
     def test_events_of_one_key_run_in_order_retries_included(self, either: Lane) -> None:
         done: list[int] = []
@@ -76,6 +76,14 @@ class Pools(Base):
         assert [n for batch in batches for n in batch] == list(range(25))
         assert 1 < max(map(len, batches)) <= 10
 
+    def test_a_batch_that_fills_early_leaves_the_bus_idle(self, lane: Lane) -> None:
+        lane.subscribe(lambda _: None, batch=Batch(2, wait=10 * PATIENCE))
+        for count in (1, 2):
+            lane.publish()
+            lane.reach("received", count)
+        lane.bus.wait_idle(PATIENCE)
+        assert lane.count("acked") == 2
+
     def test_a_batch_that_raises_fails_what_it_has_not_settled(self, either: Lane) -> None:
         def handle(events: list[Event[Any]]) -> None:
             events[1].ack()
@@ -100,6 +108,7 @@ class Pools(Base):
         assert inbox.data == [0, 1, 2]
         inbox.events[2].ack(multiple=True)
         assert inbox.wait(6) == [0, 1, 2, 3, 4, 5]
+        dedicated.subscription.unsubscribe()
 
     def test_a_paused_subscription_starts_no_call_and_loses_nothing(self, either: Lane) -> None:
         inbox = either.listen()

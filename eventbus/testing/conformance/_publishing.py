@@ -166,13 +166,8 @@ class Publishing(Base):
         heard = lane.publish("heard", mandatory=True)
         heard.wait(PATIENCE)
         assert inbox.wait() == ["heard"]
-        if rig.stored and rig.has("remote"):
-            # The store has answered the receipt, so it is the store that keeps the refusal.
-            letters = until(lambda: lane.bus.dead_letters("$outbox"))
-            assert [(one.event.id, one.reason) for one in letters] == [(lost.id, "refused")]
-        else:
-            with pytest.raises(Unroutable):
-                lost.wait(PATIENCE)
+        with pytest.raises(Unroutable):
+            lost.wait(PATIENCE)
 
     def test_a_ttl_counts_from_the_call(self, rig: Rig) -> None:
         rig.need("ttl")

@@ -6,9 +6,9 @@ from typing import Any
 
 import pytest
 
-from eventbus import ConfigError, Exchange, Queue
+from eventbus import ConfigError, Exchange, NotReady, Queue
 from eventbus.testing.conformance._base import Base
-from eventbus.testing.conformance._rig import Lane, Rig
+from eventbus.testing.conformance._rig import PATIENCE, Lane, Rig
 
 _PUBLISHES: list[tuple[str, dict[str, Any]]] = [
     ("properties", {"headers": {"a": 1}}),
@@ -59,7 +59,9 @@ class Refusals(Base):
     ) -> None:
         rig.lack("sharing")
         inbox = dedicated.listen()
-        with pytest.raises(ConfigError):
-            dedicated.listen()
+        dedicated.bus.wait_ready(PATIENCE)
+        # Where only the broker can tell, the second member is never ready.
+        with pytest.raises((ConfigError, NotReady)), dedicated.subscribe(print) as second:
+            second.wait_ready(0.5)
         dedicated.send(range(3))
         assert inbox.wait(3) == [0, 1, 2]

@@ -58,7 +58,8 @@ class Retries(Base):
         bus.subscribe(rig.topic("orders/+"), watcher)
         details: dict[str, Any] = {"headers": {"n": 1}, "id": "order-1", "correlation_id": "cart"}
         began = monotonic()
-        bus.publish(rig.topic("orders/v1.2"), 7, **(details if rig.features.properties else {}))
+        topic = rig.topic("orders/v1.2" if rig.features.dots_in_words else "orders/new")
+        bus.publish(topic, 7, **(details if rig.features.properties else {}))
         flaky.wait(2)
         assert monotonic() - began >= _LONG
         bus.wait_idle(PATIENCE)

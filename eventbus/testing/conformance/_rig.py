@@ -86,7 +86,6 @@ class Rig:
         self.word = f"conformance-{uuid.uuid4().hex[:12]}"
         """The first word of this test's topics and names."""
         self._make_bus = make_bus
-        self.stored = store is not None
         self._store = store
         self._provision = provision
         self._buses: list[Bus] = []

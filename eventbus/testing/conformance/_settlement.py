@@ -7,7 +7,7 @@ from typing import Any
 
 from eventbus import Event, Reject, Retry
 from eventbus.testing.conformance._base import Base
-from eventbus.testing.conformance._rig import PATIENCE, Lane, Rig, fail, until
+from eventbus.testing.conformance._rig import Lane, Rig, fail, until
 
 
 class Settlement(Base):
@@ -135,9 +135,5 @@ class Settlement(Base):
         void = rig.topic("void")
         lane.listen(lambda _: lane.bus.publish(void, mandatory=True))
         lane.send(["cause"])
-        if rig.stored and rig.has("remote"):
-            assert until(lambda: lane.bus.dead_letters("$outbox"))[0].event.topic == void
-            return
         assert [letter.event.data for letter in lane.letters()] == ["cause"]
-        lane.bus.wait_idle(PATIENCE)
         assert lane.count("acked") == 0

@@ -54,7 +54,8 @@ class Topics(Base):
         assert [e.topic for e in slashes.events] == [rig.topic("hall/temp"), rig.topic("roof/temp")]
 
     def test_odd_words_survive_both_spellings_and_the_way_back(self, rig: Rig, bus: Bus) -> None:
-        topics = [rig.topic(f"{word}/up") for word in ("10.0.0.1", "", "küche 1", "50%2E")]
+        words = ["", "küche 1", "50%2E", *["10.0.0.1"] * rig.features.dots_in_words]
+        topics = [rig.topic(f"{word}/up") for word in words]
         slashes, dots = _listen(bus, rig.topic("+/up")), _listen(bus, rig.topic("*.up"))
         for topic in topics:
             bus.publish(topic)
