@@ -68,8 +68,11 @@ class Sending(Protocol):
 class Tap(Protocol):
     """Telemetry's view of a publisher."""
 
-    def begin(self, link: Link, outgoing: Outgoing) -> Sending:
-        """An event is about to be checked and sent. Never blocks or raises."""
+    def begin(self, link: Link, outgoing: Outgoing, relayed: bool) -> Sending:
+        """An event is about to be checked and sent. Never blocks or raises.
+
+        One that a child process has `relayed` has its caller's context in its headers.
+        """
 
 
 class Publisher:
@@ -152,7 +155,8 @@ class Publisher:
         outgoing = _new(Outgoing, (target, message, receipt, mandatory, persist and self._stored))
         if "opentelemetry" in modules and (tap := self.tap()) is not None:
             explicit = id is not None or content_type is not None
-            self._send_watched(tap, route.links, outgoing, form, explicit, timeout)
+            sending = tap.begin(route.links[0], outgoing, False)
+            self._send_watched(sending, route.links, outgoing, form, explicit, timeout)
         elif put and check and (timeout is None or type(timeout) is Later) and self._engine.running:
             check(outgoing)
             if not put(outgoing):
@@ -199,6 +203,14 @@ class Publisher:
     def send(self, links: Sequence[Link], outgoing: Outgoing, timeout: float | None) -> None:
         """Hand an event that is checked and ready to these links, or raise `Full` or `Closed`."""
         self._admit([(link, outgoing) for link in links], timeout)
+
+    def send_relayed(self, links: Sequence[Link], event: Outgoing, timeout: float | None) -> None:
+        """As `send`, for what a child process has published. Its span is made here."""
+        if "opentelemetry" in modules and (tap := self.tap()) is not None:
+            sending = tap.begin(links[0], event, True)
+            self._send_watched(sending, links, event, resolve("bytes"), False, timeout)
+        else:
+            self.send(links, event, timeout)
 
     def follow(self, receipt: Receipt, links: Sequence[Link], persist: bool) -> None:
         """See to an event that was not safe at once."""
@@ -258,14 +270,14 @@ class Publisher:
 
     def _send_watched(
         self,
-        tap: Tap,
+        sending: Sending,
         links: Sequence[Link],
         outgoing: Outgoing,
         form: Format,
         explicit: bool,
         timeout: float | None,
     ) -> None:
-        sending, ticket = tap.begin(links[0], outgoing), outgoing.ticket
+        ticket = outgoing.ticket
         try:
             copies = [
                 (link, self._carrying(sending.carrier, link, outgoing, form, explicit))

@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 NO_CONTEXT = Context()
 
 
-def carrier_of(context: Context) -> dict[str, str]:
-    """A context as headers."""
+def carrier_of(context: Context | None) -> dict[str, str]:
+    """A context, or the current one, as headers."""
     carrier: dict[str, str] = {}
     propagate.inject(carrier, context)
     return carrier

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from time import monotonic, time_ns
 from typing import TYPE_CHECKING
 
@@ -10,14 +11,34 @@ from opentelemetry.trace import INVALID_SPAN, SpanKind, StatusCode, set_span_in_
 from actors.values import Failure
 from eventbus._errors import error_for
 from eventbus.telemetry._conventions import ERROR_TYPE
-from eventbus.telemetry._propagation import carrier_of
+from eventbus.telemetry._propagation import carrier_of, context_in
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span
 
-    from actors.values import Message
+    from actors.plan import Link
+    from actors.values import Message, Outgoing
     from eventbus.telemetry._conventions import Shape
     from eventbus.telemetry._recorder import Recorder
+
+
+class Passing:
+    """The `Tap` and `Sending` of a handler's child process, which needs no SDK of its own.
+
+    It hands its context to the parent, which makes the span.
+    """
+
+    def __init__(self) -> None:
+        self.carrier: dict[str, str] = {}
+
+    def begin(self, link: Link, outgoing: Outgoing, relayed: bool) -> Passing:
+        """See `Tap.begin`."""
+        with contextlib.suppress(Exception):
+            self.carrier = carrier_of(None)
+        return self
+
+    def end(self, outcome: object) -> None:
+        """See `Sending.end`."""
 
 
 class Publish:
@@ -25,7 +46,7 @@ class Publish:
 
     __slots__ = ("_began", "_recorder", "_shape", "_span", "carrier")
 
-    def __init__(self, recorder: Recorder, shape: Shape, message: Message) -> None:
+    def __init__(self, recorder: Recorder, shape: Shape, message: Message, relayed: bool) -> None:
         self._recorder = recorder
         self._shape = shape
         self._began = monotonic()
@@ -35,8 +56,9 @@ class Publish:
             return
         try:
             name, attributes = shape.publish(message.topic, shape.about(message, 0))
-            self._span = tracer.start_span(name, kind=SpanKind.PRODUCER, attributes=attributes)
-            self.carrier = carrier_of(set_span_in_context(self._span))
+            parent = context_in(message.headers) if relayed else None
+            self._span = tracer.start_span(name, parent, SpanKind.PRODUCER, attributes)
+            self.carrier = carrier_of(set_span_in_context(self._span, parent))
         except Exception:
             recorder.complain()
 

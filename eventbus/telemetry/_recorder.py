@@ -63,14 +63,14 @@ class Recorder:
                 self.meters = _metrics.Meters(meter)
                 _metrics.report(meter, self)
 
-    def begin(self, link: Link, outgoing: Outgoing) -> Publish:
+    def begin(self, link: Link, outgoing: Outgoing, relayed: bool) -> Publish:
         """See `Tap.begin`."""
         key = link, outgoing.target
         if (shape := self._shapes.get(key)) is None:
             if len(self._shapes) >= _SITES:
                 self._shapes.clear()
             shape = self._shapes[key] = self.shape(_sites.publishing(self.core, *key))
-        return Publish(self, shape, outgoing.message)
+        return Publish(self, shape, outgoing.message, relayed)
 
     def observer(self, calls: Calls) -> Deliveries:
         """What records the calls of one handler."""
@@ -79,14 +79,14 @@ class Recorder:
     def end(self, span: trace.Span, at: int) -> None:
         """Have a span ended, which is when exporters run."""
         if self.core.engine.state in ("new", "forked"):
-            span.end(at)  # No actor runs here, as in a handler's child process.
+            span.end(at)  # There is no Tracer to do it.
         else:
             self.trail.offer(Over(span, at))
 
     def complain(self) -> None:
         """Call this for an exception from a provider, which must never reach an event."""
         if not self._complained:
-            log.exception("Telemetry failed. Further failures are not logged.")
+            log.exception("Telemetry failed. Further failures are not logged.")  # noqa: LOG004
         self._complained = True
 
     def _new_actor(self) -> Tracer:

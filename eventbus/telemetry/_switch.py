@@ -5,12 +5,14 @@ from __future__ import annotations
 import logging
 from typing import TYPE_CHECKING
 
+from eventbus._handling._scope import current
 from eventbus.telemetry._globals import load_from_environment, providers
 from eventbus.telemetry._settings import Telemetry
 
 if TYPE_CHECKING:
     from eventbus._core import Core
     from eventbus._handling._calls import Calls, Observer
+    from eventbus._publisher import Tap
     from eventbus.telemetry._recorder import Recorder
 
 log = logging.getLogger("eventbus")
@@ -20,7 +22,7 @@ def install(telemetry: Telemetry | None, core: Core) -> None:
     """Give a new bus its telemetry."""
     load_from_environment()
     switch = Switch(telemetry or Telemetry(), core)
-    core.publisher.tap = switch.recorder
+    core.publisher.tap = switch.tap
     core.subscriber.on_calls = switch.observe
     core.engine.on_starting.append(switch.recorder)
     switch.recorder()
@@ -32,6 +34,7 @@ class Switch:
     def __init__(self, settings: Telemetry, core: Core) -> None:
         self._settings = settings
         self._core = core
+        self._engine = core.engine
         given = settings.tracer_provider is not None or settings.meter_provider is not None
         self._seen: tuple[object, ...] = () if given else (None, None)
         self._made: Recorder | None = None
@@ -40,6 +43,16 @@ class Switch:
     def recorder(self) -> Recorder | None:
         """None while telemetry is off."""
         if providers() != self._seen:
+            self._follow_providers()
+        return self._on
+
+    def tap(self) -> Tap | None:
+        """What a publish is shown to."""
+        if not self._engine.running and (scope := current.get()) and scope.relay is not None:
+            from eventbus.telemetry._publishing import Passing
+
+            return Passing()
+        if providers() != self._seen:  # As in `recorder`, less a call on the hottest path.
             self._follow_providers()
         return self._on
 
@@ -60,7 +73,7 @@ class Switch:
         from eventbus.telemetry._recorder import Recorder
 
         settings = self._settings
-        with self._core.engine.lock:
+        with self._engine.lock:
             tracing, metering = seen = providers()
             recorder = self._made = self._made or Recorder(settings, self._core)
             try:

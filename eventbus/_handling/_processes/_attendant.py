@@ -126,7 +126,7 @@ class Attendant:
         outgoing = Outgoing(target, message, receipt, request.mandatory, spool)
         for link in links:
             adapter(link).check(outgoing)
-        publisher.send(links, outgoing, request.timeout)
+        publisher.send_relayed(links, outgoing, request.timeout)
         publisher.follow(receipt, links, persist=False)  # The child says what guards its event.
         if self._scope.calling and receipt._outcome is not tickets.SAFE:
             self.receipts[number] = receipt
