@@ -100,9 +100,10 @@ class DeadLetters:
             if not place.source.owned:
                 raise ConfigError(f"{place.source.name!r} has declare=False: it is not ours.")
             wait_for_all(self._subscriber.retire(place), monotonic() + 5)
-            keepers = map(self._engine.links.keeper, place.links)
-            for link in dict.fromkeys((*place.links, *keepers)):
-                self._perform(link, Delete(place.source))
+            sources = dict.fromkeys(place.links, place.source)
+            sources.update(self._engine.links.kept(link, place.source) for link in place.links)
+            for link, source in sources.items():
+                self._perform(link, Delete(source))
 
     def _find(self, group: object) -> tuple[str, Sequence[tuple[Link, Source]]]:
         """A group's name, and where its dead letters are other than in memory."""
@@ -122,9 +123,9 @@ class DeadLetters:
                 where, rest = engine.links.locate(name)
                 places = (Place(where, Source("group", rest)),)
         found = {
-            (keeper.name, source.name): (keeper, source)
+            (keeper.name, there.name): (keeper, there)
             for links, source in places
-            for keeper in map(engine.links.keeper, links)
+            for keeper, there in (engine.links.kept(link, source) for link in links)
         }
         for link, source in found.values():
             if not source.owned or not link.transport.features.dead_letters:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Mapping, Sequence
 
     from actors.ticket import Ticket
-    from actors.values import Failure, Outgoing
+    from actors.values import Failure, Outgoing, Source
 
 LOCAL = "$local"
 SYSTEM = "$bus"
@@ -117,9 +117,14 @@ class Links:
 
     def keeper(self, link: Link) -> Link:
         """Where the retries and dead letters of a link's groups and queues are kept."""
-        # In the store a connector's queue would be taken for the bus's own queue of that name.
-        stored = self.stored and link.transport.features.prefers_store and link in self.main
-        return self.local if stored else link
+        return self.local if self.stored and link.transport.features.prefers_store else link
+
+    def kept(self, link: Link, source: Source) -> tuple[Link, Source]:
+        """The keeper, and the source there: a connector's is kept apart from the bus's own."""
+        keeper = self.keeper(link)
+        if keeper is not link and link not in self.main:
+            source = source._replace(name=f"{link.name}/{source.name}")
+        return keeper, source
 
 
 def is_system(dotted: str) -> bool:

@@ -247,10 +247,10 @@ class Subscriber:
         for links, source in places:
             kept = None
             for link in links:
-                keeper = self._engine.links.keeper(link)
+                keeper, there = self._engine.links.kept(link, source)
                 apart = keeper is not link and source.dedicated and source.owned and source.consume
                 if apart and kept is None:
-                    only_copies = source._replace(bindings=(), limit=None, max_bytes=None)
+                    only_copies = there._replace(bindings=(), limit=None, max_bytes=None)
                     kept = Feed(f"{key}/{links[0].name}/kept", keeper.name, only_copies)
                     yield kept
                 yield Feed(f"{key}/{link.name}", link.name, source, kept if apart else None)
@@ -258,10 +258,10 @@ class Subscriber:
     def _dead_feeds(self, key: str) -> Iterator[Feed]:
         feeds = {}
         for links, source in self.directory.known.values():
-            for link in map(self._engine.links.keeper, links if source.owned else ()):
-                if link.transport.features.dead_letters:
-                    feed_key = f"{key}/{link.name}/{source.name}"
-                    feeds[feed_key] = Feed(feed_key, link.name, source._replace(dead=True))
+            for link, there in (self._engine.links.kept(one, source) for one in links):
+                if source.owned and link.transport.features.dead_letters:
+                    feed_key = f"{key}/{link.name}/{there.name}"
+                    feeds[feed_key] = Feed(feed_key, link.name, there._replace(dead=True))
         return iter(feeds.values())
 
     def _directory_changed(self) -> None:
