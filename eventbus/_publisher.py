@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from actors.values import Delivery, Target
     from eventbus._codecs import Codec, Format
     from eventbus._engine import Engine
+    from eventbus._handling._scope import Scope
     from eventbus._places import Place
 
 log = logging.getLogger("eventbus")
@@ -77,6 +78,9 @@ class Tap(Protocol):
 
 class Publisher:
     """Safe from any thread."""
+
+    outer_scope: Scope | None = None
+    """Set in a worker process, for the threads that a handler starts."""
 
     def __init__(
         self,
@@ -334,7 +338,8 @@ class Publisher:
             except Full:
                 timeout.retry = lambda: self._admit(copies, 0)
             return
-        if not engine.running and (scope := current.get()) is not None and scope.relay is not None:
+        scope = current.get() or self.outer_scope
+        if not engine.running and scope is not None and scope.relay is not None:
             scope.relay(engine, copies, timeout)
             return
         if len(copies) > 1:
