@@ -1,0 +1,42 @@
+"""What the pools do. A few events fail, by their numbers, so that every outcome occurs."""
+
+import os
+import time
+
+from eventbus import Reject
+from tests.campaign.cast import KEYS
+from tests.campaign.history import record
+
+
+def key(event):
+    return event.data["source"], event.data["n"] % KEYS
+
+
+def work(history, subscription, event):
+    began, data = time.monotonic(), event.data
+    if data["n"] % 997 == 13:
+        raise Reject("on purpose")
+    if data["n"] % 499 == 7 and event.attempt == 1:
+        if data["stream"] == "forked":
+            os._exit(1)
+        raise ConnectionError("on purpose")
+    if data["n"] % 50 == 0:
+        time.sleep(0.01)  # So that faults find calls running.
+    event_name = data["stream"], data["source"], data["n"]
+    record(history, "handled", *event_name, event.redelivered, subscription, began)
+
+
+def tap(history, subscription, event):
+    record(history, "tapped", subscription, time.monotonic())
+
+
+def bury(history, event):
+    data = event.data
+    reason = next((v for k, v in event.headers.items() if k.endswith("reason")), "unknown")
+    record(history, "dead", data["stream"], data["source"], data["n"], str(reason))
+
+
+def ack_early(event, call_next):
+    """The middleware of a bus that is broken on purpose."""
+    event.ack()
+    return call_next(event)
