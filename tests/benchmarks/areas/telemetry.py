@@ -1,0 +1,169 @@
+"""What telemetry costs: with no SDK, with every span sampled, and with one in a hundred."""
+
+import json
+from functools import partial
+
+from tests.benchmarks.comparison import Comparison, Contender, Target
+from tests.benchmarks.pika_client import QUEUE
+from tests.benchmarks.workload import EVENT, PATIENCE, PATTERN, TOPIC, Meter, Tally
+
+PREFETCH = 500
+
+
+class Tracing:
+    """The SDK with its batch processor, and an exporter that only counts."""
+
+    def __init__(self, setting, share):
+        from opentelemetry.sdk.trace import TracerProvider
+        from opentelemetry.sdk.trace.export import (
+            BatchSpanProcessor,
+            SpanExporter,
+            SpanExportResult,
+        )
+        from opentelemetry.sdk.trace.sampling import ParentBasedTraceIdRatio
+
+        self.batches = batches = []
+
+        class Counting(SpanExporter):
+            def export(self, spans):
+                batches.append(len(spans))
+                return SpanExportResult.SUCCESS
+
+        self.provider = TracerProvider(ParentBasedTraceIdRatio(share))
+        processor = BatchSpanProcessor(Counting(), max_queue_size=max(3 * setting.events, 2048))
+        self.provider.add_span_processor(processor)
+
+    def exported(self):
+        self.provider.force_flush()
+        return sum(self.batches)
+
+
+def _telemetry(tracing):
+    from eventbus import Telemetry
+
+    return Telemetry(tracing.provider)
+
+
+def _through(setting, bus):
+    tally = Tally(setting.events)
+    with bus:
+        bus.subscribe(PATTERN, tally.handler)
+        bus.wait_ready(PATIENCE)
+        meter = Meter()
+        for _ in range(setting.events):
+            bus.publish(TOPIC, EVENT)
+        tally.wait()
+    return meter.read(setting.events)
+
+
+def bus_without_sdk(setting, api=False):
+    from eventbus import Bus
+
+    if api:
+        import opentelemetry.metrics
+        import opentelemetry.trace  # noqa: F401
+    return _through(setting, Bus())
+
+
+def bus_uninstalled(setting):
+    import eventbus._bus
+
+    eventbus._bus.install = lambda *_: None
+    return bus_without_sdk(setting)
+
+
+def bus_sampled(setting, share):
+    from eventbus import Bus
+
+    return _through(setting, Bus(telemetry=_telemetry(Tracing(setting, share))))
+
+
+def bus_metered(setting):
+    from opentelemetry.sdk.metrics import MeterProvider
+    from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+
+    from eventbus import Bus, Telemetry
+
+    provider = MeterProvider([InMemoryMetricReader()])
+    return _through(setting, Bus(telemetry=Telemetry(meter_provider=provider)))
+
+
+def _backlog(setting):
+    """Events that carry a sampled context, as they do where producers trace."""
+    from eventbus import Bus, Group
+
+    with Bus(setting.url) as bus:
+        bus.declare(Group(QUEUE, PATTERN))
+        for n in range(1, setting.events + 1):
+            bus.publish(TOPIC, EVENT, headers={"traceparent": f"00-{n:032x}-{n:016x}-01"})
+        bus.flush(PATIENCE)
+    meter = Meter()
+    return meter, Tally(setting.events, meter.restart)
+
+
+# A consumer is timed from its first event until it has closed and its spans are exported.
+
+
+def bus_consume(setting, share):
+    from eventbus import Bus
+
+    tracing = Tracing(setting, share)
+    meter, tally = _backlog(setting)
+    with Bus(setting.url, telemetry=_telemetry(tracing)) as bus:
+        bus.subscribe(PATTERN, tally.handler, group=QUEUE, prefetch=PREFETCH)
+        tally.wait()
+    spans = tracing.exported()
+    assert share < 1 or spans == 2 * setting.events, f"Only {spans} spans were exported."
+    return meter.read(setting.events)
+
+
+def pika_consume(setting):
+    import pika
+    from opentelemetry.instrumentation.pika import PikaInstrumentor
+
+    tracing = Tracing(setting, 1)
+    meter, tally = _backlog(setting)
+    PikaInstrumentor().instrument(tracer_provider=tracing.provider)
+
+    def on_message(channel, delivery, properties, body):
+        tally.tick(json.loads(body))
+        channel.basic_ack(delivery.delivery_tag)
+        if delivery.delivery_tag == setting.events:
+            channel.stop_consuming()
+
+    # The instrumentation covers the blocking connection only.
+    with pika.BlockingConnection(pika.URLParameters(setting.url)) as connection:
+        channel = connection.channel()
+        channel.basic_qos(prefetch_count=PREFETCH)
+        channel.basic_consume(QUEUE, on_message)
+        channel.start_consuming()
+    spans = tracing.exported()
+    assert spans == setting.events, f"{spans} spans were exported."
+    return meter.read(setting.events)
+
+
+COMPARISONS = [
+    Comparison(
+        "off",
+        "in-process, publish to handler, with no SDK",
+        Contender("eventbus", bus_without_sdk, 200_000),
+        targets=(Target(0.95),),
+        peers=(Contender("eventbus, telemetry never installed", bus_uninstalled, 200_000),),
+        beside=(
+            Contender("with the API imported", partial(bus_without_sdk, api=True), 200_000),
+            Contender("with metrics alone", bus_metered, 20_000),
+            Contender("with 1% of spans sampled", partial(bus_sampled, share=0.01), 20_000),
+            Contender("with every span sampled", partial(bus_sampled, share=1), 10_000),
+        ),
+    ),
+    Comparison(
+        "consume",
+        "consume, decode and ack on RabbitMQ with every span sampled",
+        Contender("eventbus", partial(bus_consume, share=1), 20_000),
+        targets=(Target(1),),
+        peers=(Contender("pika, officially instrumented", pika_consume, 20_000),),
+        beside=(Contender("eventbus, 1% sampled", partial(bus_consume, share=0.01), 20_000),),
+        broker="rabbitmq",
+        leaves=0,
+    ),
+]

@@ -1,0 +1,149 @@
+"""Telemetry never harms an event, leaks a secret or grows without bound."""
+
+import threading
+import weakref
+from time import monotonic
+
+import msgspec
+import pytest
+from opentelemetry import baggage, context
+from opentelemetry.sdk.trace.export import SpanExporter
+
+from actors import tracer
+from actors.tracer import Began, Tracer, Trail
+from eventbus import Bus, Event, Group
+from tests.support import wait_until
+from tests.telemetry.helpers import PATIENCE, Collector, linked
+
+TRACEPARENT = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
+
+
+def deliver_untraced(otel, tmp_path, headers):
+    """The store hands a traced bus an event whose headers an untraced one wrote."""
+    events, store = [], tmp_path / "bus.db"
+    with Bus(store=store) as bus:
+        bus.declare(Group("g", "a"))
+        bus.publish("a", 1, headers=headers, id="m1")
+    with otel.bus(store=store) as bus:
+        bus.subscribe("a", events.append, group="g")
+        assert otel.settles(1)[0].status.is_unset
+    assert [event.data for event in events] == [1]
+    return otel.delivers(1)[0]
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        None,
+        {"traceparent": "garbage", "tracestate": "=,=", "baggage": "%%%;;"},
+        {"traceparent": 7, "tracestate": [1, 2], "baggage": {"a": None}},
+        {"traceparent": b"\xff\xfe"},
+    ],
+)
+def test_a_useless_trace_header_gives_an_invalid_link_with_the_messages_id(otel, tmp_path, headers):
+    [link] = deliver_untraced(otel, tmp_path, headers).links
+    assert not link.context.is_valid
+    assert link.attributes["messaging.message_id"] == "m1"
+
+
+def test_a_trace_header_is_read_in_bytes_and_in_capitals(otel, tmp_path):
+    deliver = deliver_untraced(otel, tmp_path, {"TraceParent": TRACEPARENT.encode()})
+    assert linked(deliver) == [0xB7AD6B7169203331]
+
+
+def test_context_gives_way_where_headers_are_at_their_limit(otel):
+    events = []
+    with otel.bus() as bus:
+        bus.subscribe("a", events.append)
+        token = context.attach(baggage.set_baggage("tenant", "acme"))
+        for count in (126, 127, 128):
+            bus.publish("a", count, headers={f"h{n}": n for n in range(count)})
+        context.detach(token)
+    added = [{"traceparent", "baggage"} & set(event.headers) for event in events]
+    assert added == [{"traceparent", "baggage"}, {"traceparent"}, set()]
+
+
+class Raising(SpanExporter):
+    def export(self, *arguments):
+        raise RuntimeError("broken")
+
+    should_sample = export
+
+
+@pytest.mark.parametrize("part", ["exporter", "sampler"])
+def test_delivery_goes_on_when_a_part_of_the_sdk_raises(part, caplog):
+    otel = Collector(**{part: Raising()})
+    events = []
+    with otel.bus() as bus:
+        bus.subscribe("a", events.append)
+        for n in range(20):
+            bus.publish("a", n)
+        bus.wait_idle(PATIENCE)
+        assert bus.status().subscriptions["a"].counters["acked"] == 20
+    assert [event.data for event in events] == list(range(20))
+    ours = [record for record in caplog.records if record.name == "eventbus"]
+    assert len(ours) == (part == "sampler")  # The SDK logs for its exporters.
+
+
+class Hanging(SpanExporter):
+    def __init__(self):
+        self.entered, self.release = threading.Event(), threading.Event()
+
+    def export(self, spans):
+        self.entered.set()
+        self.release.wait(4 * PATIENCE)
+
+
+def test_an_exporter_that_hangs_holds_up_neither_acks_nor_stop(monkeypatch):
+    monkeypatch.setattr(tracer, "MOST_WAITING", 50)
+    otel = Collector(exporter := Hanging())
+    try:
+        with otel.bus() as bus:
+            bus.subscribe("a", lambda _: None)
+            bus.publish("a", 0)
+            assert exporter.entered.wait(PATIENCE)
+            for n in range(299):
+                bus.publish("a", n)
+            bus.wait_idle(PATIENCE)
+            assert bus.status().subscriptions["a"].counters["acked"] == 300
+            assert otel.by_name("eventbus.dropped")["Tracer"] > 500
+            stopping = monotonic()
+        assert monotonic() - stopping < PATIENCE / 2
+    finally:
+        exporter.release.set()
+
+
+def test_100_000_unsettled_deliveries_are_forgotten_after_the_timeout():
+    class Kept:
+        pass
+
+    trail, alive = Trail(), weakref.WeakSet()
+    actor = Tracer(trail, spans=None)
+    deadline = monotonic() + 1
+    for serial in range(100_000):
+        alive.add(kept := Kept())
+        trail.post(Began("subscription", serial, deadline, kept))
+    del kept
+    assert len(alive) == 100_000
+    actor.spawn()
+    try:
+        wait_until(lambda: not alive, PATIENCE)
+    finally:
+        actor.stop()
+    assert actor.join(PATIENCE)
+    assert trail.dropped == 0
+
+
+def test_an_undecodable_body_is_not_quoted(otel):
+    class Order(msgspec.Struct, forbid_unknown_fields=True):
+        pass
+
+    def handle(event: Event[Order]):
+        pass
+
+    with otel.bus() as bus:
+        bus.subscribe("a", handle)
+        bus.publish("a", {"hunter2": 1})
+    [deliver] = otel.delivers(1)
+    assert deliver.attributes["error.type"] == "ValidationError"
+    assert "hunter2" not in "".join(span.to_json() for span in otel.spans)

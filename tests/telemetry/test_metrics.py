@@ -1,0 +1,91 @@
+import pytest
+
+from eventbus import Bus, Retry, Telemetry
+from tests.support import wait_until
+from tests.telemetry.helpers import PATIENCE, fail_once, ignore
+
+
+def by_outcome(points, figure):
+    return {
+        (p.attributes["messaging.operation.name"], p.attributes.get("error.type")): getattr(
+            p, figure
+        )
+        for p in points
+    }
+
+
+@pytest.mark.parametrize("convention", ["links", "semconv"])
+def test_the_standard_instruments_need_no_tracer_and_hold_no_topic(otel, convention):
+    events = []
+    telemetry = Telemetry(meter_provider=otel.metering, convention=convention)
+    with Bus(name="shop", telemetry=telemetry) as bus:
+        bus.subscribe("a.#", lambda e: fail_once(events.append(e) or e), retry=Retry(delay=0))
+        for n in range(3):
+            bus.publish(f"a.{n}", n)
+        bus.publish("nobody", 0, mandatory=True)
+        bus.wait_idle(PATIENCE)
+        assert "Tracer" not in str(bus.status())
+    assert not events[0].headers
+    sent = otel.points("messaging.client.sent.messages")
+    assert by_outcome(sent, "value") == {("publish", None): 3, ("publish", "Unroutable"): 1}
+    assert sent[0].attributes == {
+        "messaging.system": "eventbus",
+        "messaging.operation.name": "publish",
+        "messaging.destination.template": "shop",
+    }
+    calls = {("process", None): 3, ("process", "RuntimeError"): 3}
+    assert by_outcome(otel.points("messaging.client.consumed.messages"), "value") == calls
+    assert by_outcome(otel.points("messaging.process.duration"), "count") == calls
+    operations = otel.points("messaging.client.operation.duration")
+    assert by_outcome(operations, "count") == {
+        ("publish", None): 3,
+        ("publish", "Unroutable"): 1,
+        ("nack", None): 3,
+        ("ack", None): 3,
+    }
+    assert operations[0].explicit_bounds[:2] == (0.005, 0.01)
+
+
+def test_the_buses_of_one_provider_are_all_reported_while_they_run(otel):
+    def fail(event):
+        raise ValueError
+
+    with otel.bus() as first:
+        first.subscribe("a", fail, retry=Retry(attempts=3, delay=0))
+        first.publish("a", 1)
+        first.wait_idle(PATIENCE)
+        with otel.bus() as second:
+            second.subscribe("b", ignore, settle="manual")
+            second.publish("b", 1)
+            wait_until(lambda: otel.by_name("eventbus.deliveries.in_flight") == {"a": 0, "b": 1})
+        assert otel.by_name("eventbus.retries") == {"a": 2}
+        assert otel.by_name("eventbus.dead_letters") == {"a": 1}
+
+
+def test_an_outage_shows_in_the_connections_instruments(otel, mosquitto, proxy):
+    link = proxy(mosquitto.url)
+
+    def reads(name, value):
+        wait_until(lambda: otel.by_name(f"eventbus.{name}").get("broker/out") == value, PATIENCE)
+
+    with otel.bus(link.url) as bus:
+        reads("connection.up", 1)
+        link.refuse()
+        link.cut()
+        reads("connection.up", 0)
+        bus.publish("a", 1)
+        reads("publishes.pending", 1)
+        link.accept()
+        reads("publishes.pending", 0)
+        reads("connection.reconnects", 1)
+        assert otel.by_name("eventbus.actor.restarts")["Connection"] >= 1
+
+
+def test_what_is_dropped_is_counted_with_its_reason(otel):
+    with otel.bus() as bus:
+        subscription = bus.subscribe("a", ignore, limit=1, overflow="drop_oldest")
+        subscription.pause()
+        for n in range(50):
+            bus.publish("a", n)
+        [point] = wait_until(lambda: otel.points("eventbus.dropped"), PATIENCE)
+        assert point.attributes["reason"] == "overflow"
