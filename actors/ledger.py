@@ -235,11 +235,14 @@ class Ledger:
             return
         self._twins.remove(lambda copy: copy.flow is flow)
         self._orphans.update(mine)
-        self._abandon({s for s in mine if s in idle or self.states.get(s) is State.OPEN})
-        for serial in self._orphans.intersection(mine):
-            self._twins.claim(serial, self._identify(self.held[serial].message))
+        for serial in mine:
+            # With a copy from another broker, an event keeps its place in the line of its key.
             if (copy := self._twins.stand_in(serial)) is not None:
                 self._adopt(serial, copy)
+        orphans = self._orphans.intersection(mine)
+        self._abandon({s for s in orphans if s in idle or self.states.get(s) is State.OPEN})
+        for serial in self._orphans.intersection(mine):
+            self._twins.claim(serial, self._identify(self.held[serial].message))
 
     def drain(self) -> None:
         """Give back all that has not started, and from now on whatever would have to wait."""

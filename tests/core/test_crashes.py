@@ -1,0 +1,123 @@
+"""Any actor may end at any time. It is restarted within a budget, and then the bus fails."""
+
+import threading
+
+import pytest
+
+from actors.tray import Tray
+from eventbus import Closed, Retry, Unsent
+from tests.core.helpers import LONG, actors, end, in_background
+from tests.support import free_port, wait_until
+
+HOW = ["crash", "stop"]
+
+
+def publish_through_three_ends(bus, kind, how):
+    receipts = []
+    for _ in range(3):
+        bus.wait_ready(LONG)
+        receipts += [bus.publish("t", len(receipts) + n) for n in range(150)]
+        end(kind, how)
+        receipts += [bus.publish("t", len(receipts) + n) for n in range(50)]
+    for receipt in receipts:
+        receipt.wait(LONG)
+    return len(receipts)
+
+
+@pytest.mark.parametrize("how", HOW)
+@pytest.mark.parametrize(
+    "kind",
+    ["Outbox", "Store", "Connection", "PublishChannel", "ConsumeChannel", "SubscriptionActor"],
+)
+def test_no_event_on_a_broker_is_lost_when_an_actor_ends(kind, how, make_bus, mqtt_url, tmp_path):
+    bus, got = (
+        make_bus(mqtt_url, store=tmp_path / "store" if "Channel" not in kind else None),
+        set(),
+    )
+    bus.subscribe("t", lambda event: got.add(event.data), group="g", workers=2)
+    bus.start()
+    count = publish_through_three_ends(bus, kind.replace("Store", "StoreActor"), how)
+    wait_until(lambda: len(got) == count, LONG, bus.status)
+    bus.wait_ready(LONG)
+    assert bus.status().live
+
+
+@pytest.mark.parametrize("how", HOW)
+@pytest.mark.parametrize("kind", ["SubscriptionActor", "Connection", "Worker"])
+def test_transient_events_come_once_and_in_order_when_an_actor_ends(kind, how, make_bus):
+    bus, got = make_bus(), []
+    bus.subscribe("t", lambda event: got.append(event.data))
+    bus.start()
+    count = publish_through_three_ends(bus, kind, how)
+    bus.wait_idle(LONG)
+    assert got == list(range(count))
+
+
+@pytest.mark.parametrize("group", [None, "g"])
+def test_a_running_call_keeps_its_key_through_a_restart(group, make_bus):
+    bus, go, steps = make_bus(), threading.Event(), []
+
+    def handle(event):
+        steps.append(event.data)
+        if event.data == "first":
+            go.wait(LONG)
+            steps.append("done")
+
+    bus.subscribe("t", handle, group=group, workers=2, key=lambda e: e.data == "other")
+    bus.start()
+    bus.publish("t", "first")
+    bus.publish("t", "second")
+    wait_until(lambda: steps, LONG)
+    end("SubscriptionActor")
+    bus.publish("t", "other")
+    wait_until(lambda: "other" in steps, LONG)
+    go.set()
+    bus.wait_idle(LONG)
+    assert steps == ["first", "other", "done", "second"]
+
+
+def test_a_retry_that_waits_in_memory_comes_after_a_restart(make_bus):
+    bus, attempts = make_bus(), []
+
+    def handle(event):
+        attempts.append(event.attempt)
+        assert event.attempt == 2
+
+    sub = bus.subscribe("t", handle, retry=Retry(attempts=2, delay=0.3))
+    bus.start()
+    bus.publish("t")
+    wait_until(lambda: bus.status().subscriptions[sub.name].counters["retried"], LONG)
+    end("SubscriptionActor")
+    bus.wait_idle(LONG)
+    assert attempts == [1, 2]
+
+
+def test_what_a_crashing_reader_has_not_reached_stays_on_its_tray():
+    tray, runs = Tray(), []
+    for item in (1, 2, "bad", 3, "next"):
+        tray.post(item)
+    with pytest.raises(ValueError):
+        tray.serve(int, runs.append, int)
+    assert (runs, tray.take()) == ([[1, 2]], [3, "next"])
+
+
+@pytest.mark.parametrize("kind", ["Outbox", "SubscriptionActor", "BusSupervisor"])
+def test_past_the_budget_the_bus_is_not_live_and_waiters_get_errors(kind, make_bus):
+    bus = make_bus(f"mqtt://127.0.0.1:{free_port()}", max_pending=5)
+    bus.subscribe("t", print)
+    bus.start()
+    receipt = bus.publish("t", "kept")
+    for _ in range(4):
+        wait_until(lambda: not bus._engine.links.main[0].inlet.items, LONG)
+        bus.publish("t", persist=False)
+    waits = [receipt.wait, bus.flush, bus.wait_ready, bus.wait_idle, lambda: bus.publish("t")]
+    results = [in_background(wait) for wait in waits]
+    for _ in range(1 if kind == "BusSupervisor" else 6):
+        end(kind)
+    assert [type(result()) for result in results] == [Closed] * len(waits)
+    status = bus.status()
+    assert not status.live and not status.ready and "Restart the process" in status.message
+    with pytest.raises(Unsent) as caught:
+        bus.stop()
+    assert [event.data for event in caught.value.events] == ["kept"]
+    assert not actors("Outbox") + actors("SubscriptionActor") + actors("Connection")
