@@ -131,7 +131,7 @@ class Bridges:
             }
             links.connectors = {**links.connectors, **closing}
             self._core.publisher.routes.clear()
-            _wait(runtime.flush(remote.link for remote in closing.values()))
+            _wait(runtime.flush(one.link for one in closing.values() if self._published(one.link)))
         raise_problems(
             f"The connector {link.name!r} cannot be removed: {count} published events wait for "
             "it. Let it connect, or give it the URL of a broker that will take them."

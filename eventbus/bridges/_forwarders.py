@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from actors.policy import Policy
 from actors.supervision import Backoff
+from actors.ticket import when_resolved
 from eventbus._options import Options
 from eventbus.bridges._relay import Relay
 
@@ -51,10 +52,11 @@ class Forwarders:
         self._engine = engine = core.engine
         self._lock = threading.RLock()
         self.running: dict[str, Running] = {}
+        self._leaving: list[Running] = []
         announce = engine.on_change
 
         def changed(part: Part | None) -> None:
-            if self.running and (part is None or part.link is not None):
+            if (self.running or self._leaving) and (part is None or part.link is not None):
                 self._follow_targets()
             announce(part)
 
@@ -81,8 +83,10 @@ class Forwarders:
         """End one. The ticket says when its copies are answered and the rest is given back."""
         one = self.running.pop(name)
         gone = one.subscription._cancel()
-        if self._is_cut_off(one):
-            self._withdraw(one)
+        if gone is not None:
+            self._leaving.append(one)
+            when_resolved(gone, lambda: self._leaving.remove(one))
+            self._follow_targets()
         return gone
 
     def _follow_targets(self) -> None:
@@ -93,6 +97,8 @@ class Forwarders:
                     one.desk.pause(away)
                 if away and self._engine.state == "stopping":
                     self._give_up_waiting(one)
+            for one in filter(self._is_cut_off, self._leaving.copy()):
+                self._withdraw(one)
 
     def _is_cut_off(self, one: Running) -> bool:
         runtime, targets = self._engine.runtime, one.relay.targets
@@ -117,7 +123,8 @@ class Forwarders:
     def _withdraw(self, one: Running) -> None:
         """Take back the copies that wait for an absent broker. The source has their originals."""
         for name in one.relay.targets:
-            if (gate := self._engine.plan.links[name].gate) is not None:
+            link = self._engine.plan.links.get(name)
+            if link is not None and (gate := link.gate) is not None:
                 for _ in range(_SHEDS):
                     gate.shed()
 

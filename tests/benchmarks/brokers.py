@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from tests.benchmarks.comparison import Comparison
+from tests.benchmarks.pair import Pair
 from tests.support import Mosquitto, RabbitMQ, free_port, wait_until
 
 
@@ -16,6 +17,11 @@ class Brokers(contextlib.ExitStack):
     @cached_property
     def _rabbitmq(self) -> RabbitMQ:
         return self.enter_context(RabbitMQ(self._rabbitmq_version))
+
+    @cached_property
+    def _pair(self) -> Pair:
+        shovelling = RabbitMQ(self._rabbitmq_version, plugins=["shovel"])
+        return Pair(self.enter_context(shovelling), self._rabbitmq)
 
     @contextlib.contextmanager
     def fresh(self, comparison: Comparison, events: int) -> Iterator[str | None]:
@@ -41,5 +47,8 @@ class Brokers(contextlib.ExitStack):
                             lambda: held() == expected,
                             message=lambda: f"RabbitMQ holds {held()} events, not {expected}",
                         )
+            case "two rabbitmq":
+                with self._pair.fresh() as urls:
+                    yield urls
             case other:
                 raise ValueError(f"{comparison.name} asks for an unknown broker, {other!r}.")

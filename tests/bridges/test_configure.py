@@ -1,0 +1,163 @@
+"""Changing connectors and forwarders in a running bus, and what its status says of them."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from eventbus import Address, Bus, ConfigError, Connector, Forwarder, Group, Queue
+from tests.bridges.conftest import PATIENCE, collect, counters, data, east
+from tests.support import free_port, wait_until
+
+SHIP = Forwarder("ship", Queue("jobs"), Queue("east/work"), "out")
+
+
+def test_changes_under_load_lose_nothing_and_leave_the_rest_connected(new_mosquitto, proxy):
+    first, second = new_mosquitto(), new_mosquitto()
+    steady = proxy(new_mosquitto().url)
+    west, done = east(steady.url, "west"), threading.Event()
+    north = Forwarder("ship", Queue("jobs"), Queue("north/work"), "out")
+
+    def load():
+        n = 0
+        while not done.is_set():
+            bus.publish(Queue("jobs"), n)
+            n += 1
+        return n
+
+    with (
+        Bus(first.url) as one,
+        Bus(second.url) as two,
+        Bus(connectors=[west]) as bus,
+        ThreadPoolExecutor() as pool,
+    ):
+        here, there = collect(one, Queue("work")), collect(two, Queue("work"))
+        bus.wait_ready(PATIENCE)
+        accepted, sent = steady.accepted, pool.submit(load)
+        try:
+            for connector, forwarder, got in [
+                (east(first.url), SHIP, here),
+                (east(second.url), SHIP, there),
+                (east(first.url, "north"), north, here),
+                (east(second.url), SHIP, there),
+            ]:
+                wanted = len(got) + 1500
+                bus.configure(connectors=[west, connector], forwarders=[forwarder])
+                wait_until(lambda: len(got) > wanted, PATIENCE, bus.status)  # noqa: B023
+        finally:
+            done.set()
+        total = sent.result(PATIENCE)
+        wait_until(lambda: len(set(data(here + there))) == total, PATIENCE, bus.status)
+        bus.configure(connectors=[west], forwarders=[])
+        status = bus.status()
+        assert (status.ready, set(status.connectors), set(status.forwarders)) == (
+            True,
+            {"west"},
+            set(),
+        )
+        assert set(status.connections) == {"west/out", "local/in"}
+        assert steady.accepted == accepted
+
+
+def test_a_bad_set_changes_nothing(remote):
+    with Bus(connectors=[east(remote.url)], forwarders=[SHIP]) as bus:
+        limited = Forwarder("other", Queue("more"), Queue("west/work", limit=5), "out")
+        with pytest.raises(
+            ConfigError, match=r"forwarders\[0\] \(other\): MQTT cannot set a limit"
+        ):
+            bus.configure(connectors=[east(remote.url, "west")], forwarders=[limited])
+        with pytest.raises(ConfigError, match="Add a connector"):
+            bus.configure(connectors=[])
+        bus.publish(Queue("jobs"), 1)
+        wait_until(lambda: counters(bus, "ship")["forwarded"] == 1, PATIENCE)
+        assert set(bus.status().connectors) == {"east"}
+
+
+def test_pending_events_stop_a_removal_and_follow_a_change(remote):
+    with Bus(connectors=[east(f"mqtt://127.0.0.1:{free_port()}")]) as bus, Bus(remote.url) as other:
+        got = collect(other, "a")
+        receipt = bus.publish("east/a", 1)
+        with pytest.raises(ConfigError, match="1 published events wait"):
+            bus.configure(connectors=[])
+        bus.publish("east/a", 2)
+        bus.configure(connectors=[east(remote.url)])
+        receipt.wait(PATIENCE)
+        wait_until(lambda: data(got) == [1, 2], PATIENCE)
+
+
+def test_a_subscription_stops_a_removal_and_follows_a_change(new_mosquitto):
+    first, second = new_mosquitto(), new_mosquitto()
+    with Bus(connectors=[east(first.url)]) as bus:
+        got = []
+        subscription = bus.subscribe("east/a.#", got.append, group="g")
+        with pytest.raises(ConfigError, match=r"'g' uses the connector 'east'\. Unsubscribe"):
+            bus.configure(connectors=[])
+        with pytest.raises(ConfigError, match="outside the addresses"):
+            bus.configure(connectors=[Connector("east", first.url, [Address("b", prefix="b")])])
+        bus.configure(connectors=[east(second.url)])
+        first.kill()
+        bus.publish("east/a.b", 1)
+        wait_until(lambda: got, PATIENCE, bus.status)
+        assert bus.dead_letters("g") == []
+        subscription.unsubscribe()
+        bus.configure(connectors=[])
+        assert (bus.status().ready, dict(bus.status().connectors)) == (True, {})
+
+
+def test_a_connector_that_carried_requests_can_be_removed_and_added_again(remote):
+    with Bus(connectors=[east(remote.url)]) as bus, Bus(remote.url) as other:
+        other.subscribe("double", lambda event: event.data * 2).wait_ready(PATIENCE)
+        for n in (1, 2):
+            assert bus.request("east/double", n, PATIENCE) == 2 * n
+            bus.configure(connectors=[])
+            assert (bus.status().ready, dict(bus.status().connections)) == (True, {})
+            bus.configure(connectors=[east(remote.url)])
+
+
+def test_removing_an_absent_connector_leaves_its_forwarders_events_at_the_source(remote, proxy):
+    link = proxy(remote.url)
+    with Bus(connectors=[east(link.url)], forwarders=[SHIP]) as bus:
+        bus.wait_ready(PATIENCE)
+        link.silence()
+        for n in range(50):
+            bus.publish(Queue("jobs"), n)
+        wait_until(lambda: bus.status().pending == 50, PATIENCE)
+        link.refuse()
+        link.cut()
+        wait_until(lambda: not bus.status().ready, PATIENCE)
+        bus.configure(connectors=[], forwarders=[])
+        got = collect(bus, Queue("jobs"))
+        bus.wait_idle(PATIENCE)
+    assert data(got) == list(range(50))
+
+
+def test_a_forwarder_may_change_its_groups_pattern(remote):
+    def tell(pattern):
+        return [Forwarder("tell", Group("g", pattern), "east/#", "out")]
+
+    with Bus(connectors=[east(remote.url)], forwarders=tell("a")) as bus, Bus(remote.url) as other:
+        got = collect(other, "#")
+        bus.configure(forwarders=tell("b"))
+        bus.publish("a", 1)
+        bus.publish("b", 2)
+        assert data(wait_until(lambda: got, PATIENCE)) == [2]
+
+
+def test_status_and_events_tell_of_a_connector_and_its_forwarder(remote, proxy):
+    link, told = proxy(remote.url), []
+    bus = Bus(connectors=[east(link.url)], forwarders=[SHIP])
+    bus.subscribe("$bus.#", lambda event: told.append((event.topic, event.data["name"])))
+    assert bus.status().forwarders["ship"].message == "not started"
+    with bus:
+        wait_until(lambda: ("$bus.forwarder.up", "ship") in told, PATIENCE)
+        assert ("$bus.connector.up", "east") in told
+        assert list(bus.status().subscriptions) == ["$bus.#"]
+        link.refuse()
+        link.cut()
+        wait_until(lambda: ("$bus.forwarder.down", "ship") in told, PATIENCE)
+        status = wait_until(lambda: "refused" in str(now := bus.status()) and now, PATIENCE)
+    assert ("$bus.connector.down", "east") in told
+    assert not (status.ready or status.connectors["east"].ready or status.forwarders["ship"].ready)
+    assert str(link.port) in status.connectors["east"].message
+    assert status.forwarders["ship"].message.startswith("connector east: ")
+    assert "Forwarder ship: connector east" in str(status)
