@@ -110,3 +110,42 @@ if __name__ == "__main__":
     assert script.communicate(timeout=60)[0] == "finished attempt 1\n"
     assert script.returncode == 0
     assert not running(child)
+
+
+def test_an_async_bus_publishes_from_a_child_and_awaits_the_receipt(run):
+    script = run("""
+import asyncio
+from dataclasses import dataclass
+from eventbus import Event
+from eventbus.aio import AsyncBus
+bus = AsyncBus()
+@dataclass
+class Job:
+    n: int
+@bus.on("job", processes=True)
+async def handle(event: Event[Job]):
+    await (await bus.publish("note", event.data.n))
+    return Job(event.data.n + 1)
+async def main():
+    bus.subscribe("note", lambda event: print("note", event.data))
+    async with bus:
+        answer = await bus.request("job", Job(1), reply_type=Job)
+    print(answer)
+if __name__ == "__main__":
+    asyncio.run(main())
+""")
+    assert script.communicate(timeout=60)[0] == "note 1\nJob(n=2)\n"
+
+
+def test_a_slow_start_does_not_count_towards_the_timeout(run):
+    script = run("""
+@bus.on("job", processes=True, timeout=1.5, group="g")
+def handle(event):
+    print("attempt", event.attempt)
+if __name__ == "__main__":
+    with bus:
+        bus.publish("job")
+else:
+    time.sleep(2)
+""")
+    assert script.communicate(timeout=60)[0] == "attempt 1\n"

@@ -25,6 +25,7 @@ from eventbus._handling._processes._pipe import (
     parents_name,
     unpack,
 )
+from eventbus._handling._room import Later
 from eventbus._handling._scope import Scope
 from eventbus._links import adapter
 
@@ -64,6 +65,8 @@ class Parent:
         _, outgoing = min(copies, key=lambda copy: adapter(copy[0]).carries_properties)
         if engine not in self._names:
             self._names[engine] = _name_of(engine)
+        if isinstance(timeout, Later):  # No other call runs on a child's loop, so it may wait.
+            timeout = None
         target, message, ticket, mandatory = outgoing[:4]
         number = self._relayed[ticket] = next(self._numbers)
         self._pending[number] = ticket

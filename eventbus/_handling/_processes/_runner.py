@@ -141,7 +141,7 @@ class ProcessRunner:
                 if isinstance(event, Event):
                     events.append(event)
                 else:
-                    calls.skip(serial, error := event, scope)
+                    calls.skip(serial, event, scope)
             if events:
                 carrier = {} if watch is None else watch.carrier()
                 outcome, error = self._call(child, lease, events, carrier)
