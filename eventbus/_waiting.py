@@ -87,4 +87,5 @@ def _flushed(engine: Engine, runtime: Runtime, deadline: float) -> bool:
     outcome = wait_for_all(begin_flush(engine, runtime), deadline)
     if isinstance(outcome, Failure):
         raise error_for(outcome)
+    links = runtime.plan.links.values()
     return outcome is not None or not any(link.inlet.pending for link in links)
