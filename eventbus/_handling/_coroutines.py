@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 INTERRUPTED = Flaw("failed", "The handler was cancelled.")
 _PATIENCE = 5.0
+_WARY = 0.25
 _RECHECK = 0.005
 _TURN = 0.01
 """How long calls that never suspend may keep the loop."""
@@ -47,8 +48,9 @@ class TaskCrew:
         self._context = context
         self._call: Callable[[Any], Any] = chained(calls.handler, calls.middleware)
         self._leases: set[Lease] = set()
-        self._tasks: dict[Lease, asyncio.Task[None]] = {}
-        """Only the loop touches it."""
+        self._tasks: dict[Lease, asyncio.Task[float]] = {}
+        """Those that have not been aborted. Only the loop touches it."""
+        self._wary_until = 0.0
 
     def run(self, lease: Lease) -> None:
         """See `Crew.run`."""
@@ -82,30 +84,36 @@ class TaskCrew:
             self.abort(lease)
 
     def _begin(self, portal: Portal, lease: Lease) -> None:
+        if monotonic() < self._wary_until:
+            portal.loop.call_later(_WARY, self._begin, portal, lease)
+            return
         self._tasks[lease] = task = portal.spawn(self._work(lease), self._context.copy())
         # Unlike `finally`, this also runs for a task that is cancelled before its first step.
-        task.add_done_callback(partial(self._end, lease, monotonic()))
+        task.add_done_callback(partial(self._end, lease))
 
-    def _end(self, lease: Lease, began: float, _: object) -> None:
-        del self._tasks[lease]
-        lease.finish(monotonic() - began)
+    def _end(self, lease: Lease, task: asyncio.Task[float]) -> None:
+        if self._tasks.pop(lease, None) is not None and task.cancelling():
+            # Not our doing: the loop is likely to be closing, and would destroy a new task.
+            self._wary_until = monotonic() + _WARY
+        lease.finish(0.0 if task.cancelled() or task.exception() else task.result())
 
     def _cancel(self, lease: Lease) -> None:
-        if (task := self._tasks.get(lease)) is not None:
+        if (task := self._tasks.pop(lease, None)) is not None:
             task.cancel()
 
-    async def _work(self, lease: Lease) -> None:
-        desk, task = self._desk, self._tasks[lease]
-        batch, pause_at = desk.policy.batch is not None, monotonic() + _TURN
+    async def _work(self, lease: Lease) -> float:
+        """Returns the seconds that the calls took."""
+        desk, task, began = self._desk, self._tasks[lease], monotonic()
+        batch, pause_at = desk.policy.batch is not None, began + _TURN
         owed: dict[str, Callable[[], bool]] = {}
         debts.set(owed)
         while desk.open and not task.cancelling():
             try:
                 jobs = lease.take_all() if batch else [lease.jobs.popleft()]
             except IndexError:
-                return
+                break
             if not jobs:
-                return
+                break
             # Each call has its own context, as if it were a task, which would cost far more.
             call, context = self._handle(lease, jobs, task), copy_context()
             try:
@@ -119,8 +127,9 @@ class TaskCrew:
             if lease.jobs and monotonic() > pause_at:
                 await asyncio.sleep(0)
                 pause_at = monotonic() + _TURN
+        return monotonic() - began
 
-    async def _handle(self, lease: Lease, jobs: Sequence[Job], task: asyncio.Task[None]) -> None:
+    async def _handle(self, lease: Lease, jobs: Sequence[Job], task: asyncio.Task[float]) -> None:
         calls, desk = self._calls, self._desk
         current.set(scope := Scope(desk))
         watch = calls.watch(jobs)
@@ -180,7 +189,7 @@ async def repay(owed: dict[str, Callable[[], bool]]) -> None:
             await asyncio.sleep(_RECHECK)
 
 
-def _is_interruption(error: BaseException, task: asyncio.Task[None]) -> bool:
+def _is_interruption(error: BaseException, task: asyncio.Task[float]) -> bool:
     """Whether it came from outside, and says nothing about the event."""
     if isinstance(error, KeyboardInterrupt):
         return threading.current_thread() is threading.main_thread()

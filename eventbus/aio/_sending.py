@@ -58,9 +58,11 @@ class Sender:
     async def flush(self, timeout: float | None) -> None:
         """See `Bus.flush`."""
         engine, deadline = self._engine, monotonic() + seconds(timeout)
-        for ticket in _waiting.begin_flush(engine, engine.started()):
+        runtime = engine.started()
+        links = runtime.plan.links.values()
+        for ticket in _waiting.begin_flush(engine, runtime):
             await self._waits.ticket(ticket, max(deadline - monotonic(), 0))
-            if ticket._outcome is None:
+            if ticket._outcome is None and any(link.inlet.pending for link in links):
                 raise _waiting.unflushed(engine, timeout)
             if isinstance(ticket._outcome, Failure):
                 raise error_for(ticket._outcome)

@@ -1,0 +1,37 @@
+"""The conformance suite, through `AsyncBus`."""
+
+import pytest
+
+from eventbus.testing.conformance import Conformance
+from tests.aio.blocking import BlockingBus, Loop
+from tests.support import Mosquitto
+
+
+@pytest.fixture(scope="module")
+def server():
+    with Mosquitto() as mosquitto:
+        yield mosquitto
+
+
+class ThroughAsyncBus(Conformance):
+    @pytest.fixture(scope="class", autouse=True)
+    @classmethod
+    def _loop(cls):
+        cls.loop = Loop()
+        yield
+        cls.loop.close()
+
+    def make_bus(self, broker, **options):
+        return BlockingBus(self.loop, broker, **options)
+
+
+class TestInProcess(ThroughAsyncBus):
+    @pytest.fixture
+    def broker(self):
+        return None
+
+
+class TestMosquitto(ThroughAsyncBus):
+    @pytest.fixture
+    def broker(self, server):
+        return server.url
