@@ -46,6 +46,8 @@ class Board:
         self.rests = 0
         """How often a subscription has stopped being busy now."""
         self.restarts: Counter[str] = Counter()
+        self.turned_down = 0
+        """Failed publishes in this process, where no Outbox is there to count them."""
         self.fatal: str | None = None
         """Why the tree has ended for good."""
         self.wedged: dict[str, str] = {}

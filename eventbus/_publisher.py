@@ -224,6 +224,8 @@ class Publisher:
                 raise error_for(outcome)
             if links[0].gate is None:
                 log.warning("Event %r was not accepted: %s", receipt.id, outcome.text)
+                if (runtime := self._engine.runtime) is not None:
+                    runtime.board.turned_down += 1
         scope = current.get()
         if scope is not None and scope.calling and persist:
             scope.receipts.append(receipt)

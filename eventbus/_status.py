@@ -114,6 +114,12 @@ def status_of(engine: Engine) -> Status:
         for part in parts.values()
         if part.role == "Connection"
     }
+    if board is not None and board.turned_down:
+        # With no subscription yet, the in-process link has no Connection to show them on.
+        name = shown(f"{engine.links.local.name}/in")
+        local = connections.get(name) or PartStatus(not idle, idle or "connected to this process")
+        counters = pmap({"reconnects": 0, **local.counters, "failed": board.turned_down})
+        connections[name] = PartStatus(local.ready, local.message, counters)
     causes = [] if idle else _causes(parts, listenings)
     message = idle or ("not ready: " + "; ".join(causes[:5]) if causes else "ready")
     pending = len(engine.early)

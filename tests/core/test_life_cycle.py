@@ -117,6 +117,17 @@ def test_stop_hands_back_what_no_broker_confirmed_and_wakes_all_who_wait(make_bu
     bus.stop()
 
 
+@pytest.mark.parametrize("subscribed", [False, True])
+def test_a_publish_that_fails_in_this_process_is_counted(subscribed, make_bus):
+    bus = make_bus()
+    if subscribed:
+        bus.subscribe("other", print)
+    bus.start()
+    bus.wait_ready(LONG)
+    bus.publish("t", mandatory=True)
+    assert bus.status().connections["local/in"].counters["failed"] == 1
+
+
 def test_a_bus_that_never_started_hands_back_its_events(make_bus):
     bus = make_bus()
     receipt = bus.publish("t", 1)
