@@ -35,8 +35,13 @@ def queue(name: str) -> str:
 
 
 def queue_name(address: str) -> str:
-    """The queue at an address of RabbitMQ's."""
-    return unquote(address.removeprefix(_QUEUES))
+    """The queue at an address of RabbitMQ's. Any other address stays as it is."""
+    return unquote(address[len(_QUEUES) :]) if address.startswith(_QUEUES) else address
+
+
+def of_reply(reply_to: str) -> str:
+    """RabbitMQ's address for a `reply_to`, which in the bus, as in AMQP 0-9-1, names a queue."""
+    return reply_to if reply_to.startswith((_QUEUES, _EXCHANGES)) else queue(reply_to)
 
 
 def of_exchange(name: str, key: str) -> str:
@@ -50,9 +55,7 @@ def of_target(target: Target, topic: str, exchange: str, *, rabbit: bool) -> tup
         name = target.source.name
         return queue(name) if rabbit else name, name
     if isinstance(target, ToReply):
-        # An AMQP 0-9-1 client names a queue, and an AMQP 1.0 client gives an address.
-        bare = rabbit and not target.address.startswith((_QUEUES, _EXCHANGES))
-        return queue(target.address) if bare else target.address, topic
+        return of_reply(target.address) if rabbit else target.address, topic
     if isinstance(target, ToExchange):
         if not rabbit:
             raise ValueError(NO_EXCHANGES.rstrip("."))

@@ -8,6 +8,7 @@ from typing import Any
 
 from actors import marks
 from actors.values import EMPTY, Flaw, Message
+from eventbus.transports.amqp1._addresses import queue_name
 from eventbus.transports.amqp1._encoder import ESCAPES
 from eventbus.transports.amqp1._types import Malformed, Reader
 
@@ -25,7 +26,7 @@ _SPELLED_OUT = {
         _HEADER,
     )
 }
-_SHAPES = {_HEADER: tuple, _ANNOTATIONS: dict, _PROPERTIES: tuple, _APPLICATION: dict, _DATA: bytes}
+_SHAPES = {_HEADER: tuple, _ANNOTATIONS: dict, _PROPERTIES: tuple, _APPLICATION: dict}
 _PLAIN_VALUES = b"\x40\xa0\xb0\xa1\xb1"  # Null, binary and string.
 _RABBITS_OWN = ("x-exchange", "x-routing-key", "x-delivery-count", "x-acquired-count")
 _HISTORY = ("x-opt-deaths", "x-death", "x-first-death-", "x-last-death-")
@@ -38,57 +39,63 @@ _ABSENT = (None,) * 10
 def decode(data: bytes, address: str, *, rabbit: bool) -> tuple[Message, bool, Flaw | None]:
     """The message, whether it is redelivered, and what is wrong with it.
 
-    One that cannot be read has all of `data` as its body.
+    One whose body cannot even be found has all of `data` in its place.
     """
+    body = data
     try:
-        sections, body = _sections(data)
+        spans, body = _split(data)
+        sections = _sections(spans)
         message, redelivered = _message(sections, body, address, rabbit=rabbit)
     except Malformed as error:
         flaw = Flaw("undecodable", f"It cannot be read as an AMQP 1.0 message: {error}.")
-        return Message(address, data), False, flaw
+        return Message(queue_name(address) if rabbit else address, body), False, flaw
     return message, redelivered, None
 
 
 def answer(data: bytes) -> tuple[str, str]:
     """The status and the text in an answer from RabbitMQ's management node."""
     try:
-        sections, body = _sections(data)
+        spans, body = _split(data)
+        sections = _sections(spans)
     except Malformed as error:
         return "", str(error)
     return str((*sections.get(_PROPERTIES, ()), *_ABSENT)[3]), body.decode(errors="replace")
 
 
-def _sections(data: bytes) -> tuple[dict[int, Any], bytes]:
+def _split(data: bytes) -> tuple[dict[int, bytes], bytes]:
+    """The sections that describe the body, unread, and the body."""
     reader = Reader(data)
-    sections: dict[int, Any] = {}
+    spans: dict[int, bytes] = {}
     body: list[bytes] = []
-    beside = 0
     while (start := reader.at) < len(data):
         kind = reader.section()
         if not isinstance(kind, int):
             kind = _SPELLED_OUT.get(str(kind))
-        if shape := _SHAPES.get(kind):
-            value = reader.value()
-            if value is not None and not isinstance(value, shape):
-                raise Malformed("a section holds the wrong type")
-            if kind == _DATA:
-                body.append(value or b"")
-            elif value:
-                sections[kind] = value
-                beside += reader.at - start
-        elif kind == _VALUE and data[reader.at : reader.at + 1] in _PLAIN_VALUES:
+        inside = reader.at
+        if kind in (_DATA, _VALUE) and data[inside : inside + 1] in _PLAIN_VALUES:
             value = reader.value()
             body.append(value.encode() if isinstance(value, str) else value or b"")
+            continue
+        reader.skip()
+        if kind in _SHAPES:
+            spans[kind] = data[inside : reader.at]
         elif kind in (_VALUE, _SEQUENCE):
-            reader.skip()
             body.append(data[start : reader.at])
-        elif kind in (_HOP, _FOOTER):
-            reader.skip()
-        else:
+        elif kind not in (_HOP, _FOOTER):
             raise Malformed("it has a section of an unknown kind")
-    if beside > _MOST_BESIDE_BODY:
-        raise Malformed(f"its headers take {beside} bytes, and the limit is {_MOST_BESIDE_BODY}")
-    return sections, b"".join(body)
+    return spans, b"".join(body)
+
+
+def _sections(spans: dict[int, bytes]) -> dict[int, Any]:
+    if (size := sum(map(len, spans.values()))) > _MOST_BESIDE_BODY:
+        raise Malformed(f"its headers take {size} bytes, and the limit is {_MOST_BESIDE_BODY}")
+    sections = {}
+    for kind, span in spans.items():
+        if value := Reader(span).value():
+            if not isinstance(value, _SHAPES[kind]):
+                raise Malformed("a section holds the wrong type")
+            sections[kind] = value
+    return sections
 
 
 def _message(
@@ -101,6 +108,7 @@ def _message(
     topic = address
     if rabbit:
         topic = headers.get("x-routing-key", "")
+        reply_to = queue_name(reply_to) if isinstance(reply_to, str) else reply_to
         for name in _RABBITS_OWN:
             headers.pop(name, None)
     elif "*" in address or "#" in address:

@@ -9,6 +9,7 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from actors import marks
+from eventbus.transports.amqp1._addresses import of_reply
 from eventbus.transports.amqp1._types import FALSE, NULL, TRUE, encode, list_of, map_of, symbol
 
 if TYPE_CHECKING:
@@ -27,13 +28,13 @@ _LONGEST_TTL = (2**32 - 1) / 1000
 def preamble(message: Message, to: str, routed_as: str, *, rabbit: bool) -> bytes:
     """All that goes before the body's bytes. Raises `ValueError` for what cannot travel."""
     annotations, application = _split(marks.wire_headers(message, routed_as), rabbit=rabbit)
-    stamp = message.time
+    stamp, reply_to = message.time, message.reply_to
     properties = [
         _id(message.id),
         NULL,
         encode(to),
         NULL,
-        encode(message.reply_to),
+        encode(of_reply(reply_to) if rabbit and reply_to else reply_to),
         _id(message.correlation_id),
         symbol(message.content_type),
         symbol(message.content_encoding),

@@ -126,9 +126,7 @@ class Intake:
             _management.Inquiry(self._board, link.session, calls, self._on_provided)
         elif all(tap.attached for tap in self._taps.values()):
             if source.kind == "replies":
-                # An AMQP 0-9-1 responder needs the bare name.
-                bare = _addresses.queue_name(tap.address) if self._board.rabbit else tap.address
-                self._replies.addresses[source.name] = self._reply_to = bare
+                self._replies.addresses[source.name] = self._reply_to = tap.address
                 self._replies.refusals.pop(source.name, None)
             self._on_provided(None)
 

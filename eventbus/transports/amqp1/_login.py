@@ -112,5 +112,11 @@ def _setback(peer: Peer, endpoint: Endpoint) -> Setback:
             f"{label} refused the login: {words(failure)}. Check the user name and password."
         )
     if refusal is None and peer.error is not None:
+        if peer.transport.sasl().outcome == proton.SASL.OK:
+            # It may as well be a broken link or a broker that is starting, so this is no refusal.
+            return Outage(
+                f"{label} hung up after the login, as RabbitMQ does over a virtual host that is "
+                "missing or closed to the user. Check the virtual host."
+            )
         return setback_for(peer.error, endpoint)
     return peer.outage() if peer.ended else Outage(f"Cannot connect to {label}: timed out.")
