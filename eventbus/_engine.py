@@ -16,7 +16,7 @@ from actors.ports import UNBOUNDED
 from actors.runtime import Runtime, left
 from actors.values import Failure
 from eventbus._errors import Closed, NotReady
-from eventbus._handling._scope import in_handler
+from eventbus._handling._scope import current
 from eventbus._stopping import wind_down
 
 if TYPE_CHECKING:
@@ -94,7 +94,7 @@ class Engine:
     def start(self) -> None:
         """Start the tree, unless it runs."""
         # A stop waits for handlers, so a handler cannot wait for the stop.
-        if self.state in ("stopping", "stopped") and not in_handler():
+        if self.state in ("stopping", "stopped") and not self._in_own_handler():
             tickets.wait(self.stopped, None)
         if self.state != "stopped":
             self.check_open()
@@ -162,6 +162,10 @@ class Engine:
         with self.lock:
             self.plan = self.plan.without_listening(key)
             return None if self.runtime is None else self.runtime.unlisten(key)
+
+    def _in_own_handler(self) -> bool:
+        scope, runtime = current.get(), self.runtime
+        return bool(scope and scope.calling and runtime and scope.desk.board is runtime.board)
 
     def _finish(self, runtime: Runtime, steps: Callable[[], None], deadline: float) -> None:
         grace, most = _GRACE

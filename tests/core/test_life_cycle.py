@@ -223,6 +223,15 @@ def test_a_handler_may_publish_and_wait_subscribe_unsubscribe_and_stop(url, make
     assert steps == [True, "done"]
 
 
+def test_a_handler_may_restart_another_bus(make_bus):
+    bus, other, got = make_bus(), make_bus(), []
+    other.subscribe("t", got.append)
+    bus.subscribe("t", lambda _: (other.stop(), other.start(), other.publish("t")))
+    with other, bus:
+        bus.publish("t")
+    assert len(got) == 1
+
+
 def test_two_handlers_that_feed_each_other_go_on_with_both_backlogs_full(make_bus):
     bus, ends = make_bus(), []
 
