@@ -120,9 +120,9 @@ class Dispatcher:
             flaw = Flaw("failed", "The worker ended.")
             ledger.failed(sorted(silent), flaw, "requeue" if inherited else "retry")
         ledger.call_ended(lease.serials)
-        if inherited:
+        if self.interrupted:
             self.interrupted.difference_update(lease.serials)
-        else:
+        if not inherited:
             crew.finished(lease)
 
     def unstarted(self) -> list[int]:

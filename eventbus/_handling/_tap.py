@@ -168,7 +168,8 @@ class Tap:
         """See `Crew.close`. The next Subscription, if there is one, delivers these again."""
         with self.changed:
             self._release(_UNFINISHED)
-            self.leases.clear()
+            while self.leases:
+                self.leases.pop().finish(0.0)
 
     def _hire(self, calls: Calls, desk: Desk, parent: Ref) -> Tap:
         self._calls, self._scope = calls, Scope(desk)

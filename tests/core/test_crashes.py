@@ -1,11 +1,12 @@
 """Any actor may end at any time. It is restarted within a budget, and then the bus fails."""
 
+import asyncio
 import threading
 
 import pytest
 
 from actors.tray import Tray
-from eventbus import Closed, Retry, Unsent
+from eventbus import Batch, Closed, Retry, Unsent
 from tests.core.helpers import LONG, actors, end, in_background
 from tests.support import free_port, wait_until
 
@@ -74,6 +75,57 @@ def test_a_running_call_keeps_its_key_through_a_restart(group, make_bus):
     go.set()
     bus.wait_idle(LONG)
     assert steps == ["first", "other", "done", "second"]
+
+
+@pytest.mark.parametrize("batch", [None, Batch(size=4, wait=0.001)])
+def test_keys_stay_in_order_and_apart_when_channels_are_lost(batch, make_bus):
+    bus, running, clashes, firsts = make_bus(), set(), [], {}
+
+    def handle(given):
+        numbers = [event.data for event in (given if batch else [given])]
+        keys = {n % 7 for n in numbers}
+        clashes.extend(keys & running)
+        running.update(keys)
+        firsts.update(dict.fromkeys(numbers))
+        bus.publish("elsewhere")
+        running.difference_update(keys)
+
+    bus.subscribe("t", handle, group="g", workers=3, key=lambda e: e.data % 7, batch=batch)
+    bus.start()
+    count = publish_through_three_ends(bus, "ConsumeChannel", "crash")
+    bus.wait_idle(LONG)
+    assert not clashes
+    for key in range(7):
+        assert [n for n in firsts if n % 7 == key] == list(range(key, count, 7))
+
+
+def test_a_stream_goes_on_after_a_restart(make_bus):
+    bus = make_bus()
+    with bus, bus.stream("t") as stream:
+        events = iter(stream)
+        bus.publish("t", 0)
+        bus.publish("t", 1)
+        assert next(events).data == 0
+        end("SubscriptionActor")
+        bus.publish("t", 2)
+        assert in_background(lambda: any(event.data == 2 for event in events))() is True
+
+
+def test_a_coroutine_that_a_restart_cancels_is_called_again_at_no_cost(make_bus):
+    bus, attempts = make_bus(), []
+
+    async def handle(event):
+        attempts.append(event.attempt)
+        if len(attempts) == 1:
+            await asyncio.Event().wait()
+
+    sub = bus.subscribe("t", handle)
+    bus.start()
+    bus.publish("t")
+    wait_until(lambda: attempts, LONG)
+    end("SubscriptionActor")
+    bus.wait_idle(LONG)
+    assert attempts == [1, 1] and not bus.dead_letters(sub.name)
 
 
 def test_a_retry_that_waits_in_memory_comes_after_a_restart(make_bus):
