@@ -92,10 +92,15 @@ class TaskCrew:
         task.add_done_callback(partial(self._end, lease))
 
     def _end(self, lease: Lease, task: asyncio.Task[float]) -> None:
-        if self._tasks.pop(lease, None) is not None and task.cancelling():
+        if task.cancelled():
+            self._interrupted(lease)
+        self._tasks.pop(lease, None)
+        lease.finish(0.0 if task.cancelled() or task.exception() else task.result())
+
+    def _interrupted(self, lease: Lease) -> None:
+        if lease in self._tasks:
             # Not our doing: the loop is likely to be closing, and would destroy a new task.
             self._wary_until = monotonic() + _WARY
-        lease.finish(0.0 if task.cancelled() or task.exception() else task.result())
 
     def _cancel(self, lease: Lease) -> None:
         if (task := self._tasks.pop(lease, None)) is not None:
@@ -164,6 +169,7 @@ class TaskCrew:
         except BaseException as error:
             failure = error
             if _is_interruption(error, task):
+                self._interrupted(lease)
                 # After a timeout the Subscription has decided already, and ignores this.
                 outcome = Raised(serials, INTERRUPTED, "requeue")
             else:

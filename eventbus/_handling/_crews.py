@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from actors.worker import WorkerCrew
 from eventbus._errors import ConfigError
+from eventbus._handling._room import debts
 from eventbus._handling._threads import ThreadRunner, chained
 
 if TYPE_CHECKING:
@@ -62,6 +63,7 @@ class _Runner(ThreadRunner):
         self._home = home
         self._own_desk = desk
         self._variables = context
+        context.run(debts.set, None)  # Even if a coroutine subscribed it, this thread may wait.
         self._visits: list[Visit] = []
         call, is_async = calls.handler, _is_async(calls.handler)
         for layer in reversed(calls.middleware):

@@ -175,7 +175,7 @@ class Begun(Coroutine[Any, Any, None]):
         """With `throw` and `close`, what `create_task` needs."""
         return self._steps.send(value)
 
-    def throw(self, *error: Any) -> Any:  # type: ignore[override]
+    def throw(self, *error: Any) -> Any:
         """See `send`."""
         return self._steps.throw(*error)
 

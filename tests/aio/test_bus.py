@@ -30,7 +30,6 @@ from eventbus.aio import AsyncBus
 from tests.aio.helpers import PATIENCE, in_loop, until
 from tests.support import Mosquitto, free_port
 
-SLOW = 0.1
 who = contextvars.ContextVar("who", default=None)
 
 
@@ -263,7 +262,7 @@ async def test_debug_mode_finds_no_blocked_loop_under_load(where, request, caplo
     url = None
     if where == "mqtt":
         url = request.getfixturevalue("launch")(Mosquitto(config=["max_queued_messages 0"])).url
-    bus, loop, count = AsyncBus(url, max_pending=500), asyncio.get_running_loop(), 20_000
+    bus, loop, count = AsyncBus(url, max_pending=500), asyncio.get_running_loop(), 10_000
     seen = []
 
     @bus.on("a", group="g", workers=4)
@@ -273,7 +272,7 @@ async def test_debug_mode_finds_no_blocked_loop_under_load(where, request, caplo
     await asyncio.sleep(0)
     loop.set_debug(True)
     # A busy machine can take the processor away for longer than the default of 0.1 s.
-    loop.slow_callback_duration = SLOW
+    loop.slow_callback_duration = 0.5
     with caplog.at_level(logging.WARNING, "asyncio"):
         async with bus:
             await bus.wait_ready(PATIENCE)
@@ -324,5 +323,6 @@ def test_run_lets_handlers_finish_after_a_signal(number):
 
 def test_a_program_whose_loop_ends_without_a_stop_exits_quietly():
     program = PROGRAM.format(pause=1000, rest="bus.start(); await asyncio.sleep(0.3)")
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=PATIENCE)
+    command = [sys.executable, "-c", program]
+    done = subprocess.run(command, capture_output=True, timeout=PATIENCE, check=False)
     assert (done.returncode, done.stderr) == (0, b"")

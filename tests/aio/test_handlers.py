@@ -127,7 +127,7 @@ class Awaitable:
 @pytest.mark.parametrize(
     "handler",
     [
-        lambda event: fail_later(event),
+        lambda event: fail_later(event, "late"),
         functools.partial(fail_later, why="late"),
         Callable(),
         functools.partial(Callable()),

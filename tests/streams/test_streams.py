@@ -6,8 +6,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider
 
-from eventbus import Bus, Closed, ConfigError, Group, Reject, Retry
+from eventbus import Bus, Closed, ConfigError, Group, Reject, Retry, Telemetry
 from tests.support import wait_until
 
 PATIENCE = 20
@@ -150,6 +152,18 @@ def test_stop_does_not_wait_for_a_reader_who_is_not_reading(reader):
     assert list(stream) == []
     with bus:
         assert not bus.status().subscriptions
+
+
+def test_a_traced_stream_may_be_closed_on_another_thread(caplog):
+    with Bus(telemetry=Telemetry(tracer_provider=TracerProvider())) as bus:
+        fill(bus, 2)
+        stream = bus.stream("a", group="g")
+        stream.get(PATIENCE)
+        assert not trace.get_current_span().is_recording()
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(stream.close).result()
+        assert rest(bus) == [1]
+    assert not caplog.records
 
 
 def test_options_that_a_stream_cannot_honour_are_all_named():

@@ -15,7 +15,11 @@ pytestmark = pytest.mark.slow
 
 def check(*command):
     done = subprocess.run(
-        [sys.executable, "-m", *command, PROGRAM], cwd=ROOT, capture_output=True, text=True
+        [sys.executable, "-m", *command, PROGRAM],
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+        check=False,
     )
     assert done.returncode == 0, done.stdout + done.stderr
 
