@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 _MOST_SETTLED = 64
 """At two links for each message, a settle span stays within the SDK's 128."""
 _FLOWS = 256
-_BEHIND = 1000
+_BEHIND = 200
 
 
 class Handling:

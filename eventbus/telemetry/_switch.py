@@ -48,10 +48,12 @@ class Switch:
 
     def tap(self) -> Tap | None:
         """What a publish is shown to."""
-        if not self._engine.running and (scope := current.get()) and scope.relay is not None:
-            from eventbus.telemetry._publishing import Passing
+        if not self._engine.running:
+            scope = current.get() or self._core.publisher.outer_scope
+            if scope is not None and scope.relay is not None:
+                from eventbus.telemetry._publishing import Passing
 
-            return Passing()
+                return Passing()
         if providers() != self._seen:  # As in `recorder`, less a call on the hottest path.
             self._follow_providers()
         return self._on
