@@ -29,7 +29,7 @@ _RELAY = ""
 """Stands for the link with no target, on which each message names its own address."""
 _MOST_LINKS = 64
 _MOST_BUFFERED = 1024 * 1024
-_PATIENCE = 1.0  # Without credit or outcomes, before that counts as blocked.
+_PATIENCE = 2.0  # Without credit or outcomes, before that counts as blocked.
 _POLL = 0.05
 _FOR_GOOD = (NOT_FOUND, UNAUTHORIZED, "amqp:invalid-field", "amqp:not-allowed")
 _ACCEPTED, _REJECTED = proton.Delivery.ACCEPTED, proton.Delivery.REJECTED
@@ -39,10 +39,12 @@ _RELEASED, _MODIFIED = proton.Delivery.RELEASED, proton.Delivery.MODIFIED
 class _Outlet:
     """One sending link."""
 
-    __slots__ = ("address", "attached", "largest", "link", "sent")
+    __slots__ = ("address", "asker", "attached", "largest", "link", "sent")
 
-    def __init__(self, address: str, link: Any) -> None:
+    def __init__(self, address: str, link: Any, asker: int) -> None:
         self.address, self.link = address, link
+        self.asker = asker
+        """The number of the publish that fails if the broker refuses the link."""
         self.attached = False
         self.largest = 0
         self.sent: dict[int, tuple[Any, Outgoing]] = {}
@@ -169,12 +171,8 @@ class Publisher:
             )
         elif outlet.address == _RELAY or not (outlet.attached or fault.name in _FOR_GOOD):
             self.close(Outage(text))
-        elif not outlet.attached and self._backlog:
-            # Only the publish at the head asks for a link.
-            number, outgoing = self._backlog[0]
-            if self._address(outgoing)[0] == outlet.address:
-                self._backlog.popleft()
-                self._refuse(number, outgoing, fault)
+        elif not outlet.attached and self._backlog and self._backlog[0][0] == outlet.asker:
+            self._refuse(*self._backlog.popleft(), fault)
 
     def _ready(self) -> None:
         self._opened = True
@@ -211,7 +209,7 @@ class Publisher:
             message = message._replace(reply_to=reply_to)
         try:
             address, routed_as = self._address(outgoing)
-            outlet = self._outlet(_RELAY if rabbit else address)
+            outlet = self._outlet(_RELAY if rabbit else address, number)
             if not (outlet and outlet.attached and outlet.link.credit > 0 and self._has_room()):
                 return False
             preamble = _encoder.preamble(message, address, routed_as, rabbit=rabbit)
@@ -226,7 +224,7 @@ class Publisher:
         link.advance()
         return True
 
-    def _outlet(self, address: str) -> _Outlet | None:
+    def _outlet(self, address: str, asker: int = 0) -> _Outlet | None:
         outlets = self._outlets
         if (outlet := outlets.pop(address, None)) is None:
             if len(outlets) >= _MOST_LINKS:
@@ -241,7 +239,7 @@ class Publisher:
             link = self._session.sender(self._board.name())
             link.snd_settle_mode = proton.Link.SND_UNSETTLED
             link.target.address = address or None
-            outlet = self._by_link[link] = _Outlet(address, link)
+            outlet = self._by_link[link] = _Outlet(address, link, asker)
             self._board.attach(link, self)
         outlets[address] = outlet
         return outlet

@@ -1,0 +1,103 @@
+"""The encoder and the decoder, against Proton's own."""
+
+import random
+import time
+import uuid
+
+import proton
+import pytest
+from pyrsistent import pmap
+
+from actors.values import EMPTY, Message
+from eventbus.transports.amqp1._decoder import decode
+from eventbus.transports.amqp1._encoder import preamble
+
+HEADERS = pmap({"a": (1, pmap({"b": b"\xff"}), ()), "f": 0.5, "x-opt-z": "é" * 300, "n": None})
+FULL = Message("t", b"body", "a/b", "id", 1.5e9, HEADERS, "c", "r", True, None, False, 3, "gzip")
+
+
+def encoded(message):
+    return preamble(message, "jobs", "jobs", rabbit=False) + message.body
+
+
+def read(data, address="jobs"):
+    message, _, flaw = decode(bytes(data), address, rabbit=False)
+    assert flaw is None
+    return message
+
+
+def test_a_message_survives_a_passage_through_proton():
+    theirs = proton.Message()
+    theirs.decode(encoded(FULL))
+    assert read(theirs.encode()) == FULL
+
+
+def test_a_bare_message_has_nothing_but_its_address():
+    message = read(proton.Message().encode())
+    assert message == Message("jobs", b"", persist=False) and message.headers is EMPTY
+
+
+def test_several_data_sections_are_one_body():
+    assert read(b"\0\x53\x75\xa0\2ab" + b"\0\xa3\x10amqp:data:binary\xa0\1c").body == b"abc"
+
+
+def test_a_body_that_is_neither_bytes_nor_text_stays_encoded():
+    theirs = proton.Message()
+    theirs.decode(read(proton.Message({"a": [1]}).encode()).body)
+    assert theirs.body == {"a": [1]}
+
+
+def test_every_simple_type_becomes_a_plain_value():
+    id_ = uuid.uuid4()
+    numbers = (proton.ubyte, proton.short, proton.uint, proton.ulong, proton.timestamp)
+    given = {
+        **{kind.__name__: kind(200) for kind in (*numbers, proton.float32)},
+        "symbol": proton.symbol("s"),
+        "char": proton.char("é"),
+        "array": proton.Array(proton.UNDESCRIBED, proton.Data.INT, 1, 2),
+        "described": proton.Described(proton.symbol("d"), "v"),
+    }
+    message = read(proton.Message(id=id_, correlation_id=b"\xff", properties=given).encode())
+    plain = {"symbol": "s", "char": "é", "array": (1, 2), "described": "v"}
+    assert message.headers == dict.fromkeys(given, 200) | plain
+    assert (message.id, message.correlation_id) == (id_.urn, "ff")
+    theirs = proton.Message()
+    theirs.decode(encoded(message))
+    assert theirs.id == id_
+
+
+def test_a_wildcard_source_takes_the_topic_from_the_message():
+    assert read(proton.Message(address="a.b").encode(), "a.#").topic == "a.b"
+    assert read(proton.Message(subject="a.c").encode(), "a.*").topic == "a.c"
+    assert read(proton.Message(subject="hello").encode(), "a.d").topic == "a.d"
+
+
+def test_an_absolute_expiry_time_outranks_the_ttl():
+    message = read(proton.Message(ttl=600, expiry_time=time.time() + 60).encode())
+    assert message.expires == pytest.approx(time.monotonic() + 60, abs=30)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [b"text", b"\0" * 5000, encoded(FULL)[:-1]],
+    ids=["no section", "endless descriptors", "cut short"],
+)
+def test_what_is_no_message_has_a_flaw_and_keeps_its_bytes(data):
+    message, _, flaw = decode(data, "jobs", rabbit=False)
+    assert (message.body, flaw.reason) == (data, "undecodable")
+
+
+def test_headers_of_four_billion_nulls_are_a_flaw_and_the_body_is_kept():
+    data = b"\0\x53\x74\xf0\0\0\0\5\xff\xff\xff\xff\x40" + b"\0\x53\x75\xa0\2ab"
+    message, _, flaw = decode(data, "jobs", rabbit=False)
+    assert (message.body, flaw.reason) == (b"ab", "undecodable")
+
+
+def test_damaged_bytes_never_raise():
+    chance, flawed = random.Random(1), 0
+    for _ in range(3000):
+        data = bytearray(encoded(FULL._replace(headers=HEADERS.set("x-opt-z", 1))))
+        for _ in range(chance.randint(1, 3)):
+            data[chance.randrange(len(data))] = chance.randrange(256)
+        flawed += decode(bytes(data), "a.#", rabbit=chance.random() < 0.5)[2] is not None
+    assert 0 < flawed < 3000
