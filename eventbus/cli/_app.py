@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from importlib import metadata
 from typing import Any
 
 import click
@@ -28,6 +29,13 @@ class _App(click.Group):
             ctx.exit(130)
 
 
+def _version() -> str:
+    try:
+        return metadata.version("eventbus-actors")
+    except metadata.PackageNotFoundError:
+        return "unknown, as it runs from a checkout"
+
+
 @click.group(
     cls=_App,
     commands=[publish, tail, dead, run, topology, status, bridge, check],
@@ -35,7 +43,7 @@ class _App(click.Group):
 )
 @broker_option
 @json_option
-@click.version_option(package_name="eventbus-actors")
+@click.version_option(_version())
 def app() -> None:
     """Publish, watch and repair events, and run buses and bridges.
 

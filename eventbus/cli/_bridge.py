@@ -43,7 +43,8 @@ def bridge(file: str, listen: str | None, stop_timeout: float) -> None:
     settings = load(file)
     address = settings.listen if listen is None else parse_listen(listen)
     metrics = Metrics() if address else None
-    bus = build(Bus, settings, metrics and Telemetry(meter_provider=metrics.provider))
+    telemetry = Telemetry(meter_provider=metrics.provider) if metrics else None
+    bus = build(Bus, settings, telemetry)
     with contextlib.ExitStack() as stack:
         if address and metrics:
             stack.enter_context(serving(address, bus.status, metrics))

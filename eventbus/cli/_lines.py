@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import io
+import re
 from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
@@ -48,6 +49,9 @@ def parse(text: str) -> Json:
         raise Unreadable("It is nested too deeply") from None
     except ValueError as error:
         why = str(error).removeprefix("JSON is malformed: ")
+        if place := re.search(r" \(byte (\d+)\)$", why):
+            at = int(place[1])
+            why = f"{why[: place.start()]} at {raw[at : at + 20].decode(errors='replace')!r}"
         raise Unreadable(f"It is not JSON: {why}") from None
 
 

@@ -56,7 +56,7 @@ def describe(event: Event[Any]) -> dict[str, Any]:
         fields["data_base64"] = base64.b64encode(event.body).decode()
     for name in ("id", "time", "content_type", "correlation_id", "reply_to", "retained"):
         fields[name] = getattr(event, name)
-    return fields | {"headers": thaw(event.headers, strict=True)}
+    return fields | {"headers": thaw(event.headers)}
 
 
 def line(event: Event[Any]) -> str:

@@ -29,7 +29,7 @@ log = logging.getLogger("eventbus")
 @click.option("--listen", metavar="[HOST:]PORT", help="Serve /metrics, /status, /ready and /live.")
 @stop_timeout_option
 def run(target: str, listen: str | None, stop_timeout: float) -> None:
-    """Run a module's Bus or AsyncBus until SIGTERM or Ctrl-C, then drain it.
+    """Run a module's Bus or AsyncBus until SIGTERM or Ctrl-C.
 
     The module is looked for in the current folder too. Without a HOST, --listen is on loopback.
 
@@ -54,9 +54,9 @@ def run(target: str, listen: str | None, stop_timeout: float) -> None:
 @click.argument("target", metavar="MODULE:BUS")
 @json_option
 def topology(target: str) -> None:
-    """Print the RabbitMQ definitions and least permissions that a module's bus needs.
+    """Print the RabbitMQ definitions that a module's bus needs.
 
-    It connects to nothing.
+    They include its least permissions. It connects to nothing.
 
     \b
       eventbus topology shop.worker:bus > definitions.json

@@ -29,7 +29,7 @@ _PATIENCE = 5.0
 @click.option("--interval", type=SECONDS, default=1, metavar="SECONDS", help="Between two looks.")
 @json_option
 def status(url: str, watch: bool, interval: float) -> None:
-    """Draw the actor tree of a running bus, with its backlogs and restarts.
+    """Draw a running bus's actor tree, backlogs and restarts.
 
     URL is where `run --listen` or `bridge` listens. The exit code is 1 unless the bus is ready.
 

@@ -97,10 +97,11 @@ def test_lines_are_read_however_they_were_saved(encoding, ending):
     ("raw", "error", "words"),
     [
         ('"Köln"'.encode("cp1252"), _lines.Unreadable, "not UTF-8"),
+        (b'{"price": NaN}', _lines.Unreadable, "at 'NaN}'"),
         (b"[" * 100_000, _lines.Unreadable, "deep"),
         (b"[\n  1,\n  2\n]\n", ConfigError, "jq -c"),
     ],
-    ids=["cp1252", "deep", "document"],
+    ids=["cp1252", "nan", "deep", "document"],
 )
 def test_what_cannot_be_read_is_named(raw, error, words):
     with pytest.raises(error, match=words):

@@ -158,6 +158,24 @@ def test_a_cancelled_or_unsendable_request_leaves_nothing(start):
     assert not bus._requester.waiting
 
 
+def test_a_handler_in_a_child_process_is_told_that_it_cannot_ask(tmp_path):
+    (tmp_path / "asks.py").write_text("""
+from eventbus import Bus, RemoteError
+bus = Bus()
+def ask(event):
+    return bus.request("other")
+if __name__ == "__main__":
+    bus.subscribe("ask", ask, processes=True)
+    with bus:
+        try:
+            bus.request("ask")
+        except RemoteError as error:
+            print(error)
+""")
+    output = subprocess.check_output([sys.executable, tmp_path / "asks.py"], text=True)
+    assert "ConfigError: A handler with processes=True cannot" in output
+
+
 def test_a_request_needs_a_started_bus():
     with pytest.raises(NotReady, match="start"):
         Bus().request("a")
