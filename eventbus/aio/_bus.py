@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
 
 from eventbus._bus import _HASTY_STOP, Bus
 from eventbus._checks import seconds
-from eventbus._errors import BusError, Closed, Unsent
+from eventbus._errors import BusError, Closed, ConfigError, Unsent
 from eventbus._handling._room import Later
 from eventbus._handling._scope import in_handler
+from eventbus._publish_errors import with_the_rest
 from eventbus.aio._handles import AsyncReceipt, AsyncStream, AsyncSubscription
 from eventbus.aio._sending import Sender
 from eventbus.aio._waits import Begun, Waits, wake
@@ -182,17 +183,21 @@ class AsyncBus:
         When there is no room it waits, and raises `Full` after `timeout`. Cancelled in that wait,
         it sends nothing.
         """
-        if timeout is not None:
-            seconds(timeout)
         waits, later = self._waits, Later()
         if waits.starting is not None:
             await waits.started()
-        # fmt: off
-        receipt = self._bus._publisher.publish(
-            address, data, persist, headers, id, correlation_id, codec, content_type, mandatory,
-            ttl, retain, later,
-        )
-        # fmt: on
+        try:
+            if timeout is not None:
+                seconds(timeout)
+            # fmt: off
+            receipt = self._bus._publisher.publish(
+                address, data, persist, headers, id, correlation_id, codec, content_type, mandatory,
+                ttl, retain, later,
+            )
+            # fmt: on
+        except ConfigError as first:
+            texts = {"id": id, "correlation_id": correlation_id, "content_type": content_type}
+            raise with_the_rest(first, texts, codec, ttl, timeout) from None
         if later.retry is not None:
             await self._sender.admit(address, receipt, later.retry, timeout)
         elif waits.hogging():

@@ -1,5 +1,6 @@
 """A wrong argument fails at the call, and the error names every problem."""
 
+import asyncio
 import math
 
 import pytest
@@ -16,6 +17,7 @@ from eventbus import (
     Retry,
     TooLarge,
 )
+from eventbus.aio import AsyncBus
 
 
 @pytest.fixture
@@ -166,3 +168,8 @@ def test_a_wrong_call_leaves_the_bus_running(bus, call, words):
 def test_an_address_in_use_cannot_be_deleted(bus):
     bus.subscribe(Queue("jobs"), print)
     assert_names(lambda: bus.delete(Queue("jobs")), "Unsubscribe first")
+
+
+def test_an_async_publish_names_every_problem_too():
+    wrong = AsyncBus().publish("a", codec="xml", ttl=-1, id=7)
+    assert_names(lambda: asyncio.run(wrong), "xml", "ttl", "id")
