@@ -82,7 +82,7 @@ class Settlement(Base):
         assert (dedicated.rest(), other.rest()) == ([3], ["theirs"])
 
     def test_nack_brings_the_event_again_at_no_cost_in_attempts(self, either: Lane) -> None:
-        inbox = either.listen(lambda event: event.redelivered or event.nack())
+        inbox = either.listen(lambda event: None if event.redelivered else event.nack())
         either.send(["again"])
         inbox.wait(2)
         either.reach("acked", 1)
