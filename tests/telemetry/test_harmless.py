@@ -1,5 +1,6 @@
 """Telemetry never harms an event, leaks a secret or grows without bound."""
 
+import gc
 import threading
 import weakref
 from time import monotonic
@@ -12,6 +13,7 @@ from opentelemetry.sdk.trace.export import SpanExporter
 from actors import tracer
 from actors.tracer import Began, Tracer, Trail
 from eventbus import Bus, Event, Group
+from eventbus.telemetry._settling import Delivered
 from tests.support import wait_until
 from tests.telemetry.helpers import PATIENCE, Collector, linked
 
@@ -132,6 +134,24 @@ def test_100_000_unsettled_deliveries_are_forgotten_after_the_timeout():
         actor.stop()
     assert actor.join(PATIENCE)
     assert trail.dropped == 0
+
+
+def test_a_running_bus_keeps_nothing_for_tracing_of_what_is_never_settled(otel):
+    def kept():
+        return sum(type(one) is Delivered and one.topic == "never" for one in gc.get_objects())
+
+    counts = []
+    with otel.bus(settings={"settle_timeout": 0.2}) as bus:
+        bus.subscribe(
+            "never", lambda e: e.data or counts.append(kept()), settle="manual", prefetch=100
+        )
+        for n in range(100):
+            bus.publish("never", n)
+        otel.delivers(100)
+        wait_until(lambda: not kept(), PATIENCE)
+        assert counts == [1]
+        assert bus.status().subscriptions["never"].counters["in_flight"] == 100
+    otel.settles(0)
 
 
 def test_an_undecodable_body_is_not_quoted(otel):
