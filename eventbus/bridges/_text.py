@@ -34,6 +34,8 @@ def read_toml(path: str) -> dict[str, Any]:
         tables, why = {}, str(error)  # The error holds the text, so it must not be our context.
     if why is not None:
         raise ConfigError(f"{path} is not valid TOML: {why}.{_hint(text, why)}")
+    if not tables:
+        raise ConfigError(f"{path} has no settings. Check that it was saved in full.")
     # Bytes of some other code page do no harm in a comment. In a value they would be a guess.
     if "\ufffd" in repr(tables):
         raise ConfigError(f"{path} has a value that is not UTF-8 text. Save the file as UTF-8.")

@@ -245,6 +245,7 @@ direction = "out"
 """
 
 
+@pytest.mark.timeout(600)
 def test_50_000_events_survive_the_killing_of_each_broker_and_the_daemon(
     vhost3, vhost4, launch, tmp_path
 ):

@@ -116,11 +116,12 @@ def test_every_problem_is_listed_once_and_no_secret_is(read):
         ('store = "C:\\data\\edge.db"', "single quotes"),
         ("name = \u201cedge\u201d", "curly quotes"),
         ('password = "hunter2', "not valid TOML"),
+        ("", "has no settings"),
         ('[connectors]\nname = "east"', r"written \[\[connectors\]\]"),
         (FULL.replace('local = "jobs"', 'local = "job"'), "Did you mean 'jobs'"),
         ('broker = "mqtt://localhost"\nqueues = [{ name = "q", limit = 1 }]', r"queues\[0\].*MQTT"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_an_error_names_the_fix(read, text, words):
     with pytest.raises(ConfigError, match=words) as caught:

@@ -101,21 +101,21 @@ def test_a_receipt_by_prefix_is_the_remote_brokers(remote):
 def test_a_word_with_a_dot_or_a_slash_crosses_to_amqp_and_back(topic, new_mosquitto, vhost4):
     start, end = new_mosquitto(), new_mosquitto()
     there = Forwarder("there", Group("out", "devices/#"), "east/devices/#", "out")
-    back = Forwarder("back", Queue("in"), "east/devices.#", "in")
+    back = [
+        Forwarder("fetch", Queue("in"), "east/devices.#", "in"),
+        Forwarder("back", Queue("in"), "west/devices.#", "out"),
+    ]
     connector = Connector("east", vhost4.url, [Address("devices", prefix="devices/")])
     with (
         Bus(start.url, connectors=[connector], forwarders=[there]) as first,
-        Bus(end.url, connectors=[connector], forwarders=[back]) as last,
+        Bus(connectors=[connector, east(end.url, "west")], forwarders=back) as second,
+        Bus(end.url) as last,
     ):
-        sent, got = collect(first, "devices/#"), collect(last, Queue("in"))
+        got = collect(last, "devices/#")
         first.wait_ready(PATIENCE)
-        last.wait_ready(PATIENCE)
+        second.wait_ready(PATIENCE)
         first.publish(topic, 1)
-        wait_until(lambda: got, PATIENCE)
-        again = collect(last, "devices/#")
-        last.publish(got[0].topic, 1)
-        wait_until(lambda: sent and again, PATIENCE)
-    assert sent[0].topic == again[0].topic == topic
+        assert wait_until(lambda: got, PATIENCE)[0].topic == topic
 
 
 def test_a_queue_goes_to_the_one_topic_that_is_named(remote):
