@@ -17,7 +17,7 @@ from actors.messages import Raised
 from eventbus._errors import Closed
 from eventbus._handling._coroutines import INTERRUPTED, repay
 from eventbus._handling._room import debts
-from eventbus._handling._scope import current
+from eventbus._handling._scope import Scope, current
 
 if TYPE_CHECKING:
     from collections.abc import Awaitable, Callable
@@ -44,15 +44,21 @@ class Visit:
 
     def wait(self, awaitable: Awaitable[object]) -> object:
         """On the thread: the awaitable's result."""
-        self._portal.call(self._begin, awaitable, copy_context())
-        while (errand := self._next_errand()) is not None:
-            errand()
+        # The worker's scope goes on to other calls, and a task that this one starts may outlive it.
+        scope, context = Scope(self._desk), copy_context()
+        if (workers := current.get()) is not None:
+            scope.calling, scope.receipts = workers.calling, workers.receipts
+        context.run(current.set, scope)
+        self._portal.call(self._begin, awaitable, context)
+        try:
+            while (errand := self._next_errand()) is not None:
+                errand()
+        finally:
+            calling, scope.calling = scope.calling, 0
         value, error = self._result
         if error is None:
             return value
-        scope = current.get()
-        if isinstance(error, asyncio.CancelledError) and self._task.cancelling() and scope:
-            calling = scope.calling
+        if isinstance(error, asyncio.CancelledError) and self._task.cancelling():
             serials = calling if isinstance(calling, tuple) else (calling,)
             self._desk.post(Raised(serials, INTERRUPTED, "requeue"))
         raise error

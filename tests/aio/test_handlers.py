@@ -212,6 +212,29 @@ def test_a_refused_publish_fails_only_the_call_that_made_it():
         assert [letter.event.data for letter in bus.dead_letters("a")] == ["strict"]
 
 
+@pytest.mark.parametrize("middleware", [(), (passing,)])
+def test_a_task_that_outlives_its_call_cannot_fail_the_next(middleware):
+    go, tasks = asyncio.Event(), []
+
+    async def later():
+        await go.wait()
+        bus.publish("nobody", mandatory=True)
+
+    async def handle(event):
+        if event.data == 1:
+            tasks.append(asyncio.create_task(later()))
+        else:
+            go.set()
+            await tasks[0]
+
+    with Bus(middleware=middleware) as bus:
+        bus.subscribe("a", handle)
+        bus.publish("a", 1)
+        bus.publish("a", 2)
+        bus.wait_idle(PATIENCE)
+        assert tasks[0].done() and bus.dead_letters("a") == []
+
+
 def test_a_batch_and_a_request_reach_a_coroutine():
     batches = []
 
