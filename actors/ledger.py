@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import enum
 from collections import Counter, defaultdict, deque
+from itertools import groupby, repeat
 from operator import itemgetter
 from typing import TYPE_CHECKING, Literal
 
@@ -30,7 +31,7 @@ MOST_SLEEPERS = 10_000
 """How many transient retries may wait in memory without holding credit."""
 RECOPY_AFTER = 5.0
 REVISIT_AFTER = 30.0
-_flaw_of = itemgetter(5)
+_flow_of, _tag_of, _flaw_of = itemgetter(0), itemgetter(1), itemgetter(5)
 
 
 class State(enum.Enum):
@@ -96,8 +97,7 @@ class Ledger:
 
     def take(self, count: int) -> list[Job]:
         """The next ready events, for a worker."""
-        pop = self.ready.popleft
-        jobs = [pop() for _ in range(count)]
+        jobs = list(map(deque.popleft, repeat(self.ready, count)))
         if self._policy.keyed:
             for serial, _ in jobs:
                 self._lanes.called(serial)
@@ -122,11 +122,10 @@ class Ledger:
         if self.states or self.noting:
             serials = self._undecided(serials)
             self._note("ack", serials)
-        done = [delivery for serial in serials if (delivery := self.held.pop(serial, None))]
+        done = list(filter(None, map(self.held.pop, serials, repeat(None))))
         self.counters["acked"] += len(done)
-        acks = self.acks
-        for delivery in done:
-            acks[delivery[0]].append(delivery[1])
+        for flow, deliveries in groupby(done, _flow_of):
+            self.acks[flow].extend(map(_tag_of, deliveries))
 
     def returned(self, serials: Sequence[int], guards: int) -> tuple[int, ...]:
         """The call for these returned. Call `secured` with the result, once for each guard."""

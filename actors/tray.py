@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from itertools import groupby
+from itertools import groupby, repeat
 from typing import TYPE_CHECKING, Any
 
 from actors.messages import WAKE
@@ -44,8 +44,7 @@ class Tray:
     def take(self) -> list[Any]:
         """All that is there, for the reader."""
         self._rung = False
-        pop = self.items.popleft
-        return [pop() for _ in range(len(self.items))]
+        return list(map(deque.popleft, repeat(self.items, len(self.items))))
 
     def serve(
         self, bulk: type, on_run: Callable[[list[Any]], None], on_other: Callable[[Any], None]

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar, overlo
 from eventbus import _checks as checks
 from eventbus import _running, _waiting
 from eventbus._announcer import Announcer
+from eventbus._answers import Answerer
 from eventbus._codecs import resolve
 from eventbus._core import Core
 from eventbus._dead_letters import OUTBOX, DeadLetters, bury
@@ -106,6 +107,7 @@ class Bus:
         self._publisher = Publisher(engine, name, form, max_pending, subscriber.know)
         self._dead_letters = DeadLetters(engine, subscriber, form)
         self._core = core = Core(name, form, engine, self._publisher, subscriber)
+        self._answerer = Answerer(core)
         self._requester = Requester(core)
         subscriber.on_directory_change = self._publisher.routes.clear
         Announcer(engine, self._publisher.new_id)
@@ -224,7 +226,7 @@ class Bus:
             limit, overflow, codec, retained,
         )
         # fmt: on
-        return self._subscriber.subscribe(address, handler, options, self._publisher)
+        return self._subscriber.subscribe(address, handler, options, self._answerer)
 
     def on(self, address: Source, **options: Any) -> Callable[[Handler], Handler]:
         """`subscribe` as a decorator, which returns the function."""

@@ -11,11 +11,11 @@ from actors import ticket as tickets
 from actors.runtime import left
 from actors.values import Failure, Flaw
 from eventbus import _checks as checks
+from eventbus._answers import ERROR_HEADER
 from eventbus._errors import Closed, ConfigError, Full, RemoteError, error_for, raise_problems
 from eventbus._event import Event
 from eventbus._handling._intake import Decoding, Intake
 from eventbus._handling._scope import current, in_handler
-from eventbus._publisher import ERROR_HEADER
 from eventbus._replies import Replies
 
 if TYPE_CHECKING:

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 from actors import ticket as tickets
 from actors.values import Failure
 from eventbus import _waiting
+from eventbus._admission import HANDLER_PATIENCE
 from eventbus._checks import seconds
 from eventbus._errors import Full, error_for
 from eventbus._handling._scope import in_handler
-from eventbus._publisher import HANDLER_PATIENCE
 from eventbus.aio._waits import until, wake
 
 if TYPE_CHECKING:

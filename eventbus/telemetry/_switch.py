@@ -49,7 +49,7 @@ class Switch:
     def tap(self) -> Tap | None:
         """What a publish is shown to."""
         if not self._engine.running:
-            scope = current.get() or self._core.publisher.outer_scope
+            scope = current.get() or self._core.publisher.admission.outer_scope
             if scope is not None and scope.relay is not None:
                 from eventbus.telemetry._publishing import Passing
 

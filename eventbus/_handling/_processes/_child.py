@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from actors.ports import NOWHERE
 from actors.values import Delivery
+from eventbus._admission import Admission
 from eventbus._errors import EncodeError
 from eventbus._event import Event
 from eventbus._handling._processes._chain import chained
@@ -19,7 +20,6 @@ from eventbus._handling._processes._loading import Loader
 from eventbus._handling._processes._parent import Parent
 from eventbus._handling._processes._pipe import Call, Done, Pipe, Thrown, flush_output, pack, unpack
 from eventbus._handling._scope import current
-from eventbus._publisher import Publisher
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
@@ -58,7 +58,7 @@ def _serve(pipe: Pipe, parent: Parent) -> None:
         pipe.send(pack(Thrown.of(error)))
         return
     current.set(scope)
-    Publisher.outer_scope = scope
+    Admission.outer_scope = scope
     pipe.send(pack(None))
     while True:
         frame = pipe.receive()

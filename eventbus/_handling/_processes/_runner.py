@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from actors.messages import Raised
 from actors.values import Flaw
+from eventbus._answers import Answerer
 from eventbus._errors import Closed, EncodeError, Full, Reject
 from eventbus._event import Event
 from eventbus._handling._calls import describe
@@ -16,7 +17,6 @@ from eventbus._handling._processes._loading import FIX, setup_for
 from eventbus._handling._processes._pipe import Call, Done, Thrown, pack, unpack
 from eventbus._handling._processes._process import Process, fate
 from eventbus._handling._scope import Scope, current
-from eventbus._publisher import Publisher
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -84,7 +84,7 @@ class ProcessRunner:
 
     def _start(self) -> Attendant:
         calls, deadline = self._calls, monotonic() + _LONGEST_START
-        publisher = calls._answers if isinstance(calls._answers, Publisher) else None
+        publisher = calls._answers.publisher if isinstance(calls._answers, Answerer) else None
         try:
             process = Process()
         except OSError as error:

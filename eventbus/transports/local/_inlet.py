@@ -53,31 +53,31 @@ class LocalInlet:
             journal = self._board.journal
             return len(self._held or ()) + (0 if journal is None else journal.pending)
 
-    def put(self, outgoing: Outgoing, reserve: int = 0) -> bool:
-        # The hottest path of the library: a known topic, and plain queues with room.
-        message = outgoing.message
+    def offer(self, message: Message) -> bool:
+        """The short way for a known topic and plain queues with room. If True, the event is safe.
+
+        This is the hottest path of the library.
+        """
         with self._lock:
-            queues = self._routes.get(message.topic) if outgoing.target is TOPIC else None
-            if queues:
-                for queue in queues:
-                    if len(queue.fresh) >= queue.shortcut:
-                        queues = None
-                        break
-                else:
-                    for queue in queues:
-                        queue.fresh.append(message)
-                        if not queue.noticed:
-                            self._board.touch(queue)
-        if not queues:
-            return self._put_any(outgoing, reserve)
+            queues = self._routes.get(message[0])
+            if not queues:
+                return False
+            for queue in queues:
+                if len(queue.fresh) >= queue.shortcut:
+                    return False
+            for queue in queues:
+                queue.fresh.append(message)
+                if not queue.noticed:
+                    self._board.touch(queue)
         if self._board.must_wake:
             self._board.wake()
-        ticket = outgoing.ticket
-        if ticket._callbacks is None:
-            ticket._outcome = True
-        else:
-            resolve(ticket)
         return True
+
+    def put(self, outgoing: Outgoing, reserve: int = 0) -> bool:
+        if outgoing[0] is TOPIC and self.offer(outgoing[1]):
+            resolve(outgoing[2])
+            return True
+        return self._put_any(outgoing, reserve)
 
     def wait_for_room(self, outgoing: Outgoing, reserve: int, timeout: float) -> bool:
         deadline = time.monotonic() + timeout
