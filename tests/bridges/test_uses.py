@@ -167,3 +167,20 @@ def test_a_bus_with_two_brokers_forwards_each_event_once_and_fetches_to_both(new
         wait_until(lambda: all(len(events) >= 50 for events in got), PATIENCE)
         bus.wait_idle(PATIENCE)
     assert [sorted(data(events)) for events in got] == [NUMBERS, NUMBERS]
+
+
+def test_queues_cross_a_plain_amqp1_broker_in_both_directions(proton_broker, remote):
+    pytest.importorskip("proton")
+    connectors = [east(proton_broker.url)]
+    ship = Forwarder("ship", Queue("jobs"), Queue("east/work"), "out")
+    fetch = Forwarder("fetch", Queue("jobs"), Queue("east/work"), "in")
+    with (
+        Bus(remote.url, connectors=connectors, forwarders=[ship]) as first,
+        Bus(connectors=connectors, forwarders=[fetch]) as second,
+    ):
+        got = collect(second, Queue("jobs"))
+        for n in NUMBERS:
+            first.publish(Queue("jobs"), n, headers=HEADERS)
+        wait_until(lambda: len(got) >= 50, PATIENCE, second.status)
+    assert data(got) == NUMBERS
+    assert dict(got[0].headers.remove("eventbus-path")) == HEADERS
