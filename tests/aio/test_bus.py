@@ -17,6 +17,7 @@ from eventbus import (
     Bus,
     BusError,
     Closed,
+    ConfigError,
     Full,
     Group,
     NotReady,
@@ -88,6 +89,13 @@ async def test_calls_that_take_effect_at_once_may_be_awaited_or_not(awaited, sto
     await asyncio.create_task(bus.start())
     await bus.stop()
     assert seen == [1]
+
+
+@in_loop
+async def test_a_publish_names_all_its_mistakes():
+    with pytest.raises(ConfigError) as caught:
+        await AsyncBus().publish("a.*", ttl=-1)
+    assert len(caught.value.problems) == 2
 
 
 @in_loop

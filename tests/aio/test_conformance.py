@@ -31,6 +31,7 @@ class TestInProcess(ThroughAsyncBus):
         return None
 
 
+@pytest.mark.slow
 class TestMosquitto(ThroughAsyncBus):
     @pytest.fixture
     def broker(self, server):

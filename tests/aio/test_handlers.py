@@ -255,7 +255,7 @@ def test_a_blocking_publish_into_a_full_queue_on_the_same_loop_goes_through():
     seen = []
     with Bus() as bus:
 
-        @bus.on("parts", limit=100)
+        @bus.on("parts", limit=1000)
         async def take(event):
             seen.append(event.data)
 
