@@ -88,6 +88,13 @@ class Board:
         self._listener(part)
         return True
 
+    def doubt(self, key: str) -> None:
+        """A part's actor is ending: it is not ready from now, and its supervisor will say why."""
+        with self.changed:
+            if (part := self.parts.get(key)) is not None and part.ready:
+                part.ready, part.message = False, "restarting"
+                self.unready[key] = part
+
     def report(self, key: str, due: float | None, tray: Tray) -> None:
         """Say when a subscription next has work. Anything on its tray is work now."""
         with self.changed:

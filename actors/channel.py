@@ -76,7 +76,13 @@ class Channel(Actor):
             self.stop()
 
     def on_stop(self) -> None:
+        if not self._closing:
+            self._board.doubt(self._key)
+        self._left()
         self._close()
+
+    def _left(self) -> None:
+        """Tell the other side that the flow is over, before the wire forgets it."""
 
     def _opened(self) -> None:
         self._board.set(self._key, True, "open")
@@ -109,8 +115,7 @@ class PublishChannel(Channel):
             case _:
                 super().on_receive(message)
 
-    def on_stop(self) -> None:
-        super().on_stop()
+    def _left(self) -> None:
         blame = str(self.error) if isinstance(self.error, Poisoned) else None
         self._outbox.tell(Detach(self.ref, blame))
 
@@ -183,6 +188,5 @@ class ConsumeChannel(DeclareChannel):
             planned = self._tags.settle(acks, requeues, rejects)
             self._connection.tell(Acknowledge(self._flow, planned, len(batches)))
 
-    def on_stop(self) -> None:
-        super().on_stop()
-        self._desk.post(Lost(self._flow, failed=self.error is not None))
+    def _left(self) -> None:
+        self._desk.send(Lost(self._flow, failed=self.error is not None))

@@ -236,15 +236,12 @@ class Runtime:
 
     def _probe(self, links: Collection[str], deadline: float) -> float | None:
         """When these links next have something to deliver."""
-        direct = {name for name, link in self.plan.links.items() if link.gate is None}
-        with self.board.changed:
-            # Behind an Outbox, the flush has waited for feeds that are still opening.
-            opening = (p for p in self.board.unready.values() if p.role == "Channel")
-            if any(part.link in direct and not part.refused for part in opening):
-                return 0.0
+        intakes = self.board.intakes.copy()
+        if self._is_deaf(intakes):
+            return 0.0
         answers: list[float | None] = []
         pending = []
-        for link, connection in list(self.board.intakes.values()):
+        for link, connection in intakes.values():
             if link in links:
                 pending.append(ticket := Ticket())
 
@@ -255,9 +252,25 @@ class Runtime:
                 connection.tell(Probe(answer))
         # Even with no time left, an idle bus gets the moment that it takes to say so.
         patience = min(max(left(deadline), 0.1), _PROBE_TIMEOUT)
-        if wait_for_all(pending, monotonic() + patience) is None:
+        if wait_for_all(pending, monotonic() + patience) is None or self._is_deaf(intakes):
             return 0.0
         return min((due for due in answers if due is not None), default=None)
+
+    def _is_deaf(self, intakes: Collection[str]) -> bool:
+        """Whether events may wait in this process for an actor that is starting or restarting.
+
+        Behind an Outbox, the flush has waited for feeds that are still opening.
+        """
+        board = self.board
+        direct = {name for name, link in self.plan.links.items() if link.gate is None}
+        if any(f"{name}/in" in board.parts and f"{name}/in" not in intakes for name in direct):
+            return True
+        with board.changed:
+            return any(
+                (part.role == "Channel" and part.link in direct and not part.refused)
+                or (part.role == "Subscription" and part.key not in board.wedged)
+                for part in board.unready.values()
+            )
 
     def _ended(self, why: str) -> None:
         with self._lock:

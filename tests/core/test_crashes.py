@@ -5,6 +5,8 @@ import threading
 
 import pytest
 
+from actors.messages import Follow
+from actors.ticket import Ticket, when_resolved
 from actors.tray import Tray
 from eventbus import Batch, Closed, Retry, Unsent
 from tests.core.helpers import LONG, actors, end, in_background
@@ -97,6 +99,27 @@ def test_keys_stay_in_order_and_apart_when_channels_are_lost(batch, make_bus):
     assert not clashes
     for key in range(7):
         assert [n for n in firsts if n % 7 == key] == list(range(key, count, 7))
+
+
+@pytest.mark.parametrize("kind", ["ConsumeChannel", "Connection"])
+def test_the_bus_is_not_idle_while_its_supervisor_has_yet_to_hear_of_an_end(kind, make_bus):
+    bus, got, go = make_bus(), [], threading.Event()
+    sub = bus.subscribe("t", got.append, group="g")
+    bus.start()
+    bus.wait_ready(LONG)
+    # The supervisor resolves this ticket, and is held up in the callback.
+    held, ticket = threading.Event(), Ticket()
+    when_resolved(ticket, lambda: (held.set(), go.wait(LONG)))
+    actors("BusSupervisor")[-1].tell(Follow(bus._engine.runtime.plan, done=ticket))
+    held.wait(LONG)
+    end(kind)
+    wait_until(lambda: not bus.status().subscriptions[sub.name].ready, LONG)
+    bus.publish("t")
+    with pytest.raises(TimeoutError):
+        bus.wait_idle(0.1)
+    go.set()
+    bus.wait_idle(LONG)
+    assert len(got) == 1
 
 
 def test_a_stream_goes_on_after_a_restart(make_bus):

@@ -8,7 +8,7 @@ import pytest
 from actors.gate import Gate
 from actors.ticket import Ticket
 from actors.values import TOPIC, Message, Outgoing
-from eventbus import Batch, BusError, Closed, Full, NotReady, Retry, Unsent, _publisher
+from eventbus import Batch, BusError, Closed, Full, NotReady, Retry, Unsent, _admission
 from tests.core.helpers import LONG, actors, end, in_background
 from tests.support import free_port, wait_until
 
@@ -257,8 +257,8 @@ def test_two_handlers_that_feed_each_other_go_on_with_both_backlogs_full(make_bu
 
 
 def test_handlers_that_multiply_events_for_ever_stay_within_the_reserve(make_bus, monkeypatch):
-    monkeypatch.setattr(_publisher, "RESERVE", 20)
-    monkeypatch.setattr(_publisher, "HANDLER_PATIENCE", 0.01)
+    monkeypatch.setattr(_admission, "RESERVE", 20)
+    monkeypatch.setattr(_admission, "HANDLER_PATIENCE", 0.01)
     bus, made = make_bus(), []
 
     def multiply(event):
