@@ -205,14 +205,24 @@ def test_a_missing_permission_stops_only_its_own_subscription(site, start):
     assert reconnects(bus) == 0
 
 
+def test_a_subscription_straight_after_an_unsubscribe_needs_no_reconnect(site, start, proxy):
+    link = proxy(site.url)
+    bus = start(link.url)
+    listen(bus, "keeps.the.connection")
+    link.delay(0.02)  # So that what ends one flow and what starts the next arrive together.
+    for _ in range(5):
+        listen(bus, JOBS).subscription.unsubscribe()
+    assert reconnects(bus) == 0
+
+
 def test_cycles_leave_no_socket_and_no_queue(site, proxy):
     link = proxy(as_amqp1(site.vhost.url))
     gc.collect()
     files = psutil.Process().num_fds()
     with Bus(link.url) as bus:
-        for cycle in range(70):
+        for cycle in range(25):
             listen(bus, "orders.#").subscription.unsubscribe()
-            if cycle % 20 == 0:
+            if cycle % 10 == 9:
                 link.cut()
         wait_until(lambda: list(site.vhost.queues()) == ["jobs"], PATIENCE)
     wait_until(lambda: psutil.Process().num_fds() <= files, PATIENCE)

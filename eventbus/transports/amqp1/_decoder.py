@@ -89,7 +89,7 @@ def _split(data: bytes) -> tuple[dict[int, bytes], bytes]:
 def _sections(spans: dict[int, bytes]) -> dict[int, Any]:
     if (size := sum(map(len, spans.values()))) > _MOST_BESIDE_BODY:
         raise Malformed(f"its headers take {size} bytes, and the limit is {_MOST_BESIDE_BODY}")
-    sections = {}
+    sections: dict[int, Any] = {}
     for kind, span in spans.items():
         if value := Reader(span).value():
             if not isinstance(value, _SHAPES[kind]):

@@ -163,10 +163,11 @@ class Intake:
         if address is None:
             node.dynamic = True
             node.expiry_policy = node.EXPIRE_WITH_LINK
-            capabilities = [proton.symbol("temporary-queue")]
-            node.capabilities.put_object(
-                proton.Array(proton.UNDESCRIBED, proton.Data.SYMBOL, *capabilities)
-            )
+            capabilities = node.capabilities
+            capabilities.put_array(False, proton.Data.SYMBOL)
+            capabilities.enter()
+            capabilities.put_symbol("temporary-queue")
+            capabilities.exit()
         else:
             node.address = address
             if self._source.dedicated:

@@ -85,7 +85,7 @@ class Peer:
         at = 0
         while at < size and (room := self.transport.capacity()) > 0:
             end = min(at + room, size)
-            self.transport.push(self._buffer[at:end])
+            self.transport.push(bytes(self._buffer[at:end]))
             at = end
         self._tick_due = self.transport.tick(time.monotonic())
 
@@ -95,7 +95,7 @@ class Peer:
             if not self._sending:
                 if (size := self.transport.pending()) <= 0:
                     return
-                self._sending = memoryview(self.transport.peek(size))
+                self._sending = memoryview(self.transport.peek(size) or b"")
                 self.transport.pop(size)
             try:
                 self._sending = self._sending[self.sock.send(self._sending) :]

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import itertools
+import time
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from proton import Delivery, Endpoint, Event
 
+from actors.ports import Outage
 from eventbus.transports.amqp1._peer import words
 
 if TYPE_CHECKING:
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
 
 NOT_FOUND = "amqp:not-found"
 UNAUTHORIZED = "amqp:unauthorized-access"
+_PATIENCE = 10.0
 
 
 class Fault(NamedTuple):
@@ -23,7 +26,6 @@ class Fault(NamedTuple):
 
     name: str
     text: str
-    whole_session: bool = False
 
 
 class Owner(Protocol):
@@ -68,6 +70,7 @@ class Switchboard:
         self._sessions: dict[Any, dict[Any, Owner]] = {}
         self._owners: dict[Any, Owner] = {}
         self._echoes: dict[Any, Callable[[], None]] = {}
+        self._unanswered: dict[Any, float] = {}
         self._names = (f"link-{number}" for number in itertools.count(1))
 
     @property
@@ -75,19 +78,26 @@ class Switchboard:
         """Whether every session has ended."""
         return not self._sessions
 
+    @property
+    def due(self) -> float | None:
+        """When the broker must have answered the oldest begin. Raises `Outage` after that."""
+        due = next(iter(self._unanswered.values()), None)
+        if due is not None and time.monotonic() > due:
+            raise Outage(f"{self.peer.label} did not begin a session in {_PATIENCE:g} s.")
+        return due
+
     def session(self) -> Any:
-        """A session, to attach to at once. It ends with its last link. None if none is to be had.
+        """A session, to attach to at once. None if none is to be had.
 
         A broker ends a whole session over one missing permission, so each flow has its own for as
-        long as the broker allows more.
+        long as the broker allows more. One that falls idle is kept: Proton would reuse its channel
+        before the broker has answered the end, and RabbitMQ ignores a begin that comes so soon.
         """
-        if self._has_room():
-            session = self.peer.connection.session()
-            session.open()
-            self._sessions[session] = {}
-            return session
-        live = (session for session, links in self._sessions.items() if links)
-        return min(live, key=lambda session: len(self._sessions[session]), default=None)
+        usable = (session for session in self._sessions if session not in self._echoes)
+        least = min(usable, key=lambda session: len(self._sessions[session]), default=None)
+        if (least is None or self._sessions[least]) and self._has_room():
+            return self._begin()
+        return least
 
     def name(self) -> str:
         """A fresh name for a link."""
@@ -99,15 +109,15 @@ class Switchboard:
         link.open()
 
     def echo(self, done: Callable[[], None]) -> None:
-        """Make a round trip, if there is room for one."""
+        """Make a round trip, if there is room for one. Not for RabbitMQ: see `session`."""
         if self._has_room():
-            self._echoes[self.session()] = done
+            self._echoes[self._begin()] = done
         else:
             done()
 
     def dispatch(self) -> None:
         """Act on all that the engine has to tell."""
-        events = self.peer.events
+        events: Any = self.peer.events
         active: dict[Any, None] = {}
         while (event := events.peek()) is not None:
             kind = event.type
@@ -121,10 +131,10 @@ class Switchboard:
             elif kind is Event.SESSION_REMOTE_CLOSE:
                 self._tell(active)
                 self._on_end(event.session)
-            elif kind is Event.SESSION_REMOTE_OPEN and event.session in self._echoes:
-                self._tell(active)
-                event.session.close()
-                self._echoes.pop(event.session)()
+            elif kind is Event.SESSION_REMOTE_OPEN:
+                self._unanswered.pop(event.session, None)
+                if event.session in self._echoes:
+                    event.session.close()
             events.pop()
         self._tell(active)
 
@@ -140,6 +150,14 @@ class Switchboard:
         self._sessions.clear()
         self._owners.clear()
         self._echoes.clear()
+        self._unanswered.clear()
+
+    def _begin(self) -> Any:
+        session = self.peer.connection.session()
+        session.open()
+        self._sessions[session] = {}
+        self._unanswered[session] = time.monotonic() + _PATIENCE
+        return session
 
     def _has_room(self) -> bool:
         return bool(len(self._sessions) <= self.peer.transport.remote_channel_max)
@@ -158,17 +176,12 @@ class Switchboard:
             owner.on_attached(link)
 
     def _on_detach(self, link: Any) -> None:
-        if link not in self._owners:
-            return
-        session = link.session
-        links = self._sessions[session]
-        self._drop(link, links, _fault(link.remote_condition))
-        if not links:
-            session.close()
+        if link in self._owners:
+            self._drop(link, self._sessions[link.session], _fault(link.remote_condition))
 
     def _on_end(self, session: Any) -> None:
         links = self._sessions.pop(session, {})
-        fault = _fault(session.remote_condition)._replace(whole_session=True)
+        fault = _fault(session.remote_condition)
         for link in list(links):
             self._drop(link, links, fault)
         if done := self._echoes.pop(session, None):

@@ -64,8 +64,8 @@ class Amqp1Wire:
         if peer.ended:
             board.dispatch()
             raise self._setback()
-        dues = [due for one in self._publishers.values() if (due := one.due()) is not None]
-        return peer.wait(min(dues, default=None))
+        dues = [board.due, *(publisher.due() for publisher in self._publishers.values())]
+        return peer.wait(min((due for due in dues if due is not None), default=None))
 
     def open(self, flow: Flow) -> None:
         board, broker, replies = self._board, self._broker, self._replies
@@ -99,10 +99,11 @@ class Amqp1Wire:
 
     def probe(self, answer: Callable[[float | None], None]) -> None:
         # Not every broker answers a drain, but each answers the start of a session.
-        if not (self._board.rabbit and self._intakes):
+        if not self._board.rabbit:
             self._board.echo(lambda: answer(None))
             return
-        intakes = list(self._intakes.values())
+        if not (intakes := list(self._intakes.values())):
+            answer(None)
         found: list[bool] = []
 
         def swept(brought: bool) -> None:
