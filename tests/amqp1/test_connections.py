@@ -21,7 +21,7 @@ def round_trip(bus, data="hello"):
 def test_without_proton_the_error_says_what_to_install():
     code = "import sys, eventbus; sys.modules['proton'] = None; eventbus.Bus('amqp1://localhost')"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
-    assert "ConfigError" in done.stderr and "pip install 'eventbus[amqp1]'" in done.stderr
+    assert "ConfigError" in done.stderr and "'eventbus-actors[amqp1]'" in done.stderr
 
 
 def test_a_broker_that_is_absent_or_restarts_is_waited_for(proton_broker, start):

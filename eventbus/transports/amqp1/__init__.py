@@ -24,7 +24,7 @@ def create(broker: Broker, bus_name: str | None) -> Adapter:
     except ImportError as error:
         raise ConfigError(
             f"{broker._scheme}:// needs python-qpid-proton, which cannot be imported ({error}). "
-            "Install it with: pip install 'eventbus[amqp1]'"
+            "Install it with: pip install 'eventbus-actors[amqp1]'"
         ) from None
     from eventbus.transports.amqp1._adapter import Amqp1Adapter
 
