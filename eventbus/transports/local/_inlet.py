@@ -42,16 +42,13 @@ class LocalInlet:
         self._lock = hub.board.lock
         self._routes = hub.router.cache
         """Empty unless the inlet is open, so that `put` need not ask."""
-        self._held: list[Outgoing] | None = []
-        """What came before the first start."""
-        self._held_flushes: list[Ticket] = []
-        self._closed: Failure | None = None
+        self._closed: Failure | None = Failure("closed", "The bus is not started.")
 
     @property
     def pending(self) -> int:
         with self._lock:
             journal = self._board.journal
-            return len(self._held or ()) + (0 if journal is None else journal.pending)
+            return 0 if journal is None else journal.pending
 
     def offer(self, message: Message) -> bool:
         """The short way for a known topic and plain queues with room. If True, the event is safe.
@@ -83,7 +80,7 @@ class LocalInlet:
         deadline = time.monotonic() + timeout
         while True:
             with self._board:
-                if self._closed is not None or self._held is not None:
+                if self._closed is not None:
                     return True
                 queues = self._hub.route(outgoing.target, outgoing.message)
                 if isinstance(queues, Failure):
@@ -105,9 +102,6 @@ class LocalInlet:
 
     def flush(self, ticket: Ticket) -> None:
         with self._board:
-            if self._held:
-                self._held_flushes.append(ticket)
-                return
             if self._board.journal is not None and self._board.journal.flush(ticket):
                 return
         resolve(ticket)
@@ -125,23 +119,14 @@ class LocalInlet:
 
     def open(self, shelves: Shelves | None) -> None:
         with self._board:
-            held, self._held, self._closed = self._held or [], None, None
-            flushes, self._held_flushes = self._held_flushes, []
+            self._closed = None
             if shelves is not None:
                 self._hub.open(shelves)
-            results = [self._accept(outgoing, UNBOUNDED) for outgoing in held]
-        for outgoing, result in zip(held, results, strict=True):
-            if result:
-                resolve(outgoing.ticket, result)
-        for ticket in flushes:
-            self.flush(ticket)
 
     def close(self, failure: Failure) -> Sequence[Outgoing]:
         with self._board:
-            unsent, self._held, self._closed = self._held or [], None, failure
-            tickets, self._held_flushes = self._held_flushes, []
-            if self._board.journal is not None:
-                unsent, tickets = self._board.journal.close()
+            self._closed, journal = failure, self._board.journal
+            unsent, tickets = ([], []) if journal is None else journal.close()
             self._hub.close()
             self._board.room.notify_all()
         for ticket in (*(outgoing.ticket for outgoing in unsent), *tickets):
@@ -150,9 +135,6 @@ class LocalInlet:
 
     def _put_any(self, outgoing: Outgoing, reserve: int) -> bool:
         with self._board:
-            if self._held is not None:
-                self._held.append(outgoing)
-                return True
             result = self._closed or self._accept(outgoing, reserve)
         if result:
             resolve(outgoing.ticket, result)
