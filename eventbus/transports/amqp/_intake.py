@@ -143,7 +143,12 @@ class Intake(Listener):
 
     def _changes(self) -> list[Call]:
         """A consumer's window is fixed, and RabbitMQ 4.3 has no other: so replace the consumer."""
-        calls = [_frames.cancel(str(self._consumers))] if self._granted else []
+        if self._granted:
+            # A quorum queue takes back what was on its way to a cancelled consumer. The next one
+            # waits for the answer, or it would be given later events ahead of those.
+            self._granted = 0
+            return [_frames.cancel(str(self._consumers))]
+        calls = []
         self._granted = self._window
         if self._window:
             self._consumers += 1
