@@ -9,6 +9,8 @@ from tests.campaign.cast import HEARTBEAT, KEYED, KEYS, TICK
 DEAF_TICKS = int((3 * HEARTBEAT + 3) / TICK)
 """How long `ready` may be true with nothing heard: three heartbeats, and slack for a busy host."""
 LONG_LIFE = 300
+AFTERMATH = 90
+"""For how long a fault explains a redelivery."""
 _SAFE, _HANDLED, _DEAD = 1, 2, 4
 
 
@@ -51,6 +53,8 @@ class Checker:
         self._beacons: Counter[str] = Counter()
         self._fates: dict[tuple[str, str], bytearray] = defaultdict(bytearray)
         self._latest: dict[tuple[str, str, int], int] = {}
+        self._disorder: dict[tuple[str, str, int], str] = {}
+        self._last_fault = float("-inf")
 
     def take(self, life: str, entry: list) -> None:
         kind, *fields = entry
@@ -60,6 +64,8 @@ class Checker:
         self.violations[kind].append(detail)
 
     def conclude(self) -> None:
+        for detail in self._disorder.values():
+            self.flag("order", detail)
         for (stream, source), fates in self._fates.items():
             for n, fate in enumerate(fates):
                 if fate == _SAFE:
@@ -87,8 +93,11 @@ class Checker:
 
     def _on_handled(self, life, time, stream, source, n, redelivered, subscription, began):
         self._on_tapped(life, time, subscription, began)
+        excused = redelivered and time < self._last_fault + AFTERMATH
         if self._mark(stream, source, n, _HANDLED) & _HANDLED:
             self.counts["repeated"] += 1
+            if excused:  # What came late was a publisher's second copy, and this is the first.
+                self._disorder.pop((stream, source, n), None)
             return
         self.counts["handled"] += 1
         if stream not in KEYED:
@@ -96,11 +105,11 @@ class Checker:
         latest = self._latest.get(key := (stream, source, n % KEYS), -1)
         if n > latest:
             self._latest[key] = n
-        elif redelivered:
+        elif excused:
             # A broker keeps a dead connection's events until it notices, and hands out later ones.
             self.counts["redelivered after a later event of their key"] += 1
         else:
-            self.flag("order", f"{stream} event {n} of {source} after {latest}, at {time:.3f}")
+            self._disorder[stream, source, n] = f"{stream} event {n} of {source}, at {time:.3f}"
 
     def _on_tapped(self, life, time, subscription, began):
         ended = self.lives[life].unsubscribed.get(subscription)
@@ -151,4 +160,4 @@ class Checker:
         self.flag("error", f"{life} at {time:.3f}: {text}")
 
     def _on_fault(self, life, time, kind, victim):
-        """For whoever reads the history."""
+        self._last_fault = time

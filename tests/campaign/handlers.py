@@ -20,7 +20,7 @@ def work(history, subscription, event):
         if data["stream"] == "forked":
             os._exit(1)
         raise ConnectionError("on purpose")
-    if data["n"] % 50 == 0:
+    if data["n"] % 101 == 0:
         time.sleep(0.01)  # So that faults find calls running.
     event_name = data["stream"], data["source"], data["n"]
     record(history, "handled", *event_name, event.redelivered, subscription, began)

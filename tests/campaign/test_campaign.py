@@ -45,6 +45,8 @@ def test_a_safe_event_must_be_handled_or_dead_lettered():
 
 def test_a_key_may_repeat_but_not_run_out_of_order():
     assert verdict(handled(8), handled(0)) == {"order"}
+    assert verdict(handled(8), handled(0, redelivered=True)) == {"order"}
+    assert not verdict(("fault", "cut", "pool"), handled(8), handled(0, redelivered=True))
     assert not verdict(handled(0), handled(8), handled(0), handled(1))
 
 
