@@ -8,7 +8,7 @@ import pytest
 
 from actors.marks import DEAD_REASON
 from actors.messages import Opened
-from actors.ports import Delete, ListDead, Outage, Refusal
+from actors.ports import UNBOUNDED, Delete, ListDead, Outage, Refusal
 from actors.ticket import SAFE, Ticket, outcome, when_resolved
 from actors.values import TOPIC, Message, Outgoing, ToQueue, ToReply, ToRetry
 from eventbus.transports.local import LocalTransport
@@ -87,14 +87,13 @@ def test_only_a_declaration_lifts_a_limit():
     assert rig.put(target=ToQueue(plain))
 
 
-def test_events_from_before_the_start_go_past_a_blocking_limit_and_none_after_the_stop():
+def test_unbounded_events_go_past_a_blocking_limit_and_none_after_the_stop():
     transport = LocalTransport()
-    held = [Outgoing(TOPIC, Message("t", number), Ticket()) for number in range(3)]
-    assert all(map(transport.inlet.put, held))
     transport.inlet.expect("key", source("group", "g", "t", limit=1))
-    assert (transport.inlet.pending, outcome(held[0].ticket)) == (3, None)
     transport.inlet.open(None)
-    assert (transport.inlet.pending, outcome(held[2].ticket)) == (0, SAFE)
+    early = [Outgoing(TOPIC, Message("t", number), Ticket()) for number in range(3)]
+    assert all(transport.inlet.put(outgoing, UNBOUNDED) for outgoing in early)
+    assert (transport.inlet.pending, outcome(early[2].ticket)) == (0, SAFE)
     transport.inlet.close(STOPPED)
     late = Outgoing(TOPIC, Message("t", 3), Ticket())
     assert transport.inlet.put(late)
