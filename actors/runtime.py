@@ -145,7 +145,8 @@ class Runtime:
         """Wait for something on the board. Returns False at the deadline, or if the tree fails."""
         board = self.board
         with board.changed:
-            board.changed.wait_for(lambda: board.fatal or condition(), left(deadline))
+            while not (board.fatal or condition()) and (rest := left(deadline)):
+                board.changed.wait(min(rest, tickets.SPELL))
             return not board.fatal and bool(condition())
 
     def wait_idle(

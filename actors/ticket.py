@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import threading
+from time import monotonic
 from typing import TYPE_CHECKING, Final, Literal
 
 if TYPE_CHECKING:
@@ -15,6 +17,9 @@ if TYPE_CHECKING:
 log = logging.getLogger("eventbus")
 
 SAFE: Final = True
+SPELL = 1.0
+"""The longest that a caller blocks at once. Python does not act on a signal that comes just
+before a thread blocks, or that lands on another thread, until the main thread wakes."""
 
 
 class Ticket:
@@ -64,7 +69,10 @@ def wait(ticket: Ticket, timeout: float | None) -> Failure | Literal[True] | Non
         latch.acquire()
         when_resolved(ticket, latch.release)
         try:
-            latch.acquire(timeout=-1 if timeout is None else min(max(timeout, 0), 1e9))
+            left = math.inf if timeout is None else timeout
+            deadline = monotonic() + left
+            while left > 0 and not latch.acquire(timeout=min(left, SPELL)):
+                left = deadline - monotonic()
         finally:
             forget(ticket, latch.release)
     return ticket._outcome

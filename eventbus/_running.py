@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import signal
 import threading
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
+from actors.ticket import SPELL
 from eventbus._errors import BusError, Closed
 
 if TYPE_CHECKING:
@@ -30,7 +32,10 @@ def run(engine: Engine, stop: Callable[[], None]) -> None:
     try:
         engine.start()
         runtime = engine.runtime
-        alarm.get()
+        while True:
+            with contextlib.suppress(Empty):
+                alarm.get(timeout=SPELL)
+                break
     finally:
         # From here on, a second signal does what it would have done without the bus.
         for number, handler in before.items():

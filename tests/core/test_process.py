@@ -100,6 +100,24 @@ def test_run_lets_the_running_handler_finish_and_restores_the_signals(number):
         assert child.stdout.read().split() == ["finished", "True", "True"]
 
 
+def test_a_signal_that_lands_on_another_thread_ends_a_wait_too():
+    text = """
+        def press():
+            signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+        bus = Bus(sys.argv[1])
+        bus.start()
+        for wait in (bus.flush, bus.wait_ready, lambda: bus.run(0)):
+            bus.publish("t", persist=False)
+            try:
+                threading.Timer(0.1, press).start()
+                wait()
+            except KeyboardInterrupt:
+                pass
+            print("ended")
+    """
+    assert output(text, f"mqtt://127.0.0.1:{free_port()}") == ["ended"] * 3
+
+
 def test_run_returns_when_a_handler_stops_the_bus_and_raises_when_the_bus_fails():
     text = """
         import logging, pykka
