@@ -80,7 +80,7 @@ class Visit:
                 result = context.run(function, event), None
             except BaseException as error:
                 result = None, error
-            self._portal.call(lambda: answer.done() or answer.set_result(result))
+            self._portal.call(lambda: None if answer.done() else answer.set_result(result))
 
         self._errands.put(errand)
         value, error = await answer

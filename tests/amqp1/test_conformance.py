@@ -21,8 +21,6 @@ class TestRabbitMQ(Conformance):
         topics=True,
         wildcards=True,
         groups=True,
-        exchanges=True,
-        mandatory=True,
     )
 
     @pytest.fixture

@@ -52,8 +52,6 @@ class Features:
                 wildcards=False,
                 groups=False,
                 declares=False,
-                exchanges=False,
-                mandatory=False,
                 limits=False,
                 dead_letters=store,
                 parking=store,
