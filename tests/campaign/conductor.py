@@ -72,7 +72,7 @@ class Campaign:
             enough = not faults.deck and checker.counts["safe"] >= self.events
             return enough and now >= began + self.seconds
 
-        if not _until(stage, faults, over, 2 * self.seconds + 120):
+        if not _until(stage, faults, over, 2 * self.seconds + 240):
             checker.flag("stalled", f"{len(faults.deck)} faults were left, or too few events safe")
 
     def _settle(self, stage: Stage, faults: Faults) -> None:

@@ -47,8 +47,7 @@ class Faults:
         self._busy: set[object] = set()
         self._active: dict[object, float] = {}
         kinds = [kind for kind in SHARES if kind not in without]
-        rare = {"kill_rabbit": 1} if len(stage.nodes) > 1 else {}
-        weights = [rare.get(kind, SHARES[kind]) for kind in kinds]
+        weights = [SHARES[kind] for kind in kinds]
         self.deck = kinds + self._random.choices(kinds, weights, k=max(count - len(kinds), 0))
         self._random.shuffle(self.deck)
         del self.deck[count:]
