@@ -219,7 +219,8 @@ class Subscriber:
                 "apart. Use mqtt_version='5', or Bus(codec='cloudevents')."
             )
         assumed = own if bare and own.name not in ("json", "cloudevents") else None
-        return Decoding(located.patterns, forced, (own,), assumed)
+        queues = frozenset(p.source.name for p in located.places if p.source.kind == "queue")
+        return Decoding(located.patterns, forced, (own,), assumed, queues=queues)
 
     def _is_implied(self, place: Place, options: Options) -> bool:
         named = options.group is not None or place.source.kind == "queue"

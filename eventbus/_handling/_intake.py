@@ -39,6 +39,8 @@ class Decoding(NamedTuple):
     data_type: object | None = None
     lenient: bool = False
     """For dead letters: what cannot be decoded is given as bytes."""
+    queues: frozenset[str] = frozenset()
+    """The queues that it reads. What is sent straight to one has that name for its topic."""
 
 
 class Intake:
@@ -135,8 +137,9 @@ class Intake:
             return None
         if len(self._topics) >= _CACHED:
             self._topics.clear()
-        # A queue's name or an exchange's key is shown as it is.
-        as_is = not self.decoding.patterns and "/" in dotted
+        # A queue's name or an exchange's key is shown as it is, unlike a topic sent on to a queue.
+        queues = self.decoding.queues
+        as_is = "/" in dotted and (dotted in queues if queues else not self.decoding.patterns)
         topic = self._topics[dotted] = dotted if as_is else spelled(dotted, pattern.slash)
         return topic
 
