@@ -254,6 +254,8 @@ class Publisher:
             raise
         if ticket._outcome is not None:
             sending.end(ticket._outcome)
+        elif type(timeout) is Later:
+            tickets.when_resolved(ticket, lambda: sending.end(timeout.error or ticket._outcome))
         else:
             tickets.when_resolved(ticket, lambda: sending.end(ticket._outcome))
 

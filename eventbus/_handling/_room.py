@@ -22,6 +22,8 @@ class Later(float):
 
     retry: Callable[[], None] | None = None
     """Set if there was no room. It hands over the event as it was encoded, or raises `Full`."""
+    error: BaseException | None = None
+    """What ended the caller's wait, if the event has gone nowhere."""
 
 
 def overdraw(link: Link, outgoing: Outgoing) -> bool:

@@ -199,7 +199,7 @@ class AsyncBus:
             texts = {"id": id, "correlation_id": correlation_id, "content_type": content_type}
             raise with_the_rest(first, texts, codec, ttl, timeout) from None
         if later.retry is not None:
-            await self._sender.admit(address, receipt, later.retry, timeout)
+            await self._sender.admit(address, receipt, later, timeout)
         elif waits.hogging():
             await asyncio.sleep(0)
         return AsyncReceipt(receipt, waits)

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
 
     from eventbus._bus import Bus
+    from eventbus._handling._room import Later
     from eventbus._receipt import Receipt
     from eventbus.aio._waits import Waits
 
@@ -38,10 +39,11 @@ class Sender:
         self._lines = weakref.WeakValueDictionary()
 
     async def admit(
-        self, address: object, receipt: Receipt, retry: Callable[[], None], timeout: float | None
+        self, address: object, receipt: Receipt, later: Later, timeout: float | None
     ) -> None:
         """Hand over an event once there is room. If this raises, the event has gone nowhere."""
-        inside = in_handler()
+        retry, inside = later.retry, in_handler()
+        assert retry is not None
         limit = HANDLER_PATIENCE if inside and timeout is None else timeout
         # Publishers to one address stand in line, and only the first looks for room.
         line = self._lines.setdefault((address, inside), asyncio.Lock())
@@ -49,7 +51,7 @@ class Sender:
             if not await _accepted_in_turn(line, retry, limit):
                 retry()
         except BaseException as error:
-            receipt._told = True
+            receipt._told, later.error = True, error
             tickets.resolve(receipt, Failure("refused", str(error) or "The publish was cancelled."))
             raise
         if isinstance(outcome := receipt._outcome, Failure) and outcome.kind == "closed":

@@ -1,8 +1,12 @@
 """Tracing through child processes, streams, forwarders and AMQP 1.0."""
 
+import asyncio
+
+import pytest
 from opentelemetry import baggage, context, trace
 
-from eventbus import Address, Bus, Connector, Forwarder, Group, Queue
+from eventbus import Address, Bus, Connector, Forwarder, Full, Group, Queue, Telemetry
+from eventbus.aio import AsyncBus
 from tests.support import wait_until
 from tests.telemetry.helpers import PATIENCE, ident, ignore, linked
 
@@ -71,3 +75,22 @@ def test_on_amqp_1_spans_are_named_after_the_address(otel, proton_broker):
         [settle] = otel.settles(1)
     assert linked(settle) == [ident(otel.named("jobs publish")), ident(otel.named("jobs deliver"))]
     assert settle.attributes["messaging.system"] == "amqp"
+
+
+def test_an_async_publish_that_finds_no_room_is_named_after_what_it_raised(otel):
+    async def main():
+        async with AsyncBus(telemetry=Telemetry(otel.tracing, otel.metering)) as bus:
+            async with bus.stream("a", limit=1, overflow="block", prefetch=1) as stream:
+                await stream.wait_ready(PATIENCE)
+                with pytest.raises(Full):
+                    for _ in range(100):
+                        await bus.publish("a", timeout=0.2)
+                with pytest.raises(TimeoutError):
+                    async with asyncio.timeout(0.2):
+                        while True:
+                            await bus.publish("a")
+
+    asyncio.run(main())
+    spans = {span.attributes.get("error.type") for span in otel.spans}
+    sent = {p.attributes.get("error.type") for p in otel.points("messaging.client.sent.messages")}
+    assert spans == sent == {None, "Full", "CancelledError"}
