@@ -50,12 +50,20 @@ async def _awaited(function: Callable[[Any], Any], event: object) -> object:
     import asyncio
 
     value = function(event) if _is_async(function) else await asyncio.to_thread(function, event)
-    return await value if inspect.isawaitable(value) else value
+    return await _result_of(value) if inspect.isawaitable(value) else value
+
+
+async def _result_of(awaitable: Awaitable[object]) -> object:
+    """An `async def` layer may return the next one's coroutine, which has done nothing yet."""
+    value = await awaitable
+    while inspect.iscoroutine(value):
+        value = await value
+    return value
 
 
 async def _caught(awaitable: Awaitable[object]) -> tuple[object, BaseException | None]:
     try:
-        return await awaitable, None
+        return await _result_of(awaitable), None
     except BaseException as error:  # A `SystemExit` would end the loop.
         return None, error
 
