@@ -10,7 +10,7 @@ from actors.ports import UNBOUNDED
 from actors.ticket import Ticket
 from actors.values import TOPIC, Message, Outgoing
 from eventbus._codecs import resolve
-from eventbus._status import bridges_status, forwarding, listening_status, shown
+from eventbus._status import all_ready, bridges_status, forwarding, listening_status, shown
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -45,7 +45,7 @@ class Announcer:
                     self._subscription(one.key, one.desk.name, ready, part)
             if engine.links.connectors and engine.running:
                 self._tell_of_bridges(runtime.board.parts.copy())
-            ready = engine.running and not runtime.board.unready
+            ready = engine.running and all_ready(runtime.board.unready.copy().values())
             if ready != self._ready:
                 self._ready = ready
                 why = "ready" if ready else part.message if part else engine.state

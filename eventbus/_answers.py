@@ -16,6 +16,7 @@ from eventbus._headers import freeze
 from eventbus._receipt import Receipt
 
 if TYPE_CHECKING:
+    from actors.plan import Link
     from actors.values import Delivery
     from eventbus._core import Core
 
@@ -49,11 +50,21 @@ class Answerer:
         except Exception:
             log.exception("The error of request %r could not be sent back", request.message.id)
 
+    def _origin(self, request: Delivery) -> Link:
+        links, flow = self._engine.links, request.flow
+        link = self._engine.plan.links.get(flow.link)
+        if link is not None and link.gate is not None:
+            return link
+        # It may have come back from a retry in the store, where a connector's have its prefix.
+        prefix, slash, _ = flow.source.name.partition("/") if flow.source else ("", "", "")
+        remote = links.connectors.get(prefix) if slash else None
+        if remote is not None:
+            return remote.link
+        return link if link is not None and links.main[0].gate is None else links.main[0]
+
     def _answer(self, request: Delivery, value: object, headers: Any) -> Receipt:
         asked, form, receipt = request.message, self._core.codec, Receipt()
-        link = self._engine.plan.links.get(request.flow.link)
-        if link is None or (link.gate is None and self._engine.links.main[0].gate is not None):
-            link = self._engine.links.main[0]  # It came back from a retry in the store.
+        link = self._origin(request)
         if headers is not EMPTY and form.wrap is None:
             form = resolve("json")
         body, kind = form.encode(value)

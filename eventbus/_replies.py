@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import threading
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -28,7 +27,7 @@ _WINDOW = 1000
 
 
 class Replies:
-    """One source for each link, opened by its first request. Safe from any thread.
+    """One source for each link, opened by its first request. Needs the engine's lock.
 
     They are in the Runtime's plan and not in the bus's. So they end with this run, and are not
     among the application's subscriptions.
@@ -38,15 +37,13 @@ class Replies:
         self.runtime = runtime
         self._token = token
         self._handler = _Answers(answered)
-        self._lock = threading.RLock()
         self._numbers = itertools.count(1)
         self._open: dict[str, tuple[str, str]] = {}
         """The key in the plan and the address, by the link's name."""
 
     def addresses(self, links: Sequence[Link]) -> list[str]:
         """The `reply_to` for each link. What is published from now on waits until it is bound."""
-        with self._lock:
-            return [self._address(link) for link in links]
+        return [self._address(link) for link in links]
 
     def _address(self, link: Link) -> str:
         address = adapter(link).reply_address(self._token)

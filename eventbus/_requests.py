@@ -19,9 +19,10 @@ from eventbus._handling._scope import current, in_handler
 from eventbus._replies import Replies
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Mapping, Sequence
     from concurrent.futures import Future
 
+    from actors.plan import Link
     from actors.runtime import Runtime
     from actors.values import Delivery
     from eventbus._core import Core
@@ -107,7 +108,7 @@ class Requester:
         except (KeyError, TypeError):
             route = publisher.route(address)
         intake, links = self._intake(reply_type), route.links
-        reply_addresses = self._replies_of(runtime).addresses(links)
+        reply_addresses = self._reply_addresses(runtime, links)
         token = publisher.new_id()
         waiter = self.waiting[token] = _Waiter(Future(), intake, len(links), [])
         waiter.future.add_done_callback(lambda _: self.waiting.pop(token, None))
@@ -148,12 +149,17 @@ class Requester:
             engine.check_open()
         return engine.started()
 
-    def _replies_of(self, runtime: Runtime) -> Replies:
-        with self._core.engine.lock:
+    def _reply_addresses(self, runtime: Runtime, links: Sequence[Link]) -> list[str]:
+        engine = self._core.engine
+        # Under the lock, or a source could be opened on a connector that `configure` is removing.
+        with engine.lock:
+            for link in links:
+                if link.gate is not None and link.name not in engine.links.brokers:
+                    raise ConfigError(f"The connector {link.name!r} was removed. Add it again.")
             if self._replies is None or self._replies.runtime is not runtime:
                 # A token for each run, so that forks of one bus never share an address.
                 self._replies = Replies(runtime, os.urandom(16).hex(), self._answered)
-            return self._replies
+            return self._replies.addresses(links)
 
     def _intake(self, reply_type: object) -> Intake:
         with contextlib.suppress(KeyError, TypeError):

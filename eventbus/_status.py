@@ -95,6 +95,24 @@ def shown(key: str) -> str:
     return key.removeprefix("$")
 
 
+def all_ready(parts: Iterable[Part]) -> bool:
+    """Whether these are ready, but for the way that a first request is opening for its answers.
+
+    A Connection that consumes need not be counted while it starts: its Channels are.
+    """
+    return all(
+        part.ready
+        or (
+            part.message == "starting"
+            and (
+                part.key.startswith("$replies")
+                or (part.role == "Connection" and part.key != f"{part.link}/out")
+            )
+        )
+        for part in parts
+    )
+
+
 def status_of(engine: Engine) -> Status:
     """Takes no lock, so it is safe in a signal handler, and when the bus is in trouble."""
     runtime, plan = engine.runtime, engine.plan
@@ -120,7 +138,7 @@ def status_of(engine: Engine) -> Status:
         local = connections.get(name) or PartStatus(not idle, idle or "connected to this process")
         counters = pmap({"reconnects": 0, **local.counters, "failed": board.turned_down})
         connections[name] = PartStatus(local.ready, local.message, counters)
-    causes = [] if idle else _causes(parts, listenings)
+    causes = [] if idle or all_ready(parts.values()) else _causes(parts, listenings)
     message = idle or ("not ready: " + "; ".join(causes[:5]) if causes else "ready")
     pending = len(engine.early)
     if board is not None:
@@ -190,10 +208,12 @@ def _connector(
 ) -> PartStatus:
     """Ready when all its connections are. Its counters are their sums."""
     counters = Counter(dict.fromkeys((*_OUTBOX_COUNTERS, "pending", "reconnects"), 0))
-    own = (part for part in parts.values() if part.link == name and part.role == "Connection")
-    each = [_connection(part, parts, engine, idle) for part in own]
+    own = [part for part in parts.values() if part.link == name]
+    each = [_connection(part, parts, engine, idle) for part in own if part.role == "Connection"]
     for status in each:
         counters.update(dict(status.counters))
+    if all_ready(own):
+        each = [status for status in each if status.message != "starting"]
     unstarted = PartStatus(False, idle or "starting")
     told = min(each, key=lambda one: (one.ready, one.message == "starting"), default=unstarted)
     return PartStatus(told.ready, told.message, pmap(counters))

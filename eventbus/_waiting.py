@@ -11,7 +11,7 @@ from actors.values import Failure
 from eventbus._checks import seconds
 from eventbus._errors import BusError, NotReady, error_for
 from eventbus._handling._scope import in_handler
-from eventbus._status import status_of
+from eventbus._status import all_ready, status_of
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 def wait_ready(
     engine: Engine,
     timeout: float | None,
-    ready: Callable[[Runtime], bool] = lambda runtime: not runtime.board.unready,
+    ready: Callable[[Runtime], bool] = lambda runtime: all_ready(runtime.board.unready.values()),
     why: Callable[[], str] | None = None,
 ) -> None:
     """Until the whole bus, or what `ready` asks about, is live."""
