@@ -79,16 +79,16 @@ class Bridges:
                 ended = [self._forwarders.remove(name) for name in stale]
                 ended += self._connect(drafted)
                 self._connectors = connectors
+                for name, kept in self._forwarders.running.items():
+                    kept.relay.aim(ways[name].links)
         except BaseException:
             links.connectors = before
             raise
         _wait(ended)  # So that a changed forwarder keeps the order of events.
         with engine.lock:
             for forwarder in forwarders:
-                if (kept := self._forwarders.running.get(forwarder.name)) is None:
+                if forwarder.name not in self._forwarders.running:
                     self._forwarders.add(forwarder, ways[forwarder.name])
-                else:
-                    kept.relay.aim(ways[forwarder.name].links)
         for link in leaving:
             self._disconnect(link)
         self._core.publisher.routes.clear()  # A publisher may have been resolving an address.
@@ -148,13 +148,15 @@ class Bridges:
         own = (type(one) is Outgoing and type(one.ticket) is not CopyTicket for one in waiting)
         return sum(own) + gate.backlog.spilled
 
-    def _connect(self, drafted: Links) -> list[tickets.Ticket]:
+    def _connect(self, drafted: Links) -> list[tickets.Ticket | None]:
         """The tickets say when the connections that are replaced have ended."""
-        replaced = []
+        replaced: list[tickets.Ticket | None] = []
         engine, known = self._engine, self._core.subscriber.directory.known
         for name, (link, _) in drafted.connectors.items():
-            if engine.plan.links.get(name) == link:
+            if (old := engine.plan.links.get(name)) == link:
                 continue
+            if old is not None and _protocol(old) != _protocol(link):
+                replaced += self._end_replies(name)
             engine.plan = engine.plan.with_link(link)
             if engine.runtime is not None:
                 replaced.append(engine.runtime.set_link(link))
@@ -165,14 +167,21 @@ class Bridges:
         self._core.publisher.routes.clear()
         return replaced
 
+    def _end_replies(self, name: str) -> list[tickets.Ticket | None]:
+        """End the source that answers come by on a link. A later request opens another."""
+        runtime = self._engine.runtime
+        return [
+            self._engine.unlisten(one.key)
+            for one in (runtime.plan.subscriptions.values() if runtime else ())
+            if any(feed.link == name and feed.source.kind == "replies" for feed in one.feeds)
+        ]
+
     def _disconnect(self, link: Link) -> None:
         engine, subscriber = self._engine, self._core.subscriber
         with engine.lock:
             places = [p for key, p in subscriber.directory.known.items() if key[0] == link.name]
             ended: list[tickets.Ticket | None] = [t for p in places for t in subscriber.retire(p)]
-            for one in engine.runtime.plan.subscriptions.values() if engine.runtime else ():
-                if any(f.link == link.name and f.source.kind == "replies" for f in one.feeds):
-                    ended.append(engine.unlisten(one.key))
+            ended += self._end_replies(link.name)
         _wait(ended)
         with engine.lock:
             engine.plan, runtime = engine.plan.without_link(link.name), engine.runtime
@@ -185,6 +194,10 @@ class Bridges:
         stocks = runtime.shelves and runtime.shelves.inventory.shelves
         if isinstance(stocks, dict):
             stocks.pop(link.gate.shelf, None)  # All sent: a new connector of its name starts empty.
+
+
+def _protocol(link: Link) -> tuple[type, bool]:
+    return type(link.transport), adapter(link).carries_properties
 
 
 def _listed(field: str, items: Any) -> list[Any]:

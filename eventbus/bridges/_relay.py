@@ -228,7 +228,10 @@ class Relay(Forwarding):
         """See `Handler.gave_up`."""
         counter = "looped" if flaw.reason == "rejected" else "failed"
         self._count(counter, 1)
-        self._warn(counter, f"event {delivery.message.id!r} is a dead letter. {flaw.error!r}")
+        fate = "is a dead letter"
+        if delivery.flow.terms.graveyard == "owner":
+            fate = "is rejected to its broker, which drops it unless its queue keeps dead letters"
+        self._warn(counter, f"event {delivery.message.id!r} {fate}. {flaw.error!r}")
 
     def identify(self, message: Message) -> Hashable | None:
         """See `Handler.identify`."""

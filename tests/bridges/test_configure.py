@@ -161,3 +161,57 @@ def test_status_and_events_tell_of_a_connector_and_its_forwarder(remote, proxy):
     assert str(link.port) in status.connectors["east"].message
     assert status.forwarders["ship"].message.startswith("connector east: ")
     assert "Forwarder ship: connector east" in str(status)
+
+
+def test_a_connector_that_carried_requests_can_move_to_a_protocol_without_them(remote):
+    with Bus(connectors=[east(remote.url)]) as bus, Bus(remote.url) as other:
+        other.subscribe("double", lambda event: event.data * 2).wait_ready(PATIENCE)
+        assert bus.request("east/double", 1, PATIENCE) == 2
+        bus.configure(connectors=[east(f"{remote.url}?mqtt_version=3.1.1")])
+        assert set(bus.status().connections) == {"east/out"}
+        bus.configure(connectors=[east(remote.url)])
+        assert bus.request("east/double", 2, PATIENCE) == 4
+
+
+def test_a_request_that_meets_the_removal_of_its_connector_leaves_the_bus_ready(remote):
+    class Overtaken:
+        """A reply type is looked up after the address is, and before anything is sent."""
+
+        def __hash__(self):
+            bus.configure(connectors=[])
+            return hash(None)
+
+        def __eq__(self, other):
+            return other is None
+
+    with Bus(connectors=[east(remote.url)]) as bus, Bus(remote.url) as other:
+        other.subscribe("double", lambda event: event.data * 2).wait_ready(PATIENCE)
+        assert bus.request("east/double", 1, PATIENCE) == 2
+        with pytest.raises(ConfigError, match="'east' was removed"):
+            bus.request("east/double", 1, PATIENCE, reply_type=Overtaken())
+        bus.wait_ready(PATIENCE)
+
+
+def test_a_forwarder_follows_its_connector_while_another_is_still_leaving(remote, proxy):
+    slow = proxy(remote.url)
+    west, stuck = east(slow.url, "west"), Forwarder("stuck", Queue("b"), Queue("west/b"), "out")
+    old = east(f"{remote.url}?mqtt_version=3.1.1")
+    with (
+        Bus(connectors=[old, west], forwarders=[SHIP, stuck]) as bus,
+        Bus(remote.url) as other,
+        ThreadPoolExecutor() as pool,
+    ):
+        got = collect(other, Queue("work"))
+        bus.wait_ready(PATIENCE)
+        slow.silence()
+        bus.publish(Queue("b"), 0)
+        wait_until(lambda: bus.status().pending, PATIENCE)
+        changed = pool.submit(bus.configure, connectors=[east(remote.url), west], forwarders=[SHIP])
+        wait_until(lambda: "stuck" not in bus.status().forwarders, PATIENCE)
+        bus.declare(Queue("c"))  # Waits for the lock that the change holds.
+        bus.publish(Queue("jobs"), 1, headers={"a": "b"})
+        wait_until(lambda: got, PATIENCE)
+        slow.refuse()
+        slow.cut()
+        changed.result(PATIENCE)
+    assert got[0].headers.get("a") == "b"
