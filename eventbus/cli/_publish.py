@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 import click
 import msgspec
 
+from actors.supervision import Setback
 from eventbus._addresses import Queue
-from eventbus._errors import EncodeError, Full, Refused, TooLarge
+from eventbus._errors import BusError, EncodeError, Full, Refused, TooLarge
 from eventbus.cli import _lines
 from eventbus.cli._options import (
     broker_option,
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     import io
     from collections.abc import Callable, Iterator
 
+    from eventbus._bus import Bus
     from eventbus._receipt import Receipt
 
 _IN_FLIGHT = 5000
@@ -92,14 +94,14 @@ def publish(
 
     if data is not None and data != "-":
         value = _argument(data, codec)
-        with started(bus, timeout):
+        with _reaching(bus, address, timeout):
             (receipt := send(value)).wait(timeout)
         one = {"published": 1, "failed": 0, "id": receipt.id}
         say(as_json(one) if wants_json() else f"Published {receipt.id}")
         return
     stream: Any = file or sys.stdin.buffer
     tally = _Tally(timeout)
-    with started(bus, timeout):
+    with _reaching(bus, address, timeout):
         try:
             with _progress(stream) as advance:
                 tally.send_all(stream, lambda text: send(_value(text, codec)), advance)
@@ -107,6 +109,25 @@ def publish(
             tally.report()
     if tally.failed or tally.broken:
         sys.exit(1)
+
+
+@contextlib.contextmanager
+def _reaching(bus: Bus, address: str | Queue, timeout: float) -> Iterator[None]:
+    """Start the bus. On MQTT a publish makes its queue, so look first whether that exists."""
+    with started(bus, timeout):
+        places = bus._subscriber.dedicated(address, "") if isinstance(address, Queue) else ()
+        for links, source in places:
+            for lacks in filter(None, (getattr(link.transport, "lacks", None) for link in links)):
+                try:
+                    missing = lacks(source)
+                except Setback as setback:
+                    raise BusError(str(setback)) from None
+                if missing:
+                    raise Refused(
+                        f"There is no queue {source.name!r}. Check the name, or start the program "
+                        "that declares it."
+                    )
+        yield
 
 
 class _Tally:

@@ -70,6 +70,17 @@ def test_a_queue_keeps_its_own_limits(cli, vhost4):
         assert wait_until(lambda: jobs)[0].data == 7
 
 
+def test_a_mistyped_queue_is_not_made_on_mqtt(cli, bus):
+    bus.declare(Queue("jobs"))
+    bus.wait_ready(30)
+    for arguments in (["7"], []):
+        wrong = cli("publish", "--queue", "jbos", *arguments, input="7\n")
+        assert wrong.returncode == 1 and "no queue 'jbos'" in wrong.stderr
+    assert cli("publish", "--queue", "jobs", "7").returncode == 0
+    bus.subscribe(Queue("jobs"), (jobs := []).append)
+    assert wait_until(lambda: jobs)[0].data == 7
+
+
 def test_no_broker_is_an_error_that_names_the_fix(cli):
     result = cli("publish", "a", "1")
     assert result.returncode == 2 and "EVENTBUS_BROKER" in result.stderr

@@ -74,6 +74,11 @@ class MqttAdapter:
             return _dead.list_dead(sessions, errand)
         return _dead.move_dead(sessions, errand)
 
+    def lacks(self, source: Source) -> bool:
+        """See `Sessions.lacks`. Blocks, and may raise a `Setback`."""
+        dialer = Dialer(self._memory.broker)
+        return dialer.first(lambda host: Sessions(self._memory, dialer, host).lacks(source))
+
     def reply_address(self, token: str) -> str:
         return _names.REPLIES + _names.word(token)
 

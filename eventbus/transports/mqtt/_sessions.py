@@ -110,6 +110,11 @@ class Sessions:
         is_queue = source.kind == "queue" and not source.dead
         return _names.queue(source.name) if is_queue else session.inbox
 
+    def lacks(self, source: Source) -> bool:
+        """Whether it is certain that no session collects for a source. Makes none."""
+        with self._lookout_for(source) as lookout:
+            return lookout.reliable and _most_alive(lookout, source).mark not in lookout.marks
+
     @contextlib.contextmanager
     def visit_dead(self, source: Source, window: int) -> Iterator[Client]:
         """A connection to the session of a source's dead letters."""
