@@ -18,7 +18,7 @@ from eventbus._errors import ConfigError, Unsent, raise_problems
 from eventbus._handling._intake import Decoding, Intake
 from eventbus._handling._scope import in_handler
 from eventbus._links import Links, brokers_of
-from eventbus._options import Options
+from eventbus._options import Options, unknown_options
 from eventbus._places import Place
 from eventbus._publish_errors import with_the_rest
 from eventbus._publisher import Publisher
@@ -232,6 +232,7 @@ class Bus:
         """`subscribe` as a decorator, which returns the function."""
         if callable(address):
             raise ConfigError("@bus.on needs an address: write @bus.on('orders.#').")
+        raise_problems(unknown_options("@bus.on", options))
 
         def decorate(handler: Handler) -> Handler:
             self.subscribe(address, handler, **options)

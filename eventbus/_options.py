@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, Literal
 
 from actors.policy import Policy
@@ -10,9 +10,10 @@ from actors.supervision import Backoff
 from eventbus import _checks as checks
 from eventbus._codecs import resolve
 from eventbus._errors import raise_problems
+from eventbus._hints import suggest
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Hashable
+    from collections.abc import Callable, Collection, Hashable, Iterable
 
     from actors.values import Overflow
     from eventbus._codecs import Codec
@@ -122,6 +123,13 @@ class Options:
             limit=limit,
             dedupe=dedupe,
         )
+
+
+def unknown_options(who: str, given: Iterable[str], unfit: Collection[str] = ()) -> list[str]:
+    """A problem for each name that is no option of `subscribe`. The `unfit` are not suggested."""
+    names = [field.name for field in fields(Options)]
+    fit = [name for name in names if name not in unfit]
+    return [f"{who} has no option {n!r}. {suggest(n, fit)}" for n in given if n not in names]
 
 
 def _instance(field: str, value: object, kind: type, example: str) -> list[str]:

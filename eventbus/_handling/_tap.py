@@ -15,8 +15,7 @@ from actors.values import Flaw
 from eventbus._errors import Closed, Reject, raise_problems
 from eventbus._event import Event
 from eventbus._handling._scope import Scope
-from eventbus._hints import suggest
-from eventbus._options import Options
+from eventbus._options import Options, unknown_options
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Collection, Mapping
@@ -41,7 +40,7 @@ def options_for(who: str, given: Mapping[str, Any], unfit: Collection[str], why:
     """Those of `subscribe`, but for the `unfit`. Raises `ConfigError`."""
     defaults = {field.name: field.default for field in dataclasses.fields(Options)}
     fit = [name for name in defaults if name not in unfit]
-    problems = [f"{who} has no option {n!r}. {suggest(n, fit)}" for n in given if n not in defaults]
+    problems = unknown_options(who, given, unfit)
     options = Options(**{name: given[name] for name in fit if name in given})
     problems += [
         f"{who} cannot have {name}=, as {why}. Leave it out, or use subscribe."

@@ -100,6 +100,13 @@ def test_a_handler_must_be_a_function_and_on_needs_an_address(bus):
     assert_names(lambda: bus.on(print), "@bus.on")
 
 
+@pytest.mark.parametrize("make", [Bus, AsyncBus])
+@pytest.mark.parametrize("call", ["on", "stream", "observable"])
+def test_a_mistyped_option_gets_the_nearest_name(make, call):
+    method = getattr(make(), call)
+    assert_names(lambda: method("a", grup="g", retries=3), "mean 'group'", "'retries'")
+
+
 @pytest.mark.parametrize(
     ("address", "options", "words"),
     [
