@@ -14,6 +14,7 @@ from actors import ticket as tickets
 from actors.plan import Link, Listening, Plan, Service
 from actors.ports import UNBOUNDED
 from actors.runtime import Runtime, left
+from actors.supervision._threads import Thread, release, reserve
 from actors.values import Failure
 from eventbus._errors import Closed, NotReady
 from eventbus._handling._scope import current
@@ -112,6 +113,7 @@ class Engine:
             self.runtime, self.stopped, self.unsent = runtime, tickets.Ticket(), ()
             self.state, self.running = "running", True
             atexit.register(self._exit)
+            reserve(runtime)
             runtime.start()
 
     def stop(self, timeout: float, *, wait: bool) -> Sequence[Outgoing]:
@@ -135,7 +137,7 @@ class Engine:
                 self._finish(runtime, steps, deadline)
             else:
                 arguments = runtime, steps, deadline
-                threading.Thread(
+                Thread(
                     target=self._finish, args=arguments, name="eventbus-stop", daemon=True
                 ).start()
         if not wait or tickets.wait(stopped, left(deadline) + _OVERTIME) is None:
@@ -182,6 +184,7 @@ class Engine:
                 try:
                     self._tell_stopped()
                 finally:
+                    release(runtime)
                     tickets.resolve(stopped)
 
     def _unsent(self, by_link: dict[str, Sequence[Outgoing]]) -> list[Outgoing]:

@@ -12,6 +12,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from actors.supervision._pykka import Base, Ref
+from actors.supervision._threads import Thread, current_thread, on_spare
 
 if TYPE_CHECKING:
     from actors.supervision._policy import Backoff
@@ -129,7 +130,7 @@ class Actor(Base):
 
     def join(self, timeout: float | None = None) -> bool:
         """Wait until the actor and its thread have ended. False at once on that very thread."""
-        if self._thread is threading.current_thread():
+        if self._thread is current_thread():
             return False
         if timeout is not None and timeout >= threading.TIMEOUT_MAX:
             timeout = None
@@ -144,10 +145,10 @@ class Actor(Base):
 
     def _launch(self, *, fresh: bool = True) -> None:
         name = type(self).__name__
-        threading.Thread(target=self._run, args=(fresh,), name=name, daemon=True).start()
+        Thread(target=self._run, args=(fresh,), name=name, daemon=True).start()
 
     def _run(self, fresh: bool) -> None:
-        self._thread = threading.current_thread()
+        self._thread = current_thread()
         try:
             if fresh:
                 self.on_start()
@@ -167,7 +168,7 @@ class Actor(Base):
         while True:
             timeout = self.until_timer()
             if timeout is None and self.hibernate_after is not None:
-                inbound.extend(self._wait(self.hibernate_after))
+                inbound.extend(self._wait(0 if on_spare() else self.hibernate_after))
                 if not inbound:
                     return True
             else:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import threading
 from collections import deque
 from contextvars import Context
 from typing import TYPE_CHECKING, Any
+
+from actors.supervision._threads import Thread, current_thread
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Coroutine
@@ -71,13 +72,13 @@ class OwnLoop:
     def __init__(self) -> None:
         self.portal = Portal(asyncio.new_event_loop())
         self._closing = False
-        self._thread = threading.Thread(target=self._run, name="eventbus-loop", daemon=True)
+        self._thread = Thread(target=self._run, name="eventbus-loop", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
         """Cancel what still runs, and end the thread."""
         self.portal.call(self._stop)
-        if threading.current_thread() is not self._thread:
+        if current_thread() is not self._thread:
             self._thread.join(2 * _GRACE)
 
     def _stop(self) -> None:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import sys
-import threading
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
 from actors import ticket as tickets
 from actors.messages import Decided
+from actors.supervision._threads import Thread
 from actors.values import EMPTY, Outgoing, ToQueue
 from eventbus._core import Core
 from eventbus._errors import BusError, Closed, ConfigError
@@ -42,8 +42,8 @@ class Attendant:
         self._scope = scope
         self._publisher = publisher
         self._outgoing: SimpleQueue[Answer | Resolved | None] = SimpleQueue()
-        self._writer: threading.Thread | None = None
-        self._reader = threading.Thread(target=self._serve, name="Attendant", daemon=True)
+        self._writer: Thread | None = None
+        self._reader = Thread(target=self._serve, name="Attendant", daemon=True)
         self._reader.start()
 
     def guards(self, numbers: Iterable[int]) -> tuple[Receipt, ...]:
@@ -79,7 +79,7 @@ class Attendant:
     def _answer(self, number: int, frame: bytes) -> None:
         if self._writer is None:
             # Receipts resolve on the actors' threads, which must never wait for a child.
-            self._writer = threading.Thread(target=self._write, name="Attendant", daemon=True)
+            self._writer = Thread(target=self._write, name="Attendant", daemon=True)
             self._writer.start()
         failure: BusError | None = None
         try:

@@ -94,7 +94,9 @@ class _FromParent(pickle.Unpickler):
 
 def _file_of(name: str) -> tuple[str, str | None] | None:
     module = sys.modules.get(name)
-    path = getattr(module, "__file__", None)
+    # A script loses its __file__ after its last line, and a worker may start later than that.
+    loader = getattr(module, "__loader__", None)
+    path = getattr(module, "__file__", None) or getattr(loader, "path", None)
     if module is None or path is None or not os.path.isfile(path):
         return None
     return os.path.abspath(path), module.__package__

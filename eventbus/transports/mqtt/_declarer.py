@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 from collections import deque
 from typing import TYPE_CHECKING
 
 from actors.ports import Refusal
+from actors.supervision._threads import Thread
 from eventbus.transports._dial import Dialer
 from eventbus.transports.mqtt._sessions import Entry, Sessions
 from eventbus.transports.mqtt._wire import BaseWire
@@ -35,7 +35,7 @@ class Declaration:
                 self._outcome = error
             host.wake()
 
-        self._thread = threading.Thread(target=run, name="Declaration", daemon=True)
+        self._thread = Thread(target=run, name="Declaration", daemon=True)
         self._thread.start()
 
     def inbox(self) -> str | None:
