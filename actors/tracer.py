@@ -143,7 +143,8 @@ class Tracer(Actor):
             self._trail.drop()
 
     def _settle(self, settlement: Settlement) -> None:
-        found = (self._unsettled.pop((settlement.owner, n), None) for n in settlement.serials)
+        pop, owner = self._unsettled.pop, settlement.owner
+        found = [pop((owner, serial), None) for serial in settlement.serials]
         known = [one.delivery for one in found if one and settlement.decided <= one.deadline]
         if not settlement.together:
             for delivery in known:

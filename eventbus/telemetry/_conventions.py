@@ -93,7 +93,9 @@ class Links(Shape):
         self._base = {**self._server, "messaging.destination": self._name}
         if self._temporary:
             self._base["messaging.temp_destination"] = True
-        self._taking = {**self._base, "messaging.destination_kind": "queue"}
+        taking = {**self._base, "messaging.destination_kind": "queue"}
+        self._deliver = f"{self._name} deliver", taking | _DELIVER
+        self._settle = f"{self._name} settle", taking | {"messaging.operation": "settle"}
 
     def about(self, message: Message, tag: int) -> Attributes:
         about = {}
@@ -113,13 +115,15 @@ class Links(Shape):
         return f"{self._name} publish", attributes
 
     def deliver(self, topic: str, about: Attributes) -> Outline:
-        return f"{self._name} deliver", self._taking | _DELIVER
+        name, attributes = self._deliver
+        return name, attributes.copy()
 
     def deliver_links(self, published: SpanContext, about: Attributes) -> list[Link]:
         return [Link(published, about | _SEND)]
 
     def settle(self, kind: Kind, topic: str, about: Attributes) -> Outline:
-        return f"{self._name} settle", {**self._taking, "messaging.operation": "settle"}
+        name, attributes = self._settle
+        return name, attributes.copy()
 
     def settle_links(
         self, published: SpanContext, delivered: SpanContext, about: Attributes, several: bool

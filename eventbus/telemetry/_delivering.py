@@ -40,6 +40,8 @@ _MOST_SETTLED = 64
 """At two links for each message, a settle span stays within the SDK's 128."""
 _FLOWS = 256
 _BEHIND = 200
+_TURN_EVERY = 16
+_new = tuple.__new__
 
 
 class Handling:
@@ -132,10 +134,11 @@ class Deliveries:
             own, trail = span.get_span_context(), recorder.trail
             handling.delivered = one = Delivered(shape, message.topic, about, published, own, now)
             deadline = monotonic() + recorder.settings.settle_timeout
-            trail.offer(Began(self._key, handling.serial, deadline, one))
-            if _BEHIND < len(trail.items) < MOST_WAITING:
+            trail.offer(_new(Began, (self._key, handling.serial, deadline, one)))
+            if not handling.serial % _TURN_EVERY and _BEHIND < len(trail.items) < MOST_WAITING:
                 # The Tracer has more work for an event than a quick handler has, and would fall
                 # behind on an even share of the GIL. This offers it a turn, and waits for nothing.
+                # The offer is a system call, and one turn is enough for dozens of events.
                 sleep(0)
 
     def _opened(self, message: Message) -> Message:

@@ -81,7 +81,7 @@ class Recorder:
         if self.core.engine.state in ("new", "forked"):
             span.end(at)  # There is no Tracer to do it.
         else:
-            self.trail.offer(Over(span, at))
+            self.trail.offer(tuple.__new__(Over, (span, at)))
 
     def complain(self) -> None:
         """Call this for an exception from a provider, which must never reach an event."""
