@@ -80,7 +80,8 @@ def test_on_amqp_1_spans_are_named_after_the_address(otel, proton_broker):
 def test_an_async_publish_that_finds_no_room_is_named_after_what_it_raised(otel):
     async def main():
         async with AsyncBus(telemetry=Telemetry(otel.tracing, otel.metering)) as bus:
-            async with bus.stream("a", limit=1, overflow="block", prefetch=1) as stream:
+            stream = bus.stream("a", limit=1, overflow="block", prefetch=1)
+            async with stream:
                 await stream.wait_ready(PATIENCE)
                 with pytest.raises(Full):
                     for _ in range(100):

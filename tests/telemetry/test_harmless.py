@@ -8,14 +8,15 @@ from time import monotonic
 import msgspec
 import pytest
 from opentelemetry import baggage, context
+from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import SpanExporter
 
 from actors import tracer
 from actors.tracer import Began, Tracer, Trail
-from eventbus import Bus, Event, Group
+from eventbus import Bus, Event, Group, Telemetry
 from eventbus.telemetry._settling import Delivered
 from tests.support import wait_until
-from tests.telemetry.helpers import PATIENCE, Collector, linked
+from tests.telemetry.helpers import PATIENCE, Collector, ignore, linked
 
 TRACEPARENT = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
 
@@ -152,6 +153,31 @@ def test_a_running_bus_keeps_nothing_for_tracing_of_what_is_never_settled(otel):
         assert counts == [1]
         assert bus.status().subscriptions["never"].counters["in_flight"] == 100
     otel.settles(0)
+
+
+def test_100_000_deliveries_that_a_bus_never_settles_leave_nothing_for_tracing(caplog):
+    class Counting(SpanProcessor):
+        ended = 0
+
+        def on_end(self, span):
+            self.ended += span.name == "many deliver"
+
+    def kept():
+        return sum(type(one) is Delivered and one.topic == "many" for one in gc.get_objects())
+
+    provider = TracerProvider(shutdown_on_exit=False)
+    provider.add_span_processor(counting := Counting())
+    with Bus(telemetry=Telemetry(provider, settle_timeout=0.2)) as bus:
+        for _ in range(20):
+            bus.subscribe("many", ignore, settle="manual", prefetch=5000)
+        for step in range(1, 21):  # In steps that the Tracer's tray can hold.
+            for _ in range(250):
+                bus.publish("many")
+            wait_until(lambda done=5000 * step: counting.ended == done, PATIENCE)
+        wait_until(lambda: not kept(), PATIENCE)
+        parts = bus.status().subscriptions.values()
+        assert sum(part.counters["in_flight"] for part in parts) == 100_000
+        assert "being dropped" not in caplog.text
 
 
 def test_an_undecodable_body_is_not_quoted(otel):
