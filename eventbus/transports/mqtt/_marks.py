@@ -133,12 +133,11 @@ class Lookout:
             client.expect(lambda: self._collect() or self._codes or not self.terms.qos)
             refused = any(code >= _packets.FIRST_FAILURE for code in self._codes)
             patience = 0.0 if refused else 0.1 if memory.unechoed else _ANSWER_SECONDS
-            while (mark := self._next(topic, patience)) is not None:
+            while (mark := self._next(topic, patience) or self._overdue(topic)) is not None:
                 if mark == claim:
                     memory.unechoed = 0
                     return before
                 before = before if mark.token == mine.token else mark
-            client.sync()  # Or the silence is the link's.
         except Hangup as hangup:
             # Some brokers say no by hanging up, which on 3.1.1 only repetition tells from a cut.
             memory.unechoed += hangup.orderly
@@ -147,6 +146,11 @@ class Lookout:
         memory.unechoed += 1
         self.denied = True
         return None
+
+    def _overdue(self, topic: str) -> Mark | None:
+        """A silence may be the link's. What it held back has come after a round trip."""
+        self._client.sync()
+        return self._next(topic, 0)
 
     def _next(self, topic: str, patience: float, but_not: str | None = None) -> Mark | None:
         deadline = monotonic() + patience
