@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from eventbus._core import Core
     from eventbus._receipt import Receipt
 
+_SHORTEST = 1e-6
 _LONGEST = 30 * 86_400
 _CACHED = 256
 
@@ -61,7 +62,7 @@ class Requester:
     ) -> Any:
         """See `Bus.request`."""
         began = monotonic()
-        future = self._send(address, data, timeout, headers, reply_type, patient=True)
+        future = self._send(address, data, timeout, headers, reply_type, began, patient=True)
         try:
             return future.result(left(began + checks.seconds(timeout)))
         except TimeoutError:
@@ -78,7 +79,7 @@ class Requester:
         reply_type: object = None,
     ) -> Future[Any]:
         """Send a request without blocking. The caller cancels the future when its time is up."""
-        return self._send(address, data, timeout, headers, reply_type, patient=False)
+        return self._send(address, data, timeout, headers, reply_type, monotonic(), patient=False)
 
     def timed_out(self, address: object, timeout: float | None) -> TimeoutError:
         """The error for a request that nobody answered, with the cause if one is known."""
@@ -95,6 +96,7 @@ class Requester:
         timeout: float | None,
         headers: Mapping[str, Any] | None,
         reply_type: object,
+        began: float,
         *,
         patient: bool,
     ) -> Future[Any]:
@@ -116,6 +118,8 @@ class Requester:
         try:
             # Each broker has its own reply address. The id tells handlers that it is one event.
             for link, reply_to in zip(links, reply_addresses, strict=True):
+                # It must expire when its caller gives up, however long it took to get here.
+                rest = None if timeout is None else max(left(began + timeout), _SHORTEST)
                 try:
                     receipt = publisher.publish(
                         address if alone else route._replace(links=(link,)),
@@ -125,8 +129,8 @@ class Requester:
                         id=token,
                         correlation_id=token,
                         mandatory=True,
-                        ttl=None if timeout is None or timeout > _LONGEST else timeout,
-                        timeout=timeout if patient and alone else 0,
+                        ttl=None if rest is None or rest > _LONGEST else rest,
+                        timeout=rest if patient and alone else 0,
                         reply_to=reply_to,
                     )
                 except Full as error:

@@ -1,8 +1,11 @@
 """Requests beside the bus's status, its connectors and its store."""
 
+import time
+
 import pytest
 
 from eventbus import Address, Connector, Retry
+from eventbus._replies import Replies
 from tests.support import wait_until
 
 
@@ -45,3 +48,19 @@ def test_a_retry_from_the_store_is_answered_by_its_connector(start, mosquitto, t
     server = start(connectors=east(mosquitto.url), store=tmp_path / "db")
     server.subscribe("east/a", second_time, group="g", retry=Retry(delay=0.5)).wait_ready(30)
     assert start(mosquitto.url).request("a", 0, timeout=15) == 2
+
+
+def test_a_request_that_was_slow_to_leave_expires_when_its_caller_gives_up(start, monkeypatch):
+    def slowly(self, links):
+        time.sleep(0.5)
+        return addresses(self, links)
+
+    addresses, bus, seen = Replies.addresses, start(), []
+    monkeypatch.setattr(Replies, "addresses", slowly)
+    subscription = bus.subscribe("a", seen.append)
+    subscription.pause()
+    with pytest.raises(TimeoutError):
+        bus.request("a", timeout=0.6)
+    subscription.resume()
+    bus.wait_idle(30)
+    assert not seen
