@@ -6,7 +6,7 @@ import contextlib
 import signal
 import threading
 from queue import Empty, SimpleQueue
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from actors.ticket import SPELL
 from eventbus._errors import BusError, Closed
@@ -15,6 +15,15 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from eventbus._engine import Engine
+
+T = TypeVar("T")
+
+
+def next_from(queue: SimpleQueue[T]) -> T:
+    """Wait in spells, since a signal that lands on another thread does not wake this one."""
+    while True:
+        with contextlib.suppress(Empty):
+            return queue.get(timeout=SPELL)
 
 
 def run(engine: Engine, stop: Callable[[], None]) -> None:
@@ -32,10 +41,7 @@ def run(engine: Engine, stop: Callable[[], None]) -> None:
     try:
         engine.start()
         runtime = engine.runtime
-        while True:
-            with contextlib.suppress(Empty):
-                alarm.get(timeout=SPELL)
-                break
+        next_from(alarm)
     finally:
         # From here on, a second signal does what it would have done without the bus.
         for number, handler in before.items():

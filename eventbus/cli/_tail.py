@@ -13,6 +13,7 @@ from eventbus._addresses import GLOBAL_DLQ
 from eventbus._event import Event
 from eventbus._handling._intake import Decoding, Intake
 from eventbus._options import Options
+from eventbus._running import next_from
 from eventbus.cli._options import (
     broker_option,
     json_option,
@@ -67,6 +68,6 @@ def tail(patterns: tuple[str, ...], count: int | None, timeout: float) -> None:
     signal.signal(signal.SIGTERM, lambda *_: ended.put(None))
     with started(bus, timeout), contextlib.suppress(KeyboardInterrupt):
         note(f"Listening to {', '.join(patterns)}")
-        if (error := ended.get()) is not None:
+        if (error := next_from(ended)) is not None:
             raise error
         bus._engine.check_open()

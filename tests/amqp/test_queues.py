@@ -3,7 +3,7 @@
 import pika
 import pytest
 
-from eventbus import Broker, BusError, Group, Queue, Retry
+from eventbus import Broker, Bus, BusError, Group, Queue, Retry
 from tests.amqp.helpers import Inbox, dead_letters, fail, fetch, listen
 from tests.support import wait_until
 
@@ -200,3 +200,21 @@ def test_unsubscribing_holds_after_a_reconnect(vhost4, proxy, start):
     wait_until(lambda: link.accepted == 4 and bus.status().ready)
     assert [row["queue_name"] for row in vhost4.consumers()] == ["stays"]
     assert vhost4.queues()["g"]["messages"] == 1
+
+
+def test_a_quorum_queue_keeps_its_order_while_the_window_changes(vhost4):
+    seen, broker = [], Broker(vhost4.url, queue_type="quorum")
+    with Bus(broker) as bus, Bus(broker) as publisher:
+        # With one key, calls are in the order of delivery, and the window follows the workers.
+        pool = bus.subscribe(
+            "n", lambda e: seen.append(e.data), group="g", key=lambda e: 0, rate=900
+        )
+        bus.wait_ready(30)
+        for n in range(1000):
+            receipt = publisher.publish("n", n)
+            if n % 10 == 9:
+                pool.resize(60 if n % 20 == 9 else 1)
+            if n % 30 == 5:
+                receipt.wait(30)
+        wait_until(lambda: len(seen) >= 1000, 60)
+    assert seen == list(range(1000))

@@ -32,7 +32,10 @@ _OVERFLOW_WINDOW = 1000
 def intake_for(session: Session, flow: Flow, source: Source) -> Intake:
     """The kind of intake that a source needs."""
     spills = source.kind == "transient" and source.overflow == "dead_letter"
-    return (_Sifter if source.dead or spills else Intake)(session, flow, source)
+    if source.dead or spills:
+        return _Sifter(session, flow, source)
+    quorum = source.dedicated and session.topology.is_quorum(source)
+    return (_QuorumIntake if quorum else Intake)(session, flow, source)
 
 
 class Intake(Listener):
@@ -144,8 +147,7 @@ class Intake(Listener):
     def _changes(self) -> list[Call]:
         """A consumer's window is fixed, and RabbitMQ 4.3 has no other: so replace the consumer."""
         if self._granted:
-            # A quorum queue takes back what was on its way to a cancelled consumer. The next one
-            # waits for the answer, or it would be given later events ahead of those.
+            # The next consumer waits for the answer, or it could be given later events first.
             self._granted = 0
             return [_frames.cancel(str(self._consumers))]
         calls = []
@@ -232,6 +234,38 @@ class Intake(Listener):
             self.close(Outage(f"The broker closed its channel: {fault.text}"))
         else:
             self.close(self._setback(fault))
+
+
+class _QuorumIntake(Intake):
+    """A quorum queue takes back what is on its way to a cancelled consumer, and hands it out again
+    out of order. So the window changes only while it is full, when nothing can be on its way.
+    """
+
+    def __init__(self, session: Session, flow: Flow, source: Source) -> None:
+        super().__init__(session, flow, source)
+        self._unsettled: set[int] = set()
+        """Those of the present consumer."""
+
+    def resize(self, window: int) -> None:
+        if window and len(self._unsettled) < self._granted:
+            self._window = window
+        else:
+            super().resize(window)
+
+    def settle(self, acks: Acks) -> None:
+        self._unsettled = {tag for tag in self._unsettled if tag > acks.through}
+        self._unsettled.difference_update(acks.requeues, acks.rejects, acks.singles)
+        super().settle(acks)
+
+    def on_lull(self) -> None:
+        if self._granted:
+            self._unsettled.update(range(self._tag - len(self._batch) + 1, self._tag + 1))
+        super().on_lull()
+        self.resize(self._window)
+
+    def _changes(self) -> list[Call]:
+        self._unsettled.clear()
+        return super()._changes()
 
 
 class _Sifter(Intake):

@@ -209,14 +209,15 @@ class Topology:
             ]
         return Layout(name, tuple(queues), self._binds(source, name), private=True)
 
-    def _is_quorum(self, source: Source) -> bool:
+    def is_quorum(self, source: Source) -> bool:
+        """Whether a dedicated source's queues are quorum queues."""
         return bool(source.arguments.get("x-queue-type", self._queue_type) == "quorum")
 
     def _main(self, source: Source) -> Queue:
         # The type is explicit, or a virtual host's default could bring a delivery limit with it.
         limits = _limits(source)
         arguments: dict[str, Any] = {"x-queue-type": self._queue_type, **limits}
-        quorum = self._is_quorum(source)
+        quorum = self.is_quorum(source)
         if limits and source.overflow == "drop_oldest":
             arguments |= _NO_DELIVERY_LIMIT if quorum else {}
         elif (limits or quorum) and _DEAD_EXCHANGE not in source.arguments:
@@ -235,7 +236,7 @@ class Topology:
     def _companion(
         self, source: Source, name: str, always: Mapping[str, Any], if_quorum: Mapping[str, Any]
     ) -> Queue:
-        if self._is_quorum(source):
+        if self.is_quorum(source):
             return Queue(name, {"x-queue-type": "quorum", **always, **if_quorum})
         return Queue(name, {"x-queue-type": "classic", **always})
 
