@@ -123,7 +123,7 @@ def test_consumers_bind_again_when_another_client_replaces_the_exchange(vhost, s
     wait_until(lambda: "eventbus.canary.events" in [b["source_name"] for b in vhost.bindings()])
     other.exchange_delete("events")
     other.exchange_declare("events", "topic", durable=True)
-    wait_until(lambda: sum(row["routing_key"] == "a" for row in vhost.bindings()) == 2, 6)
+    wait_until(lambda: sum(row["routing_key"] == "a" for row in vhost.bindings()) == 2, 15)
     other.basic_publish("events", "a", b"1")
     assert [inbox.wait(1).data for inbox in inboxes] == [[1], [1]]
 
@@ -278,3 +278,16 @@ def test_stop_does_not_wait_for_a_silent_login(vhost4, proxy):
         wait_until(lambda: link.accepted)
         began = time.monotonic()
     assert time.monotonic() - began < 5
+
+
+def test_consumers_bind_again_though_a_young_canary_is_replaced_at_once(vhost4, start, peer):
+    inbox, other = listen(start(vhost4.url), "a"), peer(vhost4.url)
+    canary = "eventbus.canary.events"
+    wait_until(lambda: canary in [row["source_name"] for row in vhost4.bindings()], 15)
+    other.exchange_delete("events")
+    other.exchange_declare("events", "topic", durable=True)
+    other.exchange_declare(canary, "fanout", durable=True, auto_delete=True, internal=True)
+    other.exchange_bind("events", canary)
+    wait_until(lambda: any(row["routing_key"] == "a" for row in vhost4.bindings()), 15)
+    other.basic_publish("events", "a", b"1")
+    assert inbox.wait(1).data == [1]

@@ -75,9 +75,13 @@ def test_an_event_in_a_handler_comes_again_after_a_cut(site, start, proxy):
     bus.subscribe(JOBS, lambda event: (seen.append(event.redelivered), gate.wait(PATIENCE)))
     bus.publish(JOBS).wait(PATIENCE)
     wait_until(lambda: seen, PATIENCE)
+    link.refuse()
     link.cut()
-    wait_until(lambda: reconnects(bus) == 2, PATIENCE, bus.status)
+    wait_until(lambda: not bus.status().subscriptions["jobs"].ready, PATIENCE, bus.status)
     gate.set()
+    # A redelivery that came while the call still ran would take its outcome, and make no call.
+    wait_until(lambda: not bus.status().subscriptions["jobs"].counters["in_flight"], PATIENCE)
+    link.accept()
     wait_until(lambda: seen == [False, True], PATIENCE, lambda: seen)
     bus.stop()
     assert site.waiting() == 0

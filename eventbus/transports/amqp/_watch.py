@@ -10,6 +10,7 @@ time to time.
 
 from __future__ import annotations
 
+import math
 import time
 from functools import partial
 from typing import TYPE_CHECKING
@@ -43,44 +44,55 @@ class _Lookout:
         self._planted = self._may_plant
         self._bound = time.monotonic()
         """When the bindings were last known to be there."""
+        self._doubted_until = time.monotonic() + 2 * _PERIOD
+        """When to bind once more, though the canary is there."""
         self._asking = False
 
     def look(self, now: float) -> None:
         if self._asking:
             return
-        age = now - self._bound
-        if self._planted and age < _MOURNING:
+        if self._may_plant:
             self._asking = True
             call = _frames.find_exchange(self._canary)
             self._session.clerk.ask([call], partial(self._on_sought, now))
-        elif self._planted:  # This process was held up for so long that it may have missed a gap.
-            self._on_sought(now, Fault(404, ""))
-        elif self._may_plant and age >= _MOURNING:
-            self._asking = True
-            calls = [
-                *self._session.topology.provide_exchanges([self._exchange]),
-                _frames.declare_exchange(self._canary, "fanout", canary=True),
-                _frames.bind_exchange(self._canary, self._exchange.name),
-            ]
-            self._session.clerk.ask(calls, self._on_planted)
-        elif not self._may_plant and age >= max(_MOURNING, len(self.intakes) * _SECONDS_A_BINDING):
+        elif now - self._bound >= max(_MOURNING, len(self.intakes) * _SECONDS_A_BINDING):
             self._bind()
 
     def _on_sought(self, asked: float, answer: Answer) -> None:
-        if isinstance(answer, Fault):
-            self._planted = False
+        found, self._asking = not isinstance(answer, Fault), False
+        # A process that was held up for long may have missed a whole gap.
+        long_ago = time.monotonic() - self._bound >= _MOURNING
+        if found != self._planted:
+            self._note(planted=found)
+        elif not found and long_ago:
+            self._plant()
+        elif found and (long_ago or asked >= self._doubted_until):
+            self._doubted_until = math.inf
             self._bind()
-        else:
-            self._asking, self._bound = False, asked
+        elif found:
+            self._bound = asked
+
+    def _note(self, *, planted: bool) -> None:
+        # If a new canary dies young, a bus that never saw it may plant the next before we look.
+        self._doubted_until = time.monotonic() + 2 * _PERIOD if planted else math.inf
+        self._planted = planted
+        self._bind()
+
+    def _plant(self) -> None:
+        self._asking = True
+        calls = [
+            *self._session.topology.provide_exchanges([self._exchange]),
+            _frames.declare_exchange(self._canary, "fanout", canary=True),
+            _frames.bind_exchange(self._canary, self._exchange.name),
+        ]
+        self._session.clerk.ask(calls, self._on_planted)
 
     def _on_planted(self, answer: Answer) -> None:
         if isinstance(answer, Fault):
             self._may_plant = answer.code == 404
             # Unbound, it would never vanish, and would lull every other bus.
             self._session.clerk.ask([_frames.delete_exchange(self._canary)], lambda _: None)
-        else:
-            self._planted = True
-        self._bind()
+        self._note(planted=not isinstance(answer, Fault))
 
     def _bind(self) -> None:
         self._asking = True
