@@ -33,6 +33,7 @@ def wait_ready(
     engine.check_open()
     if not met:
         cause = status_of(engine).message if why is None else why()
+        cause = cause.removeprefix("not ready: ")
         raise NotReady(f"Not ready after {timeout:g} s: {cause}")
 
 

@@ -36,6 +36,11 @@ def choose(
             f"The handler {handler!r} is a generator, so calling it would run none of its code. "
             "Remove the yield."
         )
+    if not middleware and not _takes_one_argument(handler):
+        raise ConfigError(
+            f"The handler {handler!r} cannot be called with just the event. "
+            "Give it one parameter, and defaults for any others."
+        )
     if options.processes:
         from eventbus._handling import _processes
 
@@ -105,6 +110,19 @@ class _Runner(ThreadRunner):
             return visit.wait(value)
         finally:
             self._visits.remove(visit)
+
+
+def _takes_one_argument(handler: Call) -> bool:
+    try:
+        # A decorator may supply arguments, so what it wraps says nothing.
+        signature = inspect.signature(handler, follow_wrapped=False)
+    except (TypeError, ValueError):  # Some built-ins do not tell.
+        return True
+    try:
+        signature.bind(None)
+    except TypeError:
+        return False
+    return True
 
 
 def _is(kind: Callable[[object], bool], function: object) -> bool:

@@ -159,6 +159,8 @@ def test_data_that_cannot_travel_is_named(bus, data, options, error, word):
         (lambda bus: bus.replay(None), ["group"]),
         (lambda bus: bus.discard("billing", ids=7), ["ids"]),
         (lambda bus: bus.replay("billing", ids=[object()]), ["ids"]),
+        (lambda bus: bus.subscribe("a", lambda: None), ["one parameter"]),
+        (lambda bus: bus.subscribe("a", lambda topic, data: None), ["one parameter"]),
         (lambda bus: bus.topology(), ["amqp://"]),
         (lambda bus: bus.wait_ready("5"), ["timeout"]),
         (lambda bus: bus.flush(-1), ["timeout"]),
