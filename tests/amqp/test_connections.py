@@ -117,15 +117,25 @@ def test_a_publish_to_a_deleted_exchange_reaches_this_bus_s_subscriptions(vhost,
     assert [inbox.wait(1).data for inbox in inboxes] == [[1], [1]]
 
 
+def assert_heard_again(publisher, inboxes):
+    """A deletion that meets a bus while it binds makes it reconnect, with a new transient queue.
+    So a binding on the broker does not show that one event will be heard: keep publishing.
+    """
+
+    def heard():
+        publisher.basic_publish("events", "a", b"1")
+        return all(len(inbox) for inbox in inboxes)
+
+    wait_until(heard, 15)
+
+
 def test_consumers_bind_again_when_another_client_replaces_the_exchange(vhost, start, peer):
     buses, other = [start(vhost.url), start(vhost.url)], peer(vhost.url)
     inboxes = [listen(buses[0], "a"), listen(buses[1], "a", group="g")]
     wait_until(lambda: "eventbus.canary.events" in [b["source_name"] for b in vhost.bindings()])
     other.exchange_delete("events")
     other.exchange_declare("events", "topic", durable=True)
-    wait_until(lambda: sum(row["routing_key"] == "a" for row in vhost.bindings()) == 2, 15)
-    other.basic_publish("events", "a", b"1")
-    assert [inbox.wait(1).data for inbox in inboxes] == [[1], [1]]
+    assert_heard_again(other, inboxes)
 
 
 def test_a_user_who_may_not_make_a_canary_binds_again_too(vhost4, start):
@@ -288,6 +298,4 @@ def test_consumers_bind_again_though_a_young_canary_is_replaced_at_once(vhost4, 
     other.exchange_declare("events", "topic", durable=True)
     other.exchange_declare(canary, "fanout", durable=True, auto_delete=True, internal=True)
     other.exchange_bind("events", canary)
-    wait_until(lambda: any(row["routing_key"] == "a" for row in vhost4.bindings()), 15)
-    other.basic_publish("events", "a", b"1")
-    assert inbox.wait(1).data == [1]
+    assert_heard_again(other, [inbox])
