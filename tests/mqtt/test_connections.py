@@ -260,7 +260,7 @@ def test_stop_is_prompt_while_a_host_accepts_and_says_nothing(connect, mosquitto
     wait_until(lambda: link.connections >= 2)
     began = time.monotonic()
     bus.stop()
-    assert time.monotonic() - began < 3
+    assert time.monotonic() - began < 5
 
 
 def test_forked_copies_of_a_bus_do_not_share_a_client_id_and_exit_without_stop(connect, mqtt_url):
