@@ -2,21 +2,27 @@
 
 Contenders take turns, each measurement in a new process on an empty private broker. Figures are
 medians over the rounds, with the least and the greatest in brackets. Stores go in TMPDIR: keep it
-on a real disk. Needs: pip install -e '.[bench]'
+on a real disk. Needs Linux and: pip install -e '.[all,bench]'
+
+A long run can be made in parts, each with --json, and then joined:
+
+  python -m tests.benchmarks --load one.json two.json --markdown --chart docs/benchmarks.svg
 """
 
 import argparse
-import json
 import os
 import platform
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+from tests.benchmarks import report
 from tests.benchmarks.brokers import Brokers
-from tests.benchmarks.comparison import Comparison, discover
+from tests.benchmarks.chart import chart
+from tests.benchmarks.comparison import HEADLINE, Comparison, discover
 from tests.benchmarks.measure import measure
-from tests.benchmarks.report import Rounds, judge, render
+from tests.benchmarks.results import Result, Rounds, judge, load, save
 from tests.support import MissingBroker
 
 
@@ -27,19 +33,31 @@ def parse(comparisons: dict[str, Comparison]) -> argparse.Namespace:
         epilog="comparisons:\n" + "\n".join(f"  {n:<22}{c.title}" for n, c in comparisons.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("names", nargs="*", help="comparisons or whole areas (default: all)")
+    parser.add_argument(
+        "names", nargs="*", help="comparisons, whole areas, or `headline` (default: all)"
+    )
     parser.add_argument("--rounds", type=int, default=5, metavar="N", help="default: 5")
     parser.add_argument("--scale", type=float, default=1, help="multiplies the numbers of events")
     parser.add_argument("--only", choices=["product", "peers"], help="measure one side alone")
     parser.add_argument("--rabbitmq", type=int, choices=[3, 4], default=4, help="default: 4")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every figure here")
+    parser.add_argument(
+        "--load", type=Path, nargs="+", metavar="FILE", help="read --json files; measure nothing"
+    )
+    parser.add_argument("--markdown", action="store_true", help="print the manual's tables")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the headline as an SVG")
     options = parser.parse_args()
+    for path in filter(None, (options.json, options.chart)):
+        if not path.parent.is_dir():
+            parser.error(f"cannot write {path}: there is no folder {path.parent}")
     if options.rounds < 1 or options.scale <= 0:
         parser.error("--rounds and --scale must be positive")
 
     chosen = []
-    for wanted in options.names or comparisons:
+    for wanted in options.names or [*HEADLINE, *comparisons]:
         matches = [name for name in comparisons if wanted in (name, name.partition(".")[0])]
+        if wanted == "headline":
+            matches = list(HEADLINE)
         if not matches:
             parser.error(f"no comparison is named {wanted!r}; choose from {', '.join(comparisons)}")
         chosen += matches
@@ -61,8 +79,8 @@ def run(
                 continue
             events = max(2, round(events * options.scale))
             try:
-                with brokers.fresh(comparison, events) as url:
-                    rounds[label].append(measure(name, label, events, url))
+                with brokers.fresh(comparison, events) as (url, pids):
+                    rounds[label].append(measure(name, label, events, url, pids))
             except (
                 AssertionError,
                 MissingBroker,
@@ -74,37 +92,53 @@ def run(
     return rounds, errors
 
 
-def main() -> int:
-    comparisons = discover()
-    options = parse(comparisons)
-    machine = {
-        "python": platform.python_version(),
-        "platform": platform.platform(),
-        "cores": os.cpu_count(),
-        "rabbitmq": options.rabbitmq,
-        "scale": options.scale,
-    }
-    print(", ".join(f"{key} {value}" for key, value in machine.items()))
+def run_all(comparisons: dict[str, Comparison], options: argparse.Namespace) -> dict[str, Result]:
+    machine = (
+        f"Python {platform.python_version()}, {platform.system()} {platform.machine()}, "
+        f"{os.cpu_count()} cores, RabbitMQ {options.rabbitmq}, scale {options.scale:g}"
+    )
+    print(machine)
     results = {}
     with Brokers(options.rabbitmq) as brokers:
         for name in options.names:
-            comparison = comparisons[name]
+            comparison, began = comparisons[name], time.monotonic()
             print(f"\n{name}: {comparison.title}", flush=True)
             rounds, errors = run(name, comparison, brokers, options)
             verdicts = list(judge(comparison, rounds))
-            for line in render(rounds, verdicts):
-                print(line)
-            for label, error in errors.items():
-                print(f"  {label} FAILED: {error}")
-            results[name] = {
-                "title": comparison.title,
-                "rounds": rounds,
-                "verdicts": [verdict._asdict() for verdict in verdicts],
-                "errors": errors,
-            }
+            results[name] = Result(comparison.title, machine, rounds, verdicts, errors)
+            print(*report.text(results[name]), sep="\n")
+            print(f"  (took {time.monotonic() - began:.0f} s)", flush=True)
             if options.json:
-                options.json.write_text(json.dumps({**machine, "results": results}, indent=2))
-    return int(any(result["errors"] for result in results.values()))
+                save(results, options.json)
+    return results
+
+
+def load_all(options: argparse.Namespace) -> dict[str, Result]:
+    saved = load(options.load)
+    results = {name: saved[name] for name in options.names if name in saved}
+    if not results:
+        raise ValueError(f"the files hold none of those comparisons, only: {', '.join(saved)}")
+    if not options.markdown:
+        for name, result in results.items():
+            print(f"{name}: {result.title}", *report.text(result), "", sep="\n")
+    if options.json:
+        save(results, options.json)
+    return results
+
+
+def main() -> int:
+    comparisons = discover()
+    options = parse(comparisons)
+    try:
+        results = load_all(options) if options.load else run_all(comparisons, options)
+        if options.markdown:
+            print(*report.markdown(results), sep="\n")
+        if options.chart:
+            options.chart.write_text(chart(results), encoding="utf-8")
+    except ValueError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    return int(any(result.errors for result in results.values()))
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from functools import cached_property
 
+from tests.benchmarks import pika_client
 from tests.benchmarks.comparison import Comparison
 from tests.benchmarks.pair import Pair
 from tests.support import Mosquitto, RabbitMQ, free_port, wait_until
@@ -16,7 +17,11 @@ class Brokers(contextlib.ExitStack):
 
     @cached_property
     def _rabbitmq(self) -> RabbitMQ:
-        return self.enter_context(RabbitMQ(self._rabbitmq_version))
+        broker = self.enter_context(RabbitMQ(self._rabbitmq_version))
+        # A new node loads code and grows its heaps, and the first contender would pay for that.
+        with broker.vhost() as vhost:
+            pika_client.fill(vhost.url, 10_000)
+        return broker
 
     @cached_property
     def _pair(self) -> Pair:
@@ -24,19 +29,19 @@ class Brokers(contextlib.ExitStack):
         return Pair(self.enter_context(shovelling), self._rabbitmq)
 
     @contextlib.contextmanager
-    def fresh(self, comparison: Comparison, events: int) -> Iterator[str | None]:
-        """The URL of an empty broker for one measurement."""
+    def fresh(self, comparison: Comparison, events: int) -> Iterator[tuple[str | None, list[int]]]:
+        """The URL of an empty broker for one measurement, and the ids of its processes."""
         match comparison.broker:
             case None:
-                yield None
+                yield None, []
             case "absent":
-                yield f"amqp://127.0.0.1:{free_port()}"
+                yield f"amqp://127.0.0.1:{free_port()}", []
             case "mosquitto":
                 with Mosquitto(config=["max_queued_messages 0"]) as broker:
-                    yield broker.url
+                    yield broker.url, [broker.pid]
             case "rabbitmq":
                 with self._rabbitmq.vhost() as vhost:
-                    yield vhost.url
+                    yield vhost.url, [self._rabbitmq.pid]
                     if comparison.leaves is not None:
                         expected = comparison.leaves * events
 
@@ -49,6 +54,6 @@ class Brokers(contextlib.ExitStack):
                         )
             case "two rabbitmq":
                 with self._pair.fresh() as urls:
-                    yield urls
+                    yield urls, [node.pid for node in self._pair]
             case other:
                 raise ValueError(f"{comparison.name} asks for an unknown broker, {other!r}.")

@@ -8,16 +8,42 @@ from typing import NamedTuple
 
 Figures = dict[str, float]
 
-# Every figure that a measurement may return, with its unit and format.
+
+class Unit(NamedTuple):
+    """A figure's format, the words that follow it, and the heading of its column."""
+
+    format: str
+    words: str
+    heading: str
+
+    def say(self, value: float) -> str:
+        return f"{value:{self.format}}{self.words}"
+
+
+# Every figure that a measurement may return.
 UNITS = {
-    "rate": "{:,.0f}/s",
-    "cpu": "{:,.1f} µs CPU/event",
-    "median": "{:,.0f} µs median",
-    "p99": "{:,.0f} µs p99",
-    "load": "{:.2f}% of a core",
-    "memory": "{:,.1f} MB added",
-    "resident": "{:,.0f} MB resident",
-    "seconds": "{:,.3f} s",
+    "rate": Unit(",.0f", "/s", "events/s"),
+    "bandwidth": Unit(",.0f", " MB/s", "MB/s"),
+    "median": Unit(",.0f", " µs median", "median µs"),
+    "p99": Unit(",.0f", " µs p99", "p99 µs"),
+    "cpu": Unit(",.1f", " µs CPU/event", "CPU µs"),
+    "broker": Unit(",.1f", " µs in broker", "broker's CPU µs"),
+    "memory": Unit(",.1f", " MB added", "MB added"),
+    "resident": Unit(",.0f", " MB resident", "MB resident"),
+    "peak": Unit(",.0f", " MB at peak", "MB at peak"),
+    "load": Unit(".2f", "% of a core", "% of a core"),
+    "seconds": Unit(",.3f", " s", "seconds"),
+}
+
+# The comparisons that `headline` names on the command line, with their labels in the chart.
+HEADLINE = {
+    "local.json": "In-process, JSON",
+    "local.reference": "In-process, by reference",
+    "rabbitmq.publish": "RabbitMQ confirmed publish",
+    "rabbitmq.consume": "RabbitMQ consume",
+    "mqtt.publish-5": "MQTT 5 publish",
+    "mqtt.consume-5": "MQTT 5 consume",
+    "rabbitmq.round-trip": "RabbitMQ round trip",
 }
 
 
@@ -47,14 +73,15 @@ class Target(NamedTuple):
     figure: str = "rate"
     ideal: float | None = None
 
-    @property
-    def is_floor(self) -> bool:
-        return self.figure == "rate"
+
+def more_is_better(figure: str) -> bool:
+    return figure == "rate"
 
 
 class Comparison(NamedTuple):
-    """`peers` set the targets; those `beside` are only reported, on the last target's figure.
+    """`peers` set the targets; those `beside` are only reported, with their ratios.
 
+    `variants` do the work at another size or in another setting, so they get no ratio.
     `broker` names a provider in `brokers.py`. `leaves` is the share of the events, 0 or 1, that
     RabbitMQ must hold afterwards, which catches a contender that skips part of the work.
     """
@@ -65,13 +92,14 @@ class Comparison(NamedTuple):
     targets: tuple[Target, ...]
     peers: tuple[Contender, ...] = ()
     beside: tuple[Contender, ...] = ()
+    variants: tuple[Contender, ...] = ()
     broker: str | None = None
     leaves: int | None = None
     max_rounds: int | None = None
 
     @property
     def contenders(self) -> tuple[Contender, ...]:
-        return (self.product, *self.peers, *self.beside)
+        return (self.product, *self.peers, *self.beside, *self.variants)
 
 
 def discover() -> dict[str, Comparison]:

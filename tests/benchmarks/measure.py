@@ -6,16 +6,16 @@ import tempfile
 from pathlib import Path
 
 from tests.benchmarks.comparison import Figures, Setting, discover
-from tests.benchmarks.workload import PATIENCE
+from tests.benchmarks.workload import PATIENCE, broker_pids
 from tests.support import Process
 
 _ROOT = Path(__file__).parents[2]
 
 
-def measure(name: str, label: str, events: int, url: str | None) -> Figures:
+def measure(name: str, label: str, events: int, url: str | None, pids: list[int]) -> Figures:
     with tempfile.TemporaryDirectory(prefix="eventbus-benchmark-") as scratch:
         folder = Path(scratch)
-        order = json.dumps([name, label, events, scratch, url])
+        order = json.dumps([name, label, events, scratch, url, pids])
         log = folder / "output.log"
         with Process([sys.executable, "-m", __name__, order], log=log, cwd=_ROOT) as child:
             if child.wait(2 * PATIENCE) != 0:
@@ -23,7 +23,10 @@ def measure(name: str, label: str, events: int, url: str | None) -> Figures:
         return json.loads((folder / "figures.json").read_text())
 
 
-def _main(name: str, label: str, events: int, scratch: str, url: str | None) -> None:
+def _main(
+    name: str, label: str, events: int, scratch: str, url: str | None, pids: list[int]
+) -> None:
+    broker_pids.extend(pids)
     (contender,) = (each for each in discover()[name].contenders if each.label == label)
     figures = contender.measure(Setting(events, Path(scratch), url))
     Path(scratch, "figures.json").write_text(json.dumps(figures))

@@ -33,17 +33,24 @@ def declare(url: str) -> None:
         channel.queue_bind(QUEUE, EXCHANGE, PATTERN)
 
 
+def fill(url: str, events: int) -> None:
+    """Leave a backlog in the queue."""
+    declare(url)
+    publish_pipelined(url, events)
+
+
 def publish_pipelined(
     url: str,
     events: int,
     *,
     exchange: str = EXCHANGE,
     key: str = TOPIC,
+    window: int = WINDOW,
     body: Callable[[], bytes] = lambda: encode(EVENT),
     on_ready: Callable[[], None] = lambda: None,
     on_confirmed: Callable[[], None] = lambda: None,
 ) -> None:
-    """Publish persistent events, each with an id and a time, with `WINDOW` awaiting confirms."""
+    """Publish persistent events, each with an id and a time, with `window` awaiting confirms."""
     prefix = uuid.uuid4().hex[:24]
     unconfirmed: set[int] = set()
     sent = settled_through = 0
@@ -61,7 +68,7 @@ def publish_pipelined(
 
     def fill_window():
         nonlocal sent
-        while sent < events and len(unconfirmed) < WINDOW:
+        while sent < events and len(unconfirmed) < window:
             sent += 1
             unconfirmed.add(sent)
             properties = pika.BasicProperties(

@@ -1,38 +1,29 @@
 """AsyncBus on RabbitMQ: persistent, confirmed events to a durable classic queue, and requests."""
 
 import asyncio
-import functools
 import json
-import statistics
 import time
 
-from tests.benchmarks import pika_client
+from tests.benchmarks import faststream_client, pika_client
 from tests.benchmarks.comparison import Comparison, Contender, Target
 from tests.benchmarks.pika_client import EXCHANGE, QUEUE, WINDOW
-from tests.benchmarks.workload import EVENT, PATIENCE, PATTERN, TOPIC, Meter, Tally, encode
-
-PREFETCH = 500
-WARM_UP = 50
-REST = 0.002  # Between round trips, so that each finds the client and the broker idle.
-
-
-def _in_loop(measure):
-    return functools.wraps(measure)(lambda setting: asyncio.run(measure(setting)))
-
-
-def _faststream(url):
-    from faststream.rabbit import Channel, RabbitBroker
-
-    return RabbitBroker(url, logger=None, default_channel=Channel(prefetch_count=PREFETCH))
-
-
-def _faststream_exchange():
-    from faststream.rabbit import ExchangeType, RabbitExchange
-
-    return RabbitExchange(EXCHANGE, ExchangeType.TOPIC, durable=True)
+from tests.benchmarks.workload import (
+    EVENT,
+    PATIENCE,
+    PATTERN,
+    PREFETCH,
+    REST,
+    TOPIC,
+    Meter,
+    Tally,
+    Trips,
+    encode,
+    in_loop,
+    pipelined,
+)
 
 
-@_in_loop
+@in_loop
 async def bus_publish(setting):
     from eventbus.aio import AsyncBus
 
@@ -46,20 +37,7 @@ async def bus_publish(setting):
         return meter.read(setting.events)
 
 
-async def _pipelined(publish, events):
-    """A peer's publish returns with its confirm, so `WINDOW` tasks share the events."""
-    turns = iter(range(events))
-
-    async def keep_publishing():
-        for _ in turns:
-            await publish()
-
-    meter = Meter()
-    await asyncio.gather(*(keep_publishing() for _ in range(WINDOW)))
-    return meter.read(events)
-
-
-@_in_loop
+@in_loop
 async def aio_pika_publish(setting):
     import aio_pika
 
@@ -70,18 +48,7 @@ async def aio_pika_publish(setting):
     pika_client.declare(setting.url)
     async with await aio_pika.connect(setting.url) as connection:
         exchange = await (await connection.channel(publisher_confirms=True)).get_exchange(EXCHANGE)
-        return await _pipelined(publish, setting.events)
-
-
-@_in_loop
-async def faststream_publish(setting):
-    pika_client.declare(setting.url)
-    exchange = _faststream_exchange()
-    async with _faststream(setting.url) as broker:
-        publish = functools.partial(
-            broker.publish, EVENT, exchange=exchange, routing_key=TOPIC, persist=True
-        )
-        return await _pipelined(publish, setting.events)
+        return await pipelined(publish, setting.events, WINDOW)
 
 
 # A consumer is timed from its first event until it has closed, so that every ack counts.
@@ -93,7 +60,7 @@ def _backlog(setting):
     return meter, Tally(setting.events, meter.restart)
 
 
-@_in_loop
+@in_loop
 async def bus_consume(setting):
     from eventbus import Group
     from eventbus.aio import AsyncBus
@@ -111,7 +78,7 @@ async def bus_consume(setting):
     return meter.read(setting.events)
 
 
-@_in_loop
+@in_loop
 async def aio_pika_consume(setting):
     import aio_pika
 
@@ -133,39 +100,15 @@ async def aio_pika_consume(setting):
     return meter.read(setting.events)
 
 
-@_in_loop
-async def faststream_consume(setting):
-    from faststream.rabbit import RabbitQueue
-
-    pika_client.declare(setting.url)
-    meter, tally = _backlog(setting)
-    broker = _faststream(setting.url)
-    subscriber = broker.subscriber(RabbitQueue(QUEUE, durable=True))
-
-    @subscriber
-    async def handle(data: dict):
-        tally.tick(data)
-
-    async with broker:
-        await broker.start()
-        await asyncio.to_thread(tally.wait)
-        # Its stop notices the last acks only at its next poll, which is not the consumer's time.
-        return meter.read(setting.events)
-
-
 async def _round_trips(ask, events):
-    trips = []
-    for _ in range(WARM_UP + events):
-        began = time.perf_counter()
-        answer = await ask()
-        trips.append(time.perf_counter() - began)
-        assert answer == EVENT, f"The answer was {answer!r}."
+    trips = Trips(events)
+    for _ in trips:
+        trips.arrived(await ask(), time.perf_counter())
         await asyncio.sleep(REST)
-    cuts = statistics.quantiles(trips[WARM_UP:], n=100, method="inclusive")
-    return {"median": cuts[49] * 1e6, "p99": cuts[98] * 1e6}
+    return trips.figures
 
 
-@_in_loop
+@in_loop
 async def bus_request(setting):
     from eventbus import Queue
     from eventbus.aio import AsyncBus
@@ -180,14 +123,12 @@ async def bus_request(setting):
         return await _round_trips(lambda: client.request(queue, EVENT), setting.events)
 
 
-@_in_loop
+@in_loop
 async def faststream_request(setting):
-    from faststream.rabbit import RabbitQueue
+    server, client = (faststream_client.rabbit_broker(setting.url) for _ in range(2))
 
-    server, client = _faststream(setting.url), _faststream(setting.url)
-
-    @server.subscriber(RabbitQueue(QUEUE, durable=True))
-    async def echo(data: dict):
+    @faststream_client.rabbit_subscriber(server)
+    async def echo(data):
         return data
 
     async def ask():
@@ -205,8 +146,8 @@ COMPARISONS = [
         Contender("AsyncBus", bus_publish, 40_000),
         targets=(Target(3),),
         peers=(
-            Contender("aio-pika, window 500", aio_pika_publish, 10_000),
-            Contender("FastStream, window 500", faststream_publish, 10_000),
+            Contender("aio-pika, window 500", aio_pika_publish, 6_000),
+            Contender("FastStream, window 500", faststream_client.rabbit_publish, 6_000),
         ),
         broker="rabbitmq",
         leaves=1,
@@ -217,8 +158,8 @@ COMPARISONS = [
         Contender("AsyncBus", bus_consume, 40_000),
         targets=(Target(3),),
         peers=(
-            Contender("aio-pika", aio_pika_consume, 15_000),
-            Contender("FastStream", faststream_consume, 8_000),
+            Contender("aio-pika", aio_pika_consume, 8_000),
+            Contender("FastStream", faststream_client.rabbit_consume, 6_000),
         ),
         broker="rabbitmq",
         leaves=0,

@@ -8,9 +8,16 @@ from urllib.parse import urlsplit
 from tests.benchmarks import pika_client
 from tests.benchmarks.comparison import Comparison, Contender
 from tests.benchmarks.pika_client import EXCHANGE, QUEUE
-from tests.benchmarks.workload import EVENT, PATIENCE, PATTERN, TOPIC, Meter, Tally, encode
-
-PREFETCH = 500
+from tests.benchmarks.workload import (
+    EVENT,
+    PATIENCE,
+    PATTERN,
+    PREFETCH,
+    TOPIC,
+    Meter,
+    Tally,
+    encode,
+)
 
 
 def _bus(setting):
@@ -90,8 +97,7 @@ def proton_publish(setting):
 
 
 def _backlog(setting):
-    pika_client.declare(setting.url)
-    pika_client.publish_pipelined(setting.url, setting.events)
+    pika_client.fill(setting.url, setting.events)
     meter = Meter()
     return meter, Tally(setting.events, meter.restart)
 

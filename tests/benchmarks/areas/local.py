@@ -1,9 +1,24 @@
-"""In one process: from publish to the handler."""
+"""In one process: from publish to the handler.
 
+The contenders are held to one core, which is all that the GIL lets them use. Spread over two,
+pykka's sender and receiver fall into handing their inbox's lock back and forth through the kernel,
+for a share of the messages that differs from run to run. One core is its fastest case, and steady.
+"""
+
+import os
 from functools import partial
 
 from tests.benchmarks.comparison import Comparison, Contender, Target
 from tests.benchmarks.workload import EVENT, PATIENCE, PATTERN, TOPIC, Meter, Tally
+
+
+def on_one_core(measure, setting):
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {max(cores)})  # New threads inherit it.
+    try:
+        return measure(setting)
+    finally:
+        os.sched_setaffinity(0, cores)
 
 
 def bus_publish(setting, codec):
@@ -37,7 +52,9 @@ def pykka_tell(setting):
     for _ in range(setting.events):
         actor.tell(EVENT)
     tally.wait()
-    return meter.read(setting.events)
+    figures = meter.read(setting.events)
+    actor.stop()
+    return figures
 
 
 def blinker_send(setting):
@@ -54,19 +71,29 @@ def blinker_send(setting):
     return meter.read(setting.events)
 
 
+_json = partial(bus_publish, codec="json")
+_reference = partial(bus_publish, codec="reference")
+
 COMPARISONS = [
     Comparison(
         "json",
-        "in-process, JSON, publish to handler",
-        Contender("eventbus", partial(bus_publish, codec="json"), 300_000),
-        targets=(Target(1), Target(1.5)),
-        peers=(Contender("pykka tell, no encoding", pykka_tell, 300_000),),
+        "in-process, JSON, publish to handler, on one core",
+        Contender("eventbus", partial(on_one_core, _json), 300_000),
+        targets=(Target(1.5),),
+        peers=(Contender("pykka tell, no encoding", partial(on_one_core, pykka_tell), 300_000),),
+        variants=(
+            Contender("eventbus, on any core", _json, 200_000),
+            Contender("pykka tell, on any core", pykka_tell, 200_000),
+        ),
     ),
     Comparison(
         "reference",
-        "in-process, by reference, publish to handler",
-        Contender("eventbus", partial(bus_publish, codec="reference"), 500_000),
+        "in-process, by reference, publish to handler, on one core",
+        Contender("eventbus", partial(on_one_core, _reference), 400_000),
         targets=(Target(1),),
-        peers=(Contender("blinker send, synchronous", blinker_send, 500_000),),
+        peers=(
+            Contender("blinker send, synchronous", partial(on_one_core, blinker_send), 500_000),
+        ),
+        variants=(Contender("eventbus, on any core", _reference, 300_000),),
     ),
 ]

@@ -4,11 +4,15 @@ import json
 from functools import partial
 from urllib.parse import urlsplit
 
+from tests.benchmarks import faststream_client
 from tests.benchmarks.comparison import Comparison, Contender, Target
 from tests.benchmarks.workload import EVENT, PATIENCE, PATTERN, TOPIC, Meter, Tally, encode
 
 GROUP = "benchmark"
 PEER = "paho, threaded, on 3.1.1"
+MQTT_TOPIC, MQTT_PATTERN = TOPIC.replace(".", "/"), PATTERN.replace(".", "/")
+SEND_WINDOW = 20  # Mosquitto's default, which a client of version 5 must keep to.
+RECEIVE_WINDOW = 1_000  # What the bus asks for, on version 5.
 
 
 def _bus(setting, version):
@@ -44,15 +48,24 @@ def bus_consume(setting, version):
     return meter.read(setting.events)
 
 
-def _paho(setting, session="", window=20, **callbacks):
-    from paho.mqtt.client import CallbackAPIVersion, Client
+def _paho(setting, session="", window=SEND_WINDOW, v5=False, **callbacks):
+    from paho.mqtt.client import CallbackAPIVersion, Client, MQTTv5
+    from paho.mqtt.packettypes import PacketTypes
+    from paho.mqtt.properties import Properties
 
-    client = Client(CallbackAPIVersion.VERSION2, session, clean_session=not session)
+    if v5:
+        client = Client(CallbackAPIVersion.VERSION2, session, protocol=MQTTv5)
+        asked = Properties(PacketTypes.CONNECT)
+        asked.ReceiveMaximum, asked.SessionExpiryInterval = RECEIVE_WINDOW, 3600
+        options = {"clean_start": False, "properties": asked}
+    else:
+        client = Client(CallbackAPIVersion.VERSION2, session, clean_session=not session)
+        options = {}
     client.max_inflight_messages = window
     for name, callback in callbacks.items():
         setattr(client, name, callback)
     address = urlsplit(setting.url)
-    client.connect(address.hostname, address.port)
+    client.connect(address.hostname, address.port, **options)
     client.loop_start()
     return client
 
@@ -62,50 +75,91 @@ def _close(client):
     client.loop_stop()
 
 
-def paho_publish(setting, window=20):
-    subscribed, confirmed = Tally(1), Tally(setting.events)
+def _leave_a_session(setting):
+    subscribed = Tally(1)
     collector = _paho(setting, GROUP, on_subscribe=lambda *_: subscribed.tick(EVENT))
-    collector.subscribe(PATTERN.replace(".", "/"), qos=1)
+    collector.subscribe(MQTT_PATTERN, qos=1)
     subscribed.wait()
     _close(collector)
-    client = _paho(setting, window=window, on_publish=lambda *_: confirmed.tick(EVENT))
-    topic, meter = TOPIC.replace(".", "/"), Meter()
+
+
+def paho_publish(setting, window=SEND_WINDOW):
+    _leave_a_session(setting)
+    connected, confirmed = Tally(1), Tally(setting.events)
+    client = _paho(
+        setting,
+        window=window,
+        on_connect=lambda *_: connected.tick(EVENT),
+        on_publish=lambda *_: confirmed.tick(EVENT),
+    )
+    connected.wait()
+    meter = Meter()
     for _ in range(setting.events):
-        client.publish(topic, encode(EVENT), qos=1)
+        client.publish(MQTT_TOPIC, encode(EVENT), qos=1)
     confirmed.wait()
     figures = meter.read(setting.events)
     _close(client)
     return figures
 
 
-def paho_consume(setting):
+def paho_consume(setting, v5=False):
     paho_publish(setting, window=0)
     meter = Meter()
     tally = Tally(setting.events, meter.restart)
-    client = _paho(setting, GROUP, on_message=lambda *told: tally.tick(json.loads(told[2].payload)))
+    client = _paho(
+        setting, GROUP, v5=v5, on_message=lambda *told: tally.tick(json.loads(told[2].payload))
+    )
     tally.wait()
     _close(client)
     return meter.read(setting.events)
 
 
-def _comparisons(name, version):
-    yield Comparison(
-        f"publish-{name}",
+def faststream_publish(setting):
+    _leave_a_session(setting)
+    return faststream_client.mqtt_publish(setting, MQTT_TOPIC, SEND_WINDOW)
+
+
+def faststream_consume(setting):
+    paho_publish(setting, window=0)
+    return faststream_client.mqtt_consume(setting, MQTT_PATTERN, GROUP, RECEIVE_WINDOW)
+
+
+def _publishing(name, version, goal, *beside):
+    return Comparison(
+        name,
         f"confirmed publish at QoS 1 on MQTT {version}",
-        Contender("eventbus", partial(bus_publish, version=version), 40_000),
-        targets=(Target(3), Target(4)),
-        peers=(Contender(PEER, paho_publish, 10_000),),
-        beside=(Contender("paho, with no window", partial(paho_publish, window=0), 10_000),),
+        Contender("eventbus", partial(bus_publish, version=version), 50_000),
+        targets=(Target(goal),),
+        peers=(Contender(PEER, paho_publish, 12_000),),
+        beside=(
+            Contender("paho, with no window", partial(paho_publish, window=0), 12_000),
+            *beside,
+        ),
         broker="mosquitto",
     )
-    yield Comparison(
-        f"consume-{name}",
+
+
+def _consuming(name, version, goal, *beside):
+    return Comparison(
+        name,
         f"consume, decode and ack a backlog at QoS 1 on MQTT {version}",
-        Contender("eventbus", partial(bus_consume, version=version), 20_000),
-        targets=(Target(2), Target(3)),
-        peers=(Contender(PEER, paho_consume, 20_000),),
+        Contender("eventbus", partial(bus_consume, version=version), 60_000),
+        targets=(Target(goal),),
+        peers=(Contender(PEER, paho_consume, 15_000),),
+        beside=beside,
         broker="mosquitto",
     )
 
 
-COMPARISONS = [*_comparisons("5", "5"), *_comparisons("311", "3.1.1")]
+COMPARISONS = [
+    _publishing("publish-5", "5", 4, Contender("FastStream, window 20", faststream_publish, 8_000)),
+    _consuming(
+        "consume-5",
+        "5",
+        3,
+        Contender("paho on 5, window 1,000", partial(paho_consume, v5=True), 15_000),
+        Contender("FastStream, window 1,000", faststream_consume, 8_000),
+    ),
+    _publishing("publish-311", "3.1.1", 3),
+    _consuming("consume-311", "3.1.1", 2),
+]

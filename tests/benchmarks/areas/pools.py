@@ -4,10 +4,10 @@ import time
 from functools import partial
 
 from tests.benchmarks import pika_client
-from tests.benchmarks.areas.rabbitmq import PREFETCH, bus_consume
+from tests.benchmarks.areas.rabbitmq import bus_consume
 from tests.benchmarks.comparison import Comparison, Contender, Target
 from tests.benchmarks.pika_client import QUEUE
-from tests.benchmarks.workload import EVENT, PATIENCE, PATTERN, TOPIC, Meter, Tally
+from tests.benchmarks.workload import EVENT, PATIENCE, PATTERN, PREFETCH, TOPIC, Meter, Tally
 
 
 def sleep_10_ms(event):
@@ -33,7 +33,7 @@ def bus_pool(setting, handler, warm_up, **options):
             bus.wait_idle(PATIENCE)
 
         work(warm_up)  # Workers start when first needed.
-        meter = Meter()
+        meter = Meter(children=True)
         work(setting.events)
         figures = meter.read(setting.events)
         assert not bus.dead_letters(subscription.name), "The handler failed."

@@ -3,20 +3,28 @@
 import asyncio
 import json
 import queue
-import statistics
 import time
 import uuid
 from functools import partial
 
-from tests.benchmarks import pika_client
+from tests.benchmarks import faststream_client, pika_client
 from tests.benchmarks.comparison import Comparison, Contender, Target
 from tests.benchmarks.pika_client import EXCHANGE, QUEUE
-from tests.benchmarks.workload import EVENT, PATIENCE, PATTERN, TOPIC, Meter, Tally, encode
+from tests.benchmarks.workload import (
+    EVENT,
+    PATIENCE,
+    PATTERN,
+    PREFETCH,
+    REST,
+    TOPIC,
+    Meter,
+    Tally,
+    Trips,
+    encode,
+    in_loop,
+)
 
-PREFETCH = 500
 IDLE_SECONDS = 10  # A whole heartbeat period.
-WARM_UP = 50
-REST = 0.002  # Between round trips, so that each finds the client and the broker idle.
 
 
 def bus_publish(setting, stored=False):
@@ -32,12 +40,13 @@ def bus_publish(setting, stored=False):
         return meter.read(setting.events)
 
 
-def pika_publish(setting):
+def pika_publish(setting, window=pika_client.WINDOW):
     pika_client.declare(setting.url)
     meter, figures = Meter(), {}
     pika_client.publish_pipelined(
         setting.url,
         setting.events,
+        window=window,
         on_ready=meter.restart,
         on_confirmed=lambda: figures.update(meter.read(setting.events)),
     )
@@ -82,8 +91,7 @@ def bus_consume(setting, prefetch=PREFETCH):
 
 
 def _backlog(setting):
-    pika_client.declare(setting.url)
-    pika_client.publish_pipelined(setting.url, setting.events)
+    pika_client.fill(setting.url, setting.events)
     meter = Meter()
     return meter, Tally(setting.events, meter.restart)
 
@@ -105,6 +113,7 @@ def pika_consume(setting, ack_every=1):
 
     connection = pika_client.select_connection(setting.url, on_channel)
     connection.ioloop.start()
+    assert tally.done.is_set(), "The connection ended early."
     return meter.read(setting.events)
 
 
@@ -139,35 +148,26 @@ def bus_idle(setting):
         return {"load": (time.process_time() - before) / IDLE_SECONDS * 100}
 
 
-def _percentiles(seconds):
-    cuts = statistics.quantiles(seconds[WARM_UP:], n=100, method="inclusive")
-    return {"median": cuts[49] * 1e6, "p99": cuts[98] * 1e6}
-
-
 def bus_round_trip(setting):
     from eventbus import Bus
 
-    arrivals, trips = queue.SimpleQueue(), []
+    arrivals, trips = queue.SimpleQueue(), Trips(setting.events)
     with Bus(setting.url) as bus:
         bus.subscribe(PATTERN, lambda e: arrivals.put((e.data, time.perf_counter())), group=QUEUE)
         bus.wait_ready(PATIENCE)
-        for _ in range(WARM_UP + setting.events):
-            began = time.perf_counter()
+        for _ in trips:
             bus.publish(TOPIC, EVENT).wait(PATIENCE)
-            trips.append(arrivals.get(timeout=PATIENCE)[1] - began)
+            trips.arrived(*arrivals.get(timeout=PATIENCE))
             time.sleep(REST)
-    return _percentiles(trips)
+    return trips.figures
 
 
-def aio_pika_round_trip(setting):
-    pika_client.declare(setting.url)
-    return _percentiles(asyncio.run(_aio_pika_trips(setting)))
-
-
-async def _aio_pika_trips(setting):
+@in_loop
+async def aio_pika_round_trip(setting):
     import aio_pika
 
-    arrivals, trips = asyncio.Queue(), []
+    pika_client.declare(setting.url)
+    arrivals, trips = asyncio.Queue(), Trips(setting.events)
 
     async def on_message(message):
         arrivals.put_nowait((json.loads(message.body), time.perf_counter()))
@@ -179,44 +179,52 @@ async def _aio_pika_trips(setting):
     ):
         exchange = await (await outgoing.channel(publisher_confirms=True)).get_exchange(EXCHANGE)
         await (await (await incoming.channel()).get_queue(QUEUE)).consume(on_message)
-        for _ in range(WARM_UP + setting.events):
-            began = time.perf_counter()
+        for _ in trips:
             message = aio_pika.Message(
                 encode(EVENT), content_type="application/json", delivery_mode=2
             )
             await exchange.publish(message, TOPIC, mandatory=False)
-            trips.append((await arrivals.get())[1] - began)
+            trips.arrived(*await arrivals.get())
             await asyncio.sleep(REST)
-    return trips
+    return trips.figures
 
 
 COMPARISONS = [
     Comparison(
         "publish",
-        "confirmed persistent publish",
+        "confirmed persistent publish to RabbitMQ",
         Contender("eventbus", bus_publish, 40_000),
-        targets=(Target(0.8), Target(1)),
+        targets=(Target(1),),
         peers=(Contender("pika, hand-pipelined, window 500", pika_publish, 40_000),),
-        beside=(Contender("kombu, one confirm at a time", kombu_publish, 2_000),),
+        beside=(
+            # The window that the bus keeps.
+            Contender("pika, window 1,000", partial(pika_publish, window=1_000), 40_000),
+            Contender("FastStream, window 500", faststream_client.rabbit_publish, 5_000),
+            Contender("kombu, one confirm at a time", kombu_publish, 500),
+        ),
         broker="rabbitmq",
         leaves=1,
     ),
     Comparison(
         "consume",
-        "consume, decode and ack at prefetch 500",
+        "consume, decode and ack on RabbitMQ at prefetch 500",
         Contender("eventbus", bus_consume, 40_000),
-        targets=(Target(2), Target(3)),
+        targets=(Target(3),),
         peers=(Contender("pika", pika_consume, 40_000), Contender("kombu", kombu_consume, 40_000)),
-        beside=(Contender("pika, one ack in 100", partial(pika_consume, ack_every=100), 40_000),),
+        beside=(
+            Contender("pika, one ack in 100", partial(pika_consume, ack_every=100), 40_000),
+            Contender("FastStream", faststream_client.rabbit_consume, 5_000),
+        ),
         broker="rabbitmq",
         leaves=0,
     ),
     Comparison(
         "round-trip",
-        "one event at a time, from publish to handler",
-        Contender("eventbus", bus_round_trip, 1_000),
+        "one event at a time on an idle RabbitMQ, from publish to handler",
+        Contender("eventbus", bus_round_trip, 1_500),
         targets=(Target(1, "median"), Target(1, "p99")),
-        peers=(Contender("aio-pika", aio_pika_round_trip, 1_000),),
+        peers=(Contender("aio-pika", aio_pika_round_trip, 1_500),),
+        beside=(Contender("FastStream", faststream_client.rabbit_round_trip, 1_000),),
         broker="rabbitmq",
         leaves=0,
     ),

@@ -1,32 +1,49 @@
 """How the bus grows on RabbitMQ: with the body, the fan-out and the number of subscriptions."""
 
+import os
 import statistics
 import subprocess
 import sys
 import time
 from functools import partial
+from subprocess import PIPE
 
 import psutil
 
 from tests.benchmarks.comparison import Comparison, Contender, Target
-from tests.benchmarks.workload import EVENT, PATIENCE, PATTERN, TOPIC, Meter, Tally
+from tests.benchmarks.workload import (
+    EVENT,
+    PATIENCE,
+    PATTERN,
+    TOPIC,
+    Meter,
+    Tally,
+    cpu_time,
+    peak_memory,
+)
 from tests.support import Proxy, wait_until
 
-IDLE_SECONDS = 10
+IDLE_SECONDS = 10  # A whole heartbeat period.
 
 
 def bodies(setting, size):
     from eventbus import Bus
 
-    tally, body = Tally(setting.events), bytes(size)
+    def handle(event):
+        sizes.add(len(event.data))
+        tally.tick(EVENT)
+
+    tally, body, sizes = Tally(setting.events), os.urandom(size), set()
     with Bus(setting.url, max_pending=max(10, min(10_000, 10**8 // size))) as bus:
-        bus.subscribe(PATTERN, lambda _: tally.tick(EVENT), group="sizes")
+        bus.subscribe(PATTERN, handle, group="sizes")
         bus.wait_ready(PATIENCE)
         meter = Meter()
         for _ in range(setting.events):
             bus.publish(TOPIC, body)
         tally.wait()
-        return meter.read(setting.events)
+        figures = meter.read(setting.events)
+    assert sizes == {size}, f"The handler got bodies of {sizes} bytes."
+    return {**figures, "bandwidth": figures["rate"] * size / 1e6, "peak": peak_memory()}
 
 
 def fan_out(setting, width):
@@ -43,31 +60,34 @@ def fan_out(setting, width):
         for _ in range(published):
             bus.publish(TOPIC, EVENT)
         tally.wait()
-        return meter.read(published * width)
+        return {**meter.read(published * width), "peak": peak_memory()}
 
 
 def subscriptions(setting):
-    """Each has had an event, so each has a worker. `memory` is the whole process's."""
-    from eventbus import Bus
+    """Each group has had an event, so each has a worker. The memory is the whole program's."""
+    with Proxy(setting.url) as link:
+        arguments = map(str, (link.url, setting.events, PATIENCE))
+        command = [sys.executable, "-m", "tests.benchmarks.many_groups", *arguments]
+        with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True) as child:
 
-    tally = Tally(setting.events)
-    with Proxy(setting.url) as link, Bus(link.url) as bus:
-        for number in range(setting.events):
-            bus.subscribe(f"orders.{number}", tally.handler, group=f"group{number}")
-        bus.wait_ready(PATIENCE)
-        for number in range(setting.events):
-            bus.publish(f"orders.{number}", EVENT)
-        tally.wait()
-        memory = psutil.Process().memory_info().rss
-        wait_until(lambda: psutil.Process().num_threads() < setting.events + 20, PATIENCE)
-        before = time.process_time()
-        time.sleep(IDLE_SECONDS)
-        load = (time.process_time() - before) / IDLE_SECONDS * 100
-        began = time.perf_counter()
-        link.cut()
-        wait_until(lambda: not bus.status().ready, PATIENCE)
-        bus.wait_ready(PATIENCE)
-        return {"resident": memory / 1e6, "load": load, "seconds": time.perf_counter() - began}
+            def have(order, meanwhile=lambda: None):
+                print(order, file=child.stdin, flush=True)
+                meanwhile()
+                assert child.stdout.readline() == "done\n", f"The program failed to {order}."
+
+            program = psutil.Process(child.pid)
+            have("reach")
+            resident = program.memory_info().rss / 1e6
+            wait_until(lambda: program.num_threads() < setting.events + 20, PATIENCE)
+            before = cpu_time(child.pid)
+            time.sleep(IDLE_SECONDS)
+            load = (cpu_time(child.pid) - before) / IDLE_SECONDS * 100
+            began = time.perf_counter()
+            have("recover", link.cut)
+            seconds = time.perf_counter() - began
+            have("reach")  # Or `ready` was not honest.
+            peak = peak_memory(child.pid)
+    return {"resident": resident, "peak": peak, "load": load, "seconds": seconds}
 
 
 def import_time(setting):
@@ -79,7 +99,7 @@ def import_time(setting):
 
 def _growth(name, title, measure, steps):
     first, *rest = (Contender(label, partial(measure, **how), n) for label, how, n in steps)
-    return Comparison(name, title, first, (), beside=tuple(rest), broker="rabbitmq", max_rounds=1)
+    return Comparison(name, title, first, (), variants=tuple(rest), broker="rabbitmq", max_rounds=3)
 
 
 COMPARISONS = [
@@ -89,7 +109,14 @@ COMPARISONS = [
         bodies,
         [
             (f"{size:,} B", {"size": size}, events)
-            for size, events in [(250, 20_000), (25_000, 4000), (10**6, 200), (10**7, 20)]
+            for size, events in [
+                (250, 20_000),
+                (2_500, 12_000),
+                (25_000, 5_000),
+                (250_000, 1_000),
+                (10**6, 300),
+                (10**7, 30),
+            ]
         ],
     ),
     _growth(
@@ -103,9 +130,9 @@ COMPARISONS = [
         "groups that each had an event: memory, idle load, recovery from a cut",
         Contender("1,000", subscriptions, 1000),
         targets=(Target(150, "resident"), Target(1, "load"), Target(5, "seconds")),
-        beside=(Contender("100", subscriptions, 100),),
+        variants=(Contender("100", subscriptions, 100),),
         broker="rabbitmq",
-        max_rounds=1,
+        max_rounds=2,
     ),
     Comparison(
         "import",

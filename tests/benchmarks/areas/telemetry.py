@@ -5,9 +5,7 @@ from functools import partial
 
 from tests.benchmarks.comparison import Comparison, Contender, Target
 from tests.benchmarks.pika_client import QUEUE
-from tests.benchmarks.workload import EVENT, PATIENCE, PATTERN, TOPIC, Meter, Tally
-
-PREFETCH = 500
+from tests.benchmarks.workload import EVENT, PATIENCE, PATTERN, PREFETCH, TOPIC, Meter, Tally
 
 
 class Tracing:
