@@ -1,4 +1,4 @@
-"""Draws a tree as text."""
+"""Text for people: a tree, a count, and words that are safe on a terminal."""
 
 from __future__ import annotations
 
@@ -28,6 +28,11 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as "1 event" and "2,000 events"."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _lines(node: Node, first: str, rest: str) -> Iterator[str]:

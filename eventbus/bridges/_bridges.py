@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from actors import ticket as tickets
 from actors.runtime import left
+from actors.supervision._threads import Thread
 from actors.values import Failure, Outgoing
 from eventbus import _checks as checks
 from eventbus._directory import Directory
+from eventbus._drawing import counted
 from eventbus._errors import ConfigError, raise_problems
 from eventbus._links import adapter
 from eventbus.bridges._forwarders import Forwarders
@@ -20,7 +22,7 @@ from eventbus.bridges._layout import draft, ways_of
 from eventbus.bridges._relay import CopyTicket
 
 if TYPE_CHECKING:
-    from collections.abc import Collection, Iterator, Sequence
+    from collections.abc import Callable, Collection, Iterator, Sequence
 
     from actors.plan import Link, Listening
     from actors.values import Source
@@ -51,19 +53,24 @@ class Bridges:
     ) -> None:
         """See `Bus.configure`."""
         self._engine.check_open()
-        with self._turn:
-            running = {name: one.forwarder for name, one in self._forwarders.running.items()}
-            remotes = self._connectors if connectors is None else _listed("connectors", connectors)
-            wanted = _listed("forwarders", running.values() if forwarders is None else forwarders)
-            if remotes or wanted or self._connectors:
-                self._change(remotes, wanted, running)
+        given = _listed("connectors", connectors), _listed("forwarders", forwarders)
+        if self._engine.runtime is None:
+            self._take_turn(*given)
+        else:
+            _shielded(lambda: self._take_turn(*given))
 
-    def _change(
-        self,
-        connectors: Sequence[Connector],
-        forwarders: Sequence[Forwarder],
-        running: Mapping[str, Forwarder],
+    def _take_turn(
+        self, connectors: Sequence[Connector] | None, forwarders: Sequence[Forwarder] | None
     ) -> None:
+        with self._turn:
+            if connectors is None:
+                connectors = self._connectors
+            if forwarders is None:
+                forwarders = [one.forwarder for one in self._forwarders.running.values()]
+            if connectors or forwarders or self._connectors:
+                self._change(connectors, forwarders)
+
+    def _change(self, connectors: Sequence[Connector], forwarders: Sequence[Forwarder]) -> None:
         engine, links = self._engine, self._links
         drafted = draft(links, connectors, forwarders)
         before = links.connectors
@@ -75,7 +82,11 @@ class Bridges:
             with engine.lock:
                 engine.check_open()
                 ways = self._ways(drafted, forwarders)  # Somebody may have subscribed meanwhile.
-                stale = [name for name, one in running.items() if one not in forwarders]
+                stale = [
+                    name
+                    for name, one in self._forwarders.running.items()
+                    if one.forwarder not in forwarders or one.relay.holds != ways[name].holds
+                ]
                 ended = [self._forwarders.remove(name) for name in stale]
                 ended += self._connect(drafted)
                 self._connectors = connectors
@@ -133,8 +144,8 @@ class Bridges:
             self._core.publisher.routes.clear()
             _wait(runtime.flush(one.link for one in closing.values() if self._published(one.link)))
         raise_problems(
-            f"The connector {link.name!r} cannot be removed: {count} published events wait for "
-            "it. Let it connect, or give it the URL of a broker that will take them."
+            f"The connector {link.name!r} cannot be removed: it has yet to send "
+            f"{counted(count, 'published event')}. Let it connect, or give it another broker's URL."
             for link in leaving
             if (count := self._published(link))
         )
@@ -190,7 +201,9 @@ class Bridges:
         _wait([runtime.remove_link(link.name)])
         unsent = link.inlet.close(Failure("closed", f"The connector {link.name!r} was removed."))
         if late := sum(type(one.ticket) is not CopyTicket for one in unsent):
-            log.error("%d events came too late for the removed connector %r", late, link.name)
+            log.error(
+                "The connector %r was removed, and lost %s", link.name, counted(late, "event")
+            )
         stocks = runtime.shelves and runtime.shelves.inventory.shelves
         if isinstance(stocks, dict):
             stocks.pop(link.gate.shelf, None)  # All sent: a new connector of its name starts empty.
@@ -200,7 +213,28 @@ def _protocol(link: Link) -> tuple[type, bool]:
     return type(link.transport), adapter(link).carries_properties
 
 
-def _listed(field: str, items: Any) -> list[Any]:
+def _shielded(change: Callable[[], None]) -> None:
+    """Wait for a change that runs on its own thread, so Ctrl-C ends only the waiting."""
+    errors: list[Exception] = []
+    done = tickets.Ticket()
+
+    def run() -> None:
+        try:
+            change()
+        except Exception as error:
+            errors.append(error)
+        finally:
+            tickets.resolve(done)
+
+    Thread(target=run, name="eventbus-configure", daemon=True).start()
+    tickets.wait(done, None)
+    if errors:
+        raise errors.pop()
+
+
+def _listed(field: str, items: Any) -> list[Any] | None:
+    if items is None:
+        return None
     if isinstance(items, str | Mapping) or not isinstance(items, Iterable):
         raise ConfigError(f"{field} must be a list, not {type(items).__name__}.")
     return list(items)

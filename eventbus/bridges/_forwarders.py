@@ -7,16 +7,13 @@ import threading
 import zlib
 from typing import TYPE_CHECKING, NamedTuple
 
-from actors.policy import Policy
-from actors.supervision import Backoff
-from actors.ticket import when_resolved
+from actors.ticket import Ticket, resolve, when_resolved
 from eventbus._options import Options
 from eventbus.bridges._relay import Relay
 
 if TYPE_CHECKING:
     from actors.board import Part
     from actors.desk import Desk
-    from actors.ticket import Ticket
     from eventbus._core import Core
     from eventbus._subscription import Subscription
     from eventbus.bridges._layout import Way
@@ -24,9 +21,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("eventbus")
 
-# These waits are too short to be parked, so a forwarder declares no retry queues on any broker.
-_POLICY = Policy(attempts=5, backoff=Backoff(0.2, 0.48, 2.0), refusal="refused")
-_WINDOW = 1000
 _SHEDS = 11
 """Each takes a tenth of the most that an outbox holds."""
 
@@ -61,20 +55,19 @@ class Forwarders:
             announce(part)
 
         engine.on_change = changed
+        engine.on_starting.append(self._renew)
+        engine.on_stopping.append(self._disown)
         engine.on_stopped.append(self._follow_targets)
 
     def add(self, forwarder: Forwarder, way: Way) -> None:
         """Start one."""
         engine, subscriber = self._engine, self._core.subscriber
-        name, limit = forwarder.name, way.source.source.limit
+        name = forwarder.name
         if way.queue is not None and forwarder.direction == "in":
             subscriber.know(way.queue)
         relay = Relay(name, forwarder._connector, way, self._mark(forwarder), engine.confirm_all)
-        # What has been fetched no longer counts against a limit, so fetch little beside one.
-        window = _WINDOW if limit is None else min(max(limit // 10, min(limit, 10)), _WINDOW)
-        policy = _POLICY._replace(prefetch=window, dedupe=len(way.source.links) > 1)
         subscription = subscriber.attach(
-            f"forwarder {name}", [way.source], policy, Options(), lambda _: relay
+            f"forwarder {name}", [way.source], relay.policy, Options(), lambda _: relay
         )
         self.running[name] = Running(forwarder, relay, subscription)
         self._follow_targets()
@@ -82,12 +75,21 @@ class Forwarders:
     def remove(self, name: str) -> Ticket | None:
         """End one. The ticket says when its copies are answered and the rest is given back."""
         one = self.running.pop(name)
+        resolve(one.relay.disowned)
         gone = one.subscription._cancel()
         if gone is not None:
             self._leaving.append(one)
             when_resolved(gone, lambda: self._leaving.remove(one))
             self._follow_targets()
         return gone
+
+    def _renew(self) -> None:
+        for one in self.running.values():
+            one.relay.disowned = Ticket()
+
+    def _disown(self) -> None:
+        for one in list(self.running.values()):
+            resolve(one.relay.disowned)
 
     def _follow_targets(self) -> None:
         with self._lock:
@@ -122,6 +124,7 @@ class Forwarders:
 
     def _withdraw(self, one: Running) -> None:
         """Take back the copies that wait for an absent broker. The source has their originals."""
+        resolve(one.relay.disowned)
         for name in one.relay.targets:
             link = self._engine.plan.links.get(name)
             if link is not None and (gate := link.gate) is not None:

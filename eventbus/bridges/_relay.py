@@ -9,22 +9,23 @@ from typing import TYPE_CHECKING
 
 from actors import ticket as tickets
 from actors.messages import Expired, Raised, Returned, Secured
+from actors.policy import Policy
 from actors.ports import UNBOUNDED
-from actors.values import EMPTY, TOPIC, Failure, Flaw, Message, Outgoing, ToQueue
+from actors.supervision import Backoff
+from actors.values import TOPIC, Failure, Flaw, Message, Outgoing, ToQueue
 from actors.worker import WorkerCrew
 from eventbus import _checks as checks
-from eventbus._codecs import REFERENCE
 from eventbus._errors import BusError
 from eventbus._links import adapter
 from eventbus._status import Forwarding
-from eventbus._topics import matches
+from eventbus.bridges._copier import Copier
 
 if TYPE_CHECKING:
     from collections.abc import Hashable, Sequence
 
     from actors.desk import Desk
     from actors.effects import Verdict
-    from actors.lease import Crew, Lease
+    from actors.lease import Crew, Job, Lease
     from actors.plan import Link
     from actors.supervision import Ref
     from actors.values import Delivery, Target
@@ -32,37 +33,37 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("eventbus")
 
-PATH = "eventbus-path"
-"""The forwarders that an event has passed, joined by commas. Brokers store it."""
-MOST_HOPS = 16
+# These waits are too short to be parked, so a forwarder declares no retry queues on any broker.
+_GIVING_UP = Policy(attempts=5, backoff=Backoff(0.2, 0.48, 2.0), refusal="refused")
+# A held event stays unacked. Were it requeued, a quorum queue would count that, and soon drop it.
+_HOLDING = Policy(attempts=2**62, backoff=Backoff(0.2, 30.0, 2.0), refusal="refused")
+_WINDOW = 1000
 _ROOM_WAIT = 0.1
 _LOG_EVERY = 10.0
-_TOPICS = 4096
 _new = tuple.__new__
 
 
 class CopyTicket(tickets.Ticket):
-    """The source still has the original, so the copy may be shed, and is never `Unsent`."""
-
-    _whole = tickets.Ticket()
-    tickets.resolve(_whole)
+    """Tells a copy from a published event: the source still has its original."""
 
 
 class Relay(Forwarding):
     """The `Handler`, and the `Runner` of its one Worker. One worker keeps the events in order."""
 
     def __init__(self, name: str, connector: str, way: Way, mark: str, confirm_all: bool) -> None:
-        super().__init__(name, connector, tuple(link.name for link in way.links))
-        self._mark = mark
-        self._first_hop = EMPTY.set(PATH, mark)
+        # What has been fetched no longer counts against a limit, so fetch little beside one.
+        limit = way.source.source.limit
+        window = _WINDOW if limit is None else min(max(limit // 10, min(limit, 10)), _WINDOW)
+        super().__init__(name, connector, tuple(link.name for link in way.links), window)
+        self.holds = way.holds
+        self.policy = (_HOLDING if way.holds else _GIVING_UP)._replace(
+            prefetch=window, dedupe=len(way.source.links) > 1
+        )
+        self.disowned = tickets.Ticket()
+        """Once it is resolved, outboxes may shed the copies, and none of them is `Unsent`."""
+        self._copier = Copier(way, mark, self._stripped)
         self._target: Target = TOPIC if way.queue is None else ToQueue(way.queue.source)
         self._needed = len(way.links) if confirm_all else 1
-        self._collects = [binding.key for binding in way.source.source.bindings]
-        self._pattern = way.pattern
-        # A queue's events have no topic but its name, so one with no wildcard gives them theirs.
-        exact = way.pattern is not None and not {"*", "#"}.intersection(way.pattern.split("."))
-        self._topic = way.pattern if exact and not self._collects else None
-        self._matching: set[str] = set()
         self._lock = threading.Lock()
         self._logged: dict[str, float] = {}
         self.aim(way.links)
@@ -76,147 +77,122 @@ class Relay(Forwarding):
     def run(self, lease: Lease) -> None:
         """See `Runner.run`. What it leaves in the lease comes again, in order."""
         desk, take, target = lease.desk, lease.jobs.popleft, self._target
+        copy_of, disowned = self._copier.copy, self.disowned
         links, mandatory, bare = self._aim
         checkers = [adapter(link).check for link in links]
         put = links[0].inlet.put if len(links) == 1 else self._put_on_all
-        serials: list[int] = []
+        jobs: list[Job] = []
         sent: list[tickets.Ticket] = []
         waiting = None
         while desk.open:
             try:
-                job = serial, delivery = take()
+                job = take()
             except IndexError:
                 break
-            copy = self._copy(delivery[2], bare)
+            copy = copy_of(job[1][2], bare)
             if type(copy) is not Message:
-                desk.post(
-                    Raised((serial,), copy, "give_up") if type(copy) is Flaw else Expired(serial)
-                )
+                self._pass_over(desk, job, copy if type(copy) is Flaw else None)
                 continue
-            outgoing = _new(Outgoing, (target, copy, ticket := CopyTicket(), mandatory, False))
+            ticket = CopyTicket()
+            ticket._whole = disowned
+            outgoing = _new(Outgoing, (target, copy, ticket, mandatory, False))
             try:
                 for check in checkers:
                     check(outgoing)
             except BusError as error:
-                desk.post(Raised((serial,), Flaw("refused", str(error)), "give_up"))
+                self._pass_over(desk, job, Flaw("refused", str(error)))
                 continue
             if not put(outgoing):
                 lease.jobs.appendleft(job)
                 waiting = outgoing
                 break
-            serials.append(serial)
+            jobs.append(job)
             sent.append(ticket)
         if sent:
-            self._guard(desk, tuple(serials), sent)
+            self._guard(desk, jobs, sent)
         if waiting is not None:
             for link in links:
                 link.inlet.wait_for_room(waiting, 0, _ROOM_WAIT)
 
-    def _copy(self, message: Message, bare: bool) -> Message | Flaw | None:
-        """What to send, or why not. None for an event that has expired."""
-        (
-            topic, body, kind, id_, time, headers, correlation_id,
-            reply_to, _, expires, _, attempt, encoding,
-        ) = message  # fmt: skip
-        if topic not in self._matching and (flaw := self._mismatch(topic)):
-            return flaw
-        if expires is not None and expires <= monotonic():
-            return None
-        if kind is REFERENCE:
-            return Flaw("refused", "An object handed over by reference cannot leave the process.")
-        path = None if headers is EMPTY else headers.get(PATH)
-        if not isinstance(path, str) or not path:
-            marked = self._first_hop if headers is EMPTY else headers.set(PATH, self._mark)
-        elif not attempt and (flaw := self._loop(path)):  # A replay is meant to go on.
-            return flaw
-        else:
-            marked = headers.set(PATH, f"{path},{self._mark}")
-        topic = self._topic or topic
-        if bare:
-            if headers is not EMPTY or correlation_id or reply_to or expires:
-                self._warn("bare", "MQTT 3.1.1 carries only bodies, so headers are left behind.")
-            return Message(topic, body, kind, id_, time)
-        # It always persists: a broker does not answer for an event that does not.
-        return _new(
-            Message,
-            (
-                topic,
-                body,
-                kind,
-                id_,
-                time,
-                marked,
-                correlation_id,
-                reply_to,
-                True,
-                expires,
-                False,
-                0,
-                encoding,
-            ),
-        )
-
-    def _mismatch(self, topic: str) -> Flaw | None:
-        if self._collects and not any(matches(pattern, topic) for pattern in self._collects):
-            return Flaw("unmatched", f"The topic {topic!r} matches none of {self._collects}.")
-        if self._pattern and not self._topic and not matches(self._pattern, topic):
-            return Flaw("unmatched", f"The topic {topic!r} is outside {self._pattern!r}.")
-        if len(self._matching) >= _TOPICS:
-            self._matching.clear()
-        self._matching.add(topic)
-        return None
-
-    def _loop(self, path: str) -> Flaw | None:
-        hops = path.split(",")
-        if self._mark in hops:
-            return Flaw(
-                "rejected", f"A loop: it has passed this forwarder already, by {path:.500}."
-            )
-        if len(hops) >= MOST_HOPS:
-            return Flaw(
-                "rejected", f"A loop: it has passed {MOST_HOPS} forwarders, by {path:.500}."
-            )
-        return None
+    def _pass_over(self, desk: Desk, job: Job, flaw: Flaw | None) -> None:
+        """Nothing is sent for this event. With no flaw, it has expired."""
+        serial, delivery = job
+        if flaw is None:
+            self.held.pop(delivery[:2], None)
+            desk.post(Expired(serial))
+            return
+        if self.holds:
+            self._hold(delivery, flaw)
+        desk.post(Raised((serial,), flaw, "retry" if self.holds else "give_up"))
 
     def _put_on_all(self, outgoing: Outgoing, reserve: int = 0) -> bool:
-        links = self._aim[0]
+        links, whole = self._aim[0], outgoing.ticket
         full = [link for link in links if not link.inlet.wait_for_room(outgoing, reserve, 0)]
         if len(links) - len(full) < self._needed:
             return False
         shares = {link: CopyTicket() for link in links if link not in full}
-        tickets.combine(outgoing.ticket, list(shares.values()), self._needed)
+        tickets.combine(whole, list(shares.values()), self._needed)
+
+        def cover() -> None:
+            # Once enough brokers have it, an absent one's share may be shed like any other's.
+            for share in shares.values():
+                share._whole = whole if tickets.outcome(whole) is tickets.SAFE else whole._whole
+
+        cover()
+        tickets.when_resolved(whole, cover)
         for link, share in shares.items():
-            share._whole = CopyTicket._whole
             link.inlet.put(outgoing._replace(ticket=share), UNBOUNDED)
         return True
 
-    def _guard(self, desk: Desk, serials: tuple[int, ...], sent: list[tickets.Ticket]) -> None:
+    def _guard(self, desk: Desk, jobs: list[Job], sent: list[tickets.Ticket]) -> None:
         """One guard stands for all the copies, which is far cheaper than one for each. Those that
         fail are taken out from under it before it is resolved.
         """
         guard, unanswered = tickets.Ticket(), sent.copy()
-        desk.post(Returned(serials, (guard,)))
+        desk.post(Returned(tuple([job[0] for job in jobs]), (guard,)))
 
         def look() -> None:
             while unanswered:
                 if (last := unanswered.pop())._outcome is None:
                     tickets.when_resolved(last, look)
                     return
-            failed = [
-                Secured((serial,), ticket._outcome)
-                for serial, ticket in zip(serials, sent, strict=True)
-                if type(ticket._outcome) is Failure
-            ]
-            for failure in failed:
-                desk.post(failure)
-            self._count("forwarded", len(sent) - len(failed))
+            confirmed = len(sent)
+            for job, ticket in zip(jobs, sent, strict=True):
+                if type(outcome := ticket._outcome) is Failure:
+                    confirmed -= 1
+                    self._refused(desk, job, outcome)
+                elif self.held:
+                    self.held.pop(job[1][:2], None)
+            with self._lock:
+                self.counters["forwarded"] += confirmed
             tickets.resolve(guard)
 
         look()
 
-    def _count(self, counter: str, count: int) -> None:
+    def _refused(self, desk: Desk, job: Job, failure: Failure) -> None:
+        serial, delivery = job
+        if self.holds and delivery.message.attempt >= _GIVING_UP.attempts:
+            self._hold(delivery, Flaw("refused", failure.text))
+        desk.post(Secured((serial,), failure))
+
+    def _hold(self, delivery: Delivery, flaw: Flaw) -> None:
+        news = delivery[:2] not in self.held
+        self.held[delivery[:2]] = flaw.error
+        if len(self.held) > 2 * self.window:  # The rest came by flows that have ended.
+            for key in self.held.copy():
+                if key[0].over:
+                    self.held.pop(key, None)
+        if news:
+            self._report(delivery, flaw, "is held, as its source may keep no dead letters")
+
+    def _report(self, delivery: Delivery, flaw: Flaw, fate: str) -> None:
+        counter = "looped" if flaw.reason == "rejected" else "failed"
         with self._lock:
-            self.counters[counter] += count
+            self.counters[counter] += 1
+        self._warn(counter, f"event {delivery.message.id!r} {fate}. {flaw.error!r}")
+
+    def _stripped(self) -> None:
+        self._warn("bare", "MQTT 3.1.1 carries only bodies, so headers are left behind.")
 
     def _warn(self, about: str, text: str) -> None:
         now = monotonic()
@@ -225,13 +201,9 @@ class Relay(Forwarding):
             log.warning("Forwarder %r: %s", self.name, text)
 
     def gave_up(self, delivery: Delivery, flaw: Flaw) -> None:
-        """See `Handler.gave_up`."""
-        counter = "looped" if flaw.reason == "rejected" else "failed"
-        self._count(counter, 1)
-        fate = "is a dead letter"
-        if delivery.flow.terms.graveyard == "owner":
-            fate = "is rejected to its broker, which drops it unless its queue keeps dead letters"
-        self._warn(counter, f"event {delivery.message.id!r} {fate}. {flaw.error!r}")
+        """See `Handler.gave_up`. One that holds comes here only for what its wire cannot read."""
+        rejected = "is rejected to its broker, which drops it unless its queue keeps dead letters"
+        self._report(delivery, flaw, rejected if self.holds else "is a dead letter")
 
     def identify(self, message: Message) -> Hashable | None:
         """See `Handler.identify`."""

@@ -1,5 +1,6 @@
 """Changing connectors and forwarders in a running bus, and what its status says of them."""
 
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -77,7 +78,7 @@ def test_pending_events_stop_a_removal_and_follow_a_change(remote):
     with Bus(connectors=[east(f"mqtt://127.0.0.1:{free_port()}")]) as bus, Bus(remote.url) as other:
         got = collect(other, "a")
         receipt = bus.publish("east/a", 1)
-        with pytest.raises(ConfigError, match="1 published events wait"):
+        with pytest.raises(ConfigError, match=r"yet to send 1 published event\."):
             bus.configure(connectors=[])
         bus.publish("east/a", 2)
         bus.configure(connectors=[east(remote.url)])
@@ -215,3 +216,48 @@ def test_a_forwarder_follows_its_connector_while_another_is_still_leaving(remote
         slow.cut()
         changed.result(PATIENCE)
     assert got[0].headers.get("a") == "b"
+
+
+def test_ctrl_c_ends_the_wait_for_a_change_and_not_the_change(remote, proxy):
+    slow = proxy(remote.url)
+    north = Forwarder("other", Queue("more"), Queue("north/work"), "out")
+
+    def interrupt():
+        # The old forwarder has gone, and the new one waits for the old one's copy.
+        wait_until(lambda: not bus.status().forwarders, PATIENCE)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    with Bus(connectors=[east(slow.url)], forwarders=[SHIP]) as bus, ThreadPoolExecutor() as pool:
+        bus.wait_ready(PATIENCE)
+        slow.silence()
+        bus.publish(Queue("jobs"), 1)
+        wait_until(lambda: bus.status().pending, PATIENCE)
+        with pytest.raises(KeyboardInterrupt):
+            pool.submit(interrupt)
+            bus.configure(connectors=[east(remote.url, "north")], forwarders=[north])
+        slow.refuse()
+        slow.cut()
+        wait_until(lambda: "east/out" not in bus.status().connections, PATIENCE, bus.status)
+        status = bus.status()
+        assert (list(status.connectors), list(status.forwarders)) == (["north"], ["other"])
+
+
+def test_removing_a_forwarder_in_an_outage_leaves_the_copies_of_another(remote, proxy):
+    link, other = proxy(remote.url), Forwarder("other", Queue("more"), Queue("east/more"), "out")
+    with Bus(connectors=[east(link.url)], forwarders=[SHIP, other]) as bus, Bus(remote.url) as far:
+        got = collect(far, Queue("work"))
+        bus.wait_ready(PATIENCE)
+        link.silence()
+        for n in range(20):
+            bus.publish(Queue("jobs"), n)
+            bus.publish(Queue("more"), n)
+        wait_until(lambda: bus.status().connectors["east"].counters["pending"] == 40, PATIENCE)
+        link.refuse()
+        link.cut()
+        wait_until(lambda: "refused" in bus.status().message, PATIENCE, bus.status)
+        bus.configure(forwarders=[SHIP])
+        assert bus.status().connectors["east"].counters["pending"] == 20
+        link.resume()
+        link.accept()
+        wait_until(lambda: len(got) >= 20, PATIENCE, bus.status)
+        assert (data(got), counters(bus, "ship")["retried"]) == (list(range(20)), 0)
