@@ -20,6 +20,9 @@ log = logging.getLogger("eventbus")
 
 MOST_WAITING = 20_000
 MOST_UNSETTLED = 100_000
+BEHIND = 200
+"""With more messages than this on its trail, the Tracer is not keeping up."""
+_LINGER = 0.01
 _SWEEP_PAUSE = 0.05
 
 
@@ -57,6 +60,10 @@ class Settlement(NamedTuple):
     end: int
 
 
+class Read(NamedTuple):
+    """The trail has had time to fill."""
+
+
 class Sweep(NamedTuple):
     """The oldest unsettled delivery may be past its deadline."""
 
@@ -68,7 +75,7 @@ class Spans(Protocol):
         """End a span that another thread has started."""
 
     def settle(self, settlement: Settlement, deliveries: Sequence[Any]) -> None:
-        """Make the settle span for these, as they came in `Began`."""
+        """Make the settle spans for these, as they came in `Began`."""
 
 
 class Trail(Tray):
@@ -96,7 +103,11 @@ class Trail(Tray):
 
 
 class Tracer(Actor):
-    """Reads its trail in order, so a settlement always comes after its delivery."""
+    """Reads its trail in order, so a settlement always comes after its delivery.
+
+    Its messages carry their own times, so it can let them gather: waking a thread costs as much
+    as making a span.
+    """
 
     def __init__(self, trail: Trail, spans: Spans) -> None:
         super().__init__()
@@ -108,11 +119,14 @@ class Tracer(Actor):
 
     def on_start(self) -> None:
         self._trail.attach(self.ref)
+        self._read_trail()
 
     def on_receive(self, message: object) -> None:
         match message:
-            case Wake():
-                pass
+            case Wake():  # Nobody rings again until the trail is read.
+                self.after(_LINGER if len(self._trail.items) < BEHIND else 0, Read())
+            case Read():
+                self._read_trail()
             case Sweep():
                 self._sweep = None
                 self._read_trail()
@@ -121,10 +135,12 @@ class Tracer(Actor):
                 raise TypeError(f"Tracer has no case for {message!r}")
 
     def on_turn(self) -> None:
-        self._read_trail()
         if self._unsettled and self._sweep is None:
             wait = next(iter(self._unsettled.values())).deadline - monotonic()
             self._sweep = self.after(max(wait, _SWEEP_PAUSE), Sweep())
+
+    def on_stop(self) -> None:
+        self._read_trail()
 
     def _read_trail(self) -> None:
         for message in self._trail.take():
@@ -144,8 +160,8 @@ class Tracer(Actor):
 
     def _settle(self, settlement: Settlement) -> None:
         pop, owner = self._unsettled.pop, settlement.owner
-        found = [pop((owner, serial), None) for serial in settlement.serials]
-        known = [one.delivery for one in found if one and settlement.decided <= one.deadline]
+        found = filter(None, [pop((owner, serial), None) for serial in settlement.serials])
+        known = [one.delivery for one in found if settlement.decided <= one.deadline]
         if not settlement.together:
             for delivery in known:
                 self._attempt(self._spans.settle, settlement, (delivery,))

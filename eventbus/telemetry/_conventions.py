@@ -22,6 +22,8 @@ Outline: TypeAlias = tuple[str, Attributes]
 """A span's name and attributes."""
 
 ERROR_TYPE = "error.type"
+ATTEMPT = "eventbus.attempt"
+REDELIVERED = "eventbus.redelivered"
 BATCH_COUNT = "messaging.batch.message_count"
 LOST = ("channelClose", "channelError")
 _SEND = {"messaging.operation": "send"}
@@ -33,20 +35,22 @@ class Shape(ABC):
 
     def __init__(self, site: Site) -> None:
         self.site = site
+        self.settles_all = site.system != "mqtt"
+        """On MQTT, an event that is not persistent has QoS 0, and is never acknowledged."""
         self._rabbit = site.system == "rabbitmq"
         self._temporary = site.destination == TEMPORARY
         self._template = site.destination or "amq.default"
         self._server = _filled(
             {"messaging.system": site.system, "server.address": site.host, "server.port": site.port}
         )
+        self.common_labels = frozenset(
+            (*self._server.items(), ("messaging.destination.template", self._template))
+        )
 
     def labels(self, operation: str, error: str | None, kind: str | None = None) -> Attributes:
         """The attributes of a metric point, which are the same under both conventions."""
-        labels = {
-            **self._server,
-            "messaging.destination.template": self._template,
-            "messaging.operation.name": operation,
-        }
+        labels: Attributes = dict(sorted(self.common_labels))
+        labels["messaging.operation.name"] = operation
         if kind is not None:
             labels["messaging.operation.type"] = kind
         if error is not None:
@@ -93,6 +97,9 @@ class Links(Shape):
         self._base = {**self._server, "messaging.destination": self._name}
         if self._temporary:
             self._base["messaging.temp_destination"] = True
+        self._publish = self._base | _SEND | {"messaging.destination_kind": "topic"}
+        self._exchange = site.exchange if self._rabbit else ""
+        self._topic = "messaging.rabbitmq.routing_key" if self._rabbit else "eventbus.topic"
         taking = {**self._base, "messaging.destination_kind": "queue"}
         self._deliver = f"{self._name} deliver", taking | _DELIVER
         self._settle = f"{self._name} settle", taking | {"messaging.operation": "settle"}
@@ -103,16 +110,14 @@ class Links(Shape):
             about["messaging.message_id"] = message.id
         if message.correlation_id:
             about["messaging.conversation_id"] = message.correlation_id
-        if self._rabbit and self.site.exchange:
-            about["messaging.rabbitmq.exchange_name"] = self.site.exchange
+        if self._exchange:
+            about["messaging.rabbitmq.exchange_name"] = self._exchange
         if message.topic:
-            key = "messaging.rabbitmq.routing_key" if self._rabbit else "eventbus.topic"
-            about[key] = message.topic
+            about[self._topic] = message.topic
         return about
 
     def publish(self, topic: str, about: Attributes) -> Outline:
-        attributes = {**self._base, **about, **_SEND, "messaging.destination_kind": "topic"}
-        return f"{self._name} publish", attributes
+        return f"{self._name} publish", self._publish | about
 
     def deliver(self, topic: str, about: Attributes) -> Outline:
         name, attributes = self._deliver
@@ -202,11 +207,6 @@ class Semconv(Shape):
 
 
 SHAPES: dict[str, type[Shape]] = {"links": Links, "semconv": Semconv}
-
-
-def attempt(number: int, redelivered: bool) -> Attributes:
-    """What a deliver span adds under either convention."""
-    return {"eventbus.attempt": number, "eventbus.redelivered": redelivered}
 
 
 def settlement(kind: Kind, requeue: bool) -> Attributes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from operator import itemgetter
 from time import monotonic, sleep, time_ns
 from typing import TYPE_CHECKING
 
@@ -14,11 +15,11 @@ from opentelemetry.trace import (
     set_span_in_context,
 )
 
-from actors.tracer import MOST_WAITING, Began, Settlement
+from actors.tracer import BEHIND, MOST_WAITING, Began, Settlement
 from actors.values import EMPTY, Flaw
 from eventbus._links import SYSTEM
 from eventbus.telemetry import _sites
-from eventbus.telemetry._conventions import ERROR_TYPE, attempt
+from eventbus.telemetry._conventions import ATTEMPT, ERROR_TYPE, REDELIVERED
 from eventbus.telemetry._propagation import NO_CONTEXT, carrier_of, context_in
 from eventbus.telemetry._settling import Delivered
 
@@ -36,26 +37,10 @@ if TYPE_CHECKING:
     from eventbus.telemetry._conventions import Shape
     from eventbus.telemetry._recorder import Recorder
 
-_MOST_SETTLED = 64
-"""At two links for each message, a settle span stays within the SDK's 128."""
+_CONSUMER = SpanKind.CONSUMER
 _FLOWS = 256
-_BEHIND = 200
 _TURN_EVERY = 16
 _new = tuple.__new__
-
-
-class Handling:
-    """One delivery, while its call runs."""
-
-    __slots__ = ("context", "delivered", "flaw", "serial", "shape", "span")
-
-    def __init__(self, serial: int, shape: Shape) -> None:
-        self.serial = serial
-        self.shape = shape
-        self.span: Span = INVALID_SPAN
-        self.context: Context | None = None
-        self.delivered: Delivered | None = None
-        self.flaw: Flaw | None = None
 
 
 class Deliveries:
@@ -63,60 +48,68 @@ class Deliveries:
 
     def __init__(self, recorder: Recorder, calls: Calls) -> None:
         self.recorder = recorder
-        self.running: dict[int, Handling] = {}
+        self.flaws: dict[int, Flaw | None] = {}
+        """For each delivery that is watched now, why it never reached the handler."""
         self._calls = calls
         self._key = object()  # What the Tracer holds must not keep the handler alive.
         self._shapes: dict[Flow, Shape | None] = {}
 
     def watch(self, jobs: Sequence[Job]) -> Call | None:
         """See `Calls.watch`."""
-        recorder, handlings = self.recorder, []
+        first = None
         for serial, delivery in jobs:
-            if (shape := self._shape(delivery.flow)) is None:
+            if (shape := self._shapes.get(delivery.flow) or self._shape(delivery.flow)) is None:
                 continue
-            self.running[serial] = handling = Handling(serial, shape)
-            handlings.append(handling)
-            if recorder.tracer is not None:
+            call = Call(self, serial, shape)
+            if (tracer := self.recorder.tracer) is not None:
                 try:
-                    self._start(recorder.tracer, handling, delivery)
+                    self._start(tracer, call, delivery)
                 except Exception:
-                    recorder.complain()
-        return Call(self, handlings) if handlings else None
+                    self.recorder.complain()
+            if first is None:
+                first = call
+            else:
+                first.others.append(call)
+        if first is not None:
+            first.enter()
+        return first
 
     def skipped(self, serial: int, flaw: Flaw) -> None:
         """See `Observer.skipped`."""
-        if (handling := self.running.get(serial)) is not None:
-            handling.flaw = flaw
+        if serial in self.flaws:
+            self.flaws[serial] = flaw
 
     def settled(self, verdicts: Sequence[Verdict], decided: float) -> None:
         """See `Handler.settled`."""
-        seconds, end = monotonic() - decided, time_ns()
+        recorder, seconds, end = self.recorder, monotonic() - decided, time_ns()
         times = decided, end - int(seconds * 1e9), end
         try:
-            for verdict in verdicts:
-                self._settled(verdict, seconds, times)
+            for kind, jobs, requeue in verdicts:
+                # The ledger acks many calls at a time, which is no decision of the handler's.
+                together = kind != "ack" or self._calls.options.batch is not None
+                if recorder.tracer is not None:
+                    serials = tuple(map(itemgetter(0), jobs))
+                    recorder.trail.offer(
+                        Settlement(self._key, serials, kind, requeue, together, *times)
+                    )
+                if recorder.meters is not None:
+                    for shape, count in self._acknowledged(jobs).items():
+                        recorder.meters.settled(shape, seconds, kind, 1 if together else count)
         except Exception:
-            self.recorder.complain()
+            recorder.complain()
 
-    def _settled(self, verdict: Verdict, seconds: float, times: tuple[float, int, int]) -> None:
-        recorder, (kind, jobs, requeue) = self.recorder, verdict
-        # The ledger acks many calls at a time, which is no decision of the handler's.
-        together = kind != "ack" or self._calls.options.batch is not None
-        by_shape: dict[Shape, list[int]] = {}
-        for serial, delivery in jobs:
+    def _acknowledged(self, jobs: Sequence[Job]) -> dict[Shape, int]:
+        counts: dict[Shape, int] = {}
+        for _, delivery in jobs:
             shape = self._shape(delivery.flow)
-            if shape is not None and _is_settled(shape, delivery):
-                by_shape.setdefault(shape, []).append(serial)
-        for shape, serials in by_shape.items():
-            for at in range(0, len(serials), _MOST_SETTLED) if recorder.tracer else ():
-                some = tuple(serials[at : at + _MOST_SETTLED])
-                recorder.trail.offer(Settlement(self._key, some, kind, requeue, together, *times))
-            if recorder.meters is not None:
-                for _ in range(1 if together else len(serials)):
-                    recorder.meters.settled(shape, seconds, kind)
+            if shape is not None and (shape.settles_all or delivery.message.persist):
+                counts[shape] = counts.get(shape, 0) + 1
+        return counts
 
-    def _start(self, tracer: Tracer, handling: Handling, delivery: Delivery) -> None:
-        recorder, shape, message = self.recorder, handling.shape, self._opened(delivery.message)
+    def _start(self, tracer: Tracer, call: Call, delivery: Delivery) -> None:
+        recorder, shape, message = self.recorder, call.shape, delivery.message
+        if message.headers is EMPTY:
+            message = self._opened(message)
         came = parent = context_in(message.headers)
         published = get_current_span(came).get_span_context()
         if published.is_valid and not recorder.settings.parent:
@@ -124,18 +117,20 @@ class Deliveries:
             parent = set_span_in_context(INVALID_SPAN, came) if len(came) > 1 else NO_CONTEXT
         about = shape.about(message, delivery.tag)
         name, attributes = shape.deliver(message.topic, about)
-        attributes.update(attempt(message.attempt or 1, delivery.redelivered))
+        attributes[ATTEMPT] = message.attempt or 1
+        attributes[REDELIVERED] = delivery.redelivered
         links, now = shape.deliver_links(published, about), time_ns()
-        handling.span = span = tracer.start_span(
-            name, parent, SpanKind.CONSUMER, attributes, links, now
-        )
-        handling.context = set_span_in_context(span, came)
-        if span.is_recording() and _is_settled(shape, delivery):
+        span = tracer.start_span(name, parent, _CONSUMER, attributes, links, now)
+        call.context = set_span_in_context(span, came)
+        if not span.is_recording():
+            return
+        call.span = span
+        if shape.settles_all or message.persist:
             own, trail = span.get_span_context(), recorder.trail
-            handling.delivered = one = Delivered(shape, message.topic, about, published, own, now)
+            call.delivered = one = Delivered(shape, message.topic, about, published, own, now)
             deadline = monotonic() + recorder.settings.settle_timeout
-            trail.offer(_new(Began, (self._key, handling.serial, deadline, one)))
-            if not handling.serial % _TURN_EVERY and _BEHIND < len(trail.items) < MOST_WAITING:
+            trail.offer(_new(Began, (self._key, call.serial, deadline, one)))
+            if not call.serial % _TURN_EVERY and BEHIND < len(trail.items) < MOST_WAITING:
                 # The Tracer has more work for an event than a quick handler has, and would fall
                 # behind on an even share of the GIL. This offers it a turn, and waits for nothing.
                 # The offer is a system call, and one turn is enough for dozens of events.
@@ -143,8 +138,6 @@ class Deliveries:
 
     def _opened(self, message: Message) -> Message:
         """On MQTT 3.1.1 the id and the context are inside the envelope."""
-        if message.headers is not EMPTY:
-            return message
         try:
             return self._calls.intake._opened(message)
         except Exception:  # Decoding will say what is wrong with it.
@@ -165,50 +158,59 @@ class Deliveries:
 
 
 class Call:
-    """A `Watch`. Each event of a batch has its own span, and the first one's is current."""
+    """A `Watch` on one delivery. In a batch, the first is current, and ends the `others`."""
 
-    __slots__ = ("_began", "_context", "_deliveries", "_handlings", "_token")
+    # fmt: off
+    __slots__ = (
+        "_began", "_deliveries", "_token", "context", "delivered", "others", "serial", "shape",
+        "span",
+    )
+    # fmt: on
 
-    def __init__(self, deliveries: Deliveries, handlings: list[Handling]) -> None:
+    def __init__(self, deliveries: Deliveries, serial: int, shape: Shape) -> None:
         self._deliveries = deliveries
-        self._handlings = handlings
-        self._context = context = handlings[0].context
-        self._token = None if context is None else attach(context)
+        self.serial = serial
+        self.shape = shape
+        self.others: list[Call] = []
+        self.context: Context | None = None
+        self.span: Span | None = None
+        """Only one that records."""
+        self.delivered: Delivered | None = None
+        deliveries.flaws[serial] = None
+
+    def enter(self) -> None:
+        """The handler is about to be called."""
+        self._token = None if self.context is None else attach(self.context)
         self._began = monotonic()
 
     def carrier(self) -> dict[str, str]:
         """See `Watch.carrier`."""
         try:
-            return {} if self._context is None else carrier_of(self._context)
+            return {} if self.context is None else carrier_of(self.context)
         except Exception:
             self._deliveries.recorder.complain()
             return {}
 
     def end(self, error: BaseException | Flaw | None) -> None:
         """See `Watch.end`."""
-        seconds, now, recorder = monotonic() - self._began, time_ns(), self._deliveries.recorder
-        for handling in self._handlings:
-            self._deliveries.running.pop(handling.serial, None)
-            cause, span = handling.flaw or error, handling.span
-            kind = None if cause is None else _error_type(cause)
-            if handling.delivered is not None:
-                handling.delivered.returned = now
+        seconds, now, deliveries = monotonic() - self._began, time_ns(), self._deliveries
+        recorder = deliveries.recorder
+        for call in (self, *self.others):
+            cause = deliveries.flaws.pop(call.serial, None) or error
+            if call.delivered is not None:
+                call.delivered.returned = now
             try:
                 if recorder.meters is not None:
-                    recorder.meters.processed(handling.shape, seconds, kind)
-                if span.is_recording():
+                    kind = None if cause is None else _error_type(cause)
+                    recorder.meters.processed(call.shape, seconds, kind)
+                if call.span is not None and call.span.is_recording():
                     if cause is not None:
-                        _record(span, cause, now)
-                    recorder.end(span, now)
+                        _record(call.span, cause, now)
+                    recorder.end(call.span, now)
             except Exception:
                 recorder.complain()
         if self._token is not None:
             detach(self._token)
-
-
-def _is_settled(shape: Shape, delivery: Delivery) -> bool:
-    """Nothing is acknowledged at QoS 0."""
-    return delivery.message.persist or shape.site.system != "mqtt"
 
 
 def _error_type(cause: BaseException | Flaw) -> str:

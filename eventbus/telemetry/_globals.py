@@ -25,6 +25,12 @@ def load_from_environment() -> None:
         get_meter_provider()
 
 
+def own(provider: Any) -> Any:
+    """None for what the public getters return while there is no global provider yet."""
+    stand_in = type(provider).__name__ in ("ProxyTracerProvider", "_ProxyMeterProvider")
+    return None if stand_in else provider
+
+
 def providers() -> tuple[Any, Any]:
     """The tracer provider and the meter provider, each None until it is set."""
     try:

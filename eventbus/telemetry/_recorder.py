@@ -10,7 +10,7 @@ from opentelemetry.trace import NoOpTracer
 
 from actors.plan import Service
 from actors.tracer import Over, Tracer, Trail
-from eventbus.telemetry import _metrics, _sites
+from eventbus.telemetry import _metrics, _readings, _sites
 from eventbus.telemetry._conventions import SHAPES, Shape
 from eventbus.telemetry._delivering import Deliveries
 from eventbus.telemetry._publishing import Publish
@@ -61,7 +61,7 @@ class Recorder:
             meter = metering.get_meter(_SCOPE)
             if not isinstance(meter, NoOpMeter):
                 self.meters = _metrics.Meters(meter)
-                _metrics.report(meter, self)
+                _readings.report(meter, self)
 
     def begin(self, link: Link, outgoing: Outgoing, relayed: bool) -> Publish:
         """See `Tap.begin`."""

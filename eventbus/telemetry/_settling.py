@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 
     from actors.tracer import Settlement
 
+_MOST_SETTLED = 64
+"""At two links for each message, a settle span stays within the SDK's 128."""
+
 
 @dataclass(slots=True)
 class Delivered:
@@ -43,6 +46,17 @@ class SpanPort:
 
     def settle(self, settlement: Settlement, deliveries: Sequence[Delivered]) -> None:
         """See `Spans.settle`."""
+        if len(deliveries) == 1:
+            self._span(settlement, deliveries)
+            return
+        by_shape: dict[conventions.Shape, list[Delivered]] = {}
+        for one in deliveries:
+            by_shape.setdefault(one.shape, []).append(one)
+        for alike in by_shape.values():
+            for at in range(0, len(alike), _MOST_SETTLED):
+                self._span(settlement, alike[at : at + _MOST_SETTLED])
+
+    def _span(self, settlement: Settlement, deliveries: Sequence[Delivered]) -> None:
         kind, first, several = settlement.kind, deliveries[0], len(deliveries) > 1
         shape, parent = first.shape, NO_CONTEXT
         if several:

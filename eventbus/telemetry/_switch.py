@@ -6,7 +6,7 @@ import logging
 from typing import TYPE_CHECKING
 
 from eventbus._handling._scope import current
-from eventbus.telemetry._globals import load_from_environment, providers
+from eventbus.telemetry._globals import load_from_environment, own, providers
 from eventbus.telemetry._settings import Telemetry
 
 if TYPE_CHECKING:
@@ -80,7 +80,8 @@ class Switch:
             recorder = self._made = self._made or Recorder(settings, self._core)
             try:
                 recorder.use(
-                    settings.tracer_provider or tracing, settings.meter_provider or metering
+                    own(settings.tracer_provider) or tracing,
+                    own(settings.meter_provider) or metering,
                 )
             except Exception:
                 log.exception("A telemetry provider failed, and is not used")

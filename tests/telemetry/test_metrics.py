@@ -1,8 +1,11 @@
 import pytest
+from opentelemetry.sdk.metrics import MeterProvider, ObservableCounter
+from opentelemetry.sdk.metrics.export import AggregationTemporality, InMemoryMetricReader
+from opentelemetry.sdk.metrics.view import View
 
 from eventbus import Bus, Retry, Telemetry
 from tests.support import wait_until
-from tests.telemetry.helpers import PATIENCE, fail_once, ignore
+from tests.telemetry.helpers import PATIENCE, fail_once, ignore, run_program
 
 
 def by_outcome(points, figure):
@@ -60,6 +63,38 @@ def test_the_buses_of_one_provider_are_all_reported_while_they_run(otel):
             wait_until(lambda: otel.by_name("eventbus.deliveries.in_flight") == {"a": 0, "b": 1})
         assert otel.by_name("eventbus.retries") == {"a": 2}
         assert otel.by_name("eventbus.dead_letters") == {"a": 1}
+
+
+def test_counts_outlive_their_buses_and_suit_deltas_and_views(otel):
+    sent = "messaging.client.sent.messages"
+    otel.reader = InMemoryMetricReader({ObservableCounter: AggregationTemporality.DELTA})
+    view = View(instrument_name=sent, attribute_keys={"messaging.system"})
+    otel.metering = MeterProvider([otel.reader], views=[view], shutdown_on_exit=False)
+    for count in (3, 2):
+        for name in ("shop", "shop", "bank"):
+            with otel.bus(name=name) as bus:
+                for n in range(count):
+                    bus.publish("a", n)
+        assert [point.value for point in otel.points(sent)] == [3 * count]
+
+
+def test_buses_that_were_given_the_global_stand_in_are_all_counted():
+    program = """
+        from opentelemetry import metrics
+        from opentelemetry.sdk.metrics import MeterProvider
+        from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+        from eventbus import Bus, Telemetry
+
+        telemetry = Telemetry(meter_provider=metrics.get_meter_provider())
+        buses, reader = [Bus(telemetry=telemetry) for _ in range(2)], InMemoryMetricReader()
+        metrics.set_meter_provider(MeterProvider([reader]))
+        for bus in buses:
+            with bus:
+                bus.publish("a")
+        [scope] = reader.get_metrics_data().resource_metrics[0].scope_metrics
+        print(*[m.data.data_points[0].value for m in scope.metrics if "sent" in m.name])
+    """
+    assert run_program(program) == "2\n"
 
 
 def test_an_outage_shows_in_the_connections_instruments(otel, mosquitto, proxy):
