@@ -64,7 +64,8 @@ class Backlog:
             seqs = range(self._taken, self._taken + len(messages))
             self._taken += len(messages)
         if self.weighed:
-            self.size -= sum(map(weight, messages))
+            # An event that was being offered as `weigh` began was never added.
+            self.size = max(self.size - sum(map(weight, messages)), 0)
         return seqs, messages, again
 
     def give_back(self, entries: Iterable[Entry]) -> None:
@@ -72,7 +73,7 @@ class Backlog:
             heapq.heappush(self.returned, entry)
             self.size += weight(entry[1])
 
-    def finish(self, entries: Sequence[Entry], *, moved: bool = False) -> None:
+    def finish(self, entries: Iterable[Entry], *, moved: bool = False) -> None:
         """These taken events are done with, or have just been `moved` to another queue."""
 
     def oldest(self, most: int) -> list[Message]:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from itertools import count, repeat
+from itertools import chain, count, repeat
 from operator import itemgetter
 from typing import TYPE_CHECKING
 
 from actors.values import Delivery, Flaw, Message
 from eventbus.transports.local._queue import has_expired
+from eventbus.transports.local._unsettled import Unsettled
 
 if TYPE_CHECKING:
     from collections.abc import Iterable, Sequence
@@ -28,9 +29,7 @@ class Consumer:
         self.flow = flow
         self.queue = queue
         self.window = flow.window
-        self._unsettled: dict[int, Entry] = {}
-        self._tag = 0
-        self._acked_through = 0
+        self._unsettled = Unsettled()
 
     @property
     def room(self) -> int:
@@ -50,37 +49,29 @@ class Consumer:
     def take_overflowed(self) -> Iterable[Delivery]:
         messages, self.queue.overflowed = self.queue.overflowed, []
         # They have lost their places, so they get some that no other event can have.
-        places = range(-self._tag - len(messages), -self._tag)
+        places = range(-self._unsettled.last - len(messages), -self._unsettled.last)
         return self._hand_out(places, messages, False, self.queue.overflow_flaw())
 
     def settle(self, acks: Acks) -> None:
-        queue = self.queue
-        if acks.requeues:
-            queue.give_back(self._pop(acks.requeues))
-        for entry in self._pop(acks.rejects):
+        queue, unsettled = self.queue, self._unsettled
+        queue.give_back(unsettled.pop(acks.requeues))
+        for entry in unsettled.pop(acks.rejects):
             queue.bury([entry], _REJECTED, max(entry[1].attempt, 1))
-        through = min(acks.through, self._tag)
-        done = self._pop(range(self._acked_through + 1, through + 1)) + self._pop(acks.singles)
-        self._acked_through = max(self._acked_through, through)
+        done = chain(unsettled.pop_through(acks.through), unsettled.pop(acks.singles))
         queue.backlog.finish(done)
 
     def leave(self) -> None:
         """Stop consuming. A transient subscription keeps what it has, so that is not given back."""
         if self in self.queue.consumers:
             self.queue.consumers.remove(self)
+            entries = self._unsettled.pop_through(self._unsettled.last)
             if self.queue.source.dedicated:
-                self.queue.give_back(list(self._unsettled.values()))
-            self._unsettled.clear()
-
-    def _pop(self, tags: Iterable[int]) -> list[Entry]:
-        return list(filter(None, map(self._unsettled.pop, tags, repeat(None))))
+                self.queue.give_back(list(entries))
 
     def _hand_out(
         self, seqs: Sequence[int], messages: Sequence[Message], again: bool, flaw: Flaw | None
     ) -> Iterable[Delivery]:
-        first = self._tag + 1
-        self._tag += len(messages)
-        self._unsettled.update(zip(count(first), zip(seqs, messages, strict=True)))
+        first = self._unsettled.add(seqs, messages)
         fields = zip(
             repeat(self.flow), count(first), messages, repeat(again), repeat(False), repeat(flaw)
         )

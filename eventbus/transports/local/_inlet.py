@@ -53,28 +53,31 @@ class LocalInlet:
     def offer(self, message: Message) -> bool:
         """The short way for a known topic and plain queues with room. If True, the event is safe.
 
-        This is the hottest path of the library.
+        This is the hottest path of the library, and takes no lock. So threads that race for a
+        queue's last place may each get it.
         """
-        with self._lock:
-            queues = self._routes.get(message[0])
-            if not queues:
+        queues = self._routes.get(message.topic)
+        if not queues:
+            return False
+        for queue in queues:
+            if len(queue.fresh) >= queue.shortcut:
                 return False
-            for queue in queues:
-                if len(queue.fresh) >= queue.shortcut:
-                    return False
-            for queue in queues:
-                queue.fresh.append(message)
-                if not queue.noticed:
+        for queue in queues:
+            queue.fresh.append(message)
+            if not queue.noticed:
+                with self._board:
                     self._board.touch(queue)
-        if self._board.must_wake:
-            self._board.wake()
         return True
 
     def put(self, outgoing: Outgoing, reserve: int = 0) -> bool:
-        if outgoing[0] is TOPIC and self.offer(outgoing[1]):
-            resolve(outgoing[2])
-            return True
-        return self._put_any(outgoing, reserve)
+        with self._board:
+            if outgoing.target is TOPIC and self.offer(outgoing.message):
+                result: Failure | bool | None = SAFE
+            else:
+                result = self._closed or self._accept(outgoing, reserve)
+        if result:
+            resolve(outgoing.ticket, result)
+        return result is not False
 
     def wait_for_room(self, outgoing: Outgoing, reserve: int, timeout: float) -> bool:
         deadline = time.monotonic() + timeout
@@ -132,13 +135,6 @@ class LocalInlet:
         for ticket in (*(outgoing.ticket for outgoing in unsent), *tickets):
             resolve(ticket, failure)
         return unsent
-
-    def _put_any(self, outgoing: Outgoing, reserve: int) -> bool:
-        with self._board:
-            result = self._closed or self._accept(outgoing, reserve)
-        if result:
-            resolve(outgoing.ticket, result)
-        return result is not False
 
     def _accept(self, outgoing: Outgoing, reserve: int) -> Failure | Literal[True, False] | None:
         """Returns the ticket's outcome, None if the store will give it, or False for no room."""

@@ -127,7 +127,7 @@ class Shelf:
             else:
                 heapq.heappush(self.returned, entry)
 
-    def finish(self, entries: Sequence[Entry], *, moved: bool = False) -> None:
+    def finish(self, entries: Iterable[Entry], *, moved: bool = False) -> None:
         rows = [entry for entry in entries if is_storable(entry[1])]
         if not rows or self._journal is None:
             return

@@ -154,6 +154,8 @@ class LocalWire:
 
     def _deal(self, queue: Queue) -> Iterator[tuple[Flow, list[Delivery]]]:
         """Share a queue's events among the consumers that have room, in turns."""
+        # First of all, since `offer` takes no lock: what it adds from now on, it tells us of.
+        queue.noticed = False
         consumers = queue.consumers
         ready = [consumer for consumer in consumers if consumer.room > 0]
         overflowed = list(consumers[0].take_overflowed()) if queue.overflowed and consumers else []
@@ -168,9 +170,11 @@ class LocalWire:
                 consumers.append(consumer)
                 yield consumer.flow, deliveries
         queue.shrank()
-        # What is left waits for a settlement or for the store, and either brings the wire back.
-        queue.noticed = len(queue.backlog) > 0
-        if queue.noticed or queue.overflowed or queue.parking.due is not None:
+        left = len(queue.backlog) > 0
+        if left and (queue.durable or all(consumer.room <= 0 for consumer in consumers)):
+            # It waits for the store or for a settlement, and either brings the wire back.
+            queue.noticed = True
+        if left or queue.overflowed or queue.parking.due is not None:
             self._hub.busy.add(queue)
         else:
             self._hub.busy.discard(queue)
