@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -174,3 +175,22 @@ def test_a_mandatory_event_needs_a_listener(bus):
 def test_retain_is_refused_at_the_call(bus):
     with pytest.raises(ConfigError, match="MQTT"):
         bus.publish("t", retain=True)
+
+
+def test_no_event_is_overlooked_when_threads_publish_as_the_queue_empties():
+    """Each thread waits for its event, so only that very publish can wake the wire."""
+
+    def publish_one_by_one(number):
+        for _ in range(300):
+            bus.publish("t", number)
+            assert heard[number].acquire(timeout=30)
+
+    heard, interval = [threading.Semaphore(0) for _ in range(4)], sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with Bus() as bus, ThreadPoolExecutor(len(heard)) as pool:
+            bus.subscribe("t", lambda event: heard[event.data].release())
+            list(pool.map(publish_one_by_one, range(len(heard))))
+            assert bus.status().subscriptions["t"].counters["received"] == 1200
+    finally:
+        sys.setswitchinterval(interval)
