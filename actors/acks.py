@@ -12,15 +12,10 @@ class Tags:
 
     def __init__(self, *, ordered: bool) -> None:
         self._ordered = ordered
-        self._last = 0
         self._listed = 0
         """The tags after this one are all open, and are not in `_open` or `_order`."""
         self._open: set[int] = set()
         self._order: deque[int] = deque()
-
-    def delivered(self, last: int) -> None:
-        """All tags up to `last` have come."""
-        self._last = last
 
     def settle(self, acks: list[int], requeues: list[int], rejects: list[int]) -> Acks:
         """What to tell the broker. Each tag is settled once."""

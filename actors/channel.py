@@ -155,6 +155,7 @@ class ConsumeChannel(DeclareChannel):
         self._flow.window = desk.window if desk.open else 0
         self._tags = Tags(ordered=link.transport.features.ordered_acks)
         self._settled: list[Settled] = []
+        self._reached = 0
 
     def on_start(self) -> None:
         self._desk.post(Joined(self._flow, self.ref))
@@ -165,8 +166,8 @@ class ConsumeChannel(DeclareChannel):
             case Delivered(deliveries):
                 self.hibernate_after = IDLE_USED
                 if deliveries:
-                    self._tags.delivered(deliveries[-1].tag)
                     self._desk.send(message)
+                    self._reached = deliveries[-1].tag
                 self._flow.moving.pop()
             case Settled():
                 self._settled.append(message)
@@ -189,4 +190,5 @@ class ConsumeChannel(DeclareChannel):
             self._connection.tell(Acknowledge(self._flow, planned, len(batches)))
 
     def _left(self) -> None:
+        self._flow.reached = self._reached
         self._desk.send(Lost(self._flow, failed=self.error is not None))

@@ -39,6 +39,7 @@ class Gate(Tray):
         self.counting = threading.RLock()
         """Held for the moment in which events move from the tray to the backlog."""
         self._room = threading.Condition()
+        self._waiters = 0
         self._closed: Failure | None = None
         self._reset(Stock())
 
@@ -89,13 +90,17 @@ class Gate(Tray):
         deadline = monotonic() + timeout
         shelves = self.shelves if outgoing.spool else None
         with self._room:
-            while self._closed is None:
-                stored = shelves is None or shelves.has_room(len(outgoing.message.body))
-                if stored and len(self.items) + self.held < self.limit + reserve:
-                    break
-                if (left := deadline - monotonic()) <= 0:
-                    return False
-                self._room.wait(left if stored else min(left, _STORE_POLL))
+            self._waiters += 1
+            try:
+                while self._closed is None:
+                    stored = shelves is None or shelves.has_room(len(outgoing.message.body))
+                    if stored and len(self.items) + self.held < self.limit + reserve:
+                        break
+                    if (left := deadline - monotonic()) <= 0:
+                        return False
+                    self._room.wait(left if stored else min(left, _STORE_POLL))
+            finally:
+                self._waiters -= 1
         return True
 
     def flush(self, ticket: Ticket, *, final: bool = False) -> None:
@@ -161,8 +166,9 @@ class Gate(Tray):
     def count(self, held: int) -> None:
         """The Outbox says how many events it has in memory alone."""
         self.held = held
-        with self._room:
-            self._room.notify_all()
+        if self._waiters:
+            with self._room:
+                self._room.notify_all()
 
     def take_claim(self) -> int:
         """How much of the store has been claimed since the last call."""

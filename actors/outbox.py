@@ -86,7 +86,8 @@ class Outbox(Actor):
     def on_turn(self) -> None:
         self._read_tray()
         self._send()
-        self._fetch()
+        if self._gate.shelves is not None:
+            self._fetch()
         self._gate.count(self._backlog.held)
         if self._gate.flushes:
             self._answer_flushes()

@@ -54,7 +54,7 @@ class Terms(NamedTuple):
 class Flow:
     """One incarnation of a Channel, as a wire sees it. Its methods only tell that Channel."""
 
-    __slots__ = ("_tell", "link", "moving", "over", "source", "terms", "window")
+    __slots__ = ("_tell", "link", "moving", "over", "reached", "source", "terms", "window")
 
     def __init__(
         self, link: str, source: Source | None, window: int, tell: Callable[[object], None]
@@ -69,6 +69,8 @@ class Flow:
         """An item for each batch of deliveries or settlements that is between two actors."""
         self.over = False
         """Whether `ended` has been called."""
+        self.reached: int | None = None
+        """Once its Channel has ended: the last tag that it passed on to the Subscription."""
         self._tell = tell
 
     def opened(self) -> None:

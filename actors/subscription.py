@@ -114,23 +114,23 @@ class SubscriptionActor(Actor):
         self._dispatcher.close()
 
     def _read_tray(self) -> None:
-        if self._desk.items:
+        if self._desk.items and self._board.busy.get(self._desk.key) != 0:
             self._board.report(self._desk.key, 0.0, self._desk)
         self._desk.serve(int, self._ledger.succeeded, self._record)
 
     def _record(self, message: object) -> None:
         ledger, dispatcher = self._ledger, self._dispatcher
         match message:
-            case Secured(serials, failure):
-                ledger.secured(serials, failure)
-            case Returned(serials, guards):
-                guarded = ledger.returned(serials, len(guards))
-                self._await(guards, lambda failure: Secured(guarded, failure))
             case Delivered(deliveries):
                 self.hibernate_after = IDLE_USED
                 ledger.receive(deliveries)
             case Finished(lease, busy):
                 dispatcher.finish(lease, busy)
+            case Secured(serials, failure):
+                ledger.secured(serials, failure)
+            case Returned(serials, guards):
+                guarded = ledger.returned(serials, len(guards))
+                self._await(guards, lambda failure: Secured(guarded, failure))
             case Raised(serials, flaw, then):
                 own_fault = dispatcher.interrupted.isdisjoint(serials)
                 ledger.failed(serials, flaw, then if own_fault else "requeue")

@@ -46,7 +46,7 @@ def test_no_event_on_a_broker_is_lost_when_an_actor_ends(kind, how, make_bus, mq
 
 
 @pytest.mark.parametrize("how", HOW)
-@pytest.mark.parametrize("kind", ["SubscriptionActor", "Connection", "Worker"])
+@pytest.mark.parametrize("kind", ["SubscriptionActor", "ConsumeChannel", "Connection", "Worker"])
 def test_transient_events_come_once_and_in_order_when_an_actor_ends(kind, how, make_bus):
     bus, got = make_bus(), []
     bus.subscribe("t", lambda event: got.append(event.data))
@@ -54,6 +54,30 @@ def test_transient_events_come_once_and_in_order_when_an_actor_ends(kind, how, m
     count = publish_through_three_ends(bus, kind, how)
     bus.wait_idle(LONG)
     assert got == list(range(count))
+
+
+def test_transient_events_in_the_inbox_of_a_crashing_channel_come_again(make_bus):
+    class Fatal:
+        """Holds the Channel up while it words its error, so that deliveries gather behind."""
+
+        def __repr__(self):
+            held.set()
+            go.wait(LONG)
+            return "fatal"
+
+    bus, got, held, go = make_bus(), [], threading.Event(), threading.Event()
+    bus.subscribe("t", lambda event: got.append(event.data))
+    bus.start()
+    bus.wait_ready(LONG)
+    channel = actors("ConsumeChannel")[-1]
+    channel.tell(Fatal())
+    held.wait(LONG)
+    for number in range(5):
+        bus.publish("t", number)
+    wait_until(lambda: not channel.actor_inbox.empty(), LONG)
+    go.set()
+    bus.wait_idle(LONG)
+    assert got == list(range(5))
 
 
 @pytest.mark.parametrize("group", [None, "g"])

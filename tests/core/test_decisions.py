@@ -104,7 +104,6 @@ def test_the_broker_is_told_of_each_tag_what_was_decided(data, count, ordered):
     verbs = st.sampled_from(["ack", "reject"] + ["requeue"] * (not ordered))
     while len(decided) < count:
         arrived = data.draw(st.integers(min(arrived + 1, count), count))
-        tags.delivered(arrived)
         undecided = [tag for tag in range(1, arrived + 1) if tag not in decided]
         batch = data.draw(st.dictionaries(st.sampled_from(undecided), verbs, min_size=1))
         decided |= batch

@@ -61,12 +61,14 @@ class Consumer:
         queue.backlog.finish(done)
 
     def leave(self) -> None:
-        """Stop consuming. A transient subscription keeps what it has, so that is not given back."""
+        """Stop consuming, and give back what is unsettled."""
         if self in self.queue.consumers:
             self.queue.consumers.remove(self)
-            entries = self._unsettled.pop_through(self._unsettled.last)
-            if self.queue.source.dedicated:
-                self.queue.give_back(list(entries))
+            unsettled, reached = self._unsettled, self.flow.reached
+            if not self.queue.source.dedicated:
+                # Its Subscription keeps all that has reached it, or still can.
+                unsettled.pop_through(unsettled.last if reached is None else reached)
+            self.queue.give_back(list(unsettled.pop_through(unsettled.last)))
 
     def _hand_out(
         self, seqs: Sequence[int], messages: Sequence[Message], again: bool, flaw: Flaw | None
