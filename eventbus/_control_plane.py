@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import threading
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from eventbus._bus import Bus
@@ -10,7 +12,7 @@ from eventbus._errors import ConfigError, EncodeError
 from eventbus._event import Event
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Sequence
+    from collections.abc import Callable, Sequence
 
     from eventbus._broker import Broker
     from eventbus._receipt import Receipt
@@ -65,9 +67,13 @@ class ControlPlaneManager:
 
         Adding a channel again adds callbacks.
         """
-        added = [callbacks] if callable(callbacks) else list(callbacks or ())
+        added = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
         if not added or not all(map(callable, added)):
             raise ConfigError(f"callbacks must be functions of the payload, not {callbacks!r}.")
+        if any(map(inspect.iscoroutinefunction, added)):
+            raise ConfigError(
+                "A channel's callbacks are never awaited. For async def, use Bus.subscribe."
+            )
         if persist and self.bus.name is None:
             raise ConfigError(
                 "A persistent channel is found again by the service's name. "

@@ -7,6 +7,8 @@ import json
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
+import msgspec
+
 from actors import marks
 from actors import ticket as tickets
 from actors.messages import Revived
@@ -27,10 +29,12 @@ from actors.values import (
 )
 from eventbus import _checks as checks
 from eventbus._addresses import Group, Queue
+from eventbus._drawing import counted
 from eventbus._errors import ConfigError, NotReady, Refused, StoreError, raise_problems
 from eventbus._event import DeadLetter
 from eventbus._handling._intake import Decoding, Intake
 from eventbus._places import Place
+from eventbus._topics import spelled
 
 if TYPE_CHECKING:
     from collections.abc import Iterable, Sequence
@@ -73,18 +77,20 @@ class DeadLetters:
     def list(self, group: object, limit: int) -> Sequence[DeadLetter]:
         """See `Bus.dead_letters`."""
         raise_problems(checks.whole("limit", limit))
-        name, keepers = self._find(group)
+        name, places = self._find(group)
         letters = [*self._subscriber.letters.get(name, ())]
-        for link, source in keepers:
+        for link, source in self._keepers(name, places):
             letters += self._perform(link, ListDead(source, limit))
-        return [self._letter(name, message) for message in letters[:limit]]
+        sources = [place.source for place in places] or self._sources_of(name)
+        return [self._letter(name, message, sources) for message in letters[:limit]]
 
     def move(
         self, group: object, ids: Iterable[str] | None, action: Literal["replay", "discard"]
     ) -> int:
         """See `Bus.replay` and `Bus.discard`."""
         wanted = None if ids is None else _ids(ids)
-        name, keepers = self._find(group)
+        name, places = self._find(group)
+        keepers = self._keepers(name, places)
         if name == OUTBOX.name and action == "replay":
             return self._resend(wanted)
         moved = self._move_in_memory(name, wanted, action)
@@ -105,8 +111,8 @@ class DeadLetters:
             for link, source in sources.items():
                 self._perform(link, Delete(source))
 
-    def _find(self, group: object) -> tuple[str, Sequence[tuple[Link, Source]]]:
-        """A group's name, and where its dead letters are other than in memory."""
+    def _find(self, group: object) -> tuple[str, Sequence[Place]]:
+        """A group's name and places. A transient subscription has none."""
         engine, subscriber = self._engine, self._subscriber
         if engine.state != "stopping":
             engine.check_open()
@@ -122,15 +128,24 @@ class DeadLetters:
             elif not places and name not in subscriber.letters:
                 where, rest = engine.links.locate(name)
                 places = (Place(where, Source("group", rest)),)
+        return name, places
+
+    def _sources_of(self, subscription: str) -> Sequence[Source]:
+        desk = self._subscriber.desks.get(subscription)
+        listening = None if desk is None else self._engine.plan.subscriptions.get(desk.key)
+        return [feed.source for feed in listening.feeds] if listening else ()
+
+    def _keepers(self, name: str, places: Iterable[Place]) -> Sequence[tuple[Link, Source]]:
+        """Where the dead letters of these places are."""
         found = {
             (keeper.name, there.name): (keeper, there)
             for links, source in places
-            for keeper, there in (engine.links.kept(link, source) for link in links)
+            for keeper, there in (self._engine.links.kept(link, source) for link in links)
         }
         for link, source in found.values():
             if not source.owned or not link.transport.features.dead_letters:
                 raise ConfigError(f"The dead letters of {name!r} are with its owner. Look there.")
-        return name, tuple(found.values())
+        return tuple(found.values())
 
     def _perform(self, link: Link, errand: Errand) -> Any:
         if link.gate is None and self._engine.links.stored:
@@ -151,7 +166,7 @@ class DeadLetters:
             raise ConfigError(f"{name!r} was unsubscribed, so nothing can take its dead letters.")
         moved = []
         for message in letters.copy():
-            if ids is None or self._letter(name, message).event.id in ids:
+            if ids is None or self._intake.detached(message).id in ids:
                 with contextlib.suppress(ValueError):
                     letters.remove(message)
                     moved.append(marks.revived(message))
@@ -177,19 +192,33 @@ class DeadLetters:
         if failed:
             why = next(iter(failed.values()))
             text = why.text if isinstance(why, Failure) else "the broker is away"
-            raise Refused(f"{moved} went out, and {len(failed)} are still dead letters: {text}")
+            raise Refused(
+                f"The replay sent {moved} and left {counted(len(failed), 'dead letter')}: {text}"
+            )
         return moved
 
-    def _letter(self, group: str, message: Message) -> DeadLetter:
-        cause = message.headers
+    def _letter(self, group: str, message: Message, sources: Sequence[Source]) -> DeadLetter:
+        cause, event = message.headers, self._intake.detached(marks.revived(message))
+        if "/" in message.topic and _has_topic(message, sources):
+            event = msgspec.structs.replace(event, topic=spelled(message.topic, slash=False))
         reason = cause.get(marks.DEAD_REASON)
         return DeadLetter(
-            self._intake.detached(marks.revived(message)),
+            event,
             group,
             reason if reason in get_args(Reason) else "failed",  # type: ignore[arg-type]
             str(cause.get(marks.DEAD_ERROR, "")),
             marks.count(cause.get(marks.DEAD_ATTEMPTS)),
         )
+
+
+def _has_topic(letter: Message, sources: Sequence[Source]) -> bool:
+    """Whether it went to a topic. A queue's name or an exchange's key is shown as it is."""
+    if OUTBOX in sources:
+        return _target(json.loads(letter.headers[_ADDRESS])[1:]) is TOPIC
+    return not any(
+        source.name == letter.topic or any(binding.exchange for binding in source.bindings)
+        for source in sources
+    )
 
 
 def _ids(given: Any) -> frozenset[str]:

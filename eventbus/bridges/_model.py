@@ -86,3 +86,8 @@ class Forwarder:
     def _rest(self) -> str:
         """What its remote end is called over there."""
         return self._remote_text.partition("/")[2]
+
+
+def patterns_of(group: Group) -> Sequence[str]:
+    """Its one pattern, or its several."""
+    return (group.pattern,) if isinstance(group.pattern, str) else group.pattern

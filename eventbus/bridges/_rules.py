@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from eventbus import _checks as checks
@@ -11,7 +10,8 @@ from eventbus._addresses import Group, Queue
 from eventbus._broker import Broker
 from eventbus._hints import suggest
 from eventbus._topics import dotted, parse_pattern, parse_topic
-from eventbus.bridges._model import Address, Connector, Forwarder
+from eventbus.bridges._cycles import cycle_problems, overlap
+from eventbus.bridges._model import Address, Connector, Forwarder, patterns_of
 
 if TYPE_CHECKING:
     from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -59,14 +59,9 @@ def problems_of(
             found += _match_problems(forwarder)
             sound.append(forwarder)
         problems += at(place, found)
-    sites = {
-        one.name: _site(one) for one in connectors if isinstance(one, Connector) and _is_named(one)
-    }
-    return problems + _cycle_problems(sound, sites, {_endpoint(one) for one in own} or {"here"})
-
-
-def _is_named(connector: Connector) -> bool:
-    return isinstance(connector.name, str)
+    real = (one for one in connectors if isinstance(one, Connector))
+    sites = {one.name: _site(one) for one in real if isinstance(one.name, str)}
+    return problems + cycle_problems(sound, sites, {_endpoint(one) for one in own} or {"here"})
 
 
 def _each(
@@ -148,7 +143,7 @@ def _local_problems(forwarder: Forwarder, connectors: Mapping[str, object]) -> I
             f"the group {local.name!r} only collects topics, so its direction must be 'out'. "
             "To forward inward, use a queue."
         )
-    for text in _patterns(local) if isinstance(local, Group) else (local.name,):
+    for text in patterns_of(local) if isinstance(local, Group) else (local.name,):
         first, slash, _ = text.partition("/")
         if slash and first in connectors:
             yield f"local {text!r} is on the connector {first!r}. It must be on the bus itself."
@@ -180,30 +175,11 @@ def _match_problems(forwarder: Forwarder) -> Iterator[str]:
     local, remote = forwarder.local, forwarder.remote
     if not isinstance(local, Group) or not isinstance(remote, str):
         return
-    if not any(overlap(dotted(text), dotted(forwarder._rest)) for text in _patterns(local)):
+    if not any(overlap(dotted(text), dotted(forwarder._rest)) for text in patterns_of(local)):
         yield (
             f"an event keeps its topic, and none that the group {local.name!r} collects matches "
             f"{remote!r}. Make the patterns agree, or forward to a queue."
         )
-
-
-def _patterns(group: Group) -> Sequence[str]:
-    return (group.pattern,) if isinstance(group.pattern, str) else group.pattern
-
-
-def overlap(one: str, other: str) -> bool:
-    """Whether some topic matches both of two dotted patterns."""
-    left, right = one.split("."), other.split(".")
-
-    @cache
-    def meet(i: int, j: int) -> bool:
-        if i == len(left) or j == len(right):
-            return all(word == "#" for word in (*left[i:], *right[j:]))
-        if "#" in (left[i], right[j]):
-            return meet(i + 1, j) or meet(i, j + 1)
-        return (left[i] == right[j] or "*" in (left[i], right[j])) and meet(i + 1, j + 1)
-
-    return meet(0, 0)
 
 
 def _endpoint(broker: Broker) -> object:
@@ -214,52 +190,3 @@ def _site(connector: Connector) -> object:
     """Equal for two connectors that plainly reach one broker."""
     unknown = connector.broker is TOLD or _broker_problems(connector)
     return (connector.name,) if unknown else _endpoint(broker_of(connector))
-
-
-def _cycle_problems(
-    forwarders: Sequence[Forwarder], sites: Mapping[str, object], home: set[object]
-) -> list[str]:
-    from graphlib import CycleError, TopologicalSorter
-
-    def where(one: Forwarder, *, remote: bool) -> set[object]:
-        return {sites[one._connector]} if remote else home
-
-    def feeds(first: Forwarder, second: Forwarder) -> bool:
-        sends_out, takes_in = first.direction == "out", second.direction == "in"
-        if not where(first, remote=sends_out) & where(second, remote=takes_in):
-            return False
-        if sends_out and isinstance(first.remote, str):
-            wanted = _topics_taken(second)
-            sent = _topics_taken(first) or ["#"]
-            return any(
-                overlap(dotted(first._rest), one) and any(overlap(one, own) for own in sent)
-                for one in wanted
-            )
-        queue = first._rest if sends_out else first.local.name
-        if takes_in:
-            return isinstance(second.remote, Queue) and second._rest == queue
-        return second.local.name == queue
-
-    numbers = range(len(forwarders))
-    graph = {j: [i for i in numbers if feeds(forwarders[i], forwarders[j])] for j in numbers}
-    try:
-        TopologicalSorter(graph).prepare()
-    except CycleError as error:
-        circle = [forwarders[index] for index in error.args[1]]
-        steps = " -> ".join(f"{one.name} (from {_source_text(one)})" for one in circle[:-1])
-        return [
-            f"forwarders: they form a cycle: {steps} -> {circle[-1].name}. "
-            "Remove one, or keep their addresses apart."
-        ]
-    return []
-
-
-def _topics_taken(forwarder: Forwarder) -> list[str]:
-    if forwarder.direction == "in":
-        return [dotted(forwarder._rest)] if isinstance(forwarder.remote, str) else []
-    local = forwarder.local
-    return [dotted(text) for text in _patterns(local)] if isinstance(local, Group) else []
-
-
-def _source_text(forwarder: Forwarder) -> str:
-    return forwarder._remote_text if forwarder.direction == "in" else forwarder.local.name

@@ -26,6 +26,17 @@ _WORDS = ("confirm", "codec", "direction", "topology", "queue_type")
 _KINDS = {str: "text", dict: "a table", list: "a list", bool: "true or false", int: "a number"}
 
 
+def parse_listen(value: object) -> tuple[str, int]:
+    """The host and port to serve on, from a file or an option. With no host it is loopback."""
+    host, _, port = str(value).strip().rpartition(":")
+    bracketed = host.startswith("[") and host.endswith("]")
+    host = host[1:-1] if bracketed else host
+    fits = host.isprintable() and not set(host) & set("/ @[]" if bracketed else "/ @[]:")
+    if fits and port.isascii() and port.isdigit() and len(port) < 6 and int(port) < 65_536:
+        return host or "127.0.0.1", int(port)
+    raise ConfigError("Give PORT or HOST:PORT to listen on, such as 9464 or 127.0.0.1:9464.")
+
+
 class Reader:
     """Each method gives a value, or `TOLD` after it has noted why there is none."""
 
@@ -144,14 +155,8 @@ class Reader:
         return self.make("store", Store, self.path("store", options.pop("path")), **options)
 
     def listen(self, value: object) -> Any:
-        """A host and a port. With no host it is the loopback address."""
-        host, _, port = str(value).strip().rpartition(":")
-        bracketed = host.startswith("[") and host.endswith("]")
-        host = host[1:-1] if bracketed else host
-        fits = host.isprintable() and not set(host) & set("/ @[]" if bracketed else "/ @[]:")
-        if fits and port.isascii() and port.isdigit() and len(port) < 6 and int(port) < 65_536:
-            return host or "127.0.0.1", int(port)
-        return self.note("listen", 'must be a port, or a host and a port: "127.0.0.1:9464".')
+        """See `parse_listen`."""
+        return self.make("listen", parse_listen, value)
 
     def connector(self, place: str, table: Mapping[str, Any]) -> Connector:
         """Its parts may be `TOLD`."""

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import tomllib
 from typing import Any
 
 from eventbus._errors import ConfigError
 
 _MAX_BYTES = 4 << 20
-_MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
 
 
 def read_toml(path: str) -> dict[str, Any]:
@@ -26,7 +22,7 @@ def read_toml(path: str) -> dict[str, Any]:
         ) from None
     if len(raw) > _MAX_BYTES:
         raise ConfigError(f"{path} is too large for a configuration. Check its path.")
-    text = raw.decode(_encoding(raw), errors="replace").lstrip("\ufeff")
+    text = raw.decode(json.detect_encoding(raw), errors="replace").lstrip("\ufeff")
     text = text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
     try:
         tables, why = tomllib.loads(text), None
@@ -40,15 +36,6 @@ def read_toml(path: str) -> dict[str, Any]:
     if "\ufffd" in repr(tables):
         raise ConfigError(f"{path} has a value that is not UTF-8 text. Save the file as UTF-8.")
     return tables
-
-
-def _encoding(raw: bytes) -> str:
-    for marks, encoding in _MARKS:
-        if raw.startswith(marks):
-            return encoding
-    if raw[:1] == b"\0":
-        return "utf-16-be"
-    return "utf-16-le" if raw[1:2] == b"\0" else "utf-8"
 
 
 def _hint(text: str, why: str) -> str:

@@ -10,8 +10,8 @@ import click
 from eventbus._errors import BusError, ConfigError
 from eventbus.cli._bridge import bridge, check
 from eventbus.cli._dead import dead
-from eventbus.cli._options import broker_option, json_option
-from eventbus.cli._output import complain
+from eventbus.cli._options import broker_option, json_option, named_brokers
+from eventbus.cli._output import complain, note
 from eventbus.cli._publish import publish
 from eventbus.cli._run import run, topology
 from eventbus.cli._status import status
@@ -55,3 +55,6 @@ def app() -> None:
     The exit code is 0 if all was done, 1 if something failed, and 2 if the command or a setting is
     wrong.
     """
+    context = click.get_current_context()
+    if named_brokers() and context.invoked_subcommand not in ("publish", "tail", "dead"):
+        note(f"--broker means nothing to {context.invoked_subcommand}, and is not used.")

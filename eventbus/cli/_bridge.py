@@ -15,8 +15,8 @@ import click
 from eventbus._bus import Bus
 from eventbus._errors import BusError, ConfigError
 from eventbus.bridges._file import build, load, reload
-from eventbus.cli._http import Metrics, parse_listen, serving
-from eventbus.cli._options import json_option, stop_timeout_option, wants_json
+from eventbus.cli._http import Metrics, serving
+from eventbus.cli._options import json_option, listen_option, stop_timeout_option, wants_json
 from eventbus.cli._output import as_json, log_to_stderr, say
 from eventbus.telemetry import Telemetry
 
@@ -28,20 +28,20 @@ log = logging.getLogger("eventbus")
 
 @click.command()
 @click.argument("file")
-@click.option("--listen", metavar="[HOST:]PORT", help="In place of the file's own listen.")
+@listen_option
 @stop_timeout_option
-def bridge(file: str, listen: str | None, stop_timeout: float) -> None:
+def bridge(file: str, listen: tuple[str, int] | None, stop_timeout: float) -> None:
     """Run the connectors and forwarders of a TOML FILE.
 
     SIGHUP reads the file again, and a bad file changes nothing. SIGTERM drains and exits.
-    With a listen address it serves /metrics, /status, /ready and /live.
+    --listen takes the place of the file's own listen.
     """
     log_to_stderr(logging.INFO)
     hangups: SimpleQueue[bool] = SimpleQueue()  # Unlike an Event, it is safe in a signal handler.
     if hasattr(signal, "SIGHUP"):
         signal.signal(signal.SIGHUP, lambda *_: hangups.put(True))
     settings = load(file)
-    address = settings.listen if listen is None else parse_listen(listen)
+    address = listen or settings.listen
     metrics = Metrics() if address else None
     telemetry = Telemetry(meter_provider=metrics.provider) if metrics else None
     bus = build(Bus, settings, telemetry)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from eventbus._addresses import Queue
-from eventbus._drawing import printable
+from eventbus._drawing import counted, printable
 from eventbus.cli._options import broker_option, json_option, make_bus, started, wants_json
 from eventbus.cli._output import as_json, complain, describe, line, log_to_stderr, note, say
 
@@ -71,7 +71,7 @@ def list_(limit: int, **where: Any) -> None:
             say(f"{printable(letter.event.id or '(no id)')}  {line(letter.event)}")
             say(f"  {letter.reason} at attempt {letter.attempts}: {printable(letter.error)}")
     if len(letters) > limit:
-        note(f"There are more than these {limit:,}. Raise --limit to see them.")
+        note("There are more. Raise --limit to see them.")
     elif not letters:
         note(f"{where['group']!r} has no dead letters.")
 
@@ -100,5 +100,5 @@ def discard(ids: tuple[str, ...], everything: bool, **where: Any) -> None:
 def _report(verb: str, count: int, ids: tuple[str, ...]) -> None:
     say(as_json({verb: count}) if wants_json() else f"{verb.capitalize()} {count:,}")
     if count < len(set(ids)):
-        complain(f"{len(set(ids)) - count} of those ids are not among the dead letters.")
+        complain(f"No dead letter was found for {counted(len(set(ids)) - count, 'id')}.")
         sys.exit(1)

@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler
 from typing import TYPE_CHECKING, Any
 
 from eventbus._drawing import printable
-from eventbus._errors import BusError, ConfigError
+from eventbus._errors import BusError
 from eventbus.cli._tree import report
 
 if TYPE_CHECKING:
@@ -43,14 +43,6 @@ class Metrics:
 
         with self._lock:  # Two scrapes at once would take each other's readings.
             return generate_latest(self._registry)
-
-
-def parse_listen(text: str) -> tuple[str, int]:
-    """The host and port in `HOST:PORT`. Without a host, it is loopback."""
-    host, _, port = text.strip().rpartition(":")
-    if not (port.isascii() and port.isdigit() and len(port) <= 5 and int(port) <= 65_535):
-        raise ConfigError(f"--listen must be PORT or HOST:PORT, such as 9464, and is {text!r}.")
-    return host.strip("[]") or "127.0.0.1", int(port)
 
 
 @contextlib.contextmanager

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import codecs
 import io
+import json
 import re
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -15,12 +15,6 @@ from eventbus._errors import ConfigError
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _PADDING = "\ufeff\x1a\u00a0 \t\r\n\f"
 """Joined files have byte order marks in the middle, and DOS tools end theirs with Ctrl-Z."""
 _decode = guarded(msgspec.json.decode, deep_json)
@@ -60,9 +54,7 @@ def read(stream: io.BufferedReader) -> Iterator[tuple[int, str]]:
     start = stream.peek(4)[:4]
     if start.startswith((b"\x1f\x8b", b"PK\x03\x04")):
         raise ConfigError("The input is compressed. Unpack it, and pipe it in.")
-    encoding = next((name for mark, name in _MARKS if start.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and len(start) > 1 and 0 in start[:2]:
-        encoding = "utf-16-be" if start[0] == 0 else "utf-16-le"
+    encoding = json.detect_encoding(start)
     number, first = 0, True
     lines = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
     try:

@@ -10,6 +10,7 @@ import click
 
 from eventbus._bus import Bus
 from eventbus._errors import ConfigError, Unsent
+from eventbus.bridges._tables import parse_listen
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -38,6 +39,12 @@ json_option = click.option(
     callback=_keep,
     help="Print JSON, one value to a line.",
 )
+listen_option = click.option(
+    "--listen",
+    metavar="[HOST:]PORT",
+    callback=lambda _, __, text: None if text is None else parse_listen(text),
+    help="Serve /metrics, /status, /ready and /live. With no HOST, on loopback.",
+)
 timeout_option = click.option(
     "--timeout", type=SECONDS, default=10, metavar="SECONDS", help="How long to wait for a broker."
 )
@@ -51,10 +58,14 @@ def wants_json() -> bool:
     return "eventbus.json" in click.get_current_context().meta
 
 
+def named_brokers() -> list[str]:
+    """The URLs that were given with `--broker`."""
+    return list(click.get_current_context().meta.get("eventbus.broker", ()))
+
+
 def make_bus(**options: Any) -> Bus:
     """A bus on the brokers that the user named."""
-    given = click.get_current_context().meta.get("eventbus.broker")
-    urls = list(given or filter(None, [os.environ.get("EVENTBUS_BROKER", "").strip()]))
+    urls = named_brokers() or list(filter(None, [os.environ.get("EVENTBUS_BROKER", "").strip()]))
     if not urls and options.get("store") is None:
         raise ConfigError("No broker is named. Give --broker URL, or set EVENTBUS_BROKER.")
     return Bus(urls or None, **options)

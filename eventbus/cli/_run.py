@@ -14,8 +14,8 @@ import click
 
 from eventbus._bus import Bus
 from eventbus._errors import ConfigError
-from eventbus.cli._http import Metrics, parse_listen, serving
-from eventbus.cli._options import json_option, stop_timeout_option, wants_json
+from eventbus.cli._http import Metrics, serving
+from eventbus.cli._options import json_option, listen_option, stop_timeout_option, wants_json
 from eventbus.cli._output import as_json, log_to_stderr, say
 
 if TYPE_CHECKING:
@@ -26,22 +26,21 @@ log = logging.getLogger("eventbus")
 
 @click.command()
 @click.argument("target", metavar="MODULE:BUS")
-@click.option("--listen", metavar="[HOST:]PORT", help="Serve /metrics, /status, /ready and /live.")
+@listen_option
 @stop_timeout_option
-def run(target: str, listen: str | None, stop_timeout: float) -> None:
+def run(target: str, listen: tuple[str, int] | None, stop_timeout: float) -> None:
     """Run a module's Bus or AsyncBus until SIGTERM or Ctrl-C.
 
-    The module is looked for in the current folder too. Without a HOST, --listen is on loopback.
+    The module is looked for in the current folder too.
 
     \b
       eventbus run shop.worker:bus --listen 9464
     """
-    address = None if listen is None else parse_listen(listen)
     bus = _load(target)
     log_to_stderr(logging.INFO)
     with contextlib.ExitStack() as stack:
-        if address is not None:
-            stack.enter_context(serving(address, bus.status, _global_metrics()))
+        if listen is not None:
+            stack.enter_context(serving(listen, bus.status, _global_metrics()))
         if isinstance(bus, Bus):
             bus.run(stop_timeout)
         else:

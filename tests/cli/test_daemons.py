@@ -5,7 +5,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from eventbus import Bus, ConfigError, Queue
-from eventbus.cli._http import parse_listen
+from eventbus.bridges._tables import parse_listen
 from eventbus.cli._tree import picture
 from tests.support import Mosquitto, free_port, wait_until
 
@@ -152,11 +152,17 @@ def test_check_lists_the_problems_and_connects_to_nothing(cli, tmp_path):
     (tmp_path / "bad.toml").write_text(text.replace("direction", "directoin"))
     good = cli("check", "good.toml")
     assert (good.stderr, good.stdout) == ("", "good.toml is valid.\n")
+    assert "--broker means nothing" in cli("--broker", away, "check", "good.toml").stderr
     bad = cli("check", "bad.toml", "--json")
     assert bad.returncode == 2
     assert any("directoin" in problem for problem in json.loads(bad.stdout)["problems"])
     missing = cli("check", "missing.toml")
     assert missing.returncode == 2 and "Traceback" not in missing.stderr
+
+
+def test_a_bad_listen_option_is_named(cli):
+    result = cli("bridge", "bridge.toml", "--listen", "http://localhost:9464")
+    assert result.returncode == 2 and "HOST:PORT" in result.stderr
 
 
 def test_listening_is_on_loopback_unless_a_host_is_given():

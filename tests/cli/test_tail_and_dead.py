@@ -58,6 +58,7 @@ def test_dead_letters_are_listed_replayed_and_discarded(cli, request, monkeypatc
         cured.append("now")
         partly = cli("dead", "replay", "billing", "y", "unknown")
         assert (partly.returncode, partly.stdout) == (1, "Replayed 1\n")
+        assert "for 1 id." in partly.stderr
         wait_until(lambda: cured == ["now", "y"])
         assert cli("dead", "discard", "billing").returncode == 2
         assert cli("dead", "discard", "billing", "--all", "--json").stdout == '{"discarded":2}\n'

@@ -37,12 +37,22 @@ def test_a_channel_gains_callbacks_and_a_failing_one_costs_the_others_nothing():
     assert not plane.is_connected()
 
 
+async def never_awaited(payload):
+    raise AssertionError(payload)
+
+
+@pytest.mark.parametrize(
+    ("callbacks", "words"), [([], "functions"), (7, "functions"), ([never_awaited], "awaited")]
+)
+def test_callbacks_that_would_never_run_are_refused(callbacks, words):
+    with pytest.raises(ConfigError, match=words):
+        ControlPlaneManager(None).add_subscription_channel("a", callbacks, False)
+
+
 def test_mistakes_are_named():
     with pytest.raises(ConfigError, match="name="):
         ControlPlaneManager(None).add_subscription_channel("a", [print], True)
     plane = ControlPlaneManager(None, "pump")
-    with pytest.raises(ConfigError, match="callbacks"):
-        plane.add_subscription_channel("a", [], True)
     plane.add_subscription_channel("a", [print], True)
     with pytest.raises(ConfigError, match="persist=True"):
         plane.add_subscription_channel("a", [print], False)

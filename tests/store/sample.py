@@ -11,8 +11,9 @@ from pyrsistent import pmap
 from actors.marks import as_dead
 from actors.ports import Change, Row
 from actors.values import TOPIC, Binding, Flaw, Message, Source, ToExchange, ToQueue
-from eventbus.storage import SqliteStorage, Store
+from eventbus import Store
 from eventbus.storage._format import VERSION
+from eventbus.storage._sqlite import SqliteStorage
 
 DEADLINE = 4_000_000_000.0
 """Seconds since the epoch."""

@@ -15,8 +15,9 @@ from hypothesis import strategies as st
 
 from actors.ports import Change, Row, Stock
 from actors.values import Message, Source
+from eventbus import Store
 from eventbus._errors import ConfigError, StoreError
-from eventbus.storage import SqliteStorage, Store
+from eventbus.storage._sqlite import SqliteStorage
 from tests.store import sample
 
 END = 1 << 60
