@@ -175,9 +175,7 @@ class _Pile:
                 else:
                     self._arrived(first, body)
         except _packets.Malformed as error:
-            raise Outage(
-                f"{self._client.label} does not speak MQTT as expected: {error}."
-            ) from None
+            raise self._client.garbled(error) from None
         return False
 
     def _confirmed(self, code: int, words: str) -> None:

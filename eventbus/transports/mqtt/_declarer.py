@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections import deque
+from time import monotonic
 from typing import TYPE_CHECKING
 
 from actors.ports import Refusal
 from actors.supervision._threads import Thread
+from actors.values import Failure
 from eventbus.transports._dial import Dialer
+from eventbus.transports.mqtt._encoder import Unsendable
 from eventbus.transports.mqtt._sessions import Entry, Sessions
 from eventbus.transports.mqtt._wire import BaseWire
 
@@ -16,6 +19,9 @@ if TYPE_CHECKING:
     from actors.values import Source
     from eventbus._broker import Endpoint
     from eventbus.transports.mqtt._memory import Memory
+
+_TRUST_SECONDS = 30.0
+"""How long a session is taken to exist. On 3.1.1 nothing tells that somebody has deleted it."""
 
 
 class Declaration:
@@ -48,6 +54,46 @@ class Declaration:
         """End it, and its thread."""
         self._dialer.abort()
         self._thread.join(0.5)
+
+
+class Inboxes:
+    """The topics that reach the sessions which a wire publishes to. It makes those first."""
+
+    def __init__(self, memory: Memory, endpoint: Endpoint, host: Host) -> None:
+        self._memory = memory
+        self._endpoint = endpoint
+        self._host = host
+        self._declaration: Declaration | None = None
+        self._refusal: tuple[str, Failure, float] | None = None
+
+    def find(self, source: Source) -> str | None:
+        """None so far: ask for the same source again at the next turn. Raises `Unsendable`."""
+        key, now = (source.name, source.dead), monotonic()
+        if self._declaration is None:
+            inbox, until = self._memory.inboxes.get(key, ("", 0.0))
+            if now < until:
+                return inbox
+            if self._refusal and self._refusal[0] == source.name and now < self._refusal[2]:
+                raise Unsendable(self._refusal[1])
+            self._declaration = Declaration(
+                self._memory, self._endpoint, self._host, source, private=True
+            )
+        try:
+            made = self._declaration.inbox()
+        except Refusal as refusal:
+            self._declaration = None
+            self._refusal = source.name, Failure("refused", str(refusal)), now + 1
+            raise Unsendable(self._refusal[1]) from None
+        if made is not None:
+            self._declaration = None
+            self._memory.inboxes[key] = made, now + _TRUST_SECONDS
+        return made
+
+    def call_off(self) -> None:
+        """End the declaration that is running, if one is."""
+        if self._declaration is not None:
+            self._declaration.abort()
+            self._declaration = None
 
 
 class DeclaringWire(BaseWire):

@@ -55,7 +55,7 @@ _new = tuple.__new__
 
 def is_usual(message: Message) -> bool:
     """Whether it has only what the bus gives every event, which needs no checking."""
-    _, _, _, id_, _, headers, correlation, reply_to, _, expires, _, attempt, encoding = message
+    _, _, _, id_, time, headers, correlation, reply_to, _, expires, _, attempt, encoding = message
     return (
         headers is EMPTY
         and correlation is None
@@ -67,26 +67,26 @@ def is_usual(message: Message) -> bool:
         and len(id_) == 32
         and id_.isascii()
         and id_.isalnum()
+        and time is not None
+        and 1e9 <= time < 9e9
     )
 
 
 def write(message: Message, routed_as: str) -> bytes:
     """The property block, with its length. Raises `EncodeError` or `TooLarge`."""
-    time = message.time
-    if time and 1e9 <= time < 9e9 and routed_as == message.topic and is_usual(message):
-        return _usual_start(message.content_type) + (
-            f"{message.id}\x26\x00\x0deventbus-time\x00\x11{time:.6f}".encode()
-        )
+    if routed_as == message.topic and is_usual(message):
+        return usual_format(message.content_type) % (str(message.id).encode(), message.time)
     block = b"".join(_each_property(message, routed_as))
     return varint(len(block)) + block
 
 
 @lru_cache(maxsize=64)
-def _usual_start(content_type: str | None) -> bytes:
-    """A usual block up to its id. Raises as `write` does."""
+def usual_format(content_type: str | None) -> bytes:
+    """A usual block, as a format for its id and its time. Raises as `write` does."""
     start = b"" if content_type is None else _text(CONTENT_TYPE, content_type, "content_type")
     start += _ID_OF_32
-    return varint(len(start) + 32 + len(_TIME_OF_17) + 17) + start
+    start = varint(len(start) + 32 + len(_TIME_OF_17) + 17) + start
+    return start.replace(b"%", b"%%") + b"%b" + _TIME_OF_17 + b"%.6f"
 
 
 def read(topic: str, data: bytes, at: int, persist: bool) -> Message:

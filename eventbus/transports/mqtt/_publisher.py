@@ -1,80 +1,71 @@
-"""The wire that publishes, within the limits that the broker has announced."""
+"""The wire that publishes: it feeds the broker's window, and says what became of each event."""
 
 from __future__ import annotations
 
 from collections import deque
-from functools import lru_cache
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from actors.ports import Poisoned, Refusal, Wait
+from actors.ports import Poisoned, Wait
 from actors.supervision import Setback
-from actors.values import EMPTY, Failure, Outgoing, ToDead, ToQueue, ToReply, ToTopic
-from eventbus._errors import BusError, TooLarge
-from eventbus._topics import UNFIT, slashed
-from eventbus.transports.mqtt import _names, _properties
-from eventbus.transports.mqtt._declarer import Declaration
+from actors.values import Failure, ToDead, ToQueue, ToReply
+from eventbus._topics import slashed
+from eventbus.transports.mqtt._declarer import Inboxes
+from eventbus.transports.mqtt._encoder import Encoder, Unsendable
 from eventbus.transports.mqtt._engine import Hello, LastWill, reason_name
-from eventbus.transports.mqtt._packets import (
-    FIRST_FAILURE,
-    LARGEST_FIELD,
-    NO_SUBSCRIBERS,
-    PUBACK,
-    PUBLISH,
-    QOS_1,
-    counted,
-    read_puback,
-    two_bytes,
-    varint,
-)
+from eventbus.transports.mqtt._packets import FIRST_FAILURE, NO_SUBSCRIBERS, PUBACK, read_puback
 from eventbus.transports.mqtt._sessions import Entry, Sessions
+from eventbus.transports.mqtt._window import Numbered, Window
 from eventbus.transports.mqtt._wire import BaseWire
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
     from actors.ports import Flow, Host
-    from actors.values import Source
+    from actors.values import Outgoing
     from eventbus.transports.mqtt._client import Hangup
     from eventbus.transports.mqtt._memory import Memory
 
 _MOST_BUFFERED = 1024 * 1024
+_AHEAD = 40
+"""How many packets stand ready. More would leave the broker idle while they are encoded."""
 _REPORT_SIZE = 400
 _REPORT_SECONDS = 0.01
-_TRUST_SECONDS = 30.0
-"""How long a session is taken to exist. On 3.1.1 nothing tells that somebody has deleted it."""
 _TOO_LARGE = 0x95
 _BLAMES = (0x80, 0x81, 0x82, 0x83, 0x87, 0x90, _TOO_LARGE, 0x99, 0x9A, 0x9B)
 """The reasons for a DISCONNECT that a PUBLISH can be to blame for."""
 _STALLS_FOR_BLAME = {False: 5, True: 25}
 """By `v5`: there a broker can give its reason, so a bare hang-up is far more likely a cut."""
-_EXPIRED = Failure("expired", "Its ttl ran out before it could be sent.")
-
-
-class _Unsendable(Exception):
-    def __init__(self, failure: Failure) -> None:
-        self.failure = failure
 
 
 class PublishingWire(BaseWire):
     """See `Wire`."""
 
+    _window: Window
+    _inboxes: Inboxes
+    _encoder: Encoder
+
     def __init__(self, memory: Memory, host: Host) -> None:
         super().__init__(memory, host)
         self._flow: Flow | None = None
-        self._waiting: deque[tuple[int, Outgoing]] = deque()
-        self._unanswered: dict[int, tuple[int, Outgoing]] = {}
-        """By packet id. Number 0 is one whose flow has ended."""
-        self._packet_id = 0
+        self._waiting: deque[Numbered] = deque()
+        """Not encoded yet."""
+        self._out_of_space = False
         self._buffered: list[int] = []
         """The numbers of QoS 0 events that the socket has yet to take."""
         self._confirmed: list[int] = []
         self._report_by = 0.0
-        self._declaration: Declaration | None = None
-        self._strays: list[tuple[int, Outgoing]] = []
+        self._strays: list[Numbered] = []
         """Copies that reached no session. They go again once it has been made."""
         self._strayed: set[int] = set()
-        self._refusal: tuple[str, Failure, float] | None = None
+
+    def connect(self) -> str:
+        label = super().connect()
+        terms = self._entry.client.terms
+        self._window = Window(terms.window)
+        self._inboxes = Inboxes(self._memory, self._endpoint, self._host)
+        self._encoder = Encoder(label, terms, self._inboxes.find, v5=self._memory.v5)
+        return label
 
     def open(self, flow: Flow) -> None:
         self._memory.inboxes.clear()
@@ -96,14 +87,15 @@ class PublishingWire(BaseWire):
         if flow is self._flow:
             self._report()
             self._flow = None
-            self._call_off_declaration()
+            self._inboxes.call_off()
+            self._window.abandon()
             for pending in (self._waiting, self._buffered, self._strays, self._strayed):
                 pending.clear()
-            self._unanswered = {key: (0, sent[1]) for key, sent in self._unanswered.items()}
         flow.ended()
 
     def disconnect(self, *, graceful: bool) -> None:
-        self._call_off_declaration()
+        if self._connected:
+            self._inboxes.call_off()
         super().disconnect(graceful=graceful)
 
     def _enter(self, sessions: Sessions) -> Entry:
@@ -119,36 +111,86 @@ class PublishingWire(BaseWire):
         return Entry(sessions.connect(hello), hello.client_id)
 
     def _turn(self) -> Wait:
-        client, flow = self._entry.client, self._flow
-        client.read()
-        if client.inbound:
-            self._read_answers()
-        if self._strays and not self._unanswered:
-            self._waiting.extendleft(reversed(self._strays))
-            self._strays.clear()
-        more = flow is not None and bool(self._waiting) and not self._strays and self._send(flow)
+        client, window = self._entry.client, self._window
+        self._report_by = self._report_by or monotonic() + _REPORT_SECONDS
+        self._exchange()
+        # Mosquitto allows 20 unanswered events. While that limits the pace, the next answers are
+        # often here already, and to tell two other actors of each few costs more than sending them.
+        while window.ready and not self._is_report_due() and self._exchange():
+            pass
         wait = client.finish_turn()
         if self._buffered and not client.outbound:
             self._confirmed += self._buffered
             self._buffered.clear()
-        if self._confirmed:
-            # Mosquitto allows 20 unanswered events. While it is what limits the pace, to tell two
-            # other actors of each few costs more than sending them.
-            now = monotonic()
-            self._report_by = self._report_by or now + _REPORT_SECONDS
-            if self._waiting and len(self._confirmed) < _REPORT_SIZE and now < self._report_by:
-                wait = Wait(0 if wait.timeout == 0 else _REPORT_SECONDS, True, wait.write)
-            else:
-                self._report()
-        return Wait(0) if more and not client.outbound else wait
+        if not self._confirmed or not (self._waiting or window.ready) or self._is_report_due():
+            self._report()
+        else:
+            wait = Wait(0 if wait.timeout == 0 else _REPORT_SECONDS, True, wait.write)
+        return Wait(0) if self._out_of_space and window.room > 0 and not client.outbound else wait
 
-    def _report(self) -> None:
-        if self._confirmed and self._flow is not None:
-            self._flow.confirm(self._confirmed)
-        self._confirmed, self._report_by = [], 0.0
+    def _exchange(self) -> bool:
+        """Read answers, and fill the room that they make. Returns whether there were any."""
+        client = self._entry.client
+        client.read()
+        last_write = client.stream.sent
+        if answered := bool(client.inbound):
+            self._read_answers()
+        self._send_ready()  # First, so that the broker works while more is encoded.
+        if self._strays and not self._window.unanswered:
+            self._waiting.extendleft(reversed(self._strays))
+            self._strays.clear()
+        self._out_of_space = False
+        if self._waiting and not self._strays:
+            self._encode()
+            self._send_ready()
+        if answered and self._window.unanswered and client.stream.sent == last_write:
+            client.stream.hurry()  # No packet of ours has carried TCP's ack.
+        return answered
+
+    def _send_ready(self) -> None:
+        if self._window.ready and (packets := self._window.release()):
+            stream = self._entry.client.stream
+            stream.outbound += packets
+            stream.flush()
+
+    def _encode(self) -> None:
+        """Usual events are encoded ahead. Any other waits for room, since it may expire."""
+        window, waiting, outbound = self._window, self._waiting, self._entry.client.outbound
+        while waiting and (most := window.room + _AHEAD) > 0:
+            if (space := _MOST_BUFFERED - len(outbound) - window.ready_bytes) <= 0:
+                self._out_of_space = True
+                return
+            packets, owners = self._encoder.encode_usual(waiting, window.ids, most, space)
+            if packets:
+                window.add(packets, owners)
+            elif most > _AHEAD and self._send_one(waiting[0]):
+                waiting.popleft()
+            else:
+                return
+
+    def _send_one(self, event: Numbered) -> bool:
+        """Queue an event for which there is room, or decline it. False if it has to wait."""
+        window, outbound, (number, outgoing) = self._window, self._entry.client.outbound, event
+        if window.ready:
+            outbound += window.release()
+        # Only an ack can say that nobody listens.
+        packet_id = next(window.ids) if outgoing.message.persist or outgoing.mandatory else 0
+        try:
+            packet = self._encoder.encode(outgoing, packet_id)
+        except Unsendable as error:
+            self._decline(number, error.failure)
+            return True
+        if packet is None:
+            return False
+        outbound += packet
+        if packet_id:
+            window.unanswered[packet_id] = event
+        else:
+            self._buffered.append(number)
+        return True
 
     def _read_answers(self) -> None:
-        confirmed, pop = self._confirmed, self._unanswered.pop
+        confirmed, pop = self._confirmed, self._window.unanswered.pop
         for first, body in self._entry.client.take():
             if first != PUBACK:
                 continue
@@ -184,121 +226,25 @@ class PublishingWire(BaseWire):
             failure = Failure("unroutable", f"Nobody listens to {outgoing.message.topic!r}.")
         else:
             return True
-        self._strayed.discard(number)
+        self._decline(number, failure)
+        return False
+
+    def _decline(self, number: int, failure: Failure) -> None:
         assert self._flow is not None
+        self._strayed.discard(number)
         self._flow.decline(number, failure)
-        return False
 
-    def _send(self, flow: Flow) -> bool:
-        """Queue what the broker's window allows. Returns whether only the buffer was in the way."""
-        client, waiting, unanswered = self._entry.client, self._waiting, self._unanswered
-        terms, outbound, v5 = client.terms, client.outbound, client.v5
-        window, largest, write = terms.window, terms.largest_packet, _properties.write
-        while waiting and len(unanswered) < window:
-            if len(outbound) > _MOST_BUFFERED:
-                return True
-            sent = waiting.popleft()
-            target, message, _, mandatory, _ = sent[1]
-            try:
-                if message.expires is not None and message.expires <= monotonic():
-                    raise _Unsendable(_EXPIRED)
-                if type(target) is ToTopic:
-                    topic, first, body = _on_wire(message.topic), PUBLISH, message.body
-                    block = write(message, message.topic) if v5 else b""
-                    if message.retain:
-                        first = self._retaining()
-                elif (parts := self._addressed(sent[1])) is not None:
-                    first, (topic, block, body) = PUBLISH, parts
-                else:
-                    waiting.appendleft(sent)
-                    break
-                # Only an ack can say that nobody listens.
-                acked = message.persist or mandatory
-                size = len(topic) + len(block) + len(body) + (2 if acked else 0)
-                length = varint(size)
-                if 1 + len(length) + size > largest or (acked and not terms.qos):
-                    raise _Unsendable(self._beyond_terms(1 + len(length) + size))
-            except _Unsendable as error:
-                flow.decline(sent[0], error.failure)
-                continue
-            except BusError as error:
-                kind = "too_large" if isinstance(error, TooLarge) else "refused"
-                flow.decline(sent[0], Failure(kind, str(error)))  # type: ignore[arg-type]
-                continue
-            if acked:
-                packet_id = self._packet_id % 65_535 + 1
-                while packet_id in unanswered:
-                    packet_id = packet_id % 65_535 + 1
-                self._packet_id, unanswered[packet_id] = packet_id, sent
-                outbound.append(first | QOS_1)
-                outbound += b"".join((length, topic, two_bytes(packet_id), block, body))
-            else:
-                self._buffered.append(sent[0])
-                outbound.append(first)
-                outbound += b"".join((length, topic, block, body))
-        return False
+    def _is_report_due(self) -> bool:
+        return len(self._confirmed) >= _REPORT_SIZE or monotonic() >= self._report_by
 
-    def _retaining(self) -> int:
-        if not self._entry.client.terms.retains:
-            text = f"{self._endpoint.label} keeps no retained events. Publish without retain."
-            raise _Unsendable(Failure("refused", text))
-        return PUBLISH | 1
-
-    def _beyond_terms(self, size: int) -> Failure:
-        label, largest = self._endpoint.label, self._entry.client.terms.largest_packet
-        if size > largest:
-            text = f"The event takes {size} bytes, and {label} accepts packets of up to {largest}."
-            return Failure("too_large", text)
-        return Failure("refused", f"{label} offers only QoS 0. Publish with persist=False.")
-
-    def _addressed(self, outgoing: Outgoing) -> tuple[bytes, bytes, bytes] | None:
-        """The topic, properties and payload for other targets; None until the session exists."""
-        target, message, v5 = outgoing.target, outgoing.message, self._memory.v5
-        if isinstance(target, ToReply):
-            block = _properties.write(message, message.topic) if v5 else b""
-            return _reply_topic(target.address), block, message.body
-        if not isinstance(target, ToQueue | ToDead):
-            raise _Unsendable(Failure("refused", "MQTT has no exchanges. Publish to a topic."))
-        source = target.source._replace(dead=isinstance(target, ToDead))
-        if (topic := self._inbox(source)) is None:
-            return None
-        if source.kind == "queue" and not source.dead:
-            bare = message.topic == source.name and message.headers is EMPTY and not message.attempt
-            if v5 or bare:
-                block = _properties.write(message, source.name) if v5 else b""
-                return counted(topic.encode()), block, message.body
-        return counted((topic + _names.WRAPPED).encode()), b"\0" * v5, _properties.wrap(message)
-
-    def _inbox(self, source: Source) -> str | None:
-        key, now = (source.name, source.dead), monotonic()
-        if self._declaration is None:
-            inbox, until = self._memory.inboxes.get(key, ("", 0.0))
-            if now < until:
-                return inbox
-            if self._refusal and self._refusal[0] == source.name and now < self._refusal[2]:
-                raise _Unsendable(self._refusal[1])
-            self._declaration = Declaration(
-                self._memory, self._endpoint, self._host, source, private=True
-            )
-        try:
-            made = self._declaration.inbox()
-        except Refusal as refusal:
-            self._declaration = None
-            self._refusal = source.name, Failure("refused", str(refusal)), now + 1
-            raise _Unsendable(self._refusal[1]) from None
-        if made is not None:
-            self._declaration = None
-            self._memory.inboxes[key] = made, now + _TRUST_SECONDS
-        return made
-
-    def _call_off_declaration(self) -> None:
-        if self._declaration is not None:
-            self._declaration.abort()
-            self._declaration = None
+    def _report(self) -> None:
+        if self._confirmed and self._flow is not None:
+            self._flow.confirm(self._confirmed)
+        self._confirmed, self._report_by = [], 0.0
 
     def _judge(self, hangup: Hangup) -> Setback:
         """On 3.1.1 a broker refuses by hanging up, which only repetition tells from a cut."""
-        oldest = next((sent.ticket for _, sent in self._unanswered.values()), None)
+        oldest = next((sent.ticket for _, sent in self._window.unanswered.values()), None)
         last, stalls = self._memory.stalls
         stalls = stalls + 1 if oldest is not None and oldest is last else 1
         self._memory.stalls = oldest, stalls
@@ -311,22 +257,3 @@ class PublishingWire(BaseWire):
         # A broker that hangs up at the same event each time is not being fought over.
         guess = self._entry.guess and stalls == 1
         return self._memory.judge(self._entry.client_id, hangup, guess=guess)
-
-
-@lru_cache(maxsize=4096)
-def _on_wire(topic: str) -> bytes:
-    if not topic:
-        raise _Unsendable(Failure("refused", "MQTT has no empty topic."))
-    return counted(slashed(topic).encode())
-
-
-def _reply_topic(address: str) -> bytes:
-    """A request's sender chose this, and a broker hangs up over a topic that is not valid."""
-    private = address.startswith((_names.PRIVATE, _names.QUEUES, "$share/"))
-    allowed = not private or address.startswith(_names.REPLIES)
-    fit = "+" not in address and "#" not in address and not UNFIT.search(address)
-    if allowed and fit and 0 < len(address.encode()) <= LARGEST_FIELD:
-        return counted(address.encode())
-    raise _Unsendable(
-        Failure("refused", f"The reply_to {address[:100]!r} is no topic for a reply.")
-    )

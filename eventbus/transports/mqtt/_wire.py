@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING
 
-from actors.ports import Outage, Wait
+from actors.ports import Wait
 from eventbus.transports._dial import Dialer
 from eventbus.transports.mqtt._client import Hangup
 from eventbus.transports.mqtt._packets import Malformed
@@ -44,15 +44,13 @@ class BaseWire(ABC):
         self._dialer.abort()
 
     def fileno(self) -> int | None:
-        return self._entry.client.fileno()
+        return self._entry.client.stream.fileno()
 
     def turn(self) -> Wait:
         try:
             wait = self._turn()
         except Malformed as error:
-            raise Outage(
-                f"{self._endpoint.label} does not speak MQTT as expected: {error}."
-            ) from None
+            raise self._entry.client.garbled(error) from None
         except Hangup as hangup:
             raise self._judge(hangup) from None
         if (tenancy := self._entry.tenancy) is None:

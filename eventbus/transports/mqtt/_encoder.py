@@ -1,0 +1,174 @@
+"""From an outgoing event to its PUBLISH packet, within the limits that the broker has announced."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from itertools import islice
+from time import monotonic
+from typing import TYPE_CHECKING, TypeAlias
+
+from actors.values import EMPTY, Failure, ToDead, ToQueue, ToReply, ToTopic
+from eventbus._errors import BusError, TooLarge
+from eventbus._topics import UNFIT, slashed
+from eventbus.transports.mqtt import _names, _properties
+from eventbus.transports.mqtt._packets import (
+    LARGEST_FIELD,
+    PUBLISH,
+    QOS_1,
+    RETAIN,
+    counted,
+    two_bytes,
+    varint,
+)
+
+if TYPE_CHECKING:
+    from collections import deque
+    from collections.abc import Callable, Iterator
+
+    from actors.values import Outgoing, Source
+    from eventbus.transports.mqtt._engine import Terms
+    from eventbus.transports.mqtt._window import Numbered
+
+_Parts: TypeAlias = tuple[bytes, bytes, bytes]
+"""A topic with its length, a property block, and a payload."""
+
+_EXPIRED = Failure("expired", "Its ttl ran out before it could be sent.")
+
+
+class Unsendable(Exception):
+    """This one event fails, and the connection goes on."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+class Encoder:
+    """For one connection. `inbox` gives the topic of a source's session, once that exists."""
+
+    def __init__(
+        self, label: str, terms: Terms, inbox: Callable[[Source], str | None], *, v5: bool
+    ) -> None:
+        self._label = label
+        self._terms = terms
+        self._inbox = inbox
+        self._v5 = v5
+        self._format = lru_cache(maxsize=1024)(self._make_format)
+        self._start = lru_cache(maxsize=1024)(self._make_start)
+
+    def encode(self, outgoing: Outgoing, packet_id: int) -> bytes | None:
+        """At QoS 1 if it has an id. None until its session exists. Raises `Unsendable`."""
+        target, message, _, _, _ = outgoing
+        if message.expires is not None and message.expires <= monotonic():
+            raise Unsendable(_EXPIRED)
+        try:
+            if type(target) is ToTopic:
+                topic, body = _event_topic(name := message.topic), message.body
+                block = _properties.write(message, name) if self._v5 else b""
+            elif (parts := self._addressed(outgoing)) is not None:
+                topic, block, body = parts
+            else:
+                return None
+        except BusError as error:
+            failure = Failure("too_large" if isinstance(error, TooLarge) else "refused", str(error))
+            raise Unsendable(failure) from None
+        number = two_bytes(packet_id) if packet_id else b""
+        size = len(topic) + len(number) + len(block) + len(body)
+        start = self._start(size, packet_id > 0, message.retain and type(target) is ToTopic)
+        return b"".join((start, topic, number, block, body))
+
+    def encode_usual(
+        self, waiting: deque[Numbered], ids: Iterator[int], most: int, space: int
+    ) -> tuple[list[bytes], list[tuple[int, Numbered]]]:
+        """Take from the front of `waiting` the usual events that go to a topic at QoS 1.
+
+        Their packets are what `encode` gives, in a third of the time, and stay true however long
+        they wait. It stops at `most` packets, or once they have used up `space` bytes.
+        """
+        packets, owners = [], []
+        v5, is_usual, start_of, format_of = (
+            self._v5,
+            _properties.is_usual,
+            self._start,
+            self._format,
+        )
+        for event in islice(waiting, most):
+            target, message, _, _, _ = event[1]
+            topic, body, kind, id_, time, _, _, _, persist, expires, retain, _, _ = message
+            if type(target) is not ToTopic or not persist or space <= 0:
+                break
+            if not (is_usual(message) if v5 else expires is None):
+                break
+            try:
+                form, size = format_of(topic, kind)
+                start = start_of(size := size + len(body), True, retain)
+            except (Unsendable, BusError):
+                break  # `encode` says why.
+            number = two_bytes(packet_id := next(ids))
+            if v5:
+                packets.append(form % (start, number, id_.encode(), time, body))  # type: ignore[union-attr]
+            else:
+                packets.append(form % (start, number, body))
+            owners.append((packet_id, event))
+            space -= size
+        for _ in packets:
+            waiting.popleft()
+        return packets, owners
+
+    def _make_format(self, topic: str, content_type: str | None) -> tuple[bytes, int]:
+        """A usual packet as a format, and the length that it has without a body."""
+        name = _event_topic(topic)
+        block = _properties.usual_format(content_type) if self._v5 else b""
+        size = len(name) + 2 + (len(block % (bytes(32), 1e9)) if block else 0)
+        return b"%b" + name.replace(b"%", b"%%") + b"%b" + block + b"%b", size
+
+    def _make_start(self, size: int, acked: bool, retain: bool) -> bytes:
+        """The first byte and the length, if the broker takes such a packet."""
+        label, terms = self._label, self._terms
+        first = PUBLISH | (QOS_1 if acked else 0) | (RETAIN if retain else 0)
+        start = first.to_bytes() + varint(size)
+        if (whole := len(start) + size) > (largest := terms.largest_packet):
+            text = f"The event takes {whole} bytes, and {label} accepts packets of up to {largest}."
+            raise Unsendable(Failure("too_large", text))
+        if retain and not terms.retains:
+            raise _refused(f"{label} keeps no retained events. Publish without retain.")
+        if acked and not terms.qos:
+            raise _refused(f"{label} offers only QoS 0. Publish with persist=False.")
+        return start
+
+    def _addressed(self, outgoing: Outgoing) -> _Parts | None:
+        target, message, v5 = outgoing.target, outgoing.message, self._v5
+        if isinstance(target, ToReply):
+            block = _properties.write(message, message.topic) if v5 else b""
+            return _reply_topic(target.address), block, message.body
+        if not isinstance(target, ToQueue | ToDead):
+            raise _refused("MQTT has no exchanges. Publish to a topic.")
+        source = target.source._replace(dead=isinstance(target, ToDead))
+        if (topic := self._inbox(source)) is None:
+            return None
+        if source.kind == "queue" and not source.dead:
+            bare = message.topic == source.name and message.headers is EMPTY and not message.attempt
+            if v5 or bare:
+                block = _properties.write(message, source.name) if v5 else b""
+                return counted(topic.encode()), block, message.body
+        return counted((topic + _names.WRAPPED).encode()), b"\0" * v5, _properties.wrap(message)
+
+
+@lru_cache(maxsize=4096)
+def _event_topic(topic: str) -> bytes:
+    if not topic:
+        raise _refused("MQTT has no empty topic.")
+    return counted(slashed(topic).encode())
+
+
+def _reply_topic(address: str) -> bytes:
+    """A request's sender chose this, and a broker hangs up over a topic that is not valid."""
+    private = address.startswith((_names.PRIVATE, _names.QUEUES, "$share/"))
+    allowed = not private or address.startswith(_names.REPLIES)
+    fit = "+" not in address and "#" not in address and not UNFIT.search(address)
+    if allowed and fit and 0 < len(address.encode()) <= LARGEST_FIELD:
+        return counted(address.encode())
+    raise _refused(f"The reply_to {address[:100]!r} is no topic for a reply.")
+
+
+def _refused(text: str) -> Unsendable:
+    return Unsendable(Failure("refused", text))
