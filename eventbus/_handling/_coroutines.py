@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 from actors.messages import Raised
 from actors.values import Flaw
 from eventbus._event import Event
+from eventbus._handling._layers import chained
 from eventbus._handling._room import debts
 from eventbus._handling._scope import Scope, current
-from eventbus._handling._threads import chained
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Coroutine, Generator, Sequence

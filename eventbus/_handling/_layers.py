@@ -1,0 +1,53 @@
+"""A handler and its middleware, each of which may be plain or `async def`."""
+
+from __future__ import annotations
+
+import inspect
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+
+Call: TypeAlias = "Callable[[Any], object]"
+
+
+def chained(handler: Call, middleware: Sequence[Callable[..., Any]]) -> Call:
+    """The handler inside its middleware, the first of which is outermost."""
+    for layer in reversed(middleware):
+        handler = partial(_through, layer, handler)
+    return handler
+
+
+def is_async(function: object) -> bool:
+    """Whether calling it gives a coroutine, as far as can be told beforehand."""
+    return _is(inspect.iscoroutinefunction, function)
+
+
+def is_generator(function: object) -> bool:
+    """Whether calling it would run none of its code."""
+    return _is(inspect.isgeneratorfunction, function) or _is(inspect.isasyncgenfunction, function)
+
+
+def takes_one_argument(handler: Call) -> bool:
+    """False only if it surely cannot be called with just an event."""
+    try:
+        # A decorator may supply arguments, so what it wraps says nothing.
+        signature = inspect.signature(handler, follow_wrapped=False)
+    except (TypeError, ValueError):  # Some built-ins do not tell.
+        return True
+    try:
+        signature.bind(None)
+    except TypeError:
+        return False
+    return True
+
+
+def _through(layer: Callable[..., object], inner: Call, event: object) -> object:
+    return layer(event, inner)
+
+
+def _is(kind: Callable[[object], bool], function: object) -> bool:
+    while isinstance(function, partial):
+        function = function.func
+    return kind(function) or kind(type(function).__call__)
