@@ -1,8 +1,8 @@
 """AMQP 0-9-1, for RabbitMQ. kombu logs in; from then on the socket is driven here, in bulk.
 
 From the bottom up: `_tables`, `_properties`, `_frames`, `_encoder` and `_decoder` turn values into
-bytes and back; `_stream` and `_link` are a connection with its channels; `_topology` says what
-exists on the broker; `_publisher`, `_intake` and `_watch` do the work of `_wire`.
+bytes and back; `_link` is a connection, with its `_heartbeat` and each `_channel`; `_topology` says
+what exists on the broker; `_publisher`, `_intake` and `_watch` do the work of `_wire`.
 """
 
 from __future__ import annotations

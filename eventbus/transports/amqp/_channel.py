@@ -11,7 +11,7 @@ from eventbus.transports.amqp._frames import BODY, HEADER, METHOD, Call, Fault
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
-    from eventbus.transports.amqp._encoder import Chunk
+    from eventbus.transports._stream import Chunk
 
 _WITH_CONTENT = (_frames.DELIVER, _frames.RETURN, _frames.GET_OK)
 _NOTICES = (_frames.ACK, _frames.NACK, _frames.CANCEL)

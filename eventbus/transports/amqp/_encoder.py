@@ -16,9 +16,10 @@ if TYPE_CHECKING:
     from collections import deque
     from collections.abc import Callable
 
+    from eventbus.transports._stream import Chunk
+
 Entry: TypeAlias = tuple[int, Outgoing]
 """A publish, with the number that its flow gave it."""
-Chunk: TypeAlias = bytes | memoryview
 
 _MOST_CACHED = 2048
 _SMALL = 4000  # Fits the smallest frame, and is cheaper to copy than to keep apart.

@@ -138,7 +138,7 @@ class _Letters(Listener):
         self._kept.append(letter.tag)
 
     def remove(self, tag: int) -> None:
-        self._session.link.stream.out.append(_frames.ack(self._channel.number, tag))
+        self._session.link.out.append(_frames.ack(self._channel.number, tag))
 
     def put_back(self) -> None:
         """Return those that are kept, in order, and see that the broker has done so."""
@@ -148,7 +148,7 @@ class _Letters(Listener):
         for start in range(0, len(self._kept), _RETURNS_AT_ONCE):
             tags = self._kept[start : start + _RETURNS_AT_ONCE]
             frames = [_frames.reject(self._channel.number, tag, requeue=True) for tag in tags]
-            self._session.link.stream.out.extend(frames)
+            self._session.link.out.extend(frames)
             wanted = ready + len(tags)
             if not any((ready := self._ready_here()) >= wanted for _ in range(_MOST_POLLS)):
                 return  # Somebody else takes them, so their order is not ours to keep.

@@ -85,7 +85,8 @@ class Intake(Listener):
         if acks.through:
             frames.append(_frames.ack(number, acks.through, multiple=True))
         frames += [_frames.ack(number, tag) for tag in acks.singles]
-        self._session.link.stream.out.append(b"".join(frames))
+        if frames:
+            self._session.link.out.append(b"".join(frames))
 
     def resize(self, window: int) -> None:
         """See `Wire.resize`."""
@@ -314,4 +315,4 @@ class _Sifter(Intake):
             self._tags[self._tag] = theirs
             self._batch.append(Delivery(self.flow, self._tag, shown, redelivered, False, flaw))
         elif self._channel:
-            self._session.link.stream.out.append(_frames.ack(self._channel.number, theirs))
+            self._session.link.out.append(_frames.ack(self._channel.number, theirs))

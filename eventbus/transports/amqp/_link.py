@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import selectors
 import time
 from collections import deque
 from typing import TYPE_CHECKING
 
-from actors.ports import Outage
+from actors.ports import Outage, Wait
+from eventbus.transports._stream import BULK, Chunk, Stream, lost, silent
 from eventbus.transports.amqp import _frames
 from eventbus.transports.amqp._channel import Channel, Listener
 from eventbus.transports.amqp._frames import BEAT, HEAD, METHOD, Fault
-from eventbus.transports.amqp._stream import Stream
+from eventbus.transports.amqp._heartbeat import Heartbeat
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 # A header frame can be over the agreed size, as the broker adds to it and never splits it.
 _ABSURD_FRAME = 16 * 1024 * 1024
-_Selector = getattr(selectors, "PollSelector", selectors.DefaultSelector)
 
 
 class HungUp(Outage):
@@ -37,7 +36,8 @@ class Link:
 
     def __init__(self, login: Login, hindered: Callable[[str | None], None]) -> None:
         self.login = login
-        self.stream = Stream(login)
+        self.out: deque[Chunk] = deque()
+        """What waits to be written."""
         self.channels: dict[int, Channel] = {}
         self.reserved = min(max(login.channel_max // 64, 1), 32)
         """How many channels are kept for the `Clerk`."""
@@ -45,6 +45,8 @@ class Link:
         self._freed: deque[int] = deque()
         self._highest = self.reserved
         self._hindered = hindered
+        self._stream = Stream(login.sock)
+        self._heartbeat = Heartbeat(login.heartbeat, time.monotonic())
         self._rest = b""
         self._touched: dict[Channel, None] = {}
         self._ended = False
@@ -61,19 +63,33 @@ class Link:
             number = 0
         if not number:
             return None
-        channel = self.channels[number] = Channel(number, self.stream.out, listener, self._release)
+        channel = self.channels[number] = Channel(number, self.out, listener, self._release)
         return channel
 
     def exchange(self) -> None:
         """Write what is queued, take in what has arrived, and write what that led to."""
-        stream = self.stream
         try:
-            stream.write()
+            self._write()
         except Outage:
             self._receive()  # The broker may have said why.
             raise
         self._receive()
-        stream.write()
+        self._write()
+
+    def wait(self, due: float | None) -> Wait:
+        """Keep the heartbeat, and say how long to wait: until `due` at the latest."""
+        now, heartbeat, stream = time.monotonic(), self._heartbeat, self._stream
+        if heartbeat.missed:
+            raise silent(self.login.label, heartbeat.patience)
+        if heartbeat.owed(now):
+            heartbeat.spoke = now
+            if not (stream.unwritten or self.out):
+                self.out.append(_frames.HEARTBEAT)
+                self._write()
+        if (beat := heartbeat.due) is not None and (due is None or beat < due):
+            due = beat
+        timeout = 0 if stream.unread else None if due is None else max(due - now, 0)
+        return Wait(timeout, True, bool(stream.unwritten or self.out))
 
     def persist(self, done: Callable[[], object], deadline: float) -> bool:
         """Block, and go on exchanging, until `done` or the deadline. Returns whether it is done."""
@@ -81,11 +97,7 @@ class Link:
         while not done():
             if time.monotonic() >= deadline:
                 return False
-            wait = self.stream.wait(deadline)
-            with _Selector() as selector:
-                events = selectors.EVENT_READ | (selectors.EVENT_WRITE if wait.write else 0)
-                selector.register(self.stream.sock, events)
-                selector.select(wait.timeout)
+            self._stream.block(self.wait(deadline))
             self.exchange()
         return True
 
@@ -96,12 +108,13 @@ class Link:
             channel.listener = Listener()
             channel.close()
         self.persist(lambda: not self.channels, deadline)
-        self.stream.out.append(_frames.frame(METHOD, 0, _frames.GOODBYE.method))
+        self.out.append(_frames.frame(METHOD, 0, _frames.GOODBYE.method))
         self.persist(lambda: self._ended, deadline)
 
     def close(self) -> None:
         """Release the socket and the buffers now: channels and their users refer to each other."""
-        self.stream.close()
+        self._stream.close()
+        self.out.clear()
         self.channels.clear()
         self._rest = b""
 
@@ -109,8 +122,29 @@ class Link:
         del self.channels[channel.number]
         (self._spare if channel.number <= self.reserved else self._freed).append(channel.number)
 
+    def _write(self) -> None:
+        if self.out or self._stream.unwritten:
+            self._heartbeat.spoke = time.monotonic()
+            try:
+                self._stream.write(self._gather)
+            except OSError as error:
+                raise lost(self.login.label, error) from None
+
+    def _gather(self) -> Chunk:
+        chunks, size = [], 0
+        while self.out and size < BULK:
+            chunks.append(self.out.popleft())
+            size += len(chunks[-1])
+        return chunks[0] if len(chunks) == 1 else b"".join(chunks)
+
     def _receive(self) -> None:
-        if fresh := self.stream.read():
+        now = time.monotonic()
+        try:
+            fresh = self._stream.read()
+        except OSError as error:
+            raise lost(self.login.label, error) from None
+        self._heartbeat.listened(now, heard=bool(fresh))
+        if fresh:
             data = self._rest + fresh
             try:
                 self._rest = data[self._split(data) :]
@@ -145,9 +179,9 @@ class Link:
     def _on_method(self, method: bytes) -> None:
         code = method[:4]
         if code == _frames.CONNECTION_CLOSE:
-            self.stream.out.append(_frames.frame(METHOD, 0, _frames.CONNECTION_CLOSE_OK))
+            self.out.append(_frames.frame(METHOD, 0, _frames.CONNECTION_CLOSE_OK))
             with contextlib.suppress(Outage):
-                self.stream.write()
+                self._write()
             raise HungUp(self.login.label, Fault.of(method))
         if code == _frames.CONNECTION_CLOSE_OK:
             self._ended = True

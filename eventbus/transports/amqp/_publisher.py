@@ -126,7 +126,7 @@ class Publisher(Listener):
         while backlog:
             taken: list[Entry] = []
             if frames := self._encoder.many(backlog, taken):
-                self._link.stream.out.append(frames)
+                self._link.out.append(frames)
                 self._sent.update(zip(itertools.count(self._count + 1), taken))
                 self._count += len(taken)
             if backlog and not self._send_first():
@@ -157,7 +157,7 @@ class Publisher(Listener):
         except ValueError as error:
             self._flow.decline(number, Failure("refused", f"AMQP cannot carry the event: {error}."))
             return True
-        self._link.stream.out.extend(frames)
+        self._link.out.extend(frames)
         self._count += 1
         self._sent[self._count] = entry
         if mandatory:

@@ -53,7 +53,7 @@ class AmqpWire:
         self._dialer.abort()
 
     def fileno(self) -> int | None:
-        return self._session.link.stream.sock.fileno() if self._connected else None
+        return self._session.link.login.sock.fileno() if self._connected else None
 
     def turn(self) -> Wait:
         session = self._session
@@ -67,7 +67,7 @@ class AmqpWire:
             if code == _NOT_ALLOWED:
                 raise Refusal(str(hung_up)) from None
             raise
-        return session.link.stream.wait(session.watch.due)
+        return session.link.wait(session.watch.due)
 
     def open(self, flow: Flow) -> None:
         session = self._session

@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-import selectors
-import ssl
 import time
 from typing import TYPE_CHECKING, Any
 
 import proton
 
 from actors.ports import Outage, Wait
-from eventbus._tls import explain
+from eventbus.transports._stream import Stream, lost, silent
 
 if TYPE_CHECKING:
     import socket
     from collections.abc import Callable
-
-_BULK = 256 * 1024
-_SENDS_A_TURN = 16
-_NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
-_Selector = getattr(selectors, "PollSelector", selectors.DefaultSelector)
 
 
 def words(condition: Any) -> str:
@@ -34,7 +27,6 @@ class Peer:
     """One connection. Proton's objects are not safe to share, so they never leave its thread."""
 
     def __init__(self, sock: socket.socket, label: str) -> None:
-        sock.setblocking(False)
         self.sock = sock
         self.label = label
         self.connection = proton.Connection()
@@ -47,16 +39,13 @@ class Peer:
         """What ended the socket."""
         self.greeting = b""
         """The first bytes that the broker sent."""
-        self._secure = isinstance(sock, ssl.SSLSocket)
-        self._buffer = memoryview(bytearray(_BULK))
-        self._sending = memoryview(b"")  # TLS insists that a write is retried with the same bytes.
-        self._more = False
+        self._stream = Stream(sock)
         self._tick_due = 0.0
 
     @property
     def unwritten(self) -> bool:
         """Whether the socket has yet to take something."""
-        return bool(self._sending)
+        return bool(self._stream.unwritten)
 
     @property
     def ended(self) -> bool:
@@ -66,53 +55,31 @@ class Peer:
 
     def read(self) -> None:
         """Give the engine what has arrived, and the time."""
-        size = 0
         try:
-            # TLS gives one record at a time, and may hold more than the socket shows.
-            while size < _BULK:
-                count = self.sock.recv_into(self._buffer[size:])
-                if not count:
-                    raise ConnectionResetError("the broker hung up")
-                size += count
-                if not self._secure:
-                    break
-        except _NOT_NOW:
-            pass
+            data = self._stream.read()
         except OSError as error:
             self.error = self.error or error.with_traceback(None)
-        self._more = size == _BULK
-        self.greeting = self.greeting or bytes(self._buffer[: min(size, 8)])
-        at = 0
-        while at < size and (room := self.transport.capacity()) > 0:
-            end = min(at + room, size)
-            self.transport.push(bytes(self._buffer[at:end]))
-            at = end
+            return
+        self.greeting = self.greeting or bytes(data[:8])
+        while data and (room := self.transport.capacity()) > 0:
+            self.transport.push(bytes(data[:room]))
+            data = data[room:]
         self._tick_due = self.transport.tick(time.monotonic())
 
     def write(self) -> None:
         """As much of the engine's output as the socket takes."""
-        for _ in range(_SENDS_A_TURN):
-            if not self._sending:
-                if (size := self.transport.pending()) <= 0:
-                    return
-                self._sending = memoryview(self.transport.peek(size) or b"")
-                self.transport.pop(size)
-            try:
-                self._sending = self._sending[self.sock.send(self._sending) :]
-            except _NOT_NOW:
-                return
-            except OSError as error:
-                self.read()  # The broker may have said why.
-                self.error = self.error or error.with_traceback(None)
-                return
-        self._more = True
+        try:
+            self._stream.write(self._output)
+        except OSError as error:
+            self.read()  # The broker may have said why.
+            self.error = self.error or error.with_traceback(None)
 
     def wait(self, due: float | None) -> Wait:
         """How long to wait: until `due` at the latest."""
         dues = [one for one in (due, self._tick_due or None) if one is not None]
         # The engine counts whole milliseconds, and must find its deadline past.
         timeout = max(min(dues) - time.monotonic() + 0.001, 0) if dues else None
-        return Wait(0 if self._more or due == 0 else timeout, True, self.unwritten)
+        return Wait(0 if self._stream.unread or due == 0 else timeout, True, self.unwritten)
 
     def persist(self, done: Callable[[], object], deadline: float) -> bool:
         """Block, and go on exchanging, until `done`, the end or the deadline."""
@@ -124,11 +91,7 @@ class Peer:
                 return True
             if self.ended or time.monotonic() >= deadline:
                 return False
-            wait = self.wait(deadline)
-            with _Selector() as selector:
-                events = selectors.EVENT_READ | (selectors.EVENT_WRITE if wait.write else 0)
-                selector.register(self.sock, events)
-                selector.select(wait.timeout)
+            self._stream.block(self.wait(deadline))
 
     def outage(self) -> Outage:
         """Why it has ended."""
@@ -136,15 +99,21 @@ class Peer:
             why = words(self.connection.remote_condition)
             return Outage(f"{self.label} closed the connection: {why}.")
         if self.error is not None:
-            return Outage(f"Lost the connection to {self.label}: {explain(self.error)}.")
+            return lost(self.label, self.error)
         if "local-idle-timeout" in (why := words(self.transport.condition)):
-            silence = self.transport.idle_timeout
-            return Outage(f"{self.label} was silent for {silence:g} s, two heartbeat periods.")
+            return silent(self.label, self.transport.idle_timeout)
         return Outage(f"Lost the connection to {self.label}: {why}.")
 
     def close(self) -> None:
         """Release the socket and the engine, here and now."""
-        self.sock.close()
+        self._stream.close()
         self.events.release()
         self.transport.unbind()
-        del self.events, self.transport, self.connection, self._buffer, self._sending
+        del self.events, self.transport, self.connection
+
+    def _output(self) -> bytes:
+        if (size := self.transport.pending()) <= 0:
+            return b""
+        data = self.transport.peek(size) or b""
+        self.transport.pop(size)
+        return data
