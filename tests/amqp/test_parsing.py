@@ -179,9 +179,7 @@ def test_publishes_are_framed_alike_with_and_without_the_cache(batch):
     assert frames == b"".join(framed(Encoder(3, 8192), one, learn=False) for _, one in entries)
 
 
-@quick
-@given(st.lists(st.tuples(messages, rarely(damage, ()), st.booleans()), max_size=12), st.data())
-def test_deliveries_are_read_alike_in_bulk_and_singly_wherever_a_read_ends(batch, data):
+def read_alike(batch, data):
     stream, ends, expected = b"", [0], []
     for tag, (message, changes, redelivered) in enumerate(batch, 1):
         body = message.body or b"x"
@@ -202,6 +200,32 @@ def test_deliveries_are_read_alike_in_bulk_and_singly_wherever_a_read_ends(batch
 
     assert stop == max(end for end in ends if end <= length)
     assert repr(found) == repr(expected[: ends.index(stop)])
+
+
+@quick
+@given(st.lists(st.tuples(messages, rarely(damage, ()), st.booleans()), max_size=12), st.data())
+def test_deliveries_are_read_alike_in_bulk_and_singly_wherever_a_read_ends(batch, data):
+    read_alike(batch, data)
+
+
+@pytest.mark.parametrize(
+    ("change", "changes", "redelivered"),
+    [
+        ({"topic": "a.c"}, (), False),
+        ({"content_type": "text/other"}, (), False),
+        ({"time": 1.8e9}, (), False),
+        ({"persist": False}, (), False),
+        ({"id": "é" * 16}, (), False),
+        ({}, [(-20, 255)], False),
+        ({}, (), True),
+    ],
+)
+@settings(quick, max_examples=15)
+@given(st.data())
+def test_a_run_of_like_deliveries_ends_at_any_difference(change, changes, redelivered, data):
+    run = [Message("a.b", b"x" * n, "text/plain", f"{n:032}", 1.7e9) for n in range(1, 8)]
+    batch = [(message, (), False) for message in run]
+    read_alike([*batch, (run[0]._replace(**change), changes, redelivered), *batch], data)
 
 
 @quick

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import struct
 import time
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from actors import marks
@@ -18,6 +20,8 @@ if TYPE_CHECKING:
 _MOST_CACHED = 2048
 _LONGEST_CACHED = 512
 _YEAR_5000 = 10**11
+_RUN = 2
+"""After so many repeats of a topic, what follows is likely to repeat it too."""
 
 _METHOD = struct.Struct(">3sI4sB").unpack_from
 _HEADER = struct.Struct(">4sI4xQ").unpack_from
@@ -108,6 +112,7 @@ class Decoder:
         to_header, to_body = b"\xce\2" + opening[1:], b"\xce\3" + opening[1:]
         routes, shapes, append, new = self._routes, self._shapes, out.append, tuple.__new__
         deliver = _frames.DELIVER
+        previous, repeats = None, 0
         try:
             while True:
                 first, size, code, skip = _METHOD(data, at)
@@ -134,12 +139,54 @@ class Decoder:
                     append(
                         new(Delivery, (flow, tag, new(Message, fields), redelivered, False, None))
                     )
+                    repeats, previous = repeats + 1 if route is previous else 0, route
+                    if repeats == _RUN:
+                        layout = _layout(skip, method_end - at, header_end - method_end)
+                        end = _take_run(layout, data, at, end, out)
+                        if out[-1].tag > tag:
+                            tag, previous = out[-1].tag, None
                 else:
                     method = data[at + 7 : method_end]
                     append(self.one(flow, tag, method, data[method_end + 20 : header_end], body))
                 at = end + 1
         except (struct.error, IndexError):  # The data ends within this delivery.
             return at
+
+
+@lru_cache(256)
+def _layout(consumer: int, method: int, header: int) -> struct.Struct:
+    """A regular delivery up to its body, given the lengths of its consumer tag and two frames:
+    bytes, the tag, bytes, the body's size, bytes, the id, bytes, and the body frame's size.
+    """
+    before_id = header - 20 - _STAMP_SIZE
+    return struct.Struct(f">{12 + consumer}s8x{method - 8 - consumer}sQ{before_id}s32s12sI")
+
+
+def _take_run(layout: struct.Struct, data: bytes, at: int, end: int, out: list[Delivery]) -> int:
+    """Take those that differ only in id and body from the last in `out`, whose bytes are from `at`
+    through `end`. Returns the `end` of the last one taken.
+    """
+    flow, tag, message, redelivered, _, _ = out[-1]
+    topic, _, content_type, _, stamp, headers, _, _, persist = message[:9]
+    unpack, step, append, new = layout.unpack_from, 1 + layout.size, out.append, tuple.__new__
+    first, second, _, third, _, fourth, _ = unpack(data, at)
+    with contextlib.suppress(struct.error, IndexError, UnicodeDecodeError):
+        while True:
+            one, two, size, three, id_, four, framed = unpack(data, end + 1)
+            start = end + step
+            stop = start + size
+            if one != first or two != second or three != third or four != fourth:
+                break
+            if framed != size or data[stop] != 206:
+                break
+            fields = (
+                topic, data[start:stop], content_type, id_.decode(), stamp, headers,
+                None, None, persist, None, False, 0, None,
+            )  # fmt: skip
+            tag += 1
+            append(new(Delivery, (flow, tag, new(Message, fields), redelivered, False, None)))
+            end = stop
+    return end
 
 
 def _is_regular(message: Message, properties: bytes) -> bool:
