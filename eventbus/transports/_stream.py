@@ -74,7 +74,8 @@ class Stream:
     def block(self, wait: Wait) -> None:
         """Wait here, as the Connection actor does between turns."""
         with _Selector() as selector:
-            selector.register(self.sock, selectors.EVENT_READ | selectors.EVENT_WRITE * wait.write)
+            if events := selectors.EVENT_READ * wait.read | selectors.EVENT_WRITE * wait.write:
+                selector.register(self.sock, events)
             selector.select(wait.timeout)
 
     def close(self) -> None:

@@ -222,6 +222,7 @@ class Intake(Listener):
 
     def on_lull(self) -> None:
         if self._batch:
+            self._session.link.rush.note(len(self._batch), self._granted, time.monotonic())
             self.flow.deliver(self._batch)
             self._batch = []
 

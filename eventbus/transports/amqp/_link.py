@@ -13,6 +13,7 @@ from eventbus.transports.amqp import _frames
 from eventbus.transports.amqp._channel import Channel, Listener
 from eventbus.transports.amqp._frames import BEAT, HEAD, METHOD, Fault
 from eventbus.transports.amqp._heartbeat import Heartbeat
+from eventbus.transports.amqp._rush import Rush
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -45,8 +46,11 @@ class Link:
         self._freed: deque[int] = deque()
         self._highest = self.reserved
         self._hindered = hindered
+        self.rush = Rush()
         self._stream = Stream(login.sock)
         self._heartbeat = Heartbeat(login.heartbeat, time.monotonic())
+        self._has_read = False
+        """Whether the last turn did. If writes alone put reading off, it is for one turn."""
         self._rest = b""
         self._touched: dict[Channel, None] = {}
         self._ended = False
@@ -68,13 +72,17 @@ class Link:
 
     def exchange(self) -> None:
         """Write what is queued, take in what has arrived, and write what that led to."""
+        # A turn with something to write was not caused by the socket, which will cause its own.
+        early = (self.out and self._has_read) or time.monotonic() < self.rush.rest_until
+        self._has_read = self._stream.unread or not early
         try:
             self._write()
         except Outage:
             self._receive()  # The broker may have said why.
             raise
-        self._receive()
-        self._write()
+        if self._has_read:
+            self._receive()
+            self._write()
 
     def wait(self, due: float | None) -> Wait:
         """Keep the heartbeat, and say how long to wait: until `due` at the latest."""
@@ -88,8 +96,10 @@ class Link:
                 self._write()
         if (beat := heartbeat.due) is not None and (due is None or beat < due):
             due = beat
+        if resting := now < (rested := self.rush.rest_until):
+            due = rested if due is None else min(due, rested)
         timeout = 0 if stream.unread else None if due is None else max(due - now, 0)
-        return Wait(timeout, True, bool(stream.unwritten or self.out))
+        return Wait(timeout, not resting, bool(stream.unwritten or self.out))
 
     def persist(self, done: Callable[[], object], deadline: float) -> bool:
         """Block, and go on exchanging, until `done` or the deadline. Returns whether it is done."""
