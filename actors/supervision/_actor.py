@@ -8,6 +8,7 @@ import logging
 import math
 import threading
 from collections import deque
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,11 +16,13 @@ from actors.supervision._pykka import Base, Ref
 from actors.supervision._threads import Thread, current_thread, on_spare
 
 if TYPE_CHECKING:
+    from actors.supervision._mailbox import Mailbox
     from actors.supervision._policy import Backoff
 
 log = logging.getLogger("actors")
 
 _LONGEST_WAIT = 86_400.0
+_RETRY_AFTER = 0.05
 
 
 class Setback(Exception):
@@ -46,20 +49,26 @@ class Shutdown(NamedTuple):
     """A supervisor asks its child to end."""
 
 
+class _Stuck(NamedTuple):
+    """A hibernating child has a message, and no thread could be started for it."""
+
+    inbox: Mailbox
+
+
 class Timer:
     """A message that an actor will get later."""
 
-    __slots__ = ("interval", "message", "pending")
+    __slots__ = ("_interval", "_message", "_pending")
 
     def __init__(self, message: object, interval: float | None) -> None:
-        self.message = message
-        self.interval = interval
-        self.pending = True
+        self._message = message
+        self._interval = interval
+        self._pending = True
 
     def cancel(self) -> None:
         """Call this on the actor's own thread. The message does not come after it."""
-        self.pending = False
-        self.message = None
+        self._pending = False
+        self._message = None
 
 
 class Actor(Base):
@@ -70,7 +79,10 @@ class Actor(Base):
     """
 
     hibernate_after: float | None = None
-    """Give up the thread after this many idle seconds; the next message starts another."""
+    """Give up the thread after this many idle seconds; the next message starts another.
+
+    Only an actor with a parent does, since the parent tries again if no thread can be started.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -112,7 +124,7 @@ class Actor(Base):
     def until_timer(self) -> float | None:
         """Seconds until the next timer, at most a day, or None. For the actor's own thread."""
         timers = self._timers
-        while timers and not timers[0][2].pending:
+        while timers and not timers[0][2]._pending:
             heapq.heappop(timers)
         return min(max(timers[0][0] - monotonic(), 0.0), _LONGEST_WAIT) if timers else None
 
@@ -156,27 +168,34 @@ class Actor(Base):
                     self._parent.tell(Started(self.ref))
                 self.on_turn()
             if self._loop():
-                self.actor_inbox.park(lambda: self._launch(fresh=False))
+                self._hibernate()
                 return
         except BaseException as error:
             self.error = error
         self._end()
+
+    def _hibernate(self) -> None:
+        assert self._parent is not None
+        stuck = partial(self._parent.tell, _Stuck(self.actor_inbox))
+        self.actor_inbox.park(partial(self._launch, fresh=False), stuck)
 
     def _loop(self) -> bool:
         """Serve messages. Returns True to hibernate, False to end."""
         inbound = self._inbound
         while True:
             timeout = self.until_timer()
-            if timeout is None and self.hibernate_after is not None:
+            if timeout is None and self.hibernate_after is not None and self._parent is not None:
                 inbound.extend(self._wait(0 if on_spare() else self.hibernate_after))
                 if not inbound:
                     return True
             else:
                 inbound.extend(self._wait(timeout))
             while inbound:
-                if type(inbound[0].message) is Shutdown:
+                if (kind := type(inbound[0].message)) is Shutdown:
                     inbound.popleft()
                     self.on_shutdown()
+                elif kind is _Stuck:
+                    self.after(_RETRY_AFTER, inbound.popleft().message)
                 elif not self._serve(envelope := inbound.popleft()):
                     inbound.appendleft(envelope)  # Its asker is answered once we have ended.
                     self.on_turn()
@@ -210,7 +229,7 @@ class Actor(Base):
 
     def _schedule(self, delay: float, timer: Timer) -> Timer:
         if len(self._timers) >= self._sweep_at:
-            self._timers[:] = sorted(entry for entry in self._timers if entry[2].pending)
+            self._timers[:] = sorted(entry for entry in self._timers if entry[2]._pending)
             self._sweep_at = 2 * len(self._timers) + 64
         heapq.heappush(self._timers, (monotonic() + delay, next(self._timer_ids), timer))
         return timer
@@ -219,10 +238,13 @@ class Actor(Base):
         now = monotonic()
         while self._timers and self._timers[0][0] <= now:
             timer = heapq.heappop(self._timers)[2]
-            if not timer.pending:
+            if not timer._pending:
                 continue
-            if timer.interval is None:
-                timer.pending = False
+            if timer._interval is None:
+                timer._pending = False
             else:
-                self._schedule(timer.interval, timer)
-            self.on_receive(timer.message)
+                self._schedule(timer._interval, timer)
+            if type(message := timer._message) is _Stuck:
+                message.inbox.retry()
+            else:
+                self.on_receive(message)

@@ -16,6 +16,8 @@ class Mailbox:
     def __init__(self) -> None:
         self._items: SimpleQueue[Any] = SimpleQueue()
         self._resume: Callable[[], None] | None = None
+        self._stuck: Callable[[], None] | None = None
+        self._awaits_retry = False
         # Reentrant, since a signal handler or a finaliser may tell while this thread holds it.
         self._lock = threading.RLock()
         self.ring: Callable[[], None] | None = None
@@ -47,9 +49,18 @@ class Mailbox:
         taken.extend([items.get() for _ in range(items.qsize())])
         return taken
 
-    def park(self, resume: Callable[[], None]) -> None:
-        """The calling thread leaves. The next item calls `resume`, on its sender's thread."""
-        self._resume = resume
+    def park(self, resume: Callable[[], None], stuck: Callable[[], None] | None = None) -> None:
+        """The calling thread leaves. The next item calls `resume`, on its sender's thread.
+
+        If that finds no thread to start, `stuck` is called, and must see that `retry` is.
+        """
+        self._stuck, self._resume = stuck, resume
+        if not self._items.empty():
+            self._rouse()
+
+    def retry(self) -> None:
+        """See `park`. From any thread."""
+        self._awaits_retry = False
         if not self._items.empty():
             self._rouse()
 
@@ -60,5 +71,7 @@ class Mailbox:
             try:
                 resume()
             except RuntimeError:
-                # No thread to be had now. The item stays, and the next one tries again.
                 self._resume = resume
+                if (stuck := self._stuck) is not None and not self._awaits_retry:
+                    self._awaits_retry = True
+                    stuck()

@@ -50,7 +50,7 @@ class Backoff(NamedTuple):
         except OverflowError:
             return self.most if self.first else 0.0
 
-    def delay(self, failures: int) -> float:
+    def _delay(self, failures: int) -> float:
         """A random wait after this many failures in a row."""
         return self.ceiling(failures) * (1 - self.jitter * _JITTER.random())
 

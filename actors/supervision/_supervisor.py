@@ -304,7 +304,7 @@ class Supervisor(Actor):
                 self._verdict.__cause__ = error
                 self.on_shutdown()
                 return
-        slot.timer = self.after(backoff.delay(failures), _Due(slot))
+        slot.timer = self.after(backoff._delay(failures), _Due(slot))
         if self._line is not None:
             for other in reversed(self._slots.values()):
                 if other is slot and self._strategy is Strategy.REST_FOR_ONE:

@@ -179,49 +179,54 @@ class Sleeper(Puppet):
     hibernate_after = 0.0
 
 
+@pytest.fixture
+def parent(stage):
+    return stage.spawn(Puppet([])).ref
+
+
 def put_to_sleep(actor):
     thread = actor.ref.ask(lambda a: threading.current_thread(), timeout=PATIENCE)
     thread.join(PATIENCE)
     assert not thread.is_alive()
 
 
-def test_a_hibernating_actor_has_no_thread_and_starts_only_once(stage):
-    actor = stage.spawn(Sleeper(stage.log))
+def test_a_hibernating_actor_has_no_thread_and_starts_only_once(stage, parent):
+    actor = stage.spawn(Sleeper(stage.log), parent)
     put_to_sleep(actor)
     put_to_sleep(actor)
     assert actor.ref.stop(timeout=PATIENCE)
     stage.expect("+actor -actor")
 
 
-def test_a_hibernating_actor_lives_on_through_its_ref_alone():
-    ref = Sleeper([]).spawn()
+def test_a_hibernating_actor_lives_on_through_its_ref_alone(parent):
+    ref = Sleeper([]).spawn(parent)
     ref.ask(lambda a: threading.current_thread(), timeout=PATIENCE).join(PATIENCE)
     gc.collect()
     assert ref.ask("hello", timeout=PATIENCE) == "hello"
     assert ref.stop(timeout=PATIENCE)
 
 
-def test_a_pending_timer_keeps_an_actor_awake(stage):
-    actor = stage.spawn(Sleeper(stage.log, starting=lambda a: a.after(0.05, "due")))
+def test_a_pending_timer_keeps_an_actor_awake(stage, parent):
+    actor = stage.spawn(Sleeper(stage.log, starting=lambda a: a.after(0.05, "due")), parent)
     assert wait_until(lambda: actor.got) == ["due"]
 
 
-def test_a_message_that_comes_just_as_the_thread_leaves_is_handled(stage):
+def test_a_message_that_comes_just_as_the_thread_leaves_is_handled(stage, parent):
     actor = Sleeper(stage.log)
     park, late = actor.actor_inbox.park, ["late"]
 
-    def tell_then_park(resume):
+    def tell_then_park(*callbacks):
         if late:
             actor.ref.tell(late.pop())
-        park(resume)
+        park(*callbacks)
 
     actor.actor_inbox.park = tell_then_park
-    stage.spawn(actor)
+    stage.spawn(actor, parent)
     assert wait_until(lambda: actor.got) == ["late"]
 
 
-def test_racing_senders_never_lose_a_message_or_wake_two_threads(stage):
-    actor, busy, answers = stage.spawn(Sleeper(stage.log)), threading.Lock(), []
+def test_racing_senders_never_lose_a_message_or_wake_two_threads(stage, parent):
+    actor, busy, answers = stage.spawn(Sleeper(stage.log), parent), threading.Lock(), []
 
     def alone(actor):
         assert busy.acquire(blocking=False)
@@ -245,17 +250,32 @@ def test_racing_senders_never_lose_a_message_or_wake_two_threads(stage):
     assert answers == [True] * 1200
 
 
-def test_a_message_is_kept_when_no_thread_can_be_started(stage, monkeypatch):
+@pytest.mark.parametrize("generations", [1, 2])
+def test_a_message_is_handled_once_a_thread_can_be_started_again(
+    stage, parent, monkeypatch, generations
+):
+    refused = []
+
     def refuse(thread):
+        refused.append(thread)
         raise RuntimeError("can't start new thread")
 
-    actor = stage.spawn(Sleeper(stage.log))
-    put_to_sleep(actor)
+    line = []
+    for _ in range(generations):
+        line.append(stage.spawn(Sleeper(stage.log), line[-1].ref if line else parent))
+    for actor in reversed(line):
+        put_to_sleep(actor)
     with monkeypatch.context() as patch:
         patch.setattr(threading.Thread, "start", refuse)
-        actor.ref.tell(1)
-    actor.ref.ask(2, timeout=PATIENCE)
-    assert actor.got == [1, 2]
+        line[-1].ref.tell(1)
+        wait_until(lambda: len(refused) > 3, PATIENCE)
+    assert wait_until(lambda: line[-1].got, PATIENCE) == [1]
+
+
+def test_an_actor_with_no_parent_to_wake_it_keeps_its_thread(stage):
+    ref = stage.spawn(Sleeper(stage.log)).ref
+    threads = {ref.ask(lambda a: threading.current_thread(), timeout=PATIENCE) for _ in range(200)}
+    assert len(threads) == 1
 
 
 def test_until_timer_sees_only_timers_that_are_pending(stage):

@@ -41,7 +41,7 @@ def raising(*errors):
 
 def recording(counts):
     class Recording(Backoff):
-        def delay(self, failures):
+        def _delay(self, failures):
             counts.append(failures)
             return 0
 
@@ -181,12 +181,12 @@ def test_a_backoff_doubles_up_to_its_most():
 def test_jitter_only_shortens_a_wait(first, most, factor, jitter, failures):
     backoff = Backoff(first, most, factor, jitter)
     ceiling = backoff.ceiling(failures)
-    assert ceiling * (1 - jitter) <= backoff.delay(failures) <= ceiling <= most
+    assert ceiling * (1 - jitter) <= backoff._delay(failures) <= ceiling <= most
 
 
 def test_jitter_varies_and_leaves_the_programs_generator_alone():
     state = random.getstate()
-    assert len({Backoff().delay(1) for _ in range(20)}) > 10
+    assert len({Backoff()._delay(1) for _ in range(20)}) > 10
     assert random.getstate() == state
 
 
