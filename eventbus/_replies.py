@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
+from actors import ticket as tickets
 from actors.desk import Desk
 from actors.plan import Feed, Listening
 from actors.policy import Policy
@@ -26,6 +27,16 @@ if TYPE_CHECKING:
 _WINDOW = 1000
 
 
+class ReplySource(NamedTuple):
+    """Where the answers come on one link."""
+
+    link: str
+    address: str
+    key: str
+    """Its key in the plan."""
+    ended: tickets.Ticket
+
+
 class Replies:
     """One source for each link, opened by its first request. Needs the engine's lock.
 
@@ -33,32 +44,35 @@ class Replies:
     among the application's subscriptions.
     """
 
-    def __init__(self, runtime: Runtime, token: str, answered: Callable[[Delivery], None]) -> None:
+    def __init__(
+        self,
+        runtime: Runtime,
+        token: str,
+        answered: Callable[[Delivery], None],
+        ended: Callable[[ReplySource], None],
+    ) -> None:
         self.runtime = runtime
         self._token = token
         self._handler = _Answers(answered)
         self._numbers = itertools.count(1)
-        self._open: dict[str, tuple[str, str]] = {}
-        """The key in the plan and the address, by the link's name."""
+        self._ended = ended
+        self._open: dict[str, ReplySource] = {}
 
-    def addresses(self, links: Sequence[Link]) -> list[str]:
-        """The `reply_to` for each link. What is published from now on waits until it is bound."""
-        return [self._address(link) for link in links]
-
-    def _address(self, link: Link) -> str:
-        address = adapter(link).reply_address(self._token)
-        key, known = self._open.get(link.name, ("", ""))
-        if key in self.runtime.plan.subscriptions:
-            if known == address:
-                return address
-            self.runtime.unlisten(key)  # The connector has moved to another protocol.
+    def source(self, link: Link) -> ReplySource:
+        """What is published on this link from now on waits until the source is bound."""
+        address, known = adapter(link).reply_address(self._token), self._open.get(link.name)
+        if known is not None and known.key in self.runtime.plan.subscriptions:
+            if known.address == address:
+                return known
+            self.runtime.unlisten(known.key)  # The connector has moved to another protocol.
         source = Source("replies", address, prefetch=_WINDOW)
         raise_problems(adapter(link).source_problems(source))
         key = f"$replies{next(self._numbers)}"
         desk = Desk(key, "replies", Policy(prefetch=_WINDOW), self._handler, workers=1)
         self.runtime.listen(Listening(key, (Feed(f"{key}/{link.name}", link.name, source),), desk))
-        self._open[link.name] = key, address
-        return address
+        opened = self._open[link.name] = ReplySource(link.name, address, key, desk.drained)
+        tickets.when_resolved(opened.ended, lambda: self._ended(opened))
+        return opened
 
 
 class _Answers:

@@ -16,7 +16,7 @@ from eventbus._errors import Closed, ConfigError, Full, RemoteError, error_for, 
 from eventbus._event import Event
 from eventbus._handling._intake import Decoding, Intake
 from eventbus._handling._scope import current, in_handler
-from eventbus._replies import Replies
+from eventbus._replies import Replies, ReplySource
 
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
@@ -31,14 +31,15 @@ if TYPE_CHECKING:
 _SHORTEST = 1e-6
 _LONGEST = 30 * 86_400
 _CACHED = 256
+_STOPPED = "The bus stopped before the request was answered."
 
 
 class _Waiter(NamedTuple):
     future: Future[Any]
     intake: Intake
-    links: int
-    failures: list[BaseException]
-    """One for each link that is known not to bring an answer."""
+    sources: list[ReplySource]
+    failures: dict[str, BaseException]
+    """For each link that is known not to bring an answer, why."""
 
 
 class Requester:
@@ -110,14 +111,17 @@ class Requester:
         except (KeyError, TypeError):
             route = publisher.route(address)
         intake, links = self._intake(reply_type), route.links
-        reply_addresses = self._reply_addresses(runtime, links)
+        sources = self._sources(runtime, links)
         token = publisher.new_id()
-        waiter = self.waiting[token] = _Waiter(Future(), intake, len(links), [])
+        waiter = self.waiting[token] = _Waiter(Future(), intake, sources, {})
         waiter.future.add_done_callback(lambda _: self.waiting.pop(token, None))
         alone = len(links) == 1
         try:
             # Each broker has its own reply address. The id tells handlers that it is one event.
-            for link, reply_to in zip(links, reply_addresses, strict=True):
+            for link, source in zip(links, sources, strict=True):
+                if tickets.outcome(source.ended) is not None:  # Before there was a waiter to tell.
+                    self._source_ended(source)
+                    continue
                 # It must expire when its caller gives up, however long it took to get here.
                 rest = None if timeout is None else max(left(began + timeout), _SHORTEST)
                 try:
@@ -131,12 +135,12 @@ class Requester:
                         mandatory=True,
                         ttl=None if rest is None or rest > _LONGEST else rest,
                         timeout=rest if patient and alone else 0,
-                        reply_to=reply_to,
+                        reply_to=source.address,
                     )
                 except Full as error:
-                    self._failed_on_one(token, error)
+                    self._failed_on_one(token, link.name, error)
                 else:
-                    self._follow(token, receipt)
+                    self._follow(token, link.name, receipt)
         except BaseException:
             waiter.future.cancel()
             raise
@@ -153,7 +157,7 @@ class Requester:
             engine.check_open()
         return engine.started()
 
-    def _reply_addresses(self, runtime: Runtime, links: Sequence[Link]) -> list[str]:
+    def _sources(self, runtime: Runtime, links: Sequence[Link]) -> list[ReplySource]:
         engine = self._core.engine
         # Under the lock, or a source could be opened on a connector that `configure` is removing.
         with engine.lock:
@@ -162,8 +166,9 @@ class Requester:
                     raise ConfigError(f"The connector {link.name!r} was removed. Add it again.")
             if self._replies is None or self._replies.runtime is not runtime:
                 # A token for each run, so that forks of one bus never share an address.
-                self._replies = Replies(runtime, os.urandom(16).hex(), self._answered)
-            return self._replies.addresses(links)
+                token = os.urandom(16).hex()
+                self._replies = Replies(runtime, token, self._answered, self._source_ended)
+            return [self._replies.source(link) for link in links]
 
     def _intake(self, reply_type: object) -> Intake:
         with contextlib.suppress(KeyError, TypeError):
@@ -174,20 +179,31 @@ class Requester:
                 self._intakes[reply_type] = intake
         return intake
 
-    def _follow(self, token: str, receipt: Receipt) -> None:
+    def _follow(self, token: str, link: str, receipt: Receipt) -> None:
         def resolved() -> None:
             outcome = tickets.outcome(receipt)
             # One that was under way when the link broke may have arrived, and may be answered.
             if isinstance(outcome, Failure) and outcome.kind not in ("lost", "expired"):
-                self._failed_on_one(token, error_for(outcome))
+                self._failed_on_one(token, link, error_for(outcome))
 
         tickets.when_resolved(receipt, resolved)
 
-    def _failed_on_one(self, token: str, error: BaseException) -> None:
+    def _failed_on_one(self, token: str, link: str, error: BaseException) -> None:
         if (waiter := self.waiting.get(token)) is not None:
-            waiter.failures.append(error)
-            if len(waiter.failures) >= waiter.links:
-                _finish(waiter, error=waiter.failures[0])
+            waiter.failures.setdefault(link, error)
+            if len(waiter.failures) == len(waiter.sources):
+                _finish(waiter, error=next(iter(waiter.failures.values())))
+
+    def _source_ended(self, source: ReplySource) -> None:
+        text = _STOPPED
+        if self._core.engine.running:
+            text = (
+                f"The connector {source.link!r} was removed, or moved to another protocol, before "
+                "the request was answered."
+            )
+        for token, waiter in self.waiting.copy().items():
+            if source in waiter.sources:
+                self._failed_on_one(token, source.link, Closed(text))
 
     def _answered(self, delivery: Delivery) -> None:
         """On the thread of the replies' Subscription. An answer that nobody awaits is dropped."""
@@ -208,7 +224,7 @@ class Requester:
     def _stopped(self) -> None:
         self._replies = None
         for waiter in self.waiting.copy().values():
-            _finish(waiter, error=Closed("The bus stopped before the request was answered."))
+            _finish(waiter, error=Closed(_STOPPED))
 
 
 def _finish(waiter: _Waiter, value: object = None, error: BaseException | None = None) -> None:

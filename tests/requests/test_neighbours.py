@@ -51,12 +51,12 @@ def test_a_retry_from_the_store_is_answered_by_its_connector(start, mosquitto, t
 
 
 def test_a_request_that_was_slow_to_leave_expires_when_its_caller_gives_up(start, monkeypatch):
-    def slowly(self, links):
+    def slowly(self, link):
         time.sleep(0.5)
-        return addresses(self, links)
+        return source(self, link)
 
-    addresses, bus, seen = Replies.addresses, start(), []
-    monkeypatch.setattr(Replies, "addresses", slowly)
+    source, bus, seen = Replies.source, start(), []
+    monkeypatch.setattr(Replies, "source", slowly)
     subscription = bus.subscribe("a", seen.append)
     subscription.pause()
     with pytest.raises(TimeoutError):

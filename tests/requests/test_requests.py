@@ -244,6 +244,30 @@ def test_a_request_goes_through_a_connector_that_can_then_be_replaced(start, lau
     bus.wait_idle(30)
 
 
+@pytest.mark.parametrize("change", ["removed", "moved"])
+def test_a_request_with_no_timeout_fails_when_its_connector_goes(start, mqtt_url, vhost4, change):
+    def connector(name, url):
+        return Connector(name, url, [Address("all", pattern="#")])
+
+    def slow(event):
+        asked.append(event)
+        release.wait(30)
+        return "at last"
+
+    asked, release, west = [], threading.Event(), connector("west", mqtt_url)
+    start(mqtt_url).subscribe("slow", slow, workers=2).wait_ready(30)
+    bus = start(connectors=[connector("east", mqtt_url), west])
+    lost, kept = (bus._requester.begin(f"{name}/slow", timeout=None) for name in ("east", "west"))
+    wait_until(lambda: len(asked) == 2)
+    east = [connector("east", vhost4.url)] if change == "moved" else []
+    bus.configure(connectors=[*east, west])
+    with pytest.raises(Closed, match="connector 'east' was removed, or moved"):
+        lost.result(20)
+    release.set()
+    assert kept.result(20) == "at last"
+    assert not bus._requester.waiting
+
+
 @pytest.mark.parametrize("codec", ["json", "cloudevents"])
 def test_mqtt_3_refuses_requests_at_the_call(start, mqtt_url, codec):
     bus = start(Broker(mqtt_url, mqtt_version="3.1.1"), codec=codec)
