@@ -2,7 +2,7 @@
 
 In the parent, `_runner` makes the calls, `_process` owns a child, and `_attendant` serves what the
 child asks for. In the child, `_child` takes the calls, `_loading` imports the handler, and
-`_parent` asks. `_pipe` is what goes between them.
+`_parent` asks. `_pipe` is what goes between them, and `_buses` how they name a bus.
 """
 
 from __future__ import annotations

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from actors import ticket as tickets
 from actors.messages import Decided
 from actors.supervision._threads import Thread
 from actors.values import EMPTY, Outgoing, ToQueue
-from eventbus._core import Core
-from eventbus._errors import BusError, Closed, ConfigError
-from eventbus._handling._calls import describe
+from eventbus._errors import BusError, ConfigError
+from eventbus._handling._calls import Calls, describe
+from eventbus._handling._processes._buses import named
 from eventbus._handling._processes._pipe import Answer, Publish, Resolved, Settle, pack, unpack
 from eventbus._handling._scope import current
 from eventbus._links import adapter
@@ -23,24 +22,21 @@ from eventbus._receipt import Receipt
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
-    from eventbus._engine import Engine
-    from eventbus._handling._processes._pipe import BusName
     from eventbus._handling._processes._process import Process
     from eventbus._handling._scope import Scope
-    from eventbus._publisher import Publisher
 
 
 class Attendant:
     """Has a thread of its own, since a child may settle an event long after its call."""
 
-    def __init__(self, process: Process, scope: Scope, publisher: Publisher | None) -> None:
+    def __init__(self, process: Process, scope: Scope, calls: Calls) -> None:
         self.process = process
         self.receipts: dict[int, Receipt] = {}
         """What the running call has published, by the number of its request."""
         self.unsettled: set[int] = set()
         """The serials that only this child can settle."""
         self._scope = scope
-        self._publisher = publisher
+        self._calls = calls
         self._outgoing: SimpleQueue[Answer | Resolved | None] = SimpleQueue()
         self._writer: Thread | None = None
         self._reader = Thread(target=self._serve, name="Attendant", daemon=True)
@@ -110,15 +106,14 @@ class Attendant:
             self._settle(Decided(serial, "nack", requeue=True))
 
     def _publish(self, number: int, request: Publish) -> None:
-        publisher = self._publisher_for(request.bus)
-        engine, target, message = publisher._engine, request.target, request.message
-        links = engine.links.main
+        core, target, message = named(request.bus, self._calls), request.target, request.message
+        engine, publisher, links = core.engine, core.publisher, core.engine.links.main
         if request.links is not None:
             if missing := [name for name in request.links if name not in engine.plan.links]:
                 raise ConfigError(f"The parent's bus has no connector {missing[0]!r}. Add it.")
             links = tuple(engine.plan.links[name] for name in request.links)
         if isinstance(target, ToQueue):
-            target = ToQueue(publisher._know(Place(links, target.source)).source)
+            target = ToQueue(core.subscriber.know(Place(links, target.source)).source)
         message = message._replace(headers=message.headers or EMPTY)
         receipt = Receipt()
         receipt.id = message.id or ""
@@ -132,30 +127,3 @@ class Attendant:
             self.receipts[number] = receipt
         tell = self._outgoing.put
         tickets.when_resolved(receipt, lambda: tell(Resolved(number, receipt._outcome or True)))
-
-    def _publisher_for(self, bus: BusName) -> Publisher:
-        """The started bus in the same global variable, or else the subscription's own."""
-        for module, name in bus.variables:
-            core = core_of(getattr(sys.modules.get(module), name, None))
-            if core is not None and core.engine.state != "new":
-                return core.publisher
-        own = self._publisher
-        if own is None or bus.brokers not in ((), brokers_of(own._engine)):
-            raise Closed(
-                "The handler published on a bus that runs neither in its worker process nor in the "
-                "parent. Keep that bus in a global variable, and start it in the parent."
-            )
-        return own
-
-
-def core_of(value: Any) -> Core | None:
-    """The parts of a bus, or of a front on one. None for any other value, which is not touched."""
-    if not any(str(kind.__module__).startswith("eventbus.") for kind in type(value).__mro__):
-        return None
-    core = getattr(getattr(value, "_bus", value), "_core", None)
-    return core if isinstance(core, Core) else None
-
-
-def brokers_of(engine: Engine) -> tuple[str, ...]:
-    """Where a bus publishes, without secrets."""
-    return tuple(engine.links.brokers[one.name]._label for one in engine.links.main if one.gate)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import threading
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
@@ -71,8 +70,6 @@ async def _caught(awaitable: Awaitable[object]) -> tuple[object, BaseException |
 @cache
 def _loop() -> AbstractEventLoop:
     """One for the life of the process, so that a handler can keep its clients."""
-    import asyncio
+    from eventbus._handling._portal import OwnLoop
 
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="Loop", daemon=True).start()
-    return loop
+    return OwnLoop().portal.loop

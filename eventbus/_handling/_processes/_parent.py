@@ -6,7 +6,6 @@ import contextlib
 import itertools
 import os
 import signal
-import sys
 import threading
 from typing import TYPE_CHECKING, cast
 from weakref import WeakKeyDictionary
@@ -14,7 +13,7 @@ from weakref import WeakKeyDictionary
 from actors import ticket as tickets
 from actors.ticket import Ticket
 from eventbus._errors import EncodeError
-from eventbus._handling._processes._attendant import brokers_of, core_of
+from eventbus._handling._processes._buses import name_of
 from eventbus._handling._processes._pipe import (
     Answer,
     BusName,
@@ -22,7 +21,6 @@ from eventbus._handling._processes._pipe import (
     Resolved,
     Settle,
     pack,
-    parents_name,
     unpack,
 )
 from eventbus._handling._room import Later
@@ -64,7 +62,7 @@ class Parent:
         # The copy for the plainest protocol suits them all.
         _, outgoing = min(copies, key=lambda copy: adapter(copy[0]).carries_properties)
         if engine not in self._names:
-            self._names[engine] = _name_of(engine)
+            self._names[engine] = name_of(engine)
         if isinstance(timeout, Later):  # No other call runs on a child's loop, so it may wait.
             timeout = None
         target, message, ticket, mandatory = outgoing[:4]
@@ -120,13 +118,3 @@ class Parent:
         if message.error is not None:
             self._errors[message.number] = message.error
         tickets.resolve(self._asked.pop(message.number))
-
-
-def _name_of(engine: Engine) -> BusName:
-    variables = [
-        (parents_name(module_name), name)
-        for module_name, module in sys.modules.copy().items()
-        for name, value in dict(getattr(module, "__dict__", {})).items()
-        if (core := core_of(value)) is not None and core.engine is engine
-    ]
-    return BusName(tuple(dict.fromkeys(variables)), brokers_of(engine))

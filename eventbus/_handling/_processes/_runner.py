@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 from actors.messages import Raised
 from actors.values import Flaw
-from eventbus._answers import Answerer
 from eventbus._errors import Closed, EncodeError, Full, Reject
 from eventbus._event import Event
 from eventbus._handling._calls import describe
@@ -84,12 +83,11 @@ class ProcessRunner:
 
     def _start(self) -> Attendant:
         calls, deadline = self._calls, monotonic() + _LONGEST_START
-        publisher = calls._answers.publisher if isinstance(calls._answers, Answerer) else None
         try:
             process = Process()
         except OSError as error:
             raise _Unstartable(describe(error)) from None
-        self._child = child = Attendant(process, self._scope, publisher)
+        self._child = child = Attendant(process, self._scope, calls)
         try:
             batch = self._desk.policy.batch is not None
             setup = setup_for([calls.handler, *calls.middleware], batch=batch)
@@ -132,17 +130,11 @@ class ProcessRunner:
 
     def _attempt(self, child: Attendant, lease: Lease, jobs: Sequence[Job]) -> None:
         calls, scope = self._calls, self._scope
-        watch, events = calls.watch(jobs), []
+        watch = calls.watch(jobs)
         error: BaseException | Flaw | None = None
         outcome: object = None
         try:
-            for serial, delivery in jobs:
-                event = calls.intake.event(serial, delivery, scope)
-                if isinstance(event, Event):
-                    events.append(event)
-                else:
-                    calls.skip(serial, event, scope)
-            if events:
+            if events := calls.events(jobs, scope):
                 carrier = {} if watch is None else watch.carrier()
                 outcome, error = self._call(child, lease, events, carrier)
         except _NotBegun:
