@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import gc
 import logging
 import signal
 import subprocess
@@ -264,31 +265,48 @@ async def test_a_stream_returns_what_a_failed_block_held_and_ends_with_the_bus()
     assert sorted(await reader) == [1, 2, 3]
 
 
-@pytest.mark.parametrize("where", ["in-process", "mqtt"])
-@in_loop
-async def test_debug_mode_finds_no_blocked_loop_under_load(where, request, caplog):
-    url = None
-    if where == "mqtt":
-        url = request.getfixturevalue("launch")(Mosquitto(config=["max_queued_messages 0"])).url
-    bus, loop, count = AsyncBus(url, max_pending=500), asyncio.get_running_loop(), 10_000
-    seen = []
+async def complaints_under_load(url, caplog, count=10_000, stall=0):
+    """What asyncio's debug mode says, at its default threshold of 0.1 s."""
+    bus, seen = AsyncBus(url, max_pending=500), []
 
     @bus.on("a", group="g", workers=4)
     async def handle(event):
         seen.append(event.data)
+        if stall:
+            time.sleep(stall)
 
+    asyncio.get_running_loop().set_debug(True)
     await asyncio.sleep(0)
-    loop.set_debug(True)
-    # A busy machine can take the processor away for longer than the default of 0.1 s.
-    loop.slow_callback_duration = 0.5
-    with caplog.at_level(logging.WARNING, "asyncio"):
-        async with bus:
-            await bus.wait_ready(PATIENCE)
-            for n in range(count):
-                await bus.publish("a", n)
-            await bus.flush(PATIENCE)
-            await until(lambda: len(seen) >= count)
-    assert [record.getMessage() for record in caplog.records if record.name == "asyncio"] == []
+    caplog.clear()
+    gc.freeze()  # A full collection of all that pytest holds can take that long by itself.
+    try:
+        with caplog.at_level(logging.WARNING, "asyncio"):
+            async with bus:
+                await bus.wait_ready(PATIENCE)
+                for n in range(count):
+                    await bus.publish("a", n)
+                await bus.flush(PATIENCE)
+                await until(lambda: len(seen) >= count)
+            await asyncio.sleep(0)
+    finally:
+        gc.unfreeze()
+    return [record.getMessage() for record in caplog.records if record.name == "asyncio"]
+
+
+@pytest.mark.parametrize("where", ["in-process", "mqtt", "amqp"])
+def test_debug_mode_finds_no_blocked_loop_under_load(where, request, launch, caplog):
+    url = request.getfixturevalue("vhost4").url if where == "amqp" else None
+    if where == "mqtt":
+        url = launch(Mosquitto(config=["max_queued_messages 0"])).url
+    # A busy machine can take the processor away in one run. A call that blocks does so in all.
+    for _ in range(4):
+        if not (complaints := asyncio.run(complaints_under_load(url, caplog))):
+            break
+    assert complaints == []
+
+
+def test_debug_mode_would_find_a_blocked_loop(caplog):
+    assert asyncio.run(complaints_under_load(None, caplog, count=1, stall=0.11))
 
 
 @in_loop

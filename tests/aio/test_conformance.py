@@ -4,7 +4,7 @@ import pytest
 
 from eventbus.testing.conformance import Conformance
 from tests.aio.blocking import BlockingBus, Loop
-from tests.support import Mosquitto
+from tests.support import Mosquitto, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -36,3 +36,19 @@ class TestMosquitto(ThroughAsyncBus):
     @pytest.fixture
     def broker(self, server):
         return server.url
+
+
+@pytest.mark.slow
+class TestRabbit4(ThroughAsyncBus):
+    @pytest.fixture(scope="class")
+    @classmethod
+    def host(cls, _rabbit4):
+        if not _rabbit4.running:
+            _rabbit4.start()
+        with _rabbit4.vhost() as vhost:
+            yield vhost
+            wait_until(lambda: not vhost.queues(), message=vhost.queues)
+
+    @pytest.fixture
+    def broker(self, host):
+        return host.url
