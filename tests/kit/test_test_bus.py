@@ -111,7 +111,7 @@ def test_hides_an_error(event_bus):
     event_bus.publish("a")
 """)
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
-    command = [sys.executable, "-m", "pytest", "-Werror", "-p", "eventbus.testing._plugin"]
+    command = [sys.executable, "-m", "pytest", "-Werror", "-p", "eventbus"]
     output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert "2 passed, 1 error" in output.stdout
     assert "ZeroDivisionError" in output.stdout

@@ -17,6 +17,7 @@ class Conformance(
 ):
     """Subclass this as `TestSomething`, with a `broker` fixture and the transport's `features`.
 
-    The `store` fixture, `make_bus` and `provision` can be overridden too. Every name that a test
-    uses on the broker starts with `conformance-`, is unique, and is deleted afterwards.
+    The `store` fixture, `make_bus` and `provision` can be overridden too; its other fixtures and
+    its tests may change in any release. Every name that a test uses on the broker starts with
+    `conformance-`, is unique, and is deleted afterwards.
     """
