@@ -49,6 +49,7 @@ if TYPE_CHECKING:
 OUTBOX = Source("group", "$outbox")
 """Its dead letters are the stored events that a broker refused."""
 _ADDRESS = "eventbus-dead-address"
+_MANDATORY = "eventbus-dead-mandatory"
 _PATIENCE = 300.0
 
 
@@ -61,7 +62,8 @@ def bury(local: Link, link: str, outgoing: Outgoing, failure: Failure) -> ticket
     elif isinstance(target, ToQueue):
         address += ["queue", target.source.name]
     letter = marks.as_dead(message, OUTBOX.name, Flaw("refused", failure.text), 0)
-    letter = letter._replace(headers=letter.headers.set(_ADDRESS, json.dumps(address)))
+    way = {_ADDRESS: json.dumps(address), _MANDATORY: outgoing.mandatory}
+    letter = letter._replace(headers=letter.headers.update(way))
     local.inlet.put(Outgoing(ToDead(OUTBOX), letter, grave), UNBOUNDED)
     return grave
 
@@ -180,10 +182,11 @@ class DeadLetters:
             name, *address = json.loads(letter.headers[_ADDRESS])
             link = self._engine.plan.links.get(name)
             if link is not None and (ids is None or letter.id in ids):
-                message = marks.revived(letter._replace(headers=letter.headers.remove(_ADDRESS)))
+                headers = letter.headers.remove(_ADDRESS).discard(_MANDATORY)
+                message = marks.revived(letter._replace(headers=headers))._replace(attempt=0)
+                mandatory = bool(letter.headers.get(_MANDATORY))
                 sent[ticket := tickets.Ticket()] = letter.id
-                outgoing = Outgoing(_target(address), message._replace(attempt=0), ticket)
-                link.inlet.put(outgoing, UNBOUNDED)
+                link.inlet.put(Outgoing(_target(address), message, ticket, mandatory), UNBOUNDED)
         deadline = monotonic() + _PATIENCE
         outcomes = {ticket: wait_for_all([ticket], deadline) for ticket in sent}
         failed = {sent[t]: outcome for t, outcome in outcomes.items() if outcome is not True}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from eventbus._errors import raise_problems
@@ -21,9 +21,12 @@ class Store:
 
     path: str | os.PathLike[str]
     max_bytes: int = 1 << 30
+    _file: str = field(init=False, repr=False, compare=False)
+    """Absolute, so that a daemon which changes its directory still finds its events."""
 
     def __post_init__(self) -> None:
         raise_problems(_problems(self.path, self.max_bytes))
+        object.__setattr__(self, "_file", os.path.abspath(os.path.expanduser(self.path)))
 
 
 def _problems(path: object, max_bytes: object) -> Iterator[str]:

@@ -72,7 +72,7 @@ class SqliteStorage:
 
     def __init__(self, store: Store) -> None:
         self._max_bytes = store.max_bytes
-        self._path = os.path.realpath(store.path)
+        self._path = os.path.realpath(store._file)
         self._lock = Lock(self._path)
         self._spare = Spare(os.path.dirname(self._path))
         self._db: Connection | None = None

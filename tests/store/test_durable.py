@@ -217,3 +217,18 @@ def test_the_example_runs():
     output = subprocess.check_output([sys.executable, example], text=True, timeout=60)
     assert "sent to grace@example.org at attempt 2" in output
     assert "gave up on nobody" in output
+
+
+@pytest.mark.parametrize("path", ["events.db", "~/events.db"])
+def test_a_path_means_one_file_wherever_the_program_goes(path, tmp_path, monkeypatch):
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    bus, got = Bus(store=path), []
+    with bus:
+        bus.publish(JOBS, 1).wait(30)
+    monkeypatch.chdir(elsewhere)
+    with bus:
+        bus.subscribe(JOBS, lambda event: got.append(event.data))
+        bus.wait_idle(30)
+    assert (got, list(elsewhere.iterdir())) == ([1], [])
