@@ -204,6 +204,19 @@ def test_a_server_of_another_protocol_is_named(start):
             says(bus, "does not speak AMQP")
 
 
+def test_a_greeting_that_is_nested_without_end_is_refused(start):
+    table = b""
+    for _ in range(5000):
+        table = b"\1aF" + len(table).to_bytes(4) + table
+    greeting = b"\0\x0a\0\x0a\0\x09" + len(table).to_bytes(4) + table + bytes(8)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.settimeout(10)
+        bus = start(f"amqp://127.0.0.1:{server.getsockname()[1]}", ready=False)
+        with server.accept()[0] as client:
+            client.sendall(b"\1\0\0" + len(greeting).to_bytes(4) + greeting + b"\xce")
+            says(bus, "does not speak AMQP")
+
+
 def test_failover_uses_the_next_host_and_then_prefers_the_first(vhost4, proxy, start):
     first, second = proxy(vhost4.url), proxy(vhost4.url)
     first.refuse()

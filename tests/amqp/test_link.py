@@ -1,19 +1,23 @@
 """A connection's reading, against a socket on which the test plays the broker."""
 
 import socket
+import struct
 import time
+import tracemalloc
 
 import pytest
 
-from eventbus.transports.amqp import _frames, _rush
+from actors.ports import Outage
+from eventbus.transports.amqp import _decoder, _frames, _rush
 from eventbus.transports.amqp._channel import Listener
-from eventbus.transports.amqp._frames import METHOD, frame
+from eventbus.transports.amqp._frames import BODY, HEAD, HEADER, METHOD, frame
 from eventbus.transports.amqp._kombu import Login
 from eventbus.transports.amqp._link import Link
 from eventbus.transports.amqp._rush import MANY, REST, WIDE, Rush
 
 FRAME_SIZE = 8192
 ACK = _frames.ACK + bytes(9)
+DELIVER = _frames.DELIVER + b"\1c" + bytes(9) + b"\1x\1a"
 
 
 class Line(Listener):
@@ -42,6 +46,46 @@ def line():
     ours, theirs = socket.socketpair()
     with ours, theirs:
         yield Line(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (HEAD.pack(METHOD, 2, FRAME_SIZE + 1) + b"x", "8193 bytes, and 8192 were agreed"),
+        (HEAD.pack(BODY, 2, 2**32 - 1) + b"x", "8192 were agreed"),
+        (
+            frame(METHOD, 2, DELIVER) + frame(HEADER, 2, struct.pack(">IQH", 0, 2**29 + 1, 0)),
+            "a body has 536870913 bytes",
+        ),
+        (frame(METHOD, 2, ACK)[:-1] + b"x", "does not end"),
+        (frame(BODY, 2, b"x"), "out of turn"),
+        (frame(METHOD, 2, DELIVER) * 2, "out of turn"),
+        (frame(METHOD, 2, _frames.ACK), "wrong size"),
+        (frame(METHOD, 2, _frames.CHANNEL_CLOSE), "cut short"),
+        (frame(METHOD, 0, _frames.BLOCKED + b"\7low"), "cut short"),
+    ],
+    ids=range(9),
+)
+def test_what_breaks_the_protocol_is_an_outage_at_once(line, data, words):
+    assert line.number == 2
+    with pytest.raises(Outage, match=words):
+        line.feed(data)
+
+
+def test_an_enormous_header_frame_is_skipped_and_its_body_is_kept(line):
+    table = b"\1ax" + (20_000_000).to_bytes(4) + bytes(20_000_000)
+    header = struct.pack(">IQHI", 0, 4, 0x2000, len(table)) + table
+    data = frame(METHOD, 2, DELIVER) + frame(HEADER, 2, header) + frame(BODY, 2, b"body")
+    data += frame(METHOD, 2, ACK)
+    tracemalloc.start()
+    try:
+        line.feed(data)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    (properties, body), following = line.heard
+    assert (body, following) == (b"body", ACK) and peak < 4_000_000
+    assert "20000007 bytes, and the limit" in _decoder.parse(b"a", properties, body)[2].error
 
 
 def test_writing_puts_reading_off_for_one_turn_only(line):

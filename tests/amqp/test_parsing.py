@@ -13,10 +13,11 @@ from pyrsistent import pmap
 
 from actors.ticket import Ticket
 from actors.values import EMPTY, TOPIC, Message, Outgoing
+from eventbus.transports._amqp_limits import Malformed
 from eventbus.transports.amqp import _frames, _properties, _tables
 from eventbus.transports.amqp._decoder import Decoder
 from eventbus.transports.amqp._encoder import Encoder
-from eventbus.transports.amqp._tables import Malformed, short
+from eventbus.transports.amqp._tables import short
 from eventbus.transports.amqp._topology import RUNGS, retry_name, retry_names
 
 quick = settings(max_examples=150, deadline=None, derandomize=True, database=None)
@@ -109,7 +110,7 @@ def test_damaged_properties_never_raise_and_cut_ones_say_so(message, headers, ch
     [
         (nested(9), "nested more than 8"),
         (nested(10_000), "nested more than 8"),
-        (_tables.encode({str(n): None for n in range(161)}), "limit is 160"),
+        (_tables.encode({str(n): None for n in range(161)}) + b"unread", "limit is 160"),
         (_tables.encode({"a": bytes(100_000)}), "limit is 98304"),
         (b"\1aS\xff\xff\xff\xffx", "cut short"),
         (b"\1a?", "unknown type"),

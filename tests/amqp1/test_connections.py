@@ -1,5 +1,6 @@
 import gc
 import logging
+import socket
 import subprocess
 import sys
 import threading
@@ -186,6 +187,25 @@ def test_a_client_certificate_alone_logs_in(site, start, certificates):
 
 def test_small_frames_carry_a_large_body(site, start):
     round_trip(start(Broker(site.url, max_frame_size=1024)), b"x" * 300_000)
+
+
+def test_a_frame_over_the_agreed_size_is_refused_before_it_has_come(start):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.settimeout(PATIENCE)
+        bus = start(f"amqp1://127.0.0.1:{server.getsockname()[1]}", ready=False)
+        with server.accept()[0] as client:
+            client.sendall(b"AMQP\3\1\0\0" + (2**30).to_bytes(4) + b"\2\1\0\0")
+            says(bus, "framing-error")
+
+
+def test_a_message_past_the_largest_size_is_named_and_stays_on_the_broker(site, start, monkeypatch):
+    monkeypatch.setattr("eventbus.transports.amqp1._wire.LARGEST_BODY", 0)
+    bus, inbox = start(Broker(site.url, max_size=100_000)), Inbox()
+    site.channel.basic_publish("", "jobs", bytes(2_000_000))
+    bus.subscribe(JOBS, inbox)
+    says(bus, "a message of over 100000 bytes")
+    bus.stop()
+    assert wait_until(site.waiting, PATIENCE) == 1 and inbox == []
 
 
 def test_more_subscriptions_than_the_broker_allows_sessions_all_receive(site, start):

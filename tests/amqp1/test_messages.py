@@ -79,8 +79,8 @@ def test_an_absolute_expiry_time_outranks_the_ttl():
 
 @pytest.mark.parametrize(
     "data",
-    [b"text", b"\0" * 5000, encoded(FULL)[:-1]],
-    ids=["no section", "endless descriptors", "cut short"],
+    [b"text", b"\0" * 5000, encoded(FULL)[:-1], b"\0\x53\x75\x40" * 70_000],
+    ids=["no section", "endless descriptors", "cut short", "endless sections"],
 )
 def test_what_is_no_message_has_a_flaw_and_keeps_its_bytes(data):
     message, _, flaw = decode(data, "jobs", rabbit=False)
@@ -91,6 +91,25 @@ def test_headers_of_four_billion_nulls_are_a_flaw_and_the_body_is_kept():
     data = b"\0\x53\x74\xf0\0\0\0\5\xff\xff\xff\xff\x40" + b"\0\x53\x75\xa0\2ab"
     message, _, flaw = decode(data, "jobs", rabbit=False)
     assert (message.body, flaw.reason) == (b"ab", "undecodable")
+
+
+def nested(depth):
+    return (nested(depth - 1),) if depth else None
+
+
+@pytest.mark.parametrize(
+    ("most", "more", "words"),
+    [
+        (dict.fromkeys(map(str, range(160))), dict.fromkeys(map(str, range(161))), "limit is 160"),
+        ({"a": nested(8)}, {"a": nested(9)}, "more than 8 deep"),
+        ({"a": bytes(130_000)}, {"a": bytes(132_000)}, "limit is 131072"),
+    ],
+    ids=["many", "deep", "large"],
+)
+def test_headers_past_a_limit_are_a_flaw_and_the_body_is_kept(most, more, words):
+    assert read(encoded(Message("jobs", b"ab", headers=pmap(most)))).headers == most
+    message, _, flaw = decode(encoded(Message("t", b"ab", headers=pmap(more))), "t", rabbit=False)
+    assert message.body == b"ab" and words in flaw.error
 
 
 def test_damaged_bytes_never_raise():

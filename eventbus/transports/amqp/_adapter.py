@@ -8,8 +8,9 @@ from actors.ports import Features, Outage, Refusal
 from actors.values import EMPTY, ToExchange, ToQueue, ToReply, ToTopic
 from eventbus._errors import ConfigError, EncodeError, TooLarge, raise_problems
 from eventbus._secret import reveal
+from eventbus.transports._amqp_limits import FRAME_SIZE, check_sendable
 from eventbus.transports._dial import Dialer
-from eventbus.transports.amqp import _errands, _frames, _headers, _properties, _tables
+from eventbus.transports.amqp import _errands, _headers, _properties, _tables
 from eventbus.transports.amqp._definitions import definitions
 from eventbus.transports.amqp._session import Session, connect
 from eventbus.transports.amqp._topology import LONGEST_NAME, Topology
@@ -37,7 +38,7 @@ class AmqpAdapter:
         self._name = bus_name or "eventbus"
         self._topology = Topology(broker, bus_name)
         self._max_size = broker.max_size
-        self._frame_size = min(broker.max_frame_size or _frames.LARGEST, _frames.LARGEST)
+        self._frame_size = min(broker.max_frame_size or FRAME_SIZE, FRAME_SIZE)
 
     def lane(self, source: Source) -> str:
         return ""
@@ -62,19 +63,11 @@ class AmqpAdapter:
 
     def check(self, outgoing: Outgoing) -> None:
         target, message = outgoing[0], outgoing[1]
-        if len(message.body) > self._max_size:
-            raise TooLarge(
-                f"The body has {len(message.body)} bytes, and the limit is {self._max_size}. Send "
-                "less, or raise both Broker(max_size=...) and the broker's max_message_size."
-            )
-        if message.retain:
-            raise ConfigError(
-                "retain needs MQTT: RabbitMQ keeps no last event for a topic. Leave it out."
-            )
+        check_sendable(message, self._max_size)
         if type(target) is not ToTopic or len(message.topic) > _SURELY_SHORT:
             self._check_route(target, message.topic)
         # The bus's own limit on headers is well within a frame of the usual size.
-        if message.headers is not EMPTY and self._frame_size < _frames.LARGEST:
+        if message.headers is not EMPTY and self._frame_size < FRAME_SIZE:
             self._check_headers(message)
 
     def definitions(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from typing import TYPE_CHECKING, NamedTuple
 
+from eventbus.transports._amqp_limits import LARGEST_BODY, Malformed
 from eventbus.transports.amqp import _frames
 from eventbus.transports.amqp._frames import BODY, HEADER, METHOD, Call, Fault
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 _WITH_CONTENT = (_frames.DELIVER, _frames.RETURN, _frames.GET_OK)
 _NOTICES = (_frames.ACK, _frames.NACK, _frames.CANCEL)
+_CONFIRM_SIZE = 13
 
 
 class Listener:
@@ -78,23 +80,23 @@ class Channel:
             self.closing = True
             self._out.append(_frames.frame(METHOD, self.number, _frames.CLOSE.method))
 
-    def receive(self, kind: int, payload: bytes) -> bool:
-        """Take a frame. Returns whether the protocol allows it here."""
-        if not self._method:
-            if kind != METHOD:
-                return False
+    def receive(self, kind: int, payload: bytes) -> None:
+        """Take a frame. Raises `Malformed` if the protocol does not allow it here."""
+        if kind == METHOD and not self._method:
             if payload[:4] in _WITH_CONTENT:
                 self._method = payload
             else:
                 self._on_method(payload)
-            return True
-        if kind == HEADER and self._properties is None:
+            return
+        if kind == HEADER and self._method and self._properties is None:
             self._missing, self._properties = int.from_bytes(payload[4:12]), payload[12:]
-        elif kind == BODY and len(payload) <= self._missing and self._properties is not None:
-            self._pieces.append(payload)
+            if self._missing > LARGEST_BODY:
+                raise Malformed(f"a body has {self._missing} bytes, over {LARGEST_BODY}")
+        elif kind == BODY and self._properties is not None and len(payload) <= self._missing:
+            self._pieces += [payload] if payload else ()
             self._missing -= len(payload)
         else:
-            return False
+            raise Malformed("a frame is out of turn")
         if not self._missing:
             method, properties, pieces = self._method, self._properties, self._pieces
             self._method, self._properties, self._pieces = b"", None, []
@@ -102,7 +104,6 @@ class Channel:
                 self.listener.on_content(method, properties, b"".join(pieces))
                 if method[:4] == _frames.GET_OK:
                     self._on_reply(method)
-        return True
 
     def _on_method(self, method: bytes) -> None:
         code = method[:4]
@@ -117,6 +118,8 @@ class Channel:
         elif self.closing:
             return
         elif code in _NOTICES:
+            if code != _frames.CANCEL and len(method) != _CONFIRM_SIZE:
+                raise Malformed("a confirm has the wrong size")
             self.listener.on_notice(method)
         else:
             self._on_reply(method)

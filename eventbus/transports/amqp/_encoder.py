@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from actors import marks
 from actors.values import EMPTY, Outgoing, ToDead, ToQueue, ToReply, ToRetry, ToTopic
+from eventbus.transports._rabbit_headers import LIFE_LEFT
 from eventbus.transports.amqp import _frames, _headers, _properties
 from eventbus.transports.amqp._frames import BODY, END, HEAD, HEADER, METHOD, OVERHEAD
 from eventbus.transports.amqp._tables import short
@@ -104,7 +105,7 @@ class Encoder:
         )
         if isinstance(target, ToRetry):
             if ttl is not None and ttl < _properties.LONGEST_TTL:
-                headers[_headers.LIFE_LEFT] = round((ttl - target.delay) * 1000)
+                headers[LIFE_LEFT] = round((ttl - target.delay) * 1000)
             ttl = target.delay
             headers[marks.TOPIC] = message.topic  # It comes back under yet another key.
         try:

@@ -10,6 +10,7 @@ from actors.messages import Confirmed, Declined, Ended
 from actors.ports import Delete, Flow, ListDead, MoveDead, Outage, Refusal
 from actors.ticket import Ticket
 from actors.values import Outgoing, ToQueue
+from eventbus.transports._rabbit_headers import RETURNS
 from eventbus.transports.amqp import _decoder, _frames, _headers
 from eventbus.transports.amqp._channel import Listener
 from eventbus.transports.amqp._frames import Fault
@@ -166,7 +167,7 @@ class _Letters(Listener):
     def on_content(self, method: bytes, properties: bytes, body: bytes) -> None:
         _, tag, _, key = _decoder.envelope(method)
         message, headers, flaw = _decoder.parse(key, properties, body)
-        self.among_returned = bool(headers.get(_headers.RETURNS))
+        self.among_returned = bool(headers.get(RETURNS))
         if letter := _headers.dead_letter(message, headers, flaw, self._group):
             self._taken.append(_Letter(tag, letter))
         else:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from amqp import spec
 from amqp.serialization import dumps
 
+from eventbus.transports._amqp_limits import Malformed
 from eventbus.transports.amqp import _tables
 
 if TYPE_CHECKING:
@@ -17,8 +18,6 @@ METHOD, HEADER, BODY, BEAT = 1, 2, 3, 8
 END = b"\xce"
 OVERHEAD = 8
 """What a frame adds to its payload."""
-LARGEST = 128 * 1024
-"""RabbitMQ's default frame size, and the most that the bus agrees to unasked."""
 HEAD = struct.Struct(">BHI")
 HEARTBEAT = HEAD.pack(BEAT, 0, 0) + END
 
@@ -73,10 +72,11 @@ def frame(kind: int, channel: int, payload: bytes) -> bytes:
 
 
 def texts(method: bytes, at: int, count: int) -> list[bytes]:
-    """The short strings that follow each other from `at`."""
+    """The short strings that follow each other from `at`. Raises `Malformed`."""
     found = []
     for _ in range(count):
-        end = at + 1 + method[at]
+        if at >= len(method) or (end := at + 1 + method[at]) > len(method):
+            raise Malformed("a method is cut short")
         found.append(method[at + 1 : end])
         at = end
     return found

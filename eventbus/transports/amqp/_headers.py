@@ -1,4 +1,4 @@
-"""Keeps an event's headers apart from those that RabbitMQ writes or obeys. No I/O."""
+"""An event's headers on their way out and in, and what a dead letter's say. No I/O."""
 
 from __future__ import annotations
 
@@ -8,25 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from actors import marks
 from actors.values import Flaw, Reason
+from eventbus.transports._rabbit_headers import DEATHS, escape, forget_history, restore
 
 if TYPE_CHECKING:
     from actors.values import Message
 
-DEATHS = "x-death"
-RETURNS = "x-delivery-count"
-LIFE_LEFT = "eventbus-ttl"
-"""In milliseconds, once a retry is due: its own expiration is taken up by its delay."""
-_COUNTS = (RETURNS, "x-acquired-count")
-_HISTORY = (
-    DEATHS,
-    *(
-        f"x-{which}-death-{what}"
-        for which in ("first", "last")
-        for what in ("queue", "reason", "exchange")
-    ),
-)
-# RabbitMQ also routes a message by the keys in these, which would send a retry to other queues.
-_ESCAPES = (("CC", "eventbus-cc"), ("BCC", "eventbus-bcc"))
 _CAUSES: dict[object, tuple[Reason, str]] = {
     "maxlen": ("overflow", "The queue was full, and this was its oldest event."),
     "delivery_limit": ("failed", "The broker delivered it as often as its queue allows."),
@@ -39,25 +25,17 @@ def outbound(message: Message, routed_as: str, *, copy: bool) -> dict[str, Any]:
     """The headers to send."""
     headers = marks.wire_headers(message, routed_as)
     if headers:
-        for name, escape in _ESCAPES:
-            if name in headers:
-                headers[escape] = headers.pop(name)
+        escape(headers)
         if copy:
             # The broker drops a message whose history makes a retry look like a cycle.
-            _remove(headers, _HISTORY)
+            forget_history(headers)
     return headers
 
 
 def inbound(message: Message, headers: dict[str, Any]) -> Message:
-    """A received message with its headers. Somebody else's dead letter keeps its history."""
-    _remove(headers, _COUNTS)
-    if marks.ATTEMPT in headers:
-        _remove(headers, _HISTORY)
-        if isinstance(left := headers.pop(LIFE_LEFT, None), int):
-            message = message._replace(expires=time.monotonic() + left / 1000)
-    for name, escape in _ESCAPES:
-        if escape in headers:
-            headers[name] = headers.pop(escape)
+    """A received message with its headers."""
+    if (life := restore(headers)) is not None:
+        message = message._replace(expires=time.monotonic() + life)
     return marks.from_wire(message, headers)
 
 
@@ -67,7 +45,7 @@ def exhume(message: Message, headers: dict[str, Any]) -> tuple[Message, Flaw | N
     """
     deaths = headers.get(DEATHS)
     death = deaths[0] if isinstance(deaths, tuple) and deaths else None
-    _remove(headers, _HISTORY)
+    forget_history(headers)
     if not isinstance(death, Mapping):
         return inbound(message, headers), None, 0
     reason = death.get("reason")
@@ -93,8 +71,3 @@ def dead_letter(
     if cause is None and marks.DEAD_REASON in message.headers:
         return message
     return marks.as_dead(message, group, cause or flaw or _UNEXPLAINED, attempts)
-
-
-def _remove(headers: dict[str, Any], names: tuple[str, ...]) -> None:
-    for name in names:
-        headers.pop(name, None)

@@ -13,7 +13,7 @@ from kombu.connection import Connection
 from kombu.transport import pyamqp
 
 from actors.ports import Outage, Refusal
-from eventbus.transports.amqp import _frames
+from eventbus.transports._amqp_limits import FRAME_SIZE
 
 if TYPE_CHECKING:
     import socket
@@ -58,7 +58,7 @@ class _Dialled(TCPTransport):  # type: ignore[misc]
 
     def _read(self, n: int, initial: bool = False) -> Any:
         # Another protocol's greeting reads as the start of an enormous frame.
-        if n > _frames.LARGEST:
+        if n > FRAME_SIZE:
             raise _NotAmqp
         return super()._read(n, initial)
 
@@ -93,7 +93,7 @@ def log_in(broker: Broker, dialer: Dialer, endpoint: Endpoint, name: str) -> Log
             transport_options={
                 "dialled": sock,
                 "authentication": mechanisms,
-                "frame_max": broker.max_frame_size or _frames.LARGEST,
+                "frame_max": broker.max_frame_size or FRAME_SIZE,
                 "client_properties": {"connection_name": name, "product": "eventbus"},
             },
         )
@@ -101,7 +101,7 @@ def log_in(broker: Broker, dialer: Dialer, endpoint: Endpoint, name: str) -> Log
             agreed = client.transport.establish_connection()
         except amqp.AMQPError as error:
             raise _setback(error, endpoint) from None
-        except (_NotAmqp, struct.error, LookupError, ValueError, TypeError):
+        except (_NotAmqp, struct.error, LookupError, ValueError, TypeError, RecursionError):
             raise _not_amqp(endpoint) from None
         undo.pop_all()
     agreed.collect()

@@ -8,10 +8,11 @@ from collections import deque
 from typing import TYPE_CHECKING
 
 from actors.ports import Outage, Wait
+from eventbus.transports._amqp_limits import FRAME_SIZE, Malformed
 from eventbus.transports._stream import BULK, Chunk, Stream, lost, silent
 from eventbus.transports.amqp import _frames
 from eventbus.transports.amqp._channel import Channel, Listener
-from eventbus.transports.amqp._frames import BEAT, HEAD, METHOD, Fault
+from eventbus.transports.amqp._frames import BEAT, HEAD, HEADER, METHOD, Fault
 from eventbus.transports.amqp._heartbeat import Heartbeat
 from eventbus.transports.amqp._rush import Rush
 
@@ -21,7 +22,8 @@ if TYPE_CHECKING:
     from eventbus.transports.amqp._kombu import Login
 
 # A header frame can be over the agreed size, as the broker adds to it and never splits it.
-_ABSURD_FRAME = 16 * 1024 * 1024
+# What is past this is skipped, which spoils that one message and not the connection.
+_LONGEST_HEADER = 2 * FRAME_SIZE
 
 
 class HungUp(Outage):
@@ -52,6 +54,8 @@ class Link:
         self._has_read = False
         """Whether the last turn did. If writes alone put reading off, it is for one turn."""
         self._rest = b""
+        self._skip = 0
+        """How many bytes of an overlong header frame are still to come."""
         self._touched: dict[Channel, None] = {}
         self._ended = False
 
@@ -157,33 +161,37 @@ class Link:
         if fresh:
             data = self._rest + fresh
             try:
-                self._rest = data[self._split(data) :]
+                at = self._split(data)
+                self._rest, self._skip = data[at:], max(at - len(data), 0)
+            except Malformed as error:
+                raise Outage(f"{self.login.label} broke the protocol: {error}.") from None
             finally:
                 touched, self._touched = self._touched, {}
                 for channel in touched:
                     channel.listener.on_lull()
 
     def _split(self, data: bytes) -> int:
-        at = 0
+        """Pass on the whole frames. Returns where the next starts, perhaps past the data."""
+        at = self._skip
         while len(data) - at > 7:
             kind, number, size = HEAD.unpack_from(data, at)
-            if size > _ABSURD_FRAME:
-                raise self._garbled()
-            end = at + 7 + size
+            if size > (most := self.login.frame_size) and kind != HEADER:
+                raise Malformed(f"a frame has {size} bytes, and {most} were agreed")
+            kept = min(size, _LONGEST_HEADER) if kind == HEADER else size
+            end = at + 7 + kept
             if end >= len(data):
                 break
-            if data[end] != 0xCE:
-                raise self._garbled()
+            if data[end] != 0xCE and kept == size:
+                raise Malformed("a frame does not end where it says")
             if channel := self.channels.get(number):
                 self._touched[channel] = None
                 if kind == METHOD and (stop := channel.listener.on_bulk(data, at)) != at:
                     at = stop
                     continue
-                if not channel.receive(kind, data[at + 7 : end]):
-                    raise self._garbled()
+                channel.receive(kind, data[at + 7 : end])
             elif number == 0 and kind != BEAT:
                 self._on_method(data[at + 7 : end])
-            at = end + 1
+            at += size + _frames.OVERHEAD
         return at
 
     def _on_method(self, method: bytes) -> None:
@@ -200,6 +208,3 @@ class Link:
             self._hindered(f"Publishing is blocked by an alarm on the broker: {why}.")
         elif code == _frames.UNBLOCKED:
             self._hindered(None)
-
-    def _garbled(self) -> Outage:
-        return Outage(f"{self.login.label} sent a frame that breaks the protocol.")

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from eventbus.transports._amqp_limits import Malformed
 from eventbus.transports.amqp import _tables
-from eventbus.transports.amqp._tables import Malformed, short
+from eventbus.transports.amqp._tables import short
 
 if TYPE_CHECKING:
     from collections.abc import Mapping
@@ -63,10 +64,12 @@ def decode(data: bytes) -> Properties:
         width = _WIDTHS.get(flag)
         start = end if width else end + (4 if flag == _HEADERS else 1)
         end = start + (width or int.from_bytes(data[end:start]))
-        if name is None or end > len(data):
-            continue
         field = data[start:end]
         try:
+            if flag == _HEADERS:
+                _tables.check_size(end - start)
+            if name is None or end > len(data):
+                continue
             if width:
                 found[name] = int.from_bytes(field)
             else:
@@ -76,7 +79,7 @@ def decode(data: bytes) -> Properties:
         except Malformed as error:
             found["problem"] = f"Its headers cannot be read: {error}."
     if end != len(data) or flags & 3:
-        found["problem"] = "Its properties do not match their flags."
+        found.setdefault("problem", "Its properties do not match their flags.")
     return Properties(**found)
 
 

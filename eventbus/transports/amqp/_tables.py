@@ -8,11 +8,9 @@ from typing import Any
 
 from pyrsistent import pmap
 
-MOST_DEPTH = 8
-"""How many arrays and tables may lie within each other in one value."""
-MOST_ENTRIES = 160
-"""An event's 128 headers, and room for those that the bus and the broker add."""
-MOST_BYTES = 96 * 1024
+from eventbus.transports._amqp_limits import MOST_DEPTH, MOST_HEADERS, Malformed
+
+_MOST_BYTES = 96 * 1024
 
 _LENGTH = struct.Struct(">I")
 _DECIMAL = struct.Struct(">Bi")
@@ -23,8 +21,10 @@ _NUMBERS = {
 _TEXT, _BYTES, _ARRAY, _TABLE, _VOID, _FIXED_POINT = b"SxAFVD"
 
 
-class Malformed(ValueError):
-    """These bytes break the protocol or a limit."""
+def check_size(size: int) -> None:
+    """Raise `Malformed` for a table of more bytes than are ever read."""
+    if size > _MOST_BYTES:
+        raise Malformed(f"they take {size} bytes, and the limit is {_MOST_BYTES}")
 
 
 def decode(data: bytes) -> dict[str, Any]:
@@ -33,17 +33,13 @@ def decode(data: bytes) -> dict[str, Any]:
     Arrays become tuples, tables pmaps, decimals floats and timestamps ints. Text that is not UTF-8
     stays bytes, since some clients send bytes that way.
     """
-    if len(data) > MOST_BYTES:
-        raise Malformed(f"they take {len(data)} bytes, and the limit is {MOST_BYTES}")
+    check_size(len(data))
     try:
-        table = _entries(data, 0)
+        return _entries(data, 0)
     except (IndexError, struct.error):
         raise Malformed("a value is cut short") from None
     except UnicodeDecodeError:
         raise Malformed("a name is not UTF-8") from None
-    if len(table) > MOST_ENTRIES:
-        raise Malformed(f"there are {len(table)}, and the limit is {MOST_ENTRIES}")
-    return table
 
 
 def encode(table: Mapping[str, Any]) -> bytes:
@@ -66,12 +62,14 @@ def short(text: str) -> bytes:
 
 
 def _entries(data: bytes, depth: int) -> dict[str, Any]:
-    table = {}
+    table: dict[str, Any] = {}
     at = 0
     while at < len(data):
         end = at + 1 + data[at]
         name = data[at + 1 : end].decode()
         table[name], at = _value(data, end, depth)
+        if len(table) > MOST_HEADERS and not depth:
+            raise Malformed(f"there are too many, and the limit is {MOST_HEADERS}")
     return table
 
 

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 from actors.ports import Delete, Features
 from actors.values import ToQueue
-from eventbus._errors import ConfigError, TooLarge, raise_problems
+from eventbus._errors import ConfigError, raise_problems
+from eventbus.transports._amqp_limits import check_sendable
 from eventbus.transports.amqp1._addresses import ReplyNodes
 from eventbus.transports.amqp1._wire import Amqp1Wire
 
@@ -67,14 +68,6 @@ class Amqp1Adapter:
 
     def check(self, outgoing: Outgoing) -> None:
         target, message = outgoing[0], outgoing[1]
-        if len(message.body) > self._max_size:
-            raise TooLarge(
-                f"The body has {len(message.body)} bytes, and the limit is {self._max_size}. Send "
-                "less, or raise both Broker(max_size=...) and the broker's own limit."
-            )
-        if message.retain:
-            raise ConfigError(
-                "retain needs MQTT: AMQP keeps no last event for a topic. Leave it out."
-            )
+        check_sendable(message, self._max_size)
         if isinstance(target, ToQueue):
             raise_problems(self.source_problems(target.source))

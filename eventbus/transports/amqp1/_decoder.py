@@ -8,9 +8,10 @@ from typing import Any
 
 from actors import marks
 from actors.values import EMPTY, Flaw, Message
+from eventbus.transports._amqp_limits import MOST_HEADERS, Malformed
+from eventbus.transports._rabbit_headers import restore
 from eventbus.transports.amqp1._addresses import queue_name
-from eventbus.transports.amqp1._encoder import ESCAPES
-from eventbus.transports.amqp1._types import Malformed, Reader
+from eventbus.transports.amqp1._types import Reader
 
 _HEADER, _HOP, _ANNOTATIONS, _PROPERTIES, _APPLICATION, _DATA, _SEQUENCE, _VALUE, _FOOTER = range(
     0x70, 0x79
@@ -28,10 +29,8 @@ _SPELLED_OUT = {
 }
 _SHAPES = {_HEADER: tuple, _ANNOTATIONS: dict, _PROPERTIES: tuple, _APPLICATION: dict}
 _PLAIN_VALUES = b"\x40\xa0\xb0\xa1\xb1"  # Null, binary and string.
-_RABBITS_OWN = ("x-exchange", "x-routing-key", "x-delivery-count", "x-acquired-count")
-_HISTORY = ("x-opt-deaths", "x-death", "x-first-death-", "x-last-death-")
-_LIFE_LEFT = "eventbus-ttl"  # On a retry that the AMQP 0-9-1 transport parked.
-_MOST_HEADERS = 256
+_ROUTE = ("x-exchange", "x-routing-key")
+_MOST_SECTIONS = 65_536
 _MOST_BESIDE_BODY = 128 * 1024
 _ABSENT = (None,) * 10
 
@@ -68,6 +67,8 @@ def _split(data: bytes) -> tuple[dict[int, bytes], bytes]:
     spans: dict[int, bytes] = {}
     body: list[bytes] = []
     while (start := reader.at) < len(data):
+        if len(body) > _MOST_SECTIONS:
+            raise Malformed(f"its body has over {_MOST_SECTIONS} sections")
         kind = reader.section()
         if not isinstance(kind, int):
             kind = _SPELLED_OUT.get(str(kind))
@@ -109,20 +110,21 @@ def _message(
     if rabbit:
         topic = headers.get("x-routing-key", "")
         reply_to = queue_name(reply_to) if isinstance(reply_to, str) else reply_to
-        for name in _RABBITS_OWN:
+        for name in _ROUTE:
             headers.pop(name, None)
     elif "*" in address or "#" in address:
         topic = to or subject or address
     headers.update(sections.get(_APPLICATION, ()))
-    if len(headers) > _MOST_HEADERS:
-        raise Malformed(f"it has {len(headers)} headers, and the limit is {_MOST_HEADERS}")
+    if len(headers) > MOST_HEADERS:
+        raise Malformed(f"it has {len(headers)} headers, and the limit is {MOST_HEADERS}")
     life = ttl / 1000 if ttl and isinstance(ttl, int) else None
     if deadline and isinstance(deadline, int):
         life = deadline / 1000 - time.time()
     if rabbit and headers:
-        if marks.ATTEMPT in headers and isinstance(left := headers.pop(_LIFE_LEFT, None), int):
-            life = left / 1000
-        headers = _as_sent(headers, converted=to is None)
+        if (left := restore(headers)) is not None:
+            life = left
+        if to is None:  # It was published over AMQP 0-9-1.
+            _mend_long_strings(headers)
     message = Message(
         _text(topic) or "",
         body,
@@ -143,19 +145,12 @@ def _message(
     return marks.from_wire(message, headers) if headers else message, redelivered
 
 
-def _as_sent(headers: dict[str, Any], *, converted: bool) -> dict[str, Any]:
-    """Undo what RabbitMQ and the AMQP 0-9-1 transport do to headers."""
-    if marks.ATTEMPT in headers:
-        headers = {name: value for name, value in headers.items() if not name.startswith(_HISTORY)}
-    for name, escape in ESCAPES:
-        if escape in headers:
-            headers[name] = headers.pop(escape)
-    for name, value in headers.items() if converted else ():
-        # RabbitMQ passes off a 0-9-1 string of over 255 bytes as binary.
+def _mend_long_strings(headers: dict[str, Any]) -> None:
+    """RabbitMQ passes off a 0-9-1 string of over 255 bytes as binary."""
+    for name, value in headers.items():
         if isinstance(value, bytes) and len(value) > 255:
             with contextlib.suppress(UnicodeDecodeError):
                 headers[name] = value.decode()
-    return headers
 
 
 def _text(value: object) -> str | None:

@@ -9,14 +9,12 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from actors import marks
+from eventbus.transports._rabbit_headers import escape
 from eventbus.transports.amqp1._addresses import of_reply
 from eventbus.transports.amqp1._types import FALSE, NULL, TRUE, encode, list_of, map_of, symbol
 
 if TYPE_CHECKING:
     from actors.values import Message
-
-ESCAPES = (("CC", "eventbus-cc"), ("BCC", "eventbus-bcc"))
-"""RabbitMQ routes by these headers, so both AMQP transports send them under other names."""
 
 _HEADER, _ANNOTATIONS, _PROPERTIES = b"\0\x53\x70", b"\0\x53\x72", b"\0\x53\x73"
 _APPLICATION, _DATA, _VALUE = b"\0\x53\x74", b"\0\x53\x75\xb0", b"\0\x53\x77"
@@ -61,13 +59,15 @@ def call(number: int, method: str, path: str, body: object) -> bytes:
 def _split(headers: dict[str, Any], *, rabbit: bool) -> tuple[list[bytes], list[bytes]]:
     annotations: list[bytes] = []
     application: list[bytes] = []
+    if rabbit:
+        escape(headers)
     # Other brokers may hang up over an annotation that they do not know, unless it is optional.
     prefix = "x-" if rabbit else "x-opt-"
     for name, value in headers.items():
         if name.startswith(prefix) and name.isascii() and not name.startswith(_OBEYED):
             annotations += symbol(name), encode(value)
         else:
-            application += encode(dict(ESCAPES).get(name, name) if rabbit else name), encode(value)
+            application += encode(name), encode(value)
     return annotations, application
 
 

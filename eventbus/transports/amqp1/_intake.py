@@ -11,7 +11,7 @@ from actors.ports import Outage, Refusal
 from actors.values import Delivery
 from eventbus.transports.amqp1 import _addresses, _management
 from eventbus.transports.amqp1._decoder import decode
-from eventbus.transports.amqp1._switchboard import NOT_FOUND, UNAUTHORIZED, conclude, receive
+from eventbus.transports.amqp1._switchboard import NOT_FOUND, UNAUTHORIZED, conclude
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -136,7 +136,7 @@ class Intake:
             return
         flow, tap, rabbit = self._flow, self._taps[link], self._board.rabbit
         deliveries = []
-        while received := receive(link):
+        while received := self._board.receive(link):
             self._tag += 1
             self._unsettled[self._tag] = received[0], tap
             message, redelivered, flaw = decode(received[1], tap.address, rabbit=rabbit)

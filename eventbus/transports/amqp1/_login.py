@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import proton
 
 from actors.ports import Outage, Refusal
+from eventbus.transports._amqp_limits import FRAME_SIZE
 from eventbus.transports._dial import setback_for
 from eventbus.transports.amqp1._peer import Peer, words
 
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
     from eventbus._broker import Broker, Endpoint
     from eventbus.transports._dial import Dialer
 
-_FRAME_SIZE = 128 * 1024
 _GREETINGS = (b"AMQP\3\1\0\0", b"AMQP\0\1\0\0")
 _REFUSALS = ("amqp:unauthorized-access", "amqp:not-allowed", "amqp:not-found", "amqp:invalid-field")
 _ANSWERED = proton.Endpoint.REMOTE_ACTIVE | proton.Endpoint.REMOTE_CLOSED
@@ -73,7 +73,7 @@ def _introduce(peer: Peer, broker: Broker, name: str, hostname: str) -> None:
         proton.symbol("product"): "eventbus",
         proton.symbol("connection_name"): name,
     }
-    peer.transport.max_frame_size = broker.max_frame_size or _FRAME_SIZE
+    peer.transport.max_frame_size = broker.max_frame_size or FRAME_SIZE
     # Proton asks the broker for a frame in half of this time.
     peer.transport.idle_timeout = 2 * broker.heartbeat
 

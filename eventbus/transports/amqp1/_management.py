@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import proton
 
 from eventbus.transports.amqp1 import _decoder, _encoder
-from eventbus.transports.amqp1._switchboard import NOT_FOUND, Fault, receive
+from eventbus.transports.amqp1._switchboard import NOT_FOUND, Fault
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
@@ -54,6 +54,7 @@ class Inquiry:
         calls: Iterable[Call],
         done: Callable[[Fault | None], None],
     ) -> None:
+        self._board = board
         self._calls = deque(calls)
         self._done: Callable[[Fault | None], None] | None = done
         self._asked = False
@@ -71,7 +72,7 @@ class Inquiry:
 
     def on_activity(self, link: Any) -> None:
         """See `Owner`."""
-        while self._done and (received := receive(self._receiver)):
+        while self._done and (received := self._board.receive(self._receiver)):
             received[0].settle()
             self._asked = False
             status, text = _decoder.answer(received[1])

@@ -41,20 +41,6 @@ class Owner(Protocol):
         """The link is over, at either end's wish."""
 
 
-def receive(link: Any) -> tuple[Any, bytes] | None:
-    """The next delivery that is whole, and its bytes."""
-    while (delivery := link.current) is not None:
-        if delivery.aborted:
-            delivery.settle()
-        elif delivery.partial:
-            break
-        else:
-            data = bytes(link.recv(delivery.pending) or b"")
-            link.advance()
-            return delivery, data
-    return None
-
-
 def conclude(delivery: Any, outcome: int) -> None:
     """Settle a received delivery. RabbitMQ ends the session over one without an outcome."""
     delivery.update(outcome)
@@ -64,8 +50,9 @@ def conclude(delivery: Any, outcome: int) -> None:
 class Switchboard:
     """Keeps owners here and not on Proton's objects, where the garbage collector cannot look."""
 
-    def __init__(self, peer: Peer) -> None:
+    def __init__(self, peer: Peer, largest: int) -> None:
         self.peer = peer
+        self._largest = largest
         self.rabbit = peer.rabbit
         self._sessions: dict[Any, dict[Any, Owner]] = {}
         self._owners: dict[Any, Owner] = {}
@@ -107,6 +94,24 @@ class Switchboard:
         """Open a link, whose events go to `owner` until `on_detached`."""
         self._owners[link] = self._sessions[link.session][link] = owner
         link.open()
+
+    def receive(self, link: Any) -> tuple[Any, bytes] | None:
+        """The next delivery that is whole, and its bytes. Raises `Outage` for an endless one."""
+        while (delivery := link.current) is not None:
+            if delivery.aborted:
+                delivery.settle()
+            elif not delivery.partial:
+                data = bytes(link.recv(delivery.pending) or b"")
+                link.advance()
+                return delivery, data
+            elif delivery.pending > self._largest:
+                raise Outage(
+                    f"{self.peer.label} sends a message of over {self._largest} bytes. Remove it, "
+                    "or raise Broker(max_size=...)."
+                )
+            else:
+                break
+        return None
 
     def echo(self, done: Callable[[], None]) -> None:
         """Make a round trip, if there is room for one. Not for RabbitMQ: see `session`."""

@@ -13,8 +13,9 @@ from uuid import UUID
 
 from pyrsistent import pmap
 
+from eventbus.transports._amqp_limits import MOST_DEPTH, Malformed
+
 NULL, TRUE, FALSE = b"\x40", b"\x41", b"\x42"
-MOST_DEPTH = 9  # A section, and a header in it that is nested as deep as the bus allows.
 _MOST_VALUES = 65_536
 
 _CONSTANTS: dict[int, Any] = {0x40: None, 0x41: True, 0x42: False, 0x43: 0, 0x44: 0, 0x45: ()}
@@ -31,10 +32,6 @@ _BINARY, _TEXT = (0xA0, 0xB0), (0xA1, 0xB1, 0xA3, 0xB3)
 _LIST, _MAP, _ARRAY = (0xC0, 0xD0), (0xC1, 0xD1), (0xE0, 0xF0)
 _CHAR, _UUID = 0x73, 0x98
 _DECIMALS = (0x74, 0x84, 0x94)
-
-
-class Malformed(ValueError):
-    """These bytes break the protocol or a limit."""
 
 
 class Reader:
@@ -114,8 +111,8 @@ class Reader:
 
     def _descend(self, depth: int, count: int) -> None:
         self._left -= count
-        if depth >= MOST_DEPTH:
-            raise Malformed(f"a value is nested more than {MOST_DEPTH - 1} deep")
+        if depth > MOST_DEPTH:  # The section itself is at depth 0.
+            raise Malformed(f"a value is nested more than {MOST_DEPTH} deep")
         if self._left < 0:
             raise Malformed(f"it has over {_MOST_VALUES} values beside its body")
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import proton
 
 from actors.ports import Poisoned
+from eventbus.transports._amqp_limits import LARGEST_BODY
 from eventbus.transports._dial import Dialer
 from eventbus.transports.amqp1._intake import Intake
 from eventbus.transports.amqp1._login import log_in
@@ -44,7 +45,7 @@ class Amqp1Wire:
     def connect(self) -> str:
         dialer = self._dialer
         peer = dialer.first(lambda endpoint: log_in(self._broker, dialer, endpoint, self._name))
-        self._board = Switchboard(peer)
+        self._board = Switchboard(peer, max(self._broker.max_size, LARGEST_BODY))
         self._connected = True
         return peer.label
 

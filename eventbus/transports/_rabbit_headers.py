@@ -1,0 +1,56 @@
+"""The headers that RabbitMQ writes or obeys. An event may leave by one AMQP and come back by the
+other, so both transports treat them alike. No I/O.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from actors import marks
+
+DEATHS = "x-death"
+RETURNS = "x-delivery-count"
+LIFE_LEFT = "eventbus-ttl"
+"""In milliseconds, once a retry is due: its own expiration is taken up by its delay."""
+_COUNTS = (RETURNS, "x-acquired-count")
+_HISTORY = (
+    DEATHS,
+    "x-opt-deaths",
+    *(
+        f"x-{which}-death-{what}"
+        for which in ("first", "last")
+        for what in ("queue", "reason", "exchange")
+    ),
+)
+# RabbitMQ also routes a message by the keys in these, which would send a retry to other queues.
+_ESCAPES = (("CC", "eventbus-cc"), ("BCC", "eventbus-bcc"))
+
+
+def escape(headers: dict[str, Any]) -> None:
+    """Rename those that the broker would obey."""
+    for name, harmless in _ESCAPES:
+        if name in headers:
+            headers[harmless] = headers.pop(name)
+
+
+def restore(headers: dict[str, Any]) -> float | None:
+    """Make received headers what was sent; only somebody else's dead letter keeps its history.
+
+    Returns how many seconds a retry has left to live, if it says.
+    """
+    for name in _COUNTS:
+        headers.pop(name, None)
+    for name, harmless in _ESCAPES:
+        if harmless in headers:
+            headers[name] = headers.pop(harmless)
+    if marks.ATTEMPT not in headers:
+        return None
+    forget_history(headers)
+    left = headers.pop(LIFE_LEFT, None)
+    return left / 1000 if isinstance(left, int) else None
+
+
+def forget_history(headers: dict[str, Any]) -> None:
+    """Remove the broker's record of dead-lettering."""
+    for name in _HISTORY:
+        headers.pop(name, None)
