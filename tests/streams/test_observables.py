@@ -24,14 +24,13 @@ def test_each_observer_gets_every_event_and_a_stop_completes_it():
     assert first == second == [*range(100), "done"]
 
 
-def test_take_acks_what_it_took_and_unsubscribes():
-    with Bus() as bus:
-        fill(bus, 20)
-        taken = bus.observable("a", group="g").pipe(ops.take(3), ops.to_list()).run()
-        assert [event.data for event in taken] == [0, 1, 2]
-        wait_until(lambda: not bus.status().subscriptions)
-        bus.wait_idle(PATIENCE)
-        assert rest(bus) == list(range(3, 20))
+def test_take_acks_what_it_took_and_unsubscribes(bus):
+    fill(bus, 20)
+    taken = bus.observable("a", group="g").pipe(ops.take(3), ops.to_list()).run()
+    assert [event.data for event in taken] == [0, 1, 2]
+    wait_until(lambda: not bus.status().subscriptions)
+    bus.wait_idle(PATIENCE)
+    assert rest(bus) == list(range(3, 20))
 
 
 def test_a_slow_observer_holds_events_back_in_the_queue():

@@ -15,13 +15,6 @@ from tests.support import wait_until
 PATIENCE = 20
 
 
-@pytest.fixture(params=["in-process", "mqtt"])
-def bus(request):
-    url = request.getfixturevalue("mqtt_url") if request.param == "mqtt" else None
-    with Bus(url) as started:
-        yield started
-
-
 def fill(bus, count):
     bus.declare(Group("g", "a"))
     bus.wait_ready(PATIENCE)
