@@ -119,7 +119,7 @@ class Tracer(Actor):
 
     def on_start(self) -> None:
         self._trail.attach(self.ref)
-        self._read_trail()
+        self.after(0, Read())
 
     def on_receive(self, message: object) -> None:
         match message:
