@@ -6,27 +6,23 @@ import inspect
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
+from eventbus._handling._layers import chained, is_async
+
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
     from collections.abc import Awaitable, Callable, Sequence
 
+    from eventbus._handling._layers import Call
 
-def chained(
-    handler: Callable[[Any], object], middleware: Sequence[Callable[..., Any]]
-) -> Callable[[Any], object]:
+
+def as_plain(handler: Call, middleware: Sequence[Callable[..., Any]]) -> Call:
     """Each layer gets a `call_next` of its own kind."""
     for layer in reversed(middleware):
-        inner = partial(_awaited if _is_async(layer) else _completed, handler)
-        handler = partial(_through_async if _is_async(layer) else _through, layer, inner)
+        if is_async(layer):
+            handler = partial(_through_async, layer, partial(_awaited, handler))
+        else:
+            handler = chained(partial(_completed, handler), (layer,))
     return partial(_completed, handler)
-
-
-def _is_async(function: Callable[..., Any]) -> bool:
-    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-
-
-def _through(layer: Callable[..., Any], inner: Callable[[Any], object], event: object) -> object:
-    return layer(event, inner)
 
 
 async def _through_async(layer: Callable[..., Any], inner: object, event: object) -> object:
@@ -48,7 +44,7 @@ def _completed(function: Callable[[Any], object], event: object) -> object:
 async def _awaited(function: Callable[[Any], Any], event: object) -> object:
     import asyncio
 
-    value = function(event) if _is_async(function) else await asyncio.to_thread(function, event)
+    value = function(event) if is_async(function) else await asyncio.to_thread(function, event)
     return await _result_of(value) if inspect.isawaitable(value) else value
 
 

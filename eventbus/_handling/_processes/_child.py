@@ -15,7 +15,7 @@ from actors.values import Delivery
 from eventbus._admission import Admission
 from eventbus._errors import EncodeError
 from eventbus._event import Event
-from eventbus._handling._processes._chain import chained
+from eventbus._handling._processes._chain import as_plain
 from eventbus._handling._processes._loading import Loader
 from eventbus._handling._processes._parent import Parent
 from eventbus._handling._processes._pipe import Call, Done, Pipe, Thrown, flush_output, pack, unpack
@@ -53,7 +53,7 @@ def _serve(pipe: Pipe, parent: Parent) -> None:
     sys.argv, loader, scope = setup.argv, Loader(setup), parent.scope
     try:
         handler, *middleware = loader.load(setup.callables)
-        chain = chained(handler, middleware)
+        chain = as_plain(handler, middleware)
     except BaseException as error:
         pipe.send(pack(Thrown.of(error)))
         return
