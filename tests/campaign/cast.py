@@ -14,22 +14,30 @@ class Role(NamedTuple):
     broker: Literal["rabbit", "mosquitto"]
     streams: tuple[str, ...]
     """A publisher takes these in turn, so a repeat gives a stream a larger share."""
-    killed_until: float = 0
-    """For what part of the campaign it may be killed. After that it shows whether it leaks."""
+    killed: Literal["never", "early", "always"] = "early"
+    """Only a long life shows whether a program leaks."""
     share: float = 0
     """A publisher's part of all events."""
     store: bool = False
+    traced: bool = False
 
 
 _MIX = ("plain",) * 12 + ("keyed",) * 9 + ("bridged",) * 3 + ("forked",)
 KEYED = ("keyed", "mqtt")
+"""Each of these groups has one member, as order by key holds only within a process."""
 CAST = (
-    Role("plain-1", "pool", "rabbit", ("plain",)),
-    Role("plain-2", "pool", "rabbit", ("plain",), killed_until=1),
-    Role("keyed", "pool", "rabbit", ("keyed", "forked"), killed_until=0.5),
-    Role("far", "pool", "mosquitto", ("mqtt", "bridged"), killed_until=0.5),
-    Role("bridge", "bridge", "rabbit", ("bridged",), killed_until=0.5),
-    Role("publisher", "publisher", "rabbit", _MIX, share=0.5),
-    Role("stored", "publisher", "rabbit", _MIX, killed_until=0.7, share=0.4, store=True),
-    Role("sensor", "publisher", "mosquitto", ("mqtt",), killed_until=0.5, share=0.1),
+    Role("plain-1", "pool", "rabbit", ("plain",), killed="never", traced=True),
+    Role("plain-2", "pool", "rabbit", ("plain",), killed="always"),
+    Role("keyed", "pool", "rabbit", ("keyed", "forked")),
+    Role("far", "pool", "mosquitto", ("mqtt", "bridged")),
+    Role("bridge", "bridge", "rabbit", ("bridged",)),
+    Role("publisher", "publisher", "rabbit", _MIX, killed="never", share=0.5),
+    Role("stored", "publisher", "rabbit", _MIX, share=0.4, store=True),
+    Role("sensor", "publisher", "mosquitto", ("mqtt",), share=0.1),
 )
+_BY_NAME = {role.name: role for role in CAST}
+
+
+def role_of(life: str) -> Role:
+    """A life is one process, named after its role and its number: `keyed.3`."""
+    return _BY_NAME[life.partition(".")[0]]

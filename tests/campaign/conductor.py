@@ -11,8 +11,8 @@ from tests.campaign.faults import Faults
 from tests.campaign.stage import Stage
 from tests.support import RabbitMQ
 
-PACE = 0.6
-"""Seconds between faults, unless a length is given."""
+_EARLY = 300
+"""Most programs are killed only in the first half of a campaign, and for at most this long."""
 
 
 @dataclass
@@ -21,18 +21,19 @@ class Campaign:
     faults: int
     events: int
     seconds: float
-    broken: bool = False
-    """Whether the buses ack before they call their handlers."""
+    broken: tuple[str, ...] = ()
+    """In what ways the buses are broken on purpose."""
     without: tuple[str, ...] = ()
     """Kinds of fault to leave out."""
     patience: float = 60
     """How long the end waits with no progress, before it calls the missing events lost."""
+    until: Callable[[Checker], bool] = lambda _: True
+    """The programs go on until this holds too."""
 
     def run(
         self, nodes: list[RabbitMQ], folder: Path, tell: Callable[[str], object] = lambda _: None
-    ) -> tuple[Checker, str]:
-        """Returns the checker with its verdict, and a summary."""
-        began = time.monotonic()
+    ) -> Checker:
+        """Returns the checker, with its verdict."""
         with Stage(nodes, folder, self.events / self.seconds, self.broken) as stage:
             stage.open()
             faults = Faults(stage, self.seed, self.faults, self.without)
@@ -47,10 +48,10 @@ class Campaign:
                     self._harm(stage, faults, tell)
                     self._settle(stage, faults)
             except Exception as error:  # A long run is worth its summary even so.
-                stage.checker.flag("campaign broke off", repr(error))
+                stage.flag("campaign broke off", repr(error))
             stage.stop()
         stage.checker.conclude()
-        return stage.checker, self._summary(stage.checker, faults, time.monotonic() - began)
+        return stage.checker
 
     def _harm(self, stage: Stage, faults: Faults, tell: Callable[[str], object]) -> None:
         checker, pace = stage.checker, self.seconds / max(self.faults, 1)
@@ -59,21 +60,22 @@ class Campaign:
         def over() -> bool:
             nonlocal due, told
             now = time.monotonic()
+            faults.early = now < began + min(self.seconds / 2, _EARLY)
             if now >= due:
                 faults.inject()
                 due = max(due + pace, now - 3 * pace)
             if now > told + 60:
                 told = now
                 tell(
-                    f"{now - began:.0f} s: {faults.done.total()} faults, "
+                    f"{now - began:.0f} s: {checker.faults.total()} faults, "
                     f"{checker.counts['safe']:,} safe, {checker.owed:,} owed, "
                     f"violations: {list(checker.violations)}"
                 )
             enough = not faults.deck and checker.counts["safe"] >= self.events
-            return enough and now >= began + self.seconds
+            return enough and now >= began + self.seconds and self.until(checker)
 
         if not _until(stage, faults, over, 2 * self.seconds + 240):
-            checker.flag("stalled", f"{len(faults.deck)} faults were left, or too few events safe")
+            stage.flag("stalled", f"{len(faults.deck)} faults were left, or too few events safe")
 
     def _settle(self, stage: Stage, faults: Faults) -> None:
         checker = stage.checker
@@ -83,31 +85,11 @@ class Campaign:
         for role in publishers:
             stage.order(role, "finish")
         if not _until(stage, faults, lambda: all(stage.life(r).finished for r in publishers), 90):
-            checker.flag("stalled", "receipts were still pending 90 s after the last fault")
+            stage.flag("stalled", "receipts were still pending 90 s after the last fault")
         while owed := checker.owed:
             if not _until(stage, faults, lambda: checker.owed < owed, self.patience):
                 stage.dump_stacks()
                 break
-
-    def _summary(self, checker: Checker, faults: Faults, took: float) -> str:
-        lines = [
-            f"Seed {self.seed}, {took:.0f} s",
-            f"{faults.done.total():,} faults: {_listed(faults.done)}",
-            f"Actors crashed: {_listed(checker.crashes)}",
-            f"Events: {_listed(checker.counts)}",
-            f"Dead letters: {_listed(checker.reasons)}",
-            f"{'Medians by quarter':<20}{'MB':<20}{'threads':<20}sockets",
-        ]
-        for role in CAST:
-            lives = [pair for pair in checker.lives.items() if pair[0].startswith(f"{role.name}.")]
-            name, life = max(lives, key=lambda pair: pair[1].age, default=("", None))
-            if life is not None and life.age:
-                cells = (" ".join(f"{value:.0f}" for value in row) for row in life.quarters())
-                row = "".join(f"{cell:<20}" for cell in (f"{name}, {life.age:.0f} s", *cells))
-                lines.append(row.rstrip())
-        for kind, details in checker.violations.items():
-            lines.append(f"VIOLATION, {kind} ({len(details):,}): {'; '.join(details[:4])}")
-        return "\n".join([*lines, "FAILED" if checker.violations else "PASSED"])
 
 
 def _await_ready(stage: Stage, faults: Faults) -> bool:
@@ -115,7 +97,7 @@ def _await_ready(stage: Stage, faults: Faults) -> bool:
         return True
     for role in stage.running:
         if not stage.life(role).ready:
-            stage.checker.flag("never ready", f"{role.name}: {stage.life(role).message}")
+            stage.flag("never ready", f"{role.name}: {stage.life(role).message}")
     return False
 
 
@@ -130,7 +112,3 @@ def _until(stage: Stage, faults: Faults, condition: Callable[[], bool], timeout:
             raise RuntimeError("The programs keep ending by themselves. See their logs.")
         time.sleep(0.08)
     return False
-
-
-def _listed(counts) -> str:
-    return ", ".join(f"{count:,} {name}" for name, count in counts.most_common()) or "none"

@@ -7,7 +7,6 @@ import contextlib
 import random
 import subprocess
 import time
-from collections import Counter
 
 from tests.campaign.cast import HEARTBEAT
 from tests.campaign.history import record
@@ -40,14 +39,14 @@ class Faults:
     """The seed fixes the deck of faults. Their victims also depend on what is busy at the time."""
 
     def __init__(self, stage: Stage, seed: int, count: int, without=()) -> None:
-        self.done: Counter[str] = Counter()
+        self.early = True
         self._stage = stage
         self._random = random.Random(seed)
-        self._count = count
         self._busy: set[object] = set()
         self._active: dict[object, float] = {}
         kinds = [kind for kind in SHARES if kind not in without]
-        weights = [SHARES[kind] for kind in kinds]
+        shares = {**SHARES, "kill_rabbit": 3} if len(stage.nodes) > 1 else SHARES
+        weights = [shares[kind] for kind in kinds]
         self.deck = kinds + self._random.choices(kinds, weights, k=max(count - len(kinds), 0))
         self._random.shuffle(self.deck)
         del self.deck[count:]
@@ -62,7 +61,6 @@ class Faults:
             fault = getattr(self, kind)()
             if (victim := next(fault, None)) is not None:
                 del self.deck[at]
-                self.done[kind] += 1
                 record(self._stage.history, "fault", kind, victim)
                 self._advance(fault)
                 return
@@ -125,16 +123,17 @@ class Faults:
         return self._on_link(lambda link: link.silence(way), lasts, lambda link: link.resume())
 
     def long_silence(self):
-        return self.silence((3 * HEARTBEAT, 3 * HEARTBEAT + 5))
+        """Long enough for the checker to catch a bus that stays ready through it."""
+        return self.silence((3 * HEARTBEAT + 4, 3 * HEARTBEAT + 6))
 
     def _roles(self, fits=lambda role: True):
         stage = self._stage
         return [
-            r for r in stage.running if fits(r) and stage.life(r).usage and not stage.life(r).doomed
+            r for r in stage.running if fits(r) and stage.life(r).age and not stage.life(r).doomed
         ]
 
     def _mortal(self, role) -> bool:
-        return self.done.total() / self._count < role.killed_until
+        return role.killed == "always" or (role.killed == "early" and self.early)
 
     def _order(self, fits, *order):
         if role := self._pick(self._roles(fits)):
@@ -142,7 +141,8 @@ class Faults:
             self._stage.order(role, *order)
 
     def crash_actor(self):
-        return self._order(lambda role: True, "crash", self._random.getrandbits(30), False)
+        dice, so_far = self._random.getrandbits(30), self._stage.checker.crashes
+        return self._order(lambda role: True, "crash", dice, False, so_far)
 
     def resubscribe(self):
         dice, pause = self._random.getrandbits(30), self._random.uniform(0, 0.3)
@@ -158,10 +158,10 @@ class Faults:
             yield role.name
             with self._claim(role):
                 doomed, deadline = stage.running[role], time.monotonic() + 60
-                stage.order(role, "crash", 0, True)
+                stage.order(role, "crash", 0, True, {})
                 while stage.running[role] is doomed:
                     if time.monotonic() > deadline:
-                        stage.checker.flag("exit", f"{doomed[0]} outlived its supervisor by 60 s")
+                        stage.flag("exit", f"{doomed[0]} outlived its supervisor by 60 s")
                         stage.kill(role)
                         stage.start(role)
                     yield 0.2

@@ -14,16 +14,21 @@ def key(event):
 
 def work(history, subscription, event):
     began, data = time.monotonic(), event.data
+    outcome = "handled"
     if data["n"] % 997 == 13:
+        outcome = "rejected"
+    elif data["n"] % 499 == 7 and event.attempt == 1:
+        outcome = "failed"
+    elif data["n"] % 101 == 0:
+        time.sleep(0.01)  # So that faults find calls running.
+    event_name = data["stream"], data["source"], data["n"]
+    record(history, "called", *event_name, outcome, event.redelivered, subscription, began)
+    if outcome == "rejected":
         raise Reject("on purpose")
-    if data["n"] % 499 == 7 and event.attempt == 1:
+    if outcome == "failed":
         if data["stream"] == "forked":
             os._exit(1)
         raise ConnectionError("on purpose")
-    if data["n"] % 101 == 0:
-        time.sleep(0.01)  # So that faults find calls running.
-    event_name = data["stream"], data["source"], data["n"]
-    record(history, "handled", *event_name, event.redelivered, subscription, began)
 
 
 def tap(history, subscription, event):
@@ -34,9 +39,3 @@ def bury(history, event):
     data = event.data
     reason = next((v for k, v in event.headers.items() if k.endswith("reason")), "unknown")
     record(history, "dead", data["stream"], data["source"], data["n"], str(reason))
-
-
-def ack_early(event, call_next):
-    """The middleware of a bus that is broken on purpose."""
-    event.ack()
-    return call_next(event)

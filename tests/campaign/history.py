@@ -1,7 +1,9 @@
 """Files of JSON lines, each written by one call, so that `kill -9` loses none that was written."""
 
+import heapq
 import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
@@ -31,10 +33,22 @@ class Tail:
         except FileNotFoundError:
             return []
         self._offset += len(lines[0]) + len(lines[1])
-        entries = []
-        for line in lines[0].splitlines():
-            try:
-                entries.append(msgspec.json.decode(line))
-            except msgspec.DecodeError:  # A kill can tear a write at the edge of a page.
-                entries.append(msgspec.json.decode(line[line.rindex(b'["') :]))
-        return entries
+        return [_decode(line) for line in lines[0].splitlines()]
+
+
+def replay(folder: Path) -> Iterator[tuple[str, list]]:
+    """The entries of all histories in order of time, each with the name of its file."""
+
+    def entries(path: Path) -> Iterator[tuple[str, list]]:
+        life = path.stem
+        with path.open("rb") as file:
+            yield from ((life, _decode(line)) for line in file if line.endswith(b"\n"))
+
+    return heapq.merge(*map(entries, folder.glob("*.history")), key=lambda pair: pair[1][1])
+
+
+def _decode(line: bytes) -> list:
+    try:
+        return msgspec.json.decode(line)
+    except msgspec.DecodeError:  # A kill can tear a write at the edge of a page.
+        return msgspec.json.decode(line[line.rindex(b'["') :])

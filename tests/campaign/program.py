@@ -4,7 +4,6 @@ import faulthandler
 import itertools
 import json
 import logging
-import os
 import signal
 import sys
 import threading
@@ -16,9 +15,10 @@ from pathlib import Path
 import pykka
 
 import eventbus
-from eventbus import Broker, Bus, BusError, Closed, Full, Group, Retry
-from tests.campaign import handlers
-from tests.campaign.cast import CAST, HEARTBEAT, KEYED, TICK
+from eventbus import Broker, BusError, Closed, Full, Group, Retry
+from tests.campaign import handlers, usage
+from tests.campaign.broken import bus_for
+from tests.campaign.cast import HEARTBEAT, KEYED, TICK, role_of
 from tests.campaign.history import Tail, record
 
 _PADDING = "x" * 200
@@ -27,7 +27,7 @@ _PADDING = "x" * 200
 class Program:
     def __init__(self, settings):
         self.settings = settings
-        self.role = role = next(role for role in CAST if role.name == settings["role"])
+        self.role = role = role_of(settings["life"])
         self.life = settings["life"]
         folder = Path(settings["folder"])
         self.history = str(folder / f"{self.life}.history")
@@ -36,11 +36,11 @@ class Program:
         self.finishing = threading.Event()
         self.numbers = itertools.count()
         self.subscriptions = {}
-        self.bus = Bus(
+        self.bus = bus_for(role.name, settings["broken"])(
             self.broker(role.broker),
             name=role.name,
             store=folder / f"{role.name}.db" if role.store else None,
-            middleware=[handlers.ack_early] if settings["broken"] else [],
+            telemetry=telemetry() if role.traced else None,
             **(self.bridge() if role.job == "bridge" else {}),
         )
 
@@ -62,6 +62,8 @@ class Program:
         chores = [self.report, self.obey]
         if self.role.job == "publisher":
             chores.append(self.publish)
+            if self.role.broker == "rabbit":
+                self.bus.declare(Group("plain", "work.plain"))
         else:
             self.bus.subscribe("!!GLOBAL_DLQ", partial(handlers.bury, self.history))
         for stream in self.role.streams if self.role.job == "pool" else ():
@@ -78,7 +80,7 @@ class Program:
             pass
         except Exception as error:
             logging.getLogger("campaign").exception("A chore failed")
-            self.record("error", repr(error))
+            self.record("violation", "error", f"{self.life}: {error!r}")
 
     def subscribe(self, stream):
         number = next(self.numbers)
@@ -102,8 +104,8 @@ class Program:
         for tick in itertools.count():
             status = self.bus.status()
             self.record("status", status.ready, status.live, status.message)
-            if tick % 4 == 0 and status.ready:  # Between connections it holds less.
-                self.record("usage", *usage())
+            if tick % 20 == 19 and status.ready:  # Between connections it holds less.
+                self.record("usage", *usage.measure())
             time.sleep(TICK)
 
     def obey(self):
@@ -129,15 +131,14 @@ class Program:
         time.sleep(pause)
         self.unsubscribe("tap")
 
-    def on_crash(self, dice, root):
-        """An actor fails on a message that it has no case for."""
+    def on_crash(self, dice, root, so_far):
+        """An actor of the kind least crashed so far fails on a message that it has no case for."""
         kinds = {}
         for ref in pykka.ActorRegistry.get_all():
             if ((kind := ref.actor_class.__name__) == "BusSupervisor") == root:
                 kinds.setdefault(kind, []).append(ref)
         if kinds:
-            dice, choice = divmod(dice, len(kinds))
-            kind = sorted(kinds)[choice]
+            kind = min(sorted(kinds), key=lambda kind: so_far.get(kind, 0))
             self.record("crashed", kind)
             kinds[kind][dice % len(kinds[kind])].tell("a crash on purpose")
 
@@ -174,19 +175,13 @@ class Program:
             else:
                 safe.setdefault(stream, []).append(n)
         if safe:
-            self.record("safe", self.life, safe)
+            self.record("safe", safe)
 
 
-def usage():
-    """Megabytes, threads and sockets."""
-    pages = int(Path("/proc/self/statm").read_text().split()[1])
-    sockets = 0
-    for name in os.listdir("/proc/self/fd"):
-        try:
-            sockets += os.readlink(f"/proc/self/fd/{name}").startswith("socket:")
-        except OSError:
-            continue
-    return pages * os.sysconf("SC_PAGE_SIZE") / 1e6, len(os.listdir("/proc/self/task")), sockets
+def telemetry():
+    from opentelemetry.sdk.trace import TracerProvider, sampling
+
+    return eventbus.Telemetry(TracerProvider(sampling.TraceIdRatioBased(0.01)))
 
 
 if __name__ == "__main__":

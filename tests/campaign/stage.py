@@ -14,6 +14,7 @@ from eventbus import Broker, Bus, BusError
 from tests.campaign.cast import CAST, HEARTBEAT, TICK, Role
 from tests.campaign.checker import Checker
 from tests.campaign.history import Tail, record
+from tests.campaign.wiretap import Wiretap
 from tests.support import Mosquitto, Process, Proxy, RabbitMQ, VirtualHost
 
 _ROOT = Path(__file__).parents[2]
@@ -22,12 +23,11 @@ _ROOT = Path(__file__).parents[2]
 class Stage(contextlib.ExitStack):
     """Keeps every role running, as a service manager would. Each has proxies of its own."""
 
-    def __init__(self, nodes: list[RabbitMQ], folder: Path, rate: float, broken: bool) -> None:
+    def __init__(self, nodes: list[RabbitMQ], folder: Path, rate: float, broken: tuple) -> None:
         super().__init__()
         self.nodes = nodes
         self.history = folder / "conductor.history"
-        self.roles: dict[str, Role] = {}
-        self.checker = Checker(lambda life: self.roles[life].broker)
+        self.checker = Checker()
         self.links: dict[Role, dict[str, list[Proxy]]] = {}
         self.running: dict[Role, tuple[str, Process]] = {}
         self._folder = folder
@@ -51,7 +51,12 @@ class Stage(contextlib.ExitStack):
             for kind in urls if role.job == "bridge" else [role.broker]:
                 first = number % len(urls[kind])
                 ordered = urls[kind][first:] + urls[kind][:first]
-                self.links[role][kind] = [self.enter_context(Proxy(url)) for url in ordered]
+                self.links[role][kind] = [
+                    self.enter_context(
+                        Wiretap(url, self.history) if role.name == "keyed" else Proxy(url)
+                    )
+                    for url in ordered
+                ]
         for kind in urls:
             beacon = threading.Thread(target=self._shine, args=(kind, urls[kind]), daemon=True)
             beacon.start()
@@ -63,14 +68,20 @@ class Stage(contextlib.ExitStack):
         self._births[role] += 1
         life = f"{role.name}.{self._births[role]}"
         urls = {kind: [link.url for link in links] for kind, links in self.links[role].items()}
-        settings = json.dumps({**self._settings, "role": role.name, "life": life, "urls": urls})
-        self.roles[life] = role
+        settings = json.dumps({**self._settings, "life": life, "urls": urls})
         self._tails[life] = Tail(self._folder / f"{life}.history")
         command = [sys.executable, "-m", "tests.campaign.program", settings]
         self.running[role] = life, Process(command, log=self._folder / f"{life}.log", cwd=_ROOT)
 
     def kill(self, role: Role) -> None:
-        self.running.pop(role)[1].kill()
+        life, process = self.running.pop(role)
+        process.kill()
+        self.read()
+        del self._tails[life]
+
+    def flag(self, kind: str, detail: str) -> None:
+        """Record a violation that only the conductor can see."""
+        record(self.history, "violation", kind, detail)
 
     def order(self, role: Role, *order: object) -> None:
         record(self._folder / f"{self.running[role][0]}.orders", *order)
@@ -85,7 +96,7 @@ class Stage(contextlib.ExitStack):
         for role in ended:
             life, process = self.running[role]
             if not self.life(role).doomed:
-                self.checker.flag("exit", f"{life} ended by itself, with status {process.wait()}")
+                self.flag("exit", f"{life} ended by itself, with status {process.wait()}")
             self.kill(role)
             self.start(role)
 
@@ -114,7 +125,7 @@ class Stage(contextlib.ExitStack):
                 process.signal(signal.SIGUSR1)
                 status = "none after 40 s"
             if status != 0:
-                self.checker.flag("exit", f"{life} got SIGTERM, and its status is {status}")
+                self.flag("exit", f"{life} got SIGTERM, and its status is {status}")
         self.read()
 
     def _shine(self, kind: str, urls: list[str]) -> None:
