@@ -1,65 +1,102 @@
 """The project's own parsers. Each takes any bytes, and may raise only the error that it states."""
 
 import contextlib
+import socket
 import tempfile
 from pathlib import Path
 
-from actors.ports import NOWHERE
+import msgspec
+
+from actors.ports import NOWHERE, Outage
 from actors.values import Message
-from eventbus import Broker, ConfigError, _topics
+from eventbus import Broker, ConfigError, EncodeError, TooLarge, _topics
+from eventbus._codecs import _cloudevents, _depth
 from eventbus._headers import freeze
-from eventbus.transports.amqp import _decoder, _frames
-from eventbus.transports.amqp import _properties as amqp_properties
-from eventbus.transports.mqtt import _packets
-from eventbus.transports.mqtt import _properties as mqtt_properties
+from eventbus.bridges._file import load
+from eventbus.transports.amqp import _decoder, _frames, _tables
+from eventbus.transports.amqp import _headers as amqp_headers
+from eventbus.transports.amqp._channel import Listener
+from eventbus.transports.amqp._kombu import Login
+from eventbus.transports.amqp._link import Link
+from eventbus.transports.amqp1 import _decoder as amqp1_decoder
+from eventbus.transports.amqp1 import _encoder as amqp1_encoder
+from eventbus.transports.amqp1 import _types
+from eventbus.transports.mqtt import _filters, _packets, _properties
+from eventbus.transports.mqtt import _headers as mqtt_headers
 
-_MESSAGE = Message(
-    "orders.created",
-    b'{"id": 7}',
-    "application/json",
-    "0" * 32,
-    1.7e9,
-    freeze({"n": 1, "nested": {"list": [1.5, None, b"x"]}}),
-    correlation_id="c",
-)
-_FILE = b"""name = "edge"
-broker = "amqp://localhost"
-listen = "127.0.0.1:9464"
-[[connectors]]
-name = "east"
-url = "mqtts://east.example.com"
-password = { env = "EAST_PASSWORD" }
-username = "edge"
-addresses = [{ name = "orders", pattern = "orders.#" }, { name = "jobs", prefix = "jobs" }]
-[[queues]]
-name = "jobs"
-limit = 10
-[[forwarders]]
-name = "ship"
-local = "jobs"
-remote = { queue = "east/jobs" }
-direction = "out"
-"""
+TARGETS = {}
 
 
+def target(function):
+    TARGETS[function.__name__] = function
+    return function
+
+
+@target
 def topics(data):
-    text = data.decode(errors="replace")
-    with contextlib.suppress(ConfigError):
-        _topics.matches(_topics.parse_pattern(text), "a.b.c")
+    """A pattern and a topic, a line each. All that match or spell them must agree."""
+    one, _, other = data.decode(errors="replace").partition("\n")
+    _topics.spelled(_topics.from_slashed(other), False)  # Other clients' topics are not checked.
     try:
-        topic = _topics.parse_topic(text)
+        pattern, topic = _topics.parse_pattern(one), _topics.parse_topic(other)
     except ConfigError:
         return
     assert _topics.from_slashed(_topics.slashed(topic)) == topic
-    assert _topics.matches("#", topic)
+    for slash in (False, True):
+        assert _topics.dotted(_topics.spelled(topic, slash)) == topic
+    trie = _topics.Trie()
+    trie.add(pattern, "found")
+    matches = _topics.matches(pattern, topic)
+    assert matches == bool(trie.match(topic)) == _topics.covers(pattern, topic)
+    if matches and not topic.startswith("$"):  # No wildcard of MQTT matches such a first word.
+        filters = _filters.cover([pattern])
+        assert any(_filters.overlap(one, _topics.slashed(topic)) for one in filters)
 
 
+@target
 def urls(data):
     with contextlib.suppress(ConfigError):
         repr(Broker(data.decode(errors="replace")))
 
 
-def amqp(data):
+@target
+def amqp_frames(data):
+    """What a broker sends. Where the network cuts it makes no difference."""
+    assert read_frames(data) == read_frames(data[: len(data) // 3], data[len(data) // 3 :])
+
+
+class _Inbox(Listener):
+    def __init__(self):
+        self.heard = []
+
+    def on_content(self, method, properties, body):
+        self.heard.append((method, properties, body))
+
+    def on_notice(self, method):
+        self.heard.append(method)
+
+    def on_closed(self, fault):
+        self.heard.append(fault)
+
+
+def read_frames(*pieces):
+    """All that channel 2 hears, and then why the link ended, if it did."""
+    ours, brokers = socket.socketpair()
+    with ours, brokers:
+        inbox = _Inbox()
+        link = Link(Login(ours, "The broker", 0, 4096, 8), inbox.heard.append)
+        link.open(inbox)
+        try:
+            for piece in pieces:
+                brokers.sendall(piece)
+                link.exchange()
+        except Outage as outage:
+            inbox.heard.append(str(outage))
+        return inbox.heard
+
+
+@target
+def amqp_properties(data):
     """A publisher chooses the routing key and the properties; the broker frames them."""
     key, _, properties = data.partition(b"\n")
     key, body = key[:255], b"body"
@@ -72,43 +109,103 @@ def amqp(data):
     decoder.many(NOWHERE, 0, frames, 0, quickly)
     for delivery in quickly:
         assert (delivery.message[:5], delivery.flaw) == (slowly.message[:5], slowly.flaw)
+    amqp_headers.dead_letter(*_decoder.parse(key, properties, body), "group")
 
 
-def mqtt(data):
-    splitter = _packets.Splitter(1024)
-    with contextlib.suppress(_packets.Malformed):
-        for first, body in splitter.feed(data[:7]) + splitter.feed(data[7:]):
-            with contextlib.suppress(_packets.Malformed):
-                _packets.read_puback(body)
-            at = _packets.read_publish(first, body)[2]
-            with contextlib.suppress(_packets.Malformed):
-                mqtt_properties.unwrap(body, at)
-            mqtt_properties.read("t", body, at, True)
+@target
+def amqp_tables(data):
+    """What can be read can be sent on, as a retry or a dead letter must be."""
+    try:
+        table = _tables.decode(data)
+    except _tables.Malformed:
+        return
+    with contextlib.suppress(ValueError):  # Only a timestamp can be too large for an integer.
+        data = _tables.encode(table)
+    assert _tables.decode(data).keys() == table.keys()
 
 
+@target
+def amqp1(data):
+    amqp1_decoder.answer(data)
+    for rabbit in (False, True):
+        message, _, flaw = amqp1_decoder.decode(data, "/queues/a.*", rabbit=rabbit)
+        assert flaw is None or flaw.reason == "undecodable"
+        amqp1_encoder.preamble(message, "to", "", rabbit=rabbit)
+    with contextlib.suppress(_types.Malformed):
+        _types.Reader(data).value()
+
+
+@target
+def mqtt_packets(data):
+    """What a broker sends. Where the network cuts it makes no difference."""
+    try:
+        packets = _packets.Splitter(200).feed(data)
+    except _packets.Malformed:
+        return
+    splitter = _packets.Splitter(200)
+    pieces = (data[at : at + 7] for at in range(0, len(data), 7))
+    assert [packet for piece in pieces for packet in splitter.feed(piece)] == packets
+    for first, body in packets:
+        with contextlib.suppress(_packets.Malformed):
+            _packets.read_puback(body)
+        with contextlib.suppress(_packets.Malformed):
+            _packets.block_at(body, _packets.read_publish(first, body)[2])
+
+
+@target
+def mqtt_properties(data):
+    """A property block and a body, bare or in an envelope."""
+    try:
+        wrapped = data.startswith(b"EVB")
+        message = _properties.unwrap(data, 0) if wrapped else _properties.read("t", data, 0, True)
+    except _packets.Malformed:
+        return
+    assert data.endswith(message.body)
+    with contextlib.suppress(EncodeError, TooLarge):
+        assert _properties.unwrap(_properties.wrap(message), 0).body == message.body
+
+
+@target
+def headers(data):
+    """A caller's headers, given as MessagePack. Those that pass come through every protocol."""
+    try:
+        given = msgspec.msgpack.decode(data)
+    except (ValueError, RecursionError):
+        return
+    try:
+        frozen = freeze(given)
+    except (EncodeError, TooLarge):
+        return
+    assert _tables.decode(_tables.encode(frozen)) == frozen
+    assert _types.Reader(_types.encode(frozen)).value() == frozen
+    if mqtt_headers.TYPES not in frozen:
+        assert mqtt_headers.from_pairs(mqtt_headers.to_pairs(frozen)) == frozen
+    wrapped = _cloudevents.wrap(Message("t", b"", id="1", headers=frozen), None)
+    assert _cloudevents.unwrap(Message("t", wrapped.body)).headers == frozen
+
+
+@target
+def cloudevents(data):
+    """Also the scanners that bound the nesting of any body."""
+    for scan in (_depth.deep_json, _depth.deep_msgpack):
+        scan(data + b"\x90" * 1001)
+    looks_wrapped = _cloudevents.looks_wrapped(data)
+    try:
+        message = _cloudevents.unwrap(Message("t", data))
+    except (ValueError, RecursionError, EncodeError, TooLarge):
+        return
+    assert looks_wrapped or b'"specversion"' not in data
+    again = _cloudevents.unwrap(_cloudevents.wrap(message._replace(time=None), "source"))
+    assert (again.id, again.body, again.headers) == (message.id, message.body, message.headers)
+
+
+@target
 def configuration(data):
-    from eventbus.bridges._file import load
+    with contextlib.suppress(ConfigError):
+        read_configuration(data)
 
-    with tempfile.TemporaryDirectory() as folder, contextlib.suppress(ConfigError):
+
+def read_configuration(data):
+    with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "bridge.toml")).write_bytes(data)
-        load(path)
-
-
-def _publish(rest):
-    return _packets.frame(0x32, _packets.counted(b"a/b") + b"\0\1" + rest)
-
-
-SEEDS = {
-    topics: [b"orders.*.#", b"/devices/10.0.0.1/up", b"a%2Eb.c", b"sensors/+/temp"],
-    urls: [b"amqps://u:p%40@[::1]:5671/v?heartbeat=2", b"mqtt://h?mqtt_version=3.1.1"],
-    amqp: [
-        b"orders.created\n" + amqp_properties.encode(_MESSAGE, _MESSAGE.headers, 1.5),
-        b"a\n" + amqp_properties.encode(_MESSAGE._replace(correlation_id=None), {}, None),
-    ],
-    mqtt: [
-        _publish(mqtt_properties.write(_MESSAGE, "other") + b"body"),
-        _publish(mqtt_properties.wrap(_MESSAGE)),
-        _packets.puback(7),
-    ],
-    configuration: [_FILE],
-}
+        return load(path)

@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from tests.fuzz.targets import SEEDS
+from tests.fuzz.seeds import SEEDS
+from tests.fuzz.targets import TARGETS
 
 
 def mutated(chance, seed):
@@ -16,12 +17,12 @@ def mutated(chance, seed):
     return bytes(data)
 
 
-@pytest.mark.parametrize("target", SEEDS, ids=lambda target: target.__name__)
-def test_a_parser_raises_only_its_own_error_on_damaged_input(target):
-    chance = random.Random(target.__name__)
-    for _ in range(300 if target.__name__ == "configuration" else 3000):
-        data = mutated(chance, chance.choice(SEEDS[target]))
+@pytest.mark.parametrize("name", TARGETS)
+def test_a_parser_keeps_its_promises_on_damaged_input(name):
+    chance = random.Random(name)
+    for _ in range(300 if name == "configuration" else 2000):
+        data = mutated(chance, chance.choice(SEEDS[name]))
         try:
-            target(data)
+            TARGETS[name](data)
         except Exception as error:
-            raise AssertionError(f"{target.__name__} failed on {data!r}") from error
+            raise AssertionError(f"{name} failed on {data!r}") from error

@@ -1,0 +1,36 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.fuzz.excess import CASES
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces the caps.")
+
+
+@pytest.fixture(scope="module")
+def outcomes():
+    command = [sys.executable, "-m", "tests.fuzz.excess"]
+    root = Path(__file__).parents[2]
+    printed = subprocess.run(command, cwd=root, stdout=subprocess.PIPE, check=True).stdout
+    return dict(map(json.loads, printed.splitlines()))
+
+
+NOT_YET_REFUSED = {
+    "amqp1: many sections": "A message's sections are not counted.",
+    "cloudevents: many headers": "An envelope's members are counted after all are decoded.",
+    "configuration: deep tables": "The depth of tables has no limit.",
+    "configuration: a long dotted key": "tomllib takes quadratic time for the parts of a key.",
+}
+
+
+def case(name):
+    reason = NOT_YET_REFUSED.get(name)
+    return pytest.param(name, marks=[pytest.mark.xfail(reason=reason)] if reason else [])
+
+
+@pytest.mark.parametrize("name", map(case, CASES))
+def test_input_past_a_limit_is_refused_within_caps_on_memory_and_cpu(name, outcomes):
+    assert CASES[name][1] in outcomes[name]
