@@ -3,7 +3,7 @@
 import threading
 from types import SimpleNamespace
 
-from eventbus import Bus
+from eventbus import Bus, Retry
 
 
 class AcksEarly(Bus):
@@ -16,7 +16,11 @@ class AcksEarly(Bus):
 
 
 class IgnoresKeys(Bus):
+    """Its retries are slow too, so that later events pass them even at a low rate."""
+
     def subscribe(self, *arguments, key=None, **options):
+        if key is not None:
+            options["retry"] = Retry(attempts=3, delay=1)
         return super().subscribe(*arguments, **options)
 
 
@@ -38,14 +42,14 @@ class ReadyButDeaf(Bus):
 
 
 BROKEN = {
-    "acks": ("plain", AcksEarly),
-    "keys": ("keyed", IgnoresKeys),
-    "unsubscribe": ("", UnsubscribesLate),
-    "ready": ("sensor", ReadyButDeaf),
+    "acks": (AcksEarly, ("plain-1", "plain-2")),
+    "keys": (IgnoresKeys, ("keyed",)),
+    "unsubscribe": (UnsubscribesLate, ("plain-1", "plain-2", "keyed")),
+    "ready": (ReadyButDeaf, ("sensor",)),
 }
-"""Each with how the names of the roles that get it begin."""
+"""Each with the roles that get it."""
 
 
 def bus_for(role: str, broken: list[str]) -> type[Bus]:
-    flaws = [BROKEN[name][1] for name in broken if role.startswith(BROKEN[name][0])]
+    flaws = [flaw for name, (flaw, roles) in BROKEN.items() if name in broken and role in roles]
     return type("BrokenBus", tuple(flaws), {}) if flaws else Bus

@@ -3,7 +3,7 @@
 from tests.campaign import usage
 from tests.campaign.checker import Checker
 
-_ROW = "{:<14}{:>8}{:>16}{:>22}{:>12}{:>12}  {}"
+_ROW = "{:<14}{:>8}{:>14}{:>14}{:>20}{:>10}{:>10}  {}"
 
 
 def summary(checker: Checker) -> str:
@@ -31,7 +31,9 @@ def _usage(checker: Checker) -> list[str]:
                 verdict = "too young to judge"
             rows.append((life.age, _ROW.format(name, f"{life.age:.0f} s", *cells, verdict)))
     long_lived = min(usage.SHORTEST_LIFE, max(rows, default=[0])[0] / 3)
-    heading = _ROW.format("Early → late", "life", *usage.Usage._fields, "").rstrip()
+    heading = _ROW.format(
+        "Early → late", "life", "resident MB", "heap MB", *usage.Usage._fields[2:], ""
+    ).rstrip()
     return [heading, *(row for age, row in rows if age >= long_lived)] if rows else []
 
 

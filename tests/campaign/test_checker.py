@@ -106,11 +106,12 @@ def test_a_bus_may_be_deaf_only_if_it_says_so_or_nothing_is_sent(confirmed, hear
 
 
 @pytest.mark.parametrize(
-    ("what", "growth"), [("megabytes", 10), ("objects", 6000), ("threads", 4), ("sockets", 2)]
+    ("what", "growth"),
+    [("resident", 15), ("heap", 4), ("objects", 2500), ("threads", 4), ("sockets", 2)],
 )
 def test_slow_growth_is_a_leak_and_a_passing_backlog_is_not(what, growth):
     def life(extra):
-        usual = usage.Usage(40, 150_000, 20, 6)
+        usual = usage.Usage(40, 7, 150_000, 20, 6)
         for n in range(usage.SHORTEST_LIFE):
             yield "status", True, True, "ready"
             yield "usage", *usual._replace(**{what: getattr(usual, what) + extra(n)})

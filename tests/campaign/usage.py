@@ -1,6 +1,8 @@
 """What a process holds, and whether that stays flat over its life."""
 
+import ctypes
 import gc
+import linecache
 import os
 import sys
 from pathlib import Path
@@ -9,19 +11,29 @@ from typing import NamedTuple
 
 SHORTEST_LIFE = 600
 """A process that lives for less is not judged: its caches and its heap are still filling."""
+_LIBC = ctypes.CDLL(None)
 
 
 class Usage(NamedTuple):
-    megabytes: float
-    """Resident, which includes what the allocators keep from the largest backlog so far."""
+    resident: float
+    """Megabytes, with what the allocators keep of the largest backlog so far."""
+    heap: float
+    """Megabytes that `malloc` has handed out, and not been given back."""
     objects: int
-    """Python's live allocations. Unlike resident memory, they fall again after a backlog."""
+    """Python's live allocations, most of which are too small to show in `heap`."""
     threads: int
     sockets: int
 
 
-FLAT = Usage(megabytes=4, objects=2000, threads=1, sockets=0)
+FLAT = Usage(resident=6, heap=1, objects=1000, threads=1, sockets=0)
 """The most that each may grow."""
+
+
+class _Mallinfo(ctypes.Structure):
+    _fields_ = [
+        (name, ctypes.c_size_t)
+        for name in ("a", "b", "c", "d", "mapped", "e", "f", "in_arenas", "g", "h")
+    ]
 
 
 def measure() -> Usage:
@@ -32,11 +44,21 @@ def measure() -> Usage:
         except OSError:
             continue
     threads = len(os.listdir("/proc/self/task"))
-    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    # Two of Python's own caches take many minutes to fill: source lines, and attributes' names.
+    linecache.clearcache()
+    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
     gc.collect()
-    return Usage(
-        pages * os.sysconf("SC_PAGE_SIZE") / 1e6, sys.getallocatedblocks(), threads, sockets
-    )
+    return Usage(resident / 1e6, _heap() / 1e6, sys.getallocatedblocks(), threads, sockets)
+
+
+def _heap() -> int:
+    """0 without glibc."""
+    if (mallinfo := getattr(_LIBC, "mallinfo2", None)) is None:
+        return 0
+    mallinfo.restype = _Mallinfo
+    found = mallinfo()
+    return found.mapped + found.in_arenas
 
 
 def early_and_late(samples: list[Usage]) -> tuple[Usage, Usage]:

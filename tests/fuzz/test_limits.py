@@ -31,6 +31,6 @@ def case(name):
     return pytest.param(name, marks=[pytest.mark.xfail(reason=reason)] if reason else [])
 
 
-@pytest.mark.parametrize("name", map(case, CASES))
+@pytest.mark.parametrize("name", [case(name) for name in CASES])
 def test_input_past_a_limit_is_refused_within_caps_on_memory_and_cpu(name, outcomes):
     assert CASES[name][1] in outcomes[name]
