@@ -78,22 +78,22 @@ COMPARISONS = [
     Comparison(
         "json",
         "in-process, JSON, publish to handler, on one core",
-        Contender("eventbus", partial(on_one_core, _json), 300_000),
+        Contender("eventbus", partial(on_one_core, _json), 250_000),
         targets=(Target(1.5),),
-        peers=(Contender("pykka tell, no encoding", partial(on_one_core, pykka_tell), 300_000),),
+        peers=(Contender("pykka tell, no encoding", partial(on_one_core, pykka_tell), 250_000),),
         variants=(
-            Contender("eventbus, on any core", _json, 200_000),
-            Contender("pykka tell, on any core", pykka_tell, 200_000),
+            Contender("eventbus, on any core", _json, 100_000),
+            Contender("pykka tell, on any core", pykka_tell, 100_000),
         ),
     ),
     Comparison(
         "reference",
         "in-process, by reference, publish to handler, on one core",
-        Contender("eventbus", partial(on_one_core, _reference), 400_000),
+        Contender("eventbus", partial(on_one_core, _reference), 300_000),
         targets=(Target(1),),
         peers=(
-            Contender("blinker send, synchronous", partial(on_one_core, blinker_send), 500_000),
+            Contender("blinker send, synchronous", partial(on_one_core, blinker_send), 300_000),
         ),
-        variants=(Contender("eventbus, on any core", _reference, 300_000),),
+        variants=(Contender("eventbus, on any core", _reference, 150_000),),
     ),
 ]

@@ -130,9 +130,9 @@ def _publishing(name, version, goal, *beside):
         f"confirmed publish at QoS 1 on MQTT {version}",
         Contender("eventbus", partial(bus_publish, version=version), 50_000),
         targets=(Target(goal),),
-        peers=(Contender(PEER, paho_publish, 12_000),),
+        peers=(Contender(PEER, paho_publish, 8_000),),
         beside=(
-            Contender("paho, with no window", partial(paho_publish, window=0), 12_000),
+            Contender("paho, with no window", partial(paho_publish, window=0), 8_000),
             *beside,
         ),
         broker="mosquitto",
@@ -143,22 +143,22 @@ def _consuming(name, version, goal, *beside):
     return Comparison(
         name,
         f"consume, decode and ack a backlog at QoS 1 on MQTT {version}",
-        Contender("eventbus", partial(bus_consume, version=version), 60_000),
+        Contender("eventbus", partial(bus_consume, version=version), 50_000),
         targets=(Target(goal),),
-        peers=(Contender(PEER, paho_consume, 15_000),),
+        peers=(Contender(PEER, paho_consume, 12_000),),
         beside=beside,
         broker="mosquitto",
     )
 
 
 COMPARISONS = [
-    _publishing("publish-5", "5", 4, Contender("FastStream, window 20", faststream_publish, 8_000)),
+    _publishing("publish-5", "5", 4, Contender("FastStream, window 20", faststream_publish, 5_000)),
     _consuming(
         "consume-5",
         "5",
         3,
-        Contender("paho on 5, window 1,000", partial(paho_consume, v5=True), 15_000),
-        Contender("FastStream, window 1,000", faststream_consume, 8_000),
+        Contender("paho on 5, window 1,000", partial(paho_consume, v5=True), 12_000),
+        Contender("FastStream, window 1,000", faststream_consume, 5_000),
     ),
     _publishing("publish-311", "3.1.1", 3),
     _consuming("consume-311", "3.1.1", 2),

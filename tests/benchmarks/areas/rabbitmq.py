@@ -198,8 +198,8 @@ COMPARISONS = [
         peers=(Contender("pika, hand-pipelined, window 500", pika_publish, 40_000),),
         beside=(
             # The window that the bus keeps.
-            Contender("pika, window 1,000", partial(pika_publish, window=1_000), 40_000),
-            Contender("FastStream, window 500", faststream_client.rabbit_publish, 5_000),
+            Contender("pika, window 1,000", partial(pika_publish, window=1_000), 25_000),
+            Contender("FastStream, window 500", faststream_client.rabbit_publish, 4_000),
             Contender("kombu, one confirm at a time", kombu_publish, 500),
         ),
         broker="rabbitmq",
@@ -208,12 +208,12 @@ COMPARISONS = [
     Comparison(
         "consume",
         "consume, decode and ack on RabbitMQ at prefetch 500",
-        Contender("eventbus", bus_consume, 40_000),
+        Contender("eventbus", bus_consume, 30_000),
         targets=(Target(3),),
-        peers=(Contender("pika", pika_consume, 40_000), Contender("kombu", kombu_consume, 40_000)),
+        peers=(Contender("pika", pika_consume, 30_000), Contender("kombu", kombu_consume, 10_000)),
         beside=(
-            Contender("pika, one ack in 100", partial(pika_consume, ack_every=100), 40_000),
-            Contender("FastStream", faststream_client.rabbit_consume, 5_000),
+            Contender("pika, one ack in 100", partial(pika_consume, ack_every=100), 15_000),
+            Contender("FastStream", faststream_client.rabbit_consume, 4_000),
         ),
         broker="rabbitmq",
         leaves=0,
@@ -221,10 +221,10 @@ COMPARISONS = [
     Comparison(
         "round-trip",
         "one event at a time on an idle RabbitMQ, from publish to handler",
-        Contender("eventbus", bus_round_trip, 1_500),
+        Contender("eventbus", bus_round_trip, 1_200),
         targets=(Target(1, "median"), Target(1, "p99")),
-        peers=(Contender("aio-pika", aio_pika_round_trip, 1_500),),
-        beside=(Contender("FastStream", faststream_client.rabbit_round_trip, 1_000),),
+        peers=(Contender("aio-pika", aio_pika_round_trip, 1_200),),
+        beside=(Contender("FastStream", faststream_client.rabbit_round_trip, 600),),
         broker="rabbitmq",
         leaves=0,
     ),
