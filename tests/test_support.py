@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from tests.support import Mosquitto, Process, RabbitCluster, install, wait_until
+from tests.support.lowest import lowest
 from tests.support.ports import is_listening
 
 
@@ -243,3 +244,24 @@ def test_proton_broker_carries_a_message(proton_broker):
     connection.create_sender("jobs").send(Message(body="hello"))
     assert connection.create_receiver("jobs").receive().body == "hello"
     connection.close()
+
+
+SETUP_CFG = """
+[options]
+install_requires =
+    a-b>=4.5,<4.6
+[options.extras_require]
+cli =
+    c[d]>=0.67b1
+all =
+    %(cli)s
+test =
+    # Why it is held back.
+    e==1.2
+"""
+
+
+def test_lowest_pins_the_product_its_extras_and_the_tests():
+    assert lowest(SETUP_CFG) == ["a-b==4.5", "c==0.67b1", "e==1.2"]
+    with pytest.raises(ValueError, match="'f<2' in setup"):
+        lowest(SETUP_CFG + "    f<2")

@@ -49,6 +49,11 @@ def proton_broker() -> Path:
     )
 
 
+def jq() -> Path:
+    """The manual's shell samples use it."""
+    return _from_debian("jq", lambda: _file(shutil.which("jq")))
+
+
 def _file(path: str | Path | None) -> Path | None:
     return Path(path) if path and Path(path).is_file() else None
 
@@ -96,6 +101,7 @@ def main() -> None:
         mosquitto,
         lambda: mosquitto("mosquitto_pub"),
         proton_broker,
+        jq,
     ):
         try:
             find()

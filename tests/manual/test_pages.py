@@ -1,0 +1,30 @@
+import re
+
+import pytest
+
+from tests.manual.samples import PAGES, ROOT, SAMPLES, blocks
+
+# In test_samples, test_commands and test_settings. A `text` block is a picture or some output.
+TESTED = {"python", "sh", "toml", "ini", "yaml", "conf", "text"}
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def test_every_sample_is_in_a_language_that_is_tested():
+    assert [(s.name, s.language) for s in SAMPLES if s.language not in TESTED] == []
+
+
+@each_page
+def test_every_fence_belongs_to_a_sample(page):
+    text = page.read_text()
+    assert len(re.findall("```+|~~~+", text)) == 2 * len(blocks(page.stem, text))
+
+
+@each_page
+def test_a_page_links_only_to_files_that_exist(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readme_names_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
