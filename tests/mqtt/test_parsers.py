@@ -15,8 +15,9 @@ from actors.messages import Acks
 from actors.values import EMPTY, Binding, Message, Source
 from eventbus._topics import UNFIT, matches, slashed
 from eventbus.transports.mqtt import _filters, _headers, _names, _packets, _properties
+from eventbus.transports.mqtt._decoder import Decoder
 from eventbus.transports.mqtt._engine import Engine, Hello
-from eventbus.transports.mqtt._intake import Intake, Reader
+from eventbus.transports.mqtt._intake import Intake
 from eventbus.transports.mqtt._marks import read_mark
 from eventbus.transports.mqtt._packets import Malformed, Splitter, counted, frame
 
@@ -169,10 +170,10 @@ def test_any_correlation_data_goes_back_as_it_came(data):
 @settings(seeded, max_examples=300)
 @given(st.binary(max_size=60) | damaged(messages.map(lambda m: _properties.write(m, "") + m.body)))
 def test_damaged_bytes_give_a_value_or_are_called_malformed(data):
-    reader = Reader(Source("group", "g", (Binding("#"),)), v5=True, max_size=100)
+    decoder = Decoder(Source("group", "g", (Binding("#"),)), v5=True, max_size=100)
     for topic in (b"a", b"$eventbus/g/home/in/wrapped"):
         for body in (data, b"\0EVB\x01" + data):
-            message, flaw = reader.read(0x32, body, topic, 0)
+            message, flaw = decoder.decode(0x32, body, topic, 0)
             assert isinstance(message.body, bytes) and isinstance(message.topic, str)
             assert flaw is None or flaw.reason == "undecodable"
     assert read_mark((0x30, data), v5=True)[1] is None
@@ -234,7 +235,7 @@ def test_different_names_give_different_plain_words(one, other):
 @given(st.lists(st.tuples(st.booleans(), st.booleans()), max_size=25), st.integers(1, 4), st.data())
 def test_acks_keep_their_order_and_never_pass_an_open_event(arrivals, window, data):
     source = Source("group", "g", (Binding("a.#.z"),))
-    intake = Intake(Reader(source, v5=False, max_size=100), retained=True, replayed=False)
+    intake = Intake(Decoder(source, v5=False, max_size=100), retained=True, replayed=False)
     intake.window = window
     intake.hold(
         [

@@ -1,7 +1,14 @@
 """MQTT 5 and 3.1.1 on paho, over TCP, TLS and WebSockets.
 
-`_adapter` hands out three wires: `_publisher`, `_consumer` and `_declarer`. They reach the broker
-through `_sessions`, which takes turns at client ids by `_marks`, and drive a `_client` each.
+`_adapter` hands out the wires. One event goes through these, from left to right:
+
+    out:  _publisher, _encoder, _window, _client, _stream
+    in:   _stream, _client, _consumer, _intake, _decoder
+
+`_packets`, `_properties` and `_headers` are the bytes of an event; paho, in `_engine`, has all other
+packets. Connecting blocks, and is apart from that path: `_sessions` finds the session of a source,
+`_marks` takes turns at its client id, and `_subscribing` gives it its `_filters`. `_declarer` makes
+sessions that nobody consumes from yet, and `_dead` works on the one that holds dead letters.
 """
 
 from __future__ import annotations

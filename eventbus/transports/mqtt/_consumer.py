@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING
 
 from actors.ports import Outage, Wait
 from actors.supervision import Setback
-from eventbus.transports.mqtt._intake import Intake, Reader
-from eventbus.transports.mqtt._sessions import Entry, Sessions, no_sharing
+from eventbus.transports.mqtt._decoder import Decoder
+from eventbus.transports.mqtt._intake import Intake
+from eventbus.transports.mqtt._rivals import no_sharing
+from eventbus.transports.mqtt._sessions import Entry, Sessions
 from eventbus.transports.mqtt._wire import BaseWire
 
 if TYPE_CHECKING:
@@ -85,9 +87,9 @@ class ConsumingWire(BaseWire):
             seen = seen and entry.client.terms.session_present
         else:
             entry = sessions.listen(source, retained=source.retained and not seen)
-        reader = Reader(source, v5=memory.v5, max_size=memory.broker.max_size)
+        decoder = Decoder(source, v5=memory.v5, max_size=memory.broker.max_size)
         # Only version 5 can ask the broker not to send retained events again.
-        self._intake = Intake(reader, retained=source.retained, replayed=seen and not memory.v5)
+        self._intake = Intake(decoder, retained=source.retained, replayed=seen and not memory.v5)
         return entry
 
     def _turn(self) -> Wait:

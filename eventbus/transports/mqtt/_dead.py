@@ -25,9 +25,6 @@ if TYPE_CHECKING:
     from eventbus.transports.mqtt._client import Client
     from eventbus.transports.mqtt._sessions import Sessions
 
-END = "/end-"
-"""In the topic of an empty event that shows where the letters end. Every reader skips these."""
-
 _WINDOW = 2000
 _STEP = 8
 """So many copies are in the session beside their originals. Brokers drop what is over a limit, and
@@ -85,7 +82,7 @@ class _Pile:
         self._client = client
         self._name = name
         inbox, visit = _names.dead(name).inbox, secrets.token_hex(8)
-        self._end = f"{inbox}{END}{visit}"
+        self._end = f"{inbox}{_names.END}{visit}"
         self._again = f"{inbox}/{visit}{_names.WRAPPED}"
         self._whole = False
         self._ids = itertools.cycle(range(1, 65_536))
@@ -193,18 +190,13 @@ class _Pile:
         if first & _packets.CLIPPED:
             raise Refusal(f"A dead letter of {self._name!r} is over max_size. Raise that.")
         topic = raw.decode(errors="replace")
-        payload = body[_packets.block_at(body, at)[1] if self._client.v5 else at :]
+        payload = body[_packets.payload_at(body, at, self._client.v5) :]
         if topic == self._again:
             self._whole = True
             if self._first_copies and payload in self._first_copies:
                 self._returned[payload] += 1
-        elif is_end(topic):
+        elif _names.is_end(topic):
             self._whole |= topic == self._end
             self._ends.append(packet_id)
         elif not self._whole:
             self.shown.append(_Letter(packet_id, payload))
-
-
-def is_end(topic: str) -> bool:
-    """Whether this is the topic of an event that only shows where the letters end."""
-    return f"/in{END}" in topic

@@ -18,6 +18,9 @@ from eventbus.transports.mqtt._paho import Pipe, PipedClient
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
 
+ALWAYS, IF_NEW, NEVER = range(3)
+"""When a filter brings the retained events, on version 5."""
+
 _NEVER_EXPIRES = 0xFFFFFFFF
 
 
@@ -60,8 +63,7 @@ class Filter(NamedTuple):
 
     text: str
     qos: int = 1
-    retained: int = SubscribeOptions.RETAIN_SEND_ON_SUBSCRIBE
-    """When version 5 sends retained events: 0 always, 1 if the filter is new, 2 never."""
+    retained: int = ALWAYS
 
 
 class Engine:

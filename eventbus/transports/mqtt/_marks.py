@@ -17,8 +17,8 @@ import msgspec
 from actors.ports import Outage
 from eventbus.transports.mqtt import _filters, _packets
 from eventbus.transports.mqtt._client import Client, Hangup
-from eventbus.transports.mqtt._engine import Filter, LastWill
-from eventbus.transports.mqtt._memory import Taken
+from eventbus.transports.mqtt._engine import NEVER, Filter, LastWill
+from eventbus.transports.mqtt._rivals import Taken
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -60,8 +60,7 @@ def read_mark(packet: _packets.Packet, *, v5: bool) -> tuple[str, Mark | None]:
     topic = b""
     try:
         topic, _, at = _packets.read_publish(first, body)
-        at = _packets.block_at(body, at)[1] if v5 else at
-        mark = msgspec.json.decode(body[at:], type=Mark)
+        mark = msgspec.json.decode(body[_packets.payload_at(body, at, v5) :], type=Mark)
     except (ValueError, RecursionError, msgspec.DecodeError):
         mark = None
     return topic.decode(errors="replace"), mark
@@ -200,7 +199,7 @@ class Tenancy:
         """The session is subscribed: say so, now and whenever somebody asks. Blocks."""
         self._client, self._mark, self._share = client, self._mark.but(filters=filters), share
         client.watch = _packets.counted(self._session.mark.encode()), self._hear
-        client.subscribe([Filter(self._session.mark, qos=0, retained=2)])
+        client.subscribe([Filter(self._session.mark, qos=0, retained=NEVER)])
         self._say(self._mark.encoded())
 
     def end(self, *, erase: bool = False) -> None:
@@ -229,5 +228,7 @@ class Tenancy:
         before = self._mark.filters
         after = tuple(_filters.shared(text, self._share) for text in before)
         if plain := [text for text in before if text not in after]:
-            client.swap(plain, [Filter(text, retained=2) for text in after if text not in before])
+            client.swap(
+                plain, [Filter(text, retained=NEVER) for text in after if text not in before]
+            )
             self._mark = self._mark.but(filters=after)

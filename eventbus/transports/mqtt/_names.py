@@ -15,6 +15,8 @@ QUEUES = "eventbus-queue/"
 """Outside `$eventbus`, because Mosquitto cannot share a topic that starts with a dollar."""
 WRAPPED = "/wrapped"
 """Ends the topic of an event that is in an envelope."""
+END = "/end-"
+"""In the topic of an empty event that shows where the dead letters end. Every reader skips it."""
 
 _LONGEST_WORD = 64
 _NOT_PLAIN = re.compile("[^A-Za-z0-9_-]")
@@ -74,3 +76,8 @@ def publisher(client_id: str) -> Session:
 def queue(name: str) -> str:
     """The topic of a queue's events."""
     return QUEUES + word(name)
+
+
+def is_end(topic: str) -> bool:
+    """Whether this is the topic of an event that only shows where the dead letters end."""
+    return f"/in{END}" in topic

@@ -164,6 +164,11 @@ def block_at(data: bytes, at: int) -> tuple[int, int]:
     return at, at + length
 
 
+def payload_at(data: bytes, at: int, v5: bool) -> int:
+    """Where a PUBLISH's payload starts, given the place that `read_publish` gave."""
+    return block_at(data, at)[1] if v5 else at
+
+
 def read_properties(data: bytes, at: int, end: int) -> Properties:
     """The properties of a PUBLISH or a PUBACK, between the bounds that `block_at` gave."""
     if end - at > HEAD_ROOM:

@@ -256,4 +256,4 @@ class PublishingWire(BaseWire):
             )
         # A broker that hangs up at the same event each time is not being fought over.
         guess = self._entry.guess and stalls == 1
-        return self._memory.judge(self._entry.client_id, hangup, guess=guess)
+        return self._memory.takeovers.judge(self._entry.client_id, hangup, guess=guess)

@@ -7,11 +7,11 @@ import secrets
 from typing import TYPE_CHECKING, NamedTuple
 
 from actors.ports import Refusal
-from eventbus.transports.mqtt import _filters, _names, _subscribing
+from eventbus.transports.mqtt import _names, _subscribing
 from eventbus.transports.mqtt._client import Client
 from eventbus.transports.mqtt._engine import Hello
 from eventbus.transports.mqtt._marks import Lookout, Mark, Tenancy
-from eventbus.transports.mqtt._memory import Taken
+from eventbus.transports.mqtt._rivals import Taken, dead_in_use, in_use, no_sharing
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -83,7 +83,7 @@ class Sessions:
             if source.dead:
                 session = _names.dead(source.name)
                 if lookout.claim(session, mine, _is_held):
-                    raise Taken(_dead_in_use(source))
+                    raise Taken(dead_in_use(source))
                 _require_private_topics(lookout)
             else:
                 mine = mine.but(member=self._who(source) if lookout.terms.shares else "")
@@ -99,7 +99,7 @@ class Sessions:
             session = _names.dead(source.name) if source.dead else _most_alive(lookout, source)
             if source.kind == "queue" and _is_group(lookout.marks.get(session.mark, Mark())):
                 source = source._replace(kind="group")  # As on AMQP, a group is a queue too.
-            wanted = set(_wanted(source, session, lookout))
+            wanted = set(_subscribing.wanted_by(source, session, lookout))
             mine = Mark("visited", secrets.token_hex(8))
             user = lookout.claim(session, mine, lambda m: _is_held(m) or wanted <= set(m.filters))
         if private or source.kind == "queue":
@@ -122,7 +122,7 @@ class Sessions:
         session, mine = _names.dead(source.name), Mark("visited", secrets.token_hex(8))
         with self._lookout_for(source) as lookout:
             if lookout.claim(session, mine, _is_held):
-                raise Taken(_dead_in_use(source))
+                raise Taken(dead_in_use(source))
         _require_private_topics(lookout)
         with _left(self._enter(lookout, session, source, mine, window)) as client:
             yield client
@@ -194,7 +194,7 @@ class Sessions:
         self, lookout: Lookout, session: Session, source: Source, mine: Mark, window: int
     ) -> Entry:
         """Connect to a session that has been claimed, and bring its filters up to date."""
-        wanted = _wanted(source, session, lookout)
+        wanted = _subscribing.wanted_by(source, session, lookout)
         old = lookout.marks.get(session.mark, mine).filters
         mine = mine.but(filters=tuple(dict.fromkeys((*wanted, *old))))
         tenancy = None if lookout.denied else Tenancy(session, mine, retains=lookout.terms.retains)
@@ -225,30 +225,6 @@ class Sessions:
             yield lookout
 
 
-def in_use(client_id: str) -> str:
-    """What both sides say when two processes want one client id."""
-    return (
-        f"Another process uses the same client id, {client_id!r}, and one would take over the "
-        "other's session. Give each process a client_id of its own, which stays over restarts."
-    )
-
-
-def no_sharing(source: Source) -> str:
-    """What both sides say when a source has a second member and cannot."""
-    return (
-        f"Another subscription uses the client id {_names.home(source.name).id!r}, and one would "
-        f"take over the other's session: {source.name!r} can have only one member without shared "
-        "subscriptions. Use workers=, or mqtt_version='5' on a broker that has them."
-    )
-
-
-def _dead_in_use(source: Source) -> str:
-    return (
-        f"A subscription to '!!GLOBAL_DLQ' is taking the dead letters of {source.name!r}, and MQTT "
-        "lets only one client into their session. End that subscription first."
-    )
-
-
 def _require_private_topics(lookout: Lookout) -> None:
     if lookout.denied:
         raise Refusal(
@@ -263,18 +239,6 @@ def _is_held(mark: Mark) -> bool:
 
 def _window(source: Source) -> int:
     return min(max(source.prefetch, 1), _LARGEST_WINDOW)
-
-
-def _wanted(source: Source, session: Session, lookout: Lookout) -> list[str]:
-    """The filters of a dedicated source's session.
-
-    They are shared only once there is a second member: shared filters bring no retained events,
-    and Mosquitto does not save them when it stops.
-    """
-    filters = _subscribing.filters_of(source)
-    if session != _names.home(source.name) or _names.members(source.name, lookout.marks):
-        filters = [_filters.shared(text, _names.word(source.name)) for text in filters]
-    return filters if lookout.denied else [*filters, f"{session.inbox}/#"]
 
 
 def _most_alive(lookout: Lookout, source: Source) -> Session:

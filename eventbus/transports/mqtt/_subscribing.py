@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from actors.ports import Refusal
 from eventbus.transports.mqtt import _filters, _names
-from eventbus.transports.mqtt._engine import Filter, reason_name
+from eventbus.transports.mqtt._engine import ALWAYS, IF_NEW, NEVER, Filter, reason_name
 from eventbus.transports.mqtt._packets import FIRST_FAILURE
 
 if TYPE_CHECKING:
@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 
     from actors.values import Source
     from eventbus.transports.mqtt._client import Client
-
-_ALWAYS, _IF_NEW, _NEVER = range(3)  # When a filter brings the retained events.
+    from eventbus.transports.mqtt._marks import Lookout
+    from eventbus.transports.mqtt._names import Session
 
 
 def filters_of(source: Source) -> list[str]:
@@ -29,9 +29,21 @@ def filters_of(source: Source) -> list[str]:
     return _filters.cover(binding.key for binding in source.bindings)
 
 
+def wanted_by(source: Source, session: Session, lookout: Lookout) -> list[str]:
+    """The filters of a dedicated source's session.
+
+    They are shared only once there is a second member: shared filters bring no retained events,
+    and Mosquitto does not save them when it stops.
+    """
+    filters = filters_of(source)
+    if session != _names.home(source.name) or _names.members(source.name, lookout.marks):
+        filters = [_filters.shared(text, _names.word(source.name)) for text in filters]
+    return filters if lookout.denied else [*filters, f"{session.inbox}/#"]
+
+
 def subscribe_transient(client: Client, source: Source, *, retained: bool) -> None:
     """Subscribe a session that has nothing yet."""
-    when = _ALWAYS if retained else _NEVER
+    when = ALWAYS if retained else NEVER
     _subscribe(client, [Filter(text, retained=when) for text in filters_of(source)])
 
 
@@ -39,8 +51,8 @@ def subscribe_dedicated(
     client: Client, source: Source, wanted: Sequence[str], old: Sequence[str]
 ) -> tuple[str, ...]:
     """Subscribe a session that may have the `old` filters, and return all that it has then."""
-    plain = _IF_NEW if source.retained else _NEVER
-    asked = [Filter(text, 1, _NEVER if _filters.is_shared(text) else plain) for text in wanted]
+    plain = IF_NEW if source.retained else NEVER
+    asked = [Filter(text, 1, NEVER if _filters.is_shared(text) else plain) for text in wanted]
     if 0 in _subscribe(client, asked):
         raise Refusal(
             f"{client.label} grants only QoS 0, so it would keep no events for {source.name!r}. "

@@ -9,7 +9,8 @@ from actors.ports import Wait
 from eventbus.transports._dial import Dialer
 from eventbus.transports.mqtt._client import Hangup
 from eventbus.transports.mqtt._packets import Malformed
-from eventbus.transports.mqtt._sessions import Entry, Sessions, in_use
+from eventbus.transports.mqtt._rivals import in_use
+from eventbus.transports.mqtt._sessions import Entry, Sessions
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
@@ -92,7 +93,7 @@ class BaseWire(ABC):
         """As `turn`. It may also raise `Malformed`."""
 
     def _judge(self, hangup: Hangup) -> Setback:
-        return self._memory.judge(self._entry.client_id, hangup, guess=self._entry.guess)
+        return self._memory.takeovers.judge(self._entry.client_id, hangup, guess=self._entry.guess)
 
     def _rivalry(self) -> str:
         return in_use(self._entry.client_id)

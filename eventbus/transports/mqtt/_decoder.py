@@ -1,0 +1,100 @@
+"""From a PUBLISH packet to the message that it holds for one source, if it holds any."""
+
+from __future__ import annotations
+
+import enum
+from functools import lru_cache
+from typing import TYPE_CHECKING, TypeAlias
+
+from actors.values import Flaw, Message
+from eventbus._topics import Trie, from_slashed
+from eventbus.transports.mqtt import _filters, _names, _properties
+from eventbus.transports.mqtt._packets import CLIPPED, Malformed, payload_at
+
+if TYPE_CHECKING:
+    from actors.values import Source
+
+_new = tuple.__new__
+_BARE = [Message("", b"", persist=persist)[2:] for persist in (False, True)]
+"""The fields after the body, where there are no properties."""
+
+_Read: TypeAlias = tuple[Message | None, Flaw | None]
+
+
+class _Form(enum.Enum):
+    EVENT = enum.auto()
+    COPY = enum.auto()
+    """On a private topic, so it may name its own."""
+    WRAPPED = enum.auto()
+    UNWANTED = enum.auto()
+
+
+class Decoder:
+    """For one connection of one source."""
+
+    def __init__(self, source: Source, *, v5: bool, max_size: int) -> None:
+        self._source = source
+        self._v5 = v5
+        self._max_size = max_size
+        self._filters = _filters.cover(binding.key for binding in source.bindings)
+        self._patterns: Trie[bool] = Trie()
+        for binding in source.bindings:
+            self._patterns.add(binding.key, True)
+        self._route = lru_cache(maxsize=4096)(self._find_route)
+
+    def decode(self, first: int, body: bytes, raw_topic: bytes, at: int) -> _Read:
+        """The message, or None if the source does not want it; and what is wrong with it."""
+        route = self._route if len(raw_topic) < 512 else self._find_route
+        topic, form = route(raw_topic)
+        if form is _Form.UNWANTED:
+            return None, None
+        persist = bool(first & 6)
+        try:
+            if form is _Form.WRAPPED:
+                message = _properties.unwrap(body, payload_at(body, at, self._v5))
+            elif self._v5:
+                message = _properties.read(topic, body, at, persist)
+                if message[0] is not topic and form is _Form.EVENT:
+                    message = message._replace(topic=topic)  # The one that the broker authorised.
+            else:
+                message = _new(Message, (topic, body[at:]) + _BARE[persist])
+        except Malformed as error:
+            flaw = Flaw("undecodable", f"The event cannot be read: {error}.")
+            return Message(topic, self._payload(body, at), persist=persist), flaw
+        if first & CLIPPED:
+            text = f"The event is over max_size, {self._max_size} bytes, so its body was dropped."
+            return message._replace(body=b""), Flaw("undecodable", text)
+        return message, None
+
+    def _payload(self, body: bytes, at: int) -> bytes:
+        try:
+            return body[payload_at(body, at, self._v5) :]
+        except Malformed:
+            return body[at:]
+
+    def _find_route(self, raw: bytes) -> tuple[str, _Form]:
+        source, text = self._source, raw.decode(errors="replace")
+        if source.kind == "replies":
+            return "", _Form.COPY
+        if text.startswith((_names.PRIVATE, _names.QUEUES)):
+            if not self._is_for_us(text):
+                return "", _Form.UNWANTED
+            wrapped = text.count("/") > 1 and text.endswith(_names.WRAPPED)
+            return source.name, _Form.WRAPPED if wrapped else _Form.COPY
+        topic = from_slashed(text)
+        # What passes no filter came by an earlier pattern, and is the subscription's to judge.
+        widened = any(_filters.overlap(text, wide) for wide in self._filters)
+        return topic, _Form.UNWANTED if widened and not self._patterns.match(topic) else _Form.EVENT
+
+    def _is_for_us(self, private_topic: str) -> bool:
+        """A wildcard also reaches the topics of queues, and on RabbitMQ all private ones."""
+        source, words = self._source, private_topic.split("/")
+        if (
+            not source.dedicated
+            or words[1] != _names.word(source.name)
+            or _names.is_end(private_topic)
+        ):
+            return False
+        if private_topic.startswith(_names.QUEUES):
+            return not source.dead
+        return words[3:4] == ["in"] and (words[2] == "dead") == source.dead
