@@ -1,6 +1,11 @@
+import contextlib
+import socket
 import subprocess
+import threading
 
 from tests.support import wait_until
+
+CONNACK = b"\x20\x03\0\0\0"
 
 
 class Seen(list):
@@ -67,3 +72,32 @@ class MosquittoSub:
         command = [*self._command, "-C", str(count), "-F", form]
         done = subprocess.run(command, check=True, timeout=20, capture_output=True, text=True)
         return done.stdout.splitlines()
+
+
+@contextlib.contextmanager
+def scripted(script):
+    """A port for input that no real broker sends. It answers only its first client.
+
+    `script` gets the socket and the client's first bytes.
+    """
+
+    def serve():
+        with contextlib.suppress(OSError):
+            links.append(link := listener.accept()[0])
+            script(link, link.recv(4096))
+            while link.recv(4096):
+                pass
+
+    links = []
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=serve, daemon=True)
+        thread.start()
+        try:
+            yield listener.getsockname()[1]
+        finally:
+            for sock in (listener, *links):
+                with contextlib.suppress(OSError):
+                    sock.shutdown(socket.SHUT_RDWR)
+            thread.join()
+            for link in links:
+                link.close()

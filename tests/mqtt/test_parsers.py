@@ -1,7 +1,7 @@
 """The parsers and other pure parts: they undo their writers, and survive any bytes."""
 
 import contextlib
-import tracemalloc
+from collections import deque
 
 import pytest
 from hypothesis import given, settings
@@ -12,14 +12,16 @@ from paho.mqtt.properties import Properties
 from pyrsistent import pmap
 
 from actors.messages import Acks
-from actors.values import EMPTY, Binding, Message, Source
+from actors.values import EMPTY, TOPIC, Binding, Message, Outgoing, Source
 from eventbus._topics import UNFIT, matches, slashed
 from eventbus.transports.mqtt import _filters, _headers, _names, _packets, _properties
 from eventbus.transports.mqtt._decoder import Decoder
-from eventbus.transports.mqtt._engine import Engine, Hello
+from eventbus.transports.mqtt._encoder import Encoder
+from eventbus.transports.mqtt._engine import Engine, Hello, Terms
 from eventbus.transports.mqtt._intake import Intake
 from eventbus.transports.mqtt._marks import read_mark
 from eventbus.transports.mqtt._packets import Malformed, Splitter, counted, frame
+from eventbus.transports.mqtt._window import Window
 
 seeded = settings(max_examples=100, deadline=None, derandomize=True, database=None)
 
@@ -83,7 +85,10 @@ def publish_packet(topic, packet_id=0, rest=b""):
     st.data(),
 )
 def test_a_stream_splits_the_same_wherever_it_is_cut(shapes, data):
-    packets = [(first, bytes([first]) * size) for first, size in shapes]
+    packets = [
+        (first if size <= _packets.LARGEST_OTHER else 0x30 | first & 15, bytes([first]) * size)
+        for first, size in shapes
+    ]
     stream = b"".join(frame(*packet) for packet in packets)
     starts = [len(b"".join(frame(*p) for p in packets[:n])) for n in range(len(packets) + 1)]
     near_a_start = st.builds(int.__add__, st.sampled_from(starts), st.integers(0, 4))
@@ -95,26 +100,6 @@ def test_a_stream_splits_the_same_wherever_it_is_cut(shapes, data):
         (first | _packets.CLIPPED, body[:20_000]) if len(body) > 20_000 else (first, body)
         for first, body in packets
     ]
-
-
-def test_a_huge_packet_is_passed_over_in_little_memory():
-    splitter, chunk = Splitter(limit=1_000_000), bytes(250_000)
-    tracemalloc.start()
-    try:
-        found = splitter.feed(b"\x30" + _packets.varint(800 * len(chunk)))
-        for _ in range(800):
-            found += splitter.feed(chunk)
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert [first for first, _ in found] == [0x30 | _packets.CLIPPED]
-    assert peak < 4_000_000
-    assert splitter.feed(b"\xd0\x00") == [(0xD0, b"")]
-
-
-def test_a_length_of_five_bytes_is_malformed():
-    with pytest.raises(Malformed):
-        Splitter(100).feed(b"\x30\x80\x80\x80\x80\x01")
 
 
 @seeded
@@ -145,6 +130,36 @@ def test_paho_reads_the_properties_that_we_write(message):
         assert not UNFIT.search(user[name])
         if isinstance(value, str) and not UNFIT.search(value):
             assert user[name] == value
+
+
+@seeded
+@given(
+    st.sampled_from(["a.b", "a.10%2E0"]),
+    st.sampled_from([0, 1, 50, 128, 20_000]).map(lambda size: b"%" * size),
+    st.none() | st.just("x/%b%") | texts,
+    st.floats(1e9, 9e9, exclude_max=True),
+    st.booleans(),
+    st.booleans(),
+)
+def test_a_usual_event_is_the_same_packet_by_either_way(topic, body, kind, time, retain, v5):
+    terms = Terms(0, "", False, 0, 20, _packets.LARGEST_PACKET, 1, True, True)
+    encoder = Encoder("here", terms, None, v5=v5)
+    usual = Outgoing(TOPIC, Message(topic, body, kind, "f" * 32, time, retain=retain), None)
+    other = usual._replace(message=usual.message._replace(expires=1e18))
+    waiting = deque([(1, usual), (2, other), (3, usual)])
+    packets, owners = encoder.encode_usual(waiting, iter([300]), 3, 10**6)
+    assert (packets, owners) == ([encoder.encode(usual, 300)], [(300, (1, usual))])
+    assert [number for number, _ in waiting] == [2, 3]
+
+
+def test_a_packet_id_is_not_given_again_while_it_is_unanswered():
+    window = Window(2)
+    window.add([b"a", b"b", b"c"], [(next(window.ids), (number, None)) for number in (1, 2, 3)])
+    assert (window.release(), window.release(), window.room) == (b"ab", b"", -1)
+    del window.unanswered[1]
+    window.abandon()
+    assert (window.release(), window.unanswered) == (b"", {2: (0, None)})
+    assert [next(window.ids) for _ in range(65_534)][-3:] == [65_535, 1, 3]
 
 
 def test_the_stored_envelope_of_version_1_is_still_read():

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _PINGRESP = 0xD0
 _BUSY = (0x88, 0x89, 0x97, 0x9F)
+_SILENCE = "The link is down, or the broker has stopped reading, as RabbitMQ does in an alarm."
 _FIXES = {
     0x84: "Try the other mqtt_version, '5' or '3.1.1'.",
     0x85: "Give the Broker a client_id that it accepts.",
@@ -154,7 +155,7 @@ class Client:
     def expect(self, done: Callable[[], object]) -> None:
         """Read and write until `done()`. A broker that takes too long is an outage."""
         if not self.until(done, self.timeout):
-            raise Outage(f"{self.label} did not answer in {self.timeout:g} s.")
+            raise Outage(f"{self.label} did not answer in {self.timeout:g} s. {_SILENCE}")
 
     def sync(self) -> None:
         """Make a round trip."""
@@ -176,11 +177,11 @@ class Client:
         if filters:
             self._answer(self._engine.unsubscribe(filters))
 
-    def say_goodbye(self) -> None:
+    def say_goodbye(self, *, forget: bool = False) -> None:
         """Queue DISCONNECT. The broker hangs up once it has dealt with all before that."""
         if not self.leaving:
             self.leaving, self.watch = True, None
-            self._engine.disconnect()
+            self._engine.disconnect(forget=forget)
 
     def leave(self) -> None:
         """Write what is queued and take leave, within a second. Never raises."""
@@ -213,7 +214,7 @@ class Client:
                 return left
             self._asked = now
         elif now - self._asked >= 3 * half:
-            raise Outage(f"{self.label} has been silent for {now - stream.heard:.0f} s.")
+            raise Outage(f"{self.label} has been silent for {now - stream.heard:.0f} s. {_SILENCE}")
         if self._asked == now or now - stream.sent >= half:
             self.ping()
             stream.sent = now
@@ -246,7 +247,7 @@ class Client:
                 if self._pings and (answered := self._pings.popleft()):
                     answered()
             elif not self.leaving:
-                self._engine.feed(_packets.frame(first & 0xFF, packet[1]))
+                self._engine.feed(_packets.frame(first, packet[1]))
                 if max(self._engine.answers.get(self._swap) or [0]) >= _packets.FIRST_FAILURE:
                     self._failure = Outage(f"{self.label} refused a shared subscription.")
                 if farewell := self._engine.farewell:

@@ -76,6 +76,7 @@ class Engine:
         self.farewell: tuple[int, str] | None = None
         """The code and the words of the broker's DISCONNECT."""
         self._v5 = v5
+        self._asked: set[int] = set()
         self._pipe = Pipe(outbound)
         self._client: PipedClient | None = None
 
@@ -115,22 +116,23 @@ class Engine:
             (text, SubscribeOptions(qos, retainHandling=retained) if self._v5 else qos)
             for text, qos, retained in filters
         ]
-        return self._client.subscribe(asked)[1] or 0
+        return self._await(self._client.subscribe(asked)[1])
 
     def unsubscribe(self, filters: Sequence[str]) -> int:
         """Write UNSUBSCRIBE, and return its packet id."""
         assert self._client
-        return self._client.unsubscribe(list(filters))[1] or 0
+        return self._await(self._client.unsubscribe(list(filters))[1])
 
     def ping(self) -> None:
         """Write PINGREQ."""
         assert self._client
         self._client.ping()
 
-    def disconnect(self) -> None:
-        """Write DISCONNECT."""
+    def disconnect(self, *, forget: bool = False) -> None:
+        """Write DISCONNECT. On version 5, `forget` ends the session with the connection."""
         assert self._client
-        self._client.disconnect()
+        ending = self._properties(PacketTypes.DISCONNECT, SessionExpiryInterval=0)
+        self._client.disconnect(properties=ending if forget else None)
 
     def feed(self, packet: bytes) -> None:
         """Read one whole packet. Raises `Malformed`."""
@@ -151,6 +153,10 @@ class Engine:
     def release(self) -> None:
         """Let go of paho's client, whose callbacks would keep both alive."""
         self._client = None
+
+    def _await(self, packet_id: int | None) -> int:
+        self._asked.add(packet_id or 0)
+        return packet_id or 0
 
     def _properties(self, packet_type: int, **values: object) -> Properties | None:
         if not self._v5:
@@ -179,7 +185,8 @@ class Engine:
     def _on_answer(
         self, _client: paho.Client, _: object, mid: int, codes: list[ReasonCode], _told: Any
     ) -> None:
-        self.answers[mid] = [code.value for code in codes]
+        if mid in self._asked:
+            self.answers[mid] = [code.value for code in codes]
 
     def _on_disconnect(
         self, _c: paho.Client, _: object, flags: paho.DisconnectFlags, code: ReasonCode, told: Any

@@ -20,6 +20,10 @@ LARGEST_PACKET = 268_435_455
 LARGEST_FIELD = 65_535
 HEAD_ROOM = 512 * 1024
 """What a packet may hold beside the event's body: its topic, properties and envelope."""
+LARGEST_OTHER = 16 * 1024
+"""For any packet but a PUBLISH. paho's time to parse one grows with the square of its size."""
+MOST_PROPERTIES = 160
+"""An event's 128 headers, what copies add to them, and the protocol's own."""
 
 NO_SUBSCRIBERS = 0x10
 FIRST_FAILURE = 0x80
@@ -62,7 +66,7 @@ class Splitter:
         self._skipping = 0
 
     def feed(self, data: bytes) -> list[Packet]:
-        """The packets that these bytes complete. One over the limit comes `CLIPPED`."""
+        """The packets that these bytes complete. A PUBLISH over the limit comes `CLIPPED`."""
         if self._skipping:
             data, self._skipping = data[self._skipping :], max(self._skipping - len(data), 0)
         if self._rest:
@@ -81,6 +85,11 @@ class Splitter:
                     break
                 else:
                     length, start = read_varint(data, at + 1)
+                if length > LARGEST_OTHER and first & 0xF0 != PUBLISH:
+                    raise Malformed(
+                        f"packet type {first >> 4} has {length} bytes, and the limit is "
+                        f"{LARGEST_OTHER}"
+                    )
             end = stop = start + length
             if length > limit:
                 first, stop = first | CLIPPED, start + min(limit, HEAD_ROOM)
@@ -174,7 +183,9 @@ def read_properties(data: bytes, at: int, end: int) -> Properties:
     if end - at > HEAD_ROOM:
         raise Malformed(f"the properties take over {HEAD_ROOM} bytes")
     found = Properties({}, [])
-    while at < end:
+    for _ in range(MOST_PROPERTIES):
+        if at >= end:
+            break
         kind = data[at]
         if kind == USER:
             name, at = _field(data, at + 1)
@@ -189,6 +200,8 @@ def read_properties(data: bytes, at: int, end: int) -> Properties:
             _, at = read_varint(data, at + 1)
         else:
             raise Malformed(f"property {kind} is unknown")
+    if at < end:
+        raise Malformed(f"it has over {MOST_PROPERTIES} properties")
     if at > end:
         raise Malformed("a property is cut short")
     return found

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from paho.mqtt import client as paho
 
@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     import socket
 
     from eventbus._broker import Endpoint
+
+_LONGEST_HANDSHAKE = 16 * 1024
 
 
 class Pipe:
@@ -51,12 +53,38 @@ class PipedClient(paho.Client):
         self._send_pingreq()
 
 
+class _Rationed:
+    """The socket during the handshake, whose answer paho would read without end."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self.send = sock.send
+        self._socket = sock
+        self._left = _LONGEST_HANDSHAKE
+
+    def recv(self, size: int) -> bytes:
+        self._left -= size
+        return self._socket.recv(size) if self._left >= 0 else b""
+
+
 class WebSocket(paho._WebsocketWrapper):
     """Makes the handshake on a blocking socket. Then `recv` gives at most one frame a call."""
 
     def __init__(self, sock: socket.socket, endpoint: Endpoint, path: str) -> None:
         host = f"[{endpoint.host}]" if ":" in endpoint.host else endpoint.host
-        super().__init__(sock, host, endpoint.port, endpoint.secure, path, None)
+        rationed = cast("socket.socket", _Rationed(sock))
+        super().__init__(rationed, host, endpoint.port, endpoint.secure, path, None)
+        self._socket = sock
+
+    def recv(self, length: int) -> bytes:
+        """`length` must be 64 KiB, so that only frames with a length of eight bytes are split."""
+        try:
+            return super().recv(length)
+        finally:
+            # paho keeps all of a frame until its end. Make the rest look like the whole.
+            if taken := self._payload_head:
+                head, self._payload_head = self._readbuffer, 0
+                del head[-taken:]
+                head[2:10] = (int.from_bytes(head[2:10]) - taken).to_bytes(8)
 
     def _create_frame(self, opcode: int, data: bytearray, do_masking: int = 1) -> bytearray:
         # paho masks a byte at a time, and forgets that a client must mask its pongs too.

@@ -39,7 +39,6 @@ ENCODING = "eventbus-content-encoding"
 RESERVED = frozenset((ID, TIME, ENCODING, _headers.TYPES))
 
 _ENVELOPE_1 = b"EVB\x01"
-_MOST_HEADERS = 128 + 16  # Copies add a few of their own.
 _BINARY = "eventbus-hex:"
 _ID_OF_32 = b"\x26\x00\x0beventbus-id\x00\x20"
 _TIME_OF_17 = b"\x26\x00\x0deventbus-time\x00\x11"
@@ -103,8 +102,6 @@ def read(topic: str, data: bytes, at: int, persist: bool) -> Message:
     if at == end:
         return Message(topic, data[end:], persist=persist)
     known, user = read_properties(data, at, end)
-    if len(user) > _MOST_HEADERS:
-        raise Malformed(f"it has {len(user)} user properties, and the limit is 128")
     pairs = [(_decoded(name), _decoded(value)) for name, value in user]
     headers = _headers.from_pairs(pairs)
     id_, time, encoding = (headers.pop(name, None) for name in (ID, TIME, ENCODING))

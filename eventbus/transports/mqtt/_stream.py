@@ -1,4 +1,7 @@
-"""Bytes to and from a broker, over TCP, TLS or a WebSocket."""
+"""Bytes to and from a broker, over TCP, TLS or a WebSocket.
+
+Unlike the AMQP transports' stream it keeps no buffer to read into, as each subscription has one.
+"""
 
 from __future__ import annotations
 
@@ -12,15 +15,14 @@ from urllib.parse import quote
 
 from actors.ports import Outage
 from eventbus.transports._dial import setback_for
+from eventbus.transports._stream import BULK, NOT_NOW
 from eventbus.transports.mqtt._paho import WebSocket
 
 if TYPE_CHECKING:
     from eventbus._broker import Endpoint
     from eventbus.transports._dial import Dialer
 
-_CHUNK = 256 * 1024
 _READ = 64 * 1024  # A larger buffer is mapped and unmapped for every read.
-_NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 
@@ -51,7 +53,7 @@ class Stream:
 
     def receive(self) -> bytes:
         """What has arrived, up to a bound. It may be the last: see `ended`."""
-        carrier, chunks, room = self._carrier, [], _CHUNK
+        carrier, chunks, room = self._carrier, [], BULK
         try:
             while room > 0:
                 if not (chunk := carrier.recv(_READ)):
@@ -61,7 +63,7 @@ class Stream:
                 room -= len(chunk)
                 if len(chunk) < _READ and type(carrier) is socket.socket:
                     break  # Only TLS and WebSockets hand over less than has arrived.
-        except _NOT_NOW:
+        except NOT_NOW:
             pass
         except OSError as error:
             self.ended, self.error = True, error
@@ -76,10 +78,10 @@ class Stream:
         outbound = self.outbound
         while outbound:
             # TLS and WebSockets want a write that fell short repeated with the same bytes.
-            chunk = outbound[: self._stuck or _CHUNK]
+            chunk = outbound[: self._stuck or BULK]
             try:
                 sent = self._carrier.send(chunk)
-            except _NOT_NOW:
+            except NOT_NOW:
                 sent = 0
             except OSError:
                 outbound.clear()  # The next read tells why, after the broker's last words.
