@@ -3,7 +3,7 @@
 import pytest
 
 from eventbus import NotReady, Queue, Reject
-from tests.mqtt.helpers import MosquittoSub, Seen, listen, restarts, send
+from tests.mqtt.helpers import MosquittoSub, Seen, listen, mosquitto_pub, restarts, send
 from tests.support import Mosquitto, wait_until
 
 
@@ -124,3 +124,25 @@ def test_with_a_store_no_session_is_made_for_dead_letters(connect, mosquitto, ve
     bury(bus, "a", "a", [1], "g")
     assert listed(bus, "g") == [1]
     assert "eventbus:g:dead" not in mosquitto.log()
+
+
+def test_asking_after_an_unknown_group_leaves_nothing_on_the_broker(connect, launch, version):
+    broker = launch(Mosquitto(persistence=True))
+    bus = connect(broker.url, version)
+    listen(bus, "a", group="billing")
+    assert (listed(bus, "biling"), bus.replay("biling"), bus.discard("biling")) == ([], 0, 0)
+    bus.stop()
+    broker.stop()
+    saved = (broker.folder / "mosquitto.db").read_bytes()
+    assert b"eventbus:billing" in saved and b"$eventbus/billing/home" in saved
+    assert b"biling" not in saved
+
+
+@pytest.mark.parametrize(("version", "lost"), [("5", ["dead", "home"]), ("3.1.1", ["dead"])])
+def test_dead_letters_are_found_though_their_mark_is_gone(connect, mosquitto, version, lost):
+    bus = connect(mosquitto.url, version)
+    bury(bus, "a", "a", [1, 2], "g")
+    bus.stop()
+    for session in lost:
+        mosquitto_pub(mosquitto, f"$eventbus/g/{session}", "-q", "1", "-r", "-n")
+    assert listed(connect(mosquitto.url, version), "g") == [1, 2]

@@ -107,6 +107,26 @@ def test_a_group_that_nobody_consumes_outlives_a_restart_of_the_broker(connect, 
     assert listen(connect(broker.url, version, client_id="worker"), "a.#", group="g").wait(1) == [1]
 
 
+def test_a_publisher_that_declares_a_shared_group_loses_nothing_to_a_restart(connect, launch):
+    broker, group = launch(Mosquitto(persistence=True)), Group("g", "a.#")
+    members = [connect(broker.url, client_id=who) for who in "ab"]
+    for bus in members:
+        listen(bus, group)
+    for bus in members:
+        bus.stop()
+    publisher = connect(broker.url)
+    publisher.declare(group)
+    publisher.wait_ready(20)
+    broker.stop()
+    wait_until(lambda: not any(part.ready for part in publisher.status().connections.values()))
+    for number in range(10):
+        publisher.publish("a.x", number)
+    broker.start()
+    publisher.flush(20)
+    one, other = (listen(connect(broker.url, client_id=who), group) for who in "ab")
+    wait_until(lambda: sorted(one.data + other.data) == list(range(10)), 20)
+
+
 def test_members_still_share_after_the_first_one_has_crashed(connect, mosquitto, proxy):
     link = proxy(mosquitto.url)
     listen(connect(link.url, client_id="a"), "a.#", group="g")

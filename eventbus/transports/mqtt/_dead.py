@@ -41,6 +41,8 @@ def list_dead(sessions: Sessions, errand: ListDead) -> list[Message]:
     """See `ListDead`."""
     found: list[Message] = []
     with sessions.visit_dead(errand.source, _WINDOW) as client:
+        if client is None:
+            return []
         pile = _Pile(client, errand.source.name)
         if pile.look(errand.limit):
             return [pile.open(letter) for letter in itertools.islice(pile.shown, errand.limit)]
@@ -54,6 +56,8 @@ def move_dead(sessions: Sessions, errand: MoveDead) -> int:
     """See `MoveDead`."""
     moved, inbox = 0, None
     with sessions.visit_dead(errand.source, _WINDOW) as client:
+        if client is None:
+            return 0
         pile = _Pile(client, errand.source.name)
 
         def chosen(letter: _Letter) -> bool:

@@ -75,7 +75,7 @@ class Lookout:
         """The latest on each topic."""
         self.denied = False
         """Whether the broker keeps this user from the private topics."""
-        self._client = client
+        self.client = client
         self._memory = memory
         self._news: deque[tuple[str, Mark]] = deque()
         self._codes: list[int] = []
@@ -87,10 +87,10 @@ class Lookout:
 
     def watch(self, *filters: str) -> None:
         """Fill `marks`, and keep it up to date."""
-        codes = self._client.subscribe([Filter(text, qos=0) for text in filters])
+        codes = self.client.subscribe([Filter(text, qos=0) for text in filters])
         self.denied = any(code >= _packets.FIRST_FAILURE for code in codes)
         if not self.denied:
-            self._client.sync()
+            self.client.sync()
             self._collect()
 
     def claim(self, session: Session, mine: Mark, final: Callable[[Mark], bool]) -> Mark | None:
@@ -106,7 +106,7 @@ class Lookout:
             if monotonic() > deadline:
                 raise Taken(f"Another process is busy with the session {session.id!r}. Try again.")
             self._news.clear()
-            self._client.publish(topic, mine.but(state="asking").encoded())
+            self.client.publish(topic, mine.but(state="asking").encoded())
             other = self._next(topic, _ANSWER_SECONDS, but_not=mine.token)
             if other is not None and other.state != "free":
                 if other.state != "claimed" and final(other):
@@ -117,12 +117,17 @@ class Lookout:
     def erase(self, session: Session) -> None:
         """Remove a mark."""
         if self.reliable:
-            self._client.publish(session.mark, b"", retain=True)
-            self._client.sync()
+            self.client.publish(session.mark, b"", retain=True)
+            self.client.sync()
+
+    def withdraw(self, session: Session) -> None:
+        """Take back a claim to a session that does not exist, and tell whoever waits for a turn."""
+        self.erase(session)
+        self.client.publish(session.mark, Mark().encoded())
 
     def _write_claim(self, topic: str, mine: Mark) -> Mark | None:
         """Returns the last mark by another that the broker put before this one."""
-        client, memory = self._client, self._memory
+        client, memory = self.client, self._memory
         claim = mine.but(state="claimed", filters=self.marks.get(topic, mine).filters)
         before = None
         self._news.clear()
@@ -148,12 +153,12 @@ class Lookout:
 
     def _overdue(self, topic: str) -> Mark | None:
         """A silence may be the link's. What it held back has come after a round trip."""
-        self._client.sync()
+        self.client.sync()
         return self._next(topic, 0)
 
     def _next(self, topic: str, patience: float, but_not: str | None = None) -> Mark | None:
         deadline = monotonic() + patience
-        while self._client.until(lambda: self._collect() or self._news, deadline - monotonic()):
+        while self.client.until(lambda: self._collect() or self._news, deadline - monotonic()):
             where, mark = self._news.popleft()
             if where == topic and mark.token != but_not:
                 return mark
@@ -161,11 +166,11 @@ class Lookout:
 
     def _collect(self) -> bool:
         """Sort what has been read. Returns False, to stand first in a condition."""
-        for packet in self._client.take():
+        for packet in self.client.take():
             if packet[0] == _packets.PUBACK:
                 self._codes.append(packet[1][2] if len(packet[1]) > 2 else 0)
                 continue
-            topic, mark = read_mark(packet, v5=self._client.v5)
+            topic, mark = read_mark(packet, v5=self.client.v5)
             if mark is not None and mark.state != "asking":
                 self.marks[topic] = mark
                 self._news.append((topic, mark))
@@ -195,12 +200,17 @@ class Tenancy:
         """For how many more seconds to say that another process wants this client id."""
         return max(self._rival_until - monotonic(), 0.0) if self._rival_until else 0.0
 
-    def begin(self, client: Client, filters: tuple[str, ...] = (), share: str = "") -> None:
-        """The session is subscribed: say so, now and whenever somebody asks. Blocks."""
+    def begin(
+        self, client: Client, herald: Client, filters: tuple[str, ...] = (), share: str = ""
+    ) -> None:
+        """The session is subscribed: say so, now by `herald` and whenever somebody asks. Blocks.
+
+        In an alarm RabbitMQ stops reading any connection that has ever published, acks and all.
+        """
         self._client, self._mark, self._share = client, self._mark.but(filters=filters), share
         client.watch = _packets.counted(self._session.mark.encode()), self._hear
         client.subscribe([Filter(self._session.mark, qos=0, retained=NEVER)])
-        self._say(self._mark.encoded())
+        herald.publish(self._session.mark, self._mark.encoded(), retain=self._retains)
 
     def end(self, *, erase: bool = False) -> None:
         """Queue the last word, to be followed by DISCONNECT."""
@@ -215,7 +225,7 @@ class Tenancy:
         if self._client is None:
             return
         mark, mine = read_mark(packet, v5=self._client.v5)[1], self._mark
-        if mark is None or mark == mine:
+        if mark is None or mark == mine or (mark.state, mark.token) == ("claimed", mine.token):
             return
         if mark.state == "asking" and mark.member is not None and mine.member is not None:
             if mark.member and mine.member and mark.member != mine.member:

@@ -73,7 +73,7 @@ class Sessions:
         tenancy = Tenancy(session, mine, retains=lookout.terms.retains)
         hello = hello._replace(will=hello.will or tenancy.will._replace(payload=b""))
         with _closed_on_error(self.connect(hello)) as client:
-            tenancy.begin(client)
+            tenancy.begin(client, client)
         return Entry(client, hello.client_id, tenancy, guess=True)
 
     def occupy(self, source: Source, lane: str) -> Entry:
@@ -88,7 +88,7 @@ class Sessions:
             else:
                 mine = mine.but(member=self._who(source) if lookout.terms.shares else "")
                 session = self._find_seat(lookout, source, mine)
-        return self._enter(lookout, session, source, mine, _window(source))
+            return self._enter(lookout, session, source, mine, _window(source))
 
     def ensure(self, source: Source, *, private: bool) -> str:
         """See to it that a session collects for a source, and return a topic that reaches it alone.
@@ -116,14 +116,20 @@ class Sessions:
             return lookout.reliable and _most_alive(lookout, source).mark not in lookout.marks
 
     @contextlib.contextmanager
-    def visit_dead(self, source: Source, window: int) -> Iterator[Client]:
-        """A connection to the session of a source's dead letters."""
+    def visit_dead(self, source: Source, window: int) -> Iterator[Client | None]:
+        """A connection to the session of a source's dead letters; None if the name is unknown."""
         source = source._replace(dead=True)
         session, mine = _names.dead(source.name), Mark("visited", secrets.token_hex(8))
-        with self._lookout_for(source) as lookout:
+        with self._lookout(session.mark, _names.home(source.name).mark) as lookout:
+            known = any(mark.filters for mark in lookout.marks.values())
             if lookout.claim(session, mine, _is_held):
                 raise Taken(dead_in_use(source))
-        _require_private_topics(lookout)
+            _require_private_topics(lookout)
+            if not (known := known or self._may_exist(session, lookout)):
+                lookout.withdraw(session)
+        if not known:
+            yield None
+            return
         with _left(self._enter(lookout, session, source, mine, window)) as client:
             yield client
 
@@ -137,6 +143,14 @@ class Sessions:
                 with self.connect(Hello(session.id)):
                     pass
                 lookout.erase(session)
+
+    def _may_exist(self, session: Session, lookout: Lookout) -> bool:
+        """For a claimed session that had no mark. Only version 5 can ask and leave nothing."""
+        if not self._memory.v5:
+            return not lookout.reliable
+        with self.connect(Hello(session.id, durable=True, window=1)) as client:
+            client.say_goodbye(forget=not client.terms.session_present)
+        return client.terms.session_present
 
     def _who(self, source: Source) -> str:
         return f"{_names.word(self._memory.broker.client_id or '')}:{source.member}"
@@ -202,7 +216,8 @@ class Sessions:
         with _closed_on_error(self.connect(hello)) as client:
             filters = _subscribing.subscribe_dedicated(client, source, wanted, old)
             if tenancy is not None:
-                tenancy.begin(client, filters, _names.word(source.name))
+                herald = lookout.client if _is_held(mine) else client
+                tenancy.begin(client, herald, filters, _names.word(source.name))
         return Entry(client, session.id, tenancy, guess=not lookout.reliable)
 
     @contextlib.contextmanager
