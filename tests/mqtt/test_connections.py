@@ -127,6 +127,31 @@ def test_a_silent_link_is_noticed_within_three_heartbeats(connect, mosquitto, pr
     assert group.wait(1) == transient.wait(1) == [1]
 
 
+def test_a_wall_clock_that_jumps_moves_no_heartbeat_and_no_ttl(mosquitto):
+    program = f"""
+import itertools, os, queue, signal, time
+real, jumps = time.time, itertools.cycle([86_400, -86_400, -time.time(), 10**10, 0])
+time.time = lambda: real() + next(jumps)  # Before any import takes the real one.
+import eventbus
+
+bus, got = eventbus.Bus("{mosquitto.url}?heartbeat=1"), queue.SimpleQueue()
+bus.subscribe("a", lambda event: (time.sleep(0.25), got.put(event.data)), group="g")
+bus.start()
+for number in range(10):
+    bus.publish("a", number, ttl=600 if number % 2 else None)
+assert [got.get(timeout=20) for _ in range(10)] == list(range(10))
+assert not any(part.counters["reconnects"] for part in bus.status().connections.values())
+
+os.kill({mosquitto.pid}, signal.SIGSTOP)
+deadline = time.monotonic() + 20
+while "stopped reading" not in bus.status().message:
+    assert time.monotonic() < deadline
+    time.sleep(0.01)
+os.kill({mosquitto.pid}, signal.SIGCONT)
+"""
+    subprocess.run([sys.executable, "-c", program], timeout=60, check=True)
+
+
 def test_a_connection_that_the_broker_still_holds_delays_nothing(connect, any_url, proxy, name):
     link = proxy(any_url)
     bus = connect(link.url, client_id=name)

@@ -63,37 +63,37 @@ class Inboxes:
         self._memory = memory
         self._endpoint = endpoint
         self._host = host
-        self._declaration: Declaration | None = None
+        self._running: tuple[Source, Declaration] | None = None
         self._refusal: tuple[str, Failure, float] | None = None
 
     def find(self, source: Source) -> str | None:
-        """None so far: ask for the same source again at the next turn. Raises `Unsendable`."""
-        key, now = (source.name, source.dead), monotonic()
-        if self._declaration is None:
-            inbox, until = self._memory.inboxes.get(key, ("", 0.0))
-            if now < until:
-                return inbox
-            if self._refusal and self._refusal[0] == source.name and now < self._refusal[2]:
-                raise Unsendable(self._refusal[1])
-            self._declaration = Declaration(
-                self._memory, self._endpoint, self._host, source, private=True
-            )
-        try:
-            made = self._declaration.inbox()
-        except Refusal as refusal:
-            self._declaration = None
-            self._refusal = source.name, Failure("refused", str(refusal)), now + 1
-            raise Unsendable(self._refusal[1]) from None
-        if made is not None:
-            self._declaration = None
-            self._memory.inboxes[key] = made, now + _TRUST_SECONDS
-        return made
+        """None so far: the host is woken when it is time to ask again. Raises `Unsendable`."""
+        if self._running is not None and not self._has_ended(*self._running):
+            return None
+        inbox, until = self._memory.inboxes.get((source.name, source.dead), ("", 0.0))
+        if (now := monotonic()) < until:
+            return inbox
+        if self._refusal and self._refusal[0] == source.name and now < self._refusal[2]:
+            raise Unsendable(self._refusal[1])
+        started = Declaration(self._memory, self._endpoint, self._host, source, private=True)
+        self._running = source, started
+        return None
 
     def call_off(self) -> None:
         """End the declaration that is running, if one is."""
-        if self._declaration is not None:
-            self._declaration.abort()
-            self._declaration = None
+        if self._running is not None:
+            self._running[1].abort()
+            self._running = None
+
+    def _has_ended(self, source: Source, declaration: Declaration) -> bool:
+        try:
+            if (inbox := declaration.inbox()) is None:
+                return False
+            self._memory.inboxes[source.name, source.dead] = inbox, monotonic() + _TRUST_SECONDS
+        except Refusal as refusal:
+            self._refusal = source.name, Failure("refused", str(refusal)), monotonic() + 1
+        self._running = None
+        return True
 
 
 class DeclaringWire(BaseWire):
