@@ -1,5 +1,7 @@
 """The broker's part in retries, limits and dead letters."""
 
+import threading
+
 import pika
 import pytest
 
@@ -218,3 +220,49 @@ def test_a_quorum_queue_keeps_its_order_while_the_window_changes(vhost4):
                 receipt.wait(30)
         wait_until(lambda: len(seen) >= 1000, 60)
     assert seen == list(range(1000))
+
+
+def test_a_quorum_queue_takes_nothing_back_over_short_pauses(vhost, monkeypatch):
+    monkeypatch.setattr("eventbus.transports.amqp._intake._GRACE", 60)
+    broker, inbox = Broker(vhost.url, queue_type="quorum"), Inbox()
+    with Bus(broker) as bus, Bus(broker) as publisher:
+        pool = bus.subscribe("n", inbox, group="g", prefetch=1000)
+        bus.wait_ready(30)
+        tags = {row["consumer_tag"] for row in vhost.consumers()}
+        for n in range(0, 600, 20):
+            pool.pause()
+            receipts = [publisher.publish("n", m) for m in range(n, n + 20)]
+            receipts[0].wait(30)
+            pool.resume()
+        assert inbox.wait(600).data == list(range(600))
+        assert not any(event.redelivered for event in inbox)
+        assert {row["consumer_tag"] for row in vhost.consumers()} == tags
+
+
+def test_a_paused_quorum_subscription_leaves_events_to_others_and_resumes(vhost4, start):
+    bus, inbox = start(Broker(vhost4.url, queue_type="quorum")), Inbox()
+    pool = bus.subscribe("n", inbox, group="g")
+    pool.wait_ready(30)
+    pool.pause()
+    wait_until(lambda: not vhost4.consumers())
+    bus.publish("n", 1)
+    wait_until(lambda: vhost4.queues()["g"]["messages_ready"] == 1)
+    pool.resume()
+    assert inbox.wait(1).data == [1]
+
+
+def test_a_quorum_subscription_that_ends_gives_each_event_back_once(vhost4, start, peer):
+    bus, called, done = start(Broker(vhost4.url, queue_type="quorum")), Inbox(), threading.Event()
+    pool = bus.subscribe("n", lambda e: (called(e), done.wait(30)), group="g", prefetch=50)
+    pool.wait_ready(30)
+    for n in range(5):
+        bus.publish("n", n)
+    called.wait(1)
+    wait_until(lambda: vhost4.queues()["g"]["messages_unacknowledged"] == 5)
+    leaving = threading.Thread(target=pool.unsubscribe)
+    leaving.start()
+    wait_until(lambda: not vhost4.consumers())
+    done.set()
+    leaving.join()
+    other = peer(vhost4.url)
+    assert [fetch(other, "g")[1].headers["x-delivery-count"] for _ in range(4)] == [1] * 4

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 _OVERFLOW_CONSUMER = "overflow"
 _OVERFLOW_WINDOW = 1000
+_GRACE = 0.5
 
 
 def intake_for(session: Session, flow: Flow, source: Source) -> Intake:
@@ -241,20 +242,36 @@ class Intake(Listener):
 class _QuorumIntake(Intake):
     """A quorum queue takes back what is on its way to a cancelled consumer, and hands it out again
     out of order. So the window changes only while it is full, when nothing can be on its way.
+
+    A pause cannot wait for that for ever. If it outlasts the grace, few events are moving: the
+    consumer is cancelled, and the next waits as long again for what the queue takes back.
     """
 
     def __init__(self, session: Session, flow: Flow, source: Source) -> None:
         super().__init__(session, flow, source)
         self._unsettled: set[int] = set()
         """Those of the present consumer."""
+        self._grace_ends = 0.0
 
     def resize(self, window: int) -> None:
-        if window and len(self._unsettled) < self._granted:
-            self._window = window
-        else:
+        if self._leaving:
+            return
+        if self._window and self._granted and not window:
+            self._start_grace()
+        self._window = window
+        if self._granted and len(self._unsettled) >= self._granted:
+            self._grace_ends = 0.0
             super().resize(window)
+        elif time.monotonic() < self._grace_ends:
+            return
+        elif not self._granted:
+            super().resize(window)
+        elif not window:
+            self._cancel()
 
     def settle(self, acks: Acks) -> None:
+        if acks.requeues and self._granted and not self._window:
+            self._cancel()  # Or they would come straight back, each time nearer the delivery limit.
         self._unsettled = {tag for tag in self._unsettled if tag > acks.through}
         self._unsettled.difference_update(acks.requeues, acks.rejects, acks.singles)
         super().settle(acks)
@@ -268,6 +285,14 @@ class _QuorumIntake(Intake):
     def _changes(self) -> list[Call]:
         self._unsettled.clear()
         return super()._changes()
+
+    def _cancel(self) -> None:
+        self._start_grace()
+        super().resize(0)
+
+    def _start_grace(self) -> None:
+        self._grace_ends = time.monotonic() + _GRACE
+        self._session.after(_GRACE, lambda: self.resize(self._window))
 
 
 class _Sifter(Intake):

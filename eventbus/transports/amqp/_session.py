@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import heapq
+import itertools
 import time
 from typing import TYPE_CHECKING
 
@@ -16,7 +18,7 @@ from eventbus.transports.amqp._watch import Watch
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from actors.ports import Flow
+    from actors.ports import Flow, Wait
     from eventbus._broker import Broker
     from eventbus.transports._dial import Dialer
     from eventbus.transports.amqp._intake import Intake
@@ -44,6 +46,20 @@ class Session:
         self.publishers: dict[Flow, Publisher] = {}
         self.intakes: dict[Flow, Intake] = {}
         self.watch = Watch(self)
+        self._timers: list[tuple[float, int, Callable[[], None]]] = []
+        self._serials = itertools.count()
+
+    def after(self, delay: float, action: Callable[[], None]) -> None:
+        """Do this in a later turn."""
+        heapq.heappush(self._timers, (time.monotonic() + delay, next(self._serials), action))
+
+    def turn(self) -> Wait:
+        """See `Wire.turn`."""
+        timers = self._timers
+        while timers and timers[0][0] <= time.monotonic():
+            heapq.heappop(timers)[2]()
+        self.link.exchange()
+        return self.link.wait(timers[0][0] if timers else None)
 
     def forget(self, flow: Flow) -> None:
         """The flow has ended."""

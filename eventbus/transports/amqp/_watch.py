@@ -118,7 +118,7 @@ class Watch:
     """Over all sources of one connection."""
 
     def __init__(self, session: Session) -> None:
-        self.due: float | None = None
+        self._running = False
         self._session = session
         self._lookouts: dict[ToExchange, _Lookout] = {}
         self._round: list[Intake] = []
@@ -126,8 +126,9 @@ class Watch:
 
     def add(self, intake: Intake) -> None:
         """Its flow is about to open."""
-        if self.due is None:
-            self.due = time.monotonic() + _PERIOD
+        if not self._running:
+            self._running = True
+            self._session.after(_PERIOD, self._look)
         for exchange in intake.layout.exchanges:
             if exchange.name.startswith("amq."):
                 continue  # These cannot be deleted.
@@ -143,12 +144,11 @@ class Watch:
                 if not lookout.intakes:
                     del self._lookouts[exchange]
 
-    def look(self) -> None:
-        """Make a round, if one is due."""
+    def _look(self) -> None:
+        self._running = bool(self._session.intakes)
+        if self._running:
+            self._session.after(_PERIOD, self._look)
         now = time.monotonic()
-        if self.due is None or now < self.due:
-            return
-        self.due = now + _PERIOD if self._session.intakes else None
         for lookout in self._lookouts.values():
             lookout.look(now)
         if self._session.topology.mode != "assume" and not self._asking:

@@ -57,9 +57,8 @@ class AmqpWire:
 
     def turn(self) -> Wait:
         session = self._session
-        session.watch.look()
         try:
-            session.link.exchange()
+            return session.turn()
         except HungUp as hung_up:
             code = hung_up.fault.code
             if code in _OVER_CONTENT and any(p.in_flight for p in session.publishers.values()):
@@ -67,7 +66,6 @@ class AmqpWire:
             if code == _NOT_ALLOWED:
                 raise Refusal(str(hung_up)) from None
             raise
-        return session.link.wait(session.watch.due)
 
     def open(self, flow: Flow) -> None:
         session = self._session
