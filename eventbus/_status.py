@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING, Any
 from pyrsistent import pmap
 
 from actors.values import EMPTY
-from eventbus._drawing import Node, counted, draw
+from eventbus._drawing import Node, draw
 
 if TYPE_CHECKING:
     from collections.abc import Iterable, Mapping
 
     from actors.board import Part
     from actors.plan import Listening
-    from actors.ports import Flow
     from eventbus._engine import Engine
 
 _SUBSCRIPTION_COUNTERS = ("received", "in_flight", "acked", "failed", "retried", "dead", "restarts")
@@ -77,16 +76,12 @@ class Status:
 class Forwarding:
     """The base of a forwarder's `Handler`: what sets it apart from a subscription's."""
 
-    def __init__(self, name: str, connector: str, targets: tuple[str, ...], window: int) -> None:
+    def __init__(self, name: str, connector: str, targets: tuple[str, ...]) -> None:
         self.name = name
         self.connector = connector
         self.targets = targets
         """The links that it publishes on."""
-        self.window = window
-        """How many events it takes at once."""
         self.counters = dict.fromkeys(("forwarded", "failed", "looped"), 0)
-        self.held: dict[tuple[Flow, int], str] = {}
-        """Why each event, by its flow and tag, can be neither forwarded nor dead-lettered."""
 
 
 def forwarding(one: Listening) -> Forwarding | None:
@@ -144,11 +139,6 @@ def status_of(engine: Engine) -> Status:
         counters = pmap({"reconnects": 0, **local.counters, "failed": board.turned_down})
         connections[name] = PartStatus(local.ready, local.message, counters)
     causes = [] if idle or all_ready(parts.values()) else _causes(parts, listenings)
-    if not idle and not causes:
-        stalled = {
-            n: one for n, one in forwarders.items() if not one.ready and one.counters["held"]
-        }
-        causes = [f"forwarder {name}: {one.message}" for name, one in stalled.items()]
     message = idle or ("not ready: " + "; ".join(causes[:5]) if causes else "ready")
     pending = len(engine.early)
     if board is not None:
@@ -212,13 +202,8 @@ def _target_cause(relay: Forwarding, parts: Mapping[str, Part], *, all_needed: b
 
 
 def _forwarder(relay: Forwarding, source: PartStatus, why: str | None) -> PartStatus:
-    held = [error for (flow, _), error in relay.held.copy().items() if not flow.over]
-    holding = f"holds {counted(len(held), 'event')} that it cannot forward. " if held else ""
-    if why is None and len(held) >= relay.window:
-        why = f"takes no more, as it {holding}{held[-1]}"
-    message = why or (f"running, and {holding}{held[-1]}" if held else "running")
     counters = {name: source.counters[name] for name in ("in_flight", "retried")}
-    return PartStatus(why is None, message, pmap({**counters, **relay.counters, "held": len(held)}))
+    return PartStatus(why is None, why or "running", pmap(counters | relay.counters))
 
 
 def _connector(

@@ -85,7 +85,7 @@ class Bridges:
                 stale = [
                     name
                     for name, one in self._forwarders.running.items()
-                    if one.forwarder not in forwarders or one.relay.holds != ways[name].holds
+                    if one.forwarder not in forwarders
                 ]
                 ended = [self._forwarders.remove(name) for name in stale]
                 ended += self._connect(drafted)

@@ -28,7 +28,6 @@ class Copier:
         self._mark = mark
         self._on_stripped = on_stripped
         self._first_hop = EMPTY.set(PATH, mark)
-        self._replays = not way.holds
         self._collects = [binding.key for binding in way.source.source.bindings]
         self._pattern = way.pattern
         # A queue's events have no topic but its name, so one with no wildcard gives them theirs.
@@ -51,8 +50,8 @@ class Copier:
         path = None if headers is EMPTY else headers.get(PATH)
         if not isinstance(path, str) or not path:
             marked = self._first_hop if headers is EMPTY else headers.set(PATH, self._mark)
-        elif not (attempt and self._replays) and (flaw := self._loop(path)):
-            return flaw  # A replay is meant to go on, and a held event is not.
+        elif not attempt and (flaw := self._loop(path)):
+            return flaw  # A replay, which has an attempt, is meant to go on.
         else:
             marked = headers.set(PATH, f"{path},{self._mark}")
         topic = self._topic or topic

@@ -31,8 +31,6 @@ class Way(NamedTuple):
     queue: Place | None
     pattern: str | None
     """With no queue, the dotted pattern that events are published under."""
-    holds: bool
-    """Whether the source may keep no dead letters, so that to give an event up is to lose it."""
 
 
 def draft(links: Links, connectors: Sequence[Connector], forwarders: Sequence[Forwarder]) -> Links:
@@ -100,17 +98,10 @@ def _way(forwarder: Forwarder, links: Links, directory: Directory, bus_name: str
     member = source.source._replace(member=directory.join(source.identity))
     raise_problems(p for link in source.links for p in adapter(link).source_problems(member))
     directory.note(source)
-    holds = not all(_keeps_dead_letters(link, source, links) for link in source.links)
     given = forwarder.local if inward else remote
     if isinstance(given, str):
-        return Way(source, links.locate(given)[0], None, dotted(forwarder._rest), holds)
+        return Way(source, links.locate(given)[0], None, dotted(forwarder._rest))
     queue = place_for(given, links, directory)
     if inward:
         directory.note(queue)
-    return Way(source, queue.links, queue, None, holds)
-
-
-def _keeps_dead_letters(link: Link, place: Place, links: Links) -> bool:
-    # No client can ask a broker whether somebody else's queue has a dead-letter exchange.
-    ours = place.source.owned or link.gate is None
-    return ours and links.keeper(link).transport.features.dead_letters
+    return Way(source, queue.links, queue, None)

@@ -34,9 +34,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("eventbus")
 
 # These waits are too short to be parked, so a forwarder declares no retry queues on any broker.
-_GIVING_UP = Policy(attempts=5, backoff=Backoff(0.2, 0.48, 2.0), refusal="refused")
-# A held event stays unacked. Were it requeued, a quorum queue would count that, and soon drop it.
-_HOLDING = Policy(attempts=2**62, backoff=Backoff(0.2, 30.0, 2.0), refusal="refused")
+_POLICY = Policy(attempts=5, backoff=Backoff(0.2, 0.48, 2.0), refusal="refused")
 _WINDOW = 1000
 _ROOM_WAIT = 0.1
 _LOG_EVERY = 10.0
@@ -54,11 +52,8 @@ class Relay(Forwarding):
         # What has been fetched no longer counts against a limit, so fetch little beside one.
         limit = way.source.source.limit
         window = _WINDOW if limit is None else min(max(limit // 10, min(limit, 10)), _WINDOW)
-        super().__init__(name, connector, tuple(link.name for link in way.links), window)
-        self.holds = way.holds
-        self.policy = (_HOLDING if way.holds else _GIVING_UP)._replace(
-            prefetch=window, dedupe=len(way.source.links) > 1
-        )
+        super().__init__(name, connector, tuple(link.name for link in way.links))
+        self.policy = _POLICY._replace(prefetch=window, dedupe=len(way.source.links) > 1)
         self.disowned = tickets.Ticket()
         """Once it is resolved, outboxes may shed the copies, and none of them is `Unsent`."""
         self._copier = Copier(way, mark, self._stripped)
@@ -116,14 +111,7 @@ class Relay(Forwarding):
 
     def _pass_over(self, desk: Desk, job: Job, flaw: Flaw | None) -> None:
         """Nothing is sent for this event. With no flaw, it has expired."""
-        serial, delivery = job
-        if flaw is None:
-            self.held.pop(delivery[:2], None)
-            desk.post(Expired(serial))
-            return
-        if self.holds:
-            self._hold(delivery, flaw)
-        desk.post(Raised((serial,), flaw, "retry" if self.holds else "give_up"))
+        desk.post(Expired(job[0]) if flaw is None else Raised((job[0],), flaw, "give_up"))
 
     def _put_on_all(self, outgoing: Outgoing, reserve: int = 0) -> bool:
         links, whole = self._aim[0], outgoing.ticket
@@ -160,36 +148,12 @@ class Relay(Forwarding):
             for job, ticket in zip(jobs, sent, strict=True):
                 if type(outcome := ticket._outcome) is Failure:
                     confirmed -= 1
-                    self._refused(desk, job, outcome)
-                elif self.held:
-                    self.held.pop(job[1][:2], None)
+                    desk.post(Secured((job[0],), outcome))
             with self._lock:
                 self.counters["forwarded"] += confirmed
             tickets.resolve(guard)
 
         look()
-
-    def _refused(self, desk: Desk, job: Job, failure: Failure) -> None:
-        serial, delivery = job
-        if self.holds and delivery.message.attempt >= _GIVING_UP.attempts:
-            self._hold(delivery, Flaw("refused", failure.text))
-        desk.post(Secured((serial,), failure))
-
-    def _hold(self, delivery: Delivery, flaw: Flaw) -> None:
-        news = delivery[:2] not in self.held
-        self.held[delivery[:2]] = flaw.error
-        if len(self.held) > 2 * self.window:  # The rest came by flows that have ended.
-            for key in self.held.copy():
-                if key[0].over:
-                    self.held.pop(key, None)
-        if news:
-            self._report(delivery, flaw, "is held, as its source may keep no dead letters")
-
-    def _report(self, delivery: Delivery, flaw: Flaw, fate: str) -> None:
-        counter = "looped" if flaw.reason == "rejected" else "failed"
-        with self._lock:
-            self.counters[counter] += 1
-        self._warn(counter, f"event {delivery.message.id!r} {fate}. {flaw.error!r}")
 
     def _stripped(self) -> None:
         self._warn("bare", "MQTT 3.1.1 carries only bodies, so headers are left behind.")
@@ -201,9 +165,11 @@ class Relay(Forwarding):
             log.warning("Forwarder %r: %s", self.name, text)
 
     def gave_up(self, delivery: Delivery, flaw: Flaw) -> None:
-        """See `Handler.gave_up`. One that holds comes here only for what its wire cannot read."""
-        rejected = "is rejected to its broker, which drops it unless its queue keeps dead letters"
-        self._report(delivery, flaw, rejected if self.holds else "is a dead letter")
+        """See `Handler.gave_up`."""
+        counter = "looped" if flaw.reason == "rejected" else "failed"
+        with self._lock:
+            self.counters[counter] += 1
+        self._warn(counter, f"event {delivery.message.id!r} is a dead letter. {flaw.error!r}")
 
     def identify(self, message: Message) -> Hashable | None:
         """See `Handler.identify`."""

@@ -146,6 +146,19 @@ def test_a_copy_that_is_rejected_is_a_dead_letter_until_it_is_replayed(protocol,
         wait_until(lambda: data(got) == [1, 2], PATIENCE)
 
 
+def test_what_is_refused_from_somebody_elses_queue_goes_to_its_owners_dead_letters(vhost4, remote):
+    with pika.BlockingConnection(pika.URLParameters(vhost4.url)) as connection:
+        channel = connection.channel()
+        channel.queue_declare("graves", durable=True)
+        buried = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "graves"}
+        channel.queue_declare("theirs", durable=True, arguments=buried)
+    tell = Forwarder("tell", Queue("theirs", declare=False), "east/unheard", "out")
+    with Bus(vhost4.url, connectors=[east(remote.url)], forwarders=[tell]) as bus:
+        got = collect(bus, Queue("graves", declare=False))
+        bus.publish(Queue("theirs", declare=False), 1)
+        assert data(wait_until(lambda: got, PATIENCE, bus.status)) == [1]
+
+
 def test_what_the_remote_can_never_take_is_a_dead_letter_at_once(remote):
     tell = Forwarder("tell", Group("all", "#"), "east/a.#", "out")
     with Bus(connectors=[east(remote.url)], forwarders=[tell]) as bus:
