@@ -81,7 +81,7 @@ class Admission:
                 return False
             if len(engine.early) >= self._max_pending:
                 raise Full(
-                    f"{self._max_pending:,} events wait for a bus that is not started. "
+                    f"The bus is not started, and max_pending={self._max_pending:,} is reached. "
                     "Call start() first, or raise max_pending."
                 )
             engine.early.append(copies)

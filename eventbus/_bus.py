@@ -6,6 +6,7 @@ import contextlib
 import os
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar, overload
 
+from actors.values import TOPIC
 from eventbus import _checks as checks
 from eventbus import _running, _waiting
 from eventbus._announcer import Announcer
@@ -13,6 +14,7 @@ from eventbus._answers import Answerer
 from eventbus._codecs import resolve
 from eventbus._core import Core
 from eventbus._dead_letters import OUTBOX, DeadLetters, bury
+from eventbus._drawing import counted
 from eventbus._engine import Engine
 from eventbus._errors import ConfigError, Unsent, raise_problems
 from eventbus._handling._intake import Decoding, Intake
@@ -26,9 +28,11 @@ from eventbus._requests import Requester
 from eventbus._status import Status, status_of
 from eventbus._subscriber import Subscriber
 from eventbus._topology import topology_of
-from eventbus.bridges import Bridges
-from eventbus.storage import SqliteStorage, Store
-from eventbus.telemetry import Telemetry, install
+from eventbus.bridges._bridges import Bridges
+from eventbus.storage import Store
+from eventbus.storage._sqlite import SqliteStorage
+from eventbus.telemetry import Telemetry
+from eventbus.telemetry._switch import install
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -150,9 +154,9 @@ class Bus:
         if unsent:
             intake = Intake(Decoding(known=(self._core.codec,), lenient=True))
             raise Unsent(
-                f"The bus stopped with {len(unsent)} events that no broker has confirmed. They are "
-                "in this error's .events; with Bus(store=...) they would wait for the next start.",
-                (intake.detached(outgoing.message) for outgoing in unsent),
+                f"The bus stopped with {counted(len(unsent), 'event')} that no broker has "
+                "confirmed. See this error's .events, or use Bus(store=...) to keep such events.",
+                (intake.detached(one.message, has_topic=one.target is TOPIC) for one in unsent),
             )
 
     def run(self, stop_timeout: float = 25) -> None:

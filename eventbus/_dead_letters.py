@@ -7,8 +7,6 @@ import json
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
-import msgspec
-
 from actors import marks
 from actors import ticket as tickets
 from actors.messages import Revived
@@ -34,7 +32,6 @@ from eventbus._errors import ConfigError, NotReady, Refused, StoreError, raise_p
 from eventbus._event import DeadLetter
 from eventbus._handling._intake import Decoding, Intake
 from eventbus._places import Place
-from eventbus._topics import spelled
 
 if TYPE_CHECKING:
     from collections.abc import Iterable, Sequence
@@ -201,9 +198,8 @@ class DeadLetters:
         return moved
 
     def _letter(self, group: str, message: Message, sources: Sequence[Source]) -> DeadLetter:
-        cause, event = message.headers, self._intake.detached(marks.revived(message))
-        if "/" in message.topic and _has_topic(message, sources):
-            event = msgspec.structs.replace(event, topic=spelled(message.topic, slash=False))
+        cause, has_topic = message.headers, "/" in message.topic and _has_topic(message, sources)
+        event = self._intake.detached(marks.revived(message), has_topic=has_topic)
         reason = cause.get(marks.DEAD_REASON)
         return DeadLetter(
             event,

@@ -16,6 +16,7 @@ from actors.ports import UNBOUNDED
 from actors.runtime import Runtime, left
 from actors.supervision._threads import Thread, release, reserve
 from actors.values import Failure
+from eventbus._drawing import counted
 from eventbus._errors import Closed, NotReady
 from eventbus._handling._scope import current
 from eventbus._stopping import wind_down
@@ -195,7 +196,8 @@ class Engine:
             if not tickets.is_covered(outgoing.ticket)
         }
         if events:
-            log.error("The bus stopped with %d events neither confirmed nor stored", len(events))
+            unsent = counted(len(events), "event")
+            log.error("The bus stopped with %s neither confirmed nor stored", unsent)
         return list(events.values())
 
     def _stop_unstarted(self) -> Sequence[Outgoing]:

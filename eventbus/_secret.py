@@ -54,7 +54,8 @@ class Secret:
             raise ConfigError(f"The file {self._where} is too large for a secret. Check its path.")
         wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         try:
-            return raw.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n").rstrip("\n")
+            text = raw.decode("utf-16" if wide else "utf-8-sig")
+            return text.replace("\r\n", "\n").rstrip("\r\n")
         except UnicodeError:
             pass  # That error holds the secret, so it must not become the context of ours.
         raise ConfigError(f"The file {self._where} is not text. Save it as UTF-8.")

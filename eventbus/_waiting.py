@@ -9,6 +9,7 @@ from actors import ticket as tickets
 from actors.runtime import wait_for_all
 from actors.values import Failure
 from eventbus._checks import seconds
+from eventbus._drawing import counted
 from eventbus._errors import BusError, NotReady, error_for
 from eventbus._handling._scope import in_handler
 from eventbus._status import all_ready, status_of
@@ -47,7 +48,7 @@ def unflushed(engine: Engine, timeout: float | None) -> TimeoutError:
     """The error for a flush that took too long."""
     status = status_of(engine)
     return TimeoutError(
-        f"{status.pending} events are not confirmed after {timeout:g} s. "
+        f"After {timeout:g} s, no broker has confirmed {counted(status.pending, 'event')}. "
         f"The bus is {status.message}"
     )
 
@@ -64,9 +65,10 @@ def wait_idle(engine: Engine, timeout: float | None) -> None:
         engine.check_open()
         desks = (one.desk for one in runtime.plan.subscriptions.values() if one.desk is not None)
         busy = [desk.name for desk in desks if desk.key in runtime.board.busy]
+        pending = counted(status_of(engine).pending, "unconfirmed event")
         raise TimeoutError(
-            f"The bus is not idle after {timeout:g} s: {status_of(engine).pending} events are "
-            f"unconfirmed, and the busy or paused subscriptions are {busy[:10]}."
+            f"The bus is not idle after {timeout:g} s: it has {pending}, "
+            f"and the busy or paused subscriptions are {busy[:10]}."
         )
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import msgspec
+
 from actors.ports import NOWHERE
 from actors.values import EMPTY, Delivery, Flaw, Message
 from eventbus._codecs import BYTES, Format, Reader
@@ -71,10 +73,15 @@ class Intake:
                     return self._undecodable(topic, delivery, serial, by, error)
         return self._any_event(serial, delivery, by)
 
-    def detached(self, message: Message) -> Event[Any]:
-        """The event in a message that is not being delivered. For a lenient intake."""
+    def detached(self, message: Message, *, has_topic: bool = False) -> Event[Any]:
+        """The event in a message that is not being delivered. For a lenient intake.
+
+        Unless it surely `has_topic`, what stands there may be a queue's name or an exchange's key.
+        """
         event = self.event(0, Delivery(NOWHERE, 0, message._replace(expires=None)), None)
         assert isinstance(event, Event)
+        if has_topic:
+            return msgspec.structs.replace(event, topic=spelled(message.topic, slash=False))
         return event
 
     def identify(self, message: Message) -> Hashable | None:

@@ -276,3 +276,11 @@ def test_handlers_that_multiply_events_for_ever_stay_within_the_reserve(make_bus
     wait_until(lambda: total("requeued") > 20, LONG, bus.status)
     assert len(made) - total("acked") < 100 and total("dead") == 0
     bus.stop(0)
+
+
+def test_unsent_spells_a_topic_as_a_handler_would_see_it(make_bus):
+    bus, topic = make_bus(f"mqtt://127.0.0.1:{free_port()}"), "files/a%2Fb"
+    bus.publish(topic)
+    with pytest.raises(Unsent, match="1 event that") as caught:
+        bus.stop()
+    assert [event.topic for event in caught.value.events] == [topic]

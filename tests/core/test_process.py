@@ -34,7 +34,7 @@ def test_a_program_ends_though_a_handler_hangs_and_the_broker_is_away():
     with program(text, f"mqtt://127.0.0.1:{free_port()}") as child:
         assert child.stdout.readline() == "ending\n"
         assert child.wait(PROMPT) == 0
-        assert "1 events neither confirmed nor stored" in child.stderr.read()
+        assert "1 event neither confirmed nor stored" in child.stderr.read()
 
 
 def test_ctrl_c_ends_each_wait():

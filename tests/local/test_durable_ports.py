@@ -10,7 +10,8 @@ import pytest
 from actors.ports import Delete, Stock
 from actors.ticket import SAFE, Ticket, outcome
 from actors.values import ToRetry
-from eventbus.storage import SqliteStorage, Store
+from eventbus.storage import Store
+from eventbus.storage._sqlite import SqliteStorage
 from eventbus.transports.local import _shelf
 from tests.local.rig import DISK_FULL, STOPPED, Rig, SteppedShelves, source
 from tests.support import wait_until

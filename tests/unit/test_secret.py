@@ -11,6 +11,7 @@ from eventbus._secret import Secret
         (b"word\n", "word"),
         (b"\xef\xbb\xbfword\r\n", "word"),
         ("wörd\r\n".encode("utf-16"), "wörd"),
+        (b"word\r", "word"),
         (b"one\r\ntwo\r\n\r\n", "one\ntwo"),
         (b" spaced \n", " spaced "),
     ],
