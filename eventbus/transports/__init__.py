@@ -1,4 +1,7 @@
-"""The adapters to brokers, one folder each. Private: `Broker` chooses among them by its scheme."""
+"""The adapters to brokers, one folder each. Private: `Broker` chooses among them by its scheme.
+
+The modules beside the folders hold what several adapters share.
+"""
 
 from __future__ import annotations
 
