@@ -105,6 +105,7 @@ CASES = {
     ),
     "amqp1: deep descriptors": (lambda: amqp1(bytes(HUGE)), "8 deep"),
     "amqp1: many sections": (lambda: amqp1(b"\0\x53\x77\x40" * (HUGE // 4)), "undecodable"),
+    "amqp1: many footers": (lambda: amqp1(b"\0\x53\x78\x40" * (HUGE // 4)), "undecodable"),
     "mqtt: a large packet": (mqtt_stream, "clipped"),
     "mqtt: large properties": (lambda: mqtt(b"\x26\0\0\0\0" * (HUGE // 5)), "bytes"),
     "mqtt: many headers": (lambda: mqtt(b"\x26\0\0\0\0" * 100_000), "128"),

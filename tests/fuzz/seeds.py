@@ -80,6 +80,14 @@ def _publish(rest, first=0x32):
     return _packets.frame(first, _packets.counted(b"a/b") + b"\0\1" + rest)
 
 
+def _delivery(n):
+    message = _PLAIN._replace(id=f"{n:032}", body=b"b" * n)
+    method = _frames.DELIVER + b"\1c" + n.to_bytes(8) + b"\0\1x\1k"
+    header = b"\0\x3c\0\0" + n.to_bytes(8) + amqp_properties.encode(message, EMPTY, None)
+    parts = enumerate((method, header, message.body), 1)
+    return b"".join(_frames.frame(kind, 2, payload) for kind, payload in parts)
+
+
 def _amqp1(message, rabbit):
     return _encoder.preamble(message, "a.b", "", rabbit=rabbit) + message.body
 
@@ -99,6 +107,7 @@ SEEDS = {
         b"amqp1://h?max_frame_size=4096&failover=amqp1://i",
     ],
     "amqp_frames": [
+        b"".join(map(_delivery, range(1, 10))),
         _OPENED + _frames.frame(1, 2, _frames.DELIVER + b"\1c" + bytes(9) + b"\1x\1k") + _CONTENT,
         _OPENED + _frames.frame(1, 2, _frames.GET_OK + bytes(9) + b"\1x\1k\0\0\0\0") + _CONTENT,
         _frames.ack(2, 1) + _frames.HEARTBEAT + _frames.frame(1, 2, _frames.CHANNEL_CLOSE + _FAULT),

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from actors.ports import NOWHERE, Outage
-from actors.values import Message
+from actors.values import Delivery, Message
 from eventbus import Broker, ConfigError, EncodeError, TooLarge, _topics
 from eventbus._codecs import _cloudevents, _depth
 from eventbus._headers import freeze
@@ -61,16 +61,28 @@ def urls(data):
 
 @target
 def amqp_frames(data):
-    """What a broker sends. Where the network cuts it makes no difference."""
-    assert read_frames(data) == read_frames(data[: len(data) // 3], data[len(data) // 3 :])
+    """What a broker sends. Neither the network's cuts nor reading in bulk make a difference."""
+    cut = len(data) // 3
+    heard = read_frames(data)
+    assert read_frames(data[:cut], data[cut:]) == heard
+    in_bulk = read_frames(data[:cut], data[cut:], bulk=True)
+    if heard and "broke the protocol" in heard[-1]:  # The bulk reader checks less.
+        heard, in_bulk = heard[:-1], in_bulk[: len(heard) - 1]
+    assert in_bulk == heard
 
 
 class _Inbox(Listener):
-    def __init__(self):
+    def __init__(self, bulk):
         self.heard = []
+        self._bulk = bulk
+        self._decoder = _decoder.Decoder()
+
+    def on_bulk(self, data, at):
+        return self._decoder.many(NOWHERE, 0, data, at, self.heard) if self._bulk else at
 
     def on_content(self, method, properties, body):
-        self.heard.append((method, properties, body))
+        if method.startswith(_frames.DELIVER):
+            self.heard.append(self._decoder.one(NOWHERE, 0, method, properties, body))
 
     def on_notice(self, method):
         self.heard.append(method)
@@ -79,11 +91,11 @@ class _Inbox(Listener):
         self.heard.append(fault)
 
 
-def read_frames(*pieces):
+def read_frames(*pieces, bulk=False):
     """All that channel 2 hears, and then why the link ended, if it did."""
     ours, brokers = socket.socketpair()
     with ours, brokers:
-        inbox = _Inbox()
+        inbox = _Inbox(bulk)
         link = Link(Login(ours, "The broker", 0, 4096, 8), inbox.heard.append)
         link.open(inbox)
         try:
@@ -92,7 +104,10 @@ def read_frames(*pieces):
                 link.exchange()
         except Outage as outage:
             inbox.heard.append(str(outage))
-        return inbox.heard
+    return [
+        repr((one.message._replace(expires=None), one[3:]) if isinstance(one, Delivery) else one)
+        for one in inbox.heard
+    ]
 
 
 @target

@@ -19,7 +19,7 @@ def outcomes():
 
 
 NOT_YET_REFUSED = {
-    "amqp1: many sections": "A message's sections are not counted.",
+    "amqp1: many footers": "Only the sections of the body are counted.",
     "cloudevents: many headers": "An envelope's members are counted after all are decoded.",
     "configuration: deep tables": "The depth of tables has no limit.",
     "configuration: a long dotted key": "tomllib takes quadratic time for the parts of a key.",
