@@ -108,7 +108,7 @@ CASES = {
     "amqp1: many footers": (lambda: amqp1(b"\0\x53\x78\x40" * (HUGE // 4)), "undecodable"),
     "mqtt: a large packet": (mqtt_stream, "clipped"),
     "mqtt: large properties": (lambda: mqtt(b"\x26\0\0\0\0" * (HUGE // 5)), "bytes"),
-    "mqtt: many headers": (lambda: mqtt(b"\x26\0\0\0\0" * 100_000), "128"),
+    "mqtt: many headers": (lambda: mqtt(b"\x26\0\0\0\0" * 100_000), "properties"),
     "cloudevents: many headers": (
         lambda: cloudevent(numbered(b'"%x":0,', HUGE // 11) + b'"a":0'),
         "limit",
