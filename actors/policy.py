@@ -31,7 +31,7 @@ class Policy(NamedTuple):
 
     def step(self, attempt: int) -> float:
         """The delay after this attempt has failed, before jitter."""
-        return self.backoff.ceiling(attempt)
+        return self.backoff._ceiling(attempt)
 
     def parks(self, step: float) -> bool:
         """Whether to park such a retry where that can be done. Others wait in memory."""

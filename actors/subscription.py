@@ -248,7 +248,7 @@ class SubscriptionActor(Actor):
             due = 0.0
         elif ledger.draining:
             due = None
-        elif (wait := self.until_timer()) is not None:
+        elif (wait := self._until_timer()) is not None:
             due = monotonic() + wait
         elif ledger.ready:
             due = math.inf

@@ -25,6 +25,7 @@ from eventbus._options import Batch, Retry
 from eventbus._receipt import Receipt
 from eventbus._secret import Secret
 from eventbus._status import Status
+from eventbus._streams import Stream
 from eventbus._subscription import Subscription
 from eventbus._tls import Tls
 from eventbus.bridges import Address, Connector, Forwarder
@@ -60,6 +61,7 @@ __all__ = [
     "Status",
     "Store",
     "StoreError",
+    "Stream",
     "Subscription",
     "Telemetry",
     "Tls",

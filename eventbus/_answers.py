@@ -29,7 +29,7 @@ class Answerer:
     """The `Answers` of one bus. Each goes back by the link that its request came by."""
 
     def __init__(self, core: Core) -> None:
-        self._core = core
+        self.core = core
         self._engine = core.engine
         self.publisher = core.publisher
 
@@ -63,7 +63,7 @@ class Answerer:
         return link if link is not None and links.main[0].gate is None else links.main[0]
 
     def _answer(self, request: Delivery, value: object, headers: Any) -> Receipt:
-        asked, form, receipt = request.message, self._core.codec, Receipt()
+        asked, form, receipt = request.message, self.core.codec, Receipt()
         link = self._origin(request)
         if headers is not EMPTY and form.wrap is None:
             form = resolve("json")
@@ -72,5 +72,5 @@ class Answerer:
         correlation_id = asked.correlation_id or asked.id
         message = Message("", body, kind, receipt.id, time(), headers, correlation_id, None, False)
         outgoing = Outgoing(ToReply(asked.reply_to or ""), message, receipt)
-        link.inlet.put(fitted(self._core.name, link, outgoing, form, explicit=False), UNBOUNDED)
+        link.inlet.put(fitted(self.core.name, link, outgoing, form, explicit=False), UNBOUNDED)
         return receipt

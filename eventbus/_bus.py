@@ -26,6 +26,7 @@ from eventbus._publish_errors import with_the_rest
 from eventbus._publisher import Publisher
 from eventbus._requests import Requester
 from eventbus._status import Status, status_of
+from eventbus._streams import Stream
 from eventbus._subscriber import Subscriber
 from eventbus._topology import topology_of
 from eventbus.bridges._bridges import Bridges
@@ -46,7 +47,6 @@ if TYPE_CHECKING:
     from eventbus._event import DeadLetter, Event
     from eventbus._options import Batch, Retry
     from eventbus._receipt import Receipt
-    from eventbus._streams import Stream
     from eventbus._subscription import Subscription
     from eventbus.bridges import Connector, Forwarder
 
@@ -249,8 +249,6 @@ class Bus:
 
         An event is acked when the next is asked for, or the block ends cleanly.
         """
-        from eventbus._streams import Stream
-
         return Stream(self._core, address, options)
 
     def observable(self, address: Source, **options: Any) -> Observable[Event[Any]]:

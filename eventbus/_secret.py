@@ -32,7 +32,7 @@ class Secret:
         """The text of a file, without a byte order mark or final line breaks."""
         return cls("file", absolute_path(path, "The argument of Secret.file"))
 
-    def read(self) -> str:
+    def _read(self) -> str:
         """Its value now. Raises `ConfigError` if there is none."""
         if self._kind == "file":
             return self._read_file()
@@ -81,6 +81,6 @@ def reveal(value: str | Secret, what: str) -> str:
     if not isinstance(value, Secret):
         return value
     try:
-        return value.read()
+        return value._read()
     except ConfigError as error:
         raise Refusal(f"No {what}. {error}") from None

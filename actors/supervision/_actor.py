@@ -121,7 +121,7 @@ class Actor(Base):
             raise ValueError(f"A timer's interval must be above 0 seconds, not {interval!r}.")
         return self._schedule(interval, Timer(message, interval))
 
-    def until_timer(self) -> float | None:
+    def _until_timer(self) -> float | None:
         """Seconds until the next timer, at most a day, or None. For the actor's own thread."""
         timers = self._timers
         while timers and not timers[0][2]._pending:
@@ -183,7 +183,7 @@ class Actor(Base):
         """Serve messages. Returns True to hibernate, False to end."""
         inbound = self._inbound
         while True:
-            timeout = self.until_timer()
+            timeout = self._until_timer()
             if timeout is None and self.hibernate_after is not None and self._parent is not None:
                 inbound.extend(self._wait(0 if on_spare() else self.hibernate_after))
                 if not inbound:

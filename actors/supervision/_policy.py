@@ -43,7 +43,7 @@ class Backoff(NamedTuple):
     factor: float = 2.0
     jitter: float = 0.5
 
-    def ceiling(self, failures: int) -> float:
+    def _ceiling(self, failures: int) -> float:
         """The longest wait after this many failures in a row, counted from 1."""
         try:
             return min(self.first * self.factor ** (failures - 1), self.most)
@@ -52,7 +52,7 @@ class Backoff(NamedTuple):
 
     def _delay(self, failures: int) -> float:
         """A random wait after this many failures in a row."""
-        return self.ceiling(failures) * (1 - self.jitter * _JITTER.random())
+        return self._ceiling(failures) * (1 - self.jitter * _JITTER.random())
 
 
 class Budget(NamedTuple):

@@ -78,7 +78,7 @@ class Calls:
         self.identify: Callable[[Message], Hashable | None] = intake.identify
         self.observer: Callable[[], Observer | None] = lambda: None
         """Gives None while telemetry is off."""
-        self._answers = answers
+        self.answers = answers
         self._hire = hire
 
     def crew(self, desk: Desk, parent: Ref) -> Crew:
@@ -105,11 +105,11 @@ class Calls:
             "Event %r on %r is a dead letter of %r (%s): %r",
             *(message.id, message.topic, self.name, flaw.reason, flaw.error[:200]),
         )
-        if self._answers is not None and flaw.reason != "overflow":
+        if self.answers is not None and flaw.reason != "overflow":
             event = self.intake.event(0, delivery, None)
             request = event._delivery if isinstance(event, Event) else delivery
             if request.message.reply_to:
-                self._answers.reply_error(request, flaw.error)
+                self.answers.reply_error(request, flaw.error)
 
     def observed(self) -> bool:
         """See `Handler.observed`."""
@@ -144,9 +144,9 @@ class Calls:
 
     def returned(self, events: Sequence[Event[Any]], value: object, scope: Scope) -> object:
         """The outcome of a call that returned."""
-        if self._answers is not None and self.options.batch is None and events[0].reply_to:
+        if self.answers is not None and self.options.batch is None and events[0].reply_to:
             try:
-                self._answers.reply(events[0]._delivery, value)
+                self.answers.reply(events[0]._delivery, value)
             except Exception as error:
                 return self.raised(events, error, scope)
         guards = scope.guards()

@@ -88,10 +88,16 @@ class Intake:
         """What all copies of an event have in common."""
         if message.id is None:
             try:
-                message = self._opened(message)
+                message = self.opened(message)
             except Exception:
                 return None
         return None if message.id is None else (message.id, message.topic)
+
+    def opened(self, message: Message) -> Message:
+        """The message inside, if this one is an envelope. Any exception means undecodable."""
+        reader = self._reader if message.content_type else self._bare
+        wrapped = reader.wraps(message.content_type, message.body)
+        return reader.unwrap(message) if wrapped else message
 
     def _any_event(
         self, serial: int, delivery: Delivery, by: Settler | None
@@ -109,7 +115,7 @@ class Intake:
                 )
             decode = self._decoders.get(message.content_type)
             if decode is None:
-                opened = self._opened(message)
+                opened = self.opened(message)
                 decode = self._decoder(opened.content_type, remember=opened is message)
                 if opened is not message:
                     delivery, message = delivery._replace(message=opened), opened
@@ -123,11 +129,6 @@ class Intake:
         if self.decoding.lenient:
             return Event(topic, delivery.message.body, delivery, serial, by)
         return Flaw("undecodable", f"{type(error).__name__}: {error}")
-
-    def _opened(self, message: Message) -> Message:
-        reader = self._reader if message.content_type else self._bare
-        wrapped = reader.wraps(message.content_type, message.body)
-        return reader.unwrap(message) if wrapped else message
 
     def _decoder(self, content_type: str | None, *, remember: bool) -> Callable[[Any], Any]:
         if not content_type or not content_type.strip():

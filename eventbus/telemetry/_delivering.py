@@ -139,7 +139,7 @@ class Deliveries:
     def _opened(self, message: Message) -> Message:
         """On MQTT 3.1.1 the id and the context are inside the envelope."""
         try:
-            return self._calls.intake._opened(message)
+            return self._calls.intake.opened(message)
         except Exception:  # Decoding will say what is wrong with it.
             return message
 

@@ -281,8 +281,8 @@ def test_an_actor_with_no_parent_to_wake_it_keeps_its_thread(stage):
 def test_until_timer_sees_only_timers_that_are_pending(stage):
     def waits(actor):
         actor.after(1, "cancelled").cancel()
-        before = actor.until_timer()
+        before = actor._until_timer()
         actor.after(1000, "pending")
-        return before, actor.until_timer()
+        return before, actor._until_timer()
 
     assert stage.puppet().ref.ask(waits, timeout=PATIENCE) == (None, pytest.approx(1000, abs=100))

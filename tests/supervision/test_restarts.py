@@ -174,13 +174,13 @@ def test_the_backoff_grows_with_each_bug(stage):
 
 def test_a_backoff_doubles_up_to_its_most():
     backoff = Backoff(first=1, most=5)
-    assert [backoff.ceiling(n) for n in (1, 2, 3, 4, 10**6)] == [1, 2, 4, 5, 5]
+    assert [backoff._ceiling(n) for n in (1, 2, 3, 4, 10**6)] == [1, 2, 4, 5, 5]
 
 
 @given(st.floats(0, 100), st.floats(0, 100), st.floats(1, 10), st.floats(0, 1), st.integers(1))
 def test_jitter_only_shortens_a_wait(first, most, factor, jitter, failures):
     backoff = Backoff(first, most, factor, jitter)
-    ceiling = backoff.ceiling(failures)
+    ceiling = backoff._ceiling(failures)
     assert ceiling * (1 - jitter) <= backoff._delay(failures) <= ceiling <= most
 
 

@@ -18,7 +18,7 @@ from eventbus._secret import Secret
 )
 def test_a_file_reads_clean_however_it_was_saved(tmp_path, raw, text):
     (tmp_path / "secret").write_bytes(raw)
-    assert Secret.file(tmp_path / "secret").read() == text
+    assert Secret.file(tmp_path / "secret")._read() == text
 
 
 def test_a_file_is_read_anew_from_where_it_was_first_named(tmp_path, monkeypatch):
@@ -27,7 +27,7 @@ def test_a_file_is_read_anew_from_where_it_was_first_named(tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path.parent)
     for text in ("hunter1", "hunter2"):
         (tmp_path / "secret").write_text(text)
-        assert secret.read() == text
+        assert secret._read() == text
     assert "hunter" not in repr(secret)
 
 
@@ -41,7 +41,7 @@ def test_an_unusable_file_is_named_and_not_quoted(tmp_path, raw, complaint):
     if raw:
         path.write_bytes(raw)
     with pytest.raises(ConfigError, match=complaint) as caught:
-        Secret.file(path).read()
+        Secret.file(path)._read()
     assert str(path) in str(caught.value)
     assert "hunter" not in repr((caught.value, caught.value.__context__))
 

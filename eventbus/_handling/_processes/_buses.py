@@ -32,7 +32,7 @@ def named(bus: BusName, calls: Calls) -> Core:
         core = _core_of(getattr(sys.modules.get(module), name, None))
         if core is not None and core.engine.state != "new":
             return core
-    own = calls._answers._core if isinstance(calls._answers, Answerer) else None
+    own = calls.answers.core if isinstance(calls.answers, Answerer) else None
     if own is None or bus.brokers not in ((), _brokers_of(own.engine)):
         raise Closed(
             "The handler published on a bus that runs neither in its worker process nor in the "
