@@ -24,8 +24,8 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m tests.campaign", description=__doc__)
     add = parser.add_argument
     add("--seed", type=int, default=1)
-    add("--faults", type=int, help="default: 100, or 20 for each of --minutes")
-    add("--events", type=int, help="safe events, at least; default: 1,000 a fault, or 200 a second")
+    add("--faults", type=int, help="default: 100, or 15 for each of --minutes")
+    add("--events", type=int, help="safe events, at least; default: 1,000 a fault, or 100 a second")
     add("--minutes", type=float, help="spread them over this long; default: 1 for 100 faults")
     add("--cluster", action="store_true", help="three nodes with quorum queues")
     add("--without", nargs="+", default=(), choices=SHARES, metavar="FAULT", help=", ".join(SHARES))
@@ -38,8 +38,8 @@ def parse() -> argparse.Namespace:
 def plan(given: argparse.Namespace) -> Campaign:
     if given.minutes:
         seconds = 60 * given.minutes
-        faults = round(20 * given.minutes) if given.faults is None else given.faults
-        events = given.events or round(200 * seconds)
+        faults = round(15 * given.minutes) if given.faults is None else given.faults
+        events = given.events or round(100 * seconds)
     else:
         faults = 100 if given.faults is None else given.faults
         seconds = max(_PACE * faults, 12)

@@ -104,7 +104,7 @@ class Program:
         for tick in itertools.count():
             status = self.bus.status()
             self.record("status", status.ready, status.live, status.message)
-            if tick % 20 == 19 and status.ready:  # Between connections it holds less.
+            if tick % 40 == 19 and status.ready:  # Between connections it holds less.
                 self.record("usage", *usage.measure())
             time.sleep(TICK)
 
@@ -112,7 +112,7 @@ class Program:
         while True:
             for order, _, *arguments in self.orders.read():
                 getattr(self, f"on_{order}")(*arguments)
-            time.sleep(0.05)
+            time.sleep(0.1)
 
     def on_finish(self):
         self.finishing.set()
@@ -146,6 +146,8 @@ class Program:
         streams, rate = itertools.cycle(self.role.streams), self.settings["rate"] * self.role.share
         counts = dict.fromkeys(self.role.streams, 0)
         waiting, due = deque(), time.monotonic()
+        # Waking costs more than events do, so a slow campaign publishes in fewer bursts.
+        pause = min(max(40 / self.settings["rate"], 0.02), 0.4)
         while waiting or not self.finishing.is_set():
             due = max(due, time.monotonic() - 2)
             while due < time.monotonic() and not self.finishing.is_set():
@@ -161,7 +163,7 @@ class Program:
                 if counts[stream] % 100 == 0:
                     break
             self.note_safe(waiting)
-            time.sleep(0.02)
+            time.sleep(pause)
         self.record("finished")
 
     def note_safe(self, waiting):

@@ -23,7 +23,7 @@ def summary(checker: Checker) -> str:
 def _usage(checker: Checker) -> list[str]:
     rows = []
     for name, life in sorted(checker.lives.items()):
-        if len(life.samples) >= 10:
+        if len(life.samples) >= 5:
             pairs = zip(*usage.early_and_late(life.samples), strict=True)
             cells = [f"{round(early, 1):,} → {round(late, 1):,}" for early, late in pairs]
             verdict = "grew" if usage.growth(life.samples) else "flat"

@@ -107,7 +107,7 @@ def test_a_bus_may_be_deaf_only_if_it_says_so_or_nothing_is_sent(confirmed, hear
 
 @pytest.mark.parametrize(
     ("what", "growth"),
-    [("resident", 15), ("heap", 4), ("objects", 2500), ("threads", 4), ("sockets", 2)],
+    [("resident", 15), ("heap", 4), ("objects", 2500), ("threads", 8), ("sockets", 2)],
 )
 def test_slow_growth_is_a_leak_and_a_passing_backlog_is_not(what, growth):
     def life(extra):

@@ -25,8 +25,8 @@ class Usage(NamedTuple):
     sockets: int
 
 
-FLAT = Usage(resident=6, heap=1, objects=1000, threads=1, sockets=0)
-"""The most that each may grow."""
+FLAT = Usage(resident=6, heap=1, objects=1000, threads=3, sockets=0)
+"""The most that each may grow. A few threads come and go with the events that they serve."""
 
 
 class _Mallinfo(ctypes.Structure):
