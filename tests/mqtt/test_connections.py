@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import operator
 import os
 import random
 import resource
@@ -14,6 +15,7 @@ import psutil
 import pytest
 
 from eventbus import Broker, Bus, Group, NotReady, Secret, Tls, Unroutable
+from eventbus.transports.mqtt._client import Client
 from tests.mqtt.helpers import Seen, listen, restarts, says, send
 from tests.support import Mosquitto, wait_until
 
@@ -260,6 +262,27 @@ def test_reconnects_and_subscriptions_leave_nothing_behind(connect, mosquitto, p
         wait_until(lambda: use()[0] <= before[0], message=threading.enumerate)
     finally:
         gc.enable()
+
+
+@pytest.mark.slow
+def test_a_thousand_reconnects_leave_nothing_behind(connect, mosquitto, proxy, caplog):
+    caplog.set_level(logging.ERROR, "eventbus")  # A kept record would keep its connection.
+    link, process = proxy(mosquitto.url), psutil.Process()
+    bus = connect(link.url)
+    listeners = [listen(bus, "a", group=f"g{n}" if n < 5 else None) for n in range(142)]
+
+    def use():
+        gc.collect()
+        clients = sum(type(one) is Client for one in gc.get_objects())
+        return clients, threading.active_count(), process.num_fds()
+
+    before = use()
+    for cut in range(1, 8):
+        link.cut()
+        wait_until(lambda cut=cut: restarts(bus) >= 143 * cut and bus.status().ready, 30)
+    wait_until(lambda: all(map(operator.le, use(), before)), 20, lambda: f"{before}, {use()}")
+    send(bus, "a", [1])
+    assert all(seen.wait(1) == [1] for seen in listeners)
 
 
 def test_descriptors_above_1023_work(connect, launch, certificates):

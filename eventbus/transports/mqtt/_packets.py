@@ -201,7 +201,7 @@ def read_properties(data: bytes, at: int, end: int) -> Properties:
         else:
             raise Malformed(f"property {kind} is unknown")
     if at < end:
-        raise Malformed(f"it has over {MOST_PROPERTIES} properties")
+        raise Malformed(f"it has over {MOST_PROPERTIES} properties; use at most 128 headers")
     if at > end:
         raise Malformed("a property is cut short")
     return found
