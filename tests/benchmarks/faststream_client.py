@@ -105,7 +105,7 @@ async def mqtt_publish(setting, topic, window):
 
 
 @in_loop
-async def mqtt_consume(setting, pattern, session, window):
+async def mqtt_consume(setting, pattern, session):
     from faststream.mqtt import MQTTBroker, QoS
 
     broker = MQTTBroker(
@@ -114,7 +114,8 @@ async def mqtt_consume(setting, pattern, session, window):
         client_id=session,
         clean_session=False,
         session_expiry_interval=3600,
-        receive_maximum=window,
+        # Mosquitto 2.0.11 overruns a smaller window here, and FastStream then disconnects.
+        receive_maximum=65_535,
         session_replay_buffer_size=0,  # No limit: the backlog comes before it has subscribed.
         **_TUNED,
     )

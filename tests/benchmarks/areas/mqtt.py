@@ -121,7 +121,7 @@ def faststream_publish(setting):
 
 def faststream_consume(setting):
     paho_publish(setting, window=0)
-    return faststream_client.mqtt_consume(setting, MQTT_PATTERN, GROUP, RECEIVE_WINDOW)
+    return faststream_client.mqtt_consume(setting, MQTT_PATTERN, GROUP)
 
 
 def _publishing(name, version, goal, *beside):
@@ -158,7 +158,7 @@ COMPARISONS = [
         "5",
         3,
         Contender("paho on 5, window 1,000", partial(paho_consume, v5=True), 12_000),
-        Contender("FastStream, window 1,000", faststream_consume, 5_000),
+        Contender("FastStream, with no window", faststream_consume, 5_000),
     ),
     _publishing("publish-311", "3.1.1", 3),
     _consuming("consume-311", "3.1.1", 2),
