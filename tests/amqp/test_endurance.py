@@ -7,6 +7,8 @@ import threading
 import psutil
 import pytest
 
+from actors.ports import Outage
+from actors.supervision import Backoff
 from eventbus import Bus, Group
 from tests.amqp.helpers import Inbox, listen
 from tests.support import wait_until
@@ -35,7 +37,8 @@ def test_no_event_is_lost_through_fifty_cuts_and_three_restarts(rabbit4, proxy, 
 
 
 @pytest.mark.timeout(300)
-def test_a_thousand_reconnects_leave_nothing_behind(vhost4, proxy, start, caplog):
+def test_a_thousand_reconnects_leave_nothing_behind(vhost4, proxy, start, caplog, monkeypatch):
+    monkeypatch.setattr(Outage, "backoff", Backoff(first=0.001, most=0.01))  # Only to save time.
     caplog.set_level(logging.CRITICAL, "eventbus")
     link = proxy(vhost4.url)
     bus = start(link.url)
@@ -50,7 +53,7 @@ def test_a_thousand_reconnects_leave_nothing_behind(vhost4, proxy, start, caplog
         return psutil.Process().num_fds(), threading.active_count(), len(gc.get_objects())
 
     files, threads, objects = reconnect(5)
-    after = reconnect(500)  # Each cuts two connections.
+    after = reconnect(1000)
     assert after[0] <= files + 2 and after[1] <= threads + 6 and after[2] < objects + 2000
     wait_until(lambda: (len(vhost4.queues()), len(vhost4.connections())) == (3, 2))
     bus.publish("a", 1)
