@@ -117,7 +117,7 @@ def test_slow_growth_is_a_leak_and_a_passing_backlog_is_not(what, growth):
             yield "usage", *usual._replace(**{what: getattr(usual, what) + extra(n)})
 
     assert verdict(*life(lambda n: growth * n // usage.SHORTEST_LIFE)) == {"leak"}
-    assert not verdict(*life(lambda n: 10 * growth * (550 < n < 580)))
+    assert not verdict(*life(lambda n: 10 * growth * (1100 < n < 1160)))
 
 
 def test_kept_histories_are_read_again_in_order_of_time(tmp_path):

@@ -9,8 +9,8 @@ from pathlib import Path
 from statistics import median_low
 from typing import NamedTuple
 
-SHORTEST_LIFE = 600
-"""A process that lives for less is not judged: its caches and its heap are still filling."""
+SHORTEST_LIFE = 1200
+"""A process that lives for less is not judged: a backlog would pass for a leak."""
 _LIBC = ctypes.CDLL(None)
 
 
