@@ -1,5 +1,6 @@
 """Connecting, losing the link, and what an operator deletes."""
 
+import contextlib
 import logging
 import socket
 import threading
@@ -129,12 +130,23 @@ def assert_heard_again(publisher, inboxes):
     wait_until(heard, 15)
 
 
-def test_consumers_bind_again_when_another_client_replaces_the_exchange(vhost, start, peer):
-    buses, other = [start(vhost.url), start(vhost.url)], peer(vhost.url)
+@contextlib.contextmanager
+def no_binding_meanwhile(link, vhost):
+    """RabbitMQ 4.2 spoils a binding that is made at the instant of its exchange's deletion."""
+    link.silence()
+    vhost.broker.eval("[catch rabbit_channel:info(C) || C <- rabbit_channel:list_local()], ok")
+    yield
+    link.resume()
+
+
+def test_consumers_bind_again_when_another_client_replaces_the_exchange(vhost, proxy, start, peer):
+    link = proxy(vhost.url)
+    buses, other = [start(link.url), start(link.url)], peer(vhost.url)
     inboxes = [listen(buses[0], "a"), listen(buses[1], "a", group="g")]
     wait_until(lambda: "eventbus.canary.events" in [b["source_name"] for b in vhost.bindings()])
-    other.exchange_delete("events")
-    other.exchange_declare("events", "topic", durable=True)
+    with no_binding_meanwhile(link, vhost):
+        other.exchange_delete("events")
+        other.exchange_declare("events", "topic", durable=True)
     assert_heard_again(other, inboxes)
 
 
@@ -303,12 +315,14 @@ def test_stop_does_not_wait_for_a_silent_login(vhost4, proxy):
     assert time.monotonic() - began < 5
 
 
-def test_consumers_bind_again_though_a_young_canary_is_replaced_at_once(vhost4, start, peer):
-    inbox, other = listen(start(vhost4.url), "a"), peer(vhost4.url)
+def test_consumers_bind_again_though_a_young_canary_is_replaced_at_once(vhost4, proxy, start, peer):
+    link = proxy(vhost4.url)
+    inbox, other = listen(start(link.url), "a"), peer(vhost4.url)
     canary = "eventbus.canary.events"
     wait_until(lambda: canary in [row["source_name"] for row in vhost4.bindings()], 15)
-    other.exchange_delete("events")
-    other.exchange_declare("events", "topic", durable=True)
-    other.exchange_declare(canary, "fanout", durable=True, auto_delete=True, internal=True)
-    other.exchange_bind("events", canary)
+    with no_binding_meanwhile(link, vhost4):
+        other.exchange_delete("events")
+        other.exchange_declare("events", "topic", durable=True)
+        other.exchange_declare(canary, "fanout", durable=True, auto_delete=True, internal=True)
+        other.exchange_bind("events", canary)
     assert_heard_again(other, [inbox])
