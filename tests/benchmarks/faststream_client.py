@@ -46,7 +46,7 @@ def _rabbit_publisher(broker):
     )
 
 
-async def _drain(broker, subscriber, events):
+async def _drain(broker, subscriber, events, fill=lambda: None):
     meter = Meter()
     tally = Tally(events, meter.restart)
 
@@ -56,6 +56,7 @@ async def _drain(broker, subscriber, events):
 
     async with broker:
         await broker.start()
+        fill()  # It blocks the loop, so nothing is handled meanwhile.
         await asyncio.to_thread(tally.wait)
         # Its stop notices the last acks only at its next poll, which is not the consumer's time.
         return meter.read(events)
@@ -105,18 +106,18 @@ async def mqtt_publish(setting, topic, window):
 
 
 @in_loop
-async def mqtt_consume(setting, pattern, session):
+async def mqtt_consume(setting, pattern, fill):
+    """It subscribes before `fill`, since it stalls on a large backlog in a session it resumes."""
     from faststream.mqtt import MQTTBroker, QoS
 
     broker = MQTTBroker(
         setting.url,
         version="5.0",
-        client_id=session,
+        client_id="faststream",
         clean_session=False,
         session_expiry_interval=3600,
-        # Mosquitto 2.0.11 overruns a smaller window here, and FastStream then disconnects.
-        receive_maximum=65_535,
-        session_replay_buffer_size=0,  # No limit: the backlog comes before it has subscribed.
+        receive_maximum=65_535,  # It disconnects if a smaller window is overrun.
         **_TUNED,
     )
-    return await _drain(broker, broker.subscriber(pattern, qos=QoS.AT_LEAST_ONCE), setting.events)
+    subscriber = broker.subscriber(pattern, qos=QoS.AT_LEAST_ONCE)
+    return await _drain(broker, subscriber, setting.events, fill)

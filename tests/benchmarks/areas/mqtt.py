@@ -120,8 +120,8 @@ def faststream_publish(setting):
 
 
 def faststream_consume(setting):
-    paho_publish(setting, window=0)
-    return faststream_client.mqtt_consume(setting, MQTT_PATTERN, GROUP)
+    fill = partial(paho_publish, setting, window=0)
+    return faststream_client.mqtt_consume(setting, MQTT_PATTERN, fill)
 
 
 def _publishing(name, version, goal, *beside):
