@@ -73,8 +73,8 @@ class Gate(Tray):
         """See `Inlet.put`."""
         if len(self.items) + self.held >= self.limit + reserve:
             return False
-        if outgoing[4] and self.shelves is not None:
-            size = len(outgoing[1][1])
+        if outgoing.spool and self.shelves is not None:
+            size = len(outgoing.message.body)
             if reserve < UNBOUNDED and not self.shelves.has_room(size):
                 return False
             self._claims.append(self.shelves.claim(size))

@@ -9,8 +9,7 @@ from __future__ import annotations
 
 import enum
 from collections import Counter, defaultdict, deque
-from itertools import groupby, repeat
-from operator import itemgetter
+from itertools import repeat
 from typing import TYPE_CHECKING, Literal
 
 from actors import marks
@@ -31,7 +30,6 @@ MOST_SLEEPERS = 10_000
 """How many transient retries may wait in memory without holding credit."""
 RECOPY_AFTER = 5.0
 REVISIT_AFTER = 30.0
-_flow_of, _tag_of, _flaw_of = itemgetter(0), itemgetter(1), itemgetter(5)
 
 
 class State(enum.Enum):
@@ -87,7 +85,7 @@ class Ledger:
         """New deliveries, in order."""
         self.counters["received"] += len(deliveries)
         unusual = self._policy.keyed or self._policy.dedupe or self._orphans or self.draining
-        if unusual or any(map(_flaw_of, deliveries)):
+        if unusual or [delivery for delivery in deliveries if delivery.flaw]:
             for delivery in deliveries:
                 self._admit(delivery)
         else:
@@ -124,8 +122,10 @@ class Ledger:
             self._note("ack", serials)
         done = list(filter(None, map(self.held.pop, serials, repeat(None))))
         self.counters["acked"] += len(done)
-        for flow, deliveries in groupby(done, _flow_of):
-            self.acks[flow].extend(map(_tag_of, deliveries))
+        while done:
+            flow = done[0].flow
+            self.acks[flow] += (tags := [one.tag for one in done if one.flow is flow])
+            done = [] if len(tags) == len(done) else [one for one in done if one.flow is not flow]
 
     def returned(self, serials: Sequence[int], guards: int) -> tuple[int, ...]:
         """The call for these returned. Call `secured` with the result, once for each guard."""

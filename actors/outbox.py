@@ -129,7 +129,7 @@ class Outbox(Actor):
         gate, shelves = self._gate, self._gate.shelves
         with gate.counting:
             gate.taken -= len(batch)
-            if not _COPIES.isdisjoint([type(entry[0]) for entry in batch]):
+            if not _COPIES.isdisjoint([type(entry.target) for entry in batch]):
                 for entry in batch:
                     if type(entry.target) in _COPIES:
                         self._backlog.accept_copy(entry)
@@ -137,11 +137,10 @@ class Outbox(Actor):
             seqs = self._backlog.accept(batch, commit=shelves is not None)
         self._counters["published"] += len(batch)
         if shelves is not None:
-            new = tuple.__new__
             rows = tuple(
-                new(Row, (seq, message, target, mandatory, None))
-                for seq, (target, message, _, mandatory, spool) in zip(seqs, batch, strict=True)
-                if spool
+                Row(seq, entry.message, entry.target, entry.mandatory)
+                for seq, entry in zip(seqs, batch, strict=True)
+                if entry.spool
             )
             change = Change(put=((gate.shelf, rows),) if rows else ())
             shelves.write(change, lambda failure: gate.post(Committed(failure)), gate.take_claim())
@@ -176,7 +175,7 @@ class Outbox(Actor):
     def _send(self) -> None:
         while self._channel is not None and (seqs := self._backlog.launch()):
             batch = tuple(map(self._backlog.entries.__getitem__, seqs))
-            if any([entry[1][9] for entry in batch]):  # noqa: C419 (a list is quicker)
+            if any([entry.message.expires for entry in batch]):  # noqa: C419 (a list is quicker)
                 now, entries = monotonic(), self._backlog.entries
                 late = [seq for seq in seqs if (entries[seq].message.expires or now) < now]
                 self._finish(late, _EXPIRED)
@@ -230,7 +229,7 @@ class Outbox(Actor):
                 *(first.id, first.topic, more, self._gate.link, failure.text),
             )
         for entry in entries:
-            tickets.resolve(entry[2], failure or tickets.SAFE)
+            tickets.resolve(entry.ticket, failure or tickets.SAFE)
 
     def _answer_flushes(self) -> None:
         gate, oldest = self._gate, self._backlog.oldest()

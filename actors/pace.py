@@ -64,8 +64,7 @@ class Pace:
             return min(ready, self._policy.batch)
         if self._call is None or self._policy.rate is not None:
             return 1
-        # A part of the window at a time, so that the broker refills it while the worker runs.
-        share = (self._policy.prefetch or self._window) // 3
+        share = (self._policy.prefetch or self._window) // (3 if self._policy.remote else 1)
         return max(1, min(-(-ready // free), int(_SLICE / self._call), share))
 
     def throttle(self, now: float) -> float:

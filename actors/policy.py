@@ -26,6 +26,8 @@ class Policy(NamedTuple):
     limit: int | None = None
     dedupe: bool = False
     """Whether one event may come by several feeds."""
+    remote: bool = True
+    """Whether any feed is from a broker, which refills the window while a worker runs."""
     refusal: Reason = "failed"
     """The reason of a dead letter whose handler published something that was refused."""
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeAlias
 
 from actors.messages import Confirmed, Declined, Delivered, Ended, Opened
 from actors.supervision import Backoff, Setback
+from actors.values import Value
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping, Sequence
@@ -278,7 +279,7 @@ class Transport(Protocol):
         """Do an errand on a connection of its own, blocking. Raises a `Setback` if it cannot."""
 
 
-class Row(NamedTuple):
+class Row(Value, frozen=True):
     """A stored event. Whoever owns a shelf numbers its rows, upwards from 1."""
 
     seq: int

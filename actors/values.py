@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, TypeAlias
 
+import msgspec
 from pyrsistent import pmap
 
 if TYPE_CHECKING:
@@ -21,8 +22,15 @@ Reason: TypeAlias = Literal[
 ]
 
 
-class Message(NamedTuple):
-    """One event, encoded. Hot paths build it with `tuple.__new__`, so field order matters."""
+class Value(msgspec.Struct, frozen=True):
+    """For what is made or read for every event: several times quicker than a `NamedTuple`."""
+
+    def _replace(self, **changes: Any) -> Self:
+        return msgspec.structs.replace(self, **changes)
+
+
+class Message(Value, frozen=True, gc=False):
+    """One event, encoded. Nothing in it refers back to it, so the collector need not see it."""
 
     topic: str
     """In the dotted spelling; a routing key or a queue's name where there is no topic."""
@@ -130,7 +138,7 @@ Target: TypeAlias = ToTopic | ToExchange | ToQueue | ToRetry | ToDead | ToReply
 TOPIC = ToTopic()
 
 
-class Outgoing(NamedTuple):
+class Outgoing(Value, frozen=True):
     """A message on its way to a broker."""
 
     target: Target
@@ -148,7 +156,7 @@ class Flaw(NamedTuple):
     error: str
 
 
-class Delivery(NamedTuple):
+class Delivery(Value, frozen=True):
     """A message from a broker, which waits to be settled on the flow that it came by."""
 
     flow: Flow

@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from eventbus._codecs import Format
 
 _LONGEST_TTL = 30 * 86_400
-_new = tuple.__new__
 
 
 def _with_context(message: Message, carrier: dict[str, str]) -> Message:
@@ -27,7 +26,7 @@ def _with_context(message: Message, carrier: dict[str, str]) -> Message:
     if message.headers is not EMPTY:
         stale = {*carrier, "tracestate"} if "traceparent" in carrier else carrier
         carrier = {k: v for k, v in message.headers.items() if k.lower() not in stale} | carrier
-    return _new(Message, (*message[:5], freeze(carrier), *message[6:]))
+    return message._replace(headers=freeze(carrier))
 
 
 def detailed(
@@ -39,7 +38,7 @@ def detailed(
     ttl: float | None,
 ) -> Message:
     """The message with these arguments of `publish`, checked."""
-    topic, body, kind, own_id, now, _, _, reply_to, persist, expires, *rest = message
+    kind, expires = message.content_type, None
     if ttl is not None:
         raise_problems(checks.number("ttl", ttl))
         if ttl > _LONGEST_TTL:
@@ -47,12 +46,16 @@ def detailed(
         expires = monotonic() + ttl
     if content_type is not None and kind is not REFERENCE:
         kind = check_text("content_type", content_type)
-    if id is not None:
-        own_id = check_text("id", id)
+    id = message.id if id is None else check_text("id", id)
     if correlation_id is not None:
         correlation_id = check_text("correlation_id", correlation_id)
-    details = (own_id, now, freeze(headers), correlation_id, reply_to, persist, expires)
-    return _new(Message, (topic, body, kind, *details, *rest))
+    return message._replace(
+        content_type=kind,
+        id=id,
+        headers=freeze(headers),
+        correlation_id=correlation_id,
+        expires=expires,
+    )
 
 
 def carrying(

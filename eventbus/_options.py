@@ -107,7 +107,7 @@ class Options:
             problems.append("A group is dedicated, and persist=False is transient. Give just one.")
         return problems
 
-    def policy(self, *, dedupe: bool, limit: int | None) -> Policy:
+    def policy(self, *, dedupe: bool, remote: bool, limit: int | None) -> Policy:
         """What the actors need to know."""
         retry, batch = self.retry or Retry(attempts=1), self.batch
         return Policy(
@@ -122,6 +122,7 @@ class Options:
             prefetch=self.prefetch,
             limit=limit,
             dedupe=dedupe,
+            remote=remote,
         )
 
 

@@ -7,10 +7,10 @@ import logging
 import os
 from sys import modules
 from time import time
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from actors import ticket as tickets
-from actors.values import EMPTY, TOPIC, Failure, Message, Outgoing, ToExchange, ToQueue
+from actors.values import EMPTY, TOPIC, Failure, Message, Outgoing, ToExchange, ToQueue, Value
 from eventbus._addresses import GLOBAL_DLQ, Exchange, Queue
 from eventbus._admission import Admission
 from eventbus._codecs import REFERENCE, resolve
@@ -36,18 +36,18 @@ if TYPE_CHECKING:
 log = logging.getLogger("eventbus")
 
 _ROUTES = 4096
-_new = tuple.__new__
+_BYTES = tuple(f"{byte:02x}" for byte in range(256))
 
 
-class Route(NamedTuple):
+class Route(Value, frozen=True):
     """What an address to publish to means."""
 
     target: Target
     topic: str
     links: tuple[Link, ...]
-    check: Callable[[Outgoing], None] | None
+    check: Callable[[Outgoing], None] | None = None
     """With `put`, the short way, for one link that takes a message as it is."""
-    put: Callable[[Outgoing], bool] | None
+    put: Callable[[Outgoing], bool] | None = None
     offer: Callable[[Message], bool] | None = None
     """A shorter way yet, for a topic in this process."""
 
@@ -97,7 +97,7 @@ class Publisher:
 
     def new_id(self) -> str:
         """32 hex digits: random for this bus and process, then a count."""
-        return f"{self._prefix}{next(self._count)}"
+        return next(self._ids)
 
     def publish(
         self,
@@ -120,39 +120,39 @@ class Publisher:
             route = self.routes[address]
         except (KeyError, TypeError):
             route = self.route(address)
-        target, topic, _, check, put, offer = route
         form = self._format if codec is None else resolve(codec)
-        _, kind, encode, fast, wrap, _ = form
         try:
-            body, kind = (fast(data), kind) if fast and type(data) is dict else encode(data)
+            if type(data) is dict and (fast := form.fast) is not None:
+                body, kind = fast(data), form.content_type
+            else:
+                body, kind = form.encode(data)
         except EncodeError:
             raise
         except Exception:
-            body, kind = encode(data)  # It says what is wrong, and where.
+            body, kind = form.encode(data)  # It says what is wrong, and where.
         receipt = Receipt()
-        receipt.id = own_id = f"{self._prefix}{next(self._count)}"
+        receipt.id = own_id = next(self._ids)
         persist = not not persist  # noqa: SIM208 (quicker than a call)
-        # fmt: off
-        message = _new(Message, (
-            topic, body, kind, own_id, time(), EMPTY, None, reply_to, persist, None, retain, 0, None
-        ))
-        # fmt: on
+        message = Message(
+            route.topic, body, kind, own_id, time(), EMPTY, None, reply_to, persist, None, retain
+        )
         if not (headers is None and ttl is None and id is correlation_id is content_type is None):
             message = detailed(message, headers, id, correlation_id, content_type, ttl)
             receipt.id = message.id or own_id
         tap = self.tap() if "opentelemetry" in modules else None
         patient = (timeout is None or type(timeout) is Later) and self._engine.running
-        if offer and patient and not (tap or wrap or retain) and offer(message):
+        plain = patient and tap is None and form.wrap is None
+        if plain and (offer := route.offer) is not None and not retain and offer(message):
             receipt._outcome = True
             return receipt
-        outgoing = _new(Outgoing, (target, message, receipt, mandatory, persist and self._stored))
+        outgoing = Outgoing(route.target, message, receipt, mandatory, persist and self._stored)
         if tap is not None:
             explicit = id is not None or content_type is not None
             sending = tap.begin(route.links[0], outgoing, False)
             self._send_watched(sending, route.links, outgoing, form, explicit, timeout)
-        elif put and check and patient and not wrap and kind is not REFERENCE:
-            check(outgoing)
-            if not put(outgoing):
+        elif plain and route.put and route.check and kind is not REFERENCE:
+            route.check(outgoing)
+            if not route.put(outgoing):
                 self.send(route.links, outgoing, timeout)
         else:
             explicit = id is not None or content_type is not None
@@ -185,11 +185,10 @@ class Publisher:
                 "The address to publish to must be a topic such as 'orders.created', a Queue or "
                 f"an Exchange, and is {address!r}."
             )
-        route = Route(target, topic, where, None, None)
+        route, inlet = Route(target, topic, where), where[0].inlet
         if len(where) == 1 and adapter(where[0]).carries_properties:
-            route = route._replace(check=adapter(where[0]).check, put=where[0].inlet.put)
-        if target is TOPIC and isinstance(inlet := where[0].inlet, LocalInlet):
-            route = route._replace(offer=inlet.offer)
+            offer = inlet.offer if target is TOPIC and isinstance(inlet, LocalInlet) else None
+            route = Route(target, topic, where, adapter(where[0]).check, inlet.put, offer)
         if len(self.routes) >= _ROUTES:
             self.routes.clear()
         self.routes[address] = route
@@ -260,5 +259,5 @@ class Publisher:
             tickets.when_resolved(ticket, lambda: sending.end(ticket._outcome))
 
     def _seed(self) -> None:
-        self._prefix = os.urandom(10).hex()
-        self._count = itertools.count(10**11)
+        # All in C, so that threads need no lock. Formatting a number takes twice as long.
+        self._ids = map("".join, itertools.product([os.urandom(10).hex()], *[_BYTES] * 6))

@@ -99,6 +99,7 @@ class Subscriber:
             places = [self.directory.agreed(place, subscribing=True) for place in located.places]
             policy = options.policy(
                 dedupe=any(len(place.links) > 1 for place in places),
+                remote=takes_dead or any(p.links[0].gate is not None for p in places),
                 limit=min((p.source.limit for p in places if p.source.limit), default=None),
             )
             return self.attach(located.label, places, policy, options, calls, takes_dead=takes_dead)

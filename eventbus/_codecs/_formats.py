@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import msgspec
 
+from actors.values import Value
 from eventbus._codecs import _cloudevents
 from eventbus._codecs._media import BYTES, JSON, MSGPACK, REFERENCE, TEXT, is_pickle, media_type
 from eventbus._codecs._objects import locate, plain
@@ -45,7 +46,7 @@ class Codec(Protocol):
         """Runs on a worker. An exception makes the event a dead letter, as `undecodable`."""
 
 
-class Format(NamedTuple):
+class Format(Value, frozen=True):
     """A codec, ready for the hot path."""
 
     name: str

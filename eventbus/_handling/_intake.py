@@ -63,12 +63,13 @@ class Intake:
         self, serial: int, delivery: Delivery, by: Settler | None
     ) -> Event[Any] | Flaw | None:
         """The event, or why there is none. None if its ttl has run out."""
-        message = delivery[2]
-        if message[5] is EMPTY and message[9] is None and message[12] is None:
-            topic, decode = self._topics.get(message[0]), self._decoders.get(message[2])
+        message = delivery.message
+        if message.headers is EMPTY and message.expires is None and not message.content_encoding:
+            topic = self._topics.get(message.topic)
+            decode = self._decoders.get(message.content_type)
             if topic is not None and decode is not None:
                 try:
-                    return Event(topic, decode(message[1]), delivery, serial, by)
+                    return Event(topic, decode(message.body), delivery, serial, by)
                 except Exception as error:
                     return self._undecodable(topic, delivery, serial, by, error)
         return self._any_event(serial, delivery, by)

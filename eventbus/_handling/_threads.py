@@ -85,7 +85,7 @@ class ThreadRunner:
             except BaseException as error:
                 record(calls.raised([event], error, scope))
             else:
-                plain = not receipts and event._delivery[2][7] is None
+                plain = not receipts and event._delivery.message.reply_to is None
                 record(serial if plain else calls.returned([event], value, scope))
             lease.running, scope.calling = None, 0
 

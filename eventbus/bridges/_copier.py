@@ -18,7 +18,6 @@ PATH = "eventbus-path"
 """The forwarders that an event has passed, joined by commas. Brokers store it."""
 MOST_HOPS = 16
 _TOPICS = 4096
-_new = tuple.__new__
 
 
 class Copier:
@@ -37,34 +36,27 @@ class Copier:
 
     def copy(self, message: Message, bare: bool) -> Message | Flaw | None:
         """None for an event that has expired. A `bare` target carries only topics and bodies."""
-        (
-            topic, body, kind, id_, time, headers, correlation_id,
-            reply_to, _, expires, _, attempt, encoding,
-        ) = message  # fmt: skip
+        topic, headers, expires = message.topic, message.headers, message.expires
         if topic not in self._matching and (flaw := self._mismatch(topic)):
             return flaw
         if expires is not None and expires <= monotonic():
             return None
-        if kind is REFERENCE:
+        if message.content_type is REFERENCE:
             return Flaw("refused", "An object handed over by reference cannot leave the process.")
         path = None if headers is EMPTY else headers.get(PATH)
         if not isinstance(path, str) or not path:
             marked = self._first_hop if headers is EMPTY else headers.set(PATH, self._mark)
-        elif not attempt and (flaw := self._loop(path)):
+        elif not message.attempt and (flaw := self._loop(path)):
             return flaw  # A replay, which has an attempt, is meant to go on.
         else:
             marked = headers.set(PATH, f"{path},{self._mark}")
         topic = self._topic or topic
         if bare:
-            if headers is not EMPTY or correlation_id or reply_to or expires:
+            if headers is not EMPTY or message.correlation_id or message.reply_to or expires:
                 self._on_stripped()
-            return Message(topic, body, kind, id_, time)
+            return Message(topic, message.body, message.content_type, message.id, message.time)
         # It always persists: a broker does not answer for an event that does not.
-        fields = (
-            topic, body, kind, id_, time, marked, correlation_id,
-            reply_to, True, expires, False, 0, encoding,
-        )  # fmt: skip
-        return _new(Message, fields)
+        return message._replace(topic=topic, headers=marked, persist=True, retain=False, attempt=0)
 
     def _mismatch(self, topic: str) -> Flaw | None:
         if self._collects and not any(matches(pattern, topic) for pattern in self._collects):

@@ -38,7 +38,6 @@ _POLICY = Policy(attempts=5, backoff=Backoff(0.2, 0.48, 2.0), refusal="refused")
 _WINDOW = 1000
 _ROOM_WAIT = 0.1
 _LOG_EVERY = 10.0
-_new = tuple.__new__
 
 
 class CopyTicket(tickets.Ticket):
@@ -84,13 +83,13 @@ class Relay(Forwarding):
                 job = take()
             except IndexError:
                 break
-            copy = copy_of(job[1][2], bare)
+            copy = copy_of(job[1].message, bare)
             if type(copy) is not Message:
                 self._pass_over(desk, job, copy if type(copy) is Flaw else None)
                 continue
             ticket = CopyTicket()
             ticket._whole = disowned
-            outgoing = _new(Outgoing, (target, copy, ticket, mandatory, False))
+            outgoing = Outgoing(target, copy, ticket, mandatory)
             try:
                 for check in checkers:
                     check(outgoing)

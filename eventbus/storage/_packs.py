@@ -68,7 +68,7 @@ def pack(shelf: str, rows: Sequence[Row]) -> Iterator[Pack]:
         base = block * BLOCK
         end, live, size = start, 0, 0
         for row in rows[start : start + BLOCK]:
-            bit, weight = row[0] - base, len(row[1][1])
+            bit, weight = row.seq - base, len(row.message.body)
             if not 0 <= bit < BLOCK or (live and size + weight > _MOST_BYTES):
                 break
             live |= 1 << bit

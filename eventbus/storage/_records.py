@@ -33,15 +33,16 @@ def encode_rows(rows: Sequence[Row]) -> bytes:
     to_wall = time.time() - time.monotonic()
     targets: list[Target | None] = []
     records = []
-    for seq, message, target, mandatory, due in rows:
+    for row in rows:
+        message, target = row.message, row.target
         if not targets or (target is not targets[-1] and not _same(target, targets[-1])):
             targets.append(target)
         records.append(
             (
-                seq,
+                row.seq,
                 len(targets) - 1,
-                mandatory,
-                None if due is None else due + to_wall,
+                row.mandatory,
+                None if row.due is None else row.due + to_wall,
                 message.topic,
                 message.body,
                 message.content_type,
@@ -72,9 +73,9 @@ def decode_rows(data: bytes, wanted: Callable[[int], object]) -> list[Row]:
             headers, expires = record[9], record[13]
             record[9] = _frozen(headers) if headers else EMPTY
             record[13] = None if expires is None else expires - to_wall
-            message = tuple.__new__(Message, record[4:])
+            message = Message(*record[4:])
             due = None if due is None else due - to_wall
-            rows.append(tuple.__new__(Row, (seq, message, targets[target], mandatory, due)))
+            rows.append(Row(seq, message, targets[target], mandatory, due))
     return rows
 
 

@@ -65,12 +65,12 @@ class Parent:
             self._names[engine] = name_of(engine)
         if isinstance(timeout, Later):  # No other call runs on a child's loop, so it may wait.
             timeout = None
-        target, message, ticket, mandatory = outgoing[:4]
+        target, message, ticket = outgoing.target, outgoing.message, outgoing.ticket
         number = self._relayed[ticket] = next(self._numbers)
         self._pending[number] = ticket
         try:
             bus = self._names[engine]
-            self._ask(number, Publish(bus, names, target, message, mandatory, timeout))
+            self._ask(number, Publish(bus, names, target, message, outgoing.mandatory, timeout))
         except BaseException:
             self._pending.pop(number, None)
             raise

@@ -62,7 +62,7 @@ class AmqpAdapter:
         return list(self._problems(source))
 
     def check(self, outgoing: Outgoing) -> None:
-        target, message = outgoing[0], outgoing[1]
+        target, message = outgoing.target, outgoing.message
         check_sendable(message, self._max_size)
         if type(target) is not ToTopic or len(message.topic) > _SURELY_SHORT:
             self._check_route(target, message.topic)

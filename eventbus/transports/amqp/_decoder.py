@@ -101,7 +101,7 @@ class Decoder:
             self._routes[method[13 + len(consumer) :]] = message.topic, redelivered
             shape = message.content_type, message.headers, message.persist
             self._shapes[properties[:-_STAMP_SIZE]] = shape
-        return tuple.__new__(Delivery, (flow, tag, message, redelivered, False, flaw))
+        return Delivery(flow, tag, message, redelivered, False, flaw)
 
     def many(self, flow: Flow, tag: int, data: bytes, at: int, out: list[Delivery]) -> int:
         """Take, from `at`, one channel's deliveries while each is whole and in three frames.
@@ -110,7 +110,7 @@ class Decoder:
         """
         opening = data[at : at + 3]
         to_header, to_body = b"\xce\2" + opening[1:], b"\xce\3" + opening[1:]
-        routes, shapes, append, new = self._routes, self._shapes, out.append, tuple.__new__
+        routes, shapes = self._routes, self._shapes
         deliver = _frames.DELIVER
         previous, repeats = None, 0
         try:
@@ -132,13 +132,11 @@ class Decoder:
                 if route and shape and stamp < _YEAR_5000 and id_.isascii():
                     topic, redelivered = route
                     content_type, headers, persist = shape
-                    fields = (
+                    message = Message(
                         topic, body, content_type, id_.decode(), float(stamp), headers,
-                        None, None, persist, None, False, 0, None,
+                        None, None, persist,
                     )  # fmt: skip
-                    append(
-                        new(Delivery, (flow, tag, new(Message, fields), redelivered, False, None))
-                    )
+                    out.append(Delivery(flow, tag, message, redelivered))
                     repeats, previous = repeats + 1 if route is previous else 0, route
                     if repeats == _RUN:
                         layout = _layout(skip, method_end - at, header_end - method_end)
@@ -147,7 +145,8 @@ class Decoder:
                             tag, previous = out[-1].tag, None
                 else:
                     method = data[at + 7 : method_end]
-                    append(self.one(flow, tag, method, data[method_end + 20 : header_end], body))
+                    properties = data[method_end + 20 : header_end]
+                    out.append(self.one(flow, tag, method, properties, body))
                 at = end + 1
         except (struct.error, IndexError):  # The data ends within this delivery.
             return at
@@ -166,9 +165,10 @@ def _take_run(layout: struct.Struct, data: bytes, at: int, end: int, out: list[D
     """Take those that differ only in id and body from the last in `out`, whose bytes are from `at`
     through `end`. Returns the `end` of the last one taken.
     """
-    flow, tag, message, redelivered, _, _ = out[-1]
-    topic, _, content_type, _, stamp, headers, _, _, persist = message[:9]
-    unpack, step, append, new = layout.unpack_from, 1 + layout.size, out.append, tuple.__new__
+    last, like = out[-1], out[-1].message
+    flow, tag, redelivered = last.flow, last.tag, last.redelivered
+    topic, kind, stamp, headers = like.topic, like.content_type, like.time, like.headers
+    unpack, step = layout.unpack_from, 1 + layout.size
     first, second, _, third, _, fourth, _ = unpack(data, at)
     with contextlib.suppress(struct.error, IndexError, UnicodeDecodeError):
         while True:
@@ -179,12 +179,11 @@ def _take_run(layout: struct.Struct, data: bytes, at: int, end: int, out: list[D
                 break
             if framed != size or data[stop] != 206:
                 break
-            fields = (
-                topic, data[start:stop], content_type, id_.decode(), stamp, headers,
-                None, None, persist, None, False, 0, None,
-            )  # fmt: skip
-            tag += 1
-            append(new(Delivery, (flow, tag, new(Message, fields), redelivered, False, None)))
+            body, tag = data[start:stop], tag + 1
+            message = Message(
+                topic, body, kind, id_.decode(), stamp, headers, None, None, like.persist
+            )
+            out.append(Delivery(flow, tag, message, redelivered))
             end = stop
     return end
 

@@ -46,20 +46,17 @@ class Encoder:
         shapes, to_body = self._shapes, b"\xce\3" + self._channel.to_bytes(2)
         parts: list[bytes] = []
         while backlog:
-            target, message, _, mandatory, _ = backlog[0][1]
-            (
-                topic, body, content_type, id_, stamp, headers, correlation_id,
-                reply_to, persist, expires, _, attempt, encoding,
-            ) = message  # fmt: skip
-            shape = shapes.get((topic, content_type, persist))
+            message = (outgoing := backlog[0][1]).message
+            body, id_, stamp = message.body, message.id, message.time
+            shape = shapes.get((message.topic, message.content_type, message.persist))
             size = len(body)
             if not (
                 shape
-                and type(target) is ToTopic
-                and headers is EMPTY
-                and correlation_id is reply_to is encoding is None
-                and expires is None
-                and not (mandatory or attempt)
+                and type(outgoing.target) is ToTopic
+                and message.headers is EMPTY
+                and message.correlation_id is message.reply_to is message.content_encoding is None
+                and message.expires is None
+                and not (outgoing.mandatory or message.attempt)
                 and 0 < size <= _SMALL
                 and id_
                 and len(raw := id_.encode()) == 32

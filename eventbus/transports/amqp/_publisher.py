@@ -240,7 +240,8 @@ class Publisher(Listener):
                 return
 
     def _on_returned(self, entry: Entry) -> None:
-        number, (target, message, *_) = entry
+        number, outgoing = entry
+        target, message = outgoing.target, outgoing.message
         exchange, key = self._topology.route(target, message.topic)
         text = f"Nobody listens to {key!r} on the exchange {exchange!r}."
         if isinstance(target, _COPIES):

@@ -67,7 +67,7 @@ class Amqp1Adapter:
         ]
 
     def check(self, outgoing: Outgoing) -> None:
-        target, message = outgoing[0], outgoing[1]
+        target, message = outgoing.target, outgoing.message
         check_sendable(message, self._max_size)
         if isinstance(target, ToQueue):
             raise_problems(self.source_problems(target.source))

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from itertools import chain, count, repeat
-from operator import itemgetter
 from typing import TYPE_CHECKING
 
-from actors.values import Delivery, Flaw, Message
+from actors.values import Delivery, Flaw
 from eventbus.transports.local._queue import has_expired
 from eventbus.transports.local._unsettled import Unsettled
 
@@ -15,10 +14,10 @@ if TYPE_CHECKING:
 
     from actors.messages import Acks
     from actors.ports import Flow
+    from actors.values import Message
     from eventbus.transports.local._backlog import Entry
     from eventbus.transports.local._queue import Queue
 
-_EXPIRES = itemgetter(Message._fields.index("expires"))
 _REJECTED = Flaw("rejected", "A subscription that does not own the queue gave up on it")
 
 
@@ -41,7 +40,7 @@ class Consumer:
             seqs, messages, again = self.queue.backlog.take(most - len(deliveries))
             if not messages:
                 break
-            if any(map(_EXPIRES, messages)):
+            if [message for message in messages if message.expires]:
                 seqs, messages = self._without_expired(seqs, messages)
             deliveries += self._hand_out(seqs, messages, again, None)
         return deliveries
@@ -74,10 +73,8 @@ class Consumer:
         self, seqs: Sequence[int], messages: Sequence[Message], again: bool, flaw: Flaw | None
     ) -> Iterable[Delivery]:
         first = self._unsettled.add(seqs, messages)
-        fields = zip(
-            repeat(self.flow), count(first), messages, repeat(again), repeat(False), repeat(flaw)
-        )
-        return map(tuple.__new__, repeat(Delivery), fields)
+        unusual = (repeat(again), repeat(False), repeat(flaw)) if again or flaw else ()
+        return map(Delivery, repeat(self.flow), count(first), messages, *unusual)
 
     def _without_expired(
         self, seqs: Sequence[int], messages: Sequence[Message]

@@ -138,12 +138,12 @@ class LocalInlet:
 
     def _accept(self, outgoing: Outgoing, reserve: int) -> Failure | Literal[True, False] | None:
         """Returns the ticket's outcome, None if the store will give it, or False for no room."""
-        target, message, _, mandatory, _ = outgoing
+        target, message = outgoing.target, outgoing.message
         queues = self._hub.route(target, message)
         if isinstance(queues, Failure):
             return queues
         if not queues:
-            if mandatory and type(target) is not ToReply:
+            if outgoing.mandatory and type(target) is not ToReply:
                 return Failure("unroutable", f"Nobody listens to {message.topic!r}.")
             return SAFE
         copies = _stored_copies(message, queues)

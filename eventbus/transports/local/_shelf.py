@@ -77,7 +77,7 @@ class Shelf:
         if self._journal is None or not is_storable(message):
             self.loose.append((seq, message))
             return
-        self._journal.put(self, tuple.__new__(Row, (seq, message, None, False, None)))
+        self._journal.put(self, Row(seq, message))
         if self._spilled or len(self._head) >= _HEAD_ROWS or self._head_bytes >= _HEAD_BYTES:
             self._spilled += 1
         else:

@@ -86,12 +86,12 @@ class MqttAdapter:
         return list(self._source_problems(source))
 
     def check(self, outgoing: Outgoing) -> None:
-        target, message, _, mandatory, _ = outgoing
+        target, message = outgoing.target, outgoing.message
         v5 = self.carries_properties
         usual = _properties.is_usual(message)
-        if type(target) is not ToTopic or message[0].startswith(_RESERVED):
+        if type(target) is not ToTopic or message.topic.startswith(_RESERVED):
             raise_problems((*self._target_problems(outgoing), *self._version_problems(outgoing)))
-        elif not v5 and (mandatory or not usual):
+        elif not v5 and (outgoing.mandatory or not usual):
             raise_problems(self._version_problems(outgoing))
         if v5 and not usual:
             if name := next(

@@ -14,10 +14,6 @@ from eventbus.transports.mqtt._packets import CLIPPED, Malformed, payload_at
 if TYPE_CHECKING:
     from actors.values import Source
 
-_new = tuple.__new__
-_BARE = [Message("", b"", persist=persist)[2:] for persist in (False, True)]
-"""The fields after the body, where there are no properties."""
-
 _Read: TypeAlias = tuple[Message | None, Flaw | None]
 
 
@@ -54,10 +50,10 @@ class Decoder:
                 message = _properties.unwrap(body, payload_at(body, at, self._v5))
             elif self._v5:
                 message = _properties.read(topic, body, at, persist)
-                if message[0] is not topic and form is _Form.EVENT:
+                if message.topic is not topic and form is _Form.EVENT:
                     message = message._replace(topic=topic)  # The one that the broker authorised.
             else:
-                message = _new(Message, (topic, body[at:]) + _BARE[persist])
+                message = Message(topic, body[at:], persist=persist)
         except Malformed as error:
             flaw = Flaw("undecodable", f"The event cannot be read: {error}.")
             return Message(topic, self._payload(body, at), persist=persist), flaw

@@ -57,7 +57,7 @@ class Encoder:
 
     def encode(self, outgoing: Outgoing, packet_id: int) -> bytes | None:
         """At QoS 1 if it has an id. None until its session exists. Raises `Unsendable`."""
-        target, message, _, _, _ = outgoing
+        target, message = outgoing.target, outgoing.message
         if message.expires is not None and message.expires <= monotonic():
             raise Unsendable(_EXPIRED)
         try:
@@ -92,20 +92,20 @@ class Encoder:
             self._format,
         )
         for event in islice(waiting, most):
-            target, message, _, _, _ = event[1]
-            topic, body, kind, id_, time, _, _, _, persist, expires, retain, _, _ = message
-            if type(target) is not ToTopic or not persist or space <= 0:
+            message = (outgoing := event[1]).message
+            body, id_ = message.body, message.id or ""
+            if type(outgoing.target) is not ToTopic or not message.persist or space <= 0:
                 break
-            if not (is_usual(message) if v5 else expires is None):
+            if not (is_usual(message) if v5 else message.expires is None):
                 break
             try:
-                form, size = format_of(topic, kind)
-                start = start_of(size := size + len(body), True, retain)
+                form, size = format_of(message.topic, message.content_type)
+                start = start_of(size := size + len(body), True, message.retain)
             except (Unsendable, BusError):
                 break  # `encode` says why.
             number = two_bytes(packet_id := next(ids))
             if v5:
-                packets.append(form % (start, number, id_.encode(), time, body))  # type: ignore[union-attr]
+                packets.append(form % (start, number, id_.encode(), message.time, body))
             else:
                 packets.append(form % (start, number, body))
             owners.append((packet_id, event))

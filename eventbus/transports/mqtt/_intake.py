@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 MOST_HELD = 32 * 1024 * 1024
 """How many bytes may wait beyond the window. Then QoS 0 is dropped, or reading stops."""
 _OVERHEAD = 160
-_new = tuple.__new__
 
 
 class Intake:
@@ -81,7 +80,7 @@ class Intake:
                 if message is not None:
                     tag += 1
                     again, retained = first & DUP > 0, first & RETAIN > 0
-                    deliveries.append(_new(Delivery, (flow, tag, message, again, retained, flaw)))
+                    deliveries.append(Delivery(flow, tag, message, again, retained, flaw))
             if packet_id:
                 unacked.append((tag, packet_id))
         self._tag = tag

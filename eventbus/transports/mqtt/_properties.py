@@ -49,19 +49,16 @@ _usual = re.compile(
     + re.escape(_TIME_OF_17)
     + rb"([0-9]{10}\.[0-9]{6})"
 ).fullmatch
-_new = tuple.__new__
 
 
 def is_usual(message: Message) -> bool:
     """Whether it has only what the bus gives every event, which needs no checking."""
-    _, _, _, id_, time, headers, correlation, reply_to, _, expires, _, attempt, encoding = message
+    id_, time = message.id, message.time
     return (
-        headers is EMPTY
-        and correlation is None
-        and reply_to is None
-        and expires is None
-        and encoding is None
-        and not attempt
+        message.headers is EMPTY
+        and message.correlation_id is message.reply_to is message.content_encoding is None
+        and message.expires is None
+        and not message.attempt
         and id_ is not None
         and len(id_) == 32
         and id_.isascii()
@@ -94,10 +91,8 @@ def read(topic: str, data: bytes, at: int, persist: bool) -> Message:
     if (usual := _usual(data, at, end)) is not None:
         size, kind, id_, time = usual.groups()
         if size[0] == len(kind):
-            return _new(
-                Message,
-                (topic, data[end:], kind.decode(), id_.decode(), float(time), EMPTY)  # noqa: RUF005
-                + (None, None, persist, None, False, 0, None),
+            return Message(
+                topic, data[end:], kind.decode(), id_.decode(), float(time), persist=persist
             )
     if at == end:
         return Message(topic, data[end:], persist=persist)
