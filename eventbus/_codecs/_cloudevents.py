@@ -31,6 +31,15 @@ _encode = msgspec.json.Encoder().encode
 _pack = msgspec.msgpack.Encoder(enc_hook=plain).encode
 _skim = msgspec.json.Decoder(msgspec.Raw).decode
 _members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_MOST_BESIDE_DATA = 16 * MAX_BYTES
+
+
+class _Data(msgspec.Struct):
+    data: msgspec.Raw = msgspec.Raw()
+    data_base64: msgspec.Raw = msgspec.Raw()
+
+
+_data = msgspec.json.Decoder(_Data).decode
 
 
 def wrap(message: Message, source: str | None) -> Message:
@@ -126,6 +135,10 @@ def _base64(raw: bytes) -> str:
 
 def _open(body: bytes) -> tuple[dict[str, str], dict[str, msgspec.Raw]]:
     """The attributes that have a meaning here, and the other members, still encoded."""
+    if len(body) > _MOST_BESIDE_DATA:  # Millions of members would each take memory.
+        found = guarded(_data, deep_json)(body)
+        if len(body) - len(found.data) - len(found.data_base64) > _MOST_BESIDE_DATA:
+            raise ValueError("The CloudEvent's extensions are over the limits for headers.")
     members = guarded(_members, deep_json)(body)
     texts = {}
     for name in (*_TEXTS, *_OURS):

@@ -38,7 +38,6 @@ if TYPE_CHECKING:
     from eventbus.telemetry._recorder import Recorder
 
 _CONSUMER = SpanKind.CONSUMER
-_FLOWS = 256
 _TURN_EVERY = 16
 _new = tuple.__new__
 
@@ -152,8 +151,7 @@ class Deliveries:
         if flow.link != SYSTEM and (flow.source is None or flow.source.kind != "replies"):
             site = _sites.consuming(self.recorder.core, self._calls.name, flow)
             shape = self.recorder.shape(site)
-        if len(self._shapes) >= _FLOWS:
-            self._shapes.clear()
+        self._shapes = {old: its for old, its in self._shapes.copy().items() if not old.over}
         return self._shapes.setdefault(flow, shape)
 
 

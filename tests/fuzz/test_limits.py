@@ -18,19 +18,6 @@ def outcomes():
     return dict(map(json.loads, printed.splitlines()))
 
 
-NOT_YET_REFUSED = {
-    "amqp1: many footers": "Only the sections of the body are counted.",
-    "cloudevents: many headers": "An envelope's members are counted after all are decoded.",
-    "configuration: deep tables": "The depth of tables has no limit.",
-    "configuration: a long dotted key": "tomllib takes quadratic time for the parts of a key.",
-}
-
-
-def case(name):
-    reason = NOT_YET_REFUSED.get(name)
-    return pytest.param(name, marks=[pytest.mark.xfail(reason=reason)] if reason else [])
-
-
-@pytest.mark.parametrize("name", [case(name) for name in CASES])
+@pytest.mark.parametrize("name", CASES)
 def test_input_past_a_limit_is_refused_within_caps_on_memory_and_cpu(name, outcomes):
     assert CASES[name][1] in outcomes[name]

@@ -66,9 +66,10 @@ def _split(data: bytes) -> tuple[dict[int, bytes], bytes]:
     reader = Reader(data)
     spans: dict[int, bytes] = {}
     body: list[bytes] = []
+    count = 0
     while (start := reader.at) < len(data):
-        if len(body) > _MOST_SECTIONS:
-            raise Malformed(f"its body has over {_MOST_SECTIONS} sections")
+        if (count := count + 1) > _MOST_SECTIONS:
+            raise Malformed(f"it has over {_MOST_SECTIONS} sections")
         kind = reader.section()
         if not isinstance(kind, int):
             kind = _SPELLED_OUT.get(str(kind))
