@@ -151,7 +151,7 @@ class ConsumeChannel(DeclareChannel):
     ) -> None:
         super().__init__(feed.key, link, feed.source, connection, board)
         self._desk = desk
-        self._flow.terms = terms
+        self._flow.terms = terms._replace(keyed=desk.policy.keyed)
         self._flow.window = desk.window if desk.open else 0
         self._tags = Tags(ordered=link.transport.features.ordered_acks)
         self._settled: list[Settled] = []

@@ -50,6 +50,8 @@ class Terms(NamedTuple):
     """Who takes a last failure. Dead letters themselves have none, and stay where they are."""
     keeper: tuple[Inlet, Source] | None = None
     """Where retries and dead letters are published, and for which source."""
+    keyed: bool = False
+    """Order matters more than a prompt start."""
 
 
 class Flow:

@@ -105,7 +105,9 @@ def read_frames(*pieces, bulk=False):
         except Outage as outage:
             inbox.heard.append(str(outage))
     return [
-        repr((one.message._replace(expires=None), one[3:]) if isinstance(one, Delivery) else one)
+        repr(one._replace(tag=0, message=one.message._replace(expires=None)))
+        if isinstance(one, Delivery)
+        else repr(one)
         for one in inbox.heard
     ]
 
@@ -123,7 +125,8 @@ def amqp_properties(data):
     assert slowly.message.body == body
     decoder.many(NOWHERE, 0, frames, 0, quickly)
     for delivery in quickly:
-        assert (delivery.message[:5], delivery.flaw) == (slowly.message[:5], slowly.flaw)
+        five = [msgspec.structs.astuple(one.message)[:5] for one in (delivery, slowly)]
+        assert (five[0], delivery.flaw) == (five[1], slowly.flaw)
     amqp_headers.dead_letter(*_decoder.parse(key, properties, body), "group")
 
 

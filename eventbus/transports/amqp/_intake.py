@@ -10,6 +10,7 @@ from actors.ports import Outage, Refusal
 from actors.values import EMPTY, Delivery
 from eventbus.transports.amqp import _decoder, _frames, _headers
 from eventbus.transports.amqp._channel import Listener
+from eventbus.transports.amqp._fence import Fenced
 from eventbus.transports.amqp._frames import Fault
 from eventbus.transports.amqp._topology import OVERFLOW
 
@@ -48,6 +49,8 @@ class Intake(Listener):
         self.layout = session.topology.of_source(source)
         self.is_open = False
         self._session = session
+        fenced = flow.terms.keyed and source.dedicated and session.topology.mode == "declare"
+        self._fence = session.topology.fence if fenced else None
         self._channel: Channel | None = None
         self._window = flow.window
         self._granted = 0
@@ -74,7 +77,9 @@ class Intake(Listener):
 
     def open(self) -> None:
         """See `Wire.open`."""
-        self._session.clerk.ask(self._session.topology.provide(self.layout), self._on_provided)
+        calls = self._session.topology.provide(self.layout)
+        calls += [] if self._fence is None else [self._fence.call()]
+        self._session.clerk.ask(calls, self._on_provided)
 
     def settle(self, acks: Acks) -> None:
         """See `Wire.settle`."""
@@ -130,6 +135,8 @@ class Intake(Listener):
 
     def _on_provided(self, answer: Answer) -> None:
         self._busy = False
+        if self._fence is not None and not isinstance(answer, Fault):
+            self._fence.passed()
         if self._leaving:
             self._clean_up()
         elif isinstance(answer, Fault):
@@ -176,6 +183,8 @@ class Intake(Listener):
         self.resize(self._window)
 
     def _setback(self, fault: Fault) -> Setback:
+        if self._fence is not None and self._fence.blocks(fault):
+            return Fenced("To keep keys in order, it waits for the broker to drop a lost link.")
         if fault.code == 404 and self._session.topology.makes(self.layout):
             return Outage(f"The broker cannot provide it yet: {fault.text}")
         advice = ""

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from actors.values import EMPTY, ToDead, ToExchange, ToQueue, ToReply, ToRetry
 from eventbus.transports.amqp import _frames
+from eventbus.transports.amqp._fence import Fence
 
 if TYPE_CHECKING:
     from collections.abc import Iterable, Mapping
@@ -106,6 +107,7 @@ class Topology:
         self.exchange = ToExchange(broker.exchange, "topic")
         self.prefix = f"eventbus.{_shortened(bus_name, 100)}." if bus_name else "eventbus."
         """What the names of private queues start with."""
+        self.fence = Fence(self.prefix, broker.heartbeat)
         self._queue_type = broker.queue_type
 
     def of_source(self, source: Source) -> Layout:
