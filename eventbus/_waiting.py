@@ -48,7 +48,7 @@ def unflushed(engine: Engine, timeout: float | None) -> TimeoutError:
     """The error for a flush that took too long."""
     status = status_of(engine)
     return TimeoutError(
-        f"After {timeout:g} s, no broker has confirmed {counted(status.pending, 'event')}. "
+        f"{counted(status.pending, 'event')} not confirmed after {timeout:g} s. "
         f"The bus is {status.message}"
     )
 

@@ -47,7 +47,7 @@ def rarely(strategy, usual=None):
 
 # Mostly alike, so that the cached paths are taken.
 messages = st.builds(
-    Message,
+    Message("", b"")._replace,
     topic=st.sampled_from(["a.b", "é"]),
     body=st.binary(max_size=60),
     content_type=rarely(st.none() | texts, "application/json"),

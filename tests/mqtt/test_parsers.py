@@ -40,11 +40,11 @@ values = st.recursive(
 )
 hex_ids = st.uuids().map(lambda value: value.hex)
 times = st.integers(0, 2**34).map(lambda quarters: quarters / 4)
-usual_messages = st.builds(
-    Message, st.just("a.b"), st.binary(max_size=20), st.none() | texts, hex_ids, times
-)
+usual_messages = st.tuples(
+    st.just("a.b"), st.binary(max_size=20), st.none() | texts, hex_ids, times
+).map(lambda fields: Message(*fields))
 messages = usual_messages | st.builds(
-    Message,
+    Message("", b"")._replace,
     topic=texts,
     body=st.binary(max_size=20),
     content_type=st.none() | texts,
