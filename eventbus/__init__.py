@@ -1,7 +1,9 @@
 """An actor-based event bus: in this process, on RabbitMQ and on MQTT."""
 
 from eventbus._addresses import Exchange, Group, Queue
-from eventbus._broker import Broker, Will
+from eventbus._brokers._broker import Broker, Will
+from eventbus._brokers._secret import Secret
+from eventbus._brokers._tls import Tls
 from eventbus._bus import Bus
 from eventbus._codecs import Codec
 from eventbus._control_plane import ControlPlaneManager
@@ -21,13 +23,11 @@ from eventbus._errors import (
     Unsent,
 )
 from eventbus._event import DeadLetter, Event
-from eventbus._options import Batch, Retry
-from eventbus._receipt import Receipt
-from eventbus._secret import Secret
-from eventbus._status import Status
-from eventbus._streams import Stream
-from eventbus._subscription import Subscription
-from eventbus._tls import Tls
+from eventbus._publishing._receipt import Receipt
+from eventbus._reactive._streams import Stream
+from eventbus._status._picture import Status
+from eventbus._subscribing._options import Batch, Retry
+from eventbus._subscribing._subscription import Subscription
 from eventbus.bridges import Address, Connector, Forwarder
 from eventbus.storage import Store
 from eventbus.telemetry import Telemetry

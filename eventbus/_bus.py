@@ -8,27 +8,27 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar, overlo
 
 from actors.values import TOPIC
 from eventbus import _checks as checks
-from eventbus import _running, _waiting
-from eventbus._announcer import Announcer
-from eventbus._answers import Answerer
+from eventbus._brokers._links import Links, brokers_of
+from eventbus._brokers._topology import topology_of
 from eventbus._codecs import resolve
 from eventbus._core import Core
 from eventbus._dead_letters import OUTBOX, DeadLetters, bury
-from eventbus._drawing import counted
-from eventbus._engine import Engine
 from eventbus._errors import ConfigError, Unsent, raise_problems
 from eventbus._handling._intake import Decoding, Intake
 from eventbus._handling._scope import in_handler
-from eventbus._links import Links, brokers_of
-from eventbus._options import Options, unknown_options
-from eventbus._places import Place
-from eventbus._publish_errors import with_the_rest
-from eventbus._publisher import Publisher
-from eventbus._requests import Requester
-from eventbus._status import Status, status_of
-from eventbus._streams import Stream
-from eventbus._subscriber import Subscriber
-from eventbus._topology import topology_of
+from eventbus._life import _running, _waiting
+from eventbus._life._engine import Engine
+from eventbus._publishing._problems import with_the_rest
+from eventbus._publishing._publisher import Publisher
+from eventbus._reactive._streams import Stream
+from eventbus._requests._answerer import Answerer
+from eventbus._requests._requester import Requester
+from eventbus._status._announcer import Announcer
+from eventbus._status._picture import Status, status_of
+from eventbus._subscribing._options import Options, unknown_options
+from eventbus._subscribing._places import Place
+from eventbus._subscribing._subscriber import Subscriber
+from eventbus._wording import counted
 from eventbus.bridges._bridges import Bridges
 from eventbus.storage import Store
 from eventbus.storage._sqlite import SqliteStorage
@@ -42,12 +42,12 @@ if TYPE_CHECKING:
 
     from actors.values import Overflow
     from eventbus._addresses import Exchange, Group, Queue
-    from eventbus._broker import Broker
+    from eventbus._brokers._broker import Broker
     from eventbus._codecs import Codec
     from eventbus._event import DeadLetter, Event
-    from eventbus._options import Batch, Retry
-    from eventbus._receipt import Receipt
-    from eventbus._subscription import Subscription
+    from eventbus._publishing._receipt import Receipt
+    from eventbus._subscribing._options import Batch, Retry
+    from eventbus._subscribing._subscription import Subscription
     from eventbus.bridges import Connector, Forwarder
 
 Source: TypeAlias = "str | Sequence[str] | Queue | Group | Exchange"
@@ -113,7 +113,7 @@ class Bus:
         self._core = core = Core(name, form, engine, self._publisher, subscriber)
         self._answerer = Answerer(core)
         self._requester = Requester(core)
-        subscriber.on_directory_change = self._publisher.routes.clear
+        subscriber.on_directory_change = self._publisher.routes.forget
         Announcer(engine, self._publisher.new_id)
         if file is not None and broker is not None:
             subscriber.know(Place((links.local,), OUTBOX))
@@ -253,7 +253,7 @@ class Bus:
 
     def observable(self, address: Source, **options: Any) -> Observable[Event[Any]]:
         """A ReactiveX `Observable`. Each observer subscribes, and disposing unsubscribes."""
-        from eventbus._observables import observable
+        from eventbus._reactive._observables import observable
 
         return observable(self._core, address, options)
 

@@ -6,7 +6,7 @@ import math
 from typing import TYPE_CHECKING
 
 from eventbus._errors import ConfigError
-from eventbus._hints import suggest
+from eventbus._wording import suggest
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Collection

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from eventbus._codecs import Format
-    from eventbus._engine import Engine
-    from eventbus._publisher import Publisher
-    from eventbus._subscriber import Subscriber
+    from eventbus._life._engine import Engine
+    from eventbus._publishing._publisher import Publisher
+    from eventbus._subscribing._subscriber import Subscriber
 
 
 class Core(NamedTuple):

@@ -27,11 +27,11 @@ from actors.values import (
 )
 from eventbus import _checks as checks
 from eventbus._addresses import Group, Queue
-from eventbus._drawing import counted
 from eventbus._errors import ConfigError, NotReady, Refused, StoreError, raise_problems
 from eventbus._event import DeadLetter
 from eventbus._handling._intake import Decoding, Intake
-from eventbus._places import Place
+from eventbus._subscribing._places import Place
+from eventbus._wording import counted
 
 if TYPE_CHECKING:
     from collections.abc import Iterable, Sequence
@@ -40,8 +40,8 @@ if TYPE_CHECKING:
     from actors.ports import Errand
     from actors.values import Target
     from eventbus._codecs import Format
-    from eventbus._engine import Engine
-    from eventbus._subscriber import Subscriber
+    from eventbus._life._engine import Engine
+    from eventbus._subscribing._subscriber import Subscriber
 
 OUTBOX = Source("group", "$outbox")
 """Its dead letters are the stored events that a broker refused."""

@@ -13,7 +13,7 @@ from eventbus._codecs._media import BYTES, JSON, MSGPACK, REFERENCE, TEXT, is_pi
 from eventbus._codecs._objects import locate, plain
 from eventbus._errors import ConfigError, EncodeError
 from eventbus._headers import check_text
-from eventbus._hints import suggest
+from eventbus._wording import suggest
 
 if TYPE_CHECKING:
     from collections.abc import Callable

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from actors.supervision import Ref
     from eventbus._handling._intake import Intake
     from eventbus._handling._scope import Scope
-    from eventbus._options import Options
+    from eventbus._subscribing._options import Options
 
 log = logging.getLogger("eventbus")
 

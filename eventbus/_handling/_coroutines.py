@@ -14,8 +14,8 @@ from actors.messages import Raised
 from actors.values import Flaw
 from eventbus._event import Event
 from eventbus._handling._layers import chained
-from eventbus._handling._room import debts
 from eventbus._handling._scope import Scope, current
+from eventbus._publishing._room import debts
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Coroutine, Generator, Sequence

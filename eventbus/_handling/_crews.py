@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from eventbus._handling._calls import Calls
     from eventbus._handling._home import Home
     from eventbus._handling._layers import Call
-    from eventbus._options import Options
+    from eventbus._subscribing._options import Options
 
 Hire: TypeAlias = "Callable[[Calls, Desk, Ref], Crew]"
 

@@ -7,8 +7,8 @@ from contextvars import Context
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from eventbus._engine import Engine
     from eventbus._handling._portal import OwnLoop, Portal
+    from eventbus._life._engine import Engine
 
 
 class Home:

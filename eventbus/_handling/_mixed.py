@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Any
 from actors.messages import Raised
 from eventbus._errors import Closed
 from eventbus._handling._coroutines import INTERRUPTED, repay
-from eventbus._handling._room import debts
 from eventbus._handling._scope import Scope, current
+from eventbus._publishing._room import debts
 
 if TYPE_CHECKING:
     from collections.abc import Awaitable, Callable

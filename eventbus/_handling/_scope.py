@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from actors.messages import Decided
     from actors.plan import Link
     from actors.values import Outgoing
-    from eventbus._engine import Engine
-    from eventbus._receipt import Receipt
+    from eventbus._life._engine import Engine
+    from eventbus._publishing._receipt import Receipt
 
 Relay: TypeAlias = "Callable[[Engine, list[tuple[Link, Outgoing]], float | None], None]"
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from actors.messages import Raised
 from eventbus._event import Event
 from eventbus._handling._layers import chained, is_async
-from eventbus._handling._room import debts
 from eventbus._handling._scope import Scope, current
+from eventbus._publishing._room import debts
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 from eventbus._checks import seconds
 from eventbus._handling._scope import in_handler
-from eventbus._streams import Reading
-from eventbus._subscription import _PATIENCE
+from eventbus._reactive._streams import Reading
+from eventbus._subscribing._subscription import _PATIENCE
 from eventbus.aio._waits import Begun, until, wake
 
 if TYPE_CHECKING:
@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 
     from eventbus._core import Core
     from eventbus._event import Event
-    from eventbus._receipt import Receipt
-    from eventbus._subscription import Subscription
+    from eventbus._publishing._receipt import Receipt
+    from eventbus._subscribing._subscription import Subscription
     from eventbus.aio._waits import Waits
 
 

@@ -10,19 +10,19 @@ from typing import TYPE_CHECKING, Any
 
 from actors import ticket as tickets
 from actors.values import Failure
-from eventbus import _waiting
-from eventbus._admission import HANDLER_PATIENCE
 from eventbus._checks import seconds
 from eventbus._errors import Full, error_for
 from eventbus._handling._scope import in_handler
+from eventbus._life import _waiting
+from eventbus._publishing._admission import HANDLER_PATIENCE
 from eventbus.aio._waits import until, wake
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
 
     from eventbus._bus import Bus
-    from eventbus._handling._room import Later
-    from eventbus._receipt import Receipt
+    from eventbus._publishing._receipt import Receipt
+    from eventbus._publishing._room import Later
     from eventbus.aio._waits import Waits
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.02

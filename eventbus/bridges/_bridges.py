@@ -13,10 +13,10 @@ from actors.runtime import left
 from actors.supervision._threads import Thread
 from actors.values import Failure, Outgoing
 from eventbus import _checks as checks
-from eventbus._directory import Directory
-from eventbus._drawing import counted
+from eventbus._brokers._links import adapter
 from eventbus._errors import ConfigError, raise_problems
-from eventbus._links import adapter
+from eventbus._subscribing._directory import Directory
+from eventbus._wording import counted
 from eventbus.bridges._forwarders import Forwarders
 from eventbus.bridges._layout import draft, ways_of
 from eventbus.bridges._relay import CopyTicket
@@ -26,8 +26,8 @@ if TYPE_CHECKING:
 
     from actors.plan import Link, Listening
     from actors.values import Source
+    from eventbus._brokers._links import Links
     from eventbus._core import Core
-    from eventbus._links import Links
     from eventbus.bridges._layout import Way
     from eventbus.bridges._model import Connector, Forwarder
 
@@ -102,7 +102,7 @@ class Bridges:
                     self._forwarders.add(forwarder, ways[forwarder.name])
         for link in leaving:
             self._disconnect(link)
-        self._core.publisher.routes.clear()  # A publisher may have been resolving an address.
+        self._core.publisher.routes.forget()  # A publisher may have been resolving an address.
 
     def _ways(self, drafted: Links, forwarders: Sequence[Forwarder]) -> dict[str, Way]:
         """Check the new set against all else that uses the bus."""
@@ -141,7 +141,7 @@ class Bridges:
                 if not (link.gate and link.gate.down)
             }
             links.connectors = {**links.connectors, **closing}
-            self._core.publisher.routes.clear()
+            self._core.publisher.routes.forget()
             _wait(runtime.flush(one.link for one in closing.values() if self._published(one.link)))
         raise_problems(
             f"The connector {link.name!r} cannot be removed: it has yet to send "
@@ -175,7 +175,7 @@ class Bridges:
                 if identity[0] == name:
                     known[identity] = place._replace(links=(link,))
         self._links.brokers, self._links.connectors = drafted.brokers, drafted.connectors
-        self._core.publisher.routes.clear()
+        self._core.publisher.routes.forget()
         return replaced
 
     def _end_replies(self, name: str) -> list[tickets.Ticket | None]:

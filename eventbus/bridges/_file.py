@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 from actors.ticket import Ticket
 from eventbus import _checks as checks
-from eventbus._directory import Directory
+from eventbus._brokers._links import Links, brokers_of
+from eventbus._brokers._secret import absolute_path
 from eventbus._errors import ConfigError, raise_problems
-from eventbus._links import Links, brokers_of
-from eventbus._secret import absolute_path
+from eventbus._subscribing._directory import Directory
 from eventbus.bridges._layout import draft, place_for, ways_of
 from eventbus.bridges._rules import TOLD, at, problems_of
 from eventbus.bridges._tables import Reader
@@ -19,7 +19,7 @@ from eventbus.bridges._text import read_toml
 
 if TYPE_CHECKING:
     from eventbus._addresses import Group, Queue
-    from eventbus._broker import Broker
+    from eventbus._brokers._broker import Broker
     from eventbus._bus import Bus
     from eventbus.bridges._model import Connector, Forwarder
     from eventbus.storage import Store

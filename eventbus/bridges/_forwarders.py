@@ -8,14 +8,14 @@ import zlib
 from typing import TYPE_CHECKING, NamedTuple
 
 from actors.ticket import Ticket, resolve, when_resolved
-from eventbus._options import Options
+from eventbus._subscribing._options import Options
 from eventbus.bridges._relay import Relay
 
 if TYPE_CHECKING:
     from actors.board import Part
     from actors.desk import Desk
     from eventbus._core import Core
-    from eventbus._subscription import Subscription
+    from eventbus._subscribing._subscription import Subscription
     from eventbus.bridges._layout import Way
     from eventbus.bridges._model import Forwarder
 

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from eventbus import _checks as checks
 from eventbus._addresses import Group, Queue
+from eventbus._brokers._links import Remote, adapter
 from eventbus._errors import ConfigError, raise_problems
-from eventbus._links import Remote, adapter
-from eventbus._options import Options
-from eventbus._places import Place, locate
+from eventbus._subscribing._options import Options
+from eventbus._subscribing._places import Place, locate
 from eventbus._topics import dotted
 from eventbus.bridges._rules import at, broker_of, place_of, problems_of
 
@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
 
     from actors.plan import Link
-    from eventbus._directory import Directory
-    from eventbus._links import Links
+    from eventbus._brokers._links import Links
+    from eventbus._subscribing._directory import Directory
     from eventbus.bridges._model import Connector, Forwarder
 
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
+from eventbus._brokers._links import is_system
 from eventbus._errors import ConfigError
-from eventbus._links import is_system
 from eventbus._topics import covers, dotted
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
     from eventbus._addresses import Group, Queue
-    from eventbus._broker import Broker
+    from eventbus._brokers._broker import Broker
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ from actors.supervision import Backoff
 from actors.values import TOPIC, Failure, Flaw, Message, Outgoing, ToQueue
 from actors.worker import WorkerCrew
 from eventbus import _checks as checks
+from eventbus._brokers._links import adapter
 from eventbus._errors import BusError
-from eventbus._links import adapter
-from eventbus._status import Forwarding
+from eventbus._status._picture import Forwarding
 from eventbus.bridges._copier import Copier
 
 if TYPE_CHECKING:

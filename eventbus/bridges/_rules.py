@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from eventbus import _checks as checks
 from eventbus._addresses import Group, Queue
-from eventbus._broker import Broker
-from eventbus._hints import suggest
+from eventbus._brokers._broker import Broker
 from eventbus._topics import dotted, parse_pattern, parse_topic
+from eventbus._wording import suggest
 from eventbus.bridges._cycles import cycle_problems, overlap
 from eventbus.bridges._model import Address, Connector, Forwarder, patterns_of
 

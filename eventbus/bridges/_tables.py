@@ -7,11 +7,11 @@ from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 from eventbus._addresses import Group, Queue
-from eventbus._broker import Broker, Will
+from eventbus._brokers._broker import Broker, Will
+from eventbus._brokers._secret import Secret
+from eventbus._brokers._tls import Tls
 from eventbus._errors import BusError, ConfigError
-from eventbus._hints import suggest
-from eventbus._secret import Secret
-from eventbus._tls import Tls
+from eventbus._wording import suggest
 from eventbus.bridges._model import Address, Connector, Forwarder
 from eventbus.bridges._rules import TOLD, at, place_of
 from eventbus.storage import Store

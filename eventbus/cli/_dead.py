@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from eventbus._addresses import Queue
-from eventbus._drawing import counted, printable
+from eventbus._wording import counted, printable
 from eventbus.cli._options import broker_option, json_option, make_bus, started, wants_json
 from eventbus.cli._output import as_json, complain, describe, line, log_to_stderr, note, say
 

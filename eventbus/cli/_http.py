@@ -11,14 +11,14 @@ import threading
 from http.server import BaseHTTPRequestHandler
 from typing import TYPE_CHECKING, Any
 
-from eventbus._drawing import printable
 from eventbus._errors import BusError
+from eventbus._wording import printable
 from eventbus.cli._tree import report
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
 
-    from eventbus._status import Status
+    from eventbus._status._picture import Status
 
 log = logging.getLogger("eventbus")
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from pyrsistent import thaw
 
-from eventbus._drawing import printable
+from eventbus._wording import printable
 
 if TYPE_CHECKING:
     from typing import TextIO

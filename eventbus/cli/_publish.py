@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
 
     from eventbus._bus import Bus
-    from eventbus._receipt import Receipt
+    from eventbus._publishing._receipt import Receipt
 
 _IN_FLIGHT = 5000
 
@@ -87,7 +87,7 @@ def publish(
     # Declaring a queue here could disagree with its limits, or make one of a slip of the hand.
     on_amqp = all(b._scheme.startswith("amqp") for b in bus._engine.links.brokers.values())
     address = Queue(topic, declare=not on_amqp) if queue else topic
-    bus._publisher.route(address)
+    bus._publisher.routes.find(address)
 
     def send(value: object) -> Receipt:
         return bus.publish(address, value, timeout=timeout, **options)

@@ -11,8 +11,8 @@ from urllib.parse import urlsplit
 
 import click
 
-from eventbus._drawing import printable
 from eventbus._errors import ConfigError, NotReady
+from eventbus._wording import printable
 from eventbus.cli._options import SECONDS, json_option, wants_json
 from eventbus.cli._output import as_json, clock, say
 from eventbus.cli._tree import picture

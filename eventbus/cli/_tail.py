@@ -12,8 +12,8 @@ import click
 from eventbus._addresses import GLOBAL_DLQ
 from eventbus._event import Event
 from eventbus._handling._intake import Decoding, Intake
-from eventbus._options import Options
-from eventbus._running import next_from
+from eventbus._life._running import next_from
+from eventbus._subscribing._options import Options
 from eventbus.cli._options import (
     broker_option,
     json_option,

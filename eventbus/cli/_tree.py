@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from eventbus._drawing import Node, draw
+from eventbus._status._drawing import Node, draw
 
 if TYPE_CHECKING:
-    from eventbus._status import Status
+    from eventbus._status._picture import Status
 
 _FLOWS = ("published", "confirmed", "received", "acked", "forwarded", "failed", "retried", "dead")
 

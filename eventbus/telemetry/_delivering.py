@@ -17,7 +17,7 @@ from opentelemetry.trace import (
 
 from actors.tracer import BEHIND, MOST_WAITING, Began, Settlement
 from actors.values import EMPTY, Flaw
-from eventbus._links import SYSTEM
+from eventbus._brokers._links import SYSTEM
 from eventbus.telemetry import _sites
 from eventbus.telemetry._conventions import ATTEMPT, ERROR_TYPE, REDELIVERED
 from eventbus.telemetry._propagation import NO_CONTEXT, carrier_of, context_in

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from opentelemetry.metrics import Observation
 
-from eventbus._status import status_of
+from eventbus._status._picture import status_of
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator

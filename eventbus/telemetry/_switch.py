@@ -12,7 +12,7 @@ from eventbus.telemetry._settings import Telemetry
 if TYPE_CHECKING:
     from eventbus._core import Core
     from eventbus._handling._calls import Calls, Observer
-    from eventbus._publisher import Tap
+    from eventbus._publishing._publisher import Tap
     from eventbus.telemetry._recorder import Recorder
 
 log = logging.getLogger("eventbus")

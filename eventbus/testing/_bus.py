@@ -16,7 +16,7 @@ from eventbus._errors import BusError
 from eventbus._handling._intake import Decoding, Intake
 from eventbus._handling._scope import in_handler
 from eventbus._headers import freeze
-from eventbus._options import Retry
+from eventbus._subscribing._options import Retry
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
@@ -27,8 +27,8 @@ if TYPE_CHECKING:
     from eventbus._event import Event
     from eventbus._handling._calls import Calls
     from eventbus._handling._scope import Scope
-    from eventbus._receipt import Receipt
-    from eventbus._subscription import Subscription
+    from eventbus._publishing._receipt import Receipt
+    from eventbus._subscribing._subscription import Subscription
 
 
 class TestBus(Bus):

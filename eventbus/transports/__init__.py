@@ -12,7 +12,7 @@ from actors.ports import Transport
 
 if TYPE_CHECKING:
     from actors.values import Outgoing, Source
-    from eventbus._broker import Broker
+    from eventbus._brokers._broker import Broker
 
 _FOLDERS = {
     "amqp": "amqp",

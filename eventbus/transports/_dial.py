@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, TypeVar
 
 from actors.ports import Outage, Refusal
 from actors.supervision import Setback
-from eventbus._tls import explain, ssl_context
+from eventbus._brokers._tls import explain, ssl_context
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from eventbus._broker import Broker, Endpoint
+    from eventbus._brokers._broker import Broker, Endpoint
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ import ssl
 from typing import TYPE_CHECKING, TypeAlias
 
 from actors.ports import Outage
-from eventbus._tls import explain
+from eventbus._brokers._tls import explain
 
 if TYPE_CHECKING:
     import socket

@@ -8,7 +8,8 @@ import pytest
 from actors.gate import Gate
 from actors.ticket import Ticket
 from actors.values import TOPIC, Message, Outgoing
-from eventbus import Batch, BusError, Closed, Full, NotReady, Retry, Unsent, _admission
+from eventbus import Batch, BusError, Closed, Full, NotReady, Retry, Unsent
+from eventbus._publishing import _admission
 from tests.core.helpers import LONG, actors, end, in_background
 from tests.support import free_port, wait_until
 

@@ -11,10 +11,10 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 
 from actors.ports import Outage, Refusal
-from eventbus._broker import Broker
+from eventbus._brokers._broker import Broker
+from eventbus._brokers._secret import Secret
+from eventbus._brokers._tls import Tls, pem_files, ssl_context
 from eventbus._errors import ConfigError
-from eventbus._secret import Secret
-from eventbus._tls import Tls, pem_files, ssl_context
 from eventbus.transports._dial import Dialer
 from tests.support import Certificates
 

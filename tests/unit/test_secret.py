@@ -1,7 +1,7 @@
 import pytest
 
+from eventbus._brokers._secret import Secret
 from eventbus._errors import ConfigError
-from eventbus._secret import Secret
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from actors.supervision import Ref
     from eventbus._handling._calls import Calls
     from eventbus._handling._crews import Hire
-    from eventbus._options import Options
+    from eventbus._subscribing._options import Options
 
 
 def choose(

@@ -10,14 +10,14 @@ from actors import ticket as tickets
 from actors.messages import Decided
 from actors.supervision._threads import Thread
 from actors.values import EMPTY, Outgoing, ToQueue
+from eventbus._brokers._links import adapter
 from eventbus._errors import BusError, ConfigError
 from eventbus._handling._calls import Calls, describe
 from eventbus._handling._processes._buses import named
 from eventbus._handling._processes._pipe import Answer, Publish, Resolved, Settle, pack, unpack
 from eventbus._handling._scope import current
-from eventbus._links import adapter
-from eventbus._places import Place
-from eventbus._receipt import Receipt
+from eventbus._publishing._receipt import Receipt
+from eventbus._subscribing._places import Place
 
 if TYPE_CHECKING:
     from collections.abc import Iterable

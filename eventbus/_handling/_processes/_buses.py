@@ -5,14 +5,14 @@ from __future__ import annotations
 import sys
 from typing import TYPE_CHECKING, Any
 
-from eventbus._answers import Answerer
 from eventbus._core import Core
 from eventbus._errors import Closed
 from eventbus._handling._processes._pipe import BusName, parents_name
+from eventbus._requests._answerer import Answerer
 
 if TYPE_CHECKING:
-    from eventbus._engine import Engine
     from eventbus._handling._calls import Calls
+    from eventbus._life._engine import Engine
 
 
 def name_of(engine: Engine) -> BusName:

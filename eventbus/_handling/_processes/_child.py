@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 
 from actors.ports import NOWHERE
 from actors.values import Delivery
-from eventbus._admission import Admission
 from eventbus._errors import EncodeError
 from eventbus._event import Event
 from eventbus._handling._processes._chain import as_plain
@@ -20,6 +19,7 @@ from eventbus._handling._processes._loading import Loader
 from eventbus._handling._processes._parent import Parent
 from eventbus._handling._processes._pipe import Call, Done, Pipe, Thrown, flush_output, pack, unpack
 from eventbus._handling._scope import current
+from eventbus._publishing._admission import Admission
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator

@@ -11,9 +11,9 @@ import sys
 from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from eventbus._engine import Engine
 from eventbus._errors import ConfigError
 from eventbus._handling._processes._pipe import CHILD_MAIN, Setup, pack
+from eventbus._life._engine import Engine
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator, Sequence

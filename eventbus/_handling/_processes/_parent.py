@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 
 from actors import ticket as tickets
 from actors.ticket import Ticket
+from eventbus._brokers._links import adapter
 from eventbus._errors import EncodeError
 from eventbus._handling._processes._buses import name_of
 from eventbus._handling._processes._pipe import (
@@ -23,17 +24,16 @@ from eventbus._handling._processes._pipe import (
     pack,
     unpack,
 )
-from eventbus._handling._room import Later
 from eventbus._handling._scope import Scope
-from eventbus._links import adapter
+from eventbus._publishing._room import Later
 
 if TYPE_CHECKING:
     from actors.desk import Desk
     from actors.messages import Decided
     from actors.plan import Link
     from actors.values import Outgoing
-    from eventbus._engine import Engine
     from eventbus._handling._processes._pipe import Pipe
+    from eventbus._life._engine import Engine
 
 
 class Parent:

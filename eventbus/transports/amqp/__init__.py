@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from eventbus.transports.amqp._adapter import AmqpAdapter
 
 if TYPE_CHECKING:
-    from eventbus._broker import Broker
+    from eventbus._brokers._broker import Broker
     from eventbus.transports import Adapter
 
 

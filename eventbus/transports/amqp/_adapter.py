@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from actors.ports import Features, Outage, Refusal
 from actors.values import EMPTY, ToExchange, ToQueue, ToReply, ToTopic
+from eventbus._brokers._secret import reveal
 from eventbus._errors import ConfigError, EncodeError, TooLarge, raise_problems
-from eventbus._secret import reveal
 from eventbus.transports._amqp_limits import FRAME_SIZE, check_sendable
 from eventbus.transports._dial import Dialer
 from eventbus.transports.amqp import _errands, _headers, _properties, _tables
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
     from actors.ports import Errand, Host, Wire
     from actors.values import Message, Outgoing, Source, Target
-    from eventbus._broker import Broker
+    from eventbus._brokers._broker import Broker
 
 _ROOM_FOR_MARKS = 2048  # In a header frame, for what a retry adds.
 _SURELY_SHORT = 63  # Characters that take at most 255 bytes.

@@ -18,7 +18,7 @@ from eventbus.transports._amqp_limits import FRAME_SIZE
 if TYPE_CHECKING:
     import socket
 
-    from eventbus._broker import Broker, Endpoint
+    from eventbus._brokers._broker import Broker, Endpoint
     from eventbus.transports._dial import Dialer
 
 _REFUSALS = {

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from actors.ports import Flow, Wait
-    from eventbus._broker import Broker
+    from eventbus._brokers._broker import Broker
     from eventbus.transports._dial import Dialer
     from eventbus.transports.amqp._intake import Intake
     from eventbus.transports.amqp._publisher import Publisher

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterable, Mapping
 
     from actors.values import Source, Target
-    from eventbus._broker import Broker
+    from eventbus._brokers._broker import Broker
     from eventbus.transports.amqp._frames import Call
 
 RUNGS = (125, 250, 375, 500, 750, *(base << power for power in range(23) for base in (1000, 1500)))

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from actors.messages import Acks
     from actors.ports import Flow, Host, Wait
     from actors.values import Outgoing
-    from eventbus._broker import Broker
+    from eventbus._brokers._broker import Broker
     from eventbus.transports.amqp._clerk import Answer
     from eventbus.transports.amqp._intake import Intake
     from eventbus.transports.amqp._topology import Topology

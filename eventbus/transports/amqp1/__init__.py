@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from eventbus._errors import ConfigError
 
 if TYPE_CHECKING:
-    from eventbus._broker import Broker
+    from eventbus._brokers._broker import Broker
     from eventbus.transports import Adapter
 
 

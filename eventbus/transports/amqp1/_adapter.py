@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
     from actors.ports import Errand, Host, Wire
     from actors.values import Message, Outgoing, Source
-    from eventbus._broker import Broker
+    from eventbus._brokers._broker import Broker
 
 
 class Amqp1Adapter:

@@ -15,7 +15,7 @@ from eventbus.transports.amqp1._peer import Peer, words
 
 if TYPE_CHECKING:
     from actors.supervision import Setback
-    from eventbus._broker import Broker, Endpoint
+    from eventbus._brokers._broker import Broker, Endpoint
     from eventbus.transports._dial import Dialer
 
 _GREETINGS = (b"AMQP\3\1\0\0", b"AMQP\0\1\0\0")

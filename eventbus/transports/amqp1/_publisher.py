@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
     from actors.ports import Flow
     from actors.supervision import Setback
-    from eventbus._broker import Broker
+    from eventbus._brokers._broker import Broker
     from eventbus.transports.amqp1._switchboard import Fault, Switchboard
 
 Entry: TypeAlias = tuple[int, Outgoing]

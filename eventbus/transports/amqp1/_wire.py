@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from actors.ports import Flow, Host, Wait
     from actors.supervision import Setback
     from actors.values import Outgoing
-    from eventbus._broker import Broker
+    from eventbus._brokers._broker import Broker
     from eventbus.transports.amqp1._addresses import ReplyNodes
 
 _LEAVE_WITHIN = 1.0

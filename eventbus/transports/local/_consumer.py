@@ -22,7 +22,7 @@ _REJECTED = Flaw("rejected", "A subscription that does not own the queue gave up
 
 
 class Consumer:
-    """Used only under the board's lock. Loops over events are left to C, by `map` and `zip`."""
+    """Used only under the monitor's lock. Loops over events are left to C, by `map` and `zip`."""
 
     def __init__(self, flow: Flow, queue: Queue) -> None:
         self.flow = flow

@@ -27,13 +27,13 @@ _STOPPED = "The store is closed while the bus is stopped. Start the bus first."
 class Errands:
     def __init__(self, hub: Hub) -> None:
         self._hub = hub
-        self._board = hub.board
+        self._monitor = hub.monitor
         # A page of dead letters stays true only while no other errand moves them.
         self._one_at_a_time = threading.Lock()
 
     def perform(self, errand: Errand) -> Sequence[Message] | int:
         with self._one_at_a_time:
-            with self._board:
+            with self._monitor:
                 queue = self._hub.dedicated.get(errand.source.name)
                 if queue is not None and queue.durable:
                     self._journal()
@@ -46,7 +46,7 @@ class Errands:
             return self._move(queue, queue.dead, errand)
 
     def _delete(self, name: str) -> int:
-        with self._board:
+        with self._monitor:
             self._hub.delete(name)
             written = self._watch()
         _await(written)
@@ -55,11 +55,11 @@ class Errands:
     def _list(self, dead: Queue, limit: int) -> list[Message]:
         found: list[Message] = []
         for shelf, rows in self._pages(dead):
-            with self._board:
+            with self._monitor:
                 found += [message for _, message in shelf.waiting_among(rows)]
             if len(found) >= limit:
                 return found[:limit]
-        with self._board:
+        with self._monitor:
             return found + dead.backlog.oldest(limit - len(found))
 
     def _move(self, queue: Queue, dead: Queue, errand: MoveDead) -> int:
@@ -69,20 +69,20 @@ class Errands:
         def pass_on(messages: Sequence[Message]) -> int:
             for message in messages if errand.action == "replay" else ():
                 queue.add(revived(message))
-            self._board.touch(dead)
+            self._monitor.touch(dead)
             return len(messages)
 
         moved = 0
         for shelf, rows in self._pages(dead):
             if chosen := [row for row in rows if wanted(row.message)]:
-                with self._board:
+                with self._monitor:
                     self._journal()
                     entries = shelf.withdraw(chosen)
                     shelf.finish(entries, moved=True)
                     moved += pass_on([message for _, message in entries])
                     written = self._watch()
                 _await(written)
-        with self._board:
+        with self._monitor:
             return moved + pass_on(dead.backlog.extract(wanted))
 
     def _pages(self, dead: Queue) -> Iterator[tuple[Shelf, Sequence[Row]]]:
@@ -92,7 +92,7 @@ class Errands:
             return
         # The first commit may be of events that overflow, and the second of their dead letters.
         for _ in range(2):
-            with self._board:
+            with self._monitor:
                 settled = Ticket()
                 if not self._journal().flush(settled):
                     break
@@ -119,14 +119,14 @@ class Errands:
 
     def _watch(self) -> Ticket:
         ticket = Ticket()
-        if self._board.journal is None:
+        if self._monitor.journal is None:
             resolve(ticket)
         else:
-            self._board.journal.watch(ticket)
+            self._monitor.journal.watch(ticket)
         return ticket
 
     def _journal(self) -> Journal:
-        if (journal := self._board.journal) is None:
+        if (journal := self._monitor.journal) is None:
             raise Refusal(_STOPPED)
         return journal
 

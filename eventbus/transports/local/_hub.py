@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from actors.values import Failure, Source, ToDead, ToExchange, ToQueue, ToReply, ToTopic
-from eventbus.transports.local._board import Board
 from eventbus.transports.local._journal import Journal
+from eventbus.transports.local._monitor import Monitor
 from eventbus.transports.local._queue import DEAD, LIVE, RETRY, Queue
 from eventbus.transports.local._routing import Router
 
@@ -18,10 +18,10 @@ if TYPE_CHECKING:
 
 
 class Hub:
-    """Used only under its board's lock."""
+    """Used only under its monitor's lock."""
 
     def __init__(self) -> None:
-        self.board = Board()
+        self.monitor = Monitor()
         self.router: Router[Queue] = Router()
         self.dedicated: dict[str, Queue] = {}
         self.busy: set[Queue] = set()
@@ -40,7 +40,7 @@ class Hub:
         self._expected[key] = source
         self._expected_ids.add(id(source))
         if not source.dedicated and id(source) not in self._transient:
-            created = self._transient[id(source)] = Queue(self.board, source)
+            created = self._transient[id(source)] = Queue(self.monitor, source)
             for binding in source.bindings:
                 self.router.bind(binding, created)
             if source.kind == "replies":
@@ -83,9 +83,9 @@ class Hub:
         if (queue := self.dedicated.pop(name, None)) is not None:
             self._limited.discard(name)
             self._remove(queue)
-        if self.board.journal is not None:
+        if self.monitor.journal is not None:
             shelves = (LIVE + name, DEAD + name, RETRY + LIVE + name, RETRY + DEAD + name)
-            self.board.journal.erase(name, shelves)
+            self.monitor.journal.erase(name, shelves)
 
     def route(self, target: Target, message: Message) -> tuple[Queue, ...] | Failure:
         if type(target) is ToQueue:
@@ -115,7 +115,7 @@ class Hub:
             kind, colon, name = shelf.removeprefix(RETRY).partition(":")
             if kind + colon in (LIVE, DEAD):
                 self._define(Source("queue", name), limits=False)
-        journal = self.board.journal = Journal(self.board, shelves)
+        journal = self.monitor.journal = Journal(self.monitor, shelves)
         for name, queue in self.dedicated.items():
             queue.attach(journal, stocks)
             if remembered.get(name) != queue.source:
@@ -132,8 +132,8 @@ class Hub:
             queue.awaited.clear()
             for consumer in list(queue.consumers):
                 consumer.leave()
-        if self.board.journal is not None:
-            self.board.journal = None
+        if self.monitor.journal is not None:
+            self.monitor.journal = None
             for queue in self.dedicated.values():
                 queue.attach(None, {})
         self.router.cache.clear()
@@ -149,12 +149,12 @@ class Hub:
         return queue.dead if queue is not None and source.dead else queue
 
     def _define(self, source: Source, *, limits: bool) -> None:
-        journal = self.board.journal
+        journal = self.monitor.journal
         queue = self.dedicated.get(source.name)
         new = queue is None
         if queue is None:
             queue = self.dedicated[source.name] = Queue(
-                self.board, Source(source.kind, source.name)
+                self.monitor, Source(source.kind, source.name)
             )
             if journal is not None:
                 queue.attach(journal, {})

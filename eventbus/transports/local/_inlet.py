@@ -38,8 +38,8 @@ class LocalInlet:
 
     def __init__(self, hub: Hub) -> None:
         self._hub = hub
-        self._board = hub.board
-        self._lock = hub.board.lock
+        self._monitor = hub.monitor
+        self._lock = hub.monitor.lock
         self._routes = hub.router.cache
         """Empty unless the inlet is open, so that `put` need not ask."""
         self._closed: Failure | None = Failure("closed", "The bus is not started.")
@@ -47,7 +47,7 @@ class LocalInlet:
     @property
     def pending(self) -> int:
         with self._lock:
-            journal = self._board.journal
+            journal = self._monitor.journal
             return 0 if journal is None else journal.pending
 
     def offer(self, message: Message) -> bool:
@@ -65,12 +65,12 @@ class LocalInlet:
         for queue in queues:
             queue.fresh.append(message)
             if not queue.noticed:
-                with self._board:
-                    self._board.touch(queue)
+                with self._monitor:
+                    self._monitor.touch(queue)
         return True
 
     def put(self, outgoing: Outgoing, reserve: int = 0) -> bool:
-        with self._board:
+        with self._monitor:
             if outgoing.target is TOPIC and self.offer(outgoing.message):
                 result: Failure | bool | None = SAFE
             else:
@@ -82,7 +82,7 @@ class LocalInlet:
     def wait_for_room(self, outgoing: Outgoing, reserve: int, timeout: float) -> bool:
         deadline = time.monotonic() + timeout
         while True:
-            with self._board:
+            with self._monitor:
                 if self._closed is not None:
                     return True
                 queues = self._hub.route(outgoing.target, outgoing.message)
@@ -98,40 +98,40 @@ class LocalInlet:
                 for queue in full:
                     queue.blocked += 1
                 try:
-                    self._board.room.wait(min(left, _RECHECK))
+                    self._monitor.room.wait(min(left, _RECHECK))
                 finally:
                     for queue in full:
                         queue.blocked -= 1
 
     def flush(self, ticket: Ticket) -> None:
-        with self._board:
-            if self._board.journal is not None and self._board.journal.flush(ticket):
+        with self._monitor:
+            if self._monitor.journal is not None and self._monitor.journal.flush(ticket):
                 return
         resolve(ticket)
 
     def expect(self, key: str, source: Source) -> None:
-        with self._board:
+        with self._monitor:
             self._hub.expect(key, source)
 
     def admit(self, key: str) -> None:
         """Nothing waits for it: `expect` has bound the queue."""
 
     def forget(self, key: str) -> None:
-        with self._board:
+        with self._monitor:
             self._hub.forget(key)
 
     def open(self, shelves: Shelves | None) -> None:
-        with self._board:
+        with self._monitor:
             self._closed = None
             if shelves is not None:
                 self._hub.open(shelves)
 
     def close(self, failure: Failure) -> Sequence[Outgoing]:
-        with self._board:
-            self._closed, journal = failure, self._board.journal
+        with self._monitor:
+            self._closed, journal = failure, self._monitor.journal
             unsent, tickets = ([], []) if journal is None else journal.close()
             self._hub.close()
-            self._board.room.notify_all()
+            self._monitor.room.notify_all()
         for ticket in (*(outgoing.ticket for outgoing in unsent), *tickets):
             resolve(ticket, failure)
         return unsent
@@ -158,9 +158,9 @@ class LocalInlet:
                 queue.park(message, target.delay)
             else:
                 queue.add(message)
-        if not copies or self._board.journal is None:
+        if not copies or self._monitor.journal is None:
             return SAFE
-        self._board.journal.answer_for(outgoing, copies * len(message.body))
+        self._monitor.journal.answer_for(outgoing, copies * len(message.body))
         return None
 
     def _has_room(
@@ -172,7 +172,7 @@ class LocalInlet:
         for queue in queues:
             if not queue.has_room(message, reserve):
                 return False
-        journal = self._board.journal
+        journal = self._monitor.journal
         return not copies or journal is None or journal.has_room(copies * weight(message), reserve)
 
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from actors.ports import Row, Shelves
     from actors.ticket import Ticket
     from actors.values import Failure, Message, Outgoing, Source
-    from eventbus.transports.local._board import Board
+    from eventbus.transports.local._monitor import Monitor
 
 log = logging.getLogger("eventbus")
 
@@ -58,13 +58,13 @@ class _Batch:
 class Journal:
     """One run's access to the store. A batch grows for as long as the last one is being written.
 
-    Everything here is called under the board's lock.
+    Everything here is called under the monitor's lock.
     """
 
-    def __init__(self, board: Board, shelves: Shelves) -> None:
+    def __init__(self, monitor: Monitor, shelves: Shelves) -> None:
         self.shelves = shelves
         self.pending = 0
-        self._board = board
+        self._monitor = monitor
         self._claimed = 0
         self._growing: _Batch | None = None
         self._sent: deque[_Batch] = deque()
@@ -137,7 +137,7 @@ class Journal:
         """As `Shelves.read`, but `done` runs under the lock, and only during this run."""
 
         def deliver(result: Sequence[Row] | Failure) -> None:
-            with self._board:
+            with self._monitor:
                 if not self._closed:
                     done(result)
 
@@ -175,7 +175,7 @@ class Journal:
 
     def _written(self, batch: _Batch, failure: Failure | None) -> None:
         result: Failure | Literal[True] = failure or SAFE
-        with self._board:
+        with self._monitor:
             if self._closed:
                 return
             self._sent.remove(batch)
@@ -189,7 +189,7 @@ class Journal:
                 self._recover(batch)
             for owner, rows in batch.put.items():
                 owner.committed(rows, failure)
-            self._board.room.notify_all()
+            self._monitor.room.notify_all()
         if failure is not None and batch.events:
             first = batch.events[0].message
             more = f" and {len(batch.events) - 1} more" if len(batch.events) > 1 else ""

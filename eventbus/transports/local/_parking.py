@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 
     from actors.ports import Stock
     from actors.values import Message
-    from eventbus.transports.local._board import Board
     from eventbus.transports.local._journal import Journal
+    from eventbus.transports.local._monitor import Monitor
 
 _MOST_READS = 64
 
@@ -27,9 +27,9 @@ _MOST_READS = 64
 class Parking:
     """Calls `release` with each event when it is due. Of a stored one it keeps only the number."""
 
-    def __init__(self, name: str, board: Board, release: Callable[[Message], None]) -> None:
+    def __init__(self, name: str, monitor: Monitor, release: Callable[[Message], None]) -> None:
         self.name = name
-        self._board = board
+        self._monitor = monitor
         self._release = release
         self._journal: Journal | None = None
         self._heap: list[tuple[float, int, Message | None]] = []
@@ -51,7 +51,7 @@ class Parking:
         self._heap = sorted(parked for parked in self._heap if parked[2] is not None)
         self._last = max(self._last, stock.last)
         self._reads = self._uncommitted = 0
-        self._board.report(self.name, None)
+        self._monitor.report(self.name, None)
         if journal is not None and stock.rows:
             self._scan(journal, 0, stock.last)
 
@@ -80,7 +80,7 @@ class Parking:
     def _set_alarm(self) -> None:
         if self._heap and self._heap[0][0] < self._alarm:
             self._alarm = self._heap[0][0]
-            self._board.at(self._alarm, partial(self._ring, self._alarm))
+            self._monitor.at(self._alarm, partial(self._ring, self._alarm))
 
     def _ring(self, alarm: float) -> None:
         if alarm != self._alarm:
@@ -103,10 +103,10 @@ class Parking:
             return
         self._reads -= 1
         if isinstance(rows, Failure):
-            self._board.report(self.name, rows.text)
+            self._monitor.report(self.name, rows.text)
             self._put_off(seq)
         elif rows:
-            self._board.report(self.name, None)
+            self._monitor.report(self.name, None)
             self._release(rows[0].message)
             self._journal.move(self.name, (seq,), partial(self._put_off, seq))
         self._set_alarm()
@@ -122,11 +122,11 @@ class Parking:
                 return
             self._reads -= 1
             if isinstance(rows, Failure):
-                self._board.report(self.name, rows.text)
+                self._monitor.report(self.name, rows.text)
                 again = partial(self._scan, journal, after, through)
-                self._board.at(time.monotonic() + REREAD_AFTER, again)
+                self._monitor.at(time.monotonic() + REREAD_AFTER, again)
                 return
-            self._board.report(self.name, None)
+            self._monitor.report(self.name, None)
             for row in rows:
                 self._push(row.due or 0, row.seq)
             if rows and rows[-1].seq < through:

@@ -17,9 +17,9 @@ if TYPE_CHECKING:
 
     from actors.values import Message
     from eventbus.transports.local._backlog import Entry
-    from eventbus.transports.local._board import Board
     from eventbus.transports.local._consumer import Consumer
     from eventbus.transports.local._journal import Journal
+    from eventbus.transports.local._monitor import Monitor
 
 DEFAULT_LIMIT = 10_000
 LIVE, DEAD, RETRY = "queue:", "dead:", "retry:"
@@ -27,9 +27,9 @@ LIVE, DEAD, RETRY = "queue:", "dead:", "retry:"
 
 
 class Queue:
-    """Used only under the board's lock."""
+    """Used only under the monitor's lock."""
 
-    def __init__(self, board: Board, source: Source) -> None:
+    def __init__(self, monitor: Monitor, source: Source) -> None:
         self.source = source
         """Its bindings and limits. With `dead`, this is the queue of a source's dead letters."""
         self.shelf_name = (DEAD if source.dead else LIVE) + source.name
@@ -44,10 +44,10 @@ class Queue:
         """A source that has been declared on it as it now is, and need not be again."""
         self.durable = False
         self.removed = False
-        self.parking = Parking(RETRY + self.shelf_name, board, self.add)
+        self.parking = Parking(RETRY + self.shelf_name, monitor, self.add)
         self.dead: Queue | None = None
         if source.dedicated and not source.dead:
-            self.dead = Queue(board, Source(source.kind, source.name, dead=True))
+            self.dead = Queue(monitor, Source(source.kind, source.name, dead=True))
         self.overflowed: list[Message] = []
         """What a transient subscription has yet to be given for its own dead letters."""
         self.consumers: list[Consumer] = []
@@ -55,7 +55,7 @@ class Queue:
         """The identities of the sources whose flow is to come."""
         self.blocked = 0
         """How many publishers wait for room in it."""
-        self._board = board
+        self._monitor = monitor
         self._limit = self._max_bytes = UNBOUNDED
         self._blocks = True
         self._boundless = False
@@ -77,14 +77,14 @@ class Queue:
     def attach(self, journal: Journal | None, stocks: Mapping[str, Stock]) -> None:
         """Keep it and its dead letters in the store from now on, or with None let go of that."""
         if not isinstance(self.backlog, Shelf):
-            self.backlog = Shelf(self.shelf_name, self._board, self._store_answered)
+            self.backlog = Shelf(self.shelf_name, self._monitor, self._store_answered)
             self.durable = True
         self.backlog.attach(journal, stocks.get(self.shelf_name, Stock()))
         self.parking.attach(journal, stocks.get(self.parking.name, Stock()))
         if self.dead is not None:
             self.dead.attach(journal, stocks)
         self.configure(self.source)
-        self._board.touch(self)
+        self._monitor.touch(self)
 
     def remove(self) -> None:
         """Let go of all that it holds. Its consumers learn of that in the wire's next turn."""
@@ -99,9 +99,9 @@ class Queue:
         if self.dead is not None:
             self.dead.remove()
         if self.consumers:
-            self._board.touch(self)
+            self._monitor.touch(self)
         else:
-            self._board.changed.pop(self, None)
+            self._monitor.changed.pop(self, None)
 
     def has_room(self, message: Message, reserve: int) -> bool:
         if (self._boundless and message.persist) or self._fits(message, reserve):
@@ -115,24 +115,24 @@ class Queue:
         if not self._blocks:
             self._trim()
         if not self.noticed:
-            self._board.touch(self)
+            self._monitor.touch(self)
 
     def park(self, message: Message, delay: float) -> None:
         self.parking.park(message, delay)
-        self._board.touch(self)
+        self._monitor.touch(self)
 
     def give_back(self, entries: Sequence[Entry]) -> None:
         if entries and not self.removed:
             self.backlog.give_back(entries)
             self.shortcut = 0
-            self._board.touch(self)
+            self._monitor.touch(self)
 
     def bury(self, entries: Sequence[Entry], flaw: Flaw, attempts: int) -> None:
         """Move taken events to the dead letters."""
         if self.removed:
             return
         if self.dead is None:
-            self._board.drop(flaw.reason, len(entries))
+            self._monitor.drop(flaw.reason, len(entries))
         else:
             for _, message in entries:
                 self.dead.add(as_dead(message, self.source.name, flaw, attempts))
@@ -142,7 +142,7 @@ class Queue:
         """Drop taken events, and count them."""
         if entries:
             self.backlog.finish(entries)
-            self._board.drop(reason, len(entries))
+            self._monitor.drop(reason, len(entries))
 
     def expire(self) -> None:
         """Drop the expired events at its front."""
@@ -158,7 +158,7 @@ class Queue:
         self.shortcut = self._limit - len(backlog.returned) if plain else 0
         # Waking a publisher for every free place would cost a thread switch for every event.
         if self.blocked and len(backlog) <= self._limit - self._limit // 8:
-            self._board.room.notify_all()
+            self._monitor.room.notify_all()
 
     def _fits(self, message: Message, reserve: int) -> bool:
         backlog = self.backlog
@@ -195,7 +195,7 @@ class Queue:
             self.bury(entries, self.overflow_flaw(), 0)
         else:
             self.overflowed.extend(message for _, message in entries)
-            self._board.touch(self)
+            self._monitor.touch(self)
 
     def overflow_flaw(self) -> Flaw:
         limits = (("events", self._limit), ("bytes", self._max_bytes))
@@ -210,7 +210,7 @@ class Queue:
         # After a failure, moving the overflow again at once would fail again, without end.
         if well:
             self._trim()
-        self._board.touch(self)
+        self._monitor.touch(self)
 
 
 def has_expired(message: Message) -> bool:

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 
     from actors.values import Message
     from eventbus.transports.local._backlog import Entry
-    from eventbus.transports.local._board import Board
     from eventbus.transports.local._journal import Journal
+    from eventbus.transports.local._monitor import Monitor
 
 PAGE = 1000
 _HEAD_ROWS = 4 * PAGE
@@ -29,7 +29,7 @@ _HEAD_BYTES = 4 << 20
 class Shelf:
     """Stands in for a `Backlog`. A row is handed out only once it is committed."""
 
-    def __init__(self, name: str, board: Board, changed: Callable[[bool], None]) -> None:
+    def __init__(self, name: str, monitor: Monitor, changed: Callable[[bool], None]) -> None:
         """`changed` is told of each answer of the store, and whether it was a good one."""
         self.name = name
         self.loose: deque[Entry] = deque()
@@ -38,7 +38,7 @@ class Shelf:
         self.size = 0
         self.safe = 0
         """The store has answered for every row up to this one."""
-        self._board = board
+        self._monitor = monitor
         self._changed = changed
         self._journal: Journal | None = None
         self._head: deque[Entry] = deque()
@@ -65,7 +65,7 @@ class Shelf:
         self._spilled = stock.rows
         self._inherited = stock.last
         self.safe = self._last = max(self._last, stock.last)
-        self._board.report(self.name, None)
+        self._monitor.report(self.name, None)
 
     def weigh(self) -> None:
         """`size` is always kept."""
@@ -197,10 +197,10 @@ class Shelf:
         if reading is not self._reading:
             return
         if isinstance(rows, Failure):
-            self._board.report(self.name, rows.text)
-            self._board.at(time.monotonic() + REREAD_AFTER, partial(self._read_again, reading))
+            self._monitor.report(self.name, rows.text)
+            self._monitor.at(time.monotonic() + REREAD_AFTER, partial(self._read_again, reading))
             return
-        self._board.report(self.name, None)
+        self._monitor.report(self.name, None)
         self._reading = None
         self._head.extend((row.seq, row.message) for row in rows)
         self._head_bytes += sum(len(row.message.body) for row in rows)

@@ -25,16 +25,16 @@ class LocalWire:
 
     def __init__(self, hub: Hub, host: Host) -> None:
         self._hub = hub
-        self._board = hub.board
+        self._monitor = hub.monitor
         self._host = host
         self._flows: dict[Flow, Consumer | None] = {}
         self._probes: list[Callable[[float | None], None]] = []
         self._trouble: str | None = None
 
     def connect(self) -> str:
-        with self._board:
-            self._board.host = self._host
-            self._board.woken = True
+        with self._monitor:
+            self._monitor.host = self._host
+            self._monitor.woken = True
         return "this process"
 
     def abort(self) -> None:
@@ -44,12 +44,12 @@ class LocalWire:
         return None
 
     def turn(self) -> Wait:
-        board = self._board
+        monitor = self._monitor
         probes, self._probes = self._probes, []
-        with board:
-            board.woken = True
-            board.run_timers(time.monotonic())
-            changed, board.changed = board.changed, {}
+        with monitor:
+            monitor.woken = True
+            monitor.run_timers(time.monotonic())
+            changed, monitor.changed = monitor.changed, {}
             batches = [batch for queue in changed for batch in self._deal(queue)]
             orphans = [
                 consumer.flow
@@ -58,11 +58,11 @@ class LocalWire:
                 for consumer in queue.consumers
             ]
             due = self._next_due() if probes else None
-            drops = dict(board.drops)
-            board.drops.clear()
-            trouble = next(iter(board.troubles.values()), None)
-            timer = 0 if board.changed else board.next_timer
-            board.woken = False
+            drops = dict(monitor.drops)
+            monitor.drops.clear()
+            trouble = next(iter(monitor.troubles.values()), None)
+            timer = 0 if monitor.changed else monitor.next_timer
+            monitor.woken = False
         for flow, deliveries in batches:
             flow.deliver(deliveries)
         for flow in orphans:
@@ -81,7 +81,7 @@ class LocalWire:
         source = flow.source
         if source is None:
             raise TypeError("The in-process transport publishes through its inlet, not by a flow")
-        with self._board:
+        with self._monitor:
             queue = self._hub.declare(source)
             problem = self._problem(source, queue)
             if queue is not None:
@@ -102,13 +102,13 @@ class LocalWire:
 
     def settle(self, flow: Flow, acks: Acks) -> None:
         if (consumer := self._flows.get(flow)) is not None:
-            with self._board:
+            with self._monitor:
                 self._look_at(consumer.queue)
                 consumer.settle(acks)
 
     def resize(self, flow: Flow, window: int) -> None:
         if (consumer := self._flows.get(flow)) is not None:
-            with self._board:
+            with self._monitor:
                 consumer.window = window
                 self._look_at(consumer.queue)
 
@@ -122,9 +122,9 @@ class LocalWire:
         self._probes.append(answer)
 
     def disconnect(self, *, graceful: bool) -> None:
-        with self._board:
-            if self._board.host is self._host:
-                self._board.host = None
+        with self._monitor:
+            if self._monitor.host is self._host:
+                self._monitor.host = None
             for flow, consumer in self._flows.items():
                 if consumer is not None:
                     consumer.leave()
@@ -144,12 +144,12 @@ class LocalWire:
 
     def _look_at(self, queue: Queue) -> None:
         # A turn follows every call, so the wire need not wake itself.
-        self._board.woken = True
-        self._board.touch(queue)
+        self._monitor.woken = True
+        self._monitor.touch(queue)
 
     def _end(self, flow: Flow) -> None:
         if (consumer := self._flows.pop(flow)) is not None:
-            with self._board:
+            with self._monitor:
                 consumer.leave()
 
     def _deal(self, queue: Queue) -> Iterator[tuple[Flow, list[Delivery]]]:
@@ -188,6 +188,6 @@ class LocalWire:
             due = 0 if len(queue.backlog) or queue.overflowed else queue.parking.due
             if due is not None:
                 taking = queue.awaited or any(consumer.window for consumer in queue.consumers)
-                stuck = queue.shelf_name in self._board.troubles and queue.backlog.peek() is None
+                stuck = queue.shelf_name in self._monitor.troubles and queue.backlog.peek() is None
                 times.append(due if taking and not stuck else math.inf)
         return min(times, default=None)

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 from eventbus.transports.mqtt._adapter import MqttAdapter
 
 if TYPE_CHECKING:
-    from eventbus._broker import Broker
+    from eventbus._brokers._broker import Broker
     from eventbus.transports import Adapter
 
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
     from actors.ports import Errand, Host, Wire
     from actors.values import Message, Outgoing, Source
-    from eventbus._broker import Broker, Endpoint
+    from eventbus._brokers._broker import Broker, Endpoint
 
 _RESERVED = ("$eventbus", "$share", "eventbus-queue")
 _NO_EXCHANGES = "MQTT has no exchanges. Use a topic, or an AMQP broker."

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Self
 
 from actors.ports import Outage, Refusal, Wait
 from actors.supervision import Setback
-from eventbus._tls import explain
+from eventbus._brokers._tls import explain
 from eventbus.transports._dial import setback_for
 from eventbus.transports.mqtt import _packets
 from eventbus.transports.mqtt._engine import Engine, Filter, Hello, Terms
@@ -18,7 +18,7 @@ from eventbus.transports.mqtt._stream import Stream
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
-    from eventbus._broker import Broker, Endpoint
+    from eventbus._brokers._broker import Broker, Endpoint
     from eventbus.transports._dial import Dialer
 
 _PINGRESP = 0xD0

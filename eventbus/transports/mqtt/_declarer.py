@@ -17,7 +17,7 @@ from eventbus.transports.mqtt._wire import BaseWire
 if TYPE_CHECKING:
     from actors.ports import Flow, Host, Wait
     from actors.values import Source
-    from eventbus._broker import Endpoint
+    from eventbus._brokers._broker import Endpoint
     from eventbus.transports.mqtt._memory import Memory
 
 _TRUST_SECONDS = 30.0

@@ -11,7 +11,7 @@ from eventbus.transports.mqtt._rivals import Takeovers
 
 if TYPE_CHECKING:
     from actors.values import Source
-    from eventbus._broker import Broker
+    from eventbus._brokers._broker import Broker
 
 
 class Memory:

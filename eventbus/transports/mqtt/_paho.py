@@ -11,7 +11,7 @@ from paho.mqtt import client as paho
 if TYPE_CHECKING:
     import socket
 
-    from eventbus._broker import Endpoint
+    from eventbus._brokers._broker import Endpoint
 
 _LONGEST_HANDSHAKE = 16 * 1024
 

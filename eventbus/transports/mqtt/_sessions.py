@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
 
     from actors.values import Source
-    from eventbus._broker import Endpoint
+    from eventbus._brokers._broker import Endpoint
     from eventbus.transports._dial import Dialer
     from eventbus.transports.mqtt._memory import Memory
     from eventbus.transports.mqtt._names import Session

@@ -19,7 +19,7 @@ from eventbus.transports._stream import BULK, NOT_NOW
 from eventbus.transports.mqtt._paho import WebSocket
 
 if TYPE_CHECKING:
-    from eventbus._broker import Endpoint
+    from eventbus._brokers._broker import Endpoint
     from eventbus.transports._dial import Dialer
 
 _READ = 64 * 1024  # A larger buffer is mapped and unmapped for every read.

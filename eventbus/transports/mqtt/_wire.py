@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from actors.ports import Flow, Host
     from actors.supervision import Setback
     from actors.values import Outgoing
-    from eventbus._broker import Endpoint
+    from eventbus._brokers._broker import Endpoint
     from eventbus.transports.mqtt._memory import Memory
 
 

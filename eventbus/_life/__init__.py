@@ -1,0 +1,1 @@
+"""Starting, waiting and stopping."""

@@ -1,0 +1,237 @@
+"""A bus's life cycle: it holds the Plan at all times, and a Runtime while it is started."""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import os
+import threading
+import weakref
+from time import monotonic
+from typing import TYPE_CHECKING, Literal
+
+from actors import ticket as tickets
+from actors.plan import Link, Listening, Plan, Service
+from actors.ports import UNBOUNDED
+from actors.runtime import Runtime, left
+from actors.supervision._threads import Thread, release, reserve
+from actors.values import Failure
+from eventbus._errors import Closed, NotReady
+from eventbus._handling._scope import current
+from eventbus._life._stopping import wind_down
+from eventbus._wording import counted
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+
+    from actors.board import Part
+    from actors.ports import Storage
+    from actors.values import Outgoing
+    from eventbus._brokers._links import Links
+
+log = logging.getLogger("eventbus")
+
+State = Literal["new", "running", "stopping", "stopped", "forked"]
+_EXIT_FLUSH = 2.0
+_GRACE = (0.5, 3.5)
+"""The least and the most time that brokers get to answer as the actors take leave."""
+_OVERTIME = 10.0
+_ENGINES: weakref.WeakSet[Engine] = weakref.WeakSet()
+"""Only so that a forked child can tell each bus of the fork."""
+
+
+class Engine:
+    """`lock` orders all changes to the Plan and the state. Nobody waits while holding it."""
+
+    def __init__(
+        self, links: Links, storage: Callable[[], Storage] | None, *, confirm_all: bool
+    ) -> None:
+        self.links = links
+        self.confirm_all = confirm_all
+        self.lock = threading.RLock()
+        self.state: State = "new"
+        self.running = False
+        """Whether anybody may publish straight into the inlets."""
+        self.runtime: Runtime | None = None
+        self.plan = Plan()
+        for link in links.all():
+            self.plan = self.plan.with_link(link)
+        self.early: list[list[tuple[Link, Outgoing]]] = []
+        """What was published before the first start: for each event, its copy for each link."""
+        self.stopped = tickets.Ticket()
+        self.unsent: Sequence[Outgoing] = ()
+        self.on_change: Callable[[Part | None], None] = lambda _: None
+        """Told of each change of a part, and with None of the bus as a whole."""
+        self.on_fork: list[Callable[[], None]] = []
+        self.on_starting: list[Callable[[], object]] = []
+        """Called under the lock, before the tree is made from the Plan."""
+        self.on_stopping: list[Callable[[], None]] = []
+        """Called when `stop` begins, before it waits for anything."""
+        self.on_stopped: list[Callable[[], None]] = []
+        """Called when the bus has stopped or failed."""
+        self._storage = storage
+        _ENGINES.add(self)
+
+    def check_open(self) -> None:
+        """Raise `Closed` unless the bus is running, or has yet to start."""
+        if self.state == "forked":
+            raise Closed(
+                "This bus was started before the process forked, and belongs to the parent. "
+                "Start the bus after the fork, or make a new one here."
+            )
+        if self.runtime is not None and self.runtime.board.fatal:
+            raise Closed(self.runtime.board.fatal)
+        if self.state in ("stopping", "stopped"):
+            raise Closed(f"The bus is {self.state}. Call start() to use it again.")
+
+    def started(self) -> Runtime:
+        """The Runtime, for a call that needs one."""
+        runtime = self.runtime
+        if self.state != "stopping" or runtime is None or runtime.board.fatal:
+            self.check_open()
+        if runtime is None:
+            raise NotReady("The bus is not started. Call start(), or use `with bus:`.")
+        return runtime
+
+    def start(self) -> None:
+        """Start the tree, unless it runs."""
+        # A stop waits for handlers, so a handler cannot wait for the stop.
+        if self.state in ("stopping", "stopped") and not self._in_own_handler():
+            tickets.wait(self.stopped, None)
+        if self.state != "stopped":
+            self.check_open()
+        with self.lock:
+            if self.state not in ("new", "stopped"):
+                return
+            for callback in self.on_starting:
+                callback()
+            storage = None if self._storage is None else self._storage()
+            runtime = Runtime(self.plan, storage, self.on_change, self._failed)
+            for copies in self.early:
+                for link, outgoing in copies:
+                    link.inlet.put(outgoing, UNBOUNDED)
+            self.early = []
+            self.runtime, self.stopped, self.unsent = runtime, tickets.Ticket(), ()
+            self.state, self.running = "running", True
+            atexit.register(self._exit)
+            reserve(runtime)
+            runtime.start()
+
+    def stop(self, timeout: float, *, wait: bool) -> Sequence[Outgoing]:
+        """Stop, on this thread or on another. Returns what is unsent, to one caller that waits."""
+        if self.state == "forked":
+            return ()
+        deadline = monotonic() + timeout
+        with self.lock:
+            state, runtime, stopped = self.state, self.runtime, self.stopped
+            if state == "new":
+                return self._stop_unstarted()
+            if state == "running":
+                self.state, self.running = "stopping", False
+        if state == "running" and runtime is not None:
+            try:
+                steps = wind_down(self, runtime, deadline)
+            except BaseException:
+                self._finish(runtime, lambda: None, 0.0)
+                raise
+            if wait:
+                self._finish(runtime, steps, deadline)
+            else:
+                arguments = runtime, steps, deadline
+                Thread(
+                    target=self._finish, args=arguments, name="eventbus-stop", daemon=True
+                ).start()
+        if not wait or tickets.wait(stopped, left(deadline) + _OVERTIME) is None:
+            return ()
+        unsent, self.unsent = self.unsent, ()
+        return unsent
+
+    def add_service(self, service: Service) -> None:
+        """Add to the Plan an actor that the whole bus shares."""
+        with self.lock:
+            self.plan = self.plan.set(services=self.plan.services.append(service))
+            if self.runtime is not None and self.state != "forked":
+                self.runtime.add_service(service)
+
+    def listen(self, listening: Listening) -> tickets.Ticket | None:
+        """Add to the Plan, or change feeds. The ticket says when ended feeds have closed."""
+        with self.lock:
+            self.plan = self.plan.with_listening(listening)
+            live = self.runtime is not None and self.state == "running"
+            return self.runtime.listen(listening) if self.runtime and live else None
+
+    def unlisten(self, key: str) -> tickets.Ticket | None:
+        """Remove from the Plan. The ticket says when its actors have ended."""
+        with self.lock:
+            self.plan = self.plan.without_listening(key)
+            return None if self.runtime is None else self.runtime.unlisten(key)
+
+    def _in_own_handler(self) -> bool:
+        scope, runtime = current.get(), self.runtime
+        return bool(scope and scope.calling and runtime and scope.desk.board is runtime.board)
+
+    def _finish(self, runtime: Runtime, steps: Callable[[], None], deadline: float) -> None:
+        grace, most = _GRACE
+        try:
+            steps()
+            grace = min(max(left(deadline), grace), most)
+        finally:
+            try:
+                self.unsent = self._unsent(runtime.end(grace))
+            finally:
+                atexit.unregister(self._exit)
+                with self.lock:
+                    self.state, self.runtime, stopped = "stopped", None, self.stopped
+                try:
+                    self._tell_stopped()
+                finally:
+                    release(runtime)
+                    tickets.resolve(stopped)
+
+    def _unsent(self, by_link: dict[str, Sequence[Outgoing]]) -> list[Outgoing]:
+        events = {
+            id(outgoing.ticket._whole or outgoing.ticket): outgoing
+            for unsent in by_link.values()
+            for outgoing in unsent
+            if not tickets.is_covered(outgoing.ticket)
+        }
+        if events:
+            unsent = counted(len(events), "event")
+            log.error("The bus stopped with %s neither confirmed nor stored", unsent)
+        return list(events.values())
+
+    def _stop_unstarted(self) -> Sequence[Outgoing]:
+        early, self.early, self.state = self.early, [], "stopped"
+        tickets.resolve(self.stopped)
+        for _, outgoing in (copy for copies in early for copy in copies):
+            tickets.resolve(outgoing.ticket, Failure("closed", "The bus was never started."))
+        self._tell_stopped()
+        return [copies[0][1] for copies in early if copies[0][1].message.persist]
+
+    def _failed(self, why: str) -> None:
+        self.running = False
+        log.critical("%s", why)
+        self._tell_stopped()
+
+    def _tell_stopped(self) -> None:
+        for callback in self.on_stopped.copy():
+            callback()
+
+    def _exit(self) -> None:
+        self.stop(_EXIT_FLUSH, wait=True)
+
+    def _forked(self) -> None:
+        self.lock = threading.RLock()
+        if self.state in ("running", "stopping"):
+            self.state, self.running = "forked", False
+        for callback in self.on_fork:
+            callback()
+
+
+def _after_fork() -> None:
+    for engine in list(_ENGINES):
+        engine._forked()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,236 @@
+"""The crew of a stream: leases wait here until the reader asks for an event."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import threading
+from collections import deque
+from contextvars import copy_context
+from time import monotonic
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from actors.messages import Raised
+from actors.values import Flaw
+from eventbus._errors import Closed, Reject, raise_problems
+from eventbus._event import Event
+from eventbus._handling._scope import Scope
+from eventbus._subscribing._options import Options, unknown_options
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Collection, Mapping
+    from contextvars import Context
+
+    from actors.desk import Desk
+    from actors.lease import Lease
+    from actors.supervision import Ref
+    from eventbus._core import Core
+    from eventbus._handling._calls import Calls, Watch
+    from eventbus._subscribing._subscription import Subscription
+
+_UNFINISHED = Flaw("failed", "The reader did not finish with the event.")
+_MOST_AHEAD = 256
+_AHEAD = 0.1
+"""The seconds of work that a subscription fetches ahead."""
+_TO_ASK, _TO_FINISH = 0.25, 1.0
+"""How long a stop waits for a reader with no event in hand, and for one with."""
+
+
+def options_for(who: str, given: Mapping[str, Any], unfit: Collection[str], why: str) -> Options:
+    """Those of `subscribe`, but for the `unfit`. Raises `ConfigError`."""
+    defaults = {field.name: field.default for field in dataclasses.fields(Options)}
+    fit = [name for name in defaults if name not in unfit]
+    problems = unknown_options(who, given, unfit)
+    options = Options(**{name: given[name] for name in fit if name in given})
+    problems += [
+        f"{who} cannot have {name}=, as {why}. Leave it out, or use subscribe."
+        for name in unfit
+        if given.get(name, defaults[name]) != defaults[name]
+    ]
+    raise_problems(problems + options.problems())
+    return options
+
+
+class _Held(NamedTuple):
+    event: Event[Any]
+    watch: Watch | None
+    context: Context
+    """Where the watch lives: the next call may come from another thread or task."""
+
+
+class Tap:
+    """A `Crew`. `changed` guards its state, and nobody waits for anything else while holding it."""
+
+    def __init__(self, core: Core, address: object, options: Options) -> None:
+        self.changed = threading.Condition()
+        self.leases: deque[Lease] = deque()
+        self.ended = False
+        self.waiting: list[Callable[[], None]] = []
+        """For each reader that waits for an event now, what wakes it."""
+        self._engine = engine = core.engine
+        self._calls: Calls
+        self._scope: Scope
+        self._held: _Held | None = None
+        self._failure: str | None = None
+        self._reader: int | None = None
+        self._asked_at = monotonic()
+        self._busy = 0.0
+        self._taken = 0
+        self._watchdog: threading.Thread | None = None
+        self._over = threading.Event()
+        with engine.lock:
+            self.subscription = core.subscriber.subscribe(
+                address, _nobody, options, None, self._hire
+            )
+            engine.on_stopping.append(self._stopping)
+            engine.on_stopped.append(self._stopped)
+
+    def poll(self) -> Event[Any] | None:
+        """Ack the event in hand, and take the next if it is there. Hold `changed`."""
+        if self._failure is not None:
+            raise Closed(self._failure)
+        if self._engine.state == "forked":
+            self._engine.check_open()
+        self._reader = threading.get_ident()
+        self._release(None)
+        self._asked_at = monotonic()
+        while self.leases:
+            lease = self.leases[0]
+            try:
+                job = lease.jobs.popleft() if lease.desk.open and not self.ended else None
+            except IndexError:
+                job = None
+            if job is None:
+                self._finish()
+                continue
+            context = copy_context()
+            watch = context.run(self._calls.watch, [job])
+            event = self._calls.intake.event(*job, self._scope)
+            if isinstance(event, Event):
+                self._held = _Held(event, watch, context)
+                self._taken += 1
+                return event
+            context.run(self._calls.skip, job[0], event, self._scope)
+            if watch is not None:
+                context.run(watch.end, None)
+        return None
+
+    def awake(self, waker: Callable[[], None]) -> None:
+        """A reader waits no more. Hold `changed`."""
+        self.waiting.remove(waker)
+        if self._held is None:
+            self._asked_at = monotonic()
+
+    def shut(self, error: BaseException | Flaw | None) -> Subscription:
+        """Settle the event in hand, and end the iteration. The caller unsubscribes."""
+        if self._engine.state == "forked":
+            return self.subscription
+        # Paused first, or an event that is put back would come here again.
+        self.subscription.pause()
+        with self.changed:
+            self._release(error)
+            self._end()
+        self._over.set()
+        with contextlib.suppress(ValueError):
+            self._engine.on_stopping.remove(self._stopping)
+            self._engine.on_stopped.remove(self._stopped)
+        return self.subscription
+
+    def abandon(self) -> None:
+        """The reader has gone, or the bus has."""
+        self.shut(_UNFINISHED)._cancel()
+
+    def run(self, lease: Lease) -> None:
+        """See `Crew.run`."""
+        with self.changed:
+            self.leases.append(lease)
+            if self.ended:
+                self._end()
+            self._wake()
+
+    def finished(self, lease: Lease) -> None:
+        """See `Crew.finished`."""
+
+    def abort(self, lease: Lease) -> bool:
+        """See `Crew.abort`. A stream has no timeout."""
+        return False
+
+    def exited(self, ref: Ref) -> None:
+        """See `Crew.exited`. It starts no actors."""
+
+    def drain(self) -> None:
+        """See `Crew.drain`."""
+        with self.changed:
+            self._end()
+
+    def close(self) -> None:
+        """See `Crew.close`. The next Subscription, if there is one, delivers these again."""
+        with self.changed:
+            self._release(_UNFINISHED)
+            while self.leases:
+                self.leases.pop().finish(0.0)
+
+    def _hire(self, calls: Calls, desk: Desk, parent: Ref) -> Tap:
+        self._calls, self._scope = calls, Scope(desk)
+        return self
+
+    def _release(self, error: BaseException | Flaw | None) -> None:
+        held, self._held = self._held, None
+        if held is None:
+            return
+        self._busy += monotonic() - self._asked_at
+        if held.watch is not None:
+            held.context.run(held.watch.end, error)
+        outcome: object = held.event._serial
+        retried = self._calls.options.retry is not None
+        if isinstance(error, Reject) or (retried and isinstance(error, Exception)):
+            outcome = self._calls.raised([held.event], error, self._scope)
+        elif error is not None:
+            outcome = Raised((held.event._serial,), _UNFINISHED, "requeue")
+        self._scope.desk.post(outcome)
+
+    def _finish(self) -> None:
+        lease = self.leases.popleft()
+        # However quick a reader is, about as many are fetched ahead as it has read so far.
+        least = len(lease.serials) * _AHEAD / min(self._taken + 1, _MOST_AHEAD)
+        lease.finish(max(self._busy, least))
+        self._busy = 0.0
+
+    def _end(self) -> None:
+        self.ended = True
+        while len(self.leases) > (self._held is not None):
+            self.leases.pop().finish(0.0)
+        self._wake()
+
+    def _wake(self) -> None:
+        for waker in self.waiting:
+            waker()
+
+    def _stopping(self) -> None:
+        if self._reader == threading.get_ident():
+            self.abandon()
+        else:
+            self._watchdog = threading.Thread(
+                target=self._watch_reader, name="eventbus-stream", daemon=True
+            )
+            self._watchdog.start()
+
+    def _watch_reader(self) -> None:
+        """Let a reader who keeps asking have what is left, and wait for no other."""
+        while not self._over.wait(0.05):
+            with self.changed:
+                patience = _TO_ASK if self._held is None else _TO_FINISH
+                absent = not self.waiting and monotonic() > self._asked_at + patience
+            if absent:
+                self.abandon()
+
+    def _stopped(self) -> None:
+        runtime = self._engine.runtime
+        self._failure = None if runtime is None else runtime.board.fatal
+        self.abandon()
+        if self._watchdog is not None:
+            self._watchdog.join(1.0)
+
+
+def _nobody(event: object) -> None:
+    """A stream has a reader in place of a handler."""

@@ -1,0 +1,76 @@
+"""The answering side of requests."""
+
+from __future__ import annotations
+
+import logging
+from time import time
+from typing import TYPE_CHECKING, Any
+
+from actors import ticket as tickets
+from actors.ports import UNBOUNDED
+from actors.values import EMPTY, Message, Outgoing, ToReply
+from eventbus._codecs import resolve
+from eventbus._handling._scope import current
+from eventbus._headers import freeze
+from eventbus._publishing._fitting import fitted
+from eventbus._publishing._receipt import Receipt
+
+if TYPE_CHECKING:
+    from actors.plan import Link
+    from actors.values import Delivery
+    from eventbus._core import Core
+
+log = logging.getLogger("eventbus")
+
+ERROR_HEADER = "eventbus-error"
+
+
+class Answerer:
+    """The `Answers` of one bus. Each goes back by the link that its request came by."""
+
+    def __init__(self, core: Core) -> None:
+        self.core = core
+        self._engine = core.engine
+        self.publisher = core.publisher
+
+    def reply(self, request: Delivery, value: object) -> None:
+        """See `Answers.reply`."""
+        receipt = self._answer(request, value, EMPTY)
+        if (scope := current.get()) is not None:
+            # The request is acked once its answer is out. Nobody may be waiting for it by then.
+            guard = Receipt()
+            tickets.when_resolved(receipt, lambda: tickets.resolve(guard))
+            scope.receipts.append(guard)
+
+    def reply_error(self, request: Delivery, text: str) -> None:
+        """See `Answers.reply_error`."""
+        line = "".join(c if c.isprintable() else " " for c in text[:1000])
+        try:
+            self._answer(request, line, freeze({ERROR_HEADER: line}))
+        except Exception:
+            log.exception("The error of request %r could not be sent back", request.message.id)
+
+    def _origin(self, request: Delivery) -> Link:
+        links, flow = self._engine.links, request.flow
+        link = self._engine.plan.links.get(flow.link)
+        if link is not None and link.gate is not None:
+            return link
+        # It may have come back from a retry in the store, where a connector's have its prefix.
+        prefix, slash, _ = flow.source.name.partition("/") if flow.source else ("", "", "")
+        remote = links.connectors.get(prefix) if slash else None
+        if remote is not None:
+            return remote.link
+        return link if link is not None and links.main[0].gate is None else links.main[0]
+
+    def _answer(self, request: Delivery, value: object, headers: Any) -> Receipt:
+        asked, form, receipt = request.message, self.core.codec, Receipt()
+        link = self._origin(request)
+        if headers is not EMPTY and form.wrap is None:
+            form = resolve("json")
+        body, kind = form.encode(value)
+        receipt.id = self.publisher.new_id()
+        correlation_id = asked.correlation_id or asked.id
+        message = Message("", body, kind, receipt.id, time(), headers, correlation_id, None, False)
+        outgoing = Outgoing(ToReply(asked.reply_to or ""), message, receipt)
+        link.inlet.put(fitted(self.core.name, link, outgoing, form, explicit=False), UNBOUNDED)
+        return receipt

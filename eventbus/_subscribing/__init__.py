@@ -1,0 +1,1 @@
+"""From a call of `subscribe` or `declare` to a change in the Plan."""
