@@ -30,12 +30,12 @@ class Value(msgspec.Struct, frozen=True):
 
 
 class Message(Value, frozen=True, gc=False):
-    """One event, encoded. Nothing in it refers back to it, so the collector need not see it."""
+    """One event, encoded. Bytes cannot refer back to it, so the collector need not see it."""
 
     topic: str
     """In the dotted spelling; a routing key or a queue's name where there is no topic."""
     body: Any
-    """Bytes, or the object itself under the reference codec."""
+    """Bytes, or in an `ObjectMessage` the object itself, under the reference codec."""
     content_type: str | None = None
     id: str | None = None
     time: float | None = None
@@ -50,6 +50,10 @@ class Message(Value, frozen=True, gc=False):
     attempt: int = 0
     """0 for an original. A retry or a replay says here which attempt it is for."""
     content_encoding: str | None = None
+
+
+class ObjectMessage(Message, frozen=True, gc=True):
+    """A message whose body is the application's own object, which may come to refer to it."""
 
 
 class Binding(NamedTuple):

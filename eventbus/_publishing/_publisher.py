@@ -10,7 +10,7 @@ from time import time
 from typing import TYPE_CHECKING, Any, Protocol
 
 from actors import ticket as tickets
-from actors.values import EMPTY, Failure, Message, Outgoing
+from actors.values import EMPTY, Failure, Message, ObjectMessage, Outgoing
 from eventbus._codecs import REFERENCE, resolve
 from eventbus._errors import EncodeError, error_for
 from eventbus._handling._scope import current
@@ -113,7 +113,7 @@ class Publisher:
         receipt = Receipt()
         receipt.id = own_id = next(self._ids)
         persist = not not persist  # noqa: SIM208 (quicker than a call)
-        message = Message(
+        message = (ObjectMessage if kind is REFERENCE else Message)(
             route.topic, body, kind, own_id, time(), EMPTY, None, reply_to, persist, None, retain
         )
         if not (headers is None and ttl is None and id is correlation_id is content_type is None):

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from actors import ticket as tickets
 from actors.ports import UNBOUNDED
-from actors.values import EMPTY, Message, Outgoing, ToReply
-from eventbus._codecs import resolve
+from actors.values import EMPTY, Message, ObjectMessage, Outgoing, ToReply
+from eventbus._codecs import REFERENCE, resolve
 from eventbus._handling._scope import current
 from eventbus._headers import freeze
 from eventbus._publishing._fitting import fitted
@@ -70,7 +70,8 @@ class Answerer:
         body, kind = form.encode(value)
         receipt.id = self.publisher.new_id()
         correlation_id = asked.correlation_id or asked.id
-        message = Message("", body, kind, receipt.id, time(), headers, correlation_id, None, False)
+        make = ObjectMessage if kind is REFERENCE else Message
+        message = make("", body, kind, receipt.id, time(), headers, correlation_id, None, False)
         outgoing = Outgoing(ToReply(asked.reply_to or ""), message, receipt)
         link.inlet.put(fitted(self.core.name, link, outgoing, form, explicit=False), UNBOUNDED)
         return receipt

@@ -1,6 +1,11 @@
 """The same program gets the same events in this process and on RabbitMQ."""
 
+import gc
 import random
+import sys
+import threading
+import weakref
+from functools import partial
 
 import pytest
 
@@ -87,3 +92,50 @@ def test_an_exchange_keeps_its_first_type():
             bus.publish(Exchange("x", "direct", "k")).wait(10)
         bus.subscribe(Exchange("x", "topic", "#"), print)
         wait_until(lambda: "is a fanout exchange" in str(bus.status()), message=bus.status)
+
+
+def test_no_subscription_sees_an_event_before_the_one_that_caused_it():
+    """The publisher stalls between its two queues, as it does when it loses its time slice."""
+
+    def stall(frame, kind, called):
+        if kind == "c_return" and "offer" in frame.f_code.co_name and called.__name__ == "append":
+            appends.append(called)
+        elif kind == "c_call" and appends and called.__name__ == "append" and not stalls:
+            stalls.append(answered.wait(0.3))
+
+    def handle(seen, event):
+        seen.append(event.data)
+        if event.data == "cause" and not answered.is_set():
+            bus.publish("t", "effect")
+            answered.set()
+
+    answered, appends, stalls, first, second = threading.Event(), [], [], [], []
+    with Bus() as bus:
+        bus.subscribe("t", partial(handle, first))
+        bus.subscribe("#", partial(handle, second))
+        bus.publish("t", "known")
+        bus.wait_idle(30)
+        sys.setprofile(stall)
+        try:
+            bus.publish("t", "cause")
+        finally:
+            sys.setprofile(None)
+        bus.wait_idle(30)
+    assert stalls
+    assert first[:3] == second[:3] == ["known", "cause", "effect"]
+
+
+def test_an_object_by_reference_that_keeps_its_own_event_is_collected():
+    class Job:
+        event = None
+
+    job = Job()
+    alive = weakref.ref(job)
+    with Bus() as bus:
+        bus.subscribe("t", lambda event: setattr(event.data, "event", event))
+        bus.publish("t", job, codec="reference")
+        bus.wait_idle(30)
+    assert job.event is not None
+    del job, bus
+    gc.collect()
+    assert alive() is None

@@ -39,34 +39,35 @@ class LocalInlet:
     def __init__(self, hub: Hub) -> None:
         self._hub = hub
         self._monitor = hub.monitor
-        self._lock = hub.monitor.lock
+        self.lock = hub.monitor.lock
         self._routes = hub.router.cache
         """Empty unless the inlet is open, so that `put` need not ask."""
         self._closed: Failure | None = Failure("closed", "The bus is not started.")
 
     @property
     def pending(self) -> int:
-        with self._lock:
+        with self.lock:
             journal = self._monitor.journal
             return 0 if journal is None else journal.pending
 
     def offer(self, message: Message) -> bool:
         """The short way for a known topic and plain queues with room. If True, the event is safe.
 
-        This is the hottest path of the library, and takes no lock. So threads that race for a
-        queue's last place may each get it.
+        This is the hottest path of the library, and for one queue it takes no lock. So threads
+        that race for a queue's last place may each get it.
         """
         queues = self._routes.get(message.topic)
         if not queues:
             return False
-        for queue in queues:
-            if len(queue.fresh) >= queue.shortcut:
-                return False
-        for queue in queues:
-            queue.fresh.append(message)
-            if not queue.noticed:
-                with self._monitor:
-                    self._monitor.touch(queue)
+        if len(queues) > 1:
+            return self._offer_to_all(message, queues)
+        queue = queues[0]
+        if len(queue.fresh) >= queue.shortcut:
+            return False
+        queue.fresh.append(message)
+        if not queue.noticed:
+            with self._monitor:
+                self._monitor.touch(queue)
         return True
 
     def put(self, outgoing: Outgoing, reserve: int = 0) -> bool:
@@ -135,6 +136,20 @@ class LocalInlet:
         for ticket in (*(outgoing.ticket for outgoing in unsent), *tickets):
             resolve(ticket, failure)
         return unsent
+
+    def _offer_to_all(self, message: Message, queues: Sequence[Queue]) -> bool:
+        """In one step, or what one queue's handler publishes could overtake it in another."""
+        with self.lock:
+            for queue in queues:
+                if len(queue.fresh) >= queue.shortcut:
+                    return False
+            for queue in queues:
+                queue.fresh.append(message)
+                if not queue.noticed:
+                    self._monitor.touch(queue)
+        if self._monitor.must_wake:
+            self._monitor.wake()
+        return True
 
     def _accept(self, outgoing: Outgoing, reserve: int) -> Failure | Literal[True, False] | None:
         """Returns the ticket's outcome, None if the store will give it, or False for no room."""
