@@ -36,11 +36,9 @@ class Fence:
 
     def call(self) -> _frames.Call:
         """Fails while the broker keeps a connection that made this call before."""
-        now = time.monotonic()
-        if self._since is None:
-            self._since = now
-        elif now - self._since > self._patience:  # The node that holds it may be gone for good.
-            self._name, self._since = self._prefix + secrets.token_hex(16), now
+        if self._since is not None and time.monotonic() - self._since > self._patience:
+            # The node that holds it may be gone for good.
+            self._name, self._since = self._prefix + secrets.token_hex(16), None
         return _frames.declare_queue(self._name, {}, exclusive=True)._replace(
             excused=_ANY_OTHER_FAULT
         )
@@ -50,5 +48,8 @@ class Fence:
         self._since = None
 
     def blocks(self, fault: _frames.Fault) -> bool:
-        """Whether this is the call's failure."""
-        return fault.code == _LOCKED and self._name in fault.text
+        """Whether this is the call's failure. The first one starts the wait."""
+        locked = fault.code == _LOCKED and self._name in fault.text
+        if locked and self._since is None:
+            self._since = time.monotonic()
+        return locked
