@@ -20,6 +20,7 @@ from eventbus._wording import counted
 from eventbus.bridges._forwarders import Forwarders
 from eventbus.bridges._layout import draft, ways_of
 from eventbus.bridges._relay import CopyTicket
+from eventbus.transports.local._inlet import LocalInlet
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Collection, Iterator, Sequence
@@ -54,10 +55,18 @@ class Bridges:
         """See `Bus.configure`."""
         self._engine.check_open()
         given = _listed("connectors", connectors), _listed("forwarders", forwarders)
-        if self._engine.runtime is None:
+        if self._engine.runtime is None or self._interrupts_the_bus():
             self._take_turn(*given)
         else:
             _shielded(lambda: self._take_turn(*given))
+
+    def _interrupts_the_bus(self) -> bool:
+        """Whether this is a signal handler, over a call whose lock another thread would need."""
+        engine, runtime = self._engine, self._engine.runtime
+        inlets = (link.inlet for link in engine.plan.links.values())
+        locks = [engine.lock, *(inlet.lock for inlet in inlets if isinstance(inlet, LocalInlet))]
+        board = [] if runtime is None else [runtime.board.changed]
+        return any(map(_is_held, [*map(threading.Condition, locks), *board]))
 
     def _take_turn(
         self, connectors: Sequence[Connector] | None, forwarders: Sequence[Forwarder] | None
@@ -211,6 +220,15 @@ class Bridges:
 
 def _protocol(link: Link) -> tuple[type, bool]:
     return type(link.transport), adapter(link).carries_properties
+
+
+def _is_held(condition: threading.Condition) -> bool:
+    """By this thread."""
+    try:
+        condition.notify(0)
+    except RuntimeError:
+        return False
+    return True
 
 
 def _shielded(change: Callable[[], None]) -> None:

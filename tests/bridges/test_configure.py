@@ -1,6 +1,7 @@
 """Changing connectors and forwarders in a running bus, and what its status says of them."""
 
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -240,6 +241,24 @@ def test_ctrl_c_ends_the_wait_for_a_change_and_not_the_change(remote, proxy):
         wait_until(lambda: "east/out" not in bus.status().connections, PATIENCE, bus.status)
         status = bus.status()
         assert (list(status.connectors), list(status.forwarders)) == (["north"], ["other"])
+
+
+def test_a_signal_handler_may_configure_in_the_middle_of_a_publish(remote):
+    def hang_up(frame, kind, _):
+        if kind == "call" and frame.f_code.co_name == "_accept":  # Under the queues' lock.
+            sys.setprofile(None)
+            signal.raise_signal(signal.SIGHUP)
+
+    with Bus(connectors=[east(remote.url)]) as bus, Bus(remote.url) as far:
+        got = collect(far, Queue("work"))
+        before = signal.signal(signal.SIGHUP, lambda *_: bus.configure(forwarders=[SHIP]))
+        sys.setprofile(hang_up)
+        try:
+            bus.publish(Queue("jobs"), 1)
+        finally:
+            sys.setprofile(None)
+            signal.signal(signal.SIGHUP, before)
+        wait_until(lambda: data(got) == [1], PATIENCE, bus.status)
 
 
 def test_removing_a_forwarder_in_an_outage_leaves_the_copies_of_another(remote, proxy):
