@@ -34,6 +34,23 @@ class Ticket:
     _whole: Ticket | None = None
     """With several brokers, the ticket that this one is a share of."""
 
+    def __init_subclass__(cls) -> None:
+        _reserve_attributes(cls)
+
+
+def _reserve_attributes(kind: type[Ticket]) -> None:
+    """Have room for all of them in every instance, so that none ever needs a `__dict__`.
+
+    Python 3.11 corrupts memory when two threads each make one for the same object.
+    """
+    first = object.__new__(kind)
+    for base in kind.__mro__:
+        for name in getattr(base, "__annotations__", ()):
+            setattr(first, name, None)
+
+
+_reserve_attributes(Ticket)
+
 
 def outcome(ticket: Ticket) -> Failure | Literal[True] | None:
     """What became of it, or None so far."""
@@ -50,7 +67,9 @@ def resolve(ticket: Ticket, result: Failure | Literal[True] = SAFE) -> None:
 
 def when_resolved(ticket: Ticket, callback: Callable[[], object]) -> None:
     """Call back exactly once, on the resolving thread or at once. The callback must not block."""
-    callbacks = vars(ticket).setdefault("_callbacks", [])  # One step, so it needs no lock.
+    fresh: list[Callable[[], object]] = []
+    # Threads do not switch within this line, so it needs no lock. `vars` would make a `__dict__`.
+    callbacks = ticket._callbacks = fresh if ticket._callbacks is None else ticket._callbacks
     callbacks.append(callback)
     if ticket._outcome is not None:
         _fire(callbacks)
