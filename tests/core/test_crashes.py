@@ -56,7 +56,8 @@ def test_transient_events_come_once_and_in_order_when_an_actor_ends(kind, how, m
     assert got == list(range(count))
 
 
-def test_transient_events_in_the_inbox_of_a_crashing_channel_come_again(make_bus):
+@pytest.mark.parametrize("limit", [None, 1])
+def test_transient_events_in_the_inbox_of_a_crashing_channel_come_again(limit, make_bus):
     class Fatal:
         """Holds the Channel up while it words its error, so that deliveries gather behind."""
 
@@ -66,7 +67,8 @@ def test_transient_events_in_the_inbox_of_a_crashing_channel_come_again(make_bus
             return "fatal"
 
     bus, got, held, go = make_bus(), [], threading.Event(), threading.Event()
-    bus.subscribe("t", lambda event: got.append(event.data))
+    overflow = "dead_letter" if limit else None
+    bus.subscribe("t", lambda event: got.append(event.data), limit=limit, overflow=overflow)
     bus.start()
     bus.wait_ready(LONG)
     channel = actors("ConsumeChannel")[-1]
@@ -77,7 +79,9 @@ def test_transient_events_in_the_inbox_of_a_crashing_channel_come_again(make_bus
     wait_until(lambda: not channel.actor_inbox.empty(), LONG)
     go.set()
     bus.wait_idle(LONG)
-    assert got == list(range(5))
+    dead = [letter.event.data for letter in bus.dead_letters("t") if letter.reason == "overflow"]
+    assert sorted(got + dead) == list(range(5))
+    assert len(dead) >= 3 if limit else got == list(range(5))
 
 
 @pytest.mark.parametrize("group", [None, "g"])

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from eventbus.transports.local._backlog import Entry
     from eventbus.transports.local._queue import Queue
 
+_NO_PLACE = -1
+"""That of an event which has overflowed."""
 _REJECTED = Flaw("rejected", "A subscription that does not own the queue gave up on it")
 
 
@@ -47,9 +49,9 @@ class Consumer:
 
     def take_overflowed(self) -> Iterable[Delivery]:
         messages, self.queue.overflowed = self.queue.overflowed, []
-        # They have lost their places, so they get some that no other event can have.
-        places = range(-self._unsettled.last - len(messages), -self._unsettled.last)
-        return self._hand_out(places, messages, False, self.queue.overflow_flaw())
+        return self._hand_out(
+            [_NO_PLACE] * len(messages), messages, False, self.queue.overflow_flaw()
+        )
 
     def settle(self, acks: Acks) -> None:
         queue, unsettled = self.queue, self._unsettled
@@ -67,7 +69,10 @@ class Consumer:
             if not self.queue.source.dedicated:
                 # Its Subscription keeps all that has reached it, or still can.
                 unsettled.pop_through(unsettled.last if reached is None else reached)
-            self.queue.give_back(list(unsettled.pop_through(unsettled.last)))
+            entries = list(unsettled.pop_through(unsettled.last))
+            self.queue.give_back([entry for entry in entries if entry[0] != _NO_PLACE])
+            if overflowed := [message for place, message in entries if place == _NO_PLACE]:
+                self.queue.overflowed[:0] = overflowed
 
     def _hand_out(
         self, seqs: Sequence[int], messages: Sequence[Message], again: bool, flaw: Flaw | None
