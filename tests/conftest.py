@@ -6,10 +6,18 @@ it or raise its alarm: the next test finds it running and clear.
 
 import contextlib
 import os
+import signal
 
 import pytest
 
 from tests.support import Certificates, MissingBroker, Mosquitto, ProtonBroker, Proxy, RabbitMQ
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _ctrl_c():
+    """A shell's background job ignores SIGINT, and so would the programs that tests interrupt."""
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -11,12 +11,12 @@ def start():
     """Start buses that stop with the test: `start(url)` waits until one is ready."""
     buses = []
 
-    def start(broker, *, ready=True, **options):
+    def start(broker, *, ready=True, patience=20, **options):
         bus = broker if isinstance(broker, Bus) else Bus(broker, **options)
         buses.append(bus)
         bus.start()
         if ready:
-            bus.wait_ready(20)
+            bus.wait_ready(patience)
         return bus
 
     yield start

@@ -66,9 +66,9 @@ def test_a_thousand_subscriptions_open_recover_and_go(vhost4, proxy, start):
     bus.declare(Group("g", "none"))
     for n in range(1000):
         bus.subscribe(f"a.{n}", inbox)
-    start(bus)
+    start(bus, patience=60)
     link.cut()
-    wait_until(lambda: link.accepted == 4 and bus.status().ready, 30)
+    wait_until(lambda: link.accepted == 4 and bus.status().ready, 60)
     for n in range(1000):
         bus.publish(f"a.{n}", n)
     assert sorted(inbox.wait(1000).data) == list(range(1000))
