@@ -66,6 +66,7 @@ class Flow:
         self.source = source
         """What it consumes or declares; None for the flow that publishes."""
         self.terms = Terms()
+        """Its wire may narrow them, before the first delivery."""
         self.window = window
         """How many unsettled deliveries it takes at first. It may be 0."""
         self.moving: deque[None] = deque()

@@ -1,13 +1,17 @@
 """What campaigns have found, each in its smallest form."""
 
 import gc
+import itertools
 import subprocess
 import sys
+import threading
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 
 from opentelemetry.sdk.trace import TracerProvider
 
 from actors.ports import Flow
-from eventbus import Broker, Bus, Telemetry
+from eventbus import Broker, Bus, Group, Telemetry
 from tests.support import wait_until
 
 SIGNALLED_ELSEWHERE = """
@@ -68,3 +72,30 @@ def test_a_traced_subscription_keeps_nothing_of_its_lost_connections(vhost4, pro
         gc.collect()
         flows = [one for one in gc.get_objects() if type(one) is Flow and one.source]
     assert sum(flow.source.name == "kept" for flow in flows) <= 4
+
+
+def test_a_key_keeps_its_order_on_a_quorum_queue_through_unsubscribes(vhost4):
+    def handle(event):
+        firsts.setdefault(event.data)
+
+    def publish():
+        while not done.is_set():
+            receipts.append(bus.publish("t", next(numbers)))
+            if len(receipts) > 100:
+                receipts.popleft().wait(30)
+
+    firsts, numbers, receipts, done = {}, itertools.count(), deque(), threading.Event()
+    with Bus(Broker(vhost4.url, queue_type="quorum")) as bus, ThreadPoolExecutor(1) as pool:
+        bus.declare(Group("g", "t"))
+        publishing = pool.submit(publish)
+        try:
+            for _ in range(25):
+                with bus.subscribe("t", handle, group="g", key=lambda e: e.data % 8, prefetch=1000):
+                    goal = len(firsts) + 300
+                    wait_until(lambda goal=goal: len(firsts) > goal, 30)
+        finally:
+            done.set()
+        publishing.result()
+    for key in range(8):
+        order = [n for n in firsts if n % 8 == key]
+        assert order == sorted(order)

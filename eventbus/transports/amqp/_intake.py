@@ -254,6 +254,9 @@ class _QuorumIntake(Intake):
 
     A pause cannot wait for that for ever. If it outlasts the grace, few events are moving: the
     consumer is cancelled, and the next waits as long again for what the queue takes back.
+
+    It also hands out what it is given back in the order of return. So a keyed flow gives back
+    nothing before its channel closes, and keeps a consumer whose window is not full.
     """
 
     def __init__(self, session: Session, flow: Flow, source: Source) -> None:
@@ -261,6 +264,8 @@ class _QuorumIntake(Intake):
         self._unsettled: set[int] = set()
         """Those of the present consumer."""
         self._grace_ends = 0.0
+        if flow.terms.keyed:
+            flow.terms = flow.terms._replace(requeue=False)
 
     def resize(self, window: int) -> None:
         if self._leaving:
@@ -275,7 +280,7 @@ class _QuorumIntake(Intake):
             return
         elif not self._granted:
             super().resize(window)
-        elif not window:
+        elif not window and not self.flow.terms.keyed:
             self._cancel()
 
     def settle(self, acks: Acks) -> None:
