@@ -291,3 +291,11 @@ def test_a_source_of_replies_gets_the_answer_by_its_correlation_id(connect, any_
         for wire in wires:
             wire.disconnect(graceful=True)
     assert (answer.body, answer.correlation_id) == (b"42", "c")
+
+
+def test_a_publish_is_not_refused_over_an_mqtt_subscription_that_has_just_gone(rabbit4):
+    with Bus(rabbit4.mqtt_url) as bus:
+        for _ in range(40):
+            with bus.subscribe("gone.t", lambda _: None) as subscription:
+                subscription.wait_ready(30)
+            bus.publish("gone.t").wait(30)

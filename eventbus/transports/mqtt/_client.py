@@ -172,10 +172,12 @@ class Client:
         self._swap = self._engine.subscribe(new)
         self._engine.unsubscribe(old)
 
-    def unsubscribe(self, filters: Sequence[str]) -> None:
+    def unsubscribe(self, filters: Sequence[str], *, wait: bool = True) -> None:
         """Remove these filters from the session."""
         if filters:
-            self._answer(self._engine.unsubscribe(filters))
+            asked = self._engine.unsubscribe(filters)
+            if wait:
+                self._answer(asked)
 
     def say_goodbye(self, *, forget: bool = False) -> None:
         """Queue DISCONNECT. The broker hangs up once it has dealt with all before that."""

@@ -12,6 +12,7 @@ from eventbus.transports.mqtt._decoder import Decoder
 from eventbus.transports.mqtt._intake import Intake
 from eventbus.transports.mqtt._rivals import no_sharing
 from eventbus.transports.mqtt._sessions import Entry, Sessions
+from eventbus.transports.mqtt._subscribing import filters_of
 from eventbus.transports.mqtt._wire import BaseWire
 
 if TYPE_CHECKING:
@@ -59,8 +60,12 @@ class ConsumingWire(BaseWire):
         if flow is not self._flow:
             flow.ended()
             return
-        # Only DISCONNECT: a session that unsubscribed would stop collecting.
-        self._entry.client.outbound += self._intake.due_acks()
+        client = self._entry.client
+        client.outbound += self._intake.due_acks()
+        # A dedicated session must go on collecting. RabbitMQ deletes any other's queue only after
+        # it has hung up, and meanwhile refuses the publishes that are routed there.
+        if self._source.kind == "transient" and not client.leaving:
+            client.unsubscribe(filters_of(self._source), wait=False)
         self._entry.say_goodbye()
         self._memory.opened.pop(self._lane, None)
         self._flow, self._closing = None, (flow, monotonic() + _CLOSE_SECONDS)
