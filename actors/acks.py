@@ -8,7 +8,7 @@ from actors.messages import Acks
 
 
 class Tags:
-    """The delivery tags of one flow. Has no thread, clock or socket."""
+    """The delivery tags of one channel. Has no thread, clock or socket."""
 
     def __init__(self, *, ordered: bool) -> None:
         self._ordered = ordered

@@ -1,17 +1,19 @@
-"""The Outbox's state machine: accepted events, in order, until a broker has answered for each."""
+"""The publisher actor's state machine: accepted events, in order, until a broker has answered for
+each.
+"""
 
 from __future__ import annotations
 
 from collections import deque
 from typing import TYPE_CHECKING, NamedTuple
 
-from actors import ticket as tickets
+from actors import promise as promises
 from actors.values import Outgoing
 
 if TYPE_CHECKING:
     from collections.abc import Iterable, Sequence
 
-    from actors.ports import Row, Stock
+    from actors.ports import QueueStatistics, Row
 
 WINDOW = 1000
 """The most publishes that a broker has not answered."""
@@ -32,16 +34,18 @@ class Backlog:
     stands behind each, and would be held up by a long backlog.
     """
 
-    def __init__(self, stock: Stock, cache: int) -> None:
+    def __init__(self, statistics: QueueStatistics, cache: int) -> None:
         self.entries: dict[int, Outgoing] = {}
         self.stored: set[int] = set()
         """Those of `entries` that have a row in the store."""
-        self.spilled = stock.rows
+        self.spilled = statistics.rows
         self._cache = cache
-        self._first = self._next = stock.last + 1
+        self._first = self._next = statistics.last + 1
         self._next_copy = -1
         self._committing: deque[range] = deque()
-        self._waiting: deque[int | Gap] = deque([Gap(0, stock.last)] if stock.rows else [])
+        self._waiting: deque[int | Gap] = deque(
+            [Gap(0, statistics.last)] if statistics.rows else []
+        )
         self._copies: deque[int] = deque()
         self._flying: dict[int, None] = {}
         self._suspects: set[int] = set()
@@ -120,8 +124,8 @@ class Backlog:
         self._waiting.popleft()
         if after < gap.through:
             self._waiting.appendleft(Gap(after, gap.through))
-        settled = tickets.Ticket()
-        tickets.resolve(settled)
+        settled = promises.Promise()
+        promises.resolve(settled)
         for row in reversed(rows):
             assert row.target is not None
             self.entries[row.seq] = Outgoing(row.target, row.message, settled, row.mandatory, True)
@@ -192,7 +196,7 @@ class Backlog:
         """
         unstored = self._flying.keys() - self.stored - self._excused
         self._excused.update(
-            seq for seq in unstored if tickets.is_covered(self.entries[seq].ticket)
+            seq for seq in unstored if promises.is_covered(self.entries[seq].promise)
         )
         most += max(self.held - self._cache, 0)
         shed: list[int] = []
@@ -200,7 +204,7 @@ class Backlog:
         while self._waiting and len(shed) < most:
             seq = self._waiting.popleft()
             if isinstance(seq, int) and seq not in self.stored:
-                covered = tickets.is_covered(self.entries[seq].ticket)
+                covered = promises.is_covered(self.entries[seq].promise)
                 (shed if covered else kept).append(seq)
             else:
                 kept.append(seq)

@@ -1,4 +1,6 @@
-"""The Channel actors: each holds one flow's protocol state, and never outlives its connection."""
+"""The Channel actors: each holds one channel's protocol state, and never outlives its
+connection.
+"""
 
 from __future__ import annotations
 
@@ -24,15 +26,15 @@ from actors.messages import (
     Send,
     Settled,
 )
-from actors.ports import Flow, Outage, Poisoned
+from actors.ports import ChannelHandle, Outage, Poisoned
 from actors.supervision import Actor, Ref
 
 if TYPE_CHECKING:
-    from actors.board import Board
-    from actors.desk import Desk
-    from actors.plan import Feed, Link
-    from actors.ports import Terms
-    from actors.values import Source
+    from actors.control import SubscriptionControl
+    from actors.health import HealthRegistry
+    from actors.plan import BrokerClient, ConsumerSpec
+    from actors.ports import Capabilities
+    from actors.values import QueueSpec
 
 IDLE_UNUSED = 0.02
 IDLE_USED = 5.0
@@ -40,21 +42,26 @@ IDLE_USED = 5.0
 
 
 class Channel(Actor):
-    """Opens its flow when it starts, and has the wire close it before it stops."""
+    """Opens its channel when it starts, and has the driver close it before it stops."""
 
     def __init__(
-        self, key: str, link: Link, source: Source | None, connection: Ref, board: Board
+        self,
+        key: str,
+        broker: BrokerClient,
+        queue: QueueSpec | None,
+        connection: Ref,
+        health: HealthRegistry,
     ) -> None:
         super().__init__()
         self._key = key
-        self._link = link
+        self._broker = broker
         self._connection = connection
-        self._board = board
-        self._flow = Flow(link.name, source, 0, self.ref.tell)
+        self._health = health
+        self._handle = ChannelHandle(broker.name, queue, 0, self.ref.tell)
         self._closing = False
 
     def on_start(self) -> None:
-        self._connection.tell(Open(self._flow))
+        self._connection.tell(Open(self._handle))
 
     def on_receive(self, message: object) -> None:
         match message:
@@ -63,7 +70,7 @@ class Channel(Actor):
                     self._opened()
             case Ended(cause):
                 if cause is not None or not self._closing:
-                    # Many flows share a connection's cause, and each raise would lengthen it.
+                    # Many channels share a connection's cause, and each raise would lengthen it.
                     raise (cause or Outage("The broker ended the channel.")).with_traceback(None)
                 self.stop()
             case _:
@@ -77,27 +84,31 @@ class Channel(Actor):
 
     def on_stop(self) -> None:
         if not self._closing:
-            self._board.doubt(self._key)
+            self._health.doubt(self._key)
         self._left()
         self._close()
 
     def _left(self) -> None:
-        """Tell the other side that the flow is over, before the wire forgets it."""
+        """Tell the other side that the channel is over, before the driver forgets it."""
 
     def _opened(self) -> None:
-        self._board.set(self._key, True, "open")
+        self._health.set(self._key, True, "open")
 
     def _close(self) -> None:
         if not self._closing:
             self._closing = True
-            self._connection.tell(Close(self._flow))
+            self._connection.tell(Close(self._handle))
 
 
 class PublishChannel(Channel):
-    """Numbers what the Outbox sends, and turns the broker's numbers back into the Outbox's."""
+    """Numbers what the publisher actor sends, and turns the broker's numbers back into the
+    publisher actor's.
+    """
 
-    def __init__(self, key: str, link: Link, connection: Ref, outbox: Ref, board: Board) -> None:
-        super().__init__(key, link, None, connection, board)
+    def __init__(
+        self, key: str, broker: BrokerClient, connection: Ref, outbox: Ref, health: HealthRegistry
+    ) -> None:
+        super().__init__(key, broker, None, connection, health)
         self._outbox = outbox
         self._next = 1
         self._seqs: dict[int, int] = {}
@@ -107,7 +118,7 @@ class PublishChannel(Channel):
             case Send(seqs, batch):
                 first, self._next = self._next, self._next + len(seqs)
                 self._seqs.update(zip(range(first, self._next), seqs, strict=True))
-                self._connection.tell(Publish(self._flow, first, batch))
+                self._connection.tell(Publish(self._handle, first, batch))
             case Confirmed(numbers):
                 self._outbox.tell(Answered(tuple(map(self._seqs.pop, numbers)), None))
             case Declined(number, failure):
@@ -130,35 +141,35 @@ class DeclareChannel(Channel):
     hibernate_after = IDLE_UNUSED
 
     def _opened(self) -> None:
-        self._link.inlet.admit(self._key)
+        self._broker.producer.admit(self._key)
         super()._opened()
 
 
 class ConsumeChannel(DeclareChannel):
     """Hands a source's deliveries to the Subscription, and its settlements to the broker.
 
-    It writes to the Subscription's desk, where nothing is lost if that actor has just ended.
+    It writes to the Subscription's control, where nothing is lost if that actor has just ended.
     """
 
     def __init__(
         self,
-        feed: Feed,
-        link: Link,
-        terms: Terms,
+        consumer: ConsumerSpec,
+        broker: BrokerClient,
+        capabilities: Capabilities,
         connection: Ref,
-        desk: Desk,
-        board: Board,
+        control: SubscriptionControl,
+        health: HealthRegistry,
     ) -> None:
-        super().__init__(feed.key, link, feed.source, connection, board)
-        self._desk = desk
-        self._flow.terms = terms._replace(keyed=desk.policy.keyed)
-        self._flow.window = desk.window if desk.open else 0
-        self._tags = Tags(ordered=link.transport.features.ordered_acks)
+        super().__init__(consumer.key, broker, consumer.queue, connection, health)
+        self._control = control
+        self._handle.capabilities = capabilities._replace(keyed=control.policy.keyed)
+        self._handle.window = control.window if control.open else 0
+        self._tags = Tags(ordered=broker.transport.features.ordered_acks)
         self._settled: list[Settled] = []
         self._reached = 0
 
     def on_start(self) -> None:
-        self._desk.post(Joined(self._flow, self.ref))
+        self._control.post(Joined(self._handle, self.ref))
         super().on_start()
 
     def on_receive(self, message: object) -> None:
@@ -166,9 +177,9 @@ class ConsumeChannel(DeclareChannel):
             case Delivered(deliveries):
                 self.hibernate_after = IDLE_USED
                 if deliveries:
-                    self._desk.send(message)
+                    self._control.send(message)
                     self._reached = deliveries[-1].tag
-                self._flow.moving.pop()
+                self._handle.moving.pop()
             case Settled():
                 self._settled.append(message)
             case Resize():
@@ -187,8 +198,8 @@ class ConsumeChannel(DeclareChannel):
                 requeues += batch.requeues
                 rejects += batch.rejects
             planned = self._tags.settle(acks, requeues, rejects)
-            self._connection.tell(Acknowledge(self._flow, planned, len(batches)))
+            self._connection.tell(Acknowledge(self._handle, planned, len(batches)))
 
     def _left(self) -> None:
-        self._flow.reached = self._reached
-        self._desk.send(Lost(self._flow, failed=self.error is not None))
+        self._handle.reached = self._reached
+        self._control.send(Lost(self._handle, failed=self.error is not None))

@@ -16,34 +16,34 @@ from actors.supervision import Actor, Setback
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from actors.board import Board
-    from actors.plan import Link
-    from actors.ports import Errand, Flow, Transport
-    from actors.values import Source
+    from actors.health import HealthRegistry
+    from actors.plan import BrokerClient
+    from actors.ports import AdminOperation, ChannelHandle, Transport
+    from actors.values import QueueSpec
 
 log = logging.getLogger("eventbus")
 
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 
-class _Doorbell:
+class _SocketWaiter:
     """Lets one thread wait on a socket and on its inbox together."""
 
     def __init__(self, fileno: int) -> None:
         self._fileno = fileno
         self._events = 0
-        self._heard, self._rung = socket.socketpair()
+        self._heard, self._notified = socket.socketpair()
         self._heard.setblocking(False)
         self._selector = _Selector()
         self._selector.register(self._heard, selectors.EVENT_READ)
         self._lock = threading.RLock()  # Keeps a late ring off a descriptor that was reused.
         self.armed = False
 
-    def ring(self) -> None:
+    def notify(self) -> None:
         if self.armed:
             self.armed = False
             with self._lock, contextlib.suppress(OSError):
-                self._rung.send(b"!")
+                self._notified.send(b"!")
 
     def wait(self, wanted: Wait, timeout: float | None) -> None:
         events = selectors.EVENT_READ * wanted.read | selectors.EVENT_WRITE * wanted.write
@@ -63,52 +63,54 @@ class _Doorbell:
         with self._lock:
             self._selector.close()
             self._heard.close()
-            self._rung.close()
+            self._notified.close()
 
 
 class Connection(Actor):
-    """Drives one wire: passes on what its Channels ask, then gives it a turn."""
+    """Drives one driver: passes on what its Channels ask, then gives it a turn."""
 
-    def __init__(self, key: str, link: Link, source: Source | None, board: Board) -> None:
+    def __init__(
+        self, key: str, broker: BrokerClient, queue: QueueSpec | None, health: HealthRegistry
+    ) -> None:
         super().__init__()
         self._key = key
-        self._link = link.name
-        self._consumes = source is not None
-        self._board = board
-        self._counters = board.counters(key)
-        self._wire = link.transport.wire(self, source)
+        self._broker = broker.name
+        self._consumes = queue is not None
+        self._health = health
+        self._counters = health.counters(key)
+        self._driver = broker.transport.driver(self, queue)
         self._wanted = Wait(None)
-        self._doorbell: _Doorbell | None = None
-        self._flows: set[Flow] = set()
-        self._closing: list[Flow] = []
+        self._waiter: _SocketWaiter | None = None
+        self._handles: set[ChannelHandle] = set()
+        self._closing: list[ChannelHandle] = []
         """Their Channels wait for the broker's answer, or for the end of this connection."""
         self._place = ""
 
     def wake(self) -> None:
-        """See `Host.wake`."""
+        """See `DriverListener.wake`."""
         self.ref.tell(WAKE)
 
     def hindered(self, why: str | None) -> None:
-        """See `Host.hindered`."""
-        if self._board.set(self._key, why is None, why or f"connected to {self._place}") and why:
+        """See `DriverListener.hindered`."""
+        if self._health.set(self._key, why is None, why or f"connected to {self._place}") and why:
             log.warning("%s: %s", self._key, why)
 
     def dropped(self, count: int, reason: str) -> None:
-        """See `Host.dropped`."""
+        """See `DriverListener.dropped`."""
         if not self._counters[f"dropped_{reason}"]:
             log.warning("%s drops events (%s); status() counts them", self._key, reason)
         self._counters[f"dropped_{reason}"] += count
 
     def on_start(self) -> None:
-        self._place = self._wire.connect()
-        if (fileno := self._wire.fileno()) is not None:
+        self._place = self._driver.connect()
+        if (fileno := self._driver.fileno()) is not None:
             try:
-                self._doorbell = _Doorbell(fileno)
+                self._waiter = _SocketWaiter(fileno)
             except OSError as error:
                 raise Outage(f"No file descriptor is left for a connection: {error}") from error
-            self.actor_inbox.ring = self._doorbell.ring
+            self.actor_inbox.notify = self._waiter.notify
         if self._consumes:
-            self._board.intakes[self._key] = (self._link, self.ref)
+            self._health.intakes[self._key] = (self._broker, self.ref)
         self._counters["connects"] += 1
         self.hindered(None)
 
@@ -116,80 +118,82 @@ class Connection(Actor):
         match message:
             case Wake():
                 pass
-            case Publish(flow, first, batch):
-                self._wire.publish(flow, first, batch)
-            case Acknowledge(flow, acks, batches):
-                self._wire.settle(flow, acks)
+            case Publish(handle, first, batch):
+                self._driver.publish(handle, first, batch)
+            case Acknowledge(handle, acks, batches):
+                self._driver.settle(handle, acks)
                 for _ in range(batches):
-                    flow.moving.pop()
-            case Resize(flow, window):
-                self._wire.resize(flow, window)
-                flow.moving.pop()
-            case Open(flow):
-                self._flows.add(flow)
-                self._wire.open(flow)
-            case Close(flow):
-                self._flows.discard(flow)
-                self._closing.append(flow)
-                self._wire.close(flow)
+                    handle.moving.pop()
+            case Resize(handle, window):
+                self._driver.resize(handle, window)
+                handle.moving.pop()
+            case Open(handle):
+                self._handles.add(handle)
+                self._driver.open(handle)
+            case Close(handle):
+                self._handles.discard(handle)
+                self._closing.append(handle)
+                self._driver.close(handle)
             case Probe(answer):
-                self._wire.probe(lambda due: answer(0.0 if self._in_transit() else due))
+                self._driver.probe(lambda due: answer(0.0 if self._in_transit() else due))
             case _:
                 raise TypeError(f"Connection has no case for {message!r}")
 
     def on_turn(self) -> None:
-        self._wanted = self._wire.turn()
+        self._wanted = self._driver.turn()
         if self._closing:
-            self._closing = [flow for flow in self._closing if not flow.over]
+            self._closing = [handle for handle in self._closing if not handle.over]
 
     def on_stop(self) -> None:
-        if self._board.intakes.get(self._key) == (self._link, self.ref):
-            del self._board.intakes[self._key]
-        self.actor_inbox.ring = None
+        if self._health.intakes.get(self._key) == (self._broker, self.ref):
+            del self._health.intakes[self._key]
+        self.actor_inbox.notify = None
         cause = self.error if isinstance(self.error, Setback) else Outage("The connection ended.")
         self._inbound.extend(self.actor_inbox.take(0))
         for envelope in self._inbound:
             match envelope.message:
-                case Open(flow):
-                    self._flows.add(flow)
+                case Open(handle):
+                    self._handles.add(handle)
                 case Probe(answer):
                     answer(0.0)
-        for flow in (*self._flows, *self._closing):
-            flow.ended(cause)
-        self._wire.disconnect(graceful=self.error is None)
-        if self._doorbell is not None:
-            self._doorbell.close()
+        for handle in (*self._handles, *self._closing):
+            handle.ended(cause)
+        self._driver.disconnect(graceful=self.error is None)
+        if self._waiter is not None:
+            self._waiter.close()
 
     def interrupt(self) -> None:
-        self._wire.abort()
+        self._driver.abort()
 
     def _in_transit(self) -> bool:
-        return any([flow.moving for flow in self._flows])  # noqa: C419 (a list is quicker)
+        return any([handle.moving for handle in self._handles])  # noqa: C419 (a list is quicker)
 
     def _wait(self, timeout: float | None) -> list[Any]:
         timeout = self._wanted.timeout
-        if self._doorbell is None:
+        if self._waiter is None:
             return super()._wait(None if timeout is None else min(max(timeout, 0), 86_400))
-        self._doorbell.armed = True
+        self._waiter.armed = True
         if self.actor_inbox.empty() and timeout != 0:
-            self._doorbell.wait(self._wanted, timeout)
-        self._doorbell.armed = False
+            self._waiter.wait(self._wanted, timeout)
+        self._waiter.armed = False
         return [] if self.actor_inbox.empty() else self.actor_inbox.take(0)
 
 
-class ErrandConnection(Actor):
-    """Lives for one errand, whose blocking calls then hold up no delivery."""
+class AdminConnection(Actor):
+    """Lives for one admin operation, whose blocking calls then hold up no delivery."""
 
-    def __init__(self, transport: Transport, errand: Errand, done: Callable[[Any], None]) -> None:
+    def __init__(
+        self, transport: Transport, operation: AdminOperation, done: Callable[[Any], None]
+    ) -> None:
         super().__init__()
         self._transport = transport
-        self._errand = errand
+        self._operation = operation
         self._done = done
         self._result: object = None
 
     def on_start(self) -> None:
         try:
-            self._result = self._transport.perform(self._errand)
+            self._result = self._transport.perform(self._operation)
         except Exception as error:
             self._result = error
         self.stop()

@@ -6,17 +6,17 @@ import logging
 from time import monotonic
 from typing import TYPE_CHECKING
 
+from actors.flow_control import FlowControl
 from actors.lease import Lease
 from actors.messages import WAKE, Overdue
-from actors.pace import Pace
-from actors.values import Flaw
+from actors.values import DeadLetterCause
 
 if TYPE_CHECKING:
-    from actors.board import Board
-    from actors.desk import Desk
-    from actors.lease import Crew
-    from actors.ledger import Ledger
+    from actors.control import SubscriptionControl
+    from actors.health import HealthRegistry
+    from actors.lease import Executor
     from actors.supervision import Actor, Timer
+    from actors.tracker import DeliveryTracker
 
 log = logging.getLogger("eventbus")
 
@@ -29,17 +29,19 @@ class Dispatcher:
     """Used on the Subscription actor's thread. It outlasts that actor, as running calls do."""
 
     _actor: Actor
-    crew: Crew
+    executor: Executor
 
-    def __init__(self, desk: Desk, board: Board, ledger: Ledger) -> None:
-        self.ledger = ledger
-        self.pace = Pace(desk.policy)
+    def __init__(
+        self, control: SubscriptionControl, health: HealthRegistry, tracker: DeliveryTracker
+    ) -> None:
+        self.tracker = tracker
+        self.flow_control = FlowControl(control.policy)
         self.interrupted: set[int] = set()
         """Calls that ran when their actor ended. A failure of theirs may not be their own."""
-        self._desk = desk
-        self._board = board
-        self._policy = desk.policy
-        self._leases: dict[Lease, Crew] = {}
+        self._control = control
+        self._health = health
+        self._policy = control.policy
+        self._leases: dict[Lease, Executor] = {}
         self._stuck = 0
         self._alarm: Timer | None = None
         self._gathering_since: float | None = None
@@ -49,9 +51,9 @@ class Dispatcher:
         """Whether any call runs that is worth waiting for."""
         return len(self._leases) > self._stuck
 
-    def serve(self, actor: Actor, crew: Crew) -> None:
+    def serve(self, actor: Actor, executor: Executor) -> None:
         """Go on under a new actor, whose timers start afresh."""
-        self._actor, self.crew = actor, crew
+        self._actor, self.executor = actor, executor
         for lease in self._leases:
             if not lease.abandoned:
                 lease.timer = actor.after(0, Overdue(lease))
@@ -61,35 +63,37 @@ class Dispatcher:
     def close(self) -> None:
         """The actor is ending."""
         self.revoke_all()
-        self._leases = {lease: crew for lease, crew in self._leases.items() if lease.serials}
+        self._leases = {
+            lease: executor for lease, executor in self._leases.items() if lease.serials
+        }
         self.interrupted.update(serial for lease in self._leases for serial in lease.serials)
-        self._board.wedged.pop(self._desk.key, None)
-        self.crew.close()
+        self._health.wedged.pop(self._control.key, None)
+        self.executor.close()
 
     def deal(self) -> None:
         """Give each free worker a lease."""
-        ready, desk = self.ledger.ready, self._desk
+        ready, control = self.tracker.ready, self._control
         if self._alarm is not None:
             self._alarm.cancel()
             self._alarm = None
-        while ready and desk.open and desk.key not in self._board.wedged:
-            free = desk.workers - len(self._leases) + self._stuck
+        while ready and control.open and control.key not in self._health.wedged:
+            free = control.workers - len(self._leases) + self._stuck
             if free <= 0 or self._must_wait(len(ready)):
                 return
-            lease = Lease(desk, self.ledger.take(self.pace.slice(len(ready), free)))
-            self._leases[lease] = self.crew
+            lease = Lease(control, self.tracker.take(self.flow_control.slice(len(ready), free)))
+            self._leases[lease] = self.executor
             if len(lease.serials) > 1 and self._policy.batch is None:
                 lease.timer = self._actor.after(_SLOW, Overdue(lease))
             elif self._policy.timeout is not None:
                 lease.timer = self._actor.after(self._policy.timeout, Overdue(lease))
-            self.crew.run(lease)
+            self.executor.run(lease)
 
     def look_at(self, lease: Lease) -> None:
         """Hand on the rest of a slow lease, and fail its call if that has timed out."""
         if lease not in self._leases:
             return
         if self._policy.batch is None:
-            self.ledger.put_back(lease.revoke(keep_first=True))
+            self.tracker.put_back(lease.revoke(keep_first=True))
         if (timeout := self._policy.timeout) is None:
             return
         running = lease.running
@@ -98,32 +102,32 @@ class Dispatcher:
             lease.timer = self._actor.after(left, Overdue(lease))
             return
         text = f"The handler ran for more than its timeout of {timeout:g} s."
-        log.error("Subscription %r: %s", self._desk.name, text)
-        self.ledger.failed(running[0], Flaw("timeout", text), "retry")
+        log.error("Subscription %r: %s", self._control.name, text)
+        self.tracker.failed(running[0], DeadLetterCause("timeout", text), "retry")
         if not self._leases[lease].abort(lease):
             lease.abandoned = True
             self._count_stuck(1)
 
     def finish(self, lease: Lease, busy: float) -> None:
         """See `Finished`."""
-        if (crew := self._leases.pop(lease, None)) is None:
+        if (executor := self._leases.pop(lease, None)) is None:
             return
         if lease.timer is not None:
             lease.timer.cancel()
         if lease.abandoned:
             self._count_stuck(-1)
-        ledger, inherited = self.ledger, crew is not self.crew
-        ledger.put_back(lease.revoke())
+        tracker, inherited = self.tracker, executor is not self.executor
+        tracker.put_back(lease.revoke())
         if lease.serials and busy:
-            self.pace.observe(1 if self._policy.batch else len(lease.serials), busy)
-        if silent := (ledger.held.keys() & lease.serials).difference(ledger.states):
-            flaw = Flaw("failed", "The worker ended.")
-            ledger.failed(sorted(silent), flaw, "requeue" if inherited else "retry")
-        ledger.call_ended(lease.serials)
+            self.flow_control.observe(1 if self._policy.batch else len(lease.serials), busy)
+        if silent := (tracker.held.keys() & lease.serials).difference(tracker.states):
+            cause = DeadLetterCause("failed", "The worker ended.")
+            tracker.failed(sorted(silent), cause, "requeue" if inherited else "retry")
+        tracker.call_ended(lease.serials)
         if self.interrupted:
             self.interrupted.difference_update(lease.serials)
         if not inherited:
-            crew.finished(lease)
+            executor.finished(lease)
 
     def unstarted(self) -> list[int]:
         """The serials that are with workers, and that no handler has seen."""
@@ -132,7 +136,7 @@ class Dispatcher:
     def revoke_all(self) -> None:
         """Take back all that workers have not started."""
         jobs = [job for lease in self._leases for job in lease.revoke()]
-        self.ledger.put_back(sorted(jobs, key=lambda job: job[0]))
+        self.tracker.put_back(sorted(jobs, key=lambda job: job[0]))
 
     def _must_wait(self, ready: int) -> bool:
         """Whether a batch should gather longer, or the rate forbids a call yet."""
@@ -142,10 +146,10 @@ class Dispatcher:
         now = monotonic()
         if policy.batch is not None and ready < policy.batch:
             self._gathering_since = self._gathering_since or now
-            patience = min(policy.batch_wait, _SLOW) if self._desk.hurried else policy.batch_wait
-            wait = self._gathering_since + patience - now
+            timeout = min(policy.batch_wait, _SLOW) if self._control.hurried else policy.batch_wait
+            wait = self._gathering_since + timeout - now
         if wait <= 0:
-            wait = self.pace.throttle(now)
+            wait = self.flow_control.throttle(now)
         if wait <= 0:
             self._gathering_since = None
             return False
@@ -154,11 +158,11 @@ class Dispatcher:
 
     def _count_stuck(self, change: int) -> None:
         self._stuck += change
-        desk = self._desk
-        desk.part.counters["stuck"] = self._stuck
-        if self._stuck >= max(_MOST_STUCK, 2 * desk.workers):
-            why = f"{self._stuck} handler calls of {desk.name!r} have timed out and still run"
-            self._board.wedged[desk.key] = why
-            self._board.set(desk.key, False, why)
-        elif self._board.wedged.pop(desk.key, None):
-            self._board.set(desk.key, True, "running")
+        control = self._control
+        control.component.counters["stuck"] = self._stuck
+        if self._stuck >= max(_MOST_STUCK, 2 * control.workers):
+            why = f"{self._stuck} handler calls of {control.name!r} have timed out and still run"
+            self._health.wedged[control.key] = why
+            self._health.set(control.key, False, why)
+        elif self._health.wedged.pop(control.key, None):
+            self._health.set(control.key, True, "running")

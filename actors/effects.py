@@ -1,4 +1,4 @@
-"""What the ledger asks its Subscription actor to do."""
+"""What the delivery tracker asks its Subscription actor to do."""
 
 from __future__ import annotations
 
@@ -6,19 +6,19 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 if TYPE_CHECKING:
     from actors.lease import Job
-    from actors.ports import Inlet
-    from actors.values import Delivery, Flaw, Message, ToDead, ToRetry
+    from actors.ports import Producer
+    from actors.values import DeadLetterCause, Delivery, Message, ToDead, ToRetry
 
 Kind: TypeAlias = Literal[
     "ack", "ackAll", "nack", "nackAll", "reject", "channelClose", "channelError"
 ]
 
 
-class Copy(NamedTuple):
-    """Publish this, and answer with `Copied`."""
+class Republish(NamedTuple):
+    """Publish this, and answer with `Republished`."""
 
     serial: int
-    inlet: Inlet
+    producer: Producer
     target: ToRetry | ToDead
     message: Message
 
@@ -34,7 +34,7 @@ class GaveUp(NamedTuple):
     """This event has failed for the last time. Keep `letter` in memory, if there is one."""
 
     delivery: Delivery
-    flaw: Flaw
+    cause: DeadLetterCause
     letter: Message | None
 
 
@@ -46,4 +46,4 @@ class Verdict(NamedTuple):
     requeue: bool = False
 
 
-Effect: TypeAlias = Copy | Sleep | GaveUp | Verdict
+Effect: TypeAlias = Republish | Sleep | GaveUp | Verdict

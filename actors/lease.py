@@ -11,10 +11,10 @@ from actors.values import Delivery
 if TYPE_CHECKING:
     from collections.abc import Hashable, Sequence
 
-    from actors.desk import Desk
+    from actors.control import SubscriptionControl
     from actors.effects import Verdict
     from actors.supervision import Ref, Timer
-    from actors.values import Flaw, Message
+    from actors.values import DeadLetterCause, Message
 
 Job: TypeAlias = tuple[int, Delivery]
 """A serial, and the delivery that it is an attempt at."""
@@ -23,14 +23,14 @@ Job: TypeAlias = tuple[int, Delivery]
 class Lease:
     """The worker takes jobs from the left, and the Subscription revokes them from the right.
 
-    Whoever works on it takes a job only while `desk.open`, puts the outcome of each call on the
-    desk, and calls `finish` in the end. A batch handler takes all the jobs for one call.
+    Whoever works on it takes a job only while `control.open`, puts the outcome of each call on the
+    control, and calls `finish` in the end. A batch handler takes all the jobs for one call.
     """
 
-    __slots__ = ("abandoned", "desk", "jobs", "running", "serials", "timer")
+    __slots__ = ("abandoned", "control", "jobs", "running", "serials", "timer")
 
-    def __init__(self, desk: Desk, jobs: Sequence[Job]) -> None:
-        self.desk = desk
+    def __init__(self, control: SubscriptionControl, jobs: Sequence[Job]) -> None:
+        self.control = control
         self.jobs = deque(jobs)
         self.running: tuple[tuple[int, ...], float] | None = None
         """Under a timeout, the worker says here which call runs, and since when."""
@@ -61,10 +61,10 @@ class Lease:
 
     def finish(self, busy: float) -> None:
         """Nothing more will be started, and nothing runs."""
-        self.desk.post(Finished(self, busy))
+        self.control.post(Finished(self, busy))
 
 
-class Crew(Protocol):
+class Executor(Protocol):
     """Whatever works on a subscription's leases. Called on its thread; nothing may block."""
 
     def run(self, lease: Lease) -> None:
@@ -77,7 +77,7 @@ class Crew(Protocol):
         """End its running call, which has timed out. Returns False if that cannot be done."""
 
     def exited(self, ref: Ref) -> None:
-        """An actor that the crew started has ended."""
+        """An actor that the executor started has ended."""
 
     def drain(self) -> None:
         """No more leases will come. Finish any that wait for somebody to take them."""
@@ -89,16 +89,16 @@ class Crew(Protocol):
 class Handler(Protocol):
     """The application's side of a subscription. Called on its thread: never block or raise."""
 
-    def crew(self, desk: Desk, parent: Ref) -> Crew:
-        """A new crew, whose actors report their exits to `parent`."""
+    def executor(self, control: SubscriptionControl, parent: Ref) -> Executor:
+        """A new executor, whose actors report their exits to `parent`."""
 
-    def key(self, delivery: Delivery) -> Hashable | Flaw:
+    def key(self, delivery: Delivery) -> Hashable | DeadLetterCause:
         """The key of an event, or why it has none."""
 
     def identify(self, message: Message) -> Hashable | None:
         """What copies of one event have in common, if that can be told."""
 
-    def gave_up(self, delivery: Delivery, flaw: Flaw) -> None:
+    def gave_up(self, delivery: Delivery, cause: DeadLetterCause) -> None:
         """An event has failed for the last time."""
 
     def observed(self) -> bool:

@@ -9,14 +9,14 @@ if TYPE_CHECKING:
 
     from actors.lease import Lease
     from actors.plan import Plan
-    from actors.ports import Change, Flow, Row
+    from actors.ports import Change, ChannelHandle, Row
+    from actors.promise import Promise
     from actors.supervision import Ref, Setback
-    from actors.ticket import Ticket
-    from actors.values import Delivery, Failure, Flaw, Message, Outgoing
+    from actors.values import DeadLetterCause, Delivery, Failure, Message, Outgoing
 
 
 class Wake(NamedTuple):
-    """There is something on your tray, or on your wire."""
+    """There is something on your mailbox, or on your driver."""
 
 
 WAKE = Wake()
@@ -29,9 +29,9 @@ class Follow(NamedTuple):
     """The Plan has changed, in these links and subscriptions."""
 
     plan: Plan
-    links: tuple[str, ...] = ()
+    brokers: tuple[str, ...] = ()
     subscriptions: tuple[str, ...] = ()
-    done: Ticket | None = None
+    done: Promise | None = None
     """Resolved once the actors that it no longer names have ended."""
 
 
@@ -39,7 +39,7 @@ class Follow(NamedTuple):
 
 
 class Write(NamedTuple):
-    """See `Shelves.write`."""
+    """See `StoreClient.write`."""
 
     change: Change
     done: Callable[[Failure | None], None] | None
@@ -47,22 +47,22 @@ class Write(NamedTuple):
 
 
 class Read(NamedTuple):
-    """See `Shelves.read`."""
+    """See `StoreClient.read`."""
 
-    shelf: str
+    stored_queue: str
     after: int
     through: int
     limit: int
     done: Callable[[Sequence[Row] | Failure], None]
 
 
-# To the Outbox
+# To the publisher actor
 
 
 class Flush(NamedTuple):
     """Resolve this when everything before it is confirmed."""
 
-    ticket: Ticket
+    promise: Promise
     final: bool = False
     """Resolve it also when the broker is away, and stopping would lose nothing that persists."""
 
@@ -126,37 +126,37 @@ class Answered(NamedTuple):
 
 
 class Send(NamedTuple):
-    """Publish these entries of the Outbox."""
+    """Publish these entries of the publisher actor."""
 
     seqs: tuple[int, ...]
     batch: tuple[Outgoing, ...]
 
 
 class Opened(NamedTuple):
-    """See `Flow.opened`."""
+    """See `ChannelHandle.opened`."""
 
 
 class Confirmed(NamedTuple):
-    """See `Flow.confirm`."""
+    """See `ChannelHandle.confirm`."""
 
     numbers: tuple[int, ...]
 
 
 class Declined(NamedTuple):
-    """See `Flow.decline`."""
+    """See `ChannelHandle.decline`."""
 
     number: int
     failure: Failure
 
 
 class Delivered(NamedTuple):
-    """See `Flow.deliver`. The Channel passes it on to the Subscription."""
+    """See `ChannelHandle.deliver`. The Channel passes it on to the Subscription."""
 
     deliveries: tuple[Delivery, ...]
 
 
 class Ended(NamedTuple):
-    """See `Flow.ended`."""
+    """See `ChannelHandle.ended`."""
 
     cause: Setback | None
 
@@ -173,15 +173,15 @@ class Settled(NamedTuple):
 
 
 class Open(NamedTuple):
-    """See `Wire.open`."""
+    """See `ConnectionDriver.open`."""
 
-    flow: Flow
+    handle: ChannelHandle
 
 
 class Publish(NamedTuple):
-    """See `Wire.publish`."""
+    """See `ConnectionDriver.publish`."""
 
-    flow: Flow
+    handle: ChannelHandle
     first: int
     batch: tuple[Outgoing, ...]
 
@@ -198,28 +198,28 @@ class Acks(NamedTuple):
 
 
 class Acknowledge(NamedTuple):
-    """See `Wire.settle`. It stands for `batches` items of `flow.moving`."""
+    """See `ConnectionDriver.settle`. It stands for `batches` items of `handle.moving`."""
 
-    flow: Flow
+    handle: ChannelHandle
     acks: Acks
     batches: int
 
 
 class Resize(NamedTuple):
-    """See `Wire.resize`. The Subscription sends it through the Channel."""
+    """See `ConnectionDriver.resize`. The Subscription sends it through the Channel."""
 
-    flow: Flow
+    handle: ChannelHandle
     window: int
 
 
 class Close(NamedTuple):
-    """See `Wire.close`."""
+    """See `ConnectionDriver.close`."""
 
-    flow: Flow
+    handle: ChannelHandle
 
 
 class Probe(NamedTuple):
-    """See `Wire.probe`."""
+    """See `ConnectionDriver.probe`."""
 
     answer: Callable[[float | None], None]
 
@@ -228,31 +228,31 @@ class Probe(NamedTuple):
 
 
 class Joined(NamedTuple):
-    """A Channel will deliver on this flow."""
+    """A Channel will deliver on this channel."""
 
-    flow: Flow
+    handle: ChannelHandle
     channel: Ref
 
 
 class Lost(NamedTuple):
-    """This flow has ended, and its tags mean nothing any more."""
+    """This channel has ended, and its tags mean nothing any more."""
 
-    flow: Flow
+    handle: ChannelHandle
     failed: bool
 
 
 class Returned(NamedTuple):
-    """The call for these events returned, having published what the tickets stand for."""
+    """The call for these events returned, having published what the promises stand for."""
 
     serials: tuple[int, ...]
-    tickets: tuple[Ticket, ...]
+    promises: tuple[Promise, ...]
 
 
 class Raised(NamedTuple):
     """The call for these events failed, or could not be made."""
 
     serials: tuple[int, ...]
-    flaw: Flaw
+    cause: DeadLetterCause
     then: Literal["retry", "give_up", "requeue"]
 
 
@@ -270,17 +270,17 @@ class Decided(NamedTuple):
     multiple: bool = False
     requeue: bool = False
     reason: str = ""
-    tickets: tuple[Ticket, ...] = ()
+    promises: tuple[Promise, ...] = ()
 
 
-class Secured(NamedTuple):
+class PublishConfirmed(NamedTuple):
     """A publish that these events were waiting for has its outcome."""
 
     serials: tuple[int, ...]
     failure: Failure | None
 
 
-class Copied(NamedTuple):
+class Republished(NamedTuple):
     """The retry or dead letter that stands in for this event has its outcome."""
 
     serial: int
@@ -295,7 +295,7 @@ class Finished(NamedTuple):
     """How many seconds its calls took."""
 
 
-class Revived(NamedTuple):
+class Replayed(NamedTuple):
     """Handle again these dead letters of a transient subscription."""
 
     messages: tuple[Message, ...]

@@ -6,47 +6,49 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from pyrsistent import PClass, field, pmap, pvector
 
-from actors.ports import Terms
+from actors.ports import Capabilities
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
     from pyrsistent.typing import PMap, PVector
 
-    from actors.board import Role
-    from actors.desk import Desk
-    from actors.gate import Gate
-    from actors.ports import Inlet, Transport
+    from actors.buffer import PublishBuffer
+    from actors.control import SubscriptionControl
+    from actors.health import Role
+    from actors.ports import Producer, Transport
     from actors.supervision import Actor
-    from actors.values import Source
+    from actors.values import QueueSpec
 
 
-class Link(NamedTuple):
+class BrokerClient(NamedTuple):
     """A broker or a connector."""
 
     name: str
     transport: Transport
-    inlet: Inlet
-    gate: Gate | None = None
-    """The inlet again, if it leads to an Outbox. The in-process transport routes by itself."""
+    producer: Producer
+    buffer: PublishBuffer | None = None
+    """The producer again, if it leads to a publisher actor. The in-process transport routes by
+    itself.
+    """
 
 
-class Feed(NamedTuple):
+class ConsumerSpec(NamedTuple):
     """One source on one link: what a consuming Channel stands for."""
 
     key: str
-    link: str
-    source: Source
-    keeper: Feed | None = None
-    """The feed that holds its retries and dead letters, if that is another."""
+    broker: str
+    queue: QueueSpec
+    retry_store: ConsumerSpec | None = None
+    """The consumer that holds its retries and dead letters, if that is another."""
 
 
-class Listening(NamedTuple):
-    """A subscription, or with no desk a declaration."""
+class SubscriptionSpec(NamedTuple):
+    """A subscription, or with no control a declaration."""
 
     key: str
-    feeds: tuple[Feed, ...]
-    desk: Desk | None
+    consumers: tuple[ConsumerSpec, ...]
+    control: SubscriptionControl | None
 
 
 class Service(NamedTuple):
@@ -62,49 +64,51 @@ class Plan(PClass):
     """Everything that a bus should be running."""
 
     services: PVector[Service] = field(initial=pvector())
-    links: PMap[str, Link] = field(initial=pmap())
-    subscriptions: PMap[str, Listening] = field(initial=pmap())
+    brokers: PMap[str, BrokerClient] = field(initial=pmap())
+    subscriptions: PMap[str, SubscriptionSpec] = field(initial=pmap())
 
-    def with_link(self, link: Link) -> Plan:
+    def with_broker(self, broker: BrokerClient) -> Plan:
         """This plan, with a link added or replaced."""
-        return self.set(links=self.links.set(link.name, link))
+        return self.set(brokers=self.brokers.set(broker.name, broker))
 
-    def without_link(self, name: str) -> Plan:
+    def without_broker(self, name: str) -> Plan:
         """This plan, less a link."""
-        return self.set(links=self.links.discard(name))
+        return self.set(brokers=self.brokers.discard(name))
 
-    def with_listening(self, listening: Listening) -> Plan:
-        """This plan, with a subscription added, or its feeds changed."""
-        return self.set(subscriptions=self.subscriptions.set(listening.key, listening))
+    def with_subscription(self, subscription: SubscriptionSpec) -> Plan:
+        """This plan, with a subscription added, or its consumers changed."""
+        return self.set(subscriptions=self.subscriptions.set(subscription.key, subscription))
 
-    def without_listening(self, key: str) -> Plan:
+    def without_subscription(self, key: str) -> Plan:
         """This plan, less a subscription."""
         return self.set(subscriptions=self.subscriptions.discard(key))
 
-    def terms(self, feed: Feed) -> Terms:
-        """What can be done with the deliveries of a feed."""
-        source, requeue = feed.source, self.links[feed.link].transport.features.requeue
-        if not source.dedicated:
-            return Terms(requeue=requeue)
-        if source.dead:
-            return Terms(redelivers=True, requeue=requeue, graveyard="none")
-        keeper = feed.keeper or feed
-        link = self.links[keeper.link]
-        features = link.transport.features
-        return Terms(
+    def capabilities(self, consumer: ConsumerSpec) -> Capabilities:
+        """What can be done with the deliveries of a consumer."""
+        queue, requeue = consumer.queue, self.brokers[consumer.broker].transport.features.requeue
+        if not queue.dedicated:
+            return Capabilities(requeue=requeue)
+        if queue.dead:
+            return Capabilities(redelivers=True, requeue=requeue, dead_letter_target="none")
+        retry_store = consumer.retry_store or consumer
+        broker = self.brokers[retry_store.broker]
+        features = broker.transport.features
+        return Capabilities(
             redelivers=True,
             requeue=requeue,
-            parking=source.owned and features.parking,
-            graveyard="keeper" if source.owned and features.dead_letters else "owner",
-            keeper=(link.inlet, keeper.source),
+            parking=queue.owned and features.parking,
+            dead_letter_target="keeper" if queue.owned and features.dead_letters else "owner",
+            retry_store=(broker.producer, retry_store.queue),
         )
 
 
-def changed_feeds(old: Listening | None, new: Listening | None) -> tuple[list[Feed], list[Feed]]:
-    """The feeds to end and the feeds to start. A key never comes to mean another source."""
-    before = {feed.key: feed for feed in old.feeds} if old else {}
-    after = {feed.key: feed for feed in new.feeds} if new else {}
+def changed_consumers(
+    old: SubscriptionSpec | None, new: SubscriptionSpec | None
+) -> tuple[list[ConsumerSpec], list[ConsumerSpec]]:
+    """The consumers to end and the consumers to start. A key never comes to mean another source."""
+    before = {consumer.key: consumer for consumer in old.consumers} if old else {}
+    after = {consumer.key: consumer for consumer in new.consumers} if new else {}
     return (
-        [feed for key, feed in before.items() if key not in after],
-        [feed for key, feed in after.items() if key not in before],
+        [consumer for key, consumer in before.items() if key not in after],
+        [consumer for key, consumer in after.items() if key not in before],
     )

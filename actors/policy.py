@@ -25,9 +25,9 @@ class Policy(NamedTuple):
     prefetch: int | None = None
     limit: int | None = None
     dedupe: bool = False
-    """Whether one event may come by several feeds."""
+    """Whether one event may come by several consumers."""
     remote: bool = True
-    """Whether any feed is from a broker, which refills the window while a worker runs."""
+    """Whether any consumer is from a broker, which refills the window while a worker runs."""
     refusal: Reason = "failed"
     """The reason of a dead letter whose handler published something that was refused."""
 

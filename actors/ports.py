@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Mapping, Sequence
 
     from actors.messages import Acks
-    from actors.ticket import Ticket
-    from actors.values import Delivery, Failure, Message, Outgoing, Source, Target
+    from actors.promise import Promise
+    from actors.values import Delivery, Failure, Message, Outgoing, QueueSpec, Target
 
 
 class Outage(Setback):
@@ -28,7 +28,7 @@ class TopologyLost(Outage):
 
 
 class Poisoned(Outage):
-    """The broker hung up over something that was published. The Outbox finds out what."""
+    """The broker hung up over something that was published. The publisher actor finds out what."""
 
     backoff = Backoff(first=0.002, most=2.0)
 
@@ -39,34 +39,34 @@ class Refusal(Setback):
     backoff = Backoff(first=4.0, most=15.0)
 
 
-class Terms(NamedTuple):
-    """What can be done with the deliveries of one flow. The defaults suit a transient one."""
+class Capabilities(NamedTuple):
+    """What can be done with the deliveries of one channel. The defaults suit a transient one."""
 
     redelivers: bool = False
-    """What is unsettled when the flow ends comes again."""
+    """What is unsettled when the channel ends comes again."""
     requeue: bool = False
     parking: bool = False
-    graveyard: Literal["memory", "keeper", "owner", "none"] = "memory"
+    dead_letter_target: Literal["memory", "keeper", "owner", "none"] = "memory"
     """Who takes a last failure. Dead letters themselves have none, and stay where they are."""
-    keeper: tuple[Inlet, Source] | None = None
+    retry_store: tuple[Producer, QueueSpec] | None = None
     """Where retries and dead letters are published, and for which source."""
     keyed: bool = False
     """Order matters more than a prompt start."""
 
 
-class Flow:
-    """One incarnation of a Channel, as a wire sees it. Its methods only tell that Channel."""
+class ChannelHandle:
+    """One incarnation of a Channel, as a driver sees it. Its methods only tell that Channel."""
 
-    __slots__ = ("_tell", "link", "moving", "over", "reached", "source", "terms", "window")
+    __slots__ = ("_tell", "broker", "capabilities", "moving", "over", "queue", "reached", "window")
 
     def __init__(
-        self, link: str, source: Source | None, window: int, tell: Callable[[object], None]
+        self, broker: str, queue: QueueSpec | None, window: int, tell: Callable[[object], None]
     ) -> None:
-        self.link = link
-        self.source = source
-        """What it consumes or declares; None for the flow that publishes."""
-        self.terms = Terms()
-        """Its wire may narrow them, before the first delivery."""
+        self.broker = broker
+        self.queue = queue
+        """What it consumes or declares; None for the channel that publishes."""
+        self.capabilities = Capabilities()
+        """Its driver may narrow them, before the first delivery."""
         self.window = window
         """How many unsettled deliveries it takes at first. It may be 0."""
         self.moving: deque[None] = deque()
@@ -91,29 +91,33 @@ class Flow:
         self._tell(Confirmed(tuple(numbers)))
 
     def decline(self, number: int, failure: Failure) -> None:
-        """This publish has failed for good, and the flow goes on."""
+        """This publish has failed for good, and the channel goes on."""
         self._tell(Declined(number, failure))
 
     def ended(self, cause: Setback | None = None) -> None:
-        """The flow is over and the connection lives. No cause answers `Wire.close`."""
+        """The channel is over and the connection lives. No cause answers
+        `ConnectionDriver.close`.
+        """
         self.over = True
         self._tell(Ended(cause))
 
 
-NOWHERE = Flow("", None, 0, lambda _: None)
-"""The flow of a delivery that no broker waits for."""
+NOWHERE = ChannelHandle("", None, 0, lambda _: None)
+"""The channel of a delivery that no broker waits for."""
 
 
 class Wait(NamedTuple):
-    """What a wire waits for until its next turn. A message to its Connection also ends the wait."""
+    """What a driver waits for until its next turn. A message to its Connection also ends the
+    wait.
+    """
 
     timeout: float | None
     read: bool = True
     write: bool = False
 
 
-class Host(Protocol):
-    """The Connection actor, as its wire sees it. Safe from any thread."""
+class DriverListener(Protocol):
+    """The Connection actor, as its driver sees it. Safe from any thread."""
 
     def wake(self) -> None:
         """Ask for a turn."""
@@ -125,11 +129,12 @@ class Host(Protocol):
         """Count events that the transport had to drop."""
 
 
-class Wire(Protocol):
+class ConnectionDriver(Protocol):
     """One connection, driven by one Connection actor on its thread. Never used twice.
 
     Only `connect` and `disconnect` may block. Any method may raise a `Setback`, which ends the
-    connection and all its flows; any other exception is a bug. Calls about a flow that has ended
+    connection and all its channels; any other exception is a bug. Calls about a channel that has
+    ended
     are ignored. Text in setbacks and failures is shown to users, so it holds no secret.
     """
 
@@ -145,36 +150,39 @@ class Wire(Protocol):
     def turn(self) -> Wait:
         """Read what is there, keep the heartbeat, and write what the calls below have queued."""
 
-    def open(self, flow: Flow) -> None:
-        """Start a flow. Answered by `flow.opened` or `flow.ended`."""
+    def open(self, handle: ChannelHandle) -> None:
+        """Start a channel. Answered by `handle.opened` or `handle.ended`."""
 
-    def publish(self, flow: Flow, first: int, batch: Sequence[Outgoing]) -> None:
+    def publish(self, handle: ChannelHandle, first: int, batch: Sequence[Outgoing]) -> None:
         """Send these in order, numbered from `first`, each once what it needs is declared.
 
-        Each number is answered by `flow.confirm` or `flow.decline`, in any order. Tickets are not
-        the wire's to touch. `ToRetry`, `ToDead` and `ToQueue` copies that reach no queue are never
+        Each number is answered by `handle.confirm` or `handle.decline`, in any order. Promises are
+        not
+        the driver's to touch. `ToRetry`, `ToDead` and `ToQueue` copies that reach no queue are
+        never
         confirmed.
         """
 
-    def settle(self, flow: Flow, acks: Acks) -> None:
+    def settle(self, handle: ChannelHandle, acks: Acks) -> None:
         """Pass on settlements, in the order of the fields of `acks`."""
 
-    def resize(self, flow: Flow, window: int) -> None:
-        """Change how many unsettled deliveries the flow takes, as nearly as the protocol can.
+    def resize(self, handle: ChannelHandle, window: int) -> None:
+        """Change how many unsettled deliveries the channel takes, as nearly as the protocol can.
 
-        At 0 the broker keeps its events, or gives them to other members. The flow stays open.
+        At 0 the broker keeps its events, or gives them to other members. The channel stays open.
         """
 
-    def close(self, flow: Flow) -> None:
-        """End a flow: what is unsettled goes back, a transient queue is removed, a dedicated one
-        keeps collecting. Answered by `flow.ended()` once the broker has done so.
+    def close(self, handle: ChannelHandle) -> None:
+        """End a channel: what is unsettled goes back, a transient queue is removed, a dedicated one
+        keeps collecting. Answered by `handle.ended()` once the broker has done so.
         """
 
     def probe(self, answer: Callable[[float | None], None]) -> None:
-        """Make a round trip, so that what the broker had ready for these flows has been delivered.
+        """Make a round trip, so that what the broker had ready for these channels has been
+        delivered.
 
         Then answer when more is due, on `time.monotonic`: 0 if events wait now, infinity if they
-        wait only for a flow whose window is 0, None if there are none or it cannot be known.
+        wait only for a channel whose window is 0, None if there are none or it cannot be known.
         """
 
     def disconnect(self, *, graceful: bool) -> None:
@@ -183,7 +191,7 @@ class Wire(Protocol):
         """
 
 
-class Inlet(Protocol):
+class Producer(Protocol):
     """Where publishers hand over their events. Safe from any thread."""
 
     @property
@@ -191,7 +199,7 @@ class Inlet(Protocol):
         """How many accepted events the broker has not confirmed."""
 
     def put(self, outgoing: Outgoing, reserve: int = 0) -> bool:
-        """Accept it if there is room, and resolve its ticket now or later. Never blocks.
+        """Accept it if there is room, and resolve its promise now or later. Never blocks.
 
         `reserve` lets it go that many events past the usual bound; `UNBOUNDED` is always accepted.
         """
@@ -199,11 +207,11 @@ class Inlet(Protocol):
     def wait_for_room(self, outgoing: Outgoing, reserve: int, timeout: float) -> bool:
         """Block until `put` would accept it, for at most `timeout`. Returns whether it would."""
 
-    def flush(self, ticket: Ticket) -> None:
-        """Resolve the ticket once everything accepted so far is confirmed or has failed."""
+    def flush(self, promise: Promise) -> None:
+        """Resolve the promise once everything accepted so far is confirmed or has failed."""
 
-    def expect(self, key: str, source: Source) -> None:
-        """Events accepted from now on must reach this source, whose flow has yet to open."""
+    def expect(self, key: str, queue: QueueSpec) -> None:
+        """Events accepted from now on must reach this source, whose channel has yet to open."""
 
     def admit(self, key: str) -> None:
         """That source is bound, or refused: there is no more reason to wait for it."""
@@ -211,7 +219,7 @@ class Inlet(Protocol):
     def forget(self, key: str) -> None:
         """That source is being unsubscribed."""
 
-    def open(self, shelves: Shelves | None) -> None:
+    def open(self, store: StoreClient | None) -> None:
         """The bus starts, perhaps not for the first time."""
 
     def close(self, failure: Failure) -> Sequence[Outgoing]:
@@ -221,13 +229,13 @@ class Inlet(Protocol):
 UNBOUNDED = 1 << 60
 
 
-class Features(NamedTuple):
+class TransportFeatures(NamedTuple):
     """What a transport can do. The actors ask this, and never which transport it is."""
 
     system: str
     """Its `messaging.system` in telemetry."""
     requeue: bool = True
-    """A delivery can be handed back while its flow stays open."""
+    """A delivery can be handed back while its channel stays open."""
     ordered_acks: bool = False
     """Acks must go out in the order of arrival."""
     parking: bool = True
@@ -241,27 +249,30 @@ class Features(NamedTuple):
 class Delete(NamedTuple):
     """Remove a dedicated source with its events, retries and dead letters. Gives 0."""
 
-    source: Source
+    queue: QueueSpec
 
 
 class ListDead(NamedTuple):
-    """Gives the oldest dead letters, as `marks.as_dead` makes them, and leaves them in order."""
+    """Gives the oldest dead letters, as `reserved_headers.as_dead` makes them, and leaves them in
+    order.
+    """
 
-    source: Source
+    queue: QueueSpec
     limit: int
 
 
 class MoveDead(NamedTuple):
-    """Discard the dead letters that are there now, or replay them (`marks.revived`) to their
+    """Discard the dead letters that are there now, or replay them (`reserved_headers.replayed`) to
+    their
     source alone, each safe before it is removed. Gives how many.
     """
 
-    source: Source
+    queue: QueueSpec
     action: Literal["replay", "discard"]
     ids: frozenset[str] | None
 
 
-Errand: TypeAlias = Delete | ListDead | MoveDead
+AdminOperation: TypeAlias = Delete | ListDead | MoveDead
 """Its source may hold nothing but a name, if this bus never declared it."""
 
 
@@ -269,21 +280,23 @@ class Transport(Protocol):
     """One broker. Making one does no I/O and starts no thread."""
 
     @property
-    def features(self) -> Features:
+    def features(self) -> TransportFeatures:
         """What it can do."""
 
-    def lane(self, source: Source) -> str:
+    def connection_name(self, queue: QueueSpec) -> str:
         """Which connection takes this source: "" for the shared one, or a name for its own."""
 
-    def wire(self, host: Host, source: Source | None) -> Wire:
-        """An unconnected wire: for publishing, or for the lane that `source` is the first of."""
+    def driver(self, host: DriverListener, queue: QueueSpec | None) -> ConnectionDriver:
+        """An unconnected driver: for publishing, or for the lane that `queue` is the first of."""
 
-    def perform(self, errand: Errand) -> Sequence[Message] | int:
-        """Do an errand on a connection of its own, blocking. Raises a `Setback` if it cannot."""
+    def perform(self, operation: AdminOperation) -> Sequence[Message] | int:
+        """Do an admin operation on a connection of its own, blocking. Raises a `Setback` if it
+        cannot.
+        """
 
 
 class Row(Value, frozen=True):
-    """A stored event. Whoever owns a shelf numbers its rows, upwards from 1."""
+    """A stored event. Whoever owns a stored queue numbers its rows, upwards from 1."""
 
     seq: int
     message: Message
@@ -300,12 +313,12 @@ class Change(NamedTuple):
     clear: tuple[str, ...] = ()
     put: tuple[tuple[str, tuple[Row, ...]], ...] = ()
     remove: tuple[tuple[str, tuple[int, ...]], ...] = ()
-    notes: tuple[tuple[str, Source | None], ...] = ()
+    notes: tuple[tuple[str, QueueSpec | None], ...] = ()
     """Dedicated sources to remember by name, or with None to forget."""
 
 
-class Stock(NamedTuple):
-    """What a shelf held when the store was opened."""
+class QueueStatistics(NamedTuple):
+    """What a stored queue held when the store was opened."""
 
     rows: int = 0
     size: int = 0
@@ -317,8 +330,8 @@ class Stock(NamedTuple):
 class Inventory(NamedTuple):
     """What the store held when it was opened."""
 
-    shelves: Mapping[str, Stock]
-    sources: Mapping[str, Source]
+    statistics: Mapping[str, QueueStatistics]
+    queues: Mapping[str, QueueSpec]
 
 
 class Storage(Protocol):
@@ -334,7 +347,7 @@ class Storage(Protocol):
     def commit(self, changes: Sequence[Change]) -> None:
         """Apply them in one transaction, synced to disk if any adds something."""
 
-    def read(self, shelf: str, after: int, through: int, limit: int) -> Sequence[Row]:
+    def read(self, stored_queue: str, after: int, through: int, limit: int) -> Sequence[Row]:
         """The first rows with `after < seq <= through`: at most `limit`, and fewer if they are
         large, but at least one if there is one.
         """
@@ -343,7 +356,7 @@ class Storage(Protocol):
         """Release the file."""
 
 
-class Shelves(Protocol):
+class StoreClient(Protocol):
     """The Store actor, as others see it. Safe from any thread; nothing blocks.
 
     Requests are served in order. Callbacks run on the Store's thread and must not block.
@@ -366,7 +379,7 @@ class Shelves(Protocol):
 
     def read(
         self,
-        shelf: str,
+        stored_queue: str,
         after: int,
         through: int,
         limit: int,

@@ -6,15 +6,15 @@ import logging
 import threading
 from typing import TYPE_CHECKING
 
+from actors.mailbox import SharedMailbox
 from actors.messages import Read, Wake, Write
 from actors.supervision import Actor
-from actors.tray import Tray
 from actors.values import Failure
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
-    from actors.board import Board
+    from actors.health import HealthRegistry
     from actors.ports import Change, Inventory, Row, Storage
 
 log = logging.getLogger("eventbus")
@@ -23,8 +23,8 @@ KEY = "store"
 _ROW_OVERHEAD = 128
 
 
-class StoreFront(Tray):
-    """The `Shelves` of an open store: where requests wait for the Store actor."""
+class ActorStoreClient(SharedMailbox):
+    """The `StoreClient` of an open store: where requests wait for the Store actor."""
 
     def __init__(self, storage: Storage) -> None:
         super().__init__()
@@ -34,11 +34,11 @@ class StoreFront(Tray):
         self._lock = threading.Lock()
 
     def has_room(self, size: int) -> bool:
-        """See `Shelves.has_room`."""
+        """See `StoreClient.has_room`."""
         return self._claimed + size + _ROW_OVERHEAD <= self.storage.room
 
     def claim(self, size: int) -> int:
-        """See `Shelves.claim`."""
+        """See `StoreClient.claim`."""
         with self._lock:
             self._claimed += size + _ROW_OVERHEAD
         return size + _ROW_OVERHEAD
@@ -51,28 +51,28 @@ class StoreFront(Tray):
     def write(
         self, change: Change, done: Callable[[Failure | None], None] | None, claimed: int = 0
     ) -> None:
-        """See `Shelves.write`."""
+        """See `StoreClient.write`."""
         self.post(Write(change, done, claimed))
 
     def read(
         self,
-        shelf: str,
+        stored_queue: str,
         after: int,
         through: int,
         limit: int,
         done: Callable[[Sequence[Row] | Failure], None],
     ) -> None:
-        """See `Shelves.read`."""
-        self.post(Read(shelf, after, through, limit, done))
+        """See `StoreClient.read`."""
+        self.post(Read(stored_queue, after, through, limit, done))
 
 
 class StoreActor(Actor):
     """Commits together all the writes that wait, and answers each after the sync."""
 
-    def __init__(self, front: StoreFront, board: Board) -> None:
+    def __init__(self, front: ActorStoreClient, health: HealthRegistry) -> None:
         super().__init__()
         self._front = front
-        self._board = board
+        self._health = health
 
     def on_start(self) -> None:
         self._front.attach(self.ref)
@@ -98,7 +98,7 @@ class StoreActor(Actor):
             failure = self._failed(error)
         else:
             if any(change.put for change in changes):
-                self._board.set(KEY, True, "running")
+                self._health.set(KEY, True, "running")
         self._front.release(sum(write.claimed for write in writes))
         for write in writes:
             if write.done is not None:
@@ -106,13 +106,13 @@ class StoreActor(Actor):
 
     def _read(self, read: Read) -> None:
         try:
-            rows = self._front.storage.read(read.shelf, read.after, read.through, read.limit)
+            rows = self._front.storage.read(read.stored_queue, read.after, read.through, read.limit)
         except Exception as error:
             read.done(self._failed(error))
         else:
             read.done(rows)
 
     def _failed(self, error: Exception) -> Failure:
-        if self._board.set(KEY, False, str(error)):
+        if self._health.set(KEY, False, str(error)):
             log.error("%s", error)
         return Failure("store", str(error))

@@ -7,15 +7,13 @@ import random
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from actors import ticket as tickets
+from actors import promise as promises
+from actors.buffer import PublishBuffer
 from actors.channel import IDLE_UNUSED, IDLE_USED
 from actors.dispatch import Dispatcher
-from actors.effects import Copy, GaveUp, Sleep, Verdict
-from actors.gate import Gate
-from actors.ledger import Ledger, State
+from actors.effects import GaveUp, Republish, Sleep, Verdict
 from actors.messages import (
     WAKE,
-    Copied,
     Decided,
     Delivered,
     Due,
@@ -24,59 +22,68 @@ from actors.messages import (
     Joined,
     Lost,
     Overdue,
+    PublishConfirmed,
     Raised,
+    Replayed,
+    Republished,
     Resize,
     Returned,
-    Revived,
-    Secured,
     Settled,
     Wake,
 )
-from actors.ports import NOWHERE, UNBOUNDED, Flow
+from actors.ports import NOWHERE, UNBOUNDED, ChannelHandle
 from actors.supervision import Actor, Exit, Ref, Started, Timer
+from actors.tracker import DeliveryState, DeliveryTracker
 from actors.values import Delivery, Failure, Outgoing, ToRetry
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
-    from actors.board import Board
-    from actors.desk import Desk
+    from actors.control import SubscriptionControl
+    from actors.health import HealthRegistry
 
 _BROKER_LAG = 0.25
 _CHANCE = random.SystemRandom().random
 
 
 class SubscriptionActor(Actor):
-    """Feeds its inputs to the ledger, then performs what the ledger has decided."""
+    """Feeds its inputs to the delivery tracker, then performs what the delivery tracker has
+    decided.
+    """
 
     hibernate_after = IDLE_UNUSED
 
-    def __init__(self, desk: Desk, board: Board) -> None:
+    def __init__(self, control: SubscriptionControl, health: HealthRegistry) -> None:
         super().__init__()
-        self._desk = desk
-        self._board = board
-        self._handler = handler = desk.handler
-        if desk.dispatcher is None:
-            ledger = Ledger(
-                desk.name, desk.policy, desk.serials, handler.key, handler.identify, _CHANCE
+        self._control = control
+        self._health = health
+        self._handler = handler = control.handler
+        if control.dispatcher is None:
+            tracker = DeliveryTracker(
+                control.name,
+                control.policy,
+                control.serials,
+                handler.key,
+                handler.identify,
+                _CHANCE,
             )
-            ledger.counters = desk.part.counters
-            desk.dispatcher = Dispatcher(desk, board, ledger)
-        self._dispatcher = desk.dispatcher
-        self._ledger = desk.dispatcher.ledger
-        self._crew = handler.crew(desk, self.ref)
-        self._channels: dict[Flow, Ref] = {}
-        self._windows: dict[Flow, int] = {}
-        self._wakeups = desk.wakeups
+            tracker.counters = control.component.counters
+            control.dispatcher = Dispatcher(control, health, tracker)
+        self._dispatcher = control.dispatcher
+        self._tracker = control.dispatcher.tracker
+        self._executor = handler.executor(control, self.ref)
+        self._channels: dict[ChannelHandle, Ref] = {}
+        self._windows: dict[ChannelHandle, int] = {}
+        self._wakeups = control.wakeups
         self._sleeps: dict[int, Timer] = {}
         self._parked_until = 0.0
         self._parked: Timer | None = None
 
     def on_start(self) -> None:
-        self._dispatcher.serve(self, self._crew)
+        self._dispatcher.serve(self, self._executor)
         for serial, due in self._wakeups.items():
             self._sleeps[serial] = self.after(due - monotonic(), Due(serial))
-        self._desk.attach(self.ref)
+        self._control.attach(self.ref)
 
     def on_receive(self, message: object) -> None:
         match message:
@@ -84,24 +91,24 @@ class SubscriptionActor(Actor):
                 pass
             case Due(serial):
                 self._forget_sleep(serial)
-                self._ledger.due(serial)
+                self._tracker.due(serial)
             case Overdue(lease):
-                self._read_tray()
+                self._read_mailbox()
                 self._dispatcher.look_at(lease)
             case Exit(ref, _):
-                self._board.restarts["Worker"] += message.error is not None
-                self._crew.exited(ref)
+                self._health.restarts["Worker"] += message.error is not None
+                self._executor.exited(ref)
             case _:
                 raise TypeError(f"Subscription has no case for {message!r}")
 
     def on_turn(self) -> None:
         began = monotonic()
-        self._ledger.noting = self._handler.observed()
-        self._read_tray()
-        if self._desk.closing and not self._ledger.draining:
+        self._tracker.noting = self._handler.observed()
+        self._read_mailbox()
+        if self._control.closing and not self._tracker.draining:
             self._dispatcher.revoke_all()
-            self._ledger.drain()
-            self._crew.drain()
+            self._tracker.drain()
+            self._executor.drain()
         self._dispatcher.deal()
         self._resize()
         verdicts = self._perform()
@@ -113,54 +120,54 @@ class SubscriptionActor(Actor):
     def on_stop(self) -> None:
         self._dispatcher.close()
 
-    def _read_tray(self) -> None:
-        if self._desk.items and self._board.busy.get(self._desk.key) != 0:
-            self._board.report(self._desk.key, 0.0, self._desk)
-        self._desk.serve(int, self._ledger.succeeded, self._record)
+    def _read_mailbox(self) -> None:
+        if self._control.items and self._health.busy.get(self._control.key) != 0:
+            self._health.report(self._control.key, 0.0, self._control)
+        self._control.serve(int, self._tracker.succeeded, self._record)
 
     def _record(self, message: object) -> None:
-        ledger, dispatcher = self._ledger, self._dispatcher
+        tracker, dispatcher = self._tracker, self._dispatcher
         match message:
             case Delivered(deliveries):
                 self.hibernate_after = IDLE_USED
-                ledger.receive(deliveries)
+                tracker.receive(deliveries)
             case Finished(lease, busy):
                 dispatcher.finish(lease, busy)
-            case Secured(serials, failure):
-                ledger.secured(serials, failure)
-            case Returned(serials, guards):
-                guarded = ledger.returned(serials, len(guards))
-                self._await(guards, lambda failure: Secured(guarded, failure))
-            case Raised(serials, flaw, then):
+            case PublishConfirmed(serials, failure):
+                tracker.confirmed(serials, failure)
+            case Returned(serials, pending_publishes):
+                awaiting = tracker.returned(serials, len(pending_publishes))
+                self._await(pending_publishes, lambda failure: PublishConfirmed(awaiting, failure))
+            case Raised(serials, cause, then):
                 own_fault = dispatcher.interrupted.isdisjoint(serials)
-                ledger.failed(serials, flaw, then if own_fault else "requeue")
-                ledger.call_ended(serials)
+                tracker.failed(serials, cause, then if own_fault else "requeue")
+                tracker.call_ended(serials)
             case Decided():
                 unstarted = dispatcher.unstarted() if message.multiple else ()
-                guarded = ledger.decided(message, len(message.tickets), unstarted)
-                self._await(message.tickets, lambda failure: Secured(guarded, failure))
+                awaiting = tracker.decided(message, len(message.promises), unstarted)
+                self._await(message.promises, lambda failure: PublishConfirmed(awaiting, failure))
             case Expired(serial):
-                ledger.expired(serial)
-            case Copied(serial, failure):
-                ledger.copied(serial, failure)
-            case Revived(messages):
-                ledger.receive([Delivery(NOWHERE, 0, revived) for revived in messages])
-            case Joined(flow, channel):
-                self._channels[flow], self._windows[flow] = channel, flow.window
-            case Lost(flow, failed):
-                self._lose(flow, failed)
+                tracker.expired(serial)
+            case Republished(serial, failure):
+                tracker.republished(serial, failure)
+            case Replayed(messages):
+                tracker.receive([Delivery(NOWHERE, 0, replayed) for replayed in messages])
+            case Joined(handle, channel):
+                self._channels[handle], self._windows[handle] = channel, handle.window
+            case Lost(handle, failed):
+                self._lose(handle, failed)
 
-    def _lose(self, flow: Flow, failed: bool) -> None:
-        self._channels.pop(flow, None)
-        self._windows.pop(flow, None)
+    def _lose(self, handle: ChannelHandle, failed: bool) -> None:
+        self._channels.pop(handle, None)
+        self._windows.pop(handle, None)
         self._dispatcher.revoke_all()
-        self._ledger.lost(flow, failed=failed)
+        self._tracker.lost(handle, failed=failed)
         # A timer that is left would keep the bus from being idle.
-        for serial in self._sleeps.keys() - self._ledger.states.keys():
+        for serial in self._sleeps.keys() - self._tracker.states.keys():
             self._forget_sleep(serial)
 
     def _sleep(self, serial: int, delay: float) -> None:
-        if self._ledger.states.get(serial) is State.SLEEPING:
+        if self._tracker.states.get(serial) is DeliveryState.SLEEPING:
             self._wakeups[serial] = monotonic() + delay
             self._sleeps[serial] = self.after(delay, Due(serial))
 
@@ -170,52 +177,56 @@ class SubscriptionActor(Actor):
             timer.cancel()
 
     def _await(
-        self, guards: Sequence[tickets.Ticket], answer: Callable[[Failure | None], object]
+        self,
+        pending_publishes: Sequence[promises.Promise],
+        answer: Callable[[Failure | None], object],
     ) -> None:
-        post = self._desk.post
-        for guard in guards:
+        post = self._control.post
+        for pending_publish in pending_publishes:
 
-            def resolved(guard: tickets.Ticket = guard) -> None:
-                outcome = tickets.outcome(guard)
+            def resolved(pending_publish: promises.Promise = pending_publish) -> None:
+                outcome = promises.outcome(pending_publish)
                 post(answer(outcome if isinstance(outcome, Failure) else None))
 
-            tickets.when_resolved(guard, resolved)
+            promises.when_resolved(pending_publish, resolved)
 
     def _resize(self) -> None:
-        desk = self._desk
-        desk.window = self._dispatcher.pace.window(desk.workers, len(self._ledger.states))
-        window = desk.window if desk.open else 0
-        for flow, channel in self._channels.items():
-            if self._windows[flow] != window:
-                self._windows[flow] = window
-                flow.moving.append(None)
-                channel.tell(Resize(flow, window))
+        control = self._control
+        control.window = self._dispatcher.flow_control.window(
+            control.workers, len(self._tracker.states)
+        )
+        window = control.window if control.open else 0
+        for handle, channel in self._channels.items():
+            if self._windows[handle] != window:
+                self._windows[handle] = window
+                handle.moving.append(None)
+                channel.tell(Resize(handle, window))
 
     def _perform(self) -> list[Verdict]:
-        effects, verdicts = self._ledger.effects, []
+        effects, verdicts = self._tracker.effects, []
         while effects:  # One by one, so that a crash leaves the rest for the next actor.
             match effect := effects.popleft():
                 case Verdict():
                     verdicts.append(effect)
-                case Copy():
+                case Republish():
                     self._publish(effect)
                 case Sleep(serial, delay):
                     self._sleep(serial, delay)
-                case GaveUp(delivery, flaw, letter):
+                case GaveUp(delivery, cause, letter):
                     if letter is not None:
-                        letters = self._desk.letters
-                        self._desk.part.counters["dropped_letters"] += (
+                        letters = self._control.letters
+                        self._control.component.counters["dropped_letters"] += (
                             len(letters) == letters.maxlen
                         )
                         letters.append(letter)
-                    self._handler.gave_up(delivery, flaw)
+                    self._handler.gave_up(delivery, cause)
         return verdicts
 
-    def _publish(self, copy: Copy) -> None:
-        ticket = tickets.Ticket()
-        self._await([ticket], lambda failure: Copied(copy.serial, failure))
-        copy.inlet.put(Outgoing(copy.target, copy.message, ticket), UNBOUNDED)
-        if isinstance(copy.target, ToRetry) and isinstance(copy.inlet, Gate):
+    def _publish(self, copy: Republish) -> None:
+        promise = promises.Promise()
+        self._await([promise], lambda failure: Republished(copy.serial, failure))
+        copy.producer.put(Outgoing(copy.target, copy.message, promise), UNBOUNDED)
+        if isinstance(copy.target, ToRetry) and isinstance(copy.producer, PublishBuffer):
             # The retry is out of sight, but the bus is not idle before it is back.
             wait = copy.target.delay + _BROKER_LAG
             if monotonic() + wait > self._parked_until:
@@ -225,33 +236,33 @@ class SubscriptionActor(Actor):
                 self._parked = self.after(wait, WAKE)
 
     def _send_settlements(self) -> None:
-        ledger = self._ledger
-        if not (ledger.acks or ledger.requeues or ledger.rejects):
+        tracker = self._tracker
+        if not (tracker.acks or tracker.requeues or tracker.rejects):
             return
-        for flow, channel in self._channels.items():
-            acks = ledger.acks.get(flow, ())
+        for handle, channel in self._channels.items():
+            acks = tracker.acks.get(handle, ())
             acks = [tag for tag in acks if tag] if 0 in acks else acks  # 0 was acked before.
-            requeues, rejects = ledger.requeues.get(flow, ()), ledger.rejects.get(flow, ())
+            requeues, rejects = tracker.requeues.get(handle, ()), tracker.rejects.get(handle, ())
             if acks or requeues or rejects:
-                flow.moving.append(None)
+                handle.moving.append(None)
                 channel.tell(Settled(tuple(acks), tuple(requeues), tuple(rejects)))
-        ledger.acks.clear()
-        ledger.requeues.clear()
-        ledger.rejects.clear()
+        tracker.acks.clear()
+        tracker.requeues.clear()
+        tracker.rejects.clear()
 
     def _report(self) -> None:
-        ledger, desk = self._ledger, self._desk
-        desk.part.counters["in_flight"] = len(ledger.held)
+        tracker, control = self._tracker, self._control
+        control.component.counters["in_flight"] = len(tracker.held)
         calling = self._dispatcher.calling
         due: float | None = None
-        if calling or (ledger.ready and desk.open) or ledger.in_flight():
+        if calling or (tracker.ready and control.open) or tracker.in_flight():
             due = 0.0
-        elif ledger.draining:
+        elif tracker.draining:
             due = None
         elif (wait := self._until_timer()) is not None:
             due = monotonic() + wait
-        elif ledger.ready:
+        elif tracker.ready:
             due = math.inf
-        self._board.report(desk.key, due, desk)
-        if ledger.draining and not calling and not ledger.awaits_safety():
-            tickets.resolve(desk.drained)
+        self._health.report(control.key, due, control)
+        if tracker.draining and not calling and not tracker.awaits_safety():
+            promises.resolve(control.drained)

@@ -7,9 +7,9 @@ from collections import OrderedDict
 from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from actors.mailbox import SharedMailbox
 from actors.messages import Wake
 from actors.supervision import Actor, Timer
-from actors.tray import Tray
 
 if TYPE_CHECKING:
     from collections.abc import Hashable, Sequence
@@ -60,7 +60,7 @@ class Settlement(NamedTuple):
     end: int
 
 
-class Read(NamedTuple):
+class ReadSpans(NamedTuple):
     """The trail has had time to fill."""
 
 
@@ -78,8 +78,8 @@ class Spans(Protocol):
         """Make the settle spans for these, as they came in `Began`."""
 
 
-class Trail(Tray):
-    """The Tracer's tray. It is bounded, since an exporter may hang."""
+class TraceBuffer(SharedMailbox):
+    """The Tracer's mailbox. It is bounded, since an exporter may hang."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -109,27 +109,27 @@ class Tracer(Actor):
     as making a span.
     """
 
-    def __init__(self, trail: Trail, spans: Spans) -> None:
+    def __init__(self, buffer: TraceBuffer, spans: Spans) -> None:
         super().__init__()
-        self._trail = trail
+        self._buffer = buffer
         self._spans = spans
         self._unsettled: OrderedDict[tuple[Hashable, int], Began] = OrderedDict()
         self._sweep: Timer | None = None
         self._complained = False
 
     def on_start(self) -> None:
-        self._trail.attach(self.ref)
-        self.after(0, Read())
+        self._buffer.attach(self.ref)
+        self.after(0, ReadSpans())
 
     def on_receive(self, message: object) -> None:
         match message:
             case Wake():  # Nobody rings again until the trail is read.
-                self.after(_LINGER if len(self._trail.items) < BEHIND else 0, Read())
-            case Read():
-                self._read_trail()
+                self.after(_LINGER if len(self._buffer.items) < BEHIND else 0, ReadSpans())
+            case ReadSpans():
+                self._read_buffer()
             case Sweep():
                 self._sweep = None
-                self._read_trail()
+                self._read_buffer()
                 self._forget_overdue()
             case _:
                 raise TypeError(f"Tracer has no case for {message!r}")
@@ -140,10 +140,10 @@ class Tracer(Actor):
             self._sweep = self.after(max(wait, _SWEEP_PAUSE), Sweep())
 
     def on_stop(self) -> None:
-        self._read_trail()
+        self._read_buffer()
 
-    def _read_trail(self) -> None:
-        for message in self._trail.take():
+    def _read_buffer(self) -> None:
+        for message in self._buffer.take():
             kind = type(message)
             if kind is Began:
                 self._remember(message)
@@ -156,7 +156,7 @@ class Tracer(Actor):
         self._unsettled[began.owner, began.serial] = began
         if len(self._unsettled) > MOST_UNSETTLED:
             self._unsettled.popitem(last=False)
-            self._trail.drop()
+            self._buffer.drop()
 
     def _settle(self, settlement: Settlement) -> None:
         pop, owner = self._unsettled.pop, settlement.owner

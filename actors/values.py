@@ -10,8 +10,8 @@ from pyrsistent import pmap
 if TYPE_CHECKING:
     from pyrsistent.typing import PMap
 
-    from actors.ports import Flow
-    from actors.ticket import Ticket
+    from actors.ports import ChannelHandle
+    from actors.promise import Promise
 
 EMPTY: PMap[str, Any] = pmap()
 """Shared by all messages without headers: hot paths test `headers is EMPTY`."""
@@ -66,7 +66,7 @@ class Binding(NamedTuple):
     match: PMap[str, Any] = EMPTY
 
 
-class Source(NamedTuple):
+class QueueSpec(NamedTuple):
     """A queue or session to take events from."""
 
     kind: Literal["transient", "group", "queue", "replies"]
@@ -112,22 +112,22 @@ class ToExchange(NamedTuple):
 class ToQueue(NamedTuple):
     """To one queue, declared first if it is owned. The message keeps its own topic."""
 
-    source: Source
+    queue: QueueSpec
 
 
 class ToRetry(NamedTuple):
     """Back to one dedicated source alone, after `delay` seconds."""
 
-    source: Source
+    queue: QueueSpec
     delay: float
     step: float
-    """The delay before jitter: one of `source.delays`."""
+    """The delay before jitter: one of `queue.delays`."""
 
 
 class ToDead(NamedTuple):
     """Among the dead letters of one dedicated source."""
 
-    source: Source
+    queue: QueueSpec
 
 
 class ToReply(NamedTuple):
@@ -147,13 +147,13 @@ class Outgoing(Value, frozen=True):
 
     target: Target
     message: Message
-    ticket: Ticket
+    promise: Promise
     mandatory: bool = False
     spool: bool = False
     """Whether an outbox's store may answer for it in place of the broker."""
 
 
-class Flaw(NamedTuple):
+class DeadLetterCause(NamedTuple):
     """Why an event becomes a dead letter."""
 
     reason: Reason
@@ -161,15 +161,15 @@ class Flaw(NamedTuple):
 
 
 class Delivery(Value, frozen=True):
-    """A message from a broker, which waits to be settled on the flow that it came by."""
+    """A message from a broker, which waits to be settled on the channel that it came by."""
 
-    flow: Flow
+    handle: ChannelHandle
     tag: int
-    """Counts up from 1 on each flow."""
+    """Counts up from 1 on each channel."""
     message: Message
     redelivered: bool = False
     retained: bool = False
-    flaw: Flaw | None = None
+    cause: DeadLetterCause | None = None
     """Set by a transport on what must go straight to the dead letters."""
 
 

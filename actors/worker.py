@@ -11,7 +11,7 @@ from actors.supervision import Actor, Ref
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from actors.desk import Desk
+    from actors.control import SubscriptionControl
     from actors.lease import Lease
 
 
@@ -46,18 +46,22 @@ class Worker(Actor):
         self.runner.close()
 
 
-class WorkerCrew:
-    """A `Crew` of Workers, supervised by the Subscription: one that ends is replaced at need."""
+class WorkerExecutor:
+    """A `Executor` of Workers, supervised by the Subscription: one that ends is replaced at
+    need.
+    """
 
-    def __init__(self, desk: Desk, parent: Ref, make_runner: Callable[[], Runner]) -> None:
-        self._desk = desk
+    def __init__(
+        self, control: SubscriptionControl, parent: Ref, make_runner: Callable[[], Runner]
+    ) -> None:
+        self._control = control
         self._parent = parent
         self._make_runner = make_runner
         self._idle: list[Worker] = []
         self._busy: dict[Lease, Worker] = {}
 
     def run(self, lease: Lease) -> None:
-        """See `Crew.run`."""
+        """See `Executor.run`."""
         if self._idle:
             worker = self._idle.pop()
         else:
@@ -67,30 +71,30 @@ class WorkerCrew:
         worker.ref.tell(Work(lease))
 
     def finished(self, lease: Lease) -> None:
-        """See `Crew.finished`."""
+        """See `Executor.finished`."""
         worker = self._busy.pop(lease, None)
         if worker is not None and worker.ref.is_alive():
             self._idle.append(worker)
-        while len(self._idle) > self._desk.workers:
+        while len(self._idle) > self._control.workers:
             self._idle.pop(0).stop()
 
     def abort(self, lease: Lease) -> bool:
-        """See `Crew.abort`."""
+        """See `Executor.abort`."""
         worker = self._busy.get(lease)
         return worker is None or worker.runner.abort()
 
     def exited(self, ref: Ref) -> None:
-        """See `Crew.exited`."""
+        """See `Executor.exited`."""
         self._idle = [worker for worker in self._idle if worker.ref is not ref]
         for lease, worker in self._busy.items():
             if worker.ref is ref:
                 lease.finish(0.0)
 
     def drain(self) -> None:
-        """See `Crew.drain`. Workers take their leases at once, so none waits."""
+        """See `Executor.drain`. Workers take their leases at once, so none waits."""
 
     def close(self) -> None:
-        """See `Crew.close`."""
+        """See `Executor.close`."""
         for worker in self._busy.values():
             worker.stop()
             worker.runner.abort()

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar, overlo
 
 from actors.values import TOPIC
 from eventbus import _checks as checks
-from eventbus._brokers._links import Links, brokers_of
+from eventbus._brokers._links import BrokerRegistry, brokers_of
 from eventbus._brokers._topology import topology_of
 from eventbus._codecs import resolve
 from eventbus._core import Core
-from eventbus._dead_letters import OUTBOX, DeadLetters, bury
+from eventbus._dead_letters import OUTBOX, DeadLetters, dead_letter
 from eventbus._errors import ConfigError, Unsent, raise_problems
-from eventbus._handling._intake import Decoding, Intake
-from eventbus._handling._scope import in_handler
+from eventbus._handling._context import in_handler
+from eventbus._handling._intake import Decoding, EventDecoder
 from eventbus._life import _running, _waiting
 from eventbus._life._engine import Engine
 from eventbus._publishing._problems import with_the_rest
@@ -26,7 +26,7 @@ from eventbus._requests._requester import Requester
 from eventbus._status._announcer import Announcer
 from eventbus._status._picture import Status, status_of
 from eventbus._subscribing._options import Options, unknown_options
-from eventbus._subscribing._places import Place
+from eventbus._subscribing._queues import ResolvedQueue
 from eventbus._subscribing._subscriber import Subscriber
 from eventbus._wording import counted
 from eventbus.bridges._bridges import Bridges
@@ -50,7 +50,7 @@ if TYPE_CHECKING:
     from eventbus._subscribing._subscription import Subscription
     from eventbus.bridges import Connector, Forwarder
 
-Source: TypeAlias = "str | Sequence[str] | Queue | Group | Exchange"
+SubscribeAddress: TypeAlias = "str | Sequence[str] | Queue | Group | Exchange"
 Handler = TypeVar("Handler", bound="Callable[..., object]")
 
 Reply = TypeVar("Reply")
@@ -98,25 +98,25 @@ class Bus:
         raise_problems(problems)
         self.name = name
         form, file = resolve(codec), _store_of(store)
-        links: Links = Links(
+        brokers: BrokerRegistry = BrokerRegistry(
             brokers_of(broker),
             name,
             max_pending,
-            lambda *refused: bury(links.local, *refused),
+            lambda *refused: dead_letter(brokers.local, *refused),
             stored=file is not None,
         )
         storage = None if file is None else lambda: SqliteStorage(file)
-        self._engine = engine = Engine(links, storage, confirm_all=confirm == "all")
+        self._engine = engine = Engine(brokers, storage, confirm_all=confirm == "all")
         self._subscriber = subscriber = Subscriber(engine, name, form, layers)
         self._publisher = Publisher(engine, name, form, max_pending, subscriber.know)
         self._dead_letters = DeadLetters(engine, subscriber, form)
         self._core = core = Core(name, form, engine, self._publisher, subscriber)
         self._answerer = Answerer(core)
         self._requester = Requester(core)
-        subscriber.on_directory_change = self._publisher.routes.forget
+        subscriber.on_registry_change = self._publisher.routes.forget
         Announcer(engine, self._publisher.new_id)
         if file is not None and broker is not None:
-            subscriber.know(Place((links.local,), OUTBOX))
+            subscriber.know(ResolvedQueue((brokers.local,), OUTBOX))
         install(telemetry, core)
         self._bridges = Bridges(core)
         self._bridges.configure(connectors, forwarders)
@@ -152,11 +152,11 @@ class Bus:
         """
         unsent = self._engine.stop(checks.seconds(timeout), wait=not in_handler())
         if unsent:
-            intake = Intake(Decoding(known=(self._core.codec,), lenient=True))
+            decoder = EventDecoder(Decoding(known=(self._core.codec,), lenient=True))
             raise Unsent(
                 f"The bus stopped with {counted(len(unsent), 'event')} that no broker has "
                 "confirmed. See this error's .events, or use Bus(store=...) to keep such events.",
-                (intake.detached(one.message, has_topic=one.target is TOPIC) for one in unsent),
+                (decoder.detached(one.message, has_topic=one.target is TOPIC) for one in unsent),
             )
 
     def run(self, stop_timeout: float = 25) -> None:
@@ -201,7 +201,7 @@ class Bus:
 
     def subscribe(
         self,
-        address: Source,
+        address: SubscribeAddress,
         handler: Callable[[Any], object],
         *,
         group: str | None = None,
@@ -232,7 +232,7 @@ class Bus:
         # fmt: on
         return self._subscriber.subscribe(address, handler, options, self._answerer)
 
-    def on(self, address: Source, **options: Any) -> Callable[[Handler], Handler]:
+    def on(self, address: SubscribeAddress, **options: Any) -> Callable[[Handler], Handler]:
         """`subscribe` as a decorator, which returns the function."""
         if callable(address):
             raise ConfigError("@bus.on needs an address: write @bus.on('orders.#').")
@@ -244,14 +244,14 @@ class Bus:
 
         return decorate
 
-    def stream(self, address: Source, **options: Any) -> Stream:
+    def stream(self, address: SubscribeAddress, **options: Any) -> Stream:
         """A context manager and iterator of events, which come on the reader's own thread.
 
         An event is acked when the next is asked for, or the block ends cleanly.
         """
         return Stream(self._core, address, options)
 
-    def observable(self, address: Source, **options: Any) -> Observable[Event[Any]]:
+    def observable(self, address: SubscribeAddress, **options: Any) -> Observable[Event[Any]]:
         """A ReactiveX `Observable`. Each observer subscribes, and disposing unsubscribes."""
         from eventbus._reactive._observables import observable
 
@@ -337,8 +337,10 @@ class Bus:
             self.stop()
 
     def __repr__(self) -> str:
-        brokers = self._engine.links.brokers
-        where = [brokers[link.name]._label for link in self._engine.links.main if link.gate]
+        brokers = self._engine.brokers.settings
+        where = [
+            brokers[broker.name]._label for broker in self._engine.brokers.main if broker.buffer
+        ]
         return f"<Bus {self.name or ''} on {', '.join(where) or 'this process'}>".replace("  ", " ")
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from pyrsistent import pmap
 
-from actors.marks import ATTEMPT, TOPIC
+from actors.headers import ATTEMPT, TOPIC
 from actors.values import EMPTY
 from eventbus._errors import ConfigError, EncodeError, TooLarge
 from eventbus._topics import UNFIT

@@ -53,7 +53,7 @@ def _is_dot(token: str) -> bool:
 
 
 def _swap_star(token: str) -> str:
-    """Both wires can hold a star, but only MQTT's takes it literally, so the two trade places."""
+    """Both drivers can hold a star, but only MQTT's takes it literally, so the two trade places."""
     return {"*": "%2A", "%2A": "*"}.get(token, token)
 
 
@@ -119,7 +119,7 @@ def spelled(topic: str, slash: bool) -> str:
     else:
         choices = (topic, _SPECIAL.sub(lambda m: m[0] if _is_dot(m[0]) else _escape(m[0]), topic))
     for text in choices:
-        if _flaw(text, pattern=False) is None and dotted(text) == topic:
+        if _cause(text, pattern=False) is None and dotted(text) == topic:
             return text
     # Only the slash spelling fits, and it shows a bare star, so `parse_topic` will refuse it.
     return slashed(topic)
@@ -145,8 +145,8 @@ def _parse(text: object, field: str, *, pattern: bool) -> str:
         raise ConfigError(f"The {field} is empty. Give words joined by dots: 'orders.created'.")
     size = len(text)
     if size <= 3 * MAX_BYTES:
-        if flaw := _flaw(text, pattern=pattern):
-            raise ConfigError(f"The {field} {text!r} {flaw}")
+        if cause := _cause(text, pattern=pattern):
+            raise ConfigError(f"The {field} {text!r} {cause}")
         result = dotted(text)
         size = len(result.encode())
         if size <= MAX_BYTES:
@@ -157,7 +157,7 @@ def _parse(text: object, field: str, *, pattern: bool) -> str:
     )
 
 
-def _flaw(text: str, *, pattern: bool) -> str | None:
+def _cause(text: str, *, pattern: bool) -> str | None:
     """What is wrong with how it is written, as the end of a sentence."""
     if found := UNFIT.search(text):
         return f"holds {found[0]!r}, a control character or one that is not text. Remove it."

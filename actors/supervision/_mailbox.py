@@ -20,7 +20,7 @@ class Mailbox:
         self._awaits_retry = False
         # Reentrant, since a signal handler or a finaliser may tell while this thread holds it.
         self._lock = threading.RLock()
-        self.ring: Callable[[], None] | None = None
+        self.notify: Callable[[], None] | None = None
         """Called after each `put`, for an actor that waits on something else as well."""
 
     def put(self, item: Any, /) -> None:
@@ -28,8 +28,8 @@ class Mailbox:
         self._items.put(item)
         if self._resume is not None:
             self._rouse()
-        elif (ring := self.ring) is not None:
-            ring()
+        elif (notify := self.notify) is not None:
+            notify()
 
     def get(self) -> Any:
         """Wait for the next item."""

@@ -4,26 +4,26 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple, cast
 
-from actors.gate import Gate
-from actors.plan import Link
+from actors.buffer import PublishBuffer
+from actors.plan import BrokerClient
 from eventbus._brokers._broker import Broker
 from eventbus._errors import ConfigError
 from eventbus.transports import Adapter, adapter_for
-from eventbus.transports.local import LocalTransport
+from eventbus.transports.local import MemoryTransport
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping, Sequence
 
-    from actors.ticket import Ticket
-    from actors.values import Failure, Outgoing, Source
+    from actors.promise import Promise
+    from actors.values import Failure, Outgoing, QueueSpec
 
 LOCAL = "$local"
 SYSTEM = "$bus"
 
 
-def adapter(link: Link) -> Adapter:
+def adapter(broker: BrokerClient) -> Adapter:
     """A link's transport, with the checks that the actors know nothing of."""
-    return cast("Adapter", link.transport)
+    return cast("Adapter", broker.transport)
 
 
 def brokers_of(broker: object) -> tuple[Broker, ...]:
@@ -54,12 +54,12 @@ def brokers_of(broker: object) -> tuple[Broker, ...]:
 class Remote(NamedTuple):
     """A connector."""
 
-    link: Link
+    broker: BrokerClient
     check: Callable[[str], None]
     """Raises `ConfigError` for a topic, pattern or name that may not be used there."""
 
 
-class Links:
+class BrokerRegistry:
     """Besides its brokers, every bus has two in-process links.
 
     `local` is the bus itself if it has no broker. Otherwise it keeps, in the store, the retries and
@@ -71,60 +71,62 @@ class Links:
         brokers: Sequence[Broker],
         name: str | None,
         max_pending: int,
-        bury: Callable[[str, Outgoing, Failure], Ticket],
+        dead_letter: Callable[[str, Outgoing, Failure], Promise],
         *,
         stored: bool,
     ) -> None:
         self._name = name
         self._max_pending = max_pending
-        self._bury = bury
+        self._dead_letter = dead_letter
         self.stored = stored
-        self.brokers: dict[str, Broker] = {}
+        self.settings: dict[str, Broker] = {}
         """The settings of each link that is not in this process."""
         self.connectors: Mapping[str, Remote] = {}
         """Replaced and never changed, so that it can be read with no lock."""
         self.local = _in_process(LOCAL)
         self.system = _in_process(SYSTEM)
-        # A store's shelves carry these names, so they depend on position and not on the URL.
+        # A store's stored queues carry these names, so they depend on position and not on the URL.
         names = ["$broker", *(f"$broker{n}" for n in range(2, len(brokers) + 1))]
         self.main = tuple(map(self.to_broker, names, brokers)) or (self.local,)
 
-    def all(self) -> list[Link]:
+    def all(self) -> list[BrokerClient]:
         """Every link that the bus starts with."""
-        return list({link.name: link for link in (*self.main, self.local, self.system)}.values())
+        return list(
+            {broker.name: broker for broker in (*self.main, self.local, self.system)}.values()
+        )
 
-    def to_broker(self, name: str, broker: Broker) -> Link:
-        """A new link, with an Outbox."""
+    def to_broker(self, name: str, broker: Broker) -> BrokerClient:
+        """A new link, with a publisher actor."""
         transport = adapter_for(broker, self._name)
-        gate = Gate(name, self._max_pending, self._bury)
-        self.brokers[name] = broker
-        return Link(name, transport, gate, gate)
+        buffer = PublishBuffer(name, self._max_pending, self._dead_letter)
+        self.settings[name] = broker
+        return BrokerClient(name, transport, buffer, buffer)
 
-    def moved(self, link: Link, broker: Broker) -> Link:
-        """A link with a new transport. Its inlet stays, with all that is pending."""
-        link = link._replace(transport=adapter_for(broker, self._name))
-        self.brokers[link.name] = broker
-        return link
+    def moved(self, client: BrokerClient, broker: Broker) -> BrokerClient:
+        """A link with a new transport. Its producer stays, with all that is pending."""
+        client = client._replace(transport=adapter_for(broker, self._name))
+        self.settings[client.name] = broker
+        return client
 
-    def locate(self, address: str) -> tuple[tuple[Link, ...], str]:
+    def locate(self, address: str) -> tuple[tuple[BrokerClient, ...], str]:
         """The links that a topic, pattern or name is for, and what it is called there."""
         first, slash, rest = address.partition("/")
         remote = self.connectors.get(first) if slash else None
         if remote is None:
             return self.main, address
         remote.check(rest)
-        return (remote.link,), rest
+        return (remote.broker,), rest
 
-    def keeper(self, link: Link) -> Link:
+    def retry_store(self, broker: BrokerClient) -> BrokerClient:
         """Where the retries and dead letters of a link's groups and queues are kept."""
-        return self.local if self.stored and link.transport.features.prefers_store else link
+        return self.local if self.stored and broker.transport.features.prefers_store else broker
 
-    def kept(self, link: Link, source: Source) -> tuple[Link, Source]:
+    def kept(self, broker: BrokerClient, queue: QueueSpec) -> tuple[BrokerClient, QueueSpec]:
         """The keeper, and the source there: a connector's is kept apart from the bus's own."""
-        keeper = self.keeper(link)
-        if keeper is not link and link not in self.main:
-            source = source._replace(name=f"{link.name}/{source.name}")
-        return keeper, source
+        retry_store = self.retry_store(broker)
+        if retry_store is not broker and broker not in self.main:
+            queue = queue._replace(name=f"{broker.name}/{queue.name}")
+        return retry_store, queue
 
 
 def is_system(dotted: str) -> bool:
@@ -132,6 +134,6 @@ def is_system(dotted: str) -> bool:
     return dotted.partition(".")[0] == SYSTEM
 
 
-def _in_process(name: str) -> Link:
-    transport = LocalTransport()
-    return Link(name, transport, transport.inlet)
+def _in_process(name: str) -> BrokerClient:
+    transport = MemoryTransport()
+    return BrokerClient(name, transport, transport.producer)

@@ -14,20 +14,24 @@ if TYPE_CHECKING:
 
 def topology_of(engine: Engine, subscriber: Subscriber, publisher: Publisher) -> dict[str, Any]:
     """The definitions for the bus's first RabbitMQ."""
-    link = next((one for one in engine.links.main if hasattr(one.transport, "definitions")), None)
-    if link is None:
+    broker = next(
+        (one for one in engine.brokers.main if hasattr(one.transport, "definitions")), None
+    )
+    if broker is None:
         raise ConfigError("topology() describes a RabbitMQ, and this bus has no amqp:// broker.")
     with engine.lock:
-        feeds = [feed for one in engine.plan.subscriptions.values() for feed in one.feeds]
-        sources = [feed.source for feed in feeds if feed.link == link.name]
-        named = {source.name for source in sources}
-        sources += [
-            place.source._replace(consume=False)
-            for place in subscriber.directory.known.values()
-            if link in place.links and place.source.name not in named
+        consumers = [
+            consumer for one in engine.plan.subscriptions.values() for consumer in one.consumers
         ]
-    routes = [route for route in publisher.routes.known.copy().values() if link in route.links]
+        queues = [consumer.queue for consumer in consumers if consumer.broker == broker.name]
+        named = {queue.name for queue in queues}
+        queues += [
+            resolved.queue._replace(consume=False)
+            for resolved in subscriber.registry.known.values()
+            if broker in resolved.brokers and resolved.queue.name not in named
+        ]
+    routes = [route for route in publisher.routes.known.copy().values() if broker in route.brokers]
     published = [(route.target, route.topic) for route in routes]
     requests = True  # Definitions are mostly drawn up before the first request.
-    definitions: dict[str, Any] = link.transport.definitions(sources, published, requests)  # type: ignore[attr-defined]
+    definitions: dict[str, Any] = broker.transport.definitions(queues, published, requests)  # type: ignore[attr-defined]
     return definitions

@@ -37,7 +37,7 @@ def is_pickle(media: str) -> bool:
 def charset(content_type: str | None) -> str | None:
     """Python's name for the declared character set, UTF-8 if there is none, None if unknown.
 
-    The name comes from the wire, so it must not reach codecs such as punycode, whose time is
+    The name comes from the driver, so it must not reach codecs such as punycode, whose time is
     quadratic, nor Python's cache of failed look-ups, which has no bound.
     """
     found = _CHARSET.search(content_type or "")

@@ -11,75 +11,79 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from actors.messages import Raised
-from actors.values import Flaw
+from actors.values import DeadLetterCause
 from eventbus._event import Event
+from eventbus._handling._context import HandlerContext, current
 from eventbus._handling._layers import chained
-from eventbus._handling._scope import Scope, current
 from eventbus._publishing._room import debts
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Coroutine, Generator, Sequence
     from contextvars import Context
 
-    from actors.desk import Desk
+    from actors.control import SubscriptionControl
     from actors.lease import Job, Lease
     from actors.supervision import Ref
-    from eventbus._handling._calls import Calls
+    from eventbus._handling._invoker import Invoker
     from eventbus._handling._portal import Portal
 
-INTERRUPTED = Flaw("failed", "The handler was cancelled.")
-_PATIENCE = 5.0
+INTERRUPTED = DeadLetterCause("failed", "The handler was cancelled.")
+_TIMEOUT = 5.0
 _WARY = 0.25
 _RECHECK = 0.005
 _TURN = 0.01
 """How long calls that never suspend may keep the loop."""
 
 
-class TaskCrew:
-    """A `Crew` for a handler and middleware that are all `async def`."""
+class TaskExecutor:
+    """A `Executor` for a handler and middleware that are all `async def`."""
 
     def __init__(
-        self, calls: Calls, desk: Desk, portal: Callable[[], Portal], context: Context
+        self,
+        invoker: Invoker,
+        control: SubscriptionControl,
+        portal: Callable[[], Portal],
+        context: Context,
     ) -> None:
-        self._calls = calls
-        self._desk = desk
+        self._invoker = invoker
+        self._control = control
         self._find_portal = portal
         self._portal: Portal | None = None
         self._context = context
-        self._call: Callable[[Any], Any] = chained(calls.handler, calls.middleware)
+        self._call: Callable[[Any], Any] = chained(invoker.handler, invoker.middleware)
         self._leases: set[Lease] = set()
         self._tasks: dict[Lease, asyncio.Task[float]] = {}
         """Those that have not been aborted. Only the loop touches it."""
         self._wary_until = 0.0
 
     def run(self, lease: Lease) -> None:
-        """See `Crew.run`."""
+        """See `Executor.run`."""
         self._portal = portal = self._portal or self._find_portal()
         self._leases.add(lease)
         portal.call(self._begin, portal, lease)
 
     def finished(self, lease: Lease) -> None:
-        """See `Crew.finished`."""
+        """See `Executor.finished`."""
         self._leases.discard(lease)
 
     def abort(self, lease: Lease) -> bool:
-        """See `Crew.abort`."""
+        """See `Executor.abort`."""
         if self._portal is not None:
             self._portal.call(self._cancel, lease)
         return True
 
     def exited(self, ref: Ref) -> None:
-        """See `Crew.exited`. It starts no actors."""
+        """See `Executor.exited`. It starts no actors."""
 
     def drain(self) -> None:
-        """See `Crew.drain`. Only a loop that has ended leaves leases waiting."""
+        """See `Executor.drain`. Only a loop that has ended leaves leases waiting."""
         if self._portal is not None and self._portal.loop.is_closed():
             for lease in self._leases:
-                self._desk.post(Raised(tuple(lease.serials), INTERRUPTED, "requeue"))
+                self._control.post(Raised(tuple(lease.serials), INTERRUPTED, "requeue"))
                 lease.finish(0.0)
 
     def close(self) -> None:
-        """See `Crew.close`."""
+        """See `Executor.close`."""
         for lease in self._leases:
             self.abort(lease)
 
@@ -108,11 +112,11 @@ class TaskCrew:
 
     async def _work(self, lease: Lease) -> float:
         """Returns the seconds that the calls took."""
-        desk, task, began = self._desk, self._tasks[lease], monotonic()
-        batch, pause_at = desk.policy.batch is not None, began + _TURN
+        control, task, began = self._control, self._tasks[lease], monotonic()
+        batch, pause_at = control.policy.batch is not None, began + _TURN
         owed: dict[str, Callable[[], bool]] = {}
         debts.set(owed)
-        while desk.open and not task.cancelling():
+        while control.open and not task.cancelling():
             try:
                 jobs = lease.take_all() if batch else [lease.jobs.popleft()]
             except IndexError:
@@ -135,30 +139,30 @@ class TaskCrew:
         return monotonic() - began
 
     async def _handle(self, lease: Lease, jobs: Sequence[Job], task: asyncio.Task[float]) -> None:
-        calls, desk = self._calls, self._desk
-        current.set(scope := Scope(desk))
-        watch = calls.watch(jobs)
-        if desk.policy.batch is None:
+        invoker, control = self._invoker, self._control
+        current.set(handler_context := HandlerContext(control))
+        watch = invoker.watch(jobs)
+        if control.policy.batch is None:
             serial, delivery = jobs[0]
-            event = calls.intake.event(serial, delivery, scope)
+            event = invoker.decoder.event(serial, delivery, handler_context)
             if not isinstance(event, Event):
-                calls.skip(serial, event, scope)
+                invoker.skip(serial, event, handler_context)
                 if watch is not None:
                     watch.end(None)
                 return
             events = [event]
             serials: tuple[int, ...] = (serial,)
             given: object = event
-            scope.calling = serial
+            handler_context.calling = serial
         else:
-            if not (events := calls.events(jobs, scope)):
+            if not (events := invoker.events(jobs, handler_context)):
                 if watch is not None:
                     watch.end(None)
                 return
             given, serials = events.copy(), tuple(one._serial for one in events)
-            scope.calling = serials
+            handler_context.calling = serials
         lease.running = serials, monotonic()
-        failure: BaseException | Flaw | None
+        failure: BaseException | DeadLetterCause | None
         outcome: object
         try:
             value = await self._call(given)
@@ -173,22 +177,22 @@ class TaskCrew:
                 # After a timeout the Subscription has decided already, and ignores this.
                 outcome = Raised(serials, INTERRUPTED, "requeue")
             else:
-                outcome = calls.raised(events, error, scope)
+                outcome = invoker.raised(events, error, handler_context)
         else:
-            plain = len(events) == 1 and not scope.receipts and events[0].reply_to is None
-            outcome = serials[0] if plain else calls.returned(events, value, scope)
-            failure = outcome.flaw if isinstance(outcome, Raised) else None
-        lease.running, scope.calling = None, 0
+            plain = len(events) == 1 and not handler_context.receipts and events[0].reply_to is None
+            outcome = serials[0] if plain else invoker.returned(events, value, handler_context)
+            failure = outcome.cause if isinstance(outcome, Raised) else None
+        lease.running, handler_context.calling = None, 0
         if watch is not None:
             watch.end(failure)
-        desk.items.append(outcome)
+        control.items.append(outcome)
         if isinstance(failure, KeyboardInterrupt) and _is_interruption(failure, task):
             raise failure
 
 
 async def repay(owed: dict[str, Callable[[], bool]]) -> None:
     """Wait for room in the queues that a call has overdrawn. Not for ever: it may be a cycle."""
-    deadline = monotonic() + _PATIENCE
+    deadline = monotonic() + _TIMEOUT
     while owed:
         _, has_room = owed.popitem()
         while not has_room() and monotonic() < deadline:

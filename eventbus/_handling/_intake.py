@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import msgspec
 
 from actors.ports import NOWHERE
-from actors.values import EMPTY, Delivery, Flaw, Message
+from actors.values import EMPTY, DeadLetterCause, Delivery, Message
 from eventbus._codecs import BYTES, Format, Reader
 from eventbus._event import Event
 from eventbus._topics import matches, spelled
@@ -45,7 +45,7 @@ class Decoding(NamedTuple):
     """The queues that it reads. What is sent straight to one has that name for its topic."""
 
 
-class Intake:
+class EventDecoder:
     """Safe from any thread."""
 
     def __init__(self, decoding: Decoding) -> None:
@@ -61,7 +61,7 @@ class Intake:
 
     def event(
         self, serial: int, delivery: Delivery, by: Settler | None
-    ) -> Event[Any] | Flaw | None:
+    ) -> Event[Any] | DeadLetterCause | None:
         """The event, or why there is none. None if its ttl has run out."""
         message = delivery.message
         if message.headers is EMPTY and message.expires is None and not message.content_encoding:
@@ -102,13 +102,15 @@ class Intake:
 
     def _any_event(
         self, serial: int, delivery: Delivery, by: Settler | None
-    ) -> Event[Any] | Flaw | None:
+    ) -> Event[Any] | DeadLetterCause | None:
         message = delivery.message
         if message.expires is not None and message.expires < monotonic():
             return None
         topic = self._topics.get(message.topic) or self._spell(message.topic)
         if topic is None:
-            return Flaw("unmatched", f"{message.topic!r} matches none of the group's patterns.")
+            return DeadLetterCause(
+                "unmatched", f"{message.topic!r} matches none of the group's patterns."
+            )
         try:
             if not self._raw and (claim := _compression(message)):
                 raise ValueError(
@@ -126,10 +128,10 @@ class Intake:
 
     def _undecodable(
         self, topic: str, delivery: Delivery, serial: int, by: Settler | None, error: Exception
-    ) -> Event[Any] | Flaw:
+    ) -> Event[Any] | DeadLetterCause:
         if self.decoding.lenient:
             return Event(topic, delivery.message.body, delivery, serial, by)
-        return Flaw("undecodable", f"{type(error).__name__}: {error}")
+        return DeadLetterCause("undecodable", f"{type(error).__name__}: {error}")
 
     def _decoder(self, content_type: str | None, *, remember: bool) -> Callable[[Any], Any]:
         if not content_type or not content_type.strip():

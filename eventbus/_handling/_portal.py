@@ -27,19 +27,19 @@ class Portal:
         self.loop = loop
         self._tasks: set[asyncio.Task[Any]] = set()
         self._calls: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
-        self._rung = False
+        self._notified = False
         self._context = Context()
 
     def call(self, function: Callable[..., object], *arguments: object) -> None:
         """Have it called on the loop, in order, from any thread. A closed loop calls nothing."""
         self._calls.append((function, arguments))
-        if not self._rung:
-            self._rung = True
+        if not self._notified:
+            self._notified = True
             try:
                 self.loop.call_soon_threadsafe(self._serve, context=self._context)
             except RuntimeError:
                 self._calls.clear()
-                self._rung = False
+                self._notified = False
 
     def spawn(self, work: Coroutine[Any, Any, Any], context: Context) -> asyncio.Task[Any]:
         """On the loop: start a task that `settle` waits for."""
@@ -54,15 +54,15 @@ class Portal:
             await asyncio.wait(self._tasks, timeout=_GRACE)
 
     def _serve(self) -> None:
-        self._rung = False
+        self._notified = False
         calls = self._calls
         try:
             for _ in range(min(len(calls), _AT_ONCE)):
                 function, arguments = calls.popleft()
                 function(*arguments)
         finally:
-            if calls and not self._rung:
-                self._rung = True
+            if calls and not self._notified:
+                self._notified = True
                 self.loop.call_soon(self._serve, context=self._context)
 
 

@@ -9,34 +9,36 @@ from typing import TYPE_CHECKING, Any
 
 from actors.messages import Raised
 from eventbus._event import Event
+from eventbus._handling._context import HandlerContext, current
 from eventbus._handling._layers import chained, is_async
-from eventbus._handling._scope import Scope, current
 from eventbus._publishing._room import debts
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
     from contextvars import Context
 
-    from actors.desk import Desk
+    from actors.control import SubscriptionControl
     from actors.lease import Job, Lease
-    from eventbus._handling._calls import Calls
-    from eventbus._handling._home import Home
+    from eventbus._handling._invoker import Invoker
     from eventbus._handling._layers import Call
-    from eventbus._handling._mixed import Visit
+    from eventbus._handling._loops import LoopProvider
+    from eventbus._handling._mixed import BlockingCall
 
 
 class ThreadRunner:
     """A `Runner`. It calls plain layers itself, and has the loop await what is awaitable."""
 
-    def __init__(self, calls: Calls, desk: Desk, home: Home, context: Context) -> None:
-        self._calls = calls
-        self._home = home
+    def __init__(
+        self, invoker: Invoker, control: SubscriptionControl, loops: LoopProvider, context: Context
+    ) -> None:
+        self._invoker = invoker
+        self._loops = loops
         self._variables = context
-        self._scope = Scope(desk)
-        self._timed = desk.policy.timeout is not None
-        self._visits: list[Visit] = []
+        self._handler_context = HandlerContext(control)
+        self._timed = control.policy.timeout is not None
+        self._blocking_calls: list[BlockingCall] = []
         context.run(debts.set, None)  # Even if a coroutine subscribed it, this thread may wait.
-        self._call = self._layered(calls.handler, calls.middleware)
+        self._call = self._layered(invoker.handler, invoker.middleware)
 
     def run(self, lease: Lease) -> None:
         """See `Runner.run`."""
@@ -44,53 +46,53 @@ class ThreadRunner:
 
     def abort(self) -> bool:
         """See `Runner.abort`. A coroutine can be cancelled. Plain code cannot, and runs on."""
-        visits = self._visits.copy()
-        endable = bool(visits) and visits[-1].waiting
-        for visit in visits:
-            visit.cancel()
+        blocking_calls = self._blocking_calls.copy()
+        endable = bool(blocking_calls) and blocking_calls[-1].waiting
+        for blocking_call in blocking_calls:
+            blocking_call.cancel()
         return endable
 
     def close(self) -> None:
         """See `Runner.close`."""
 
     def _run(self, lease: Lease) -> None:
-        current.set(self._scope)
-        if lease.desk.policy.batch is not None:
-            if lease.desk.open:
+        current.set(self._handler_context)
+        if lease.control.policy.batch is not None:
+            if lease.control.open:
                 self._run_call(lease, lease.take_all())
-        elif self._calls.observed():
+        elif self._invoker.observed():
             self._run_watched(lease)
         else:
             self._run_each(lease)
 
     def _run_each(self, lease: Lease) -> None:
-        desk, scope, calls = lease.desk, self._scope, self._calls
-        take, record, read = lease.jobs.popleft, desk.items.append, calls.intake.event
-        call, timed, receipts = self._call, self._timed, scope.receipts
-        while desk.open:
+        control, handler_context, invoker = lease.control, self._handler_context, self._invoker
+        take, record, read = lease.jobs.popleft, control.items.append, invoker.decoder.event
+        call, timed, receipts = self._call, self._timed, handler_context.receipts
+        while control.open:
             try:
                 serial, delivery = take()
             except IndexError:
                 return
-            event = read(serial, delivery, scope)
+            event = read(serial, delivery, handler_context)
             if not isinstance(event, Event):
-                calls.skip(serial, event, scope)
+                invoker.skip(serial, event, handler_context)
                 continue
-            scope.calling = serial
+            handler_context.calling = serial
             if timed:
                 lease.running = (serial,), monotonic()
             try:
                 if (value := call(event)) is not None:
                     value = self._awaited(value)
             except BaseException as error:
-                record(calls.raised([event], error, scope))
+                record(invoker.raised([event], error, handler_context))
             else:
                 plain = not receipts and event._delivery.message.reply_to is None
-                record(serial if plain else calls.returned([event], value, scope))
-            lease.running, scope.calling = None, 0
+                record(serial if plain else invoker.returned([event], value, handler_context))
+            lease.running, handler_context.calling = None, 0
 
     def _run_watched(self, lease: Lease) -> None:
-        while lease.desk.open:
+        while lease.control.open:
             try:
                 job = lease.jobs.popleft()
             except IndexError:
@@ -98,28 +100,32 @@ class ThreadRunner:
             self._run_call(lease, [job])
 
     def _run_call(self, lease: Lease, jobs: list[Job]) -> None:
-        calls, scope, batch = self._calls, self._scope, lease.desk.policy.batch is not None
-        watch = calls.watch(jobs)
-        if not (events := calls.events(jobs, scope)):
+        invoker, handler_context, batch = (
+            self._invoker,
+            self._handler_context,
+            lease.control.policy.batch is not None,
+        )
+        watch = invoker.watch(jobs)
+        if not (events := invoker.events(jobs, handler_context)):
             if watch is not None:
                 watch.end(None)
             return
         serials = tuple(event._serial for event in events)
-        scope.calling = serials if batch else serials[0]
+        handler_context.calling = serials if batch else serials[0]
         lease.running = serials, monotonic()
         try:
             value = self._finish(self._call, events.copy() if batch else events[0])
         except BaseException as error:
             if watch is not None:
                 watch.end(error)
-            outcome: object = calls.raised(events, error, scope)
+            outcome: object = invoker.raised(events, error, handler_context)
         else:
-            plain = not (batch or scope.receipts or events[0].reply_to)
-            outcome = serials[0] if plain else calls.returned(events, value, scope)
+            plain = not (batch or handler_context.receipts or events[0].reply_to)
+            outcome = serials[0] if plain else invoker.returned(events, value, handler_context)
             if watch is not None:
-                watch.end(outcome.flaw if isinstance(outcome, Raised) else None)
-        lease.desk.items.append(outcome)
-        lease.running, scope.calling = None, 0
+                watch.end(outcome.cause if isinstance(outcome, Raised) else None)
+        lease.control.items.append(outcome)
+        lease.running, handler_context.calling = None, 0
 
     def _layered(self, call: Call, middleware: Sequence[Callable[..., Any]]) -> Call:
         """Each layer gets a `call_next` of its own kind. The result may give an awaitable."""
@@ -140,10 +146,12 @@ class ThreadRunner:
     def _awaited(self, value: object) -> object:
         if value is None or not isawaitable(value):
             return value
-        from eventbus._handling._mixed import Visit
+        from eventbus._handling._mixed import BlockingCall
 
-        self._visits.append(visit := Visit(self._home.portal(), self._scope.desk))
+        self._blocking_calls.append(
+            blocking_call := BlockingCall(self._loops.portal(), self._handler_context.control)
+        )
         try:
-            return visit.wait(value)
+            return blocking_call.wait(value)
         finally:
-            self._visits.remove(visit)
+            self._blocking_calls.remove(blocking_call)

@@ -10,24 +10,24 @@ import weakref
 from time import monotonic
 from typing import TYPE_CHECKING, Literal
 
-from actors import ticket as tickets
-from actors.plan import Link, Listening, Plan, Service
+from actors import promise as promises
+from actors.plan import BrokerClient, Plan, Service, SubscriptionSpec
 from actors.ports import UNBOUNDED
 from actors.runtime import Runtime, left
 from actors.supervision._threads import Thread, release, reserve
 from actors.values import Failure
 from eventbus._errors import Closed, NotReady
-from eventbus._handling._scope import current
+from eventbus._handling._context import current
 from eventbus._life._stopping import wind_down
 from eventbus._wording import counted
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
-    from actors.board import Part
+    from actors.health import ComponentState
     from actors.ports import Storage
     from actors.values import Outgoing
-    from eventbus._brokers._links import Links
+    from eventbus._brokers._links import BrokerRegistry
 
 log = logging.getLogger("eventbus")
 
@@ -44,23 +44,23 @@ class Engine:
     """`lock` orders all changes to the Plan and the state. Nobody waits while holding it."""
 
     def __init__(
-        self, links: Links, storage: Callable[[], Storage] | None, *, confirm_all: bool
+        self, brokers: BrokerRegistry, storage: Callable[[], Storage] | None, *, confirm_all: bool
     ) -> None:
-        self.links = links
+        self.brokers = brokers
         self.confirm_all = confirm_all
         self.lock = threading.RLock()
         self.state: State = "new"
         self.running = False
-        """Whether anybody may publish straight into the inlets."""
+        """Whether anybody may publish straight into the producers."""
         self.runtime: Runtime | None = None
         self.plan = Plan()
-        for link in links.all():
-            self.plan = self.plan.with_link(link)
-        self.early: list[list[tuple[Link, Outgoing]]] = []
+        for broker in brokers.all():
+            self.plan = self.plan.with_broker(broker)
+        self.early: list[list[tuple[BrokerClient, Outgoing]]] = []
         """What was published before the first start: for each event, its copy for each link."""
-        self.stopped = tickets.Ticket()
+        self.stopped = promises.Promise()
         self.unsent: Sequence[Outgoing] = ()
-        self.on_change: Callable[[Part | None], None] = lambda _: None
+        self.on_change: Callable[[ComponentState | None], None] = lambda _: None
         """Told of each change of a part, and with None of the bus as a whole."""
         self.on_fork: list[Callable[[], None]] = []
         self.on_starting: list[Callable[[], object]] = []
@@ -79,15 +79,15 @@ class Engine:
                 "This bus was started before the process forked, and belongs to the parent. "
                 "Start the bus after the fork, or make a new one here."
             )
-        if self.runtime is not None and self.runtime.board.fatal:
-            raise Closed(self.runtime.board.fatal)
+        if self.runtime is not None and self.runtime.health.fatal:
+            raise Closed(self.runtime.health.fatal)
         if self.state in ("stopping", "stopped"):
             raise Closed(f"The bus is {self.state}. Call start() to use it again.")
 
     def started(self) -> Runtime:
         """The Runtime, for a call that needs one."""
         runtime = self.runtime
-        if self.state != "stopping" or runtime is None or runtime.board.fatal:
+        if self.state != "stopping" or runtime is None or runtime.health.fatal:
             self.check_open()
         if runtime is None:
             raise NotReady("The bus is not started. Call start(), or use `with bus:`.")
@@ -97,7 +97,7 @@ class Engine:
         """Start the tree, unless it runs."""
         # A stop waits for handlers, so a handler cannot wait for the stop.
         if self.state in ("stopping", "stopped") and not self._in_own_handler():
-            tickets.wait(self.stopped, None)
+            promises.wait(self.stopped, None)
         if self.state != "stopped":
             self.check_open()
         with self.lock:
@@ -108,10 +108,10 @@ class Engine:
             storage = None if self._storage is None else self._storage()
             runtime = Runtime(self.plan, storage, self.on_change, self._failed)
             for copies in self.early:
-                for link, outgoing in copies:
-                    link.inlet.put(outgoing, UNBOUNDED)
+                for broker, outgoing in copies:
+                    broker.producer.put(outgoing, UNBOUNDED)
             self.early = []
-            self.runtime, self.stopped, self.unsent = runtime, tickets.Ticket(), ()
+            self.runtime, self.stopped, self.unsent = runtime, promises.Promise(), ()
             self.state, self.running = "running", True
             atexit.register(self._exit)
             reserve(runtime)
@@ -141,7 +141,7 @@ class Engine:
                 Thread(
                     target=self._finish, args=arguments, name="eventbus-stop", daemon=True
                 ).start()
-        if not wait or tickets.wait(stopped, left(deadline) + _OVERTIME) is None:
+        if not wait or promises.wait(stopped, left(deadline) + _OVERTIME) is None:
             return ()
         unsent, self.unsent = self.unsent, ()
         return unsent
@@ -153,22 +153,29 @@ class Engine:
             if self.runtime is not None and self.state != "forked":
                 self.runtime.add_service(service)
 
-    def listen(self, listening: Listening) -> tickets.Ticket | None:
-        """Add to the Plan, or change feeds. The ticket says when ended feeds have closed."""
+    def listen(self, subscription: SubscriptionSpec) -> promises.Promise | None:
+        """Add to the Plan, or change consumers. The promise says when ended consumers have
+        closed.
+        """
         with self.lock:
-            self.plan = self.plan.with_listening(listening)
+            self.plan = self.plan.with_subscription(subscription)
             live = self.runtime is not None and self.state == "running"
-            return self.runtime.listen(listening) if self.runtime and live else None
+            return self.runtime.listen(subscription) if self.runtime and live else None
 
-    def unlisten(self, key: str) -> tickets.Ticket | None:
-        """Remove from the Plan. The ticket says when its actors have ended."""
+    def unlisten(self, key: str) -> promises.Promise | None:
+        """Remove from the Plan. The promise says when its actors have ended."""
         with self.lock:
-            self.plan = self.plan.without_listening(key)
+            self.plan = self.plan.without_subscription(key)
             return None if self.runtime is None else self.runtime.unlisten(key)
 
     def _in_own_handler(self) -> bool:
-        scope, runtime = current.get(), self.runtime
-        return bool(scope and scope.calling and runtime and scope.desk.board is runtime.board)
+        handler_context, runtime = current.get(), self.runtime
+        return bool(
+            handler_context
+            and handler_context.calling
+            and runtime
+            and handler_context.control.health is runtime.health
+        )
 
     def _finish(self, runtime: Runtime, steps: Callable[[], None], deadline: float) -> None:
         grace, most = _GRACE
@@ -186,14 +193,14 @@ class Engine:
                     self._tell_stopped()
                 finally:
                     release(runtime)
-                    tickets.resolve(stopped)
+                    promises.resolve(stopped)
 
-    def _unsent(self, by_link: dict[str, Sequence[Outgoing]]) -> list[Outgoing]:
+    def _unsent(self, by_broker: dict[str, Sequence[Outgoing]]) -> list[Outgoing]:
         events = {
-            id(outgoing.ticket._whole or outgoing.ticket): outgoing
-            for unsent in by_link.values()
+            id(outgoing.promise._whole or outgoing.promise): outgoing
+            for unsent in by_broker.values()
             for outgoing in unsent
-            if not tickets.is_covered(outgoing.ticket)
+            if not promises.is_covered(outgoing.promise)
         }
         if events:
             unsent = counted(len(events), "event")
@@ -202,9 +209,9 @@ class Engine:
 
     def _stop_unstarted(self) -> Sequence[Outgoing]:
         early, self.early, self.state = self.early, [], "stopped"
-        tickets.resolve(self.stopped)
+        promises.resolve(self.stopped)
         for _, outgoing in (copy for copies in early for copy in copies):
-            tickets.resolve(outgoing.ticket, Failure("closed", "The bus was never started."))
+            promises.resolve(outgoing.promise, Failure("closed", "The bus was never started."))
         self._tell_stopped()
         return [copies[0][1] for copies in early if copies[0][1].message.persist]
 

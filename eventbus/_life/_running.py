@@ -8,7 +8,7 @@ import threading
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, TypeVar
 
-from actors.ticket import SPELL
+from actors.promise import POLL_INTERVAL
 from eventbus._errors import BusError, Closed
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ def next_from(queue: SimpleQueue[T]) -> T:
     """Wait in spells, since a signal that lands on another thread does not wake this one."""
     while True:
         with contextlib.suppress(Empty):
-            return queue.get(timeout=SPELL)
+            return queue.get(timeout=POLL_INTERVAL)
 
 
 def run(engine: Engine, stop: Callable[[], None]) -> None:
@@ -32,12 +32,12 @@ def run(engine: Engine, stop: Callable[[], None]) -> None:
         raise BusError("run() needs the main thread for signals. Here, use start() and stop().")
     alarm: SimpleQueue[None] = SimpleQueue()  # Unlike an Event, it is safe in a signal handler.
 
-    def ring(*_: object) -> None:
+    def notify(*_: object) -> None:
         alarm.put(None)
 
-    before = {number: signal.signal(number, ring) for number in (signal.SIGTERM, signal.SIGINT)}
-    engine.on_stopping.append(ring)
-    engine.on_stopped.append(ring)
+    before = {number: signal.signal(number, notify) for number in (signal.SIGTERM, signal.SIGINT)}
+    engine.on_stopping.append(notify)
+    engine.on_stopped.append(notify)
     try:
         engine.start()
         runtime = engine.runtime
@@ -46,8 +46,8 @@ def run(engine: Engine, stop: Callable[[], None]) -> None:
         # From here on, a second signal does what it would have done without the bus.
         for number, handler in before.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
-        engine.on_stopping.remove(ring)
-        engine.on_stopped.remove(ring)
+        engine.on_stopping.remove(notify)
+        engine.on_stopped.remove(notify)
     stop()
-    if runtime is not None and runtime.board.fatal:
-        raise Closed(runtime.board.fatal)
+    if runtime is not None and runtime.health.fatal:
+        raise Closed(runtime.health.fatal)

@@ -5,12 +5,12 @@ from __future__ import annotations
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from actors import ticket as tickets
+from actors import promise as promises
 from actors.runtime import wait_for_all
 from actors.values import Failure
 from eventbus._checks import seconds
 from eventbus._errors import BusError, NotReady, error_for
-from eventbus._handling._scope import in_handler
+from eventbus._handling._context import in_handler
 from eventbus._status._picture import all_ready, status_of
 from eventbus._wording import counted
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 def wait_ready(
     engine: Engine,
     timeout: float | None,
-    ready: Callable[[Runtime], bool] = lambda runtime: all_ready(runtime.board.unready.values()),
+    ready: Callable[[Runtime], bool] = lambda runtime: all_ready(runtime.health.unready.values()),
     why: Callable[[], str] | None = None,
 ) -> None:
     """Until the whole bus, or what `ready` asks about, is live."""
@@ -60,11 +60,13 @@ def wait_idle(engine: Engine, timeout: float | None) -> None:
     deadline = monotonic() + seconds(timeout)
     runtime = engine.started()
     if not runtime.wait_idle(
-        lambda by: _flushed(engine, runtime, by), runtime.plan.links, deadline
+        lambda by: _flushed(engine, runtime, by), runtime.plan.brokers, deadline
     ):
         engine.check_open()
-        desks = (one.desk for one in runtime.plan.subscriptions.values() if one.desk is not None)
-        busy = [desk.name for desk in desks if desk.key in runtime.board.busy]
+        controls = (
+            one.control for one in runtime.plan.subscriptions.values() if one.control is not None
+        )
+        busy = [control.name for control in controls if control.key in runtime.health.busy]
         pending = counted(status_of(engine).pending, "unconfirmed event")
         raise TimeoutError(
             f"The bus is not idle after {timeout:g} s: it has {pending}, "
@@ -72,17 +74,17 @@ def wait_idle(engine: Engine, timeout: float | None) -> None:
         )
 
 
-def begin_flush(engine: Engine, runtime: Runtime) -> list[tickets.Ticket]:
-    """The tickets that a flush waits for."""
+def begin_flush(engine: Engine, runtime: Runtime) -> list[promises.Promise]:
+    """The promises that a flush waits for."""
     # Even those with nothing pending, as they may be resolving their last receipts.
-    links = list(runtime.plan.links.values())
-    pending = dict(zip(links, runtime.flush(links), strict=True))
-    main = engine.links.main
+    brokers = list(runtime.plan.brokers.values())
+    pending = dict(zip(brokers, runtime.flush(brokers), strict=True))
+    main = engine.brokers.main
     if not engine.confirm_all:
-        shares = [pending.pop(link) for link in main if link in pending]
+        shares = [pending.pop(broker) for broker in main if broker in pending]
         if len(shares) == len(main):
-            pending[main[0]] = tickets.Ticket()
-            tickets.combine(pending[main[0]], shares, 1)
+            pending[main[0]] = promises.Promise()
+            promises.combine(pending[main[0]], shares, 1)
     return list(pending.values())
 
 
@@ -90,5 +92,5 @@ def _flushed(engine: Engine, runtime: Runtime, deadline: float) -> bool:
     outcome = wait_for_all(begin_flush(engine, runtime), deadline)
     if isinstance(outcome, Failure):
         raise error_for(outcome)
-    links = runtime.plan.links.values()
-    return outcome is not None or not any(link.inlet.pending for link in links)
+    brokers = runtime.plan.brokers.values()
+    return outcome is not None or not any(broker.producer.pending for broker in brokers)

@@ -1,1 +1,1 @@
-"""From a call of `publish` to an inlet, on the caller's thread: route, fit, admit."""
+"""From a call of `publish` to a producer, on the caller's thread: route, fit, admit."""

@@ -1,39 +1,39 @@
-"""Hands events to their inlets, and makes publishers wait when there is no room."""
+"""Hands events to their producers, and makes publishers wait when there is no room."""
 
 from __future__ import annotations
 
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from actors import ticket as tickets
+from actors import promise as promises
 from actors.ports import UNBOUNDED
 from actors.values import Outgoing
 from eventbus import _checks as checks
 from eventbus._errors import Full
-from eventbus._handling._scope import current, in_handler
+from eventbus._handling._context import current, in_handler
 from eventbus._publishing._room import Later, overdraw
 
 if TYPE_CHECKING:
-    from actors.plan import Link
-    from eventbus._handling._scope import Scope
+    from actors.plan import BrokerClient
+    from eventbus._handling._context import HandlerContext
     from eventbus._life._engine import Engine
 
 RESERVE = 2048
 """How far past a full backlog handlers may publish, so that a cycle of them keeps moving."""
-HANDLER_PATIENCE = 5.0
+HANDLER_TIMEOUT = 5.0
 
 
 class Admission:
     """Runs on the publisher's thread."""
 
-    outer_scope: Scope | None = None
+    outer_context: HandlerContext | None = None
     """Set in a worker process, for the threads that a handler starts."""
 
     def __init__(self, engine: Engine, max_pending: int) -> None:
         self._engine = engine
         self._max_pending = max_pending
 
-    def admit(self, copies: list[tuple[Link, Outgoing]], timeout: float | None) -> None:
+    def admit(self, copies: list[tuple[BrokerClient, Outgoing]], timeout: float | None) -> None:
         """Hand each link its copy of one event, or raise `Full` or `Closed`."""
         engine, inside, limit = self._engine, in_handler(), checks.seconds(timeout)
         if type(timeout) is Later and engine.state != "new":
@@ -42,36 +42,36 @@ class Admission:
             except Full:
                 timeout.retry = lambda: self.admit(copies, 0)
             return
-        scope = current.get() or self.outer_scope
-        if not engine.running and scope is not None and scope.relay is not None:
-            scope.relay(engine, copies, timeout)
+        handler_context = current.get() or self.outer_context
+        if not engine.running and handler_context is not None and handler_context.relay is not None:
+            handler_context.relay(engine, copies, timeout)
             return
         if len(copies) > 1:
-            whole = copies[0][1].ticket
-            copies = [(link, one._replace(ticket=tickets.Ticket())) for link, one in copies]
+            whole = copies[0][1].promise
+            copies = [(broker, one._replace(promise=promises.Promise())) for broker, one in copies]
             needed = len(copies) if engine.confirm_all else 1
-            tickets.combine(whole, [one.ticket for _, one in copies], needed)
+            promises.combine(whole, [one.promise for _, one in copies], needed)
         if not engine.running and self._keep_until_start(copies, inside):
             return
         reserve = RESERVE if inside else 0
-        deadline = monotonic() + (HANDLER_PATIENCE if inside and timeout is None else limit)
+        deadline = monotonic() + (HANDLER_TIMEOUT if inside and timeout is None else limit)
         if len(copies) == 1:
-            link, outgoing = copies[0]
-            while not link.inlet.put(outgoing, reserve):
-                if inside and timeout is None and overdraw(link, outgoing):
+            broker, outgoing = copies[0]
+            while not broker.producer.put(outgoing, reserve):
+                if inside and timeout is None and overdraw(broker, outgoing):
                     return
-                self._wait_for_room(link, outgoing, reserve, deadline)
+                self._wait_for_room(broker, outgoing, reserve, deadline)
             return
         # All or none: an event that raises `Full` must have gone nowhere.
-        for link, outgoing in copies:
-            while not link.inlet.wait_for_room(outgoing, reserve, 0):
-                if link.gate is not None and not engine.confirm_all:
-                    link.gate.shed()
-                self._wait_for_room(link, outgoing, reserve, deadline)
-        for link, outgoing in copies:
-            link.inlet.put(outgoing, UNBOUNDED)
+        for broker, outgoing in copies:
+            while not broker.producer.wait_for_room(outgoing, reserve, 0):
+                if broker.buffer is not None and not engine.confirm_all:
+                    broker.buffer.shed()
+                self._wait_for_room(broker, outgoing, reserve, deadline)
+        for broker, outgoing in copies:
+            broker.producer.put(outgoing, UNBOUNDED)
 
-    def _keep_until_start(self, copies: list[tuple[Link, Outgoing]], inside: bool) -> bool:
+    def _keep_until_start(self, copies: list[tuple[BrokerClient, Outgoing]], inside: bool) -> bool:
         engine = self._engine
         if inside and engine.state == "stopping":
             return False
@@ -87,15 +87,21 @@ class Admission:
             engine.early.append(copies)
             return True
 
-    def _wait_for_room(self, link: Link, outgoing: Outgoing, reserve: int, deadline: float) -> None:
+    def _wait_for_room(
+        self, broker: BrokerClient, outgoing: Outgoing, reserve: int, deadline: float
+    ) -> None:
         # In short spells, so that a publisher that waits notices when the bus stops.
-        if link.inlet.wait_for_room(outgoing, reserve, min(max(deadline - monotonic(), 0), 0.1)):
+        if broker.producer.wait_for_room(
+            outgoing, reserve, min(max(deadline - monotonic(), 0), 0.1)
+        ):
             return
         if not reserve:
             self._engine.check_open()
         if monotonic() >= deadline:
-            full = "a subscription's queue" if link.gate is None else "the backlog for the broker"
-            store = ", or the store," if self._engine.links.stored else ""
+            full = (
+                "a subscription's queue" if broker.buffer is None else "the backlog for the broker"
+            )
+            store = ", or the store," if self._engine.brokers.stored else ""
             raise Full(
                 f"There is no room for an event on {outgoing.message.topic!r}: {full}{store} is "
                 "full. See bus.status(); then wait longer, or raise the limit."

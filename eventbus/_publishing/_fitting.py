@@ -15,7 +15,7 @@ from eventbus._headers import check_text, freeze
 if TYPE_CHECKING:
     from collections.abc import Mapping
 
-    from actors.plan import Link
+    from actors.plan import BrokerClient
     from eventbus._codecs import Format
 
 _LONGEST_TTL = 30 * 86_400
@@ -61,28 +61,28 @@ def detailed(
 def carrying(
     name: str | None,
     carrier: dict[str, str],
-    link: Link,
+    broker: BrokerClient,
     outgoing: Outgoing,
     form: Format,
     explicit: bool,
 ) -> Outgoing:
     """As `fitted`, with as much of a trace's context as there is room for."""
-    while carrier and (form.wrap is not None or adapter(link).carries_properties):
+    while carrier and (form.wrap is not None or adapter(broker).carries_properties):
         try:
             traced = outgoing._replace(message=_with_context(outgoing.message, carrier))
-            return fitted(name, link, traced, form, explicit)
+            return fitted(name, broker, traced, form, explicit)
         except Exception:
             lighter = {name: value for name, value in carrier.items() if name != "baggage"}
             carrier = lighter if lighter != carrier else {}
-    return fitted(name, link, outgoing, form, explicit)
+    return fitted(name, broker, outgoing, form, explicit)
 
 
 def fitted(
-    name: str | None, link: Link, outgoing: Outgoing, form: Format, explicit: bool
+    name: str | None, broker: BrokerClient, outgoing: Outgoing, form: Format, explicit: bool
 ) -> Outgoing:
     """The event as one link can carry it. Raises if it cannot."""
-    transport, message = adapter(link), outgoing.message
-    if form.content_type is REFERENCE and link.gate is not None:
+    transport, message = adapter(broker), outgoing.message
+    if form.content_type is REFERENCE and broker.buffer is not None:
         raise ConfigError(
             "The reference codec hands over the object itself, so it works in this process "
             "only. On a broker, use codec='json'."

@@ -1,4 +1,4 @@
-"""From a call of `publish` to an inlet. All of it runs on the publisher's thread."""
+"""From a call of `publish` to a producer. All of it runs on the publisher's thread."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from sys import modules
 from time import time
 from typing import TYPE_CHECKING, Any, Protocol
 
-from actors import ticket as tickets
+from actors import promise as promises
 from actors.values import EMPTY, Failure, Message, ObjectMessage, Outgoing
 from eventbus._codecs import REFERENCE, resolve
 from eventbus._errors import EncodeError, error_for
-from eventbus._handling._scope import current
+from eventbus._handling._context import current
 from eventbus._publishing._admission import Admission
 from eventbus._publishing._fitting import carrying, detailed, fitted
 from eventbus._publishing._receipt import Receipt
@@ -23,10 +23,10 @@ from eventbus._publishing._routes import Routes
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping, Sequence
 
-    from actors.plan import Link
+    from actors.plan import BrokerClient
     from eventbus._codecs import Codec, Format
     from eventbus._life._engine import Engine
-    from eventbus._subscribing._places import Place
+    from eventbus._subscribing._queues import ResolvedQueue
 
 log = logging.getLogger("eventbus")
 
@@ -40,13 +40,13 @@ class Sending(Protocol):
     """Its context, as headers."""
 
     def end(self, outcome: object) -> None:
-        """With its ticket's outcome, or what the call raised. Never blocks or raises."""
+        """With its promise's outcome, or what the call raised. Never blocks or raises."""
 
 
-class Tap(Protocol):
+class PublishObserver(Protocol):
     """Telemetry's view of a publisher."""
 
-    def begin(self, link: Link, outgoing: Outgoing, relayed: bool) -> Sending:
+    def begin(self, broker: BrokerClient, outgoing: Outgoing, relayed: bool) -> Sending:
         """An event is about to be checked and sent. Never blocks or raises.
 
         One that a child process has `relayed` has its caller's context in its headers.
@@ -62,15 +62,15 @@ class Publisher:
         name: str | None,
         codec: Format,
         max_pending: int,
-        know: Callable[[Place], Place],
+        know: Callable[[ResolvedQueue], ResolvedQueue],
     ) -> None:
         self._engine = engine
         self._name = name
         self._format = codec
         self.admission = Admission(engine, max_pending)
-        self._stored = engine.links.stored
-        self.routes = Routes(engine.links, know)
-        self.tap: Callable[[], Tap | None] = lambda: None
+        self._stored = engine.brokers.stored
+        self.routes = Routes(engine.brokers, know)
+        self.observer: Callable[[], PublishObserver | None] = lambda: None
         """Gives None while telemetry is off, as it is until OpenTelemetry is imported."""
         self._seed()
         engine.on_fork.append(self._seed)
@@ -119,91 +119,96 @@ class Publisher:
         if not (headers is None and ttl is None and id is correlation_id is content_type is None):
             message = detailed(message, headers, id, correlation_id, content_type, ttl)
             receipt.id = message.id or own_id
-        tap = self.tap() if "opentelemetry" in modules else None
+        observer = self.observer() if "opentelemetry" in modules else None
         patient = (timeout is None or type(timeout) is Later) and self._engine.running
-        plain = patient and tap is None and form.wrap is None
+        plain = patient and observer is None and form.wrap is None
         if plain and (offer := route.offer) is not None and not retain and offer(message):
             receipt._outcome = True
             return receipt
         outgoing = Outgoing(route.target, message, receipt, mandatory, persist and self._stored)
-        if tap is not None:
+        if observer is not None:
             explicit = id is not None or content_type is not None
-            sending = tap.begin(route.links[0], outgoing, False)
-            self._send_watched(sending, route.links, outgoing, form, explicit, timeout)
+            sending = observer.begin(route.brokers[0], outgoing, False)
+            self._send_watched(sending, route.brokers, outgoing, form, explicit, timeout)
         elif plain and route.put and route.check and kind is not REFERENCE:
             route.check(outgoing)
             if not route.put(outgoing):
-                self.send(route.links, outgoing, timeout)
+                self.send(route.brokers, outgoing, timeout)
         else:
             explicit = id is not None or content_type is not None
-            self._send_any(route.links, outgoing, form, explicit, timeout)
+            self._send_any(route.brokers, outgoing, form, explicit, timeout)
         if receipt._outcome is not True:
-            self.follow(receipt, route.links, persist)
+            self.follow(receipt, route.brokers, persist)
         return receipt
 
-    def send(self, links: Sequence[Link], outgoing: Outgoing, timeout: float | None) -> None:
+    def send(
+        self, brokers: Sequence[BrokerClient], outgoing: Outgoing, timeout: float | None
+    ) -> None:
         """Hand an event that is checked and ready to these links, or raise `Full` or `Closed`."""
-        self.admission.admit([(link, outgoing) for link in links], timeout)
+        self.admission.admit([(broker, outgoing) for broker in brokers], timeout)
 
-    def send_relayed(self, links: Sequence[Link], event: Outgoing, timeout: float | None) -> None:
+    def send_relayed(
+        self, brokers: Sequence[BrokerClient], event: Outgoing, timeout: float | None
+    ) -> None:
         """As `send`, for what a child process has published. Its span is made here."""
-        if "opentelemetry" in modules and (tap := self.tap()) is not None:
-            sending = tap.begin(links[0], event, True)
-            self._send_watched(sending, links, event, resolve("bytes"), False, timeout)
+        if "opentelemetry" in modules and (observer := self.observer()) is not None:
+            sending = observer.begin(brokers[0], event, True)
+            self._send_watched(sending, brokers, event, resolve("bytes"), False, timeout)
         else:
-            self.send(links, event, timeout)
+            self.send(brokers, event, timeout)
 
-    def follow(self, receipt: Receipt, links: Sequence[Link], persist: bool) -> None:
+    def follow(self, receipt: Receipt, brokers: Sequence[BrokerClient], persist: bool) -> None:
         """See to an event that was not safe at once."""
         outcome = receipt._outcome
         if isinstance(outcome, Failure):
             if outcome.kind == "closed":
                 raise error_for(outcome)
-            if links[0].gate is None:
+            if brokers[0].buffer is None:
                 log.warning("Event %r was not accepted: %s", receipt.id, outcome.text)
                 if (runtime := self._engine.runtime) is not None:
-                    runtime.board.turned_down += 1
-        scope = current.get()
-        if scope is not None and scope.calling and persist:
-            scope.receipts.append(receipt)
+                    runtime.health.turned_down += 1
+        handler_context = current.get()
+        if handler_context is not None and handler_context.calling and persist:
+            handler_context.receipts.append(receipt)
 
     def _send_any(
         self,
-        links: Sequence[Link],
+        brokers: Sequence[BrokerClient],
         outgoing: Outgoing,
         form: Format,
         explicit: bool,
         timeout: float | None,
     ) -> None:
         self.admission.admit(
-            [(link, fitted(self._name, link, outgoing, form, explicit)) for link in links], timeout
+            [(broker, fitted(self._name, broker, outgoing, form, explicit)) for broker in brokers],
+            timeout,
         )
 
     def _send_watched(
         self,
         sending: Sending,
-        links: Sequence[Link],
+        brokers: Sequence[BrokerClient],
         outgoing: Outgoing,
         form: Format,
         explicit: bool,
         timeout: float | None,
     ) -> None:
-        ticket = outgoing.ticket
+        promise = outgoing.promise
         try:
             copies = [
-                (link, carrying(self._name, sending.carrier, link, outgoing, form, explicit))
-                for link in links
+                (broker, carrying(self._name, sending.carrier, broker, outgoing, form, explicit))
+                for broker in brokers
             ]
             self.admission.admit(copies, timeout)
         except BaseException as error:
             sending.end(error)
             raise
-        if ticket._outcome is not None:
-            sending.end(ticket._outcome)
+        if promise._outcome is not None:
+            sending.end(promise._outcome)
         elif type(timeout) is Later:
-            tickets.when_resolved(ticket, lambda: sending.end(timeout.error or ticket._outcome))
+            promises.when_resolved(promise, lambda: sending.end(timeout.error or promise._outcome))
         else:
-            tickets.when_resolved(ticket, lambda: sending.end(ticket._outcome))
+            promises.when_resolved(promise, lambda: sending.end(promise._outcome))
 
     def _seed(self) -> None:
         # All in C, so that threads need no lock. Formatting a number takes twice as long.

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from actors import ticket as tickets
+from actors import promise as promises
 from actors.values import Failure
 from eventbus._checks import seconds
 from eventbus._errors import error_for
 
 
-class Receipt(tickets.Ticket):
+class Receipt(promises.Promise):
     """Tells when a published event is safe."""
 
     id: str
@@ -27,7 +27,7 @@ class Receipt(tickets.Ticket):
         Raises `Refused`, `Unroutable`, `StoreError`, or `Closed` if the bus stopped first. After
         `TimeoutError` the event may still go out.
         """
-        outcome = self._outcome or tickets.wait(self, seconds(timeout))
+        outcome = self._outcome or promises.wait(self, seconds(timeout))
         if outcome is None:
             raise TimeoutError(
                 f"Event {self.id!r} is not safe after {timeout:g} s, and may still go out. "

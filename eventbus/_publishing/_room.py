@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from actors.plan import Link
+    from actors.plan import BrokerClient
     from actors.values import Outgoing
 
 _OVERDRAFT = 100_000
@@ -26,13 +26,13 @@ class Later(float):
     """What ended the caller's wait, if the event has gone nowhere."""
 
 
-def overdraw(link: Link, outgoing: Outgoing) -> bool:
+def overdraw(broker: BrokerClient, outgoing: Outgoing) -> bool:
     """Put an event in a full in-process queue, if the caller is a coroutine handler.
 
     To wait would block the loop that may have to empty that queue. Its worker waits afterwards.
     """
-    owed, inlet = debts.get(), link.inlet
-    if owed is None or link.gate is not None or not inlet.put(outgoing, _OVERDRAFT):
+    owed, producer = debts.get(), broker.producer
+    if owed is None or broker.buffer is not None or not producer.put(outgoing, _OVERDRAFT):
         return False
-    owed[outgoing.message.topic] = lambda: inlet.wait_for_room(outgoing, 0, 0)
+    owed[outgoing.message.topic] = lambda: producer.wait_for_room(outgoing, 0, 0)
     return True

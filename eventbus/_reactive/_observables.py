@@ -97,7 +97,7 @@ class _Feeder:
 
     def _stopped(self) -> None:
         runtime = self._core.engine.runtime
-        fatal = None if runtime is None else runtime.board.fatal
+        fatal = None if runtime is None else runtime.health.fatal
 
         def farewell() -> None:
             try:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from actors.runtime import left
 from eventbus._checks import seconds
 from eventbus._errors import Closed
-from eventbus._reactive._tap import Tap, options_for
+from eventbus._reactive._tap import StreamExecutor, options_for
 
 if TYPE_CHECKING:
     from eventbus._core import Core
@@ -24,15 +24,15 @@ class Reading:
 
     def __init__(self, core: Core, address: object, options: dict[str, Any]) -> None:
         checked = options_for("A stream", options, _UNFIT, "its reader makes the calls")
-        self._tap = tap = Tap(core, address, checked)
+        self._executor = executor = StreamExecutor(core, address, checked)
         # `for event in bus.stream(...)` has no block to end. A collection can happen under any
         # lock, so the closing is left to another thread.
-        weakref.finalize(self, _close_elsewhere, tap).atexit = False
+        weakref.finalize(self, _close_elsewhere, executor).atexit = False
 
     @property
     def name(self) -> str:
         """Its name in `status()` and, if it is transient, for `dead_letters`."""
-        return self._tap.subscription.name
+        return self._executor.subscription.name
 
     def _silence(self, timeout: float | None) -> TimeoutError:
         return TimeoutError(f"No event came to {self.name!r} within {timeout:g} s.")
@@ -52,7 +52,7 @@ class Stream(Reading):
 
     def wait_ready(self, timeout: float | None = None) -> None:
         """Until it receives on every broker. Raises `NotReady`, naming the cause."""
-        self._tap.subscription.wait_ready(timeout)
+        self._executor.subscription.wait_ready(timeout)
 
     def get(self, timeout: float | None = None) -> Event[Any]:
         """The next event. Raises `TimeoutError` if none comes, and `Closed` after the last."""
@@ -62,7 +62,7 @@ class Stream(Reading):
 
     def close(self) -> None:
         """Ack the last event that was read, and return the rest. Iteration ends."""
-        self._tap.shut(None).unsubscribe()
+        self._executor.shut(None).unsubscribe()
 
     def __iter__(self) -> Self:
         return self
@@ -76,22 +76,22 @@ class Stream(Reading):
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        self._tap.shut(error).unsubscribe()
+        self._executor.shut(error).unsubscribe()
 
     def _next(self, timeout: float | None) -> Event[Any] | None:
-        tap, deadline = self._tap, monotonic() + seconds(timeout)
-        with tap.changed:
-            while (event := tap.poll()) is None and not tap.ended:
+        executor, deadline = self._executor, monotonic() + seconds(timeout)
+        with executor.changed:
+            while (event := executor.poll()) is None and not executor.ended:
                 if monotonic() >= deadline:
                     raise self._silence(timeout)
-                tap.waiting.append(tap.changed.notify_all)
+                executor.waiting.append(executor.changed.notify_all)
                 try:
-                    tap.changed.wait(left(deadline))
+                    executor.changed.wait(left(deadline))
                 finally:
-                    tap.awake(tap.changed.notify_all)
+                    executor.awake(executor.changed.notify_all)
             return event
 
 
-def _close_elsewhere(tap: Tap) -> None:
-    if not tap.ended:
-        threading.Thread(target=tap.abandon, name="eventbus-stream", daemon=True).start()
+def _close_elsewhere(executor: StreamExecutor) -> None:
+    if not executor.ended:
+        threading.Thread(target=executor.abandon, name="eventbus-stream", daemon=True).start()

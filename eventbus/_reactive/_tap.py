@@ -1,4 +1,4 @@
-"""The crew of a stream: leases wait here until the reader asks for an event."""
+"""The executor of a stream: leases wait here until the reader asks for an event."""
 
 from __future__ import annotations
 
@@ -11,24 +11,24 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from actors.messages import Raised
-from actors.values import Flaw
+from actors.values import DeadLetterCause
 from eventbus._errors import Closed, Reject, raise_problems
 from eventbus._event import Event
-from eventbus._handling._scope import Scope
+from eventbus._handling._context import HandlerContext
 from eventbus._subscribing._options import Options, unknown_options
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Collection, Mapping
     from contextvars import Context
 
-    from actors.desk import Desk
+    from actors.control import SubscriptionControl
     from actors.lease import Lease
     from actors.supervision import Ref
     from eventbus._core import Core
-    from eventbus._handling._calls import Calls, Watch
+    from eventbus._handling._invoker import CallObserver, Invoker
     from eventbus._subscribing._subscription import Subscription
 
-_UNFINISHED = Flaw("failed", "The reader did not finish with the event.")
+_UNFINISHED = DeadLetterCause("failed", "The reader did not finish with the event.")
 _MOST_AHEAD = 256
 _AHEAD = 0.1
 """The seconds of work that a subscription fetches ahead."""
@@ -53,13 +53,15 @@ def options_for(who: str, given: Mapping[str, Any], unfit: Collection[str], why:
 
 class _Held(NamedTuple):
     event: Event[Any]
-    watch: Watch | None
+    watch: CallObserver | None
     context: Context
     """Where the watch lives: the next call may come from another thread or task."""
 
 
-class Tap:
-    """A `Crew`. `changed` guards its state, and nobody waits for anything else while holding it."""
+class StreamExecutor:
+    """A `Executor`. `changed` guards its state, and nobody waits for anything else while holding
+    it.
+    """
 
     def __init__(self, core: Core, address: object, options: Options) -> None:
         self.changed = threading.Condition()
@@ -68,8 +70,8 @@ class Tap:
         self.waiting: list[Callable[[], None]] = []
         """For each reader that waits for an event now, what wakes it."""
         self._engine = engine = core.engine
-        self._calls: Calls
-        self._scope: Scope
+        self._invoker: Invoker
+        self._handler_context: HandlerContext
         self._held: _Held | None = None
         self._failure: str | None = None
         self._reader: int | None = None
@@ -80,7 +82,7 @@ class Tap:
         self._over = threading.Event()
         with engine.lock:
             self.subscription = core.subscriber.subscribe(
-                address, _nobody, options, None, self._hire
+                address, _nobody, options, None, self._make_executor
             )
             engine.on_stopping.append(self._stopping)
             engine.on_stopped.append(self._stopped)
@@ -97,20 +99,20 @@ class Tap:
         while self.leases:
             lease = self.leases[0]
             try:
-                job = lease.jobs.popleft() if lease.desk.open and not self.ended else None
+                job = lease.jobs.popleft() if lease.control.open and not self.ended else None
             except IndexError:
                 job = None
             if job is None:
                 self._finish()
                 continue
             context = copy_context()
-            watch = context.run(self._calls.watch, [job])
-            event = self._calls.intake.event(*job, self._scope)
+            watch = context.run(self._invoker.watch, [job])
+            event = self._invoker.decoder.event(*job, self._handler_context)
             if isinstance(event, Event):
                 self._held = _Held(event, watch, context)
                 self._taken += 1
                 return event
-            context.run(self._calls.skip, job[0], event, self._scope)
+            context.run(self._invoker.skip, job[0], event, self._handler_context)
             if watch is not None:
                 context.run(watch.end, None)
         return None
@@ -121,7 +123,7 @@ class Tap:
         if self._held is None:
             self._asked_at = monotonic()
 
-    def shut(self, error: BaseException | Flaw | None) -> Subscription:
+    def shut(self, error: BaseException | DeadLetterCause | None) -> Subscription:
         """Settle the event in hand, and end the iteration. The caller unsubscribes."""
         if self._engine.state == "forked":
             return self.subscription
@@ -141,7 +143,7 @@ class Tap:
         self.shut(_UNFINISHED)._cancel()
 
     def run(self, lease: Lease) -> None:
-        """See `Crew.run`."""
+        """See `Executor.run`."""
         with self.changed:
             self.leases.append(lease)
             if self.ended:
@@ -149,32 +151,34 @@ class Tap:
             self._wake()
 
     def finished(self, lease: Lease) -> None:
-        """See `Crew.finished`."""
+        """See `Executor.finished`."""
 
     def abort(self, lease: Lease) -> bool:
-        """See `Crew.abort`. A stream has no timeout."""
+        """See `Executor.abort`. A stream has no timeout."""
         return False
 
     def exited(self, ref: Ref) -> None:
-        """See `Crew.exited`. It starts no actors."""
+        """See `Executor.exited`. It starts no actors."""
 
     def drain(self) -> None:
-        """See `Crew.drain`."""
+        """See `Executor.drain`."""
         with self.changed:
             self._end()
 
     def close(self) -> None:
-        """See `Crew.close`. The next Subscription, if there is one, delivers these again."""
+        """See `Executor.close`. The next Subscription, if there is one, delivers these again."""
         with self.changed:
             self._release(_UNFINISHED)
             while self.leases:
                 self.leases.pop().finish(0.0)
 
-    def _hire(self, calls: Calls, desk: Desk, parent: Ref) -> Tap:
-        self._calls, self._scope = calls, Scope(desk)
+    def _make_executor(
+        self, invoker: Invoker, control: SubscriptionControl, parent: Ref
+    ) -> StreamExecutor:
+        self._invoker, self._handler_context = invoker, HandlerContext(control)
         return self
 
-    def _release(self, error: BaseException | Flaw | None) -> None:
+    def _release(self, error: BaseException | DeadLetterCause | None) -> None:
         held, self._held = self._held, None
         if held is None:
             return
@@ -182,12 +186,12 @@ class Tap:
         if held.watch is not None:
             held.context.run(held.watch.end, error)
         outcome: object = held.event._serial
-        retried = self._calls.options.retry is not None
+        retried = self._invoker.options.retry is not None
         if isinstance(error, Reject) or (retried and isinstance(error, Exception)):
-            outcome = self._calls.raised([held.event], error, self._scope)
+            outcome = self._invoker.raised([held.event], error, self._handler_context)
         elif error is not None:
             outcome = Raised((held.event._serial,), _UNFINISHED, "requeue")
-        self._scope.desk.post(outcome)
+        self._handler_context.control.post(outcome)
 
     def _finish(self) -> None:
         lease = self.leases.popleft()
@@ -219,14 +223,14 @@ class Tap:
         """Let a reader who keeps asking have what is left, and wait for no other."""
         while not self._over.wait(0.05):
             with self.changed:
-                patience = _TO_ASK if self._held is None else _TO_FINISH
-                absent = not self.waiting and monotonic() > self._asked_at + patience
+                timeout = _TO_ASK if self._held is None else _TO_FINISH
+                absent = not self.waiting and monotonic() > self._asked_at + timeout
             if absent:
                 self.abandon()
 
     def _stopped(self) -> None:
         runtime = self._engine.runtime
-        self._failure = None if runtime is None else runtime.board.fatal
+        self._failure = None if runtime is None else runtime.health.fatal
         self.abandon()
         if self._watchdog is not None:
             self._watchdog.join(1.0)

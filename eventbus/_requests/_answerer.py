@@ -6,17 +6,17 @@ import logging
 from time import time
 from typing import TYPE_CHECKING, Any
 
-from actors import ticket as tickets
+from actors import promise as promises
 from actors.ports import UNBOUNDED
 from actors.values import EMPTY, Message, ObjectMessage, Outgoing, ToReply
 from eventbus._codecs import REFERENCE, resolve
-from eventbus._handling._scope import current
+from eventbus._handling._context import current
 from eventbus._headers import freeze
 from eventbus._publishing._fitting import fitted
 from eventbus._publishing._receipt import Receipt
 
 if TYPE_CHECKING:
-    from actors.plan import Link
+    from actors.plan import BrokerClient
     from actors.values import Delivery
     from eventbus._core import Core
 
@@ -36,11 +36,11 @@ class Answerer:
     def reply(self, request: Delivery, value: object) -> None:
         """See `Answers.reply`."""
         receipt = self._answer(request, value, EMPTY)
-        if (scope := current.get()) is not None:
+        if (handler_context := current.get()) is not None:
             # The request is acked once its answer is out. Nobody may be waiting for it by then.
-            guard = Receipt()
-            tickets.when_resolved(receipt, lambda: tickets.resolve(guard))
-            scope.receipts.append(guard)
+            pending_publish = Receipt()
+            promises.when_resolved(receipt, lambda: promises.resolve(pending_publish))
+            handler_context.receipts.append(pending_publish)
 
     def reply_error(self, request: Delivery, text: str) -> None:
         """See `Answers.reply_error`."""
@@ -50,21 +50,21 @@ class Answerer:
         except Exception:
             log.exception("The error of request %r could not be sent back", request.message.id)
 
-    def _origin(self, request: Delivery) -> Link:
-        links, flow = self._engine.links, request.flow
-        link = self._engine.plan.links.get(flow.link)
-        if link is not None and link.gate is not None:
-            return link
+    def _origin(self, request: Delivery) -> BrokerClient:
+        brokers, handle = self._engine.brokers, request.handle
+        broker = self._engine.plan.brokers.get(handle.broker)
+        if broker is not None and broker.buffer is not None:
+            return broker
         # It may have come back from a retry in the store, where a connector's have its prefix.
-        prefix, slash, _ = flow.source.name.partition("/") if flow.source else ("", "", "")
-        remote = links.connectors.get(prefix) if slash else None
+        prefix, slash, _ = handle.queue.name.partition("/") if handle.queue else ("", "", "")
+        remote = brokers.connectors.get(prefix) if slash else None
         if remote is not None:
-            return remote.link
-        return link if link is not None and links.main[0].gate is None else links.main[0]
+            return remote.broker
+        return broker if broker is not None and brokers.main[0].buffer is None else brokers.main[0]
 
     def _answer(self, request: Delivery, value: object, headers: Any) -> Receipt:
         asked, form, receipt = request.message, self.core.codec, Receipt()
-        link = self._origin(request)
+        broker = self._origin(request)
         if headers is not EMPTY and form.wrap is None:
             form = resolve("json")
         body, kind = form.encode(value)
@@ -73,5 +73,7 @@ class Answerer:
         make = ObjectMessage if kind is REFERENCE else Message
         message = make("", body, kind, receipt.id, time(), headers, correlation_id, None, False)
         outgoing = Outgoing(ToReply(asked.reply_to or ""), message, receipt)
-        link.inlet.put(fitted(self.core.name, link, outgoing, form, explicit=False), UNBOUNDED)
+        broker.producer.put(
+            fitted(self.core.name, broker, outgoing, form, explicit=False), UNBOUNDED
+        )
         return receipt

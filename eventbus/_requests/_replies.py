@@ -6,11 +6,11 @@ import itertools
 from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple
 
-from actors import ticket as tickets
-from actors.desk import Desk
-from actors.plan import Feed, Listening
+from actors import promise as promises
+from actors.control import SubscriptionControl
+from actors.plan import ConsumerSpec, SubscriptionSpec
 from actors.policy import Policy
-from actors.values import Source
+from actors.values import QueueSpec
 from eventbus._brokers._links import adapter
 from eventbus._errors import raise_problems
 
@@ -19,10 +19,10 @@ if TYPE_CHECKING:
 
     from actors.effects import Verdict
     from actors.lease import Lease
-    from actors.plan import Link
+    from actors.plan import BrokerClient
     from actors.runtime import Runtime
     from actors.supervision import Ref
-    from actors.values import Delivery, Flaw, Message
+    from actors.values import DeadLetterCause, Delivery, Message
 
 _WINDOW = 1000
 
@@ -30,11 +30,11 @@ _WINDOW = 1000
 class ReplySource(NamedTuple):
     """Where the answers come on one link."""
 
-    link: str
+    broker: str
     address: str
     key: str
     """Its key in the plan."""
-    ended: tickets.Ticket
+    ended: promises.Promise
 
 
 class Replies:
@@ -58,25 +58,33 @@ class Replies:
         self._ended = ended
         self._open: dict[str, ReplySource] = {}
 
-    def source(self, link: Link) -> ReplySource:
+    def source(self, broker: BrokerClient) -> ReplySource:
         """What is published on this link from now on waits until the source is bound."""
-        address, known = adapter(link).reply_address(self._token), self._open.get(link.name)
+        address, known = adapter(broker).reply_address(self._token), self._open.get(broker.name)
         if known is not None and known.key in self.runtime.plan.subscriptions:
             if known.address == address:
                 return known
             self.runtime.unlisten(known.key)  # The connector has moved to another protocol.
-        source = Source("replies", address, prefetch=_WINDOW)
-        raise_problems(adapter(link).source_problems(source))
+        source = QueueSpec("replies", address, prefetch=_WINDOW)
+        raise_problems(adapter(broker).queue_problems(source))
         key = f"$replies{next(self._numbers)}"
-        desk = Desk(key, "replies", Policy(prefetch=_WINDOW), self._handler, workers=1)
-        self.runtime.listen(Listening(key, (Feed(f"{key}/{link.name}", link.name, source),), desk))
-        opened = self._open[link.name] = ReplySource(link.name, address, key, desk.drained)
-        tickets.when_resolved(opened.ended, lambda: self._ended(opened))
+        control = SubscriptionControl(
+            key, "replies", Policy(prefetch=_WINDOW), self._handler, workers=1
+        )
+        self.runtime.listen(
+            SubscriptionSpec(
+                key, (ConsumerSpec(f"{key}/{broker.name}", broker.name, source),), control
+            )
+        )
+        opened = self._open[broker.name] = ReplySource(broker.name, address, key, control.drained)
+        promises.when_resolved(opened.ended, lambda: self._ended(opened))
         return opened
 
 
 class _Answers:
-    """A `Handler` that is its own `Crew`: handing an answer over is too quick to need a Worker."""
+    """A `Handler` that is its own `Executor`: handing an answer over is too quick to need a
+    Worker.
+    """
 
     def __init__(self, answered: Callable[[Delivery], None]) -> None:
         self._answered = answered
@@ -85,13 +93,13 @@ class _Answers:
         began = monotonic()
         for serial, delivery in lease.take_all():
             self._answered(delivery)
-            lease.desk.items.append(serial)
+            lease.control.items.append(serial)
         lease.finish(monotonic() - began)
 
-    def gave_up(self, delivery: Delivery, flaw: Flaw) -> None:
-        self._answered(delivery._replace(flaw=flaw))
+    def gave_up(self, delivery: Delivery, cause: DeadLetterCause) -> None:
+        self._answered(delivery._replace(cause=cause))
 
-    def crew(self, desk: Desk, parent: Ref) -> _Answers:
+    def executor(self, control: SubscriptionControl, parent: Ref) -> _Answers:
         return self
 
     def key(self, delivery: Delivery) -> None:

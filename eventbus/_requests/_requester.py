@@ -7,14 +7,14 @@ import os
 from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from actors import ticket as tickets
+from actors import promise as promises
 from actors.runtime import left
-from actors.values import Failure, Flaw
+from actors.values import DeadLetterCause, Failure
 from eventbus import _checks as checks
 from eventbus._errors import Closed, ConfigError, Full, RemoteError, error_for, raise_problems
 from eventbus._event import Event
-from eventbus._handling._intake import Decoding, Intake
-from eventbus._handling._scope import current, in_handler
+from eventbus._handling._context import current, in_handler
+from eventbus._handling._intake import Decoding, EventDecoder
 from eventbus._requests._answerer import ERROR_HEADER
 from eventbus._requests._replies import Replies, ReplySource
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
     from concurrent.futures import Future
 
-    from actors.plan import Link
+    from actors.plan import BrokerClient
     from actors.runtime import Runtime
     from actors.values import Delivery
     from eventbus._core import Core
@@ -36,7 +36,7 @@ _STOPPED = "The bus stopped before the request was answered."
 
 class _Waiter(NamedTuple):
     future: Future[Any]
-    intake: Intake
+    decoder: EventDecoder
     sources: list[ReplySource]
     failures: dict[str, BaseException]
     """For each link that is known not to bring an answer, why."""
@@ -48,7 +48,7 @@ class Requester:
     def __init__(self, core: Core) -> None:
         self._core = core
         self._replies: Replies | None = None
-        self._intakes: dict[object, Intake] = {}
+        self._intakes: dict[object, EventDecoder] = {}
         self.waiting: dict[str, _Waiter] = {}
         """By correlation id."""
         core.engine.on_stopped.append(self._stopped)
@@ -85,8 +85,10 @@ class Requester:
     def timed_out(self, address: object, timeout: float | None) -> TimeoutError:
         """The error for a request that nobody answered, with the cause if one is known."""
         runtime = self._core.engine.runtime
-        unready = list(runtime.board.unready.copy().values()) if runtime else []
-        cause = next((part.message for part in unready if part.message != "starting"), None)
+        unready = list(runtime.health.unready.copy().values()) if runtime else []
+        cause = next(
+            (component.message for component in unready if component.message != "starting"), None
+        )
         hint = f"The bus is not ready: {cause}" if cause else "Its handler is slow, busy or away."
         return TimeoutError(f"The request to {address!r} has no answer after {timeout:g} s. {hint}")
 
@@ -107,23 +109,23 @@ class Requester:
             raise_problems(checks.number("timeout", timeout))
         publisher, runtime = self._core.publisher, self._runtime()
         route = publisher.routes.find(address)
-        intake, links = self._intake(reply_type), route.links
-        sources = self._sources(runtime, links)
+        decoder, brokers = self._decoder(reply_type), route.brokers
+        sources = self._sources(runtime, brokers)
         token = publisher.new_id()
-        waiter = self.waiting[token] = _Waiter(Future(), intake, sources, {})
+        waiter = self.waiting[token] = _Waiter(Future(), decoder, sources, {})
         waiter.future.add_done_callback(lambda _: self.waiting.pop(token, None))
-        alone = len(links) == 1
+        alone = len(brokers) == 1
         try:
             # Each broker has its own reply address. The id tells handlers that it is one event.
-            for link, source in zip(links, sources, strict=True):
-                if tickets.outcome(source.ended) is not None:  # Before there was a waiter to tell.
+            for broker, source in zip(brokers, sources, strict=True):
+                if promises.outcome(source.ended) is not None:  # Before there was a waiter to tell.
                     self._source_ended(source)
                     continue
                 # It must expire when its caller gives up, however long it took to get here.
                 rest = None if timeout is None else max(left(began + timeout), _SHORTEST)
                 try:
                     receipt = publisher.publish(
-                        address if alone else route._replace(links=(link,)),
+                        address if alone else route._replace(brokers=(broker,)),
                         data,
                         persist=False,
                         headers=headers,
@@ -135,17 +137,17 @@ class Requester:
                         reply_to=source.address,
                     )
                 except Full as error:
-                    self._failed_on_one(token, link.name, error)
+                    self._failed_on_one(token, broker.name, error)
                 else:
-                    self._follow(token, link.name, receipt)
+                    self._follow(token, broker.name, receipt)
         except BaseException:
             waiter.future.cancel()
             raise
         return waiter.future
 
     def _runtime(self) -> Runtime:
-        engine, scope = self._core.engine, current.get()
-        if scope is not None and scope.relay is not None and not engine.running:
+        engine, handler_context = self._core.engine, current.get()
+        if handler_context is not None and handler_context.relay is not None and not engine.running:
             raise ConfigError(
                 "A handler with processes=True cannot make a request through its parent's bus. "
                 "Use threads, or start another Bus in the child."
@@ -154,40 +156,40 @@ class Requester:
             engine.check_open()
         return engine.started()
 
-    def _sources(self, runtime: Runtime, links: Sequence[Link]) -> list[ReplySource]:
+    def _sources(self, runtime: Runtime, brokers: Sequence[BrokerClient]) -> list[ReplySource]:
         engine = self._core.engine
         # Under the lock, or a source could be opened on a connector that `configure` is removing.
         with engine.lock:
-            for link in links:
-                if link.gate is not None and link.name not in engine.links.brokers:
-                    raise ConfigError(f"The connector {link.name!r} was removed. Add it again.")
+            for broker in brokers:
+                if broker.buffer is not None and broker.name not in engine.brokers.settings:
+                    raise ConfigError(f"The connector {broker.name!r} was removed. Add it again.")
             if self._replies is None or self._replies.runtime is not runtime:
                 # A token for each run, so that forks of one bus never share an address.
                 token = os.urandom(16).hex()
                 self._replies = Replies(runtime, token, self._answered, self._source_ended)
-            return [self._replies.source(link) for link in links]
+            return [self._replies.source(broker) for broker in brokers]
 
-    def _intake(self, reply_type: object) -> Intake:
+    def _decoder(self, reply_type: object) -> EventDecoder:
         with contextlib.suppress(KeyError, TypeError):
             return self._intakes[reply_type]
-        intake = Intake(Decoding(known=(self._core.codec,), data_type=reply_type))
+        decoder = EventDecoder(Decoding(known=(self._core.codec,), data_type=reply_type))
         if len(self._intakes) < _CACHED:
             with contextlib.suppress(TypeError):
-                self._intakes[reply_type] = intake
-        return intake
+                self._intakes[reply_type] = decoder
+        return decoder
 
-    def _follow(self, token: str, link: str, receipt: Receipt) -> None:
+    def _follow(self, token: str, broker: str, receipt: Receipt) -> None:
         def resolved() -> None:
-            outcome = tickets.outcome(receipt)
+            outcome = promises.outcome(receipt)
             # One that was under way when the link broke may have arrived, and may be answered.
             if isinstance(outcome, Failure) and outcome.kind not in ("lost", "expired"):
-                self._failed_on_one(token, link, error_for(outcome))
+                self._failed_on_one(token, broker, error_for(outcome))
 
-        tickets.when_resolved(receipt, resolved)
+        promises.when_resolved(receipt, resolved)
 
-    def _failed_on_one(self, token: str, link: str, error: BaseException) -> None:
+    def _failed_on_one(self, token: str, broker: str, error: BaseException) -> None:
         if (waiter := self.waiting.get(token)) is not None:
-            waiter.failures.setdefault(link, error)
+            waiter.failures.setdefault(broker, error)
             if len(waiter.failures) == len(waiter.sources):
                 _finish(waiter, error=next(iter(waiter.failures.values())))
 
@@ -195,12 +197,12 @@ class Requester:
         text = _STOPPED
         if self._core.engine.running:
             text = (
-                f"The connector {source.link!r} was removed, or moved to another protocol, before "
-                "the request was answered."
+                f"The connector {source.broker!r} was removed, or moved to another protocol, "
+                "before the request was answered."
             )
         for token, waiter in self.waiting.copy().items():
             if source in waiter.sources:
-                self._failed_on_one(token, source.link, Closed(text))
+                self._failed_on_one(token, source.broker, Closed(text))
 
     def _answered(self, delivery: Delivery) -> None:
         """On the thread of the replies' Subscription. An answer that nobody awaits is dropped."""
@@ -212,10 +214,10 @@ class Requester:
             return
         if message.expires is not None:
             delivery = delivery._replace(message=message._replace(expires=None))
-        answer = delivery.flaw or waiter.intake.event(0, delivery, None)
+        answer = delivery.cause or waiter.decoder.event(0, delivery, None)
         if isinstance(answer, Event):
             _finish(waiter, answer.data)
-        elif isinstance(answer, Flaw):
+        elif isinstance(answer, DeadLetterCause):
             _finish(waiter, error=RemoteError(f"The answer cannot be read: {answer.error}"))
 
     def _stopped(self) -> None:

@@ -1,4 +1,4 @@
-"""A picture of a bus at one moment, made from its board without asking any actor."""
+"""A picture of a bus at one moment, made from its health registry without asking any actor."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from eventbus._status._drawing import Node, draw
 if TYPE_CHECKING:
     from collections.abc import Iterable, Mapping
 
-    from actors.board import Part
-    from actors.plan import Listening
+    from actors.health import ComponentState
+    from actors.plan import SubscriptionSpec
     from eventbus._life._engine import Engine
 
 _SUBSCRIPTION_COUNTERS = ("received", "in_flight", "acked", "failed", "retried", "dead", "restarts")
@@ -65,8 +65,8 @@ class Status:
             name: getattr(self, name) for name in ("ready", "live", "message", "pending")
         }
         for section in ("connections", "subscriptions", "connectors", "forwarders"):
-            parts = sorted(getattr(self, section).items())
-            result[section] = {name: part.as_dict() for name, part in parts}
+            components = sorted(getattr(self, section).items())
+            result[section] = {name: component.as_dict() for name, component in components}
         return result
 
     def __str__(self) -> str:
@@ -84,9 +84,9 @@ class Forwarding:
         self.counters = dict.fromkeys(("forwarded", "failed", "looped"), 0)
 
 
-def forwarding(one: Listening) -> Forwarding | None:
+def forwarding(one: SubscriptionSpec) -> Forwarding | None:
     """The forwarder that this is, if it is one."""
-    handler: object = one.desk and one.desk.handler
+    handler: object = one.control and one.control.handler
     return handler if isinstance(handler, Forwarding) else None
 
 
@@ -95,57 +95,57 @@ def shown(key: str) -> str:
     return key.removeprefix("$")
 
 
-def all_ready(parts: Iterable[Part]) -> bool:
+def all_ready(components: Iterable[ComponentState]) -> bool:
     """Whether these are ready, but for the way that a first request is opening for its answers.
 
     A Connection that consumes need not be counted while it starts: its Channels are.
     """
     return all(
-        part.ready
+        component.ready
         or (
-            part.message == "starting"
+            component.message == "starting"
             and (
-                part.key.startswith("$replies")
-                or (part.role == "Connection" and part.key != f"{part.link}/out")
+                component.key.startswith("$replies")
+                or (component.role == "Connection" and component.key != f"{component.broker}/out")
             )
         )
-        for part in parts
+        for component in components
     )
 
 
 def status_of(engine: Engine) -> Status:
     """Takes no lock, so it is safe in a signal handler, and when the bus is in trouble."""
     runtime, plan = engine.runtime, engine.plan
-    board = None if runtime is None or engine.state == "forked" else runtime.board
-    parts = {} if board is None else board.parts.copy()
-    fatal = board and (board.fatal or next(iter(board.wedged.copy().values()), None))
-    idle = (board.fatal if board else None) or _NOT_RUNNING.get(engine.state)
-    listenings = sorted(plan.subscriptions.values(), key=lambda one: (len(one.key), one.key))
+    health = None if runtime is None or engine.state == "forked" else runtime.health
+    components = {} if health is None else health.components.copy()
+    fatal = health and (health.fatal or next(iter(health.wedged.copy().values()), None))
+    idle = (health.fatal if health else None) or _NOT_RUNNING.get(engine.state)
+    specs = sorted(plan.subscriptions.values(), key=lambda one: (len(one.key), one.key))
     subscriptions = {
-        one.desk.name: listening_status(one, parts, idle)
-        for one in listenings
-        if one.desk and not forwarding(one)
+        one.control.name: subscription_status(one, components, idle)
+        for one in specs
+        if one.control and not forwarding(one)
     }
-    connectors, forwarders = bridges_status(engine, parts, idle)
+    connectors, forwarders = bridges_status(engine, components, idle)
     connections = {
-        shown(part.key): _connection(part, parts, engine, idle)
-        for part in parts.values()
-        if part.role == "Connection"
+        shown(component.key): _connection(component, components, engine, idle)
+        for component in components.values()
+        if component.role == "Connection"
     }
-    if board is not None and board.turned_down:
+    if health is not None and health.turned_down:
         # With no subscription yet, the in-process link has no Connection to show them on.
-        name = shown(f"{engine.links.local.name}/in")
+        name = shown(f"{engine.brokers.local.name}/in")
         local = connections.get(name) or PartStatus(not idle, idle or "connected to this process")
-        counters = pmap({"reconnects": 0, **local.counters, "failed": board.turned_down})
+        counters = pmap({"reconnects": 0, **local.counters, "failed": health.turned_down})
         connections[name] = PartStatus(local.ready, local.message, counters)
-    causes = [] if idle or all_ready(parts.values()) else _causes(parts, listenings)
+    causes = [] if idle or all_ready(components.values()) else _causes(components, specs)
     message = idle or ("not ready: " + "; ".join(causes[:5]) if causes else "ready")
     pending = len(engine.early)
-    if board is not None:
-        main = [link.inlet.pending for link in engine.links.main]
-        others = (link for link in plan.links.values() if link not in engine.links.main)
+    if health is not None:
+        main = [broker.producer.pending for broker in engine.brokers.main]
+        others = (broker for broker in plan.brokers.values() if broker not in engine.brokers.main)
         pending = (max if engine.confirm_all else min)(main)
-        pending += sum(link.inlet.pending for link in others)
+        pending += sum(broker.producer.pending for broker in others)
     return Status(
         ready=not idle and not causes,
         live=not fatal,
@@ -156,7 +156,7 @@ def status_of(engine: Engine) -> Status:
         connectors=pmap(connectors),
         forwarders=pmap(forwarders),
         _tree=(
-            *_tree(parts, listenings, connections, subscriptions),
+            *_tree(components, specs, connections, subscriptions),
             *(Node(f"Connector {name}: {one.message}") for name, one in connectors.items()),
             *(
                 Node(f"Forwarder {n}: {one.message}", (), one.counters)
@@ -166,38 +166,49 @@ def status_of(engine: Engine) -> Status:
     )
 
 
-def listening_status(one: Listening, parts: Mapping[str, Part], idle: str | None) -> PartStatus:
+def subscription_status(
+    one: SubscriptionSpec, components: Mapping[str, ComponentState], idle: str | None
+) -> PartStatus:
     """A subscription is ready when its actor is, and each of its Channels and their Connections."""
     counters = Counter(dict.fromkeys(_SUBSCRIPTION_COUNTERS, 0))
-    keys = [feed.key for feed in one.feeds]
-    if one.desk is not None:
-        counters.update(dict(one.desk.part.counters), workers=one.desk.workers)
+    keys = [consumer.key for consumer in one.consumers]
+    if one.control is not None:
+        counters.update(dict(one.control.component.counters), workers=one.control.workers)
         keys.append(one.key)
-    keys = [parts[key].parent or key for key in keys if key in parts] + keys
-    why = idle or _first_cause(parts.get(key) for key in keys)
-    running = "paused" if one.desk is not None and one.desk.paused else "running"
+    keys = [components[key].parent or key for key in keys if key in components] + keys
+    why = idle or _first_cause(components.get(key) for key in keys)
+    running = "paused" if one.control is not None and one.control.paused else "running"
     return PartStatus(why is None, why or running, pmap(counters))
 
 
 def bridges_status(
-    engine: Engine, parts: Mapping[str, Part], idle: str | None
+    engine: Engine, components: Mapping[str, ComponentState], idle: str | None
 ) -> tuple[dict[str, PartStatus], dict[str, PartStatus]]:
     """The connectors and the forwarders, by name."""
-    connectors = {name: _connector(name, parts, engine, idle) for name in engine.links.connectors}
+    connectors = {
+        name: _connector(name, components, engine, idle) for name in engine.brokers.connectors
+    }
     forwarders = {}
     for one in engine.plan.subscriptions.values() if connectors else ():
         if (relay := forwarding(one)) is not None and relay.connector in connectors:
-            source, connector = listening_status(one, parts, idle), connectors[relay.connector]
+            source, connector = (
+                subscription_status(one, components, idle),
+                connectors[relay.connector],
+            )
             why = None if connector.ready else f"connector {relay.connector}: {connector.message}"
             why = idle or why or (None if source.ready else source.message)
-            why = why or _target_cause(relay, parts, all_needed=engine.confirm_all)
+            why = why or _target_cause(relay, components, all_needed=engine.confirm_all)
             forwarders[relay.name] = _forwarder(relay, source, why)
     return connectors, dict(sorted(forwarders.items()))
 
 
-def _target_cause(relay: Forwarding, parts: Mapping[str, Part], *, all_needed: bool) -> str | None:
-    outbound = [parts.get(f"{name}/out") for name in relay.targets]
-    causes = [part.message for part in outbound if part is not None and not part.ready]
+def _target_cause(
+    relay: Forwarding, components: Mapping[str, ComponentState], *, all_needed: bool
+) -> str | None:
+    outbound = [components.get(f"{name}/out") for name in relay.targets]
+    causes = [
+        component.message for component in outbound if component is not None and not component.ready
+    ]
     return causes[0] if causes and (all_needed or len(causes) == len(outbound)) else None
 
 
@@ -207,12 +218,16 @@ def _forwarder(relay: Forwarding, source: PartStatus, why: str | None) -> PartSt
 
 
 def _connector(
-    name: str, parts: Mapping[str, Part], engine: Engine, idle: str | None
+    name: str, components: Mapping[str, ComponentState], engine: Engine, idle: str | None
 ) -> PartStatus:
     """Ready when all its connections are. Its counters are their sums."""
     counters = Counter(dict.fromkeys((*_OUTBOX_COUNTERS, "pending", "reconnects"), 0))
-    own = [part for part in parts.values() if part.link == name]
-    each = [_connection(part, parts, engine, idle) for part in own if part.role == "Connection"]
+    own = [component for component in components.values() if component.broker == name]
+    each = [
+        _connection(component, components, engine, idle)
+        for component in own
+        if component.role == "Connection"
+    ]
     for status in each:
         counters.update(dict(status.counters))
     if all_ready(own):
@@ -223,73 +238,80 @@ def _connector(
 
 
 def _connection(
-    part: Part, parts: Mapping[str, Part], engine: Engine, idle: str | None
+    component: ComponentState,
+    components: Mapping[str, ComponentState],
+    engine: Engine,
+    idle: str | None,
 ) -> PartStatus:
-    counters = Counter(dict(part.counters))
+    counters = Counter(dict(component.counters))
     counters["reconnects"] = max(counters.pop("connects", 0) - 1, 0)
-    branch: list[Part | None] = [part]
-    link = engine.plan.links.get(part.link or "")
-    if link is not None and part.key == f"{link.name}/out":
-        outbox = parts.get(f"{link.name}/outbox")
-        counters.update(dict.fromkeys(_OUTBOX_COUNTERS, 0), pending=link.inlet.pending)
+    branch: list[ComponentState | None] = [component]
+    broker = engine.plan.brokers.get(component.broker or "")
+    if broker is not None and component.key == f"{broker.name}/out":
+        outbox = components.get(f"{broker.name}/outbox")
+        counters.update(dict.fromkeys(_OUTBOX_COUNTERS, 0), pending=broker.producer.pending)
         counters.update(dict(outbox.counters) if outbox else {})
-        branch += [parts.get(f"{part.key}/channel"), outbox]
+        branch += [components.get(f"{component.key}/channel"), outbox]
     why = idle or _first_cause(branch)
-    return PartStatus(why is None, why or part.message, pmap(counters))
+    return PartStatus(why is None, why or component.message, pmap(counters))
 
 
-def _first_cause(parts: Iterable[Part | None]) -> str | None:
-    for part in parts:
-        if part is None or not part.ready:
-            return "starting" if part is None else part.message
+def _first_cause(components: Iterable[ComponentState | None]) -> str | None:
+    for component in components:
+        if component is None or not component.ready:
+            return "starting" if component is None else component.message
     return None
 
 
-def _causes(parts: Mapping[str, Part], listenings: Iterable[Listening]) -> list[str]:
+def _causes(
+    components: Mapping[str, ComponentState], subscriptions: Iterable[SubscriptionSpec]
+) -> list[str]:
     """Each cause once, under the name of the first part that has it, connections first."""
     unready = sorted(
-        (p for p in parts.values() if not p.ready), key=lambda p: p.role != "Connection"
+        (p for p in components.values() if not p.ready), key=lambda p: p.role != "Connection"
     )
-    names = _names(listenings) if unready else {}
+    names = _names(subscriptions) if unready else {}
     causes: dict[str, str] = {}
-    for part in unready:
-        causes.setdefault(part.message, names.get(part.key, shown(part.key)))
+    for component in unready:
+        causes.setdefault(component.message, names.get(component.key, shown(component.key)))
     return [f"{name}: {message}" for message, name in causes.items()]
 
 
-def _names(listenings: Iterable[Listening]) -> dict[str, str]:
+def _names(subscriptions: Iterable[SubscriptionSpec]) -> dict[str, str]:
     names = {}
-    for one in listenings:
-        for feed in one.feeds:
-            names[feed.key] = repr(one.desk.name if one.desk else feed.source.name)
-        if one.desk is not None:
-            names[one.key] = repr(one.desk.name)
+    for one in subscriptions:
+        for consumer in one.consumers:
+            names[consumer.key] = repr(one.control.name if one.control else consumer.queue.name)
+        if one.control is not None:
+            names[one.key] = repr(one.control.name)
     return names
 
 
 def _tree(
-    parts: Mapping[str, Part],
-    listenings: list[Listening],
+    components: Mapping[str, ComponentState],
+    specs: list[SubscriptionSpec],
     connections: Mapping[str, PartStatus],
     subscriptions: Mapping[str, PartStatus],
 ) -> tuple[Node, ...]:
-    names = _names(listenings)
+    names = _names(specs)
     channels: dict[str | None, list[Node]] = {}
-    for part in parts.values():
-        if part.role == "Channel":
-            use = "for replies" if part.key.startswith("$replies") else "for publishing"
-            node = Node(f"Channel {names.get(part.key, use)}: {part.message}")
-            channels.setdefault(part.parent, []).append(node)
+    for component in components.values():
+        if component.role == "Channel":
+            use = "for replies" if component.key.startswith("$replies") else "for publishing"
+            node = Node(f"Channel {names.get(component.key, use)}: {component.message}")
+            channels.setdefault(component.parent, []).append(node)
     nodes = []
-    for key, part in parts.items():
-        if part.role in ("Store", "Tracer"):
-            nodes.append(Node(f"{part.role}: {part.message}"))
-        elif part.role == "Connection":
+    for key, component in components.items():
+        if component.role in ("Store", "Tracer"):
+            nodes.append(Node(f"{component.role}: {component.message}"))
+        elif component.role == "Connection":
             status = connections[shown(key)]
             text = f"Connection {shown(key)}: {status.message}"
             node = Node(text, tuple(channels.get(key, ())), status.counters)
-            outbound = key == f"{part.link}/out"
-            nodes.append(Node(f"Outbox {shown(part.link or '')}", (node,)) if outbound else node)
+            outbound = key == f"{component.broker}/out"
+            nodes.append(
+                Node(f"Outbox {shown(component.broker or '')}", (node,)) if outbound else node
+            )
     for name, status in subscriptions.items():
         workers = Node(f"Workers: up to {status.counters['workers']}")
         counters = {k: v for k, v in status.counters.items() if k != "workers"}

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
 from eventbus._bus import _HASTY_STOP, Bus
 from eventbus._checks import seconds
 from eventbus._errors import BusError, Closed, ConfigError, Unsent
-from eventbus._handling._scope import in_handler
+from eventbus._handling._context import in_handler
 from eventbus._publishing._problems import with_the_rest
 from eventbus._publishing._room import Later
 from eventbus.aio._handles import AsyncReceipt, AsyncStream, AsyncSubscription
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from actors.values import Overflow
     from eventbus._addresses import Exchange, Group, Queue
     from eventbus._brokers._broker import Broker
-    from eventbus._bus import Source
+    from eventbus._bus import SubscribeAddress
     from eventbus._codecs import Codec
     from eventbus._event import DeadLetter, Event
     from eventbus._status._picture import Status
@@ -74,8 +74,8 @@ class AsyncBus:
         self.name = bus.name
         self._bus = bus
         self._engine = bus._engine
-        self._home = bus._subscriber.home
-        self._waits = Waits(self._home)
+        self._loops = bus._subscriber.loops
+        self._waits = Waits(self._loops)
         self._sender = Sender(bus, self._waits)
 
     @classmethod
@@ -96,9 +96,9 @@ class AsyncBus:
         if self._engine.state == "running":
             self._engine.check_open()
             return Begun()
-        self._home.lent, self._home.context = portal, copy_context()
+        self._loops.lent, self._loops.context = portal, copy_context()
         self._waits.rested()
-        if not self._engine.links.stored and self._engine.state != "stopping":
+        if not self._engine.brokers.stored and self._engine.state != "stopping":
             self._bus.start()
             return Begun()
         self._waits.start(self._bus.start)
@@ -128,8 +128,8 @@ class AsyncBus:
         try:
             await self._waits.elsewhere(stop)
         finally:
-            if self._engine.state == "stopped" and self._home.lent and not in_handler():
-                await self._home.lent.settle()
+            if self._engine.state == "stopped" and self._loops.lent and not in_handler():
+                await self._loops.lent.settle()
 
     async def run(self, stop_timeout: float = 25) -> None:
         """Start, wait for SIGTERM or SIGINT, and stop. Raises `Closed` if the bus fails."""
@@ -138,7 +138,7 @@ class AsyncBus:
             raise BusError("run() needs the main thread for signals. Here, use start() and stop().")
         engine, portal = self._engine, self._waits.portal()
         over = portal.loop.create_future()
-        ring = partial(portal.call, wake, over)
+        notify = partial(portal.call, wake, over)
         try:
             with contextlib.ExitStack() as undo:
                 for number in (signal.SIGTERM, signal.SIGINT):
@@ -146,8 +146,8 @@ class AsyncBus:
                     portal.loop.add_signal_handler(number, wake, over)
                     undo.callback(portal.loop.remove_signal_handler, number)
                 for callbacks in (engine.on_stopping, engine.on_stopped):
-                    callbacks.append(ring)
-                    undo.callback(callbacks.remove, ring)
+                    callbacks.append(notify)
+                    undo.callback(callbacks.remove, notify)
                 await self.start()
                 runtime = engine.runtime
                 await over
@@ -155,8 +155,8 @@ class AsyncBus:
             await self._stop_hastily()
             raise
         await self.stop(stop_timeout)
-        if runtime is not None and runtime.board.fatal:
-            raise Closed(runtime.board.fatal)
+        if runtime is not None and runtime.health.fatal:
+            raise Closed(runtime.health.fatal)
 
     def status(self) -> Status:
         """How the bus is now."""
@@ -206,7 +206,7 @@ class AsyncBus:
 
     def subscribe(
         self,
-        address: Source,
+        address: SubscribeAddress,
         handler: Callable[[Any], object],
         *,
         group: str | None = None,
@@ -235,15 +235,15 @@ class AsyncBus:
         # fmt: on
         return AsyncSubscription(subscription, self._waits)
 
-    def on(self, address: Source, **options: Any) -> Callable[[Handler], Handler]:
+    def on(self, address: SubscribeAddress, **options: Any) -> Callable[[Handler], Handler]:
         """`subscribe` as a decorator, which returns the function."""
         return self._bus.on(address, **options)
 
-    def stream(self, address: Source, **options: Any) -> AsyncStream:
+    def stream(self, address: SubscribeAddress, **options: Any) -> AsyncStream:
         """Events for `async with` and `async for`. See `Bus.stream`."""
         return AsyncStream(self._bus._core, address, options, self._waits)
 
-    def observable(self, address: Source, **options: Any) -> Observable[Event[Any]]:
+    def observable(self, address: SubscribeAddress, **options: Any) -> Observable[Event[Any]]:
         """See `Bus.observable`. Observers are called on a thread, not on the loop."""
         return self._bus.observable(address, **options)
 

@@ -8,9 +8,9 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, Self
 
 from eventbus._checks import seconds
-from eventbus._handling._scope import in_handler
+from eventbus._handling._context import in_handler
 from eventbus._reactive._streams import Reading
-from eventbus._subscribing._subscription import _PATIENCE
+from eventbus._subscribing._subscription import _TIMEOUT
 from eventbus.aio._waits import Begun, until, wake
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ class AsyncReceipt:
 
     async def wait(self, timeout: float | None = None) -> None:
         """See `Receipt.wait`. Cancelling the wait does not take the event back."""
-        await self._waits.ticket(self._receipt, timeout)
+        await self._waits.promise(self._receipt, timeout)
         if not self._receipt.done:
             raise TimeoutError(
                 f"Event {self.id!r} is not safe after {timeout:g} s, and may still go out. "
@@ -95,7 +95,7 @@ class AsyncSubscription:
         gone = self._subscription._cancel()
         if gone is None or in_handler():
             return Begun()
-        return Begun(partial(self._waits.ticket, gone, _PATIENCE))
+        return Begun(partial(self._waits.promise, gone, _TIMEOUT))
 
     def __await__(self) -> Generator[Any, None, Self]:
         yield from ()
@@ -126,7 +126,7 @@ class AsyncStream(Reading):
 
     async def wait_ready(self, timeout: float | None = None) -> None:
         """Until it receives on every broker. Raises `NotReady`, naming the cause."""
-        await self._waits.patiently(self._tap.subscription.wait_ready, timeout)
+        await self._waits.patiently(self._executor.subscription.wait_ready, timeout)
 
     async def get(self, timeout: float | None = None) -> Event[Any]:
         """The next event. Raises `TimeoutError` if none comes, and `Closed` after the last."""
@@ -155,23 +155,23 @@ class AsyncStream(Reading):
         await self._close(error)
 
     def _close(self, error: BaseException | None) -> Awaitable[None]:
-        return AsyncSubscription(self._tap.shut(error), self._waits).unsubscribe()
+        return AsyncSubscription(self._executor.shut(error), self._waits).unsubscribe()
 
     async def _next(self, timeout: float | None) -> Event[Any] | None:
-        tap, deadline = self._tap, monotonic() + seconds(timeout)
+        executor, deadline = self._executor, monotonic() + seconds(timeout)
         if self._waits.hogging():
             await asyncio.sleep(0)
         while True:
-            with tap.changed:
-                if (event := tap.poll()) is not None or tap.ended:
+            with executor.changed:
+                if (event := executor.poll()) is not None or executor.ended:
                     return event
                 if monotonic() >= deadline:
                     raise self._silence(timeout)
                 portal = self._waits.portal()
                 woken = portal.loop.create_future()
-                tap.waiting.append(waker := partial(portal.call, wake, woken))
+                executor.waiting.append(waker := partial(portal.call, wake, woken))
             try:
                 await until(woken, deadline - monotonic())
             finally:
-                with tap.changed:
-                    tap.awake(waker)
+                with executor.changed:
+                    executor.awake(waker)

@@ -8,13 +8,13 @@ import weakref
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from actors import ticket as tickets
+from actors import promise as promises
 from actors.values import Failure
 from eventbus._checks import seconds
 from eventbus._errors import Full, error_for
-from eventbus._handling._scope import in_handler
+from eventbus._handling._context import in_handler
 from eventbus._life import _waiting
-from eventbus._publishing._admission import HANDLER_PATIENCE
+from eventbus._publishing._admission import HANDLER_TIMEOUT
 from eventbus.aio._waits import until, wake
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ class Sender:
         """Hand over an event once there is room. If this raises, the event has gone nowhere."""
         retry, inside = later.retry, in_handler()
         assert retry is not None
-        limit = HANDLER_PATIENCE if inside and timeout is None else timeout
+        limit = HANDLER_TIMEOUT if inside and timeout is None else timeout
         # Publishers to one address stand in line, and only the first looks for room.
         line = self._lines.setdefault((address, inside), asyncio.Lock())
         try:
@@ -52,7 +52,9 @@ class Sender:
                 retry()
         except BaseException as error:
             receipt._told, later.error = True, error
-            tickets.resolve(receipt, Failure("refused", str(error) or "The publish was cancelled."))
+            promises.resolve(
+                receipt, Failure("refused", str(error) or "The publish was cancelled.")
+            )
             raise
         if isinstance(outcome := receipt._outcome, Failure) and outcome.kind == "closed":
             raise error_for(outcome)
@@ -61,13 +63,13 @@ class Sender:
         """See `Bus.flush`."""
         engine, deadline = self._engine, monotonic() + seconds(timeout)
         runtime = engine.started()
-        links = runtime.plan.links.values()
-        for ticket in _waiting.begin_flush(engine, runtime):
-            await self._waits.ticket(ticket, max(deadline - monotonic(), 0))
-            if ticket._outcome is None and any(link.inlet.pending for link in links):
+        brokers = runtime.plan.brokers.values()
+        for promise in _waiting.begin_flush(engine, runtime):
+            await self._waits.promise(promise, max(deadline - monotonic(), 0))
+            if promise._outcome is None and any(broker.producer.pending for broker in brokers):
                 raise _waiting.unflushed(engine, timeout)
-            if isinstance(ticket._outcome, Failure):
-                raise error_for(ticket._outcome)
+            if isinstance(promise._outcome, Failure):
+                raise error_for(promise._outcome)
 
     async def request(
         self,

@@ -10,7 +10,7 @@ from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from actors import ticket as tickets
+from actors import promise as promises
 from eventbus._checks import seconds
 from eventbus._errors import NotReady
 from eventbus._handling._portal import Portal
@@ -18,19 +18,19 @@ from eventbus._handling._portal import Portal
 if TYPE_CHECKING:
     from collections.abc import Callable, Generator
 
-    from eventbus._handling._home import Home
+    from eventbus._handling._loops import LoopProvider
 
 T = TypeVar("T")
 
-_SPELL = 0.5
+_POLL_INTERVAL = 0.5
 _TURN = 0.005
 
 
 class Waits:
     """Everything here may be cancelled at any await."""
 
-    def __init__(self, home: Home) -> None:
-        self._home = home
+    def __init__(self, loops: LoopProvider) -> None:
+        self._loops = loops
         self._since: float | None = None
         self.starting: asyncio.Future[None] | None = None
         """A start that has to open a store, or to wait for a stop."""
@@ -60,7 +60,7 @@ class Waits:
 
     def portal(self) -> Portal:
         """The way to the running loop, which nearly always is the bus's."""
-        lent, loop = self._home.lent, asyncio.get_running_loop()
+        lent, loop = self._loops.lent, asyncio.get_running_loop()
         return lent if lent is not None and lent.loop is loop else Portal(loop)
 
     def hogging(self) -> bool:
@@ -75,20 +75,20 @@ class Waits:
         """The loop has had a turn."""
         self._since = None
 
-    async def ticket(self, ticket: tickets.Ticket, timeout: float | None) -> None:
+    async def promise(self, promise: promises.Promise, timeout: float | None) -> None:
         """Until it has an outcome, or the time is up."""
         limit = seconds(timeout)
-        if ticket._outcome is not None:
+        if promise._outcome is not None:
             return
         portal = self.portal()
         woken = portal.loop.create_future()
         callback = partial(portal.call, wake, woken)
-        tickets.when_resolved(ticket, callback)
+        promises.when_resolved(promise, callback)
         try:
             await until(woken, limit)
         finally:
-            if ticket._outcome is None:
-                tickets.forget(ticket, callback)
+            if promise._outcome is None:
+                promises.forget(promise, callback)
 
     def elsewhere(self, blocking: Callable[[], T]) -> asyncio.Future[T]:
         """Begin a call on a thread of its own. Cancelling the future does not end the call.
@@ -121,12 +121,12 @@ class Waits:
             while not abandoned.is_set():
                 left = max(deadline - monotonic(), 0)
                 try:
-                    wait(spell := min(left, _SPELL))
+                    wait(spell := min(left, _POLL_INTERVAL))
                 except (NotReady, TimeoutError) as error:
                     spent = f"after {spell:g} s"
                     if spent not in str(error):
                         raise
-                    if left <= _SPELL:
+                    if left <= _POLL_INTERVAL:
                         text = str(error).replace(spent, f"after {timeout:g} s", 1)
                         raise type(error)(text) from None
                 else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from actors.values import EMPTY, Flaw, Message
+from actors.values import EMPTY, DeadLetterCause, Message
 from eventbus._codecs import REFERENCE
 from eventbus._topics import matches
 
@@ -27,27 +27,29 @@ class Copier:
         self._mark = mark
         self._on_stripped = on_stripped
         self._first_hop = EMPTY.set(PATH, mark)
-        self._collects = [binding.key for binding in way.source.source.bindings]
+        self._collects = [binding.key for binding in way.source.queue.bindings]
         self._pattern = way.pattern
         # A queue's events have no topic but its name, so one with no wildcard gives them theirs.
         exact = way.pattern is not None and not {"*", "#"}.intersection(way.pattern.split("."))
         self._topic = way.pattern if exact and not self._collects else None
         self._matching: set[str] = set()
 
-    def copy(self, message: Message, bare: bool) -> Message | Flaw | None:
+    def copy(self, message: Message, bare: bool) -> Message | DeadLetterCause | None:
         """None for an event that has expired. A `bare` target carries only topics and bodies."""
         topic, headers, expires = message.topic, message.headers, message.expires
-        if topic not in self._matching and (flaw := self._mismatch(topic)):
-            return flaw
+        if topic not in self._matching and (cause := self._mismatch(topic)):
+            return cause
         if expires is not None and expires <= monotonic():
             return None
         if message.content_type is REFERENCE:
-            return Flaw("refused", "An object handed over by reference cannot leave the process.")
+            return DeadLetterCause(
+                "refused", "An object handed over by reference cannot leave the process."
+            )
         path = None if headers is EMPTY else headers.get(PATH)
         if not isinstance(path, str) or not path:
             marked = self._first_hop if headers is EMPTY else headers.set(PATH, self._mark)
-        elif not message.attempt and (flaw := self._loop(path)):
-            return flaw  # A replay, which has an attempt, is meant to go on.
+        elif not message.attempt and (cause := self._loop(path)):
+            return cause  # A replay, which has an attempt, is meant to go on.
         else:
             marked = headers.set(PATH, f"{path},{self._mark}")
         topic = self._topic or topic
@@ -58,17 +60,21 @@ class Copier:
         # It always persists: a broker does not answer for an event that does not.
         return message._replace(topic=topic, headers=marked, persist=True, retain=False, attempt=0)
 
-    def _mismatch(self, topic: str) -> Flaw | None:
+    def _mismatch(self, topic: str) -> DeadLetterCause | None:
         if self._collects and not any(matches(pattern, topic) for pattern in self._collects):
-            return Flaw("unmatched", f"The topic {topic!r} matches none of {self._collects}.")
+            return DeadLetterCause(
+                "unmatched", f"The topic {topic!r} matches none of {self._collects}."
+            )
         if self._pattern and not self._topic and not matches(self._pattern, topic):
-            return Flaw("unmatched", f"The topic {topic!r} is outside {self._pattern!r}.")
+            return DeadLetterCause(
+                "unmatched", f"The topic {topic!r} is outside {self._pattern!r}."
+            )
         if len(self._matching) >= _TOPICS:
             self._matching.clear()
         self._matching.add(topic)
         return None
 
-    def _loop(self, path: str) -> Flaw | None:
+    def _loop(self, path: str) -> DeadLetterCause | None:
         hops = path.split(",")
         if self._mark in hops:
             passed = "this forwarder already"
@@ -76,4 +82,4 @@ class Copier:
             passed = f"{MOST_HOPS} forwarders"
         else:
             return None
-        return Flaw("rejected", f"A loop: it has passed {passed}, by {path:.500}.")
+        return DeadLetterCause("rejected", f"A loop: it has passed {passed}, by {path:.500}.")

@@ -24,7 +24,7 @@ def cycle_problems(
     def where(one: Forwarder, *, remote: bool) -> set[object]:
         return {sites[one._connector]} if remote else home
 
-    def feeds(first: Forwarder, second: Forwarder) -> bool:
+    def consumers(first: Forwarder, second: Forwarder) -> bool:
         sends_out, takes_in = first.direction == "out", second.direction == "in"
         if not where(first, remote=sends_out) & where(second, remote=takes_in):
             return False
@@ -41,7 +41,7 @@ def cycle_problems(
         return second.local.name == queue
 
     numbers = range(len(forwarders))
-    graph = {j: [i for i in numbers if feeds(forwarders[i], forwarders[j])] for j in numbers}
+    graph = {j: [i for i in numbers if consumers(forwarders[i], forwarders[j])] for j in numbers}
     try:
         TopologicalSorter(graph).prepare()
     except CycleError as error:

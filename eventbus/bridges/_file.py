@@ -6,15 +6,15 @@ import contextlib
 import os
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
-from actors.ticket import Ticket
+from actors.promise import Promise
 from eventbus import _checks as checks
-from eventbus._brokers._links import Links, brokers_of
+from eventbus._brokers._links import BrokerRegistry, brokers_of
 from eventbus._brokers._secret import absolute_path
 from eventbus._errors import ConfigError, raise_problems
-from eventbus._subscribing._directory import Directory
+from eventbus._subscribing._registry import QueueRegistry
 from eventbus.bridges._layout import draft, place_for, ways_of
 from eventbus.bridges._rules import TOLD, at, problems_of
-from eventbus.bridges._tables import Reader
+from eventbus.bridges._tables import TableReader
 from eventbus.bridges._text import read_toml
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ class Settings(NamedTuple):
 def load(path: str | os.PathLike[str]) -> Settings:
     """Connects to nothing and reads no secret. Raises one `ConfigError` with every problem."""
     file = absolute_path(path, "The configuration")
-    reader = Reader(os.path.dirname(file))
+    reader = TableReader(os.path.dirname(file))
     top = reader.table("", read_toml(file), (*_FIXED, *_SECTIONS))
     settings = Settings(**_read_options(reader, top), **_read_sections(reader, top))
     own = [broker for broker in settings.broker if broker is not TOLD]
@@ -97,12 +97,12 @@ def reload(bus: Bus, old: Settings, new: Settings) -> None:
         if after.get(name, one) != one
     ]
     raise_problems(f"{what} has changed, which needs a restart." for what in changed)
-    subscriber, links = bus._core.subscriber, bus._core.engine.links
+    subscriber, brokers = bus._core.subscriber, bus._core.engine.brokers
     added = [one for name, one in after.items() if name not in before]
     with bus._core.engine.lock:
-        drafted = draft(links, new.connectors, new.forwarders)
+        drafted = draft(brokers, new.connectors, new.forwarders)
         for address in added:
-            place_for(address, drafted, subscriber.directory)
+            place_for(address, drafted, subscriber.registry)
         dropped = [
             place
             for name in before.keys() - after.keys()
@@ -115,7 +115,7 @@ def reload(bus: Bus, old: Settings, new: Settings) -> None:
             subscriber.retire(place)
 
 
-def _read_options(reader: Reader, top: dict[str, Any]) -> dict[str, Any]:
+def _read_options(reader: TableReader, top: dict[str, Any]) -> dict[str, Any]:
     options = {key: top[key] for key in _FIXED if key in top}
     reader.problems += checks.name("name", options.get("name", "-"))
     reader.problems += checks.choice("codec", options.get("codec", "json"), _CODECS)
@@ -134,7 +134,7 @@ def _read_options(reader: Reader, top: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _read_sections(reader: Reader, top: dict[str, Any]) -> dict[str, Any]:
+def _read_sections(reader: TableReader, top: dict[str, Any]) -> dict[str, Any]:
     each = {section: list(reader.each(section, top.get(section, []))) for section in _SECTIONS}
     found = {"connectors": [reader.connector(*pair) for pair in each["connectors"]]}
     declared: dict[str, Any] = {}
@@ -154,17 +154,19 @@ def _read_sections(reader: Reader, top: dict[str, Any]) -> dict[str, Any]:
 def _check_transports(settings: Settings) -> None:
     """Ask each transport whether it can do what the file wants of it."""
     stored, problems = settings.store is not None, []
-    own = Links(settings.broker, settings.name, 1, lambda *_: Ticket(), stored=stored)
-    links = draft(own, settings.connectors, settings.forwarders)
-    directory = Directory(lambda: None)
+    own = BrokerRegistry(settings.broker, settings.name, 1, lambda *_: Promise(), stored=stored)
+    brokers = draft(own, settings.connectors, settings.forwarders)
+    directory = QueueRegistry(lambda: None)
     for section in ("queues", "groups"):
         for index, address in enumerate(getattr(settings, section)):
             try:
-                place = place_for(address, links, directory)
+                place = place_for(address, brokers, directory)
             except ConfigError as error:
                 problems += at(f"{section}[{index}] ({address.name})", error.problems)
             else:
                 directory.note(place)
                 directory.declared[place.identity] = address.name
-    problems += checks.caught(lambda: ways_of(settings.forwarders, links, directory, settings.name))
+    problems += checks.caught(
+        lambda: ways_of(settings.forwarders, brokers, directory, settings.name)
+    )
     raise_problems(problems)

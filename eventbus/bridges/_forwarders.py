@@ -7,13 +7,13 @@ import threading
 import zlib
 from typing import TYPE_CHECKING, NamedTuple
 
-from actors.ticket import Ticket, resolve, when_resolved
+from actors.promise import Promise, resolve, when_resolved
 from eventbus._subscribing._options import Options
 from eventbus.bridges._relay import Relay
 
 if TYPE_CHECKING:
-    from actors.board import Part
-    from actors.desk import Desk
+    from actors.control import SubscriptionControl
+    from actors.health import ComponentState
     from eventbus._core import Core
     from eventbus._subscribing._subscription import Subscription
     from eventbus.bridges._layout import Way
@@ -33,9 +33,9 @@ class Running(NamedTuple):
     subscription: Subscription
 
     @property
-    def desk(self) -> Desk:
+    def control(self) -> SubscriptionControl:
         """Its subscription's."""
-        return self.subscription._desk
+        return self.subscription._control
 
 
 class Forwarders:
@@ -49,10 +49,12 @@ class Forwarders:
         self._leaving: list[Running] = []
         announce = engine.on_change
 
-        def changed(part: Part | None) -> None:
-            if (self.running or self._leaving) and (part is None or part.link is not None):
+        def changed(component: ComponentState | None) -> None:
+            if (self.running or self._leaving) and (
+                component is None or component.broker is not None
+            ):
                 self._follow_targets()
-            announce(part)
+            announce(component)
 
         engine.on_change = changed
         engine.on_starting.append(self._renew)
@@ -72,8 +74,8 @@ class Forwarders:
         self.running[name] = Running(forwarder, relay, subscription)
         self._follow_targets()
 
-    def remove(self, name: str) -> Ticket | None:
-        """End one. The ticket says when its copies are answered and the rest is given back."""
+    def remove(self, name: str) -> Promise | None:
+        """End one. The promise says when its copies are answered and the rest is given back."""
         one = self.running.pop(name)
         resolve(one.relay.disowned)
         gone = one.subscription._cancel()
@@ -85,7 +87,7 @@ class Forwarders:
 
     def _renew(self) -> None:
         for one in self.running.values():
-            one.relay.disowned = Ticket()
+            one.relay.disowned = Promise()
 
     def _disown(self) -> None:
         for one in list(self.running.values()):
@@ -95,8 +97,8 @@ class Forwarders:
         with self._lock:
             for one in list(self.running.values()):
                 away = self._is_cut_off(one)
-                if away != one.desk.paused:
-                    one.desk.pause(away)
+                if away != one.control.paused:
+                    one.control.pause(away)
                 if away and self._engine.state == "stopping":
                     self._give_up_waiting(one)
             for one in filter(self._is_cut_off, self._leaving.copy()):
@@ -106,37 +108,39 @@ class Forwarders:
         runtime, targets = self._engine.runtime, one.relay.targets
         if runtime is None:
             return False
-        parts = (runtime.board.unready.get(f"{name}/out") for name in targets)
-        away = sum(part is not None and part.message != "starting" for part in parts)
+        components = (runtime.health.unready.get(f"{name}/out") for name in targets)
+        away = sum(
+            component is not None and component.message != "starting" for component in components
+        )
         return away > 0 if self._engine.confirm_all else away == len(targets)
 
     def _give_up_waiting(self, one: Running) -> None:
-        links = self._engine.links
-        in_memory = links.main == (links.local,) and not links.stored
-        if in_memory and not one.desk.closing:
+        brokers = self._engine.brokers
+        in_memory = brokers.main == (brokers.local,) and not brokers.stored
+        if in_memory and not one.control.closing:
             log.warning(
                 "Forwarder %r stops while its connector is away. What waits in %r is only in "
                 "memory; with a store it would outlive the process.",
                 *(one.forwarder.name, one.forwarder.local.name),
             )
-        one.desk.close()
+        one.control.close()
         self._withdraw(one)
 
     def _withdraw(self, one: Running) -> None:
         """Take back the copies that wait for an absent broker. The source has their originals."""
         resolve(one.relay.disowned)
         for name in one.relay.targets:
-            link = self._engine.plan.links.get(name)
-            if link is not None and (gate := link.gate) is not None:
+            broker = self._engine.plan.brokers.get(name)
+            if broker is not None and (buffer := broker.buffer) is not None:
                 for _ in range(_SHEDS):
-                    gate.shed()
+                    buffer.shed()
 
     def _mark(self, forwarder: Forwarder) -> str:
         """Its name in paths: the same after a restart, and another where one file serves twice."""
         from socket import gethostname
 
-        links = self._engine.links
-        names = [*(link.name for link in links.main if link.gate), forwarder._connector]
-        where = [gethostname(), self._core.name, *(links.brokers[name]._label for name in names)]
+        brokers = self._engine.brokers
+        names = [*(broker.name for broker in brokers.main if broker.buffer), forwarder._connector]
+        where = [gethostname(), self._core.name, *(brokers.settings[name]._label for name in names)]
         what = [forwarder.local.name, forwarder._rest, forwarder.direction]
         return f"{forwarder.name}@{zlib.crc32(ascii(where + what).encode()):08x}"

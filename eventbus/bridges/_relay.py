@@ -1,4 +1,4 @@
-"""A forwarder's `Handler`: it puts copies in an inlet, and has the originals wait for them."""
+"""A forwarder's `Handler`: it puts copies in a producer, and has the originals wait for them."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ import threading
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from actors import ticket as tickets
-from actors.messages import Expired, Raised, Returned, Secured
+from actors import promise as promises
+from actors.messages import Expired, PublishConfirmed, Raised, Returned
 from actors.policy import Policy
 from actors.ports import UNBOUNDED
 from actors.supervision import Backoff
-from actors.values import TOPIC, Failure, Flaw, Message, Outgoing, ToQueue
-from actors.worker import WorkerCrew
+from actors.values import TOPIC, DeadLetterCause, Failure, Message, Outgoing, ToQueue
+from actors.worker import WorkerExecutor
 from eventbus import _checks as checks
 from eventbus._brokers._links import adapter
 from eventbus._errors import BusError
@@ -23,10 +23,10 @@ from eventbus.bridges._copier import Copier
 if TYPE_CHECKING:
     from collections.abc import Hashable, Sequence
 
-    from actors.desk import Desk
+    from actors.control import SubscriptionControl
     from actors.effects import Verdict
-    from actors.lease import Crew, Job, Lease
-    from actors.plan import Link
+    from actors.lease import Executor, Job, Lease
+    from actors.plan import BrokerClient
     from actors.supervision import Ref
     from actors.values import Delivery, Target
     from eventbus.bridges._layout import Way
@@ -40,7 +40,7 @@ _ROOM_WAIT = 0.1
 _LOG_EVERY = 10.0
 
 
-class CopyTicket(tickets.Ticket):
+class CopyPromise(promises.Promise):
     """Tells a copy from a published event: the source still has its original."""
 
 
@@ -49,108 +49,118 @@ class Relay(Forwarding):
 
     def __init__(self, name: str, connector: str, way: Way, mark: str, confirm_all: bool) -> None:
         # What has been fetched no longer counts against a limit, so fetch little beside one.
-        limit = way.source.source.limit
+        limit = way.source.queue.limit
         window = _WINDOW if limit is None else min(max(limit // 10, min(limit, 10)), _WINDOW)
-        super().__init__(name, connector, tuple(link.name for link in way.links))
-        self.policy = _POLICY._replace(prefetch=window, dedupe=len(way.source.links) > 1)
-        self.disowned = tickets.Ticket()
+        super().__init__(name, connector, tuple(broker.name for broker in way.brokers))
+        self.policy = _POLICY._replace(prefetch=window, dedupe=len(way.source.brokers) > 1)
+        self.disowned = promises.Promise()
         """Once it is resolved, outboxes may shed the copies, and none of them is `Unsent`."""
         self._copier = Copier(way, mark, self._stripped)
-        self._target: Target = TOPIC if way.queue is None else ToQueue(way.queue.source)
-        self._needed = len(way.links) if confirm_all else 1
+        self._target: Target = TOPIC if way.queue is None else ToQueue(way.queue.queue)
+        self._needed = len(way.brokers) if confirm_all else 1
         self._lock = threading.Lock()
         self._logged: dict[str, float] = {}
-        self.aim(way.links)
+        self.aim(way.brokers)
 
-    def aim(self, links: tuple[Link, ...]) -> None:
+    def aim(self, brokers: tuple[BrokerClient, ...]) -> None:
         """Publish on these links, which are the same ones as before but for their transports."""
-        probe = Outgoing(self._target, Message("probe", b""), CopyTicket(), mandatory=True)
-        returns = not any(checks.caught(lambda: adapter(to).check(probe)) for to in links)  # noqa: B023
-        self._aim = links, returns, not all(adapter(link).carries_properties for link in links)
+        probe = Outgoing(self._target, Message("probe", b""), CopyPromise(), mandatory=True)
+        returns = not any(checks.caught(lambda: adapter(to).check(probe)) for to in brokers)  # noqa: B023
+        self._aim = (
+            brokers,
+            returns,
+            not all(adapter(broker).carries_properties for broker in brokers),
+        )
 
     def run(self, lease: Lease) -> None:
         """See `Runner.run`. What it leaves in the lease comes again, in order."""
-        desk, take, target = lease.desk, lease.jobs.popleft, self._target
+        control, take, target = lease.control, lease.jobs.popleft, self._target
         copy_of, disowned = self._copier.copy, self.disowned
-        links, mandatory, bare = self._aim
-        checkers = [adapter(link).check for link in links]
-        put = links[0].inlet.put if len(links) == 1 else self._put_on_all
+        brokers, mandatory, bare = self._aim
+        checkers = [adapter(broker).check for broker in brokers]
+        put = brokers[0].producer.put if len(brokers) == 1 else self._put_on_all
         jobs: list[Job] = []
-        sent: list[tickets.Ticket] = []
+        sent: list[promises.Promise] = []
         waiting = None
-        while desk.open:
+        while control.open:
             try:
                 job = take()
             except IndexError:
                 break
             copy = copy_of(job[1].message, bare)
             if type(copy) is not Message:
-                self._pass_over(desk, job, copy if type(copy) is Flaw else None)
+                self._pass_over(control, job, copy if type(copy) is DeadLetterCause else None)
                 continue
-            ticket = CopyTicket()
-            ticket._whole = disowned
-            outgoing = Outgoing(target, copy, ticket, mandatory)
+            promise = CopyPromise()
+            promise._whole = disowned
+            outgoing = Outgoing(target, copy, promise, mandatory)
             try:
                 for check in checkers:
                     check(outgoing)
             except BusError as error:
-                self._pass_over(desk, job, Flaw("refused", str(error)))
+                self._pass_over(control, job, DeadLetterCause("refused", str(error)))
                 continue
             if not put(outgoing):
                 lease.jobs.appendleft(job)
                 waiting = outgoing
                 break
             jobs.append(job)
-            sent.append(ticket)
+            sent.append(promise)
         if sent:
-            self._guard(desk, jobs, sent)
+            self._await_publishes(control, jobs, sent)
         if waiting is not None:
-            for link in links:
-                link.inlet.wait_for_room(waiting, 0, _ROOM_WAIT)
+            for broker in brokers:
+                broker.producer.wait_for_room(waiting, 0, _ROOM_WAIT)
 
-    def _pass_over(self, desk: Desk, job: Job, flaw: Flaw | None) -> None:
-        """Nothing is sent for this event. With no flaw, it has expired."""
-        desk.post(Expired(job[0]) if flaw is None else Raised((job[0],), flaw, "give_up"))
+    def _pass_over(
+        self, control: SubscriptionControl, job: Job, cause: DeadLetterCause | None
+    ) -> None:
+        """Nothing is sent for this event. With no dead-letter cause, it has expired."""
+        control.post(Expired(job[0]) if cause is None else Raised((job[0],), cause, "give_up"))
 
     def _put_on_all(self, outgoing: Outgoing, reserve: int = 0) -> bool:
-        links, whole = self._aim[0], outgoing.ticket
-        full = [link for link in links if not link.inlet.wait_for_room(outgoing, reserve, 0)]
-        if len(links) - len(full) < self._needed:
+        brokers, whole = self._aim[0], outgoing.promise
+        full = [
+            broker for broker in brokers if not broker.producer.wait_for_room(outgoing, reserve, 0)
+        ]
+        if len(brokers) - len(full) < self._needed:
             return False
-        shares = {link: CopyTicket() for link in links if link not in full}
-        tickets.combine(whole, list(shares.values()), self._needed)
+        shares = {broker: CopyPromise() for broker in brokers if broker not in full}
+        promises.combine(whole, list(shares.values()), self._needed)
 
         def cover() -> None:
             # Once enough brokers have it, an absent one's share may be shed like any other's.
             for share in shares.values():
-                share._whole = whole if tickets.outcome(whole) is tickets.SAFE else whole._whole
+                share._whole = whole if promises.outcome(whole) is promises.SAFE else whole._whole
 
         cover()
-        tickets.when_resolved(whole, cover)
-        for link, share in shares.items():
-            link.inlet.put(outgoing._replace(ticket=share), UNBOUNDED)
+        promises.when_resolved(whole, cover)
+        for broker, share in shares.items():
+            broker.producer.put(outgoing._replace(promise=share), UNBOUNDED)
         return True
 
-    def _guard(self, desk: Desk, jobs: list[Job], sent: list[tickets.Ticket]) -> None:
+    def _await_publishes(
+        self, control: SubscriptionControl, jobs: list[Job], sent: list[promises.Promise]
+    ) -> None:
         """One guard stands for all the copies, which is far cheaper than one for each. Those that
         fail are taken out from under it before it is resolved.
         """
-        guard, unanswered = tickets.Ticket(), sent.copy()
-        desk.post(Returned(tuple([job[0] for job in jobs]), (guard,)))
+        pending_publish, unanswered = promises.Promise(), sent.copy()
+        control.post(Returned(tuple([job[0] for job in jobs]), (pending_publish,)))
 
         def look() -> None:
             while unanswered:
                 if (last := unanswered.pop())._outcome is None:
-                    tickets.when_resolved(last, look)
+                    promises.when_resolved(last, look)
                     return
             confirmed = len(sent)
-            for job, ticket in zip(jobs, sent, strict=True):
-                if type(outcome := ticket._outcome) is Failure:
+            for job, promise in zip(jobs, sent, strict=True):
+                if type(outcome := promise._outcome) is Failure:
                     confirmed -= 1
-                    desk.post(Secured((job[0],), outcome))
+                    control.post(PublishConfirmed((job[0],), outcome))
             with self._lock:
                 self.counters["forwarded"] += confirmed
-            tickets.resolve(guard)
+            promises.resolve(pending_publish)
 
         look()
 
@@ -163,22 +173,22 @@ class Relay(Forwarding):
             self._logged[about] = now + _LOG_EVERY
             log.warning("Forwarder %r: %s", self.name, text)
 
-    def gave_up(self, delivery: Delivery, flaw: Flaw) -> None:
+    def gave_up(self, delivery: Delivery, cause: DeadLetterCause) -> None:
         """See `Handler.gave_up`."""
-        counter = "looped" if flaw.reason == "rejected" else "failed"
+        counter = "looped" if cause.reason == "rejected" else "failed"
         with self._lock:
             self.counters[counter] += 1
-        self._warn(counter, f"event {delivery.message.id!r} is a dead letter. {flaw.error!r}")
+        self._warn(counter, f"event {delivery.message.id!r} is a dead letter. {cause.error!r}")
 
     def identify(self, message: Message) -> Hashable | None:
         """See `Handler.identify`."""
         return message.id and (message.id, message.topic)
 
-    def crew(self, desk: Desk, parent: Ref) -> Crew:
-        """See `Handler.crew`."""
-        return WorkerCrew(desk, parent, lambda: self)
+    def executor(self, control: SubscriptionControl, parent: Ref) -> Executor:
+        """See `Handler.executor`."""
+        return WorkerExecutor(control, parent, lambda: self)
 
-    def key(self, delivery: Delivery) -> Hashable | Flaw:
+    def key(self, delivery: Delivery) -> Hashable | DeadLetterCause:
         """See `Handler.key`. A forwarder has no keys."""
         return None
 

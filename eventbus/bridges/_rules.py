@@ -165,8 +165,8 @@ def _remote_problems(
     elif "/" not in text or name not in connectors:
         fix = suggest(name, connectors) if connectors else "Add a connector."
         yield f"remote {text!r} must start with a connector's whole name and a slash. {fix}"
-    elif isinstance(remote, str) and (flaws := checks.caught(lambda: parse_pattern(rest))):
-        yield from flaws
+    elif isinstance(remote, str) and (causes := checks.caught(lambda: parse_pattern(rest))):
+        yield from causes
     elif (connector := connectors[name]) is not None:
         yield from checks.caught(lambda: connector._check(rest))
 

@@ -37,7 +37,7 @@ def parse_listen(value: object) -> tuple[str, int]:
     raise ConfigError("Give PORT or HOST:PORT to listen on, such as 9464 or 127.0.0.1:9464.")
 
 
-class Reader:
+class TableReader:
     """Each method gives a value, or `TOLD` after it has noted why there is none."""
 
     def __init__(self, folder: str) -> None:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
     from eventbus._bus import Bus
 
-_STORE_PATIENCE = 30
+_STORE_TIMEOUT = 30
 
 
 @click.group()
@@ -50,9 +50,9 @@ def _reach(group: str, queue: bool, store: str | None) -> Iterator[tuple[Bus, st
     log_to_stderr(logging.CRITICAL)
     address = Queue(group) if queue else group
     if store is None:
-        yield make_bus(), address  # Errands make their own connections.
+        yield make_bus(), address  # Admin operations make their own connections.
     else:
-        with started(make_bus(store=store), _STORE_PATIENCE) as bus:
+        with started(make_bus(store=store), _STORE_TIMEOUT) as bus:
             yield bus, address
 
 

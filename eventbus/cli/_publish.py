@@ -85,7 +85,7 @@ def publish(
     log_to_stderr(logging.CRITICAL)  # Each failure is reported below, with its line.
     bus = make_bus(codec=codec)
     # Declaring a queue here could disagree with its limits, or make one of a slip of the hand.
-    on_amqp = all(b._scheme.startswith("amqp") for b in bus._engine.links.brokers.values())
+    on_amqp = all(b._scheme.startswith("amqp") for b in bus._engine.brokers.settings.values())
     address = Queue(topic, declare=not on_amqp) if queue else topic
     bus._publisher.routes.find(address)
 
@@ -116,8 +116,10 @@ def _reaching(bus: Bus, address: str | Queue, timeout: float) -> Iterator[None]:
     """Start the bus. On MQTT a publish makes its queue, so look first whether that exists."""
     with started(bus, timeout):
         places = bus._subscriber.dedicated(address, "") if isinstance(address, Queue) else ()
-        for links, source in places:
-            for lacks in filter(None, (getattr(link.transport, "lacks", None) for link in links)):
+        for brokers, source in places:
+            for lacks in filter(
+                None, (getattr(broker.transport, "lacks", None) for broker in brokers)
+            ):
                 try:
                     missing = lacks(source)
                 except Setback as setback:

@@ -20,7 +20,7 @@ from eventbus.cli._tree import picture
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
 
-_PATIENCE = 5.0
+_TIMEOUT = 5.0
 
 
 @click.command()
@@ -93,7 +93,7 @@ def _fetch(url: str) -> dict[str, Any]:
 
     local = urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1")
     try:
-        with build_opener(ProxyHandler({} if local else None)).open(url, None, _PATIENCE) as answer:
+        with build_opener(ProxyHandler({} if local else None)).open(url, None, _TIMEOUT) as answer:
             report: dict[str, Any] = json.load(answer)
         picture(report)
         return report | {"ready": report["ready"] is True}

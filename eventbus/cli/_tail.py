@@ -11,7 +11,7 @@ import click
 
 from eventbus._addresses import GLOBAL_DLQ
 from eventbus._event import Event
-from eventbus._handling._intake import Decoding, Intake
+from eventbus._handling._intake import Decoding, EventDecoder
 from eventbus._life._running import next_from
 from eventbus._subscribing._options import Options
 from eventbus.cli._options import (
@@ -45,7 +45,7 @@ def tail(patterns: tuple[str, ...], count: int | None, timeout: float) -> None:
         raise click.UsageError("To see dead letters, use: eventbus dead list GROUP")
     log_to_stderr(logging.WARNING)
     bus, json, shown = make_bus(), wants_json(), 0
-    lenient = Intake(Decoding(lenient=True))
+    lenient = EventDecoder(Decoding(lenient=True))
     ended: SimpleQueue[OSError | None] = SimpleQueue()
 
     def show(raw: Event[bytes]) -> None:

@@ -7,10 +7,10 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from actors.ports import Inventory, Stock
+from actors.ports import Inventory, QueueStatistics
 from eventbus._errors import StoreError
 from eventbus.storage._packs import Damage, Pack, checksum
-from eventbus.storage._records import decode_source
+from eventbus.storage._records import decode_queue
 
 if TYPE_CHECKING:
     from sqlite3 import Connection
@@ -107,24 +107,24 @@ def survey(path: str) -> Inventory:
 
 
 def _inventory(db: Connection) -> Inventory:
-    shelves: dict[str, Stock] = {}
+    store: dict[str, QueueStatistics] = {}
     packs = 0
     for pack in map(Pack._make, db.execute(SELECT_PACKS)):
         pack.verify()
         packs += 1
         size = sum(len(row.message.body) for row in pack.rows()) if pack.gone else pack.size
-        rows, total, last = shelves.get(pack.shelf, Stock())
-        shelves[pack.shelf] = Stock(
+        rows, total, last = store.get(pack.stored_queue, QueueStatistics())
+        store[pack.stored_queue] = QueueStatistics(
             rows + pack.live.bit_count(), total + size, max(last, pack.last)
         )
     if db.execute("SELECT count(*) FROM contents").fetchone() != (packs,):
         raise Damage("some of its events belong to no queue")
-    sources = {}
+    specs = {}
     for name, crc, data in db.execute("SELECT name, checksum, data FROM sources"):
         if not (isinstance(name, str) and isinstance(data, bytes) and crc == checksum(name, data)):
             raise Damage("the record of a queue does not match its checksum")
-        sources[name] = decode_source(data)
-    return Inventory(shelves, sources)
+        specs[name] = decode_queue(data)
+    return Inventory(store, specs)
 
 
 def _size(path: str) -> int:

@@ -1,6 +1,7 @@
 """Packs: the rows of one commit, kept many to a record.
 
-A pack holds rows of one shelf from one block of consecutive numbers. Its data is written once. Two
+A pack holds rows of one stored queue from one block of consecutive numbers. Its data is written
+once. Two
 masks, with a bit for each number of the block, say which of its rows are live and which are gone,
 and the pack is deleted with its last live row.
 """
@@ -32,7 +33,7 @@ class Damage(Exception):
 
 
 class Pack(NamedTuple):
-    shelf: str
+    stored_queue: str
     block: int
     live: int
     gone: int
@@ -47,7 +48,7 @@ class Pack(NamedTuple):
             tuple(map(type, self)) != shapes
             or self.live & self.gone
             or self.checksum
-            != _seal(self.shelf, self.block, self.live | self.gone, self.size, self.data)
+            != _seal(self.stored_queue, self.block, self.live | self.gone, self.size, self.data)
         ):
             raise Damage("a record of events does not match its checksum")
 
@@ -61,7 +62,7 @@ class Pack(NamedTuple):
         return decode_rows(self.data, lambda seq: mask >> (seq - base) & 1)
 
 
-def pack(shelf: str, rows: Sequence[Row]) -> Iterator[Pack]:
+def pack(stored_queue: str, rows: Sequence[Row]) -> Iterator[Pack]:
     start = 0
     while start < len(rows):
         block = rows[start].seq // BLOCK
@@ -75,7 +76,9 @@ def pack(shelf: str, rows: Sequence[Row]) -> Iterator[Pack]:
             size += weight
             end += 1
         data = encode_rows(rows[start:end])
-        yield Pack(shelf, block, live, 0, size, _seal(shelf, block, live, size, data), data)
+        yield Pack(
+            stored_queue, block, live, 0, size, _seal(stored_queue, block, live, size, data), data
+        )
         start = end
 
 
@@ -105,5 +108,5 @@ def checksum(label: str, data: bytes) -> int:
     return crc
 
 
-def _seal(shelf: str, block: int, mask: int, size: int, data: bytes) -> int:
-    return checksum(f"{shelf} {block} {mask} {size}", data)
+def _seal(stored_queue: str, block: int, mask: int, size: int, data: bytes) -> int:
+    return checksum(f"{stored_queue} {block} {mask} {size}", data)

@@ -9,7 +9,7 @@ import msgspec
 from pyrsistent import PMap, pmap
 
 from actors.ports import Row
-from actors.values import EMPTY, TOPIC, Binding, Message, Source, ToExchange, ToQueue, ToTopic
+from actors.values import EMPTY, TOPIC, Binding, Message, QueueSpec, ToExchange, ToQueue, ToTopic
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
@@ -79,12 +79,12 @@ def decode_rows(data: bytes, wanted: Callable[[int], object]) -> list[Row]:
     return rows
 
 
-def encode_source(source: Source) -> bytes:
-    return _encode(_source_record(source))
+def encode_queue(spec: QueueSpec) -> bytes:
+    return _encode(_queue_record(spec))
 
 
-def decode_source(data: bytes) -> Source:
-    return _source(_decode(data))
+def decode_queue(data: bytes) -> QueueSpec:
+    return _spec(_decode(data))
 
 
 def _same(one: Target | None, other: Target | None) -> bool:
@@ -105,8 +105,8 @@ def _target_record(target: Target | None) -> Sequence[object] | None:
             return ("topic",)
         case ToExchange(name, kind):
             return "exchange", name, kind
-        case ToQueue(source):
-            return "queue", _source_record(source)
+        case ToQueue(spec):
+            return "queue", _queue_record(spec)
         case _:
             raise TypeError(f"a {type(target).__name__} cannot be stored")
 
@@ -117,26 +117,26 @@ def _target(record: list[Any] | None) -> Target | None:
             return TOPIC
         case ["exchange", name, kind]:
             return ToExchange(name, kind)
-        case ["queue", source]:
-            return ToQueue(_source(source))
+        case ["queue", spec]:
+            return ToQueue(_spec(spec))
         case _:
             return None
 
 
-def _source_record(source: Source) -> dict[str, Any]:
+def _queue_record(spec: QueueSpec) -> dict[str, Any]:
     """Its fields by name, without those that have their default."""
-    defaults = Source._field_defaults
+    defaults = QueueSpec._field_defaults
     return {
         name: value
-        for name, value in source._asdict().items()
+        for name, value in spec._asdict().items()
         if name not in defaults or value != defaults[name]
     }
 
 
-def _source(record: dict[str, Any]) -> Source:
+def _spec(record: dict[str, Any]) -> QueueSpec:
     fields = {name: _frozen(value) for name, value in record.items()}
     fields["bindings"] = tuple(
         Binding(key, None if exchange is None else ToExchange(*exchange), match)
         for key, exchange, match in fields.get("bindings", ())
     )
-    return Source(**fields)
+    return QueueSpec(**fields)

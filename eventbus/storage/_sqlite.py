@@ -13,7 +13,7 @@ from eventbus._errors import StoreError
 from eventbus.storage import _format
 from eventbus.storage._lock import Lock
 from eventbus.storage._packs import BLOCK, Damage, Pack, checksum, masks, pack, span
-from eventbus.storage._records import encode_source
+from eventbus.storage._records import encode_queue
 from eventbus.storage._spare import Spare
 
 if TYPE_CHECKING:
@@ -126,10 +126,10 @@ class SqliteStorage:
             self._measure(db)
             self._give_back_space(db)
 
-    def read(self, shelf: str, after: int, through: int, limit: int) -> Sequence[Row]:
+    def read(self, stored_queue: str, after: int, through: int, limit: int) -> Sequence[Row]:
         first, last = (after + 1) // BLOCK, through // BLOCK
         bounds = {
-            "shelf": shelf,
+            "shelf": stored_queue,
             "first": first,
             "last": last,
             "first_mask": span(first, after, through),
@@ -217,16 +217,16 @@ class SqliteStorage:
 
 
 def _steps(change: Change) -> Iterator[tuple[Any, ...]]:
-    for shelf in change.clear:
-        yield "clear", shelf, 0, 0, 0, 0, None
-    for shelf, rows in change.put:
-        for new in pack(shelf, rows):
-            yield "put", shelf, new.block, new.live, new.size, new.checksum, new.data
-    for shelf, seqs in change.remove:
+    for stored_queue in change.clear:
+        yield "clear", stored_queue, 0, 0, 0, 0, None
+    for stored_queue, rows in change.put:
+        for new in pack(stored_queue, rows):
+            yield "put", stored_queue, new.block, new.live, new.size, new.checksum, new.data
+    for stored_queue, seqs in change.remove:
         for block, mask in masks(seqs).items():
-            yield "remove", shelf, block, mask, 0, 0, None
-    for name, source in change.notes:
-        data = None if source is None else encode_source(source)
+            yield "remove", stored_queue, block, mask, 0, 0, None
+    for name, spec in change.notes:
+        data = None if spec is None else encode_queue(spec)
         yield "note", name, 0, 0, 0, checksum(name, data or b""), data
 
 

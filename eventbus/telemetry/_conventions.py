@@ -88,7 +88,7 @@ class Shape(ABC):
         """Whether a settle span of this kind has an error status."""
 
 
-class Links(Shape):
+class LinkShape(Shape):
     """Spans carry what their site has in common, and links carry the message."""
 
     def __init__(self, site: Site) -> None:
@@ -206,7 +206,7 @@ class Semconv(Shape):
         return site.queue or topic
 
 
-SHAPES: dict[str, type[Shape]] = {"links": Links, "semconv": Semconv}
+SHAPES: dict[str, type[Shape]] = {"links": LinkShape, "semconv": Semconv}
 
 
 def settlement(kind: Kind, requeue: bool) -> Attributes:

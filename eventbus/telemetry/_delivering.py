@@ -16,12 +16,12 @@ from opentelemetry.trace import (
 )
 
 from actors.tracer import BEHIND, MOST_WAITING, Began, Settlement
-from actors.values import EMPTY, Flaw
+from actors.values import EMPTY, DeadLetterCause
 from eventbus._brokers._links import SYSTEM
 from eventbus.telemetry import _sites
 from eventbus.telemetry._conventions import ATTEMPT, ERROR_TYPE, REDELIVERED
 from eventbus.telemetry._propagation import NO_CONTEXT, carrier_of, context_in
-from eventbus.telemetry._settling import Delivered
+from eventbus.telemetry._settling import DeliveryRecord
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -31,9 +31,9 @@ if TYPE_CHECKING:
 
     from actors.effects import Verdict
     from actors.lease import Job
-    from actors.ports import Flow
+    from actors.ports import ChannelHandle
     from actors.values import Delivery, Message
-    from eventbus._handling._calls import Calls
+    from eventbus._handling._invoker import Invoker
     from eventbus.telemetry._conventions import Shape
     from eventbus.telemetry._recorder import Recorder
 
@@ -45,21 +45,21 @@ _new = tuple.__new__
 class Deliveries:
     """An `Observer`."""
 
-    def __init__(self, recorder: Recorder, calls: Calls) -> None:
+    def __init__(self, recorder: Recorder, invoker: Invoker) -> None:
         self.recorder = recorder
-        self.flaws: dict[int, Flaw | None] = {}
+        self.causes: dict[int, DeadLetterCause | None] = {}
         """For each delivery that is watched now, why it never reached the handler."""
-        self._calls = calls
+        self._invoker = invoker
         self._key = object()  # What the Tracer holds must not keep the handler alive.
-        self._shapes: dict[Flow, Shape | None] = {}
+        self._shapes: dict[ChannelHandle, Shape | None] = {}
 
-    def watch(self, jobs: Sequence[Job]) -> Call | None:
-        """See `Calls.watch`."""
+    def watch(self, jobs: Sequence[Job]) -> DeliverSpan | None:
+        """See `Invoker.watch`."""
         first = None
         for serial, delivery in jobs:
-            if (shape := self._shapes.get(delivery.flow) or self._shape(delivery.flow)) is None:
+            if (shape := self._shapes.get(delivery.handle) or self._shape(delivery.handle)) is None:
                 continue
-            call = Call(self, serial, shape)
+            call = DeliverSpan(self, serial, shape)
             if (tracer := self.recorder.tracer) is not None:
                 try:
                     self._start(tracer, call, delivery)
@@ -73,10 +73,10 @@ class Deliveries:
             first.enter()
         return first
 
-    def skipped(self, serial: int, flaw: Flaw) -> None:
+    def skipped(self, serial: int, cause: DeadLetterCause) -> None:
         """See `Observer.skipped`."""
-        if serial in self.flaws:
-            self.flaws[serial] = flaw
+        if serial in self.causes:
+            self.causes[serial] = cause
 
     def settled(self, verdicts: Sequence[Verdict], decided: float) -> None:
         """See `Handler.settled`."""
@@ -84,11 +84,12 @@ class Deliveries:
         times = decided, end - int(seconds * 1e9), end
         try:
             for kind, jobs, requeue in verdicts:
-                # The ledger acks many calls at a time, which is no decision of the handler's.
-                together = kind != "ack" or self._calls.options.batch is not None
+                # The delivery tracker acks many calls at a time, which is no decision of the
+                # handler's.
+                together = kind != "ack" or self._invoker.options.batch is not None
                 if recorder.tracer is not None:
                     serials = tuple(map(itemgetter(0), jobs))
-                    recorder.trail.offer(
+                    recorder.buffer.offer(
                         Settlement(self._key, serials, kind, requeue, together, *times)
                     )
                 if recorder.meters is not None:
@@ -100,12 +101,12 @@ class Deliveries:
     def _acknowledged(self, jobs: Sequence[Job]) -> dict[Shape, int]:
         counts: dict[Shape, int] = {}
         for _, delivery in jobs:
-            shape = self._shape(delivery.flow)
+            shape = self._shape(delivery.handle)
             if shape is not None and (shape.settles_all or delivery.message.persist):
                 counts[shape] = counts.get(shape, 0) + 1
         return counts
 
-    def _start(self, tracer: Tracer, call: Call, delivery: Delivery) -> None:
+    def _start(self, tracer: Tracer, call: DeliverSpan, delivery: Delivery) -> None:
         recorder, shape, message = self.recorder, call.shape, delivery.message
         if message.headers is EMPTY:
             message = self._opened(message)
@@ -125,11 +126,11 @@ class Deliveries:
             return
         call.span = span
         if shape.settles_all or message.persist:
-            own, trail = span.get_span_context(), recorder.trail
-            call.delivered = one = Delivered(shape, message.topic, about, published, own, now)
+            own, buffer = span.get_span_context(), recorder.buffer
+            call.delivered = one = DeliveryRecord(shape, message.topic, about, published, own, now)
             deadline = monotonic() + recorder.settings.settle_timeout
-            trail.offer(_new(Began, (self._key, call.serial, deadline, one)))
-            if not call.serial % _TURN_EVERY and BEHIND < len(trail.items) < MOST_WAITING:
+            buffer.offer(_new(Began, (self._key, call.serial, deadline, one)))
+            if not call.serial % _TURN_EVERY and BEHIND < len(buffer.items) < MOST_WAITING:
                 # The Tracer has more work for an event than a quick handler has, and would fall
                 # behind on an even share of the GIL. This offers it a turn, and waits for nothing.
                 # The offer is a system call, and one turn is enough for dozens of events.
@@ -138,25 +139,25 @@ class Deliveries:
     def _opened(self, message: Message) -> Message:
         """On MQTT 3.1.1 the id and the context are inside the envelope."""
         try:
-            return self._calls.intake.opened(message)
+            return self._invoker.decoder.opened(message)
         except Exception:  # Decoding will say what is wrong with it.
             return message
 
-    def _shape(self, flow: Flow) -> Shape | None:
+    def _shape(self, handle: ChannelHandle) -> Shape | None:
         """None for the bus's own subscriptions."""
         try:
-            return self._shapes[flow]
+            return self._shapes[handle]
         except KeyError:
             shape = None
-        if flow.link != SYSTEM and (flow.source is None or flow.source.kind != "replies"):
-            site = _sites.consuming(self.recorder.core, self._calls.name, flow)
+        if handle.broker != SYSTEM and (handle.queue is None or handle.queue.kind != "replies"):
+            site = _sites.consuming(self.recorder.core, self._invoker.name, handle)
             shape = self.recorder.shape(site)
         self._shapes = {old: its for old, its in self._shapes.copy().items() if not old.over}
-        return self._shapes.setdefault(flow, shape)
+        return self._shapes.setdefault(handle, shape)
 
 
-class Call:
-    """A `Watch` on one delivery. In a batch, the first is current, and ends the `others`."""
+class DeliverSpan:
+    """A `CallObserver` on one delivery. In a batch, the first is current, and ends the `others`."""
 
     # fmt: off
     __slots__ = (
@@ -169,12 +170,12 @@ class Call:
         self._deliveries = deliveries
         self.serial = serial
         self.shape = shape
-        self.others: list[Call] = []
+        self.others: list[DeliverSpan] = []
         self.context: Context | None = None
         self.span: Span | None = None
         """Only one that records."""
-        self.delivered: Delivered | None = None
-        deliveries.flaws[serial] = None
+        self.delivered: DeliveryRecord | None = None
+        deliveries.causes[serial] = None
 
     def enter(self) -> None:
         """The handler is about to be called."""
@@ -182,19 +183,19 @@ class Call:
         self._began = monotonic()
 
     def carrier(self) -> dict[str, str]:
-        """See `Watch.carrier`."""
+        """See `CallObserver.carrier`."""
         try:
             return {} if self.context is None else carrier_of(self.context)
         except Exception:
             self._deliveries.recorder.complain()
             return {}
 
-    def end(self, error: BaseException | Flaw | None) -> None:
-        """See `Watch.end`."""
+    def end(self, error: BaseException | DeadLetterCause | None) -> None:
+        """See `CallObserver.end`."""
         seconds, now, deliveries = monotonic() - self._began, time_ns(), self._deliveries
         recorder = deliveries.recorder
         for call in (self, *self.others):
-            cause = deliveries.flaws.pop(call.serial, None) or error
+            cause = deliveries.causes.pop(call.serial, None) or error
             if call.delivered is not None:
                 call.delivered.returned = now
             try:
@@ -211,8 +212,8 @@ class Call:
             detach(self._token)
 
 
-def _error_type(cause: BaseException | Flaw) -> str:
-    if not isinstance(cause, Flaw):
+def _error_type(cause: BaseException | DeadLetterCause) -> str:
+    if not isinstance(cause, DeadLetterCause):
         return type(cause).__name__
     name = cause.error.partition(":")[0]
     if cause.reason in ("failed", "undecodable") and name.isidentifier():
@@ -220,11 +221,11 @@ def _error_type(cause: BaseException | Flaw) -> str:
     return "Reject" if cause.reason == "rejected" else cause.reason
 
 
-def _record(span: Span, cause: BaseException | Flaw, at: int) -> None:
+def _record(span: Span, cause: BaseException | DeadLetterCause, at: int) -> None:
     kind = _error_type(cause)
     span.set_status(StatusCode.ERROR)
     span.set_attribute(ERROR_TYPE, kind)
-    if isinstance(cause, Flaw):
+    if isinstance(cause, DeadLetterCause):
         # A decoder's words may quote the body.
         text = "The body cannot be decoded." if cause.reason == "undecodable" else cause.error
         span.add_event("exception", {"exception.type": kind, "exception.message": text}, at)

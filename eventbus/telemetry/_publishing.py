@@ -16,14 +16,15 @@ from eventbus.telemetry._propagation import carrier_of, context_in
 if TYPE_CHECKING:
     from opentelemetry.trace import Span
 
-    from actors.plan import Link
+    from actors.plan import BrokerClient
     from actors.values import Message, Outgoing
     from eventbus.telemetry._conventions import Shape
     from eventbus.telemetry._recorder import Recorder
 
 
 class Passing:
-    """The `Tap` and `Sending` of a handler's child process, which needs no SDK of its own.
+    """The `PublishObserver` and `Sending` of a handler's child process, which needs no SDK of its
+    own.
 
     It hands its context to the parent, which makes the span.
     """
@@ -31,8 +32,8 @@ class Passing:
     def __init__(self) -> None:
         self.carrier: dict[str, str] = {}
 
-    def begin(self, link: Link, outgoing: Outgoing, relayed: bool) -> Passing:
-        """See `Tap.begin`."""
+    def begin(self, broker: BrokerClient, outgoing: Outgoing, relayed: bool) -> Passing:
+        """See `PublishObserver.begin`."""
         with contextlib.suppress(Exception):
             self.carrier = carrier_of(None)
         return self
@@ -41,7 +42,7 @@ class Passing:
         """See `Sending.end`."""
 
 
-class Publish:
+class PublishSpan:
     """A `Sending`. It starts on the publisher's thread, under the span that is current there."""
 
     __slots__ = ("_began", "_recorder", "_shape", "_span", "carrier")

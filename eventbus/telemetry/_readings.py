@@ -24,31 +24,31 @@ _MESSAGE = "{message}"
 
 
 def _ready(section: str, bus: Recorder) -> Iterator[tuple[Labels, int]]:
-    for name, part in getattr(status_of(bus.core.engine), section).items():
-        yield (("name", name),), int(part.ready)
+    for name, component in getattr(status_of(bus.core.engine), section).items():
+        yield (("name", name),), int(component.ready)
 
 
 def _counted(section: str, counter: str, bus: Recorder) -> Iterator[tuple[Labels, int]]:
-    for name, part in getattr(status_of(bus.core.engine), section).items():
-        if counter in part.counters:
-            yield (("name", name),), part.counters[counter]
+    for name, component in getattr(status_of(bus.core.engine), section).items():
+        if counter in component.counters:
+            yield (("name", name),), component.counters[counter]
 
 
 def _restarts(bus: Recorder) -> Iterator[tuple[Labels, int]]:
     if (runtime := bus.core.engine.runtime) is not None:
-        for role, count in dict(runtime.board.restarts).items():
+        for role, count in dict(runtime.health.restarts).items():
             yield (("name", role),), count
 
 
 def _dropped(bus: Recorder) -> Iterator[tuple[Labels, int]]:
     status = status_of(bus.core.engine)
     for section in (status.connections, status.subscriptions, status.forwarders):
-        for name, part in section.items():
-            for counter, count in part.counters.items():
+        for name, component in section.items():
+            for counter, count in component.counters.items():
                 if count and counter.startswith("dropped_"):
                     yield (("name", name), ("reason", counter.removeprefix("dropped_"))), count
-    if bus.trail.dropped:
-        yield (("name", "Tracer"), ("reason", "overflow")), bus.trail.dropped
+    if bus.buffer.dropped:
+        yield (("name", "Tracer"), ("reason", "overflow")), bus.buffer.dropped
 
 
 class _Own(NamedTuple):

@@ -9,20 +9,20 @@ from opentelemetry.metrics import NoOpMeter
 from opentelemetry.trace import NoOpTracer
 
 from actors.plan import Service
-from actors.tracer import Over, Tracer, Trail
+from actors.tracer import Over, TraceBuffer, Tracer
 from eventbus.telemetry import _metrics, _readings, _sites
 from eventbus.telemetry._conventions import SHAPES, Shape
 from eventbus.telemetry._delivering import Deliveries
-from eventbus.telemetry._publishing import Publish
+from eventbus.telemetry._publishing import PublishSpan
 from eventbus.telemetry._settling import SpanPort
 
 if TYPE_CHECKING:
     from opentelemetry import metrics, trace
 
-    from actors.plan import Link
+    from actors.plan import BrokerClient
     from actors.values import Outgoing, Target
     from eventbus._core import Core
-    from eventbus._handling._calls import Calls
+    from eventbus._handling._invoker import Invoker
     from eventbus.telemetry._settings import Telemetry
 
 log = logging.getLogger("eventbus")
@@ -41,9 +41,9 @@ class Recorder:
         self.core = core
         self.tracer: trace.Tracer | None = None
         self.meters: _metrics.Meters | None = None
-        self.trail = Trail()
+        self.buffer = TraceBuffer()
         self.shape = SHAPES[settings.convention]
-        self._shapes: dict[tuple[Link, Target], Shape] = {}
+        self._shapes: dict[tuple[BrokerClient, Target], Shape] = {}
         self._complained = False
 
     def use(
@@ -63,25 +63,25 @@ class Recorder:
                 self.meters = _metrics.Meters(meter)
                 _readings.report(meter, self)
 
-    def begin(self, link: Link, outgoing: Outgoing, relayed: bool) -> Publish:
-        """See `Tap.begin`."""
-        key = link, outgoing.target
+    def begin(self, broker: BrokerClient, outgoing: Outgoing, relayed: bool) -> PublishSpan:
+        """See `PublishObserver.begin`."""
+        key = broker, outgoing.target
         if (shape := self._shapes.get(key)) is None:
             if len(self._shapes) >= _SITES:
                 self._shapes.clear()
             shape = self._shapes[key] = self.shape(_sites.publishing(self.core, *key))
-        return Publish(self, shape, outgoing.message, relayed)
+        return PublishSpan(self, shape, outgoing.message, relayed)
 
-    def observer(self, calls: Calls) -> Deliveries:
+    def observer(self, invoker: Invoker) -> Deliveries:
         """What records the calls of one handler."""
-        return Deliveries(self, calls)
+        return Deliveries(self, invoker)
 
     def end(self, span: trace.Span, at: int) -> None:
         """Have a span ended, which is when exporters run."""
         if self.core.engine.state in ("new", "forked"):
             span.end(at)  # There is no Tracer to do it.
         else:
-            self.trail.offer(tuple.__new__(Over, (span, at)))
+            self.buffer.offer(tuple.__new__(Over, (span, at)))
 
     def complain(self) -> None:
         """Call this for an exception from a provider, which must never reach an event."""
@@ -90,11 +90,11 @@ class Recorder:
         self._complained = True
 
     def _new_actor(self) -> Tracer:
-        return Tracer(self.trail, self._port)
+        return Tracer(self.buffer, self._port)
 
     def _end_last_spans(self) -> None:
         """Publishes that a stop has failed get their outcomes after the tree has ended."""
-        if self.trail.items:
+        if self.buffer.items:
             actor = self._new_actor()
             actor.spawn()
             actor.stop()

@@ -22,7 +22,7 @@ _MOST_SETTLED = 64
 
 
 @dataclass(slots=True)
-class Delivered:
+class DeliveryRecord:
     """All that is kept of a delivery for its settle span. It holds neither body nor span."""
 
     shape: conventions.Shape
@@ -44,19 +44,19 @@ class SpanPort:
         """See `Spans.end`."""
         span.end(at)
 
-    def settle(self, settlement: Settlement, deliveries: Sequence[Delivered]) -> None:
+    def settle(self, settlement: Settlement, deliveries: Sequence[DeliveryRecord]) -> None:
         """See `Spans.settle`."""
         if len(deliveries) == 1:
             self._span(settlement, deliveries)
             return
-        by_shape: dict[conventions.Shape, list[Delivered]] = {}
+        by_shape: dict[conventions.Shape, list[DeliveryRecord]] = {}
         for one in deliveries:
             by_shape.setdefault(one.shape, []).append(one)
         for alike in by_shape.values():
             for at in range(0, len(alike), _MOST_SETTLED):
                 self._span(settlement, alike[at : at + _MOST_SETTLED])
 
-    def _span(self, settlement: Settlement, deliveries: Sequence[Delivered]) -> None:
+    def _span(self, settlement: Settlement, deliveries: Sequence[DeliveryRecord]) -> None:
         kind, first, several = settlement.kind, deliveries[0], len(deliveries) > 1
         shape, parent = first.shape, NO_CONTEXT
         if several:

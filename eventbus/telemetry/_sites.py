@@ -8,9 +8,9 @@ from actors.values import ToExchange, ToQueue
 from eventbus._topics import slashed
 
 if TYPE_CHECKING:
-    from actors.plan import Link
-    from actors.ports import Flow
-    from actors.values import Source, Target
+    from actors.plan import BrokerClient
+    from actors.ports import ChannelHandle
+    from actors.values import QueueSpec, Target
     from eventbus._core import Core
 
 TEMPORARY = "(temporary)"
@@ -28,54 +28,57 @@ class Site(NamedTuple):
     queue: str = ""
 
 
-def publishing(core: Core, link: Link, target: Target) -> Site:
+def publishing(core: Core, broker: BrokerClient, target: Target) -> Site:
     """The site of a publish."""
-    site = _on(core, link)
+    site = _on(core, broker)
     if site.system == "mqtt":
-        return site._replace(destination=link.name.removeprefix("$"))
-    if link.gate is None:
+        return site._replace(destination=broker.name.removeprefix("$"))
+    if broker.buffer is None:
         return site._replace(destination=core.name or "eventbus")
     if isinstance(target, ToQueue):
-        name = "" if site.system == "rabbitmq" else target.source.name
+        name = "" if site.system == "rabbitmq" else target.queue.name
         return site._replace(destination=name, exchange="")
     exchange = target.name if isinstance(target, ToExchange) else site.exchange
     return site._replace(destination=exchange, exchange=exchange)
 
 
-def consuming(core: Core, subscription: str, flow: Flow) -> Site:
-    """The site of what a subscription gets by a flow."""
-    name, source = _origin(core, subscription, flow)
-    link = core.engine.plan.links.get(name)
-    if link is None or source is None:
+def consuming(core: Core, subscription: str, handle: ChannelHandle) -> Site:
+    """The site of what a subscription gets by a channel."""
+    name, spec = _origin(core, subscription, handle)
+    broker = core.engine.plan.brokers.get(name)
+    if broker is None or spec is None:
         return Site("eventbus", subscription)
-    site = _on(core, link)
-    queue = f"{source.name}.dead" if source.dead else source.name
-    if site.system == "mqtt" or link.gate is None:
-        keys = [] if source.dead else [binding.key for binding in source.bindings]
+    site = _on(core, broker)
+    queue = f"{spec.name}.dead" if spec.dead else spec.name
+    if site.system == "mqtt" or broker.buffer is None:
+        keys = [] if spec.dead else [binding.key for binding in spec.bindings]
         if site.system == "mqtt":
             keys = [slashed(key, pattern=True) for key in keys]
         return site._replace(destination=",".join(keys) or queue, exchange="")
-    exchange = site.exchange if source.bindings and not source.dead else ""
-    if exchange and (named := source.bindings[0].exchange) is not None:
+    exchange = site.exchange if spec.bindings and not spec.dead else ""
+    if exchange and (named := spec.bindings[0].exchange) is not None:
         exchange = named.name
-    queue = queue if source.dedicated else ""
+    queue = queue if spec.dedicated else ""
     return site._replace(destination=queue or TEMPORARY, exchange=exchange, queue=queue)
 
 
-def _origin(core: Core, subscription: str, flow: Flow) -> tuple[str, Source | None]:
+def _origin(core: Core, subscription: str, handle: ChannelHandle) -> tuple[str, QueueSpec | None]:
     """A retry from the store, or a replay from memory, counts where its event first came from."""
-    desk = core.subscriber.desks.get(subscription)
-    listening = None if desk is None else core.engine.plan.subscriptions.get(desk.key)
-    for feed in listening.feeds if listening else ():
-        keeper = feed.keeper
-        kept = keeper is not None and (keeper.link, keeper.source) == (flow.link, flow.source)
-        if kept or flow.source is None:
-            return feed.link, feed.source
-    return flow.link, flow.source
+    control = core.subscriber.controls.get(subscription)
+    spec = None if control is None else core.engine.plan.subscriptions.get(control.key)
+    for consumer in spec.consumers if spec else ():
+        retry_store = consumer.retry_store
+        kept = retry_store is not None and (retry_store.broker, retry_store.queue) == (
+            handle.broker,
+            handle.queue,
+        )
+        if kept or handle.queue is None:
+            return consumer.broker, consumer.queue
+    return handle.broker, handle.queue
 
 
-def _on(core: Core, link: Link) -> Site:
-    system, broker = link.transport.features.system, core.engine.links.brokers.get(link.name)
+def _on(core: Core, client: BrokerClient) -> Site:
+    system, broker = client.transport.features.system, core.engine.brokers.settings.get(client.name)
     if broker is None:
         return Site(system, "")
     endpoint = broker._endpoints[0]

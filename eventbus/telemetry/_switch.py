@@ -5,14 +5,14 @@ from __future__ import annotations
 import logging
 from typing import TYPE_CHECKING
 
-from eventbus._handling._scope import current
+from eventbus._handling._context import current
 from eventbus.telemetry._globals import load_from_environment, own, providers
 from eventbus.telemetry._settings import Telemetry
 
 if TYPE_CHECKING:
     from eventbus._core import Core
-    from eventbus._handling._calls import Calls, Observer
-    from eventbus._publishing._publisher import Tap
+    from eventbus._handling._invoker import Invoker, Observer
+    from eventbus._publishing._publisher import PublishObserver
     from eventbus.telemetry._recorder import Recorder
 
 log = logging.getLogger("eventbus")
@@ -22,8 +22,8 @@ def install(telemetry: Telemetry | None, core: Core) -> None:
     """Give a new bus its telemetry."""
     load_from_environment()
     switch = Switch(telemetry or Telemetry(), core)
-    core.publisher.tap = switch.tap
-    core.subscriber.on_calls = switch.observe
+    core.publisher.observer = switch.observer
+    core.subscriber.on_invoker = switch.observe
     core.engine.on_starting.append(switch.recorder)
     switch.recorder()
 
@@ -46,11 +46,11 @@ class Switch:
             self._follow_providers()
         return self._on
 
-    def tap(self) -> Tap | None:
+    def observer(self) -> PublishObserver | None:
         """What a publish is shown to."""
         if not self._engine.running:
-            scope = current.get() or self._core.publisher.admission.outer_scope
-            if scope is not None and scope.relay is not None:
+            handler_context = current.get() or self._core.publisher.admission.outer_context
+            if handler_context is not None and handler_context.relay is not None:
                 from eventbus.telemetry._publishing import Passing
 
                 return Passing()
@@ -58,7 +58,7 @@ class Switch:
             self._follow_providers()
         return self._on
 
-    def observe(self, calls: Calls) -> None:
+    def observe(self, invoker: Invoker) -> None:
         """Have a handler's calls recorded whenever telemetry is on."""
         made: list[Observer] = []
 
@@ -66,10 +66,10 @@ class Switch:
             if (recorder := self.recorder()) is None:
                 return None
             if not made:
-                made.append(recorder.observer(calls))
+                made.append(recorder.observer(invoker))
             return made[0]  # Of two threads that race, both use the first one's.
 
-        calls.observer = observer
+        invoker.observer = observer
 
     def _follow_providers(self) -> None:
         from eventbus.telemetry._recorder import Recorder

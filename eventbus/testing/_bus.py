@@ -13,8 +13,8 @@ from eventbus._addresses import Exchange, Queue
 from eventbus._bus import Bus
 from eventbus._codecs import REFERENCE, resolve
 from eventbus._errors import BusError
-from eventbus._handling._intake import Decoding, Intake
-from eventbus._handling._scope import in_handler
+from eventbus._handling._context import in_handler
+from eventbus._handling._intake import Decoding, EventDecoder
 from eventbus._headers import freeze
 from eventbus._subscribing._options import Retry
 
@@ -22,11 +22,11 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
     from actors.messages import Raised
-    from actors.values import Delivery, Flaw
-    from eventbus._bus import Source
+    from actors.values import DeadLetterCause, Delivery
+    from eventbus._bus import SubscribeAddress
     from eventbus._event import Event
-    from eventbus._handling._calls import Calls
-    from eventbus._handling._scope import Scope
+    from eventbus._handling._context import HandlerContext
+    from eventbus._handling._invoker import Invoker
     from eventbus._publishing._receipt import Receipt
     from eventbus._subscribing._subscription import Subscription
 
@@ -45,13 +45,13 @@ class TestBus(Bus):
         self.published: list[Event[Any]] = []
         """Every event that `publish` accepted, in order, as a subscriber would decode it."""
         self._errors: list[BaseException] = []
-        on_calls = self._subscriber.on_calls
+        on_invoker = self._subscriber.on_invoker
 
-        def watch(calls: Calls) -> None:
-            on_calls(calls)
-            _report_failures(calls, self._errors.append)
+        def watch(invoker: Invoker) -> None:
+            on_invoker(invoker)
+            _report_failures(invoker, self._errors.append)
 
-        self._subscriber.on_calls = watch
+        self._subscriber.on_invoker = watch
 
     def publish(
         self, address: str | Queue | Exchange, data: object = None, **options: Any
@@ -68,7 +68,7 @@ class TestBus(Bus):
             raise
 
     def subscribe(
-        self, address: Source, handler: Callable[[Any], object], **options: Any
+        self, address: SubscribeAddress, handler: Callable[[Any], object], **options: Any
     ) -> Subscription:
         """See `Bus.subscribe`. Retries keep their attempts and lose their delays."""
         if isinstance(retry := options.get("retry"), Retry):
@@ -103,7 +103,7 @@ class TestBus(Bus):
         )
         if isinstance(address, Queue | Exchange):
             address = address.name if isinstance(address, Queue) else address.key
-        event = Intake(Decoding(known=(form,), lenient=True)).detached(message)
+        event = EventDecoder(Decoding(known=(form,), lenient=True)).detached(message)
         return msgspec.structs.replace(event, topic=address)
 
     def _raise_last_error(self) -> None:
@@ -117,24 +117,26 @@ class TestBus(Bus):
         raise error
 
 
-def _report_failures(calls: Calls, report: Callable[[BaseException], None]) -> None:
+def _report_failures(invoker: Invoker, report: Callable[[BaseException], None]) -> None:
     """Have `report` told why each event was given up, unless its handler chose that."""
-    raised, gave_up = calls.raised, calls.gave_up
+    raised, gave_up = invoker.raised, invoker.gave_up
     errors: dict[tuple[str | None, str], BaseException] = {}
 
-    def remember(events: Sequence[Event[Any]], error: BaseException, scope: Scope) -> Raised:
-        outcome = raised(events, error, scope)
-        errors.update(((event.id, outcome.flaw.error), error) for event in events)
+    def remember(
+        events: Sequence[Event[Any]], error: BaseException, handler_context: HandlerContext
+    ) -> Raised:
+        outcome = raised(events, error, handler_context)
+        errors.update(((event.id, outcome.cause.error), error) for event in events)
         return outcome
 
-    def tell(delivery: Delivery, flaw: Flaw) -> None:
-        gave_up(delivery, flaw)
+    def tell(delivery: Delivery, cause: DeadLetterCause) -> None:
+        gave_up(delivery, cause)
         message = delivery.message
         # Whoever made a request is given its error.
-        if flaw.reason not in ("rejected", "overflow") and not message.reply_to:
-            kind = TimeoutError if flaw.reason == "timeout" else BusError
-            text = f"{calls.name!r} gave up on {message.topic!r} ({flaw.reason}): {flaw.error}"
-            report(errors.pop((message.id, flaw.error), kind(text)))
+        if cause.reason not in ("rejected", "overflow") and not message.reply_to:
+            kind = TimeoutError if cause.reason == "timeout" else BusError
+            text = f"{invoker.name!r} gave up on {message.topic!r} ({cause.reason}): {cause.error}"
+            report(errors.pop((message.id, cause.error), kind(text)))
 
-    calls.raised = remember  # type: ignore[method-assign]
-    calls.gave_up = tell  # type: ignore[method-assign]
+    invoker.raised = remember  # type: ignore[method-assign]
+    invoker.gave_up = tell  # type: ignore[method-assign]

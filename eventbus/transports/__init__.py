@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Protocol
 from actors.ports import Transport
 
 if TYPE_CHECKING:
-    from actors.values import Outgoing, Source
+    from actors.values import Outgoing, QueueSpec
     from eventbus._brokers._broker import Broker
 
 _FOLDERS = {
@@ -33,7 +33,7 @@ class Adapter(Transport, Protocol):
     def carries_properties(self) -> bool:
         """Whether ids, headers and content types travel beside the body."""
 
-    def source_problems(self, source: Source) -> list[str]:
+    def queue_problems(self, spec: QueueSpec) -> list[str]:
         """What it cannot promise about a source: a sentence for each, with the fix."""
 
     def check(self, outgoing: Outgoing) -> None:

@@ -26,14 +26,14 @@ _NOT_TLS = ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE", "UNKNOWN_PROTOCOL")
 
 
 class Dialer:
-    """Dials for one wire. After `abort` it never connects again."""
+    """Dials for one driver. After `abort` it never connects again."""
 
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
         self._socket: socket.socket | None = None
         self._aborted = False
-        patience = 2.0 * broker.heartbeat or _LONGEST_WAIT
-        self.timeout = min(max(patience, _SHORTEST_WAIT), _LONGEST_WAIT)
+        timeout = 2.0 * broker.heartbeat or _LONGEST_WAIT
+        self.timeout = min(max(timeout, _SHORTEST_WAIT), _LONGEST_WAIT)
         """How long each step of connecting may take."""
 
     def first(self, attempt: Callable[[Endpoint], T]) -> T:

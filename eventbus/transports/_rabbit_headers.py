@@ -6,7 +6,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from actors import marks
+from actors import headers as reserved_headers
 
 DEATHS = "x-death"
 RETURNS = "x-delivery-count"
@@ -43,7 +43,7 @@ def restore(headers: dict[str, Any]) -> float | None:
     for name, harmless in _ESCAPES:
         if harmless in headers:
             headers[name] = headers.pop(harmless)
-    if marks.ATTEMPT not in headers:
+    if reserved_headers.ATTEMPT not in headers:
         return None
     forget_history(headers)
     left = headers.pop(LIFE_LEFT, None)

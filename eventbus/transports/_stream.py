@@ -23,7 +23,7 @@ _SENDS_A_TURN = 16
 _Selector = getattr(selectors, "PollSelector", selectors.DefaultSelector)
 
 
-class Stream:
+class SocketStream:
     """Raises `OSError` when the link is lost."""
 
     def __init__(self, sock: socket.socket) -> None:

@@ -8,12 +8,12 @@ import tracemalloc
 import pytest
 
 from actors.ports import Outage
-from eventbus.transports.amqp import _decoder, _frames, _rush
+from eventbus.transports.amqp import _coalescing, _decoder, _frames
 from eventbus.transports.amqp._channel import Listener
+from eventbus.transports.amqp._coalescing import MANY, REST, WIDE, ReadCoalescer
 from eventbus.transports.amqp._frames import BODY, HEAD, HEADER, METHOD, frame
 from eventbus.transports.amqp._kombu import Login
-from eventbus.transports.amqp._link import Link
-from eventbus.transports.amqp._rush import MANY, REST, WIDE, Rush
+from eventbus.transports.amqp._link import AmqpConnection
 
 FRAME_SIZE = 8192
 ACK = _frames.ACK + bytes(9)
@@ -25,7 +25,7 @@ class Line(Listener):
 
     def __init__(self, ours, theirs):
         self.broker, self.heard = theirs, []
-        self.link = Link(Login(ours, "the broker", 0, FRAME_SIZE, 10), print)
+        self.link = AmqpConnection(Login(ours, "the broker", 0, FRAME_SIZE, 10), print)
         self.number = self.link.open(self).number
         self.link.exchange()
 
@@ -97,12 +97,12 @@ def test_writing_puts_reading_off_for_one_turn_only(line):
 
 
 def test_a_rush_is_left_in_the_socket_until_its_rest_is_over(line, monkeypatch):
-    monkeypatch.setattr(_rush, "REST", 60)
-    line.link.rush.note(MANY, WIDE, time.monotonic())
+    monkeypatch.setattr(_coalescing, "REST", 60)
+    line.link.coalescer.note(MANY, WIDE, time.monotonic())
     line.feed(frame(METHOD, line.number, ACK))
     wait = line.link.wait(None)
     assert (line.heard, wait.read) == ([], False) and 0 < wait.timeout <= 60
-    line.link.rush.rest_until = time.monotonic()
+    line.link.coalescer.rest_until = time.monotonic()
     line.link.exchange()
     assert (line.heard, line.link.wait(None).read) == ([ACK], True)
 
@@ -118,7 +118,7 @@ def test_a_rush_is_left_in_the_socket_until_its_rest_is_over(line, monkeypatch):
     ids=["rush", "trickle", "small bursts", "narrow window"],
 )
 def test_only_a_rush_into_a_wide_window_waits(count, window, gap, rests):
-    rush = Rush()
+    coalescer = ReadCoalescer()
     for read in range(1000):
-        rush.note(count, window, 1 + read * gap)
-    assert (rush.rest_until > 0) == rests
+        coalescer.note(count, window, 1 + read * gap)
+    assert (coalescer.rest_until > 0) == rests

@@ -11,12 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyrsistent import pmap
 
-from actors.ticket import Ticket
+from actors.promise import Promise
 from actors.values import EMPTY, TOPIC, Message, Outgoing
 from eventbus.transports._amqp_limits import Malformed
 from eventbus.transports.amqp import _frames, _properties, _tables
-from eventbus.transports.amqp._decoder import Decoder
-from eventbus.transports.amqp._encoder import Encoder
+from eventbus.transports.amqp._decoder import AmqpDecoder
+from eventbus.transports.amqp._encoder import AmqpEncoder
 from eventbus.transports.amqp._tables import short
 from eventbus.transports.amqp._topology import RUNGS, retry_name, retry_names
 
@@ -171,13 +171,13 @@ def test_publishes_are_framed_alike_with_and_without_the_cache(batch):
         key = outgoing.message.topic
         return b"".join(encoder.one(outgoing, "events", key, mandatory=False, learn=learn))
 
-    entries = list(enumerate(Outgoing(TOPIC, message, Ticket()) for message in batch))
-    encoder, backlog, frames = Encoder(3, 8192), deque(entries), b""
+    entries = list(enumerate(Outgoing(TOPIC, message, Promise()) for message in batch))
+    encoder, backlog, frames = AmqpEncoder(3, 8192), deque(entries), b""
     while backlog:
         frames += encoder.many(backlog, [])
         if backlog:
             frames += framed(encoder, backlog.popleft()[1], learn=True)
-    assert frames == b"".join(framed(Encoder(3, 8192), one, learn=False) for _, one in entries)
+    assert frames == b"".join(framed(AmqpEncoder(3, 8192), one, learn=False) for _, one in entries)
 
 
 def read_alike(batch, data):
@@ -193,11 +193,11 @@ def read_alike(batch, data):
         )
         stream += _frames.frame(_frames.BODY, 3, body)
         ends.append(len(stream))
-        expected.append(Decoder().one(None, tag, method, properties, body))
+        expected.append(AmqpDecoder().one(None, tag, method, properties, body))
     length = data.draw(st.just(len(stream)) | st.integers(0, len(stream)))
     found = []
 
-    stop = Decoder().many(None, 0, stream[:length], 0, found)
+    stop = AmqpDecoder().many(None, 0, stream[:length], 0, found)
 
     assert stop == max(end for end in ends if end <= length)
     assert repr(found) == repr(expected[: ends.index(stop)])

@@ -21,8 +21,8 @@ def encoded(message):
 
 
 def read(data, address="jobs"):
-    message, _, flaw = decode(bytes(data), address, rabbit=False)
-    assert flaw is None
+    message, _, cause = decode(bytes(data), address, rabbit=False)
+    assert cause is None
     return message
 
 
@@ -82,15 +82,15 @@ def test_an_absolute_expiry_time_outranks_the_ttl():
     [b"text", b"\0" * 5000, encoded(FULL)[:-1], b"\0\x53\x75\x40" * 70_000],
     ids=["no section", "endless descriptors", "cut short", "endless sections"],
 )
-def test_what_is_no_message_has_a_flaw_and_keeps_its_bytes(data):
-    message, _, flaw = decode(data, "jobs", rabbit=False)
-    assert (message.body, flaw.reason) == (data, "undecodable")
+def test_what_is_no_message_has_a_cause_and_keeps_its_bytes(data):
+    message, _, cause = decode(data, "jobs", rabbit=False)
+    assert (message.body, cause.reason) == (data, "undecodable")
 
 
-def test_headers_of_four_billion_nulls_are_a_flaw_and_the_body_is_kept():
+def test_headers_of_four_billion_nulls_are_a_cause_and_the_body_is_kept():
     data = b"\0\x53\x74\xf0\0\0\0\5\xff\xff\xff\xff\x40" + b"\0\x53\x75\xa0\2ab"
-    message, _, flaw = decode(data, "jobs", rabbit=False)
-    assert (message.body, flaw.reason) == (b"ab", "undecodable")
+    message, _, cause = decode(data, "jobs", rabbit=False)
+    assert (message.body, cause.reason) == (b"ab", "undecodable")
 
 
 def nested(depth):
@@ -106,10 +106,10 @@ def nested(depth):
     ],
     ids=["many", "deep", "large"],
 )
-def test_headers_past_a_limit_are_a_flaw_and_the_body_is_kept(most, more, words):
+def test_headers_past_a_limit_are_a_cause_and_the_body_is_kept(most, more, words):
     assert read(encoded(Message("jobs", b"ab", headers=pmap(most)))).headers == most
-    message, _, flaw = decode(encoded(Message("t", b"ab", headers=pmap(more))), "t", rabbit=False)
-    assert message.body == b"ab" and words in flaw.error
+    message, _, cause = decode(encoded(Message("t", b"ab", headers=pmap(more))), "t", rabbit=False)
+    assert message.body == b"ab" and words in cause.error
 
 
 def test_damaged_bytes_never_raise():

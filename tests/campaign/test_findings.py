@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from opentelemetry.sdk.trace import TracerProvider
 
-from actors.ports import Flow
+from actors.ports import ChannelHandle
 from eventbus import Broker, Bus, Group, Telemetry
 from tests.support import wait_until
 
@@ -70,8 +70,8 @@ def test_a_traced_subscription_keeps_nothing_of_its_lost_connections(vhost4, pro
             wait_until(lambda n=n: n in seen)
             link.cut()
         gc.collect()
-        flows = [one for one in gc.get_objects() if type(one) is Flow and one.source]
-    assert sum(flow.source.name == "kept" for flow in flows) <= 4
+        handles = [one for one in gc.get_objects() if type(one) is ChannelHandle and one.queue]
+    assert sum(handle.queue.name == "kept" for handle in handles) <= 4
 
 
 def test_a_key_keeps_its_order_on_a_quorum_queue_through_unsubscribes(vhost4):

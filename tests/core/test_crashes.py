@@ -5,9 +5,9 @@ import threading
 
 import pytest
 
+from actors.mailbox import SharedMailbox
 from actors.messages import Follow
-from actors.ticket import Ticket, when_resolved
-from actors.tray import Tray
+from actors.promise import Promise, when_resolved
 from eventbus import Batch, Closed, Retry, Unsent
 from tests.core.helpers import LONG, actors, end, in_background
 from tests.support import free_port, wait_until
@@ -30,7 +30,14 @@ def publish_through_three_ends(bus, kind, how):
 @pytest.mark.parametrize("how", HOW)
 @pytest.mark.parametrize(
     "kind",
-    ["Outbox", "Store", "Connection", "PublishChannel", "ConsumeChannel", "SubscriptionActor"],
+    [
+        "PublisherActor",
+        "Store",
+        "Connection",
+        "PublishChannel",
+        "ConsumeChannel",
+        "SubscriptionActor",
+    ],
 )
 def test_no_event_on_a_broker_is_lost_when_an_actor_ends(kind, how, make_bus, mqtt_url, tmp_path):
     bus, got = (
@@ -135,10 +142,10 @@ def test_the_bus_is_not_idle_while_its_supervisor_has_yet_to_hear_of_an_end(kind
     sub = bus.subscribe("t", got.append, group="g")
     bus.start()
     bus.wait_ready(LONG)
-    # The supervisor resolves this ticket, and is held up in the callback.
-    held, ticket = threading.Event(), Ticket()
-    when_resolved(ticket, lambda: (held.set(), go.wait(LONG)))
-    actors("BusSupervisor")[-1].tell(Follow(bus._engine.runtime.plan, done=ticket))
+    # The supervisor resolves this promise, and is held up in the callback.
+    held, promise = threading.Event(), Promise()
+    when_resolved(promise, lambda: (held.set(), go.wait(LONG)))
+    actors("BusSupervisor")[-1].tell(Follow(bus._engine.runtime.plan, done=promise))
     held.wait(LONG)
     end(kind)
     wait_until(lambda: not bus.status().subscriptions[sub.name].ready, LONG)
@@ -195,23 +202,23 @@ def test_a_retry_that_waits_in_memory_comes_after_a_restart(make_bus):
     assert attempts == [1, 2]
 
 
-def test_what_a_crashing_reader_has_not_reached_stays_on_its_tray():
-    tray, runs = Tray(), []
+def test_what_a_crashing_reader_has_not_reached_stays_on_its_mailbox():
+    mailbox, runs = SharedMailbox(), []
     for item in (1, 2, "bad", 3, "next"):
-        tray.post(item)
+        mailbox.post(item)
     with pytest.raises(ValueError):
-        tray.serve(int, runs.append, int)
-    assert (runs, tray.take()) == ([[1, 2]], [3, "next"])
+        mailbox.serve(int, runs.append, int)
+    assert (runs, mailbox.take()) == ([[1, 2]], [3, "next"])
 
 
-@pytest.mark.parametrize("kind", ["Outbox", "SubscriptionActor", "BusSupervisor"])
+@pytest.mark.parametrize("kind", ["PublisherActor", "SubscriptionActor", "BusSupervisor"])
 def test_past_the_budget_the_bus_is_not_live_and_waiters_get_errors(kind, make_bus):
     bus = make_bus(f"mqtt://127.0.0.1:{free_port()}", max_pending=5)
     bus.subscribe("t", print)
     bus.start()
     receipt = bus.publish("t", "kept")
     for _ in range(4):
-        wait_until(lambda: not bus._engine.links.main[0].inlet.items, LONG)
+        wait_until(lambda: not bus._engine.brokers.main[0].producer.items, LONG)
         bus.publish("t", persist=False)
     waits = [receipt.wait, bus.flush, bus.wait_ready, bus.wait_idle, lambda: bus.publish("t")]
     results = [in_background(wait) for wait in waits]
@@ -223,4 +230,4 @@ def test_past_the_budget_the_bus_is_not_live_and_waiters_get_errors(kind, make_b
     with pytest.raises(Unsent) as caught:
         bus.stop()
     assert [event.data for event in caught.value.events] == ["kept"]
-    assert not actors("Outbox") + actors("SubscriptionActor") + actors("Connection")
+    assert not actors("PublisherActor") + actors("SubscriptionActor") + actors("Connection")

@@ -5,18 +5,18 @@ from hypothesis import strategies as st
 
 from actors.acks import Tags
 from actors.backlog import WINDOW, Backlog
-from actors.pace import Pace, widest
+from actors.flow_control import FlowControl, widest
 from actors.policy import Policy
-from actors.ports import Row, Stock
+from actors.ports import QueueStatistics, Row
+from actors.promise import Promise
 from actors.supervision import Backoff
-from actors.ticket import Ticket
 from actors.values import TOPIC, Message, Outgoing
 
 quick = settings(deadline=None, suppress_health_check=list(HealthCheck))
 
 
 def event(n, *, persist=True, spool=False):
-    return Outgoing(TOPIC, Message("t", b"", id=str(n), persist=persist), Ticket(), spool=spool)
+    return Outgoing(TOPIC, Message("t", b"", id=str(n), persist=persist), Promise(), spool=spool)
 
 
 @quick
@@ -30,7 +30,7 @@ def event(n, *, persist=True, spool=False):
     cache=st.integers(1, 4),
 )
 def test_the_backlog_confirms_each_event_once_and_in_order(steps, stored, cache):
-    backlog, shelf = Backlog(Stock(), cache), {}
+    backlog, stored_queue = Backlog(QueueStatistics(), cache), {}
     accepted, committing, flying, confirmed, lost, flung = [], [], [], [], [], []
 
     def step(name):
@@ -41,10 +41,12 @@ def test_the_backlog_confirms_each_event_once_and_in_order(steps, stored, cache)
         elif name == "commit" and committing:
             seq, one = committing.pop(0)
             if one.spool:
-                shelf[seq] = Row(seq, one.message, TOPIC)
+                stored_queue[seq] = Row(seq, one.message, TOPIC)
             backlog.committed(saved=True, keep_mandatory=False)
         elif name == "fetch" and (gap := backlog.gap()):
-            backlog.fetched(gap, [r for s, r in shelf.items() if gap.after < s <= gap.through][:2])
+            backlog.fetched(
+                gap, [r for s, r in stored_queue.items() if gap.after < s <= gap.through][:2]
+            )
         elif name == "send":
             flying.extend(seqs := backlog.launch())
             flung.extend(seq for seq in seqs if not backlog.entries[seq].message.persist)
@@ -52,7 +54,7 @@ def test_the_backlog_confirms_each_event_once_and_in_order(steps, stored, cache)
             [entry], rows = backlog.finish([flying.pop(0)])
             confirmed.append(int(entry.message.id))
             for seq in rows:
-                del shelf[seq]
+                del stored_queue[seq]
         elif name == "cut":
             culprit, gone = backlog.rewind(blame=False)
             assert not culprit and set(gone) <= set(flung)
@@ -67,13 +69,13 @@ def test_the_backlog_confirms_each_event_once_and_in_order(steps, stored, cache)
         step(name)
     assert confirmed == [seq for seq in accepted if seq not in lost]
     assert len(flung) == len(set(flung))
-    assert not shelf and backlog.oldest() == backlog.mark
+    assert not stored_queue and backlog.oldest() == backlog.mark
 
 
 @quick
 @given(count=st.integers(1, 20), poison=st.sets(st.integers(1, 20)))
 def test_the_backlog_blames_only_the_events_that_end_the_channel(count, poison):
-    backlog, blamed, confirmed = Backlog(Stock(), 10), [], []
+    backlog, blamed, confirmed = Backlog(QueueStatistics(), 10), [], []
     backlog.accept([event(n) for n in range(count)], commit=False)
     while seqs := backlog.launch():
         if poison.isdisjoint(seqs):
@@ -87,7 +89,7 @@ def test_the_backlog_blames_only_the_events_that_end_the_channel(count, poison):
 
 
 def test_a_hold_stops_later_events_and_neither_earlier_ones_nor_copies():
-    backlog = Backlog(Stock(), 10)
+    backlog = Backlog(QueueStatistics(), 10)
     backlog.accept([event(1)], commit=False)
     backlog.hold("feed", first=True)
     backlog.accept([event(n) for n in range(2 * WINDOW)], commit=False)
@@ -142,22 +144,22 @@ policies = st.builds(
     ready=st.integers(1, 5000),
 )
 def test_the_window_feeds_every_worker_and_stays_in_bounds(policy, workers, calls, ready):
-    pace = Pace(policy)
+    flow_control = FlowControl(policy)
     for busy, resting in calls:
-        pace.observe(1, busy)
-        window = pace.window(workers, resting)
+        flow_control.observe(1, busy)
+        window = flow_control.window(workers, resting)
         assert window >= (policy.prefetch or workers * (policy.batch or 1))
         assert window <= widest(policy._replace(limit=None) if resting else policy, workers)
-        assert 1 <= pace.slice(ready, workers) <= min(ready, policy.batch or ready)
+        assert 1 <= flow_control.slice(ready, workers) <= min(ready, policy.batch or ready)
 
 
 @quick
 @given(rate=st.floats(0.5, 5000), gaps=st.lists(st.floats(0, 0.01), min_size=2, max_size=100))
 def test_calls_never_outrun_the_rate(rate, gaps):
-    pace, now, calls = Pace(Policy(rate=rate)), 100.0, 0
+    flow_control, now, calls = FlowControl(Policy(rate=rate)), 100.0, 0
     for gap in gaps:
         now += gap
-        calls += pace.throttle(now) == 0
+        calls += flow_control.throttle(now) == 0
     assert 1 <= calls <= 1 + (sum(gaps) + 0.0021) * rate
 
 

@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from actors.gate import Gate
-from actors.ticket import Ticket
+from actors.buffer import PublishBuffer
+from actors.promise import Promise
 from actors.values import TOPIC, Message, Outgoing
 from eventbus import Batch, BusError, Closed, Full, NotReady, Retry, Unsent
 from eventbus._publishing import _admission
@@ -99,11 +99,11 @@ def test_flush_and_wait_idle_never_return_early(url, make_bus):
 
 
 def test_an_event_that_the_outbox_has_just_taken_is_still_pending():
-    gate = Gate("link", 1, None)
-    outgoing = Outgoing(TOPIC, Message("t", b""), Ticket())
-    assert gate.put(outgoing)
-    gate.take()
-    assert gate.pending == 1 and not gate.put(outgoing)
+    buffer = PublishBuffer("link", 1, None)
+    outgoing = Outgoing(TOPIC, Message("t", b""), Promise())
+    assert buffer.put(outgoing)
+    buffer.take()
+    assert buffer.pending == 1 and not buffer.put(outgoing)
 
 
 def test_stop_hands_back_what_no_broker_confirmed_and_wakes_all_who_wait(make_bus):
@@ -163,12 +163,12 @@ def test_each_event_that_races_with_stop_is_refused_confirmed_or_handed_back(url
 
 
 def test_stop_leaves_no_actor_behind_when_the_broker_is_silent(make_bus, mqtt_url, proxy):
-    link = proxy(mqtt_url)
-    bus = make_bus(link.url)
+    broker = proxy(mqtt_url)
+    bus = make_bus(broker.url)
     bus.subscribe("t", print)
     bus.start()
     bus.wait_ready(LONG)
-    link.silence()
+    broker.silence()
     began = time.monotonic()
     bus.stop(0)
     assert time.monotonic() - began < 6
@@ -233,7 +233,7 @@ def test_a_handler_may_restart_another_bus(make_bus):
     assert len(got) == 1
 
 
-def test_two_handlers_that_feed_each_other_go_on_with_both_backlogs_full(make_bus):
+def test_two_handlers_that_consumer_each_other_go_on_with_both_backlogs_full(make_bus):
     bus, ends = make_bus(), []
 
     def bounce(event):
@@ -259,7 +259,7 @@ def test_two_handlers_that_feed_each_other_go_on_with_both_backlogs_full(make_bu
 
 def test_handlers_that_multiply_events_for_ever_stay_within_the_reserve(make_bus, monkeypatch):
     monkeypatch.setattr(_admission, "RESERVE", 20)
-    monkeypatch.setattr(_admission, "HANDLER_PATIENCE", 0.01)
+    monkeypatch.setattr(_admission, "HANDLER_TIMEOUT", 0.01)
     bus, made = make_bus(), []
 
     def multiply(event):

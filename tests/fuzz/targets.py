@@ -75,7 +75,7 @@ class _Inbox(Listener):
     def __init__(self, bulk):
         self.heard = []
         self._bulk = bulk
-        self._decoder = _decoder.Decoder()
+        self._decoder = _decoder.AmqpDecoder()
 
     def on_bulk(self, data, at):
         return self._decoder.many(NOWHERE, 0, data, at, self.heard) if self._bulk else at
@@ -120,13 +120,13 @@ def amqp_properties(data):
     method = _frames.DELIVER + b"\1c" + (1).to_bytes(8) + b"\0\1x" + bytes([len(key)]) + key
     header = b"\0\x3c\0\0" + len(body).to_bytes(8) + properties
     frames = _frames.frame(1, 1, method) + _frames.frame(2, 1, header) + _frames.frame(3, 1, body)
-    decoder, quickly = _decoder.Decoder(), []
+    decoder, quickly = _decoder.AmqpDecoder(), []
     slowly = decoder.one(NOWHERE, 1, method, properties, body)
     assert slowly.message.body == body
     decoder.many(NOWHERE, 0, frames, 0, quickly)
     for delivery in quickly:
         five = [msgspec.structs.astuple(one.message)[:5] for one in (delivery, slowly)]
-        assert (five[0], delivery.flaw) == (five[1], slowly.flaw)
+        assert (five[0], delivery.cause) == (five[1], slowly.cause)
     amqp_headers.dead_letter(*_decoder.parse(key, properties, body), "group")
 
 
@@ -146,11 +146,11 @@ def amqp_tables(data):
 def amqp1(data):
     amqp1_decoder.answer(data)
     for rabbit in (False, True):
-        message, _, flaw = amqp1_decoder.decode(data, "/queues/a.*", rabbit=rabbit)
-        assert flaw is None or flaw.reason == "undecodable"
+        message, _, cause = amqp1_decoder.decode(data, "/queues/a.*", rabbit=rabbit)
+        assert cause is None or cause.reason == "undecodable"
         amqp1_encoder.preamble(message, "to", "", rabbit=rabbit)
     with contextlib.suppress(_types.Malformed):
-        _types.Reader(data).value()
+        _types.ValueReader(data).value()
 
 
 @target
@@ -158,15 +158,15 @@ def mqtt_packets(data):
     """What a broker sends. Where the network cuts it makes no difference."""
     try:
         packets = _packets.Splitter(200).feed(data)
-    except _packets.Malformed:
+    except _packets.MalformedPacket:
         return
     splitter = _packets.Splitter(200)
     pieces = (data[at : at + 7] for at in range(0, len(data), 7))
     assert [packet for piece in pieces for packet in splitter.feed(piece)] == packets
     for first, body in packets:
-        with contextlib.suppress(_packets.Malformed):
+        with contextlib.suppress(_packets.MalformedPacket):
             _packets.read_puback(body)
-        with contextlib.suppress(_packets.Malformed):
+        with contextlib.suppress(_packets.MalformedPacket):
             _packets.block_at(body, _packets.read_publish(first, body)[2])
 
 
@@ -176,7 +176,7 @@ def mqtt_properties(data):
     try:
         wrapped = data.startswith(b"EVB")
         message = _properties.unwrap(data, 0) if wrapped else _properties.read("t", data, 0, True)
-    except _packets.Malformed:
+    except _packets.MalformedPacket:
         return
     assert data.endswith(message.body)
     with contextlib.suppress(EncodeError, TooLarge):
@@ -195,7 +195,7 @@ def headers(data):
     except (EncodeError, TooLarge):
         return
     assert _tables.decode(_tables.encode(frozen)) == frozen
-    assert _types.Reader(_types.encode(frozen)).value() == frozen
+    assert _types.ValueReader(_types.encode(frozen)).value() == frozen
     if mqtt_headers.TYPES not in frozen:
         assert mqtt_headers.from_pairs(mqtt_headers.to_pairs(frozen)) == frozen
     wrapped = _cloudevents.wrap(Message("t", b"", id="1", headers=frozen), None)

@@ -3,20 +3,20 @@
 from collections import Counter, deque
 
 from actors.messages import Acks, Delivered
-from actors.ports import Flow
-from actors.ticket import Ticket
-from actors.values import TOPIC, Binding, Failure, Message, Outgoing, Source
-from eventbus.transports.local import LocalTransport
+from actors.ports import ChannelHandle
+from actors.promise import Promise
+from actors.values import TOPIC, Binding, Failure, Message, Outgoing, QueueSpec
+from eventbus.transports.local import MemoryTransport
 
 STOPPED = Failure("closed", "stopped")
 DISK_FULL = Failure("store", "disk full")
 
 
-def source(kind, name, *patterns, **options):
-    return Source(kind, name, tuple(map(Binding, patterns)), **options)
+def spec(kind, name, *patterns, **options):
+    return QueueSpec(kind, name, tuple(map(Binding, patterns)), **options)
 
 
-class SteppedShelves:
+class SteppedStore:
     """A real store file, which serves a request only when it is told to."""
 
     def __init__(self, storage):
@@ -41,8 +41,8 @@ class SteppedShelves:
 
         self.requests.append(serve)
 
-    def read(self, shelf, after, through, limit, done):
-        self.requests.append(lambda _: done(self.storage.read(shelf, after, through, limit)))
+    def read(self, stored_queue, after, through, limit, done):
+        self.requests.append(lambda _: done(self.storage.read(stored_queue, after, through, limit)))
 
     def step(self, fail=False):
         if self.requests:
@@ -54,14 +54,14 @@ class SteppedShelves:
 
 
 class Tap:
-    """A flow, and all that it was told."""
+    """A channel, and all that it was told."""
 
-    def __init__(self, rig, source, window):
+    def __init__(self, rig, spec, window):
         self.rig = rig
         self.deliveries = []
         self.news = []
-        self.flow = Flow("", source, window, self._told)
-        rig.wire.open(self.flow)
+        self.handle = ChannelHandle("", spec, window, self._told)
+        rig.driver.open(self.handle)
 
     def _told(self, message):
         if isinstance(message, Delivered):
@@ -70,7 +70,7 @@ class Tap:
             self.news.append(message)
 
     def take(self):
-        self.rig.wire.turn()
+        self.rig.driver.turn()
         taken, self.deliveries = self.deliveries, []
         return taken
 
@@ -78,45 +78,45 @@ class Tap:
         return [delivery.message.body for delivery in self.take()]
 
     def settle(self, *acks, through=0, requeues=(), rejects=()):
-        self.rig.wire.settle(self.flow, Acks(requeues, rejects, through, acks))
+        self.rig.driver.settle(self.handle, Acks(requeues, rejects, through, acks))
 
 
 class Rig:
-    """Also the wire's `Host`."""
+    """Also the driver's `DriverListener`."""
 
-    def __init__(self, *sources, shelves=None):
-        self.transport = LocalTransport()
-        self.inlet = self.transport.inlet
+    def __init__(self, *specs, store=None):
+        self.transport = MemoryTransport()
+        self.producer = self.transport.producer
         self.wakes = 0
         self.drops = Counter()
-        self.wire = None
-        self.start(*sources, shelves=shelves)
+        self.driver = None
+        self.start(*specs, store=store)
 
-    def start(self, *sources, shelves=None):
-        for each in sources:
-            self.inlet.expect(f"{each.name} {each.member} {each.dead}", each)
-        self.inlet.open(shelves)
+    def start(self, *specs, store=None):
+        for each in specs:
+            self.producer.expect(f"{each.name} {each.member} {each.dead}", each)
+        self.producer.open(store)
         self.reconnect()
 
     def reconnect(self):
-        if self.wire is not None:
-            self.wire.disconnect(graceful=False)
-        self.wire = self.transport.wire(self, None)
-        self.wire.connect()
-        self.wire.turn()
+        if self.driver is not None:
+            self.driver.disconnect(graceful=False)
+        self.driver = self.transport.driver(self, None)
+        self.driver.connect()
+        self.driver.turn()
 
-    def tap(self, source, window=1000):
-        return Tap(self, source, window)
+    def tap(self, spec, window=1000):
+        return Tap(self, spec, window)
 
     def put(self, body=b"", topic="t", target=TOPIC, reserve=0, mandatory=False, **fields):
-        """The ticket, or None if there was no room."""
-        outgoing = Outgoing(target, Message(topic, body, **fields), Ticket(), mandatory)
-        return outgoing.ticket if self.inlet.put(outgoing, reserve) else None
+        """The promise, or None if there was no room."""
+        outgoing = Outgoing(target, Message(topic, body, **fields), Promise(), mandatory)
+        return outgoing.promise if self.producer.put(outgoing, reserve) else None
 
     def probe(self):
         answers = []
-        self.wire.probe(answers.append)
-        self.wire.turn()
+        self.driver.probe(answers.append)
+        self.driver.turn()
         return answers[0]
 
     def wake(self):

@@ -7,16 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from actors.ports import Delete, Stock
-from actors.ticket import SAFE, Ticket, outcome
+from actors.ports import Delete, QueueStatistics
+from actors.promise import SAFE, Promise, outcome
 from actors.values import ToRetry
 from eventbus.storage import Store
 from eventbus.storage._sqlite import SqliteStorage
-from eventbus.transports.local import _shelf
-from tests.local.rig import DISK_FULL, STOPPED, Rig, SteppedShelves, source
+from eventbus.transports.local import _stored_queue
+from tests.local.rig import DISK_FULL, STOPPED, Rig, SteppedStore, spec
 from tests.support import wait_until
 
-GROUP = source("group", "g", "t")
+GROUP = spec("group", "g", "t")
 
 
 @pytest.fixture
@@ -26,79 +26,79 @@ def storage(tmp_path):
 
 
 def test_nothing_is_confirmed_or_delivered_before_its_commit(storage):
-    shelves = SteppedShelves(storage)
-    rig = Rig(GROUP, shelves=shelves)
-    shelves.finish()
-    tap, flushed = rig.tap(GROUP), Ticket()
+    store = SteppedStore(storage)
+    rig = Rig(GROUP, store=store)
+    store.finish()
+    tap, flushed = rig.tap(GROUP), Promise()
     failing, loose, saved = rig.put(b"a"), rig.put(b"b", persist=False), rig.put(b"c")
-    rig.inlet.flush(flushed)
-    assert (outcome(failing), outcome(loose), rig.inlet.pending) == (None, SAFE, 2)
+    rig.producer.flush(flushed)
+    assert (outcome(failing), outcome(loose), rig.producer.pending) == (None, SAFE, 2)
     assert (tap.bodies(), rig.probe()) == ([], 0)
-    shelves.step(fail=True)
+    store.step(fail=True)
     assert (outcome(failing), outcome(flushed), tap.bodies()) == (DISK_FULL, None, [b"b"])
-    shelves.step()
+    store.step()
     assert (outcome(saved), outcome(flushed), tap.bodies()) == (SAFE, SAFE, [b"c"])
 
 
 def test_a_slow_or_full_store_holds_up_only_what_it_would_have_to_keep(storage):
-    shelves = SteppedShelves(storage)
-    rig = Rig(GROUP, source("transient", "s", "other"), shelves=shelves)
+    store = SteppedStore(storage)
+    rig = Rig(GROUP, spec("transient", "s", "other"), store=store)
     assert sum(rig.put() is not None for _ in range(10_100)) == 10_000
-    shelves.finish()
+    store.finish()
     assert rig.put()
-    shelves.roomy = False
+    store.roomy = False
     assert rig.put() is None
     assert rig.put(persist=False)
     assert rig.put(topic="other")
 
 
 def test_a_stop_returns_what_is_not_committed(storage):
-    rig = Rig(GROUP, shelves=SteppedShelves(storage))
-    ticket = rig.put(b"late")
-    assert [outgoing.message.body for outgoing in rig.inlet.close(STOPPED)] == [b"late"]
-    assert outcome(ticket) == STOPPED
+    rig = Rig(GROUP, store=SteppedStore(storage))
+    promise = rig.put(b"late")
+    assert [outgoing.message.body for outgoing in rig.producer.close(STOPPED)] == [b"late"]
+    assert outcome(promise) == STOPPED
 
 
 def test_a_stored_retry_is_reported_as_due_by_the_next_run(storage):
-    shelves = SteppedShelves(storage)
-    Rig(GROUP, shelves=shelves).put(target=ToRetry(GROUP, 100, 100))
-    shelves.finish()
+    store = SteppedStore(storage)
+    Rig(GROUP, store=store).put(target=ToRetry(GROUP, 100, 100))
+    store.finish()
     storage.close()
-    shelves = SteppedShelves(storage)
-    rig = Rig(GROUP, shelves=shelves)
+    store = SteppedStore(storage)
+    rig = Rig(GROUP, store=store)
     rig.tap(GROUP)
     assert rig.probe() == 0
-    shelves.finish()
+    store.finish()
     assert rig.probe() == pytest.approx(time.monotonic() + 100, abs=20)
 
 
 def test_a_delete_also_removes_what_was_on_its_way_to_the_store(storage):
-    shelves = SteppedShelves(storage)
-    rig = Rig(GROUP, shelves=shelves)
+    store = SteppedStore(storage)
+    rig = Rig(GROUP, store=store)
     rig.put(b"old"), rig.put(b"older")
     with ThreadPoolExecutor(1) as pool:
         deleted = pool.submit(rig.transport.perform, Delete(GROUP))
-        wait_until(lambda: len(shelves.requests) == 3)
-        rig.inlet.expect("again", GROUP)
+        wait_until(lambda: len(store.requests) == 3)
+        rig.producer.expect("again", GROUP)
         rig.put(b"n")
-        shelves.finish()
+        store.finish()
         deleted.result()
     storage.close()
-    assert storage.open().shelves == {"queue:g": Stock(1, 1, 1)}
+    assert storage.open().statistics == {"queue:g": QueueStatistics(1, 1, 1)}
 
 
 @pytest.mark.parametrize("limit", [None, 6])
 @pytest.mark.parametrize("seed", range(40))
 def test_every_safe_event_ends_exactly_once_whatever_the_timing(storage, monkeypatch, seed, limit):
-    monkeypatch.setattr(_shelf, "PAGE", 2)
-    monkeypatch.setattr(_shelf, "_HEAD_ROWS", 4)
+    monkeypatch.setattr(_stored_queue, "PAGE", 2)
+    monkeypatch.setattr(_stored_queue, "_HEAD_ROWS", 4)
     chance = random.Random(seed)
     group = GROUP._replace(limit=limit, overflow=limit and "dead_letter")
     graves = group._replace(dead=True)
-    shelves = SteppedShelves(storage)
-    rig = Rig(group, graves, shelves=shelves)
+    store = SteppedStore(storage)
+    rig = Rig(group, graves, store=store)
     taps = [rig.tap(group, 3), rig.tap(graves, 1)]
-    tickets, loose, unsettled, retrying, first_seen, ended = [], set(), [], [], {}, []
+    promises, loose, unsettled, retrying, first_seen, ended = [], set(), [], [], {}, []
 
     def receive():
         for tap in taps:
@@ -112,30 +112,30 @@ def test_every_safe_event_ends_exactly_once_whatever_the_timing(storage, monkeyp
         if how == "requeue":
             tap.settle(requeues=(delivery.tag,))
         elif how == "retry":
-            target = ToRetry(tap.flow.source, 0, 0)
+            target = ToRetry(tap.handle.queue, 0, 0)
             retrying.append((tap, delivery, rig.put(delivery.message.body, "t", target, attempt=2)))
         else:
             tap.settle(delivery.tag)
             ended.append(int(delivery.message.body))
 
     def store_answers(fail=False):
-        shelves.step(fail)
-        for tap, delivery, ticket in [each for each in retrying if outcome(each[2])]:
-            retrying.remove((tap, delivery, ticket))
-            if outcome(ticket) is SAFE:
+        store.step(fail)
+        for tap, delivery, promise in [each for each in retrying if outcome(each[2])]:
+            retrying.remove((tap, delivery, promise))
+            if outcome(promise) is SAFE:
                 tap.settle(delivery.tag)
             else:
                 tap.settle(requeues=(delivery.tag,))
 
     def restart():
-        nonlocal shelves
-        while shelves.requests:
+        nonlocal store
+        while store.requests:
             store_answers()
-        rig.inlet.close(STOPPED)
-        shelves.finish()
+        rig.producer.close(STOPPED)
+        store.finish()
         storage.close()
-        shelves = SteppedShelves(storage)
-        rig.start(group, graves, shelves=shelves)
+        store = SteppedStore(storage)
+        rig.start(group, graves, store=store)
         taps[:] = [rig.tap(group, 3), rig.tap(graves, 1)]
         unsettled.clear()
 
@@ -143,8 +143,8 @@ def test_every_safe_event_ends_exactly_once_whatever_the_timing(storage, monkeyp
         roll = chance.random()
         if roll < 0.3:
             persist = chance.random() < 0.8
-            loose.update([] if persist else [len(tickets)])
-            tickets.append(rig.put(b"%d" % len(tickets), persist=persist))
+            loose.update([] if persist else [len(promises)])
+            promises.append(rig.put(b"%d" % len(promises), persist=persist))
         elif roll < 0.6:
             store_answers(fail=chance.random() < 0.1)
         elif roll < 0.8:
@@ -158,16 +158,16 @@ def test_every_safe_event_ends_exactly_once_whatever_the_timing(storage, monkeyp
         receive()
         while unsettled:
             settle("ack")
-        if not shelves.requests and rig.probe() is None and not any(t.deliveries for t in taps):
+        if not store.requests and rig.probe() is None and not any(t.deliveries for t in taps):
             break
         store_answers()
-    shelves.finish()
+    store.finish()
 
-    safe = [number for number, ticket in enumerate(tickets) if outcome(ticket) is SAFE]
+    safe = [number for number, promise in enumerate(promises) if outcome(promise) is SAFE]
     assert rig.probe() is None
     assert len(ended) == len(set(ended))
     assert set(safe) - loose <= set(ended) <= set(safe)
     if limit is None:
         assert list(first_seen) == safe
     storage.close()
-    assert storage.open().shelves == {}
+    assert storage.open().statistics == {}

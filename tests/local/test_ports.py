@@ -6,17 +6,17 @@ import time
 
 import pytest
 
-from actors.marks import DEAD_REASON
+from actors.headers import DEAD_REASON
 from actors.messages import Opened
 from actors.ports import UNBOUNDED, Delete, ListDead, Outage, Refusal
-from actors.ticket import SAFE, Ticket, outcome, when_resolved
+from actors.promise import SAFE, Promise, outcome, when_resolved
 from actors.values import TOPIC, Message, Outgoing, ToQueue, ToReply, ToRetry
-from eventbus.transports.local import LocalTransport
-from tests.local.rig import STOPPED, Rig, source
+from eventbus.transports.local import MemoryTransport
+from tests.local.rig import STOPPED, Rig, spec
 
 
-def test_a_burst_wakes_the_wire_once_and_a_full_window_not_at_all():
-    group = source("group", "g", "t")
+def test_a_burst_wakes_the_driver_once_and_a_full_window_not_at_all():
+    group = spec("group", "g", "t")
     rig = Rig(group)
     tap = rig.tap(group, window=2)
     tap.take()
@@ -30,7 +30,7 @@ def test_a_burst_wakes_the_wire_once_and_a_full_window_not_at_all():
 
 
 def test_unsettled_deliveries_return_to_the_front_in_their_first_order():
-    group = source("group", "g", "t")
+    group = spec("group", "g", "t")
     rig = Rig(group)
     tap = rig.tap(group, window=4)
     for body in b"abcdef":
@@ -43,32 +43,32 @@ def test_unsettled_deliveries_return_to_the_front_in_their_first_order():
 
 
 def test_members_of_a_group_take_turns():
-    members = [source("group", "g", "t", member=n) for n in range(3)]
+    members = [spec("group", "g", "t", member=n) for n in range(3)]
     rig = Rig(*members)
     taps = [rig.tap(member) for member in members]
     for number in range(6):
         rig.put(number)
-        rig.wire.turn()
+        rig.driver.turn()
     for number in range(30):
         rig.put(number)
     assert [len(tap.take()) for tap in taps] == [12, 12, 12]
 
 
-def test_a_name_can_be_used_again_while_its_old_flow_is_closing():
-    old, new = source("transient", "s", "t"), source("transient", "s", "t")
+def test_a_name_can_be_used_again_while_its_old_handle_is_closing():
+    old, new = spec("transient", "s", "t"), spec("transient", "s", "t")
     rig = Rig()
-    rig.inlet.expect("key", old)
-    rig.inlet.forget("key")
-    rig.inlet.expect("key", new)
+    rig.producer.expect("key", old)
+    rig.producer.forget("key")
+    rig.producer.expect("key", new)
     rig.put(b"x")
     stale, fresh = rig.tap(old), rig.tap(new)
     assert stale.bodies() == []
-    rig.wire.close(stale.flow)
+    rig.driver.close(stale.handle)
     assert fresh.bodies() == [b"x"]
 
 
 def test_a_full_queue_keeps_the_event_from_every_queue_until_a_reserve_is_used():
-    small, large = source("transient", "s", "t", limit=1), source("transient", "l", "#")
+    small, large = spec("transient", "s", "t", limit=1), spec("transient", "l", "#")
     rig = Rig(small, large)
     assert rig.put(1)
     assert rig.put(2) is None
@@ -79,42 +79,42 @@ def test_a_full_queue_keeps_the_event_from_every_queue_until_a_reserve_is_used()
 
 
 def test_only_a_declaration_lifts_a_limit():
-    limited, plain = source("queue", "q", limit=1), source("queue", "q")
+    limited, plain = spec("queue", "q", limit=1), spec("queue", "q")
     rig = Rig(limited, plain._replace(dead=True))
     assert rig.put(target=ToQueue(plain))
     assert rig.put(target=ToQueue(plain)) is None
-    rig.inlet.expect("again", plain)
+    rig.producer.expect("again", plain)
     assert rig.put(target=ToQueue(plain))
 
 
 def test_unbounded_events_go_past_a_blocking_limit_and_none_after_the_stop():
-    transport = LocalTransport()
-    transport.inlet.expect("key", source("group", "g", "t", limit=1))
-    transport.inlet.open(None)
-    early = [Outgoing(TOPIC, Message("t", number), Ticket()) for number in range(3)]
-    assert all(transport.inlet.put(outgoing, UNBOUNDED) for outgoing in early)
-    assert (transport.inlet.pending, outcome(early[2].ticket)) == (0, SAFE)
-    transport.inlet.close(STOPPED)
-    late = Outgoing(TOPIC, Message("t", 3), Ticket())
-    assert transport.inlet.put(late)
-    assert outcome(late.ticket) == STOPPED
+    transport = MemoryTransport()
+    transport.producer.expect("key", spec("group", "g", "t", limit=1))
+    transport.producer.open(None)
+    early = [Outgoing(TOPIC, Message("t", number), Promise()) for number in range(3)]
+    assert all(transport.producer.put(outgoing, UNBOUNDED) for outgoing in early)
+    assert (transport.producer.pending, outcome(early[2].promise)) == (0, SAFE)
+    transport.producer.close(STOPPED)
+    late = Outgoing(TOPIC, Message("t", 3), Promise())
+    assert transport.producer.put(late)
+    assert outcome(late.promise) == STOPPED
 
 
-def test_a_ticket_that_is_being_watched_calls_back():
-    rig, calls = Rig(source("transient", "s", "t")), []
+def test_a_promise_that_is_being_watched_calls_back():
+    rig, calls = Rig(spec("transient", "s", "t")), []
     for _ in range(2):
-        outgoing = Outgoing(TOPIC, Message("t", b""), Ticket())
-        when_resolved(outgoing.ticket, lambda: calls.append(1))
-        rig.inlet.put(outgoing)
+        outgoing = Outgoing(TOPIC, Message("t", b""), Promise())
+        when_resolved(outgoing.promise, lambda: calls.append(1))
+        rig.producer.put(outgoing)
     assert len(calls) == 2
 
 
 def test_somebody_elses_queue_is_never_made():
-    theirs = source("queue", "q", owned=False)
+    theirs = spec("queue", "q", owned=False)
     rig = Rig(theirs)
     assert outcome(rig.put(target=ToQueue(theirs))).kind == "unroutable"
     assert isinstance(rig.tap(theirs).news[0].cause, Refusal)
-    rig.put(b"x", target=ToQueue(source("queue", "q")))
+    rig.put(b"x", target=ToQueue(spec("queue", "q")))
     tap = rig.tap(theirs)
     assert (tap.news, tap.bodies()) == ([Opened()], [b"x"])
     tap.settle(rejects=(1,))
@@ -123,7 +123,7 @@ def test_somebody_elses_queue_is_never_made():
 
 
 def test_a_reply_reaches_its_address_and_needs_no_listener():
-    replies = source("replies", "here")
+    replies = spec("replies", "here")
     rig = Rig(replies)
     assert outcome(rig.put(b"lost", target=ToReply("gone"), mandatory=True)) is SAFE
     rig.put(b"answer", target=ToReply("here"))
@@ -131,15 +131,15 @@ def test_a_reply_reaches_its_address_and_needs_no_listener():
 
 
 def test_expired_events_are_counted_and_take_no_room():
-    small = source("transient", "s", "t", limit=2)
+    small = spec("transient", "s", "t", limit=2)
     rig, past = Rig(small), time.monotonic() - 1
     assert all([rig.put(1, expires=past), rig.put(2), rig.put(3, expires=past)])
     assert rig.tap(small).bodies() == [2]
     assert rig.drops == {"expired": 2}
 
 
-def test_deleting_a_queue_ends_its_flows_and_empties_it():
-    group = source("group", "g", "t")
+def test_deleting_a_queue_ends_its_handles_and_empties_it():
+    group = spec("group", "g", "t")
     rig = Rig(group)
     tap = rig.tap(group, window=1)
     rig.put(1), rig.put(2), tap.take()
@@ -150,24 +150,24 @@ def test_deleting_a_queue_ends_its_flows_and_empties_it():
 
 
 def test_a_probe_says_when_more_is_due():
-    group, unread = source("group", "g", "t"), source("group", "u", "t", consume=False)
+    group, unread = spec("group", "g", "t"), spec("group", "u", "t", consume=False)
     rig = Rig(group, unread)
     assert rig.probe() is None
     rig.put()
     assert rig.probe() == 0, "its flow is expected"
     tap = rig.tap(group, window=0)
     assert rig.probe() == math.inf
-    rig.wire.resize(tap.flow, 1)
+    rig.driver.resize(tap.handle, 1)
     assert rig.probe() is None
     rig.put()
     assert rig.probe() == 0
     tap.settle(through=1)
     rig.put(target=ToRetry(group, 100, 100))
     assert rig.probe() == pytest.approx(time.monotonic() + 100, abs=20)
-    assert rig.wire.turn().timeout == pytest.approx(100, abs=20)
+    assert rig.driver.turn().timeout == pytest.approx(100, abs=20)
     rig.reconnect()
     assert rig.probe() == 0, "its flow is expected again"
-    rig.wire.close(rig.tap(group).flow)
+    rig.driver.close(rig.tap(group).handle)
     assert rig.probe() is None
 
 
@@ -192,23 +192,23 @@ def instructions(work):
 def test_the_work_for_an_event_is_the_same_beside_10_or_10_000_other_subscriptions():
     def cost(others):
         shapes = ("other{}.#", "orders.other{}", "*.other{}.*", "#.other{}")
-        sources = [source("transient", f"s{n}", shapes[n % 4].format(n)) for n in range(others)]
-        rig = Rig(*sources)
-        for each in sources:
+        specs = [spec("transient", f"s{n}", shapes[n % 4].format(n)) for n in range(others)]
+        rig = Rig(*specs)
+        for each in specs:
             rig.tap(each)
-        rig.wire.turn()
+        rig.driver.turn()
 
         def life():
-            mine = source("transient", "mine", "orders.*")
-            rig.inlet.expect("mine", mine)
+            mine = spec("transient", "mine", "orders.*")
+            rig.producer.expect("mine", mine)
             tap = rig.tap(mine)
             for topic in ("orders.created", "orders.created", "orders.paid", "nobody.listens"):
                 rig.put(topic=topic)
             assert len(tap.take()) == 3
             tap.settle(through=3)
             assert rig.probe() is None
-            rig.inlet.forget("mine")
-            rig.wire.close(tap.flow)
+            rig.producer.forget("mine")
+            rig.driver.close(tap.handle)
 
         instructions(life)  # Some versions of Python trace instructions only from the second time.
         return instructions(life)
@@ -217,7 +217,7 @@ def test_the_work_for_an_event_is_the_same_beside_10_or_10_000_other_subscriptio
 
 
 def test_ever_new_topics_do_not_grow_memory():
-    rig = Rig(source("transient", "s", "wanted"))
+    rig = Rig(spec("transient", "s", "wanted"))
     before = sys.getallocatedblocks()
     for number in range(50_000):
         rig.put(topic=f"sensor.{number}")

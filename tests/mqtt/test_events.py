@@ -6,9 +6,9 @@ import pytest
 from pyrsistent import pmap
 
 from actors.messages import Delivered
-from actors.ports import Flow
-from actors.ticket import Ticket
-from actors.values import TOPIC, Message, Outgoing, Source
+from actors.ports import ChannelHandle
+from actors.promise import Promise
+from actors.values import TOPIC, Message, Outgoing, QueueSpec
 from eventbus import (
     Broker,
     Bus,
@@ -271,25 +271,25 @@ def test_a_source_of_replies_gets_the_answer_by_its_correlation_id(connect, any_
     bus, told = connect(any_url), []
     bus.subscribe(name, lambda event: event.data * 2).wait_ready(20)
     adapter = create(Broker(any_url), None)
-    source = Source("replies", adapter.reply_address(name))
-    wires = adapter.wire(None, source), adapter.wire(None, None)
-    flows = Flow("", source, 10, told.append), Flow("", None, 0, told.append)
+    source = QueueSpec("replies", adapter.reply_address(name))
+    drivers = adapter.driver(None, source), adapter.driver(None, None)
+    handles = ChannelHandle("", source, 10, told.append), ChannelHandle("", None, 0, told.append)
 
     def answers():
-        for wire in wires:
-            wire.turn()
+        for driver in drivers:
+            driver.turn()
         return [news.deliveries[0].message for news in told if isinstance(news, Delivered)]
 
     try:
-        for wire, flow in zip(wires, flows, strict=True):
-            wire.connect()
-            wire.open(flow)
+        for driver, handle in zip(drivers, handles, strict=True):
+            driver.connect()
+            driver.open(handle)
         request = Message(name, b"21", correlation_id="c", reply_to=source.name, persist=False)
-        wires[1].publish(flows[1], 1, [Outgoing(TOPIC, request, Ticket(), mandatory=True)])
+        drivers[1].publish(handles[1], 1, [Outgoing(TOPIC, request, Promise(), mandatory=True)])
         (answer,) = wait_until(answers)
     finally:
-        for wire in wires:
-            wire.disconnect(graceful=True)
+        for driver in drivers:
+            driver.disconnect(graceful=True)
     assert (answer.body, answer.correlation_id) == (b"42", "c")
 
 

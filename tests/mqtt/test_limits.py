@@ -9,8 +9,8 @@ import tracemalloc
 import pytest
 
 from eventbus.transports.mqtt import _packets, _properties
-from eventbus.transports.mqtt._engine import Engine, Hello
-from eventbus.transports.mqtt._packets import Malformed, Splitter, counted, frame, varint
+from eventbus.transports.mqtt._engine import Hello, PahoProtocol
+from eventbus.transports.mqtt._packets import MalformedPacket, Splitter, counted, frame, varint
 from tests.mqtt.helpers import CONNACK, listen, says, scripted, send
 
 
@@ -36,7 +36,7 @@ def test_a_huge_event_is_passed_over_in_little_memory():
 
 
 def test_a_length_of_five_bytes_is_malformed():
-    with pytest.raises(Malformed):
+    with pytest.raises(MalformedPacket):
         Splitter(100).feed(b"\x30\x80\x80\x80\x80\x01")
 
 
@@ -53,7 +53,7 @@ def test_properties_are_not_read_past_their_limit(one):
 
     assert _properties.read("t", block(160) + b"body", 0, True).body == b"body"
     for data in (block(161), block(50_000)):
-        with at_most(100_000), pytest.raises(Malformed, match="over 160 properties"):
+        with at_most(100_000), pytest.raises(MalformedPacket, match="over 160 properties"):
             _properties.read("t", data, 0, True)
 
 
@@ -66,7 +66,7 @@ def test_the_most_headers_that_can_be_published_arrive(connect, mqtt_url):
 
 
 def test_an_answer_that_nobody_asked_for_is_not_kept():
-    engine = Engine(bytearray(), v5=False)
+    engine = PahoProtocol(bytearray(), v5=False)
     engine.connect(Hello("me"), 10, (None, None))
     engine.feed(b"\x20\x02\0\0")
     engine.feed(b"\x90\x03\0\x07\0")

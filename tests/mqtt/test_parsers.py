@@ -12,15 +12,15 @@ from paho.mqtt.properties import Properties
 from pyrsistent import pmap
 
 from actors.messages import Acks
-from actors.values import EMPTY, TOPIC, Binding, Message, Outgoing, Source
+from actors.values import EMPTY, TOPIC, Binding, Message, Outgoing, QueueSpec
 from eventbus._topics import UNFIT, matches, slashed
 from eventbus.transports.mqtt import _filters, _headers, _names, _packets, _properties
-from eventbus.transports.mqtt._decoder import Decoder
-from eventbus.transports.mqtt._encoder import Encoder
-from eventbus.transports.mqtt._engine import Engine, Hello, Terms
-from eventbus.transports.mqtt._intake import Intake
-from eventbus.transports.mqtt._marks import read_mark
-from eventbus.transports.mqtt._packets import Malformed, Splitter, counted, frame
+from eventbus.transports.mqtt._client_id_lock import read_lock
+from eventbus.transports.mqtt._decoder import MqttDecoder
+from eventbus.transports.mqtt._encoder import MqttEncoder
+from eventbus.transports.mqtt._engine import Connack, Hello, PahoProtocol
+from eventbus.transports.mqtt._intake import ReceiveWindow
+from eventbus.transports.mqtt._packets import MalformedPacket, Splitter, counted, frame
 from eventbus.transports.mqtt._window import Window
 
 seeded = settings(max_examples=100, deadline=None, derandomize=True, database=None)
@@ -142,8 +142,8 @@ def test_paho_reads_the_properties_that_we_write(message):
     st.booleans(),
 )
 def test_a_usual_event_is_the_same_packet_by_either_way(topic, body, kind, time, retain, v5):
-    terms = Terms(0, "", False, 0, 20, _packets.LARGEST_PACKET, 1, True, True)
-    encoder = Encoder("here", terms, None, v5=v5)
+    connack = Connack(0, "", False, 0, 20, _packets.LARGEST_PACKET, 1, True, True)
+    encoder = MqttEncoder("here", connack, None, v5=v5)
     usual = Outgoing(TOPIC, Message(topic, body, kind, "f" * 32, time, retain=retain), None)
     other = usual._replace(message=usual.message._replace(expires=1e18))
     waiting = deque([(1, usual), (2, other), (3, usual)])
@@ -170,7 +170,7 @@ def test_the_stored_envelope_of_version_1_is_still_read():
     stored = stored[:4] + bytes([len(stored) - 9]) + stored[5:]
     message = Message("a.b", b"body", "text/plain", headers=pmap({"n": 7}))
     assert _properties.unwrap(stored, 0) == message
-    with pytest.raises(Malformed, match="newer version"):
+    with pytest.raises(MalformedPacket, match="newer version"):
         _properties.unwrap(b"EVB\x02" + stored[4:], 0)
 
 
@@ -185,28 +185,28 @@ def test_any_correlation_data_goes_back_as_it_came(data):
 @settings(seeded, max_examples=300)
 @given(st.binary(max_size=60) | damaged(messages.map(lambda m: _properties.write(m, "") + m.body)))
 def test_damaged_bytes_give_a_value_or_are_called_malformed(data):
-    decoder = Decoder(Source("group", "g", (Binding("#"),)), v5=True, max_size=100)
+    decoder = MqttDecoder(QueueSpec("group", "g", (Binding("#"),)), v5=True, max_size=100)
     for topic in (b"a", b"$eventbus/g/home/in/wrapped"):
         for body in (data, b"\0EVB\x01" + data):
-            message, flaw = decoder.decode(0x32, body, topic, 0)
+            message, cause = decoder.decode(0x32, body, topic, 0)
             assert isinstance(message.body, bytes) and isinstance(message.topic, str)
-            assert flaw is None or flaw.reason == "undecodable"
-    assert read_mark((0x30, data), v5=True)[1] is None
+            assert cause is None or cause.reason == "undecodable"
+    assert read_lock((0x30, data), v5=True)[1] is None
     for parse in (
         lambda: Splitter(30).feed(data),
         lambda: _packets.read_publish(0x32, data),
         lambda: _packets.read_puback(data),
     ):
-        with contextlib.suppress(Malformed):
+        with contextlib.suppress(MalformedPacket):
             parse()
 
 
 @seeded
 @given(st.sampled_from([0x20, 0x50, 0x90, 0xB0, 0xE0, 0xF0]), st.binary(max_size=12), st.booleans())
 def test_paho_raises_nothing_else_over_a_damaged_packet(first, body, v5):
-    engine = Engine(bytearray(), v5=v5)
+    engine = PahoProtocol(bytearray(), v5=v5)
     engine.connect(Hello("x"), 10, (None, None))
-    with contextlib.suppress(Malformed):
+    with contextlib.suppress(MalformedPacket):
         engine.feed(frame(first, body))
 
 
@@ -249,8 +249,10 @@ def test_different_names_give_different_plain_words(one, other):
 @seeded
 @given(st.lists(st.tuples(st.booleans(), st.booleans()), max_size=25), st.integers(1, 4), st.data())
 def test_acks_keep_their_order_and_never_pass_an_open_event(arrivals, window, data):
-    source = Source("group", "g", (Binding("a.#.z"),))
-    intake = Intake(Decoder(source, v5=False, max_size=100), retained=True, replayed=False)
+    queue = QueueSpec("group", "g", (Binding("a.#.z"),))
+    intake = ReceiveWindow(
+        MqttDecoder(queue, v5=False, max_size=100), retained=True, replayed=False
+    )
     intake.window = window
     intake.hold(
         [

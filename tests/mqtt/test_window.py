@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from actors.messages import Confirmed
-from actors.ports import Flow
+from actors.ports import ChannelHandle
 from actors.values import TOPIC, Message, Outgoing
 from eventbus import Broker, Bus, BusError, Full, Queue
 from eventbus.transports.mqtt import create
@@ -76,15 +76,15 @@ def test_the_last_answers_of_a_burst_do_not_wait_for_a_delayed_tcp_ack():
 
     told, quick = [], (socket.IPPROTO_TCP, socket.TCP_QUICKACK)
     with scripted(answer_one) as port:
-        wire = create(Broker(f"mqtt://127.0.0.1:{port}"), None).wire(None, None)
-        wire.connect()
-        with socket.socket(fileno=os.dup(wire.fileno())) as sock:
+        driver = create(Broker(f"mqtt://127.0.0.1:{port}"), None).driver(None, None)
+        driver.connect()
+        with socket.socket(fileno=os.dup(driver.fileno())) as sock:
             sock.setsockopt(*quick, 0)
-            wire.open(flow := Flow("", None, 0, told.append))
-            wire.publish(flow, 1, [Outgoing(TOPIC, Message("a", b""), None)] * 2)
-            wait_until(lambda: wire.turn() and Confirmed((1,)) in told)
+            driver.open(handle := ChannelHandle("", None, 0, told.append))
+            driver.publish(handle, 1, [Outgoing(TOPIC, Message("a", b""), None)] * 2)
+            wait_until(lambda: driver.turn() and Confirmed((1,)) in told)
             assert sock.getsockopt(*quick)
-        wire.disconnect(graceful=False)
+        driver.disconnect(graceful=False)
 
 
 def test_a_broker_that_stops_reading_blocks_publishers_and_loses_nothing(

@@ -15,9 +15,9 @@ def east(url):
 
 @pytest.mark.parametrize("prefix", ["", "east/"])
 def test_the_first_request_leaves_the_bus_ready(start, mosquitto, proxy, prefix):
-    link = proxy(mosquitto.url)
-    bus = start(connectors=east(link.url)) if prefix else start(link.url)
-    link.silence()
+    broker = proxy(mosquitto.url)
+    bus = start(connectors=east(broker.url)) if prefix else start(broker.url)
+    broker.silence()
     with pytest.raises(TimeoutError):
         bus.request(f"{prefix}a", 1, timeout=0.2)
     status = bus.status()
@@ -51,11 +51,11 @@ def test_a_retry_from_the_store_is_answered_by_its_connector(start, mosquitto, t
 
 
 def test_a_request_that_was_slow_to_leave_expires_when_its_caller_gives_up(start, monkeypatch):
-    def slowly(self, link):
+    def slowly(self, broker):
         time.sleep(0.5)
-        return source(self, link)
+        return queue(self, broker)
 
-    source, bus, seen = Replies.source, start(), []
+    queue, bus, seen = Replies.queue, start(), []
     monkeypatch.setattr(Replies, "source", slowly)
     subscription = bus.subscribe("a", seen.append)
     subscription.pause()

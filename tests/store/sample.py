@@ -8,9 +8,9 @@ from pathlib import Path
 
 from pyrsistent import pmap
 
-from actors.marks import as_dead
+from actors.headers import as_dead
 from actors.ports import Change, Row
-from actors.values import TOPIC, Binding, Flaw, Message, Source, ToExchange, ToQueue
+from actors.values import TOPIC, Binding, DeadLetterCause, Message, QueueSpec, ToExchange, ToQueue
 from eventbus import Store
 from eventbus.storage._format import VERSION
 from eventbus.storage._sqlite import SqliteStorage
@@ -19,7 +19,7 @@ DEADLINE = 4_000_000_000.0
 """Seconds since the epoch."""
 
 SOURCES = {
-    "billing": Source(
+    "billing": QueueSpec(
         "group",
         "billing",
         (
@@ -30,7 +30,7 @@ SOURCES = {
         max_bytes=1 << 20,
         overflow="dead_letter",
     ),
-    "jobs": Source("queue", "jobs"),
+    "jobs": QueueSpec("queue", "jobs"),
 }
 REMOVED = (1, 2, 70)
 """The numbers in `queue:billing` that were acked."""
@@ -44,7 +44,7 @@ def order(number):
     return Message("orders.created", b'{"id":%d}' % number, "application/json", f"{number:032x}")
 
 
-def shelves(deadline):
+def stored_queues(deadline):
     """All rows, given `DEADLINE` on the monotonic clock."""
     everything = Message(
         topic="prüfung.完了",
@@ -63,8 +63,10 @@ def shelves(deadline):
         attempt=3,
         content_encoding="identity",
     )
-    foreign = Source("queue", "theirs", owned=False, arguments=pmap({"x-max-priority": 5}))
-    dead = as_dead(order(200), "billing", Flaw("failed", "ValueError: no such customer"), 5)
+    foreign = QueueSpec("queue", "theirs", owned=False, arguments=pmap({"x-max-priority": 5}))
+    dead = as_dead(
+        order(200), "billing", DeadLetterCause("failed", "ValueError: no such customer"), 5
+    )
     return {
         "queue:billing": tuple(Row(n, order(n)) for n in range(1, 101)),
         "dead:billing": (Row(1, dead),),
@@ -83,7 +85,7 @@ if __name__ == "__main__":
         raise SystemExit(f"{path(VERSION)} exists.")
     storage = SqliteStorage(Store(path(VERSION)))
     storage.open()
-    rows = shelves(DEADLINE - time.time() + time.monotonic())
+    rows = stored_queues(DEADLINE - time.time() + time.monotonic())
     storage.commit(
         [
             Change(put=tuple(rows.items()), notes=tuple(SOURCES.items())),

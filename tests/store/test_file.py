@@ -13,8 +13,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from actors.ports import Change, Row, Stock
-from actors.values import Message, Source
+from actors.ports import Change, QueueStatistics, Row
+from actors.values import Message, QueueSpec
 from eventbus import Store
 from eventbus._errors import ConfigError, StoreError
 from eventbus.storage._sqlite import SqliteStorage
@@ -37,17 +37,17 @@ def rows(seqs, size=250):
     return tuple(Row(seq, Message("t", (b"<%d>" % seq).ljust(size, b"."))) for seq in seqs)
 
 
-def put(seqs, size=250, shelf="s"):
-    return [Change(put=((shelf, rows(seqs, size)),))]
+def put(seqs, size=250, stored_queue="s"):
+    return [Change(put=((stored_queue, rows(seqs, size)),))]
 
 
-def remove(seqs, shelf="s"):
-    return [Change(remove=((shelf, tuple(seqs)),))]
+def remove(seqs, stored_queue="s"):
+    return [Change(remove=((stored_queue, tuple(seqs)),))]
 
 
-def read_all(storage, shelf="s"):
+def read_all(storage, stored_queue="s"):
     found = []
-    while page := storage.read(shelf, found[-1].seq if found else 0, END, 500):
+    while page := storage.read(stored_queue, found[-1].seq if found else 0, END, 500):
         found += page
     return found
 
@@ -64,20 +64,24 @@ def path(tmp_path):
 def test_the_sample_of_format_1_opens_whole(path):
     shutil.copy(sample.path(1), path)
     deadline = pytest.approx(sample.DEADLINE - time.time() + time.monotonic(), abs=1)
-    expected = {name: list(rows) for name, rows in sample.shelves(deadline).items()}
+    expected = {name: list(rows) for name, rows in sample.stored_queues(deadline).items()}
     expected["queue:billing"] = [
         row for row in expected["queue:billing"] if row.seq not in sample.REMOVED
     ]
     with opened(path) as (storage, inventory):
-        found = {shelf: read_all(storage, shelf) for shelf in inventory.shelves}
+        found = {
+            stored_queue: read_all(storage, stored_queue) for stored_queue in inventory.statistics
+        }
     assert found == expected
     assert [type(row.target) for row in found["out:sample"]] == [
         type(row.target) for row in expected["out:sample"]
     ]
-    assert inventory.sources == sample.SOURCES
-    assert inventory.shelves == {
-        shelf: Stock(len(rows), sum(len(row.message.body) for row in rows), rows[-1].seq)
-        for shelf, rows in expected.items()
+    assert inventory.queues == sample.SOURCES
+    assert inventory.statistics == {
+        stored_queue: QueueStatistics(
+            len(rows), sum(len(row.message.body) for row in rows), rows[-1].seq
+        )
+        for stored_queue, rows in expected.items()
     }
 
 
@@ -95,39 +99,41 @@ def test_any_changes_leave_what_a_dictionary_would_hold(tmp_path_factory, steps)
     storage.open()
     model, last, changes = {"a": {}, "b": {}}, {"a": 0, "b": 0}, []
     with contextlib.closing(storage):
-        for verb, shelf, seed in [*steps, ("reopen", "a", 0)]:
-            chance, held = random.Random(seed), model[shelf]
+        for verb, stored_queue, seed in [*steps, ("reopen", "a", 0)]:
+            chance, held = random.Random(seed), model[stored_queue]
             if verb == "put":
-                numbers = range(last[shelf] + 1, last[shelf] + 200)
+                numbers = range(last[stored_queue] + 1, last[stored_queue] + 200)
                 seqs = sorted(chance.sample(numbers, chance.randint(1, 150)))
-                changes += put(seqs, chance.choice([0, 250, 5000]), shelf)
+                changes += put(seqs, chance.choice([0, 250, 5000]), stored_queue)
                 held.update((row.seq, row) for row in changes[-1].put[0][1])
-                last[shelf] = seqs[-1]
+                last[stored_queue] = seqs[-1]
             elif verb == "remove":
                 share = chance.choice([0.1, 0.9, 1])
-                seqs = [seq for seq in range(last[shelf] + 5) if chance.random() < share]
-                changes += remove(seqs, shelf)
-                model[shelf] = {seq: held[seq] for seq in sorted(held.keys() - seqs)}
+                seqs = [seq for seq in range(last[stored_queue] + 5) if chance.random() < share]
+                changes += remove(seqs, stored_queue)
+                model[stored_queue] = {seq: held[seq] for seq in sorted(held.keys() - seqs)}
             elif verb == "clear":
-                changes.append(Change(clear=(shelf,)))
-                model[shelf], last[shelf] = {}, 0
+                changes.append(Change(clear=(stored_queue,)))
+                model[stored_queue], last[stored_queue] = {}, 0
             else:
                 storage.commit(changes)
                 changes = []
             if verb == "read":
-                after, through = sorted(chance.randint(0, last[shelf] + 5) for _ in range(2))
+                after, through = sorted(chance.randint(0, last[stored_queue] + 5) for _ in range(2))
                 limit = chance.randint(1, 100)
                 wanted = [row for seq, row in held.items() if after < seq <= through]
-                assert storage.read(shelf, after, through, limit) == wanted[:limit]
+                assert storage.read(stored_queue, after, through, limit) == wanted[:limit]
             elif verb == "reopen":
                 storage.close()
-                assert storage.open().shelves == {
-                    name: Stock(len(it), sum(len(r.message.body) for r in it.values()), max(it))
+                assert storage.open().statistics == {
+                    name: QueueStatistics(
+                        len(it), sum(len(r.message.body) for r in it.values()), max(it)
+                    )
                     for name, it in model.items()
                     if it
                 }
                 last = {name: max(it, default=0) for name, it in model.items()}
-                assert read_all(storage, shelf) == list(held.values())
+                assert read_all(storage, stored_queue) == list(held.values())
 
 
 def test_a_commit_of_many_statements_happens_whole_or_not_at_all(path):
@@ -139,12 +145,12 @@ def test_a_commit_of_many_statements_happens_whole_or_not_at_all(path):
 
 
 def test_a_source_is_remembered_until_it_is_forgotten(path):
-    kept = Source("queue", "kept", limit=3, overflow="drop_oldest")
+    kept = QueueSpec("queue", "kept", limit=3, overflow="drop_oldest")
     with opened(path) as (storage, _):
-        storage.commit([Change(notes=(("kept", Source("queue", "kept")), ("gone", kept)))])
+        storage.commit([Change(notes=(("kept", QueueSpec("queue", "kept")), ("gone", kept)))])
         storage.commit([Change(notes=(("kept", kept), ("gone", None)))])
     with opened(path) as (_, inventory):
-        assert inventory.sources == {"kept": kept}
+        assert inventory.queues == {"kept": kept}
 
 
 def test_large_rows_are_read_a_few_at_a_time(path):
@@ -239,8 +245,14 @@ def test_a_file_that_cannot_be_trusted_is_refused_and_left_as_it_is(path, spoil,
 def test_no_flipped_bit_changes_what_is_read_in_silence(path):
     def load():
         with opened(path) as (storage, inventory):
-            found = {shelf: read_all(storage, shelf) for shelf in inventory.shelves}
-        bodies = {shelf: [(row.seq, row.message.body) for row in found[shelf]] for shelf in found}
+            found = {
+                stored_queue: read_all(storage, stored_queue)
+                for stored_queue in inventory.statistics
+            }
+        bodies = {
+            stored_queue: [(row.seq, row.message.body) for row in found[stored_queue]]
+            for stored_queue in found
+        }
         return inventory, bodies
 
     original = sample.path(1).read_bytes()

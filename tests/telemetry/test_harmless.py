@@ -12,9 +12,9 @@ from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import SpanExporter
 
 from actors import tracer
-from actors.tracer import Began, Tracer, Trail
+from actors.tracer import Began, TraceBuffer, Tracer
 from eventbus import Bus, Event, Group, Telemetry
-from eventbus.telemetry._settling import Delivered
+from eventbus.telemetry._settling import DeliveryRecord
 from tests.support import wait_until
 from tests.telemetry.helpers import PATIENCE, Collector, ignore, linked
 
@@ -120,12 +120,12 @@ def test_100_000_unsettled_deliveries_are_forgotten_after_the_timeout():
     class Kept:
         pass
 
-    trail, alive = Trail(), weakref.WeakSet()
-    actor = Tracer(trail, spans=None)
+    buffer, alive = TraceBuffer(), weakref.WeakSet()
+    actor = Tracer(buffer, spans=None)
     deadline = monotonic() + 1
     for serial in range(100_000):
         alive.add(kept := Kept())
-        trail.post(Began("subscription", serial, deadline, kept))
+        buffer.post(Began("subscription", serial, deadline, kept))
     del kept
     assert len(alive) == 100_000
     actor.spawn()
@@ -134,12 +134,12 @@ def test_100_000_unsettled_deliveries_are_forgotten_after_the_timeout():
     finally:
         actor.stop()
     assert actor.join(PATIENCE)
-    assert trail.dropped == 0
+    assert buffer.dropped == 0
 
 
 def test_a_running_bus_keeps_nothing_for_tracing_of_what_is_never_settled(otel):
     def kept():
-        return sum(type(one) is Delivered and one.topic == "never" for one in gc.get_objects())
+        return sum(type(one) is DeliveryRecord and one.topic == "never" for one in gc.get_objects())
 
     counts = []
     with otel.bus(settings={"settle_timeout": 0.2}) as bus:
@@ -163,14 +163,14 @@ def test_100_000_deliveries_that_a_bus_never_settles_leave_nothing_for_tracing(c
             self.ended += span.name == "many deliver"
 
     def kept():
-        return sum(type(one) is Delivered and one.topic == "many" for one in gc.get_objects())
+        return sum(type(one) is DeliveryRecord and one.topic == "many" for one in gc.get_objects())
 
     provider = TracerProvider(shutdown_on_exit=False)
     provider.add_span_processor(counting := Counting())
     with Bus(telemetry=Telemetry(provider, settle_timeout=0.2)) as bus:
         for _ in range(20):
             bus.subscribe("many", ignore, settle="manual", prefetch=5000)
-        for step in range(1, 21):  # In steps that the Tracer's tray can hold.
+        for step in range(1, 21):  # In steps that the Tracer's mailbox can hold.
             for _ in range(250):
                 bus.publish("many")
             wait_until(lambda done=5000 * step: counting.ended == done, PATIENCE)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Any
 
-from actors.worker import WorkerCrew
+from actors.worker import WorkerExecutor
 from eventbus._errors import ConfigError, raise_problems
 from eventbus._handling._processes._loading import import_problems
 from eventbus._handling._processes._runner import ProcessRunner
@@ -18,24 +18,24 @@ from eventbus._handling._processes._runner import ProcessRunner
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
-    from actors.desk import Desk
-    from actors.lease import Crew
+    from actors.control import SubscriptionControl
+    from actors.lease import Executor
     from actors.supervision import Ref
-    from eventbus._handling._calls import Calls
-    from eventbus._handling._crews import Hire
+    from eventbus._handling._executors import ExecutorFactory
+    from eventbus._handling._invoker import Invoker
     from eventbus._subscribing._options import Options
 
 
 def choose(
     handler: Callable[[Any], object], options: Options, middleware: Sequence[Callable[..., Any]]
-) -> Hire:
+) -> ExecutorFactory:
     """See `_crews.choose`."""
     if os.name != "posix":
         raise ConfigError("processes=True needs a POSIX system. Here, leave it out to use threads.")
     problems = import_problems("handler", handler)
     raise_problems(problems + [p for one in middleware for p in import_problems("middleware", one)])
-    return _hire
+    return _make_executor
 
 
-def _hire(calls: Calls, desk: Desk, parent: Ref) -> Crew:
-    return WorkerCrew(desk, parent, lambda: ProcessRunner(calls, desk))
+def _make_executor(invoker: Invoker, control: SubscriptionControl, parent: Ref) -> Executor:
+    return WorkerExecutor(control, parent, lambda: ProcessRunner(invoker, control))

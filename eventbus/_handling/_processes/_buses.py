@@ -11,7 +11,7 @@ from eventbus._handling._processes._pipe import BusName, parents_name
 from eventbus._requests._answerer import Answerer
 
 if TYPE_CHECKING:
-    from eventbus._handling._calls import Calls
+    from eventbus._handling._invoker import Invoker
     from eventbus._life._engine import Engine
 
 
@@ -26,13 +26,13 @@ def name_of(engine: Engine) -> BusName:
     return BusName(tuple(dict.fromkeys(variables)), _brokers_of(engine))
 
 
-def named(bus: BusName, calls: Calls) -> Core:
+def named(bus: BusName, invoker: Invoker) -> Core:
     """In the parent: the started bus in the same global variable, or else the handler's own."""
     for module, name in bus.variables:
         core = _core_of(getattr(sys.modules.get(module), name, None))
         if core is not None and core.engine.state != "new":
             return core
-    own = calls.answers.core if isinstance(calls.answers, Answerer) else None
+    own = invoker.answers.core if isinstance(invoker.answers, Answerer) else None
     if own is None or bus.brokers not in ((), _brokers_of(own.engine)):
         raise Closed(
             "The handler published on a bus that runs neither in its worker process nor in the "
@@ -51,4 +51,6 @@ def _core_of(value: Any) -> Core | None:
 
 def _brokers_of(engine: Engine) -> tuple[str, ...]:
     """Where a bus publishes, without secrets."""
-    return tuple(engine.links.brokers[one.name]._label for one in engine.links.main if one.gate)
+    return tuple(
+        engine.brokers.settings[one.name]._label for one in engine.brokers.main if one.buffer
+    )

@@ -14,11 +14,19 @@ from actors.ports import NOWHERE
 from actors.values import Delivery
 from eventbus._errors import EncodeError
 from eventbus._event import Event
+from eventbus._handling._context import current
 from eventbus._handling._processes._chain import as_plain
 from eventbus._handling._processes._loading import Loader
 from eventbus._handling._processes._parent import Parent
-from eventbus._handling._processes._pipe import Call, Done, Pipe, Thrown, flush_output, pack, unpack
-from eventbus._handling._scope import current
+from eventbus._handling._processes._pipe import (
+    CallRequest,
+    Done,
+    Pipe,
+    Thrown,
+    flush_output,
+    pack,
+    unpack,
+)
 from eventbus._publishing._admission import Admission
 
 if TYPE_CHECKING:
@@ -50,15 +58,15 @@ def _tie_to_parent(lifeline: int) -> None:
 
 def _serve(pipe: Pipe, parent: Parent) -> None:
     setup = unpack(pipe.receive())
-    sys.argv, loader, scope = setup.argv, Loader(setup), parent.scope
+    sys.argv, loader, handler_context = setup.argv, Loader(setup), parent.handler_context
     try:
         handler, *middleware = loader.load(setup.callables)
         chain = as_plain(handler, middleware)
     except BaseException as error:
         pipe.send(pack(Thrown.of(error)))
         return
-    current.set(scope)
-    Admission.outer_scope = scope
+    current.set(handler_context)
+    Admission.outer_context = handler_context
     pipe.send(pack(None))
     while True:
         frame = pipe.receive()
@@ -67,21 +75,23 @@ def _serve(pipe: Pipe, parent: Parent) -> None:
             answer = _call(chain, loader.load(frame), parent, batch=setup.batch)
         except BaseException as error:
             answer = pack(Thrown.of(error))
-        scope.calling = 0
-        scope.receipts.clear()
+        handler_context.calling = 0
+        handler_context.receipts.clear()
         flush_output()
         pipe.send(answer)
 
 
-def _call(chain: Callable[[Any], object], call: Call, parent: Parent, *, batch: bool) -> bytes:
+def _call(
+    chain: Callable[[Any], object], call: CallRequest, parent: Parent, *, batch: bool
+) -> bytes:
     events = [
         Event(topic, data, Delivery(NOWHERE, 0, message, redelivered, retained), serial, parent)
         for topic, data, message, redelivered, retained, serial in call.events
     ]
-    parent.scope.calling = tuple(event._serial for event in events)
+    parent.handler_context.calling = tuple(event._serial for event in events)
     with _traced(call.carrier):
         value = chain(events if batch else events[0])
-    done = Done(value if not batch and events[0].reply_to else None, parent.guards())
+    done = Done(value if not batch and events[0].reply_to else None, parent.pending_publishes())
     try:
         return pack(done)
     except Exception as error:

@@ -10,27 +10,27 @@ import threading
 from typing import TYPE_CHECKING, cast
 from weakref import WeakKeyDictionary
 
-from actors import ticket as tickets
-from actors.ticket import Ticket
+from actors import promise as promises
+from actors.promise import Promise
 from eventbus._brokers._links import adapter
 from eventbus._errors import EncodeError
+from eventbus._handling._context import HandlerContext
 from eventbus._handling._processes._buses import name_of
 from eventbus._handling._processes._pipe import (
     Answer,
     BusName,
-    Publish,
+    PublishRequest,
     Resolved,
     Settle,
     pack,
     unpack,
 )
-from eventbus._handling._scope import Scope
 from eventbus._publishing._room import Later
 
 if TYPE_CHECKING:
-    from actors.desk import Desk
+    from actors.control import SubscriptionControl
     from actors.messages import Decided
-    from actors.plan import Link
+    from actors.plan import BrokerClient
     from actors.values import Outgoing
     from eventbus._handling._processes._pipe import Pipe
     from eventbus._life._engine import Engine
@@ -40,66 +40,72 @@ class Parent:
     """Safe from any thread. A request returns once the parent has acted, so their order holds."""
 
     def __init__(self, pipe: Pipe, pid: int) -> None:
-        self.scope = Scope(cast("Desk", None))  # The desk is in the parent.
-        self.scope.relay = self.publish
+        self.handler_context = HandlerContext(
+            cast("SubscriptionControl", None)
+        )  # The control is in the parent.
+        self.handler_context.relay = self.publish
         self._pipe = pipe
         self._pid = pid
         self._lock = threading.Lock()
         self._numbers = itertools.count()
-        self._asked: dict[int, Ticket] = {}
+        self._asked: dict[int, Promise] = {}
         self._errors: dict[int, Exception] = {}
-        self._pending: dict[int, Ticket] = {}
-        self._relayed: WeakKeyDictionary[Ticket, int] = WeakKeyDictionary()
+        self._pending: dict[int, Promise] = {}
+        self._relayed: WeakKeyDictionary[Promise, int] = WeakKeyDictionary()
         self._names: WeakKeyDictionary[Engine, BusName] = WeakKeyDictionary()
         threading.Thread(target=self._listen, name="Parent", daemon=True).start()
 
     def publish(
-        self, engine: Engine, copies: list[tuple[Link, Outgoing]], timeout: float | None
+        self, engine: Engine, copies: list[tuple[BrokerClient, Outgoing]], timeout: float | None
     ) -> None:
-        """See `Scope.relay`."""
-        links = tuple(link for link, _ in copies)
-        names = None if links == engine.links.main else tuple(link.name for link in links)
+        """See `HandlerContext.relay`."""
+        brokers = tuple(broker for broker, _ in copies)
+        names = None if brokers == engine.brokers.main else tuple(broker.name for broker in brokers)
         # The copy for the plainest protocol suits them all.
         _, outgoing = min(copies, key=lambda copy: adapter(copy[0]).carries_properties)
         if engine not in self._names:
             self._names[engine] = name_of(engine)
         if isinstance(timeout, Later):  # No other call runs on a child's loop, so it may wait.
             timeout = None
-        target, message, ticket = outgoing.target, outgoing.message, outgoing.ticket
-        number = self._relayed[ticket] = next(self._numbers)
-        self._pending[number] = ticket
+        target, message, promise = outgoing.target, outgoing.message, outgoing.promise
+        number = self._relayed[promise] = next(self._numbers)
+        self._pending[number] = promise
         try:
             bus = self._names[engine]
-            self._ask(number, Publish(bus, names, target, message, outgoing.mandatory, timeout))
+            self._ask(
+                number, PublishRequest(bus, names, target, message, outgoing.mandatory, timeout)
+            )
         except BaseException:
             self._pending.pop(number, None)
             raise
 
     def decide(self, decision: Decided) -> None:
         """See `Settler.decide`."""
-        calling = self.scope.calling
+        calling = self.handler_context.calling
         running = isinstance(calling, tuple) and decision.serial in calling
-        self._ask(next(self._numbers), Settle(decision, self.guards() if running else ()))
+        self._ask(
+            next(self._numbers), Settle(decision, self.pending_publishes() if running else ())
+        )
 
-    def guards(self) -> tuple[int, ...]:
+    def pending_publishes(self) -> tuple[int, ...]:
         """What the parent must see safe. Publishes on a bus that runs here are waited for now."""
         numbers = []
-        for receipt in self.scope.guards():
+        for receipt in self.handler_context.pending_publishes():
             if (number := self._relayed.get(receipt)) is None:
                 receipt.wait()
             else:
                 numbers.append(number)
         return tuple(numbers)
 
-    def _ask(self, number: int, request: Publish | Settle) -> None:
+    def _ask(self, number: int, request: PublishRequest | Settle) -> None:
         try:
             frame = number.to_bytes(8) + pack(request)
         except Exception as error:
             raise EncodeError(f"The data cannot be pickled for the parent: {error}") from error
-        answered = self._asked[number] = Ticket()
+        answered = self._asked[number] = Promise()
         with self._lock:
             self._pipe.send(frame)
-        tickets.wait(answered, None)
+        promises.wait(answered, None)
         if number in self._errors:
             raise self._errors.pop(number)
 
@@ -113,8 +119,8 @@ class Parent:
 
     def _hear(self, message: Answer | Resolved) -> None:
         if isinstance(message, Resolved):
-            tickets.resolve(self._pending.pop(message.number, Ticket()), message.outcome)
+            promises.resolve(self._pending.pop(message.number, Promise()), message.outcome)
             return
         if message.error is not None:
             self._errors[message.number] = message.error
-        tickets.resolve(self._asked.pop(message.number))
+        promises.resolve(self._asked.pop(message.number))

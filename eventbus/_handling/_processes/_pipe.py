@@ -15,7 +15,7 @@ import sys
 import traceback
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from eventbus._handling._calls import describe
+from eventbus._handling._invoker import describe
 
 if TYPE_CHECKING:
     from actors.messages import Decided
@@ -36,7 +36,7 @@ class Setup(NamedTuple):
     batch: bool
 
 
-class Call(NamedTuple):
+class CallRequest(NamedTuple):
     """The child answers with an empty frame at once, and later with a `Done` or a `Thrown`."""
 
     events: list[tuple[str, Any, Message, bool, bool, int]]
@@ -48,8 +48,8 @@ class Done(NamedTuple):
     """A call has returned."""
 
     value: object
-    guards: tuple[int, ...]
-    """The numbers of the `Publish` requests that must be safe before the ack."""
+    pending_publishes: tuple[int, ...]
+    """The numbers of the `PublishRequest` requests that must be safe before the ack."""
 
 
 class Thrown(NamedTuple):
@@ -81,11 +81,11 @@ class BusName(NamedTuple):
     brokers: tuple[str, ...]
 
 
-class Publish(NamedTuple):
+class PublishRequest(NamedTuple):
     """A request. A `Resolved` follows the answer."""
 
     bus: BusName
-    links: tuple[str, ...] | None
+    brokers: tuple[str, ...] | None
     """None for the bus's own brokers."""
     target: Target
     message: Message
@@ -97,7 +97,7 @@ class Settle(NamedTuple):
     """A request."""
 
     decision: Decided
-    guards: tuple[int, ...]
+    pending_publishes: tuple[int, ...]
 
 
 class Answer(NamedTuple):
@@ -108,7 +108,7 @@ class Answer(NamedTuple):
 
 
 class Resolved(NamedTuple):
-    """What became of a `Publish`."""
+    """What became of a `PublishRequest`."""
 
     number: int
     outcome: Failure | Literal[True]

@@ -7,22 +7,22 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from actors.messages import Raised
-from actors.values import Flaw
+from actors.values import DeadLetterCause
 from eventbus._errors import Closed, EncodeError, Full, Reject
 from eventbus._event import Event
-from eventbus._handling._calls import describe
-from eventbus._handling._processes._attendant import Attendant
+from eventbus._handling._context import HandlerContext, current
+from eventbus._handling._invoker import describe
 from eventbus._handling._processes._loading import FIX, setup_for
-from eventbus._handling._processes._pipe import Call, Done, Thrown, pack, unpack
+from eventbus._handling._processes._pipe import CallRequest, Done, Thrown, pack, unpack
 from eventbus._handling._processes._process import Process, fate
-from eventbus._handling._scope import Scope, current
+from eventbus._handling._processes._request_server import RequestServer
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from actors.desk import Desk
+    from actors.control import SubscriptionControl
     from actors.lease import Job, Lease
-    from eventbus._handling._calls import Calls
+    from eventbus._handling._invoker import Invoker
 
 log = logging.getLogger("eventbus")
 
@@ -42,33 +42,33 @@ class _NotBegun(Exception):
 class ProcessRunner:
     """A `Runner`. Its child is started when first needed, and again after it has died."""
 
-    def __init__(self, calls: Calls, desk: Desk) -> None:
-        self._calls = calls
-        self._desk = desk
-        self._scope = Scope(desk)
-        self._child: Attendant | None = None
+    def __init__(self, invoker: Invoker, control: SubscriptionControl) -> None:
+        self._invoker = invoker
+        self._control = control
+        self._handler_context = HandlerContext(control)
+        self._child: RequestServer | None = None
         self._aborted = False
 
     def run(self, lease: Lease) -> None:
         """See `Runner.run`."""
-        current.set(self._scope)
+        current.set(self._handler_context)
         self._aborted, false_starts = False, 0
-        while self._desk.open and lease.jobs and not self._aborted:
+        while self._control.open and lease.jobs and not self._aborted:
             try:
                 child = self._child or self._start()
-                if self._desk.open and (jobs := self._take(lease)):
+                if self._control.open and (jobs := self._take(lease)):
                     self._attempt(child, lease, jobs)
                     false_starts = 0
             except _NotBegun:
-                how = self._bury()
+                how = self._end_child()
                 if (false_starts := false_starts + 1) == _MOST_FALSE_STARTS:
                     self._fail_unstarted(lease, f"It {how}, {false_starts} times in a row.")
                     return
             except _Unstartable as error:
-                self._bury()
+                self._end_child()
                 self._fail_unstarted(lease, str(error), *getattr(error, "__notes__", ()))
         if self._aborted:
-            self._bury()
+            self._end_child()
 
     def abort(self) -> bool:
         """See `Runner.abort`."""
@@ -79,24 +79,24 @@ class ProcessRunner:
 
     def close(self) -> None:
         """See `Runner.close`."""
-        self._bury(_GRACE)
+        self._end_child(_GRACE)
 
-    def _start(self) -> Attendant:
-        calls, deadline = self._calls, monotonic() + _LONGEST_START
+    def _start(self) -> RequestServer:
+        invoker, deadline = self._invoker, monotonic() + _LONGEST_START
         try:
             process = Process()
         except OSError as error:
             raise _Unstartable(describe(error)) from None
-        self._child = child = Attendant(process, self._scope, calls)
+        self._child = child = RequestServer(process, self._handler_context, invoker)
         try:
-            batch = self._desk.policy.batch is not None
-            setup = setup_for([calls.handler, *calls.middleware], batch=batch)
+            batch = self._control.policy.batch is not None
+            setup = setup_for([invoker.handler, *invoker.middleware], batch=batch)
         except Exception as error:
             raise _Unstartable(f"{describe(error)}. Give it a name of its own. {FIX}") from None
         try:
             process.calls.send(pack(setup))
             while not process.calls.wait(0.1):
-                if self._desk.closing or self._aborted:
+                if self._control.closing or self._aborted:
                     raise _NotBegun
                 if monotonic() > deadline:
                     raise _Unstartable(f"Importing the handler took over {_LONGEST_START:g} s.")
@@ -110,12 +110,12 @@ class ProcessRunner:
             raise failure
         return child
 
-    def _bury(self, grace: float = 0) -> str:
+    def _end_child(self, grace: float = 0) -> str:
         child, self._child = self._child, None
         return "ended" if child is None else fate(child.dismiss(grace))
 
     def _take(self, lease: Lease) -> list[Job]:
-        if self._desk.policy.batch is not None:
+        if self._control.policy.batch is not None:
             return lease.take_all()
         try:
             return [lease.jobs.popleft()]
@@ -123,18 +123,20 @@ class ProcessRunner:
             return []
 
     def _fail_unstarted(self, lease: Lease, why: str, trace: str = "") -> None:
-        if self._desk.open and (jobs := self._take(lease)):
+        if self._control.open and (jobs := self._take(lease)):
             text = f"The worker process could not start. {why}"
-            log.error("Subscription %r: %s%s", self._desk.name, text, trace and f"\n{trace}")
-            self._desk.post(Raised(tuple(job[0] for job in jobs), Flaw("failed", text), "retry"))
+            log.error("Subscription %r: %s%s", self._control.name, text, trace and f"\n{trace}")
+            self._control.post(
+                Raised(tuple(job[0] for job in jobs), DeadLetterCause("failed", text), "retry")
+            )
 
-    def _attempt(self, child: Attendant, lease: Lease, jobs: Sequence[Job]) -> None:
-        calls, scope = self._calls, self._scope
-        watch = calls.watch(jobs)
-        error: BaseException | Flaw | None = None
+    def _attempt(self, child: RequestServer, lease: Lease, jobs: Sequence[Job]) -> None:
+        invoker, handler_context = self._invoker, self._handler_context
+        watch = invoker.watch(jobs)
+        error: BaseException | DeadLetterCause | None = None
         outcome: object = None
         try:
-            if events := calls.events(jobs, scope):
+            if events := invoker.events(jobs, handler_context):
                 carrier = {} if watch is None else watch.carrier()
                 outcome, error = self._call(child, lease, events, carrier)
         except _NotBegun:
@@ -145,24 +147,24 @@ class ProcessRunner:
             if watch is not None:
                 watch.end(error)
             if outcome is not None:
-                self._desk.items.append(outcome)
-            scope.calling = 0
+                self._control.items.append(outcome)
+            handler_context.calling = 0
             child.receipts.clear()
         if child.process.ended.is_set():
-            self._bury()
+            self._end_child()
 
     def _call(
-        self, child: Attendant, lease: Lease, events: list[Event[Any]], carrier: dict[str, str]
-    ) -> tuple[object, BaseException | Flaw | None]:
+        self, child: RequestServer, lease: Lease, events: list[Event[Any]], carrier: dict[str, str]
+    ) -> tuple[object, BaseException | DeadLetterCause | None]:
         """The outcome of one call, and what went wrong in it."""
-        calls, scope, pipe = self._calls, self._scope, child.process.calls
-        scope.calling = serials = tuple(event._serial for event in events)
+        invoker, handler_context, pipe = self._invoker, self._handler_context, child.process.calls
+        handler_context.calling = serials = tuple(event._serial for event in events)
         try:
-            frame = pack(Call([_portable(event) for event in events], carrier))
+            frame = pack(CallRequest([_portable(event) for event in events], carrier))
         except Exception as cause:
             error = EncodeError(f"The event cannot be pickled for a worker process: {cause}")
-            return calls.raised(events, error, scope), error
-        if self._desk.policy.manual:
+            return invoker.raised(events, error, handler_context), error
+        if self._control.policy.manual:
             child.unsettled.update(serials)
         lease.running, begun = (serials, monotonic()), False
         try:
@@ -178,27 +180,31 @@ class ProcessRunner:
             answer = Thrown.of(cause)
         lease.running = None
         if isinstance(answer, Done):
-            scope.receipts.extend(child.guards(answer.guards))
-            return calls.returned(events, answer.value, scope), None
+            handler_context.receipts.extend(child.pending_publishes(answer.pending_publishes))
+            return invoker.returned(events, answer.value, handler_context), None
         child.unsettled.difference_update(serials)
         return self._raised(events, answer)
 
-    def _died(self, child: Attendant, events: list[Event[Any]]) -> tuple[Raised, Flaw]:
+    def _died(
+        self, child: RequestServer, events: list[Event[Any]]
+    ) -> tuple[Raised, DeadLetterCause]:
         serials, status = tuple(event._serial for event in events), child.process.reap()
         if self._aborted:  # A timeout has had its verdict already, and a stop costs no attempt.
-            flaw = Flaw("timeout", "The worker process was killed, as its call took too long.")
-            return Raised(serials, flaw, "requeue"), flaw
-        flaw = Flaw("failed", f"The worker process {fate(status)}.")
+            cause = DeadLetterCause(
+                "timeout", "The worker process was killed, as its call took too long."
+            )
+            return Raised(serials, cause, "requeue"), cause
+        cause = DeadLetterCause("failed", f"The worker process {fate(status)}.")
         log.error(
             "The handler of %r failed on event %r (%r, attempt %d): %s",
-            *(self._desk.name, events[0].id, events[0].topic, events[0].attempt, flaw.error),
+            *(self._control.name, events[0].id, events[0].topic, events[0].attempt, cause.error),
         )
-        return Raised(serials, flaw, "retry"), flaw
+        return Raised(serials, cause, "retry"), cause
 
     def _raised(self, events: list[Event[Any]], thrown: Thrown) -> tuple[Raised, BaseException]:
-        error, retry = _stand_in(thrown), self._calls.options.retry
-        outcome = self._calls.raised(events, error, self._scope)
-        if retry and outcome.flaw.reason == "failed" and outcome.then == "give_up":
+        error, retry = _stand_in(thrown), self._invoker.options.retry
+        outcome = self._invoker.raised(events, error, self._handler_context)
+        if retry and outcome.cause.reason == "failed" and outcome.then == "give_up":
             outcome = outcome._replace(then="retry" if thrown.is_a(retry.on) else "give_up")
         return outcome, error
 

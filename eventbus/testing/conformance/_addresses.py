@@ -5,11 +5,11 @@ from __future__ import annotations
 import pytest
 
 from eventbus import Bus, ConfigError, Exchange, Group, Queue, Retry
-from eventbus.testing.conformance._base import Base
+from eventbus.testing.conformance._base import ConformanceBase
 from eventbus.testing.conformance._rig import PATIENCE, Inbox, Lane, Rig, until
 
 
-class Addresses(Base):
+class AddressTests(ConformanceBase):
     def test_a_transient_subscription_leaves_nothing_behind(self, rig: Rig, bus: Bus) -> None:
         lane = rig.lane(bus, "transient")
         first = lane.listen()

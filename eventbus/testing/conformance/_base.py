@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from eventbus import Broker, Group, Queue
 
 
-class Base:
+class ConformanceBase:
     """A subclass gives a `broker` fixture: None, a URL or a `Broker`."""
 
     features: Features | None = None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from eventbus import Bus, Event
-from eventbus.testing.conformance._base import Base
+from eventbus.testing.conformance._base import ConformanceBase
 from eventbus.testing.conformance._rig import PATIENCE, Inbox, Lane, Rig, fail
 
 
@@ -22,7 +22,7 @@ def _kill(lane: Lane, count: int) -> Inbox:
     return inbox
 
 
-class DeadLetters(Base):
+class DeadLetterTests(ConformanceBase):
     def test_listing_gives_the_oldest_and_removes_nothing(self, either: Lane) -> None:
         _kill(either, 5)
         assert [one.event.data for one in either.bus.dead_letters(either.name, limit=2)] == [0, 1]

@@ -9,11 +9,11 @@ from typing import Any
 import pytest
 
 from eventbus import Bus, Closed, Event
-from eventbus.testing.conformance._base import Base
+from eventbus.testing.conformance._base import ConformanceBase
 from eventbus.testing.conformance._rig import PATIENCE, Inbox, Lane, Rig, until
 
 
-class Life(Base):
+class LifecycleTests(ConformanceBase):
     def test_on_subscribes_and_returns_the_function(self, lane: Lane) -> None:
         inbox = Inbox()
         assert lane.bus.on(lane.source)(inbox) is inbox

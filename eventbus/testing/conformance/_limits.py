@@ -5,7 +5,7 @@ from __future__ import annotations
 import pytest
 
 from eventbus import Bus, Full
-from eventbus.testing.conformance._base import Base
+from eventbus.testing.conformance._base import ConformanceBase
 from eventbus.testing.conformance._rig import PATIENCE, Inbox, Lane, Rig, until
 
 
@@ -22,7 +22,7 @@ def _flood(rig: Rig, lane: Lane, overflow: str) -> Inbox:
     return inbox
 
 
-class Limits(Base):
+class LimitTests(ConformanceBase):
     @pytest.mark.parametrize("kind", ["group", "queue"])
     def test_a_limited_address_overflows_to_dead_letters(
         self, rig: Rig, bus: Bus, kind: str

@@ -7,14 +7,14 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from eventbus import Batch, Event, Retry
-from eventbus.testing.conformance._base import Base
+from eventbus.testing.conformance._base import ConformanceBase
 from eventbus.testing.conformance._rig import PATIENCE, Lane, Rig, fail, outlast, until
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
 
-class Pools(Base):
+class PoolTests(ConformanceBase):
     def test_workers_is_how_many_run_at_once_until_a_resize(self, rig: Rig, lane: Lane) -> None:
         gate = rig.gate()
         inbox = lane.listen(lambda _: gate.wait(), workers=3, prefetch=10)

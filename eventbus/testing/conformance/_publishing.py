@@ -11,7 +11,7 @@ import pytest
 from pyrsistent import pmap, pvector
 
 from eventbus import Bus, EncodeError, Event, Unroutable
-from eventbus.testing.conformance._base import Base
+from eventbus.testing.conformance._base import ConformanceBase
 from eventbus.testing.conformance._rig import PATIENCE, Inbox, Lane, Rig, outlast, until
 
 
@@ -21,7 +21,7 @@ class Order:
     items: list[str]
 
 
-class Publishing(Base):
+class PublishTests(ConformanceBase):
     def test_json_values_and_bytes_arrive_as_they_were(self, lane: Lane) -> None:
         values = [None, True, 2**53, -1.5, "", "grüße ✓", [1, [2]], {"a": {"b": None}}, b"\xff\x00"]
         inbox = lane.listen()

@@ -7,7 +7,7 @@ from typing import Any
 import pytest
 
 from eventbus import ConfigError, Exchange, NotReady, Queue
-from eventbus.testing.conformance._base import Base
+from eventbus.testing.conformance._base import ConformanceBase
 from eventbus.testing.conformance._rig import PATIENCE, Lane, Rig
 
 _PUBLISHES: list[tuple[str, dict[str, Any]]] = [
@@ -22,7 +22,7 @@ _PUBLISHES: list[tuple[str, dict[str, Any]]] = [
 ]
 
 
-class Refusals(Base):
+class RefusalTests(ConformanceBase):
     def test_a_publish_that_asks_too_much_is_refused_and_goes_nowhere(
         self, rig: Rig, lane: Lane
     ) -> None:

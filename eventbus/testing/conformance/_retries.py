@@ -7,7 +7,7 @@ from time import monotonic
 from typing import Any
 
 from eventbus import Bus, Event, Retry
-from eventbus.testing.conformance._base import Base
+from eventbus.testing.conformance._base import ConformanceBase
 from eventbus.testing.conformance._rig import PATIENCE, Inbox, Lane, Rig, fail, until
 
 _LONG = 0.5
@@ -19,7 +19,7 @@ def _fail_once(event: Event[Any]) -> None:
         fail(event)
 
 
-class Retries(Base):
+class RetryTests(ConformanceBase):
     def test_retries_back_off_and_end_in_a_dead_letter(self, either: Lane) -> None:
         times: list[float] = []
 

@@ -6,11 +6,11 @@ import sys
 from typing import Any
 
 from eventbus import Event, Reject, Retry
-from eventbus.testing.conformance._base import Base
+from eventbus.testing.conformance._base import ConformanceBase
 from eventbus.testing.conformance._rig import Lane, Rig, fail, until
 
 
-class Settlement(Base):
+class SettlementTests(ConformanceBase):
     def test_a_handler_that_returns_acks(self, dedicated: Lane) -> None:
         dedicated.listen()
         dedicated.send(range(5))

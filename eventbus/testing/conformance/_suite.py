@@ -1,19 +1,28 @@
 """The whole suite."""
 
-from eventbus.testing.conformance._addresses import Addresses
-from eventbus.testing.conformance._dead_letters import DeadLetters
-from eventbus.testing.conformance._life import Life
-from eventbus.testing.conformance._limits import Limits
-from eventbus.testing.conformance._pools import Pools
-from eventbus.testing.conformance._publishing import Publishing
-from eventbus.testing.conformance._refusals import Refusals
-from eventbus.testing.conformance._retries import Retries
-from eventbus.testing.conformance._settlement import Settlement
-from eventbus.testing.conformance._topics import Topics
+from eventbus.testing.conformance._addresses import AddressTests
+from eventbus.testing.conformance._dead_letters import DeadLetterTests
+from eventbus.testing.conformance._life import LifecycleTests
+from eventbus.testing.conformance._limits import LimitTests
+from eventbus.testing.conformance._pools import PoolTests
+from eventbus.testing.conformance._publishing import PublishTests
+from eventbus.testing.conformance._refusals import RefusalTests
+from eventbus.testing.conformance._retries import RetryTests
+from eventbus.testing.conformance._settlement import SettlementTests
+from eventbus.testing.conformance._topics import TopicTests
 
 
 class Conformance(
-    Topics, Addresses, Publishing, Settlement, Retries, DeadLetters, Limits, Pools, Life, Refusals
+    TopicTests,
+    AddressTests,
+    PublishTests,
+    SettlementTests,
+    RetryTests,
+    DeadLetterTests,
+    LimitTests,
+    PoolTests,
+    LifecycleTests,
+    RefusalTests,
 ):
     """Subclass this as `TestSomething`, with a `broker` fixture and the transport's `features`.
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from eventbus import Bus
-from eventbus.testing.conformance._base import Base
+from eventbus.testing.conformance._base import ConformanceBase
 from eventbus.testing.conformance._rig import PATIENCE, Inbox, Rig, until
 
 _TOPICS = ("a", "a.b", "a.z", "a.b.z", "a.b.c.z", "b.z", "A.b")
@@ -26,7 +26,7 @@ def _listen(bus: Bus, address: str | list[str]) -> Inbox:
     return inbox
 
 
-class Topics(Base):
+class TopicTests(ConformanceBase):
     def test_a_star_is_one_word_and_a_hash_is_any_number_anywhere(self, rig: Rig, bus: Bus) -> None:
         inboxes = {pattern: _listen(bus, rig.topic(pattern)) for pattern in _MATCHES}
         for topic in _TOPICS:

@@ -2,7 +2,7 @@
 
 From the bottom up: `_tables`, `_properties`, `_frames`, `_encoder` and `_decoder` turn values into
 bytes and back; `_link` is a connection, with its `_heartbeat` and each `_channel`; `_topology` says
-what exists on the broker; `_publisher`, `_intake` and `_watch` do the work of `_wire`.
+what exists on the broker; `_publisher`, `_consumer` and `_watch` do the work of `_driver`.
 """
 
 from __future__ import annotations

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from eventbus.transports._amqp_limits import LARGEST_BODY, Malformed
 from eventbus.transports.amqp import _frames
-from eventbus.transports.amqp._frames import BODY, HEADER, METHOD, Call, Fault
+from eventbus.transports.amqp._frames import BODY, HEADER, METHOD, AmqpCall, CloseReason
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
@@ -35,28 +35,32 @@ class Listener:
     def on_lull(self) -> None:
         """Pass on what has been gathered: the read is used up, or something else comes next."""
 
-    def on_closed(self, fault: Fault | None) -> None:
-        """The channel is gone, and its number is free. No fault answers `Channel.close`."""
+    def on_closed(self, fault: CloseReason | None) -> None:
+        """The channel is gone, and its number is free. No fault answers `AmqpChannel.close`."""
 
 
-class _Batch(NamedTuple):
+class _CallBatch(NamedTuple):
     size: int
     replies: list[bytes]
     done: Callable[[list[bytes]], None] | None
 
 
-class Channel:
+class AmqpChannel:
     """Opens as it is made. RabbitMQ lets calls follow without waiting for that."""
 
     def __init__(
-        self, number: int, out: deque[Chunk], listener: Listener, release: Callable[[Channel], None]
+        self,
+        number: int,
+        out: deque[Chunk],
+        listener: Listener,
+        release: Callable[[AmqpChannel], None],
     ) -> None:
         self.number = number
         self.listener = listener
         self.closing = False
         self._out = out
         self._release = release
-        self._batches: deque[_Batch] = deque()
+        self._batches: deque[_CallBatch] = deque()
         self._method = b""
         self._properties: bytes | None = None
         self._pieces: list[bytes] = []
@@ -64,14 +68,14 @@ class Channel:
         self.call([_frames.OPEN])
 
     def call(
-        self, calls: Sequence[Call], done: Callable[[list[bytes]], None] | None = None
+        self, calls: Sequence[AmqpCall], done: Callable[[list[bytes]], None] | None = None
     ) -> list[bytes]:
         """Send at least one call. Returns the list that fills with their replies.
 
         Replies are counted and not matched, since RabbitMQ lets some overtake a consume-ok.
         """
         self._out.append(b"".join([_frames.frame(METHOD, self.number, c.method) for c in calls]))
-        self._batches.append(_Batch(sum(not call.silent for call in calls), [], done))
+        self._batches.append(_CallBatch(sum(not call.silent for call in calls), [], done))
         return self._batches[-1].replies
 
     def close(self) -> None:
@@ -111,7 +115,7 @@ class Channel:
             self.listener.on_lull()  # It may write, which after the close-ok would be an error.
             self._out.append(_frames.frame(METHOD, self.number, _frames.CHANNEL_CLOSE_OK))
             if not self.closing:  # If two closes have crossed, ours is still answered.
-                self._end(Fault.of(method))
+                self._end(CloseReason.of(method))
         elif code == _frames.CHANNEL_CLOSE_OK:
             self.listener.on_lull()
             self._end(None)
@@ -134,7 +138,7 @@ class Channel:
                     self.listener.on_lull()
                     done(replies)
 
-    def _end(self, fault: Fault | None) -> None:
+    def _end(self, fault: CloseReason | None) -> None:
         self.closing = True
         self._batches.clear()
         self._release(self)

@@ -8,14 +8,14 @@ import time
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from actors import marks
-from actors.values import EMPTY, Delivery, Flaw, Message
+from actors import headers as reserved_headers
+from actors.values import EMPTY, DeadLetterCause, Delivery, Message
 from eventbus.transports.amqp import _frames, _headers, _properties
 
 if TYPE_CHECKING:
     from pyrsistent.typing import PMap
 
-    from actors.ports import Flow
+    from actors.ports import ChannelHandle
 
 _MOST_CACHED = 2048
 _LONGEST_CACHED = 512
@@ -31,7 +31,7 @@ _STAMP_SIZE = 40
 
 def parse(
     key: bytes, properties: bytes, body: bytes
-) -> tuple[Message, dict[str, Any], Flaw | None]:
+) -> tuple[Message, dict[str, Any], DeadLetterCause | None]:
     """A message as yet without headers, its raw headers, and what is wrong with it."""
     found = _properties.decode(properties)
     problem = found.problem
@@ -59,7 +59,11 @@ def parse(
         0,
         found.content_encoding,
     )
-    return message, found.headers or {}, Flaw("undecodable", problem) if problem else None
+    return (
+        message,
+        found.headers or {},
+        DeadLetterCause("undecodable", problem) if problem else None,
+    )
 
 
 def envelope(method: bytes) -> tuple[bytes, int, bool, bytes]:
@@ -77,7 +81,7 @@ def _seconds(timestamp: int | None) -> float | None:
     return float(timestamp) if timestamp < _YEAR_5000 else timestamp / 1000
 
 
-class Decoder:
+class AmqpDecoder:
     """Reads one connection's deliveries, and remembers the bytes that they have in common."""
 
     def __init__(self) -> None:
@@ -86,11 +90,13 @@ class Decoder:
         self._shapes: dict[bytes, tuple[str | None, PMap[str, Any], bool]] = {}
         """Properties, but for a last 32-byte id and a timestamp: content type, headers, persist."""
 
-    def one(self, flow: Flow, tag: int, method: bytes, properties: bytes, body: bytes) -> Delivery:
+    def one(
+        self, handle: ChannelHandle, tag: int, method: bytes, properties: bytes, body: bytes
+    ) -> Delivery:
         """Any delivery."""
         consumer, _, redelivered, key = envelope(method)
-        message, headers, flaw = parse(key, properties, body)
-        plain = flaw is None and marks.TOPIC not in headers
+        message, headers, cause = parse(key, properties, body)
+        plain = cause is None and reserved_headers.TOPIC not in headers
         if headers:
             message = _headers.inbound(message, headers)
         if plain and _is_regular(message, properties):
@@ -101,9 +107,11 @@ class Decoder:
             self._routes[method[13 + len(consumer) :]] = message.topic, redelivered
             shape = message.content_type, message.headers, message.persist
             self._shapes[properties[:-_STAMP_SIZE]] = shape
-        return Delivery(flow, tag, message, redelivered, False, flaw)
+        return Delivery(handle, tag, message, redelivered, False, cause)
 
-    def many(self, flow: Flow, tag: int, data: bytes, at: int, out: list[Delivery]) -> int:
+    def many(
+        self, handle: ChannelHandle, tag: int, data: bytes, at: int, out: list[Delivery]
+    ) -> int:
         """Take, from `at`, one channel's deliveries while each is whole and in three frames.
 
         The first gets the tag after `tag`. Returns where it stopped.
@@ -136,7 +144,7 @@ class Decoder:
                         topic, body, content_type, id_.decode(), float(stamp), headers,
                         None, None, persist,
                     )  # fmt: skip
-                    out.append(Delivery(flow, tag, message, redelivered))
+                    out.append(Delivery(handle, tag, message, redelivered))
                     repeats, previous = repeats + 1 if route is previous else 0, route
                     if repeats == _RUN:
                         layout = _layout(skip, method_end - at, header_end - method_end)
@@ -146,7 +154,7 @@ class Decoder:
                 else:
                     method = data[at + 7 : method_end]
                     properties = data[method_end + 20 : header_end]
-                    out.append(self.one(flow, tag, method, properties, body))
+                    out.append(self.one(handle, tag, method, properties, body))
                 at = end + 1
         except (struct.error, IndexError):  # The data ends within this delivery.
             return at
@@ -166,7 +174,7 @@ def _take_run(layout: struct.Struct, data: bytes, at: int, end: int, out: list[D
     through `end`. Returns the `end` of the last one taken.
     """
     last, like = out[-1], out[-1].message
-    flow, tag, redelivered = last.flow, last.tag, last.redelivered
+    handle, tag, redelivered = last.handle, last.tag, last.redelivered
     topic, kind, stamp, headers = like.topic, like.content_type, like.time, like.headers
     unpack, step = layout.unpack_from, 1 + layout.size
     first, second, _, third, _, fourth, _ = unpack(data, at)
@@ -183,7 +191,7 @@ def _take_run(layout: struct.Struct, data: bytes, at: int, end: int, out: list[D
             message = Message(
                 topic, body, kind, id_.decode(), stamp, headers, None, None, like.persist
             )
-            out.append(Delivery(flow, tag, message, redelivered))
+            out.append(Delivery(handle, tag, message, redelivered))
             end = stop
     return end
 

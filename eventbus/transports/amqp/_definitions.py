@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from pyrsistent import thaw
 
-from actors.values import Source, ToDead, ToExchange, ToQueue, ToRetry, ToTopic
+from actors.values import QueueSpec, ToDead, ToExchange, ToQueue, ToRetry, ToTopic
 from eventbus.transports.amqp._topology import OVERFLOW, dead_name
 
 if TYPE_CHECKING:
@@ -25,19 +25,19 @@ def definitions(
     topology: Topology,
     vhost: str,
     user: str,
-    sources: Sequence[Source],
+    specs: Sequence[QueueSpec],
     published: Sequence[tuple[Target, str]],
     *,
     requests: bool,
 ) -> dict[str, Any]:
     """What `rabbitmqctl import_definitions` takes. The user must exist already."""
     needs = _Needs(topology)
-    for source in sources:
-        needs.take_from(source)
+    for spec in specs:
+        needs.take_from(spec)
     for target, topic in published:
         needs.send_to(target, topic)
     if requests:
-        needs.take_from(Source("replies", ""))
+        needs.take_from(QueueSpec("replies", ""))
     # Definitions are mostly drawn up before the first publish, when no topic is known.
     needs.topics_written.setdefault(topology.exchange.name, {_ANY})
     return needs.as_definitions(vhost, user)
@@ -57,19 +57,19 @@ class _Needs:
         self._topics_read: defaultdict[str, set[str]] = defaultdict(set)
         self.topics_written: defaultdict[str, set[str]] = defaultdict(set)
 
-    def take_from(self, source: Source) -> None:
-        layout = self._topology.of_source(source)
+    def take_from(self, spec: QueueSpec) -> None:
+        layout = self._topology.of_queue(spec)
         self._exchanges.update(layout.exchanges)
-        if source.consume and source.kind != "replies":
+        if spec.consume and spec.kind != "replies":
             self._write.add(_DEFAULT_EXCHANGE)  # For answers, retries and dead letters.
         if layout.private:
-            self._make_privately(source, layout)
+            self._make_privately(spec, layout)
             return
         self._provide(layout)
-        if source.consume:
+        if spec.consume:
             self._read.add(re.escape(layout.queue))
-            if source.owned:
-                self._read.add(re.escape(dead_name(source.name)))
+            if spec.owned:
+                self._read.add(re.escape(dead_name(spec.name)))
 
     def send_to(self, target: Target, topic: str) -> None:
         if isinstance(target, ToQueue | ToRetry | ToDead):
@@ -124,9 +124,9 @@ class _Needs:
                 "arguments": thaw(bind.arguments),
             }
 
-    def _make_privately(self, source: Source, layout: Layout) -> None:
+    def _make_privately(self, spec: QueueSpec, layout: Layout) -> None:
         prefix = re.escape(self._topology.prefix)
-        if source.kind == "replies":
+        if spec.kind == "replies":
             name = rf"{prefix}replies\..+"
         else:
             name = rf"{prefix}[0-9a-f]{{32}}({re.escape(OVERFLOW)})?"

@@ -6,7 +6,7 @@ import struct
 import time
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from actors import marks
+from actors import headers as reserved_headers
 from actors.values import EMPTY, Outgoing, ToDead, ToQueue, ToReply, ToRetry, ToTopic
 from eventbus.transports._rabbit_headers import LIFE_LEFT
 from eventbus.transports.amqp import _frames, _headers, _properties
@@ -20,15 +20,21 @@ if TYPE_CHECKING:
     from eventbus.transports._stream import Chunk
 
 Entry: TypeAlias = tuple[int, Outgoing]
-"""A publish, with the number that its flow gave it."""
+"""A publish, with the number that its channel gave it."""
 
 _MOST_CACHED = 2048
 _SMALL = 4000  # Fits the smallest frame, and is cheaper to copy than to keep apart.
 _CONTENT = struct.Struct(">BHIHHQ")
-_CAUSE = (marks.TOPIC, marks.DEAD_GROUP, marks.DEAD_REASON, marks.DEAD_ERROR, marks.DEAD_ATTEMPTS)
+_CAUSE = (
+    reserved_headers.TOPIC,
+    reserved_headers.DEAD_GROUP,
+    reserved_headers.DEAD_REASON,
+    reserved_headers.DEAD_ERROR,
+    reserved_headers.DEAD_ATTEMPTS,
+)
 
 
-class Encoder:
+class AmqpEncoder:
     """Frames the publishes of one channel."""
 
     def __init__(self, channel: int, frame_size: int) -> None:
@@ -104,7 +110,7 @@ class Encoder:
             if ttl is not None and ttl < _properties.LONGEST_TTL:
                 headers[LIFE_LEFT] = round((ttl - target.delay) * 1000)
             ttl = target.delay
-            headers[marks.TOPIC] = message.topic  # It comes back under yet another key.
+            headers[reserved_headers.TOPIC] = message.topic  # It comes back under yet another key.
         try:
             return self._fitted(_properties.encode(message, headers, ttl))
         except ValueError:

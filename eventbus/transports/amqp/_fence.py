@@ -25,18 +25,18 @@ class Fenced(Refusal):
     backoff = Outage.backoff
 
 
-class Fence:
+class ConsumerLock:
     """Outlives connections, and is used by one at a time."""
 
     def __init__(self, prefix: str, heartbeat: float) -> None:
         self._prefix = prefix
-        self._patience = min(3 * heartbeat + 5, _LONGEST) if heartbeat else _LONGEST
+        self._timeout = min(3 * heartbeat + 5, _LONGEST) if heartbeat else _LONGEST
         self._name = prefix + secrets.token_hex(16)
         self._since: float | None = None
 
-    def call(self) -> _frames.Call:
+    def call(self) -> _frames.AmqpCall:
         """Fails while the broker keeps a connection that made this call before."""
-        if self._since is not None and time.monotonic() - self._since > self._patience:
+        if self._since is not None and time.monotonic() - self._since > self._timeout:
             # The node that holds it may be gone for good.
             self._name, self._since = self._prefix + secrets.token_hex(16), None
         return _frames.declare_queue(self._name, {}, exclusive=True)._replace(
@@ -47,7 +47,7 @@ class Fence:
         """The call has been answered."""
         self._since = None
 
-    def blocks(self, fault: _frames.Fault) -> bool:
+    def blocks(self, fault: _frames.CloseReason) -> bool:
         """Whether this is the call's failure. The first one starts the wait."""
         locked = fault.code == _LOCKED and self._name in fault.text
         if locked and self._since is None:

@@ -44,19 +44,19 @@ NACK = _code(spec.Basic.Nack)
 CANCEL = _code(spec.Basic.Cancel)
 
 
-class Fault(NamedTuple):
+class CloseReason(NamedTuple):
     """Why the broker closed a channel or a connection, in its words."""
 
     code: int
     text: str
 
     @classmethod
-    def of(cls, method: bytes) -> Fault:
+    def of(cls, method: bytes) -> CloseReason:
         """From a close or a return."""
         return cls(int.from_bytes(method[4:6]), texts(method, 6, 1)[0].decode(errors="replace"))
 
 
-class Call(NamedTuple):
+class AmqpCall(NamedTuple):
     """A method that the broker answers."""
 
     method: bytes
@@ -97,9 +97,9 @@ def reject(channel: int, tag: int, *, requeue: bool) -> bytes:
     return _SETTLEMENT.pack(METHOD, channel, 13, 60, 90, tag, requeue, END)
 
 
-def _call(signature: tuple[int, int], layout: str, *values: object) -> Call:
+def _call(signature: tuple[int, int], layout: str, *values: object) -> AmqpCall:
     # A table is laid out as a byte array is, so `x` takes the ones that `_tables` encodes.
-    return Call(_code(signature) + dumps(layout, values))
+    return AmqpCall(_code(signature) + dumps(layout, values))
 
 
 GOODBYE = _call(spec.Connection.Close, "BsBB", 200, "", 0, 0)
@@ -110,65 +110,65 @@ SYNC = _call(spec.Basic.Qos, "lBb", 0, 1, False)
 """Does nothing to consumers that exist, and is answered after all calls before it."""
 
 
-def declare_exchange(name: str, kind: str, *, canary: bool = False) -> Call:
+def declare_exchange(name: str, kind: str, *, canary: bool = False) -> AmqpCall:
     """Durable. A canary takes no publishes, and goes with its last binding."""
     flags = (False, True, canary, canary, False)
     return _call(spec.Exchange.Declare, "Bssbbbbbx", 0, name, kind, *flags, b"")
 
 
-def find_exchange(name: str) -> Call:
+def find_exchange(name: str) -> AmqpCall:
     """A passive declare."""
     return _call(spec.Exchange.Declare, "Bssox", 0, name, "", 1, b"")
 
 
-def delete_exchange(name: str) -> Call:
+def delete_exchange(name: str) -> AmqpCall:
     """Only if nothing is bound to it."""
     return _call(spec.Exchange.Delete, "Bsbb", 0, name, True, False)
 
 
-def bind_exchange(source: str, destination: str) -> Call:
+def bind_exchange(queue_spec: str, destination: str) -> AmqpCall:
     """With an empty key."""
-    return _call(spec.Exchange.Bind, "Bsssbx", 0, destination, source, "", False, b"")
+    return _call(spec.Exchange.Bind, "Bsssbx", 0, destination, queue_spec, "", False, b"")
 
 
-def declare_queue(name: str, arguments: Mapping[str, Any], *, exclusive: bool) -> Call:
+def declare_queue(name: str, arguments: Mapping[str, Any], *, exclusive: bool) -> AmqpCall:
     """Durable unless it is exclusive."""
     flags = (False, not exclusive, exclusive, False, False)
     return _call(spec.Queue.Declare, "Bsbbbbbx", 0, name, *flags, _tables.encode(arguments))
 
 
-def find_queue(name: str) -> Call:
+def find_queue(name: str) -> AmqpCall:
     """A passive declare."""
     return _call(spec.Queue.Declare, "Bsox", 0, name, 1, b"")
 
 
-def bind_queue(queue: str, exchange: str, key: str, arguments: Mapping[str, Any]) -> Call:
+def bind_queue(queue: str, exchange: str, key: str, arguments: Mapping[str, Any]) -> AmqpCall:
     """Silent, so that a thousand of them wake this process once. Binding twice does no harm."""
     table = _tables.encode(arguments)
     call = _call(spec.Queue.Bind, "Bsssbx", 0, queue, exchange, key, True, table)
-    return Call(call.method, silent=True)
+    return AmqpCall(call.method, silent=True)
 
 
-def delete_queue(name: str) -> Call:
+def delete_queue(name: str) -> AmqpCall:
     """With its messages. RabbitMQ does not mind if it is missing."""
     return _call(spec.Queue.Delete, "Bso", 0, name, 0)
 
 
-def qos(window: int) -> Call:
+def qos(window: int) -> AmqpCall:
     """The window of each consumer that starts later on this channel."""
     return _call(spec.Basic.Qos, "lBb", 0, min(window, 65535), False)
 
 
-def consume(queue: str, tag: str, arguments: Mapping[str, Any]) -> Call:
+def consume(queue: str, tag: str, arguments: Mapping[str, Any]) -> AmqpCall:
     """With acks."""
     return _call(spec.Basic.Consume, "Bssox", 0, queue, tag, 0, _tables.encode(arguments))
 
 
-def cancel(tag: str) -> Call:
+def cancel(tag: str) -> AmqpCall:
     """What the consumer was given stays unsettled."""
     return _call(spec.Basic.Cancel, "sb", tag, False)
 
 
-def get(queue: str) -> Call:
+def get(queue: str) -> AmqpCall:
     """One message, to be settled."""
     return _call(spec.Basic.Get, "Bsb", 0, queue, False)

@@ -7,7 +7,7 @@ class Heartbeat:
     """With a period of 0, nothing is ever due."""
 
     def __init__(self, period: float, now: float) -> None:
-        self.patience = 2 * period
+        self.timeout = 2 * period
         self.spoke = now
         """When something was last sent."""
         self._interval = period / 2
@@ -19,7 +19,7 @@ class Heartbeat:
         """A read began at this time. Time in which this process did not look is no silence."""
         if heard:
             self._heard = now
-        self.missed = 0 < self.patience < now - self._heard
+        self.missed = 0 < self.timeout < now - self._heard
 
     def owed(self, now: float) -> bool:
         """Whether to send one."""
@@ -28,6 +28,6 @@ class Heartbeat:
     @property
     def due(self) -> float | None:
         """When to send one or to listen, at the latest."""
-        if not self.patience:
+        if not self.timeout:
             return None
-        return min(self.spoke + self._interval, self._heard + self.patience)
+        return min(self.spoke + self._interval, self._heard + self.timeout)

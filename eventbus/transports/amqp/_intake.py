@@ -1,4 +1,4 @@
-"""The flow of one source: declares it, consumes it on a channel of its own, and settles."""
+"""The channel of one source: declares it, consumes it on a channel of its own, and settles."""
 
 from __future__ import annotations
 
@@ -11,48 +11,48 @@ from actors.values import EMPTY, Delivery
 from eventbus.transports.amqp import _decoder, _frames, _headers
 from eventbus.transports.amqp._channel import Listener
 from eventbus.transports.amqp._fence import Fenced
-from eventbus.transports.amqp._frames import Fault
+from eventbus.transports.amqp._frames import CloseReason
 from eventbus.transports.amqp._topology import OVERFLOW
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
     from actors.messages import Acks
-    from actors.ports import Flow
+    from actors.ports import ChannelHandle
     from actors.supervision import Setback
-    from actors.values import Source
-    from eventbus.transports.amqp._channel import Channel
-    from eventbus.transports.amqp._clerk import Answer
-    from eventbus.transports.amqp._frames import Call
-    from eventbus.transports.amqp._session import Session
+    from actors.values import QueueSpec
+    from eventbus.transports.amqp._admin_channels import Answer
+    from eventbus.transports.amqp._channel import AmqpChannel
+    from eventbus.transports.amqp._frames import AmqpCall
+    from eventbus.transports.amqp._session import AmqpSession
 
 _OVERFLOW_CONSUMER = "overflow"
 _OVERFLOW_WINDOW = 1000
 _GRACE = 0.5
 
 
-def intake_for(session: Session, flow: Flow, source: Source) -> Intake:
+def intake_for(session: AmqpSession, handle: ChannelHandle, spec: QueueSpec) -> AmqpConsumer:
     """The kind of intake that a source needs."""
-    spills = source.kind == "transient" and source.overflow == "dead_letter"
-    if source.dead or spills:
-        return _Sifter(session, flow, source)
-    quorum = source.dedicated and session.topology.is_quorum(source)
-    return (_QuorumIntake if quorum else Intake)(session, flow, source)
+    spills = spec.kind == "transient" and spec.overflow == "dead_letter"
+    if spec.dead or spills:
+        return _DeadLetterConsumer(session, handle, spec)
+    quorum = spec.dedicated and session.topology.is_quorum(spec)
+    return (_QuorumConsumer if quorum else AmqpConsumer)(session, handle, spec)
 
 
-class Intake(Listener):
-    """A flow that only declares holds no channel."""
+class AmqpConsumer(Listener):
+    """A channel that only declares holds no channel."""
 
-    def __init__(self, session: Session, flow: Flow, source: Source) -> None:
-        self.flow = flow
-        self.source = source
-        self.layout = session.topology.of_source(source)
+    def __init__(self, session: AmqpSession, handle: ChannelHandle, spec: QueueSpec) -> None:
+        self.handle = handle
+        self.spec = spec
+        self.layout = session.topology.of_queue(spec)
         self.is_open = False
         self._session = session
-        fenced = flow.terms.keyed and source.dedicated and session.topology.mode == "declare"
+        fenced = handle.capabilities.keyed and spec.dedicated and session.topology.mode == "declare"
         self._fence = session.topology.fence if fenced else None
-        self._channel: Channel | None = None
-        self._window = flow.window
+        self._channel: AmqpChannel | None = None
+        self._window = handle.window
         self._granted = 0
         """The window of the consumer that the broker has; 0 if it has none."""
         self._consumers = 0
@@ -76,13 +76,13 @@ class Intake(Listener):
         return own + [name for name in self.layout.spill_queues if not self.layout.private]
 
     def open(self) -> None:
-        """See `Wire.open`."""
+        """See `ConnectionDriver.open`."""
         calls = self._session.topology.provide(self.layout)
         calls += [] if self._fence is None else [self._fence.call()]
-        self._session.clerk.ask(calls, self._on_provided)
+        self._session.admin.ask(calls, self._on_provided)
 
     def settle(self, acks: Acks) -> None:
-        """See `Wire.settle`."""
+        """See `ConnectionDriver.settle`."""
         if self._channel is None or self._channel.closing:
             return
         number = self._channel.number
@@ -95,13 +95,13 @@ class Intake(Listener):
             self._session.link.out.append(b"".join(frames))
 
     def resize(self, window: int) -> None:
-        """See `Wire.resize`."""
+        """See `ConnectionDriver.resize`."""
         self._window = window
         if self._channel and not (self._busy or self._leaving) and window != self._granted:
             self._call(self._channel, self._changes())
 
     def close(self, cause: Setback | None = None) -> None:
-        """See `Wire.close`. With a cause, the flow ends for that reason."""
+        """See `ConnectionDriver.close`. With a cause, the channel ends for that reason."""
         if self._leaving:
             return
         self._leaving, self._cause, self.is_open = True, cause, False
@@ -125,7 +125,7 @@ class Intake(Listener):
 
         channel.call(calls, again)
 
-    def removals(self) -> list[Call]:
+    def removals(self) -> list[AmqpCall]:
         """The calls that delete its queues, if they are its own."""
         queues = reversed(self.layout.queues) if self.layout.private else ()
         return [_frames.delete_queue(queue.name) for queue in queues]
@@ -135,25 +135,25 @@ class Intake(Listener):
 
     def _on_provided(self, answer: Answer) -> None:
         self._busy = False
-        if self._fence is not None and not isinstance(answer, Fault):
+        if self._fence is not None and not isinstance(answer, CloseReason):
             self._fence.passed()
         if self._leaving:
             self._clean_up()
-        elif isinstance(answer, Fault):
+        elif isinstance(answer, CloseReason):
             self.close(self._setback(answer))
-        elif not self.source.consume:
+        elif not self.spec.consume:
             self._on_changed([])
         elif channel := self._session.link.open(self):
             self._channel = channel
-            # With nothing to ask, the flow could count as open before its channel is.
+            # With nothing to ask, the channel could count as open before its channel is.
             self._call(channel, self._first_calls() + self._changes() or [_frames.SYNC])
         else:
             self.close(self._no_channel())
 
-    def _first_calls(self) -> list[Call]:
+    def _first_calls(self) -> list[AmqpCall]:
         return []
 
-    def _changes(self) -> list[Call]:
+    def _changes(self) -> list[AmqpCall]:
         """A consumer's window is fixed, and RabbitMQ 4.3 has no other: so replace the consumer."""
         if self._granted:
             # The next consumer waits for the answer, or it could be given later events first.
@@ -164,14 +164,14 @@ class Intake(Listener):
         if self._window:
             self._consumers += 1
             arguments = EMPTY
-            if self.source.kind == "replies":
+            if self.spec.kind == "replies":
                 # Outranks the consumer of a lost connection that the broker has not missed yet.
                 arguments = arguments.set("x-priority", time.monotonic_ns() // 10**7)
             calls.append(_frames.qos(self._window))
             calls.append(_frames.consume(self.layout.queue, str(self._consumers), arguments))
         return calls
 
-    def _call(self, channel: Channel, calls: list[Call]) -> None:
+    def _call(self, channel: AmqpChannel, calls: list[AmqpCall]) -> None:
         self._busy = True
         channel.call(calls, self._on_changed)
 
@@ -179,10 +179,10 @@ class Intake(Listener):
         self._busy = False
         if not self.is_open:
             self.is_open = True
-            self.flow.opened()
+            self.handle.opened()
         self.resize(self._window)
 
-    def _setback(self, fault: Fault) -> Setback:
+    def _setback(self, fault: CloseReason) -> Setback:
         if self._fence is not None and self._fence.blocks(fault):
             return Fenced("To keep keys in order, it waits for the broker to drop a lost link.")
         if fault.code == 404 and self._session.topology.makes(self.layout):
@@ -206,25 +206,25 @@ class Intake(Listener):
 
     def _clean_up(self) -> None:
         # Replies keep their queue through a fault, with the answers that wait in it.
-        keep = self.source.kind == "replies" and self._cause is not None
-        self._session.clerk.ask([] if keep else self.removals(), self._end)
+        keep = self.spec.kind == "replies" and self._cause is not None
+        self._session.admin.ask([] if keep else self.removals(), self._end)
 
     def _end(self, _: Answer) -> None:
-        self._session.forget(self.flow)
-        self.flow.ended(self._cause)
+        self._session.forget(self.handle)
+        self.handle.ended(self._cause)
 
     def on_bulk(self, data: bytes, at: int) -> int:
         if self._leaving:
             return at
         before = len(self._batch)
-        at = self._session.decoder.many(self.flow, self._tag, data, at, self._batch)
+        at = self._session.decoder.many(self.handle, self._tag, data, at, self._batch)
         self._tag += len(self._batch) - before
         return at
 
     def on_content(self, method: bytes, properties: bytes, body: bytes) -> None:
         self._tag += 1
         self._batch.append(
-            self._session.decoder.one(self.flow, self._tag, method, properties, body)
+            self._session.decoder.one(self.handle, self._tag, method, properties, body)
         )
 
     def on_notice(self, method: bytes) -> None:
@@ -232,11 +232,11 @@ class Intake(Listener):
 
     def on_lull(self) -> None:
         if self._batch:
-            self._session.link.rush.note(len(self._batch), self._granted, time.monotonic())
-            self.flow.deliver(self._batch)
+            self._session.link.coalescer.note(len(self._batch), self._granted, time.monotonic())
+            self.handle.deliver(self._batch)
             self._batch = []
 
-    def on_closed(self, fault: Fault | None) -> None:
+    def on_closed(self, fault: CloseReason | None) -> None:
         self._channel, self._busy = None, False
         while self._queries:
             self._queries.pop()(0)
@@ -248,24 +248,24 @@ class Intake(Listener):
             self.close(self._setback(fault))
 
 
-class _QuorumIntake(Intake):
+class _QuorumConsumer(AmqpConsumer):
     """A quorum queue takes back what is on its way to a cancelled consumer, and hands it out again
     out of order. So the window changes only while it is full, when nothing can be on its way.
 
     A pause cannot wait for that for ever. If it outlasts the grace, few events are moving: the
     consumer is cancelled, and the next waits as long again for what the queue takes back.
 
-    It also hands out what it is given back in the order of return. So a keyed flow gives back
+    It also hands out what it is given back in the order of return. So a keyed channel gives back
     nothing before its channel closes, and keeps a consumer whose window is not full.
     """
 
-    def __init__(self, session: Session, flow: Flow, source: Source) -> None:
-        super().__init__(session, flow, source)
+    def __init__(self, session: AmqpSession, handle: ChannelHandle, spec: QueueSpec) -> None:
+        super().__init__(session, handle, spec)
         self._unsettled: set[int] = set()
         """Those of the present consumer."""
         self._grace_ends = 0.0
-        if flow.terms.keyed:
-            flow.terms = flow.terms._replace(requeue=False)
+        if handle.capabilities.keyed:
+            handle.capabilities = handle.capabilities._replace(requeue=False)
 
     def resize(self, window: int) -> None:
         if self._leaving:
@@ -280,7 +280,7 @@ class _QuorumIntake(Intake):
             return
         elif not self._granted:
             super().resize(window)
-        elif not window and not self.flow.terms.keyed:
+        elif not window and not self.handle.capabilities.keyed:
             self._cancel()
 
     def settle(self, acks: Acks) -> None:
@@ -296,7 +296,7 @@ class _QuorumIntake(Intake):
         super().on_lull()
         self.resize(self._window)
 
-    def _changes(self) -> list[Call]:
+    def _changes(self) -> list[AmqpCall]:
         self._unsettled.clear()
         return super()._changes()
 
@@ -309,13 +309,13 @@ class _QuorumIntake(Intake):
         self._session.after(_GRACE, lambda: self.resize(self._window))
 
 
-class _Sifter(Intake):
+class _DeadLetterConsumer(AmqpConsumer):
     """Takes from a queue into which the broker dead-letters. That includes what merely expired,
-    which is acked here unseen, so the flow's tags differ from the broker's.
+    which is acked here unseen, so the channel's tags differ from the broker's.
     """
 
-    def __init__(self, session: Session, flow: Flow, source: Source) -> None:
-        super().__init__(session, flow, source)
+    def __init__(self, session: AmqpSession, handle: ChannelHandle, spec: QueueSpec) -> None:
+        super().__init__(session, handle, spec)
         self._tags: dict[int, int] = {}
 
     def settle(self, acks: Acks) -> None:
@@ -330,7 +330,7 @@ class _Sifter(Intake):
     def _taken_queues(self) -> list[str]:
         return [self.layout.queue, *self.layout.spill_queues]
 
-    def _first_calls(self) -> list[Call]:
+    def _first_calls(self) -> list[AmqpCall]:
         if not self.layout.spill_queues:
             return []
         name = self.layout.queue + OVERFLOW
@@ -341,18 +341,18 @@ class _Sifter(Intake):
 
     def on_content(self, method: bytes, properties: bytes, body: bytes) -> None:
         consumer, theirs, redelivered, key = _decoder.envelope(method)
-        message, headers, flaw = _decoder.parse(key, properties, body)
-        if self.source.dead:
-            shown, flaw = _headers.dead_letter(message, headers, flaw, self.source.name), None
+        message, headers, cause = _decoder.parse(key, properties, body)
+        if self.spec.dead:
+            shown, cause = _headers.dead_letter(message, headers, cause, self.spec.name), None
         elif consumer == _OVERFLOW_CONSUMER.encode():
-            shown, flaw, _ = _headers.exhume(message, headers) or (None, None, 0)
-            if flaw is not None and flaw.reason != "overflow":
+            shown, cause, _ = _headers.exhume(message, headers) or (None, None, 0)
+            if cause is not None and cause.reason != "overflow":
                 shown = None
         else:
             shown = _headers.inbound(message, headers)
         if shown is not None:
             self._tag += 1
             self._tags[self._tag] = theirs
-            self._batch.append(Delivery(self.flow, self._tag, shown, redelivered, False, flaw))
+            self._batch.append(Delivery(self.handle, self._tag, shown, redelivered, False, cause))
         elif self._channel:
             self._session.link.out.append(_frames.ack(self._channel.number, theirs))

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 
 from actors.ports import Outage, Wait
 from eventbus.transports._amqp_limits import FRAME_SIZE, Malformed
-from eventbus.transports._stream import BULK, Chunk, Stream, lost, silent
+from eventbus.transports._stream import BULK, Chunk, SocketStream, lost, silent
 from eventbus.transports.amqp import _frames
-from eventbus.transports.amqp._channel import Channel, Listener
-from eventbus.transports.amqp._frames import BEAT, HEAD, HEADER, METHOD, Fault
+from eventbus.transports.amqp._channel import AmqpChannel, Listener
+from eventbus.transports.amqp._coalescing import ReadCoalescer
+from eventbus.transports.amqp._frames import BEAT, HEAD, HEADER, METHOD, CloseReason
 from eventbus.transports.amqp._heartbeat import Heartbeat
-from eventbus.transports.amqp._rush import Rush
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -29,37 +29,37 @@ _LONGEST_HEADER = 2 * FRAME_SIZE
 class HungUp(Outage):
     """The broker closed the connection, and said why."""
 
-    def __init__(self, label: str, fault: Fault) -> None:
+    def __init__(self, label: str, fault: CloseReason) -> None:
         super().__init__(f"{label} closed the connection: {fault.text}")
         self.fault = fault
 
 
-class Link:
+class AmqpConnection:
     """Nothing here blocks but `persist` and `leave`."""
 
     def __init__(self, login: Login, hindered: Callable[[str | None], None]) -> None:
         self.login = login
         self.out: deque[Chunk] = deque()
         """What waits to be written."""
-        self.channels: dict[int, Channel] = {}
+        self.channels: dict[int, AmqpChannel] = {}
         self.reserved = min(max(login.channel_max // 64, 1), 32)
-        """How many channels are kept for the `Clerk`."""
+        """How many channels are kept for the `AdminChannels`."""
         self._spare = list(range(self.reserved, 0, -1))
         self._freed: deque[int] = deque()
         self._highest = self.reserved
         self._hindered = hindered
-        self.rush = Rush()
-        self._stream = Stream(login.sock)
+        self.coalescer = ReadCoalescer()
+        self._stream = SocketStream(login.sock)
         self._heartbeat = Heartbeat(login.heartbeat, time.monotonic())
         self._has_read = False
         """Whether the last turn did. If writes alone put reading off, it is for one turn."""
         self._rest = b""
         self._skip = 0
         """How many bytes of an overlong header frame are still to come."""
-        self._touched: dict[Channel, None] = {}
+        self._touched: dict[AmqpChannel, None] = {}
         self._ended = False
 
-    def open(self, listener: Listener, *, reserved: bool = False) -> Channel | None:
+    def open(self, listener: Listener, *, reserved: bool = False) -> AmqpChannel | None:
         """A channel that can be used at once, or None if all are taken."""
         if reserved:
             number = self._spare.pop() if self._spare else 0
@@ -71,13 +71,13 @@ class Link:
             number = 0
         if not number:
             return None
-        channel = self.channels[number] = Channel(number, self.out, listener, self._release)
+        channel = self.channels[number] = AmqpChannel(number, self.out, listener, self._release)
         return channel
 
     def exchange(self) -> None:
         """Write what is queued, take in what has arrived, and write what that led to."""
         # A turn with something to write was not caused by the socket, which will cause its own.
-        early = (self.out and self._has_read) or time.monotonic() < self.rush.rest_until
+        early = (self.out and self._has_read) or time.monotonic() < self.coalescer.rest_until
         self._has_read = self._stream.unread or not early
         try:
             self._write()
@@ -92,7 +92,7 @@ class Link:
         """Keep the heartbeat, and say how long to wait: until `due` at the latest."""
         now, heartbeat, stream = time.monotonic(), self._heartbeat, self._stream
         if heartbeat.missed:
-            raise silent(self.login.label, heartbeat.patience)
+            raise silent(self.login.label, heartbeat.timeout)
         if heartbeat.owed(now):
             heartbeat.spoke = now
             if not (stream.unwritten or self.out):
@@ -100,7 +100,7 @@ class Link:
                 self._write()
         if (beat := heartbeat.due) is not None and (due is None or beat < due):
             due = beat
-        if resting := now < (rested := self.rush.rest_until):
+        if resting := now < (rested := self.coalescer.rest_until):
             due = rested if due is None else min(due, rested)
         timeout = 0 if stream.unread else None if due is None else max(due - now, 0)
         return Wait(timeout, not resting, bool(stream.unwritten or self.out))
@@ -132,7 +132,7 @@ class Link:
         self.channels.clear()
         self._rest = b""
 
-    def _release(self, channel: Channel) -> None:
+    def _release(self, channel: AmqpChannel) -> None:
         del self.channels[channel.number]
         (self._spare if channel.number <= self.reserved else self._freed).append(channel.number)
 
@@ -200,7 +200,7 @@ class Link:
             self.out.append(_frames.frame(METHOD, 0, _frames.CONNECTION_CLOSE_OK))
             with contextlib.suppress(Outage):
                 self._write()
-            raise HungUp(self.login.label, Fault.of(method))
+            raise HungUp(self.login.label, CloseReason.of(method))
         if code == _frames.CONNECTION_CLOSE_OK:
             self._ended = True
         elif code == _frames.BLOCKED:

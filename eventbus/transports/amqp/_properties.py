@@ -37,7 +37,7 @@ _FIELDS = (
 _WIDTHS = {_MODE: 1, _PRIORITY: 1, _TIMESTAMP: 8}
 
 
-class Properties(NamedTuple):
+class AmqpProperties(NamedTuple):
     """Those that the bus has a use for."""
 
     content_type: str | None = None
@@ -53,7 +53,7 @@ class Properties(NamedTuple):
     """Why some were left out."""
 
 
-def decode(data: bytes) -> Properties:
+def decode(data: bytes) -> AmqpProperties:
     """All that can be read. Never raises: a broken property spoils only itself."""
     found: dict[str, Any] = {}
     flags = int.from_bytes(data[:2])
@@ -80,7 +80,7 @@ def decode(data: bytes) -> Properties:
             found["problem"] = f"Its headers cannot be read: {error}."
     if end != len(data) or flags & 3:
         found.setdefault("problem", "Its properties do not match their flags.")
-    return Properties(**found)
+    return AmqpProperties(**found)
 
 
 def encode(message: Message, headers: Mapping[str, Any], ttl: float | None) -> bytes:

@@ -1,4 +1,4 @@
-"""The flow that publishes: declares what each target needs, and pipelines confirms."""
+"""The channel that publishes: declares what each target needs, and pipelines confirms."""
 
 from __future__ import annotations
 
@@ -8,42 +8,42 @@ from collections import deque
 from typing import TYPE_CHECKING
 
 from actors.ports import Outage, Poisoned, Refusal, TopologyLost
-from actors.ticket import Ticket
+from actors.promise import Promise
 from actors.values import TOPIC, Failure, Message, Outgoing, ToDead, ToExchange, ToQueue, ToRetry
 from eventbus.transports.amqp import _frames, _properties
 from eventbus.transports.amqp._channel import Listener
-from eventbus.transports.amqp._encoder import Encoder, Entry
-from eventbus.transports.amqp._frames import Fault
+from eventbus.transports.amqp._encoder import AmqpEncoder, Entry
+from eventbus.transports.amqp._frames import CloseReason
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
-    from actors.ports import Flow
+    from actors.ports import ChannelHandle
     from actors.supervision import Setback
     from actors.values import Target
-    from eventbus.transports.amqp._channel import Channel
-    from eventbus.transports.amqp._clerk import Answer
-    from eventbus.transports.amqp._frames import Call
-    from eventbus.transports.amqp._session import Session
+    from eventbus.transports.amqp._admin_channels import Answer
+    from eventbus.transports.amqp._channel import AmqpChannel
+    from eventbus.transports.amqp._frames import AmqpCall
+    from eventbus.transports.amqp._session import AmqpSession
 
 _COPIES = (ToQueue, ToRetry, ToDead)
 _MOST_RETURNS = 3
 _MOST_REMEMBERED = 4096
 _TOO_LARGE = re.compile(r"message size (\d+) is larger")
-_FENCE: Entry = (0, Outgoing(TOPIC, Message("", b""), Ticket()))
+_FENCE: Entry = (0, Outgoing(TOPIC, Message("", b""), Promise()))
 """In the backlog: nothing behind it is sent until all before it is answered."""
 
 
-class Publisher(Listener):
+class AmqpPublisher(Listener):
     """Everything goes out on one channel, in order. The front of the backlog holds up the rest
     while its queue or exchange is declared.
     """
 
-    def __init__(self, session: Session, flow: Flow) -> None:
-        self._session, self._flow = session, flow
-        self._link, self._clerk, self._topology = session.link, session.clerk, session.topology
-        self._channel: Channel | None = None
-        self._encoder = Encoder(0, 0)
+    def __init__(self, session: AmqpSession, handle: ChannelHandle) -> None:
+        self._session, self._handle = session, handle
+        self._link, self._admin, self._topology = session.link, session.admin, session.topology
+        self._channel: AmqpChannel | None = None
+        self._encoder = AmqpEncoder(0, 0)
         self._backlog: deque[Entry] = deque()
         self._sent: dict[int, Entry] = {}
         """By the broker's count, which starts anew with each channel."""
@@ -66,21 +66,21 @@ class Publisher(Listener):
         return bool(self._sent)
 
     def open(self) -> None:
-        """See `Wire.open`."""
+        """See `ConnectionDriver.open`."""
         calls = self._topology.provide_exchanges([self._topology.exchange])
-        self._clerk.ask(calls, self._on_exchange)
+        self._admin.ask(calls, self._on_exchange)
 
     def begin(self) -> None:
         """Open without regard to the bus's exchange."""
-        self._open_channel(lambda _: self._flow.opened())
+        self._open_channel(lambda _: self._handle.opened())
 
     def publish(self, first: int, batch: Sequence[Outgoing]) -> None:
-        """See `Wire.publish`."""
+        """See `ConnectionDriver.publish`."""
         self._backlog.extend(enumerate(batch, first))
         self._pump()
 
     def close(self) -> None:
-        """See `Wire.close`."""
+        """See `ConnectionDriver.close`."""
         self._busy = True
         if self._channel:
             self._channel.close()
@@ -88,7 +88,7 @@ class Publisher(Listener):
             self._end(None)
 
     def _on_exchange(self, answer: Answer) -> None:
-        if isinstance(answer, Fault):
+        if isinstance(answer, CloseReason):
             name = self._topology.exchange.name
             self._end(Refusal(f"The broker refused the exchange {name!r}: {answer.text}"))
         elif not self._over:
@@ -100,7 +100,7 @@ class Publisher(Listener):
             self._end(Refusal("The broker allows too few channels. Raise its channel_max."))
             return
         self._channel.call([_frames.CONFIRM], done)
-        self._encoder = Encoder(self._channel.number, self._link.login.frame_size)
+        self._encoder = AmqpEncoder(self._channel.number, self._link.login.frame_size)
         self._count = self._answered = 0
         self._busy = False
         self._pump()
@@ -108,8 +108,8 @@ class Publisher(Listener):
     def _end(self, cause: Setback | None) -> None:
         if not self._over:
             self._over = self._busy = True
-            self._session.forget(self._flow)
-            self._flow.ended(cause)
+            self._session.forget(self._handle)
+            self._handle.ended(cause)
 
     # Sending
 
@@ -141,7 +141,7 @@ class Publisher(Listener):
         if need and need not in self._provided:
             if calls := self._calls_for(target):
                 self._busy = True
-                self._clerk.ask(calls, lambda answer: self._on_provided(need, answer))
+                self._admin.ask(calls, lambda answer: self._on_provided(need, answer))
                 return False
             self._remember(need)
         suspect = route in self._suspects
@@ -155,7 +155,9 @@ class Publisher(Listener):
         try:
             frames = self._encoder.one(outgoing, *route, mandatory=mandatory, learn=not suspect)
         except ValueError as error:
-            self._flow.decline(number, Failure("refused", f"AMQP cannot carry the event: {error}."))
+            self._handle.decline(
+                number, Failure("refused", f"AMQP cannot carry the event: {error}.")
+            )
             return True
         self._link.out.extend(frames)
         self._count += 1
@@ -165,7 +167,7 @@ class Publisher(Listener):
         self._suspects.discard(route)
         return True
 
-    def _calls_for(self, target: Target) -> list[Call]:
+    def _calls_for(self, target: Target) -> list[AmqpCall]:
         topology = self._topology
         if isinstance(target, ToExchange):
             return topology.provide_exchanges([target])
@@ -175,8 +177,8 @@ class Publisher(Listener):
         if not topology.makes(layout):
             return []  # If it is missing, the broker returns the message.
         calls = topology.provide(layout)
-        source = target.source
-        if source.limit is source.max_bytes is None and not (source.arguments or source.bindings):
+        spec = target.queue
+        if spec.limit is spec.max_bytes is None and not (spec.arguments or spec.bindings):
             # A publisher that asks nothing of a queue takes it as its consumers made it.
             return [call._replace(excused="inequivalent arg") for call in calls]
         return calls
@@ -190,14 +192,14 @@ class Publisher(Listener):
         if self._channel is None or self._channel.closing:
             return
         self._busy = False
-        if isinstance(answer, Fault):
+        if isinstance(answer, CloseReason):
             failure = Failure("refused", f"The broker refused the event's address: {answer.text}")
             for number, outgoing in list(self._backlog):
                 key = self._topology.route(outgoing.target, outgoing.message.topic)[1]
                 if _need(outgoing.target, key) != need:
                     break
                 self._backlog.popleft()
-                self._flow.decline(number, failure)
+                self._handle.decline(number, failure)
         else:
             self._remember(need)
         self._pump()
@@ -226,7 +228,7 @@ class Publisher(Listener):
             return
         text = "The broker did not take the event: a queue that it goes to is full or down."
         for number in numbers:
-            self._flow.decline(number, Failure("refused", text))
+            self._handle.decline(number, Failure("refused", text))
 
     def on_content(self, method: bytes, properties: bytes, body: bytes) -> None:
         # A return has no tag, but it comes before its ack, and in the order of publishing.
@@ -252,16 +254,16 @@ class Publisher(Listener):
                 self._again.append(entry)
                 return
             del self._returns[number]
-        self._flow.decline(number, Failure("unroutable", text))
+        self._handle.decline(number, Failure("unroutable", text))
 
     def on_lull(self) -> None:
         if self._confirmed:
-            self._flow.confirm(self._confirmed)
+            self._handle.confirm(self._confirmed)
             self._confirmed = []
         if self._draining or self._again:
             self._pump()
 
-    def on_closed(self, fault: Fault | None) -> None:
+    def on_closed(self, fault: CloseReason | None) -> None:
         self._channel = None
         if fault is None:
             self._end(None)
@@ -274,7 +276,7 @@ class Publisher(Listener):
         else:
             self._carry_on(sent, index, fault)
 
-    def _caused(self, outgoing: Outgoing, fault: Fault) -> bool:
+    def _caused(self, outgoing: Outgoing, fault: CloseReason) -> bool:
         if size := _TOO_LARGE.search(fault.text):
             return len(outgoing.message.body) == int(size[1])
         exchange, key = self._topology.route(outgoing.target, outgoing.message.topic)
@@ -286,14 +288,14 @@ class Publisher(Listener):
         )
         return any(cause in fault.text for cause in causes)
 
-    def _carry_on(self, sent: list[Entry], index: int, fault: Fault) -> None:
+    def _carry_on(self, sent: list[Entry], index: int, fault: CloseReason) -> None:
         """The broker routed what came before the culprit, and ignored what came after."""
         number, culprit = sent[index]
         target = culprit.target
         if fault.code == 404 and self._topology.mode != "assume":
             raise TopologyLost(f"An exchange was deleted: {fault.text}")
-        self._flow.decline(number, Failure("refused", f"The broker refused it: {fault.text}"))
-        self._flow.confirm([n for n, one in sent[:index] if not one.message.persist])
+        self._handle.decline(number, Failure("refused", f"The broker refused it: {fault.text}"))
+        self._handle.confirm([n for n, one in sent[:index] if not one.message.persist])
         unsafe = [entry for entry in sent[:index] if entry[1].message.persist]
         self._backlog.extendleft(reversed([*self._again, *unsafe, _FENCE, *sent[index + 1 :]]))
         if len(self._suspects) >= _MOST_REMEMBERED:
@@ -310,6 +312,6 @@ def _need(target: Target, key: str) -> tuple[object, ...]:
     if isinstance(target, ToExchange):
         return target
     if isinstance(target, ToQueue):
-        source = target.source
-        return key, source.limit, source.max_bytes, source.arguments, source.owned
+        spec = target.queue
+        return key, spec.limit, spec.max_bytes, spec.arguments, spec.owned
     return (key,) if isinstance(target, ToRetry | ToDead) else ()

@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from actors.values import EMPTY, ToDead, ToExchange, ToQueue, ToReply, ToRetry
 from eventbus.transports.amqp import _frames
-from eventbus.transports.amqp._fence import Fence
+from eventbus.transports.amqp._fence import ConsumerLock
 
 if TYPE_CHECKING:
     from collections.abc import Iterable, Mapping
 
-    from actors.values import Source, Target
+    from actors.values import QueueSpec, Target
     from eventbus._brokers._broker import Broker
-    from eventbus.transports.amqp._frames import Call
+    from eventbus.transports.amqp._frames import AmqpCall
 
 RUNGS = (125, 250, 375, 500, 750, *(base << power for power in range(23) for base in (1000, 1500)))
 """The delays, in milliseconds, that have a retry queue. A fixed family can be deleted unseen."""
@@ -35,7 +35,7 @@ _REPLIES_LINGER = 120_000
 _DEAD_EXCHANGE, _DEAD_KEY = "x-dead-letter-exchange", "x-dead-letter-routing-key"
 
 
-class Queue(NamedTuple):
+class QueueDeclaration(NamedTuple):
     """A queue to declare."""
 
     name: str
@@ -57,7 +57,7 @@ class Layout(NamedTuple):
 
     queue: str = ""
     """The one to take from or send to."""
-    queues: tuple[Queue, ...] = ()
+    queues: tuple[QueueDeclaration, ...] = ()
     binds: tuple[Bind, ...] = ()
     private: bool = False
     """Whether its queues are this process's own, which no operator can provide."""
@@ -81,13 +81,13 @@ def dead_name(name: str) -> str:
 
 def retry_name(name: str, step: float) -> str:
     """Messages expire only at a queue's head, so each queue takes delays of about one length."""
-    rung = RUNGS[min(bisect.bisect_left(RUNGS, round(step * 1000)), len(RUNGS) - 1)]
-    return f"{name}.retry.{rung}ms"
+    notified = RUNGS[min(bisect.bisect_left(RUNGS, round(step * 1000)), len(RUNGS) - 1)]
+    return f"{name}.retry.{notified}ms"
 
 
 def retry_names(name: str) -> list[str]:
     """Every retry queue that a source can have."""
-    return [retry_name(name, rung / 1000) for rung in RUNGS]
+    return [retry_name(name, notified / 1000) for notified in RUNGS]
 
 
 def canary_name(exchange: str) -> str:
@@ -107,50 +107,47 @@ class Topology:
         self.exchange = ToExchange(broker.exchange, "topic")
         self.prefix = f"eventbus.{_shortened(bus_name, 100)}." if bus_name else "eventbus."
         """What the names of private queues start with."""
-        self.fence = Fence(self.prefix, broker.heartbeat)
+        self.fence = ConsumerLock(self.prefix, broker.heartbeat)
         self._queue_type = broker.queue_type
 
-    def of_source(self, source: Source) -> Layout:
+    def of_queue(self, spec: QueueSpec) -> Layout:
         """A transient source gets fresh names each time: a dead connection may hold the old."""
-        if source.kind == "replies":
+        if spec.kind == "replies":
             # Not exclusive, so that it outlives a connection; RabbitMQ 4.3 then wants it durable.
             arguments = {"x-queue-type": self._queue_type, "x-expires": _REPLIES_LINGER}
-            return Layout(source.name, (Queue(source.name, arguments),), private=True)
-        if source.kind == "transient":
-            return self._transient(source)
-        if source.dead:
-            return self.of_target(ToDead(source))
-        if not source.owned:
-            return Layout(source.name)
-        steps = source.delays if source.consume else ()
-        retries = {queue.name: queue for queue in (self._retry(source, step) for step in steps)}
-        queues = (self._dead(source), self._main(source), *retries.values())
-        return Layout(source.name, queues, self._binds(source, source.name))
+            return Layout(spec.name, (QueueDeclaration(spec.name, arguments),), private=True)
+        if spec.kind == "transient":
+            return self._transient(spec)
+        if spec.dead:
+            return self.of_target(ToDead(spec))
+        if not spec.owned:
+            return Layout(spec.name)
+        steps = spec.delays if spec.consume else ()
+        retries = {queue.name: queue for queue in (self._retry(spec, step) for step in steps)}
+        queues = (self._dead(spec), self._main(spec), *retries.values())
+        return Layout(spec.name, queues, self._binds(spec, spec.name))
 
     def of_target(self, target: ToQueue | ToRetry | ToDead) -> Layout:
         """Only what the message itself can end up in."""
-        source = target.source
-        if not source.owned:
-            return Layout(dead_name(source.name) if isinstance(target, ToDead) else source.name)
+        spec = target.queue
+        if not spec.owned:
+            return Layout(dead_name(spec.name) if isinstance(target, ToDead) else spec.name)
         if isinstance(target, ToQueue):
-            main = self._main(source)
-            spills = main.arguments.get(_DEAD_KEY) == dead_name(source.name)
-            queues = (self._dead(source), main) if spills else (main,)
-            return Layout(source.name, queues, self._binds(source, source.name))
-        if isinstance(target, ToRetry):
-            queue = self._retry(source, target.step)
-        else:
-            queue = self._dead(source)
+            main = self._main(spec)
+            spills = main.arguments.get(_DEAD_KEY) == dead_name(spec.name)
+            queues = (self._dead(spec), main) if spills else (main,)
+            return Layout(spec.name, queues, self._binds(spec, spec.name))
+        queue = self._retry(spec, target.step) if isinstance(target, ToRetry) else self._dead(spec)
         return Layout(queue.name, (queue,))
 
     def route(self, target: Target, topic: str) -> tuple[str, str]:
         """The exchange and the routing key."""
         if isinstance(target, ToQueue):
-            return "", target.source.name
+            return "", target.queue.name
         if isinstance(target, ToRetry):
-            return "", retry_name(target.source.name, target.step)
+            return "", retry_name(target.queue.name, target.step)
         if isinstance(target, ToDead):
-            return "", dead_name(target.source.name)
+            return "", dead_name(target.queue.name)
         if isinstance(target, ToReply):
             return "", target.address
         return target.name if isinstance(target, ToExchange) else self.exchange.name, topic
@@ -159,7 +156,7 @@ class Topology:
         """Whether the bus creates its queues and bindings."""
         return bool(layout.queues) and (layout.private or self.mode == "declare")
 
-    def provide(self, layout: Layout) -> list[Call]:
+    def provide(self, layout: Layout) -> list[AmqpCall]:
         """The calls that create it, or that check for it."""
         calls = self.provide_exchanges(layout.exchanges)
         if self.makes(layout):
@@ -173,11 +170,11 @@ class Topology:
             calls += map(_frames.find_queue, names)
         return calls
 
-    def provide_exchanges(self, exchanges: Iterable[ToExchange]) -> list[Call]:
+    def provide_exchanges(self, exchanges: Iterable[ToExchange]) -> list[AmqpCall]:
         """The calls that create them, or that check for them."""
         return [] if self.mode == "assume" else [self._provide(one) for one in exchanges]
 
-    def bind(self, layout: Layout, only: ToExchange | None = None) -> list[Call]:
+    def bind(self, layout: Layout, only: ToExchange | None = None) -> list[AmqpCall]:
         """The calls for the bindings that the bus may make, to any exchange or to one."""
         return [
             _frames.bind_queue(queue, exchange.name, key, arguments)
@@ -185,7 +182,7 @@ class Topology:
             if only in (None, exchange)
         ]
 
-    def _provide(self, exchange: ToExchange) -> Call:
+    def _provide(self, exchange: ToExchange) -> AmqpCall:
         if self.mode == "verify" or exchange.name.startswith("amq."):
             return _frames.find_exchange(exchange.name)
         call = _frames.declare_exchange(*exchange)
@@ -194,57 +191,57 @@ class Topology:
         # An `Exchange` says nothing but the type, so one that differs in something else will do.
         return call._replace(excused=r"inequivalent arg '(?!type')")
 
-    def _binds(self, source: Source, queue: str) -> tuple[Bind, ...]:
+    def _binds(self, spec: QueueSpec, queue: str) -> tuple[Bind, ...]:
         return tuple(
             Bind(queue, exchange or self.exchange, key, match)
-            for key, exchange, match in source.bindings
+            for key, exchange, match in spec.bindings
         )
 
-    def _transient(self, source: Source) -> Layout:
+    def _transient(self, spec: QueueSpec) -> Layout:
         name = self.prefix + secrets.token_hex(16)
-        limits = _limits(source)
-        queues = [Queue(name, limits, exclusive=True)]
-        if limits and source.overflow == "dead_letter":
+        limits = _limits(spec)
+        queues = [QueueDeclaration(name, limits, exclusive=True)]
+        if limits and spec.overflow == "dead_letter":
             queues = [
-                Queue(name + OVERFLOW, EMPTY, exclusive=True),
-                Queue(name, limits | _dead_letters_to(name + OVERFLOW), exclusive=True),
+                QueueDeclaration(name + OVERFLOW, EMPTY, exclusive=True),
+                QueueDeclaration(name, limits | _dead_letters_to(name + OVERFLOW), exclusive=True),
             ]
-        return Layout(name, tuple(queues), self._binds(source, name), private=True)
+        return Layout(name, tuple(queues), self._binds(spec, name), private=True)
 
-    def is_quorum(self, source: Source) -> bool:
+    def is_quorum(self, spec: QueueSpec) -> bool:
         """Whether a dedicated source's queues are quorum queues."""
-        return bool(source.arguments.get("x-queue-type", self._queue_type) == "quorum")
+        return bool(spec.arguments.get("x-queue-type", self._queue_type) == "quorum")
 
-    def _main(self, source: Source) -> Queue:
+    def _main(self, spec: QueueSpec) -> QueueDeclaration:
         # The type is explicit, or a virtual host's default could bring a delivery limit with it.
-        limits = _limits(source)
+        limits = _limits(spec)
         arguments: dict[str, Any] = {"x-queue-type": self._queue_type, **limits}
-        quorum = self.is_quorum(source)
-        if limits and source.overflow == "drop_oldest":
+        quorum = self.is_quorum(spec)
+        if limits and spec.overflow == "drop_oldest":
             arguments |= _NO_DELIVERY_LIMIT if quorum else {}
-        elif (limits or quorum) and _DEAD_EXCHANGE not in source.arguments:
-            arguments |= _dead_letters_to(dead_name(source.name))
-            if not limits and _LIMITS.isdisjoint(source.arguments):
+        elif (limits or quorum) and _DEAD_EXCHANGE not in spec.arguments:
+            arguments |= _dead_letters_to(dead_name(spec.name))
+            if not limits and _LIMITS.isdisjoint(spec.arguments):
                 arguments |= _AT_LEAST_ONCE
-        return Queue(source.name, arguments | dict(source.arguments.items()))
+        return QueueDeclaration(spec.name, arguments | dict(spec.arguments.items()))
 
-    def _dead(self, source: Source) -> Queue:
-        return self._companion(source, dead_name(source.name), {}, _NO_DELIVERY_LIMIT)
+    def _dead(self, spec: QueueSpec) -> QueueDeclaration:
+        return self._companion(spec, dead_name(spec.name), {}, _NO_DELIVERY_LIMIT)
 
-    def _retry(self, source: Source, step: float) -> Queue:
-        name = retry_name(source.name, step)
-        return self._companion(source, name, _dead_letters_to(source.name), _AT_LEAST_ONCE)
+    def _retry(self, spec: QueueSpec, step: float) -> QueueDeclaration:
+        name = retry_name(spec.name, step)
+        return self._companion(spec, name, _dead_letters_to(spec.name), _AT_LEAST_ONCE)
 
     def _companion(
-        self, source: Source, name: str, always: Mapping[str, Any], if_quorum: Mapping[str, Any]
-    ) -> Queue:
-        if self.is_quorum(source):
-            return Queue(name, {"x-queue-type": "quorum", **always, **if_quorum})
-        return Queue(name, {"x-queue-type": "classic", **always})
+        self, spec: QueueSpec, name: str, always: Mapping[str, Any], if_quorum: Mapping[str, Any]
+    ) -> QueueDeclaration:
+        if self.is_quorum(spec):
+            return QueueDeclaration(name, {"x-queue-type": "quorum", **always, **if_quorum})
+        return QueueDeclaration(name, {"x-queue-type": "classic", **always})
 
 
-def _limits(source: Source) -> dict[str, Any]:
-    limits = {"x-max-length": source.limit, "x-max-length-bytes": source.max_bytes}
+def _limits(spec: QueueSpec) -> dict[str, Any]:
+    limits = {"x-max-length": spec.limit, "x-max-length-bytes": spec.max_bytes}
     return {name: value for name, value in limits.items() if value is not None}
 
 

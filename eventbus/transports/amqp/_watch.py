@@ -17,14 +17,14 @@ from typing import TYPE_CHECKING
 
 from actors.ports import Outage, TopologyLost
 from eventbus.transports.amqp import _frames
-from eventbus.transports.amqp._frames import Fault
+from eventbus.transports.amqp._frames import CloseReason
 from eventbus.transports.amqp._topology import canary_name
 
 if TYPE_CHECKING:
     from actors.values import ToExchange
-    from eventbus.transports.amqp._clerk import Answer
-    from eventbus.transports.amqp._intake import Intake
-    from eventbus.transports.amqp._session import Session
+    from eventbus.transports.amqp._admin_channels import Answer
+    from eventbus.transports.amqp._intake import AmqpConsumer
+    from eventbus.transports.amqp._session import AmqpSession
 
 _PERIOD = 1.0
 _MOURNING = 3.0
@@ -32,11 +32,11 @@ _SECONDS_A_BINDING = 0.02  # Without a canary, bounds the load that binding puts
 _QUEUES_A_ROUND = 10
 
 
-class _Lookout:
+class _ExchangeWatcher:
     """Over the bindings to one exchange."""
 
-    def __init__(self, session: Session, exchange: ToExchange) -> None:
-        self.intakes: dict[Intake, None] = {}
+    def __init__(self, session: AmqpSession, exchange: ToExchange) -> None:
+        self.consumers: dict[AmqpConsumer, None] = {}
         self._session = session
         self._exchange = exchange
         self._canary = canary_name(exchange.name)
@@ -54,12 +54,12 @@ class _Lookout:
         if self._may_plant:
             self._asking = True
             call = _frames.find_exchange(self._canary)
-            self._session.clerk.ask([call], partial(self._on_sought, now))
-        elif now - self._bound >= max(_MOURNING, len(self.intakes) * _SECONDS_A_BINDING):
+            self._session.admin.ask([call], partial(self._on_sought, now))
+        elif now - self._bound >= max(_MOURNING, len(self.consumers) * _SECONDS_A_BINDING):
             self._bind()
 
     def _on_sought(self, asked: float, answer: Answer) -> None:
-        found, self._asking = not isinstance(answer, Fault), False
+        found, self._asking = not isinstance(answer, CloseReason), False
         # A process that was held up for long may have missed a whole gap.
         long_ago = time.monotonic() - self._bound >= _MOURNING
         if found != self._planted:
@@ -85,67 +85,67 @@ class _Lookout:
             _frames.declare_exchange(self._canary, "fanout", canary=True),
             _frames.bind_exchange(self._canary, self._exchange.name),
         ]
-        self._session.clerk.ask(calls, self._on_planted)
+        self._session.admin.ask(calls, self._on_planted)
 
     def _on_planted(self, answer: Answer) -> None:
-        if isinstance(answer, Fault):
+        if isinstance(answer, CloseReason):
             self._may_plant = answer.code == 404
             # Unbound, it would never vanish, and would lull every other bus.
-            self._session.clerk.ask([_frames.delete_exchange(self._canary)], lambda _: None)
-        self._note(planted=not isinstance(answer, Fault))
+            self._session.admin.ask([_frames.delete_exchange(self._canary)], lambda _: None)
+        self._note(planted=not isinstance(answer, CloseReason))
 
     def _bind(self) -> None:
         self._asking = True
         topology = self._session.topology
-        intakes = [intake for intake in self.intakes if intake.is_open]
+        consumers = [consumer for consumer in self.consumers if consumer.is_open]
         calls = topology.provide_exchanges([self._exchange])
-        for intake in intakes:
-            calls += topology.bind(intake.layout, self._exchange)
-        self._session.clerk.ask(calls, partial(self._on_bound, intakes))
+        for consumer in consumers:
+            calls += topology.bind(consumer.layout, self._exchange)
+        self._session.admin.ask(calls, partial(self._on_bound, consumers))
 
-    def _on_bound(self, intakes: list[Intake], answer: Answer) -> None:
-        if not isinstance(answer, Fault):
+    def _on_bound(self, consumers: list[AmqpConsumer], answer: Answer) -> None:
+        if not isinstance(answer, CloseReason):
             self._asking, self._bound = False, time.monotonic()
-        elif all(intake.is_open for intake in intakes) and intakes:
+        elif all(consumer.is_open for consumer in consumers) and consumers:
             raise TopologyLost(f"Bindings to {self._exchange.name!r} may be lost: {answer.text}")
-        elif intakes:  # A queue went with its flow meanwhile.
+        elif consumers:  # A queue went with its channel meanwhile.
             self._bind()
         else:
             self._asking = False
 
 
-class Watch:
+class TopologyWatcher:
     """Over all sources of one connection."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: AmqpSession) -> None:
         self._running = False
         self._session = session
-        self._lookouts: dict[ToExchange, _Lookout] = {}
-        self._round: list[Intake] = []
+        self._lookouts: dict[ToExchange, _ExchangeWatcher] = {}
+        self._round: list[AmqpConsumer] = []
         self._asking = 0
 
-    def add(self, intake: Intake) -> None:
-        """Its flow is about to open."""
+    def add(self, consumer: AmqpConsumer) -> None:
+        """Its channel is about to open."""
         if not self._running:
             self._running = True
             self._session.after(_PERIOD, self._look)
-        for exchange in intake.layout.exchanges:
+        for exchange in consumer.layout.exchanges:
             if exchange.name.startswith("amq."):
                 continue  # These cannot be deleted.
             if exchange not in self._lookouts:
-                self._lookouts[exchange] = _Lookout(self._session, exchange)
-            self._lookouts[exchange].intakes[intake] = None
+                self._lookouts[exchange] = _ExchangeWatcher(self._session, exchange)
+            self._lookouts[exchange].consumers[consumer] = None
 
-    def remove(self, intake: Intake) -> None:
-        """Its flow has ended."""
-        for exchange in intake.layout.exchanges:
+    def remove(self, consumer: AmqpConsumer) -> None:
+        """Its channel has ended."""
+        for exchange in consumer.layout.exchanges:
             if lookout := self._lookouts.get(exchange):
-                del lookout.intakes[intake]
-                if not lookout.intakes:
+                del lookout.consumers[consumer]
+                if not lookout.consumers:
                     del self._lookouts[exchange]
 
     def _look(self) -> None:
-        self._running = bool(self._session.intakes)
+        self._running = bool(self._session.consumers)
         if self._running:
             self._session.after(_PERIOD, self._look)
         now = time.monotonic()
@@ -155,15 +155,15 @@ class Watch:
             self._look_for_queues()
 
     def _look_for_queues(self) -> None:
-        self._round = self._round or list(self._session.intakes.values())
+        self._round = self._round or list(self._session.consumers.values())
         turn, self._round = self._round[:_QUEUES_A_ROUND], self._round[_QUEUES_A_ROUND:]
-        for intake in turn:
-            if intake.is_open and (names := intake.unguarded):
+        for consumer in turn:
+            if consumer.is_open and (names := consumer.unguarded):
                 self._asking += 1
                 calls = [_frames.find_queue(name) for name in names]
-                self._session.clerk.ask(calls, partial(self._on_found, intake))
+                self._session.admin.ask(calls, partial(self._on_found, consumer))
 
-    def _on_found(self, intake: Intake, answer: Answer) -> None:
+    def _on_found(self, consumer: AmqpConsumer, answer: Answer) -> None:
         self._asking -= 1
-        if isinstance(answer, Fault) and answer.code == 404:
-            intake.close(Outage(f"A queue is gone: {answer.text}"))
+        if isinstance(answer, CloseReason) and answer.code == 404:
+            consumer.close(Outage(f"A queue is gone: {answer.text}"))

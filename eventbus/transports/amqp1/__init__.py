@@ -2,7 +2,7 @@
 
 From the bottom up: `_types`, `_encoder` and `_decoder` turn values into bytes and back;
 `_addresses` says what a broker calls things; `_peer` and `_login` make a connection, which
-`_switchboard` shares out; `_publisher` and `_intake` do the work of `_wire`.
+`_switchboard` shares out; `_publisher` and `_consumer` do the work of `_driver`.
 """
 
 from __future__ import annotations

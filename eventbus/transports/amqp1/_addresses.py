@@ -9,7 +9,7 @@ from urllib.parse import quote, unquote
 from actors.values import ToExchange, ToQueue, ToReply
 
 if TYPE_CHECKING:
-    from actors.values import Source, Target
+    from actors.values import QueueSpec, Target
 
 NO_EXCHANGES = "Over AMQP 1.0 only RabbitMQ has exchanges. Use a topic or a Queue."
 
@@ -17,7 +17,9 @@ _QUEUES, _EXCHANGES = "/queues/", "/exchanges/"
 
 
 class ReplyNodes(NamedTuple):
-    """Tells the wire that publishes requests where the wire that takes their replies listens."""
+    """Tells the driver that publishes requests where the driver that takes their replies
+    listens.
+    """
 
     addresses: dict[str, str]
     """What the broker has named the node for each source of replies; "" while there is none."""
@@ -52,7 +54,7 @@ def of_exchange(name: str, key: str) -> str:
 def of_target(target: Target, topic: str, exchange: str, *, rabbit: bool) -> tuple[str, str]:
     """The address, and the topic that a receiver will infer. Raises `ValueError` if it has none."""
     if isinstance(target, ToQueue):
-        name = target.source.name
+        name = target.queue.name
         return queue(name) if rabbit else name, name
     if isinstance(target, ToReply):
         return of_reply(target.address) if rabbit else target.address, topic
@@ -67,20 +69,20 @@ def of_target(target: Target, topic: str, exchange: str, *, rabbit: bool) -> tup
     return of_exchange(exchange, topic), topic
 
 
-def of_source(source: Source, *, rabbit: bool) -> list[str | None]:
+def of_queue(spec: QueueSpec, *, rabbit: bool) -> list[str | None]:
     """The addresses to attach to. None asks the broker for a temporary node."""
-    if source.kind == "replies":
+    if spec.kind == "replies":
         return [None]
     if rabbit:
-        return [queue(source.name) if source.dedicated else None]
-    return [binding.key for binding in source.bindings] or [source.name]
+        return [queue(spec.name) if spec.dedicated else None]
+    return [binding.key for binding in spec.bindings] or [spec.name]
 
 
-def what_to_provision(source: Source, exchange: str) -> str:
+def what_to_provision(spec: QueueSpec, exchange: str) -> str:
     """The fix for a group or a queue that RabbitMQ does not have."""
     bindings = " and ".join(
         f"to the exchange {(bound.name if bound else exchange)!r} with the key {key!r}"
-        for key, bound, _ in source.bindings
+        for key, bound, _ in spec.bindings
     )
     bind = f", and bind it {bindings}" if bindings else ""
-    return f"AMQP 1.0 declares nothing: create the queue {source.name!r} on the broker{bind}."
+    return f"AMQP 1.0 declares nothing: create the queue {spec.name!r} on the broker{bind}."

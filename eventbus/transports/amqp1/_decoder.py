@@ -6,12 +6,12 @@ import contextlib
 import time
 from typing import Any
 
-from actors import marks
-from actors.values import EMPTY, Flaw, Message
+from actors import headers as reserved_headers
+from actors.values import EMPTY, DeadLetterCause, Message
 from eventbus.transports._amqp_limits import MOST_HEADERS, Malformed
 from eventbus.transports._rabbit_headers import restore
 from eventbus.transports.amqp1._addresses import queue_name
-from eventbus.transports.amqp1._types import Reader
+from eventbus.transports.amqp1._types import ValueReader
 
 _HEADER, _HOP, _ANNOTATIONS, _PROPERTIES, _APPLICATION, _DATA, _SEQUENCE, _VALUE, _FOOTER = range(
     0x70, 0x79
@@ -35,7 +35,9 @@ _MOST_BESIDE_BODY = 128 * 1024
 _ABSENT = (None,) * 10
 
 
-def decode(data: bytes, address: str, *, rabbit: bool) -> tuple[Message, bool, Flaw | None]:
+def decode(
+    data: bytes, address: str, *, rabbit: bool
+) -> tuple[Message, bool, DeadLetterCause | None]:
     """The message, whether it is redelivered, and what is wrong with it.
 
     One whose body cannot even be found has all of `data` in its place.
@@ -46,8 +48,10 @@ def decode(data: bytes, address: str, *, rabbit: bool) -> tuple[Message, bool, F
         sections = _sections(spans)
         message, redelivered = _message(sections, body, address, rabbit=rabbit)
     except Malformed as error:
-        flaw = Flaw("undecodable", f"It cannot be read as an AMQP 1.0 message: {error}.")
-        return Message(queue_name(address) if rabbit else address, body), False, flaw
+        cause = DeadLetterCause(
+            "undecodable", f"It cannot be read as an AMQP 1.0 message: {error}."
+        )
+        return Message(queue_name(address) if rabbit else address, body), False, cause
     return message, redelivered, None
 
 
@@ -63,7 +67,7 @@ def answer(data: bytes) -> tuple[str, str]:
 
 def _split(data: bytes) -> tuple[dict[int, bytes], bytes]:
     """The sections that describe the body, unread, and the body."""
-    reader = Reader(data)
+    reader = ValueReader(data)
     spans: dict[int, bytes] = {}
     body: list[bytes] = []
     count = 0
@@ -93,7 +97,7 @@ def _sections(spans: dict[int, bytes]) -> dict[int, Any]:
         raise Malformed(f"its headers take {size} bytes, and the limit is {_MOST_BESIDE_BODY}")
     sections: dict[int, Any] = {}
     for kind, span in spans.items():
-        if value := Reader(span).value():
+        if value := ValueReader(span).value():
             if not isinstance(value, _SHAPES[kind]):
                 raise Malformed("a section holds the wrong type")
             sections[kind] = value
@@ -143,7 +147,7 @@ def _message(
     )
     # Only RabbitMQ can be relied on to mark a first delivery.
     redelivered = bool(failures) or (rabbit and not first)
-    return marks.from_wire(message, headers) if headers else message, redelivered
+    return reserved_headers.from_wire(message, headers) if headers else message, redelivered
 
 
 def _mend_long_strings(headers: dict[str, Any]) -> None:

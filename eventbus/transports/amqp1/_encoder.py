@@ -8,7 +8,7 @@ import struct
 import time
 from typing import TYPE_CHECKING, Any
 
-from actors import marks
+from actors import headers as reserved_headers
 from eventbus.transports._rabbit_headers import escape
 from eventbus.transports.amqp1._addresses import of_reply
 from eventbus.transports.amqp1._types import FALSE, NULL, TRUE, encode, list_of, map_of, symbol
@@ -25,7 +25,9 @@ _LONGEST_TTL = (2**32 - 1) / 1000
 
 def preamble(message: Message, to: str, routed_as: str, *, rabbit: bool) -> bytes:
     """All that goes before the body's bytes. Raises `ValueError` for what cannot travel."""
-    annotations, application = _split(marks.wire_headers(message, routed_as), rabbit=rabbit)
+    annotations, application = _split(
+        reserved_headers.wire_headers(message, routed_as), rabbit=rabbit
+    )
     stamp, reply_to = message.time, message.reply_to
     properties = [
         _id(message.id),

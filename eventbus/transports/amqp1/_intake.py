@@ -1,4 +1,4 @@
-"""One source's flow: its links, their credit, and the outcomes of their deliveries."""
+"""One source's channel: its links, their credit, and the outcomes of their deliveries."""
 
 from __future__ import annotations
 
@@ -17,17 +17,17 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from actors.messages import Acks
-    from actors.ports import Flow
+    from actors.ports import ChannelHandle
     from actors.supervision import Setback
-    from actors.values import Source
-    from eventbus.transports.amqp1._switchboard import Fault, Switchboard
+    from actors.values import QueueSpec
+    from eventbus.transports.amqp1._switchboard import DetachReason, LinkDispatcher
 
 _ACCEPTED, _REJECTED = proton.Delivery.ACCEPTED, proton.Delivery.REJECTED
 _RELEASED = proton.Delivery.RELEASED
 _PASSING = ("", "amqp:internal-error", "amqp:link:detach-forced", "amqp:illegal-state")
 
 
-class _Tap:
+class _Receiver:
     """What is known about one receiving link."""
 
     __slots__ = ("address", "attached", "draining", "held")
@@ -39,24 +39,24 @@ class _Tap:
         self.held = 0
 
 
-class Intake:
-    """See `Wire` for the calls, and `Owner` for the events."""
+class Amqp1Consumer:
+    """See `ConnectionDriver` for the calls, and `LinkOwner` for the events."""
 
     def __init__(
         self,
-        board: Switchboard,
-        flow: Flow,
+        dispatcher: LinkDispatcher,
+        handle: ChannelHandle,
         exchange: str,
         replies: _addresses.ReplyNodes,
-        on_over: Callable[[Flow], object],
+        on_over: Callable[[ChannelHandle], object],
     ) -> None:
-        assert flow.source is not None
-        self._board, self._flow, self._exchange = board, flow, exchange
+        assert handle.queue is not None
+        self._dispatcher, self._handle, self._exchange = dispatcher, handle, exchange
         self._replies, self._on_over = replies, on_over
-        self._source: Source = flow.source
-        self._window = flow.window
-        self._taps: dict[Any, _Tap] = {}
-        self._unsettled: OrderedDict[int, tuple[Any, _Tap]] = OrderedDict()
+        self._spec: QueueSpec = handle.queue
+        self._window = handle.window
+        self._taps: dict[Any, _Receiver] = {}
+        self._unsettled: OrderedDict[int, tuple[Any, _Receiver]] = OrderedDict()
         self._tag = 0
         self._reply_to = ""
         self._opened = self._closing = self._over = False
@@ -65,17 +65,17 @@ class Intake:
 
     def open(self) -> None:
         """Attach to the source's nodes."""
-        board, source = self._board, self._source
-        if not board.rabbit and any(binding.exchange for binding in source.bindings):
+        dispatcher, spec = self._dispatcher, self._spec
+        if not dispatcher.rabbit and any(binding.exchange for binding in spec.bindings):
             self._end(Refusal(_addresses.NO_EXCHANGES))
-        elif (session := board.session()) is None:
+        elif (session := dispatcher.session()) is None:
             self._end(Outage("The broker allows no more sessions on this connection."))
-        elif board.rabbit and not source.consume:
+        elif dispatcher.rabbit and not spec.consume:
             # A consumer that comes and goes would be the end of an auto-delete queue.
-            look = _management.Call("GET", _addresses.queue(source.name))
-            _management.Inquiry(board, session, [look], self._on_provided)
+            look = _management.ManagementCall("GET", _addresses.queue(spec.name))
+            _management.ManagementClient(dispatcher, session, [look], self._on_provided)
         else:
-            for address in _addresses.of_source(source, rabbit=board.rabbit):
+            for address in _addresses.of_queue(spec, rabbit=dispatcher.rabbit):
                 self._attach(session, address)
 
     def settle(self, acks: Acks) -> None:
@@ -112,52 +112,52 @@ class Intake:
         self._withdraw()
 
     def on_attached(self, link: Any) -> None:
-        """See `Owner`."""
-        source, tap, node = self._source, self._taps[link], link.remote_source
+        """See `LinkOwner`."""
+        spec, tap, node = self._spec, self._taps[link], link.remote_source
         tap.attached, tap.address = True, tap.address or node.address or ""
         if self._closing:
             return
-        if source.dedicated and node.distribution_mode == node.DIST_MODE_COPY:
+        if spec.dedicated and node.distribution_mode == node.DIST_MODE_COPY:
             problem = f"The broker keeps nothing at {tap.address!r} while nobody listens."
             self._end(Refusal(f"{problem} Name a queue, or leave out group and persist."))
-        elif self._board.rabbit and source.kind == "transient" and source.bindings:
+        elif self._dispatcher.rabbit and spec.kind == "transient" and spec.bindings:
             name = _addresses.queue_name(tap.address)
-            calls = _management.binding_calls(name, source.bindings, self._exchange)
-            _management.Inquiry(self._board, link.session, calls, self._on_provided)
+            calls = _management.binding_calls(name, spec.bindings, self._exchange)
+            _management.ManagementClient(self._dispatcher, link.session, calls, self._on_provided)
         elif all(tap.attached for tap in self._taps.values()):
-            if source.kind == "replies":
-                self._replies.addresses[source.name] = self._reply_to = tap.address
-                self._replies.refusals.pop(source.name, None)
+            if spec.kind == "replies":
+                self._replies.addresses[spec.name] = self._reply_to = tap.address
+                self._replies.refusals.pop(spec.name, None)
             self._on_provided(None)
 
     def on_activity(self, link: Any) -> None:
-        """See `Owner`."""
+        """See `LinkOwner`."""
         if self._closing:
             return
-        flow, tap, rabbit = self._flow, self._taps[link], self._board.rabbit
+        handle, tap, rabbit = self._handle, self._taps[link], self._dispatcher.rabbit
         deliveries = []
-        while received := self._board.receive(link):
+        while received := self._dispatcher.receive(link):
             self._tag += 1
             self._unsettled[self._tag] = received[0], tap
-            message, redelivered, flaw = decode(received[1], tap.address, rabbit=rabbit)
-            deliveries.append(Delivery(flow, self._tag, message, redelivered, False, flaw))
+            message, redelivered, cause = decode(received[1], tap.address, rabbit=rabbit)
+            deliveries.append(Delivery(handle, self._tag, message, redelivered, False, cause))
         if deliveries:
             tap.held += len(deliveries)
-            flow.deliver(deliveries)
+            handle.deliver(deliveries)
         self._grant()
 
-    def on_detached(self, link: Any, fault: Fault) -> None:
-        """See `Owner`."""
+    def on_detached(self, link: Any, fault: DetachReason) -> None:
+        """See `LinkOwner`."""
         tap = self._taps.pop(link)
         for tag in [tag for tag, (_, its) in self._unsettled.items() if its is tap]:
             self._conclude(tag, _RELEASED)
         if self._closing:
             self._end(None)
-        elif self._source.consume or not self._opened:
+        elif self._spec.consume or not self._opened:
             self._end(self._setback(fault))
 
     def _attach(self, session: Any, address: str | None) -> None:
-        link = session.receiver(self._board.name())
+        link = session.receiver(self._dispatcher.name())
         link.snd_settle_mode = proton.Link.SND_UNSETTLED
         node = link.source
         if address is None:
@@ -170,27 +170,27 @@ class Intake:
             capabilities.exit()
         else:
             node.address = address
-            if self._source.dedicated:
+            if self._spec.dedicated:
                 node.distribution_mode = node.DIST_MODE_MOVE
-        self._taps[link] = _Tap(address or "")
-        self._board.attach(link, self)
+        self._taps[link] = _Receiver(address or "")
+        self._dispatcher.attach(link, self)
 
-    def _on_provided(self, fault: Fault | None) -> None:
+    def _on_provided(self, fault: DetachReason | None) -> None:
         if self._closing:
             return
         if fault is not None:
             self._end(self._setback(fault))
             return
         self._opened = True
-        self._flow.opened()
-        if self._source.consume:
+        self._handle.opened()
+        if self._spec.consume:
             self._grant()
         else:
             for link in self._taps:
                 link.close()
 
     def _grant(self) -> None:
-        live = self._opened and self._source.consume and not self._closing
+        live = self._opened and self._spec.consume and not self._closing
         taps = self._taps if live else {}
         if self._sweeps and not any(link.credit > 0 for link in taps):
             sweeps, self._sweeps = self._sweeps, []
@@ -211,38 +211,38 @@ class Intake:
             conclude(found[0], outcome)
             found[1].held -= 1
 
-    def _setback(self, fault: Fault) -> Setback:
-        source = self._source
+    def _setback(self, fault: DetachReason) -> Setback:
+        spec = self._spec
         if self._opened or fault.name in _PASSING:
-            return Outage(f"The broker ended the link to {source.name!r}: {fault.text}.")
+            return Outage(f"The broker ended the link to {spec.name!r}: {fault.text}.")
         hint = ""
         if fault.name == UNAUTHORIZED:
             hint = " Check the user's permissions."
-        elif fault.name == NOT_FOUND and self._board.rabbit and source.dedicated:
-            hint = " " + _addresses.what_to_provision(source, self._exchange)
+        elif fault.name == NOT_FOUND and self._dispatcher.rabbit and spec.dedicated:
+            hint = " " + _addresses.what_to_provision(spec, self._exchange)
         elif fault.name == NOT_FOUND:
             hint = " AMQP 1.0 declares nothing: create it on the broker."
-        elif not source.dedicated:
+        elif not spec.dedicated:
             hint = " If it makes no temporary queues, subscribe to a Queue that exists."
-        return Refusal(f"The broker refused {source.name!r}: {fault.text}.{hint}")
+        return Refusal(f"The broker refused {spec.name!r}: {fault.text}.{hint}")
 
     def _end(self, cause: Setback | None) -> None:
         if not self._closing:
             self._closing, self._cause = True, cause
             self._withdraw()
-            if isinstance(cause, Refusal) and self._source.kind == "replies":
-                self._replies.refusals[self._source.name] = str(cause)
+            if isinstance(cause, Refusal) and self._spec.kind == "replies":
+                self._replies.refusals[self._spec.name] = str(cause)
             # RabbitMQ requeues at the detach; sooner, it would only deliver them here again.
-            for tag in () if self._board.rabbit else list(self._unsettled):
+            for tag in () if self._dispatcher.rabbit else list(self._unsettled):
                 self._conclude(tag, _RELEASED)
             for link in self._taps:
                 link.close()
             self._grant()
         if not self._taps and not self._over:
             self._over = True
-            self._on_over(self._flow)
-            self._flow.ended(self._cause)
+            self._on_over(self._handle)
+            self._handle.ended(self._cause)
 
     def _withdraw(self) -> None:
-        if self._replies.addresses.get(self._source.name) == self._reply_to:
-            self._replies.addresses[self._source.name] = ""
+        if self._replies.addresses.get(self._spec.name) == self._reply_to:
+            self._replies.addresses[self._spec.name] = ""

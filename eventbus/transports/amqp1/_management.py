@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import proton
 
 from eventbus.transports.amqp1 import _decoder, _encoder
-from eventbus.transports.amqp1._switchboard import NOT_FOUND, Fault
+from eventbus.transports.amqp1._switchboard import NOT_FOUND, DetachReason
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
 
     from actors.values import Binding
-    from eventbus.transports.amqp1._switchboard import Switchboard
+    from eventbus.transports.amqp1._switchboard import LinkDispatcher
 
 _NODE = "/management"
 
 
-class Call(NamedTuple):
+class ManagementCall(NamedTuple):
     """One request, in the manner of HTTP."""
 
     method: str
@@ -27,10 +27,10 @@ class Call(NamedTuple):
     body: object = None
 
 
-def binding_calls(queue: str, bindings: Iterable[Binding], exchange: str) -> list[Call]:
+def binding_calls(queue: str, bindings: Iterable[Binding], exchange: str) -> list[ManagementCall]:
     """Each exchange is looked up by the broker, which says so if it is missing."""
     return [
-        Call(
+        ManagementCall(
             "POST",
             "/bindings",
             {
@@ -44,40 +44,40 @@ def binding_calls(queue: str, bindings: Iterable[Binding], exchange: str) -> lis
     ]
 
 
-class Inquiry:
+class ManagementClient:
     """Makes calls one at a time on a pair of links, detaches, and reports the first fault."""
 
     def __init__(
         self,
-        board: Switchboard,
+        dispatcher: LinkDispatcher,
         session: Any,
-        calls: Iterable[Call],
-        done: Callable[[Fault | None], None],
+        calls: Iterable[ManagementCall],
+        done: Callable[[DetachReason | None], None],
     ) -> None:
-        self._board = board
+        self._dispatcher = dispatcher
         self._calls = deque(calls)
-        self._done: Callable[[Fault | None], None] | None = done
+        self._done: Callable[[DetachReason | None], None] | None = done
         self._asked = False
-        name = board.name()
+        name = dispatcher.name()
         self._sender, self._receiver = session.sender(name), session.receiver(name)
         for link in (self._sender, self._receiver):
             link.source.address = link.target.address = _NODE
             link.snd_settle_mode = proton.Link.SND_SETTLED
             link.properties = {proton.symbol("paired"): True}
-            board.attach(link, self)
-        self._receiver.flow(len(self._calls))
+            dispatcher.attach(link, self)
+        self._receiver.handle(len(self._calls))
 
     def on_attached(self, link: Any) -> None:
-        """See `Owner`."""
+        """See `LinkOwner`."""
 
     def on_activity(self, link: Any) -> None:
-        """See `Owner`."""
-        while self._done and (received := self._board.receive(self._receiver)):
+        """See `LinkOwner`."""
+        while self._done and (received := self._dispatcher.receive(self._receiver)):
             received[0].settle()
             self._asked = False
             status, text = _decoder.answer(received[1])
             if not status.startswith("2"):
-                self._finish(Fault(NOT_FOUND if status == "404" else status, text))
+                self._finish(DetachReason(NOT_FOUND if status == "404" else status, text))
             elif not self._calls:
                 self._finish(None)
         if self._done and not self._asked and self._sender.credit > 0:
@@ -87,11 +87,11 @@ class Inquiry:
             self._sender.advance()
             delivery.settle()
 
-    def on_detached(self, link: Any, fault: Fault) -> None:
-        """See `Owner`."""
+    def on_detached(self, link: Any, fault: DetachReason) -> None:
+        """See `LinkOwner`."""
         self._finish(fault)
 
-    def _finish(self, fault: Fault | None) -> None:
+    def _finish(self, fault: DetachReason | None) -> None:
         done, self._done = self._done, None
         if done is not None:
             self._sender.close()

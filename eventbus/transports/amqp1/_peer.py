@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import proton
 
 from actors.ports import Outage, Wait
-from eventbus.transports._stream import Stream, lost, silent
+from eventbus.transports._stream import SocketStream, lost, silent
 
 if TYPE_CHECKING:
     import socket
@@ -39,7 +39,7 @@ class Peer:
         """What ended the socket."""
         self.greeting = b""
         """The first bytes that the broker sent."""
-        self._stream = Stream(sock)
+        self._stream = SocketStream(sock)
         self._tick_due = 0.0
 
     @property

@@ -1,4 +1,4 @@
-"""The flow that publishes: sends as credit allows, and answers each publish by its outcome."""
+"""The channel that publishes: sends as credit allows, and answers each publish by its outcome."""
 
 from __future__ import annotations
 
@@ -17,26 +17,26 @@ from eventbus.transports.amqp1._switchboard import NOT_FOUND, UNAUTHORIZED
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
-    from actors.ports import Flow
+    from actors.ports import ChannelHandle
     from actors.supervision import Setback
     from eventbus._brokers._broker import Broker
-    from eventbus.transports.amqp1._switchboard import Fault, Switchboard
+    from eventbus.transports.amqp1._switchboard import DetachReason, LinkDispatcher
 
 Entry: TypeAlias = tuple[int, Outgoing]
-"""A publish, with the number that its flow gave it."""
+"""A publish, with the number that its channel gave it."""
 
 _RELAY = ""
 """Stands for the link with no target, on which each message names its own address."""
 _MOST_LINKS = 64
 _MOST_BUFFERED = 1024 * 1024
-_PATIENCE = 2.0  # Without credit or outcomes, before that counts as blocked.
+_TIMEOUT = 2.0  # Without credit or outcomes, before that counts as blocked.
 _POLL = 0.05
 _FOR_GOOD = (NOT_FOUND, UNAUTHORIZED, "amqp:invalid-field", "amqp:not-allowed")
 _ACCEPTED, _REJECTED = proton.Delivery.ACCEPTED, proton.Delivery.REJECTED
 _RELEASED, _MODIFIED = proton.Delivery.RELEASED, proton.Delivery.MODIFIED
 
 
-class _Outlet:
+class _Sender:
     """One sending link."""
 
     __slots__ = ("address", "asker", "attached", "largest", "link", "sent")
@@ -50,23 +50,23 @@ class _Outlet:
         self.sent: dict[int, tuple[Any, Outgoing]] = {}
 
 
-class Publisher:
+class Amqp1Publisher:
     """RabbitMQ takes all on one link. Other brokers get a link for each address in recent use."""
 
     def __init__(
         self,
-        board: Switchboard,
-        flow: Flow,
+        dispatcher: LinkDispatcher,
+        handle: ChannelHandle,
         broker: Broker,
         replies: _addresses.ReplyNodes,
         hindered: Callable[[str | None], None],
     ) -> None:
-        self._board, self._flow, self._broker = board, flow, broker
+        self._dispatcher, self._handle, self._broker = dispatcher, handle, broker
         self._replies, self._hindered = replies, hindered
         self._session: Any = None
-        self._outlets: dict[str, _Outlet] = {}
+        self._outlets: dict[str, _Sender] = {}
         """The least recently used first."""
-        self._by_link: dict[Any, _Outlet] = {}
+        self._by_link: dict[Any, _Sender] = {}
         self._backlog: deque[Entry] = deque()
         self._requests: list[Entry] = []
         """Those whose replies have nowhere to go as yet."""
@@ -76,7 +76,7 @@ class Publisher:
 
     def open(self) -> None:
         """On other brokers there is nothing to attach to until an event names an address."""
-        if not self._board.rabbit:
+        if not self._dispatcher.rabbit:
             self._ready()
         elif self._outlet(_RELAY) and self._broker.topology == "verify":
             self._outlet(_addresses.of_exchange(self._broker.exchange, ""))
@@ -98,26 +98,26 @@ class Publisher:
         """When to pump again, now that the socket has taken what it can."""
         now = time.monotonic()
         waiting = self._backlog or (self._session and self._session.outgoing_bytes)
-        if self.over or not waiting or self._board.peer.unwritten:
+        if self.over or not waiting or self._dispatcher.peer.unwritten:
             self._moved()
             return now + _POLL if self._requests else None
         if self._backlog and self._has_room() and self._can_send(self._backlog[0][1]):
             return 0
         self._stalled_since = self._stalled_since or now
-        if now - self._stalled_since >= _PATIENCE and not self._blocked:
+        if now - self._stalled_since >= _TIMEOUT and not self._blocked:
             self._blocked = True
             self._hindered("Publishing is blocked: the broker gives no credit, as in an alarm.")
-        return now + (_POLL if self._requests else _PATIENCE)
+        return now + (_POLL if self._requests else _TIMEOUT)
 
     def close(self, cause: Setback | None = None) -> None:
-        """Detach. The Outbox sends again what is unanswered."""
+        """Detach. The publisher actor sends again what is unanswered."""
         if not self.over:
             self.over = True
             self._moved()
             for link in self._by_link:
                 link.close()
             self.clear()
-            self._flow.ended(cause)
+            self._handle.ended(cause)
 
     def clear(self) -> None:
         """Let go of Proton's objects."""
@@ -126,14 +126,14 @@ class Publisher:
         self._by_link.clear()
 
     def on_attached(self, link: Any) -> None:
-        """See `Owner`."""
+        """See `LinkOwner`."""
         if outlet := self._by_link.get(link):
             outlet.attached, outlet.largest = True, link.remote_max_message_size
             if not self._opened and all(one.attached for one in self._outlets.values()):
                 self._ready()
 
     def on_activity(self, link: Any) -> None:
-        """See `Owner`."""
+        """See `LinkOwner`."""
         if (outlet := self._by_link.get(link)) is None:
             return
         confirmed = []
@@ -144,17 +144,17 @@ class Publisher:
             elif outcome not in (_REJECTED, _RELEASED, _MODIFIED) and not delivery.settled:
                 continue
             elif failure := self._failure(delivery, outgoing):
-                self._flow.decline(number, failure)
+                self._handle.decline(number, failure)
             else:
                 confirmed.append(number)
             delivery.settle()
             del outlet.sent[number]
             self._moved()
         if confirmed:
-            self._flow.confirm(confirmed)
+            self._handle.confirm(confirmed)
 
-    def on_detached(self, link: Any, fault: Fault) -> None:
-        """See `Owner`."""
+    def on_detached(self, link: Any, fault: DetachReason) -> None:
+        """See `LinkOwner`."""
         if (outlet := self._by_link.pop(link, None)) is None:
             return
         if not self._by_link:
@@ -176,7 +176,7 @@ class Publisher:
 
     def _ready(self) -> None:
         self._opened = True
-        self._flow.opened()
+        self._handle.opened()
 
     def _moved(self) -> None:
         self._stalled_since = None
@@ -186,18 +186,22 @@ class Publisher:
 
     def _address(self, outgoing: Outgoing) -> tuple[str, str]:
         target, topic = outgoing.target, outgoing.message.topic
-        return _addresses.of_target(target, topic, self._broker.exchange, rabbit=self._board.rabbit)
+        return _addresses.of_target(
+            target, topic, self._broker.exchange, rabbit=self._dispatcher.rabbit
+        )
 
     def _has_room(self) -> bool:
         return self._session is None or self._session.outgoing_bytes < _MOST_BUFFERED
 
     def _can_send(self, outgoing: Outgoing) -> bool:
-        outlet = self._outlets.get(_RELAY if self._board.rabbit else self._address(outgoing)[0])
+        outlet = self._outlets.get(
+            _RELAY if self._dispatcher.rabbit else self._address(outgoing)[0]
+        )
         return outlet is not None and outlet.attached and outlet.link.credit > 0
 
     def _offer(self, number: int, outgoing: Outgoing) -> bool:
         """Send it, fail it or set it aside. False if it has to wait."""
-        message, rabbit = outgoing.message, self._board.rabbit
+        message, rabbit = outgoing.message, self._dispatcher.rabbit
         if message.expires is not None and message.expires <= time.monotonic():
             return self._fail(number, Failure("expired", "Its ttl ran out before it was sent."))
         if message.reply_to and message.reply_to in self._replies.addresses:
@@ -224,7 +228,7 @@ class Publisher:
         link.advance()
         return True
 
-    def _outlet(self, address: str, asker: int = 0) -> _Outlet | None:
+    def _outlet(self, address: str, asker: int = 0) -> _Sender | None:
         outlets = self._outlets
         if (outlet := outlets.pop(address, None)) is None:
             if len(outlets) >= _MOST_LINKS:
@@ -232,27 +236,27 @@ class Publisher:
                 if idle is None:
                     return None
                 outlets.pop(idle.address).link.close()
-            self._session = self._session or self._board.session()
+            self._session = self._session or self._dispatcher.session()
             if self._session is None:
                 self.close(Outage("The broker allows no more sessions on this connection."))
                 return None
-            link = self._session.sender(self._board.name())
+            link = self._session.sender(self._dispatcher.name())
             link.snd_settle_mode = proton.Link.SND_UNSETTLED
             link.target.address = address or None
-            outlet = self._by_link[link] = _Outlet(address, link, asker)
-            self._board.attach(link, self)
+            outlet = self._by_link[link] = _Sender(address, link, asker)
+            self._dispatcher.attach(link, self)
         outlets[address] = outlet
         return outlet
 
     def _fail(self, number: int, failure: Failure) -> bool:
-        self._flow.decline(number, failure)
+        self._handle.decline(number, failure)
         return True
 
-    def _refuse(self, number: int, outgoing: Outgoing, fault: Fault) -> None:
+    def _refuse(self, number: int, outgoing: Outgoing, fault: DetachReason) -> None:
         if isinstance(outgoing.target, ToReply) and fault.name == NOT_FOUND:
-            self._flow.confirm([number])
+            self._handle.confirm([number])
         else:
-            self._flow.decline(number, _refusal(fault.name, fault.text))
+            self._handle.decline(number, _refusal(fault.name, fault.text))
 
     def _failure(self, delivery: Any, outgoing: Outgoing) -> Failure | None:
         """What an outcome other than accepted means. None if nobody had to receive the event."""
@@ -264,10 +268,10 @@ class Publisher:
             return Failure("refused", "The broker rejected it: a queue may be full or down.")
         if outcome == _RELEASED and isinstance(target, ToReply):
             return None
-        if outcome != _RELEASED or not self._board.rabbit:
+        if outcome != _RELEASED or not self._dispatcher.rabbit:
             return Failure("refused", "The broker handed it back without accepting it.")
         if isinstance(target, ToQueue):
-            fix = _addresses.what_to_provision(target.source, self._broker.exchange)
+            fix = _addresses.what_to_provision(target.queue, self._broker.exchange)
             return Failure("unroutable", f"The broker has no such queue. {fix}")
         if outgoing.mandatory:
             return Failure("unroutable", f"No queue is bound for {outgoing.message.topic!r}.")

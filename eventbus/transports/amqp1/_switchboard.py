@@ -1,4 +1,4 @@
-"""Shares a connection's sessions among flows, and hands each event to the owner of its link."""
+"""Shares a connection's sessions among channels, and hands each event to the owner of its link."""
 
 from __future__ import annotations
 
@@ -18,17 +18,17 @@ if TYPE_CHECKING:
 
 NOT_FOUND = "amqp:not-found"
 UNAUTHORIZED = "amqp:unauthorized-access"
-_PATIENCE = 10.0
+_TIMEOUT = 10.0
 
 
-class Fault(NamedTuple):
+class DetachReason(NamedTuple):
     """Why the broker ended a link."""
 
     name: str
     text: str
 
 
-class Owner(Protocol):
+class LinkOwner(Protocol):
     """Whoever attached a link."""
 
     def on_attached(self, link: Any) -> None:
@@ -37,7 +37,7 @@ class Owner(Protocol):
     def on_activity(self, link: Any) -> None:
         """The link has new credit, deliveries or outcomes. Once for each read."""
 
-    def on_detached(self, link: Any, fault: Fault) -> None:
+    def on_detached(self, link: Any, fault: DetachReason) -> None:
         """The link is over, at either end's wish."""
 
 
@@ -47,15 +47,15 @@ def conclude(delivery: Any, outcome: int) -> None:
     delivery.settle()
 
 
-class Switchboard:
+class LinkDispatcher:
     """Keeps owners here and not on Proton's objects, where the garbage collector cannot look."""
 
     def __init__(self, peer: Peer, largest: int) -> None:
         self.peer = peer
         self._largest = largest
         self.rabbit = peer.rabbit
-        self._sessions: dict[Any, dict[Any, Owner]] = {}
-        self._owners: dict[Any, Owner] = {}
+        self._sessions: dict[Any, dict[Any, LinkOwner]] = {}
+        self._owners: dict[Any, LinkOwner] = {}
         self._echoes: dict[Any, Callable[[], None]] = {}
         self._unanswered: dict[Any, float] = {}
         self._names = (f"link-{number}" for number in itertools.count(1))
@@ -70,13 +70,14 @@ class Switchboard:
         """When the broker must have answered the oldest begin. Raises `Outage` after that."""
         due = next(iter(self._unanswered.values()), None)
         if due is not None and time.monotonic() > due:
-            raise Outage(f"{self.peer.label} did not begin a session in {_PATIENCE:g} s.")
+            raise Outage(f"{self.peer.label} did not begin a session in {_TIMEOUT:g} s.")
         return due
 
     def session(self) -> Any:
         """A session, to attach to at once. None if none is to be had.
 
-        A broker ends a whole session over one missing permission, so each flow has its own for as
+        A broker ends a whole session over one missing permission, so each channel has its own for
+        as
         long as the broker allows more. One that falls idle is kept: Proton would reuse its channel
         before the broker has answered the end, and RabbitMQ ignores a begin that comes so soon.
         """
@@ -90,7 +91,7 @@ class Switchboard:
         """A fresh name for a link."""
         return next(self._names)
 
-    def attach(self, link: Any, owner: Owner) -> None:
+    def attach(self, link: Any, owner: LinkOwner) -> None:
         """Open a link, whose events go to `owner` until `on_detached`."""
         self._owners[link] = self._sessions[link.session][link] = owner
         link.open()
@@ -161,7 +162,7 @@ class Switchboard:
         session = self.peer.connection.session()
         session.open()
         self._sessions[session] = {}
-        self._unanswered[session] = time.monotonic() + _PATIENCE
+        self._unanswered[session] = time.monotonic() + _TIMEOUT
         return session
 
     def _has_room(self) -> bool:
@@ -194,7 +195,7 @@ class Switchboard:
         session.close()
         session.free()
 
-    def _drop(self, link: Any, links: dict[Any, Owner], fault: Fault) -> None:
+    def _drop(self, link: Any, links: dict[Any, LinkOwner], fault: DetachReason) -> None:
         del links[link]
         self._owners.pop(link).on_detached(link, fault)
         while link.is_receiver and (delivery := link.current) is not None:
@@ -203,5 +204,5 @@ class Switchboard:
         link.free()
 
 
-def _fault(condition: Any) -> Fault:
-    return Fault(str(condition.name) if condition else "", words(condition))
+def _fault(condition: Any) -> DetachReason:
+    return DetachReason(str(condition.name) if condition else "", words(condition))

@@ -34,7 +34,7 @@ _CHAR, _UUID = 0x73, 0x98
 _DECIMALS = (0x74, 0x84, 0x94)
 
 
-class Reader:
+class ValueReader:
     """Reads one value after another. Raises only `Malformed`.
 
     Lists and arrays become tuples, maps pmaps, UUIDs their URNs and timestamps milliseconds.

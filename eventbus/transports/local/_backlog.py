@@ -22,7 +22,7 @@ def weight(message: Message) -> int:
     return len(body) if type(body) is bytes else 0
 
 
-class Backlog:
+class MemoryBacklog:
     """First what was given back, in its first order, and then what was never handed out."""
 
     def __init__(self) -> None:

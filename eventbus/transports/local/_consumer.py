@@ -1,11 +1,11 @@
-"""One flow's hold on a queue: its window, and what it has not settled."""
+"""One channel's hold on a queue: its window, and what it has not settled."""
 
 from __future__ import annotations
 
 from itertools import chain, count, repeat
 from typing import TYPE_CHECKING
 
-from actors.values import Delivery, Flaw
+from actors.values import DeadLetterCause, Delivery
 from eventbus.transports.local._queue import has_expired
 from eventbus.transports.local._unsettled import Unsettled
 
@@ -13,23 +13,23 @@ if TYPE_CHECKING:
     from collections.abc import Iterable, Sequence
 
     from actors.messages import Acks
-    from actors.ports import Flow
+    from actors.ports import ChannelHandle
     from actors.values import Message
     from eventbus.transports.local._backlog import Entry
-    from eventbus.transports.local._queue import Queue
+    from eventbus.transports.local._queue import MemoryQueue
 
 _NO_PLACE = -1
 """That of an event which has overflowed."""
-_REJECTED = Flaw("rejected", "A subscription that does not own the queue gave up on it")
+_REJECTED = DeadLetterCause("rejected", "A subscription that does not own the queue gave up on it")
 
 
-class Consumer:
+class MemoryConsumer:
     """Used only under the monitor's lock. Loops over events are left to C, by `map` and `zip`."""
 
-    def __init__(self, flow: Flow, queue: Queue) -> None:
-        self.flow = flow
+    def __init__(self, handle: ChannelHandle, queue: MemoryQueue) -> None:
+        self.handle = handle
         self.queue = queue
-        self.window = flow.window
+        self.window = handle.window
         self._unsettled = Unsettled()
 
     @property
@@ -50,14 +50,14 @@ class Consumer:
     def take_overflowed(self) -> Iterable[Delivery]:
         messages, self.queue.overflowed = self.queue.overflowed, []
         return self._hand_out(
-            [_NO_PLACE] * len(messages), messages, False, self.queue.overflow_flaw()
+            [_NO_PLACE] * len(messages), messages, False, self.queue.overflow_cause()
         )
 
     def settle(self, acks: Acks) -> None:
         queue, unsettled = self.queue, self._unsettled
         queue.give_back(unsettled.pop(acks.requeues))
         for entry in unsettled.pop(acks.rejects):
-            queue.bury([entry], _REJECTED, max(entry[1].attempt, 1))
+            queue.dead_letter([entry], _REJECTED, max(entry[1].attempt, 1))
         done = chain(unsettled.pop_through(acks.through), unsettled.pop(acks.singles))
         queue.backlog.finish(done)
 
@@ -65,8 +65,8 @@ class Consumer:
         """Stop consuming, and give back what is unsettled."""
         if self in self.queue.consumers:
             self.queue.consumers.remove(self)
-            unsettled, reached = self._unsettled, self.flow.reached
-            if not self.queue.source.dedicated:
+            unsettled, reached = self._unsettled, self.handle.reached
+            if not self.queue.spec.dedicated:
                 # Its Subscription keeps all that has reached it, or still can.
                 unsettled.pop_through(unsettled.last if reached is None else reached)
             entries = list(unsettled.pop_through(unsettled.last))
@@ -75,11 +75,15 @@ class Consumer:
                 self.queue.overflowed[:0] = overflowed
 
     def _hand_out(
-        self, seqs: Sequence[int], messages: Sequence[Message], again: bool, flaw: Flaw | None
+        self,
+        seqs: Sequence[int],
+        messages: Sequence[Message],
+        again: bool,
+        cause: DeadLetterCause | None,
     ) -> Iterable[Delivery]:
         first = self._unsettled.add(seqs, messages)
-        unusual = (repeat(again), repeat(False), repeat(flaw)) if again or flaw else ()
-        return map(Delivery, repeat(self.flow), count(first), messages, *unusual)
+        unusual = (repeat(again), repeat(False), repeat(cause)) if again or cause else ()
+        return map(Delivery, repeat(self.handle), count(first), messages, *unusual)
 
     def _without_expired(
         self, seqs: Sequence[int], messages: Sequence[Message]

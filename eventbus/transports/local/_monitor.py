@@ -1,4 +1,4 @@
-"""The one lock, and what publishers and the store leave under it for the wire."""
+"""The one lock, and what publishers and the store leave under it for the driver."""
 
 from __future__ import annotations
 
@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from actors.ports import Host
+    from actors.ports import DriverListener
     from eventbus.transports.local._journal import Journal
-    from eventbus.transports.local._queue import Queue
+    from eventbus.transports.local._queue import MemoryQueue
 
 
 class Monitor:
     """`with monitor:` guards all state of the transport.
 
-    What a block writes to the journal is committed together, and the wire is woken as it ends.
+    What a block writes to the journal is committed together, and the driver is woken as it ends.
     """
 
     def __init__(self) -> None:
@@ -27,13 +27,13 @@ class Monitor:
         self.lock = threading.RLock()
         self.room = threading.Condition(self.lock)
         self.journal: Journal | None = None
-        self.host: Host | None = None
-        self.changed: dict[Queue, None] = {}
+        self.listener: DriverListener | None = None
+        self.changed: dict[MemoryQueue, None] = {}
         self.drops: Counter[str] = Counter()
         self.troubles: dict[str, str] = {}
-        """Why a shelf cannot be read, by its name."""
+        """Why a stored queue cannot be read, by its name."""
         self.woken = False
-        """The wire has a turn coming."""
+        """The driver has a turn coming."""
         self.must_wake = False
         self._timers: list[tuple[float, int, Callable[[], None]]] = []
         self._serial = itertools.count()
@@ -51,17 +51,17 @@ class Monitor:
             self.wake()
 
     def wake(self) -> None:
-        """Call this outside the lock, which is the first thing that the wire will want."""
+        """Call this outside the lock, which is the first thing that the driver will want."""
         self.must_wake = False
-        if (host := self.host) is not None:
-            host.wake()
+        if (listener := self.listener) is not None:
+            listener.wake()
 
     def want_turn(self) -> None:
         if not self.woken:
             self.must_wake = self.woken = True
 
-    def touch(self, queue: Queue) -> None:
-        """Have the wire look at this queue."""
+    def touch(self, queue: MemoryQueue) -> None:
+        """Have the driver look at this queue."""
         self.changed[queue] = None
         self.want_turn()
         queue.noticed = True
@@ -70,17 +70,17 @@ class Monitor:
         self.drops[reason] += count
         self.want_turn()
 
-    def report(self, shelf: str, trouble: str | None) -> None:
-        """Say why a shelf cannot be read, or with None that it can."""
-        if self.troubles.get(shelf) != trouble:
+    def report(self, stored_queue: str, trouble: str | None) -> None:
+        """Say why a stored queue cannot be read, or with None that it can."""
+        if self.troubles.get(stored_queue) != trouble:
             if trouble is None:
-                del self.troubles[shelf]
+                del self.troubles[stored_queue]
             else:
-                self.troubles[shelf] = trouble
+                self.troubles[stored_queue] = trouble
             self.want_turn()
 
     def at(self, due: float, action: Callable[[], None]) -> None:
-        """Have the wire call `action` under the lock. It is never cancelled, so it must check."""
+        """Have the driver call `action` under the lock. It is never cancelled, so it must check."""
         if not self._timers or due < self._timers[0][0]:
             self.want_turn()
         heapq.heappush(self._timers, (due, next(self._serial), action))

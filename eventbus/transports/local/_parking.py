@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING
 from actors.ports import Row
 from actors.values import Failure
 from eventbus.transports.local._journal import REREAD_AFTER, is_storable
-from eventbus.transports.local._shelf import PAGE
+from eventbus.transports.local._stored_queue import PAGE
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
-    from actors.ports import Stock
+    from actors.ports import QueueStatistics
     from actors.values import Message
     from eventbus.transports.local._journal import Journal
     from eventbus.transports.local._monitor import Monitor
@@ -45,15 +45,15 @@ class Parking:
             return 0
         return self._heap[0][0] if self._heap else None
 
-    def attach(self, journal: Journal | None, stock: Stock) -> None:
+    def attach(self, journal: Journal | None, statistics: QueueStatistics) -> None:
         """Start again from what the store holds, or with None let go of it."""
         self._journal = journal
         self._heap = sorted(parked for parked in self._heap if parked[2] is not None)
-        self._last = max(self._last, stock.last)
+        self._last = max(self._last, statistics.last)
         self._reads = self._uncommitted = 0
         self._monitor.report(self.name, None)
-        if journal is not None and stock.rows:
-            self._scan(journal, 0, stock.last)
+        if journal is not None and statistics.rows:
+            self._scan(journal, 0, statistics.last)
 
     def clear(self) -> None:
         self._heap.clear()
@@ -80,9 +80,9 @@ class Parking:
     def _set_alarm(self) -> None:
         if self._heap and self._heap[0][0] < self._alarm:
             self._alarm = self._heap[0][0]
-            self._monitor.at(self._alarm, partial(self._ring, self._alarm))
+            self._monitor.at(self._alarm, partial(self._notify, self._alarm))
 
-    def _ring(self, alarm: float) -> None:
+    def _notify(self, alarm: float) -> None:
         if alarm != self._alarm:
             return
         self._alarm = math.inf

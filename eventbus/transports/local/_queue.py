@@ -5,93 +5,93 @@ from __future__ import annotations
 import time
 from typing import TYPE_CHECKING
 
-from actors.marks import as_dead
-from actors.ports import UNBOUNDED, Stock
-from actors.values import Flaw, Source
-from eventbus.transports.local._backlog import Backlog, weight
+from actors.headers import as_dead
+from actors.ports import UNBOUNDED, QueueStatistics
+from actors.values import DeadLetterCause, QueueSpec
+from eventbus.transports.local._backlog import MemoryBacklog, weight
 from eventbus.transports.local._parking import Parking
-from eventbus.transports.local._shelf import Shelf
+from eventbus.transports.local._stored_queue import StoredQueue
 
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
 
     from actors.values import Message
     from eventbus.transports.local._backlog import Entry
-    from eventbus.transports.local._consumer import Consumer
+    from eventbus.transports.local._consumer import MemoryConsumer
     from eventbus.transports.local._journal import Journal
     from eventbus.transports.local._monitor import Monitor
 
 DEFAULT_LIMIT = 10_000
 LIVE, DEAD, RETRY = "queue:", "dead:", "retry:"
-"""What the names of shelves start with. They are in store files, so they never change."""
+"""What the names of stored queues start with. They are in store files, so they never change."""
 
 
-class Queue:
+class MemoryQueue:
     """Used only under the monitor's lock."""
 
-    def __init__(self, monitor: Monitor, source: Source) -> None:
-        self.source = source
+    def __init__(self, monitor: Monitor, spec: QueueSpec) -> None:
+        self.spec = spec
         """Its bindings and limits. With `dead`, this is the queue of a source's dead letters."""
-        self.shelf_name = (DEAD if source.dead else LIVE) + source.name
-        backlog = Backlog()
-        self.backlog: Backlog | Shelf = backlog
+        self.stored_name = (DEAD if spec.dead else LIVE) + spec.name
+        backlog = MemoryBacklog()
+        self.backlog: MemoryBacklog | StoredQueue = backlog
         self.fresh = backlog.fresh
         self.shortcut = 0
         """While `fresh` is shorter than this, appending to it is all that `add` would do."""
         self.noticed = False
-        """The wire will come back to it without being told of more events."""
-        self.satisfies: Source | None = None
+        """The driver will come back to it without being told of more events."""
+        self.satisfies: QueueSpec | None = None
         """A source that has been declared on it as it now is, and need not be again."""
         self.durable = False
         self.removed = False
-        self.parking = Parking(RETRY + self.shelf_name, monitor, self.add)
-        self.dead: Queue | None = None
-        if source.dedicated and not source.dead:
-            self.dead = Queue(monitor, Source(source.kind, source.name, dead=True))
+        self.parking = Parking(RETRY + self.stored_name, monitor, self.add)
+        self.dead: MemoryQueue | None = None
+        if spec.dedicated and not spec.dead:
+            self.dead = MemoryQueue(monitor, QueueSpec(spec.kind, spec.name, dead=True))
         self.overflowed: list[Message] = []
         """What a transient subscription has yet to be given for its own dead letters."""
-        self.consumers: list[Consumer] = []
+        self.consumers: list[MemoryConsumer] = []
         self.awaited: set[int] = set()
-        """The identities of the sources whose flow is to come."""
+        """The identities of the sources whose channel is to come."""
         self.blocked = 0
         """How many publishers wait for room in it."""
         self._monitor = monitor
         self._limit = self._max_bytes = UNBOUNDED
         self._blocks = True
         self._boundless = False
-        self.configure(source)
+        self.configure(spec)
 
-    def configure(self, source: Source) -> None:
-        self.source, self.satisfies = source, None
-        unlimited = self.durable or source.dead or source.max_bytes is not None
+    def configure(self, spec: QueueSpec) -> None:
+        self.spec, self.satisfies = spec, None
+        unlimited = self.durable or spec.dead or spec.max_bytes is not None
         default = UNBOUNDED if unlimited else DEFAULT_LIMIT
-        self._limit = default if source.limit is None else source.limit
-        self._max_bytes = UNBOUNDED if source.max_bytes is None else source.max_bytes
-        self._blocks = source.overflow in (None, "block")
+        self._limit = default if spec.limit is None else spec.limit
+        self._max_bytes = UNBOUNDED if spec.max_bytes is None else spec.max_bytes
+        self._blocks = spec.overflow in (None, "block")
         self._boundless = self._limit == self._max_bytes == UNBOUNDED
-        if source.max_bytes is not None:
+        if spec.max_bytes is not None:
             self.backlog.weigh()
         self._trim()
         self.shrank()
 
-    def attach(self, journal: Journal | None, stocks: Mapping[str, Stock]) -> None:
+    def attach(self, journal: Journal | None, statistics: Mapping[str, QueueStatistics]) -> None:
         """Keep it and its dead letters in the store from now on, or with None let go of that."""
-        if not isinstance(self.backlog, Shelf):
-            self.backlog = Shelf(self.shelf_name, self._monitor, self._store_answered)
+        if not isinstance(self.backlog, StoredQueue):
+            self.backlog = StoredQueue(self.stored_name, self._monitor, self._store_answered)
             self.durable = True
-        self.backlog.attach(journal, stocks.get(self.shelf_name, Stock()))
-        self.parking.attach(journal, stocks.get(self.parking.name, Stock()))
+        self.backlog.attach(journal, statistics.get(self.stored_name, QueueStatistics()))
+        self.parking.attach(journal, statistics.get(self.parking.name, QueueStatistics()))
         if self.dead is not None:
-            self.dead.attach(journal, stocks)
-        self.configure(self.source)
+            self.dead.attach(journal, statistics)
+        self.configure(self.spec)
         self._monitor.touch(self)
 
     def remove(self) -> None:
-        """Let go of all that it holds. Its consumers learn of that in the wire's next turn."""
+        """Let go of all that it holds. Its consumers learn of that in the driver's next turn."""
         if self.durable:
             self.attach(None, {})
         self.removed = True
-        self.backlog = Backlog()
+        self.backlog = MemoryBacklog()
         self.fresh.clear()
         self.overflowed.clear()
         self.parking.clear()
@@ -127,15 +127,15 @@ class Queue:
             self.shortcut = 0
             self._monitor.touch(self)
 
-    def bury(self, entries: Sequence[Entry], flaw: Flaw, attempts: int) -> None:
+    def dead_letter(self, entries: Sequence[Entry], cause: DeadLetterCause, attempts: int) -> None:
         """Move taken events to the dead letters."""
         if self.removed:
             return
         if self.dead is None:
-            self._monitor.drop(flaw.reason, len(entries))
+            self._monitor.drop(cause.reason, len(entries))
         else:
             for _, message in entries:
-                self.dead.add(as_dead(message, self.source.name, flaw, attempts))
+                self.dead.add(as_dead(message, self.spec.name, cause, attempts))
         self.backlog.finish(entries, moved=self.dead is not None)
 
     def discard(self, entries: Sequence[Entry], reason: str) -> None:
@@ -154,7 +154,7 @@ class Queue:
     def shrank(self) -> None:
         """Call this after taking events, for the sake of publishers."""
         backlog = self.backlog
-        plain = isinstance(backlog, Backlog) and not backlog.weighed and not self.removed
+        plain = isinstance(backlog, MemoryBacklog) and not backlog.weighed and not self.removed
         self.shortcut = self._limit - len(backlog.returned) if plain else 0
         # Waking a publisher for every free place would cost a thread switch for every event.
         if self.blocked and len(backlog) <= self._limit - self._limit // 8:
@@ -164,8 +164,8 @@ class Queue:
         backlog = self.backlog
         if (
             not message.persist
-            and isinstance(backlog, Shelf)
-            and self.source.limit is None
+            and isinstance(backlog, StoredQueue)
+            and self.spec.limit is None
             and len(backlog.loose) >= DEFAULT_LIMIT + reserve
         ):
             return False
@@ -189,18 +189,18 @@ class Queue:
             entries.append(self._pop())
         if not entries:
             return
-        if self.source.overflow == "drop_oldest":
+        if self.spec.overflow == "drop_oldest":
             self.discard(entries, "overflow")
         elif self.dead is not None:
-            self.bury(entries, self.overflow_flaw(), 0)
+            self.dead_letter(entries, self.overflow_cause(), 0)
         else:
             self.overflowed.extend(message for _, message in entries)
             self._monitor.touch(self)
 
-    def overflow_flaw(self) -> Flaw:
+    def overflow_cause(self) -> DeadLetterCause:
         limits = (("events", self._limit), ("bytes", self._max_bytes))
         told = " or ".join(f"{most} {unit}" for unit, most in limits if most != UNBOUNDED)
-        return Flaw("overflow", f"{self.source.name!r} was over its limit of {told}")
+        return DeadLetterCause("overflow", f"{self.spec.name!r} was over its limit of {told}")
 
     def _pop(self) -> Entry:
         seqs, messages, _ = self.backlog.take(1)

@@ -15,7 +15,7 @@ T = TypeVar("T")
 _CACHED_TOPICS = 4096
 
 
-class Router(Generic[T]):
+class RoutingTable(Generic[T]):
     """The bus's topic space and its named exchanges."""
 
     def __init__(self) -> None:

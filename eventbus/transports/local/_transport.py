@@ -4,41 +4,41 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from actors.ports import Features
+from actors.ports import TransportFeatures
 from eventbus._errors import ConfigError
-from eventbus.transports.local._errands import Errands
-from eventbus.transports.local._hub import Hub
-from eventbus.transports.local._inlet import LocalInlet
-from eventbus.transports.local._wire import LocalWire
+from eventbus.transports.local._admin import MemoryAdmin
+from eventbus.transports.local._driver import MemoryDriver
+from eventbus.transports.local._hub import MemoryBroker
+from eventbus.transports.local._producer import MemoryProducer
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from actors.ports import Errand, Host, Wire
-    from actors.values import Message, Outgoing, Source
+    from actors.ports import AdminOperation, ConnectionDriver, DriverListener
+    from actors.values import Message, Outgoing, QueueSpec
 
 
-class LocalTransport:
-    """Lives as long as its bus. Events enter by `inlet`, so no wire of it publishes."""
+class MemoryTransport:
+    """Lives as long as its bus. Events enter by `producer`, so no driver of it publishes."""
 
-    features = Features(system="eventbus")
+    features = TransportFeatures(system="eventbus")
     carries_properties = True
 
     def __init__(self) -> None:
-        self._hub = Hub()
-        self._errands = Errands(self._hub)
-        self.inlet = LocalInlet(self._hub)
+        self._broker = MemoryBroker()
+        self._admin = MemoryAdmin(self._broker)
+        self.producer = MemoryProducer(self._broker)
 
-    def lane(self, source: Source) -> str:
+    def connection_name(self, spec: QueueSpec) -> str:
         return ""
 
-    def wire(self, host: Host, source: Source | None) -> Wire:
-        return LocalWire(self._hub, host)
+    def driver(self, listener: DriverListener, spec: QueueSpec | None) -> ConnectionDriver:
+        return MemoryDriver(self._broker, listener)
 
-    def perform(self, errand: Errand) -> Sequence[Message] | int:
-        return self._errands.perform(errand)
+    def perform(self, operation: AdminOperation) -> Sequence[Message] | int:
+        return self._admin.perform(operation)
 
-    def source_problems(self, source: Source) -> list[str]:
+    def queue_problems(self, spec: QueueSpec) -> list[str]:
         return []
 
     def check(self, outgoing: Outgoing) -> None:

@@ -1,26 +1,26 @@
-"""The transport: what MQTT can promise, and which wire does what."""
+"""The transport: what MQTT can promise, and which driver does what."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from actors.ports import Delete, Features, ListDead
+from actors.ports import Delete, ListDead, TransportFeatures
 from actors.values import EMPTY, ToExchange, ToQueue, ToReply, ToTopic
 from eventbus._errors import ConfigError, EncodeError, raise_problems
 from eventbus.transports._dial import Dialer
 from eventbus.transports.mqtt import _dead, _names, _properties
-from eventbus.transports.mqtt._consumer import ConsumingWire
-from eventbus.transports.mqtt._declarer import DeclaringWire
+from eventbus.transports.mqtt._consumer import ConsumingDriver
+from eventbus.transports.mqtt._declarer import DeclaringDriver
 from eventbus.transports.mqtt._memory import Memory
 from eventbus.transports.mqtt._packets import LARGEST_FIELD
-from eventbus.transports.mqtt._publisher import PublishingWire
+from eventbus.transports.mqtt._publisher import PublishingDriver
 from eventbus.transports.mqtt._sessions import Sessions
 
 if TYPE_CHECKING:
     from collections.abc import Iterator, Sequence
 
-    from actors.ports import Errand, Host, Wire
-    from actors.values import Message, Outgoing, Source
+    from actors.ports import AdminOperation, ConnectionDriver, DriverListener
+    from actors.values import Message, Outgoing, QueueSpec
     from eventbus._brokers._broker import Broker, Endpoint
 
 _RESERVED = ("$eventbus", "$share", "eventbus-queue")
@@ -31,7 +31,9 @@ _USE_5 = "Use mqtt_version='5'"
 class MqttAdapter:
     """See `Adapter`."""
 
-    features = Features("mqtt", requeue=False, ordered_acks=True, parking=False, prefers_store=True)
+    features = TransportFeatures(
+        "mqtt", requeue=False, ordered_acks=True, parking=False, prefers_store=True
+    )
 
     def __init__(self, broker: Broker, bus_name: str | None) -> None:
         if broker._will is not None and (size := len(broker._will.body)) > LARGEST_FIELD:
@@ -39,22 +41,22 @@ class MqttAdapter:
         self._memory = Memory(broker, bus_name)
         self.carries_properties = self._memory.v5
 
-    def lane(self, source: Source) -> str:
-        if not source.consume:
+    def connection_name(self, spec: QueueSpec) -> str:
+        if not spec.consume:
             return "declare"
-        if source.kind == "replies":
+        if spec.kind == "replies":
             return "replies"  # A lane names a connection in metrics, so it holds no token.
-        place = "dead" if source.dead else source.member
-        return f"{source.kind}/{source.name}/{place}".removesuffix("/0")
+        place = "dead" if spec.dead else spec.member
+        return f"{spec.kind}/{spec.name}/{place}".removesuffix("/0")
 
-    def wire(self, host: Host, source: Source | None) -> Wire:
-        if source is None:
-            return PublishingWire(self._memory, host)
-        if not source.consume:
-            return DeclaringWire(self._memory, host)
-        return ConsumingWire(self._memory, host, source, self.lane(source))
+    def driver(self, host: DriverListener, spec: QueueSpec | None) -> ConnectionDriver:
+        if spec is None:
+            return PublishingDriver(self._memory, host)
+        if not spec.consume:
+            return DeclaringDriver(self._memory, host)
+        return ConsumingDriver(self._memory, host, spec, self.connection_name(spec))
 
-    def perform(self, errand: Errand) -> Sequence[Message] | int:
+    def perform(self, operation: AdminOperation) -> Sequence[Message] | int:
         dialer = Dialer(self._memory.broker)
 
         def reach(endpoint: Endpoint) -> Sessions:
@@ -64,26 +66,26 @@ class MqttAdapter:
                 return sessions
 
         sessions = dialer.first(reach)
-        if isinstance(errand, Delete):
+        if isinstance(operation, Delete):
             try:
-                sessions.delete(errand.source)
+                sessions.delete(operation.queue)
             finally:
                 self._memory.inboxes.clear()
             return 0
-        if isinstance(errand, ListDead):
-            return _dead.list_dead(sessions, errand)
-        return _dead.move_dead(sessions, errand)
+        if isinstance(operation, ListDead):
+            return _dead.list_dead(sessions, operation)
+        return _dead.move_dead(sessions, operation)
 
-    def lacks(self, source: Source) -> bool:
+    def lacks(self, spec: QueueSpec) -> bool:
         """See `Sessions.lacks`. Blocks, and may raise a `Setback`."""
         dialer = Dialer(self._memory.broker)
-        return dialer.first(lambda host: Sessions(self._memory, dialer, host).lacks(source))
+        return dialer.first(lambda host: Sessions(self._memory, dialer, host).lacks(spec))
 
     def reply_address(self, token: str) -> str:
         return _names.REPLIES + _names.word(token)
 
-    def source_problems(self, source: Source) -> list[str]:
-        return list(self._source_problems(source))
+    def queue_problems(self, spec: QueueSpec) -> list[str]:
+        return list(self._queue_problems(spec))
 
     def check(self, outgoing: Outgoing) -> None:
         target, message = outgoing.target, outgoing.message
@@ -100,26 +102,26 @@ class MqttAdapter:
                 raise EncodeError(f"The header {name!r} is the bus's own. Choose another name.")
             _properties.write(message, message.topic)
 
-    def _source_problems(self, source: Source) -> Iterator[str]:
-        name = source.name
-        if any(binding.exchange is not None for binding in source.bindings):
+    def _queue_problems(self, spec: QueueSpec) -> Iterator[str]:
+        name = spec.name
+        if any(binding.exchange is not None for binding in spec.bindings):
             yield _NO_EXCHANGES
-        for binding in source.bindings:
+        for binding in spec.bindings:
             yield from _reserved(binding.key)
-        if (source.limit, source.max_bytes, source.overflow) != (None, None, None):
+        if (spec.limit, spec.max_bytes, spec.overflow) != (None, None, None):
             yield (
                 f"MQTT cannot set a limit or an overflow for {name!r}. Leave them out, and set "
                 "the broker's own, such as Mosquitto's max_queued_messages."
             )
-        if not source.owned:
+        if not spec.owned:
             yield f"On MQTT nobody else can own the queue {name!r}. Leave out declare=False."
-        if source.arguments:
+        if spec.arguments:
             yield f"MQTT has no queue arguments. Leave them out of {name!r}."
         if self.carries_properties:
             return
-        if source.kind == "replies":
+        if spec.kind == "replies":
             yield f"MQTT 3.1.1 has no reply_to, which a request needs. {_USE_5}."
-        if source.dedicated and source.member and not source.dead:
+        if spec.dedicated and spec.member and not spec.dead:
             yield (
                 f"MQTT 3.1.1 has no shared subscriptions, so {name!r} can have only one member. "
                 f"{_USE_5}, or workers=."
@@ -132,7 +134,7 @@ class MqttAdapter:
         elif isinstance(target, ToTopic):
             yield from _reserved(message.topic)
         elif isinstance(target, ToQueue):
-            yield from self._source_problems(target.source)
+            yield from self._queue_problems(target.queue)
         if message.retain and isinstance(target, ToQueue | ToReply):
             yield "Only a topic can retain an event. Leave out retain."
 

@@ -11,9 +11,9 @@ from actors.supervision import Setback
 from eventbus._brokers._tls import explain
 from eventbus.transports._dial import setback_for
 from eventbus.transports.mqtt import _packets
-from eventbus.transports.mqtt._engine import Engine, Filter, Hello, Terms
-from eventbus.transports.mqtt._packets import PUBACK, PUBLISH, Malformed, Packet
-from eventbus.transports.mqtt._stream import Stream
+from eventbus.transports.mqtt._engine import Connack, Filter, Hello, PahoProtocol
+from eventbus.transports.mqtt._packets import PUBACK, PUBLISH, MalformedPacket, Packet
+from eventbus.transports.mqtt._stream import MqttStream
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
@@ -65,12 +65,12 @@ class Client:
         self._failure: Setback | None = None
         self._endpoint: Endpoint | None = endpoint  # Until the broker has answered.
         login = broker._credentials(endpoint)
-        self.stream = Stream(dialer, endpoint, websocket=broker._scheme in ("ws", "wss"))
+        self.stream = MqttStream(dialer, endpoint, websocket=broker._scheme in ("ws", "wss"))
         self.outbound = self.stream.outbound
-        self._engine = Engine(self.outbound, v5=self.v5)
+        self._engine = PahoProtocol(self.outbound, v5=self.v5)
         try:
             self._engine.connect(hello, broker.heartbeat, login)
-            self.terms = self._await_terms()
+            self.connack = self._await_connack()
         except BaseException:
             self.close()
             raise
@@ -109,14 +109,14 @@ class Client:
         try:
             if data := stream.receive():
                 self._sort(self._splitter.feed(data))
-        except Malformed as error:
+        except MalformedPacket as error:
             self._failure = self.garbled(error)
         if stream.ended and self._failure is None:
             self._failure = self._lost(stream.error)
         if self._failure is not None and len(self.inbound) == before:
             raise self._failure
 
-    def garbled(self, error: Malformed) -> Outage:
+    def garbled(self, error: MalformedPacket) -> Outage:
         """What to raise over a packet from the broker that cannot be read."""
         return Outage(f"{self.label} does not speak MQTT as expected: {error}.")
 
@@ -125,17 +125,17 @@ class Client:
         stream = self.stream
         if not reading:
             stream.heard = monotonic()
-        timeout = self._beat() if self.terms.keepalive and not self.leaving else None
+        timeout = self._beat() if self.connack.keepalive and not self.leaving else None
         stream.flush()
         if reading and (stream.more or self._failure is not None):
             timeout = 0
         return Wait(timeout, reading, bool(self.outbound))
 
-    def until(self, done: Callable[[], object], patience: float) -> bool:
-        """Read and write until `done()`, or until nothing has come for `patience` seconds."""
+    def until(self, done: Callable[[], object], timeout: float) -> bool:
+        """Read and write until `done()`, or until nothing has come for `timeout` seconds."""
         since = monotonic()
         while not done():
-            left = since + patience - monotonic()
+            left = since + timeout - monotonic()
             if left <= 0:
                 return False
             self.stream.flush()
@@ -210,7 +210,7 @@ class Client:
     def _beat(self) -> float:
         """Ping if it is time, and return the seconds until the next look. Raises over a silence."""
         stream, now = self.stream, monotonic()
-        half = self.terms.keepalive / 2  # Brokers count the silence in whole seconds.
+        half = self.connack.keepalive / 2  # Brokers count the silence in whole seconds.
         if self._asked <= stream.heard:
             if (left := min(stream.heard, stream.sent) + half - now) > 0:
                 return left
@@ -222,16 +222,16 @@ class Client:
             stream.sent = now
         return max(min(self._asked + 3 * half, stream.sent + half) - now, 0.001)
 
-    def _await_terms(self) -> Terms:
-        self.expect(lambda: self._engine.terms)
+    def _await_connack(self) -> Connack:
+        self.expect(lambda: self._engine.connack)
         self._endpoint = None
-        terms = self._engine.terms
-        assert terms is not None
-        if terms.code:
-            kind = Outage if terms.code in _BUSY else Refusal
-            fix = _FIXES.get(terms.code, "")
-            raise kind(f"{self.label} refused the connection: {terms.text}. {fix}".rstrip())
-        return terms
+        connack = self._engine.connack
+        assert connack is not None
+        if connack.code:
+            kind = Outage if connack.code in _BUSY else Refusal
+            fix = _FIXES.get(connack.code, "")
+            raise kind(f"{self.label} refused the connection: {connack.text}. {fix}".rstrip())
+        return connack
 
     def _answer(self, packet_id: int) -> list[int]:
         self.expect(lambda: packet_id in self._engine.answers)

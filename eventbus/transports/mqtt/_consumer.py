@@ -1,4 +1,6 @@
-"""The wire that consumes. Each source has its own, since acks keep their order on a connection."""
+"""The driver that consumes. Each source has its own, since acks keep their order on a
+connection.
+"""
 
 from __future__ import annotations
 
@@ -8,67 +10,69 @@ from typing import TYPE_CHECKING
 
 from actors.ports import Outage, Wait
 from actors.supervision import Setback
-from eventbus.transports.mqtt._decoder import Decoder
-from eventbus.transports.mqtt._intake import Intake
+from eventbus.transports.mqtt._decoder import MqttDecoder
+from eventbus.transports.mqtt._driver import BaseDriver
+from eventbus.transports.mqtt._intake import ReceiveWindow
 from eventbus.transports.mqtt._rivals import no_sharing
 from eventbus.transports.mqtt._sessions import Entry, Sessions
 from eventbus.transports.mqtt._subscribing import filters_of
-from eventbus.transports.mqtt._wire import BaseWire
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
     from actors.messages import Acks
-    from actors.ports import Flow, Host
-    from actors.values import Source
+    from actors.ports import ChannelHandle, DriverListener
+    from actors.values import QueueSpec
     from eventbus.transports.mqtt._memory import Memory
 
 _CLOSE_SECONDS = 1.0
 
 
-class ConsumingWire(BaseWire):
-    """See `Wire`. It subscribes while it connects, and serves one flow."""
+class ConsumingDriver(BaseDriver):
+    """See `ConnectionDriver`. It subscribes while it connects, and serves one channel."""
 
-    _intake: Intake
+    _intake: ReceiveWindow
 
-    def __init__(self, memory: Memory, host: Host, source: Source, lane: str) -> None:
-        super().__init__(memory, host)
-        self._source = source
-        self._lane = lane
-        self._flow: Flow | None = None
-        self._closing: tuple[Flow, float] | None = None
+    def __init__(
+        self, memory: Memory, listener: DriverListener, spec: QueueSpec, connection_name: str
+    ) -> None:
+        super().__init__(memory, listener)
+        self._spec = spec
+        self._connection_name = connection_name
+        self._handle: ChannelHandle | None = None
+        self._closing: tuple[ChannelHandle, float] | None = None
         self._spent = False
         self._probes: list[Callable[[float | None], None]] = []
         self._pongs = 0
 
-    def open(self, flow: Flow) -> None:
-        if self._spent or flow.source != self._source:
+    def open(self, handle: ChannelHandle) -> None:
+        if self._spent or handle.queue != self._spec:
             raise Outage("MQTT gives back unacked events only to a new connection.")
-        self._flow, self._spent, self._intake.window = flow, True, flow.window
-        self._memory.opened[self._lane] = self._source
-        flow.opened()
+        self._handle, self._spent, self._intake.window = handle, True, handle.window
+        self._memory.opened[self._connection_name] = self._spec
+        handle.opened()
 
-    def settle(self, flow: Flow, acks: Acks) -> None:
-        if flow is self._flow:
+    def settle(self, handle: ChannelHandle, acks: Acks) -> None:
+        if handle is self._handle:
             self._intake.settle(acks)
 
-    def resize(self, flow: Flow, window: int) -> None:
-        if flow is self._flow:
+    def resize(self, handle: ChannelHandle, window: int) -> None:
+        if handle is self._handle:
             self._intake.window = window
 
-    def close(self, flow: Flow) -> None:
-        if flow is not self._flow:
-            flow.ended()
+    def close(self, handle: ChannelHandle) -> None:
+        if handle is not self._handle:
+            handle.ended()
             return
         client = self._entry.client
         client.outbound += self._intake.due_acks()
         # A dedicated session must go on collecting. RabbitMQ deletes any other's queue only after
         # it has hung up, and meanwhile refuses the publishes that are routed there.
-        if self._source.kind == "transient" and not client.leaving:
-            client.unsubscribe(filters_of(self._source), wait=False)
+        if self._spec.kind == "transient" and not client.leaving:
+            client.unsubscribe(filters_of(self._spec), wait=False)
         self._entry.say_goodbye()
-        self._memory.opened.pop(self._lane, None)
-        self._flow, self._closing = None, (flow, monotonic() + _CLOSE_SECONDS)
+        self._memory.opened.pop(self._connection_name, None)
+        self._handle, self._closing = None, (handle, monotonic() + _CLOSE_SECONDS)
 
     def probe(self, answer: Callable[[float | None], None]) -> None:
         client = self._entry.client
@@ -81,34 +85,36 @@ class ConsumingWire(BaseWire):
         client.ping(self._ponged)
 
     def disconnect(self, *, graceful: bool) -> None:
-        # A flow that was closed has taken leave already.
-        super().disconnect(graceful=graceful and not (self._spent and self._flow is None))
+        # A channel that was closed has taken leave already.
+        super().disconnect(graceful=graceful and not (self._spent and self._handle is None))
 
     def _enter(self, sessions: Sessions) -> Entry:
-        source, memory = self._source, self._memory
-        seen = memory.opened.get(self._lane) is source
-        if source.dedicated:
-            entry = sessions.occupy(source, self._lane)
-            seen = seen and entry.client.terms.session_present
+        spec, memory = self._spec, self._memory
+        seen = memory.opened.get(self._connection_name) is spec
+        if spec.dedicated:
+            entry = sessions.occupy(spec, self._connection_name)
+            seen = seen and entry.client.connack.session_present
         else:
-            entry = sessions.listen(source, retained=source.retained and not seen)
-        decoder = Decoder(source, v5=memory.v5, max_size=memory.broker.max_size)
+            entry = sessions.listen(spec, retained=spec.retained and not seen)
+        decoder = MqttDecoder(spec, v5=memory.v5, max_size=memory.broker.max_size)
         # Only version 5 can ask the broker not to send retained events again.
-        self._intake = Intake(decoder, retained=source.retained, replayed=seen and not memory.v5)
+        self._intake = ReceiveWindow(
+            decoder, retained=spec.retained, replayed=seen and not memory.v5
+        )
         return entry
 
     def _turn(self) -> Wait:
-        client, intake, flow = self._entry.client, self._intake, self._flow
+        client, intake, handle = self._entry.client, self._intake, self._handle
         if client.leaving:
             return self._await_hangup()
         if not intake.is_full:
             client.read()
         if client.inbound:
             intake.hold(client.take())
-        if flow is not None and intake.held and (deliveries := intake.release(flow)):
-            flow.deliver(deliveries)
+        if handle is not None and intake.held and (deliveries := intake.release(handle)):
+            handle.deliver(deliveries)
         if intake.is_full and (dropped := intake.shed()):
-            self._host.dropped(dropped, "overflow")
+            self._listener.dropped(dropped, "overflow")
         acks = intake.due_acks()
         client.outbound += acks
         if self._probes:
@@ -136,7 +142,7 @@ class ConsumingWire(BaseWire):
             self._probes.pop()(None)
         if self._closing is None:
             return Wait(None, read=False)
-        flow, deadline = self._closing
+        handle, deadline = self._closing
         try:
             client.read()
             client.take()
@@ -146,8 +152,8 @@ class ConsumingWire(BaseWire):
         except Setback:
             pass
         self._closing = None
-        flow.ended()
+        handle.ended()
         return Wait(None, read=False)
 
     def _rivalry(self) -> str:
-        return super()._rivalry() if self._entry.client.terms.shares else no_sharing(self._source)
+        return super()._rivalry() if self._entry.client.connack.shares else no_sharing(self._spec)

@@ -12,9 +12,9 @@ import secrets
 from collections import Counter, deque
 from typing import TYPE_CHECKING, NamedTuple
 
-from actors import marks
+from actors import headers as reserved_headers
 from actors.ports import Outage, Refusal
-from actors.values import Flaw, Message, Source
+from actors.values import DeadLetterCause, Message, QueueSpec
 from eventbus.transports.mqtt import _names, _packets, _properties
 from eventbus.transports.mqtt._engine import reason_name
 
@@ -37,41 +37,43 @@ class _Letter(NamedTuple):
     payload: bytes
 
 
-def list_dead(sessions: Sessions, errand: ListDead) -> list[Message]:
+def list_dead(sessions: Sessions, operation: ListDead) -> list[Message]:
     """See `ListDead`."""
     found: list[Message] = []
-    with sessions.visit_dead(errand.source, _WINDOW) as client:
+    with sessions.blocking_call_dead(operation.queue, _WINDOW) as client:
         if client is None:
             return []
-        pile = _Pile(client, errand.source.name)
-        if pile.look(errand.limit):
-            return [pile.open(letter) for letter in itertools.islice(pile.shown, errand.limit)]
+        pile = _Pile(client, operation.queue.name)
+        if pile.look(operation.limit):
+            return [pile.open(letter) for letter in itertools.islice(pile.shown, operation.limit)]
         for letters in pile.steps():
-            found += map(pile.open, letters[: errand.limit - len(found)])
+            found += map(pile.open, letters[: operation.limit - len(found)])
             pile.advance(letters, stay=letters)
     return found
 
 
-def move_dead(sessions: Sessions, errand: MoveDead) -> int:
+def move_dead(sessions: Sessions, operation: MoveDead) -> int:
     """See `MoveDead`."""
     moved, inbox = 0, None
-    with sessions.visit_dead(errand.source, _WINDOW) as client:
+    with sessions.blocking_call_dead(operation.queue, _WINDOW) as client:
         if client is None:
             return 0
-        pile = _Pile(client, errand.source.name)
+        pile = _Pile(client, operation.queue.name)
 
         def chosen(letter: _Letter) -> bool:
-            return errand.ids is None or pile.open(letter).id in errand.ids
+            return operation.ids is None or pile.open(letter).id in operation.ids
 
         if pile.look(None) and not any(map(chosen, pile.shown)):
             return 0
         for letters in pile.steps():
             going = [letter for letter in letters if chosen(letter)]
-            for letter in going if errand.action == "replay" else ():
+            for letter in going if operation.action == "replay" else ():
                 # By its name alone, which reaches a queue too and leaves the filters as they are.
-                inbox = inbox or sessions.ensure(Source("group", errand.source.name), private=True)
-                revived = marks.revived(pile.open(letter))
-                pile.send(inbox + _names.WRAPPED, _properties.wrap(revived))
+                inbox = inbox or sessions.ensure(
+                    QueueSpec("group", operation.queue.name), private=True
+                )
+                replayed = reserved_headers.replayed(pile.open(letter))
+                pile.send(inbox + _names.WRAPPED, _properties.wrap(replayed))
             pile.advance(letters, stay=[letter for letter in letters if letter not in going])
             moved += len(going)
     return moved
@@ -85,9 +87,9 @@ class _Pile:
         """Delivered, and not acked yet."""
         self._client = client
         self._name = name
-        inbox, visit = _names.dead(name).inbox, secrets.token_hex(8)
-        self._end = f"{inbox}{_names.END}{visit}"
-        self._again = f"{inbox}/{visit}{_names.WRAPPED}"
+        inbox, blocking_call = _names.dead(name).inbox, secrets.token_hex(8)
+        self._end = f"{inbox}{_names.END}{blocking_call}"
+        self._again = f"{inbox}/{blocking_call}{_names.WRAPPED}"
         self._whole = False
         self._ids = itertools.cycle(range(1, 65_536))
         self._unconfirmed = 0
@@ -99,9 +101,11 @@ class _Pile:
         """The dead letter in an envelope, or one that stands for what is not one."""
         try:
             return _properties.unwrap(letter.payload, 0)
-        except _packets.Malformed as error:
-            flaw = Flaw("undecodable", f"The dead letter cannot be read: {error}.")
-            return marks.as_dead(Message(self._name, letter.payload), self._name, flaw, 0)
+        except _packets.MalformedPacket as error:
+            cause = DeadLetterCause("undecodable", f"The dead letter cannot be read: {error}.")
+            return reserved_headers.as_dead(
+                Message(self._name, letter.payload), self._name, cause, 0
+            )
 
     def look(self, enough: int | None) -> bool:
         """Fill `shown` without changing anything. Returns whether that is all, or enough."""
@@ -143,7 +147,7 @@ class _Pile:
 
     def send(self, topic: str, payload: bytes) -> None:
         """Publish at QoS 1."""
-        if self._unconfirmed >= self._client.terms.window:
+        if self._unconfirmed >= self._client.connack.window:
             self._confirm()
         self._client.publish(topic, payload, next(self._ids))
         self._unconfirmed += 1
@@ -164,8 +168,8 @@ class _Pile:
     def _confirm(self) -> None:
         self._client.expect(lambda: self._collect() or not self._unconfirmed)
 
-    def _wait(self, done: Callable[[], object], patience: float) -> bool:
-        return self._client.until(lambda: self._collect() or done(), patience)
+    def _wait(self, done: Callable[[], object], timeout: float) -> bool:
+        return self._client.until(lambda: self._collect() or done(), timeout)
 
     def _collect(self) -> bool:
         """Sort what has been read. Returns False, to stand first in a condition."""
@@ -175,7 +179,7 @@ class _Pile:
                     self._confirmed(*_packets.read_puback(body)[1:])
                 else:
                     self._arrived(first, body)
-        except _packets.Malformed as error:
+        except _packets.MalformedPacket as error:
             raise self._client.garbled(error) from None
         return False
 

@@ -10,13 +10,13 @@ from actors.ports import Refusal
 from actors.supervision._threads import Thread
 from actors.values import Failure
 from eventbus.transports._dial import Dialer
+from eventbus.transports.mqtt._driver import BaseDriver
 from eventbus.transports.mqtt._encoder import Unsendable
 from eventbus.transports.mqtt._sessions import Entry, Sessions
-from eventbus.transports.mqtt._wire import BaseWire
 
 if TYPE_CHECKING:
-    from actors.ports import Flow, Host, Wait
-    from actors.values import Source
+    from actors.ports import ChannelHandle, DriverListener, Wait
+    from actors.values import QueueSpec
     from eventbus._brokers._broker import Endpoint
     from eventbus.transports.mqtt._memory import Memory
 
@@ -28,7 +28,13 @@ class Declaration:
     """Starts `Sessions.ensure`, and wakes the host when it has ended."""
 
     def __init__(
-        self, memory: Memory, endpoint: Endpoint, host: Host, source: Source, *, private: bool
+        self,
+        memory: Memory,
+        endpoint: Endpoint,
+        listener: DriverListener,
+        spec: QueueSpec,
+        *,
+        private: bool,
     ) -> None:
         self._dialer = Dialer(memory.broker)
         self._outcome: str | Exception | None = None
@@ -36,10 +42,10 @@ class Declaration:
 
         def run() -> None:
             try:
-                self._outcome = sessions.ensure(source, private=private)
+                self._outcome = sessions.ensure(spec, private=private)
             except Exception as error:
                 self._outcome = error
-            host.wake()
+            listener.wake()
 
         self._thread = Thread(target=run, name="Declaration", daemon=True)
         self._thread.start()
@@ -57,26 +63,26 @@ class Declaration:
 
 
 class Inboxes:
-    """The topics that reach the sessions which a wire publishes to. It makes those first."""
+    """The topics that reach the sessions which a driver publishes to. It makes those first."""
 
-    def __init__(self, memory: Memory, endpoint: Endpoint, host: Host) -> None:
+    def __init__(self, memory: Memory, endpoint: Endpoint, listener: DriverListener) -> None:
         self._memory = memory
         self._endpoint = endpoint
-        self._host = host
-        self._running: tuple[Source, Declaration] | None = None
+        self._listener = listener
+        self._running: tuple[QueueSpec, Declaration] | None = None
         self._refusal: tuple[str, Failure, float] | None = None
 
-    def find(self, source: Source) -> str | None:
+    def find(self, spec: QueueSpec) -> str | None:
         """None so far: the host is woken when it is time to ask again. Raises `Unsendable`."""
         if self._running is not None and not self._has_ended(*self._running):
             return None
-        inbox, until = self._memory.inboxes.get((source.name, source.dead), ("", 0.0))
+        inbox, until = self._memory.inboxes.get((spec.name, spec.dead), ("", 0.0))
         if (now := monotonic()) < until:
             return inbox
-        if self._refusal and self._refusal[0] == source.name and now < self._refusal[2]:
+        if self._refusal and self._refusal[0] == spec.name and now < self._refusal[2]:
             raise Unsendable(self._refusal[1])
-        started = Declaration(self._memory, self._endpoint, self._host, source, private=True)
-        self._running = source, started
+        started = Declaration(self._memory, self._endpoint, self._listener, spec, private=True)
+        self._running = spec, started
         return None
 
     def call_off(self) -> None:
@@ -85,36 +91,38 @@ class Inboxes:
             self._running[1].abort()
             self._running = None
 
-    def _has_ended(self, source: Source, declaration: Declaration) -> bool:
+    def _has_ended(self, spec: QueueSpec, declaration: Declaration) -> bool:
         try:
             if (inbox := declaration.inbox()) is None:
                 return False
-            self._memory.inboxes[source.name, source.dead] = inbox, monotonic() + _TRUST_SECONDS
+            self._memory.inboxes[spec.name, spec.dead] = inbox, monotonic() + _TRUST_SECONDS
         except Refusal as refusal:
-            self._refusal = source.name, Failure("refused", str(refusal)), monotonic() + 1
+            self._refusal = spec.name, Failure("refused", str(refusal)), monotonic() + 1
         self._running = None
         return True
 
 
-class DeclaringWire(BaseWire):
-    """Serves all flows that only declare. Its idle connection notices when the broker restarts."""
+class DeclaringDriver(BaseDriver):
+    """Serves all channels that only declare. Its idle connection notices when the broker
+    restarts.
+    """
 
-    def __init__(self, memory: Memory, host: Host) -> None:
-        super().__init__(memory, host)
-        self._flows: deque[Flow] = deque()
-        self._running: tuple[Flow, Declaration] | None = None
+    def __init__(self, memory: Memory, listener: DriverListener) -> None:
+        super().__init__(memory, listener)
+        self._handles: deque[ChannelHandle] = deque()
+        self._running: tuple[ChannelHandle, Declaration] | None = None
         self._closing = False
 
-    def open(self, flow: Flow) -> None:
-        self._flows.append(flow)
+    def open(self, handle: ChannelHandle) -> None:
+        self._handles.append(handle)
 
-    def close(self, flow: Flow) -> None:
-        if self._running is not None and self._running[0] is flow:
+    def close(self, handle: ChannelHandle) -> None:
+        if self._running is not None and self._running[0] is handle:
             self._closing = True  # Or it could make the session again after a `delete`.
             return
-        if flow in self._flows:
-            self._flows.remove(flow)
-        flow.ended()
+        if handle in self._handles:
+            self._handles.remove(handle)
+        handle.ended()
 
     def disconnect(self, *, graceful: bool) -> None:
         if self._running is not None:
@@ -130,24 +138,24 @@ class DeclaringWire(BaseWire):
         client.take()
         if self._running is not None and self._has_ended(*self._running):
             self._running, self._closing = None, False
-        if self._running is None and self._flows:
-            flow = self._flows.popleft()
-            assert flow.source is not None
+        if self._running is None and self._handles:
+            handle = self._handles.popleft()
+            assert handle.queue is not None
             started = Declaration(
-                self._memory, self._endpoint, self._host, flow.source, private=False
+                self._memory, self._endpoint, self._listener, handle.queue, private=False
             )
-            self._running = flow, started
+            self._running = handle, started
         return client.finish_turn()
 
-    def _has_ended(self, flow: Flow, declaration: Declaration) -> bool:
+    def _has_ended(self, handle: ChannelHandle, declaration: Declaration) -> bool:
         try:
             if declaration.inbox() is None:
                 return False
         except Refusal as refusal:
-            flow.ended(None if self._closing else refusal)
+            handle.ended(None if self._closing else refusal)
             return True
         if self._closing:
-            flow.ended()
+            handle.ended()
         else:
-            flow.opened()
+            handle.opened()
         return True

@@ -6,15 +6,15 @@ import enum
 from functools import lru_cache
 from typing import TYPE_CHECKING, TypeAlias
 
-from actors.values import Flaw, Message
+from actors.values import DeadLetterCause, Message
 from eventbus._topics import Trie, from_slashed
 from eventbus.transports.mqtt import _filters, _names, _properties
-from eventbus.transports.mqtt._packets import CLIPPED, Malformed, payload_at
+from eventbus.transports.mqtt._packets import CLIPPED, MalformedPacket, payload_at
 
 if TYPE_CHECKING:
-    from actors.values import Source
+    from actors.values import QueueSpec
 
-_Read: TypeAlias = tuple[Message | None, Flaw | None]
+_Read: TypeAlias = tuple[Message | None, DeadLetterCause | None]
 
 
 class _Form(enum.Enum):
@@ -25,16 +25,16 @@ class _Form(enum.Enum):
     UNWANTED = enum.auto()
 
 
-class Decoder:
+class MqttDecoder:
     """For one connection of one source."""
 
-    def __init__(self, source: Source, *, v5: bool, max_size: int) -> None:
-        self._source = source
+    def __init__(self, spec: QueueSpec, *, v5: bool, max_size: int) -> None:
+        self._spec = spec
         self._v5 = v5
         self._max_size = max_size
-        self._filters = _filters.cover(binding.key for binding in source.bindings)
+        self._filters = _filters.cover(binding.key for binding in spec.bindings)
         self._patterns: Trie[bool] = Trie()
-        for binding in source.bindings:
+        for binding in spec.bindings:
             self._patterns.add(binding.key, True)
         self._route = lru_cache(maxsize=4096)(self._find_route)
 
@@ -54,29 +54,29 @@ class Decoder:
                     message = message._replace(topic=topic)  # The one that the broker authorised.
             else:
                 message = Message(topic, body[at:], persist=persist)
-        except Malformed as error:
-            flaw = Flaw("undecodable", f"The event cannot be read: {error}.")
-            return Message(topic, self._payload(body, at), persist=persist), flaw
+        except MalformedPacket as error:
+            cause = DeadLetterCause("undecodable", f"The event cannot be read: {error}.")
+            return Message(topic, self._payload(body, at), persist=persist), cause
         if first & CLIPPED:
             text = f"The event is over max_size, {self._max_size} bytes, so its body was dropped."
-            return message._replace(body=b""), Flaw("undecodable", text)
+            return message._replace(body=b""), DeadLetterCause("undecodable", text)
         return message, None
 
     def _payload(self, body: bytes, at: int) -> bytes:
         try:
             return body[payload_at(body, at, self._v5) :]
-        except Malformed:
+        except MalformedPacket:
             return body[at:]
 
     def _find_route(self, raw: bytes) -> tuple[str, _Form]:
-        source, text = self._source, raw.decode(errors="replace")
-        if source.kind == "replies":
+        spec, text = self._spec, raw.decode(errors="replace")
+        if spec.kind == "replies":
             return "", _Form.COPY
         if text.startswith((_names.PRIVATE, _names.QUEUES)):
             if not self._is_for_us(text):
                 return "", _Form.UNWANTED
             wrapped = text.count("/") > 1 and text.endswith(_names.WRAPPED)
-            return source.name, _Form.WRAPPED if wrapped else _Form.COPY
+            return spec.name, _Form.WRAPPED if wrapped else _Form.COPY
         topic = from_slashed(text)
         # What passes no filter came by an earlier pattern, and is the subscription's to judge.
         widened = any(_filters.overlap(text, wide) for wide in self._filters)
@@ -84,13 +84,9 @@ class Decoder:
 
     def _is_for_us(self, private_topic: str) -> bool:
         """A wildcard also reaches the topics of queues, and on RabbitMQ all private ones."""
-        source, words = self._source, private_topic.split("/")
-        if (
-            not source.dedicated
-            or words[1] != _names.word(source.name)
-            or _names.is_end(private_topic)
-        ):
+        spec, words = self._spec, private_topic.split("/")
+        if not spec.dedicated or words[1] != _names.word(spec.name) or _names.is_end(private_topic):
             return False
         if private_topic.startswith(_names.QUEUES):
-            return not source.dead
-        return words[3:4] == ["in"] and (words[2] == "dead") == source.dead
+            return not spec.dead
+        return words[3:4] == ["in"] and (words[2] == "dead") == spec.dead

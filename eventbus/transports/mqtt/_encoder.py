@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     from collections import deque
     from collections.abc import Callable, Iterator
 
-    from actors.values import Outgoing, Source
-    from eventbus.transports.mqtt._engine import Terms
+    from actors.values import Outgoing, QueueSpec
+    from eventbus.transports.mqtt._engine import Connack
     from eventbus.transports.mqtt._window import Numbered
 
 _Parts: TypeAlias = tuple[bytes, bytes, bytes]
@@ -42,14 +42,14 @@ class Unsendable(Exception):
         self.failure = failure
 
 
-class Encoder:
+class MqttEncoder:
     """For one connection. `inbox` gives the topic of a source's session, once that exists."""
 
     def __init__(
-        self, label: str, terms: Terms, inbox: Callable[[Source], str | None], *, v5: bool
+        self, label: str, connack: Connack, inbox: Callable[[QueueSpec], str | None], *, v5: bool
     ) -> None:
         self._label = label
-        self._terms = terms
+        self._connack = connack
         self._inbox = inbox
         self._v5 = v5
         self._format = lru_cache(maxsize=1024)(self._make_format)
@@ -123,15 +123,15 @@ class Encoder:
 
     def _make_start(self, size: int, acked: bool, retain: bool) -> bytes:
         """The first byte and the length, if the broker takes such a packet."""
-        label, terms = self._label, self._terms
+        label, connack = self._label, self._connack
         first = PUBLISH | (QOS_1 if acked else 0) | (RETAIN if retain else 0)
         start = first.to_bytes() + varint(size)
-        if (whole := len(start) + size) > (largest := terms.largest_packet):
+        if (whole := len(start) + size) > (largest := connack.largest_packet):
             text = f"The event takes {whole} bytes, and {label} accepts packets of up to {largest}."
             raise Unsendable(Failure("too_large", text))
-        if retain and not terms.retains:
+        if retain and not connack.retains:
             raise _refused(f"{label} keeps no retained events. Publish without retain.")
-        if acked and not terms.qos:
+        if acked and not connack.qos:
             raise _refused(f"{label} offers only QoS 0. Publish with persist=False.")
         return start
 
@@ -142,13 +142,13 @@ class Encoder:
             return _reply_topic(target.address), block, message.body
         if not isinstance(target, ToQueue | ToDead):
             raise _refused("MQTT has no exchanges. Publish to a topic.")
-        source = target.source._replace(dead=isinstance(target, ToDead))
-        if (topic := self._inbox(source)) is None:
+        spec = target.queue._replace(dead=isinstance(target, ToDead))
+        if (topic := self._inbox(spec)) is None:
             return None
-        if source.kind == "queue" and not source.dead:
-            bare = message.topic == source.name and message.headers is EMPTY and not message.attempt
+        if spec.kind == "queue" and not spec.dead:
+            bare = message.topic == spec.name and message.headers is EMPTY and not message.attempt
             if v5 or bare:
-                block = _properties.write(message, source.name) if v5 else b""
+                block = _properties.write(message, spec.name) if v5 else b""
                 return counted(topic.encode()), block, message.body
         return counted((topic + _names.WRAPPED).encode()), b"\0" * v5, _properties.wrap(message)
 

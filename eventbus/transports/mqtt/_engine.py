@@ -12,8 +12,8 @@ from paho.mqtt.properties import Properties
 from paho.mqtt.reasoncodes import ReasonCode
 from paho.mqtt.subscribeoptions import SubscribeOptions
 
-from eventbus.transports.mqtt._packets import LARGEST_PACKET, Malformed
-from eventbus.transports.mqtt._paho import Pipe, PipedClient
+from eventbus.transports.mqtt._packets import LARGEST_PACKET, MalformedPacket
+from eventbus.transports.mqtt._paho import PahoSocket, PipedClient
 
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
@@ -44,7 +44,7 @@ class Hello(NamedTuple):
     will: LastWill | None = None
 
 
-class Terms(NamedTuple):
+class Connack(NamedTuple):
     """What the broker answered."""
 
     code: int
@@ -66,18 +66,18 @@ class Filter(NamedTuple):
     retained: int = ALWAYS
 
 
-class Engine:
+class PahoProtocol:
     """What is called here appears in `outbound`; what is fed here appears in the attributes."""
 
     def __init__(self, outbound: bytearray, *, v5: bool) -> None:
-        self.terms: Terms | None = None
+        self.connack: Connack | None = None
         self.answers: dict[int, list[int]] = {}
         """The reason codes of each SUBACK and UNSUBACK, by packet id."""
         self.farewell: tuple[int, str] | None = None
         """The code and the words of the broker's DISCONNECT."""
         self._v5 = v5
         self._asked: set[int] = set()
-        self._pipe = Pipe(outbound)
+        self._pipe = PahoSocket(outbound)
         self._client: PipedClient | None = None
 
     def connect(self, hello: Hello, keepalive: int, login: tuple[str | None, str | None]) -> None:
@@ -135,20 +135,20 @@ class Engine:
         self._client.disconnect(properties=ending if forget else None)
 
     def feed(self, packet: bytes) -> None:
-        """Read one whole packet. Raises `Malformed`."""
+        """Read one whole packet. Raises `MalformedPacket`."""
         assert self._client
         self._pipe.inbound = io.BytesIO(packet)
         try:
             code = self._client.loop_read()
         except Exception as error:  # paho's parsers raise whatever the bytes lead them to.
-            raise Malformed(f"packet type {packet[0] >> 4} is not valid: {error!r}") from None
-        if self.terms is None and packet == b"\x20\x02\x00\x01":
+            raise MalformedPacket(f"packet type {packet[0] >> 4} is not valid: {error!r}") from None
+        if self.connack is None and packet == b"\x20\x02\x00\x01":
             # On 3.1.1, paho reports this one refusal to no callback.
-            self.terms = Terms(
+            self.connack = Connack(
                 0x84, "Unsupported protocol version", False, 0, 0, 0, 0, False, False
             )
-        elif code and not (self.terms and self.terms.code):
-            raise Malformed(f"packet type {packet[0] >> 4} is not valid here")
+        elif code and not (self.connack and self.connack.code):
+            raise MalformedPacket(f"packet type {packet[0] >> 4} is not valid here")
 
     def release(self) -> None:
         """Let go of paho's client, whose callbacks would keep both alive."""
@@ -170,7 +170,7 @@ class Engine:
     def _on_connect(
         self, client: paho.Client, _: object, flags: paho.ConnectFlags, code: ReasonCode, told: Any
     ) -> None:
-        self.terms = Terms(
+        self.connack = Connack(
             code.value,
             _words(code, told),
             flags.session_present,

@@ -1,4 +1,6 @@
-"""Between a session and its flow: which deliveries go on, and when their acks may go out. Pure."""
+"""Between a session and its channel: which deliveries go on, and when their acks may go out.
+Pure.
+"""
 
 from __future__ import annotations
 
@@ -10,8 +12,8 @@ from eventbus.transports.mqtt._packets import DUP, PUBACK, RETAIN, puback, read_
 
 if TYPE_CHECKING:
     from actors.messages import Acks
-    from actors.ports import Flow
-    from eventbus.transports.mqtt._decoder import Decoder
+    from actors.ports import ChannelHandle
+    from eventbus.transports.mqtt._decoder import MqttDecoder
     from eventbus.transports.mqtt._packets import Packet
 
 MOST_HELD = 32 * 1024 * 1024
@@ -19,10 +21,10 @@ MOST_HELD = 32 * 1024 * 1024
 _OVERHEAD = 160
 
 
-class Intake:
-    """Holds what is beyond the flow's window, and acks in the order of arrival."""
+class ReceiveWindow:
+    """Holds what is beyond the channel's window, and acks in the order of arrival."""
 
-    def __init__(self, decoder: Decoder, *, retained: bool, replayed: bool) -> None:
+    def __init__(self, decoder: MqttDecoder, *, retained: bool, replayed: bool) -> None:
         """`replayed` says that the retained events which this connect brings were seen before."""
         self.window = 0
         self.held: deque[Packet] = deque()
@@ -63,8 +65,8 @@ class Intake:
         held.extendleft(reversed(kept))
         return dropped
 
-    def release(self, flow: Flow) -> list[Delivery]:
-        """The deliveries that fit in the window. Raises `Malformed`."""
+    def release(self, handle: ChannelHandle) -> list[Delivery]:
+        """The deliveries that fit in the window. Raises `MalformedPacket`."""
         held, unacked, unwanted = self.held, self._unacked, self._unwanted_flags
         decode = self._decoder.decode
         tag, last = self._tag, self._through + len(self._settled_early) + self.window
@@ -76,11 +78,11 @@ class Intake:
                 continue
             topic, packet_id, at = read_publish(first, body)
             if first & (RETAIN | DUP) not in unwanted:
-                message, flaw = decode(first, body, topic, at)
+                message, cause = decode(first, body, topic, at)
                 if message is not None:
                     tag += 1
                     again, retained = first & DUP > 0, first & RETAIN > 0
-                    deliveries.append(Delivery(flow, tag, message, again, retained, flaw))
+                    deliveries.append(Delivery(handle, tag, message, again, retained, cause))
             if packet_id:
                 unacked.append((tag, packet_id))
         self._tag = tag

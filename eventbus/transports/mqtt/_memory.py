@@ -10,7 +10,7 @@ from eventbus.transports.mqtt._names import word
 from eventbus.transports.mqtt._rivals import Takeovers
 
 if TYPE_CHECKING:
-    from actors.values import Source
+    from actors.values import QueueSpec
     from eventbus._brokers._broker import Broker
 
 
@@ -20,7 +20,7 @@ class Memory:
     def __init__(self, broker: Broker, bus_name: str | None) -> None:
         self.broker = broker
         self.v5 = broker.mqtt_version == "5"
-        self.opened: dict[str, Source] = {}
+        self.opened: dict[str, QueueSpec] = {}
         """By lane, the sources that have had their retained events."""
         self.inboxes: dict[tuple[str, bool], tuple[str, float]] = {}
         """By name and `dead`, the inbox of a session that exists, and until when to believe so."""

@@ -22,17 +22,17 @@ _LONGEST_WORD = 64
 _NOT_PLAIN = re.compile("[^A-Za-z0-9_-]")
 
 
-class Session(NamedTuple):
+class MqttSession(NamedTuple):
     """A client id that only one connection may use at a time."""
 
     id: str
-    mark: str
+    lock: str
     """The topic that says who is using it."""
 
     @property
     def inbox(self) -> str:
         """The topic that reaches it alone."""
-        return f"{self.mark}/in"
+        return f"{self.lock}/in"
 
 
 def word(name: str) -> str:
@@ -43,17 +43,17 @@ def word(name: str) -> str:
     return f"{text[: _LONGEST_WORD - 25]}~{hashlib.sha256(name.encode()).hexdigest()[:24]}"
 
 
-def home(name: str) -> Session:
+def home(name: str) -> MqttSession:
     """The first session of a group or a queue."""
-    return Session(f"eventbus:{word(name)}", f"{PRIVATE}{word(name)}/home")
+    return MqttSession(f"eventbus:{word(name)}", f"{PRIVATE}{word(name)}/home")
 
 
-def member(name: str, who: str) -> Session:
+def member(name: str, who: str) -> MqttSession:
     """The session of a member that found the first one taken. `who` holds a colon."""
-    return Session(f"eventbus:{word(name)}:{who}", f"{PRIVATE}{word(name)}/{who}")
+    return MqttSession(f"eventbus:{word(name)}:{who}", f"{PRIVATE}{word(name)}/{who}")
 
 
-def dead(name: str) -> Session:
+def dead(name: str) -> MqttSession:
     """The session that keeps the dead letters of a group or a queue."""
     return member(name, "dead")
 
@@ -63,14 +63,18 @@ def roster(name: str) -> str:
     return f"{PRIVATE}{word(name)}/+"
 
 
-def members(name: str, marks: Iterable[str]) -> list[Session]:
+def members(name: str, reserved_headers: Iterable[str]) -> list[MqttSession]:
     """The sessions beside the first one that these marks' topics stand for."""
-    return [member(name, who) for mark in sorted(marks) if ":" in (who := mark.split("/")[-1])]
+    return [
+        member(name, who)
+        for lock in sorted(reserved_headers)
+        if ":" in (who := lock.split("/")[-1])
+    ]
 
 
-def publisher(client_id: str) -> Session:
+def publisher(client_id: str) -> MqttSession:
     """The connection that publishes, where the user has named it."""
-    return Session(client_id, f"{PRIVATE}~clients/{word(client_id)}")
+    return MqttSession(client_id, f"{PRIVATE}~clients/{word(client_id)}")
 
 
 def queue(name: str) -> str:

@@ -1,6 +1,6 @@
 """PUBLISH and PUBACK as bytes: the two packets that are too frequent to leave to paho.
 
-Pure, and bounded on any input: each parser returns a value or raises `Malformed`.
+Pure, and bounded on any input: each parser returns a value or raises `MalformedPacket`.
 """
 
 from __future__ import annotations
@@ -45,11 +45,11 @@ two_bytes = struct.Struct("!H").pack
 _puback = struct.Struct("!HH").pack
 
 
-class Malformed(ValueError):
+class MalformedPacket(ValueError):
     """The bytes break the protocol."""
 
 
-class Properties(NamedTuple):
+class MqttProperties(NamedTuple):
     """A property block, with nothing decoded."""
 
     known: dict[int, bytes]
@@ -86,7 +86,7 @@ class Splitter:
                 else:
                     length, start = read_varint(data, at + 1)
                 if length > LARGEST_OTHER and first & 0xF0 != PUBLISH:
-                    raise Malformed(
+                    raise MalformedPacket(
                         f"packet type {first >> 4} has {length} bytes, and the limit is "
                         f"{LARGEST_OTHER}"
                     )
@@ -120,7 +120,7 @@ def read_varint(data: bytes, at: int) -> tuple[int, int]:
         number |= (byte & 127) << 7 * index
         if byte < 128:
             return number, at + index + 1
-    raise Malformed("a length has no end")
+    raise MalformedPacket("a length has no end")
 
 
 def counted(data: bytes) -> bytes:
@@ -149,13 +149,15 @@ def read_publish(first: int, body: bytes) -> tuple[bytes, int, int]:
             return body[2:at], 0, at
     except IndexError:
         pass
-    raise Malformed("a PUBLISH is cut short, has no id, or is above the QoS that was asked for")
+    raise MalformedPacket(
+        "a PUBLISH is cut short, has no id, or is above the QoS that was asked for"
+    )
 
 
 def read_puback(body: bytes) -> tuple[int, int, str]:
     """A PUBACK's packet id, its reason code, and the broker's own words if it gave any."""
     if len(body) < 2:
-        raise Malformed("a PUBACK is cut short")
+        raise MalformedPacket("a PUBACK is cut short")
     words = b""
     if len(body) > 4:
         words = read_properties(body, *block_at(body, 3)).known.get(_REASON, b"")
@@ -169,7 +171,7 @@ def block_at(data: bytes, at: int) -> tuple[int, int]:
     else:
         length, at = read_varint(data, at)
     if at + length > len(data):
-        raise Malformed("the properties are longer than their packet")
+        raise MalformedPacket("the properties are longer than their packet")
     return at, at + length
 
 
@@ -178,11 +180,11 @@ def payload_at(data: bytes, at: int, v5: bool) -> int:
     return block_at(data, at)[1] if v5 else at
 
 
-def read_properties(data: bytes, at: int, end: int) -> Properties:
+def read_properties(data: bytes, at: int, end: int) -> MqttProperties:
     """The properties of a PUBLISH or a PUBACK, between the bounds that `block_at` gave."""
     if end - at > HEAD_ROOM:
-        raise Malformed(f"the properties take over {HEAD_ROOM} bytes")
-    found = Properties({}, [])
+        raise MalformedPacket(f"the properties take over {HEAD_ROOM} bytes")
+    found = MqttProperties({}, [])
     for _ in range(MOST_PROPERTIES):
         if at >= end:
             break
@@ -199,11 +201,11 @@ def read_properties(data: bytes, at: int, end: int) -> Properties:
         elif kind == _SUBSCRIPTION_ID:
             _, at = read_varint(data, at + 1)
         else:
-            raise Malformed(f"property {kind} is unknown")
+            raise MalformedPacket(f"property {kind} is unknown")
     if at < end:
-        raise Malformed(f"it has over {MOST_PROPERTIES} properties; use at most 128 headers")
+        raise MalformedPacket(f"it has over {MOST_PROPERTIES} properties; use at most 128 headers")
     if at > end:
-        raise Malformed("a property is cut short")
+        raise MalformedPacket("a property is cut short")
     return found
 
 

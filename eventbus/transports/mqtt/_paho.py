@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _LONGEST_HANDSHAKE = 16 * 1024
 
 
-class Pipe:
+class PahoSocket:
     """What paho takes for its socket."""
 
     def __init__(self, outbound: bytearray) -> None:
@@ -43,9 +43,9 @@ class Pipe:
 class PipedClient(paho.Client):
     """Reads and writes `pipe`, and leaves it to its caller when to ping."""
 
-    pipe: Pipe
+    pipe: PahoSocket
 
-    def _create_socket(self) -> Pipe:
+    def _create_socket(self) -> PahoSocket:
         return self.pipe
 
     def ping(self) -> None:

@@ -1,6 +1,6 @@
 """A message as version 5 properties, and as an envelope that either version can carry.
 
-Pure but for the clock, and bounded: reading returns a message or raises `Malformed`.
+Pure but for the clock, and bounded: reading returns a message or raises `MalformedPacket`.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from functools import lru_cache
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from actors import marks
+from actors import headers as reserved_headers
 from actors.values import EMPTY, Message
 from eventbus._errors import EncodeError, TooLarge
 from eventbus._topics import UNFIT
@@ -23,7 +23,7 @@ from eventbus.transports.mqtt._packets import (
     LARGEST_FIELD,
     RESPONSE_TOPIC,
     USER,
-    Malformed,
+    MalformedPacket,
     block_at,
     counted,
     read_properties,
@@ -113,7 +113,7 @@ def read(topic: str, data: bytes, at: int, persist: bool) -> Message:
         expires=monotonic() + (int.from_bytes(known[EXPIRY]) or 1) if EXPIRY in known else None,
         content_encoding=encoding if isinstance(encoding, str) else None,
     )
-    return marks.from_wire(message, headers)
+    return reserved_headers.from_wire(message, headers)
 
 
 def wrap(message: Message) -> bytes:
@@ -125,7 +125,7 @@ def wrap(message: Message) -> bytes:
 def unwrap(data: bytes, at: int) -> Message:
     """The message in the envelope that starts at `at`."""
     if not data.startswith(_ENVELOPE_1, at):
-        raise Malformed("its envelope is damaged, or from a newer version of eventbus")
+        raise MalformedPacket("its envelope is damaged, or from a newer version of eventbus")
     return read("", data, at + len(_ENVELOPE_1), persist=True)
 
 
@@ -140,9 +140,9 @@ def _each_property(message: Message, routed_as: str | None) -> Iterator[bytes]:
     if message.expires is not None:
         left = min(max(message.expires - monotonic(), 1), 2**32 - 1)
         yield EXPIRY.to_bytes() + math.ceil(left).to_bytes(4)
-    headers = marks.wire_headers(message, routed_as or "")
+    headers = reserved_headers.wire_headers(message, routed_as or "")
     if message.attempt:
-        headers[marks.ATTEMPT] = str(message.attempt)
+        headers[reserved_headers.ATTEMPT] = str(message.attempt)
     time = None if message.time is None else f"{message.time:.6f}"
     own = {ID: message.id, TIME: time, ENCODING: message.content_encoding}
     headers.update((name, value) for name, value in own.items() if value is not None)

@@ -1,4 +1,4 @@
-"""The wire that publishes: it feeds the broker's window, and says what became of each event."""
+"""The driver that publishes: it feeds the broker's window, and says what became of each event."""
 
 from __future__ import annotations
 
@@ -11,17 +11,17 @@ from actors.supervision import Setback
 from actors.values import Failure, ToDead, ToQueue, ToReply
 from eventbus._topics import slashed
 from eventbus.transports.mqtt._declarer import Inboxes
-from eventbus.transports.mqtt._encoder import Encoder, Unsendable
+from eventbus.transports.mqtt._driver import BaseDriver
+from eventbus.transports.mqtt._encoder import MqttEncoder, Unsendable
 from eventbus.transports.mqtt._engine import Hello, LastWill, reason_name
 from eventbus.transports.mqtt._packets import FIRST_FAILURE, NO_SUBSCRIBERS, PUBACK, read_puback
 from eventbus.transports.mqtt._sessions import Entry, Sessions
 from eventbus.transports.mqtt._window import Numbered, Window
-from eventbus.transports.mqtt._wire import BaseWire
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from actors.ports import Flow, Host
+    from actors.ports import ChannelHandle, DriverListener
     from actors.values import Outgoing
     from eventbus.transports.mqtt._client import Hangup
     from eventbus.transports.mqtt._memory import Memory
@@ -38,16 +38,16 @@ _STALLS_FOR_BLAME = {False: 5, True: 25}
 """By `v5`: there a broker can give its reason, so a bare hang-up is far more likely a cut."""
 
 
-class PublishingWire(BaseWire):
-    """See `Wire`."""
+class PublishingDriver(BaseDriver):
+    """See `ConnectionDriver`."""
 
     _window: Window
     _inboxes: Inboxes
-    _encoder: Encoder
+    _encoder: MqttEncoder
 
-    def __init__(self, memory: Memory, host: Host) -> None:
-        super().__init__(memory, host)
-        self._flow: Flow | None = None
+    def __init__(self, memory: Memory, listener: DriverListener) -> None:
+        super().__init__(memory, listener)
+        self._handle: ChannelHandle | None = None
         self._waiting: deque[Numbered] = deque()
         """Not encoded yet."""
         self._out_of_space = False
@@ -61,19 +61,19 @@ class PublishingWire(BaseWire):
 
     def connect(self) -> str:
         label = super().connect()
-        terms = self._entry.client.terms
-        self._window = Window(terms.window)
-        self._inboxes = Inboxes(self._memory, self._endpoint, self._host)
-        self._encoder = Encoder(label, terms, self._inboxes.find, v5=self._memory.v5)
+        connack = self._entry.client.connack
+        self._window = Window(connack.window)
+        self._inboxes = Inboxes(self._memory, self._endpoint, self._listener)
+        self._encoder = MqttEncoder(label, connack, self._inboxes.find, v5=self._memory.v5)
         return label
 
-    def open(self, flow: Flow) -> None:
+    def open(self, handle: ChannelHandle) -> None:
         self._memory.inboxes.clear()
-        self._flow = flow
-        flow.opened()
+        self._handle = handle
+        handle.opened()
 
-    def publish(self, flow: Flow, first: int, batch: Sequence[Outgoing]) -> None:
-        if flow is self._flow:
+    def publish(self, handle: ChannelHandle, first: int, batch: Sequence[Outgoing]) -> None:
+        if handle is self._handle:
             self._waiting.extend(enumerate(batch, first))
 
     def turn(self) -> Wait:
@@ -83,15 +83,15 @@ class PublishingWire(BaseWire):
             self._report()
             raise
 
-    def close(self, flow: Flow) -> None:
-        if flow is self._flow:
+    def close(self, handle: ChannelHandle) -> None:
+        if handle is self._handle:
             self._report()
-            self._flow = None
+            self._handle = None
             self._inboxes.call_off()
             self._window.abandon()
             for pending in (self._waiting, self._buffered, self._strays, self._strayed):
                 pending.clear()
-        flow.ended()
+        handle.ended()
 
     def disconnect(self, *, graceful: bool) -> None:
         if self._connected:
@@ -215,12 +215,12 @@ class PublishingWire(BaseWire):
             return True
         elif isinstance(target, ToQueue | ToDead):
             if number not in self._strayed:
-                self._memory.inboxes.pop((target.source.name, isinstance(target, ToDead)), None)
+                self._memory.inboxes.pop((target.queue.name, isinstance(target, ToDead)), None)
                 self._strayed.add(number)
                 self._strays.append((number, outgoing))
                 return False
             failure = Failure(
-                "refused", f"No session on {label} collects for {target.source.name!r}."
+                "refused", f"No session on {label} collects for {target.queue.name!r}."
             )
         elif outgoing.mandatory and not isinstance(target, ToReply):
             failure = Failure("unroutable", f"Nobody listens to {outgoing.message.topic!r}.")
@@ -230,21 +230,21 @@ class PublishingWire(BaseWire):
         return False
 
     def _decline(self, number: int, failure: Failure) -> None:
-        assert self._flow is not None
+        assert self._handle is not None
         self._strayed.discard(number)
-        self._flow.decline(number, failure)
+        self._handle.decline(number, failure)
 
     def _is_report_due(self) -> bool:
         return len(self._confirmed) >= _REPORT_SIZE or monotonic() >= self._report_by
 
     def _report(self) -> None:
-        if self._confirmed and self._flow is not None:
-            self._flow.confirm(self._confirmed)
+        if self._confirmed and self._handle is not None:
+            self._handle.confirm(self._confirmed)
         self._confirmed, self._report_by = [], 0.0
 
     def _judge(self, hangup: Hangup) -> Setback:
         """On 3.1.1 a broker refuses by hanging up, which only repetition tells from a cut."""
-        oldest = next((sent.ticket for _, sent in self._window.unanswered.values()), None)
+        oldest = next((sent.promise for _, sent in self._window.unanswered.values()), None)
         last, stalls = self._memory.stalls
         stalls = stalls + 1 if oldest is not None and oldest is last else 1
         self._memory.stalls = oldest, stalls

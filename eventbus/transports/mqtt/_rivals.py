@@ -11,7 +11,7 @@ from eventbus.transports.mqtt import _names
 
 if TYPE_CHECKING:
     from actors.supervision import Setback
-    from actors.values import Source
+    from actors.values import QueueSpec
     from eventbus.transports.mqtt._client import Hangup
 
 _TAKEN_OVER = 0x8E
@@ -59,18 +59,18 @@ def in_use(client_id: str) -> str:
     )
 
 
-def no_sharing(source: Source) -> str:
+def no_sharing(spec: QueueSpec) -> str:
     """What both sides say when a source has a second member and cannot."""
     return (
-        f"Another subscription uses the client id {_names.home(source.name).id!r}, and one would "
-        f"take over the other's session: {source.name!r} can have only one member without shared "
+        f"Another subscription uses the client id {_names.home(spec.name).id!r}, and one would "
+        f"take over the other's session: {spec.name!r} can have only one member without shared "
         "subscriptions. Use workers=, or mqtt_version='5' on a broker that has them."
     )
 
 
-def dead_in_use(source: Source) -> str:
+def dead_in_use(spec: QueueSpec) -> str:
     """What is said when a second client wants the session of the dead letters."""
     return (
-        f"A subscription to '!!GLOBAL_DLQ' is taking the dead letters of {source.name!r}, and MQTT "
+        f"A subscription to '!!GLOBAL_DLQ' is taking the dead letters of {spec.name!r}, and MQTT "
         "lets only one client into their session. End that subscription first."
     )

@@ -26,7 +26,7 @@ _READ = 64 * 1024  # A larger buffer is mapped and unmapped for every read.
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 
-class Stream:
+class MqttStream:
     """Making one connects. After that only `wait` blocks, and nothing raises."""
 
     def __init__(self, dialer: Dialer, endpoint: Endpoint, *, websocket: bool) -> None:

@@ -8,7 +8,7 @@ from typing import TypeAlias
 from actors.values import Outgoing
 
 Numbered: TypeAlias = tuple[int, Outgoing]
-"""An event and its number in its flow. The number is 0 once that flow has ended."""
+"""An event and its number in its channel. The number is 0 once that channel has ended."""
 
 _IDS = range(1, 65_536)
 
@@ -46,6 +46,6 @@ class Window:
         return going
 
     def abandon(self) -> None:
-        """The flow has ended. What it sent keeps its place until the broker has answered."""
+        """The channel has ended. What it sent keeps its place until the broker has answered."""
         self.unanswered.update([(key, (0, event)) for key, (_, event) in self.unanswered.items()])
         self.ready, self.ready_bytes, self._owners = [], 0, []
