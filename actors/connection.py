@@ -17,9 +17,9 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from actors.health import HealthRegistry
+    from actors.model import QueueSpec
     from actors.plan import BrokerClient
     from actors.ports import AdminOperation, ChannelHandle, Transport
-    from actors.values import QueueSpec
 
 log = logging.getLogger("eventbus")
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from pyrsistent import pmap
 
-from actors.values import EMPTY, DeadLetterCause, Message
+from actors.model import EMPTY, DeadLetterCause, Message
 
 TOPIC = "eventbus-topic"
 ATTEMPT = "eventbus-attempt"

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
-    from actors.lease import Lease
+    from actors.model import DeadLetterCause, Delivery, Failure, Message, Outgoing
     from actors.plan import Plan
     from actors.ports import Change, ChannelHandle, Row
     from actors.promise import Promise
+    from actors.subscription.control import Lease
     from actors.supervision import Ref, Setback
-    from actors.values import DeadLetterCause, Delivery, Failure, Message, Outgoing
 
 
 class Wake(NamedTuple):

@@ -6,15 +6,15 @@ from collections import deque
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeAlias
 
 from actors.messages import Confirmed, Declined, Delivered, Ended, Opened
+from actors.model import Value
 from actors.supervision import Backoff, Setback
-from actors.values import Value
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping, Sequence
 
     from actors.messages import Acks
+    from actors.model import Delivery, Failure, Message, Outgoing, QueueSpec, Target
     from actors.promise import Promise
-    from actors.values import Delivery, Failure, Message, Outgoing, QueueSpec, Target
 
 
 class Outage(Setback):

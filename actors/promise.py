@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Final, Literal
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
-    from actors.values import Failure
+    from actors.model import Failure
 
 log = logging.getLogger("eventbus")
 

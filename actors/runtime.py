@@ -11,6 +11,7 @@ from actors import promise as promises
 from actors.connection import AdminConnection
 from actors.health import ComponentState, HealthRegistry
 from actors.messages import Follow, Probe
+from actors.model import Failure
 from actors.plan import (
     BrokerClient,
     ConsumerSpec,
@@ -21,14 +22,13 @@ from actors.plan import (
 )
 from actors.promise import Promise
 from actors.store import ActorStoreClient, StoreActor
-from actors.tree import BusSupervisor, outbound_components
-from actors.values import Failure
+from actors.supervisor import BusSupervisor, outbound_components
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Collection, Iterable, Sequence
 
+    from actors.model import Outgoing
     from actors.ports import AdminOperation, Storage, Transport
-    from actors.values import Outgoing
 
 _RECHECK = 0.01
 _PROBE_TIMEOUT = 2.0

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from actors.mailbox import SharedMailbox
 from actors.messages import Read, Wake, Write
+from actors.model import Failure
 from actors.supervision import Actor
-from actors.values import Failure
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence

@@ -14,7 +14,7 @@ from actors.supervision import Actor, Timer
 if TYPE_CHECKING:
     from collections.abc import Hashable, Sequence
 
-    from actors.effects import Kind
+    from actors.subscription.tracker import Kind
 
 log = logging.getLogger("eventbus")
 

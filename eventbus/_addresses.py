@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from eventbus import _checks as checks
+from eventbus import _validation as checks
 from eventbus._errors import raise_problems
 from eventbus._headers import freeze
 from eventbus._topics import parse_pattern

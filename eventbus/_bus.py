@@ -6,30 +6,26 @@ import contextlib
 import os
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar, overload
 
-from actors.values import TOPIC
-from eventbus import _checks as checks
-from eventbus._brokers._links import BrokerRegistry, brokers_of
-from eventbus._brokers._topology import topology_of
+from actors.model import TOPIC
+from eventbus import _validation as checks
 from eventbus._codecs import resolve
+from eventbus._context import in_handler
 from eventbus._core import Core
 from eventbus._dead_letters import OUTBOX, DeadLetters, dead_letter
 from eventbus._errors import ConfigError, Unsent, raise_problems
-from eventbus._handling._context import in_handler
-from eventbus._handling._intake import Decoding, EventDecoder
-from eventbus._life import _running, _waiting
-from eventbus._life._engine import Engine
-from eventbus._publishing._problems import with_the_rest
-from eventbus._publishing._publisher import Publisher
-from eventbus._reactive._streams import Stream
-from eventbus._requests._answerer import Answerer
-from eventbus._requests._requester import Requester
-from eventbus._status._announcer import Announcer
-from eventbus._status._picture import Status, status_of
-from eventbus._subscribing._options import Options, unknown_options
-from eventbus._subscribing._queues import ResolvedQueue
-from eventbus._subscribing._subscriber import Subscriber
-from eventbus._wording import counted
-from eventbus.bridges._bridges import Bridges
+from eventbus._executors.decode import Decoding, EventDecoder
+from eventbus._options import Options, unknown_options
+from eventbus._requests import Answerer, Requester
+from eventbus._runtime import lifecycle, waiting
+from eventbus._runtime.brokers import BrokerRegistry, brokers_of
+from eventbus._runtime.lifecycle import Engine
+from eventbus._runtime.publish import Publisher, with_the_rest
+from eventbus._runtime.queues import ResolvedQueue
+from eventbus._runtime.subscribe import Subscriber
+from eventbus._status import Announcer, Status, status_of
+from eventbus._streams import Stream
+from eventbus._validation import counted
+from eventbus.bridges._configure import Bridges
 from eventbus.storage import Store
 from eventbus.storage._sqlite import SqliteStorage
 from eventbus.telemetry import Telemetry
@@ -40,14 +36,14 @@ if TYPE_CHECKING:
 
     from reactivex import Observable
 
-    from actors.values import Overflow
+    from actors.model import Overflow
     from eventbus._addresses import Exchange, Group, Queue
-    from eventbus._brokers._broker import Broker
+    from eventbus._broker import Broker
     from eventbus._codecs import Codec
     from eventbus._event import DeadLetter, Event
-    from eventbus._publishing._receipt import Receipt
-    from eventbus._subscribing._options import Batch, Retry
-    from eventbus._subscribing._subscription import Subscription
+    from eventbus._options import Batch, Retry
+    from eventbus._runtime.publish import Receipt
+    from eventbus._runtime.subscribe import Subscription
     from eventbus.bridges import Connector, Forwarder
 
 SubscribeAddress: TypeAlias = "str | Sequence[str] | Queue | Group | Exchange"
@@ -134,15 +130,15 @@ class Bus:
 
     def wait_ready(self, timeout: float | None = None) -> None:
         """Until every connection and subscription is live. Raises `NotReady`, naming the cause."""
-        _waiting.wait_ready(self._engine, timeout)
+        waiting.wait_ready(self._engine, timeout)
 
     def flush(self, timeout: float | None = None) -> None:
         """Until the brokers have confirmed all that was published so far, or `TimeoutError`."""
-        _waiting.flush(self._engine, timeout)
+        waiting.flush(self._engine, timeout)
 
     def wait_idle(self, timeout: float | None = None) -> None:
         """Until nothing in this process is pending, running or waiting to retry."""
-        _waiting.wait_idle(self._engine, timeout)
+        waiting.wait_idle(self._engine, timeout)
 
     def stop(self, timeout: float | None = 25) -> None:
         """Stop intake, let running handlers finish, give back the rest, flush and close.
@@ -162,7 +158,7 @@ class Bus:
     def run(self, stop_timeout: float = 25) -> None:
         """Start, block until SIGTERM or SIGINT, and stop. Raises `Closed` if the bus fails."""
         checks.seconds(stop_timeout)
-        _running.run(self._engine, lambda: self.stop(stop_timeout))
+        lifecycle.run(self._engine, lambda: self.stop(stop_timeout))
 
     def status(self) -> Status:
         """How the bus is now. Never blocks."""
@@ -253,7 +249,7 @@ class Bus:
 
     def observable(self, address: SubscribeAddress, **options: Any) -> Observable[Event[Any]]:
         """A ReactiveX `Observable`. Each observer subscribes, and disposing unsubscribes."""
-        from eventbus._reactive._observables import observable
+        from eventbus._streams import observable
 
         return observable(self._core, address, options)
 
@@ -350,3 +346,28 @@ def _store_of(store: object) -> Store | None:
     if not isinstance(store, str | os.PathLike):
         raise ConfigError(f"store must be a path or a Store, not {type(store).__name__}.")
     return Store(store)
+
+
+def topology_of(engine: Engine, subscriber: Subscriber, publisher: Publisher) -> dict[str, Any]:
+    """The definitions for the bus's first RabbitMQ."""
+    broker = next(
+        (one for one in engine.brokers.main if hasattr(one.transport, "definitions")), None
+    )
+    if broker is None:
+        raise ConfigError("topology() describes a RabbitMQ, and this bus has no amqp:// broker.")
+    with engine.lock:
+        consumers = [
+            consumer for one in engine.plan.subscriptions.values() for consumer in one.consumers
+        ]
+        queues = [consumer.queue for consumer in consumers if consumer.broker == broker.name]
+        named = {queue.name for queue in queues}
+        queues += [
+            resolved.queue._replace(consume=False)
+            for resolved in subscriber.registry.known.values()
+            if broker in resolved.brokers and resolved.queue.name not in named
+        ]
+    routes = [route for route in publisher.routes.known.copy().values() if broker in route.brokers]
+    published = [(route.target, route.topic) for route in routes]
+    requests = True  # Definitions are mostly drawn up before the first request.
+    definitions: dict[str, Any] = broker.transport.definitions(queues, published, requests)  # type: ignore[attr-defined]
+    return definitions

@@ -14,9 +14,9 @@ from eventbus._event import Event
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
-    from eventbus._brokers._broker import Broker
-    from eventbus._publishing._receipt import Receipt
-    from eventbus._subscribing._subscription import Subscription
+    from eventbus._broker import Broker
+    from eventbus._runtime.publish import Receipt
+    from eventbus._runtime.subscribe import Subscription
 
 
 class _Channel(NamedTuple):

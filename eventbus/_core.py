@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from eventbus._codecs import Format
-    from eventbus._life._engine import Engine
-    from eventbus._publishing._publisher import Publisher
-    from eventbus._subscribing._subscriber import Subscriber
+    from eventbus._runtime.lifecycle import Engine
+    from eventbus._runtime.publish import Publisher
+    from eventbus._runtime.subscribe import Subscriber
 
 
 class Core(NamedTuple):

@@ -10,10 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 from actors import headers as reserved_headers
 from actors import promise as promises
 from actors.messages import Replayed
-from actors.ports import UNBOUNDED, Delete, ListDead, MoveDead
-from actors.runtime import perform, wait_for_all
-from actors.supervision import Setback
-from actors.values import (
+from actors.model import (
     TOPIC,
     DeadLetterCause,
     Failure,
@@ -25,23 +22,26 @@ from actors.values import (
     ToExchange,
     ToQueue,
 )
-from eventbus import _checks as checks
+from actors.ports import UNBOUNDED, Delete, ListDead, MoveDead
+from actors.runtime import perform, wait_for_all
+from actors.supervision import Setback
+from eventbus import _validation as checks
 from eventbus._addresses import Group, Queue
 from eventbus._errors import ConfigError, NotReady, Refused, StoreError, raise_problems
 from eventbus._event import DeadLetter
-from eventbus._handling._intake import Decoding, EventDecoder
-from eventbus._subscribing._queues import ResolvedQueue
-from eventbus._wording import counted
+from eventbus._executors.decode import Decoding, EventDecoder
+from eventbus._runtime.queues import ResolvedQueue
+from eventbus._validation import counted
 
 if TYPE_CHECKING:
     from collections.abc import Iterable, Sequence
 
+    from actors.model import Target
     from actors.plan import BrokerClient
     from actors.ports import AdminOperation
-    from actors.values import Target
     from eventbus._codecs import Format
-    from eventbus._life._engine import Engine
-    from eventbus._subscribing._subscriber import Subscriber
+    from eventbus._runtime.lifecycle import Engine
+    from eventbus._runtime.subscribe import Subscriber
 
 OUTBOX = QueueSpec("group", "$outbox")
 """Its dead letters are the stored events that a broker refused."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
-    from actors.values import Failure
+    from actors.model import Failure
     from eventbus._event import Event
 
 

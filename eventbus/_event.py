@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from pyrsistent.typing import PMap
     from typing_extensions import TypeVar
 
-    from actors.values import Delivery, Reason
+    from actors.model import Delivery, Reason
 
     T = TypeVar("T", default=Any)
 else:

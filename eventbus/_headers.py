@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from pyrsistent import pmap
 
 from actors.headers import ATTEMPT, TOPIC
-from actors.values import EMPTY
+from actors.model import EMPTY
 from eventbus._errors import ConfigError, EncodeError, TooLarge
 from eventbus._topics import UNFIT
 

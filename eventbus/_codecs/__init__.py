@@ -1,8 +1,7 @@
 """From data to bodies and back. Nothing here unpickles, inflates or evaluates."""
 
-from eventbus._codecs._formats import Codec, Format, resolve
+from eventbus._codecs._formats import Codec, Format, Reader, resolve
 from eventbus._codecs._media import BYTES, CLOUDEVENTS, JSON, MSGPACK, REFERENCE, TEXT
-from eventbus._codecs._reader import Reader
 
 __all__ = [
     "BYTES",

@@ -10,14 +10,13 @@ from urllib.parse import quote
 
 import msgspec
 
-from actors.values import EMPTY
-from eventbus._codecs._depth import deep_json, deep_msgpack, guarded
+from actors.model import EMPTY
 from eventbus._codecs._media import BYTES, CLOUDEVENTS, JSON, charset, is_json, media_type
-from eventbus._codecs._objects import plain
+from eventbus._codecs._objects import deep_json, deep_msgpack, guarded, plain
 from eventbus._headers import MAX_BYTES, MAX_HEADERS, freeze
 
 if TYPE_CHECKING:
-    from actors.values import Message
+    from actors.model import Message
 
 _PACKED = "eventbusheaders"
 """The headers that no extension can be: base64 of a msgpack map, which keeps every type."""

@@ -11,14 +11,13 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
 
 from eventbus._bus import _HASTY_STOP, Bus
-from eventbus._checks import seconds
+from eventbus._context import in_handler
 from eventbus._errors import BusError, Closed, ConfigError, Unsent
-from eventbus._handling._context import in_handler
-from eventbus._publishing._problems import with_the_rest
-from eventbus._publishing._room import Later
+from eventbus._runtime.backpressure import Later
+from eventbus._runtime.publish import with_the_rest
+from eventbus._validation import seconds
 from eventbus.aio._handles import AsyncReceipt, AsyncStream, AsyncSubscription
-from eventbus.aio._sending import Sender
-from eventbus.aio._waits import Begun, Waits, wake
+from eventbus.aio._waits import Begun, Sender, Waits, wake
 
 if TYPE_CHECKING:
     import os
@@ -26,14 +25,14 @@ if TYPE_CHECKING:
 
     from reactivex import Observable
 
-    from actors.values import Overflow
+    from actors.model import Overflow
     from eventbus._addresses import Exchange, Group, Queue
-    from eventbus._brokers._broker import Broker
+    from eventbus._broker import Broker
     from eventbus._bus import SubscribeAddress
     from eventbus._codecs import Codec
     from eventbus._event import DeadLetter, Event
-    from eventbus._status._picture import Status
-    from eventbus._subscribing._options import Batch, Retry
+    from eventbus._options import Batch, Retry
+    from eventbus._status import Status
     from eventbus.bridges import Connector, Forwarder
     from eventbus.storage import Store
     from eventbus.telemetry import Telemetry

@@ -7,10 +7,10 @@ from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Self
 
-from eventbus._checks import seconds
-from eventbus._handling._context import in_handler
-from eventbus._reactive._streams import Reading
-from eventbus._subscribing._subscription import _TIMEOUT
+from eventbus._context import in_handler
+from eventbus._runtime.subscribe import _TIMEOUT
+from eventbus._streams import Reading
+from eventbus._validation import seconds
 from eventbus.aio._waits import Begun, until, wake
 
 if TYPE_CHECKING:
@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 
     from eventbus._core import Core
     from eventbus._event import Event
-    from eventbus._publishing._receipt import Receipt
-    from eventbus._subscribing._subscription import Subscription
+    from eventbus._runtime.publish import Receipt
+    from eventbus._runtime.subscribe import Subscription
     from eventbus.aio._waits import Waits
 
 

@@ -8,16 +8,16 @@ import zlib
 from typing import TYPE_CHECKING, NamedTuple
 
 from actors.promise import Promise, resolve, when_resolved
-from eventbus._subscribing._options import Options
+from eventbus._options import Options
 from eventbus.bridges._relay import Relay
 
 if TYPE_CHECKING:
-    from actors.control import SubscriptionControl
     from actors.health import ComponentState
+    from actors.subscription.control import SubscriptionControl
     from eventbus._core import Core
-    from eventbus._subscribing._subscription import Subscription
-    from eventbus.bridges._layout import Way
-    from eventbus.bridges._model import Forwarder
+    from eventbus._runtime.subscribe import Subscription
+    from eventbus.bridges import Forwarder
+    from eventbus.bridges._rules import Way
 
 log = logging.getLogger("eventbus")
 

@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
+import copy
 import re
-from typing import TYPE_CHECKING, Any
+from functools import cache
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from eventbus import _checks as checks
+from eventbus import _validation as checks
 from eventbus._addresses import Group, Queue
-from eventbus._brokers._broker import Broker
+from eventbus._broker import Broker
+from eventbus._errors import ConfigError, raise_problems
+from eventbus._options import Options
+from eventbus._runtime.brokers import Remote, adapter
+from eventbus._runtime.queues import ResolvedQueue, locate
 from eventbus._topics import dotted, parse_pattern, parse_topic
-from eventbus._wording import suggest
-from eventbus.bridges._cycles import cycle_problems, overlap
-from eventbus.bridges._model import Address, Connector, Forwarder, patterns_of
+from eventbus._validation import suggest
+from eventbus.bridges import Address, Connector, Forwarder, patterns_of
 
 if TYPE_CHECKING:
     from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+    from actors.plan import BrokerClient
+    from eventbus._runtime.brokers import BrokerRegistry
+    from eventbus._runtime.queues import QueueRegistry
 
 _PLAIN = re.compile("[A-Za-z0-9_-]{1,64}")
 
@@ -190,3 +199,163 @@ def _site(connector: Connector) -> object:
     """Equal for two connectors that plainly reach one broker."""
     unknown = connector.broker is TOLD or _broker_problems(connector)
     return (connector.name,) if unknown else _endpoint(broker_of(connector))
+
+
+def cycle_problems(
+    forwarders: Sequence[Forwarder], sites: Mapping[str, object], home: set[object]
+) -> list[str]:
+    """`sites` says which broker each connector reaches, and `home` which are the bus's own."""
+    from graphlib import CycleError, TopologicalSorter
+
+    def where(one: Forwarder, *, remote: bool) -> set[object]:
+        return {sites[one._connector]} if remote else home
+
+    def consumers(first: Forwarder, second: Forwarder) -> bool:
+        sends_out, takes_in = first.direction == "out", second.direction == "in"
+        if not where(first, remote=sends_out) & where(second, remote=takes_in):
+            return False
+        if sends_out and isinstance(first.remote, str):
+            wanted = _topics_taken(second)
+            sent = _topics_taken(first) or ["#"]
+            return any(
+                overlap(dotted(first._rest), one) and any(overlap(one, own) for own in sent)
+                for one in wanted
+            )
+        queue = first._rest if sends_out else first.local.name
+        if takes_in:
+            return isinstance(second.remote, Queue) and second._rest == queue
+        return second.local.name == queue
+
+    numbers = range(len(forwarders))
+    graph = {j: [i for i in numbers if consumers(forwarders[i], forwarders[j])] for j in numbers}
+    try:
+        TopologicalSorter(graph).prepare()
+    except CycleError as error:
+        circle = [forwarders[index] for index in error.args[1]]
+        steps = " -> ".join(f"{one.name} (from {_source_text(one)})" for one in circle[:-1])
+        return [
+            f"forwarders: they form a cycle: {steps} -> {circle[-1].name}. "
+            "Remove one, or keep their addresses apart."
+        ]
+    return []
+
+
+def _topics_taken(forwarder: Forwarder) -> list[str]:
+    if forwarder.direction == "in":
+        return [dotted(forwarder._rest)] if isinstance(forwarder.remote, str) else []
+    local = forwarder.local
+    return [dotted(text) for text in patterns_of(local)] if isinstance(local, Group) else []
+
+
+def _source_text(forwarder: Forwarder) -> str:
+    return forwarder._remote_text if forwarder.direction == "in" else forwarder.local.name
+
+
+def overlap(one: str, other: str) -> bool:
+    """Whether some topic matches both of two dotted patterns."""
+    left, right = one.split("."), other.split(".")
+
+    @cache
+    def meet(i: int, j: int) -> bool:
+        if i == len(left) or j == len(right):
+            return all(word == "#" for word in (*left[i:], *right[j:]))
+        if "#" in (left[i], right[j]):
+            return meet(i + 1, j) or meet(i, j + 1)
+        return (left[i] == right[j] or "*" in (left[i], right[j])) and meet(i + 1, j + 1)
+
+    return meet(0, 0)
+
+
+class Way(NamedTuple):
+    """Where one forwarder takes events, and where it puts them."""
+
+    source: ResolvedQueue
+    brokers: tuple[BrokerClient, ...]
+    queue: ResolvedQueue | None
+    pattern: str | None
+    """With no queue, the dotted pattern that events are published under."""
+
+
+def draft(
+    brokers: BrokerRegistry, connectors: Sequence[Connector], forwarders: Sequence[Forwarder]
+) -> BrokerRegistry:
+    """A copy of `brokers` with these connectors, if the set is sound. Raises `ConfigError`."""
+    own = [brokers.settings[client.name] for client in brokers.main if client.buffer is not None]
+    raise_problems(problems_of(connectors, forwarders, own))
+    drafted, remotes, problems = copy.copy(brokers), {}, []
+    drafted.settings = dict(brokers.settings)
+    for index, connector in enumerate(connectors):
+        name, broker = connector.name, broker_of(connector)
+        try:
+            if name not in brokers.connectors:
+                client = drafted.to_broker(name, broker)
+            elif broker != brokers.settings[name]:
+                client = drafted.moved(brokers.connectors[name].broker, broker)
+            else:
+                client = brokers.connectors[name].broker
+            remotes[name] = Remote(client, connector._check)
+        except ConfigError as error:
+            problems += at(place_of("connectors", index, name), error.problems)
+    raise_problems(problems)
+    for name in brokers.connectors.keys() - remotes.keys():
+        del drafted.settings[name]
+    drafted.connectors = remotes
+    return drafted
+
+
+def ways_of(
+    forwarders: Sequence[Forwarder],
+    brokers: BrokerRegistry,
+    registry: QueueRegistry,
+    bus_name: str | None,
+) -> dict[str, Way]:
+    """Enters each forwarder in `registry`, which is a scratch one. Raises `ConfigError`."""
+    ways: dict[str, Way] = {}
+    problems: list[str] = []
+    for index, forwarder in enumerate(forwarders):
+        try:
+            ways[forwarder.name] = _way(forwarder, brokers, registry, bus_name)
+        except ConfigError as error:
+            problems += at(place_of("forwarders", index, forwarder.name), error.problems)
+    raise_problems(problems)
+    return ways
+
+
+def place_for(
+    address: Queue | Group, brokers: BrokerRegistry, registry: QueueRegistry
+) -> ResolvedQueue:
+    """Where a queue or a group is, if its transport and its other users allow it."""
+    first, *others = locate(address, Options(), brokers, None).resolved_queues
+    if others or first.brokers == (brokers.system,):
+        raise ConfigError(f"The patterns of {address.name!r} must all be on one broker.")
+    resolved = registry.agreed(first, subscribing=isinstance(address, Group))
+    raise_problems(
+        p for broker in resolved.brokers for p in adapter(broker).queue_problems(resolved.queue)
+    )
+    return resolved
+
+
+def _way(
+    forwarder: Forwarder, brokers: BrokerRegistry, registry: QueueRegistry, bus_name: str | None
+) -> Way:
+    remote, inward = forwarder.remote, forwarder.direction == "in"
+    if not inward:
+        taken = forwarder.local
+    elif isinstance(remote, Queue):
+        taken = remote
+    else:
+        # The remote broker keeps this name, so it depends on nothing that may change.
+        group = f"{bus_name or 'eventbus'}.{forwarder.name}"
+        raise_problems(checks.name("The name of its group on the remote broker", group))
+        taken = Group(group, remote)
+    source = place_for(taken, brokers, registry)
+    member = source.queue._replace(member=registry.join(source.identity))
+    raise_problems(p for broker in source.brokers for p in adapter(broker).queue_problems(member))
+    registry.note(source)
+    given = forwarder.local if inward else remote
+    if isinstance(given, str):
+        return Way(source, brokers.locate(given)[0], None, dotted(forwarder._rest))
+    queue = place_for(given, brokers, registry)
+    if inward:
+        registry.note(queue)
+    return Way(source, queue.brokers, queue, None)

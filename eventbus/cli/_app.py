@@ -8,14 +8,10 @@ from typing import Any
 import click
 
 from eventbus._errors import BusError, ConfigError
-from eventbus.cli._bridge import bridge, check
-from eventbus.cli._dead import dead
-from eventbus.cli._options import broker_option, json_option, named_brokers
-from eventbus.cli._output import complain, note
+from eventbus.cli._common import broker_option, complain, json_option, named_brokers, note
+from eventbus.cli._inspect import dead, status, tail
 from eventbus.cli._publish import publish
-from eventbus.cli._run import run, topology
-from eventbus.cli._status import status
-from eventbus.cli._tail import tail
+from eventbus.cli._run import bridge, check, run, topology
 
 
 class _App(click.Group):

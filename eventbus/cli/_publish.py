@@ -3,36 +3,42 @@
 from __future__ import annotations
 
 import contextlib
+import io
+import json
 import logging
 import os
+import re
 import stat
 import sys
 from collections import deque
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 import msgspec
 
 from actors.supervision import Setback
 from eventbus._addresses import Queue
-from eventbus._errors import BusError, EncodeError, Full, Refused, TooLarge
-from eventbus.cli import _lines
-from eventbus.cli._options import (
+from eventbus._codecs._objects import deep_json, guarded
+from eventbus._errors import BusError, ConfigError, EncodeError, Full, Refused, TooLarge
+from eventbus.cli._common import (
+    as_json,
     broker_option,
+    complain,
     json_option,
+    log_to_stderr,
     make_bus,
+    note,
+    say,
     started,
     timeout_option,
     wants_json,
 )
-from eventbus.cli._output import as_json, complain, log_to_stderr, note, say
 
 if TYPE_CHECKING:
-    import io
     from collections.abc import Callable, Iterator
 
     from eventbus._bus import Bus
-    from eventbus._publishing._receipt import Receipt
+    from eventbus._runtime.publish import Receipt
 
 _IN_FLIGHT = 5000
 
@@ -150,11 +156,11 @@ class _Tally:
     ) -> None:
         try:
             try:
-                for number, text in _lines.read(stream):
+                for number, text in read(stream):
                     self._send(number, text, send)
                     self._collect(leave=_IN_FLIGHT)
                     advance(self.published)
-            except _lines.Unreadable as error:
+            except Unreadable as error:
                 self._break(str(error))
             self._collect(leave=0)
         except (Full, TimeoutError):
@@ -174,7 +180,7 @@ class _Tally:
     def _send(self, number: int, text: str, send: Callable[[str], Receipt]) -> None:
         try:
             self._waiting.append((number, send(text)))
-        except (_lines.Unreadable, EncodeError, TooLarge) as error:
+        except (Unreadable, EncodeError, TooLarge) as error:
             self._fail(number, error)
 
     def _collect(self, leave: int) -> None:
@@ -200,14 +206,14 @@ class _Tally:
 def _value(text: str, codec: str) -> object:
     if codec == "text":
         return text
-    parsed = _lines.parse(text)
+    parsed = parse(text)
     return parsed.value if codec == "msgpack" else msgspec.Raw(parsed.text)
 
 
 def _argument(data: str, codec: str) -> object:
     try:
         return _value(data if codec == "text" else data.strip(), codec)
-    except _lines.Unreadable as error:
+    except Unreadable as error:
         if not data.lstrip(" '").startswith(("{", "[", '"')):
             return data
         raise click.UsageError(f"DATA: {error}. To send it as it is, add --codec text.") from None
@@ -228,3 +234,63 @@ def _progress(stream: io.BufferedReader) -> Iterator[Callable[[int], None]]:
     with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task("", total=size, done=0)
         yield lambda done: bar.update(task, completed=stream.tell() if size else 0, done=done)
+
+
+_PADDING = "\ufeff\x1a\u00a0 \t\r\n\f"
+"""Joined files have byte order marks in the middle, and DOS tools end theirs with Ctrl-Z."""
+_decode = guarded(msgspec.json.decode, deep_json)
+
+
+class Unreadable(Exception):
+    """Says what is wrong with some input."""
+
+
+class Json(NamedTuple):
+    """A value, and its text, in which numbers keep all their digits."""
+
+    value: object
+    text: bytes
+
+
+def parse(text: str) -> Json:
+    """Raises `Unreadable`."""
+    try:
+        raw = text.encode()
+    except UnicodeEncodeError:
+        raise Unreadable("It is not UTF-8. Save it as UTF-8") from None
+    try:
+        return Json(_decode(raw), raw)
+    except RecursionError:
+        raise Unreadable("It is nested too deeply") from None
+    except ValueError as error:
+        why = str(error).removeprefix("JSON is malformed: ")
+        if place := re.search(r" \(byte (\d+)\)$", why):
+            at = int(place[1])
+            why = f"{why[: place.start()]} at {raw[at : at + 20].decode(errors='replace')!r}"
+        raise Unreadable(f"It is not JSON: {why}") from None
+
+
+def read(stream: io.BufferedReader) -> Iterator[tuple[int, str]]:
+    """Each line that is not blank, with its number, as soon as it has come."""
+    start = stream.peek(4)[:4]
+    if start.startswith((b"\x1f\x8b", b"PK\x03\x04")):
+        raise ConfigError("The input is compressed. Unpack it, and pipe it in.")
+    encoding = json.detect_encoding(start)
+    number, first = 0, True
+    lines = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
+    try:
+        for number, line in enumerate(lines, 1):
+            text = line.strip(_PADDING)
+            if first and text in ("[", "{", "[{"):
+                # Some of its lines would be valid by themselves, and would go out as events.
+                raise ConfigError(
+                    f"Line {number} opens a JSON document of several lines, and JSON Lines has "
+                    "one value to a line. Convert it with jq -c '.[]', or jq -c . for objects."
+                )
+            if text:
+                first = False
+                yield number, text
+    except UnicodeError:
+        raise Unreadable(f"After line {number}, the input is not {encoding}.") from None
+    finally:
+        lines.detach()

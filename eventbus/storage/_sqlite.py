@@ -10,18 +10,16 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from eventbus._errors import StoreError
-from eventbus.storage import _format
-from eventbus.storage._lock import Lock
-from eventbus.storage._packs import BLOCK, Damage, Pack, checksum, masks, pack, span
-from eventbus.storage._records import encode_queue
-from eventbus.storage._spare import Spare
+from eventbus.storage import _file
+from eventbus.storage._file import Lock, Spare
+from eventbus.storage._records import BLOCK, Damage, Pack, checksum, encode_queue, masks, pack, span
 
 if TYPE_CHECKING:
     from collections.abc import Iterator, Sequence
     from sqlite3 import Connection
 
     from actors.ports import Change, Inventory, Row
-    from eventbus.storage._settings import Store
+    from eventbus.storage import Store
 
 # Every statement gives up the GIL, and waits up to 5 ms to get it back from a busy publisher. So a
 # commit is one INSERT of all its steps into a view, whose triggers carry them out in order.
@@ -57,7 +55,7 @@ _SESSION = """
     END;
 """
 _STEPS_AT_ONCE = 128
-_READ = f"""{_format.SELECT_PACKS}
+_READ = f"""{_file.SELECT_PACKS}
     WHERE shelf = :shelf AND block BETWEEN :first AND :last
         AND (block > :first OR live & :first_mask) AND (block < :last OR live & :last_mask)
     ORDER BY block, id
@@ -82,7 +80,7 @@ class SqliteStorage:
 
     @property
     def room(self) -> int:
-        return max(self._max_bytes - (self._used - _format.EMPTY_PAGES) * _format.PAGE_SIZE, 0)
+        return max(self._max_bytes - (self._used - _file.EMPTY_PAGES) * _file.PAGE_SIZE, 0)
 
     def open(self) -> Inventory:
         if self._db is not None:
@@ -93,11 +91,11 @@ class SqliteStorage:
             with self._explained("opened"):
                 _OPEN.add(self)
                 self._lock.acquire()
-                if _format.is_blank(self._path):
-                    _format.create(self._path)
-                inventory = _format.survey(self._path)
+                if _file.is_blank(self._path):
+                    _file.create(self._path)
+                inventory = _file.survey(self._path)
                 self._keep_private()
-                self._db = _format.connect(self._path)
+                self._db = _file.connect(self._path)
                 self._db.executescript(_SESSION)
                 self._syncing = True
                 self._measure(self._db)
@@ -171,7 +169,7 @@ class SqliteStorage:
 
     def _write(self, db: Connection, steps: Sequence[tuple[Any, ...]]) -> None:
         if added := sum(len(step[-1]) for step in steps if step[0] == "put"):
-            whole = (self._used + self._free) * _format.PAGE_SIZE
+            whole = (self._used + self._free) * _file.PAGE_SIZE
             self._spare.hold(max(whole - os.path.getsize(self._path), 0) + added + added // 4)
         _apply(db, steps)
 

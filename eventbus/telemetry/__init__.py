@@ -1,5 +1,41 @@
 """Traces and metrics, through the OpenTelemetry API and the application's providers."""
 
-from eventbus.telemetry._settings import Telemetry
+from __future__ import annotations
 
-__all__ = ["Telemetry"]
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from eventbus import _validation as checks
+from eventbus._errors import raise_problems
+
+if TYPE_CHECKING:
+    from opentelemetry.metrics import MeterProvider
+    from opentelemetry.trace import TracerProvider
+
+
+@dataclass(frozen=True)
+class Telemetry:
+    """Where a bus's spans and metrics go, and how its spans are shaped."""
+
+    tracer_provider: TracerProvider | None = None
+    """None stands for the global one, whenever that is set."""
+    meter_provider: MeterProvider | None = None
+    """None stands for the global one, whenever that is set."""
+    convention: Literal["links", "semconv"] = "links"
+    parent: bool = False
+    """Whether a deliver span is a child of its publish span, as well as linked to it."""
+    settle_timeout: float = 60
+    """A delivery that is unsettled after this many seconds gets no settle span."""
+
+    def __post_init__(self) -> None:
+        problems = checks.choice("convention", self.convention, ("links", "semconv"))
+        problems += checks.number("settle_timeout", self.settle_timeout)
+        if not isinstance(self.parent, bool):
+            problems.append(f"parent must be True or False, and is {self.parent!r}.")
+        for kind, provider in (("tracer", self.tracer_provider), ("meter", self.meter_provider)):
+            if provider is not None and not hasattr(provider, f"get_{kind}"):
+                problems.append(
+                    f"{kind}_provider must be an OpenTelemetry {kind.title()}Provider, "
+                    f"not {type(provider).__name__}."
+                )
+        raise_problems(problems)

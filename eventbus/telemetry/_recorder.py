@@ -10,20 +10,18 @@ from opentelemetry.trace import NoOpTracer
 
 from actors.plan import Service
 from actors.tracer import Over, TraceBuffer, Tracer
-from eventbus.telemetry import _metrics, _readings, _sites
+from eventbus.telemetry import _conventions, _metrics
 from eventbus.telemetry._conventions import SHAPES, Shape
-from eventbus.telemetry._delivering import Deliveries
-from eventbus.telemetry._publishing import PublishSpan
-from eventbus.telemetry._settling import SpanPort
+from eventbus.telemetry._spans import Deliveries, PublishSpan, SpanPort
 
 if TYPE_CHECKING:
     from opentelemetry import metrics, trace
 
+    from actors.model import Outgoing, Target
     from actors.plan import BrokerClient
-    from actors.values import Outgoing, Target
     from eventbus._core import Core
-    from eventbus._handling._invoker import Invoker
-    from eventbus.telemetry._settings import Telemetry
+    from eventbus._executors.invoke import Invoker
+    from eventbus.telemetry import Telemetry
 
 log = logging.getLogger("eventbus")
 
@@ -61,7 +59,7 @@ class Recorder:
             meter = metering.get_meter(_SCOPE)
             if not isinstance(meter, NoOpMeter):
                 self.meters = _metrics.Meters(meter)
-                _readings.report(meter, self)
+                _metrics.report(meter, self)
 
     def begin(self, broker: BrokerClient, outgoing: Outgoing, relayed: bool) -> PublishSpan:
         """See `PublishObserver.begin`."""
@@ -69,7 +67,7 @@ class Recorder:
         if (shape := self._shapes.get(key)) is None:
             if len(self._shapes) >= _SITES:
                 self._shapes.clear()
-            shape = self._shapes[key] = self.shape(_sites.publishing(self.core, *key))
+            shape = self._shapes[key] = self.shape(_conventions.publishing(self.core, *key))
         return PublishSpan(self, shape, outgoing.message, relayed)
 
     def observer(self, invoker: Invoker) -> Deliveries:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import logging
 from typing import TYPE_CHECKING
 
-from eventbus._handling._context import current
+from eventbus._context import current
+from eventbus.telemetry import Telemetry
 from eventbus.telemetry._globals import load_from_environment, own, providers
-from eventbus.telemetry._settings import Telemetry
 
 if TYPE_CHECKING:
     from eventbus._core import Core
-    from eventbus._handling._invoker import Invoker, Observer
-    from eventbus._publishing._publisher import PublishObserver
+    from eventbus._executors.invoke import Invoker, Observer
+    from eventbus._runtime.publish import PublishObserver
     from eventbus.telemetry._recorder import Recorder
 
 log = logging.getLogger("eventbus")
@@ -51,7 +51,7 @@ class Switch:
         if not self._engine.running:
             handler_context = current.get() or self._core.publisher.admission.outer_context
             if handler_context is not None and handler_context.relay is not None:
-                from eventbus.telemetry._publishing import Passing
+                from eventbus.telemetry._spans import Passing
 
                 return Passing()
         if providers() != self._seen:  # As in `recorder`, less a call on the hottest path.

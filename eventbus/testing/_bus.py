@@ -8,27 +8,27 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from actors.values import Message
+from actors.model import Message
 from eventbus._addresses import Exchange, Queue
 from eventbus._bus import Bus
 from eventbus._codecs import REFERENCE, resolve
+from eventbus._context import in_handler
 from eventbus._errors import BusError
-from eventbus._handling._context import in_handler
-from eventbus._handling._intake import Decoding, EventDecoder
+from eventbus._executors.decode import Decoding, EventDecoder
 from eventbus._headers import freeze
-from eventbus._subscribing._options import Retry
+from eventbus._options import Retry
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
     from actors.messages import Raised
-    from actors.values import DeadLetterCause, Delivery
+    from actors.model import DeadLetterCause, Delivery
     from eventbus._bus import SubscribeAddress
+    from eventbus._context import HandlerContext
     from eventbus._event import Event
-    from eventbus._handling._context import HandlerContext
-    from eventbus._handling._invoker import Invoker
-    from eventbus._publishing._receipt import Receipt
-    from eventbus._subscribing._subscription import Subscription
+    from eventbus._executors.invoke import Invoker
+    from eventbus._runtime.publish import Receipt
+    from eventbus._runtime.subscribe import Subscription
 
 
 class TestBus(Bus):

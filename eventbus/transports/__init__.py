@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Protocol
 from actors.ports import Transport
 
 if TYPE_CHECKING:
-    from actors.values import Outgoing, QueueSpec
-    from eventbus._brokers._broker import Broker
+    from actors.model import Outgoing, QueueSpec
+    from eventbus._broker import Broker
 
 _FOLDERS = {
     "amqp": "amqp",

@@ -2,14 +2,14 @@
 
 from types import SimpleNamespace
 
-from eventbus.transports.amqp import _fence
+from eventbus.transports.amqp import _topology
 from eventbus.transports.amqp._frames import CloseReason
 
 
 def test_only_time_spent_locked_out_counts_towards_giving_up(monkeypatch):
     now = 0.0
-    monkeypatch.setattr(_fence, "time", SimpleNamespace(monotonic=lambda: now))
-    fence = _fence.ConsumerLock("bus.", heartbeat=10)
+    monkeypatch.setattr(_topology, "time", SimpleNamespace(monotonic=lambda: now))
+    fence = _topology.ConsumerLock("bus.", heartbeat=10)
     held = fence.call()
     fence.passed()
     # Another subscription is refused for a reason of its own, and tries again much later.

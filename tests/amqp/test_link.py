@@ -8,12 +8,17 @@ import tracemalloc
 import pytest
 
 from actors.ports import Outage
-from eventbus.transports.amqp import _coalescing, _decoder, _frames
-from eventbus.transports.amqp._channel import Listener
-from eventbus.transports.amqp._coalescing import MANY, REST, WIDE, ReadCoalescer
+from eventbus.transports.amqp import _codec, _connection, _frames
+from eventbus.transports.amqp._connection import (
+    MANY,
+    REST,
+    WIDE,
+    AmqpConnection,
+    Listener,
+    ReadCoalescer,
+)
 from eventbus.transports.amqp._frames import BODY, HEAD, HEADER, METHOD, frame
 from eventbus.transports.amqp._kombu import Login
-from eventbus.transports.amqp._link import AmqpConnection
 
 FRAME_SIZE = 8192
 ACK = _frames.ACK + bytes(9)
@@ -85,7 +90,7 @@ def test_an_enormous_header_frame_is_skipped_and_its_body_is_kept(line):
         tracemalloc.stop()
     (properties, body), following = line.heard
     assert (body, following) == (b"body", ACK) and peak < 4_000_000
-    assert "20000007 bytes, and the limit" in _decoder.parse(b"a", properties, body)[2].error
+    assert "20000007 bytes, and the limit" in _codec.parse(b"a", properties, body)[2].error
 
 
 def test_writing_puts_reading_off_for_one_turn_only(line):
@@ -97,7 +102,7 @@ def test_writing_puts_reading_off_for_one_turn_only(line):
 
 
 def test_a_rush_is_left_in_the_socket_until_its_rest_is_over(line, monkeypatch):
-    monkeypatch.setattr(_coalescing, "REST", 60)
+    monkeypatch.setattr(_connection, "REST", 60)
     line.link.coalescer.note(MANY, WIDE, time.monotonic())
     line.feed(frame(METHOD, line.number, ACK))
     wait = line.link.wait(None)

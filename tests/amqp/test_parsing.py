@@ -11,13 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyrsistent import pmap
 
+from actors.model import EMPTY, TOPIC, Message, Outgoing
 from actors.promise import Promise
-from actors.values import EMPTY, TOPIC, Message, Outgoing
-from eventbus.transports._amqp_limits import Malformed
-from eventbus.transports.amqp import _frames, _properties, _tables
-from eventbus.transports.amqp._decoder import AmqpDecoder
-from eventbus.transports.amqp._encoder import AmqpEncoder
-from eventbus.transports.amqp._tables import short
+from eventbus.transports._amqp_common import Malformed
+from eventbus.transports.amqp import _frames
+from eventbus.transports.amqp._codec import AmqpDecoder, AmqpEncoder
+from eventbus.transports.amqp._frames import short
 from eventbus.transports.amqp._topology import RUNGS, retry_name, retry_names
 
 quick = settings(max_examples=150, deadline=None, derandomize=True, database=None)
@@ -84,25 +83,25 @@ damage = st.lists(st.tuples(st.integers(0, 999), st.integers(0, 255)), max_size=
 @quick
 @given(tables)
 def test_a_table_comes_back_as_it_was(table):
-    assert _tables.decode(_tables.encode(table)) == table
+    assert _frames.decode_table(_frames.encode_table(table)) == table
 
 
 @quick
 @given(tables, damage, st.integers(0, 200))
 def test_a_damaged_table_is_malformed_or_can_be_sent_again(table, changes, length):
     try:
-        found = _tables.decode(spoiled(_tables.encode(table), changes)[:length])
+        found = _frames.decode_table(spoiled(_frames.encode_table(table), changes)[:length])
     except Malformed:
         return
-    assert _tables.decode(_tables.encode(found)).keys() == found.keys()
+    assert _frames.decode_table(_frames.encode_table(found)).keys() == found.keys()
 
 
 @quick
 @given(messages, tables, damage, st.integers(0, 300))
 def test_damaged_properties_never_raise_and_cut_ones_say_so(message, headers, changes, length):
-    whole = _properties.encode(message, headers, 1.5)
-    _properties.decode(spoiled(whole, changes))
-    assert (_properties.decode(whole[:length]).problem is None) == (length >= len(whole))
+    whole = _frames.encode_properties(message, headers, 1.5)
+    _frames.decode_properties(spoiled(whole, changes))
+    assert (_frames.decode_properties(whole[:length]).problem is None) == (length >= len(whole))
 
 
 @pytest.mark.parametrize(
@@ -110,8 +109,8 @@ def test_damaged_properties_never_raise_and_cut_ones_say_so(message, headers, ch
     [
         (nested(9), "nested more than 8"),
         (nested(10_000), "nested more than 8"),
-        (_tables.encode({str(n): None for n in range(161)}) + b"unread", "limit is 160"),
-        (_tables.encode({"a": bytes(100_000)}), "limit is 98304"),
+        (_frames.encode_table({str(n): None for n in range(161)}) + b"unread", "limit is 160"),
+        (_frames.encode_table({"a": bytes(100_000)}), "limit is 98304"),
         (b"\1aS\xff\xff\xff\xffx", "cut short"),
         (b"\1a?", "unknown type"),
         (b"\1\xffV", "not UTF-8"),
@@ -120,12 +119,14 @@ def test_damaged_properties_never_raise_and_cut_ones_say_so(message, headers, ch
 )
 def test_a_table_past_a_limit_is_refused(data, words):
     with pytest.raises(Malformed, match=words):
-        _tables.decode(data)
+        _frames.decode_table(data)
 
 
 def test_the_limits_themselves_are_allowed():
-    assert "deep" in _tables.decode(nested(8))
-    assert len(_tables.decode(_tables.encode({str(n): None for n in range(160)}))) == 160
+    assert "deep" in _frames.decode_table(nested(8))
+    assert (
+        len(_frames.decode_table(_frames.encode_table({str(n): None for n in range(160)}))) == 160
+    )
 
 
 def test_properties_written_by_pika_are_read():
@@ -142,7 +143,7 @@ def test_properties_written_by_pika_are_read():
         "price": 1.25,
         "more": pmap({"list": (1, -(2**40), None, b"\xff")}),
     }
-    assert _properties.decode(b"".join(theirs.encode())) == (
+    assert _frames.decode_properties(b"".join(theirs.encode())) == (
         ("text/plain", "gzip", plain, 2, "c", "r", "1000", "i", 77, None)
     )
 
@@ -151,15 +152,15 @@ def test_pika_reads_our_properties():
     headers = {"n": 2**40, "more": {"list": [True, None, "é", b"\xff"]}}
     message = Message("t", b"", "text/plain", "i", 77.9, EMPTY, "c", "r", persist=False)
     theirs = pika.BasicProperties()
-    theirs.decode(_properties.encode(message, headers, 0.0101))
+    theirs.decode(_frames.encode_properties(message, headers, 0.0101))
     assert theirs == pika.BasicProperties(
         "text/plain", None, headers, 1, None, "c", "r", "11", "i", 77
     )
 
 
 def test_a_broken_property_spoils_only_itself():
-    whole = _properties.encode(Message("t", b"", "text/plain", "ID"), {"a": 1}, None)
-    found = _properties.decode(whole.replace(b"ID", b"\xff\xfe"))
+    whole = _frames.encode_properties(Message("t", b"", "text/plain", "ID"), {"a": 1}, None)
+    found = _frames.decode_properties(whole.replace(b"ID", b"\xff\xfe"))
     assert (found.content_type, found.headers, found.message_id) == ("text/plain", {"a": 1}, None)
     assert "message_id" in found.problem
 
@@ -184,7 +185,9 @@ def read_alike(batch, data):
     stream, ends, expected = b"", [0], []
     for tag, (message, changes, redelivered) in enumerate(batch, 1):
         body = message.body or b"x"
-        properties = spoiled(_properties.encode(message, dict(message.headers), None), changes)
+        properties = spoiled(
+            _frames.encode_properties(message, dict(message.headers), None), changes
+        )
         method = _frames.DELIVER + short("1") + struct.pack(">Q?", tag, redelivered)
         method += short("events") + short(message.topic)
         stream += _frames.frame(_frames.METHOD, 3, method)

@@ -223,7 +223,7 @@ def test_a_quorum_queue_keeps_its_order_while_the_window_changes(vhost4):
 
 
 def test_a_quorum_queue_takes_nothing_back_over_short_pauses(vhost, monkeypatch):
-    monkeypatch.setattr("eventbus.transports.amqp._intake._GRACE", 60)
+    monkeypatch.setattr("eventbus.transports.amqp._consumer._GRACE", 60)
     broker, inbox = Broker(vhost.url, queue_type="quorum"), Inbox()
     with Bus(broker) as bus, Bus(broker) as publisher:
         pool = bus.subscribe("n", inbox, group="g", prefetch=1000)

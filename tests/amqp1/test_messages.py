@@ -8,9 +8,8 @@ import proton
 import pytest
 from pyrsistent import pmap
 
-from actors.values import EMPTY, Message
-from eventbus.transports.amqp1._decoder import decode
-from eventbus.transports.amqp1._encoder import preamble
+from actors.model import EMPTY, Message
+from eventbus.transports.amqp1._codec import decode, preamble
 
 HEADERS = pmap({"a": (1, pmap({"b": b"\xff"}), ()), "f": 0.5, "x-opt-z": "é" * 300, "n": None})
 FULL = Message("t", b"body", "a/b", "id", 1.5e9, HEADERS, "c", "r", True, None, False, 3, "gzip")

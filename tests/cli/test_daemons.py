@@ -5,8 +5,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from eventbus import Bus, ConfigError, Queue
-from eventbus.bridges._tables import parse_listen
-from eventbus.cli._tree import picture
+from eventbus.bridges._file import parse_listen
+from eventbus.cli._http import picture
 from tests.support import Mosquitto, free_port, wait_until
 
 PROGRAM = """

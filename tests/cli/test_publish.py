@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from eventbus import Bus, ConfigError, Queue
-from eventbus.cli import _lines
+from eventbus.cli import _publish
 from tests.cli.conftest import COMMAND
 from tests.support import free_port, wait_until
 
@@ -93,8 +93,8 @@ def test_without_the_extra_the_command_says_what_to_install():
 
 
 def read(raw):
-    lines = _lines.read(io.BufferedReader(io.BytesIO(raw)))
-    return [(number, _lines.parse(text).value) for number, text in lines]
+    lines = _publish.read(io.BufferedReader(io.BytesIO(raw)))
+    return [(number, _publish.parse(text).value) for number, text in lines]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
@@ -107,9 +107,9 @@ def test_lines_are_read_however_they_were_saved(encoding, ending):
 @pytest.mark.parametrize(
     ("raw", "error", "words"),
     [
-        ('"Köln"'.encode("cp1252"), _lines.Unreadable, "not UTF-8"),
-        (b'{"price": NaN}', _lines.Unreadable, "at 'NaN}'"),
-        (b"[" * 100_000, _lines.Unreadable, "deep"),
+        ('"Köln"'.encode("cp1252"), _publish.Unreadable, "not UTF-8"),
+        (b'{"price": NaN}', _publish.Unreadable, "at 'NaN}'"),
+        (b"[" * 100_000, _publish.Unreadable, "deep"),
         (b"[\n  1,\n  2\n]\n", ConfigError, "jq -c"),
     ],
     ids=["cp1252", "nan", "deep", "document"],

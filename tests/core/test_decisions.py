@@ -3,14 +3,14 @@
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from actors.acks import Tags
-from actors.backlog import WINDOW, Backlog
-from actors.flow_control import FlowControl, widest
-from actors.policy import Policy
+from actors.channel import Tags
+from actors.model import TOPIC, Message, Outgoing
+from actors.plan import Policy
 from actors.ports import QueueStatistics, Row
 from actors.promise import Promise
+from actors.publisher.backlog import WINDOW, Backlog
+from actors.subscription.flow_control import FlowControl, widest
 from actors.supervision import Backoff
-from actors.values import TOPIC, Message, Outgoing
 
 quick = settings(deadline=None, suppress_health_check=list(HealthCheck))
 

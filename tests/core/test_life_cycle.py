@@ -5,11 +5,11 @@ import time
 
 import pytest
 
-from actors.buffer import PublishBuffer
+from actors.model import TOPIC, Message, Outgoing
 from actors.promise import Promise
-from actors.values import TOPIC, Message, Outgoing
+from actors.publisher.buffer import PublishBuffer
 from eventbus import Batch, BusError, Closed, Full, NotReady, Retry, Unsent
-from eventbus._publishing import _admission
+from eventbus._runtime import backpressure
 from tests.core.helpers import LONG, actors, end, in_background
 from tests.support import free_port, wait_until
 
@@ -258,8 +258,8 @@ def test_two_handlers_that_consumer_each_other_go_on_with_both_backlogs_full(mak
 
 
 def test_handlers_that_multiply_events_for_ever_stay_within_the_reserve(make_bus, monkeypatch):
-    monkeypatch.setattr(_admission, "RESERVE", 20)
-    monkeypatch.setattr(_admission, "HANDLER_TIMEOUT", 0.01)
+    monkeypatch.setattr(backpressure, "RESERVE", 20)
+    monkeypatch.setattr(backpressure, "HANDLER_TIMEOUT", 0.01)
     bus, made = make_bus(), []
 
     def multiply(event):

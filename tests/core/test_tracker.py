@@ -8,13 +8,12 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from actors.effects import Republish, Sleep
 from actors.messages import Decided
-from actors.policy import Policy
+from actors.model import DeadLetterCause, Delivery, Failure, Message, QueueSpec, ToDead
+from actors.plan import Policy
 from actors.ports import Capabilities, ChannelHandle
+from actors.subscription.tracker import DeliveryTracker, Republish, Sleep
 from actors.supervision import Backoff
-from actors.tracker import DeliveryTracker
-from actors.values import DeadLetterCause, Delivery, Failure, Message, QueueSpec, ToDead
 
 SOURCE = QueueSpec("group", "g")
 REFUSED = Failure("refused", "no")

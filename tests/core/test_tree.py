@@ -7,15 +7,15 @@ from unittest import mock
 
 import pytest
 
-from actors.buffer import PublishBuffer
 from actors.connection import Connection
 from actors.health import HealthRegistry
 from actors.messages import Close, Ended, Open
+from actors.model import TOPIC, Message, Outgoing, QueueSpec
 from actors.plan import BrokerClient, ConsumerSpec, Plan, SubscriptionSpec
 from actors.ports import ChannelHandle, Inventory, Outage, Wait
 from actors.promise import Promise, wait
+from actors.publisher.buffer import PublishBuffer
 from actors.runtime import Runtime, wait_for_all
-from actors.values import TOPIC, Message, Outgoing, QueueSpec
 from eventbus import Broker
 from eventbus.transports import adapter_for
 from tests.core.helpers import LONG, in_background

@@ -6,12 +6,11 @@ import signal
 import time
 from pathlib import Path
 
-from actors.values import Message
+from actors.model import Message
 from eventbus import Broker, Bus, BusError
 from eventbus._codecs import _cloudevents
-from eventbus.transports.amqp import _decoder, _frames
-from eventbus.transports.amqp1 import _decoder as amqp1_decoder
-from eventbus.transports.amqp1 import _types
+from eventbus.transports.amqp import _codec, _frames
+from eventbus.transports.amqp1 import _codec as amqp1_codec
 from eventbus.transports.mqtt import _packets, _properties
 from tests.fuzz.targets import read_configuration, read_frames
 
@@ -34,15 +33,15 @@ def publish(topic="t", data=None, **options):
 
 
 def amqp(table):
-    return _decoder.parse(b"t", b"\x20\0" + len(table).to_bytes(4) + table, b"")[2]
+    return _codec.parse(b"t", b"\x20\0" + len(table).to_bytes(4) + table, b"")[2]
 
 
 def amqp1(data):
-    return amqp1_decoder.decode(data, "t", rabbit=True)[2]
+    return amqp1_codec.decode(data, "t", rabbit=True)[2]
 
 
 def amqp1_headers(*items):
-    return amqp1(b"\0\x53\x74" + _types.map_of(list(items)))
+    return amqp1(b"\0\x53\x74" + amqp1_codec.map_of(list(items)))
 
 
 def mqtt(block):
@@ -90,9 +89,12 @@ CASES = {
         lambda: amqp(b"\1a" + nested(9000, lambda x: b"A" + len(x).to_bytes(4) + x, b"V")),
         "8 deep",
     ),
-    "amqp1: large headers": (lambda: amqp1_headers(b"\x40", _types.encode(bytes(HUGE))), "limit"),
+    "amqp1: large headers": (
+        lambda: amqp1_headers(b"\x40", amqp1_codec.encode(bytes(HUGE))),
+        "limit",
+    ),
     "amqp1: many headers": (
-        lambda: amqp1_headers(*(_types.encode(n // 2) for n in range(10_000))),
+        lambda: amqp1_headers(*(amqp1_codec.encode(n // 2) for n in range(10_000))),
         "limit",
     ),
     "amqp1: a false count": (
@@ -100,7 +102,7 @@ CASES = {
         "values",
     ),
     "amqp1: a deep header": (
-        lambda: amqp1_headers(b"\x40", nested(9000, lambda x: _types.list_of([x]), b"\x40")),
+        lambda: amqp1_headers(b"\x40", nested(9000, lambda x: amqp1_codec.list_of([x]), b"\x40")),
         "8 deep",
     ),
     "amqp1: deep descriptors": (lambda: amqp1(bytes(HUGE)), "8 deep"),

@@ -2,12 +2,12 @@
 
 import msgspec
 
-from actors.values import EMPTY, Message
+from actors.model import EMPTY, Message
 from eventbus._codecs import _cloudevents
 from eventbus._headers import freeze
-from eventbus.transports.amqp import _frames, _tables
-from eventbus.transports.amqp import _properties as amqp_properties
-from eventbus.transports.amqp1 import _encoder, _types
+from eventbus.transports.amqp import _frames
+from eventbus.transports.amqp import _frames as amqp_properties
+from eventbus.transports.amqp1 import _codec
 from eventbus.transports.mqtt import _packets
 from eventbus.transports.mqtt import _properties as mqtt_properties
 
@@ -83,13 +83,13 @@ def _publish(rest, first=0x32):
 def _delivery(n):
     message = _PLAIN._replace(id=f"{n:032}", body=b"b" * n)
     method = _frames.DELIVER + b"\1c" + n.to_bytes(8) + b"\0\1x\1k"
-    header = b"\0\x3c\0\0" + n.to_bytes(8) + amqp_properties.encode(message, EMPTY, None)
+    header = b"\0\x3c\0\0" + n.to_bytes(8) + amqp_properties.encode_properties(message, EMPTY, None)
     parts = enumerate((method, header, message.body), 1)
     return b"".join(_frames.frame(kind, 2, payload) for kind, payload in parts)
 
 
 def _amqp1(message, rabbit):
-    return _encoder.preamble(message, "a.b", "", rabbit=rabbit) + message.body
+    return _codec.preamble(message, "a.b", "", rabbit=rabbit) + message.body
 
 
 SEEDS = {
@@ -117,19 +117,22 @@ SEEDS = {
         + _frames.frame(1, 0, _frames.CONNECTION_CLOSE_OK),
     ],
     "amqp_properties": [
-        b"a.b\n" + amqp_properties.encode(_PLAIN, EMPTY, None),
-        *(b"a\n" + amqp_properties.encode(_FULL, one, 1.5) for one in (_HEADERS, _DEATH, _RETRY)),
+        b"a.b\n" + amqp_properties.encode_properties(_PLAIN, EMPTY, None),
+        *(
+            b"a\n" + amqp_properties.encode_properties(_FULL, one, 1.5)
+            for one in (_HEADERS, _DEATH, _RETRY)
+        ),
     ],
     "amqp_tables": [
-        _tables.encode(_HEADERS),
+        _frames.encode_table(_HEADERS),
         b"\1dD\2\0\0\0\7\1tT" + bytes(8) + b"\1ff" + bytes(4),
     ],
     "amqp1": [
         _amqp1(_PLAIN, False),
         _amqp1(_FULL._replace(id="urn:uuid:" + "-".join("0" * n for n in (8, 4, 4, 4, 12))), True),
-        _encoder.call(1, "PUT", "/queues/q", {"durable": True}),
-        b"\0\x53\x74" + _types.map_of([_types.encode("k"), _types.list_of(_AMQP1_VALUES)]),
-        b"\0" + _types.symbol("amqp:amqp-value:*") + _types.encode("text") + b"\0\x53\x78\x40",
+        _codec.call(1, "PUT", "/queues/q", {"durable": True}),
+        b"\0\x53\x74" + _codec.map_of([_codec.encode("k"), _codec.list_of(_AMQP1_VALUES)]),
+        b"\0" + _codec.symbol("amqp:amqp-value:*") + _codec.encode("text") + b"\0\x53\x78\x40",
     ],
     "mqtt_packets": [
         _publish(b"\0body") + _packets.puback(7) + _publish(b"\0", 0x31),

@@ -7,22 +7,17 @@ from pathlib import Path
 
 import msgspec
 
+from actors.model import Delivery, Message
 from actors.ports import NOWHERE, Outage
-from actors.values import Delivery, Message
 from eventbus import Broker, ConfigError, EncodeError, TooLarge, _topics
-from eventbus._codecs import _cloudevents, _depth
+from eventbus._codecs import _cloudevents, _objects
 from eventbus._headers import freeze
 from eventbus.bridges._file import load
-from eventbus.transports.amqp import _decoder, _frames, _tables
-from eventbus.transports.amqp import _headers as amqp_headers
-from eventbus.transports.amqp._channel import Listener
+from eventbus.transports.amqp import _codec, _frames
+from eventbus.transports.amqp._connection import AmqpConnection, Listener
 from eventbus.transports.amqp._kombu import Login
-from eventbus.transports.amqp._link import Link
-from eventbus.transports.amqp1 import _decoder as amqp1_decoder
-from eventbus.transports.amqp1 import _encoder as amqp1_encoder
-from eventbus.transports.amqp1 import _types
-from eventbus.transports.mqtt import _filters, _packets, _properties
-from eventbus.transports.mqtt import _headers as mqtt_headers
+from eventbus.transports.amqp1 import _codec as amqp1_codec
+from eventbus.transports.mqtt import _packets, _properties, _topology
 
 TARGETS = {}
 
@@ -49,8 +44,8 @@ def topics(data):
     matches = _topics.matches(pattern, topic)
     assert matches == bool(trie.match(topic)) == _topics.covers(pattern, topic)
     if matches and not topic.startswith("$"):  # No wildcard of MQTT matches such a first word.
-        filters = _filters.cover([pattern])
-        assert any(_filters.overlap(one, _topics.slashed(topic)) for one in filters)
+        filters = _topology.cover([pattern])
+        assert any(_topology.overlap(one, _topics.slashed(topic)) for one in filters)
 
 
 @target
@@ -75,7 +70,7 @@ class _Inbox(Listener):
     def __init__(self, bulk):
         self.heard = []
         self._bulk = bulk
-        self._decoder = _decoder.AmqpDecoder()
+        self._decoder = _codec.AmqpDecoder()
 
     def on_bulk(self, data, at):
         return self._decoder.many(NOWHERE, 0, data, at, self.heard) if self._bulk else at
@@ -96,7 +91,7 @@ def read_frames(*pieces, bulk=False):
     ours, brokers = socket.socketpair()
     with ours, brokers:
         inbox = _Inbox(bulk)
-        link = Link(Login(ours, "The broker", 0, 4096, 8), inbox.heard.append)
+        link = AmqpConnection(Login(ours, "The broker", 0, 4096, 8), inbox.heard.append)
         link.open(inbox)
         try:
             for piece in pieces:
@@ -120,37 +115,37 @@ def amqp_properties(data):
     method = _frames.DELIVER + b"\1c" + (1).to_bytes(8) + b"\0\1x" + bytes([len(key)]) + key
     header = b"\0\x3c\0\0" + len(body).to_bytes(8) + properties
     frames = _frames.frame(1, 1, method) + _frames.frame(2, 1, header) + _frames.frame(3, 1, body)
-    decoder, quickly = _decoder.AmqpDecoder(), []
+    decoder, quickly = _codec.AmqpDecoder(), []
     slowly = decoder.one(NOWHERE, 1, method, properties, body)
     assert slowly.message.body == body
     decoder.many(NOWHERE, 0, frames, 0, quickly)
     for delivery in quickly:
         five = [msgspec.structs.astuple(one.message)[:5] for one in (delivery, slowly)]
         assert (five[0], delivery.cause) == (five[1], slowly.cause)
-    amqp_headers.dead_letter(*_decoder.parse(key, properties, body), "group")
+    _codec.dead_letter(*_codec.parse(key, properties, body), "group")
 
 
 @target
 def amqp_tables(data):
     """What can be read can be sent on, as a retry or a dead letter must be."""
     try:
-        table = _tables.decode(data)
-    except _tables.Malformed:
+        table = _frames.decode_table(data)
+    except _frames.Malformed:
         return
     with contextlib.suppress(ValueError):  # Only a timestamp can be too large for an integer.
-        data = _tables.encode(table)
-    assert _tables.decode(data).keys() == table.keys()
+        data = _frames.encode_table(table)
+    assert _frames.decode_table(data).keys() == table.keys()
 
 
 @target
 def amqp1(data):
-    amqp1_decoder.answer(data)
+    amqp1_codec.answer(data)
     for rabbit in (False, True):
-        message, _, cause = amqp1_decoder.decode(data, "/queues/a.*", rabbit=rabbit)
+        message, _, cause = amqp1_codec.decode(data, "/queues/a.*", rabbit=rabbit)
         assert cause is None or cause.reason == "undecodable"
-        amqp1_encoder.preamble(message, "to", "", rabbit=rabbit)
-    with contextlib.suppress(_types.Malformed):
-        _types.ValueReader(data).value()
+        amqp1_codec.preamble(message, "to", "", rabbit=rabbit)
+    with contextlib.suppress(amqp1_codec.Malformed):
+        amqp1_codec.ValueReader(data).value()
 
 
 @target
@@ -194,10 +189,10 @@ def headers(data):
         frozen = freeze(given)
     except (EncodeError, TooLarge):
         return
-    assert _tables.decode(_tables.encode(frozen)) == frozen
-    assert _types.ValueReader(_types.encode(frozen)).value() == frozen
-    if mqtt_headers.TYPES not in frozen:
-        assert mqtt_headers.from_pairs(mqtt_headers.to_pairs(frozen)) == frozen
+    assert _frames.decode_table(_frames.encode_table(frozen)) == frozen
+    assert amqp1_codec.ValueReader(amqp1_codec.encode(frozen)).value() == frozen
+    if _properties.TYPES not in frozen:
+        assert _properties.from_pairs(_properties.to_pairs(frozen)) == frozen
     wrapped = _cloudevents.wrap(Message("t", b"", id="1", headers=frozen), None)
     assert _cloudevents.unwrap(Message("t", wrapped.body)).headers == frozen
 
@@ -205,7 +200,7 @@ def headers(data):
 @target
 def cloudevents(data):
     """Also the scanners that bound the nesting of any body."""
-    for scan in (_depth.deep_json, _depth.deep_msgpack):
+    for scan in (_objects.deep_json, _objects.deep_msgpack):
         scan(data + b"\x90" * 1001)
     looks_wrapped = _cloudevents.looks_wrapped(data)
     try:

@@ -3,10 +3,10 @@
 from collections import Counter, deque
 
 from actors.messages import Acks, Delivered
+from actors.model import TOPIC, Binding, Failure, Message, Outgoing, QueueSpec
 from actors.ports import ChannelHandle
 from actors.promise import Promise
-from actors.values import TOPIC, Binding, Failure, Message, Outgoing, QueueSpec
-from eventbus.transports.local import MemoryTransport
+from eventbus.transports.memory import MemoryTransport
 
 STOPPED = Failure("closed", "stopped")
 DISK_FULL = Failure("store", "disk full")

@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from actors.model import ToRetry
 from actors.ports import Delete, QueueStatistics
 from actors.promise import SAFE, Promise, outcome
-from actors.values import ToRetry
 from eventbus.storage import Store
 from eventbus.storage._sqlite import SqliteStorage
-from eventbus.transports.local import _stored_queue
+from eventbus.transports.memory import _backlog
 from tests.local.rig import DISK_FULL, STOPPED, Rig, SteppedStore, spec
 from tests.support import wait_until
 
@@ -90,8 +90,8 @@ def test_a_delete_also_removes_what_was_on_its_way_to_the_store(storage):
 @pytest.mark.parametrize("limit", [None, 6])
 @pytest.mark.parametrize("seed", range(40))
 def test_every_safe_event_ends_exactly_once_whatever_the_timing(storage, monkeypatch, seed, limit):
-    monkeypatch.setattr(_stored_queue, "PAGE", 2)
-    monkeypatch.setattr(_stored_queue, "_HEAD_ROWS", 4)
+    monkeypatch.setattr(_backlog, "PAGE", 2)
+    monkeypatch.setattr(_backlog, "_HEAD_ROWS", 4)
     chance = random.Random(seed)
     group = GROUP._replace(limit=limit, overflow=limit and "dead_letter")
     graves = group._replace(dead=True)

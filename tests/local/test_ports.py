@@ -8,10 +8,10 @@ import pytest
 
 from actors.headers import DEAD_REASON
 from actors.messages import Opened
+from actors.model import TOPIC, Message, Outgoing, ToQueue, ToReply, ToRetry
 from actors.ports import UNBOUNDED, Delete, ListDead, Outage, Refusal
 from actors.promise import SAFE, Promise, outcome, when_resolved
-from actors.values import TOPIC, Message, Outgoing, ToQueue, ToReply, ToRetry
-from eventbus.transports.local import MemoryTransport
+from eventbus.transports.memory import MemoryTransport
 from tests.local.rig import STOPPED, Rig, spec
 
 

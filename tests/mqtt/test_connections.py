@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from eventbus import Broker, Bus, Group, NotReady, Secret, Tls, Unroutable
-from eventbus.transports.mqtt._client import Client
+from eventbus.transports.mqtt._connection import Client
 from tests.mqtt.helpers import Seen, listen, restarts, says, send
 from tests.support import Mosquitto, wait_until
 

@@ -6,9 +6,9 @@ import pytest
 from pyrsistent import pmap
 
 from actors.messages import Delivered
+from actors.model import TOPIC, Message, Outgoing, QueueSpec
 from actors.ports import ChannelHandle
 from actors.promise import Promise
-from actors.values import TOPIC, Message, Outgoing, QueueSpec
 from eventbus import (
     Broker,
     Bus,
@@ -23,7 +23,7 @@ from eventbus import (
     Unroutable,
     Will,
 )
-from eventbus.transports.mqtt import _intake, create
+from eventbus.transports.mqtt import _consumer, create
 from tests.mqtt.helpers import Seen, listen, restarts, says, send
 from tests.support import Mosquitto, wait_until
 
@@ -172,7 +172,7 @@ def test_an_incoming_event_over_max_size_is_a_dead_letter(connect, mqtt_url, ver
 
 
 def test_a_flood_at_qos_0_is_shed_and_counted_and_spares_qos_1(connect, mqtt_url, monkeypatch):
-    monkeypatch.setattr(_intake, "MOST_HELD", 100_000)
+    monkeypatch.setattr(_consumer, "MOST_HELD", 100_000)
     bus, go, seen = connect(mqtt_url), threading.Event(), Seen()
     bus.subscribe("a", lambda event: (go.wait(20), seen(event)), prefetch=1).wait_ready(20)
     send(bus, "a", ["first", "second"])
@@ -189,7 +189,7 @@ def test_a_flood_at_qos_0_is_shed_and_counted_and_spares_qos_1(connect, mqtt_url
 
 
 def test_a_backlog_beyond_the_memory_bound_waits_at_the_broker(connect, mqtt_url, monkeypatch):
-    monkeypatch.setattr(_intake, "MOST_HELD", 100_000)
+    monkeypatch.setattr(_consumer, "MOST_HELD", 100_000)
     bus = connect(mqtt_url)
     seen = listen(bus, "a", group="g")
     seen.subscription.pause()

@@ -9,8 +9,8 @@ import tracemalloc
 import pytest
 
 from eventbus.transports.mqtt import _packets, _properties
-from eventbus.transports.mqtt._engine import Hello, PahoProtocol
 from eventbus.transports.mqtt._packets import MalformedPacket, Splitter, counted, frame, varint
+from eventbus.transports.mqtt._paho import Hello, PahoProtocol
 from tests.mqtt.helpers import CONNACK, listen, says, scripted, send
 
 

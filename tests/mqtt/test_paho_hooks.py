@@ -4,8 +4,7 @@ import socket
 
 import pytest
 
-from eventbus.transports.mqtt._engine import Filter, Hello, PahoProtocol
-from eventbus.transports.mqtt._paho import WebSocket
+from eventbus.transports.mqtt._paho import Filter, Hello, PahoProtocol, WebSocket
 
 
 def test_paho_talks_through_the_pipe_and_opens_no_socket(monkeypatch):

@@ -12,16 +12,14 @@ from paho.mqtt.properties import Properties
 from pyrsistent import pmap
 
 from actors.messages import Acks
-from actors.values import EMPTY, TOPIC, Binding, Message, Outgoing, QueueSpec
+from actors.model import EMPTY, TOPIC, Binding, Message, Outgoing, QueueSpec
 from eventbus._topics import UNFIT, matches, slashed
-from eventbus.transports.mqtt import _filters, _headers, _names, _packets, _properties
+from eventbus.transports.mqtt import _packets, _properties, _topology
 from eventbus.transports.mqtt._client_id_lock import read_lock
-from eventbus.transports.mqtt._decoder import MqttDecoder
-from eventbus.transports.mqtt._encoder import MqttEncoder
-from eventbus.transports.mqtt._engine import Connack, Hello, PahoProtocol
-from eventbus.transports.mqtt._intake import ReceiveWindow
-from eventbus.transports.mqtt._packets import MalformedPacket, Splitter, counted, frame
-from eventbus.transports.mqtt._window import Window
+from eventbus.transports.mqtt._codec import MqttDecoder, MqttEncoder
+from eventbus.transports.mqtt._consumer import ReceiveWindow
+from eventbus.transports.mqtt._packets import MalformedPacket, Splitter, Window, counted, frame
+from eventbus.transports.mqtt._paho import Connack, Hello, PahoProtocol
 
 seeded = settings(max_examples=100, deadline=None, derandomize=True, database=None)
 
@@ -216,8 +214,8 @@ def test_paho_raises_nothing_else_over_a_damaged_packet(first, body, v5):
     ids=["endless", "nine deep", "endless msgpack", "unknown"],
 )
 def test_a_header_that_is_not_of_its_type_stays_text(kind, text):
-    pairs = [("h", text), (_headers.TYPES, f'{{"h": "{kind}"}}')]
-    assert _headers.from_pairs(pairs) == {"h": text}
+    pairs = [("h", text), (_properties.TYPES, f'{{"h": "{kind}"}}')]
+    assert _properties.from_pairs(pairs) == {"h": text}
 
 
 @seeded
@@ -226,24 +224,24 @@ def test_a_header_that_is_not_of_its_type_stays_text(kind, text):
     st.lists(patterns("a", "b", "c"), min_size=10, max_size=20),
 )
 def test_filters_pass_every_matching_topic_exactly_once(wanted, topics):
-    filters = _filters.cover(wanted)
+    filters = _topology.cover(wanted)
     for topic in topics:
         passes = [text for text in filters if topic_matches_sub(text, slashed(topic))]
-        assert passes == [text for text in filters if _filters.overlap(text, slashed(topic))]
+        assert passes == [text for text in filters if _topology.overlap(text, slashed(topic))]
         assert len(passes) <= 1
         assert passes or not any(matches(pattern, topic) for pattern in wanted)
 
 
 def test_filters_are_no_wider_than_they_must_be():
-    assert _filters.cover(["a.*", "b.#.c", "$SYS.#"]) == ["$SYS/#", "a/+", "b/#"]
-    assert _filters.cover(["a.*.c", "a.b.*", "d"]) == ["a/+/+", "d"]
+    assert _topology.cover(["a.*", "b.#.c", "$SYS.#"]) == ["$SYS/#", "a/+", "b/#"]
+    assert _topology.cover(["a.*.c", "a.b.*", "d"]) == ["a/+/+", "d"]
 
 
 @seeded
 @given(st.text(), st.text())
 def test_different_names_give_different_plain_words(one, other):
-    assert (_names.word(one) == _names.word(other)) == (one == other)
-    assert not set(_names.word(one)) & set("/.+#*$: ") and len(_names.word(one)) <= 64
+    assert (_topology.word(one) == _topology.word(other)) == (one == other)
+    assert not set(_topology.word(one)) & set("/.+#*$: ") and len(_topology.word(one)) <= 64
 
 
 @seeded

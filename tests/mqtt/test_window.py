@@ -9,8 +9,8 @@ import threading
 import pytest
 
 from actors.messages import Confirmed
+from actors.model import TOPIC, Message, Outgoing
 from actors.ports import ChannelHandle
-from actors.values import TOPIC, Message, Outgoing
 from eventbus import Broker, Bus, BusError, Full, Queue
 from eventbus.transports.mqtt import create
 from tests.mqtt.helpers import CONNACK, listen, says, scripted, send

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from eventbus import Address, Connector, Retry
-from eventbus._requests._replies import Replies
+from eventbus._requests import Replies
 from tests.support import wait_until
 
 

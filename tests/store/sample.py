@@ -9,10 +9,10 @@ from pathlib import Path
 from pyrsistent import pmap
 
 from actors.headers import as_dead
+from actors.model import TOPIC, Binding, DeadLetterCause, Message, QueueSpec, ToExchange, ToQueue
 from actors.ports import Change, Row
-from actors.values import TOPIC, Binding, DeadLetterCause, Message, QueueSpec, ToExchange, ToQueue
 from eventbus import Store
-from eventbus.storage._format import VERSION
+from eventbus.storage._file import VERSION
 from eventbus.storage._sqlite import SqliteStorage
 
 DEADLINE = 4_000_000_000.0

@@ -14,7 +14,7 @@ from opentelemetry.sdk.trace.export import SpanExporter
 from actors import tracer
 from actors.tracer import Began, TraceBuffer, Tracer
 from eventbus import Bus, Event, Group, Telemetry
-from eventbus.telemetry._settling import DeliveryRecord
+from eventbus.telemetry._spans import DeliveryRecord
 from tests.support import wait_until
 from tests.telemetry.helpers import PATIENCE, Collector, ignore, linked
 

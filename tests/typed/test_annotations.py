@@ -12,7 +12,7 @@ import pydantic
 import pytest
 
 from eventbus import Batch, Bus, ConfigError, Event
-from eventbus._handling._annotations import data_type
+from eventbus._executors.decode import data_type
 
 if TYPE_CHECKING:
     from collections.abc import Sequence

@@ -10,9 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from actors.ports import Refusal
-from eventbus._brokers._broker import Broker, Will
-from eventbus._brokers._secret import Secret
-from eventbus._brokers._tls import Tls
+from eventbus._broker import Broker, Will
+from eventbus._credentials import Secret, Tls
 from eventbus._errors import ConfigError
 
 
@@ -199,7 +198,7 @@ def test_a_will_is_encoded_like_an_event():
 
 def test_describing_a_broker_loads_neither_ssl_nor_pydantic():
     code = (
-        "import sys, eventbus._brokers._broker as b; b.Broker('amqps://h', tls=b.Tls('ca.pem'));"
+        "import sys, eventbus as b; b.Broker('amqps://h', tls=b.Tls('ca.pem'));"
         "assert not {'ssl', 'pydantic'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True, timeout=60)

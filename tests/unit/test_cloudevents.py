@@ -7,7 +7,7 @@ from cloudevents.core.v1.event import CloudEvent
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from actors.values import EMPTY, Message
+from actors.model import EMPTY, Message
 from eventbus._codecs import BYTES, CLOUDEVENTS, JSON, Reader, resolve
 from eventbus._errors import BusError
 from eventbus._headers import freeze

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from eventbus._codecs import BYTES, JSON, MSGPACK, REFERENCE, Codec, Reader, resolve
-from eventbus._codecs._depth import deep_json, deep_msgpack
+from eventbus._codecs._objects import deep_json, deep_msgpack
 from eventbus._errors import ConfigError, EncodeError
 
 structured = pytest.mark.parametrize("codec", ["json", "msgpack"])
@@ -275,7 +275,7 @@ def test_a_type_that_cannot_be_decoded_is_refused_at_once():
 HOSTILE = r"""
 import resource, sys, threading
 from eventbus._codecs import CLOUDEVENTS, JSON, MSGPACK, Reader
-from actors.values import Message
+from actors.model import Message
 
 def main():
     reader, size, survived = Reader(None), 4 << 20, []

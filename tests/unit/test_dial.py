@@ -11,11 +11,10 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 
 from actors.ports import Outage, Refusal
-from eventbus._brokers._broker import Broker
-from eventbus._brokers._secret import Secret
-from eventbus._brokers._tls import Tls, pem_files, ssl_context
+from eventbus._broker import Broker
+from eventbus._credentials import Secret, Tls, pem_files, ssl_context
 from eventbus._errors import ConfigError
-from eventbus.transports._dial import Dialer
+from eventbus.transports._network import Dialer
 from tests.support import Certificates
 
 

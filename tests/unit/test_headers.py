@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from pyrsistent import pmap, pvector
 
 from actors import marks
-from actors.values import EMPTY
+from actors.model import EMPTY
 from eventbus._errors import ConfigError, EncodeError, TooLarge
 from eventbus._headers import check_text, freeze
 

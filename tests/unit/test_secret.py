@@ -1,6 +1,6 @@
 import pytest
 
-from eventbus._brokers._secret import Secret
+from eventbus._credentials import Secret
 from eventbus._errors import ConfigError
 
 

@@ -4,6 +4,8 @@ Subclass `Conformance` in a test file, or run `pytest --pyargs eventbus.testing.
 against the broker in `EVENTBUS_BROKER`.
 """
 
+# ruff: noqa: E402
+
 import pkgutil
 
 import pytest
@@ -11,7 +13,34 @@ import pytest
 # pytest explains a failed assert only in the modules that it hears of before they are imported.
 pytest.register_assert_rewrite(*(f"{__name__}.{m.name}" for m in pkgutil.iter_modules(__path__)))
 
-from eventbus.testing.conformance._features import Features  # noqa: E402
-from eventbus.testing.conformance._suite import Conformance  # noqa: E402
+from eventbus.testing.conformance._features import Features
+from eventbus.testing.conformance._routing import AddressTests, PublishTests, TopicTests
+from eventbus.testing.conformance._running import (
+    LifecycleTests,
+    LimitTests,
+    PoolTests,
+    RefusalTests,
+)
+from eventbus.testing.conformance._settlement import DeadLetterTests, RetryTests, SettlementTests
 
 __all__ = ["Conformance", "Features"]
+
+
+class Conformance(
+    TopicTests,
+    AddressTests,
+    PublishTests,
+    SettlementTests,
+    RetryTests,
+    DeadLetterTests,
+    LimitTests,
+    PoolTests,
+    LifecycleTests,
+    RefusalTests,
+):
+    """Subclass this as `TestSomething`, with a `broker` fixture and the transport's `features`.
+
+    The `store` fixture, `make_bus` and `provision` can be overridden too; its other fixtures and
+    its tests may change in any release. Every name that a test uses on the broker starts with
+    `conformance-`, is unique, and is deleted afterwards.
+    """

@@ -1,13 +1,22 @@
-"""How an event is settled: by the way its handler ends, or by hand."""
+"""Tests of acks, retries and dead letters."""
 
 from __future__ import annotations
 
 import sys
+from itertools import pairwise
+from time import monotonic
 from typing import Any
 
-from eventbus import Event, Reject, Retry
-from eventbus.testing.conformance._base import ConformanceBase
-from eventbus.testing.conformance._rig import Lane, Rig, fail, until
+from eventbus import Bus, Event, Reject, Retry
+from eventbus.testing.conformance._fixtures import (
+    PATIENCE,
+    ConformanceBase,
+    Inbox,
+    Lane,
+    Rig,
+    fail,
+    until,
+)
 
 
 class SettlementTests(ConformanceBase):
@@ -137,3 +146,211 @@ class SettlementTests(ConformanceBase):
         lane.send(["cause"])
         assert [letter.event.data for letter in lane.letters()] == ["cause"]
         assert lane.count("acked") == 0
+
+
+_LONG = 0.5
+"""From this delay on, a retry waits with the broker or in the store if it can."""
+
+
+def _fail_once(event: Event[Any]) -> None:
+    if event.attempt == 1:
+        fail(event)
+
+
+class RetryTests(ConformanceBase):
+    def test_retries_back_off_and_end_in_a_dead_letter(self, either: Lane) -> None:
+        times: list[float] = []
+
+        def handle(event: Event[Any]) -> None:
+            times.append(monotonic())
+            fail(event)
+
+        inbox = either.listen(handle, retry=Retry(attempts=3, delay=0.03, factor=2))
+        either.send(["doomed"])
+        until(lambda: len(times) == 3)
+        first, second = (later - earlier for earlier, later in pairwise(times))
+        assert first >= 0.03 and second >= 0.06
+        assert [(letter.reason, letter.attempts) for letter in either.letters()] == [("failed", 3)]
+        assert [event.attempt for event in inbox.events] == [1, 2, 3]
+
+    def test_a_retry_that_succeeds_leaves_nothing(self, dedicated: Lane) -> None:
+        inbox = dedicated.listen(_fail_once, retry=Retry(delay=0.01))
+        dedicated.send(["flaky"])
+        dedicated.reach("acked", 1)
+        assert (inbox.data, dedicated.rest()) == (["flaky", "flaky"], [])
+
+    def test_only_the_named_exceptions_are_retried(self, lane: Lane) -> None:
+        def handle(event: Event[Any]) -> None:
+            raise {"key": KeyError, "value": ValueError}[event.data]
+
+        lane.listen(handle, retry=Retry(attempts=3, delay=0, on=LookupError))
+        lane.send(["key", "value"])
+        assert {one.event.data: one.attempts for one in lane.letters(2)} == {"key": 3, "value": 1}
+
+    def test_a_long_retry_is_the_same_event_and_goes_to_the_failing_group_alone(
+        self, rig: Rig, bus: Bus
+    ) -> None:
+        flaky, healthy, watcher = Inbox(_fail_once), Inbox(), Inbox()
+        bus.subscribe(rig.group("flaky", "orders/+"), flaky, retry=Retry(delay=_LONG))
+        bus.subscribe(rig.group("healthy", "orders/+"), healthy)
+        bus.subscribe(rig.topic("orders/+"), watcher)
+        details: dict[str, Any] = {"headers": {"n": 1}, "id": "order-1", "correlation_id": "cart"}
+        began = monotonic()
+        topic = rig.topic("orders/v1.2" if rig.features.dots_in_words else "orders/new")
+        bus.publish(topic, 7, **(details if rig.features.properties else {}))
+        flaky.wait(2)
+        assert monotonic() - began >= _LONG
+        bus.wait_idle(PATIENCE)
+        first, second = (
+            (e.topic, e.data, e.id, e.correlation_id, dict(e.headers), e.content_type, e.time)
+            for e in flaky.events
+        )
+        assert first == second
+        assert (flaky.events[1].attempt, healthy.data, watcher.data) == (2, [7], [7])
+
+    def test_wait_idle_waits_for_a_long_retry(self, rig: Rig, bus: Bus) -> None:
+        lane = rig.lane(bus, "queue")
+        inbox = lane.listen(_fail_once, retry=Retry(delay=_LONG))
+        lane.send(["flaky"])
+        inbox.wait()
+        bus.wait_idle(PATIENCE)
+        assert [event.attempt for event in inbox.events] == [1, 2]
+
+    def test_a_thousand_waiting_retries_do_not_hold_up_healthy_events(
+        self, rig: Rig, dedicated: Lane
+    ) -> None:
+        rig.need("parking")
+
+        def handle(event: Event[Any]) -> None:
+            if event.data == "sick":
+                fail(event)
+
+        inbox = dedicated.listen(handle, retry=Retry(delay=200), prefetch=20)
+        with rig.quiet():
+            for count in (500, 1000):  # In halves, to stay within Mosquitto's default queue.
+                dedicated.send(["sick"] * 500)
+                inbox.wait(count)
+            dedicated.send(["healthy"])
+            until(lambda: "healthy" in inbox.data, dedicated.bus.status)
+        assert len(inbox.events) == 1001
+
+    def test_a_waiting_retry_outlives_its_subscription(self, dedicated: Lane) -> None:
+        dedicated.listen(fail, retry=Retry(delay=_LONG))
+        dedicated.send(["flaky"])
+        dedicated.reach("retried", 1)
+        dedicated.subscription.unsubscribe()
+        assert dedicated.listen().wait() == ["flaky"]
+
+
+def _kill(lane: Lane, count: int) -> Inbox:
+    """Make dead letters of `count` events, with a handler that is well from then on."""
+
+    def handle(event: Event[Any]) -> None:
+        if len(inbox.events) <= count:
+            fail(event)
+
+    inbox = lane.listen(handle)
+    lane.send(range(count))
+    lane.letters(count)
+    return inbox
+
+
+class DeadLetterTests(ConformanceBase):
+    def test_listing_gives_the_oldest_and_removes_nothing(self, either: Lane) -> None:
+        _kill(either, 5)
+        assert [one.event.data for one in either.bus.dead_letters(either.name, limit=2)] == [0, 1]
+        assert [letter.event.data for letter in either.letters()] == [0, 1, 2, 3, 4]
+
+    def test_a_dead_letter_and_its_replay_are_the_event_as_it_was(
+        self, rig: Rig, durable: Lane
+    ) -> None:
+        rig.need("properties")
+        inbox = durable.listen(lambda event: len(inbox.events) > 1 or 1 / 0)
+        durable.publish({"id": 7}, id="order-7", headers={"n": 1}, correlation_id="cart")
+        (letter,) = durable.letters()
+        durable.bus.replay(durable.name)
+        inbox.wait(2)
+        original, replayed, listed = (
+            (e.topic, e.data, e.id, e.correlation_id, dict(e.headers), e.time)
+            for e in (*inbox.events, letter.event)
+        )
+        assert original == listed == replayed
+        assert inbox.events[1].attempt == 1
+
+    def test_replay_reaches_that_subscription_alone(self, rig: Rig, either: Lane) -> None:
+        watcher = Inbox()
+        if isinstance(either.target, str):
+            either.bus.subscribe(either.target, watcher)
+        inbox = _kill(either, 3)
+        assert either.bus.replay(either.name) == 3
+        assert inbox.wait(6) == [0, 1, 2, 0, 1, 2]
+        assert either.letters(0) == []
+        assert watcher.data == ([0, 1, 2] if isinstance(either.target, str) else [])
+
+    def test_replay_and_discard_take_chosen_ids(self, rig: Rig, either: Lane) -> None:
+        rig.need("properties")
+        inbox, bus = _kill(either, 4), either.bus
+        ids = [str(event.id) for event in inbox.events]
+        assert bus.discard(either.name, [ids[1], "unknown"]) == 1
+        assert bus.replay(either.name, [ids[2]]) == 1
+        assert inbox.wait(5)[4:] == [2]
+        assert [letter.event.data for letter in either.letters()] == [0, 3]
+
+    def test_discard_removes_them_all(self, either: Lane) -> None:
+        inbox = _kill(either, 3)
+        assert [either.bus.discard(either.name) for _ in range(2)] == [3, 0]
+        assert (either.letters(0), inbox.data) == ([], [0, 1, 2])
+
+    def test_dead_letters_outlive_the_subscription_but_not_delete(
+        self, rig: Rig, dedicated: Lane
+    ) -> None:
+        rig.need("declares")
+        assert not isinstance(dedicated.source, str)
+        _kill(dedicated, 2)
+        dedicated.subscription.unsubscribe()
+        assert len(dedicated.letters()) == 2
+        dedicated.bus.delete(dedicated.source)
+        assert dedicated.letters(0) == []
+
+    def test_a_transient_subscription_keeps_its_last_thousand(self, rig: Rig, bus: Bus) -> None:
+        lane = rig.lane(bus, "transient")
+        inbox = lane.listen(lambda event: event.reject("unwanted"))
+        with rig.quiet():
+            for start in (0, 505):  # In halves, to stay within Mosquitto's default queue.
+                lane.send(range(start, start + 505))
+                inbox.wait(start + 505)
+            lane.reach("dead", 1010)
+        assert [letter.event.data for letter in lane.letters(1000)] == list(range(10, 1010))
+
+    def test_an_undecodable_event_keeps_its_body_and_reaches_no_handler(self, either: Lane) -> None:
+        inbox = either.listen(codec="json")
+        either.send([b"{broken", "fine"])
+        (letter,) = either.letters()
+        assert (letter.reason, letter.event.body) == ("undecodable", b"{broken")
+        assert inbox.wait() == ["fine"]
+
+    def test_an_event_that_matches_no_pattern_of_its_group_is_a_dead_letter(
+        self, rig: Rig, bus: Bus
+    ) -> None:
+        old = rig.lane(bus, "group")
+        with old.subscribe(print) as subscription:
+            subscription.wait_ready(PATIENCE)
+        old.send(["stray"])
+        bus.subscribe(rig.topic("refunds"), inbox := Inbox(), group=old.name)
+        assert [(one.reason, one.event.data) for one in old.letters()] == [("unmatched", "stray")]
+        assert inbox.data == []
+
+    def test_the_global_queue_takes_all_dead_letters_with_their_cause(
+        self, rig: Rig, bus: Bus
+    ) -> None:
+        rig.need("dead_letters")
+        before, after = rig.lane(bus, "dedicated"), rig.lane(bus, "queue", "later")
+        _kill(before, 1)
+        with bus.subscribe("!!GLOBAL_DLQ", inbox := Inbox()):
+            after.listen(fail)
+            after.send([1])
+            assert sorted(inbox.wait(2)) == [0, 1]
+        for event in inbox.events:
+            cause = set(event.headers.values())
+            assert {"failed", "ValueError: out of stock", (before, after)[event.data].name} <= cause
+        assert before.letters(0) == after.letters(0) == []

@@ -9,10 +9,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from eventbus.transports.amqp._adapter import AmqpAdapter
+from eventbus.transports.amqp._transport import AmqpAdapter
 
 if TYPE_CHECKING:
-    from eventbus._brokers._broker import Broker
+    from eventbus._broker import Broker
     from eventbus.transports import Adapter
 
 

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from actors import headers as reserved_headers
 from actors.messages import Confirmed, Declined, Ended
+from actors.model import Outgoing, ToQueue
 from actors.ports import ChannelHandle, Delete, ListDead, MoveDead, Outage, Refusal
 from actors.promise import Promise
-from actors.values import Outgoing, ToQueue
-from eventbus.transports._rabbit_headers import RETURNS
-from eventbus.transports.amqp import _decoder, _frames, _headers
-from eventbus.transports.amqp._channel import Listener
+from eventbus.transports._amqp_common import RETURNS
+from eventbus.transports.amqp import _codec, _frames
+from eventbus.transports.amqp._connection import Listener
 from eventbus.transports.amqp._frames import CloseReason
 from eventbus.transports.amqp._publisher import AmqpPublisher
 from eventbus.transports.amqp._topology import dead_name, retry_names
@@ -20,11 +20,10 @@ from eventbus.transports.amqp._topology import dead_name, retry_names
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
+    from actors.model import Message, QueueSpec
     from actors.ports import AdminOperation
-    from actors.values import Message, QueueSpec
-    from eventbus.transports.amqp._admin_channels import Answer
     from eventbus.transports.amqp._frames import AmqpCall
-    from eventbus.transports.amqp._session import AmqpSession
+    from eventbus.transports.amqp._session import AmqpSession, Answer
 
 _TIMEOUT = 30.0
 _BATCH = 50
@@ -165,10 +164,10 @@ class _Letters(Listener):
         return _frames.waiting(replies)
 
     def on_content(self, method: bytes, properties: bytes, body: bytes) -> None:
-        _, tag, _, key = _decoder.envelope(method)
-        message, headers, cause = _decoder.parse(key, properties, body)
+        _, tag, _, key = _codec.envelope(method)
+        message, headers, cause = _codec.parse(key, properties, body)
         self.among_returned = bool(headers.get(RETURNS))
-        if letter := _headers.dead_letter(message, headers, cause, self._group):
+        if letter := _codec.dead_letter(message, headers, cause, self._group):
             self._taken.append(_HeldLetter(tag, letter))
         else:
             self.remove(tag)

@@ -1,18 +1,146 @@
-"""Frames, and the methods that the bus calls. py-amqp marshals all but those sent per event."""
+"""AMQP 0-9-1 as bytes: field tables, frames, methods and message properties. No I/O."""
 
 from __future__ import annotations
 
+import math
 import struct
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from amqp import spec
 from amqp.serialization import dumps
+from pyrsistent import pmap
 
-from eventbus.transports._amqp_limits import Malformed
-from eventbus.transports.amqp import _tables
+from eventbus.transports._amqp_common import MOST_DEPTH, MOST_HEADERS, Malformed
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from actors.model import Message
+
+_MOST_BYTES = 96 * 1024
+
+_LENGTH = struct.Struct(">I")
+_DECIMAL = struct.Struct(">Bi")
+_NUMBERS = {
+    ord(kind): struct.Struct(f">{code}")
+    for kind, code in zip("tbBsUuIilLfdT", "?bBhhHiIqqfdQ", strict=True)
+}
+_TEXT, _BYTES, _ARRAY, _TABLE, _VOID, _FIXED_POINT = b"SxAFVD"
+
+
+def check_size(size: int) -> None:
+    """Raise `Malformed` for a table of more bytes than are ever read."""
+    if size > _MOST_BYTES:
+        raise Malformed(f"they take {size} bytes, and the limit is {_MOST_BYTES}")
+
+
+def decode_table(data: bytes) -> dict[str, Any]:
+    """The entries of a table, given without its length. Raises only `Malformed`.
+
+    Arrays become tuples, tables pmaps, decimals floats and timestamps ints. Text that is not UTF-8
+    stays bytes, since some clients send bytes that way.
+    """
+    check_size(len(data))
+    try:
+        return _entries(data, 0)
+    except (IndexError, struct.error):
+        raise Malformed("a value is cut short") from None
+    except UnicodeDecodeError:
+        raise Malformed("a name is not UTF-8") from None
+
+
+def encode_table(table: Mapping[str, Any]) -> bytes:
+    """A table without its length. Raises `ValueError`, naming the entry, for what cannot travel."""
+    parts: list[bytes] = []
+    for name, value in table.items():
+        try:
+            parts += short(name), _encoded(value)
+        except ValueError as error:
+            raise ValueError(f"{name!r} cannot be sent: {error}") from None
+    return b"".join(parts)
+
+
+def short(text: str) -> bytes:
+    """Text behind a length of one byte."""
+    data = text.encode()
+    if len(data) > 255:
+        raise ValueError(f"{text[:20]!r}... takes {len(data)} bytes, and AMQP allows 255")
+    return len(data).to_bytes() + data
+
+
+def _entries(data: bytes, depth: int) -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    at = 0
+    while at < len(data):
+        end = at + 1 + data[at]
+        name = data[at + 1 : end].decode()
+        table[name], at = _value(data, end, depth)
+        if len(table) > MOST_HEADERS and not depth:
+            raise Malformed(f"there are too many, and the limit is {MOST_HEADERS}")
+    return table
+
+
+def _value(data: bytes, at: int, depth: int) -> tuple[Any, int]:
+    kind = data[at]
+    at += 1
+    if number := _NUMBERS.get(kind):
+        return number.unpack_from(data, at)[0], at + number.size
+    if kind == _VOID:
+        return None, at
+    if kind == _FIXED_POINT:
+        places, digits = _DECIMAL.unpack_from(data, at)
+        return digits / 10**places, at + _DECIMAL.size
+    if kind not in (_TEXT, _BYTES, _ARRAY, _TABLE):
+        raise Malformed(f"a value has the unknown type {bytes([kind])!r}")
+    end = at + 4 + _LENGTH.unpack_from(data, at)[0]
+    if end > len(data):
+        raise Malformed("a value is cut short")
+    inner = data[at + 4 : end]
+    if kind == _TEXT:
+        try:
+            return inner.decode(), end
+        except UnicodeDecodeError:
+            return inner, end
+    if kind == _BYTES:
+        return inner, end
+    if depth == MOST_DEPTH:
+        raise Malformed(f"they are nested more than {MOST_DEPTH} deep")
+    if kind == _TABLE:
+        return pmap(_entries(inner, depth + 1)), end
+    items = []
+    at = 0
+    while at < len(inner):
+        item, at = _value(inner, at, depth + 1)
+        items.append(item)
+    return tuple(items), end
+
+
+def _encoded(value: object) -> bytes:
+    if isinstance(value, str):
+        return _sized(b"S", value.encode())
+    if isinstance(value, bool):
+        return b"t\1" if value else b"t\0"
+    if isinstance(value, int):
+        if -(2**31) <= value < 2**31:
+            return struct.pack(">ci", b"I", value)
+        if -(2**63) <= value < 2**63:
+            return struct.pack(">cq", b"l", value)
+        raise ValueError("AMQP's integers have 64 bits")
+    if isinstance(value, float):
+        return struct.pack(">cd", b"d", value)
+    if value is None:
+        return b"V"
+    if isinstance(value, bytes):
+        return _sized(b"x", value)
+    if isinstance(value, tuple | list):
+        return _sized(b"A", b"".join(map(_encoded, value)))
+    if isinstance(value, Mapping):
+        return _sized(b"F", encode_table(value))
+    raise ValueError(f"AMQP has no place for a {type(value).__name__}")
+
+
+def _sized(kind: bytes, data: bytes) -> bytes:
+    return kind + _LENGTH.pack(len(data)) + data
+
 
 METHOD, HEADER, BODY, BEAT = 1, 2, 3, 8
 END = b"\xce"
@@ -134,7 +262,7 @@ def bind_exchange(queue_spec: str, destination: str) -> AmqpCall:
 def declare_queue(name: str, arguments: Mapping[str, Any], *, exclusive: bool) -> AmqpCall:
     """Durable unless it is exclusive."""
     flags = (False, not exclusive, exclusive, False, False)
-    return _call(spec.Queue.Declare, "Bsbbbbbx", 0, name, *flags, _tables.encode(arguments))
+    return _call(spec.Queue.Declare, "Bsbbbbbx", 0, name, *flags, encode_table(arguments))
 
 
 def find_queue(name: str) -> AmqpCall:
@@ -144,7 +272,7 @@ def find_queue(name: str) -> AmqpCall:
 
 def bind_queue(queue: str, exchange: str, key: str, arguments: Mapping[str, Any]) -> AmqpCall:
     """Silent, so that a thousand of them wake this process once. Binding twice does no harm."""
-    table = _tables.encode(arguments)
+    table = encode_table(arguments)
     call = _call(spec.Queue.Bind, "Bsssbx", 0, queue, exchange, key, True, table)
     return AmqpCall(call.method, silent=True)
 
@@ -161,7 +289,7 @@ def qos(window: int) -> AmqpCall:
 
 def consume(queue: str, tag: str, arguments: Mapping[str, Any]) -> AmqpCall:
     """With acks."""
-    return _call(spec.Basic.Consume, "Bssox", 0, queue, tag, 0, _tables.encode(arguments))
+    return _call(spec.Basic.Consume, "Bssox", 0, queue, tag, 0, encode_table(arguments))
 
 
 def cancel(tag: str) -> AmqpCall:
@@ -172,3 +300,110 @@ def cancel(tag: str) -> AmqpCall:
 def get(queue: str) -> AmqpCall:
     """One message, to be settled."""
     return _call(spec.Basic.Get, "Bsb", 0, queue, False)
+
+
+LONGEST_TTL = 10 * 365 * 86_400  # RabbitMQ closes the channel for more.
+
+_HEADERS, _MODE, _PRIORITY, _TIMESTAMP = 0x2000, 0x1000, 0x0800, 0x0040
+_ID = 0x0080
+_FIELDS = (
+    (0x8000, "content_type"),
+    (0x4000, "content_encoding"),
+    (_HEADERS, "headers"),
+    (_MODE, "delivery_mode"),
+    (_PRIORITY, None),
+    (0x0400, "correlation_id"),
+    (0x0200, "reply_to"),
+    (0x0100, "expiration"),
+    (_ID, "message_id"),
+    (_TIMESTAMP, "timestamp"),
+    (0x0020, None),
+    (0x0010, None),
+    (0x0008, None),
+    (0x0004, None),
+)
+_WIDTHS = {_MODE: 1, _PRIORITY: 1, _TIMESTAMP: 8}
+
+
+class AmqpProperties(NamedTuple):
+    """Those that the bus has a use for."""
+
+    content_type: str | None = None
+    content_encoding: str | None = None
+    headers: dict[str, Any] | None = None
+    delivery_mode: int = 1
+    correlation_id: str | None = None
+    reply_to: str | None = None
+    expiration: str | None = None
+    message_id: str | None = None
+    timestamp: int | None = None
+    problem: str | None = None
+    """Why some were left out."""
+
+
+def decode_properties(data: bytes) -> AmqpProperties:
+    """All that can be read. Never raises: a broken property spoils only itself."""
+    found: dict[str, Any] = {}
+    flags = int.from_bytes(data[:2])
+    end = 2
+    for flag, name in _FIELDS:
+        if not flags & flag:
+            continue
+        width = _WIDTHS.get(flag)
+        start = end if width else end + (4 if flag == _HEADERS else 1)
+        end = start + (width or int.from_bytes(data[end:start]))
+        field = data[start:end]
+        try:
+            if flag == _HEADERS:
+                check_size(end - start)
+            if name is None or end > len(data):
+                continue
+            if width:
+                found[name] = int.from_bytes(field)
+            else:
+                found[name] = decode_table(field) if flag == _HEADERS else field.decode()
+        except UnicodeDecodeError:
+            found["problem"] = f"Its {name} {field!r} is not UTF-8."
+        except Malformed as error:
+            found["problem"] = f"Its headers cannot be read: {error}."
+    if end != len(data) or flags & 3:
+        found.setdefault("problem", "Its properties do not match their flags.")
+    return AmqpProperties(**found)
+
+
+def encode_properties(message: Message, headers: Mapping[str, Any], ttl: float | None) -> bytes:
+    """Raises `ValueError` for what cannot travel."""
+    flags = _MODE
+    parts = []
+    if message.content_type is not None:
+        flags |= 0x8000
+        parts.append(short(message.content_type))
+    if message.content_encoding is not None:
+        flags |= 0x4000
+        parts.append(short(message.content_encoding))
+    if headers:
+        flags |= _HEADERS
+        table = encode_table(headers)
+        parts += len(table).to_bytes(4), table
+    parts.append(b"\2" if message.persist else b"\1")
+    if message.correlation_id is not None:
+        flags |= 0x0400
+        parts.append(short(message.correlation_id))
+    if message.reply_to is not None:
+        flags |= 0x0200
+        parts.append(short(message.reply_to))
+    if ttl is not None:
+        flags |= 0x0100
+        parts.append(short(str(max(math.ceil(min(ttl, LONGEST_TTL) * 1000), 1))))
+    if message.id is not None:
+        flags |= _ID
+        parts.append(short(message.id))
+    if message.time is not None and 0 <= message.time < 2**63:
+        flags |= _TIMESTAMP
+        parts.append(int(message.time).to_bytes(8))
+    return flags.to_bytes(2) + b"".join(parts)
+
+
+def ends_with_stamp(data: bytes) -> bool:
+    """Whether the last two properties are an id and a timestamp."""
+    return len(data) > 1 and data[1] == _ID | _TIMESTAMP

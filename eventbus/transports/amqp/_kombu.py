@@ -13,13 +13,13 @@ from kombu.connection import Connection
 from kombu.transport import pyamqp
 
 from actors.ports import Outage, Refusal
-from eventbus.transports._amqp_limits import FRAME_SIZE
+from eventbus.transports._amqp_common import FRAME_SIZE
 
 if TYPE_CHECKING:
     import socket
 
-    from eventbus._brokers._broker import Broker, Endpoint
-    from eventbus.transports._dial import Dialer
+    from eventbus._broker import Broker, Endpoint
+    from eventbus.transports._network import Dialer
 
 _REFUSALS = {
     403: "Check the user name and password.",

@@ -7,24 +7,23 @@ import re
 from collections import deque
 from typing import TYPE_CHECKING
 
+from actors.model import TOPIC, Failure, Message, Outgoing, ToDead, ToExchange, ToQueue, ToRetry
 from actors.ports import Outage, Poisoned, Refusal, TopologyLost
 from actors.promise import Promise
-from actors.values import TOPIC, Failure, Message, Outgoing, ToDead, ToExchange, ToQueue, ToRetry
-from eventbus.transports.amqp import _frames, _properties
-from eventbus.transports.amqp._channel import Listener
-from eventbus.transports.amqp._encoder import AmqpEncoder, Entry
+from eventbus.transports.amqp import _frames
+from eventbus.transports.amqp._codec import AmqpEncoder, Entry
+from eventbus.transports.amqp._connection import Listener
 from eventbus.transports.amqp._frames import CloseReason
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
+    from actors.model import Target
     from actors.ports import ChannelHandle
     from actors.supervision import Setback
-    from actors.values import Target
-    from eventbus.transports.amqp._admin_channels import Answer
-    from eventbus.transports.amqp._channel import AmqpChannel
+    from eventbus.transports.amqp._connection import AmqpChannel
     from eventbus.transports.amqp._frames import AmqpCall
-    from eventbus.transports.amqp._session import AmqpSession
+    from eventbus.transports.amqp._session import AmqpSession, Answer
 
 _COPIES = (ToQueue, ToRetry, ToDead)
 _MOST_RETURNS = 3
@@ -233,7 +232,7 @@ class AmqpPublisher(Listener):
     def on_content(self, method: bytes, properties: bytes, body: bytes) -> None:
         # A return has no tag, but it comes before its ack, and in the order of publishing.
         route = tuple(_frames.texts(method, 6, 3)[1:])
-        id_ = _properties.decode(properties).message_id
+        id_ = _frames.decode_properties(properties).message_id
         for tag, candidate in self._mandatory.items():
             message = self._sent[tag][1].message
             if candidate == route and message.id == id_ and message.body == body:

@@ -7,18 +7,23 @@ from __future__ import annotations
 
 import bisect
 import hashlib
+import re
 import secrets
+import time
+from collections import defaultdict
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from actors.values import EMPTY, ToDead, ToExchange, ToQueue, ToReply, ToRetry
+from pyrsistent import thaw
+
+from actors.model import EMPTY, QueueSpec, ToDead, ToExchange, ToQueue, ToReply, ToRetry, ToTopic
+from actors.ports import Outage, Refusal
 from eventbus.transports.amqp import _frames
-from eventbus.transports.amqp._fence import ConsumerLock
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Mapping
+    from collections.abc import Iterable, Mapping, Sequence
 
-    from actors.values import QueueSpec, Target
-    from eventbus._brokers._broker import Broker
+    from actors.model import Target
+    from eventbus._broker import Broker
     from eventbus.transports.amqp._frames import AmqpCall
 
 RUNGS = (125, 250, 375, 500, 750, *(base << power for power in range(23) for base in (1000, 1500)))
@@ -247,3 +252,180 @@ def _limits(spec: QueueSpec) -> dict[str, Any]:
 
 def _dead_letters_to(queue: str) -> dict[str, Any]:
     return {_DEAD_EXCHANGE: "", _DEAD_KEY: queue}
+
+
+# Keeps a keyed subscription from consuming beside its own lost connection.
+#
+# After a link is lost on one side only, RabbitMQ deals events to the old consumer until a heartbeat
+# fails. Those come back after later events of their keys. An exclusive queue lasts exactly as long
+# as
+# that consumer, so the new connection waits until it can declare the same one.
+
+_LOCKED = 405
+_ANY_OTHER_FAULT = "^(?!RESOURCE_LOCKED)"
+"""Such as a missing permission. The subscription then goes without the fence."""
+_LONGEST = 60.0
+
+
+class Fenced(Refusal):
+    """Its queue is bound, so publishes need not wait. The end of the wait must be seen soon."""
+
+    backoff = Outage.backoff
+
+
+class ConsumerLock:
+    """Outlives connections, and is used by one at a time."""
+
+    def __init__(self, prefix: str, heartbeat: float) -> None:
+        self._prefix = prefix
+        self._timeout = min(3 * heartbeat + 5, _LONGEST) if heartbeat else _LONGEST
+        self._name = prefix + secrets.token_hex(16)
+        self._since: float | None = None
+
+    def call(self) -> _frames.AmqpCall:
+        """Fails while the broker keeps a connection that made this call before."""
+        if self._since is not None and time.monotonic() - self._since > self._timeout:
+            # The node that holds it may be gone for good.
+            self._name, self._since = self._prefix + secrets.token_hex(16), None
+        return _frames.declare_queue(self._name, {}, exclusive=True)._replace(
+            excused=_ANY_OTHER_FAULT
+        )
+
+    def passed(self) -> None:
+        """The call has been answered."""
+        self._since = None
+
+    def blocks(self, fault: _frames.CloseReason) -> bool:
+        """Whether this is the call's failure. The first one starts the wait."""
+        locked = fault.code == _LOCKED and self._name in fault.text
+        if locked and self._since is None:
+            self._since = time.monotonic()
+        return locked
+
+
+_DEFAULT_EXCHANGE = re.escape("amq.default")
+_ANY = ".*"
+
+
+def definitions(
+    topology: Topology,
+    vhost: str,
+    user: str,
+    specs: Sequence[QueueSpec],
+    published: Sequence[tuple[Target, str]],
+    *,
+    requests: bool,
+) -> dict[str, Any]:
+    """What `rabbitmqctl import_definitions` takes. The user must exist already."""
+    needs = _Needs(topology)
+    for spec in specs:
+        needs.take_from(spec)
+    for target, topic in published:
+        needs.send_to(target, topic)
+    if requests:
+        needs.take_from(QueueSpec("replies", ""))
+    # Definitions are mostly drawn up before the first publish, when no topic is known.
+    needs.topics_written.setdefault(topology.exchange.name, {_ANY})
+    return needs.as_definitions(vhost, user)
+
+
+class _Needs:
+    """Rights are sets of regular expressions."""
+
+    def __init__(self, topology: Topology) -> None:
+        self._topology = topology
+        self._exchanges = {topology.exchange.name: topology.exchange.type}
+        self._queues: dict[str, dict[str, Any]] = {}
+        self._bindings: dict[object, dict[str, Any]] = {}
+        self._configure: set[str] = set()
+        self._write = {re.escape(topology.exchange.name)}
+        self._read: set[str] = set()
+        self._topics_read: defaultdict[str, set[str]] = defaultdict(set)
+        self.topics_written: defaultdict[str, set[str]] = defaultdict(set)
+
+    def take_from(self, spec: QueueSpec) -> None:
+        layout = self._topology.of_queue(spec)
+        self._exchanges.update(layout.exchanges)
+        if spec.consume and spec.kind != "replies":
+            self._write.add(_DEFAULT_EXCHANGE)  # For answers, retries and dead letters.
+        if layout.private:
+            self._make_privately(spec, layout)
+            return
+        self._provide(layout)
+        if spec.consume:
+            self._read.add(re.escape(layout.queue))
+            if spec.owned:
+                self._read.add(re.escape(dead_name(spec.name)))
+
+    def send_to(self, target: Target, topic: str) -> None:
+        if isinstance(target, ToQueue | ToRetry | ToDead):
+            self._provide(self._topology.of_target(target))
+        if isinstance(target, ToTopic | ToExchange):
+            name, kind = target if isinstance(target, ToExchange) else self._topology.exchange
+            self._exchanges[name] = kind
+            self._write.add(re.escape(name))
+            self.topics_written[name].add(re.escape(topic))
+        else:
+            self._write.add(_DEFAULT_EXCHANGE)
+
+    def as_definitions(self, vhost: str, user: str) -> dict[str, Any]:
+        who = {"user": user, "vhost": vhost}
+        lasting = {"vhost": vhost, "durable": True, "auto_delete": False}
+        rights = {"configure": self._configure, "write": self._write, "read": self._read}
+        return {
+            "vhosts": [{"name": vhost}],
+            "exchanges": [
+                {"name": name, "type": kind, **lasting, "internal": False, "arguments": {}}
+                for name, kind in self._exchanges.items()
+                if not name.startswith("amq.")
+            ],
+            "queues": [
+                {"name": name, **lasting, "arguments": arguments}
+                for name, arguments in self._queues.items()
+            ],
+            "bindings": [{"vhost": vhost, **binding} for binding in self._bindings.values()],
+            "permissions": [who | {right: _any_of(names) for right, names in rights.items()}],
+            "topic_permissions": [
+                who
+                | {
+                    "exchange": name,
+                    "write": _any_of(self.topics_written[name]),
+                    "read": _any_of(self._topics_read[name]),
+                }
+                for name, kind in self._exchanges.items()
+                if kind == "topic"
+            ],
+        }
+
+    def _provide(self, layout: Layout) -> None:
+        self._exchanges.update(layout.exchanges)
+        for queue in layout.queues:
+            self._queues.setdefault(queue.name, thaw(dict(queue.arguments)))
+        for bind in layout.binds:
+            self._bindings[bind] = {
+                "source": bind.exchange.name,
+                "destination": bind.queue,
+                "destination_type": "queue",
+                "routing_key": bind.key,
+                "arguments": thaw(bind.arguments),
+            }
+
+    def _make_privately(self, spec: QueueSpec, layout: Layout) -> None:
+        prefix = re.escape(self._topology.prefix)
+        if spec.kind == "replies":
+            name = rf"{prefix}replies\..+"
+        else:
+            name = rf"{prefix}[0-9a-f]{{32}}({re.escape(OVERFLOW)})?"
+            self._write.add(name)  # Binding a queue counts as writing to it.
+        self._configure.add(name)
+        self._read.add(name)
+        for bind in layout.binds:
+            self._read.add(re.escape(bind.exchange.name))
+            self._topics_read[bind.exchange.name].add(re.escape(bind.key))
+
+
+def _any_of(patterns: Iterable[str]) -> str:
+    ordered = sorted(patterns)
+    if _ANY in ordered:
+        return _ANY
+    return f"^({'|'.join(ordered)})$" if ordered else "^$"

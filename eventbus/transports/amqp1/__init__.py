@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from eventbus._errors import ConfigError
 
 if TYPE_CHECKING:
-    from eventbus._brokers._broker import Broker
+    from eventbus._broker import Broker
     from eventbus.transports import Adapter
 
 
@@ -26,6 +26,6 @@ def create(broker: Broker, bus_name: str | None) -> Adapter:
             f"{broker._scheme}:// needs python-qpid-proton, which cannot be imported ({error}). "
             "Install it with: pip install 'eventbus-actors[amqp1]'"
         ) from None
-    from eventbus.transports.amqp1._adapter import Amqp1Adapter
+    from eventbus.transports.amqp1._transport import Amqp1Adapter
 
     return Amqp1Adapter(broker, bus_name)

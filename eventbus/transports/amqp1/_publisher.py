@@ -8,19 +8,18 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import proton
 
+from actors.model import Failure, Outgoing, ToQueue, ToReply
 from actors.ports import Outage, Poisoned, Refusal
-from actors.values import Failure, Outgoing, ToQueue, ToReply
-from eventbus.transports.amqp1 import _addresses, _encoder
-from eventbus.transports.amqp1._peer import words
-from eventbus.transports.amqp1._switchboard import NOT_FOUND, UNAUTHORIZED
+from eventbus.transports.amqp1 import _codec, _topology
+from eventbus.transports.amqp1._connection import NOT_FOUND, UNAUTHORIZED, words
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
     from actors.ports import ChannelHandle
     from actors.supervision import Setback
-    from eventbus._brokers._broker import Broker
-    from eventbus.transports.amqp1._switchboard import DetachReason, LinkDispatcher
+    from eventbus._broker import Broker
+    from eventbus.transports.amqp1._connection import DetachReason, LinkDispatcher
 
 Entry: TypeAlias = tuple[int, Outgoing]
 """A publish, with the number that its channel gave it."""
@@ -58,7 +57,7 @@ class Amqp1Publisher:
         dispatcher: LinkDispatcher,
         handle: ChannelHandle,
         broker: Broker,
-        replies: _addresses.ReplyNodes,
+        replies: _topology.ReplyNodes,
         hindered: Callable[[str | None], None],
     ) -> None:
         self._dispatcher, self._handle, self._broker = dispatcher, handle, broker
@@ -79,7 +78,7 @@ class Amqp1Publisher:
         if not self._dispatcher.rabbit:
             self._ready()
         elif self._outlet(_RELAY) and self._broker.topology == "verify":
-            self._outlet(_addresses.of_exchange(self._broker.exchange, ""))
+            self._outlet(_topology.of_exchange(self._broker.exchange, ""))
 
     def publish(self, first: int, batch: Sequence[Outgoing]) -> None:
         """They go out in `pump`."""
@@ -186,7 +185,7 @@ class Amqp1Publisher:
 
     def _address(self, outgoing: Outgoing) -> tuple[str, str]:
         target, topic = outgoing.target, outgoing.message.topic
-        return _addresses.of_target(
+        return _topology.of_target(
             target, topic, self._broker.exchange, rabbit=self._dispatcher.rabbit
         )
 
@@ -216,7 +215,7 @@ class Amqp1Publisher:
             outlet = self._outlet(_RELAY if rabbit else address, number)
             if not (outlet and outlet.attached and outlet.link.credit > 0 and self._has_room()):
                 return False
-            preamble = _encoder.preamble(message, address, routed_as, rabbit=rabbit)
+            preamble = _codec.preamble(message, address, routed_as, rabbit=rabbit)
         except ValueError as error:
             return self._fail(number, Failure("refused", f"The event cannot be sent: {error}."))
         if 0 < outlet.largest < (size := len(preamble) + len(message.body)):
@@ -271,7 +270,7 @@ class Amqp1Publisher:
         if outcome != _RELEASED or not self._dispatcher.rabbit:
             return Failure("refused", "The broker handed it back without accepting it.")
         if isinstance(target, ToQueue):
-            fix = _addresses.what_to_provision(target.queue, self._broker.exchange)
+            fix = _topology.what_to_provision(target.queue, self._broker.exchange)
             return Failure("unroutable", f"The broker has no such queue. {fix}")
         if outgoing.mandatory:
             return Failure("unroutable", f"No queue is bound for {outgoing.message.topic!r}.")

@@ -15,10 +15,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from eventbus.transports.mqtt._adapter import MqttAdapter
+from eventbus.transports.mqtt._transport import MqttAdapter
 
 if TYPE_CHECKING:
-    from eventbus._brokers._broker import Broker
+    from eventbus._broker import Broker
     from eventbus.transports import Adapter
 
 

@@ -8,23 +8,28 @@ holder writes it again when asked.
 
 from __future__ import annotations
 
+import os
+import secrets
 from collections import deque
 from time import monotonic
 from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
-from actors.ports import Outage
-from eventbus.transports.mqtt import _filters, _packets
-from eventbus.transports.mqtt._client import Client, Hangup
-from eventbus.transports.mqtt._engine import NEVER, Filter, LastWill
-from eventbus.transports.mqtt._rivals import Taken
+from actors.ports import Outage, Refusal
+from actors.supervision import Backoff
+from eventbus.transports.mqtt import _packets, _topology
+from eventbus.transports.mqtt._connection import Client, Hangup
+from eventbus.transports.mqtt._paho import NEVER, Filter, LastWill
+from eventbus.transports.mqtt._topology import word
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from eventbus.transports.mqtt._memory import Memory
-    from eventbus.transports.mqtt._names import MqttSession
+    from actors.model import QueueSpec
+    from actors.supervision import Setback
+    from eventbus._broker import Broker
+    from eventbus.transports.mqtt._topology import MqttSession
 
 _ANSWER_SECONDS = 1.5
 _TURN_SECONDS = 5.0
@@ -238,9 +243,99 @@ class LockHolder:
 
     def _start_sharing(self, client: Client) -> None:
         before = self._lock.filters
-        after = tuple(_filters.shared(text, self._share) for text in before)
+        after = tuple(_topology.shared(text, self._share) for text in before)
         if plain := [text for text in before if text not in after]:
             client.swap(
                 plain, [Filter(text, retained=NEVER) for text in after if text not in before]
             )
             self._lock = self._lock.but(filters=after)
+
+
+_TAKEN_OVER = 0x8E
+_FIGHT_SECONDS = 15.0
+_CLOSES_IN_A_FIGHT = 4
+
+
+class Taken(Refusal):
+    """Another client is using a client id that this one needs."""
+
+    backoff = Backoff(first=3.0, most=4.0)
+
+
+class Takeovers:
+    """Remembers, by client id, the hang-ups that may have been a rival's doing."""
+
+    def __init__(self) -> None:
+        self._closes: dict[str, list[float]] = {}
+
+    def judge(self, client_id: str, hangup: Hangup, *, guess: bool) -> Setback:
+        """What the end of a connection means. One takeover is an outage, and more are a fight.
+
+        Most brokers just close the older connection. With `guess`, such closes are counted too.
+        """
+        told = hangup.code == _TAKEN_OVER
+        if not told and not (guess and hangup.orderly and hangup.code is None):
+            self._closes.pop(client_id, None)
+            return hangup
+        now = monotonic()
+        closes = [at for at in self._closes.get(client_id, ()) if at > now - _FIGHT_SECONDS]
+        self._closes[client_id] = closes = [*closes[-_CLOSES_IN_A_FIGHT:], now]
+        if len(closes) < (2 if told else _CLOSES_IN_A_FIGHT):
+            return hangup
+        return Taken(
+            f"{hangup} That keeps happening, so another client {'is' if told else 'seems to be'} "
+            f"taking over the client id {client_id!r}. Give each process a client_id of its own."
+        )
+
+
+def in_use(client_id: str) -> str:
+    """What both sides say when two processes want one client id."""
+    return (
+        f"Another process uses the same client id, {client_id!r}, and one would take over the "
+        "other's session. Give each process a client_id of its own, which stays over restarts."
+    )
+
+
+def no_sharing(spec: QueueSpec) -> str:
+    """What both sides say when a source has a second member and cannot."""
+    return (
+        f"Another subscription uses the client id {_topology.home(spec.name).id!r}, and one would "
+        f"take over the other's session: {spec.name!r} can have only one member without shared "
+        "subscriptions. Use workers=, or mqtt_version='5' on a broker that has them."
+    )
+
+
+def dead_in_use(spec: QueueSpec) -> str:
+    """What is said when a second client wants the session of the dead letters."""
+    return (
+        f"A subscription to '!!GLOBAL_DLQ' is taking the dead letters of {spec.name!r}, and MQTT "
+        "lets only one client into their session. End that subscription first."
+    )
+
+
+class Memory:
+    """Shared by threads: each entry has one writer, or may be lost without harm."""
+
+    def __init__(self, broker: Broker, bus_name: str | None) -> None:
+        self.broker = broker
+        self.v5 = broker.mqtt_version == "5"
+        self.opened: dict[str, QueueSpec] = {}
+        """By lane, the sources that have had their retained events."""
+        self.inboxes: dict[tuple[str, bool], tuple[str, float]] = {}
+        """By name and `dead`, the inbox of a session that exists, and until when to believe so."""
+        self.unechoed = 0
+        """How many marks in a row the broker has not given back."""
+        self.stalls: tuple[object, int] = (None, 0)
+        """The oldest unanswered event at the last hang-up, and at how many in a row it was."""
+        self.takeovers = Takeovers()
+        self._prefix = broker.client_id or f"eventbus:~{word(bus_name or '')}"
+        self._random = secrets.token_hex(6)
+
+    @property
+    def token(self) -> str:
+        """Tells this bus from all others, its copies in forked processes too."""
+        return f"{self._random}-{os.getpid()}"
+
+    def client_id(self, ending: str | None = None) -> str:
+        """An id for a connection without a lasting session: a new one, unless `ending` is given."""
+        return f"{self._prefix}:{ending or secrets.token_hex(8)}"

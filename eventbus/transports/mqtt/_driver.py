@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import deque
+from time import monotonic
 from typing import TYPE_CHECKING
 
-from actors.ports import Wait
-from eventbus.transports._dial import Dialer
-from eventbus.transports.mqtt._client import Hangup
+from actors.model import Failure
+from actors.ports import Refusal, Wait
+from actors.supervision._threads import Thread
+from eventbus.transports._network import Dialer
+from eventbus.transports.mqtt._client_id_lock import in_use
+from eventbus.transports.mqtt._codec import Unsendable
+from eventbus.transports.mqtt._connection import Hangup
 from eventbus.transports.mqtt._packets import MalformedPacket
-from eventbus.transports.mqtt._rivals import in_use
 from eventbus.transports.mqtt._sessions import Entry, Sessions
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
     from actors.messages import Acks
+    from actors.model import Outgoing, QueueSpec
     from actors.ports import ChannelHandle, DriverListener
     from actors.supervision import Setback
-    from actors.values import Outgoing
-    from eventbus._brokers._broker import Endpoint
-    from eventbus.transports.mqtt._memory import Memory
+    from eventbus._broker import Endpoint
+    from eventbus.transports.mqtt._client_id_lock import Memory
 
 
 class BaseDriver(ABC):
@@ -101,3 +106,144 @@ class BaseDriver(ABC):
     def _attempt(self, endpoint: Endpoint) -> Entry:
         self._endpoint = endpoint
         return self._enter(Sessions(self._memory, self._dialer, endpoint))
+
+
+_TRUST_SECONDS = 30.0
+"""How long a session is taken to exist. On 3.1.1 nothing tells that somebody has deleted it."""
+
+
+class Declaration:
+    """Starts `Sessions.ensure`, and wakes the host when it has ended."""
+
+    def __init__(
+        self,
+        memory: Memory,
+        endpoint: Endpoint,
+        listener: DriverListener,
+        spec: QueueSpec,
+        *,
+        private: bool,
+    ) -> None:
+        self._dialer = Dialer(memory.broker)
+        self._outcome: str | Exception | None = None
+        sessions = Sessions(memory, self._dialer, endpoint)
+
+        def run() -> None:
+            try:
+                self._outcome = sessions.ensure(spec, private=private)
+            except Exception as error:
+                self._outcome = error
+            listener.wake()
+
+        self._thread = Thread(target=run, name="Declaration", daemon=True)
+        self._thread.start()
+
+    def inbox(self) -> str | None:
+        """The session's inbox, or None so far. Raises what went wrong."""
+        if isinstance(self._outcome, Exception):
+            raise self._outcome
+        return self._outcome
+
+    def abort(self) -> None:
+        """End it, and its thread."""
+        self._dialer.abort()
+        self._thread.join(0.5)
+
+
+class Inboxes:
+    """The topics that reach the sessions which a driver publishes to. It makes those first."""
+
+    def __init__(self, memory: Memory, endpoint: Endpoint, listener: DriverListener) -> None:
+        self._memory = memory
+        self._endpoint = endpoint
+        self._listener = listener
+        self._running: tuple[QueueSpec, Declaration] | None = None
+        self._refusal: tuple[str, Failure, float] | None = None
+
+    def find(self, spec: QueueSpec) -> str | None:
+        """None so far: the host is woken when it is time to ask again. Raises `Unsendable`."""
+        if self._running is not None and not self._has_ended(*self._running):
+            return None
+        inbox, until = self._memory.inboxes.get((spec.name, spec.dead), ("", 0.0))
+        if (now := monotonic()) < until:
+            return inbox
+        if self._refusal and self._refusal[0] == spec.name and now < self._refusal[2]:
+            raise Unsendable(self._refusal[1])
+        started = Declaration(self._memory, self._endpoint, self._listener, spec, private=True)
+        self._running = spec, started
+        return None
+
+    def call_off(self) -> None:
+        """End the declaration that is running, if one is."""
+        if self._running is not None:
+            self._running[1].abort()
+            self._running = None
+
+    def _has_ended(self, spec: QueueSpec, declaration: Declaration) -> bool:
+        try:
+            if (inbox := declaration.inbox()) is None:
+                return False
+            self._memory.inboxes[spec.name, spec.dead] = inbox, monotonic() + _TRUST_SECONDS
+        except Refusal as refusal:
+            self._refusal = spec.name, Failure("refused", str(refusal)), monotonic() + 1
+        self._running = None
+        return True
+
+
+class DeclaringDriver(BaseDriver):
+    """Serves all channels that only declare. Its idle connection notices when the broker
+    restarts.
+    """
+
+    def __init__(self, memory: Memory, listener: DriverListener) -> None:
+        super().__init__(memory, listener)
+        self._handles: deque[ChannelHandle] = deque()
+        self._running: tuple[ChannelHandle, Declaration] | None = None
+        self._closing = False
+
+    def open(self, handle: ChannelHandle) -> None:
+        self._handles.append(handle)
+
+    def close(self, handle: ChannelHandle) -> None:
+        if self._running is not None and self._running[0] is handle:
+            self._closing = True  # Or it could make the session again after a `delete`.
+            return
+        if handle in self._handles:
+            self._handles.remove(handle)
+        handle.ended()
+
+    def disconnect(self, *, graceful: bool) -> None:
+        if self._running is not None:
+            self._running[1].abort()
+        super().disconnect(graceful=graceful)
+
+    def _enter(self, sessions: Sessions) -> Entry:
+        return Entry(sessions.connect(), "")
+
+    def _turn(self) -> Wait:
+        client = self._entry.client
+        client.read()
+        client.take()
+        if self._running is not None and self._has_ended(*self._running):
+            self._running, self._closing = None, False
+        if self._running is None and self._handles:
+            handle = self._handles.popleft()
+            assert handle.queue is not None
+            started = Declaration(
+                self._memory, self._endpoint, self._listener, handle.queue, private=False
+            )
+            self._running = handle, started
+        return client.finish_turn()
+
+    def _has_ended(self, handle: ChannelHandle, declaration: Declaration) -> bool:
+        try:
+            if declaration.inbox() is None:
+                return False
+        except Refusal as refusal:
+            handle.ended(None if self._closing else refusal)
+            return True
+        if self._closing:
+            handle.ended()
+        else:
+            handle.opened()
+        return True

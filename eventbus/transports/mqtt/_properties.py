@@ -5,17 +5,22 @@ Pure but for the clock, and bounded: reading returns a message or raises `Malfor
 
 from __future__ import annotations
 
+import base64
+import json
 import math
 import re
+from collections.abc import Mapping
 from functools import lru_cache
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from pyrsistent import pmap
 
 from actors import headers as reserved_headers
-from actors.values import EMPTY, Message
+from actors.model import EMPTY, Message
 from eventbus._errors import EncodeError, TooLarge
 from eventbus._topics import UNFIT
-from eventbus.transports.mqtt import _headers
 from eventbus.transports.mqtt._packets import (
     CONTENT_TYPE,
     CORRELATION,
@@ -36,7 +41,8 @@ if TYPE_CHECKING:
 ID = "eventbus-id"
 TIME = "eventbus-time"
 ENCODING = "eventbus-content-encoding"
-RESERVED = frozenset((ID, TIME, ENCODING, _headers.TYPES))
+TYPES = "eventbus-types"
+RESERVED = frozenset((ID, TIME, ENCODING, TYPES))
 
 _ENVELOPE_1 = b"EVB\x01"
 _BINARY = "eventbus-hex:"
@@ -98,7 +104,7 @@ def read(topic: str, data: bytes, at: int, persist: bool) -> Message:
         return Message(topic, data[end:], persist=persist)
     known, user = read_properties(data, at, end)
     pairs = [(_decoded(name), _decoded(value)) for name, value in user]
-    headers = _headers.from_pairs(pairs)
+    headers = from_pairs(pairs)
     id_, time, encoding = (headers.pop(name, None) for name in (ID, TIME, ENCODING))
     message = Message(
         topic,
@@ -146,7 +152,7 @@ def _each_property(message: Message, routed_as: str | None) -> Iterator[bytes]:
     time = None if message.time is None else f"{message.time:.6f}"
     own = {ID: message.id, TIME: time, ENCODING: message.content_encoding}
     headers.update((name, value) for name, value in own.items() if value is not None)
-    for name, value in _headers.to_pairs(headers):
+    for name, value in to_pairs(headers):
         what = f"header {name[:40]!r}"
         yield USER.to_bytes() + _field(name.encode(), what) + _field(value.encode(), what)
 
@@ -197,3 +203,87 @@ def _correlation_data(text: str) -> bytes:
     except ValueError:
         pass
     return text.encode(errors="replace")
+
+
+# Headers as user properties, which hold nothing but text.
+#
+# Text goes as it is. Any other value goes as JSON or, if it holds bytes, as MessagePack in base64,
+# and one more property says which. Brokers store this form, so it never changes.
+
+_DEEPEST = 8
+
+
+def to_pairs(headers: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """The user properties for these headers. Raises `EncodeError`."""
+    pairs, types = [], {}
+    for name, value in headers.items():
+        if UNFIT.search(name):
+            raise EncodeError(
+                f"The header name {name!r} holds a control character, over which MQTT brokers "
+                "hang up. Remove it."
+            )
+        if not isinstance(value, str) or UNFIT.search(value):
+            types[name], value = _as_text(name, value)
+        pairs.append((name, value))
+    if types:
+        pairs.append((TYPES, _to_json(types)))
+    return pairs
+
+
+def from_pairs(pairs: list[tuple[str, str]]) -> dict[str, Any]:
+    """The headers in these user properties. A name that repeats has a tuple of its values."""
+    values: dict[str, list[str]] = {}
+    for name, value in pairs:
+        values.setdefault(name, []).append(value)
+    types = _from_text("json", values.pop(TYPES)[-1]) if TYPES in values else None
+    if not isinstance(types, Mapping):
+        types = {}
+    return {
+        name: tuple(texts) if len(texts) > 1 else _from_text(types.get(name), texts[0])
+        for name, texts in values.items()
+    }
+
+
+def _as_text(name: str, value: object) -> tuple[str, str]:
+    try:
+        return "json", _to_json(value)
+    except TypeError:
+        pass
+    try:
+        packed = msgspec.msgpack.encode(value, enc_hook=_thawed)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise EncodeError(f"The header {name!r} cannot be encoded: {error}.") from None
+    return "msgpack", base64.b64encode(packed).decode()
+
+
+def _from_text(kind: object, text: str) -> Any:
+    """The value, or the text itself if it is not what its sender says."""
+    try:
+        if kind == "json":
+            return _frozen(json.loads(text), 0)
+        if kind == "msgpack":
+            return _frozen(msgspec.msgpack.decode(base64.b64decode(text, validate=True)), 0)
+    except (ValueError, OverflowError, RecursionError, msgspec.DecodeError):
+        pass
+    return text
+
+
+def _to_json(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"), default=_thawed)
+
+
+def _thawed(value: object) -> dict[Any, Any]:
+    if isinstance(value, Mapping):
+        return dict(value.items())
+    raise TypeError(f"{type(value).__name__} has no place in a header")
+
+
+def _frozen(value: object, depth: int) -> Any:
+    if value is None or isinstance(value, str | bytes | int | float):
+        return value
+    if depth < _DEEPEST:
+        if isinstance(value, list):
+            return tuple(_frozen(item, depth + 1) for item in value)
+        if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+            return pmap({key: _frozen(item, depth + 1) for key, item in value.items()})
+    raise ValueError("not a header's value")

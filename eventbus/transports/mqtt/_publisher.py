@@ -6,25 +6,30 @@ from collections import deque
 from time import monotonic
 from typing import TYPE_CHECKING
 
+from actors.model import Failure, ToDead, ToQueue, ToReply
 from actors.ports import Poisoned, Wait
 from actors.supervision import Setback
-from actors.values import Failure, ToDead, ToQueue, ToReply
 from eventbus._topics import slashed
-from eventbus.transports.mqtt._declarer import Inboxes
-from eventbus.transports.mqtt._driver import BaseDriver
-from eventbus.transports.mqtt._encoder import MqttEncoder, Unsendable
-from eventbus.transports.mqtt._engine import Hello, LastWill, reason_name
-from eventbus.transports.mqtt._packets import FIRST_FAILURE, NO_SUBSCRIBERS, PUBACK, read_puback
+from eventbus.transports.mqtt._codec import MqttEncoder, Unsendable
+from eventbus.transports.mqtt._driver import BaseDriver, Inboxes
+from eventbus.transports.mqtt._packets import (
+    FIRST_FAILURE,
+    NO_SUBSCRIBERS,
+    PUBACK,
+    Numbered,
+    Window,
+    read_puback,
+)
+from eventbus.transports.mqtt._paho import Hello, LastWill, reason_name
 from eventbus.transports.mqtt._sessions import Entry, Sessions
-from eventbus.transports.mqtt._window import Numbered, Window
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
+    from actors.model import Outgoing
     from actors.ports import ChannelHandle, DriverListener
-    from actors.values import Outgoing
-    from eventbus.transports.mqtt._client import Hangup
-    from eventbus.transports.mqtt._memory import Memory
+    from eventbus.transports.mqtt._client_id_lock import Memory
+    from eventbus.transports.mqtt._connection import Hangup
 
 _MOST_BUFFERED = 1024 * 1024
 _AHEAD = 40

@@ -7,20 +7,28 @@ import secrets
 from typing import TYPE_CHECKING, NamedTuple
 
 from actors.ports import Refusal
-from eventbus.transports.mqtt import _names, _subscribing
-from eventbus.transports.mqtt._client import Client
-from eventbus.transports.mqtt._client_id_lock import ClientIdLock, LockHolder, LockReader
-from eventbus.transports.mqtt._engine import Hello
-from eventbus.transports.mqtt._rivals import Taken, dead_in_use, in_use, no_sharing
+from eventbus.transports.mqtt import _topology
+from eventbus.transports.mqtt._client_id_lock import (
+    ClientIdLock,
+    LockHolder,
+    LockReader,
+    Taken,
+    dead_in_use,
+    in_use,
+    no_sharing,
+)
+from eventbus.transports.mqtt._connection import Client
+from eventbus.transports.mqtt._packets import FIRST_FAILURE
+from eventbus.transports.mqtt._paho import ALWAYS, IF_NEW, NEVER, Filter, Hello, reason_name
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Iterator, Sequence
 
-    from actors.values import QueueSpec
-    from eventbus._brokers._broker import Endpoint
-    from eventbus.transports._dial import Dialer
-    from eventbus.transports.mqtt._memory import Memory
-    from eventbus.transports.mqtt._names import MqttSession
+    from actors.model import QueueSpec
+    from eventbus._broker import Endpoint
+    from eventbus.transports._network import Dialer
+    from eventbus.transports.mqtt._client_id_lock import Memory
+    from eventbus.transports.mqtt._topology import MqttSession
 
 _LARGEST_WINDOW = 65_535
 
@@ -59,13 +67,13 @@ class Sessions:
         """Subscribe for a source that goes when its connection does."""
         hello = Hello(self._memory.client_id(), window=_window(spec))
         with _closed_on_error(self.connect(hello)) as client:
-            _subscribing.subscribe_transient(client, spec, retained=retained)
+            subscribe_transient(client, spec, retained=retained)
         return Entry(client, hello.client_id)
 
     def speak(self, hello: Hello) -> Entry:
         """Connect for publishing under a client id that the user chose."""
         session, mine = (
-            _names.publisher(hello.client_id),
+            _topology.publisher(hello.client_id),
             ClientIdLock("held", self._memory.token, ""),
         )
         with self._lookout(session.lock) as reader:
@@ -84,7 +92,7 @@ class Sessions:
         mine = ClientIdLock("held", f"{self._memory.token}-{connection_name}")
         with self._lookout_for(spec) as reader:
             if spec.dead:
-                session = _names.dead(spec.name)
+                session = _topology.dead(spec.name)
                 if reader.claim(session, mine, _is_held):
                     raise Taken(dead_in_use(spec))
                 _require_private_topics(reader)
@@ -99,12 +107,12 @@ class Sessions:
         `private` says that the session is of no use without the private topics.
         """
         with self._lookout_for(spec) as reader:
-            session = _names.dead(spec.name) if spec.dead else _most_alive(reader, spec)
+            session = _topology.dead(spec.name) if spec.dead else _most_alive(reader, spec)
             if spec.kind == "queue" and _is_group(
                 reader.reserved_headers.get(session.lock, ClientIdLock())
             ):
                 spec = spec._replace(kind="group")  # As on AMQP, a group is a queue too.
-            wanted = set(_subscribing.wanted_by(spec, session, reader))
+            wanted = set(wanted_by(spec, session, reader))
             mine = ClientIdLock("visited", secrets.token_hex(8))
             user = reader.claim(session, mine, lambda m: _is_held(m) or wanted <= set(m.filters))
         if private or spec.kind == "queue":
@@ -113,7 +121,7 @@ class Sessions:
             with _left(self._enter(reader, session, spec, mine, window=1)):
                 pass
         is_queue = spec.kind == "queue" and not spec.dead
-        return _names.queue(spec.name) if is_queue else session.inbox
+        return _topology.queue(spec.name) if is_queue else session.inbox
 
     def lacks(self, spec: QueueSpec) -> bool:
         """Whether it is certain that no session collects for a source. Makes none."""
@@ -124,8 +132,8 @@ class Sessions:
     def blocking_call_dead(self, spec: QueueSpec, window: int) -> Iterator[Client | None]:
         """A connection to the session of a source's dead letters; None if the name is unknown."""
         spec = spec._replace(dead=True)
-        session, mine = _names.dead(spec.name), ClientIdLock("visited", secrets.token_hex(8))
-        with self._lookout(session.lock, _names.home(spec.name).lock) as reader:
+        session, mine = _topology.dead(spec.name), ClientIdLock("visited", secrets.token_hex(8))
+        with self._lookout(session.lock, _topology.home(spec.name).lock) as reader:
             known = any(lock.filters for lock in reader.reserved_headers.values())
             if reader.claim(session, mine, _is_held):
                 raise Taken(dead_in_use(spec))
@@ -141,10 +149,10 @@ class Sessions:
     def delete(self, spec: QueueSpec) -> None:
         """Remove every session of a source, with all that it holds."""
         name = spec.name
-        with self._lookout(_names.roster(name)) as reader:
-            own = _names.member(name, self._who(spec))
-            known = (_names.home(name), _names.dead(name), own)
-            for session in {*known, *_names.members(name, reader.reserved_headers)}:
+        with self._lookout(_topology.roster(name)) as reader:
+            own = _topology.member(name, self._who(spec))
+            known = (_topology.home(name), _topology.dead(name), own)
+            for session in {*known, *_topology.members(name, reader.reserved_headers)}:
                 with self.connect(Hello(session.id)):
                     pass
                 reader.erase(session)
@@ -158,14 +166,14 @@ class Sessions:
         return client.connack.session_present
 
     def _who(self, spec: QueueSpec) -> str:
-        return f"{_names.word(self._memory.broker.client_id or '')}:{spec.member}"
+        return f"{_topology.word(self._memory.broker.client_id or '')}:{spec.member}"
 
     def _find_seat(self, reader: LockReader, spec: QueueSpec, mine: ClientIdLock) -> MqttSession:
         """A member's own session if it has one, or the first one if that is free, or a new one.
 
         A declaration makes the first one, so whoever comes to consume finds what it collected.
         """
-        home, own = _names.home(spec.name), _names.member(spec.name, self._who(spec))
+        home, own = _topology.home(spec.name), _topology.member(spec.name, self._who(spec))
         shares = reader.connack.shares
         if spec.member and not shares:
             raise Refusal(no_sharing(spec))
@@ -179,7 +187,7 @@ class Sessions:
                 if self._memory.broker.client_id is None:
                     raise Refusal(
                         f"A second member of {spec.name!r} needs a client_id here, as the "
-                        f"broker retains nothing for this user on '{_names.PRIVATE}#'."
+                        f"broker retains nothing for this user on '{_topology.PRIVATE}#'."
                     )
                 return own
             if not shares or not holder.member:
@@ -193,8 +201,8 @@ class Sessions:
 
     def _have_home_share(self, reader: LockReader, spec: QueueSpec, mine: ClientIdLock) -> None:
         """Or the first session would go on getting every event, beside the other members."""
-        home = _names.home(spec.name)
-        plain = {text for text in _subscribing.filters_of(spec) if not text.startswith("$")}
+        home = _topology.home(spec.name)
+        plain = {text for text in filters_of(spec) if not text.startswith("$")}
 
         def shares(lock: ClientIdLock) -> bool:
             return plain.isdisjoint(lock.filters)
@@ -218,7 +226,7 @@ class Sessions:
         window: int,
     ) -> Entry:
         """Connect to a session that has been claimed, and bring its filters up to date."""
-        wanted = _subscribing.wanted_by(spec, session, reader)
+        wanted = wanted_by(spec, session, reader)
         old = reader.reserved_headers.get(session.lock, mine).filters
         mine = mine.but(filters=tuple(dict.fromkeys((*wanted, *old))))
         holder = (
@@ -226,10 +234,10 @@ class Sessions:
         )
         hello = Hello(session.id, True, window, holder.will if holder else None)
         with _closed_on_error(self.connect(hello)) as client:
-            filters = _subscribing.subscribe_dedicated(client, spec, wanted, old)
+            filters = subscribe_dedicated(client, spec, wanted, old)
             if holder is not None:
                 herald = reader.client if _is_held(mine) else client
-                holder.begin(client, herald, filters, _names.word(spec.name))
+                holder.begin(client, herald, filters, _topology.word(spec.name))
         return Entry(client, session.id, holder, guess=not reader.reliable)
 
     @contextlib.contextmanager
@@ -244,11 +252,11 @@ class Sessions:
     def _lookout_for(self, spec: QueueSpec) -> Iterator[LockReader]:
         with self._lookout() as reader:
             if spec.dead:
-                reader.watch(_names.dead(spec.name).lock)
+                reader.watch(_topology.dead(spec.name).lock)
             elif reader.connack.shares:
-                reader.watch(_names.roster(spec.name))
+                reader.watch(_topology.roster(spec.name))
             else:  # RabbitMQ shares nothing, and finds no retained message by a wildcard.
-                reader.watch(_names.home(spec.name).lock)
+                reader.watch(_topology.home(spec.name).lock)
             yield reader
 
 
@@ -256,7 +264,7 @@ def _require_private_topics(reader: LockReader) -> None:
     if reader.denied:
         raise Refusal(
             "The broker does not let this user publish and subscribe on the topics that hold "
-            f"queues and dead letters. Allow '{_names.PRIVATE}#' and '{_names.QUEUES}#'."
+            f"queues and dead letters. Allow '{_topology.PRIVATE}#' and '{_topology.QUEUES}#'."
         )
 
 
@@ -270,10 +278,10 @@ def _window(spec: QueueSpec) -> int:
 
 def _most_alive(reader: LockReader, spec: QueueSpec) -> MqttSession:
     """A session that is in use, or else one that exists. The first one is preferred."""
-    home = _names.home(spec.name)
+    home = _topology.home(spec.name)
     known = [
         s
-        for s in (home, *_names.members(spec.name, reader.reserved_headers))
+        for s in (home, *_topology.members(spec.name, reader.reserved_headers))
         if s.lock in reader.reserved_headers
     ]
     return min(known, key=lambda s: not _is_held(reader.reserved_headers[s.lock]), default=home)
@@ -281,7 +289,8 @@ def _most_alive(reader: LockReader, spec: QueueSpec) -> MqttSession:
 
 def _is_group(lock: ClientIdLock) -> bool:
     return any(
-        not (text.startswith(_names.PRIVATE) or _names.QUEUES in text) for text in lock.filters
+        not (text.startswith(_topology.PRIVATE) or _topology.QUEUES in text)
+        for text in lock.filters
     )
 
 
@@ -301,3 +310,69 @@ def _left(entry: Entry) -> Iterator[Client]:
             yield entry.client
         finally:
             entry.say_goodbye()
+
+
+def filters_of(spec: QueueSpec) -> list[str]:
+    """What brings a source's own events."""
+    if spec.dead:
+        return []
+    if spec.kind == "replies":
+        return [spec.name]
+    if spec.kind == "queue":
+        return [f"{_topology.queue(spec.name)}/#"]
+    return _topology.cover(binding.key for binding in spec.bindings)
+
+
+def wanted_by(spec: QueueSpec, session: MqttSession, reader: LockReader) -> list[str]:
+    """The filters of a dedicated source's session.
+
+    They are shared only once there is a second member: shared filters bring no retained events,
+    and Mosquitto does not save them when it stops.
+    """
+    filters = filters_of(spec)
+    if session != _topology.home(spec.name) or _topology.members(
+        spec.name, reader.reserved_headers
+    ):
+        filters = [_topology.shared(text, _topology.word(spec.name)) for text in filters]
+    return filters if reader.denied else [*filters, f"{session.inbox}/#"]
+
+
+def subscribe_transient(client: Client, spec: QueueSpec, *, retained: bool) -> None:
+    """Subscribe a session that has nothing yet."""
+    when = ALWAYS if retained else NEVER
+    _subscribe(client, [Filter(text, retained=when) for text in filters_of(spec)])
+
+
+def subscribe_dedicated(
+    client: Client, spec: QueueSpec, wanted: Sequence[str], old: Sequence[str]
+) -> tuple[str, ...]:
+    """Subscribe a session that may have the `old` filters, and return all that it has then."""
+    plain = IF_NEW if spec.retained else NEVER
+    asked = [Filter(text, 1, NEVER if _topology.is_shared(text) else plain) for text in wanted]
+    if 0 in _subscribe(client, asked):
+        raise Refusal(
+            f"{client.label} grants only QoS 0, so it would keep no events for {spec.name!r}. "
+            "Allow QoS 1 there."
+        )
+    if not client.connack.session_present:
+        return tuple(wanted)
+    # An older filter stays, as an older binding does, unless it would bring second copies.
+    kept = [text for text in old if not any(_topology.overlap(text, new) for new in wanted)]
+    # A mark may be behind, so remove each filter's other form whether it is known of or not.
+    forms = filters_of(spec)
+    if client.connack.shares:
+        forms += [_topology.shared(text, _topology.word(spec.name)) for text in forms]
+    gone = [text for text in dict.fromkeys((*old, *forms)) if text not in (*wanted, *kept)]
+    client.unsubscribe(gone)
+    return (*wanted, *kept)
+
+
+def _subscribe(client: Client, filters: Sequence[Filter]) -> list[int]:
+    codes = client.subscribe(filters)
+    for asked, code in zip(filters, codes, strict=False):
+        if code >= FIRST_FAILURE:
+            raise Refusal(
+                f"{client.label} refused the subscription to {asked.text!r}: {reason_name(code)}. "
+                "Check what this user may read."
+            )
+    return codes

@@ -1,0 +1,1 @@
+"""Publishing to one broker: the buffer that callers fill, and the actor that empties it."""

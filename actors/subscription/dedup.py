@@ -1,0 +1,66 @@
+"""Tells when a delivery is another copy of an event that is being handled, or was."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Hashable
+
+    from actors.model import Delivery
+
+_REMEMBERED = 100_000
+
+
+class Deduplicator:
+    """An identity counts as seen only once it is settled. Until then its copies wait."""
+
+    def __init__(self, *, remember: bool) -> None:
+        self.owners: dict[Hashable, int] = {}
+        """The serial of the delivery that is being handled for each identity."""
+        self.seen: set[Hashable] = set()
+        self._identities: dict[int, Hashable] = {}
+        self._waiting: dict[Hashable, list[Delivery]] = {}
+        self._order: deque[Hashable] | None = deque() if remember else None
+
+    def claim(self, serial: int, identity: Hashable | None) -> None:
+        """This delivery is the one to handle, unless another is."""
+        if identity is not None and identity not in self.owners:
+            self.owners[identity] = serial
+            self._identities[serial] = identity
+
+    def wait(self, identity: Hashable, delivery: Delivery) -> None:
+        """This copy shares the fate of its owner."""
+        self._waiting.setdefault(identity, []).append(delivery)
+
+    def renumber(self, old: int, new: int) -> None:
+        """The owner goes on under another serial."""
+        if old in self._identities:
+            self._identities[new] = identity = self._identities.pop(old)
+            self.owners[identity] = new
+
+    def stand_in(self, serial: int) -> Delivery | None:
+        """Take a waiting copy, to settle in place of an owner whose channel has ended."""
+        copies = self._waiting.get(self._identities.get(serial))
+        return copies.pop(0) if copies else None
+
+    def release(self, serial: int, *, settled: bool) -> list[Delivery]:
+        """The owner is settled, or has gone back to its broker. Returns the copies that waited."""
+        if serial not in self._identities:
+            return []
+        identity = self._identities.pop(serial)
+        del self.owners[identity]
+        if settled and self._order is not None and identity not in self.seen:
+            self.seen.add(identity)
+            self._order.append(identity)
+            if len(self._order) > _REMEMBERED:
+                self.seen.discard(self._order.popleft())
+        return self._waiting.pop(identity, [])
+
+    def remove(self, gone: Callable[[Delivery], bool]) -> list[Delivery]:
+        """Take out waiting copies."""
+        removed = [copy for copies in self._waiting.values() for copy in copies if gone(copy)]
+        for copies in self._waiting.values():
+            copies[:] = [copy for copy in copies if not gone(copy)]
+        return removed

@@ -1,0 +1,77 @@
+"""Keeps the events of one key in order, one at a time."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from collections.abc import Hashable, Iterator
+
+    from actors.subscription.control import Job
+
+
+class KeyedQueues:
+    """A key is taken from when its event is ready until that is settled and its call has ended."""
+
+    def __init__(self, ready: deque[Job]) -> None:
+        self._ready = ready
+        self._behind: dict[Hashable, deque[Job]] = {}
+        self._unsettled: dict[int, Hashable] = {}
+        self._calling: dict[int, Hashable] = {}
+
+    def add(self, job: Job, key: Hashable) -> None:
+        """Make a job ready, or line it up behind its key."""
+        if key in self._behind:
+            self._behind[key].append(job)
+        else:
+            self._behind[key] = deque([job])
+            self._advance(key)
+
+    def repeat(self, serial: int, job: Job) -> bool:
+        """Put the next attempt of an event first in its line. Returns False if it has no key."""
+        if serial not in self._unsettled:
+            return False
+        self._behind[self._unsettled[serial]].appendleft(job)
+        self.settled(serial)
+        return True
+
+    def has_line(self, serial: int) -> bool:
+        """Whether anything waits for the key of this event."""
+        return serial in self._unsettled and bool(self._behind[self._unsettled[serial]])
+
+    def called(self, serial: int) -> None:
+        """A worker has been given this event."""
+        self._calling[serial] = self._unsettled[serial]
+
+    def returned(self, serial: int) -> None:
+        """No call for this event runs or will."""
+        if serial in self._calling:
+            key = self._calling.pop(serial)
+            if serial not in self._unsettled:
+                self._advance(key)
+
+    def settled(self, serial: int) -> None:
+        """This event no longer needs its key."""
+        if serial in self._unsettled:
+            key = self._unsettled.pop(serial)
+            if serial not in self._calling:
+                self._advance(key)
+
+    def lined_up(self) -> Iterator[int]:
+        """The serials that wait behind a key."""
+        return (serial for line in self._behind.values() for serial, _ in line)
+
+    def remove(self, serials: set[int]) -> None:
+        """Take these out of their lines."""
+        for key, line in self._behind.items():
+            if line:
+                self._behind[key] = deque(job for job in line if job[0] not in serials)
+
+    def _advance(self, key: Hashable) -> None:
+        if line := self._behind[key]:
+            job = line.popleft()
+            self._unsettled[job[0]] = key
+            self._ready.append(job)
+        else:
+            del self._behind[key]

@@ -1,1 +1,0 @@
-"""Where brokers are, how to log in to them, and which of them a bus has."""

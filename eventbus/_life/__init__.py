@@ -1,1 +1,0 @@
-"""Starting, waiting and stopping."""

@@ -1,0 +1,139 @@
+"""The brokers of one bus, and which of them an address means."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple, cast
+
+from actors.plan import BrokerClient
+from actors.publisher.buffer import PublishBuffer
+from eventbus._broker import Broker
+from eventbus._errors import ConfigError
+from eventbus.transports import Adapter, adapter_for
+from eventbus.transports.memory import MemoryTransport
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping, Sequence
+
+    from actors.model import Failure, Outgoing, QueueSpec
+    from actors.promise import Promise
+
+LOCAL = "$local"
+SYSTEM = "$bus"
+
+
+def adapter(broker: BrokerClient) -> Adapter:
+    """A link's transport, with the checks that the actors know nothing of."""
+    return cast("Adapter", broker.transport)
+
+
+def brokers_of(broker: object) -> tuple[Broker, ...]:
+    """What the first argument of `Bus` names. Raises `ConfigError`."""
+    if broker is None:
+        return ()
+    given = list(broker) if isinstance(broker, list | tuple) else [broker]
+    problems: list[str] = []
+    brokers = []
+    for item in given:
+        try:
+            if not isinstance(item, str | Broker):
+                raise ConfigError(
+                    f"broker must be None, a URL, a Broker or a list, not {type(item).__name__}."
+                )
+            brokers.append(item if isinstance(item, Broker) else Broker(item))
+        except ConfigError as error:
+            problems += error.problems
+    if not given:
+        problems.append("The list of brokers is empty. For a bus in this process, pass None.")
+    if any(brokers.count(one) > 1 for one in brokers):
+        problems.append("One broker is listed twice. Remove one, or use failover= for a cluster.")
+    if problems:
+        raise ConfigError(*problems)
+    return tuple(brokers)
+
+
+class Remote(NamedTuple):
+    """A connector."""
+
+    broker: BrokerClient
+    check: Callable[[str], None]
+    """Raises `ConfigError` for a topic, pattern or name that may not be used there."""
+
+
+class BrokerRegistry:
+    """Besides its brokers, every bus has two in-process links.
+
+    `local` is the bus itself if it has no broker. Otherwise it keeps, in the store, the retries and
+    dead letters that a broker cannot. `system` carries the topics `$bus.#`.
+    """
+
+    def __init__(
+        self,
+        brokers: Sequence[Broker],
+        name: str | None,
+        max_pending: int,
+        dead_letter: Callable[[str, Outgoing, Failure], Promise],
+        *,
+        stored: bool,
+    ) -> None:
+        self._name = name
+        self._max_pending = max_pending
+        self._dead_letter = dead_letter
+        self.stored = stored
+        self.settings: dict[str, Broker] = {}
+        """The settings of each link that is not in this process."""
+        self.connectors: Mapping[str, Remote] = {}
+        """Replaced and never changed, so that it can be read with no lock."""
+        self.local = _in_process(LOCAL)
+        self.system = _in_process(SYSTEM)
+        # A store's stored queues carry these names, so they depend on position and not on the URL.
+        names = ["$broker", *(f"$broker{n}" for n in range(2, len(brokers) + 1))]
+        self.main = tuple(map(self.to_broker, names, brokers)) or (self.local,)
+
+    def all(self) -> list[BrokerClient]:
+        """Every link that the bus starts with."""
+        return list(
+            {broker.name: broker for broker in (*self.main, self.local, self.system)}.values()
+        )
+
+    def to_broker(self, name: str, broker: Broker) -> BrokerClient:
+        """A new link, with a publisher actor."""
+        transport = adapter_for(broker, self._name)
+        buffer = PublishBuffer(name, self._max_pending, self._dead_letter)
+        self.settings[name] = broker
+        return BrokerClient(name, transport, buffer, buffer)
+
+    def moved(self, client: BrokerClient, broker: Broker) -> BrokerClient:
+        """A link with a new transport. Its producer stays, with all that is pending."""
+        client = client._replace(transport=adapter_for(broker, self._name))
+        self.settings[client.name] = broker
+        return client
+
+    def locate(self, address: str) -> tuple[tuple[BrokerClient, ...], str]:
+        """The links that a topic, pattern or name is for, and what it is called there."""
+        first, slash, rest = address.partition("/")
+        remote = self.connectors.get(first) if slash else None
+        if remote is None:
+            return self.main, address
+        remote.check(rest)
+        return (remote.broker,), rest
+
+    def retry_store(self, broker: BrokerClient) -> BrokerClient:
+        """Where the retries and dead letters of a link's groups and queues are kept."""
+        return self.local if self.stored and broker.transport.features.prefers_store else broker
+
+    def kept(self, broker: BrokerClient, queue: QueueSpec) -> tuple[BrokerClient, QueueSpec]:
+        """The keeper, and the source there: a connector's is kept apart from the bus's own."""
+        retry_store = self.retry_store(broker)
+        if retry_store is not broker and broker not in self.main:
+            queue = queue._replace(name=f"{broker.name}/{queue.name}")
+        return retry_store, queue
+
+
+def is_system(dotted: str) -> bool:
+    """Whether a topic or pattern is one of the bus's own."""
+    return dotted.partition(".")[0] == SYSTEM
+
+
+def _in_process(name: str) -> BrokerClient:
+    transport = MemoryTransport()
+    return BrokerClient(name, transport, transport.producer)

@@ -1,0 +1,236 @@
+"""Which queue an address stands for, and the registry of the queues that a bus knows."""
+
+from __future__ import annotations
+
+import itertools
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from actors.model import EMPTY, Binding, QueueSpec, ToExchange
+from eventbus import _validation as checks
+from eventbus._addresses import GLOBAL_DLQ, Exchange, Group, Queue
+from eventbus._errors import ConfigError, raise_problems
+from eventbus._executors.decode import Pattern
+from eventbus._runtime.brokers import is_system
+from eventbus._topics import is_slashed, parse_pattern
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+
+    from actors.plan import BrokerClient
+    from eventbus._options import Options
+    from eventbus._runtime.brokers import BrokerRegistry
+
+
+class ResolvedQueue(NamedTuple):
+    """One source, on each of some links."""
+
+    brokers: tuple[BrokerClient, ...]
+    queue: QueueSpec
+
+    @property
+    def identity(self) -> tuple[str, str]:
+        """Equal for two places that are the same group or queue."""
+        return self.brokers[0].name, self.queue.name
+
+
+class Located(NamedTuple):
+    """An address, resolved."""
+
+    resolved_queues: tuple[ResolvedQueue, ...]
+    patterns: tuple[Pattern, ...]
+    label: str
+    """What to call a subscription to it."""
+
+
+def resolve_queue(queue: Queue, brokers: BrokerRegistry) -> ResolvedQueue:
+    """Where a queue is, for publishers and subscribers alike."""
+    where, name = brokers.locate(queue.name)
+    spec = QueueSpec(
+        "queue",
+        name,
+        limit=queue.limit,
+        max_bytes=queue.max_bytes,
+        overflow="dead_letter" if queue.limit or queue.max_bytes else None,
+        owned=bool(queue.declare),
+        arguments=EMPTY.update(queue.arguments) if queue.arguments else EMPTY,
+    )
+    return ResolvedQueue(where, spec)
+
+
+def locate(
+    address: object, options: Options, brokers: BrokerRegistry, bus_name: str | None
+) -> Located:
+    """Raises `ConfigError` for an address that is wrong, or does not go with the options."""
+    if isinstance(address, Queue | Group) and (options.group or options.persist is False):
+        raise ConfigError(
+            f"A {type(address).__name__} is dedicated, and has a name of its own. "
+            "Leave out group and persist."
+        )
+    if isinstance(address, Queue):
+        return Located((_limited(resolve_queue(address, brokers), options),), (), address.name)
+    if isinstance(address, Exchange):
+        where, name = brokers.locate(address.name)
+        match = EMPTY.update(address.match) if address.match else EMPTY
+        bound = {where: [Binding(address.key, ToExchange(name, address.type), match)]}
+        patterns: tuple[Pattern, ...] = ()
+        label = f"{address.name}:{address.key}".removesuffix(":")
+    else:
+        texts = _texts(address.pattern if isinstance(address, Group) else address)
+        bound, patterns = _bind(texts, brokers)
+        label = ",".join(texts)
+    queue = QueueSpec("transient", label[:60], retained=bool(options.retained))
+    if group := _group_name(address, options, label, bus_name):
+        if (brokers.system,) in bound:
+            raise ConfigError("The topics $bus.# are never kept. Leave out group and persist.")
+        queue = queue._replace(kind="group", name=group)
+    if isinstance(address, Group) and (address.limit or address.max_bytes):
+        queue = queue._replace(
+            limit=address.limit, max_bytes=address.max_bytes, overflow="dead_letter"
+        )
+    resolved_queues = (
+        ResolvedQueue(where, queue._replace(bindings=tuple(b))) for where, b in bound.items()
+    )
+    return Located(
+        tuple(_limited(resolved, options) for resolved in resolved_queues), patterns, queue.name
+    )
+
+
+def _texts(address: object) -> list[str]:
+    texts = list(address) if isinstance(address, list | tuple) else [address]
+    if not texts or not all(isinstance(text, str) for text in texts):
+        raise ConfigError(
+            "The address must be a pattern such as 'orders.#', a list of patterns, a Queue, "
+            f"a Group or an Exchange, and is {address!r}."
+        )
+    if GLOBAL_DLQ in texts:
+        raise ConfigError(f"{GLOBAL_DLQ!r} can only be subscribed to, by itself and with no group.")
+    return [str.__str__(text) for text in dict.fromkeys(texts)]
+
+
+def _bind(
+    texts: Sequence[str], brokers: BrokerRegistry
+) -> tuple[dict[tuple[BrokerClient, ...], list[Binding]], tuple[Pattern, ...]]:
+    bound: dict[tuple[BrokerClient, ...], list[Binding]] = {}
+    patterns: list[Pattern] = []
+
+    def bind(text: str) -> None:
+        where, rest = brokers.locate(text)
+        dotted = parse_pattern(rest)
+        bindings = bound.setdefault((brokers.system,) if is_system(dotted) else where, [])
+        if Binding(dotted) not in bindings:
+            bindings.append(Binding(dotted))
+        patterns.append(Pattern(dotted, is_slashed(rest) or rest == "+"))
+
+    raise_problems(p for text in texts for p in checks.caught(lambda: bind(text)))  # noqa: B023
+    return bound, tuple(patterns)
+
+
+def _group_name(address: object, options: Options, label: str, bus_name: str | None) -> str | None:
+    if isinstance(address, Group):
+        return address.name
+    if options.group is not None or not options.persist:
+        return options.group
+    if bus_name is None:
+        raise ConfigError(
+            "persist=True names its group after the bus, and this bus has no name. "
+            "Use Bus(name='my-service'), or give group=."
+        )
+    raise_problems(checks.name("The group name made for persist=True", f"{bus_name}.{label}"))
+    return f"{bus_name}.{label}"
+
+
+def _limited(resolved: ResolvedQueue, options: Options) -> ResolvedQueue:
+    queue, in_process = resolved.queue, resolved.brokers[0].buffer is None
+    limit, overflow = options.limit or queue.limit, options.overflow or queue.overflow
+    if limit is None and overflow is None:
+        # The bus must never wait for somebody who watches it.
+        watching = any(is_system(b.key) for b in queue.bindings if b.exchange is None)
+        return (
+            ResolvedQueue(resolved.brokers, queue._replace(overflow="drop_oldest"))
+            if watching
+            else resolved
+        )
+    problems = []
+    if queue.limit not in (None, limit):
+        problems.append(f"{queue.name!r} has limit={queue.limit} already. Give just one limit.")
+    if not queue.owned:
+        problems.append(f"{queue.name!r} has declare=False, so its owner sets its limit.")
+    if overflow == "block" and not in_process:
+        problems.append(
+            "overflow='block' works in this process only: a broker cannot hold up one queue's "
+            "publishers. Use 'dead_letter' or 'drop_oldest'."
+        )
+    elif limit is None and queue.max_bytes is None and not in_process:
+        problems.append("On a broker a queue has no limit to overflow. Give limit= as well.")
+    raise_problems(problems)
+    overflow = overflow or ("block" if in_process else "dead_letter")
+    return ResolvedQueue(resolved.brokers, queue._replace(limit=limit, overflow=overflow))
+
+
+Identity = tuple[str, str]
+
+
+class QueueRegistry:
+    """Its callers hold the engine's lock."""
+
+    def __init__(self, changed: Callable[[], None]) -> None:
+        self.known: dict[Identity, ResolvedQueue] = {}
+        """Whatever was subscribed to, declared or published to, and not deleted since."""
+        self.declared: dict[Identity, str] = {}
+        """The key in the Plan of each declaration."""
+        self._members: dict[Identity, set[int]] = {}
+        self._changed = changed
+
+    def agreed(self, resolved: ResolvedQueue, *, subscribing: bool) -> ResolvedQueue:
+        """The place, with the limits that it inherits. Raises `ConfigError` if it disagrees."""
+        identity, queue = resolved.identity, resolved.queue
+        if not queue.dedicated or identity not in self.known:
+            return resolved
+        known, in_use = self.known[identity].queue, self.in_use(identity)
+        rivals = in_use and subscribing and queue.kind == "group" and identity not in self.declared
+        inherits = (in_use and not rivals) or identity in self.declared or queue.kind == "queue"
+        if inherits and queue.owned and _limits(queue) == _limits(QueueSpec(*queue[:2])):
+            queue = queue._replace(**_limits(known))
+        if in_use or identity in self.declared:
+            differences = [
+                f"{field}={value!r} here and {_limits(known)[field]!r} there"
+                for field, value in _limits(queue).items()
+                if value != _limits(known)[field] and queue.owned and known.owned
+            ]
+            if queue.kind == known.kind and set(queue.bindings) != set(known.bindings):
+                here, there = ([b.key for b in one.bindings] for one in (queue, known))
+                differences.append(f"the patterns are {here} here and {there} there")
+            if differences:
+                raise ConfigError(
+                    f"{queue.name!r} is in use in this bus already, and its users share its "
+                    f"events, so they must agree: {'; '.join(differences)}. Use another name."
+                )
+        return resolved._replace(queue=queue)
+
+    def note(self, resolved: ResolvedQueue) -> None:
+        """Remember a group or a queue."""
+        old = self.known.get(resolved.identity)
+        # A queue address may be a way to send to a group, which stays a group.
+        if old is None or (old != resolved and old.queue.kind in ("queue", resolved.queue.kind)):
+            self.known[resolved.identity] = resolved
+            self._changed()
+
+    def in_use(self, identity: Identity) -> bool:
+        """Whether a subscription of this bus takes from it."""
+        return identity in self._members
+
+    def join(self, identity: Identity) -> int:
+        """The lowest member number that is free."""
+        members = self._members.setdefault(identity, set())
+        members.add(member := next(n for n in itertools.count() if n not in members))
+        return member
+
+    def leave(self, identity: Identity, member: int) -> None:
+        """Undo `join`."""
+        self._members[identity].discard(member)
+        if not self._members[identity]:
+            del self._members[identity]
+
+
+def _limits(queue: QueueSpec) -> dict[str, Any]:
+    return {f: getattr(queue, f) for f in ("limit", "max_bytes", "overflow", "arguments")}

@@ -1,1 +1,0 @@
-"""How a bus is: as a value, as a drawing, and as events."""

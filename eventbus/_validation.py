@@ -1,0 +1,89 @@
+"""Checks on arguments, and the wording that error messages share."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from eventbus._errors import ConfigError
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Collection, Iterable
+
+_MAX_NAME = 200
+
+
+def whole(field: str, value: object, most: int = 2**63 - 1) -> list[str]:
+    """A count from 1."""
+    if isinstance(value, int) and not isinstance(value, bool) and 1 <= value <= most:
+        return []
+    bound = "at least 1" if most >= 2**63 - 1 else f"from 1 to {most:,}"
+    return [f"{field} must be a whole number, {bound}, and is {value!r}."]
+
+
+def number(field: str, value: object, least: float | None = None) -> list[str]:
+    """A finite number: above 0, or from `least`."""
+    real = isinstance(value, int | float) and not isinstance(value, bool)
+    size = float(value) if real and isinstance(value, int | float) else math.nan
+    if math.isfinite(size) and (size > 0 if least is None else size >= least):
+        return []
+    bound = "above 0" if least is None else f"of at least {least:g}"
+    return [f"{field} must be a number {bound}, and is {value!r}."]
+
+
+def choice(field: str, value: object, choices: Collection[str]) -> list[str]:
+    """One of a few words."""
+    if isinstance(value, str) and value in choices:
+        return []
+    return [f"{field} cannot be {value!r}. {suggest(value, choices)}"]
+
+
+def name(field: str, value: object) -> list[str]:
+    """A name that every broker can give to a queue, with room for a suffix."""
+    if not isinstance(value, str) or not value:
+        return [f"{field} must be a str that is not empty, and is {value!r}."]
+    if not value.isprintable():
+        return [f"{field} {value[:40]!r} holds a character that cannot be printed. Remove it."]
+    if len(value.encode()) > _MAX_NAME:
+        return [f"{field} {value[:40]!r}... is over {_MAX_NAME} bytes long. Shorten it."]
+    return []
+
+
+def caught(check: Callable[[], object]) -> list[str]:
+    """The problems that a call raises."""
+    try:
+        check()
+    except ConfigError as error:
+        return list(error.problems)
+    return []
+
+
+def seconds(timeout: float | None) -> float:
+    """A caller's timeout, where None is for ever."""
+    if timeout is None:
+        return math.inf
+    if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout >= 0:
+        raise ConfigError(f"timeout must be seconds from 0, or None, and is {timeout!r}.")
+    return timeout
+
+
+def suggest(wrong: object, choices: Iterable[str]) -> str:
+    """A sentence or two that name the nearest choice, if one is near, and all of them."""
+    from difflib import get_close_matches
+
+    names = list(choices)
+    near = get_close_matches(wrong.lower(), names, n=1) if isinstance(wrong, str) else []
+    listing = f"Use one of: {', '.join(names)}."
+    return f"Did you mean {near[0]!r}? {listing}" if near else listing
+
+
+def printable(text: str) -> str:
+    """The text, with control characters escaped."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as "1 event" and "2,000 events"."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"

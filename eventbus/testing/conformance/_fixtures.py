@@ -1,0 +1,310 @@
+"""What the suite's tests are written with: fixtures, unique addresses, and waiting."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+import time
+import uuid
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import pytest
+
+from eventbus import Bus, DeadLetter, Event, Group, Queue, Receipt, Subscription
+from eventbus.testing.conformance._features import GUARANTEES, Features
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable, Iterator
+    from pathlib import Path
+
+    from eventbus import Broker
+
+T = TypeVar("T")
+_Dedicated = TypeVar("_Dedicated", Queue, Group)
+
+PATIENCE = 30.0
+"""How long anything may take. Only a failing test waits this long."""
+
+
+def until(condition: Callable[[], T], why: Callable[[], object] = str) -> T:
+    """The first true value of `condition()`."""
+    __tracebackhide__ = True
+    deadline, pause = time.monotonic() + PATIENCE, 0.001
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise AssertionError(f"Gave up after {PATIENCE:g} s. {why()}")
+        time.sleep(pause)
+        pause = min(pause * 1.5, 0.05)
+    return value
+
+
+def outlast(seconds: float) -> None:
+    """Let time pass, for the promises that are about time itself."""
+    time.sleep(seconds)
+
+
+def fail(event: object) -> None:
+    """A handler that always fails."""
+    raise ValueError("out of stock")
+
+
+class Inbox:
+    """A handler that records each event, and then passes it to `then`."""
+
+    def __init__(self, then: Callable[[Event[Any]], object] | None = None) -> None:
+        self.events: list[Event[Any]] = []
+        self._then = then
+
+    def __call__(self, event: Event[Any]) -> object:
+        self.events.append(event)
+        return self._then(event) if self._then else None
+
+    @property
+    def data(self) -> list[Any]:
+        return [event.data for event in self.events]
+
+    def wait(self, count: int = 1) -> list[Any]:
+        """The data so far, once there are at least `count` events."""
+        __tracebackhide__ = True
+        until(lambda: len(self.events) >= count, lambda: f"Wanted {count}, got {self.data[:50]}.")
+        return self.data
+
+    def first(self) -> Event[Any]:
+        self.wait()
+        return self.events[0]
+
+
+class Rig:
+    """All that one test makes, which `close` removes again."""
+
+    def __init__(
+        self,
+        features: Features,
+        make_bus: Callable[..., Bus],
+        store: object,
+        provision: Callable[[Queue | Group], None],
+    ) -> None:
+        self.features = features
+        self.word = f"conformance-{uuid.uuid4().hex[:12]}"
+        """The first word of this test's topics and names."""
+        self._make_bus = make_bus
+        self._store = store
+        self._provision = provision
+        self._buses: list[Bus] = []
+        self._gates: list[threading.Event] = []
+        self._made: list[Queue | Group] = []
+
+    def need(self, *guarantees: str) -> None:
+        """Skip the test unless the transport has all of these."""
+        for name in guarantees:
+            if not self.has(name):
+                pytest.skip(f"The transport lacks {GUARANTEES[name]} ({name}).")
+
+    def lack(self, guarantee: str) -> None:
+        """Skip the test if the transport has this."""
+        if self.has(guarantee):
+            pytest.skip(f"The transport has {GUARANTEES[guarantee]}, so it has nothing to refuse.")
+
+    def has(self, name: str) -> bool:
+        return not self.features.in_process if name == "remote" else getattr(self.features, name)
+
+    def new_bus(self, **options: Any) -> Bus:
+        """A bus that is not started. The test's first one has the store, if there is one."""
+        if self._store is not None and not self._buses:
+            options["store"] = self._store
+        self._buses.append(self._make_bus(**{"name": self.word, **options}))
+        return self._buses[-1]
+
+    def bus(self, **options: Any) -> Bus:
+        """A bus that is started."""
+        bus = self.new_bus(**options)
+        bus.start()
+        return bus
+
+    def gate(self) -> threading.Event:
+        """For handlers to wait on. It opens at the latest when the test ends."""
+        self._gates.append(threading.Event())
+        return self._gates[-1]
+
+    @contextlib.contextmanager
+    def quiet(self) -> Iterator[None]:
+        """Log nothing for a while, as a thousand tracebacks take seconds to format."""
+        log = logging.getLogger("eventbus")
+        level = log.level
+        log.setLevel(logging.CRITICAL)
+        try:
+            yield
+        finally:
+            log.setLevel(level)
+
+    def topic(self, rest: str) -> str:
+        self.need("topics", *(["wildcards"] if set(rest) & set("*#+") else []))
+        return f"{self.word}{'/' if '/' in rest else '.'}{rest}"
+
+    def queue(self, name: str = "jobs", **options: Any) -> Queue:
+        self.need("queues")
+        return self.own(Queue(f"{self.word}-{name}", **options))
+
+    def group(self, name: str = "billing", pattern: str = "orders", **options: Any) -> Group:
+        self.need("groups")
+        return self.own(Group(f"{self.word}-{name}", self.topic(pattern), **options))
+
+    def own(self, address: _Dedicated) -> _Dedicated:
+        """Provision an address now, and delete it after the test."""
+        self._provision(address)
+        self._made.append(address)
+        return address
+
+    def lane(self, bus: Bus, kind: str = "any", name: str = "orders", **limits: Any) -> Lane:
+        """A way for events to travel: "transient", "group", "queue", "dedicated" or "any"."""
+        if kind == "any":
+            kind = "transient" if self.features.topics else "dedicated"
+        if kind == "dedicated":
+            kind = "group" if self.features.groups else "queue"
+        if kind == "queue":
+            queue = self.queue(name, **limits)
+            return Lane(self, bus, queue, queue)
+        source = self.group(name, name, **limits) if kind == "group" else self.topic(name)
+        return Lane(self, bus, self.topic(name), source)
+
+    def close(self) -> None:
+        for gate in self._gates:
+            gate.set()
+        with contextlib.ExitStack() as stack:
+            if self._made and self.features.declares and not self.features.in_process:
+                stack.callback(self._delete)
+            for bus in self._buses:
+                stack.callback(bus.stop, PATIENCE)
+
+    def _delete(self) -> None:
+        bus = self._make_bus()
+        bus.start()
+        try:
+            for address in self._made:
+                bus.delete(address)
+        finally:
+            bus.stop(PATIENCE)
+
+
+class Lane:
+    """An address to publish to, and the one at which its events arrive."""
+
+    def __init__(
+        self, rig: Rig, bus: Bus, target: str | Queue, source: str | Queue | Group
+    ) -> None:
+        self.bus = bus
+        self.target = target
+        self.source = source
+        self.name = source if isinstance(source, str) else source.name
+        """What its dead letters are kept under."""
+        self._rig = rig
+
+    def on(self, bus: Bus) -> Lane:
+        """The same addresses, as another bus uses them."""
+        return Lane(self._rig, bus, self.target, self.source)
+
+    def declare(self) -> None:
+        """Have it collect with no consumer."""
+        assert not isinstance(self.source, str)
+        if self._rig.features.declares:
+            self.bus.declare(self.source)
+
+    def subscribe(self, handler: Callable[[Any], object], **options: Any) -> Subscription:
+        self.subscription = self.bus.subscribe(self.source, handler, **options)
+        if isinstance(self.source, str):
+            self.name = self.subscription.name
+        return self.subscription
+
+    def listen(self, then: Callable[[Event[Any]], object] | None = None, **options: Any) -> Inbox:
+        inbox = Inbox(then)
+        self.subscribe(inbox, **options)
+        return inbox
+
+    def publish(self, data: object = None, **options: Any) -> Receipt:
+        return self.bus.publish(self.target, data, **options)
+
+    def send(self, items: Iterable[object]) -> None:
+        """Publish these, and wait until the broker has them."""
+        for receipt in [self.publish(item) for item in items]:
+            receipt.wait(PATIENCE)
+        self.bus.flush(PATIENCE)
+
+    def count(self, counter: str) -> int:
+        """A counter of the latest subscription."""
+        return self.bus.status().subscriptions[self.subscription.name].counters.get(counter, 0)
+
+    def reach(self, counter: str, count: int) -> None:
+        """Wait until a counter of the latest subscription is at least `count`."""
+        __tracebackhide__ = True
+        until(lambda: self.count(counter) >= count, self.bus.status)
+
+    def letters(self, count: int = 1) -> list[DeadLetter]:
+        """Its dead letters, once there are at least `count`."""
+        if not isinstance(self.source, str):
+            self._rig.need("dead_letters")
+        self.bus.wait_idle(PATIENCE)
+        found: list[DeadLetter] = []
+
+        def enough() -> bool:
+            found[:] = self.bus.dead_letters(self.name, limit=1000)
+            return len(found) >= count
+
+        until(enough, lambda: f"Wanted {count} dead letters, got {found}.")
+        return found
+
+    def rest(self) -> list[Any]:
+        """What a dedicated lane still holds once its subscription has gone."""
+        self.subscription.unsubscribe()
+        inbox = self.listen()
+        self.send(["end"])
+        until(lambda: "end" in inbox.data, self.bus.status)
+        self.bus.wait_idle(PATIENCE)
+        return [data for data in inbox.data if data != "end"]
+
+
+class ConformanceBase:
+    """A subclass gives a `broker` fixture: None, a URL or a `Broker`."""
+
+    features: Features | None = None
+    """What the transport can do. None stands for `Features.of(broker)`."""
+
+    def make_bus(self, broker: str | Broker | None, **options: Any) -> Bus:
+        """A bus that is not started, or anything with the same blocking methods."""
+        return Bus(broker, **options)
+
+    def provision(self, address: Queue | Group) -> None:
+        """Make a queue or a group before a test uses it, where the bus cannot declare it."""
+
+    @pytest.fixture
+    def store(self) -> Path | None:
+        """Override this to give the bus a store."""
+        return None
+
+    @pytest.fixture
+    def rig(self, broker: str | Broker | None, store: Path | None) -> Iterator[Rig]:
+        features = self.features or Features.of(broker, store=store is not None)
+        rig = Rig(features, partial(self.make_bus, broker), store, self.provision)
+        yield rig
+        rig.close()
+
+    @pytest.fixture
+    def bus(self, rig: Rig) -> Bus:
+        return rig.bus()
+
+    @pytest.fixture
+    def lane(self, rig: Rig, bus: Bus) -> Lane:
+        return rig.lane(bus)
+
+    @pytest.fixture
+    def dedicated(self, rig: Rig, bus: Bus) -> Lane:
+        return rig.lane(bus, "dedicated")
+
+    @pytest.fixture(params=["transient", "dedicated"])
+    def either(self, request: pytest.FixtureRequest, rig: Rig, bus: Bus) -> Lane:
+        return rig.lane(bus, request.param)
+
+    @pytest.fixture(params=["group", "queue"])
+    def durable(self, request: pytest.FixtureRequest, rig: Rig, bus: Bus) -> Lane:
+        return rig.lane(bus, request.param)

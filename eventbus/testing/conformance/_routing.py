@@ -1,0 +1,440 @@
+"""Tests of where an event goes, and of what arrives there."""
+
+from __future__ import annotations
+
+import threading
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import pytest
+from pyrsistent import pmap, pvector
+
+from eventbus import Bus, ConfigError, EncodeError, Event, Exchange, Group, Queue, Retry, Unroutable
+from eventbus.testing.conformance._fixtures import (
+    PATIENCE,
+    ConformanceBase,
+    Inbox,
+    Lane,
+    Rig,
+    outlast,
+    until,
+)
+
+
+class AddressTests(ConformanceBase):
+    def test_a_transient_subscription_leaves_nothing_behind(self, rig: Rig, bus: Bus) -> None:
+        lane = rig.lane(bus, "transient")
+        first = lane.listen()
+        lane.send(["heard"])
+        first.wait()
+        lane.subscription.unsubscribe()
+        lane.send(["missed"])
+        assert (first.data, lane.rest()) == (["heard"], [])
+
+    def test_a_dedicated_queue_collects_after_unsubscribe(self, durable: Lane) -> None:
+        first = durable.listen()
+        durable.send(["before"])
+        first.wait()
+        durable.subscription.unsubscribe()
+        durable.send(range(3))
+        assert (durable.rest(), first.data) == ([0, 1, 2], ["before"])
+
+    def test_a_declared_address_collects_with_no_consumer(self, durable: Lane) -> None:
+        durable.declare()
+        durable.send(range(3))
+        assert durable.listen().wait(3) == [0, 1, 2]
+
+    def test_a_queue_keeps_what_is_sent_before_anybody_names_it(self, rig: Rig, bus: Bus) -> None:
+        lane = rig.lane(bus, "queue")
+        lane.send(range(3))
+        assert lane.listen().wait(3) == [0, 1, 2]
+
+    def test_delete_removes_an_address_with_its_events(self, rig: Rig, durable: Lane) -> None:
+        rig.need("declares")
+        assert not isinstance(durable.source, str)
+        durable.declare()
+        durable.send(["old"])
+        durable.bus.delete(durable.source)
+        inbox = durable.listen()
+        durable.send(["new"])
+        assert inbox.wait() == ["new"]
+
+    def test_group_names_the_same_thing_as_a_group_address(self, rig: Rig, bus: Bus) -> None:
+        lane = rig.lane(bus, "group")
+        lane.declare()
+        lane.send(["kept"])
+        bus.subscribe(lane.target, inbox := Inbox(), group=lane.name)
+        assert inbox.wait() == ["kept"]
+
+    def test_each_group_gets_every_event(self, rig: Rig, bus: Bus) -> None:
+        inboxes = [Inbox(), Inbox()]
+        for name, inbox in zip(("billing", "audit"), inboxes, strict=True):
+            bus.subscribe(rig.group(name, "orders"), inbox)
+        for n in range(5):
+            bus.publish(rig.topic("orders"), n)
+        assert [inbox.wait(5) for inbox in inboxes] == [[0, 1, 2, 3, 4]] * 2
+
+    def test_members_share_the_events(self, rig: Rig, durable: Lane) -> None:
+        rig.need("sharing")
+        gate = rig.gate()
+        inboxes = [durable.listen(lambda _: gate.wait(), prefetch=2) for _ in range(2)]
+        durable.bus.wait_ready(PATIENCE)
+        durable.send(range(20))
+        for inbox in inboxes:
+            inbox.wait()
+        gate.set()
+        until(lambda: sum(len(inbox.events) for inbox in inboxes) >= 20)
+        durable.bus.wait_idle(PATIENCE)
+        assert sorted(inboxes[0].data + inboxes[1].data) == list(range(20))
+
+    def test_members_must_agree_on_their_patterns(self, rig: Rig, bus: Bus) -> None:
+        group = rig.group()
+        bus.subscribe(group, print)
+        with pytest.raises(ConfigError, match="must agree"):
+            bus.subscribe(rig.topic("refunds"), print, group=group.name)
+
+    def test_persist_alone_makes_a_group_and_only_one(self, rig: Rig, bus: Bus) -> None:
+        rig.need("groups")
+        topic = rig.topic("orders")
+        rig.own(Group(f"{rig.word}.{topic}", topic))
+        with bus.subscribe(topic, print, persist=True) as subscription:
+            subscription.wait_ready(PATIENCE)
+            with pytest.raises(ConfigError, match="persist=True"):
+                bus.subscribe(topic, print, persist=True)
+        bus.publish(topic, "kept")
+        bus.flush(PATIENCE)
+        bus.subscribe(topic, inbox := Inbox(), persist=True)
+        assert inbox.wait() == ["kept"]
+
+    def test_another_bus_finds_what_was_collected(self, rig: Rig, durable: Lane) -> None:
+        rig.need("remote")
+        durable.subscribe(print).wait_ready(PATIENCE)
+        durable.bus.stop(PATIENCE)
+        later = durable.on(rig.bus())
+        later.send(range(3))
+        assert later.listen().wait(3) == [0, 1, 2]
+
+    def test_somebody_elses_queue_is_used_as_it_is_and_retried_in_memory(
+        self, rig: Rig, bus: Bus
+    ) -> None:
+        rig.need("foreign_queues")
+        owners = rig.lane(bus, "queue")
+        owners.send([0])
+        theirs = Queue(owners.name, declare=False)
+        lane = Lane(rig, bus, theirs, theirs)
+        inbox = lane.listen(lambda event: 1 / (event.attempt - 1), retry=Retry(2, delay=0.01))
+        lane.send([1])
+        assert sorted(inbox.wait(4)) == [0, 0, 1, 1]
+        lane.reach("acked", 2)
+
+    # These use the exchanges that every AMQP broker has, as a bus cannot delete one of its own.
+
+    def test_direct_and_topic_exchanges_route_by_key(self, rig: Rig, bus: Bus) -> None:
+        rig.need("exchanges")
+        bus.subscribe(Exchange("amq.direct", "direct", f"{rig.word}.a"), direct := Inbox())
+        bus.subscribe(Exchange("amq.topic", "topic", f"{rig.word}.*"), topic := Inbox())
+        bus.publish(rig.topic("a"), "the bus's own")
+        for key in ("b.c", "b", "a"):
+            bus.publish(Exchange("amq.direct", "direct", f"{rig.word}.{key}"), f"direct {key}")
+            bus.publish(Exchange("amq.topic", "topic", f"{rig.word}.{key}"), f"topic {key}")
+        assert (direct.wait(), topic.wait(2)) == (["direct a"], ["topic b", "topic a"])
+        assert direct.first().topic == f"{rig.word}.a"
+
+    def test_a_fanout_exchange_reaches_transient_queues_and_groups(
+        self, rig: Rig, bus: Bus
+    ) -> None:
+        rig.need("exchanges")
+        inboxes = Inbox(), Inbox()
+        bus.subscribe(Exchange("amq.fanout", "fanout"), inboxes[0])
+        bus.subscribe(Exchange("amq.fanout", "fanout"), inboxes[1], group=rig.queue().name)
+        bus.publish(Exchange("amq.fanout", "fanout", "any.key"), rig.word)
+        until(lambda: all(rig.word in inbox.data for inbox in inboxes), bus.status)
+
+    def test_a_headers_exchange_matches_all_or_any(self, rig: Rig, bus: Bus) -> None:
+        rig.need("exchanges")
+        wanted = {"kind": rig.word, "place": rig.word}
+        bus.subscribe(Exchange("amq.match", "headers", match=wanted), every := Inbox())
+        loose = {**wanted, "x-match": "any"}
+        bus.subscribe(Exchange("amq.match", "headers", match=loose), some := Inbox())
+        for headers in ({}, {"kind": rig.word}, wanted):
+            bus.publish(Exchange("amq.match", "headers"), len(headers), headers=headers)
+        assert (every.wait(), some.wait(2)) == ([2], [1, 2])
+
+
+_TOPICS = ("a", "a.b", "a.z", "a.b.z", "a.b.c.z", "b.z", "A.b")
+_MATCHES = {
+    "a.b": ["a.b"],
+    "*": ["a"],
+    "a.*": ["a.b", "a.z"],
+    "*.z": ["a.z", "b.z"],
+    "a.#": ["a", "a.b", "a.z", "a.b.z", "a.b.c.z"],
+    "a.#.z": ["a.z", "a.b.z", "a.b.c.z"],
+    "#.z": ["a.z", "a.b.z", "a.b.c.z", "b.z"],
+    "#.b.#": ["a.b", "a.b.z", "a.b.c.z", "b.z", "A.b"],
+    "*.*.#": ["a.b", "a.z", "a.b.z", "a.b.c.z", "b.z", "A.b"],
+    "#": list(_TOPICS),
+}
+
+
+def _listen(bus: Bus, address: str | list[str]) -> Inbox:
+    bus.subscribe(address, inbox := Inbox())
+    return inbox
+
+
+class TopicTests(ConformanceBase):
+    def test_a_star_is_one_word_and_a_hash_is_any_number_anywhere(self, rig: Rig, bus: Bus) -> None:
+        inboxes = {pattern: _listen(bus, rig.topic(pattern)) for pattern in _MATCHES}
+        for topic in _TOPICS:
+            bus.publish(rig.topic(topic), topic)
+        for pattern, inbox in inboxes.items():
+            inbox.wait(len(_MATCHES[pattern]))
+        bus.wait_idle(PATIENCE)
+        assert {pattern: inbox.data for pattern, inbox in inboxes.items()} == _MATCHES
+
+    def test_every_transient_subscription_gets_its_own_copy(self, rig: Rig, bus: Bus) -> None:
+        topic = rig.topic("orders")
+        first, second = _listen(bus, topic), _listen(bus, topic)
+        bus.publish(topic, {"items": []})
+        first.first().data["items"].append("mine")
+        assert second.wait() == [{"items": []}]
+
+    def test_both_spellings_name_one_topic_shown_as_the_pattern_is(
+        self, rig: Rig, bus: Bus
+    ) -> None:
+        dots, slashes = _listen(bus, rig.topic("*.temp")), _listen(bus, rig.topic("+/temp"))
+        bus.publish(rig.topic("hall.temp"), 1)
+        bus.publish(rig.topic("roof/temp"), 2)
+        assert dots.wait(2) == slashes.wait(2) == [1, 2]
+        assert [e.topic for e in dots.events] == [rig.topic("hall.temp"), rig.topic("roof.temp")]
+        assert [e.topic for e in slashes.events] == [rig.topic("hall/temp"), rig.topic("roof/temp")]
+
+    def test_odd_words_survive_both_spellings_and_the_way_back(self, rig: Rig, bus: Bus) -> None:
+        words = ["", "küche 1", "50%2E", *["10.0.0.1"] * rig.features.dots_in_words]
+        topics = [rig.topic(f"{word}/up") for word in words]
+        slashes, dots = _listen(bus, rig.topic("+/up")), _listen(bus, rig.topic("*.up"))
+        for topic in topics:
+            bus.publish(topic)
+        dots.wait(len(topics))
+        for event in dots.events[:]:
+            bus.publish(event.topic)
+        slashes.wait(2 * len(topics))
+        assert [event.topic for event in slashes.events] == topics * 2
+
+    def test_the_first_word_may_be_empty(self, rig: Rig, bus: Bus) -> None:
+        inbox = _listen(bus, "/" + rig.topic("home/+"))
+        bus.publish(rig.topic("home/door"), "without")
+        bus.publish("/" + rig.topic("home/door"), "with")
+        assert (inbox.first().topic, inbox.data) == ("/" + rig.topic("home/door"), ["with"])
+
+    def test_a_list_of_patterns_that_overlap_gives_each_event_once(
+        self, rig: Rig, bus: Bus
+    ) -> None:
+        inbox = _listen(bus, [rig.topic("a.*"), rig.topic("*.b"), rig.topic("c")])
+        for topic in ("a.b", "x.y", "a.x", "x.b", "c"):
+            bus.publish(rig.topic(topic), topic)
+        assert inbox.wait(4) == ["a.b", "a.x", "x.b", "c"]
+
+    def test_changes_of_state_are_events_that_a_hash_does_not_match(self, rig: Rig) -> None:
+        rig.need("topics", "wildcards")
+        bus = rig.new_bus()
+        changes, everything = _listen(bus, "$bus.#"), _listen(bus, "#")
+        bus.start()
+        bus.wait_ready(PATIENCE)
+        later = bus.subscribe(rig.topic("orders"), print)
+        wanted = ("$bus.subscription.up", later.name)
+        until(lambda: wanted in [(e.topic, e.data["name"]) for e in changes.events[:]])
+        bus.publish(rig.topic("end"), rig.word)
+        until(lambda: rig.word in everything.data)
+        assert not [event for event in everything.events if event.topic.startswith("$")]
+
+
+@dataclass
+class Order:
+    id: int
+    items: list[str]
+
+
+class PublishTests(ConformanceBase):
+    def test_json_values_and_bytes_arrive_as_they_were(self, lane: Lane) -> None:
+        values = [None, True, 2**53, -1.5, "", "grüße ✓", [1, [2]], {"a": {"b": None}}, b"\xff\x00"]
+        inbox = lane.listen()
+        lane.send(values)
+        assert inbox.wait(len(values)) == values
+
+    def test_objects_arrive_as_plain_data_encoded_at_the_call(self, lane: Lane) -> None:
+        inbox, order = lane.listen(), Order(7, ["tea"])
+        lane.publish(order)
+        order.items.append("too late")
+        lane.publish(pmap({"items": pvector([1])}))
+        assert inbox.wait(2) == [{"id": 7, "items": ["tea"]}, {"items": [1]}]
+
+    def test_an_annotation_gives_the_handler_its_type(self, lane: Lane) -> None:
+        orders: list[Order] = []
+
+        def handle(event: Event[Order]) -> None:
+            orders.append(event.data)
+
+        lane.subscribe(handle)
+        lane.send([{"id": "seven"}, {"id": 7, "items": []}])
+        assert until(lambda: orders) == [Order(7, [])]
+        assert [letter.reason for letter in lane.letters()] == ["undecodable"]
+
+    def test_what_cannot_be_encoded_fails_at_the_call(self, lane: Lane) -> None:
+        with pytest.raises(EncodeError):
+            lane.publish(object())
+
+    def test_a_large_body_arrives_whole(self, lane: Lane) -> None:
+        inbox, body = lane.listen(), bytes(range(256)) * 4096
+        lane.publish(body)
+        assert inbox.first().body == body
+
+    @pytest.mark.parametrize(
+        ("codec", "data"),
+        [("msgpack", {"raw": b"\xff"}), ("text", "17"), ("bytes", b"17"), ("cloudevents", [17])],
+    )
+    def test_a_codec_of_the_bus_serves_both_ends(self, rig: Rig, codec: str, data: object) -> None:
+        lane = rig.lane(rig.bus(codec=codec))
+        inbox = lane.listen()
+        lane.publish(data)
+        assert inbox.wait() == [data]
+
+    def test_the_content_type_picks_the_decoder(self, rig: Rig, lane: Lane) -> None:
+        rig.need("properties")
+        inbox = lane.listen()
+        lane.publish({"a": 1}, codec="msgpack")
+        lane.publish("17", codec="text")
+        lane.publish(b"17")
+        lane.publish(b"17", content_type="application/json")
+        lane.publish(b"17", content_type="image/png")
+        assert inbox.wait(5) == [{"a": 1}, "17", b"17", 17, b"17"]
+        assert inbox.events[4].content_type == "image/png"
+
+    def test_a_subscriptions_codec_decodes_whatever_the_event_claims(self, lane: Lane) -> None:
+        inbox = lane.listen(codec="bytes")
+        lane.publish({"a": 1})
+        assert inbox.wait() == [b'{"a":1}']
+
+    def test_cloudevents_carry_ids_and_headers_on_any_transport(self, rig: Rig) -> None:
+        lane = rig.lane(rig.bus(codec="cloudevents"))
+        inbox = lane.listen()
+        lane.publish(1, id="order-1", headers={"tenant": "acme"}, correlation_id="cart-2")
+        event = inbox.first()
+        assert (event.data, event.id, event.correlation_id) == (1, "order-1", "cart-2")
+        assert event.headers["tenant"] == "acme"
+
+    def test_a_plain_event_has_plain_fields_and_is_immutable(self, rig: Rig, lane: Lane) -> None:
+        inbox = lane.listen()
+        receipt = lane.publish({"id": 7})
+        receipt.wait(PATIENCE)
+        event: Any = inbox.first()
+        assert receipt.done
+        assert (event.body, event.attempt, dict(event.headers)) == (b'{"id":7}', 1, {})
+        assert (event.correlation_id, event.reply_to) == (None, None)
+        assert (event.redelivered, event.retained) == (False, False)
+        if rig.features.properties:
+            assert (event.id, event.content_type) == (receipt.id, "application/json")
+            assert event.time == pytest.approx(time.time(), abs=PATIENCE + 1)
+        else:
+            assert (event.id, event.content_type, event.time) == (None, None, None)
+        with pytest.raises(AttributeError):
+            event.data = None
+
+    def test_ids_and_headers_keep_their_values_and_types(self, rig: Rig, either: Lane) -> None:
+        rig.need("properties")
+        flat = {"text": "é", "digits": "7", "int": -7, "float": 0.5, "yes": True, "none": None}
+        inbox = either.listen()
+        headers = {**flat, "raw": b"\xff", "list": [1, "a"], "map": {"a": 1}}
+        receipt = either.publish(id="order-1", correlation_id="cart-2", headers=headers)
+        event = inbox.first()
+        assert (receipt.id, event.id, event.correlation_id) == ("order-1", "order-1", "cart-2")
+        assert dict(event.headers) == {**headers, "list": (1, "a")}
+        assert [type(event.headers[name]) for name in flat] == [type(v) for v in flat.values()]
+
+    def test_two_events_with_one_id_both_arrive(self, rig: Rig, lane: Lane) -> None:
+        rig.need("properties")
+        inbox = lane.listen()
+        for n in range(2):
+            lane.publish(n, id="same")
+        assert inbox.wait(2) == [0, 1]
+
+    def test_events_keep_their_order(self, either: Lane) -> None:
+        inbox = either.listen()
+        either.send(range(500))
+        assert inbox.wait(500) == list(range(500))
+
+    def test_each_of_several_threads_keeps_its_order(self, lane: Lane) -> None:
+        inbox = lane.listen()
+        batches = [[[thread, n] for n in range(100)] for thread in range(4)]
+        threads = [threading.Thread(target=lane.send, args=(batch,)) for batch in batches]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+        assert sorted(inbox.wait(400), key=lambda data: data[0]) == [d for b in batches for d in b]
+
+    def test_fire_and_forget_reaches_a_live_subscription(self, lane: Lane) -> None:
+        inbox = lane.listen()
+        for n in range(10):
+            lane.publish(n, persist=False)
+        assert inbox.wait(10) == list(range(10))
+
+    def test_publish_and_subscribe_work_before_start(self, rig: Rig) -> None:
+        lane = rig.lane(rig.new_bus())
+        inbox = lane.listen()
+        receipt = lane.publish("early")
+        assert not receipt.done
+        lane.bus.start()
+        receipt.wait(PATIENCE)
+        assert inbox.wait() == ["early"]
+
+    def test_an_event_that_nobody_hears_is_no_failure(self, rig: Rig, bus: Bus) -> None:
+        bus.publish(rig.topic("void")).wait(PATIENCE)
+        bus.flush(PATIENCE)
+        assert bus.status().pending == 0
+
+    def test_mandatory_fails_only_the_event_that_nobody_hears(self, rig: Rig, lane: Lane) -> None:
+        rig.need("mandatory")
+        inbox = lane.listen()
+        lost = lane.bus.publish(rig.topic("void"), mandatory=True)
+        heard = lane.publish("heard", mandatory=True)
+        heard.wait(PATIENCE)
+        assert inbox.wait() == ["heard"]
+        with pytest.raises(Unroutable):
+            lost.wait(PATIENCE)
+
+    def test_a_ttl_counts_from_the_call(self, rig: Rig) -> None:
+        rig.need("ttl")
+        lane = rig.lane(rig.new_bus())
+        inbox = lane.listen()
+        lane.publish("stale", ttl=0.02)
+        lane.publish("fresh", ttl=600)
+        outlast(0.03)
+        lane.bus.start()
+        assert inbox.wait() == ["fresh"]
+
+    def test_an_event_expires_while_it_waits_in_a_queue(self, rig: Rig, dedicated: Lane) -> None:
+        rig.need("ttl")
+        dedicated.declare()
+        dedicated.send(["first"])
+        dedicated.publish("stale", ttl=0.1)
+        dedicated.publish("fresh", ttl=600)
+        dedicated.bus.flush(PATIENCE)
+        outlast(0.15 + 2 * rig.features.ttl_step)
+        assert dedicated.listen().wait(2) == ["first", "fresh"]
+
+    def test_a_retained_event_greets_the_subscriptions_that_want_it(
+        self, rig: Rig, bus: Bus
+    ) -> None:
+        rig.need("retain")
+        topic = rig.topic("state")
+        try:
+            bus.publish(topic, "open", retain=True)
+            bus.flush(PATIENCE)
+            bus.subscribe(topic, wanted := Inbox())
+            bus.subscribe(topic, unwanted := Inbox(), retained=False)
+            bus.publish(topic, "shut")
+            assert (wanted.wait(2), unwanted.wait()) == (["open", "shut"], ["shut"])
+            assert [event.retained for event in wanted.events] == [True, False]
+        finally:
+            bus.publish(topic, b"", retain=True)

@@ -1,0 +1,388 @@
+"""Tests of a running bus: its life cycle, pools, limits, and what it refuses."""
+
+from __future__ import annotations
+
+import json
+import threading
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from eventbus import Batch, Bus, Closed, ConfigError, Event, Exchange, Full, NotReady, Queue, Retry
+from eventbus.testing.conformance._fixtures import (
+    PATIENCE,
+    ConformanceBase,
+    Inbox,
+    Lane,
+    Rig,
+    fail,
+    outlast,
+    until,
+)
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+
+class LifecycleTests(ConformanceBase):
+    def test_on_subscribes_and_returns_the_function(self, lane: Lane) -> None:
+        inbox = Inbox()
+        assert lane.bus.on(lane.source)(inbox) is inbox
+        lane.publish(1)
+        assert inbox.wait() == [1]
+
+    def test_status_tells_readiness_and_counts(self, rig: Rig) -> None:
+        lane = rig.lane(rig.new_bus())
+        lane.listen()
+        assert not lane.bus.status().ready
+        lane.bus.start()
+        lane.bus.wait_ready(PATIENCE)
+        lane.send(range(3))
+        lane.reach("acked", 3)
+        status = lane.bus.status()
+        assert (status.ready, status.live, status.pending) == (True, True, 0)
+        assert status.connections and all(part.ready for part in status.connections.values())
+        shown = json.loads(json.dumps(status.as_dict()))["subscriptions"][lane.subscription.name]
+        assert (shown["ready"], shown["counters"]["received"]) == (True, 3)
+        assert lane.subscription.name in str(status)
+        lane.bus.stop(PATIENCE)
+        assert not lane.bus.status().ready
+
+    def test_wait_idle_waits_for_what_handlers_publish(self, lane: Lane) -> None:
+        inbox = lane.listen(lambda event: event.data and lane.publish(event.data - 1))
+        lane.publish(5)
+        lane.bus.wait_idle(PATIENCE)
+        assert inbox.data == [5, 4, 3, 2, 1, 0]
+
+    def test_wait_idle_times_out_on_a_running_handler(self, rig: Rig, lane: Lane) -> None:
+        gate = rig.gate()
+        inbox = lane.listen(lambda _: gate.wait())
+        lane.publish()
+        inbox.wait()
+        with pytest.raises(TimeoutError):
+            lane.bus.wait_idle(0.05)
+
+    def test_no_call_starts_after_unsubscribe_and_the_rest_stays(self, dedicated: Lane) -> None:
+        inbox = dedicated.listen()
+        for n in range(300):
+            dedicated.publish(n)
+        inbox.wait()
+        dedicated.subscription.unsubscribe()
+        handled = inbox.data
+        assert dedicated.subscription.name not in dedicated.bus.status().subscriptions
+        assert sorted(handled + dedicated.rest()) == list(range(300))
+        assert inbox.data == handled
+
+    def test_a_handler_can_unsubscribe_itself(self, dedicated: Lane) -> None:
+        gone = threading.Event()
+
+        def once(event: Event[Any]) -> None:
+            dedicated.subscription.unsubscribe()
+            gone.set()
+
+        inbox = dedicated.listen(once)
+        dedicated.send(range(5))
+        assert gone.wait(PATIENCE)
+        dedicated.bus.wait_idle(PATIENCE)
+        assert (sorted(dedicated.rest()), inbox.data) == ([1, 2, 3, 4], [0])
+
+    def test_a_stopped_bus_is_closed_until_it_starts_with_its_subscriptions(
+        self, lane: Lane
+    ) -> None:
+        inbox = lane.listen()
+        lane.bus.stop(PATIENCE)
+        with pytest.raises(Closed):
+            lane.publish("refused")
+        lane.bus.start()
+        lane.publish("again")
+        assert inbox.wait() == ["again"]
+
+    def test_stop_lets_a_handler_finish_and_publish_and_gives_back_the_rest(
+        self, rig: Rig, bus: Bus
+    ) -> None:
+        rig.need("remote")
+        lane, onward = rig.lane(bus, "dedicated"), rig.lane(bus, "dedicated", "onward")
+        onward.declare()
+
+        def handle(event: Event[Any]) -> None:
+            until(lambda: not bus.status().subscriptions[lane.subscription.name].ready)
+            onward.publish(event.data)
+
+        lane.subscribe(inbox := Inbox(handle), prefetch=5).wait_ready(PATIENCE)
+        lane.send(range(10))
+        inbox.wait()
+        bus.stop(PATIENCE)
+        later, done = rig.bus(), len(inbox.events)
+        assert done < 10
+        assert sorted(lane.on(later).listen().wait(10 - done)) == list(range(done, 10))
+        assert onward.on(later).listen().wait(done) == inbox.data
+
+    def test_in_one_process_stop_first_delivers_all_that_follows(
+        self, rig: Rig, either: Lane
+    ) -> None:
+        rig.need("in_process")
+        inbox = either.listen(lambda event: event.data and either.publish(event.data - 1))
+        either.publish(20)
+        either.bus.stop(PATIENCE)
+        assert inbox.data == list(range(20, -1, -1))
+
+
+class PoolTests(ConformanceBase):
+    def test_workers_is_how_many_run_at_once_until_a_resize(self, rig: Rig, lane: Lane) -> None:
+        gate = rig.gate()
+        inbox = lane.listen(lambda _: gate.wait(), workers=3, prefetch=10)
+        lane.send(range(8))
+        lane.reach("received", 8)
+        assert len(inbox.wait(3)) == 3
+        lane.subscription.resize(5)
+        assert len(inbox.wait(5)) == 5
+        gate.set()
+        assert sorted(inbox.wait(8)) == list(range(8))
+
+    def test_the_default_prefetch_feeds_every_worker(self, dedicated: Lane) -> None:
+        together = threading.Barrier(10)  # RabbitMQ's MQTT plugin sends no more at once.
+        dedicated.listen(lambda _: together.wait(PATIENCE), workers=10)
+        dedicated.send(range(10))
+        dedicated.reach("acked", 10)
+
+    def test_events_of_one_key_run_in_order_retries_included(self, either: Lane) -> None:
+        done: list[int] = []
+
+        def handle(event: Event[Any]) -> None:
+            if event.data % 7 == 0 and event.attempt == 1:
+                fail(event)
+            done.append(event.data)
+
+        either.listen(handle, workers=4, key=lambda e: e.data % 3, retry=Retry(delay=0.01))
+        either.send(range(45))
+        until(lambda: len(done) == 45, either.bus.status)
+        for key in range(3):
+            assert [n for n in done if n % 3 == key] == list(range(key, 45, 3))
+
+    def test_a_busy_key_holds_up_only_itself(self, rig: Rig, lane: Lane) -> None:
+        gate = rig.gate()
+        inbox = lane.listen(
+            lambda e: e.data == "a1" and gate.wait(), workers=3, key=lambda e: e.data[0]
+        )
+        lane.send(["a1", "a2", "b1", "b2"])
+        assert sorted(inbox.wait(3)) == ["a1", "b1", "b2"]
+        gate.set()
+        assert inbox.wait(4)[3] == "a2"
+
+    def test_a_handler_past_its_timeout_has_failed_and_is_replaced(
+        self, rig: Rig, either: Lane
+    ) -> None:
+        gate = rig.gate()
+        inbox = either.listen(lambda event: event.data == "stuck" and gate.wait(), timeout=0.2)
+        either.send(["stuck", "next"])
+        assert inbox.wait(2) == ["stuck", "next"]
+        letter = either.letters()[0]
+        assert (letter.event.data, letter.reason) == ("stuck", "timeout")
+
+    def test_batches_are_lists_up_to_their_size(self, either: Lane) -> None:
+        batches: list[list[int]] = []
+        either.subscribe(
+            lambda events: batches.append([e.data for e in events]), batch=Batch(10, wait=0.1)
+        )
+        either.send(range(25))
+        either.reach("acked", 25)
+        assert [n for batch in batches for n in batch] == list(range(25))
+        assert 1 < max(map(len, batches)) <= 10
+
+    def test_a_batch_that_fills_early_leaves_the_bus_idle(self, lane: Lane) -> None:
+        lane.subscribe(lambda _: None, batch=Batch(2, wait=10 * PATIENCE))
+        for count in (1, 2):
+            lane.publish()
+            lane.reach("received", count)
+        lane.bus.wait_idle(PATIENCE)
+        assert lane.count("acked") == 2
+
+    def test_a_batch_that_raises_fails_what_it_has_not_settled(self, either: Lane) -> None:
+        def handle(events: list[Event[Any]]) -> None:
+            events[1].ack()
+            fail(events)
+
+        either.subscribe(handle, batch=Batch(3, wait=PATIENCE))
+        either.send(range(3))
+        assert [letter.event.data for letter in either.letters(2)] == [0, 2]
+
+    def test_rate_spaces_out_the_calls_of_all_workers(self, lane: Lane) -> None:
+        inbox, began = lane.listen(rate=50, workers=4), monotonic()
+        lane.send(range(11))
+        inbox.wait(11)
+        assert monotonic() - began >= 0.18
+
+    def test_prefetch_is_the_most_that_is_unsettled(self, rig: Rig, dedicated: Lane) -> None:
+        rig.need("prefetch")
+        inbox = dedicated.listen(settle="manual", prefetch=3)
+        dedicated.send(range(10))
+        inbox.wait(3)
+        outlast(0.05)
+        assert inbox.data == [0, 1, 2]
+        inbox.events[2].ack(multiple=True)
+        assert inbox.wait(6) == [0, 1, 2, 3, 4, 5]
+        dedicated.subscription.unsubscribe()
+
+    def test_a_paused_subscription_starts_no_call_and_loses_nothing(self, either: Lane) -> None:
+        inbox = either.listen()
+        either.subscription.wait_ready(PATIENCE)
+        either.subscription.pause()
+        either.send(range(30))
+        outlast(0.05)
+        assert inbox.data == []
+        either.subscription.resume()
+        assert inbox.wait(30) == list(range(30))
+
+    def test_middleware_wraps_the_handler_outermost_first(self, rig: Rig) -> None:
+        calls: list[str] = []
+
+        def layer(name: str) -> Callable[..., object]:
+            def around(event: Event[Any], call_next: Callable[[Event[Any]], object]) -> object:
+                calls.append(name)
+                try:
+                    return call_next(event)
+                finally:
+                    calls.append(f"/{name}")
+
+            return around
+
+        lane = rig.lane(rig.bus(middleware=[layer("outer"), layer("inner")]))
+        lane.listen(lambda _: calls.append("handler"))
+        lane.send([1])
+        lane.reach("acked", 1)
+        assert calls == ["outer", "inner", "handler", "/inner", "/outer"]
+
+
+def _flood(rig: Rig, lane: Lane, overflow: str) -> Inbox:
+    """Send ten events to a queue of three, while its handler is busy with an earlier one."""
+    rig.need("limits")
+    gate = rig.gate()
+    inbox = lane.listen(lambda _: gate.wait(), limit=3, overflow=overflow, prefetch=1)
+    lane.send(["busy"])
+    inbox.wait()
+    lane.send(range(10))
+    gate.set()
+    until(lambda: 9 in inbox.data, lane.bus.status)
+    return inbox
+
+
+class LimitTests(ConformanceBase):
+    @pytest.mark.parametrize("kind", ["group", "queue"])
+    def test_a_limited_address_overflows_to_dead_letters(
+        self, rig: Rig, bus: Bus, kind: str
+    ) -> None:
+        rig.need("limits")
+        lane = rig.lane(bus, kind, limit=3)
+        lane.declare()
+        lane.send(range(10))
+        letters = lane.letters(7)
+        assert [(one.event.data, one.reason) for one in letters] == [
+            (n, "overflow") for n in range(7)
+        ]
+        assert lane.listen().wait(3) == [7, 8, 9]
+
+    def test_all_that_is_over_max_bytes_can_be_fetched_from_the_global_queue(
+        self, rig: Rig, bus: Bus
+    ) -> None:
+        rig.need("limits")
+        lane, bodies = rig.lane(bus, "queue", max_bytes=250), [bytes([n]) * 100 for n in range(6)]
+        lane.declare()
+        lane.send(bodies)
+        bus.subscribe("!!GLOBAL_DLQ", dead := Inbox())
+        assert dead.wait(4) == bodies[:4]
+        assert all("overflow" in event.headers.values() for event in dead.events)
+        assert lane.listen().wait(2) == bodies[4:]
+
+    def test_drop_oldest_keeps_the_newest(self, rig: Rig, either: Lane) -> None:
+        assert _flood(rig, either, "drop_oldest").data == ["busy", 7, 8, 9]
+        assert either.letters(0) == []
+
+    def test_dead_letter_keeps_the_oldest_aside(self, rig: Rig, either: Lane) -> None:
+        assert _flood(rig, either, "dead_letter").data == ["busy", 7, 8, 9]
+        letters = either.letters(7)
+        assert [(one.event.data, one.reason) for one in letters] == [
+            (n, "overflow") for n in range(7)
+        ]
+
+    def test_block_holds_up_the_publisher_and_loses_nothing(self, rig: Rig, either: Lane) -> None:
+        rig.need("in_process")
+        gate = rig.gate()
+        inbox = either.listen(lambda _: gate.wait(), limit=3, prefetch=1)
+        either.send([0])
+        inbox.wait()
+        either.send([1, 2, 3])
+        with pytest.raises(Full):
+            either.publish("refused", timeout=0.02)
+        gate.set()
+        for n in range(4, 20):
+            either.publish(n, timeout=PATIENCE)
+        assert inbox.wait(20) == list(range(20))
+
+    def test_a_bus_that_is_not_started_is_full_at_once(self, rig: Rig) -> None:
+        lane = rig.lane(rig.new_bus(max_pending=2))
+        inbox = lane.listen()
+        lane.publish(0)
+        lane.publish(1)
+        with pytest.raises(Full):
+            lane.publish("refused")
+        lane.bus.start()
+        lane.send(range(2, 10))
+        assert inbox.wait(10) == list(range(10))
+
+
+_PUBLISHES: list[tuple[str, dict[str, Any]]] = [
+    ("properties", {"headers": {"a": 1}}),
+    ("properties", {"id": "order-1"}),
+    ("properties", {"correlation_id": "cart"}),
+    ("properties", {"content_type": "image/png"}),
+    ("ttl", {"ttl": 5}),
+    ("mandatory", {"mandatory": True}),
+    ("retain", {"retain": True}),
+    ("in_process", {"codec": "reference"}),
+]
+
+
+class RefusalTests(ConformanceBase):
+    def test_a_publish_that_asks_too_much_is_refused_and_goes_nowhere(
+        self, rig: Rig, lane: Lane
+    ) -> None:
+        inbox = lane.listen()
+        for guarantee, options in _PUBLISHES:
+            if not rig.has(guarantee):
+                with pytest.raises(ConfigError):
+                    lane.publish(b"refused", **options)
+        lane.publish("plain")
+        assert inbox.wait() == ["plain"]
+
+    def test_an_address_that_asks_too_much_is_refused_and_leaves_no_trace(
+        self, rig: Rig, lane: Lane
+    ) -> None:
+        rig.need("remote")
+        bus, name = lane.bus, f"{rig.word}-refused"
+        with pytest.raises(ConfigError):
+            lane.subscribe(print, limit=5, overflow="block")
+        for guarantee, address in (
+            ("exchanges", Exchange(name, "fanout")),
+            ("limits", Queue(name, limit=5)),
+            ("limits", Queue(name, max_bytes=500)),
+            ("foreign_queues", Queue(name, declare=False)),
+        ):
+            if not rig.has(guarantee):
+                with pytest.raises(ConfigError):
+                    bus.subscribe(address, print)
+                with pytest.raises(ConfigError):
+                    bus.publish(address)
+        assert not bus.status().subscriptions
+
+    def test_a_second_member_is_refused_where_events_cannot_be_shared(
+        self, rig: Rig, dedicated: Lane
+    ) -> None:
+        rig.lack("sharing")
+        inbox = dedicated.listen()
+        dedicated.bus.wait_ready(PATIENCE)
+        # Where only the broker can tell, the second member is never ready.
+        with pytest.raises((ConfigError, NotReady)), dedicated.subscribe(print) as second:
+            second.wait_ready(0.5)
+        dedicated.send(range(3))
+        assert inbox.wait(3) == [0, 1, 2]

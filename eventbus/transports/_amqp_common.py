@@ -1,0 +1,86 @@
+"""What both AMQP transports share: their limits, and the headers that RabbitMQ writes or obeys."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from actors import headers as reserved_headers
+from eventbus._errors import ConfigError, TooLarge
+
+if TYPE_CHECKING:
+    from actors.model import Message
+
+FRAME_SIZE = 128 * 1024
+"""RabbitMQ's default, and the most that the bus agrees to unasked."""
+LARGEST_BODY = 512 * 1024 * 1024
+"""The most that RabbitMQ can be set to take. Up to this, no body that arrives is ever dropped."""
+MOST_HEADERS = 160
+"""An event's 128, and room for those that the bus and the broker add."""
+MOST_DEPTH = 8
+"""How many lists and tables may lie within each other in one header."""
+
+
+class Malformed(ValueError):
+    """These bytes break the protocol or a limit."""
+
+
+def check_sendable(message: Message, max_size: int) -> None:
+    """See `Adapter.check`."""
+    if len(message.body) > max_size:
+        raise TooLarge(
+            f"The body has {len(message.body)} bytes, and the limit is {max_size}. Send less, or "
+            "raise both Broker(max_size=...) and the broker's limit (RabbitMQ's max_message_size)."
+        )
+    if message.retain:
+        raise ConfigError("retain needs MQTT: AMQP keeps no last event for a topic. Leave it out.")
+
+
+# The headers that RabbitMQ writes or obeys. An event may leave by one AMQP and come back by the
+# other, so both transports treat them alike. No I/O.
+
+DEATHS = "x-death"
+RETURNS = "x-delivery-count"
+LIFE_LEFT = "eventbus-ttl"
+"""In milliseconds, once a retry is due: its own expiration is taken up by its delay."""
+_COUNTS = (RETURNS, "x-acquired-count")
+_HISTORY = (
+    DEATHS,
+    "x-opt-deaths",
+    *(
+        f"x-{which}-death-{what}"
+        for which in ("first", "last")
+        for what in ("queue", "reason", "exchange")
+    ),
+)
+# RabbitMQ also routes a message by the keys in these, which would send a retry to other queues.
+_ESCAPES = (("CC", "eventbus-cc"), ("BCC", "eventbus-bcc"))
+
+
+def escape(headers: dict[str, Any]) -> None:
+    """Rename those that the broker would obey."""
+    for name, harmless in _ESCAPES:
+        if name in headers:
+            headers[harmless] = headers.pop(name)
+
+
+def restore(headers: dict[str, Any]) -> float | None:
+    """Make received headers what was sent; only somebody else's dead letter keeps its history.
+
+    Returns how many seconds a retry has left to live, if it says.
+    """
+    for name in _COUNTS:
+        headers.pop(name, None)
+    for name, harmless in _ESCAPES:
+        if harmless in headers:
+            headers[name] = headers.pop(harmless)
+    if reserved_headers.ATTEMPT not in headers:
+        return None
+    forget_history(headers)
+    left = headers.pop(LIFE_LEFT, None)
+    return left / 1000 if isinstance(left, int) else None
+
+
+def forget_history(headers: dict[str, Any]) -> None:
+    """Remove the broker's record of dead-lettering."""
+    for name in _HISTORY:
+        headers.pop(name, None)

@@ -1,0 +1,232 @@
+"""Sockets for every transport: connecting to a broker's host, then bulk reads and writes."""
+
+from __future__ import annotations
+
+import errno
+import os
+import selectors
+import socket
+import ssl
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
+
+from actors.ports import Outage, Refusal
+from actors.supervision import Setback
+from eventbus._credentials import explain, ssl_context
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from actors.ports import Wait
+    from eventbus._broker import Broker, Endpoint
+
+T = TypeVar("T")
+
+_LONGEST_WAIT = 10.0
+_SHORTEST_WAIT = 2.0
+_CERTIFICATE_ALERTS = ("CERTIFICATE", "UNKNOWN_CA", "HANDSHAKE_FAILURE", "ACCESS_DENIED")
+_NOT_TLS = ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE", "UNKNOWN_PROTOCOL")
+
+
+class Dialer:
+    """Dials for one driver. After `abort` it never connects again."""
+
+    def __init__(self, broker: Broker) -> None:
+        self._broker = broker
+        self._socket: socket.socket | None = None
+        self._aborted = False
+        timeout = 2.0 * broker.heartbeat or _LONGEST_WAIT
+        self.timeout = min(max(timeout, _SHORTEST_WAIT), _LONGEST_WAIT)
+        """How long each step of connecting may take."""
+
+    def first(self, attempt: Callable[[Endpoint], T]) -> T:
+        """The result for the first host at which `attempt` raises no `Setback` or `OSError`.
+
+        If all fail, a refusal tells more than an outage, and its text names every cause.
+        """
+        setbacks: list[Setback] = []
+        for endpoint in self._broker._endpoints:
+            self._check_aborted()
+            try:
+                return attempt(endpoint)
+            except Setback as setback:
+                setbacks.append(setback)
+            except OSError as error:
+                setbacks.append(setback_for(error, endpoint))
+        setbacks.sort(key=lambda setback: not isinstance(setback, Refusal))
+        setbacks[0].args = (" ".join(dict.fromkeys(map(str, setbacks))),)
+        raise setbacks[0]
+
+    def dial(self, endpoint: Endpoint) -> socket.socket:
+        """A connected socket that blocks for at most `timeout`, with TLS done if it is secure."""
+        self._check_aborted()
+        try:
+            context = ssl_context(self._broker.tls) if endpoint.secure else None
+            sock = self._connect(endpoint)
+            try:
+                sock.settimeout(self.timeout)
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                if context is not None:
+                    self._socket = sock = context.wrap_socket(
+                        sock, server_hostname=endpoint.host, do_handshake_on_connect=False
+                    )
+                    self._check_aborted()
+                    sock.do_handshake()
+                self._check_aborted()
+            except BaseException:
+                sock.close()
+                raise
+        except OSError as error:
+            raise setback_for(error, endpoint) from None
+        return sock
+
+    def abort(self) -> None:
+        """From any thread: end what the latest socket waits for. Its owner still closes it."""
+        self._aborted = True
+        if (sock := self._socket) is not None:
+            try:
+                # An SSLSocket's own method would drop its TLS state under the thread that uses it.
+                socket.socket.shutdown(sock, socket.SHUT_RDWR)
+            except OSError:
+                pass
+
+    def _check_aborted(self) -> None:
+        if self._aborted:
+            raise Outage("Connecting was called off.")
+
+    def _connect(self, endpoint: Endpoint) -> socket.socket:
+        try:
+            addresses = socket.getaddrinfo(endpoint.host, endpoint.port, type=socket.SOCK_STREAM)
+        except UnicodeError:
+            raise Refusal(f"{endpoint.label} has no valid host name. Correct the URL.") from None
+        failure = OSError("the name has no address")
+        for family, _, _, _, address in addresses:
+            try:
+                return self._connect_to(family, address)
+            except OSError as error:
+                failure = error
+        raise failure
+
+    def _connect_to(self, family: int, address: tuple[object, ...]) -> socket.socket:
+        self._socket = sock = socket.socket(family, socket.SOCK_STREAM)
+        try:
+            sock.setblocking(False)
+            code = sock.connect_ex(address)
+            # Only now does a shutdown reach the socket, so an earlier abort must be seen here.
+            self._check_aborted()
+            if code in (errno.EINPROGRESS, errno.EWOULDBLOCK):
+                with selectors.DefaultSelector() as selector:
+                    selector.register(sock, selectors.EVENT_WRITE)
+                    if not selector.select(self.timeout):
+                        raise TimeoutError("timed out")
+                code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+            if code:
+                raise OSError(code, os.strerror(code))
+            if sock.getsockname() == sock.getpeername():
+                # Dialling a free local port for long enough connects a socket to itself.
+                raise OSError(errno.ECONNREFUSED, os.strerror(errno.ECONNREFUSED))
+        except BaseException:
+            sock.close()
+            raise
+        return sock
+
+
+def setback_for(error: OSError, endpoint: Endpoint) -> Setback:
+    """What an error while connecting means.
+
+    Under TLS 1.3 a broker turns down a client's certificate only at the first read, so this also
+    serves for the protocol's own handshake.
+    """
+    reason = str(getattr(error, "reason", ""))
+    cause = explain(error)
+    if reason == "CERTIFICATE_VERIFY_FAILED":
+        return Refusal(
+            f"The certificate of {endpoint.label} is not trusted: {cause}. Check the host name "
+            "in the URL, and give its authority as Tls(ca_cert=...)."
+        )
+    if any(alert in reason for alert in _CERTIFICATE_ALERTS):
+        return Refusal(
+            f"{endpoint.label} refused the TLS handshake: {cause}. It may want a client "
+            "certificate that it trusts: Tls(client_cert=..., client_key=...)."
+        )
+    if reason in _NOT_TLS:
+        return Refusal(f"{endpoint.label} does not speak TLS: {cause}. Check the scheme and port.")
+    return Outage(f"Cannot connect to {endpoint.label}: {cause}.")
+
+
+Chunk: TypeAlias = bytes | memoryview
+
+BULK = 256 * 1024
+NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+_SENDS_A_TURN = 16
+_Selector = getattr(selectors, "PollSelector", selectors.DefaultSelector)
+
+
+class SocketStream:
+    """Raises `OSError` when the link is lost."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        sock.setblocking(False)
+        self.sock = sock
+        self.unread = False
+        """Whether the next read is due at once, even if the socket shows nothing."""
+        self.unwritten: Chunk = b""
+        """What the socket has yet to take. TLS insists that a write is retried with these bytes."""
+        self._secure = isinstance(sock, ssl.SSLSocket)
+        self._buffer = memoryview(bytearray(BULK))
+        self._error: OSError | None = None
+
+    def read(self) -> memoryview:
+        """What has arrived, if anything. Good until the next call."""
+        size = 0
+        try:
+            # TLS gives one record at a time, and may hold more than the socket shows.
+            while size < BULK and not self._error:
+                count = self.sock.recv_into(self._buffer[size:])
+                if not count:
+                    raise ConnectionResetError("the broker hung up")
+                size += count
+                if not self._secure:
+                    break
+        except NOT_NOW:
+            pass
+        except OSError as error:
+            self._error = error.with_traceback(None)
+        if self._error and not size:  # The broker's last words come first.
+            failure, self._error = self._error, None
+            raise failure
+        self.unread = size == BULK or self._error is not None
+        return self._buffer[:size]
+
+    def write(self, take: Callable[[], Chunk]) -> None:
+        """Send the chunks that `take` gives, until one is empty or the socket is full."""
+        chunk = self.unwritten = self.unwritten or take()
+        for _ in range(_SENDS_A_TURN):
+            if not chunk:
+                return
+            try:
+                count = self.sock.send(chunk)
+            except NOT_NOW:
+                return
+            chunk = self.unwritten = memoryview(chunk)[count:] if count < len(chunk) else take()
+
+    def block(self, wait: Wait) -> None:
+        """Wait here, as the Connection actor does between turns."""
+        with _Selector() as selector:
+            if events := selectors.EVENT_READ * wait.read | selectors.EVENT_WRITE * wait.write:
+                selector.register(self.sock, events)
+            selector.select(wait.timeout)
+
+    def close(self) -> None:
+        """Drop what is unwritten."""
+        self.sock.close()
+        self.unwritten, self._buffer, self._error = b"", memoryview(bytearray()), None
+
+
+def lost(label: str, error: OSError) -> Outage:
+    """What an error of a connected socket means."""
+    return Outage(f"Lost the connection to {label}: {explain(error)}.")
+
+
+def silent(label: str, seconds: float) -> Outage:
+    """What a missed heartbeat means."""
+    return Outage(f"{label} was silent for {seconds:g} s, two heartbeat periods.")

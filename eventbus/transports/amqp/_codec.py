@@ -1,0 +1,419 @@
+"""From messages to the frames that publish them, and from frames to deliveries. No I/O."""
+
+from __future__ import annotations
+
+import contextlib
+import struct
+import time
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from actors import headers as reserved_headers
+from actors.model import (
+    EMPTY,
+    DeadLetterCause,
+    Delivery,
+    Message,
+    Outgoing,
+    Reason,
+    ToDead,
+    ToQueue,
+    ToReply,
+    ToRetry,
+    ToTopic,
+)
+from eventbus.transports._amqp_common import DEATHS, LIFE_LEFT, escape, forget_history, restore
+from eventbus.transports.amqp import _frames
+from eventbus.transports.amqp._frames import BODY, END, HEAD, HEADER, METHOD, OVERHEAD, short
+
+if TYPE_CHECKING:
+    from collections import deque
+    from collections.abc import Callable
+
+    from pyrsistent.typing import PMap
+
+    from actors.ports import ChannelHandle
+    from eventbus.transports._network import Chunk
+
+_CAUSES: dict[object, tuple[Reason, str]] = {
+    "maxlen": ("overflow", "The queue was full, and this was its oldest event."),
+    "delivery_limit": ("failed", "The broker delivered it as often as its queue allows."),
+    "rejected": ("rejected", "A consumer rejected it."),
+}
+_UNEXPLAINED = DeadLetterCause("rejected", "Another client put it among the dead letters.")
+
+
+def outbound(message: Message, routed_as: str, *, copy: bool) -> dict[str, Any]:
+    """The headers to send."""
+    headers = reserved_headers.wire_headers(message, routed_as)
+    if headers:
+        escape(headers)
+        if copy:
+            # The broker drops a message whose history makes a retry look like a cycle.
+            forget_history(headers)
+    return headers
+
+
+def inbound(message: Message, headers: dict[str, Any]) -> Message:
+    """A received message with its headers."""
+    if (life := restore(headers)) is not None:
+        message = message._replace(expires=time.monotonic() + life)
+    return reserved_headers.from_wire(message, headers)
+
+
+def exhume(
+    message: Message, headers: dict[str, Any]
+) -> tuple[Message, DeadLetterCause | None, int] | None:
+    """What came from a queue of dead letters: the event, the cause if the broker sent it there,
+    and the attempts that it had. None for an event that merely expired.
+    """
+    deaths = headers.get(DEATHS)
+    death = deaths[0] if isinstance(deaths, tuple) and deaths else None
+    forget_history(headers)
+    if not isinstance(death, Mapping):
+        return inbound(message, headers), None, 0
+    reason = death.get("reason")
+    if reason == "expired":
+        return None
+    keys = death.get("routing-keys")
+    if isinstance(keys, tuple) and keys and isinstance(keys[0], str):
+        message = message._replace(topic=keys[0])
+    message = inbound(message, headers)
+    cause = DeadLetterCause(*_CAUSES.get(reason, _UNEXPLAINED))
+    attempt = max(message.attempt, 1)
+    return message, cause, attempt - 1 if reason == "maxlen" else attempt
+
+
+def dead_letter(
+    message: Message, headers: dict[str, Any], dead_cause: DeadLetterCause | None, group: str
+) -> Message | None:
+    """The same in the form of `reserved_headers.as_dead`, whoever made it. `cause` is what parsing
+    found.
+    """
+    found = exhume(message, headers)
+    if found is None:
+        return None
+    message, cause, attempts = found
+    if cause is None and reserved_headers.DEAD_REASON in message.headers:
+        return message
+    return reserved_headers.as_dead(message, group, cause or dead_cause or _UNEXPLAINED, attempts)
+
+
+Entry: TypeAlias = tuple[int, Outgoing]
+"""A publish, with the number that its channel gave it."""
+
+_MOST_CACHED = 2048
+_SMALL = 4000  # Fits the smallest frame, and is cheaper to copy than to keep apart.
+_CONTENT = struct.Struct(">BHIHHQ")
+_CAUSE = (
+    reserved_headers.TOPIC,
+    reserved_headers.DEAD_GROUP,
+    reserved_headers.DEAD_REASON,
+    reserved_headers.DEAD_ERROR,
+    reserved_headers.DEAD_ATTEMPTS,
+)
+
+
+class AmqpEncoder:
+    """Frames the publishes of one channel."""
+
+    def __init__(self, channel: int, frame_size: int) -> None:
+        self._channel = channel
+        self._most = frame_size - OVERHEAD
+        self._shapes: dict[
+            tuple[str, str | None, bool], tuple[Callable[..., bytes], bytes, bytes]
+        ] = {}
+        """By topic, content type and persist: a packer, and the bytes around the body's size."""
+
+    def many(self, backlog: deque[Entry], taken: list[Entry]) -> bytes:
+        """Move entries from the front of `backlog` to `taken`, while each is like one that `one`
+        has framed but for its id, time and small body. Returns their frames.
+        """
+        shapes, to_body = self._shapes, b"\xce\3" + self._channel.to_bytes(2)
+        parts: list[bytes] = []
+        while backlog:
+            message = (outgoing := backlog[0][1]).message
+            body, id_, stamp = message.body, message.id, message.time
+            shape = shapes.get((message.topic, message.content_type, message.persist))
+            size = len(body)
+            if not (
+                shape
+                and type(outgoing.target) is ToTopic
+                and message.headers is EMPTY
+                and message.correlation_id is message.reply_to is message.content_encoding is None
+                and message.expires is None
+                and not (outgoing.mandatory or message.attempt)
+                and 0 < size <= _SMALL
+                and id_
+                and len(raw := id_.encode()) == 32
+                and stamp
+                and 0 < stamp < 1e18
+            ):
+                break
+            pack, before, after = shape
+            parts += pack(before, size, after, raw, int(stamp), to_body, size), body, END
+            taken.append(backlog.popleft())
+        return b"".join(parts)
+
+    def one(
+        self, outgoing: Outgoing, exchange: str, key: str, *, mandatory: bool, learn: bool
+    ) -> list[Chunk]:
+        """The frames of any publish; a large body is not copied. With `learn`, `many` will take
+        its like. Raises `ValueError` for what cannot travel.
+        """
+        message = outgoing.message
+        body = message.body
+        method = _frames.PUBLISH + b"\0\0" + short(exchange) + short(key) + bytes([mandatory])
+        properties = self._properties(outgoing, key)
+        before = _frames.frame(METHOD, self._channel, method)
+        before += _CONTENT.pack(HEADER, self._channel, 12 + len(properties), 60, 0, len(body))
+        if learn and not mandatory and _is_regular_outgoing(outgoing, properties):
+            self._learn(outgoing, before[:-8], properties[:-40])
+        opening = before + properties + END
+        if 0 < len(body) <= _SMALL:
+            return [opening + _frames.frame(BODY, self._channel, body)]
+        chunks: list[Chunk] = [opening]
+        for start in range(0, len(body), self._most):
+            piece = memoryview(body)[start : start + self._most]
+            chunks += HEAD.pack(BODY, self._channel, len(piece)), piece, END
+        return chunks
+
+    def _properties(self, outgoing: Outgoing, key: str) -> bytes:
+        target, message = outgoing.target, outgoing.message
+        ttl = None if message.expires is None else message.expires - time.monotonic()
+        headers: dict[str, Any] = outbound(
+            message,
+            message.topic if isinstance(target, ToReply) else key,
+            copy=isinstance(target, ToQueue | ToRetry | ToDead),
+        )
+        if isinstance(target, ToRetry):
+            if ttl is not None and ttl < _frames.LONGEST_TTL:
+                headers[LIFE_LEFT] = round((ttl - target.delay) * 1000)
+            ttl = target.delay
+            headers[reserved_headers.TOPIC] = message.topic  # It comes back under yet another key.
+        try:
+            return self._fitted(_frames.encode_properties(message, headers, ttl))
+        except ValueError:
+            if not isinstance(target, ToDead):
+                raise
+        # Better a dead letter without its headers than an event that can never be settled.
+        cause = {name: headers[name] for name in _CAUSE if name in headers}
+        return self._fitted(_frames.encode_properties(message, cause, ttl))
+
+    def _fitted(self, properties: bytes) -> bytes:
+        if 12 + len(properties) > self._most:
+            raise ValueError(
+                f"its headers take {len(properties)} bytes, and the broker's frames hold "
+                f"{self._most}. Move data into the body"
+            )
+        return properties
+
+    def _learn(self, outgoing: Outgoing, before: bytes, after: bytes) -> None:
+        if len(self._shapes) >= _MOST_CACHED:
+            self._shapes.clear()
+        message = outgoing.message
+        pack = struct.Struct(f">{len(before)}sQ{len(after)}s32sQ4sI").pack
+        self._shapes[message.topic, message.content_type, message.persist] = pack, before, after
+
+
+def _is_regular_outgoing(outgoing: Outgoing, properties: bytes) -> bool:
+    """Whether its properties are at most a content type, a mode, a 32-byte id and a timestamp."""
+    return (
+        type(outgoing.target) is ToTopic
+        and properties[0] & 0x7F == 0x10
+        and _frames.ends_with_stamp(properties)
+        and len((outgoing.message.id or "").encode()) == 32
+    )
+
+
+_LONGEST_CACHED = 512
+_YEAR_5000 = 10**11
+_RUN = 2
+"""After so many repeats of a topic, what follows is likely to repeat it too."""
+
+_METHOD = struct.Struct(">3sI4sB").unpack_from
+_HEADER = struct.Struct(">4sI4xQ").unpack_from
+_STAMP = struct.Struct(">32sQ4sI").unpack_from
+_STAMP_SIZE = 40
+
+
+def parse(
+    key: bytes, properties: bytes, body: bytes
+) -> tuple[Message, dict[str, Any], DeadLetterCause | None]:
+    """A message as yet without headers, its raw headers, and what is wrong with it."""
+    found = _frames.decode_properties(properties)
+    problem = found.problem
+    try:
+        topic = key.decode()
+    except UnicodeDecodeError:
+        topic = key.decode(errors="replace")
+        problem = f"Its routing key {key!r} is not UTF-8."
+    # The broker tells the whole lifetime and not what is left of it, so this errs on the late side.
+    # A lifetime of 0 means "now or never", and it was now.
+    ttl = int(found.expiration) if found.expiration and found.expiration.isdecimal() else 0
+    expires = time.monotonic() + ttl / 1000 if ttl else None
+    message = Message(
+        topic,
+        body,
+        found.content_type,
+        found.message_id,
+        _seconds(found.timestamp),
+        EMPTY,
+        found.correlation_id,
+        found.reply_to,
+        found.delivery_mode == 2,
+        expires,
+        False,
+        0,
+        found.content_encoding,
+    )
+    return (
+        message,
+        found.headers or {},
+        DeadLetterCause("undecodable", problem) if problem else None,
+    )
+
+
+def envelope(method: bytes) -> tuple[bytes, int, bool, bytes]:
+    """The consumer, tag, redelivered flag and routing key of a basic.deliver or basic.get-ok."""
+    consumer = _frames.texts(method, 4, 1)[0] if method[:4] == _frames.DELIVER else None
+    at = 4 if consumer is None else 5 + len(consumer)
+    key = _frames.texts(method, at + 9, 2)[1]
+    return consumer or b"", int.from_bytes(method[at : at + 8]), bool(method[at + 8] & 1), key
+
+
+def _seconds(timestamp: int | None) -> float | None:
+    if timestamp is None or timestamp >= _YEAR_5000 * 1000:
+        return None
+    # Some clients count in milliseconds.
+    return float(timestamp) if timestamp < _YEAR_5000 else timestamp / 1000
+
+
+class AmqpDecoder:
+    """Reads one connection's deliveries, and remembers the bytes that they have in common."""
+
+    def __init__(self) -> None:
+        self._routes: dict[bytes, tuple[str, bool]] = {}
+        """A method from its redelivered flag on: the topic and that flag."""
+        self._shapes: dict[bytes, tuple[str | None, PMap[str, Any], bool]] = {}
+        """Properties, but for a last 32-byte id and a timestamp: content type, headers, persist."""
+
+    def one(
+        self, handle: ChannelHandle, tag: int, method: bytes, properties: bytes, body: bytes
+    ) -> Delivery:
+        """Any delivery."""
+        consumer, _, redelivered, key = envelope(method)
+        message, headers, cause = parse(key, properties, body)
+        plain = cause is None and reserved_headers.TOPIC not in headers
+        if headers:
+            message = inbound(message, headers)
+        if plain and _is_regular(message, properties):
+            if len(self._routes) >= _MOST_CACHED:
+                self._routes.clear()
+            if len(self._shapes) >= _MOST_CACHED:
+                self._shapes.clear()
+            self._routes[method[13 + len(consumer) :]] = message.topic, redelivered
+            shape = message.content_type, message.headers, message.persist
+            self._shapes[properties[:-_STAMP_SIZE]] = shape
+        return Delivery(handle, tag, message, redelivered, False, cause)
+
+    def many(
+        self, handle: ChannelHandle, tag: int, data: bytes, at: int, out: list[Delivery]
+    ) -> int:
+        """Take, from `at`, one channel's deliveries while each is whole and in three frames.
+
+        The first gets the tag after `tag`. Returns where it stopped.
+        """
+        opening = data[at : at + 3]
+        to_header, to_body = b"\xce\2" + opening[1:], b"\xce\3" + opening[1:]
+        routes, shapes = self._routes, self._shapes
+        deliver = _frames.DELIVER
+        previous, repeats = None, 0
+        try:
+            while True:
+                first, size, code, skip = _METHOD(data, at)
+                if first != opening or code != deliver:
+                    return at
+                method_end = at + 7 + size
+                second, size, body_size = _HEADER(data, method_end)
+                header_end = method_end + 8 + size
+                id_, stamp, third, size = _STAMP(data, header_end - _STAMP_SIZE)
+                end = header_end + 8 + size
+                if second != to_header or third != to_body or size != body_size or data[end] != 206:
+                    return at
+                tag += 1
+                body = data[header_end + 8 : end]
+                route = routes.get(data[at + 20 + skip : method_end])
+                shape = shapes.get(data[method_end + 20 : header_end - _STAMP_SIZE])
+                if route and shape and stamp < _YEAR_5000 and id_.isascii():
+                    topic, redelivered = route
+                    content_type, headers, persist = shape
+                    message = Message(
+                        topic, body, content_type, id_.decode(), float(stamp), headers,
+                        None, None, persist,
+                    )  # fmt: skip
+                    out.append(Delivery(handle, tag, message, redelivered))
+                    repeats, previous = repeats + 1 if route is previous else 0, route
+                    if repeats == _RUN:
+                        layout = _layout(skip, method_end - at, header_end - method_end)
+                        end = _take_run(layout, data, at, end, out)
+                        if out[-1].tag > tag:
+                            tag, previous = out[-1].tag, None
+                else:
+                    method = data[at + 7 : method_end]
+                    properties = data[method_end + 20 : header_end]
+                    out.append(self.one(handle, tag, method, properties, body))
+                at = end + 1
+        except (struct.error, IndexError):  # The data ends within this delivery.
+            return at
+
+
+@lru_cache(256)
+def _layout(consumer: int, method: int, header: int) -> struct.Struct:
+    """A regular delivery up to its body, given the lengths of its consumer tag and two frames:
+    bytes, the tag, bytes, the body's size, bytes, the id, bytes, and the body frame's size.
+    """
+    before_id = header - 20 - _STAMP_SIZE
+    return struct.Struct(f">{12 + consumer}s8x{method - 8 - consumer}sQ{before_id}s32s12sI")
+
+
+def _take_run(layout: struct.Struct, data: bytes, at: int, end: int, out: list[Delivery]) -> int:
+    """Take those that differ only in id and body from the last in `out`, whose bytes are from `at`
+    through `end`. Returns the `end` of the last one taken.
+    """
+    last, like = out[-1], out[-1].message
+    handle, tag, redelivered = last.handle, last.tag, last.redelivered
+    topic, kind, stamp, headers = like.topic, like.content_type, like.time, like.headers
+    unpack, step = layout.unpack_from, 1 + layout.size
+    first, second, _, third, _, fourth, _ = unpack(data, at)
+    with contextlib.suppress(struct.error, IndexError, UnicodeDecodeError):
+        while True:
+            one, two, size, three, id_, four, framed = unpack(data, end + 1)
+            start = end + step
+            stop = start + size
+            if one != first or two != second or three != third or four != fourth:
+                break
+            if framed != size or data[stop] != 206:
+                break
+            body, tag = data[start:stop], tag + 1
+            message = Message(
+                topic, body, kind, id_.decode(), stamp, headers, None, None, like.persist
+            )
+            out.append(Delivery(handle, tag, message, redelivered))
+            end = stop
+    return end
+
+
+def _is_regular(message: Message, properties: bytes) -> bool:
+    """Whether its like differ in nothing but id and time, as most of the bus's own events do."""
+    return (
+        message.id is not None
+        and len(message.id) == 32
+        and message.id.isascii()
+        and len(properties) <= _LONGEST_CACHED
+        and _frames.ends_with_stamp(properties)
+        and message.correlation_id is message.reply_to is message.content_encoding is None
+        and message.expires is None
+        and not message.attempt
+    )

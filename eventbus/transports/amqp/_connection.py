@@ -1,0 +1,402 @@
+"""One logged-in connection: splits what arrives into frames, and shares it among channels."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections import deque
+from typing import TYPE_CHECKING, NamedTuple
+
+from actors.ports import Outage, Wait
+from eventbus.transports._amqp_common import FRAME_SIZE, LARGEST_BODY, Malformed
+from eventbus.transports._network import BULK, Chunk, SocketStream, lost, silent
+from eventbus.transports.amqp import _frames
+from eventbus.transports.amqp._frames import BEAT, BODY, HEAD, HEADER, METHOD, AmqpCall, CloseReason
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+
+    from eventbus.transports.amqp._kombu import Login
+
+# A header frame can be over the agreed size, as the broker adds to it and never splits it.
+# What is past this is skipped, which spoils that one message and not the connection.
+_LONGEST_HEADER = 2 * FRAME_SIZE
+
+
+class HungUp(Outage):
+    """The broker closed the connection, and said why."""
+
+    def __init__(self, label: str, fault: CloseReason) -> None:
+        super().__init__(f"{label} closed the connection: {fault.text}")
+        self.fault = fault
+
+
+class AmqpConnection:
+    """Nothing here blocks but `persist` and `leave`."""
+
+    def __init__(self, login: Login, hindered: Callable[[str | None], None]) -> None:
+        self.login = login
+        self.out: deque[Chunk] = deque()
+        """What waits to be written."""
+        self.channels: dict[int, AmqpChannel] = {}
+        self.reserved = min(max(login.channel_max // 64, 1), 32)
+        """How many channels are kept for the `AdminChannels`."""
+        self._spare = list(range(self.reserved, 0, -1))
+        self._freed: deque[int] = deque()
+        self._highest = self.reserved
+        self._hindered = hindered
+        self.coalescer = ReadCoalescer()
+        self._stream = SocketStream(login.sock)
+        self._heartbeat = Heartbeat(login.heartbeat, time.monotonic())
+        self._has_read = False
+        """Whether the last turn did. If writes alone put reading off, it is for one turn."""
+        self._rest = b""
+        self._skip = 0
+        """How many bytes of an overlong header frame are still to come."""
+        self._touched: dict[AmqpChannel, None] = {}
+        self._ended = False
+
+    def open(self, listener: Listener, *, reserved: bool = False) -> AmqpChannel | None:
+        """A channel that can be used at once, or None if all are taken."""
+        if reserved:
+            number = self._spare.pop() if self._spare else 0
+        elif self._freed:
+            number = self._freed.popleft()
+        elif self._highest < self.login.channel_max:
+            number = self._highest = self._highest + 1
+        else:
+            number = 0
+        if not number:
+            return None
+        channel = self.channels[number] = AmqpChannel(number, self.out, listener, self._release)
+        return channel
+
+    def exchange(self) -> None:
+        """Write what is queued, take in what has arrived, and write what that led to."""
+        # A turn with something to write was not caused by the socket, which will cause its own.
+        early = (self.out and self._has_read) or time.monotonic() < self.coalescer.rest_until
+        self._has_read = self._stream.unread or not early
+        try:
+            self._write()
+        except Outage:
+            self._receive()  # The broker may have said why.
+            raise
+        if self._has_read:
+            self._receive()
+            self._write()
+
+    def wait(self, due: float | None) -> Wait:
+        """Keep the heartbeat, and say how long to wait: until `due` at the latest."""
+        now, heartbeat, stream = time.monotonic(), self._heartbeat, self._stream
+        if heartbeat.missed:
+            raise silent(self.login.label, heartbeat.timeout)
+        if heartbeat.owed(now):
+            heartbeat.spoke = now
+            if not (stream.unwritten or self.out):
+                self.out.append(_frames.HEARTBEAT)
+                self._write()
+        if (beat := heartbeat.due) is not None and (due is None or beat < due):
+            due = beat
+        if resting := now < (rested := self.coalescer.rest_until):
+            due = rested if due is None else min(due, rested)
+        timeout = 0 if stream.unread else None if due is None else max(due - now, 0)
+        return Wait(timeout, not resting, bool(stream.unwritten or self.out))
+
+    def persist(self, done: Callable[[], object], deadline: float) -> bool:
+        """Block, and go on exchanging, until `done` or the deadline. Returns whether it is done."""
+        self.exchange()
+        while not done():
+            if time.monotonic() >= deadline:
+                return False
+            self._stream.block(self.wait(deadline))
+            self.exchange()
+        return True
+
+    def leave(self, deadline: float) -> None:
+        """Write what is queued, and take leave."""
+        # Closing the connection would cut off what its channels have yet to work through.
+        for channel in self.channels.values():
+            channel.listener = Listener()
+            channel.close()
+        self.persist(lambda: not self.channels, deadline)
+        self.out.append(_frames.frame(METHOD, 0, _frames.GOODBYE.method))
+        self.persist(lambda: self._ended, deadline)
+
+    def close(self) -> None:
+        """Release the socket and the buffers now: channels and their users refer to each other."""
+        self._stream.close()
+        self.out.clear()
+        self.channels.clear()
+        self._rest = b""
+
+    def _release(self, channel: AmqpChannel) -> None:
+        del self.channels[channel.number]
+        (self._spare if channel.number <= self.reserved else self._freed).append(channel.number)
+
+    def _write(self) -> None:
+        if self.out or self._stream.unwritten:
+            self._heartbeat.spoke = time.monotonic()
+            try:
+                self._stream.write(self._gather)
+            except OSError as error:
+                raise lost(self.login.label, error) from None
+
+    def _gather(self) -> Chunk:
+        chunks, size = [], 0
+        while self.out and size < BULK:
+            chunks.append(self.out.popleft())
+            size += len(chunks[-1])
+        return chunks[0] if len(chunks) == 1 else b"".join(chunks)
+
+    def _receive(self) -> None:
+        now = time.monotonic()
+        try:
+            fresh = self._stream.read()
+        except OSError as error:
+            raise lost(self.login.label, error) from None
+        self._heartbeat.listened(now, heard=bool(fresh))
+        if fresh:
+            data = self._rest + fresh
+            try:
+                at = self._split(data)
+                self._rest, self._skip = data[at:], max(at - len(data), 0)
+            except Malformed as error:
+                raise Outage(f"{self.login.label} broke the protocol: {error}.") from None
+            finally:
+                touched, self._touched = self._touched, {}
+                for channel in touched:
+                    channel.listener.on_lull()
+
+    def _split(self, data: bytes) -> int:
+        """Pass on the whole frames. Returns where the next starts, perhaps past the data."""
+        at = self._skip
+        while len(data) - at > 7:
+            kind, number, size = HEAD.unpack_from(data, at)
+            if size > (most := self.login.frame_size) and kind != HEADER:
+                raise Malformed(f"a frame has {size} bytes, and {most} were agreed")
+            kept = min(size, _LONGEST_HEADER) if kind == HEADER else size
+            end = at + 7 + kept
+            if end >= len(data):
+                break
+            if data[end] != 0xCE and kept == size:
+                raise Malformed("a frame does not end where it says")
+            if channel := self.channels.get(number):
+                self._touched[channel] = None
+                if kind == METHOD and (stop := channel.listener.on_bulk(data, at)) != at:
+                    at = stop
+                    continue
+                channel.receive(kind, data[at + 7 : end])
+            elif number == 0 and kind != BEAT:
+                self._on_method(data[at + 7 : end])
+            at += size + _frames.OVERHEAD
+        return at
+
+    def _on_method(self, method: bytes) -> None:
+        code = method[:4]
+        if code == _frames.CONNECTION_CLOSE:
+            self.out.append(_frames.frame(METHOD, 0, _frames.CONNECTION_CLOSE_OK))
+            with contextlib.suppress(Outage):
+                self._write()
+            raise HungUp(self.login.label, CloseReason.of(method))
+        if code == _frames.CONNECTION_CLOSE_OK:
+            self._ended = True
+        elif code == _frames.BLOCKED:
+            why = _frames.texts(method, 4, 1)[0].decode(errors="replace")
+            self._hindered(f"Publishing is blocked by an alarm on the broker: {why}.")
+        elif code == _frames.UNBLOCKED:
+            self._hindered(None)
+
+
+_WITH_CONTENT = (_frames.DELIVER, _frames.RETURN, _frames.GET_OK)
+_NOTICES = (_frames.ACK, _frames.NACK, _frames.CANCEL)
+_CONFIRM_SIZE = 13
+
+
+class Listener:
+    """Whoever uses a channel. All of these run on the connection's thread."""
+
+    def on_bulk(self, data: bytes, at: int) -> int:
+        """Take whole frames from a method frame at `at`, if that is quicker. Returns their end."""
+        return at
+
+    def on_content(self, method: bytes, properties: bytes, body: bytes) -> None:
+        """A delivery, a return, or what a get gave."""
+
+    def on_notice(self, method: bytes) -> None:
+        """An ack, a nack, or the cancelling of a consumer."""
+
+    def on_lull(self) -> None:
+        """Pass on what has been gathered: the read is used up, or something else comes next."""
+
+    def on_closed(self, fault: CloseReason | None) -> None:
+        """The channel is gone, and its number is free. No fault answers `AmqpChannel.close`."""
+
+
+class _CallBatch(NamedTuple):
+    size: int
+    replies: list[bytes]
+    done: Callable[[list[bytes]], None] | None
+
+
+class AmqpChannel:
+    """Opens as it is made. RabbitMQ lets calls follow without waiting for that."""
+
+    def __init__(
+        self,
+        number: int,
+        out: deque[Chunk],
+        listener: Listener,
+        release: Callable[[AmqpChannel], None],
+    ) -> None:
+        self.number = number
+        self.listener = listener
+        self.closing = False
+        self._out = out
+        self._release = release
+        self._batches: deque[_CallBatch] = deque()
+        self._method = b""
+        self._properties: bytes | None = None
+        self._pieces: list[bytes] = []
+        self._missing = 0
+        self.call([_frames.OPEN])
+
+    def call(
+        self, calls: Sequence[AmqpCall], done: Callable[[list[bytes]], None] | None = None
+    ) -> list[bytes]:
+        """Send at least one call. Returns the list that fills with their replies.
+
+        Replies are counted and not matched, since RabbitMQ lets some overtake a consume-ok.
+        """
+        self._out.append(b"".join([_frames.frame(METHOD, self.number, c.method) for c in calls]))
+        self._batches.append(_CallBatch(sum(not call.silent for call in calls), [], done))
+        return self._batches[-1].replies
+
+    def close(self) -> None:
+        """From now on the listener hears nothing but `on_closed`."""
+        if not self.closing:
+            self.closing = True
+            self._out.append(_frames.frame(METHOD, self.number, _frames.CLOSE.method))
+
+    def receive(self, kind: int, payload: bytes) -> None:
+        """Take a frame. Raises `Malformed` if the protocol does not allow it here."""
+        if kind == METHOD and not self._method:
+            if payload[:4] in _WITH_CONTENT:
+                self._method = payload
+            else:
+                self._on_method(payload)
+            return
+        if kind == HEADER and self._method and self._properties is None:
+            self._missing, self._properties = int.from_bytes(payload[4:12]), payload[12:]
+            if self._missing > LARGEST_BODY:
+                raise Malformed(f"a body has {self._missing} bytes, over {LARGEST_BODY}")
+        elif kind == BODY and self._properties is not None and len(payload) <= self._missing:
+            self._pieces += [payload] if payload else ()
+            self._missing -= len(payload)
+        else:
+            raise Malformed("a frame is out of turn")
+        if not self._missing:
+            method, properties, pieces = self._method, self._properties, self._pieces
+            self._method, self._properties, self._pieces = b"", None, []
+            if not self.closing:
+                self.listener.on_content(method, properties, b"".join(pieces))
+                if method[:4] == _frames.GET_OK:
+                    self._on_reply(method)
+
+    def _on_method(self, method: bytes) -> None:
+        code = method[:4]
+        if code == _frames.CHANNEL_CLOSE:
+            self.listener.on_lull()  # It may write, which after the close-ok would be an error.
+            self._out.append(_frames.frame(METHOD, self.number, _frames.CHANNEL_CLOSE_OK))
+            if not self.closing:  # If two closes have crossed, ours is still answered.
+                self._end(CloseReason.of(method))
+        elif code == _frames.CHANNEL_CLOSE_OK:
+            self.listener.on_lull()
+            self._end(None)
+        elif self.closing:
+            return
+        elif code in _NOTICES:
+            if code != _frames.CANCEL and len(method) != _CONFIRM_SIZE:
+                raise Malformed("a confirm has the wrong size")
+            self.listener.on_notice(method)
+        else:
+            self._on_reply(method)
+
+    def _on_reply(self, method: bytes) -> None:
+        if self._batches:
+            size, replies, done = self._batches[0]
+            replies.append(method)
+            if len(replies) == size:
+                self._batches.popleft()
+                if done:
+                    self.listener.on_lull()
+                    done(replies)
+
+    def _end(self, fault: CloseReason | None) -> None:
+        self.closing = True
+        self._batches.clear()
+        self._release(self)
+        self.listener.on_closed(fault)
+
+
+class Heartbeat:
+    """With a period of 0, nothing is ever due."""
+
+    def __init__(self, period: float, now: float) -> None:
+        self.timeout = 2 * period
+        self.spoke = now
+        """When something was last sent."""
+        self._interval = period / 2
+        self._heard = now
+        self.missed = False
+        """RabbitMQ beats on while an alarm stops it from reading, so only silence counts."""
+
+    def listened(self, now: float, *, heard: bool) -> None:
+        """A read began at this time. Time in which this process did not look is no silence."""
+        if heard:
+            self._heard = now
+        self.missed = 0 < self.timeout < now - self._heard
+
+    def owed(self, now: float) -> bool:
+        """Whether to send one."""
+        return 0 < self._interval <= now - self.spoke
+
+    @property
+    def due(self) -> float | None:
+        """When to send one or to listen, at the latest."""
+        if not self.timeout:
+            return None
+        return min(self.spoke + self._interval, self._heard + self.timeout)
+
+
+# When to let deliveries gather in the socket. No I/O and no clock.
+#
+# RabbitMQ writes about four small deliveries at a time, and a write that has to wake the reader
+# costs
+# both sides more than the deliveries do. A lone event, or a burst of a few, never waits.
+
+REST = 0.001
+"""How long deliveries gather, in seconds."""
+MANY = 16
+"""So many within that time make a rush."""
+WIDE = 256
+"""The broker could fill a narrower window during a rest, and would then idle."""
+
+
+class ReadCoalescer:
+    """Over the deliveries of one connection."""
+
+    def __init__(self) -> None:
+        self.rest_until = 0.0
+        """Nothing is to be read before this time."""
+        self._since = 0.0
+        self._count = 0
+
+    def note(self, count: int, window: int, now: float) -> None:
+        """A read has brought so many deliveries for a consumer with this window."""
+        if window < WIDE:
+            return
+        if now - self._since > REST:
+            self._since, self._count = now, 0
+        self._count += count
+        if self._count >= MANY:
+            self.rest_until = now + REST

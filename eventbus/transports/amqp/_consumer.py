@@ -1,0 +1,512 @@
+"""The channel of one source: declares it, consumes it on a channel of its own, and settles."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import time
+from functools import partial
+from typing import TYPE_CHECKING
+
+from actors.model import EMPTY, Delivery
+from actors.ports import Outage, Refusal, TopologyLost
+from eventbus.transports.amqp import _codec, _frames
+from eventbus.transports.amqp._connection import Listener
+from eventbus.transports.amqp._frames import CloseReason
+from eventbus.transports.amqp._topology import OVERFLOW, Fenced, canary_name
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from actors.messages import Acks
+    from actors.model import QueueSpec, ToExchange
+    from actors.ports import ChannelHandle
+    from actors.supervision import Setback
+    from eventbus.transports.amqp._connection import AmqpChannel
+    from eventbus.transports.amqp._frames import AmqpCall
+    from eventbus.transports.amqp._session import AmqpSession, Answer
+
+_OVERFLOW_CONSUMER = "overflow"
+_OVERFLOW_WINDOW = 1000
+_GRACE = 0.5
+
+
+def intake_for(session: AmqpSession, handle: ChannelHandle, spec: QueueSpec) -> AmqpConsumer:
+    """The kind of intake that a source needs."""
+    spills = spec.kind == "transient" and spec.overflow == "dead_letter"
+    if spec.dead or spills:
+        return _DeadLetterConsumer(session, handle, spec)
+    quorum = spec.dedicated and session.topology.is_quorum(spec)
+    return (_QuorumConsumer if quorum else AmqpConsumer)(session, handle, spec)
+
+
+class AmqpConsumer(Listener):
+    """A channel that only declares holds no channel."""
+
+    def __init__(self, session: AmqpSession, handle: ChannelHandle, spec: QueueSpec) -> None:
+        self.handle = handle
+        self.spec = spec
+        self.layout = session.topology.of_queue(spec)
+        self.is_open = False
+        self._session = session
+        fenced = handle.capabilities.keyed and spec.dedicated and session.topology.mode == "declare"
+        self._fence = session.topology.fence if fenced else None
+        self._channel: AmqpChannel | None = None
+        self._window = handle.window
+        self._granted = 0
+        """The window of the consumer that the broker has; 0 if it has none."""
+        self._consumers = 0
+        self._busy = True
+        """Whether the broker has yet to answer a declaration or a change of consumer."""
+        self._leaving = False
+        self._cause: Setback | None = None
+        self._tag = 0
+        self._batch: list[Delivery] = []
+        self._queries: list[Callable[[int], None]] = []
+
+    @property
+    def window(self) -> int:
+        """How many unsettled deliveries it is to take."""
+        return self._window
+
+    @property
+    def unguarded(self) -> list[str]:
+        """The queues that could be deleted unnoticed, while the broker would put events in them."""
+        own = [] if self._granted else [self.layout.queue]
+        return own + [name for name in self.layout.spill_queues if not self.layout.private]
+
+    def open(self) -> None:
+        """See `ConnectionDriver.open`."""
+        calls = self._session.topology.provide(self.layout)
+        calls += [] if self._fence is None else [self._fence.call()]
+        self._session.admin.ask(calls, self._on_provided)
+
+    def settle(self, acks: Acks) -> None:
+        """See `ConnectionDriver.settle`."""
+        if self._channel is None or self._channel.closing:
+            return
+        number = self._channel.number
+        frames = [_frames.reject(number, tag, requeue=True) for tag in acks.requeues]
+        frames += [_frames.reject(number, tag, requeue=False) for tag in acks.rejects]
+        if acks.through:
+            frames.append(_frames.ack(number, acks.through, multiple=True))
+        frames += [_frames.ack(number, tag) for tag in acks.singles]
+        if frames:
+            self._session.link.out.append(b"".join(frames))
+
+    def resize(self, window: int) -> None:
+        """See `ConnectionDriver.resize`."""
+        self._window = window
+        if self._channel and not (self._busy or self._leaving) and window != self._granted:
+            self._call(self._channel, self._changes())
+
+    def close(self, cause: Setback | None = None) -> None:
+        """See `ConnectionDriver.close`. With a cause, the channel ends for that reason."""
+        if self._leaving:
+            return
+        self._leaving, self._cause, self.is_open = True, cause, False
+        if self._channel:
+            self._channel.close()
+        elif not self._busy:
+            self._clean_up()
+
+    def count(self, done: Callable[[int], None]) -> None:
+        """Find out how many events wait, once all that the broker had sent on is delivered."""
+        channel = self._channel
+        if channel is None or not self.is_open:
+            done(0)
+            return
+        calls = [_frames.find_queue(name) for name in self._taken_queues()]
+        self._queries.append(done)
+
+        # A channel answers before it passes on what the queue gave it meanwhile, so ask twice.
+        def again(first: list[bytes]) -> None:
+            channel.call(calls, lambda last: self._queries.pop(0)(_frames.waiting(first + last)))
+
+        channel.call(calls, again)
+
+    def removals(self) -> list[AmqpCall]:
+        """The calls that delete its queues, if they are its own."""
+        queues = reversed(self.layout.queues) if self.layout.private else ()
+        return [_frames.delete_queue(queue.name) for queue in queues]
+
+    def _taken_queues(self) -> list[str]:
+        return [self.layout.queue]
+
+    def _on_provided(self, answer: Answer) -> None:
+        self._busy = False
+        if self._fence is not None and not isinstance(answer, CloseReason):
+            self._fence.passed()
+        if self._leaving:
+            self._clean_up()
+        elif isinstance(answer, CloseReason):
+            self.close(self._setback(answer))
+        elif not self.spec.consume:
+            self._on_changed([])
+        elif channel := self._session.link.open(self):
+            self._channel = channel
+            # With nothing to ask, the channel could count as open before its channel is.
+            self._call(channel, self._first_calls() + self._changes() or [_frames.SYNC])
+        else:
+            self.close(self._no_channel())
+
+    def _first_calls(self) -> list[AmqpCall]:
+        return []
+
+    def _changes(self) -> list[AmqpCall]:
+        """A consumer's window is fixed, and RabbitMQ 4.3 has no other: so replace the consumer."""
+        if self._granted:
+            # The next consumer waits for the answer, or it could be given later events first.
+            self._granted = 0
+            return [_frames.cancel(str(self._consumers))]
+        calls = []
+        self._granted = self._window
+        if self._window:
+            self._consumers += 1
+            arguments = EMPTY
+            if self.spec.kind == "replies":
+                # Outranks the consumer of a lost connection that the broker has not missed yet.
+                arguments = arguments.set("x-priority", time.monotonic_ns() // 10**7)
+            calls.append(_frames.qos(self._window))
+            calls.append(_frames.consume(self.layout.queue, str(self._consumers), arguments))
+        return calls
+
+    def _call(self, channel: AmqpChannel, calls: list[AmqpCall]) -> None:
+        self._busy = True
+        channel.call(calls, self._on_changed)
+
+    def _on_changed(self, _: list[bytes]) -> None:
+        self._busy = False
+        if not self.is_open:
+            self.is_open = True
+            self.handle.opened()
+        self.resize(self._window)
+
+    def _setback(self, fault: CloseReason) -> Setback:
+        if self._fence is not None and self._fence.blocks(fault):
+            return Fenced("To keep keys in order, it waits for the broker to drop a lost link.")
+        if fault.code == 404 and self._session.topology.makes(self.layout):
+            return Outage(f"The broker cannot provide it yet: {fault.text}")
+        advice = ""
+        if fault.code == 404:
+            advice = ". The bus may not create it: have its owner do so, as bus.topology() shows."
+        elif "inequivalent arg" in fault.text:
+            advice = ". Ask for what exists, or delete it to have it declared anew."
+        return Refusal(f"The broker refused it: {fault.text}{advice}")
+
+    def _no_channel(self) -> Setback:
+        link = self._session.link
+        if any(channel.closing for channel in link.channels.values()):
+            return Outage("It waits for a channel that is being closed.")
+        most = link.login.channel_max
+        return Refusal(
+            f"The broker's channel_max of {most} leaves room for {most - link.reserved} "
+            "subscriptions. Raise it, or give one subscription a list of patterns."
+        )
+
+    def _clean_up(self) -> None:
+        # Replies keep their queue through a fault, with the answers that wait in it.
+        keep = self.spec.kind == "replies" and self._cause is not None
+        self._session.admin.ask([] if keep else self.removals(), self._end)
+
+    def _end(self, _: Answer) -> None:
+        self._session.forget(self.handle)
+        self.handle.ended(self._cause)
+
+    def on_bulk(self, data: bytes, at: int) -> int:
+        if self._leaving:
+            return at
+        before = len(self._batch)
+        at = self._session.decoder.many(self.handle, self._tag, data, at, self._batch)
+        self._tag += len(self._batch) - before
+        return at
+
+    def on_content(self, method: bytes, properties: bytes, body: bytes) -> None:
+        self._tag += 1
+        self._batch.append(
+            self._session.decoder.one(self.handle, self._tag, method, properties, body)
+        )
+
+    def on_notice(self, method: bytes) -> None:
+        self.close(Outage("The broker cancelled its consumer: the queue was deleted or is down."))
+
+    def on_lull(self) -> None:
+        if self._batch:
+            self._session.link.coalescer.note(len(self._batch), self._granted, time.monotonic())
+            self.handle.deliver(self._batch)
+            self._batch = []
+
+    def on_closed(self, fault: CloseReason | None) -> None:
+        self._channel, self._busy = None, False
+        while self._queries:
+            self._queries.pop()(0)
+        if fault is None or self._leaving:
+            self._clean_up()
+        elif self.is_open:
+            self.close(Outage(f"The broker closed its channel: {fault.text}"))
+        else:
+            self.close(self._setback(fault))
+
+
+class _QuorumConsumer(AmqpConsumer):
+    """A quorum queue takes back what is on its way to a cancelled consumer, and hands it out again
+    out of order. So the window changes only while it is full, when nothing can be on its way.
+
+    A pause cannot wait for that for ever. If it outlasts the grace, few events are moving: the
+    consumer is cancelled, and the next waits as long again for what the queue takes back.
+
+    It also hands out what it is given back in the order of return. So a keyed channel gives back
+    nothing before its channel closes, and keeps a consumer whose window is not full.
+    """
+
+    def __init__(self, session: AmqpSession, handle: ChannelHandle, spec: QueueSpec) -> None:
+        super().__init__(session, handle, spec)
+        self._unsettled: set[int] = set()
+        """Those of the present consumer."""
+        self._grace_ends = 0.0
+        if handle.capabilities.keyed:
+            handle.capabilities = handle.capabilities._replace(requeue=False)
+
+    def resize(self, window: int) -> None:
+        if self._leaving:
+            return
+        if self._window and self._granted and not window:
+            self._start_grace()
+        self._window = window
+        if self._granted and len(self._unsettled) >= self._granted:
+            self._grace_ends = 0.0
+            super().resize(window)
+        elif time.monotonic() < self._grace_ends:
+            return
+        elif not self._granted:
+            super().resize(window)
+        elif not window and not self.handle.capabilities.keyed:
+            self._cancel()
+
+    def settle(self, acks: Acks) -> None:
+        if acks.requeues and self._granted and not self._window:
+            self._cancel()  # Or they would come straight back, each time nearer the delivery limit.
+        self._unsettled = {tag for tag in self._unsettled if tag > acks.through}
+        self._unsettled.difference_update(acks.requeues, acks.rejects, acks.singles)
+        super().settle(acks)
+
+    def on_lull(self) -> None:
+        if self._granted:
+            self._unsettled.update(range(self._tag - len(self._batch) + 1, self._tag + 1))
+        super().on_lull()
+        self.resize(self._window)
+
+    def _changes(self) -> list[AmqpCall]:
+        self._unsettled.clear()
+        return super()._changes()
+
+    def _cancel(self) -> None:
+        self._start_grace()
+        super().resize(0)
+
+    def _start_grace(self) -> None:
+        self._grace_ends = time.monotonic() + _GRACE
+        self._session.after(_GRACE, lambda: self.resize(self._window))
+
+
+class _DeadLetterConsumer(AmqpConsumer):
+    """Takes from a queue into which the broker dead-letters. That includes what merely expired,
+    which is acked here unseen, so the channel's tags differ from the broker's.
+    """
+
+    def __init__(self, session: AmqpSession, handle: ChannelHandle, spec: QueueSpec) -> None:
+        super().__init__(session, handle, spec)
+        self._tags: dict[int, int] = {}
+
+    def settle(self, acks: Acks) -> None:
+        tags = self._tags
+        requeues, rejects = tuple(map(tags.pop, acks.requeues)), tuple(map(tags.pop, acks.rejects))
+        through = 0
+        for tag in list(itertools.takewhile(lambda tag: tag <= acks.through, tags)):
+            through = tags.pop(tag)
+        singles = tuple(map(tags.pop, acks.singles))
+        super().settle(type(acks)(requeues, rejects, through, singles))
+
+    def _taken_queues(self) -> list[str]:
+        return [self.layout.queue, *self.layout.spill_queues]
+
+    def _first_calls(self) -> list[AmqpCall]:
+        if not self.layout.spill_queues:
+            return []
+        name = self.layout.queue + OVERFLOW
+        return [_frames.qos(_OVERFLOW_WINDOW), _frames.consume(name, _OVERFLOW_CONSUMER, EMPTY)]
+
+    def on_bulk(self, data: bytes, at: int) -> int:
+        return at
+
+    def on_content(self, method: bytes, properties: bytes, body: bytes) -> None:
+        consumer, theirs, redelivered, key = _codec.envelope(method)
+        message, headers, cause = _codec.parse(key, properties, body)
+        if self.spec.dead:
+            shown, cause = _codec.dead_letter(message, headers, cause, self.spec.name), None
+        elif consumer == _OVERFLOW_CONSUMER.encode():
+            shown, cause, _ = _codec.exhume(message, headers) or (None, None, 0)
+            if cause is not None and cause.reason != "overflow":
+                shown = None
+        else:
+            shown = _codec.inbound(message, headers)
+        if shown is not None:
+            self._tag += 1
+            self._tags[self._tag] = theirs
+            self._batch.append(Delivery(self.handle, self._tag, shown, redelivered, False, cause))
+        elif self._channel:
+            self._session.link.out.append(_frames.ack(self._channel.number, theirs))
+
+
+# Notices what RabbitMQ deletes without a word: bindings, and queues that have no consumer.
+#
+# A deleted exchange takes its bindings along, and finding the exchange proves nothing, since
+# another
+# process may have declared it again. So all buses share a canary for each exchange: an auto-delete
+# exchange whose only binding leads to it, and which therefore vanishes with it. Each bus looks for
+# the canary every second. Whoever misses it binds again, and leaves it missing for a few seconds
+# more, so that every other bus misses it too. A bus that may not make a canary just binds again
+# from
+# time to time.
+
+_PERIOD = 1.0
+_MOURNING = 3.0
+_SECONDS_A_BINDING = 0.02  # Without a canary, bounds the load that binding puts on the broker.
+_QUEUES_A_ROUND = 10
+
+
+class _ExchangeWatcher:
+    """Over the bindings to one exchange."""
+
+    def __init__(self, session: AmqpSession, exchange: ToExchange) -> None:
+        self.consumers: dict[AmqpConsumer, None] = {}
+        self._session = session
+        self._exchange = exchange
+        self._canary = canary_name(exchange.name)
+        self._may_plant = session.topology.mode == "declare"
+        self._planted = self._may_plant
+        self._bound = time.monotonic()
+        """When the bindings were last known to be there."""
+        self._doubted_until = time.monotonic() + 2 * _PERIOD
+        """When to bind once more, though the canary is there."""
+        self._asking = False
+
+    def look(self, now: float) -> None:
+        if self._asking:
+            return
+        if self._may_plant:
+            self._asking = True
+            call = _frames.find_exchange(self._canary)
+            self._session.admin.ask([call], partial(self._on_sought, now))
+        elif now - self._bound >= max(_MOURNING, len(self.consumers) * _SECONDS_A_BINDING):
+            self._bind()
+
+    def _on_sought(self, asked: float, answer: Answer) -> None:
+        found, self._asking = not isinstance(answer, CloseReason), False
+        # A process that was held up for long may have missed a whole gap.
+        long_ago = time.monotonic() - self._bound >= _MOURNING
+        if found != self._planted:
+            self._note(planted=found)
+        elif not found and long_ago:
+            self._plant()
+        elif found and (long_ago or asked >= self._doubted_until):
+            self._doubted_until = math.inf
+            self._bind()
+        elif found:
+            self._bound = asked
+
+    def _note(self, *, planted: bool) -> None:
+        # If a new canary dies young, a bus that never saw it may plant the next before we look.
+        self._doubted_until = time.monotonic() + 2 * _PERIOD if planted else math.inf
+        self._planted = planted
+        self._bind()
+
+    def _plant(self) -> None:
+        self._asking = True
+        calls = [
+            *self._session.topology.provide_exchanges([self._exchange]),
+            _frames.declare_exchange(self._canary, "fanout", canary=True),
+            _frames.bind_exchange(self._canary, self._exchange.name),
+        ]
+        self._session.admin.ask(calls, self._on_planted)
+
+    def _on_planted(self, answer: Answer) -> None:
+        if isinstance(answer, CloseReason):
+            self._may_plant = answer.code == 404
+            # Unbound, it would never vanish, and would lull every other bus.
+            self._session.admin.ask([_frames.delete_exchange(self._canary)], lambda _: None)
+        self._note(planted=not isinstance(answer, CloseReason))
+
+    def _bind(self) -> None:
+        self._asking = True
+        topology = self._session.topology
+        consumers = [consumer for consumer in self.consumers if consumer.is_open]
+        calls = topology.provide_exchanges([self._exchange])
+        for consumer in consumers:
+            calls += topology.bind(consumer.layout, self._exchange)
+        self._session.admin.ask(calls, partial(self._on_bound, consumers))
+
+    def _on_bound(self, consumers: list[AmqpConsumer], answer: Answer) -> None:
+        if not isinstance(answer, CloseReason):
+            self._asking, self._bound = False, time.monotonic()
+        elif all(consumer.is_open for consumer in consumers) and consumers:
+            raise TopologyLost(f"Bindings to {self._exchange.name!r} may be lost: {answer.text}")
+        elif consumers:  # A queue went with its channel meanwhile.
+            self._bind()
+        else:
+            self._asking = False
+
+
+class TopologyWatcher:
+    """Over all sources of one connection."""
+
+    def __init__(self, session: AmqpSession) -> None:
+        self._running = False
+        self._session = session
+        self._lookouts: dict[ToExchange, _ExchangeWatcher] = {}
+        self._round: list[AmqpConsumer] = []
+        self._asking = 0
+
+    def add(self, consumer: AmqpConsumer) -> None:
+        """Its channel is about to open."""
+        if not self._running:
+            self._running = True
+            self._session.after(_PERIOD, self._look)
+        for exchange in consumer.layout.exchanges:
+            if exchange.name.startswith("amq."):
+                continue  # These cannot be deleted.
+            if exchange not in self._lookouts:
+                self._lookouts[exchange] = _ExchangeWatcher(self._session, exchange)
+            self._lookouts[exchange].consumers[consumer] = None
+
+    def remove(self, consumer: AmqpConsumer) -> None:
+        """Its channel has ended."""
+        for exchange in consumer.layout.exchanges:
+            if lookout := self._lookouts.get(exchange):
+                del lookout.consumers[consumer]
+                if not lookout.consumers:
+                    del self._lookouts[exchange]
+
+    def _look(self) -> None:
+        self._running = bool(self._session.consumers)
+        if self._running:
+            self._session.after(_PERIOD, self._look)
+        now = time.monotonic()
+        for lookout in self._lookouts.values():
+            lookout.look(now)
+        if self._session.topology.mode != "assume" and not self._asking:
+            self._look_for_queues()
+
+    def _look_for_queues(self) -> None:
+        self._round = self._round or list(self._session.consumers.values())
+        turn, self._round = self._round[:_QUEUES_A_ROUND], self._round[_QUEUES_A_ROUND:]
+        for consumer in turn:
+            if consumer.is_open and (names := consumer.unguarded):
+                self._asking += 1
+                calls = [_frames.find_queue(name) for name in names]
+                self._session.admin.ask(calls, partial(self._on_found, consumer))
+
+    def _on_found(self, consumer: AmqpConsumer, answer: Answer) -> None:
+        self._asking -= 1
+        if isinstance(answer, CloseReason) and answer.code == 404:
+            consumer.close(Outage(f"A queue is gone: {answer.text}"))

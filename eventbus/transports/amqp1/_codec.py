@@ -1,0 +1,409 @@
+"""Messages as AMQP 1.0 sections, and the encoding of their values. No I/O."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import re
+import struct
+import time
+from collections.abc import Mapping
+from typing import Any
+from uuid import UUID
+
+from pyrsistent import pmap
+
+from actors import headers as reserved_headers
+from actors.model import EMPTY, DeadLetterCause, Message
+from eventbus.transports._amqp_common import MOST_DEPTH, MOST_HEADERS, Malformed, escape, restore
+from eventbus.transports.amqp1._topology import of_reply, queue_name
+
+# AMQP 1.0's encoding of values. No I/O.
+#
+# Proton's `Message` keeps only the last of several data sections and bounds neither depth nor size,
+# so messages are read and written here.
+
+NULL, TRUE, FALSE = b"\x40", b"\x41", b"\x42"
+_MOST_VALUES = 65_536
+
+_CONSTANTS: dict[int, Any] = {0x40: None, 0x41: True, 0x42: False, 0x43: 0, 0x44: 0, 0x45: ()}
+_NUMBERS = {
+    code: struct.Struct(f">{form}")
+    for code, form in zip(
+        b"\x50\x51\x52\x53\x54\x55\x56\x60\x61\x70\x71\x72\x80\x81\x82\x83",
+        "BbBBbb?HhIifQqdq",
+        strict=True,
+    )
+}
+_FIXED_WIDTHS = {0x4: 0, 0x5: 1, 0x6: 2, 0x7: 4, 0x8: 8, 0x9: 16}
+_BINARY, _TEXT = (0xA0, 0xB0), (0xA1, 0xB1, 0xA3, 0xB3)
+_LIST, _MAP, _ARRAY = (0xC0, 0xD0), (0xC1, 0xD1), (0xE0, 0xF0)
+_CHAR, _UUID = 0x73, 0x98
+_DECIMALS = (0x74, 0x84, 0x94)
+
+
+class ValueReader:
+    """Reads one value after another. Raises only `Malformed`.
+
+    Lists and arrays become tuples, maps pmaps, UUIDs their URNs and timestamps milliseconds.
+    Decimals stay bytes, and a described value loses its descriptor.
+    """
+
+    __slots__ = ("_data", "_left", "at")
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self._left = _MOST_VALUES
+        self.at = 0
+
+    def section(self) -> Any:
+        """The descriptor of the section that starts here. Its value comes next."""
+        if self._take(1) != b"\0":
+            raise Malformed("it has something other than a section")
+        return self.value()
+
+    def value(self, depth: int = 0) -> Any:
+        """The next value. At depth 0 a map is a dict."""
+        code = self._code(depth)
+        return _CONSTANTS[code] if code in _CONSTANTS else self._of(code, depth)
+
+    def skip(self) -> None:
+        """Pass over the next value, however deep or large."""
+        code = self._code(0)
+        width = _FIXED_WIDTHS.get(code >> 4)
+        self._take(self._size(code) if width is None else width)
+
+    def _code(self, depth: int) -> int:
+        while not (code := self._take(1)[0]):
+            self._descend(depth, 1)
+            self.value(depth + 1)
+        return code
+
+    def _of(self, code: int, depth: int) -> Any:
+        if code in _TEXT:
+            try:
+                return self._take(self._size(code)).decode()
+            except UnicodeDecodeError:
+                raise Malformed("a string is not UTF-8") from None
+        if code in _BINARY:
+            return self._take(self._size(code))
+        if number := _NUMBERS.get(code):
+            return number.unpack(self._take(number.size))[0]
+        if code in _LIST or code in _MAP or code in _ARRAY:
+            return self._compound(code, depth)
+        if code in _CONSTANTS:
+            return _CONSTANTS[code]
+        if code == _UUID:
+            return UUID(bytes=self._take(16)).urn
+        if code == _CHAR:
+            return self._take(4).decode("utf-32-be", "replace")
+        if code in _DECIMALS:
+            return self._take(_FIXED_WIDTHS[code >> 4])
+        raise Malformed(f"a value has the unknown type {code:#04x}")
+
+    def _compound(self, code: int, depth: int) -> Any:
+        end = self._size(code) + self.at
+        count = self._size(code)
+        self._descend(depth, count)
+        if code in _ARRAY:
+            kind = self._code(depth) if self.at < end else 0
+            items = [self._of(kind, depth + 1) for _ in range(count)]
+        else:
+            items = [self.value(depth + 1) for _ in range(count)]
+        if self.at != end or (code in _MAP and count % 2):
+            raise Malformed("a list or a map is not as long as it says")
+        if code not in _MAP:
+            return tuple(items)
+        table = dict(zip(map(str, items[::2]), items[1::2], strict=True))
+        return pmap(table) if depth else table
+
+    def _descend(self, depth: int, count: int) -> None:
+        self._left -= count
+        if depth > MOST_DEPTH:  # The section itself is at depth 0.
+            raise Malformed(f"a value is nested more than {MOST_DEPTH} deep")
+        if self._left < 0:
+            raise Malformed(f"it has over {_MOST_VALUES} values beside its body")
+
+    def _size(self, code: int) -> int:
+        return int.from_bytes(self._take(4 if code & 0x10 else 1))
+
+    def _take(self, size: int) -> bytes:
+        start = self.at
+        self.at = end = start + size
+        if end > len(self._data):
+            raise Malformed("a value is cut short")
+        return self._data[start:end]
+
+
+def encode(value: object) -> bytes:
+    """Any value that a header may have. Raises `ValueError` for others."""
+    if isinstance(value, str):
+        return _sized(0xA1, value.encode())
+    if value is None:
+        return NULL
+    if isinstance(value, bool):
+        return TRUE if value else FALSE
+    if isinstance(value, int):
+        if not -(2**63) <= value < 2**64:
+            raise ValueError("AMQP's integers have 64 bits")
+        return struct.pack(">Bq", 0x81, value) if value < 2**63 else b"\x80" + value.to_bytes(8)
+    if isinstance(value, float):
+        return struct.pack(">Bd", 0x82, value)
+    if isinstance(value, bytes):
+        return _sized(0xA0, value)
+    if isinstance(value, tuple | list):
+        return list_of([encode(item) for item in value])
+    if isinstance(value, Mapping):
+        return map_of([encode(part) for entry in value.items() for part in entry])
+    raise ValueError(f"AMQP has no place for a {type(value).__name__}")
+
+
+def symbol(text: str | None) -> bytes:
+    """A name from a fixed vocabulary, such as a content type."""
+    return NULL if text is None else _sized(0xA3, text.encode())
+
+
+def list_of(items: list[bytes]) -> bytes:
+    """A list of values that are encoded already."""
+    return _counted(0xD0, items)
+
+
+def map_of(items: list[bytes]) -> bytes:
+    """A map of encoded keys and values, in turn."""
+    return _counted(0xD1, items)
+
+
+def _counted(code: int, items: list[bytes]) -> bytes:
+    data = b"".join(items)
+    return struct.pack(">BII", code, len(data) + 4, len(items)) + data
+
+
+def _sized(code: int, data: bytes) -> bytes:
+    if len(data) < 256:
+        return bytes((code, len(data))) + data
+    return struct.pack(">BI", code | 0x10, len(data)) + data
+
+
+_HEADER_PREFIX, _ANNOTATIONS_PREFIX, _PROPERTIES_PREFIX = (
+    b"\0\x53\x70",
+    b"\0\x53\x72",
+    b"\0\x53\x73",
+)
+_APPLICATION_PREFIX, _DATA_PREFIX, _VALUE_PREFIX = b"\0\x53\x74", b"\0\x53\x75\xb0", b"\0\x53\x77"
+_OBEYED = ("x-cc", "x-exchange", "x-routing-key", "x-basic-", "x-opt-deaths")
+_UUID_URN = re.compile(r"urn:uuid:[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_LONGEST_TTL = (2**32 - 1) / 1000
+
+
+def preamble(message: Message, to: str, routed_as: str, *, rabbit: bool) -> bytes:
+    """All that goes before the body's bytes. Raises `ValueError` for what cannot travel."""
+    annotations, application = _split_headers(
+        reserved_headers.wire_headers(message, routed_as), rabbit=rabbit
+    )
+    stamp, reply_to = message.time, message.reply_to
+    properties = [
+        _id(message.id),
+        NULL,
+        encode(to),
+        NULL,
+        encode(of_reply(reply_to) if rabbit and reply_to else reply_to),
+        _id(message.correlation_id),
+        symbol(message.content_type),
+        symbol(message.content_encoding),
+        NULL,
+        struct.pack(">Bq", 0x83, round(stamp * 1000)) if stamp and 0 < stamp < 1e15 else NULL,
+    ]
+    return b"".join(
+        (
+            _HEADER_PREFIX
+            + list_of([TRUE if message.persist else FALSE, NULL, _ttl(message.expires)]),
+            _ANNOTATIONS_PREFIX + map_of(annotations) if annotations else b"",
+            _PROPERTIES_PREFIX + list_of(properties),
+            _APPLICATION_PREFIX + map_of(application) if application else b"",
+            _DATA_PREFIX + len(message.body).to_bytes(4),
+        )
+    )
+
+
+def call(number: int, method: str, path: str, body: object) -> bytes:
+    """A request to RabbitMQ's management node."""
+    properties = [encode(str(number)), NULL, encode(path), encode(method), encode("$me")]
+    return _PROPERTIES_PREFIX + list_of(properties) + _VALUE_PREFIX + encode(body)
+
+
+def _split_headers(headers: dict[str, Any], *, rabbit: bool) -> tuple[list[bytes], list[bytes]]:
+    annotations: list[bytes] = []
+    application: list[bytes] = []
+    if rabbit:
+        escape(headers)
+    # Other brokers may hang up over an annotation that they do not know, unless it is optional.
+    prefix = "x-" if rabbit else "x-opt-"
+    for name, value in headers.items():
+        if name.startswith(prefix) and name.isascii() and not name.startswith(_OBEYED):
+            annotations += symbol(name), encode(value)
+        else:
+            application += encode(name), encode(value)
+    return annotations, application
+
+
+def _id(text: str | None) -> bytes:
+    if text is not None and _UUID_URN.fullmatch(text):
+        return b"\x98" + bytes.fromhex(text[9:].replace("-", ""))
+    return encode(text)
+
+
+def _ttl(expires: float | None) -> bytes:
+    if expires is None or (left := expires - time.monotonic()) >= _LONGEST_TTL:
+        return NULL
+    return struct.pack(">BI", 0x70, max(math.ceil(left * 1000), 1))
+
+
+_HEADER, _HOP, _ANNOTATIONS, _PROPERTIES, _APPLICATION, _DATA, _SEQUENCE, _VALUE, _FOOTER = range(
+    0x70, 0x79
+)
+_SPELLED_OUT = {
+    f"amqp:{name}": code
+    for code, name in enumerate(
+        (
+            *("header:list", "delivery-annotations:map", "message-annotations:map"),
+            *("properties:list", "application-properties:map", "data:binary"),
+            *("amqp-sequence:list", "amqp-value:*", "footer:map"),
+        ),
+        _HEADER,
+    )
+}
+_SHAPES = {_HEADER: tuple, _ANNOTATIONS: dict, _PROPERTIES: tuple, _APPLICATION: dict}
+_PLAIN_VALUES = b"\x40\xa0\xb0\xa1\xb1"  # Null, binary and string.
+_ROUTE = ("x-exchange", "x-routing-key")
+_MOST_SECTIONS = 65_536
+_MOST_BESIDE_BODY = 128 * 1024
+_ABSENT = (None,) * 10
+
+
+def decode(
+    data: bytes, address: str, *, rabbit: bool
+) -> tuple[Message, bool, DeadLetterCause | None]:
+    """The message, whether it is redelivered, and what is wrong with it.
+
+    One whose body cannot even be found has all of `data` in its place.
+    """
+    body = data
+    try:
+        spans, body = _split(data)
+        sections = _sections(spans)
+        message, redelivered = _message(sections, body, address, rabbit=rabbit)
+    except Malformed as error:
+        cause = DeadLetterCause(
+            "undecodable", f"It cannot be read as an AMQP 1.0 message: {error}."
+        )
+        return Message(queue_name(address) if rabbit else address, body), False, cause
+    return message, redelivered, None
+
+
+def answer(data: bytes) -> tuple[str, str]:
+    """The status and the text in an answer from RabbitMQ's management node."""
+    try:
+        spans, body = _split(data)
+        sections = _sections(spans)
+    except Malformed as error:
+        return "", str(error)
+    return str((*sections.get(_PROPERTIES, ()), *_ABSENT)[3]), body.decode(errors="replace")
+
+
+def _split(data: bytes) -> tuple[dict[int, bytes], bytes]:
+    """The sections that describe the body, unread, and the body."""
+    reader = ValueReader(data)
+    spans: dict[int, bytes] = {}
+    body: list[bytes] = []
+    count = 0
+    while (start := reader.at) < len(data):
+        if (count := count + 1) > _MOST_SECTIONS:
+            raise Malformed(f"it has over {_MOST_SECTIONS} sections")
+        kind = reader.section()
+        if not isinstance(kind, int):
+            kind = _SPELLED_OUT.get(str(kind))
+        inside = reader.at
+        if kind in (_DATA, _VALUE) and data[inside : inside + 1] in _PLAIN_VALUES:
+            value = reader.value()
+            body.append(value.encode() if isinstance(value, str) else value or b"")
+            continue
+        reader.skip()
+        if kind in _SHAPES:
+            spans[kind] = data[inside : reader.at]
+        elif kind in (_VALUE, _SEQUENCE):
+            body.append(data[start : reader.at])
+        elif kind not in (_HOP, _FOOTER):
+            raise Malformed("it has a section of an unknown kind")
+    return spans, b"".join(body)
+
+
+def _sections(spans: dict[int, bytes]) -> dict[int, Any]:
+    if (size := sum(map(len, spans.values()))) > _MOST_BESIDE_BODY:
+        raise Malformed(f"its headers take {size} bytes, and the limit is {_MOST_BESIDE_BODY}")
+    sections: dict[int, Any] = {}
+    for kind, span in spans.items():
+        if value := ValueReader(span).value():
+            if not isinstance(value, _SHAPES[kind]):
+                raise Malformed("a section holds the wrong type")
+            sections[kind] = value
+    return sections
+
+
+def _message(
+    sections: dict[int, Any], body: bytes, address: str, *, rabbit: bool
+) -> tuple[Message, bool]:
+    durable, _, ttl, first, failures = (*sections.get(_HEADER, ()), *_ABSENT)[:5]
+    properties = (*sections.get(_PROPERTIES, ()), *_ABSENT)[:10]
+    id_, _, to, subject, reply_to, correlation_id, kind, encoding, deadline, created = properties
+    headers = sections.get(_ANNOTATIONS, {})
+    topic = address
+    if rabbit:
+        topic = headers.get("x-routing-key", "")
+        reply_to = queue_name(reply_to) if isinstance(reply_to, str) else reply_to
+        for name in _ROUTE:
+            headers.pop(name, None)
+    elif "*" in address or "#" in address:
+        topic = to or subject or address
+    headers.update(sections.get(_APPLICATION, ()))
+    if len(headers) > MOST_HEADERS:
+        raise Malformed(f"it has {len(headers)} headers, and the limit is {MOST_HEADERS}")
+    life = ttl / 1000 if ttl and isinstance(ttl, int) else None
+    if deadline and isinstance(deadline, int):
+        life = deadline / 1000 - time.time()
+    if rabbit and headers:
+        if (left := restore(headers)) is not None:
+            life = left
+        if to is None:  # It was published over AMQP 0-9-1.
+            _mend_long_strings(headers)
+    message = Message(
+        _text(topic) or "",
+        body,
+        _text(kind),
+        _text(id_),
+        created / 1000 if created and isinstance(created, int) else None,
+        EMPTY,
+        _text(correlation_id),
+        _text(reply_to),
+        durable is True,
+        None if life is None else time.monotonic() + life,
+        False,
+        0,
+        _text(encoding),
+    )
+    # Only RabbitMQ can be relied on to mark a first delivery.
+    redelivered = bool(failures) or (rabbit and not first)
+    return reserved_headers.from_wire(message, headers) if headers else message, redelivered
+
+
+def _mend_long_strings(headers: dict[str, Any]) -> None:
+    """RabbitMQ passes off a 0-9-1 string of over 255 bytes as binary."""
+    for name, value in headers.items():
+        if isinstance(value, bytes) and len(value) > 255:
+            with contextlib.suppress(UnicodeDecodeError):
+                headers[name] = value.decode()
+
+
+def _text(value: object) -> str | None:
+    if value is None or isinstance(value, str):
+        return value
+    return value.hex() if isinstance(value, bytes) else str(value)

@@ -1,5 +1,0 @@
-"""The in-process transport: a small broker whose queues are in memory, or in the store."""
-
-from eventbus.transports.local._transport import MemoryTransport
-
-__all__ = ["MemoryTransport"]

@@ -1,0 +1,52 @@
+"""The adapter, which ties the in-process broker to the bus's ports."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from actors.ports import TransportFeatures
+from eventbus._errors import ConfigError
+from eventbus.transports.memory._admin import MemoryAdmin
+from eventbus.transports.memory._connection import MemoryDriver
+from eventbus.transports.memory._publisher import MemoryProducer
+from eventbus.transports.memory._topology import MemoryBroker
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from actors.model import Message, Outgoing, QueueSpec
+    from actors.ports import AdminOperation, ConnectionDriver, DriverListener
+
+
+class MemoryTransport:
+    """Lives as long as its bus. Events enter by `producer`, so no driver of it publishes."""
+
+    features = TransportFeatures(system="eventbus")
+    carries_properties = True
+
+    def __init__(self) -> None:
+        self._broker = MemoryBroker()
+        self._admin = MemoryAdmin(self._broker)
+        self.producer = MemoryProducer(self._broker)
+
+    def connection_name(self, spec: QueueSpec) -> str:
+        return ""
+
+    def driver(self, listener: DriverListener, spec: QueueSpec | None) -> ConnectionDriver:
+        return MemoryDriver(self._broker, listener)
+
+    def perform(self, operation: AdminOperation) -> Sequence[Message] | int:
+        return self._admin.perform(operation)
+
+    def queue_problems(self, spec: QueueSpec) -> list[str]:
+        return []
+
+    def check(self, outgoing: Outgoing) -> None:
+        if outgoing.message.retain:
+            raise ConfigError(
+                "retain=True needs an MQTT broker: the in-process bus keeps no last event for a "
+                "topic. Leave it out, or declare a Group to collect events for later."
+            )
+
+    def reply_address(self, token: str) -> str:
+        return f"eventbus.replies.{token}"

@@ -1,0 +1,260 @@
+"""From outgoing events to PUBLISH packets, and from those packets to messages."""
+
+from __future__ import annotations
+
+import enum
+from functools import lru_cache
+from itertools import islice
+from time import monotonic
+from typing import TYPE_CHECKING, TypeAlias
+
+from actors.model import EMPTY, DeadLetterCause, Failure, Message, ToDead, ToQueue, ToReply, ToTopic
+from eventbus._errors import BusError, TooLarge
+from eventbus._topics import UNFIT, Trie, from_slashed, slashed
+from eventbus.transports.mqtt import _properties, _topology
+from eventbus.transports.mqtt._packets import (
+    CLIPPED,
+    LARGEST_FIELD,
+    PUBLISH,
+    QOS_1,
+    RETAIN,
+    MalformedPacket,
+    counted,
+    payload_at,
+    two_bytes,
+    varint,
+)
+
+if TYPE_CHECKING:
+    from collections import deque
+    from collections.abc import Callable, Iterator
+
+    from actors.model import Outgoing, QueueSpec
+    from eventbus.transports.mqtt._packets import Numbered
+    from eventbus.transports.mqtt._paho import Connack
+
+_Parts: TypeAlias = tuple[bytes, bytes, bytes]
+"""A topic with its length, a property block, and a payload."""
+
+_EXPIRED = Failure("expired", "Its ttl ran out before it could be sent.")
+
+
+class Unsendable(Exception):
+    """This one event fails, and the connection goes on."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+class MqttEncoder:
+    """For one connection. `inbox` gives the topic of a source's session, once that exists."""
+
+    def __init__(
+        self, label: str, connack: Connack, inbox: Callable[[QueueSpec], str | None], *, v5: bool
+    ) -> None:
+        self._label = label
+        self._connack = connack
+        self._inbox = inbox
+        self._v5 = v5
+        self._format = lru_cache(maxsize=1024)(self._make_format)
+        self._start = lru_cache(maxsize=1024)(self._make_start)
+
+    def encode(self, outgoing: Outgoing, packet_id: int) -> bytes | None:
+        """At QoS 1 if it has an id. None until its session exists. Raises `Unsendable`."""
+        target, message = outgoing.target, outgoing.message
+        if message.expires is not None and message.expires <= monotonic():
+            raise Unsendable(_EXPIRED)
+        try:
+            if type(target) is ToTopic:
+                topic, body = _event_topic(name := message.topic), message.body
+                block = _properties.write(message, name) if self._v5 else b""
+            elif (parts := self._addressed(outgoing)) is not None:
+                topic, block, body = parts
+            else:
+                return None
+        except BusError as error:
+            failure = Failure("too_large" if isinstance(error, TooLarge) else "refused", str(error))
+            raise Unsendable(failure) from None
+        number = two_bytes(packet_id) if packet_id else b""
+        size = len(topic) + len(number) + len(block) + len(body)
+        start = self._start(size, packet_id > 0, message.retain and type(target) is ToTopic)
+        return b"".join((start, topic, number, block, body))
+
+    def encode_usual(
+        self, waiting: deque[Numbered], ids: Iterator[int], most: int, space: int
+    ) -> tuple[list[bytes], list[tuple[int, Numbered]]]:
+        """Take from the front of `waiting` the usual events that go to a topic at QoS 1.
+
+        Their packets are what `encode` gives, in a third of the time, and stay true however long
+        they wait. It stops at `most` packets, or once they have used up `space` bytes.
+        """
+        packets, owners = [], []
+        v5, is_usual, start_of, format_of = (
+            self._v5,
+            _properties.is_usual,
+            self._start,
+            self._format,
+        )
+        for event in islice(waiting, most):
+            message = (outgoing := event[1]).message
+            body, id_ = message.body, message.id or ""
+            if type(outgoing.target) is not ToTopic or not message.persist or space <= 0:
+                break
+            if not (is_usual(message) if v5 else message.expires is None):
+                break
+            try:
+                form, size = format_of(message.topic, message.content_type)
+                start = start_of(size := size + len(body), True, message.retain)
+            except (Unsendable, BusError):
+                break  # `encode` says why.
+            number = two_bytes(packet_id := next(ids))
+            if v5:
+                packets.append(form % (start, number, id_.encode(), message.time, body))
+            else:
+                packets.append(form % (start, number, body))
+            owners.append((packet_id, event))
+            space -= size
+        for _ in packets:
+            waiting.popleft()
+        return packets, owners
+
+    def _make_format(self, topic: str, content_type: str | None) -> tuple[bytes, int]:
+        """A usual packet as a format, and the length that it has without a body."""
+        name = _event_topic(topic)
+        block = _properties.usual_format(content_type) if self._v5 else b""
+        size = len(name) + 2 + (len(block % (bytes(32), 1e9)) if block else 0)
+        return b"%b" + name.replace(b"%", b"%%") + b"%b" + block + b"%b", size
+
+    def _make_start(self, size: int, acked: bool, retain: bool) -> bytes:
+        """The first byte and the length, if the broker takes such a packet."""
+        label, connack = self._label, self._connack
+        first = PUBLISH | (QOS_1 if acked else 0) | (RETAIN if retain else 0)
+        start = first.to_bytes() + varint(size)
+        if (whole := len(start) + size) > (largest := connack.largest_packet):
+            text = f"The event takes {whole} bytes, and {label} accepts packets of up to {largest}."
+            raise Unsendable(Failure("too_large", text))
+        if retain and not connack.retains:
+            raise _refused(f"{label} keeps no retained events. Publish without retain.")
+        if acked and not connack.qos:
+            raise _refused(f"{label} offers only QoS 0. Publish with persist=False.")
+        return start
+
+    def _addressed(self, outgoing: Outgoing) -> _Parts | None:
+        target, message, v5 = outgoing.target, outgoing.message, self._v5
+        if isinstance(target, ToReply):
+            block = _properties.write(message, message.topic) if v5 else b""
+            return _reply_topic(target.address), block, message.body
+        if not isinstance(target, ToQueue | ToDead):
+            raise _refused("MQTT has no exchanges. Publish to a topic.")
+        spec = target.queue._replace(dead=isinstance(target, ToDead))
+        if (topic := self._inbox(spec)) is None:
+            return None
+        if spec.kind == "queue" and not spec.dead:
+            bare = message.topic == spec.name and message.headers is EMPTY and not message.attempt
+            if v5 or bare:
+                block = _properties.write(message, spec.name) if v5 else b""
+                return counted(topic.encode()), block, message.body
+        return counted((topic + _topology.WRAPPED).encode()), b"\0" * v5, _properties.wrap(message)
+
+
+@lru_cache(maxsize=4096)
+def _event_topic(topic: str) -> bytes:
+    if not topic:
+        raise _refused("MQTT has no empty topic.")
+    return counted(slashed(topic).encode())
+
+
+def _reply_topic(address: str) -> bytes:
+    """A request's sender chose this, and a broker hangs up over a topic that is not valid."""
+    private = address.startswith((_topology.PRIVATE, _topology.QUEUES, "$share/"))
+    allowed = not private or address.startswith(_topology.REPLIES)
+    fit = "+" not in address and "#" not in address and not UNFIT.search(address)
+    if allowed and fit and 0 < len(address.encode()) <= LARGEST_FIELD:
+        return counted(address.encode())
+    raise _refused(f"The reply_to {address[:100]!r} is no topic for a reply.")
+
+
+def _refused(text: str) -> Unsendable:
+    return Unsendable(Failure("refused", text))
+
+
+_Read: TypeAlias = tuple[Message | None, DeadLetterCause | None]
+
+
+class _Form(enum.Enum):
+    EVENT = enum.auto()
+    COPY = enum.auto()
+    """On a private topic, so it may name its own."""
+    WRAPPED = enum.auto()
+    UNWANTED = enum.auto()
+
+
+class MqttDecoder:
+    """For one connection of one source."""
+
+    def __init__(self, spec: QueueSpec, *, v5: bool, max_size: int) -> None:
+        self._spec = spec
+        self._v5 = v5
+        self._max_size = max_size
+        self._filters = _topology.cover(binding.key for binding in spec.bindings)
+        self._patterns: Trie[bool] = Trie()
+        for binding in spec.bindings:
+            self._patterns.add(binding.key, True)
+        self._route = lru_cache(maxsize=4096)(self._find_route)
+
+    def decode(self, first: int, body: bytes, raw_topic: bytes, at: int) -> _Read:
+        """The message, or None if the source does not want it; and what is wrong with it."""
+        route = self._route if len(raw_topic) < 512 else self._find_route
+        topic, form = route(raw_topic)
+        if form is _Form.UNWANTED:
+            return None, None
+        persist = bool(first & 6)
+        try:
+            if form is _Form.WRAPPED:
+                message = _properties.unwrap(body, payload_at(body, at, self._v5))
+            elif self._v5:
+                message = _properties.read(topic, body, at, persist)
+                if message.topic is not topic and form is _Form.EVENT:
+                    message = message._replace(topic=topic)  # The one that the broker authorised.
+            else:
+                message = Message(topic, body[at:], persist=persist)
+        except MalformedPacket as error:
+            cause = DeadLetterCause("undecodable", f"The event cannot be read: {error}.")
+            return Message(topic, self._payload(body, at), persist=persist), cause
+        if first & CLIPPED:
+            text = f"The event is over max_size, {self._max_size} bytes, so its body was dropped."
+            return message._replace(body=b""), DeadLetterCause("undecodable", text)
+        return message, None
+
+    def _payload(self, body: bytes, at: int) -> bytes:
+        try:
+            return body[payload_at(body, at, self._v5) :]
+        except MalformedPacket:
+            return body[at:]
+
+    def _find_route(self, raw: bytes) -> tuple[str, _Form]:
+        spec, text = self._spec, raw.decode(errors="replace")
+        if spec.kind == "replies":
+            return "", _Form.COPY
+        if text.startswith((_topology.PRIVATE, _topology.QUEUES)):
+            if not self._is_for_us(text):
+                return "", _Form.UNWANTED
+            wrapped = text.count("/") > 1 and text.endswith(_topology.WRAPPED)
+            return spec.name, _Form.WRAPPED if wrapped else _Form.COPY
+        topic = from_slashed(text)
+        # What passes no filter came by an earlier pattern, and is the subscription's to judge.
+        widened = any(_topology.overlap(text, wide) for wide in self._filters)
+        return topic, _Form.UNWANTED if widened and not self._patterns.match(topic) else _Form.EVENT
+
+    def _is_for_us(self, private_topic: str) -> bool:
+        """A wildcard also reaches the topics of queues, and on RabbitMQ all private ones."""
+        spec, words = self._spec, private_topic.split("/")
+        if (
+            not spec.dedicated
+            or words[1] != _topology.word(spec.name)
+            or _topology.is_end(private_topic)
+        ):
+            return False
+        if private_topic.startswith(_topology.QUEUES):
+            return not spec.dead
+        return words[3:4] == ["in"] and (words[2] == "dead") == spec.dead

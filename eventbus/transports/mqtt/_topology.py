@@ -1,0 +1,147 @@
+"""Client ids and private topics. Brokers store them, so they never change."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from typing import TYPE_CHECKING, NamedTuple
+
+from eventbus._topics import slashed
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+PRIVATE = "$eventbus/"
+REPLIES = "$eventbus/~replies/"
+QUEUES = "eventbus-queue/"
+"""Outside `$eventbus`, because Mosquitto cannot share a topic that starts with a dollar."""
+WRAPPED = "/wrapped"
+"""Ends the topic of an event that is in an envelope."""
+END = "/end-"
+"""In the topic of an empty event that shows where the dead letters end. Every reader skips it."""
+
+_LONGEST_WORD = 64
+_NOT_PLAIN = re.compile("[^A-Za-z0-9_-]")
+
+
+class MqttSession(NamedTuple):
+    """A client id that only one connection may use at a time."""
+
+    id: str
+    lock: str
+    """The topic that says who is using it."""
+
+    @property
+    def inbox(self) -> str:
+        """The topic that reaches it alone."""
+        return f"{self.lock}/in"
+
+
+def word(name: str) -> str:
+    """A name as one short word that every broker takes, in a topic or in a client id."""
+    text = _NOT_PLAIN.sub(lambda found: "%" + found[0].encode().hex("%").upper(), name)
+    if len(text) <= _LONGEST_WORD:
+        return text
+    return f"{text[: _LONGEST_WORD - 25]}~{hashlib.sha256(name.encode()).hexdigest()[:24]}"
+
+
+def home(name: str) -> MqttSession:
+    """The first session of a group or a queue."""
+    return MqttSession(f"eventbus:{word(name)}", f"{PRIVATE}{word(name)}/home")
+
+
+def member(name: str, who: str) -> MqttSession:
+    """The session of a member that found the first one taken. `who` holds a colon."""
+    return MqttSession(f"eventbus:{word(name)}:{who}", f"{PRIVATE}{word(name)}/{who}")
+
+
+def dead(name: str) -> MqttSession:
+    """The session that keeps the dead letters of a group or a queue."""
+    return member(name, "dead")
+
+
+def roster(name: str) -> str:
+    """The filter for the marks of all its sessions."""
+    return f"{PRIVATE}{word(name)}/+"
+
+
+def members(name: str, reserved_headers: Iterable[str]) -> list[MqttSession]:
+    """The sessions beside the first one that these marks' topics stand for."""
+    return [
+        member(name, who)
+        for lock in sorted(reserved_headers)
+        if ":" in (who := lock.split("/")[-1])
+    ]
+
+
+def publisher(client_id: str) -> MqttSession:
+    """The connection that publishes, where the user has named it."""
+    return MqttSession(client_id, f"{PRIVATE}~clients/{word(client_id)}")
+
+
+def queue(name: str) -> str:
+    """The topic of a queue's events."""
+    return QUEUES + word(name)
+
+
+def is_end(topic: str) -> bool:
+    """Whether this is the topic of an event that only shows where the dead letters end."""
+    return f"/in{END}" in topic
+
+
+def cover(patterns: Iterable[str]) -> list[str]:
+    """Filters that let through all that the dotted patterns match, and each topic only once.
+
+    A broker may send a copy for each filter that matches, each to another member of a group, so
+    filters that overlap are joined into a wider one.
+    """
+    filters: list[list[str]] = []
+    for pattern in sorted(patterns):
+        words = slashed(pattern, pattern=True).split("/")
+        if "#" in words:
+            words = words[: words.index("#") + 1]
+        while other := next((other for other in filters if _overlap(words, other)), None):
+            filters.remove(other)
+            words = _join(words, other)
+        filters.append(words)
+    return ["/".join(words) for words in filters]
+
+
+def overlap(one: str, other: str) -> bool:
+    """Whether some topic passes both filters, shared or not. A topic is a filter too."""
+    return _overlap(_words(one), _words(other))
+
+
+def shared(text: str, share: str) -> str:
+    """The filter for one of several members. Mosquitto shares nothing that starts with a dollar."""
+    return text if text.startswith("$") else f"$share/{share}/{text}"
+
+
+def is_shared(text: str) -> bool:
+    """Whether `shared` has changed it."""
+    return text.startswith("$share/")
+
+
+def _words(text: str) -> list[str]:
+    words = text.split("/")
+    return words[2:] if is_shared(text) and len(words) > 2 else words
+
+
+def _overlap(one: list[str], other: list[str]) -> bool:
+    if one[0].startswith("$") != other[0].startswith("$"):
+        return False  # No wildcard stands for a first word that starts with a dollar.
+    for mine, theirs in zip(one, other, strict=False):
+        if "#" in (mine, theirs):
+            return True
+        if mine != theirs and "+" not in (mine, theirs):
+            return False
+    return one[len(other) :] + other[len(one) :] in ([], ["#"])
+
+
+def _join(one: list[str], other: list[str]) -> list[str]:
+    words: list[str] = []
+    for mine, theirs in zip(one, other, strict=False):
+        if "#" in (mine, theirs):
+            return [*words, "#"]
+        words.append(mine if mine == theirs else "+")
+    return words if len(one) == len(other) else [*words, "#"]

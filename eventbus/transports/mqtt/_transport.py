@@ -1,0 +1,159 @@
+"""The transport: what MQTT can promise, and which driver does what."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from actors.model import EMPTY, ToExchange, ToQueue, ToReply, ToTopic
+from actors.ports import Delete, ListDead, TransportFeatures
+from eventbus._errors import ConfigError, EncodeError, raise_problems
+from eventbus.transports._network import Dialer
+from eventbus.transports.mqtt import _admin, _properties, _topology
+from eventbus.transports.mqtt._client_id_lock import Memory
+from eventbus.transports.mqtt._consumer import ConsumingDriver
+from eventbus.transports.mqtt._driver import DeclaringDriver
+from eventbus.transports.mqtt._packets import LARGEST_FIELD
+from eventbus.transports.mqtt._publisher import PublishingDriver
+from eventbus.transports.mqtt._sessions import Sessions
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator, Sequence
+
+    from actors.model import Message, Outgoing, QueueSpec
+    from actors.ports import AdminOperation, ConnectionDriver, DriverListener
+    from eventbus._broker import Broker, Endpoint
+
+_RESERVED = ("$eventbus", "$share", "eventbus-queue")
+_NO_EXCHANGES = "MQTT has no exchanges. Use a topic, or an AMQP broker."
+_USE_5 = "Use mqtt_version='5'"
+
+
+class MqttAdapter:
+    """See `Adapter`."""
+
+    features = TransportFeatures(
+        "mqtt", requeue=False, ordered_acks=True, parking=False, prefers_store=True
+    )
+
+    def __init__(self, broker: Broker, bus_name: str | None) -> None:
+        if broker._will is not None and (size := len(broker._will.body)) > LARGEST_FIELD:
+            raise ConfigError(f"The will has {size} bytes, and MQTT allows {LARGEST_FIELD}.")
+        self._memory = Memory(broker, bus_name)
+        self.carries_properties = self._memory.v5
+
+    def connection_name(self, spec: QueueSpec) -> str:
+        if not spec.consume:
+            return "declare"
+        if spec.kind == "replies":
+            return "replies"  # A lane names a connection in metrics, so it holds no token.
+        place = "dead" if spec.dead else spec.member
+        return f"{spec.kind}/{spec.name}/{place}".removesuffix("/0")
+
+    def driver(self, host: DriverListener, spec: QueueSpec | None) -> ConnectionDriver:
+        if spec is None:
+            return PublishingDriver(self._memory, host)
+        if not spec.consume:
+            return DeclaringDriver(self._memory, host)
+        return ConsumingDriver(self._memory, host, spec, self.connection_name(spec))
+
+    def perform(self, operation: AdminOperation) -> Sequence[Message] | int:
+        dialer = Dialer(self._memory.broker)
+
+        def reach(endpoint: Endpoint) -> Sessions:
+            # Hosts need not share sessions, so a failure halfway must not move on to the next.
+            sessions = Sessions(self._memory, dialer, endpoint)
+            with sessions.connect():
+                return sessions
+
+        sessions = dialer.first(reach)
+        if isinstance(operation, Delete):
+            try:
+                sessions.delete(operation.queue)
+            finally:
+                self._memory.inboxes.clear()
+            return 0
+        if isinstance(operation, ListDead):
+            return _admin.list_dead(sessions, operation)
+        return _admin.move_dead(sessions, operation)
+
+    def lacks(self, spec: QueueSpec) -> bool:
+        """See `Sessions.lacks`. Blocks, and may raise a `Setback`."""
+        dialer = Dialer(self._memory.broker)
+        return dialer.first(lambda host: Sessions(self._memory, dialer, host).lacks(spec))
+
+    def reply_address(self, token: str) -> str:
+        return _topology.REPLIES + _topology.word(token)
+
+    def queue_problems(self, spec: QueueSpec) -> list[str]:
+        return list(self._queue_problems(spec))
+
+    def check(self, outgoing: Outgoing) -> None:
+        target, message = outgoing.target, outgoing.message
+        v5 = self.carries_properties
+        usual = _properties.is_usual(message)
+        if type(target) is not ToTopic or message.topic.startswith(_RESERVED):
+            raise_problems((*self._target_problems(outgoing), *self._version_problems(outgoing)))
+        elif not v5 and (outgoing.mandatory or not usual):
+            raise_problems(self._version_problems(outgoing))
+        if v5 and not usual:
+            if name := next(
+                (name for name in _properties.RESERVED if name in message.headers), None
+            ):
+                raise EncodeError(f"The header {name!r} is the bus's own. Choose another name.")
+            _properties.write(message, message.topic)
+
+    def _queue_problems(self, spec: QueueSpec) -> Iterator[str]:
+        name = spec.name
+        if any(binding.exchange is not None for binding in spec.bindings):
+            yield _NO_EXCHANGES
+        for binding in spec.bindings:
+            yield from _reserved(binding.key)
+        if (spec.limit, spec.max_bytes, spec.overflow) != (None, None, None):
+            yield (
+                f"MQTT cannot set a limit or an overflow for {name!r}. Leave them out, and set "
+                "the broker's own, such as Mosquitto's max_queued_messages."
+            )
+        if not spec.owned:
+            yield f"On MQTT nobody else can own the queue {name!r}. Leave out declare=False."
+        if spec.arguments:
+            yield f"MQTT has no queue arguments. Leave them out of {name!r}."
+        if self.carries_properties:
+            return
+        if spec.kind == "replies":
+            yield f"MQTT 3.1.1 has no reply_to, which a request needs. {_USE_5}."
+        if spec.dedicated and spec.member and not spec.dead:
+            yield (
+                f"MQTT 3.1.1 has no shared subscriptions, so {name!r} can have only one member. "
+                f"{_USE_5}, or workers=."
+            )
+
+    def _target_problems(self, outgoing: Outgoing) -> Iterator[str]:
+        target, message = outgoing.target, outgoing.message
+        if isinstance(target, ToExchange):
+            yield _NO_EXCHANGES
+        elif isinstance(target, ToTopic):
+            yield from _reserved(message.topic)
+        elif isinstance(target, ToQueue):
+            yield from self._queue_problems(target.queue)
+        if message.retain and isinstance(target, ToQueue | ToReply):
+            yield "Only a topic can retain an event. Leave out retain."
+
+    def _version_problems(self, outgoing: Outgoing) -> Iterator[str]:
+        if self.carries_properties:
+            return
+        message = outgoing.message
+        in_body = " or codec='cloudevents'"
+        for field, given, other in (
+            ("headers", message.headers is not EMPTY, in_body),
+            ("correlation_id", message.correlation_id is not None, in_body),
+            ("reply_to", message.reply_to is not None, ""),
+            ("ttl", message.expires is not None, ""),
+            ("mandatory", outgoing.mandatory, ""),
+        ):
+            if given:
+                yield f"MQTT 3.1.1 has no place for {field}. {_USE_5}{other}."
+
+
+def _reserved(topic: str) -> Iterator[str]:
+    if (first := topic.partition(".")[0]) in _RESERVED:
+        yield f"On MQTT, topics that start with the word {first!r} are reserved. Choose another."
