@@ -297,7 +297,7 @@ class ManagementClient:
             link.snd_settle_mode = proton.Link.SND_SETTLED
             link.properties = {proton.symbol("paired"): True}
             dispatcher.attach(link, self)
-        self._receiver.handle(len(self._calls))
+        self._receiver.flow(len(self._calls))
 
     def on_attached(self, link: Any) -> None:
         """See `LinkOwner`."""
