@@ -1,4 +1,4 @@
-"""`Broker`: where a broker is, read from a URL and options, and how to talk to it."""
+"""`Broker`, which holds a broker's URL and options, and the registry of URL schemes."""
 
 from __future__ import annotations
 
@@ -10,32 +10,46 @@ from urllib.parse import quote, unquote
 from actors.model import Message
 from eventbus._codecs import resolve
 from eventbus._credentials import Secret, Tls, reveal
-from eventbus._errors import ConfigError, EncodeError, raise_problems
+from eventbus._errors import EncodeError, raise_problems
 from eventbus._topics import UNFIT, parse_topic
-from eventbus._validation import suggest
+from eventbus._validation import caught, choice, suggest
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator, Sequence
+    from collections.abc import Callable, Mapping, Sequence
+
+    from actors.ports import Transport
 
 
 class Scheme(NamedTuple):
-    """What a URL's scheme stands for."""
+    """A URL scheme and its TLS twin, as the transport that serves them describes them."""
 
-    plain: str
-    """The same scheme without TLS."""
+    name: str
     port: int
+    tls_name: str
+    tls_port: int
+    options: tuple[str, ...]
+    """The `Broker` options that it takes, beside those that every scheme takes."""
+    create: Callable[[Broker, str | None], Transport]
+    """Imports the broker's library and makes the transport, given the bus's name."""
+    conformance: Callable[[Broker, bool], Mapping[str, Any]] = lambda broker, has_store: {}
+    """The fields of `testing.Features` that differ from their defaults."""
+    problems: Callable[[Broker, Sequence[Url]], list[str]] = lambda broker, urls: []
+    """Its own checks of a broker, whose options may still be of any type, and of its URLs."""
+    path_has_segments: bool = False
+    """If not, the path is one name, such as a virtual host, and a slash in it is shown as %2F."""
+    foreign_queues: bool = True
+    """Whether it can use a queue without declaring it, as `Queue(declare=False)` asks."""
 
 
-SCHEMES = {
-    "amqp": Scheme("amqp", 5672),
-    "amqps": Scheme("amqp", 5671),
-    "mqtt": Scheme("mqtt", 1883),
-    "mqtts": Scheme("mqtt", 8883),
-    "ws": Scheme("ws", 80),
-    "wss": Scheme("ws", 443),
-    "amqp1": Scheme("amqp1", 5672),
-    "amqp1s": Scheme("amqp1", 5671),
-}
+SCHEMES: dict[str, Scheme] = {}
+"""Each scheme under both of its names, in the order in which error messages list them."""
+
+
+def register(scheme: Scheme) -> None:
+    """Let `Broker` accept URLs of this scheme. `eventbus.transports` adds the built-in ones."""
+    SCHEMES[scheme.name] = SCHEMES[scheme.tls_name] = scheme
+
+
 _URL = re.compile(r"([A-Za-z][\w+.-]{0,15})://([^/?#]*)([^?#]*)\??([^#]*)(#.*)?", re.DOTALL)
 _HOST = re.compile(r"(?:\[([0-9A-Fa-f:.]+(?:%[\w.-]+)?)\]|([\w.-]*))(?::(.*))?")
 
@@ -64,71 +78,69 @@ class Url(NamedTuple):
     query: tuple[tuple[str, str], ...]
 
     def endpoint(self) -> Endpoint:
-        """Where it leads."""
+        """The host that this URL names. Its scheme must be registered."""
+        scheme = SCHEMES[self.scheme]
         host = f"[{self.host}]" if ":" in self.host else self.host
-        path = "/" + quote(self.path, safe="" if "amqp" in self.scheme else "/")
+        path = "/" + quote(self.path, safe="/" if scheme.path_has_segments else "")
         label = f"{self.scheme}://{host}:{self.port}{path if self.path else ''}"
-        secure = SCHEMES[self.scheme].plain != self.scheme
-        return Endpoint(self.host, self.port, self.path, secure, label)
+        return Endpoint(self.host, self.port, self.path, self.scheme != scheme.name, label)
 
 
-def parse_url(text: object, what: str, problems: list[str]) -> Url | None:
-    """Take a URL apart as far as that is safe, and add what is wrong with it to `problems`."""
+def _parse_url(text: object, what: str) -> tuple[Url | None, list[str]]:
+    """A URL's parts and its problems. No parts if a password could be taken for another part."""
     if not isinstance(text, str):
-        problems.append(
-            f"{what} must be a str such as 'amqp://localhost', not {type(text).__name__}."
-        )
-        return None
+        kind = type(text).__name__
+        return None, [f"{what} must be a str such as 'amqp://localhost', not {kind}."]
     found = _URL.fullmatch(text.strip())
     if found is None:
         starts = ", ".join(f"{scheme}://" for scheme in SCHEMES)
-        problems.append(f"{what} has no scheme. Start it with one of: {starts}.")
-        return None
-    scheme, authority, path, query, fragment = found.groups()
-    scheme = scheme.lower()
-    if scheme not in SCHEMES:
-        problems.append(f"{what} has the unknown scheme {scheme!r}. {suggest(scheme, SCHEMES)}")
+        return None, [f"{what} has no scheme. Start it with one of: {starts}."]
+    name, authority, path, query, fragment = found.groups()
+    name, default_port, problems = name.lower(), 0, []
+    if scheme := SCHEMES.get(name):
+        default_port = scheme.port if name == scheme.name else scheme.tls_port
+    else:
+        problems.append(f"{what} has the unknown scheme {name!r}. {suggest(name, SCHEMES)}")
     if fragment or "@" in path or "@" in query or not found[0].isprintable():
         problems.append(
             f"{what} has a character out of place. In a user name, password, path or option, "
             "percent-encode '/' as %2F, '?' as %3F, '#' as %23, '@' as %40 and control "
             "characters likewise; or pass username= and password=."
         )
-        return None
+        return None, problems
     login, _, address = authority.rpartition("@")
     username, colon, password = login.partition(":")
-    host, port = _address(address, what, problems)
+    host, port, address_problems = _parse_address(address, what)
     pairs = (pair.partition("=") for pair in query.split("&") if pair)
-    return Url(
-        scheme,
+    url = Url(
+        name,
         host,
-        port or (SCHEMES[scheme].port if scheme in SCHEMES else 0),
+        port or default_port,
         unquote(path[1:]),
         unquote(username) or None,
         unquote(password) if colon else None,
-        tuple((unquote(name), unquote(value)) for name, _, value in pairs),
+        tuple((unquote(option), unquote(value)) for option, _, value in pairs),
     )
+    return url, problems + address_problems
 
 
-def _address(address: str, what: str, problems: list[str]) -> tuple[str, int | None]:
+def _parse_address(address: str, what: str) -> tuple[str, int | None, list[str]]:
     found = _HOST.fullmatch(address)
-    host = (found[1] or found[2].lower()) if found else ""
-    if not host or not all(0 < len(label) < 64 for label in host.removesuffix(".").split(".")):
+    host, port = (found[1] or found[2].lower(), found[3]) if found else ("", None)
+    problems = []
+    if not all(0 < len(label) < 64 for label in host.removesuffix(".").split(".")):
         problems.append(
             f"{what} has no valid host. Give one name or address, such as 'localhost' or "
             "'[::1]', and any others in failover=."
         )
-    port = found[3] if found else None
     if port is not None and not (re.fullmatch("[0-9]{1,5}", port) and 0 < int(port) < 65536):
         problems.append(
             f"{what} has no valid port. Write host:port with a number from 1 to 65535, after "
             "any user:password@."
         )
         port = None
-    return host.replace("%25", "%"), int(port) if port else None
+    return host.replace("%25", "%"), int(port) if port else None, problems
 
-
-__all__ = ["Broker", "Endpoint", "Will"]
 
 _CHOICES = {
     "topology": ("declare", "verify", "assume"),
@@ -142,16 +154,6 @@ _RANGES = {
 }
 _NAMES = ("exchange", "client_id")
 _IN_QUERY = ("failover", *_RANGES, *_NAMES, *_CHOICES)
-_ONLY_FOR = {
-    "exchange": ("amqp", "amqp1"),
-    "topology": ("amqp", "amqp1"),
-    "max_frame_size": ("amqp", "amqp1"),
-    "queue_type": ("amqp",),
-    "mqtt_version": ("mqtt", "ws"),
-    "client_id": ("mqtt", "ws"),
-    "will": ("mqtt", "ws"),
-}
-_LEAST_AMQP_FRAME = 8192
 
 
 @dataclass(frozen=True)
@@ -172,15 +174,13 @@ class Will:
             for name in ("retain", "persist")
             if not isinstance(getattr(self, name), bool)
         ]
-        try:
-            topic = parse_topic(self.topic, "will's topic")
-        except ConfigError as error:
-            problems += error.problems
+        problems += caught(lambda: parse_topic(self.topic, "will's topic"))
         try:
             body, content_type = resolve("json").encode(self.data)
         except EncodeError as error:
             problems.append(f"The will cannot be sent. {error}")
         raise_problems(problems)
+        topic = parse_topic(self.topic, "will's topic")
         return Message(topic, body, content_type, persist=self.persist, retain=self.retain)
 
 
@@ -218,15 +218,14 @@ class Broker:
     _will: Message | None = field(init=False)
 
     def __post_init__(self) -> None:
-        problems: list[str] = []
-        url = parse_url(self.url, "The broker's URL", problems)
+        url, problems = _parse_url(self.url, "The broker's URL")
         self._normalise()
         if url is not None:
             problems += self._merge(url)
         problems += self._value_problems()
         if url is not None and url.scheme in SCHEMES:
-            urls = [url, *self._failovers(url, problems)]
-            problems += self._scheme_problems(urls)
+            urls, failover_problems = self._with_failovers(url)
+            problems += failover_problems + self._scheme_problems(urls)
         raise_problems(problems)
         assert url is not None
         logins = [(other.username or self.username, other.password) for other in urls]
@@ -276,16 +275,19 @@ class Broker:
             if isinstance(value, float) and value.is_integer():
                 self._set(name, int(value))
 
-    def _merge(self, url: Url) -> Iterator[str]:
-        """Take the credentials and options that are in the URL."""
+    def _merge(self, url: Url) -> list[str]:
+        """Take the credentials and options that are in the URL, and return their problems."""
         found: dict[str, object] = {"username": url.username, "password": url.password}
+        problems = []
         for name, text in url.query:
             if name in ("username", "password", "tls", "will"):
-                yield f"{name} cannot be in the URL's query. Pass it as Broker(url, {name}=...)."
+                fix = f"Pass it as Broker(url, {name}=...)."
+                problems.append(f"{name} cannot be in the URL's query. {fix}")
             elif name not in _IN_QUERY:
-                yield f"The URL has the unknown option {name!r}. {suggest(name, _IN_QUERY)}"
+                fix = suggest(name, _IN_QUERY)
+                problems.append(f"The URL has the unknown option {name!r}. {fix}")
             elif name in found:
-                yield f"The URL gives {name} twice. Keep one."
+                problems.append(f"The URL gives {name} twice. Keep one.")
             elif name == "failover":
                 found[name] = tuple(text.split(","))
             else:
@@ -295,26 +297,25 @@ class Broker:
             if value is None:
                 continue
             if self._given(name) and getattr(self, name) != value:
-                yield f"{name} is given both in the URL and as an argument. Keep one."
+                problems.append(f"{name} is given both in the URL and as an argument. Keep one.")
             else:
                 self._set(name, value)
+        return problems
 
-    def _value_problems(self) -> Iterator[str]:
+    def _value_problems(self) -> list[str]:
+        problems = []
         for name, choices in _CHOICES.items():
-            if (value := getattr(self, name)) not in choices:
-                yield f"{name} cannot be {value!r}. {suggest(value, choices)}"
+            problems += choice(name, getattr(self, name), choices)
         for name, (least, most, unit) in _RANGES.items():
             value = getattr(self, name)
             if self._given(name) and not (type(value) is int and least <= value <= most):
-                yield (
-                    f"{name} must be a whole number of {unit} from {least} to {most}, "
-                    f"not {value!r}."
-                )
+                wanted = f"a whole number of {unit} from {least} to {most}"
+                problems.append(f"{name} must be {wanted}, not {value!r}.")
         for name in _NAMES:
             value = getattr(self, name)
             fit = isinstance(value, str) and not UNFIT.search(value)
             if self._given(name) and not (fit and 0 < len(value.encode()) <= 255):
-                yield f"{name} must be 1 to 255 bytes of printable text, not {value!r}."
+                problems.append(f"{name} must be 1 to 255 bytes of printable text, not {value!r}.")
         for name, kinds, wanted in (
             ("username", (str, Secret), "a str or a Secret"),
             ("password", (str, Secret), "a str or a Secret"),
@@ -323,40 +324,43 @@ class Broker:
             ("failover", (tuple,), "a list of URLs or of 'host:port'"),
         ):
             if self._given(name) and not isinstance(value := getattr(self, name), kinds):
-                yield f"{name} must be {wanted}, not {type(value).__name__}."
+                problems.append(f"{name} must be {wanted}, not {type(value).__name__}.")
+        return problems
 
-    def _failovers(self, first: Url, problems: list[str]) -> Iterator[Url]:
+    def _with_failovers(self, first: Url) -> tuple[list[Url], list[str]]:
+        """The URLs of all hosts, in order, and the problems of those in `failover`."""
+        urls, problems = [first], []
         for index, text in enumerate(self.failover if isinstance(self.failover, tuple) else ()):
             what = f"failover[{index}]"
             if isinstance(text, str) and "://" not in text:
                 text = f"{first.scheme}://{text.strip()}"
-            url = parse_url(text, what, problems)
+            url, url_problems = _parse_url(text, what)
+            problems += url_problems
             if url is None or url.scheme not in SCHEMES:
                 continue
             if url.query:
                 problems.append(f"{what} has options, but all hosts share them. Move them to url.")
-            if SCHEMES[url.scheme].plain != SCHEMES[first.scheme].plain:
+            if SCHEMES[url.scheme] is SCHEMES[first.scheme]:
+                urls.append(url._replace(path=url.path or first.path))
+            else:
                 problems.append(
                     f"{what} is {url.scheme}://, but the broker is {first.scheme}://. Use one "
                     "protocol, or give the bus a list of brokers."
                 )
-            else:
-                yield url._replace(path=url.path or first.path)
+        return urls, problems
 
-    def _scheme_problems(self, urls: Sequence[Url]) -> Iterator[str]:
-        scheme = urls[0].scheme
-        plain = SCHEMES[scheme].plain
-        for name, schemes in _ONLY_FOR.items():
-            if self._given(name) and plain not in schemes:
-                fit = ", ".join(other for other in SCHEMES if SCHEMES[other].plain in schemes)
-                yield f"{name} has no meaning for {scheme}://, only for {fit}. Leave it out."
-        if self.tls is not None and any(url.scheme == plain for url in urls):
-            yield f"tls is given, but {plain}:// is not encrypted. Use {plain}s://."
-        if plain == "mqtt" and any(url.path for url in urls):
-            yield f"{scheme}:// takes no path. Remove it, or use ws:// for WebSockets."
-        frame = self.max_frame_size
-        if plain == "amqp" and isinstance(frame, int) and frame < _LEAST_AMQP_FRAME:
-            yield f"RabbitMQ refuses a max_frame_size under {_LEAST_AMQP_FRAME}. Raise it."
+    def _scheme_problems(self, urls: Sequence[Url]) -> list[str]:
+        scheme, problems = SCHEMES[urls[0].scheme], []
+        for name in dict.fromkeys(name for other in SCHEMES.values() for name in other.options):
+            if self._given(name) and name not in scheme.options:
+                fit = ", ".join(other for other in SCHEMES if name in SCHEMES[other].options)
+                problems.append(
+                    f"{name} has no meaning for {urls[0].scheme}://, only for {fit}. Leave it out."
+                )
+        if self.tls is not None and any(url.scheme == scheme.name for url in urls):
+            fix = f"Use {scheme.tls_name}://."
+            problems.append(f"tls is given, but {scheme.name}:// is not encrypted. {fix}")
+        return problems + scheme.problems(self, urls)
 
 
 _DEFAULTS: dict[str, Any] = {f.name: f.default for f in fields(Broker) if f.init and f.kw_only}

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
 
 _MAX_BYTES = 4 << 20
+_TLS_FIELDS = ("ca_cert", "client_cert", "client_key")
 
 
 @dataclass(frozen=True, repr=False)
@@ -82,16 +83,13 @@ def absolute_path(path: object, what: str) -> str:
 
 
 def reveal(value: str | Secret, what: str) -> str:
-    """The text of a credential, while connecting: a missing one may yet appear."""
+    """The text of a credential. A missing one is a `Refusal`, so connecting is tried again."""
     if not isinstance(value, Secret):
         return value
     try:
         return value._read()
     except ConfigError as error:
         raise Refusal(f"No {what}. {error}") from None
-
-
-_FIELDS = ("ca_cert", "client_cert", "client_key")
 
 
 @dataclass(frozen=True)
@@ -109,7 +107,7 @@ class Tls:
 
     def __post_init__(self) -> None:
         problems: list[str] = []
-        for name in _FIELDS:
+        for name in _TLS_FIELDS:
             value = getattr(self, name)
             if value is not None and not isinstance(value, Secret):
                 try:
@@ -148,9 +146,9 @@ def ssl_context(tls: Tls | None) -> ssl.SSLContext:
 
 @contextmanager
 def pem_files(tls: Tls | None) -> Iterator[tuple[str | None, str | None, str | None]]:
-    """Paths to the CA, the certificate and the key, good within the block. Raises `Refusal`."""
+    """Paths to the CA, the certificate and the key, valid within the block. Raises `Refusal`."""
     with ExitStack() as stack:
-        ca, cert, key = (_path(getattr(tls, name, None), name, stack) for name in _FIELDS)
+        ca, cert, key = (_path(getattr(tls, name, None), name, stack) for name in _TLS_FIELDS)
         yield ca, cert, key
 
 

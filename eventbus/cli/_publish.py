@@ -18,6 +18,7 @@ import msgspec
 
 from actors.supervision import Setback
 from eventbus._addresses import Queue
+from eventbus._broker import SCHEMES
 from eventbus._codecs._objects import deep_json, guarded
 from eventbus._errors import BusError, ConfigError, EncodeError, Full, Refused, TooLarge
 from eventbus.cli._common import (
@@ -90,9 +91,10 @@ def publish(
     options["headers"] = dict(header.split("=", 1) for header in headers) or None
     log_to_stderr(logging.CRITICAL)  # Each failure is reported below, with its line.
     bus = make_bus(codec=codec)
-    # Declaring a queue here could disagree with its limits, or make one of a slip of the hand.
-    on_amqp = all(b._scheme.startswith("amqp") for b in bus._engine.brokers.settings.values())
-    address = Queue(topic, declare=not on_amqp) if queue else topic
+    # Declaring the queue here could disagree with its limits, or create one from a mistyped name.
+    schemes = [SCHEMES[broker._scheme] for broker in bus._engine.brokers.settings.values()]
+    must_declare = not all(scheme.foreign_queues for scheme in schemes)
+    address = Queue(topic, declare=must_declare) if queue else topic
     bus._publisher.routes.find(address)
 
     def send(value: object) -> Receipt:

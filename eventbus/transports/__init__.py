@@ -1,29 +1,21 @@
-"""The adapters to brokers, one folder each. Private: `Broker` chooses among them by its scheme.
+"""The transports, one folder each, and the modules that several of them share.
 
-The modules beside the folders hold what several adapters share.
+Importing this package registers the built-in URL schemes, and loads no broker's library.
 """
 
 from __future__ import annotations
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Protocol, cast
 
 from actors.ports import Transport
+from eventbus._broker import SCHEMES, Broker, register
+from eventbus.transports import amqp, amqp1, mqtt
 
 if TYPE_CHECKING:
     from actors.model import Outgoing, QueueSpec
-    from eventbus._broker import Broker
 
-_FOLDERS = {
-    "amqp": "amqp",
-    "amqps": "amqp",
-    "mqtt": "mqtt",
-    "mqtts": "mqtt",
-    "ws": "mqtt",
-    "wss": "mqtt",
-    "amqp1": "amqp1",
-    "amqp1s": "amqp1",
-}
+for _scheme in (amqp.AMQP, mqtt.MQTT, mqtt.WEBSOCKET, amqp1.AMQP1):
+    register(_scheme)
 
 
 class Adapter(Transport, Protocol):
@@ -49,6 +41,4 @@ class Adapter(Transport, Protocol):
 
 def adapter_for(broker: Broker, bus_name: str | None) -> Adapter:
     """Load the broker's library, and make its transport."""
-    folder = import_module(f"{__name__}.{_FOLDERS[broker._scheme]}")
-    adapter: Adapter = folder.create(broker, bus_name)
-    return adapter
+    return cast("Adapter", SCHEMES[broker._scheme].create(broker, bus_name))

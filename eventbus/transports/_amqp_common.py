@@ -1,4 +1,7 @@
-"""What both AMQP transports share: their limits, and the headers that RabbitMQ writes or obeys."""
+"""What both AMQP transports share: their limits, and the headers that RabbitMQ writes or obeys.
+
+An event may leave by one AMQP and come back by the other, so both must treat those headers alike.
+"""
 
 from __future__ import annotations
 
@@ -19,13 +22,24 @@ MOST_HEADERS = 160
 MOST_DEPTH = 8
 """How many lists and tables may lie within each other in one header."""
 
+DEATHS = "x-death"
+RETURNS = "x-delivery-count"
+LIFE_LEFT = "eventbus-ttl"
+"""The milliseconds that a retry may live once it is due. Its `expiration` holds its delay."""
+_COUNTS = (RETURNS, "x-acquired-count")
+_FIRST_DEATH = ("x-first-death-queue", "x-first-death-reason", "x-first-death-exchange")
+_LAST_DEATH = ("x-last-death-queue", "x-last-death-reason", "x-last-death-exchange")
+_HISTORY = (DEATHS, "x-opt-deaths", *_FIRST_DEATH, *_LAST_DEATH)
+# RabbitMQ also routes a message by the keys in these, which would send a retry to other queues.
+_ESCAPES = (("CC", "eventbus-cc"), ("BCC", "eventbus-bcc"))
+
 
 class Malformed(ValueError):
     """These bytes break the protocol or a limit."""
 
 
 def check_sendable(message: Message, max_size: int) -> None:
-    """See `Adapter.check`."""
+    """Raise `TooLarge` or `ConfigError` for a message that AMQP cannot send as asked."""
     if len(message.body) > max_size:
         raise TooLarge(
             f"The body has {len(message.body)} bytes, and the limit is {max_size}. Send less, or "
@@ -35,36 +49,15 @@ def check_sendable(message: Message, max_size: int) -> None:
         raise ConfigError("retain needs MQTT: AMQP keeps no last event for a topic. Leave it out.")
 
 
-# The headers that RabbitMQ writes or obeys. An event may leave by one AMQP and come back by the
-# other, so both transports treat them alike. No I/O.
-
-DEATHS = "x-death"
-RETURNS = "x-delivery-count"
-LIFE_LEFT = "eventbus-ttl"
-"""In milliseconds, once a retry is due: its own expiration is taken up by its delay."""
-_COUNTS = (RETURNS, "x-acquired-count")
-_HISTORY = (
-    DEATHS,
-    "x-opt-deaths",
-    *(
-        f"x-{which}-death-{what}"
-        for which in ("first", "last")
-        for what in ("queue", "reason", "exchange")
-    ),
-)
-# RabbitMQ also routes a message by the keys in these, which would send a retry to other queues.
-_ESCAPES = (("CC", "eventbus-cc"), ("BCC", "eventbus-bcc"))
-
-
 def escape(headers: dict[str, Any]) -> None:
-    """Rename those that the broker would obey."""
+    """Rename the headers that the broker would obey."""
     for name, harmless in _ESCAPES:
         if name in headers:
             headers[harmless] = headers.pop(name)
 
 
 def restore(headers: dict[str, Any]) -> float | None:
-    """Make received headers what was sent; only somebody else's dead letter keeps its history.
+    """Undo `escape` and remove the broker's counts, and from a retry its dead-letter history.
 
     Returns how many seconds a retry has left to live, if it says.
     """

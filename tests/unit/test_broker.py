@@ -1,8 +1,10 @@
+import ast
 import dataclasses
 import pickle
 import subprocess
 import sys
 import traceback
+from pathlib import Path
 from urllib.parse import quote
 
 import pytest
@@ -10,9 +12,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from actors.ports import Refusal
-from eventbus._broker import Broker, Will
+from eventbus._broker import SCHEMES, Broker, Scheme, Will, register
 from eventbus._credentials import Secret, Tls
 from eventbus._errors import ConfigError
+from eventbus.testing import Features
+from eventbus.transports import adapter_for
+
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.parametrize(
@@ -202,3 +208,91 @@ def test_describing_a_broker_loads_neither_ssl_nor_pydantic():
         "assert not {'ssl', 'pydantic'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True, timeout=60)
+
+
+def test_errors_list_the_schemes_in_one_order():
+    with pytest.raises(ConfigError, match=r"of: amqp, amqps, mqtt, mqtts, ws, wss, amqp1, amqp1s"):
+        Broker("nope://h")
+    with pytest.raises(ConfigError, match=r"only for amqp, amqps, amqp1, amqp1s\."):
+        Broker("ws://h", exchange="x")
+
+
+def test_registering_the_schemes_loads_none_of_their_transports():
+    code = "import sys, eventbus; eventbus.Broker('amqp1://h'); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=60).split()
+    folders = tuple(f"{scheme.create.__module__}." for scheme in SCHEMES.values())
+    assert not [name for name in loaded if name.startswith(folders)]
+    assert not {"kombu", "amqp", "paho", "proton"} & set(loaded)
+
+
+@pytest.fixture
+def pigeon():
+    register(
+        Scheme(
+            name="pigeon",
+            port=1,
+            tls_name="pigeon+tls",
+            tls_port=2,
+            options=("client_id",),
+            create=lambda broker, bus_name: (broker._label, bus_name),
+            conformance=lambda broker, has_store: {"parking": has_store},
+            problems=lambda broker, urls: ["Too far."] * (urls[0].host == "moon"),
+        )
+    )
+    yield
+    del SCHEMES["pigeon"], SCHEMES["pigeon+tls"]
+
+
+def test_a_new_scheme_needs_nothing_but_its_registration(pigeon):
+    broker = Broker("pigeon+tls://h", client_id="a")
+    assert adapter_for(broker, "shop") == ("pigeon+tls://h:2", "shop")
+    assert Features.of(broker) == Features(parking=False)
+    with pytest.raises(ConfigError, match=r"(?s)exchange has no.*Use pigeon\+tls://.*Too far"):
+        Broker("pigeon://moon", exchange="x", tls=Tls())
+
+
+def scheme_tests(source, names):
+    """The lines that compare against one of these schemes, or keep a table by them."""
+    for node in ast.walk(ast.parse(source)):
+        match node:
+            case ast.Compare(left=ast.Attribute(attr="system")):
+                continue  # OpenTelemetry's `messaging.system` is "mqtt" too, and is no scheme.
+            case ast.Compare():
+                operands = [node.left, *node.comparators]
+            case ast.Call(func=ast.Attribute(attr="startswith" | "endswith")):
+                operands = node.args
+            case ast.MatchValue():
+                operands = [node.value]
+            case ast.Dict():
+                operands = node.keys
+            case ast.Tuple() | ast.List() | ast.Set():
+                operands = node.elts
+            case _:
+                continue
+        texts = [str(one.value) for one in operands if isinstance(one, ast.Constant)]
+        if any(text.rstrip(":/") in names for text in texts):
+            yield node.lineno
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "scheme == 'mqtt'",
+        "'amqp' in scheme",
+        "scheme in ('ws', 'wss')",
+        "url.startswith('amqp1://')",
+        "PORTS = {'amqps': 5671}",
+        "match scheme:\n case 'mqtts': pass",
+    ],
+)
+def test_the_search_for_schemes_finds_each_way_to_compare(source):
+    assert list(scheme_tests(source, SCHEMES))
+
+
+def test_only_its_own_transport_compares_against_a_scheme():
+    found = []
+    for path in (*ROOT.glob("eventbus/**/*.py"), *ROOT.glob("actors/**/*.py")):
+        package = ".".join(path.relative_to(ROOT).parts[:3])
+        foreign = {name for name, one in SCHEMES.items() if one.create.__module__ != package}
+        found += [f"{path}:{line}" for line in scheme_tests(path.read_bytes(), foreign)]
+    assert not found

@@ -1,18 +1,18 @@
-"""What a transport says that it can do."""
+"""The guarantees that the conformance suite may expect of a transport."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from urllib.parse import urlsplit
 
-from eventbus import Broker
+from eventbus._broker import SCHEMES, Broker
 
 
 @dataclass(frozen=True, kw_only=True)
 class Features:
-    """The defaults describe RabbitMQ. A test that needs what is turned off is skipped.
+    """What a transport can do. The defaults describe RabbitMQ.
 
-    Where a call can ask for what is turned off, the suite checks that it raises `ConfigError`.
+    A test that needs a feature that is off is skipped. Where a call can ask for such a feature,
+    the suite checks that it raises `ConfigError`.
     """
 
     in_process: bool = False
@@ -43,34 +43,8 @@ class Features:
         if broker is None:
             return cls(in_process=True)
         broker = Broker(broker) if isinstance(broker, str) else broker
-        scheme = urlsplit(broker.url).scheme
-        if scheme in ("amqp", "amqps"):
-            return cls()
-        if scheme in ("amqp1", "amqp1s"):
-            return cls(
-                topics=False,
-                wildcards=False,
-                groups=False,
-                declares=False,
-                limits=False,
-                dead_letters=store,
-                parking=store,
-            )
-        five = broker.mqtt_version == "5"
-        return cls(
-            sharing=five,
-            foreign_queues=False,
-            exchanges=False,
-            properties=five,
-            ttl=five,
-            mandatory=five,
-            retain=True,
-            limits=False,
-            parking=store,
-            free_acks=False,
-            prefetch=five,
-            ttl_step=1.0,
-        )
+        scheme = SCHEMES[broker._scheme]
+        return cls(foreign_queues=scheme.foreign_queues, **scheme.conformance(broker, store))
 
 
 GUARANTEES = {

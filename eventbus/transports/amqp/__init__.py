@@ -1,21 +1,41 @@
 """AMQP 0-9-1, for RabbitMQ. kombu logs in; from then on the socket is driven here, in bulk.
 
-From the bottom up: `_tables`, `_properties`, `_frames`, `_encoder` and `_decoder` turn values into
-bytes and back; `_link` is a connection, with its `_heartbeat` and each `_channel`; `_topology` says
-what exists on the broker; `_publisher`, `_consumer` and `_watch` do the work of `_driver`.
+This module describes the scheme and imports no library. Start reading at `_transport`.
 """
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from eventbus.transports.amqp._transport import AmqpAdapter
+from eventbus._broker import Broker, Scheme, Url
 
 if TYPE_CHECKING:
-    from eventbus._broker import Broker
-    from eventbus.transports import Adapter
+    from collections.abc import Sequence
+
+    from actors.ports import Transport
+
+_LEAST_FRAME_SIZE = 8192
 
 
-def create(broker: Broker, bus_name: str | None) -> Adapter:
-    """The transport for one broker."""
+def create(broker: Broker, bus_name: str | None) -> Transport:
+    """Import kombu, and make the transport for one broker."""
+    from eventbus.transports.amqp._transport import AmqpAdapter
+
     return AmqpAdapter(broker, bus_name)
+
+
+def _frame_size_problems(broker: Broker, urls: Sequence[Url]) -> list[str]:
+    if isinstance(broker.max_frame_size, int) and broker.max_frame_size < _LEAST_FRAME_SIZE:
+        return [f"RabbitMQ refuses a max_frame_size under {_LEAST_FRAME_SIZE}. Raise it."]
+    return []
+
+
+AMQP = Scheme(
+    name="amqp",
+    port=5672,
+    tls_name="amqps",
+    tls_port=5671,
+    options=("exchange", "topology", "max_frame_size", "queue_type"),
+    create=create,
+    problems=_frame_size_problems,
+)

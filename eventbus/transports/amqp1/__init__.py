@@ -1,8 +1,6 @@
-"""AMQP 1.0. Proton's engine keeps the protocol's state, and is driven here on a dialled socket.
+"""AMQP 1.0. Qpid Proton's engine keeps the protocol's state, and is driven here on a socket.
 
-From the bottom up: `_types`, `_encoder` and `_decoder` turn values into bytes and back;
-`_addresses` says what a broker calls things; `_peer` and `_login` make a connection, which
-`_switchboard` shares out; `_publisher` and `_consumer` do the work of `_driver`.
+This module describes the scheme and imports no library. Start reading at `_transport`.
 """
 
 from __future__ import annotations
@@ -10,15 +8,15 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from eventbus._broker import Broker, Scheme
 from eventbus._errors import ConfigError
 
 if TYPE_CHECKING:
-    from eventbus._broker import Broker
-    from eventbus.transports import Adapter
+    from actors.ports import Transport
 
 
-def create(broker: Broker, bus_name: str | None) -> Adapter:
-    """The transport for one broker."""
+def create(broker: Broker, bus_name: str | None) -> Transport:
+    """Import Proton, and make the transport for one broker."""
     try:
         import_module("proton")
     except ImportError as error:
@@ -29,3 +27,19 @@ def create(broker: Broker, bus_name: str | None) -> Adapter:
     from eventbus.transports.amqp1._transport import Amqp1Adapter
 
     return Amqp1Adapter(broker, bus_name)
+
+
+def _conformance(broker: Broker, has_store: bool) -> dict[str, bool]:
+    missing = dict.fromkeys(("topics", "wildcards", "groups", "declares", "limits"), False)
+    return missing | {"dead_letters": has_store, "parking": has_store}
+
+
+AMQP1 = Scheme(
+    name="amqp1",
+    port=5672,
+    tls_name="amqp1s",
+    tls_port=5671,
+    options=("exchange", "topology", "max_frame_size"),
+    create=create,
+    conformance=_conformance,
+)

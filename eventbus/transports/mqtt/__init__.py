@@ -1,27 +1,55 @@
 """MQTT 5 and 3.1.1 on paho, over TCP, TLS and WebSockets.
 
-`_adapter` hands out the drivers. One event goes through these, from left to right:
-
-    out:  _publisher, _encoder, _window, _client, _stream
-    in:   _stream, _client, _consumer, _intake, _decoder
-
-`_packets`, `_properties` and `_headers` are the bytes of an event; paho, in `_engine`, has the
-other packets. Connecting blocks, and is apart from that path: `_sessions` finds a source's session,
-`_locks` takes turns at its client id, and `_subscribing` gives it its `_filters`. `_declarer` makes
-sessions that nobody consumes from yet, and `_dead` works on the one that holds dead letters.
+This module describes the schemes and imports no library. Start reading at `_transport`.
 """
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from eventbus.transports.mqtt._transport import MqttAdapter
+from eventbus._broker import Broker, Scheme, Url
 
 if TYPE_CHECKING:
-    from eventbus._broker import Broker
-    from eventbus.transports import Adapter
+    from collections.abc import Sequence
+
+    from actors.ports import Transport
 
 
-def create(broker: Broker, bus_name: str | None) -> Adapter:
-    """The transport for one broker."""
+def create(broker: Broker, bus_name: str | None) -> Transport:
+    """Import paho, and make the transport for one broker."""
+    from eventbus.transports.mqtt._transport import MqttAdapter
+
     return MqttAdapter(broker, bus_name)
+
+
+def _conformance(broker: Broker, has_store: bool) -> dict[str, Any]:
+    needs_v5 = ("sharing", "properties", "ttl", "mandatory", "prefetch")
+    return {
+        **dict.fromkeys(needs_v5, broker.mqtt_version == "5"),
+        **dict.fromkeys(("exchanges", "limits", "free_acks"), False),
+        "retain": True,
+        "parking": has_store,
+        "ttl_step": 1.0,
+    }
+
+
+def _path_problems(broker: Broker, urls: Sequence[Url]) -> list[str]:
+    if any(url.path for url in urls):
+        return [f"{urls[0].scheme}:// takes no path. Remove it, or use ws:// for WebSockets."]
+    return []
+
+
+WEBSOCKET = Scheme(
+    name="ws",
+    port=80,
+    tls_name="wss",
+    tls_port=443,
+    options=("mqtt_version", "client_id", "will"),
+    create=create,
+    conformance=_conformance,
+    path_has_segments=True,
+    foreign_queues=False,
+)
+MQTT = WEBSOCKET._replace(
+    name="mqtt", port=1883, tls_name="mqtts", tls_port=8883, problems=_path_problems
+)
