@@ -199,7 +199,7 @@ def test_a_frame_over_the_agreed_size_is_refused_before_it_has_come(start):
 
 
 def test_a_message_past_the_largest_size_is_named_and_stays_on_the_broker(site, start, monkeypatch):
-    monkeypatch.setattr("eventbus.transports.amqp1._transport.LARGEST_BODY", 0)
+    monkeypatch.setattr("eventbus.transports.amqp1._connection.LARGEST_BODY", 0)
     bus, inbox = start(Broker(site.url, max_size=100_000)), Inbox()
     site.channel.basic_publish("", "jobs", bytes(2_000_000))
     bus.subscribe(JOBS, inbox)

@@ -1,4 +1,8 @@
-"""Messages as AMQP 1.0 sections, and the encoding of their values. No I/O."""
+"""Encodes and decodes AMQP 1.0 values, and then whole messages. No I/O.
+
+Proton's `Message` keeps only the last of several data sections and bounds neither depth nor size,
+so messages are read and written here.
+"""
 
 from __future__ import annotations
 
@@ -14,14 +18,9 @@ from uuid import UUID
 from pyrsistent import pmap
 
 from actors import headers as reserved_headers
-from actors.model import EMPTY, DeadLetterCause, Message
+from actors.model import DeadLetterCause, Message
 from eventbus.transports._amqp_common import MOST_DEPTH, MOST_HEADERS, Malformed, escape, restore
 from eventbus.transports.amqp1._topology import of_reply, queue_name
-
-# AMQP 1.0's encoding of values. No I/O.
-#
-# Proton's `Message` keeps only the last of several data sections and bounds neither depth nor size,
-# so messages are read and written here.
 
 NULL, TRUE, FALSE = b"\x40", b"\x41", b"\x42"
 _MOST_VALUES = 65_536
@@ -136,7 +135,7 @@ class ValueReader:
 
 
 def encode(value: object) -> bytes:
-    """Any value that a header may have. Raises `ValueError` for others."""
+    """Encode any value that a header may have. Raises `ValueError` for others."""
     if isinstance(value, str):
         return _sized(0xA1, value.encode())
     if value is None:
@@ -184,23 +183,37 @@ def _sized(code: int, data: bytes) -> bytes:
     return struct.pack(">BI", code | 0x10, len(data)) + data
 
 
-_HEADER_PREFIX, _ANNOTATIONS_PREFIX, _PROPERTIES_PREFIX = (
-    b"\0\x53\x70",
-    b"\0\x53\x72",
-    b"\0\x53\x73",
-)
-_APPLICATION_PREFIX, _DATA_PREFIX, _VALUE_PREFIX = b"\0\x53\x74", b"\0\x53\x75\xb0", b"\0\x53\x77"
-_OBEYED = ("x-cc", "x-exchange", "x-routing-key", "x-basic-", "x-opt-deaths")
+# The sections of a message. A descriptor is a number, or else one of these symbols.
+_HEADER, _DELIVERY_ANNOTATIONS, _ANNOTATIONS, _PROPERTIES, _APPLICATION = range(0x70, 0x75)
+_DATA, _SEQUENCE, _VALUE, _FOOTER = range(0x75, 0x79)
+_DESCRIPTORS = {
+    "amqp:header:list": _HEADER,
+    "amqp:delivery-annotations:map": _DELIVERY_ANNOTATIONS,
+    "amqp:message-annotations:map": _ANNOTATIONS,
+    "amqp:properties:list": _PROPERTIES,
+    "amqp:application-properties:map": _APPLICATION,
+    "amqp:data:binary": _DATA,
+    "amqp:amqp-sequence:list": _SEQUENCE,
+    "amqp:amqp-value:*": _VALUE,
+    "amqp:footer:map": _FOOTER,
+}
+_START = {kind: bytes((0, 0x53, kind)) for kind in _DESCRIPTORS.values()}
+_METADATA_TYPES = {_HEADER: tuple, _ANNOTATIONS: dict, _PROPERTIES: tuple, _APPLICATION: dict}
+_PLAIN_VALUES = b"\x40\xa0\xb0\xa1\xb1"  # Null, binary and string.
+_MOST_SECTIONS = 65_536
+_MOST_METADATA = 128 * 1024
+_ABSENT = (None,) * 10  # Pads a list whose last fields are left out.
+_BROKER_ANNOTATIONS = ("x-cc", "x-exchange", "x-routing-key", "x-basic-", "x-opt-deaths")
 _UUID_URN = re.compile(r"urn:uuid:[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _LONGEST_TTL = (2**32 - 1) / 1000
 
 
 def preamble(message: Message, to: str, routed_as: str, *, rabbit: bool) -> bytes:
-    """All that goes before the body's bytes. Raises `ValueError` for what cannot travel."""
-    annotations, application = _split_headers(
-        reserved_headers.wire_headers(message, routed_as), rabbit=rabbit
-    )
+    """Encode a message up to its body's bytes. Raises `ValueError` for what cannot be sent."""
+    headers = reserved_headers.wire_headers(message, routed_as)
+    annotations, application = _split_headers(headers, rabbit=rabbit)
     stamp, reply_to = message.time, message.reply_to
+    header = [TRUE if message.persist else FALSE, NULL, _ttl(message.expires)]
     properties = [
         _id(message.id),
         NULL,
@@ -213,22 +226,20 @@ def preamble(message: Message, to: str, routed_as: str, *, rabbit: bool) -> byte
         NULL,
         struct.pack(">Bq", 0x83, round(stamp * 1000)) if stamp and 0 < stamp < 1e15 else NULL,
     ]
-    return b"".join(
-        (
-            _HEADER_PREFIX
-            + list_of([TRUE if message.persist else FALSE, NULL, _ttl(message.expires)]),
-            _ANNOTATIONS_PREFIX + map_of(annotations) if annotations else b"",
-            _PROPERTIES_PREFIX + list_of(properties),
-            _APPLICATION_PREFIX + map_of(application) if application else b"",
-            _DATA_PREFIX + len(message.body).to_bytes(4),
-        )
+    parts = (
+        _START[_HEADER] + list_of(header),
+        _START[_ANNOTATIONS] + map_of(annotations) if annotations else b"",
+        _START[_PROPERTIES] + list_of(properties),
+        _START[_APPLICATION] + map_of(application) if application else b"",
+        _START[_DATA] + b"\xb0" + len(message.body).to_bytes(4),
     )
+    return b"".join(parts)
 
 
 def call(number: int, method: str, path: str, body: object) -> bytes:
     """A request to RabbitMQ's management node."""
     properties = [encode(str(number)), NULL, encode(path), encode(method), encode("$me")]
-    return _PROPERTIES_PREFIX + list_of(properties) + _VALUE_PREFIX + encode(body)
+    return _START[_PROPERTIES] + list_of(properties) + _START[_VALUE] + encode(body)
 
 
 def _split_headers(headers: dict[str, Any], *, rabbit: bool) -> tuple[list[bytes], list[bytes]]:
@@ -239,7 +250,7 @@ def _split_headers(headers: dict[str, Any], *, rabbit: bool) -> tuple[list[bytes
     # Other brokers may hang up over an annotation that they do not know, unless it is optional.
     prefix = "x-" if rabbit else "x-opt-"
     for name, value in headers.items():
-        if name.startswith(prefix) and name.isascii() and not name.startswith(_OBEYED):
+        if name.startswith(prefix) and name.isascii() and not name.startswith(_BROKER_ANNOTATIONS):
             annotations += symbol(name), encode(value)
         else:
             application += encode(name), encode(value)
@@ -258,45 +269,21 @@ def _ttl(expires: float | None) -> bytes:
     return struct.pack(">BI", 0x70, max(math.ceil(left * 1000), 1))
 
 
-_HEADER, _HOP, _ANNOTATIONS, _PROPERTIES, _APPLICATION, _DATA, _SEQUENCE, _VALUE, _FOOTER = range(
-    0x70, 0x79
-)
-_SPELLED_OUT = {
-    f"amqp:{name}": code
-    for code, name in enumerate(
-        (
-            *("header:list", "delivery-annotations:map", "message-annotations:map"),
-            *("properties:list", "application-properties:map", "data:binary"),
-            *("amqp-sequence:list", "amqp-value:*", "footer:map"),
-        ),
-        _HEADER,
-    )
-}
-_SHAPES = {_HEADER: tuple, _ANNOTATIONS: dict, _PROPERTIES: tuple, _APPLICATION: dict}
-_PLAIN_VALUES = b"\x40\xa0\xb0\xa1\xb1"  # Null, binary and string.
-_ROUTE = ("x-exchange", "x-routing-key")
-_MOST_SECTIONS = 65_536
-_MOST_BESIDE_BODY = 128 * 1024
-_ABSENT = (None,) * 10
-
-
 def decode(
     data: bytes, address: str, *, rabbit: bool
 ) -> tuple[Message, bool, DeadLetterCause | None]:
     """The message, whether it is redelivered, and what is wrong with it.
 
-    One whose body cannot even be found has all of `data` in its place.
+    If even the body cannot be found, all of `data` takes its place.
     """
     body = data
     try:
         spans, body = _split(data)
-        sections = _sections(spans)
-        message, redelivered = _message(sections, body, address, rabbit=rabbit)
+        message, redelivered = _message(_read_metadata(spans), body, address, rabbit=rabbit)
     except Malformed as error:
-        cause = DeadLetterCause(
-            "undecodable", f"It cannot be read as an AMQP 1.0 message: {error}."
-        )
-        return Message(queue_name(address) if rabbit else address, body), False, cause
+        message = Message(queue_name(address) if rabbit else address, body)
+        why = f"It cannot be read as an AMQP 1.0 message: {error}."
+        return message, False, DeadLetterCause("undecodable", why)
     return message, redelivered, None
 
 
@@ -304,14 +291,14 @@ def answer(data: bytes) -> tuple[str, str]:
     """The status and the text in an answer from RabbitMQ's management node."""
     try:
         spans, body = _split(data)
-        sections = _sections(spans)
+        sections = _read_metadata(spans)
     except Malformed as error:
         return "", str(error)
     return str((*sections.get(_PROPERTIES, ()), *_ABSENT)[3]), body.decode(errors="replace")
 
 
 def _split(data: bytes) -> tuple[dict[int, bytes], bytes]:
-    """The sections that describe the body, unread, and the body."""
+    """Split a message into its metadata sections, still encoded, and its body."""
     reader = ValueReader(data)
     spans: dict[int, bytes] = {}
     body: list[bytes] = []
@@ -321,29 +308,29 @@ def _split(data: bytes) -> tuple[dict[int, bytes], bytes]:
             raise Malformed(f"it has over {_MOST_SECTIONS} sections")
         kind = reader.section()
         if not isinstance(kind, int):
-            kind = _SPELLED_OUT.get(str(kind))
+            kind = _DESCRIPTORS.get(str(kind))
         inside = reader.at
         if kind in (_DATA, _VALUE) and data[inside : inside + 1] in _PLAIN_VALUES:
             value = reader.value()
             body.append(value.encode() if isinstance(value, str) else value or b"")
             continue
         reader.skip()
-        if kind in _SHAPES:
+        if kind in _METADATA_TYPES:
             spans[kind] = data[inside : reader.at]
         elif kind in (_VALUE, _SEQUENCE):
             body.append(data[start : reader.at])
-        elif kind not in (_HOP, _FOOTER):
+        elif kind not in (_DELIVERY_ANNOTATIONS, _FOOTER):
             raise Malformed("it has a section of an unknown kind")
     return spans, b"".join(body)
 
 
-def _sections(spans: dict[int, bytes]) -> dict[int, Any]:
-    if (size := sum(map(len, spans.values()))) > _MOST_BESIDE_BODY:
-        raise Malformed(f"its headers take {size} bytes, and the limit is {_MOST_BESIDE_BODY}")
+def _read_metadata(spans: dict[int, bytes]) -> dict[int, Any]:
+    if (size := sum(map(len, spans.values()))) > _MOST_METADATA:
+        raise Malformed(f"its headers take {size} bytes, and the limit is {_MOST_METADATA}")
     sections: dict[int, Any] = {}
     for kind, span in spans.items():
         if value := ValueReader(span).value():
-            if not isinstance(value, _SHAPES[kind]):
+            if not isinstance(value, _METADATA_TYPES[kind]):
                 raise Malformed("a section holds the wrong type")
             sections[kind] = value
     return sections
@@ -358,10 +345,9 @@ def _message(
     headers = sections.get(_ANNOTATIONS, {})
     topic = address
     if rabbit:
-        topic = headers.get("x-routing-key", "")
+        topic = headers.pop("x-routing-key", "")
+        headers.pop("x-exchange", None)
         reply_to = queue_name(reply_to) if isinstance(reply_to, str) else reply_to
-        for name in _ROUTE:
-            headers.pop(name, None)
     elif "*" in address or "#" in address:
         topic = to or subject or address
     headers.update(sections.get(_APPLICATION, ()))
@@ -374,29 +360,26 @@ def _message(
         if (left := restore(headers)) is not None:
             life = left
         if to is None:  # It was published over AMQP 0-9-1.
-            _mend_long_strings(headers)
+            _restore_long_strings(headers)
     message = Message(
         _text(topic) or "",
         body,
-        _text(kind),
-        _text(id_),
-        created / 1000 if created and isinstance(created, int) else None,
-        EMPTY,
-        _text(correlation_id),
-        _text(reply_to),
-        durable is True,
-        None if life is None else time.monotonic() + life,
-        False,
-        0,
-        _text(encoding),
+        content_type=_text(kind),
+        id=_text(id_),
+        time=created / 1000 if created and isinstance(created, int) else None,
+        correlation_id=_text(correlation_id),
+        reply_to=_text(reply_to),
+        persist=durable is True,
+        expires=None if life is None else time.monotonic() + life,
+        content_encoding=_text(encoding),
     )
     # Only RabbitMQ can be relied on to mark a first delivery.
     redelivered = bool(failures) or (rabbit and not first)
     return reserved_headers.from_wire(message, headers) if headers else message, redelivered
 
 
-def _mend_long_strings(headers: dict[str, Any]) -> None:
-    """RabbitMQ passes off a 0-9-1 string of over 255 bytes as binary."""
+def _restore_long_strings(headers: dict[str, Any]) -> None:
+    """Decode the 0-9-1 strings of over 255 bytes, which RabbitMQ turns into binary."""
     for name, value in headers.items():
         if isinstance(value, bytes) and len(value) > 255:
             with contextlib.suppress(UnicodeDecodeError):

@@ -4,139 +4,135 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from typing import TYPE_CHECKING, Any, TypeAlias
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import proton
 
 from actors.model import Failure, Outgoing, ToQueue, ToReply
 from actors.ports import Outage, Poisoned, Refusal
 from eventbus.transports.amqp1 import _codec, _topology
-from eventbus.transports.amqp1._connection import NOT_FOUND, UNAUTHORIZED, words
+from eventbus.transports.amqp1._connection import NO_SESSIONS, NOT_FOUND, REFUSALS, ErrorCondition
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
+    from collections.abc import Sequence
 
-    from actors.ports import ChannelHandle
+    from actors.ports import ChannelHandle, DriverListener
     from actors.supervision import Setback
-    from eventbus._broker import Broker
-    from eventbus.transports.amqp1._connection import DetachReason, LinkDispatcher
+    from eventbus.transports.amqp1._connection import Amqp1Connection
 
-Entry: TypeAlias = tuple[int, Outgoing]
-"""A publish, with the number that its channel gave it."""
-
-_RELAY = ""
-"""Stands for the link with no target, on which each message names its own address."""
+_ANONYMOUS = ""
+"""The address of the anonymous relay: a link with no target, on which each message names one."""
 _MOST_LINKS = 64
 _MOST_BUFFERED = 1024 * 1024
-_TIMEOUT = 2.0  # Without credit or outcomes, before that counts as blocked.
-_POLL = 0.05
-_FOR_GOOD = (NOT_FOUND, UNAUTHORIZED, "amqp:invalid-field", "amqp:not-allowed")
+_BLOCKED_AFTER = 2.0  # Seconds without credit or outcomes.
+_POLL_INTERVAL = 0.05
 _ACCEPTED, _REJECTED = proton.Delivery.ACCEPTED, proton.Delivery.REJECTED
 _RELEASED, _MODIFIED = proton.Delivery.RELEASED, proton.Delivery.MODIFIED
 
 
-class _Sender:
-    """One sending link."""
+@dataclass(slots=True)
+class _SendingLink:
+    """One of Proton's senders, with its unsettled deliveries by their publish numbers."""
 
-    __slots__ = ("address", "asker", "attached", "largest", "link", "sent")
-
-    def __init__(self, address: str, link: Any, asker: int) -> None:
-        self.address, self.link = address, link
-        self.asker = asker
-        """The number of the publish that fails if the broker refuses the link."""
-        self.attached = False
-        self.largest = 0
-        self.sent: dict[int, tuple[Any, Outgoing]] = {}
+    address: str
+    link: Any
+    opened_for: int
+    """The number of the publish that fails if the broker refuses the link."""
+    attached: bool = False
+    max_size: int = 0
+    unsettled: dict[int, tuple[Any, Outgoing]] = field(default_factory=dict)
 
 
 class Amqp1Publisher:
-    """RabbitMQ takes all on one link. Other brokers get a link for each address in recent use."""
+    """The `LinkOwner` that publishes: over one link on RabbitMQ, elsewhere one for each address."""
 
     def __init__(
         self,
-        dispatcher: LinkDispatcher,
+        connection: Amqp1Connection,
         handle: ChannelHandle,
-        broker: Broker,
         replies: _topology.ReplyNodes,
-        hindered: Callable[[str | None], None],
+        listener: DriverListener,
     ) -> None:
-        self._dispatcher, self._handle, self._broker = dispatcher, handle, broker
-        self._replies, self._hindered = replies, hindered
+        self._connection, self._handle = connection, handle
+        self._replies, self._listener = replies, listener
+        self._rabbit, self._exchange = connection.rabbit, connection.broker.exchange
         self._session: Any = None
-        self._outlets: dict[str, _Sender] = {}
-        """The least recently used first."""
-        self._by_link: dict[Any, _Sender] = {}
-        self._backlog: deque[Entry] = deque()
-        self._requests: list[Entry] = []
-        """Those whose replies have nowhere to go as yet."""
+        self._senders: dict[str, _SendingLink] = {}
+        """By address, the least recently used first."""
+        self._by_link: dict[Any, _SendingLink] = {}
+        """This also holds the evicted links, until the broker has detached them."""
+        self._backlog: deque[tuple[int, Outgoing]] = deque()
+        self._requests: list[tuple[int, Outgoing]] = []
+        """The requests that wait for the broker to name the node for their replies."""
         self._stalled_since: float | None = None
-        self._blocked = self._opened = False
-        self.over = False
+        self._blocked = self._opened = self._closed = False
 
     def open(self) -> None:
-        """On other brokers there is nothing to attach to until an event names an address."""
-        if not self._dispatcher.rabbit:
-            self._ready()
-        elif self._outlet(_RELAY) and self._broker.topology == "verify":
-            self._outlet(_topology.of_exchange(self._broker.exchange, ""))
+        """Attach on RabbitMQ. Elsewhere that waits until an event names an address."""
+        if not self._rabbit:
+            self._set_opened()
+        elif self._sender_for(_ANONYMOUS) and self._connection.broker.topology == "verify":
+            self._sender_for(_topology.of_exchange(self._exchange, ""))
 
     def publish(self, first: int, batch: Sequence[Outgoing]) -> None:
-        """They go out in `pump`."""
+        """Add the events to the backlog."""
         self._backlog.extend(enumerate(batch, first))
 
-    def pump(self) -> None:
+    def send_backlog(self) -> None:
         """Send, in order, until the next has to wait."""
         backlog = self._backlog
         if self._requests:
             backlog.extendleft(reversed(self._requests))
             self._requests.clear()
-        while backlog and not self.over and self._offer(*backlog[0]):
+        while backlog and not self._closed and self._try_send(*backlog[0]):
             backlog.popleft()
 
     def due(self) -> float | None:
-        """When to pump again, now that the socket has taken what it can."""
+        """When to send again, now that the socket has taken what it can."""
         now = time.monotonic()
         waiting = self._backlog or (self._session and self._session.outgoing_bytes)
-        if self.over or not waiting or self._dispatcher.peer.unwritten:
-            self._moved()
-            return now + _POLL if self._requests else None
-        if self._backlog and self._has_room() and self._can_send(self._backlog[0][1]):
-            return 0
+        if self._closed or not waiting or self._connection.stream.unwritten:
+            self._unblock()
+            return now + _POLL_INTERVAL if self._requests else None
+        if self._backlog:
+            address = _ANONYMOUS if self._rabbit else self._address(self._backlog[0][1])[0]
+            if (sender := self._senders.get(address)) and self._can_send(sender):
+                return 0
         self._stalled_since = self._stalled_since or now
-        if now - self._stalled_since >= _TIMEOUT and not self._blocked:
+        if now - self._stalled_since >= _BLOCKED_AFTER and not self._blocked:
             self._blocked = True
-            self._hindered("Publishing is blocked: the broker gives no credit, as in an alarm.")
-        return now + (_POLL if self._requests else _TIMEOUT)
+            why = "Publishing is blocked: the broker gives no credit, as in an alarm."
+            self._listener.hindered(why)
+        return now + (_POLL_INTERVAL if self._requests else _BLOCKED_AFTER)
 
     def close(self, cause: Setback | None = None) -> None:
-        """Detach. The publisher actor sends again what is unanswered."""
-        if not self.over:
-            self.over = True
-            self._moved()
+        """Detach all links. The publisher actor sends again what is unanswered."""
+        if not self._closed:
+            self._closed = True
+            self._unblock()
             for link in self._by_link:
                 link.close()
-            self.clear()
+            self.release()
             self._handle.ended(cause)
 
-    def clear(self) -> None:
+    def release(self) -> None:
         """Let go of Proton's objects."""
         self._session = None
-        self._outlets.clear()
+        self._senders.clear()
         self._by_link.clear()
 
     def on_attached(self, link: Any) -> None:
-        """See `LinkOwner`."""
-        if outlet := self._by_link.get(link):
-            outlet.attached, outlet.largest = True, link.remote_max_message_size
-            if not self._opened and all(one.attached for one in self._outlets.values()):
-                self._ready()
+        if sender := self._by_link.get(link):
+            sender.attached, sender.max_size = True, link.remote_max_message_size
+            if not self._opened and all(one.attached for one in self._senders.values()):
+                self._set_opened()
 
     def on_activity(self, link: Any) -> None:
-        """See `LinkOwner`."""
-        if (outlet := self._by_link.get(link)) is None:
+        if (sender := self._by_link.get(link)) is None:
             return
         confirmed = []
-        for number, (delivery, outgoing) in list(outlet.sent.items()):
+        for number, (delivery, outgoing) in list(sender.unsettled.items()):
             outcome = delivery.remote_state
             if outcome == _ACCEPTED:
                 confirmed.append(number)
@@ -147,60 +143,55 @@ class Amqp1Publisher:
             else:
                 confirmed.append(number)
             delivery.settle()
-            del outlet.sent[number]
-            self._moved()
+            del sender.unsettled[number]
+            self._unblock()
         if confirmed:
             self._handle.confirm(confirmed)
 
-    def on_detached(self, link: Any, fault: DetachReason) -> None:
-        """See `LinkOwner`."""
-        if (outlet := self._by_link.pop(link, None)) is None:
+    def on_detached(self, link: Any, error: ErrorCondition) -> None:
+        if (sender := self._by_link.pop(link, None)) is None:
             return
         if not self._by_link:
             self._session = None
-        if self._outlets.get(outlet.address) is not outlet:
+        if self._senders.get(sender.address) is not sender:
             return
-        del self._outlets[outlet.address]
-        text = f"The broker ended the link for publishing: {fault.text}."
-        if not self._opened and fault.name in _FOR_GOOD:
-            self.close(Refusal(f"The broker refused publishing: {fault.text}."))
-        elif outlet.sent:
-            self.close(
-                Poisoned(text) if fault.name and "forced" not in fault.name else Outage(text)
-            )
-        elif outlet.address == _RELAY or not (outlet.attached or fault.name in _FOR_GOOD):
+        del self._senders[sender.address]
+        text = f"The broker ended the link for publishing: {error.text}."
+        if not self._opened and error.name in REFUSALS:
+            self.close(Refusal(f"The broker refused publishing: {error.text}."))
+        elif sender.unsettled:
+            over_content = error.name and "forced" not in error.name
+            self.close(Poisoned(text) if over_content else Outage(text))
+        elif sender.address == _ANONYMOUS or not (sender.attached or error.name in REFUSALS):
             self.close(Outage(text))
-        elif not outlet.attached and self._backlog and self._backlog[0][0] == outlet.asker:
-            self._refuse(*self._backlog.popleft(), fault)
+        elif not sender.attached and self._backlog and self._backlog[0][0] == sender.opened_for:
+            number, outgoing = self._backlog.popleft()
+            if failure := _refusal(outgoing, error):
+                self._handle.decline(number, failure)
+            else:
+                self._handle.confirm([number])
 
-    def _ready(self) -> None:
+    def _set_opened(self) -> None:
         self._opened = True
         self._handle.opened()
 
-    def _moved(self) -> None:
+    def _unblock(self) -> None:
         self._stalled_since = None
         if self._blocked:
             self._blocked = False
-            self._hindered(None)
+            self._listener.hindered(None)
 
     def _address(self, outgoing: Outgoing) -> tuple[str, str]:
         target, topic = outgoing.target, outgoing.message.topic
-        return _topology.of_target(
-            target, topic, self._broker.exchange, rabbit=self._dispatcher.rabbit
-        )
+        return _topology.of_target(target, topic, self._exchange, rabbit=self._rabbit)
 
-    def _has_room(self) -> bool:
-        return self._session is None or self._session.outgoing_bytes < _MOST_BUFFERED
+    def _can_send(self, sender: _SendingLink) -> bool:
+        has_credit = sender.attached and sender.link.credit > 0
+        return bool(has_credit and self._session.outgoing_bytes < _MOST_BUFFERED)
 
-    def _can_send(self, outgoing: Outgoing) -> bool:
-        outlet = self._outlets.get(
-            _RELAY if self._dispatcher.rabbit else self._address(outgoing)[0]
-        )
-        return outlet is not None and outlet.attached and outlet.link.credit > 0
-
-    def _offer(self, number: int, outgoing: Outgoing) -> bool:
-        """Send it, fail it or set it aside. False if it has to wait."""
-        message, rabbit = outgoing.message, self._dispatcher.rabbit
+    def _try_send(self, number: int, outgoing: Outgoing) -> bool:
+        """Send an event, fail it or set it aside. Returns False if it has to wait."""
+        message, rabbit = outgoing.message, self._rabbit
         if message.expires is not None and message.expires <= time.monotonic():
             return self._fail(number, Failure("expired", "Its ttl ran out before it was sent."))
         if message.reply_to and message.reply_to in self._replies.addresses:
@@ -212,71 +203,68 @@ class Amqp1Publisher:
             message = message._replace(reply_to=reply_to)
         try:
             address, routed_as = self._address(outgoing)
-            outlet = self._outlet(_RELAY if rabbit else address, number)
-            if not (outlet and outlet.attached and outlet.link.credit > 0 and self._has_room()):
+            sender = self._sender_for(_ANONYMOUS if rabbit else address, number)
+            if not (sender and self._can_send(sender)):
                 return False
             preamble = _codec.preamble(message, address, routed_as, rabbit=rabbit)
         except ValueError as error:
             return self._fail(number, Failure("refused", f"The event cannot be sent: {error}."))
-        if 0 < outlet.largest < (size := len(preamble) + len(message.body)):
-            text = f"The event has {size} bytes, and the broker takes {outlet.largest}. Send less."
+        if 0 < sender.max_size < (size := len(preamble) + len(message.body)):
+            text = f"The event has {size} bytes, and the broker takes {sender.max_size}. Send less."
             return self._fail(number, Failure("too_large", text))
-        link = outlet.link
-        outlet.sent[number] = link.delivery(str(number)), outgoing
+        link = sender.link
+        sender.unsettled[number] = link.delivery(str(number)), outgoing
         link.stream(preamble + message.body)
         link.advance()
         return True
 
-    def _outlet(self, address: str, asker: int = 0) -> _Sender | None:
-        outlets = self._outlets
-        if (outlet := outlets.pop(address, None)) is None:
-            if len(outlets) >= _MOST_LINKS:
-                idle = next((one for one in outlets.values() if not one.sent), None)
+    def _sender_for(self, address: str, number: int = 0) -> _SendingLink | None:
+        """The link to an address, attached if need be. None if there is no room for one."""
+        senders = self._senders
+        if (sender := senders.pop(address, None)) is None:
+            if len(senders) >= _MOST_LINKS:
+                idle = next((one for one in senders.values() if not one.unsettled), None)
                 if idle is None:
                     return None
-                outlets.pop(idle.address).link.close()
-            self._session = self._session or self._dispatcher.session()
+                senders.pop(idle.address).link.close()
+            self._session = self._session or self._connection.session()
             if self._session is None:
-                self.close(Outage("The broker allows no more sessions on this connection."))
+                self.close(Outage(NO_SESSIONS))
                 return None
-            link = self._session.sender(self._dispatcher.name())
+            link = self._session.sender(next(self._connection.link_names))
             link.snd_settle_mode = proton.Link.SND_UNSETTLED
             link.target.address = address or None
-            outlet = self._by_link[link] = _Sender(address, link, asker)
-            self._dispatcher.attach(link, self)
-        outlets[address] = outlet
-        return outlet
+            sender = self._by_link[link] = _SendingLink(address, link, number)
+            self._connection.attach(link, self)
+        senders[address] = sender
+        return sender
 
     def _fail(self, number: int, failure: Failure) -> bool:
         self._handle.decline(number, failure)
         return True
-
-    def _refuse(self, number: int, outgoing: Outgoing, fault: DetachReason) -> None:
-        if isinstance(outgoing.target, ToReply) and fault.name == NOT_FOUND:
-            self._handle.confirm([number])
-        else:
-            self._handle.decline(number, _refusal(fault.name, fault.text))
 
     def _failure(self, delivery: Any, outgoing: Outgoing) -> Failure | None:
         """What an outcome other than accepted means. None if nobody had to receive the event."""
         outcome, target = delivery.remote_state, outgoing.target
         if outcome == _REJECTED:
             if condition := delivery.remote.condition:
-                gone = isinstance(target, ToReply) and condition.name == NOT_FOUND
-                return None if gone else _refusal(condition.name, words(condition))
+                return _refusal(outgoing, ErrorCondition.of(condition))
             return Failure("refused", "The broker rejected it: a queue may be full or down.")
         if outcome == _RELEASED and isinstance(target, ToReply):
             return None
-        if outcome != _RELEASED or not self._dispatcher.rabbit:
+        if outcome != _RELEASED or not self._rabbit:
             return Failure("refused", "The broker handed it back without accepting it.")
         if isinstance(target, ToQueue):
-            fix = _topology.what_to_provision(target.queue, self._broker.exchange)
+            fix = _topology.what_to_provision(target.queue, self._exchange)
             return Failure("unroutable", f"The broker has no such queue. {fix}")
         if outgoing.mandatory:
             return Failure("unroutable", f"No queue is bound for {outgoing.message.topic!r}.")
         return None
 
 
-def _refusal(name: str, text: str) -> Failure:
-    hint = " AMQP 1.0 declares nothing: create it on the broker." if name == NOT_FOUND else ""
-    return Failure("refused", f"The broker refused it: {text}.{hint}")
+def _refusal(outgoing: Outgoing, error: ErrorCondition) -> Failure | None:
+    """The failure for a refused event. None for a reply whose requester has gone."""
+    if error.name == NOT_FOUND and isinstance(outgoing.target, ToReply):
+        return None
+    hint = f" {_topology.CREATE_IT}" if error.name == NOT_FOUND else ""
+    return Failure("refused", f"The broker refused it: {error.text}.{hint}")

@@ -1,28 +1,27 @@
-"""What a broker calls the places that the bus sends to and takes from. No I/O."""
+"""The AMQP 1.0 addresses of the bus's queues, topics and exchanges. No I/O."""
 
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 from urllib.parse import quote, unquote
 
-from actors.model import ToExchange, ToQueue, ToReply
-
-if TYPE_CHECKING:
-    from actors.model import QueueSpec, Target
+from actors.model import QueueSpec, Target, ToExchange, ToQueue, ToReply
 
 NO_EXCHANGES = "Over AMQP 1.0 only RabbitMQ has exchanges. Use a topic or a Queue."
+CREATE_IT = "AMQP 1.0 declares nothing: create it on the broker."
 
 _QUEUES, _EXCHANGES = "/queues/", "/exchanges/"
 
+ManagementCall = tuple[str, str, object]
+"""The method, path and body of a request to RabbitMQ's management node, as in HTTP."""
+
 
 class ReplyNodes(NamedTuple):
-    """Tells the driver that publishes requests where the driver that takes their replies
-    listens.
-    """
+    """Tells the driver that publishes requests where the consuming driver receives replies."""
 
     addresses: dict[str, str]
-    """What the broker has named the node for each source of replies; "" while there is none."""
+    """What the broker has named the node of each reply queue; "" while there is none."""
     refusals: dict[str, str]
 
 
@@ -76,6 +75,15 @@ def of_queue(spec: QueueSpec, *, rabbit: bool) -> list[str | None]:
     if rabbit:
         return [queue(spec.name) if spec.dedicated else None]
     return [binding.key for binding in spec.bindings] or [spec.name]
+
+
+def binding_calls(name: str, spec: QueueSpec, exchange: str) -> list[ManagementCall]:
+    """The calls that give the queue `name` its bindings. The broker reports a missing exchange."""
+    calls: list[ManagementCall] = []
+    for key, bound, match in spec.bindings:
+        ends = {"source": bound.name if bound else exchange, "destination_queue": name}
+        calls.append(("POST", "/bindings", {**ends, "binding_key": key, "arguments": match}))
+    return calls
 
 
 def what_to_provision(spec: QueueSpec, exchange: str) -> str:

@@ -1,4 +1,4 @@
-"""One AMQP 1.0 broker as the bus sees it, with the checks that run on a caller's thread."""
+"""The AMQP 1.0 transport, and the driver of each of its connections."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ import proton
 from actors.model import ToQueue
 from actors.ports import Delete, Poisoned, TransportFeatures
 from eventbus._errors import ConfigError, raise_problems
-from eventbus.transports._amqp_common import LARGEST_BODY, check_sendable
+from eventbus.transports._amqp_common import check_sendable
 from eventbus.transports._network import Dialer
-from eventbus.transports.amqp1._connection import LinkDispatcher, log_in
+from eventbus.transports.amqp1._connection import Amqp1Connection, log_in
 from eventbus.transports.amqp1._consumer import Amqp1Consumer
 from eventbus.transports.amqp1._publisher import Amqp1Publisher
 from eventbus.transports.amqp1._topology import ReplyNodes
@@ -24,12 +24,14 @@ if TYPE_CHECKING:
     from actors.messages import Acks
     from actors.model import Message, Outgoing, QueueSpec
     from actors.ports import AdminOperation, ChannelHandle, ConnectionDriver, DriverListener, Wait
-    from actors.supervision import Setback
     from eventbus._broker import Broker
+
+_CLOSE_TIMEOUT = 1.0
+_CONTENT_ERRORS = ("amqp:decode-error", "amqp:link:message-size-exceeded")
 
 
 class Amqp1Adapter:
-    """See `Adapter`."""
+    """The `Adapter` for one AMQP 1.0 broker, on which it can declare and delete nothing."""
 
     features = TransportFeatures("amqp", parking=False, dead_letters=False, prefers_store=True)
     carries_properties = True
@@ -37,7 +39,6 @@ class Amqp1Adapter:
     def __init__(self, broker: Broker, bus_name: str | None) -> None:
         self._broker = broker
         self._name = bus_name or "eventbus"
-        self._max_size = broker.max_size
         self._replies = ReplyNodes({}, {})
 
     def connection_name(self, spec: QueueSpec) -> str:
@@ -57,39 +58,29 @@ class Amqp1Adapter:
         )
 
     def reply_address(self, token: str) -> str:
-        """A stand-in: each request goes out with the name that the broker has given the node."""
+        """A placeholder: each request goes out with the name that the broker has given the node."""
         name = f"eventbus.replies.{token}"
         self._replies.addresses.setdefault(name, "")
         return name
 
     def queue_problems(self, spec: QueueSpec) -> list[str]:
-        asked = {
-            "limit": spec.limit,
-            "max_bytes": spec.max_bytes,
-            "arguments": spec.arguments,
-        }
         return [
             f"AMQP 1.0 declares nothing, so {spec.name!r} cannot be given {option}. Leave that "
             "out, and set it on the broker."
-            for option, value in asked.items()
-            if value
+            for option in ("limit", "max_bytes", "arguments")
+            if getattr(spec, option)
         ]
 
     def check(self, outgoing: Outgoing) -> None:
-        target, message = outgoing.target, outgoing.message
-        check_sendable(message, self._max_size)
-        if isinstance(target, ToQueue):
-            raise_problems(self.queue_problems(target.queue))
-
-
-_LEAVE_WITHIN = 1.0
-_OVER_CONTENT = ("amqp:decode-error", "amqp:link:message-size-exceeded")
+        check_sendable(outgoing.message, self._broker.max_size)
+        if isinstance(outgoing.target, ToQueue):
+            raise_problems(self.queue_problems(outgoing.target.queue))
 
 
 class Amqp1Driver:
-    """See `ConnectionDriver`."""
+    """The `ConnectionDriver` for one connection. Each channel is a publisher or a consumer."""
 
-    _dispatcher: LinkDispatcher
+    _connection: Amqp1Connection
 
     def __init__(
         self, broker: Broker, replies: ReplyNodes, name: str, listener: DriverListener
@@ -102,40 +93,37 @@ class Amqp1Driver:
 
     def connect(self) -> str:
         dialer = self._dialer
-        peer = dialer.first(lambda endpoint: log_in(self._broker, dialer, endpoint, self._name))
-        self._dispatcher = LinkDispatcher(peer, max(self._broker.max_size, LARGEST_BODY))
+        self._connection = dialer.first(lambda host: log_in(self._broker, dialer, host, self._name))
         self._connected = True
-        return peer.label
+        return self._connection.endpoint.label
 
     def abort(self) -> None:
         self._dialer.abort()
 
     def fileno(self) -> int | None:
-        return self._dispatcher.peer.sock.fileno() if self._connected else None
+        return self._connection.stream.sock.fileno() if self._connected else None
 
     def turn(self) -> Wait:
-        dispatcher, peer = self._dispatcher, self._dispatcher.peer
-        peer.read()
-        dispatcher.dispatch()
-        for publisher in self._publishers.values():
-            publisher.pump()
-        peer.write()
-        if peer.ended:
-            dispatcher.dispatch()
-            raise self._setback()
-        dues = [dispatcher.due, *(publisher.due() for publisher in self._publishers.values())]
-        return peer.wait(min((due for due in dues if due is not None), default=None))
+        connection, publishers = self._connection, self._publishers.values()
+        connection.read()
+        connection.dispatch()
+        for publisher in publishers:
+            publisher.send_backlog()
+        connection.write()
+        if connection.ended:
+            connection.dispatch()
+            if publishers and connection.close_error.name in _CONTENT_ERRORS:
+                raise Poisoned(str(connection.outage()))
+            raise connection.outage()
+        return connection.wait([connection.begin_deadline(), *(one.due() for one in publishers)])
 
     def open(self, handle: ChannelHandle) -> None:
-        dispatcher, broker, replies = self._dispatcher, self._broker, self._replies
+        connection, replies = self._connection, self._replies
         if handle.queue is None:
-            publisher = Amqp1Publisher(dispatcher, handle, broker, replies, self._listener.hindered)
-            self._publishers[handle] = publisher
-            publisher.open()
+            self._publishers[handle] = Amqp1Publisher(connection, handle, replies, self._listener)
+            self._publishers[handle].open()
         else:
-            consumer = Amqp1Consumer(
-                dispatcher, handle, broker.exchange, replies, self._consumers.pop
-            )
+            consumer = Amqp1Consumer(connection, handle, replies, self._consumers.pop)
             self._consumers[handle] = consumer
             consumer.open()
 
@@ -153,59 +141,40 @@ class Amqp1Driver:
 
     def close(self, handle: ChannelHandle) -> None:
         if publisher := self._publishers.pop(handle, None):
-            publisher.pump()
+            publisher.send_backlog()
             publisher.close()
         elif consumer := self._consumers.get(handle):
             consumer.close()
 
     def probe(self, answer: Callable[[float | None], None]) -> None:
         # Not every broker answers a drain, but each answers the start of a session.
-        if not self._dispatcher.rabbit:
-            self._dispatcher.echo(lambda: answer(None))
+        if not self._connection.rabbit:
+            self._connection.round_trip(lambda: answer(None))
             return
-        if not (intakes := list(self._consumers.values())):
+        if not (consumers := list(self._consumers.values())):
             answer(None)
-        found: list[bool] = []
+        results: list[bool] = []
 
-        def swept(brought: bool) -> None:
-            found.append(brought)
-            if len(found) == len(intakes):
-                answer(0.0 if any(found) else None)
+        def drained(received: bool) -> None:
+            results.append(received)
+            if len(results) == len(consumers):
+                answer(0.0 if any(results) else None)
 
-        for consumer in intakes:
-            consumer.sweep(swept)
+        for consumer in consumers:
+            consumer.drain(drained)
 
     def disconnect(self, *, graceful: bool) -> None:
         if not self._connected:
             return
         self._connected = False
         if graceful:
+            deadline = time.monotonic() + _CLOSE_TIMEOUT
             with contextlib.suppress(proton.ProtonException, OSError):
-                self._leave(time.monotonic() + _LEAVE_WITHIN)
-        for parts in (self._consumers, self._publishers):
-            for part in parts.values():
-                part.clear()
-            parts.clear()
-        self._dispatcher.clear()
-        self._dispatcher.peer.close()
-
-    def _leave(self, deadline: float) -> None:
-        dispatcher, peer = self._dispatcher, self._dispatcher.peer
-
-        def is_quiet() -> bool:
-            dispatcher.dispatch()
-            return dispatcher.is_quiet
-
-        for publisher in self._publishers.values():
-            publisher.pump()
-        dispatcher.end_sessions()
-        peer.persist(is_quiet, deadline)
-        peer.connection.close()
-        peer.persist(lambda: peer.ended, deadline)
-
-    def _setback(self) -> Setback:
-        peer = self._dispatcher.peer
-        condition = peer.connection.remote_condition
-        if self._publishers and condition is not None and condition.name in _OVER_CONTENT:
-            return Poisoned(str(peer.outage()))
-        return peer.outage()
+                for publisher in self._publishers.values():
+                    publisher.send_backlog()
+                self._connection.close(deadline)
+        for channels in (self._consumers, self._publishers):
+            for channel in channels.values():
+                channel.release()
+            channels.clear()
+        self._connection.release()
