@@ -15,6 +15,8 @@ from eventbus.cli._run import bridge, check, run, topology
 
 
 class _App(click.Group):
+    """Turns the error that ends a command into a message and an exit code."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)

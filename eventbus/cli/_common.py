@@ -2,34 +2,29 @@
 
 from __future__ import annotations
 
-import base64
 import contextlib
 import json
 import logging
 import os
 import sys
-from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
 import click
 import msgspec
-from pyrsistent import thaw
 
 from eventbus._bus import Bus
 from eventbus._errors import ConfigError, Unsent
 from eventbus._validation import printable
-from eventbus.bridges._file import parse_listen
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
     from typing import TextIO
 
-    from eventbus._event import Event
-
 SECONDS = click.FloatRange(0, 86_400, min_open=True)
 
 
 def _keep(ctx: click.Context, option: click.Parameter, value: object) -> None:
+    """Note an option in the context, so that it may stand before or after a command's name."""
     if value:
         ctx.meta[f"eventbus.{option.name}"] = value
 
@@ -50,17 +45,8 @@ json_option = click.option(
     callback=_keep,
     help="Print JSON, one value to a line.",
 )
-listen_option = click.option(
-    "--listen",
-    metavar="[HOST:]PORT",
-    callback=lambda _, __, text: None if text is None else parse_listen(text),
-    help="Serve /metrics, /status, /ready and /live. With no HOST, on loopback.",
-)
 timeout_option = click.option(
     "--timeout", type=SECONDS, default=10, metavar="SECONDS", help="How long to wait for a broker."
-)
-stop_timeout_option = click.option(
-    "--stop-timeout", type=SECONDS, default=25, metavar="SECONDS", help="How long to drain."
 )
 
 
@@ -84,7 +70,7 @@ def make_bus(**options: Any) -> Bus:
 
 @contextlib.contextmanager
 def started(bus: Bus, timeout: float) -> Iterator[Bus]:
-    """The bus, ready. The command has waited for what it sent, so stopping is brief."""
+    """Run the bus for a block. Commands wait for what they send, so stopping it is brief."""
     bus.start()
     try:
         bus.wait_ready(timeout)
@@ -94,14 +80,22 @@ def started(bus: Bus, timeout: float) -> Iterator[Bus]:
             bus.stop(1)
 
 
-def say(text: str) -> None:
-    """Lines for the standard output."""
-    _write(sys.stdout, text)
+def say(text: str, stream: TextIO | None = None) -> None:
+    """Print to the standard output, escaping control characters and what it cannot encode."""
+    stream = stream or sys.stdout
+    encoding = stream.encoding or "utf-8"
+    stream.write(_escape_lines(text).encode(encoding, "backslashreplace").decode(encoding) + "\n")
+    stream.flush()
+
+
+def say_result(value: object, text: str) -> None:
+    """Print a command's result: the value with `--json`, and otherwise the text."""
+    say(as_json(value) if wants_json() else text)
 
 
 def note(text: str) -> None:
-    """Lines for the standard error."""
-    _write(sys.stderr, text)
+    """Print to the standard error."""
+    say(text, sys.stderr)
 
 
 def complain(error: object) -> None:
@@ -110,40 +104,12 @@ def complain(error: object) -> None:
 
 
 def as_json(value: object) -> str:
-    """One line. JSON leaves some control characters as they are, and this does not."""
+    """One line of JSON, in which even the control characters that JSON allows are escaped."""
     text = msgspec.json.encode(value).decode()
-    if text.isprintable() and (text.isascii() or _takes_unicode(sys.stdout)):
+    takes_unicode = (sys.stdout.encoding or "").lower().startswith("utf")
+    if text.isprintable() and (text.isascii() or takes_unicode):
         return text
     return "".join(c if c.isascii() and c.isprintable() else _escaped(c) for c in text)
-
-
-def describe(event: Event[Any]) -> dict[str, Any]:
-    """An event as plain values. A body that is not JSON's kind of data is in `data_base64`."""
-    fields: dict[str, Any] = {"topic": event.topic}
-    try:
-        if isinstance(event.data, bytes):
-            fields["data"] = event.data.decode()
-        else:
-            msgspec.json.encode(event.data)
-            fields["data"] = event.data
-    except (TypeError, ValueError, OverflowError, RecursionError):
-        fields["data_base64"] = base64.b64encode(event.body).decode()
-    for name in ("id", "time", "content_type", "correlation_id", "reply_to", "retained"):
-        fields[name] = getattr(event, name)
-    return fields | {"headers": thaw(event.headers)}
-
-
-def line(event: Event[Any]) -> str:
-    """An event for people: its topic, its data, and its headers if it has any."""
-    fields = describe(event)
-    data = as_json(fields["data"]) if "data" in fields else f"base64:{fields['data_base64']}"
-    headers = f"  headers={as_json(fields['headers'])}" if fields["headers"] else ""
-    return f"{printable(event.topic)}  {data}{headers}{'  (retained)' * event.retained}"
-
-
-def clock() -> str:
-    """The local time of day."""
-    return datetime.now(UTC).astimezone().time().isoformat("milliseconds")
 
 
 def log_to_stderr(level: int) -> None:
@@ -156,22 +122,14 @@ def log_to_stderr(level: int) -> None:
 
 
 class _Formatter(logging.Formatter):
+    """Escapes the control characters in log lines, which may quote events."""
+
     def format(self, record: logging.LogRecord) -> str:
-        return _tame(super().format(record))
+        return _escape_lines(super().format(record))
 
 
-def _tame(text: str) -> str:
+def _escape_lines(text: str) -> str:
     return "\n".join(map(printable, text.split("\n")))
-
-
-def _write(stream: TextIO, text: str) -> None:
-    encoding = stream.encoding or "utf-8"
-    stream.write(_tame(text).encode(encoding, "backslashreplace").decode(encoding) + "\n")
-    stream.flush()
-
-
-def _takes_unicode(stream: TextIO) -> bool:
-    return (stream.encoding or "").lower().startswith("utf")
 
 
 def _escaped(character: str) -> str:

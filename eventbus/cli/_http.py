@@ -12,13 +12,12 @@ from http.server import BaseHTTPRequestHandler
 from typing import TYPE_CHECKING, Any
 
 from eventbus._errors import BusError
-from eventbus._status import Node, draw
 from eventbus._validation import printable
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
 
-    from eventbus._status import Status
+    from eventbus._status import Node, Status
 
 log = logging.getLogger("eventbus")
 
@@ -49,11 +48,11 @@ class Metrics:
 def serving(
     listen: tuple[str, int], status: Callable[[], Status], metrics: Metrics
 ) -> Iterator[None]:
-    """Answer on threads of its own while the block runs."""
+    """Serve the routes on background threads while the block runs."""
     host, port = listen
     shown = f"[{host}]" if ":" in host else host
     try:
-        server = _Server(host, port, status, metrics)
+        server = _Server(listen, status, metrics)
     except (OSError, UnicodeError) as error:
         raise BusError(f"Cannot listen on {shown}:{port}: {error}. Choose another.") from None
     with server:
@@ -66,20 +65,21 @@ def serving(
 
 
 class _Server(socketserver.ThreadingTCPServer):
+    """Listens on IPv4 or IPv6, and holds what the routes report on."""
+
     allow_reuse_address = True
     daemon_threads = True
     request_queue_size = 64
 
-    def __init__(
-        self, host: str, port: int, status: Callable[[], Status], metrics: Metrics
-    ) -> None:
-        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        self.status = status
-        self.metrics = metrics
-        super().__init__((host, port), _Routes)
+    def __init__(self, at: tuple[str, int], status: Callable[[], Status], metrics: Metrics) -> None:
+        self.address_family = socket.AF_INET6 if ":" in at[0] else socket.AF_INET
+        self.status, self.metrics = status, metrics
+        super().__init__(at, _RequestHandler)
 
 
-class _Routes(BaseHTTPRequestHandler):
+class _RequestHandler(BaseHTTPRequestHandler):
+    """Answers one request."""
+
     server: _Server
     timeout = 10
 
@@ -88,15 +88,15 @@ class _Routes(BaseHTTPRequestHandler):
             super().handle()
 
     def do_GET(self) -> None:
-        self.wfile.write(self._begin())
+        self.wfile.write(self._send_head())
 
     def do_HEAD(self) -> None:
-        self._begin()
+        self._send_head()
 
     def log_message(self, format: str, *args: Any) -> None:
         """Probes come every few seconds, and would drown the log."""
 
-    def _begin(self) -> bytes:
+    def _send_head(self) -> bytes:
         code, kind, body = self._page(self.path.partition("?")[0].rstrip("/"))
         self.send_response(code)
         self.send_header("Content-Type", kind)
@@ -111,46 +111,13 @@ class _Routes(BaseHTTPRequestHandler):
             return 404, _TEXT, b"The routes are /metrics, /status, /ready and /live.\n"
         status = self.server.status()
         if path == "/status":
-            return 200, "application/json", json.dumps(report(status)).encode() + b"\n"
+            report = status.as_dict() | {"tree": [_plain(node) for node in status._tree]}
+            return 200, "application/json", json.dumps(report).encode() + b"\n"
         if status.ready if path == "/ready" else status.live:
             return 200, _TEXT, f"{path[1:]}\n".encode()
         return 503, _TEXT, f"{printable(status.message)}\n".encode()
 
 
-_FLOWS = ("published", "confirmed", "received", "acked", "forwarded", "failed", "retried", "dead")
-
-
-def report(status: Status) -> dict[str, Any]:
-    """The body of `/status`."""
-    return status.as_dict() | {"tree": [_plain(node) for node in status._tree]}
-
-
-def picture(now: dict[str, Any], before: dict[str, Any] | None = None, seconds: float = 1) -> str:
-    """A report drawn as a tree, with the rates since an earlier one."""
-    nodes = _nodes(now["tree"], before["tree"] if before else [], seconds)
-    return draw(Node(f"Bus: {now['message']}", nodes, {"pending": now["pending"]}))
-
-
 def _plain(node: Node) -> dict[str, Any]:
     children = [_plain(child) for child in node.children]
     return {"text": node.text, "counters": dict(node.counters), "children": children}
-
-
-def _nodes(now: list[Any], before: list[Any], seconds: float) -> tuple[Node, ...]:
-    earlier = {_name(node): node for node in before}
-    nodes = []
-    for node in now:
-        old, counters = earlier.get(_name(node)), dict(node["counters"])
-        for flow in _FLOWS if old else ():
-            # A counter that fell belongs to a process that was restarted.
-            if old and (gain := counters.get(flow, 0) - old["counters"].get(flow, 0)) > 0:
-                rate = gain / seconds
-                counters[f"{flow}/s"] = round(rate) if rate >= 10 else round(rate, 1)
-        children = _nodes(node["children"], old["children"] if old else [], seconds)
-        nodes.append(Node(node["text"], children, counters))
-    return tuple(nodes)
-
-
-def _name(node: dict[str, Any]) -> str:
-    """What stays the same when its state changes."""
-    return str(node["text"]).partition(": ")[0]

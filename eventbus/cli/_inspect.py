@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import json
 import logging
 import signal
 import sys
 import time
+from datetime import UTC, datetime
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 import click
+import msgspec
+from pyrsistent import thaw
 
 from eventbus._addresses import GLOBAL_DLQ, Queue
 from eventbus._errors import ConfigError, NotReady
@@ -20,30 +24,32 @@ from eventbus._event import Event
 from eventbus._executors.decode import Decoding, EventDecoder
 from eventbus._options import Options
 from eventbus._runtime.lifecycle import next_from
+from eventbus._status import Node, draw
 from eventbus._validation import counted, printable
 from eventbus.cli._common import (
     SECONDS,
     as_json,
     broker_option,
-    clock,
     complain,
-    describe,
     json_option,
-    line,
     log_to_stderr,
     make_bus,
     note,
     say,
+    say_result,
     started,
     timeout_option,
     wants_json,
 )
-from eventbus.cli._http import picture
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
 
     from eventbus._bus import Bus
+
+_STORE_TIMEOUT = 30
+_TIMEOUT = 5.0
+_RATED = ("published", "confirmed", "received", "acked", "forwarded", "failed", "retried", "dead")
 
 
 @click.command()
@@ -65,7 +71,7 @@ def tail(patterns: tuple[str, ...], count: int | None, timeout: float) -> None:
     if GLOBAL_DLQ in patterns:
         raise click.UsageError("To see dead letters, use: eventbus dead list GROUP")
     log_to_stderr(logging.WARNING)
-    bus, json, shown = make_bus(), wants_json(), 0
+    bus, json_lines, shown = make_bus(), wants_json(), 0
     lenient = EventDecoder(Decoding(lenient=True))
     ended: SimpleQueue[OSError | None] = SimpleQueue()
 
@@ -77,13 +83,13 @@ def tail(patterns: tuple[str, ...], count: int | None, timeout: float) -> None:
         delivery = read._delivery._replace(retained=raw.retained)
         event = Event(raw.topic, read.data, delivery)
         try:
-            say(as_json(describe(event)) if json else f"{clock()}  {line(event)}")
+            say(as_json(_describe(event)) if json_lines else f"{_clock()}  {_format_event(event)}")
         except OSError as error:
             ended.put(error)
         if (shown := shown + 1) == count:
             ended.put(None)
 
-    # As bytes, so that what cannot be decoded is shown too; and with nothing to answer through.
+    # As bytes, so that what cannot be decoded is shown too; and with no way to answer a request.
     bus._subscriber.subscribe(patterns, show, Options(codec="bytes"), answers=None)
     bus._engine.on_stopped.append(lambda: ended.put(None))
     signal.signal(signal.SIGTERM, lambda *_: ended.put(None))
@@ -94,7 +100,33 @@ def tail(patterns: tuple[str, ...], count: int | None, timeout: float) -> None:
         bus._engine.check_open()
 
 
-_STORE_TIMEOUT = 30
+def _describe(event: Event[Any]) -> dict[str, Any]:
+    """An event as plain values. A body that is not JSON's kind of data is in `data_base64`."""
+    fields: dict[str, Any] = {"topic": event.topic}
+    try:
+        if isinstance(event.data, bytes):
+            fields["data"] = event.data.decode()
+        else:
+            msgspec.json.encode(event.data)
+            fields["data"] = event.data
+    except (TypeError, ValueError, OverflowError, RecursionError):
+        fields["data_base64"] = base64.b64encode(event.body).decode()
+    for name in ("id", "time", "content_type", "correlation_id", "reply_to", "retained"):
+        fields[name] = getattr(event, name)
+    return fields | {"headers": thaw(event.headers)}
+
+
+def _format_event(event: Event[Any]) -> str:
+    """An event for people: its topic, its data, and its headers if it has any."""
+    fields = _describe(event)
+    data = as_json(fields["data"]) if "data" in fields else f"base64:{fields['data_base64']}"
+    headers = f"  headers={as_json(fields['headers'])}" if fields["headers"] else ""
+    return f"{printable(event.topic)}  {data}{headers}{'  (retained)' * event.retained}"
+
+
+def _clock() -> str:
+    """The local time of day."""
+    return datetime.now(UTC).astimezone().time().isoformat("milliseconds")
 
 
 @click.group()
@@ -104,7 +136,7 @@ def dead() -> None:
     """List, replay or discard a group's dead letters."""
 
 
-def _of_a_group(command: Callable[..., None]) -> Callable[..., None]:
+def _group_options(command: Callable[..., None]) -> Callable[..., None]:
     for decorate in (
         json_option,
         broker_option,
@@ -121,7 +153,7 @@ def _of_a_group(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @contextlib.contextmanager
-def _reach(group: str, queue: bool, store: str | None) -> Iterator[tuple[Bus, str | Queue]]:
+def _open_bus(group: str, queue: bool, store: str | None) -> Iterator[tuple[Bus, str | Queue]]:
     log_to_stderr(logging.CRITICAL)
     address = Queue(group) if queue else group
     if store is None:
@@ -132,18 +164,18 @@ def _reach(group: str, queue: bool, store: str | None) -> Iterator[tuple[Bus, st
 
 
 @dead.command("list")
-@_of_a_group
+@_group_options
 @click.option("--limit", type=click.IntRange(1), default=100, metavar="N", help="At most N.")
 def list_(limit: int, **where: Any) -> None:
     """Show the oldest dead letters of GROUP. They stay."""
-    with _reach(**where) as (bus, address):
+    with _open_bus(**where) as (bus, address):
         letters = bus.dead_letters(address, limit + 1)
     for letter in letters[:limit]:
         if wants_json():
             cause = {f: getattr(letter, f) for f in ("group", "reason", "error", "attempts")}
-            say(as_json(describe(letter.event) | cause))
+            say(as_json(_describe(letter.event) | cause))
         else:
-            say(f"{printable(letter.event.id or '(no id)')}  {line(letter.event)}")
+            say(f"{printable(letter.event.id or '(no id)')}  {_format_event(letter.event)}")
             say(f"  {letter.reason} at attempt {letter.attempts}: {printable(letter.error)}")
     if len(letters) > limit:
         note("There are more. Raise --limit to see them.")
@@ -152,34 +184,31 @@ def list_(limit: int, **where: Any) -> None:
 
 
 @dead.command()
-@_of_a_group
+@_group_options
 @click.argument("ids", nargs=-1)
 def replay(ids: tuple[str, ...], **where: Any) -> None:
     """Hand dead letters back to GROUP alone: those with these IDS, or all."""
-    with _reach(**where) as (bus, address):
+    with _open_bus(**where) as (bus, address):
         _report("replayed", bus.replay(address, ids or None), ids)
 
 
 @dead.command()
-@_of_a_group
+@_group_options
 @click.argument("ids", nargs=-1)
 @click.option("--all", "everything", is_flag=True, help="Discard every one.")
 def discard(ids: tuple[str, ...], everything: bool, **where: Any) -> None:
     """Remove dead letters of GROUP for good: those with these IDS, or --all."""
     if bool(ids) == everything:
         raise click.UsageError("Give either the ids to discard, or --all.")
-    with _reach(**where) as (bus, address):
+    with _open_bus(**where) as (bus, address):
         _report("discarded", bus.discard(address, ids or None), ids)
 
 
 def _report(verb: str, count: int, ids: tuple[str, ...]) -> None:
-    say(as_json({verb: count}) if wants_json() else f"{verb.capitalize()} {count:,}")
+    say_result({verb: count}, f"{verb.capitalize()} {count:,}")
     if count < len(set(ids)):
         complain(f"No dead letter was found for {counted(len(set(ids)) - count, 'id')}.")
         sys.exit(1)
-
-
-_TIMEOUT = 5.0
 
 
 @click.command()
@@ -198,7 +227,7 @@ def status(url: str, watch: bool, interval: float) -> None:
     url = _status_url(url)
     if not watch:
         report = _fetch(url)
-        say(as_json(report) if wants_json() else picture(report))
+        say_result(report, draw_report(report))
         sys.exit(0 if report["ready"] else 1)
     with contextlib.suppress(KeyboardInterrupt), _screen() as show:
         for frame in _frames(url):
@@ -207,17 +236,17 @@ def status(url: str, watch: bool, interval: float) -> None:
 
 
 def _frames(url: str) -> Iterator[str]:
+    """What `--watch` shows at each look. It goes on while the bus does not answer."""
     before, then = None, 0.0
     while True:
         try:
             report, now = _fetch(url), time.monotonic()
+            text = draw_report(report, before, now - then)
+            before, then = report, now
         except NotReady as error:
-            before, why = None, printable(str(error))
-            yield as_json({"ready": False, "message": why}) if wants_json() else f"{clock()}\n{why}"
-            continue
-        drawn = f"{clock()}\n{picture(report, before, now - then)}"
-        yield as_json(report) if wants_json() else drawn
-        before, then = report, now
+            before, text = None, printable(str(error))
+            report = {"ready": False, "message": text}
+        yield as_json(report) if wants_json() else f"{_clock()}\n{text}"
 
 
 @contextlib.contextmanager
@@ -254,10 +283,38 @@ def _fetch(url: str) -> dict[str, Any]:
     try:
         with build_opener(ProxyHandler({} if local else None)).open(url, None, _TIMEOUT) as answer:
             report: dict[str, Any] = json.load(answer)
-        picture(report)
+        draw_report(report)  # Drawing it checks its shape.
         return report | {"ready": report["ready"] is True}
     except (OSError, HTTPException) as error:
         why = getattr(error, "reason", error)
         raise NotReady(f"{url} does not answer: {why}. Is it run with --listen?") from None
     except (ValueError, LookupError, TypeError, RecursionError):
         raise NotReady(f"{url} answers, but not with the status of a bus.") from None
+
+
+def draw_report(
+    now: dict[str, Any], before: dict[str, Any] | None = None, seconds: float = 1
+) -> str:
+    """A report drawn as a tree, with the rates since an earlier one."""
+    nodes = _nodes(now["tree"], before["tree"] if before else [], seconds)
+    return draw(Node(f"Bus: {now['message']}", nodes, {"pending": now["pending"]}))
+
+
+def _nodes(now: list[Any], before: list[Any], seconds: float) -> tuple[Node, ...]:
+    earlier = {_name(node): node for node in before}
+    nodes = []
+    for node in now:
+        old, counters = earlier.get(_name(node)), dict(node["counters"])
+        for counter in _RATED:
+            # A counter that fell belongs to a process that was restarted.
+            if old and (gain := counters.get(counter, 0) - old["counters"].get(counter, 0)) > 0:
+                rate = gain / seconds
+                counters[f"{counter}/s"] = round(rate) if rate >= 10 else round(rate, 1)
+        children = _nodes(node["children"], old["children"] if old else [], seconds)
+        nodes.append(Node(node["text"], children, counters))
+    return tuple(nodes)
+
+
+def _name(node: dict[str, Any]) -> str:
+    """The part of a node's text that stays the same when its state changes."""
+    return str(node["text"]).partition(": ")[0]

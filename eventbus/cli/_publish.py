@@ -1,4 +1,4 @@
-"""`eventbus publish`."""
+"""The `publish` command, and its reading of JSON Lines."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import re
 import stat
 import sys
 from collections import deque
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import click
 import msgspec
@@ -22,17 +22,15 @@ from eventbus._broker import SCHEMES
 from eventbus._codecs._objects import deep_json, guarded
 from eventbus._errors import BusError, ConfigError, EncodeError, Full, Refused, TooLarge
 from eventbus.cli._common import (
-    as_json,
     broker_option,
     complain,
     json_option,
     log_to_stderr,
     make_bus,
     note,
-    say,
+    say_result,
     started,
     timeout_option,
-    wants_json,
 )
 
 if TYPE_CHECKING:
@@ -42,6 +40,13 @@ if TYPE_CHECKING:
     from eventbus._runtime.publish import Receipt
 
 _IN_FLIGHT = 5000
+_PADDING = "\ufeff\x1a\u00a0 \t\r\n\f"
+"""Joined files have byte order marks in the middle, and DOS tools end theirs with Ctrl-Z."""
+_decode = guarded(msgspec.json.decode, deep_json)
+
+
+class Unreadable(Exception):
+    """Some input cannot be read as text or as JSON."""
 
 
 @click.command()
@@ -102,90 +107,80 @@ def publish(
 
     if data is not None and data != "-":
         value = _argument(data, codec)
-        with _reaching(bus, address, timeout):
+        with started(bus, timeout):
+            _check_exists(bus, address)
             (receipt := send(value)).wait(timeout)
-        one = {"published": 1, "failed": 0, "id": receipt.id}
-        say(as_json(one) if wants_json() else f"Published {receipt.id}")
+        say_result({"published": 1, "failed": 0, "id": receipt.id}, f"Published {receipt.id}")
         return
     stream: Any = file or sys.stdin.buffer
-    tally = _Tally(timeout)
-    with _reaching(bus, address, timeout):
+    lines = _LinePublisher(lambda text: send(_value(text, codec)), timeout)
+    with started(bus, timeout):
+        _check_exists(bus, address)
         try:
             with _progress(stream) as advance:
-                tally.send_all(stream, lambda text: send(_value(text, codec)), advance)
+                finished = lines.publish(stream, advance)
         finally:
-            tally.report()
-    if tally.failed or tally.broken:
+            lines.report()
+    if lines.failed or not finished:
         sys.exit(1)
 
 
-@contextlib.contextmanager
-def _reaching(bus: Bus, address: str | Queue, timeout: float) -> Iterator[None]:
-    """Start the bus. On MQTT a publish makes its queue, so look first whether that exists."""
-    with started(bus, timeout):
-        places = bus._subscriber.dedicated(address, "") if isinstance(address, Queue) else ()
-        for brokers, source in places:
-            for lacks in filter(
-                None, (getattr(broker.transport, "lacks", None) for broker in brokers)
-            ):
-                try:
-                    missing = lacks(source)
-                except Setback as setback:
-                    raise BusError(str(setback)) from None
-                if missing:
-                    raise Refused(
-                        f"There is no queue {source.name!r}. Check the name, or start the program "
-                        "that declares it."
-                    )
-        yield
+def _check_exists(bus: Bus, address: str | Queue) -> None:
+    """Refuse a missing queue where a publish would create it, as on MQTT."""
+    resolved = bus._subscriber.dedicated(address, "") if isinstance(address, Queue) else ()
+    for brokers, spec in resolved:
+        for broker in brokers:
+            try:
+                missing = hasattr(broker.transport, "lacks") and broker.transport.lacks(spec)
+            except Setback as setback:
+                raise BusError(str(setback)) from None
+            if missing:
+                raise Refused(
+                    f"There is no queue {spec.name!r}. Check the name, or start the program "
+                    "that declares it."
+                )
 
 
-class _Tally:
-    """Which lines have been confirmed."""
+class _LinePublisher:
+    """Publishes an event for each line, and counts those that are confirmed or have failed."""
 
-    def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
+    def __init__(self, send: Callable[[str], Receipt], timeout: float) -> None:
+        self._send, self._timeout = send, timeout
         self._waiting: deque[tuple[int, Receipt]] = deque()
-        self.published = 0
-        self.failed = 0
-        self.broken = False
+        self.published = self.failed = 0
 
-    def send_all(
-        self,
-        stream: io.BufferedReader,
-        send: Callable[[str], Receipt],
-        advance: Callable[[int], None],
-    ) -> None:
+    def publish(self, stream: io.BufferedReader, advance: Callable[[int], None]) -> bool:
+        """Returns False if the input or the broker failed before the end."""
+        finished = True
         try:
             try:
                 for number, text in read(stream):
-                    self._send(number, text, send)
+                    try:
+                        self._waiting.append((number, self._send(text)))
+                    except (Unreadable, EncodeError, TooLarge) as error:
+                        self._fail(number, error)
                     self._collect(leave=_IN_FLIGHT)
                     advance(self.published)
             except Unreadable as error:
-                self._break(str(error))
+                complain(error)
+                finished = False
             self._collect(leave=0)
         except (Full, TimeoutError):
             first = self._waiting[0][0] if self._waiting else 1
-            self._break(
+            complain(
                 f"The broker has confirmed nothing for {self._timeout:g} s. "
                 f"From line {first} on, events may not have arrived."
             )
+            return False
+        return finished
 
     def report(self) -> None:
         failed = self.failed + len(self._waiting)
-        if wants_json():
-            say(as_json({"published": self.published, "failed": failed}))
-        else:
-            say(f"Published {self.published:,}" + (f", and {failed:,} failed" if failed else ""))
-
-    def _send(self, number: int, text: str, send: Callable[[str], Receipt]) -> None:
-        try:
-            self._waiting.append((number, send(text)))
-        except (Unreadable, EncodeError, TooLarge) as error:
-            self._fail(number, error)
+        text = f"Published {self.published:,}" + (f", and {failed:,} failed" if failed else "")
+        say_result({"published": self.published, "failed": failed}, text)
 
     def _collect(self, leave: int) -> None:
+        """Count the finished receipts, and wait for more until at most `leave` are left."""
         waiting = self._waiting
         while waiting and (len(waiting) > leave or waiting[0][1].done):
             number, receipt = waiting[0]
@@ -200,16 +195,13 @@ class _Tally:
         self.failed += 1
         note(f"Line {number}: {error}")
 
-    def _break(self, why: str) -> None:
-        self.broken = True
-        complain(why)
-
 
 def _value(text: str, codec: str) -> object:
     if codec == "text":
         return text
-    parsed = parse(text)
-    return parsed.value if codec == "msgpack" else msgspec.Raw(parsed.text)
+    value = parse(text)
+    # JSON is sent as it was typed, so that numbers keep all their digits.
+    return value if codec == "msgpack" else msgspec.Raw(text.encode())
 
 
 def _argument(data: str, codec: str) -> object:
@@ -223,7 +215,7 @@ def _argument(data: str, codec: str) -> object:
 
 @contextlib.contextmanager
 def _progress(stream: io.BufferedReader) -> Iterator[Callable[[int], None]]:
-    """A bar on a terminal. A pipe has no known end, so there it only counts."""
+    """Show a progress bar on a terminal. A pipe has no known end, so there it only counts."""
     if not sys.stderr.isatty():
         yield lambda _: None
         return
@@ -238,30 +230,14 @@ def _progress(stream: io.BufferedReader) -> Iterator[Callable[[int], None]]:
         yield lambda done: bar.update(task, completed=stream.tell() if size else 0, done=done)
 
 
-_PADDING = "\ufeff\x1a\u00a0 \t\r\n\f"
-"""Joined files have byte order marks in the middle, and DOS tools end theirs with Ctrl-Z."""
-_decode = guarded(msgspec.json.decode, deep_json)
-
-
-class Unreadable(Exception):
-    """Says what is wrong with some input."""
-
-
-class Json(NamedTuple):
-    """A value, and its text, in which numbers keep all their digits."""
-
-    value: object
-    text: bytes
-
-
-def parse(text: str) -> Json:
-    """Raises `Unreadable`."""
+def parse(text: str) -> object:
+    """The value of a JSON text. Raises `Unreadable`."""
     try:
         raw = text.encode()
     except UnicodeEncodeError:
         raise Unreadable("It is not UTF-8. Save it as UTF-8") from None
     try:
-        return Json(_decode(raw), raw)
+        return _decode(raw)
     except RecursionError:
         raise Unreadable("It is nested too deeply") from None
     except ValueError as error:

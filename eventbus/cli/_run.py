@@ -17,16 +17,8 @@ import click
 
 from eventbus._bus import Bus
 from eventbus._errors import BusError, ConfigError
-from eventbus.bridges._file import build, load, reload
-from eventbus.cli._common import (
-    as_json,
-    json_option,
-    listen_option,
-    log_to_stderr,
-    say,
-    stop_timeout_option,
-    wants_json,
-)
+from eventbus.bridges._file import build, load, parse_listen, reload
+from eventbus.cli._common import SECONDS, as_json, json_option, log_to_stderr, say, wants_json
 from eventbus.cli._http import Metrics, serving
 from eventbus.telemetry import Telemetry
 
@@ -35,6 +27,16 @@ if TYPE_CHECKING:
     from eventbus.bridges._file import Settings
 
 log = logging.getLogger("eventbus")
+
+listen_option = click.option(
+    "--listen",
+    metavar="[HOST:]PORT",
+    callback=lambda _, __, text: None if text is None else parse_listen(text),
+    help="Serve /metrics, /status, /ready and /live. With no HOST, on loopback.",
+)
+stop_timeout_option = click.option(
+    "--stop-timeout", type=SECONDS, default=25, metavar="SECONDS", help="How long to drain."
+)
 
 
 @click.command()
@@ -101,7 +103,7 @@ def _load(target: str) -> Bus | AsyncBus:
 
 
 def _global_metrics() -> Metrics:
-    """The program has made its bus, so the global provider is the one way in."""
+    """Measure through the global provider, since the program has already made its bus."""
     from opentelemetry.metrics import get_meter_provider, set_meter_provider
     from opentelemetry.sdk.metrics import MeterProvider
 
@@ -135,8 +137,8 @@ def bridge(file: str, listen: tuple[str, int] | None, stop_timeout: float) -> No
     with contextlib.ExitStack() as stack:
         if address and metrics:
             stack.enter_context(serving(address, bus.status, metrics))
-        follow = (bus, file, settings, hangups)
-        threading.Thread(target=_follow, args=follow, name="eventbus-reload", daemon=True).start()
+        args = (bus, file, settings, hangups)
+        threading.Thread(target=_reload, args=args, name="eventbus-reload", daemon=True).start()
         stack.callback(hangups.put, False)
         bus.run(stop_timeout)
 
@@ -156,7 +158,8 @@ def check(file: str) -> None:
     say(as_json({"valid": True, "problems": []}) if wants_json() else f"{file} is valid.")
 
 
-def _follow(bus: Bus, file: str, settings: Settings, hangups: SimpleQueue[bool]) -> None:
+def _reload(bus: Bus, file: str, settings: Settings, hangups: SimpleQueue[bool]) -> None:
+    """Apply the file again at each SIGHUP, until `hangups` gives False."""
     while hangups.get():
         try:
             changed = load(file)

@@ -6,7 +6,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from eventbus import Bus, ConfigError, Queue
 from eventbus.bridges._file import parse_listen
-from eventbus.cli._http import picture
+from eventbus.cli._inspect import draw_report
 from tests.support import Mosquitto, free_port, wait_until
 
 PROGRAM = """
@@ -95,8 +95,8 @@ def test_a_rate_is_the_gain_over_the_time_between_looks():
         node = {"text": f"S: {state}", "counters": {"acked": acked}, "children": []}
         return {"message": "ready", "pending": 0, "tree": [node]}
 
-    assert "(acked 90, acked/s 40)" in picture(look("running", 90), look("paused", 10), 2)
-    assert "/s" not in picture(look("running", 1), look("running", 10), 2)
+    assert "(acked 90, acked/s 40)" in draw_report(look("running", 90), look("paused", 10), 2)
+    assert "/s" not in draw_report(look("running", 1), look("running", 10), 2)
 
 
 def test_topology_prints_nothing_but_the_definitions(cli, tmp_path, monkeypatch):

@@ -94,7 +94,7 @@ def test_without_the_extra_the_command_says_what_to_install():
 
 def read(raw):
     lines = _publish.read(io.BufferedReader(io.BytesIO(raw)))
-    return [(number, _publish.parse(text).value) for number, text in lines]
+    return [(number, _publish.parse(text)) for number, text in lines]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
