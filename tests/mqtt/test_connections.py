@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from eventbus import Broker, Bus, Group, NotReady, Secret, Tls, Unroutable
-from eventbus.transports.mqtt._connection import Client
+from eventbus.transports.mqtt._connection import MqttClient
 from tests.mqtt.helpers import Seen, listen, restarts, says, send
 from tests.support import Mosquitto, wait_until
 
@@ -273,7 +273,7 @@ def test_a_thousand_reconnects_leave_nothing_behind(connect, mosquitto, proxy, c
 
     def use():
         gc.collect()
-        clients = sum(type(one) is Client for one in gc.get_objects())
+        clients = sum(type(one) is MqttClient for one in gc.get_objects())
         return clients, threading.active_count(), process.num_fds()
 
     before = use()

@@ -10,7 +10,7 @@ import pytest
 
 from eventbus.transports.mqtt import _packets, _properties
 from eventbus.transports.mqtt._packets import MalformedPacket, Splitter, counted, frame, varint
-from eventbus.transports.mqtt._paho import Hello, PahoProtocol
+from eventbus.transports.mqtt._paho import ConnectOptions, PahoProtocol
 from tests.mqtt.helpers import CONNACK, listen, says, scripted, send
 
 
@@ -67,7 +67,7 @@ def test_the_most_headers_that_can_be_published_arrive(connect, mqtt_url):
 
 def test_an_answer_that_nobody_asked_for_is_not_kept():
     engine = PahoProtocol(bytearray(), v5=False)
-    engine.connect(Hello("me"), 10, (None, None))
+    engine.connect(ConnectOptions("me"), 10, (None, None))
     engine.feed(b"\x20\x02\0\0")
     engine.feed(b"\x90\x03\0\x07\0")
     assert engine.answers == {}

@@ -4,14 +4,14 @@ import socket
 
 import pytest
 
-from eventbus.transports.mqtt._paho import Filter, Hello, PahoProtocol, WebSocket
+from eventbus.transports.mqtt._paho import ConnectOptions, Filter, PahoProtocol, WebSocket
 
 
 def test_paho_talks_through_the_pipe_and_opens_no_socket(monkeypatch):
     monkeypatch.setattr(socket, "create_connection", None)
     written = bytearray()
     engine = PahoProtocol(written, v5=False)
-    engine.connect(Hello("me", durable=True), 10, (None, None))
+    engine.connect(ConnectOptions("me", durable=True), 10, (None, None))
     assert written == b"\x10\x0e\x00\x04MQTT\x04\x00\x00\x0a\x00\x02me"
     engine.feed(b"\x20\x02\x01\x00")
     assert engine.connack.session_present
@@ -26,7 +26,7 @@ def test_paho_talks_through_the_pipe_and_opens_no_socket(monkeypatch):
 @pytest.mark.parametrize("v5", [True, False])
 def test_a_broker_of_the_other_version_is_understood(v5):
     engine = PahoProtocol(bytearray(), v5=v5)
-    engine.connect(Hello("me"), 10, (None, None))
+    engine.connect(ConnectOptions("me"), 10, (None, None))
     engine.feed(b"\x20\x02\x00\x01")
     assert engine.connack.text == "Unsupported protocol version"
 

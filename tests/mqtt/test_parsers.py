@@ -18,8 +18,8 @@ from eventbus.transports.mqtt import _packets, _properties, _topology
 from eventbus.transports.mqtt._client_id_lock import read_lock
 from eventbus.transports.mqtt._codec import MqttDecoder, MqttEncoder
 from eventbus.transports.mqtt._consumer import ReceiveWindow
-from eventbus.transports.mqtt._packets import MalformedPacket, Splitter, Window, counted, frame
-from eventbus.transports.mqtt._paho import Connack, Hello, PahoProtocol
+from eventbus.transports.mqtt._packets import MalformedPacket, SendWindow, Splitter, counted, frame
+from eventbus.transports.mqtt._paho import Connack, ConnectOptions, PahoProtocol
 
 seeded = settings(max_examples=100, deadline=None, derandomize=True, database=None)
 
@@ -151,7 +151,7 @@ def test_a_usual_event_is_the_same_packet_by_either_way(topic, body, kind, time,
 
 
 def test_a_packet_id_is_not_given_again_while_it_is_unanswered():
-    window = Window(2)
+    window = SendWindow(2)
     window.add([b"a", b"b", b"c"], [(next(window.ids), (number, None)) for number in (1, 2, 3)])
     assert (window.release(), window.release(), window.room) == (b"ab", b"", -1)
     del window.unanswered[1]
@@ -203,7 +203,7 @@ def test_damaged_bytes_give_a_value_or_are_called_malformed(data):
 @given(st.sampled_from([0x20, 0x50, 0x90, 0xB0, 0xE0, 0xF0]), st.binary(max_size=12), st.booleans())
 def test_paho_raises_nothing_else_over_a_damaged_packet(first, body, v5):
     engine = PahoProtocol(bytearray(), v5=v5)
-    engine.connect(Hello("x"), 10, (None, None))
+    engine.connect(ConnectOptions("x"), 10, (None, None))
     with contextlib.suppress(MalformedPacket):
         engine.feed(frame(first, body))
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
 
     from actors.ports import ListDead, MoveDead
-    from eventbus.transports.mqtt._connection import Client
+    from eventbus.transports.mqtt._connection import MqttClient
     from eventbus.transports.mqtt._sessions import Sessions
 
 _WINDOW = 2000
@@ -40,56 +40,56 @@ class _Letter(NamedTuple):
 def list_dead(sessions: Sessions, operation: ListDead) -> list[Message]:
     """See `ListDead`."""
     found: list[Message] = []
-    with sessions.blocking_call_dead(operation.queue, _WINDOW) as client:
+    with sessions.open_dead_letters(operation.queue, _WINDOW) as client:
         if client is None:
             return []
-        pile = _Pile(client, operation.queue.name)
-        if pile.look(operation.limit):
-            return [pile.open(letter) for letter in itertools.islice(pile.shown, operation.limit)]
-        for letters in pile.steps():
-            found += map(pile.open, letters[: operation.limit - len(found)])
-            pile.advance(letters, stay=letters)
+        scan = _Scan(client, operation.queue.name)
+        if scan.look(operation.limit):
+            return [scan.open(letter) for letter in itertools.islice(scan.shown, operation.limit)]
+        for letters in scan.steps():
+            found += map(scan.open, letters[: operation.limit - len(found)])
+            scan.advance(letters, stay=letters)
     return found
 
 
 def move_dead(sessions: Sessions, operation: MoveDead) -> int:
     """See `MoveDead`."""
-    moved, inbox = 0, None
-    with sessions.blocking_call_dead(operation.queue, _WINDOW) as client:
+    moved, direct_topic = 0, None
+    with sessions.open_dead_letters(operation.queue, _WINDOW) as client:
         if client is None:
             return 0
-        pile = _Pile(client, operation.queue.name)
+        scan = _Scan(client, operation.queue.name)
 
         def chosen(letter: _Letter) -> bool:
-            return operation.ids is None or pile.open(letter).id in operation.ids
+            return operation.ids is None or scan.open(letter).id in operation.ids
 
-        if pile.look(None) and not any(map(chosen, pile.shown)):
+        if scan.look(None) and not any(map(chosen, scan.shown)):
             return 0
-        for letters in pile.steps():
+        for letters in scan.steps():
             going = [letter for letter in letters if chosen(letter)]
             for letter in going if operation.action == "replay" else ():
                 # By its name alone, which reaches a queue too and leaves the filters as they are.
-                inbox = inbox or sessions.ensure(
+                direct_topic = direct_topic or sessions.declare(
                     QueueSpec("group", operation.queue.name), private=True
                 )
-                replayed = reserved_headers.replayed(pile.open(letter))
-                pile.send(inbox + _topology.WRAPPED, _properties.wrap(replayed))
-            pile.advance(letters, stay=[letter for letter in letters if letter not in going])
+                replayed = reserved_headers.replayed(scan.open(letter))
+                scan.send(direct_topic + _topology.WRAPPED, _properties.wrap(replayed))
+            scan.advance(letters, stay=[letter for letter in letters if letter not in going])
             moved += len(going)
     return moved
 
 
-class _Pile:
+class _Scan:
     """The letters that were in the session when this visit began."""
 
-    def __init__(self, client: Client, name: str) -> None:
+    def __init__(self, client: MqttClient, name: str) -> None:
         self.shown: deque[_Letter] = deque()
         """Delivered, and not acked yet."""
         self._client = client
         self._name = name
-        inbox, blocking_call = _topology.dead(name).inbox, secrets.token_hex(8)
-        self._end = f"{inbox}{_topology.END}{blocking_call}"
-        self._again = f"{inbox}/{blocking_call}{_topology.WRAPPED}"
+        direct_topic, scan_id = _topology.dead(name).direct_topic, secrets.token_hex(8)
+        self._end = f"{direct_topic}{_topology.END}{scan_id}"
+        self._again = f"{direct_topic}/{scan_id}{_topology.WRAPPED}"
         self._whole = False
         self._ids = itertools.cycle(range(1, 65_536))
         self._unconfirmed = 0
@@ -180,7 +180,7 @@ class _Pile:
                 else:
                     self._arrived(first, body)
         except _packets.MalformedPacket as error:
-            raise self._client.garbled(error) from None
+            raise self._client.protocol_error(error) from None
         return False
 
     def _confirmed(self, code: int, words: str) -> None:

@@ -19,7 +19,7 @@ import msgspec
 from actors.ports import Outage, Refusal
 from actors.supervision import Backoff
 from eventbus.transports.mqtt import _packets, _topology
-from eventbus.transports.mqtt._connection import Client, Hangup
+from eventbus.transports.mqtt._connection import Hangup, MqttClient
 from eventbus.transports.mqtt._paho import NEVER, Filter, LastWill
 from eventbus.transports.mqtt._topology import word
 
@@ -74,14 +74,14 @@ def read_lock(packet: _packets.Packet, *, v5: bool) -> tuple[str, ClientIdLock |
 class LockReader:
     """Reads and claims marks. Every method blocks."""
 
-    def __init__(self, client: Client, memory: Memory) -> None:
+    def __init__(self, client: MqttClient, state: MqttState) -> None:
         self.connack = client.connack
-        self.reserved_headers: dict[str, ClientIdLock] = {}
+        self.locks: dict[str, ClientIdLock] = {}
         """The latest on each topic."""
         self.denied = False
         """Whether the broker keeps this user from the private topics."""
         self.client = client
-        self._memory = memory
+        self._state = state
         self._news: deque[tuple[str, ClientIdLock]] = deque()
         self._codes: list[int] = []
 
@@ -91,7 +91,7 @@ class LockReader:
         return self.connack.retains and not self.denied
 
     def watch(self, *filters: str) -> None:
-        """Fill `reserved_headers`, and keep it up to date."""
+        """Fill `locks`, and keep it up to date."""
         codes = self.client.subscribe([Filter(text, qos=0) for text in filters])
         self.denied = any(code >= _packets.FIRST_FAILURE for code in codes)
         if not self.denied:
@@ -104,14 +104,16 @@ class LockReader:
         """Wait for a turn at the session. Or, if its user is there and `final`, return its mark."""
         topic, deadline = session.lock, monotonic() + _TURN_SECONDS
         self._collect()
-        other = self.reserved_headers.get(topic)
+        other = self.locks.get(topic)
         while not self.denied:
             if other is None or other.state == "free" or other.token == mine.token:
                 other = self._write_claim(topic, mine)
                 if other is None or other.state == "free":
                     break
             if monotonic() > deadline:
-                raise Taken(f"Another process is busy with the session {session.id!r}. Try again.")
+                raise ClientIdInUse(
+                    f"Another process is busy with the session {session.id!r}. Try again."
+                )
             self._news.clear()
             self.client.publish(topic, mine.but(state="asking").encoded())
             other = self._next(topic, _ANSWER_SECONDS, but_not=mine.token)
@@ -134,8 +136,8 @@ class LockReader:
 
     def _write_claim(self, topic: str, mine: ClientIdLock) -> ClientIdLock | None:
         """Returns the last mark by another that the broker put before this one."""
-        client, memory = self.client, self._memory
-        claim = mine.but(state="claimed", filters=self.reserved_headers.get(topic, mine).filters)
+        client, state = self.client, self._state
+        claim = mine.but(state="claimed", filters=self.locks.get(topic, mine).filters)
         before = None
         self._news.clear()
         self._codes.clear()
@@ -143,18 +145,18 @@ class LockReader:
         try:
             client.expect(lambda: self._collect() or self._codes or not self.connack.qos)
             refused = any(code >= _packets.FIRST_FAILURE for code in self._codes)
-            timeout = 0.0 if refused else 0.1 if memory.unechoed else _ANSWER_SECONDS
+            timeout = 0.0 if refused else 0.1 if state.unechoed else _ANSWER_SECONDS
             while (lock := self._next(topic, timeout) or self._overdue(topic)) is not None:
                 if lock == claim:
-                    memory.unechoed = 0
+                    state.unechoed = 0
                     return before
                 before = before if lock.token == mine.token else lock
         except Hangup as hangup:
             # Some brokers say no by hanging up, which on 3.1.1 only repetition tells from a cut.
-            memory.unechoed += hangup.orderly
-            if hangup.code != _NOT_AUTHORIZED and not (hangup.orderly and memory.unechoed > 3):
+            state.unechoed += hangup.orderly
+            if hangup.code != _NOT_AUTHORIZED and not (hangup.orderly and state.unechoed > 3):
                 raise Outage(str(hangup)) from None
-        memory.unechoed += 1
+        state.unechoed += 1
         self.denied = True
         return None
 
@@ -179,7 +181,7 @@ class LockReader:
                 continue
             topic, lock = read_lock(packet, v5=self.client.v5)
             if lock is not None and lock.state != "asking":
-                self.reserved_headers[topic] = lock
+                self.locks[topic] = lock
                 self._news.append((topic, lock))
         return False
 
@@ -191,7 +193,7 @@ class LockHolder:
         self._session = session
         self._lock = lock
         self._retains = retains
-        self._client: Client | None = None
+        self._client: MqttClient | None = None
         self._rival_until = 0.0
         self._share = ""
 
@@ -208,16 +210,20 @@ class LockHolder:
         return max(self._rival_until - monotonic(), 0.0) if self._rival_until else 0.0
 
     def begin(
-        self, client: Client, herald: Client, filters: tuple[str, ...] = (), share: str = ""
+        self,
+        client: MqttClient,
+        announcer: MqttClient,
+        filters: tuple[str, ...] = (),
+        share: str = "",
     ) -> None:
-        """The session is subscribed: say so, now by `herald` and whenever somebody asks. Blocks.
+        """The session is subscribed: say so, now by `announcer` and whenever somebody asks. Blocks.
 
         In an alarm RabbitMQ stops reading any connection that has ever published, acks and all.
         """
         self._client, self._lock, self._share = client, self._lock.but(filters=filters), share
         client.watch = _packets.counted(self._session.lock.encode()), self._hear
         client.subscribe([Filter(self._session.lock, qos=0, retained=NEVER)])
-        herald.publish(self._session.lock, self._lock.encoded(), retain=self._retains)
+        announcer.publish(self._session.lock, self._lock.encoded(), retain=self._retains)
 
     def end(self, *, erase: bool = False) -> None:
         """Queue the last word, to be followed by DISCONNECT."""
@@ -241,7 +247,7 @@ class LockHolder:
                 self._rival_until = monotonic() + _RIVAL_SECONDS
         self._say(self._lock.encoded())
 
-    def _start_sharing(self, client: Client) -> None:
+    def _start_sharing(self, client: MqttClient) -> None:
         before = self._lock.filters
         after = tuple(_topology.shared(text, self._share) for text in before)
         if plain := [text for text in before if text not in after]:
@@ -256,7 +262,7 @@ _FIGHT_SECONDS = 15.0
 _CLOSES_IN_A_FIGHT = 4
 
 
-class Taken(Refusal):
+class ClientIdInUse(Refusal):
     """Another client is using a client id that this one needs."""
 
     backoff = Backoff(first=3.0, most=4.0)
@@ -282,7 +288,7 @@ class Takeovers:
         self._closes[client_id] = closes = [*closes[-_CLOSES_IN_A_FIGHT:], now]
         if len(closes) < (2 if told else _CLOSES_IN_A_FIGHT):
             return hangup
-        return Taken(
+        return ClientIdInUse(
             f"{hangup} That keeps happening, so another client {'is' if told else 'seems to be'} "
             f"taking over the client id {client_id!r}. Give each process a client_id of its own."
         )
@@ -299,7 +305,7 @@ def in_use(client_id: str) -> str:
 def no_sharing(spec: QueueSpec) -> str:
     """What both sides say when a source has a second member and cannot."""
     return (
-        f"Another subscription uses the client id {_topology.home(spec.name).id!r}, and one would "
+        f"Another subscription uses the client id {_topology.primary(spec.name).id!r}, and one would "
         f"take over the other's session: {spec.name!r} can have only one member without shared "
         "subscriptions. Use workers=, or mqtt_version='5' on a broker that has them."
     )
@@ -313,7 +319,7 @@ def dead_in_use(spec: QueueSpec) -> str:
     )
 
 
-class Memory:
+class MqttState:
     """Shared by threads: each entry has one writer, or may be lost without harm."""
 
     def __init__(self, broker: Broker, bus_name: str | None) -> None:
@@ -321,8 +327,8 @@ class Memory:
         self.v5 = broker.mqtt_version == "5"
         self.opened: dict[str, QueueSpec] = {}
         """By lane, the sources that have had their retained events."""
-        self.inboxes: dict[tuple[str, bool], tuple[str, float]] = {}
-        """By name and `dead`, the inbox of a session that exists, and until when to believe so."""
+        self.declared: dict[tuple[str, bool], tuple[str, float]] = {}
+        """By name and `dead`, the direct_topic of a session that exists, and until when to believe so."""
         self.unechoed = 0
         """How many marks in a row the broker has not given back."""
         self.stalls: tuple[object, int] = (None, 0)

@@ -47,14 +47,19 @@ class Unsendable(Exception):
 
 
 class MqttEncoder:
-    """For one connection. `inbox` gives the topic of a source's session, once that exists."""
+    """For one connection. `direct_topic` gives the topic of a source's session, once that exists."""
 
     def __init__(
-        self, label: str, connack: Connack, inbox: Callable[[QueueSpec], str | None], *, v5: bool
+        self,
+        label: str,
+        connack: Connack,
+        direct_topic: Callable[[QueueSpec], str | None],
+        *,
+        v5: bool,
     ) -> None:
         self._label = label
         self._connack = connack
-        self._inbox = inbox
+        self._direct_topic = direct_topic
         self._v5 = v5
         self._format = lru_cache(maxsize=1024)(self._make_format)
         self._start = lru_cache(maxsize=1024)(self._make_start)
@@ -147,7 +152,7 @@ class MqttEncoder:
         if not isinstance(target, ToQueue | ToDead):
             raise _refused("MQTT has no exchanges. Publish to a topic.")
         spec = target.queue._replace(dead=isinstance(target, ToDead))
-        if (topic := self._inbox(spec)) is None:
+        if (topic := self._direct_topic(spec)) is None:
             return None
         if spec.kind == "queue" and not spec.dead:
             bare = message.topic == spec.name and message.headers is EMPTY and not message.attempt

@@ -17,7 +17,7 @@ from eventbus._credentials import explain
 from eventbus.transports._network import BULK, NOT_NOW, setback_for
 from eventbus.transports.mqtt import _packets
 from eventbus.transports.mqtt._packets import PUBACK, PUBLISH, MalformedPacket, Packet
-from eventbus.transports.mqtt._paho import Connack, Filter, Hello, PahoProtocol, WebSocket
+from eventbus.transports.mqtt._paho import Connack, ConnectOptions, Filter, PahoProtocol, WebSocket
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
@@ -45,22 +45,24 @@ class Hangup(Outage):
     """Whether it was a close and no reset."""
 
 
-class Client:
+class MqttClient:
     """Making one connects. After that only `until`, its users, and `leave` block.
 
     Every failure is raised as a `Setback`.
     """
 
-    def __init__(self, broker: Broker, dialer: Dialer, endpoint: Endpoint, hello: Hello) -> None:
+    def __init__(
+        self, broker: Broker, dialer: Dialer, endpoint: Endpoint, options: ConnectOptions
+    ) -> None:
         self.label = endpoint.label
         self.v5 = broker.mqtt_version == "5"
-        self.durable = hello.durable
+        self.durable = options.durable
         self.timeout = dialer.timeout
         self.inbound: list[Packet] = []
         """PUBLISH and PUBACK packets that have been read and not yet taken."""
         self.watch: tuple[bytes, Callable[[Packet], None]] | None = None
         """A topic, with its length, whose QoS 0 events go to a callback and not to `inbound`."""
-        self.leaving = False
+        self.disconnecting = False
         self._splitter = _packets.Splitter(broker.max_size + _packets.HEAD_ROOM)
         self._pings: deque[Callable[[], object] | None] = deque()
         self._asked = 0.0
@@ -71,9 +73,9 @@ class Client:
         login = broker._credentials(endpoint)
         self.stream = MqttStream(dialer, endpoint, websocket=broker._scheme in ("ws", "wss"))
         self.outbound = self.stream.outbound
-        self._engine = PahoProtocol(self.outbound, v5=self.v5)
+        self._paho = PahoProtocol(self.outbound, v5=self.v5)
         try:
-            self._engine.connect(hello, broker.heartbeat, login)
+            self._paho.connect(options, broker.heartbeat, login)
             self.connack = self._await_connack()
         except BaseException:
             self.close()
@@ -102,7 +104,7 @@ class Client:
 
     def ping(self, answered: Callable[[], object] | None = None) -> None:
         """Queue a ping, and call back during the read that brings its answer."""
-        self._engine.ping()
+        self._paho.ping()
         self._pings.append(answered)
 
     def read(self) -> None:
@@ -114,13 +116,13 @@ class Client:
             if data := stream.receive():
                 self._sort(self._splitter.feed(data))
         except MalformedPacket as error:
-            self._failure = self.garbled(error)
+            self._failure = self.protocol_error(error)
         if stream.ended and self._failure is None:
             self._failure = self._lost(stream.error)
         if self._failure is not None and len(self.inbound) == before:
             raise self._failure
 
-    def garbled(self, error: MalformedPacket) -> Outage:
+    def protocol_error(self, error: MalformedPacket) -> Outage:
         """What to raise over a packet from the broker that cannot be read."""
         return Outage(f"{self.label} does not speak MQTT as expected: {error}.")
 
@@ -129,7 +131,7 @@ class Client:
         stream = self.stream
         if not reading:
             stream.heard = monotonic()
-        timeout = self._beat() if self.connack.keepalive and not self.leaving else None
+        timeout = self._beat() if self.connack.keepalive and not self.disconnecting else None
         stream.flush()
         if reading and (stream.more or self._failure is not None):
             timeout = 0
@@ -153,7 +155,7 @@ class Client:
                     raise
             if len(self.inbound) > before and self.inbound[-1][0] & _packets.QOS_1:
                 since = monotonic()
-            self.stream.hurry()
+            self.stream.quick_ack()
         return True
 
     def expect(self, done: Callable[[], object]) -> None:
@@ -169,25 +171,25 @@ class Client:
 
     def subscribe(self, filters: Sequence[Filter]) -> list[int]:
         """For each filter, the QoS that was granted or a reason code."""
-        return self._answer(self._engine.subscribe(filters)) if filters else []
+        return self._answer(self._paho.subscribe(filters)) if filters else []
 
     def swap(self, old: Sequence[str], new: Sequence[Filter]) -> None:
         """Queue a change of filters, with no gap between them. A refusal ends the connection."""
-        self._swap = self._engine.subscribe(new)
-        self._engine.unsubscribe(old)
+        self._swap = self._paho.subscribe(new)
+        self._paho.unsubscribe(old)
 
     def unsubscribe(self, filters: Sequence[str], *, wait: bool = True) -> None:
         """Remove these filters from the session."""
         if filters:
-            asked = self._engine.unsubscribe(filters)
+            asked = self._paho.unsubscribe(filters)
             if wait:
                 self._answer(asked)
 
-    def say_goodbye(self, *, forget: bool = False) -> None:
+    def queue_disconnect(self, *, forget: bool = False) -> None:
         """Queue DISCONNECT. The broker hangs up once it has dealt with all before that."""
-        if not self.leaving:
-            self.leaving, self.watch = True, None
-            self._engine.disconnect(forget=forget)
+        if not self.disconnecting:
+            self.disconnecting, self.watch = True, None
+            self._paho.disconnect(forget=forget)
 
     def leave(self) -> None:
         """Write what is queued and take leave, within a second. Never raises."""
@@ -197,7 +199,7 @@ class Client:
             self.inbound.clear()
             return monotonic() > deadline
 
-        self.say_goodbye()
+        self.queue_disconnect()
         try:
             # A close with input unread is a reset, over which the broker may drop our last acks.
             self.until(overdue, 0.9)
@@ -207,7 +209,7 @@ class Client:
     def close(self) -> None:
         """Release the socket."""
         self.stream.close()
-        self._engine.release()
+        self._paho.release()
         self._pings.clear()
         self.watch = self._failure = None
 
@@ -227,9 +229,9 @@ class Client:
         return max(min(self._asked + 3 * half, stream.sent + half) - now, 0.001)
 
     def _await_connack(self) -> Connack:
-        self.expect(lambda: self._engine.connack)
+        self.expect(lambda: self._paho.connack)
         self._endpoint = None
-        connack = self._engine.connack
+        connack = self._paho.connack
         assert connack is not None
         if connack.code:
             kind = Outage if connack.code in _BUSY else Refusal
@@ -238,8 +240,8 @@ class Client:
         return connack
 
     def _answer(self, packet_id: int) -> list[int]:
-        self.expect(lambda: packet_id in self._engine.answers)
-        return self._engine.answers.pop(packet_id)
+        self.expect(lambda: packet_id in self._paho.answers)
+        return self._paho.answers.pop(packet_id)
 
     def _sort(self, packets: list[Packet]) -> None:
         keep, watch = self.inbound.append, self.watch
@@ -252,13 +254,15 @@ class Client:
             elif first == _PINGRESP:
                 if self._pings and (answered := self._pings.popleft()):
                     answered()
-            elif not self.leaving:
-                self._engine.feed(_packets.frame(first, packet[1]))
-                if max(self._engine.answers.get(self._swap) or [0]) >= _packets.FIRST_FAILURE:
+            elif not self.disconnecting:
+                self._paho.feed(_packets.frame(first, packet[1]))
+                if max(self._paho.answers.get(self._swap) or [0]) >= _packets.FIRST_FAILURE:
                     self._failure = Outage(f"{self.label} refused a shared subscription.")
-                if farewell := self._engine.farewell:
-                    self._failure = hangup = self._hangup(f"hung up: {farewell[1]}", orderly=True)
-                    hangup.code = farewell[0]
+                if disconnect_reason := self._paho.disconnect_reason:
+                    self._failure = hangup = self._hangup(
+                        f"hung up: {disconnect_reason[1]}", orderly=True
+                    )
+                    hangup.code = disconnect_reason[0]
                     return
 
     def _lost(self, error: OSError | None) -> Setback:
@@ -359,7 +363,7 @@ class MqttStream:
                 selector.register(self._socket, selectors.EVENT_READ | writing)
                 selector.select(timeout)
 
-    def hurry(self) -> None:
+    def quick_ack(self) -> None:
         """Mosquitto holds back a second small packet until TCP has acked the first: 40 ms."""
         if hasattr(socket, "TCP_QUICKACK"):
             with contextlib.suppress(OSError):

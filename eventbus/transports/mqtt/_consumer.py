@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from actors.messages import Acks
     from actors.model import QueueSpec
     from actors.ports import ChannelHandle, DriverListener
-    from eventbus.transports.mqtt._client_id_lock import Memory
+    from eventbus.transports.mqtt._client_id_lock import MqttState
     from eventbus.transports.mqtt._packets import Packet
 
 _CLOSE_SECONDS = 1.0
@@ -33,12 +33,12 @@ _CLOSE_SECONDS = 1.0
 class ConsumingDriver(BaseDriver):
     """See `ConnectionDriver`. It subscribes while it connects, and serves one channel."""
 
-    _intake: ReceiveWindow
+    _window: ReceiveWindow
 
     def __init__(
-        self, memory: Memory, listener: DriverListener, spec: QueueSpec, connection_name: str
+        self, state: MqttState, listener: DriverListener, spec: QueueSpec, connection_name: str
     ) -> None:
-        super().__init__(memory, listener)
+        super().__init__(state, listener)
         self._spec = spec
         self._connection_name = connection_name
         self._handle: ChannelHandle | None = None
@@ -50,39 +50,39 @@ class ConsumingDriver(BaseDriver):
     def open(self, handle: ChannelHandle) -> None:
         if self._spent or handle.queue != self._spec:
             raise Outage("MQTT gives back unacked events only to a new connection.")
-        self._handle, self._spent, self._intake.window = handle, True, handle.window
-        self._memory.opened[self._connection_name] = self._spec
+        self._handle, self._spent, self._window.window = handle, True, handle.window
+        self._state.opened[self._connection_name] = self._spec
         handle.opened()
 
     def settle(self, handle: ChannelHandle, acks: Acks) -> None:
         if handle is self._handle:
-            self._intake.settle(acks)
+            self._window.settle(acks)
 
     def resize(self, handle: ChannelHandle, window: int) -> None:
         if handle is self._handle:
-            self._intake.window = window
+            self._window.window = window
 
     def close(self, handle: ChannelHandle) -> None:
         if handle is not self._handle:
             handle.ended()
             return
         client = self._entry.client
-        client.outbound += self._intake.due_acks()
+        client.outbound += self._window.due_acks()
         # A dedicated session must go on collecting. RabbitMQ deletes any other's queue only after
         # it has hung up, and meanwhile refuses the publishes that are routed there.
-        if self._spec.kind == "transient" and not client.leaving:
+        if self._spec.kind == "transient" and not client.disconnecting:
             client.unsubscribe(filters_of(self._spec), wait=False)
-        self._entry.say_goodbye()
-        self._memory.opened.pop(self._connection_name, None)
+        self._entry.queue_disconnect()
+        self._state.opened.pop(self._connection_name, None)
         self._handle, self._closing = None, (handle, monotonic() + _CLOSE_SECONDS)
 
     def probe(self, answer: Callable[[float | None], None]) -> None:
         client = self._entry.client
-        if client.leaving:
+        if client.disconnecting:
             answer(None)
             return
         # Behind the acks, so that what they make room for comes before the answer.
-        client.outbound += self._intake.due_acks()
+        client.outbound += self._window.due_acks()
         self._probes.append(answer)
         client.ping(self._ponged)
 
@@ -91,47 +91,47 @@ class ConsumingDriver(BaseDriver):
         super().disconnect(graceful=graceful and not (self._spent and self._handle is None))
 
     def _enter(self, sessions: Sessions) -> Entry:
-        spec, memory = self._spec, self._memory
-        seen = memory.opened.get(self._connection_name) is spec
+        spec, state = self._spec, self._state
+        seen = state.opened.get(self._connection_name) is spec
         if spec.dedicated:
             entry = sessions.occupy(spec, self._connection_name)
             seen = seen and entry.client.connack.session_present
         else:
             entry = sessions.listen(spec, retained=spec.retained and not seen)
-        decoder = MqttDecoder(spec, v5=memory.v5, max_size=memory.broker.max_size)
+        decoder = MqttDecoder(spec, v5=state.v5, max_size=state.broker.max_size)
         # Only version 5 can ask the broker not to send retained events again.
-        self._intake = ReceiveWindow(
-            decoder, retained=spec.retained, replayed=seen and not memory.v5
+        self._window = ReceiveWindow(
+            decoder, retained=spec.retained, replayed=seen and not state.v5
         )
         return entry
 
     def _turn(self) -> Wait:
-        client, intake, handle = self._entry.client, self._intake, self._handle
-        if client.leaving:
+        client, window, handle = self._entry.client, self._window, self._handle
+        if client.disconnecting:
             return self._await_hangup()
-        if not intake.is_full:
+        if not window.is_full:
             client.read()
         if client.inbound:
-            intake.hold(client.take())
-        if handle is not None and intake.held and (deliveries := intake.release(handle)):
+            window.hold(client.take())
+        if handle is not None and window.held and (deliveries := window.release(handle)):
             handle.deliver(deliveries)
-        if intake.is_full and (dropped := intake.shed()):
+        if window.is_full and (dropped := window.shed()):
             self._listener.dropped(dropped, "overflow")
-        acks = intake.due_acks()
+        acks = window.due_acks()
         client.outbound += acks
         if self._probes:
             self._answer_probes(more=bool(acks))
-        return client.finish_turn(reading=not intake.is_full)
+        return client.finish_turn(reading=not window.is_full)
 
     def _ponged(self) -> None:
         self._pongs += 1
 
     def _answer_probes(self, *, more: bool) -> None:
-        intake = self._intake
+        window = self._window
         due = 0.0 if more else None
-        if intake.held:
-            due = 0.0 if intake.window else math.inf
-        count = len(self._probes) if intake.is_full else max(self._pongs, 0)
+        if window.held:
+            due = 0.0 if window.window else math.inf
+        count = len(self._probes) if window.is_full else max(self._pongs, 0)
         answers, self._probes = self._probes[:count], self._probes[count:]
         self._pongs -= len(answers)
         for answer in answers:

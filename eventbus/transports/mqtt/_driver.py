@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from actors.ports import ChannelHandle, DriverListener
     from actors.supervision import Setback
     from eventbus._broker import Endpoint
-    from eventbus.transports.mqtt._client_id_lock import Memory
+    from eventbus.transports.mqtt._client_id_lock import MqttState
 
 
 class BaseDriver(ABC):
@@ -34,10 +34,10 @@ class BaseDriver(ABC):
     _entry: Entry
     _endpoint: Endpoint
 
-    def __init__(self, memory: Memory, listener: DriverListener) -> None:
-        self._memory = memory
+    def __init__(self, state: MqttState, listener: DriverListener) -> None:
+        self._state = state
         self._listener = listener
-        self._dialer = Dialer(memory.broker)
+        self._dialer = Dialer(state.broker)
         self._connected = False
         self._rivalled = False
 
@@ -56,7 +56,7 @@ class BaseDriver(ABC):
         try:
             wait = self._turn()
         except MalformedPacket as error:
-            raise self._entry.client.garbled(error) from None
+            raise self._entry.client.protocol_error(error) from None
         except Hangup as hangup:
             raise self._judge(hangup) from None
         if (holder := self._entry.holder) is None:
@@ -85,7 +85,7 @@ class BaseDriver(ABC):
         if self._connected:
             self._connected = False
             if graceful:
-                self._entry.say_goodbye()
+                self._entry.queue_disconnect()
                 self._entry.client.leave()
             self._entry.client.close()
 
@@ -98,14 +98,14 @@ class BaseDriver(ABC):
         """As `turn`. It may also raise `MalformedPacket`."""
 
     def _judge(self, hangup: Hangup) -> Setback:
-        return self._memory.takeovers.judge(self._entry.client_id, hangup, guess=self._entry.guess)
+        return self._state.takeovers.judge(self._entry.client_id, hangup, guess=self._entry.guess)
 
     def _rivalry(self) -> str:
         return in_use(self._entry.client_id)
 
     def _attempt(self, endpoint: Endpoint) -> Entry:
         self._endpoint = endpoint
-        return self._enter(Sessions(self._memory, self._dialer, endpoint))
+        return self._enter(Sessions(self._state, self._dialer, endpoint))
 
 
 _TRUST_SECONDS = 30.0
@@ -113,24 +113,24 @@ _TRUST_SECONDS = 30.0
 
 
 class Declaration:
-    """Starts `Sessions.ensure`, and wakes the host when it has ended."""
+    """Starts `Sessions.declare`, and wakes the host when it has ended."""
 
     def __init__(
         self,
-        memory: Memory,
+        state: MqttState,
         endpoint: Endpoint,
         listener: DriverListener,
         spec: QueueSpec,
         *,
         private: bool,
     ) -> None:
-        self._dialer = Dialer(memory.broker)
+        self._dialer = Dialer(state.broker)
         self._outcome: str | Exception | None = None
-        sessions = Sessions(memory, self._dialer, endpoint)
+        sessions = Sessions(state, self._dialer, endpoint)
 
         def run() -> None:
             try:
-                self._outcome = sessions.ensure(spec, private=private)
+                self._outcome = sessions.declare(spec, private=private)
             except Exception as error:
                 self._outcome = error
             listener.wake()
@@ -138,8 +138,8 @@ class Declaration:
         self._thread = Thread(target=run, name="Declaration", daemon=True)
         self._thread.start()
 
-    def inbox(self) -> str | None:
-        """The session's inbox, or None so far. Raises what went wrong."""
+    def direct_topic(self) -> str | None:
+        """The session's direct_topic, or None so far. Raises what went wrong."""
         if isinstance(self._outcome, Exception):
             raise self._outcome
         return self._outcome
@@ -153,8 +153,8 @@ class Declaration:
 class Inboxes:
     """The topics that reach the sessions which a driver publishes to. It makes those first."""
 
-    def __init__(self, memory: Memory, endpoint: Endpoint, listener: DriverListener) -> None:
-        self._memory = memory
+    def __init__(self, state: MqttState, endpoint: Endpoint, listener: DriverListener) -> None:
+        self._state = state
         self._endpoint = endpoint
         self._listener = listener
         self._running: tuple[QueueSpec, Declaration] | None = None
@@ -164,12 +164,12 @@ class Inboxes:
         """None so far: the host is woken when it is time to ask again. Raises `Unsendable`."""
         if self._running is not None and not self._has_ended(*self._running):
             return None
-        inbox, until = self._memory.inboxes.get((spec.name, spec.dead), ("", 0.0))
+        direct_topic, until = self._state.declared.get((spec.name, spec.dead), ("", 0.0))
         if (now := monotonic()) < until:
-            return inbox
+            return direct_topic
         if self._refusal and self._refusal[0] == spec.name and now < self._refusal[2]:
             raise Unsendable(self._refusal[1])
-        started = Declaration(self._memory, self._endpoint, self._listener, spec, private=True)
+        started = Declaration(self._state, self._endpoint, self._listener, spec, private=True)
         self._running = spec, started
         return None
 
@@ -181,9 +181,9 @@ class Inboxes:
 
     def _has_ended(self, spec: QueueSpec, declaration: Declaration) -> bool:
         try:
-            if (inbox := declaration.inbox()) is None:
+            if (direct_topic := declaration.direct_topic()) is None:
                 return False
-            self._memory.inboxes[spec.name, spec.dead] = inbox, monotonic() + _TRUST_SECONDS
+            self._state.declared[spec.name, spec.dead] = direct_topic, monotonic() + _TRUST_SECONDS
         except Refusal as refusal:
             self._refusal = spec.name, Failure("refused", str(refusal)), monotonic() + 1
         self._running = None
@@ -195,8 +195,8 @@ class DeclaringDriver(BaseDriver):
     restarts.
     """
 
-    def __init__(self, memory: Memory, listener: DriverListener) -> None:
-        super().__init__(memory, listener)
+    def __init__(self, state: MqttState, listener: DriverListener) -> None:
+        super().__init__(state, listener)
         self._handles: deque[ChannelHandle] = deque()
         self._running: tuple[ChannelHandle, Declaration] | None = None
         self._closing = False
@@ -230,14 +230,14 @@ class DeclaringDriver(BaseDriver):
             handle = self._handles.popleft()
             assert handle.queue is not None
             started = Declaration(
-                self._memory, self._endpoint, self._listener, handle.queue, private=False
+                self._state, self._endpoint, self._listener, handle.queue, private=False
             )
             self._running = handle, started
         return client.finish_turn()
 
     def _has_ended(self, handle: ChannelHandle, declaration: Declaration) -> bool:
         try:
-            if declaration.inbox() is None:
+            if declaration.direct_topic() is None:
                 return False
         except Refusal as refusal:
             handle.ended(None if self._closing else refusal)

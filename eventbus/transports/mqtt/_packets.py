@@ -223,7 +223,7 @@ Numbered: TypeAlias = tuple[int, Outgoing]
 _IDS = range(1, 65_536)
 
 
-class Window:
+class SendWindow:
     """Gives packet ids, and lets packets go in order as answers make room."""
 
     def __init__(self, size: int) -> None:

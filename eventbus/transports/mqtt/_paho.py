@@ -121,7 +121,7 @@ class LastWill(NamedTuple):
     content_type: str | None = None
 
 
-class Hello(NamedTuple):
+class ConnectOptions(NamedTuple):
     """What a connection asks for."""
 
     client_id: str
@@ -160,19 +160,21 @@ class PahoProtocol:
         self.connack: Connack | None = None
         self.answers: dict[int, list[int]] = {}
         """The reason codes of each SUBACK and UNSUBACK, by packet id."""
-        self.farewell: tuple[int, str] | None = None
+        self.disconnect_reason: tuple[int, str] | None = None
         """The code and the words of the broker's DISCONNECT."""
         self._v5 = v5
         self._asked: set[int] = set()
         self._pipe = PahoSocket(outbound)
         self._client: PipedClient | None = None
 
-    def connect(self, hello: Hello, keepalive: int, login: tuple[str | None, str | None]) -> None:
+    def connect(
+        self, options: ConnectOptions, keepalive: int, login: tuple[str | None, str | None]
+    ) -> None:
         """Write CONNECT."""
         self._client = client = PipedClient(
             CallbackAPIVersion.VERSION2,
-            hello.client_id,
-            clean_session=None if self._v5 else not hello.durable,
+            options.client_id,
+            clean_session=None if self._v5 else not options.durable,
             protocol=paho.MQTTv5 if self._v5 else paho.MQTTv311,
             reconnect_on_failure=False,
         )
@@ -182,17 +184,17 @@ class PahoProtocol:
         client.on_disconnect = self._on_disconnect
         if login != (None, None):
             client.username_pw_set(login[0] or "", login[1])
-        if will := hello.will:
+        if will := options.will:
             described = self._properties(PacketTypes.WILLMESSAGE, ContentType=will.content_type)
             client.will_set(will.topic, will.payload, will.qos, will.retain, described)
         client.connect(
             "pipe",
             keepalive=keepalive,
-            clean_start=not hello.durable if self._v5 else paho.MQTT_CLEAN_START_FIRST_ONLY,
+            clean_start=not options.durable if self._v5 else paho.MQTT_CLEAN_START_FIRST_ONLY,
             properties=self._properties(
                 PacketTypes.CONNECT,
-                SessionExpiryInterval=_NEVER_EXPIRES if hello.durable else None,
-                ReceiveMaximum=hello.window,
+                SessionExpiryInterval=_NEVER_EXPIRES if options.durable else None,
+                ReceiveMaximum=options.window,
             ),
         )
 
@@ -279,7 +281,7 @@ class PahoProtocol:
         self, _c: paho.Client, _: object, flags: paho.DisconnectFlags, code: ReasonCode, told: Any
     ) -> None:
         if flags.is_disconnect_packet_from_server:
-            self.farewell = code.value, _words(code, told)
+            self.disconnect_reason = code.value, _words(code, told)
 
 
 def reason_name(code: int) -> str:

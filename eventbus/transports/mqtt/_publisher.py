@@ -17,10 +17,10 @@ from eventbus.transports.mqtt._packets import (
     NO_SUBSCRIBERS,
     PUBACK,
     Numbered,
-    Window,
+    SendWindow,
     read_puback,
 )
-from eventbus.transports.mqtt._paho import Hello, LastWill, reason_name
+from eventbus.transports.mqtt._paho import ConnectOptions, LastWill, reason_name
 from eventbus.transports.mqtt._sessions import Entry, Sessions
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
     from actors.model import Outgoing
     from actors.ports import ChannelHandle, DriverListener
-    from eventbus.transports.mqtt._client_id_lock import Memory
+    from eventbus.transports.mqtt._client_id_lock import MqttState
     from eventbus.transports.mqtt._connection import Hangup
 
 _MOST_BUFFERED = 1024 * 1024
@@ -46,12 +46,12 @@ _STALLS_FOR_BLAME = {False: 5, True: 25}
 class PublishingDriver(BaseDriver):
     """See `ConnectionDriver`."""
 
-    _window: Window
+    _window: SendWindow
     _inboxes: Inboxes
     _encoder: MqttEncoder
 
-    def __init__(self, memory: Memory, listener: DriverListener) -> None:
-        super().__init__(memory, listener)
+    def __init__(self, state: MqttState, listener: DriverListener) -> None:
+        super().__init__(state, listener)
         self._handle: ChannelHandle | None = None
         self._waiting: deque[Numbered] = deque()
         """Not encoded yet."""
@@ -60,20 +60,20 @@ class PublishingDriver(BaseDriver):
         """The numbers of QoS 0 events that the socket has yet to take."""
         self._confirmed: list[int] = []
         self._report_by = 0.0
-        self._strays: list[Numbered] = []
+        self._unrouted: list[Numbered] = []
         """Copies that reached no session. They go again once it has been made."""
-        self._strayed: set[int] = set()
+        self._resent: set[int] = set()
 
     def connect(self) -> str:
         label = super().connect()
         connack = self._entry.client.connack
-        self._window = Window(connack.window)
-        self._inboxes = Inboxes(self._memory, self._endpoint, self._listener)
-        self._encoder = MqttEncoder(label, connack, self._inboxes.find, v5=self._memory.v5)
+        self._window = SendWindow(connack.window)
+        self._inboxes = Inboxes(self._state, self._endpoint, self._listener)
+        self._encoder = MqttEncoder(label, connack, self._inboxes.find, v5=self._state.v5)
         return label
 
     def open(self, handle: ChannelHandle) -> None:
-        self._memory.inboxes.clear()
+        self._state.declared.clear()
         self._handle = handle
         handle.opened()
 
@@ -94,7 +94,7 @@ class PublishingDriver(BaseDriver):
             self._handle = None
             self._inboxes.call_off()
             self._window.abandon()
-            for pending in (self._waiting, self._buffered, self._strays, self._strayed):
+            for pending in (self._waiting, self._buffered, self._unrouted, self._resent):
                 pending.clear()
         handle.ended()
 
@@ -104,16 +104,16 @@ class PublishingDriver(BaseDriver):
         super().disconnect(graceful=graceful)
 
     def _enter(self, sessions: Sessions) -> Entry:
-        broker, will = self._memory.broker, None
+        broker, will = self._state.broker, None
         if (last := broker._will) is not None:
             will = LastWill(
                 slashed(last.topic), last.body, int(last.persist), last.retain, last.content_type
             )
         if broker.client_id is not None:
-            return sessions.speak(Hello(broker.client_id, will=will))
+            return sessions.speak(ConnectOptions(broker.client_id, will=will))
         # With the same id each time, a new connection ends a dead one before its will is due.
-        hello = Hello(self._memory.client_id(self._memory.token), will=will)
-        return Entry(sessions.connect(hello), hello.client_id)
+        options = ConnectOptions(self._state.client_id(self._state.token), will=will)
+        return Entry(sessions.connect(options), options.client_id)
 
     def _turn(self) -> Wait:
         client, window = self._entry.client, self._window
@@ -141,15 +141,15 @@ class PublishingDriver(BaseDriver):
         if answered := bool(client.inbound):
             self._read_answers()
         self._send_ready()  # First, so that the broker works while more is encoded.
-        if self._strays and not self._window.unanswered:
-            self._waiting.extendleft(reversed(self._strays))
-            self._strays.clear()
+        if self._unrouted and not self._window.unanswered:
+            self._waiting.extendleft(reversed(self._unrouted))
+            self._unrouted.clear()
         self._out_of_space = False
-        if self._waiting and not self._strays:
+        if self._waiting and not self._unrouted:
             self._encode()
             self._send_ready()
         if answered and self._window.unanswered and client.stream.sent == last_write:
-            client.stream.hurry()  # No packet of ours has carried TCP's ack.
+            client.stream.quick_ack()  # No packet of ours has carried TCP's ack.
         return answered
 
     def _send_ready(self) -> None:
@@ -206,8 +206,8 @@ class PublishingDriver(BaseDriver):
             sent = pop(packet_id, None)
             if sent and sent[0] and (not code or self._is_safe(*sent, code, words)):
                 confirmed.append(sent[0])
-        if self._strayed:
-            self._strayed.difference_update(confirmed)
+        if self._resent:
+            self._resent.difference_update(confirmed)
 
     def _is_safe(self, number: int, outgoing: Outgoing, code: int, words: str) -> bool:
         """Deal with a reason code that is not plain success."""
@@ -219,10 +219,10 @@ class PublishingDriver(BaseDriver):
         elif code != NO_SUBSCRIBERS:
             return True
         elif isinstance(target, ToQueue | ToDead):
-            if number not in self._strayed:
-                self._memory.inboxes.pop((target.queue.name, isinstance(target, ToDead)), None)
-                self._strayed.add(number)
-                self._strays.append((number, outgoing))
+            if number not in self._resent:
+                self._state.declared.pop((target.queue.name, isinstance(target, ToDead)), None)
+                self._resent.add(number)
+                self._unrouted.append((number, outgoing))
                 return False
             failure = Failure(
                 "refused", f"No session on {label} collects for {target.queue.name!r}."
@@ -236,7 +236,7 @@ class PublishingDriver(BaseDriver):
 
     def _decline(self, number: int, failure: Failure) -> None:
         assert self._handle is not None
-        self._strayed.discard(number)
+        self._resent.discard(number)
         self._handle.decline(number, failure)
 
     def _is_report_due(self) -> bool:
@@ -250,10 +250,10 @@ class PublishingDriver(BaseDriver):
     def _judge(self, hangup: Hangup) -> Setback:
         """On 3.1.1 a broker refuses by hanging up, which only repetition tells from a cut."""
         oldest = next((sent.promise for _, sent in self._window.unanswered.values()), None)
-        last, stalls = self._memory.stalls
+        last, stalls = self._state.stalls
         stalls = stalls + 1 if oldest is not None and oldest is last else 1
-        self._memory.stalls = oldest, stalls
-        stuck = stalls >= _STALLS_FOR_BLAME[self._memory.v5]
+        self._state.stalls = oldest, stalls
+        stuck = stalls >= _STALLS_FOR_BLAME[self._state.v5]
         if oldest is not None and (hangup.code in _BLAMES or stuck):
             return Poisoned(
                 f"{hangup} It does so over this event: check its size, and whether this user may "
@@ -261,4 +261,4 @@ class PublishingDriver(BaseDriver):
             )
         # A broker that hangs up at the same event each time is not being fought over.
         guess = self._entry.guess and stalls == 1
-        return self._memory.takeovers.judge(self._entry.client_id, hangup, guess=guess)
+        return self._state.takeovers.judge(self._entry.client_id, hangup, guess=guess)

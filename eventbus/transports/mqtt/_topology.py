@@ -1,4 +1,4 @@
-"""Client ids and private topics. Brokers store them, so they never change."""
+"""MqttClient ids and private topics. Brokers store them, so they never change."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class MqttSession(NamedTuple):
     """The topic that says who is using it."""
 
     @property
-    def inbox(self) -> str:
+    def direct_topic(self) -> str:
         """The topic that reaches it alone."""
         return f"{self.lock}/in"
 
@@ -45,7 +45,7 @@ def word(name: str) -> str:
     return f"{text[: _LONGEST_WORD - 25]}~{hashlib.sha256(name.encode()).hexdigest()[:24]}"
 
 
-def home(name: str) -> MqttSession:
+def primary(name: str) -> MqttSession:
     """The first session of a group or a queue."""
     return MqttSession(f"eventbus:{word(name)}", f"{PRIVATE}{word(name)}/home")
 
@@ -60,18 +60,14 @@ def dead(name: str) -> MqttSession:
     return member(name, "dead")
 
 
-def roster(name: str) -> str:
+def all_locks(name: str) -> str:
     """The filter for the marks of all its sessions."""
     return f"{PRIVATE}{word(name)}/+"
 
 
-def members(name: str, reserved_headers: Iterable[str]) -> list[MqttSession]:
+def members(name: str, locks: Iterable[str]) -> list[MqttSession]:
     """The sessions beside the first one that these marks' topics stand for."""
-    return [
-        member(name, who)
-        for lock in sorted(reserved_headers)
-        if ":" in (who := lock.split("/")[-1])
-    ]
+    return [member(name, who) for lock in sorted(locks) if ":" in (who := lock.split("/")[-1])]
 
 
 def publisher(client_id: str) -> MqttSession:

@@ -9,7 +9,7 @@ from actors.ports import Delete, ListDead, TransportFeatures
 from eventbus._errors import ConfigError, EncodeError, raise_problems
 from eventbus.transports._network import Dialer
 from eventbus.transports.mqtt import _admin, _properties, _topology
-from eventbus.transports.mqtt._client_id_lock import Memory
+from eventbus.transports.mqtt._client_id_lock import MqttState
 from eventbus.transports.mqtt._consumer import ConsumingDriver
 from eventbus.transports.mqtt._driver import DeclaringDriver
 from eventbus.transports.mqtt._packets import LARGEST_FIELD
@@ -38,8 +38,8 @@ class MqttAdapter:
     def __init__(self, broker: Broker, bus_name: str | None) -> None:
         if broker._will is not None and (size := len(broker._will.body)) > LARGEST_FIELD:
             raise ConfigError(f"The will has {size} bytes, and MQTT allows {LARGEST_FIELD}.")
-        self._memory = Memory(broker, bus_name)
-        self.carries_properties = self._memory.v5
+        self._state = MqttState(broker, bus_name)
+        self.carries_properties = self._state.v5
 
     def connection_name(self, spec: QueueSpec) -> str:
         if not spec.consume:
@@ -49,19 +49,19 @@ class MqttAdapter:
         place = "dead" if spec.dead else spec.member
         return f"{spec.kind}/{spec.name}/{place}".removesuffix("/0")
 
-    def driver(self, host: DriverListener, spec: QueueSpec | None) -> ConnectionDriver:
+    def driver(self, listener: DriverListener, spec: QueueSpec | None) -> ConnectionDriver:
         if spec is None:
-            return PublishingDriver(self._memory, host)
+            return PublishingDriver(self._state, listener)
         if not spec.consume:
-            return DeclaringDriver(self._memory, host)
-        return ConsumingDriver(self._memory, host, spec, self.connection_name(spec))
+            return DeclaringDriver(self._state, listener)
+        return ConsumingDriver(self._state, listener, spec, self.connection_name(spec))
 
     def perform(self, operation: AdminOperation) -> Sequence[Message] | int:
-        dialer = Dialer(self._memory.broker)
+        dialer = Dialer(self._state.broker)
 
         def reach(endpoint: Endpoint) -> Sessions:
             # Hosts need not share sessions, so a failure halfway must not move on to the next.
-            sessions = Sessions(self._memory, dialer, endpoint)
+            sessions = Sessions(self._state, dialer, endpoint)
             with sessions.connect():
                 return sessions
 
@@ -70,7 +70,7 @@ class MqttAdapter:
             try:
                 sessions.delete(operation.queue)
             finally:
-                self._memory.inboxes.clear()
+                self._state.declared.clear()
             return 0
         if isinstance(operation, ListDead):
             return _admin.list_dead(sessions, operation)
@@ -78,8 +78,8 @@ class MqttAdapter:
 
     def lacks(self, spec: QueueSpec) -> bool:
         """See `Sessions.lacks`. Blocks, and may raise a `Setback`."""
-        dialer = Dialer(self._memory.broker)
-        return dialer.first(lambda host: Sessions(self._memory, dialer, host).lacks(spec))
+        dialer = Dialer(self._state.broker)
+        return dialer.first(lambda host: Sessions(self._state, dialer, host).lacks(spec))
 
     def reply_address(self, token: str) -> str:
         return _topology.REPLIES + _topology.word(token)
