@@ -7,6 +7,7 @@ import os
 import selectors
 import socket
 import ssl
+from contextlib import suppress
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 from actors.ports import Outage, Refusal
@@ -20,28 +21,31 @@ if TYPE_CHECKING:
     from eventbus._broker import Broker, Endpoint
 
 T = TypeVar("T")
+Chunk: TypeAlias = bytes | memoryview
 
-_LONGEST_WAIT = 10.0
-_SHORTEST_WAIT = 2.0
+BULK = 256 * 1024
+_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+_SENDS_PER_TURN = 16
+_Selector = getattr(selectors, "PollSelector", selectors.DefaultSelector)
+_MIN_WAIT, _MAX_WAIT = 2.0, 10.0
 _CERTIFICATE_ALERTS = ("CERTIFICATE", "UNKNOWN_CA", "HANDSHAKE_FAILURE", "ACCESS_DENIED")
 _NOT_TLS = ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE", "UNKNOWN_PROTOCOL")
 
 
 class Dialer:
-    """Dials for one driver. After `abort` it never connects again."""
+    """Opens the sockets of one driver. After `abort` it never connects again."""
 
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
         self._socket: socket.socket | None = None
         self._aborted = False
-        timeout = 2.0 * broker.heartbeat or _LONGEST_WAIT
-        self.timeout = min(max(timeout, _SHORTEST_WAIT), _LONGEST_WAIT)
+        self.timeout = min(max(2.0 * broker.heartbeat or _MAX_WAIT, _MIN_WAIT), _MAX_WAIT)
         """How long each step of connecting may take."""
 
     def first(self, attempt: Callable[[Endpoint], T]) -> T:
-        """The result for the first host at which `attempt` raises no `Setback` or `OSError`.
+        """Try `attempt` on each host in order, and return its first result.
 
-        If all fail, a refusal tells more than an outage, and its text names every cause.
+        If all fail, raise one `Setback` that names every cause: a refusal, if there was one.
         """
         setbacks: list[Setback] = []
         for endpoint in self._broker._endpoints:
@@ -57,7 +61,7 @@ class Dialer:
         raise setbacks[0]
 
     def dial(self, endpoint: Endpoint) -> socket.socket:
-        """A connected socket that blocks for at most `timeout`, with TLS done if it is secure."""
+        """Connect, with TLS if the URL asks for it. The socket blocks for at most `timeout`."""
         self._check_aborted()
         try:
             context = ssl_context(self._broker.tls) if endpoint.secure else None
@@ -83,11 +87,9 @@ class Dialer:
         """From any thread: end what the latest socket waits for. Its owner still closes it."""
         self._aborted = True
         if (sock := self._socket) is not None:
-            try:
-                # An SSLSocket's own method would drop its TLS state under the thread that uses it.
+            # An SSLSocket's own method would drop its TLS state under the thread that uses it.
+            with suppress(OSError):
                 socket.socket.shutdown(sock, socket.SHUT_RDWR)
-            except OSError:
-                pass
 
     def _check_aborted(self) -> None:
         if self._aborted:
@@ -131,11 +133,8 @@ class Dialer:
 
 
 def setback_for(error: OSError, endpoint: Endpoint) -> Setback:
-    """What an error while connecting means.
-
-    Under TLS 1.3 a broker turns down a client's certificate only at the first read, so this also
-    serves for the protocol's own handshake.
-    """
+    """Classify an error in connecting, or in the protocol's own handshake."""
+    # Under TLS 1.3 a broker turns down a client's certificate only at the first read.
     reason = str(getattr(error, "reason", ""))
     cause = explain(error)
     if reason == "CERTIFICATE_VERIFY_FAILED":
@@ -153,16 +152,12 @@ def setback_for(error: OSError, endpoint: Endpoint) -> Setback:
     return Outage(f"Cannot connect to {endpoint.label}: {cause}.")
 
 
-Chunk: TypeAlias = bytes | memoryview
-
-BULK = 256 * 1024
-NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
-_SENDS_A_TURN = 16
-_Selector = getattr(selectors, "PollSelector", selectors.DefaultSelector)
+class ClosedByBroker(ConnectionResetError):
+    """The broker closed the socket in good order."""
 
 
 class SocketStream:
-    """Raises `OSError` when the link is lost."""
+    """Reads and writes a socket in bulk without blocking. Raises `OSError` once it is lost."""
 
     def __init__(self, sock: socket.socket) -> None:
         sock.setblocking(False)
@@ -171,62 +166,66 @@ class SocketStream:
         """Whether the next read is due at once, even if the socket shows nothing."""
         self.unwritten: Chunk = b""
         """What the socket has yet to take. TLS insists that a write is retried with these bytes."""
-        self._secure = isinstance(sock, ssl.SSLSocket)
-        self._buffer = memoryview(bytearray(BULK))
+        self._buffer = memoryview(b"")
         self._error: OSError | None = None
 
     def read(self) -> memoryview:
-        """What has arrived, if anything. Good until the next call."""
-        size = 0
+        """Return what has arrived, if anything, in a buffer that the next call overwrites."""
+        buffer = self._buffer = self._buffer or memoryview(bytearray(BULK))
+        return buffer[: self.drain(lambda size: self.sock.recv_into(buffer[size:]), BULK)]
+
+    def drain(self, receive: Callable[[int], int], step: int) -> int:
+        """Read about `BULK` bytes at most, by calls of `receive(size_so_far)` for `step` bytes."""
+        # TLS and WebSockets give one record at a time, and may hold more than the socket shows.
+        size, pending = 0, getattr(self.sock, "pending", None)
         try:
-            # TLS gives one record at a time, and may hold more than the socket shows.
             while size < BULK and not self._error:
-                count = self.sock.recv_into(self._buffer[size:])
-                if not count:
-                    raise ConnectionResetError("the broker hung up")
+                if not (count := receive(size)):
+                    raise ClosedByBroker("the broker hung up")
                 size += count
-                if not self._secure:
+                if count < step and not pending:
                     break
-        except NOT_NOW:
+        except _WOULD_BLOCK:
             pass
         except OSError as error:
             self._error = error.with_traceback(None)
-        if self._error and not size:  # The broker's last words come first.
+        if self._error and not size:  # What the broker sent before the error is returned first.
             failure, self._error = self._error, None
             raise failure
-        self.unread = size == BULK or self._error is not None
-        return self._buffer[:size]
+        self.unread = size >= BULK or self._error is not None or bool(pending and pending())
+        return size
 
-    def write(self, take: Callable[[], Chunk]) -> None:
-        """Send the chunks that `take` gives, until one is empty or the socket is full."""
-        chunk = self.unwritten = self.unwritten or take()
-        for _ in range(_SENDS_A_TURN):
+    def write(self, take: Callable[[], Chunk]) -> bool:
+        """Send what `take` gives until it is empty or the socket is full. True if any was sent."""
+        chunk = first = self.unwritten = self.unwritten or take()
+        for _ in range(_SENDS_PER_TURN):
             if not chunk:
-                return
+                break
             try:
                 count = self.sock.send(chunk)
-            except NOT_NOW:
-                return
+            except _WOULD_BLOCK:
+                break
             chunk = self.unwritten = memoryview(chunk)[count:] if count < len(chunk) else take()
+        return chunk is not first
 
     def block(self, wait: Wait) -> None:
-        """Wait here, as the Connection actor does between turns."""
+        """Block on the socket, as the Connection actor does between turns."""
         with _Selector() as selector:
             if events := selectors.EVENT_READ * wait.read | selectors.EVENT_WRITE * wait.write:
                 selector.register(self.sock, events)
             selector.select(wait.timeout)
 
     def close(self) -> None:
-        """Drop what is unwritten."""
+        """Close the socket, and drop what is unwritten."""
         self.sock.close()
-        self.unwritten, self._buffer, self._error = b"", memoryview(bytearray()), None
+        self.unwritten, self._buffer, self._error = b"", memoryview(b""), None
 
 
 def lost(label: str, error: OSError) -> Outage:
-    """What an error of a connected socket means."""
+    """The outage to raise over an error of a connected socket."""
     return Outage(f"Lost the connection to {label}: {explain(error)}.")
 
 
 def silent(label: str, seconds: float) -> Outage:
-    """What a missed heartbeat means."""
+    """The outage to raise over a missed heartbeat."""
     return Outage(f"{label} was silent for {seconds:g} s, two heartbeat periods.")
