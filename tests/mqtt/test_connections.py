@@ -273,7 +273,7 @@ def test_a_thousand_reconnects_leave_nothing_behind(connect, mosquitto, proxy, c
 
     def use():
         gc.collect()
-        clients = sum(type(one) is MqttClient for one in gc.get_objects())
+        clients = sum(issubclass(type(one), MqttClient) for one in gc.get_objects())
         return clients, threading.active_count(), process.num_fds()
 
     before = use()

@@ -66,8 +66,8 @@ def test_the_most_headers_that_can_be_published_arrive(connect, mqtt_url):
 
 
 def test_an_answer_that_nobody_asked_for_is_not_kept():
-    engine = PahoProtocol(bytearray(), v5=False)
-    engine.connect(ConnectOptions("me"), 10, (None, None))
+    engine = PahoProtocol(bytearray(), ConnectOptions("me"), v5=False)
+    engine.connect(10, (None, None))
     engine.feed(b"\x20\x02\0\0")
     engine.feed(b"\x90\x03\0\x07\0")
     assert engine.answers == {}

@@ -10,8 +10,8 @@ from eventbus.transports.mqtt._paho import ConnectOptions, Filter, PahoProtocol,
 def test_paho_talks_through_the_pipe_and_opens_no_socket(monkeypatch):
     monkeypatch.setattr(socket, "create_connection", None)
     written = bytearray()
-    engine = PahoProtocol(written, v5=False)
-    engine.connect(ConnectOptions("me", durable=True), 10, (None, None))
+    engine = PahoProtocol(written, ConnectOptions("me", durable=True), v5=False)
+    engine.connect(10, (None, None))
     assert written == b"\x10\x0e\x00\x04MQTT\x04\x00\x00\x0a\x00\x02me"
     engine.feed(b"\x20\x02\x01\x00")
     assert engine.connack.session_present
@@ -25,8 +25,8 @@ def test_paho_talks_through_the_pipe_and_opens_no_socket(monkeypatch):
 
 @pytest.mark.parametrize("v5", [True, False])
 def test_a_broker_of_the_other_version_is_understood(v5):
-    engine = PahoProtocol(bytearray(), v5=v5)
-    engine.connect(ConnectOptions("me"), 10, (None, None))
+    engine = PahoProtocol(bytearray(), ConnectOptions("me"), v5=v5)
+    engine.connect(10, (None, None))
     engine.feed(b"\x20\x02\x00\x01")
     assert engine.connack.text == "Unsupported protocol version"
 

@@ -18,8 +18,9 @@ from eventbus.transports.mqtt import _packets, _properties, _topology
 from eventbus.transports.mqtt._client_id_lock import read_lock
 from eventbus.transports.mqtt._codec import MqttDecoder, MqttEncoder
 from eventbus.transports.mqtt._consumer import ReceiveWindow
-from eventbus.transports.mqtt._packets import MalformedPacket, SendWindow, Splitter, counted, frame
+from eventbus.transports.mqtt._packets import MalformedPacket, Splitter, counted, frame
 from eventbus.transports.mqtt._paho import Connack, ConnectOptions, PahoProtocol
+from eventbus.transports.mqtt._publisher import SendWindow
 
 seeded = settings(max_examples=100, deadline=None, derandomize=True, database=None)
 
@@ -202,8 +203,8 @@ def test_damaged_bytes_give_a_value_or_are_called_malformed(data):
 @seeded
 @given(st.sampled_from([0x20, 0x50, 0x90, 0xB0, 0xE0, 0xF0]), st.binary(max_size=12), st.booleans())
 def test_paho_raises_nothing_else_over_a_damaged_packet(first, body, v5):
-    engine = PahoProtocol(bytearray(), v5=v5)
-    engine.connect(ConnectOptions("x"), 10, (None, None))
+    engine = PahoProtocol(bytearray(), ConnectOptions("x"), v5=v5)
+    engine.connect(10, (None, None))
     with contextlib.suppress(MalformedPacket):
         engine.feed(frame(first, body))
 
@@ -248,11 +249,11 @@ def test_different_names_give_different_plain_words(one, other):
 @given(st.lists(st.tuples(st.booleans(), st.booleans()), max_size=25), st.integers(1, 4), st.data())
 def test_acks_keep_their_order_and_never_pass_an_open_event(arrivals, window, data):
     queue = QueueSpec("group", "g", (Binding("a.#.z"),))
-    intake = ReceiveWindow(
+    receiver = ReceiveWindow(
         MqttDecoder(queue, v5=False, max_size=100), retained=True, replayed=False
     )
-    intake.window = window
-    intake.hold(
+    receiver.size = window
+    receiver.hold(
         [
             publish_packet("a/z" if wanted else "a/b", number * qos, bytes([number]))
             for number, (wanted, qos) in enumerate(arrivals, 1)
@@ -260,18 +261,18 @@ def test_acks_keep_their_order_and_never_pass_an_open_event(arrivals, window, da
     )
     unsettled, seen, sent = {}, [], b""
     while True:
-        for delivery in intake.release(None):
+        for delivery in receiver.release(None):
             unsettled[delivery.tag] = delivery.message.body[0]
             seen.append(delivery.message.body[0])
-        sent += intake.due_acks()
+        sent += receiver.due_acks()
         assert len(unsettled) <= window
-        assert len(unsettled) == window or not intake.held
+        assert len(unsettled) == window or not receiver.held
         if not unsettled:
             break
         assert all(number < min(unsettled.values()) for number in sent[3::4])
         tag = data.draw(st.sampled_from(sorted(unsettled)))
         first = tag == min(unsettled)
         del unsettled[tag]
-        intake.settle(Acks((), (), tag, ()) if first else Acks((), (), 0, (tag,)))
+        receiver.settle(Acks((), (), tag, ()) if first else Acks((), (), 0, (tag,)))
     assert seen == [number for number, (wanted, _) in enumerate(arrivals, 1) if wanted]
     assert list(sent[3::4]) == [number for number, (_, qos) in enumerate(arrivals, 1) if qos]

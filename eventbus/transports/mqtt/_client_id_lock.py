@@ -1,66 +1,63 @@
-"""Marks: retained messages by which buses take turns at a client id.
+"""The client id lock: a retained message by which buses take turns at a session.
 
-A broker gives a session to whoever connects last, and cannot be asked who has it. So a bus looks
-first, on a connection of its own. It claims a free mark, and the broker's order of messages
-decides between claims. A mark that is not free may be left from a crash: it counts only if its
-holder writes it again when asked.
+A broker gives a session to whoever connects last, and cannot be asked who has it. So a bus reads
+the lock first, on a connection of its own. It claims a free lock, and the broker's order of
+messages decides between claims. A lock that is not free may be left from a crash: it counts only
+if its holder publishes it again when asked.
 """
 
 from __future__ import annotations
 
-import os
-import secrets
 from collections import deque
+from collections.abc import Callable
 from time import monotonic
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from actors.ports import Outage, Refusal
 from actors.supervision import Backoff
 from eventbus.transports.mqtt import _packets, _topology
-from eventbus.transports.mqtt._connection import Hangup, MqttClient
-from eventbus.transports.mqtt._paho import NEVER, Filter, LastWill
-from eventbus.transports.mqtt._topology import word
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from actors.model import QueueSpec
-    from actors.supervision import Setback
-    from eventbus._broker import Broker
-    from eventbus.transports.mqtt._topology import MqttSession
+from eventbus.transports.mqtt._connection import Hangup, MqttClient, MqttHost
+from eventbus.transports.mqtt._paho import NEVER, ConnectOptions, Filter, LastWill
 
 _ANSWER_SECONDS = 1.5
-_TURN_SECONDS = 5.0
-_RIVAL_SECONDS = 5.5  # Longer than a rival waits between tries.
+_CLAIM_SECONDS = 5.0
+_CONFLICT_SECONDS = 5.5  # Longer than the other process waits between tries.
 _NOT_AUTHORIZED = 0x87
 
 
+class ClientIdInUse(Refusal):
+    """Another client is using a client id that this one needs."""
+
+    backoff = Backoff(first=3.0, most=4.0)
+
+
 class ClientIdLock(msgspec.Struct, frozen=True):
-    """Brokers store it as JSON, so fields may only be added."""
+    """Says who uses a session. Brokers store it as JSON, so fields may only be added."""
 
     state: Literal["free", "asking", "claimed", "visited", "held"] = "free"
-    """A visitor leaves soon, and a holder stays. `asking` is never retained."""
+    """`visited` is a brief use, such as a declaration; `held` lasts. `asking` is never retained."""
     token: str = ""
     """Who wrote it."""
     member: str | None = None
-    """Which member of the group that is. Two with the same are rivals; "" cannot share, so it is
-    the rival of any; None is no member."""
+    """Which member of the group wrote it. Two with the same value conflict. "" cannot share, so
+    it conflicts with any. None is not a member."""
     filters: tuple[str, ...] = ()
     """What the session may be subscribed to, since the broker does not tell."""
 
-    def but(self, **changes: object) -> ClientIdLock:
-        """A copy with other values."""
-        return msgspec.structs.replace(self, **changes)
+    def is_held(self) -> bool:
+        """Whether its writer means to stay connected."""
+        return self.state == "held"
 
-    def encoded(self) -> bytes:
-        """As it is on the broker."""
-        return msgspec.json.encode(self)
+    def encode(self, **changes: object) -> bytes:
+        """The payload for this lock, with these fields changed."""
+        return msgspec.json.encode(replace(self, **changes))
 
 
 def read_lock(packet: _packets.Packet, *, v5: bool) -> tuple[str, ClientIdLock | None]:
-    """A PUBLISH's topic, and its mark if it is one."""
+    """Parse a PUBLISH into its topic and its lock, which is None if the payload is not one."""
     first, body = packet
     topic = b""
     try:
@@ -71,82 +68,86 @@ def read_lock(packet: _packets.Packet, *, v5: bool) -> tuple[str, ClientIdLock |
     return topic.decode(errors="replace"), lock
 
 
-class LockReader:
-    """Reads and claims marks. Every method blocks."""
+class LockReader(MqttClient):
+    """A short-lived connection that reads and claims locks. Its methods block."""
 
-    def __init__(self, client: MqttClient, state: MqttState) -> None:
-        self.connack = client.connack
+    def __init__(self, host: MqttHost) -> None:
         self.locks: dict[str, ClientIdLock] = {}
-        """The latest on each topic."""
+        """The latest lock on each topic."""
         self.denied = False
         """Whether the broker keeps this user from the private topics."""
-        self.client = client
-        self._state = state
-        self._news: deque[tuple[str, ClientIdLock]] = deque()
-        self._codes: list[int] = []
+        self._updates: deque[tuple[str, ClientIdLock]] = deque()
+        self._puback_codes: list[int] = []
+        super().__init__(host)
 
     @property
     def reliable(self) -> bool:
-        """Whether the marks tell the truth about who is connected."""
+        """Whether the locks tell the truth about who is connected."""
         return self.connack.retains and not self.denied
 
     def watch(self, *filters: str) -> None:
         """Fill `locks`, and keep it up to date."""
-        codes = self.client.subscribe([Filter(text, qos=0) for text in filters])
+        codes = self.subscribe([Filter(text, qos=0) for text in filters])
         self.denied = any(code >= _packets.FIRST_FAILURE for code in codes)
         if not self.denied:
-            self.client.sync()
-            self._collect()
+            self.round_trip()
+
+    def read(self) -> None:
+        super().read()
+        for packet in () if self.disconnecting else self.take():
+            if packet[0] == _packets.PUBACK:
+                self._puback_codes.append(packet[1][2] if len(packet[1]) > 2 else 0)
+                continue
+            topic, lock = read_lock(packet, v5=self.v5)
+            if lock is not None and lock.state != "asking":
+                self.locks[topic] = lock
+                self._updates.append((topic, lock))
 
     def claim(
-        self, session: MqttSession, mine: ClientIdLock, final: Callable[[ClientIdLock], bool]
+        self,
+        session: _topology.MqttSession,
+        mine: ClientIdLock,
+        give_up: Callable[[ClientIdLock], bool] = ClientIdLock.is_held,
     ) -> ClientIdLock | None:
-        """Wait for a turn at the session. Or, if its user is there and `final`, return its mark."""
-        topic, deadline = session.lock, monotonic() + _TURN_SECONDS
-        self._collect()
+        """Wait for a turn at the session, and return None, or a live lock that meets `give_up`."""
+        topic, deadline = session.lock, monotonic() + _CLAIM_SECONDS
         other = self.locks.get(topic)
         while not self.denied:
             if other is None or other.state == "free" or other.token == mine.token:
-                other = self._write_claim(topic, mine)
+                other = self._publish_claim(topic, mine)
                 if other is None or other.state == "free":
                     break
             if monotonic() > deadline:
-                raise ClientIdInUse(
-                    f"Another process is busy with the session {session.id!r}. Try again."
-                )
-            self._news.clear()
-            self.client.publish(topic, mine.but(state="asking").encoded())
+                text = f"Another process is busy with the session {session.id!r}. Try again."
+                raise ClientIdInUse(text)
+            self._updates.clear()
+            self.publish(topic, mine.encode(state="asking"))
             other = self._next(topic, _ANSWER_SECONDS, but_not=mine.token)
             if other is not None and other.state != "free":
-                if other.state != "claimed" and final(other):
+                if other.state != "claimed" and give_up(other):
                     return other
                 other = self._next(topic, 0.2, but_not=mine.token) or other
         return None
 
-    def erase(self, session: MqttSession) -> None:
-        """Remove a mark."""
+    def erase(self, session: _topology.MqttSession) -> None:
+        """Remove a session's lock from the broker."""
         if self.reliable:
-            self.client.publish(session.lock, b"", retain=True)
-            self.client.sync()
+            self.publish(session.lock, b"", retain=True)
+            self.round_trip()
 
-    def withdraw(self, session: MqttSession) -> None:
-        """Take back a claim to a session that does not exist, and tell whoever waits for a turn."""
-        self.erase(session)
-        self.client.publish(session.lock, ClientIdLock().encoded())
-
-    def _write_claim(self, topic: str, mine: ClientIdLock) -> ClientIdLock | None:
-        """Returns the last mark by another that the broker put before this one."""
-        client, state = self.client, self._state
-        claim = mine.but(state="claimed", filters=self.locks.get(topic, mine).filters)
+    def _publish_claim(self, topic: str, mine: ClientIdLock) -> ClientIdLock | None:
+        """Claim a lock, and return the last one by another that the broker put before the claim."""
+        state, connack, codes = self.host.state, self.connack, self._puback_codes
+        claim = replace(mine, state="claimed", filters=self.locks.get(topic, mine).filters)
         before = None
-        self._news.clear()
-        self._codes.clear()
-        client.publish(topic, claim.encoded(), self.connack.qos, retain=self.connack.retains)
+        self._updates.clear()
+        codes.clear()
+        self.publish(topic, claim.encode(), connack.qos, retain=connack.retains)
         try:
-            client.expect(lambda: self._collect() or self._codes or not self.connack.qos)
-            refused = any(code >= _packets.FIRST_FAILURE for code in self._codes)
+            self.expect(lambda: codes or not connack.qos)
+            refused = any(code >= _packets.FIRST_FAILURE for code in codes)
             timeout = 0.0 if refused else 0.1 if state.unechoed else _ANSWER_SECONDS
-            while (lock := self._next(topic, timeout) or self._overdue(topic)) is not None:
+            while (lock := self._next(topic, timeout) or self._delayed(topic)) is not None:
                 if lock == claim:
                     state.unechoed = 0
                     return before
@@ -160,188 +161,72 @@ class LockReader:
         self.denied = True
         return None
 
-    def _overdue(self, topic: str) -> ClientIdLock | None:
-        """A silence may be the link's. What it held back has come after a round trip."""
-        self.client.sync()
+    def _delayed(self, topic: str) -> ClientIdLock | None:
+        """Look again after a round trip, since a slow link may have held the lock back."""
+        self.round_trip()
         return self._next(topic, 0)
 
     def _next(self, topic: str, timeout: float, but_not: str | None = None) -> ClientIdLock | None:
         deadline = monotonic() + timeout
-        while self.client.until(lambda: self._collect() or self._news, deadline - monotonic()):
-            where, lock = self._news.popleft()
+        while self.until(lambda: self._updates, deadline - monotonic()):
+            where, lock = self._updates.popleft()
             if where == topic and lock.token != but_not:
                 return lock
         return None
 
-    def _collect(self) -> bool:
-        """Sort what has been read. Returns False, to stand first in a condition."""
-        for packet in self.client.take():
-            if packet[0] == _packets.PUBACK:
-                self._codes.append(packet[1][2] if len(packet[1]) > 2 else 0)
-                continue
-            topic, lock = read_lock(packet, v5=self.client.v5)
-            if lock is not None and lock.state != "asking":
-                self.locks[topic] = lock
-                self._news.append((topic, lock))
-        return False
 
+class LockHolder(MqttClient):
+    """A connection that holds its session's lock, and publishes it again whenever it is asked."""
 
-class LockHolder:
-    """Keeps the mark of a session true for as long as a client is connected to it."""
-
-    def __init__(self, session: MqttSession, lock: ClientIdLock, *, retains: bool) -> None:
-        self._session = session
-        self._lock = lock
-        self._retains = retains
-        self._client: MqttClient | None = None
-        self._rival_until = 0.0
-        self._share = ""
-
-    @property
-    def will(self) -> LastWill:
-        """Frees the mark if the client dies."""
-        return LastWill(
-            self._session.lock, self._lock.but(state="free").encoded(), 0, self._retains
-        )
-
-    @property
-    def rivalled_for(self) -> float:
-        """For how many more seconds to say that another process wants this client id."""
-        return max(self._rival_until - monotonic(), 0.0) if self._rival_until else 0.0
-
-    def begin(
-        self,
-        client: MqttClient,
-        announcer: MqttClient,
-        filters: tuple[str, ...] = (),
-        share: str = "",
+    def __init__(
+        self, reader: LockReader, options: ConnectOptions, topic: str, lock: ClientIdLock
     ) -> None:
-        """The session is subscribed: say so, now by `announcer` and whenever somebody asks. Blocks.
+        self.conflict_until = 0.0
+        """Until when to report that another process wants this client id."""
+        self._topic = topic
+        self._lock = lock
+        self._retains = reader.connack.retains
+        self._share = ""
+        will = options.will or LastWill(topic, self._released(options), 0, self._retains)
+        super().__init__(reader.host, options._replace(will=will))
 
-        In an alarm RabbitMQ stops reading any connection that has ever published, acks and all.
+    def announce(self, through: MqttClient, filters: tuple[str, ...] = (), share: str = "") -> None:
+        """Publish the lock, once the session is subscribed. Blocks.
+
+        In an alarm RabbitMQ stops reading any connection that has ever published, acks and all, so
+        a consumer publishes `through` another one.
         """
-        self._client, self._lock, self._share = client, self._lock.but(filters=filters), share
-        client.watch = _packets.counted(self._session.lock.encode()), self._hear
-        client.subscribe([Filter(self._session.lock, qos=0, retained=NEVER)])
-        announcer.publish(self._session.lock, self._lock.encoded(), retain=self._retains)
+        self._lock, self._share = replace(self._lock, filters=filters), share
+        self._intercept = _packets.counted(self._topic.encode()), self._on_lock
+        self.subscribe([Filter(self._topic, qos=0, retained=NEVER)])
+        through.publish(self._topic, self._lock.encode(), retain=self._retains)
 
-    def end(self, *, erase: bool = False) -> None:
-        """Queue the last word, to be followed by DISCONNECT."""
-        self._say(b"" if erase else self._lock.but(state="free").encoded())
-        self._client = None
+    def queue_disconnect(self, *, forget: bool = False) -> None:
+        if not self.disconnecting:
+            self.publish(self._topic, self._released(self.options), retain=self._retains)
+        super().queue_disconnect(forget=forget)
 
-    def _say(self, payload: bytes) -> None:
-        if self._client is not None:
-            self._client.publish(self._session.lock, payload, retain=self._retains)
+    def _released(self, options: ConnectOptions) -> bytes:
+        """The payload that frees the lock. A clean session leaves nothing, so it is erased."""
+        return self._lock.encode(state="free") if options.durable else b""
 
-    def _hear(self, packet: _packets.Packet) -> None:
-        if self._client is None:
-            return
-        lock, mine = read_lock(packet, v5=self._client.v5)[1], self._lock
+    def _on_lock(self, packet: _packets.Packet) -> None:
+        lock, mine = read_lock(packet, v5=self.v5)[1], self._lock
         if lock is None or lock == mine or (lock.state, lock.token) == ("claimed", mine.token):
             return
         if lock.state == "asking" and lock.member is not None and mine.member is not None:
             if lock.member and mine.member and lock.member != mine.member:
-                self._start_sharing(self._client)
+                self._start_sharing()
             elif lock.token != mine.token:
-                self._rival_until = monotonic() + _RIVAL_SECONDS
-        self._say(self._lock.encoded())
+                self.conflict_until = monotonic() + _CONFLICT_SECONDS
+        self.publish(self._topic, self._lock.encode(), retain=self._retains)
 
-    def _start_sharing(self, client: MqttClient) -> None:
+    def _start_sharing(self) -> None:
+        """Replace plain filters by shared ones. Subscribing first leaves no gap between them."""
         before = self._lock.filters
         after = tuple(_topology.shared(text, self._share) for text in before)
         if plain := [text for text in before if text not in after]:
-            client.swap(
-                plain, [Filter(text, retained=NEVER) for text in after if text not in before]
-            )
-            self._lock = self._lock.but(filters=after)
-
-
-_TAKEN_OVER = 0x8E
-_FIGHT_SECONDS = 15.0
-_CLOSES_IN_A_FIGHT = 4
-
-
-class ClientIdInUse(Refusal):
-    """Another client is using a client id that this one needs."""
-
-    backoff = Backoff(first=3.0, most=4.0)
-
-
-class Takeovers:
-    """Remembers, by client id, the hang-ups that may have been a rival's doing."""
-
-    def __init__(self) -> None:
-        self._closes: dict[str, list[float]] = {}
-
-    def judge(self, client_id: str, hangup: Hangup, *, guess: bool) -> Setback:
-        """What the end of a connection means. One takeover is an outage, and more are a fight.
-
-        Most brokers just close the older connection. With `guess`, such closes are counted too.
-        """
-        told = hangup.code == _TAKEN_OVER
-        if not told and not (guess and hangup.orderly and hangup.code is None):
-            self._closes.pop(client_id, None)
-            return hangup
-        now = monotonic()
-        closes = [at for at in self._closes.get(client_id, ()) if at > now - _FIGHT_SECONDS]
-        self._closes[client_id] = closes = [*closes[-_CLOSES_IN_A_FIGHT:], now]
-        if len(closes) < (2 if told else _CLOSES_IN_A_FIGHT):
-            return hangup
-        return ClientIdInUse(
-            f"{hangup} That keeps happening, so another client {'is' if told else 'seems to be'} "
-            f"taking over the client id {client_id!r}. Give each process a client_id of its own."
-        )
-
-
-def in_use(client_id: str) -> str:
-    """What both sides say when two processes want one client id."""
-    return (
-        f"Another process uses the same client id, {client_id!r}, and one would take over the "
-        "other's session. Give each process a client_id of its own, which stays over restarts."
-    )
-
-
-def no_sharing(spec: QueueSpec) -> str:
-    """What both sides say when a source has a second member and cannot."""
-    return (
-        f"Another subscription uses the client id {_topology.primary(spec.name).id!r}, and one would "
-        f"take over the other's session: {spec.name!r} can have only one member without shared "
-        "subscriptions. Use workers=, or mqtt_version='5' on a broker that has them."
-    )
-
-
-def dead_in_use(spec: QueueSpec) -> str:
-    """What is said when a second client wants the session of the dead letters."""
-    return (
-        f"A subscription to '!!GLOBAL_DLQ' is taking the dead letters of {spec.name!r}, and MQTT "
-        "lets only one client into their session. End that subscription first."
-    )
-
-
-class MqttState:
-    """Shared by threads: each entry has one writer, or may be lost without harm."""
-
-    def __init__(self, broker: Broker, bus_name: str | None) -> None:
-        self.broker = broker
-        self.v5 = broker.mqtt_version == "5"
-        self.opened: dict[str, QueueSpec] = {}
-        """By lane, the sources that have had their retained events."""
-        self.declared: dict[tuple[str, bool], tuple[str, float]] = {}
-        """By name and `dead`, the direct_topic of a session that exists, and until when to believe so."""
-        self.unechoed = 0
-        """How many marks in a row the broker has not given back."""
-        self.stalls: tuple[object, int] = (None, 0)
-        """The oldest unanswered event at the last hang-up, and at how many in a row it was."""
-        self.takeovers = Takeovers()
-        self._prefix = broker.client_id or f"eventbus:~{word(bus_name or '')}"
-        self._random = secrets.token_hex(6)
-
-    @property
-    def token(self) -> str:
-        """Tells this bus from all others, its copies in forked processes too."""
-        return f"{self._random}-{os.getpid()}"
-
-    def client_id(self, ending: str | None = None) -> str:
-        """An id for a connection without a lasting session: a new one, unless `ending` is given."""
-        return f"{self._prefix}:{ending or secrets.token_hex(8)}"
+            added = [Filter(text, retained=NEVER) for text in after if text not in before]
+            self._unawaited = self._paho.subscribe(added)
+            self.unsubscribe(plain, wait=False)
+            self._lock = replace(self._lock, filters=after)

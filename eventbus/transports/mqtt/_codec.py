@@ -1,4 +1,4 @@
-"""From outgoing events to PUBLISH packets, and from those packets to messages."""
+"""Encodes outgoing events as PUBLISH packets, and decodes such packets into messages."""
 
 from __future__ import annotations
 
@@ -30,11 +30,10 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
 
     from actors.model import Outgoing, QueueSpec
-    from eventbus.transports.mqtt._packets import Numbered
     from eventbus.transports.mqtt._paho import Connack
 
-_Parts: TypeAlias = tuple[bytes, bytes, bytes]
-"""A topic with its length, a property block, and a payload."""
+Numbered: TypeAlias = "tuple[int, Outgoing]"
+"""An event and its number in its channel. The number is 0 once that channel has ended."""
 
 _EXPIRED = Failure("expired", "Its ttl ran out before it could be sent.")
 
@@ -47,25 +46,23 @@ class Unsendable(Exception):
 
 
 class MqttEncoder:
-    """For one connection. `direct_topic` gives the topic of a source's session, once that exists."""
+    """Encodes events within the limits that one connection's CONNACK gave.
+
+    `topic_of` gives the topic that reaches a group or a queue, or None until it is declared.
+    """
 
     def __init__(
-        self,
-        label: str,
-        connack: Connack,
-        direct_topic: Callable[[QueueSpec], str | None],
-        *,
-        v5: bool,
+        self, label: str, connack: Connack, topic_of: Callable[[QueueSpec], str | None], *, v5: bool
     ) -> None:
         self._label = label
         self._connack = connack
-        self._direct_topic = direct_topic
+        self._topic_of = topic_of
         self._v5 = v5
         self._format = lru_cache(maxsize=1024)(self._make_format)
         self._start = lru_cache(maxsize=1024)(self._make_start)
 
     def encode(self, outgoing: Outgoing, packet_id: int) -> bytes | None:
-        """At QoS 1 if it has an id. None until its session exists. Raises `Unsendable`."""
+        """Encode at QoS 1 if given an id. None until its queue is declared. Raises `Unsendable`."""
         target, message = outgoing.target, outgoing.message
         if message.expires is not None and message.expires <= monotonic():
             raise Unsendable(_EXPIRED)
@@ -88,18 +85,14 @@ class MqttEncoder:
     def encode_usual(
         self, waiting: deque[Numbered], ids: Iterator[int], most: int, space: int
     ) -> tuple[list[bytes], list[tuple[int, Numbered]]]:
-        """Take from the front of `waiting` the usual events that go to a topic at QoS 1.
+        """The fast path: take from the front of `waiting` the usual events for a topic at QoS 1.
 
-        Their packets are what `encode` gives, in a third of the time, and stay true however long
+        Their packets are what `encode` gives, in a third of the time, and stay valid however long
         they wait. It stops at `most` packets, or once they have used up `space` bytes.
         """
-        packets, owners = [], []
-        v5, is_usual, start_of, format_of = (
-            self._v5,
-            _properties.is_usual,
-            self._start,
-            self._format,
-        )
+        packets, events = [], []
+        v5, is_usual = self._v5, _properties.is_usual
+        start_of, format_of = self._start, self._format
         for event in islice(waiting, most):
             message = (outgoing := event[1]).message
             body, id_ = message.body, message.id or ""
@@ -117,11 +110,11 @@ class MqttEncoder:
                 packets.append(form % (start, number, id_.encode(), message.time, body))
             else:
                 packets.append(form % (start, number, body))
-            owners.append((packet_id, event))
+            events.append((packet_id, event))
             space -= size
         for _ in packets:
             waiting.popleft()
-        return packets, owners
+        return packets, events
 
     def _make_format(self, topic: str, content_type: str | None) -> tuple[bytes, int]:
         """A usual packet as a format, and the length that it has without a body."""
@@ -144,7 +137,8 @@ class MqttEncoder:
             raise _refused(f"{label} offers only QoS 0. Publish with persist=False.")
         return start
 
-    def _addressed(self, outgoing: Outgoing) -> _Parts | None:
+    def _addressed(self, outgoing: Outgoing) -> tuple[bytes, bytes, bytes] | None:
+        """The topic field, property block and payload of a reply, or of an event for a queue."""
         target, message, v5 = outgoing.target, outgoing.message, self._v5
         if isinstance(target, ToReply):
             block = _properties.write(message, message.topic) if v5 else b""
@@ -152,7 +146,7 @@ class MqttEncoder:
         if not isinstance(target, ToQueue | ToDead):
             raise _refused("MQTT has no exchanges. Publish to a topic.")
         spec = target.queue._replace(dead=isinstance(target, ToDead))
-        if (topic := self._direct_topic(spec)) is None:
+        if (topic := self._topic_of(spec)) is None:
             return None
         if spec.kind == "queue" and not spec.dead:
             bare = message.topic == spec.name and message.headers is EMPTY and not message.attempt
@@ -170,7 +164,7 @@ def _event_topic(topic: str) -> bytes:
 
 
 def _reply_topic(address: str) -> bytes:
-    """A request's sender chose this, and a broker hangs up over a topic that is not valid."""
+    """Check and encode a reply_to: another client chose it, and brokers hang up over a bad one."""
     private = address.startswith((_topology.PRIVATE, _topology.QUEUES, "$share/"))
     allowed = not private or address.startswith(_topology.REPLIES)
     fit = "+" not in address and "#" not in address and not UNFIT.search(address)
@@ -183,19 +177,18 @@ def _refused(text: str) -> Unsendable:
     return Unsendable(Failure("refused", text))
 
 
-_Read: TypeAlias = tuple[Message | None, DeadLetterCause | None]
-
-
 class _Form(enum.Enum):
+    """How to read a PUBLISH, as its topic tells."""
+
     EVENT = enum.auto()
-    COPY = enum.auto()
-    """On a private topic, so it may name its own."""
+    DIRECT = enum.auto()
+    """Sent on a private topic, so its properties may name the topic that it was published to."""
     WRAPPED = enum.auto()
     UNWANTED = enum.auto()
 
 
 class MqttDecoder:
-    """For one connection of one source."""
+    """Decodes the deliveries of one subscription, and drops those that it did not ask for."""
 
     def __init__(self, spec: QueueSpec, *, v5: bool, max_size: int) -> None:
         self._spec = spec
@@ -207,8 +200,10 @@ class MqttDecoder:
             self._patterns.add(binding.key, True)
         self._route = lru_cache(maxsize=4096)(self._find_route)
 
-    def decode(self, first: int, body: bytes, raw_topic: bytes, at: int) -> _Read:
-        """The message, or None if the source does not want it; and what is wrong with it."""
+    def decode(
+        self, first: int, body: bytes, raw_topic: bytes, at: int
+    ) -> tuple[Message | None, DeadLetterCause | None]:
+        """Return the message, or None if it is not wanted; and what is wrong with it, if any."""
         route = self._route if len(raw_topic) < 512 else self._find_route
         topic, form = route(raw_topic)
         if form is _Form.UNWANTED:
@@ -240,26 +235,22 @@ class MqttDecoder:
     def _find_route(self, raw: bytes) -> tuple[str, _Form]:
         spec, text = self._spec, raw.decode(errors="replace")
         if spec.kind == "replies":
-            return "", _Form.COPY
+            return "", _Form.DIRECT
         if text.startswith((_topology.PRIVATE, _topology.QUEUES)):
             if not self._is_for_us(text):
                 return "", _Form.UNWANTED
             wrapped = text.count("/") > 1 and text.endswith(_topology.WRAPPED)
-            return spec.name, _Form.WRAPPED if wrapped else _Form.COPY
+            return spec.name, _Form.WRAPPED if wrapped else _Form.DIRECT
         topic = from_slashed(text)
         # What passes no filter came by an earlier pattern, and is the subscription's to judge.
         widened = any(_topology.overlap(text, wide) for wide in self._filters)
         return topic, _Form.UNWANTED if widened and not self._patterns.match(topic) else _Form.EVENT
 
-    def _is_for_us(self, private_topic: str) -> bool:
-        """A wildcard also reaches the topics of queues, and on RabbitMQ all private ones."""
-        spec, words = self._spec, private_topic.split("/")
-        if (
-            not spec.dedicated
-            or words[1] != _topology.word(spec.name)
-            or _topology.is_end(private_topic)
-        ):
+    def _is_for_us(self, topic: str) -> bool:
+        """Whether a private topic is ours. Wildcards match queues' too, and on RabbitMQ all."""
+        spec, words = self._spec, topic.split("/")
+        if not spec.dedicated or words[1] != _topology.word(spec.name) or _topology.is_end(topic):
             return False
-        if private_topic.startswith(_topology.QUEUES):
+        if topic.startswith(_topology.QUEUES):
             return not spec.dead
         return words[3:4] == ["in"] and (words[2] == "dead") == spec.dead

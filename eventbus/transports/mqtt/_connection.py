@@ -1,30 +1,32 @@
-"""One connection to a broker: its handshake, its packets and its heartbeat."""
+"""One connection to a broker: its handshake, its packets and its keepalive."""
 
 from __future__ import annotations
 
 import contextlib
-import selectors
+import os
+import secrets
 import socket
 import ssl
 from collections import deque
 from time import monotonic
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, NamedTuple, Self, cast
 from urllib.parse import quote
 
 from actors.ports import Outage, Refusal, Wait
 from actors.supervision import Setback
 from eventbus._credentials import explain
-from eventbus.transports._network import BULK, NOT_NOW, setback_for
-from eventbus.transports.mqtt import _packets
+from eventbus.transports._network import BULK, ClosedByBroker, Dialer, SocketStream, setback_for
+from eventbus.transports.mqtt import _packets, _topology
 from eventbus.transports.mqtt._packets import PUBACK, PUBLISH, MalformedPacket, Packet
 from eventbus.transports.mqtt._paho import Connack, ConnectOptions, Filter, PahoProtocol, WebSocket
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
+    from collections.abc import Callable, Iterator, Sequence
 
+    from actors.model import QueueSpec
     from eventbus._broker import Broker, Endpoint
-    from eventbus.transports._network import Dialer
 
+_READ_SIZE = 64 * 1024  # A larger buffer is mapped and unmapped for every read.
 _PINGRESP = 0xD0
 _BUSY = (0x88, 0x89, 0x97, 0x9F)
 _SILENCE = "The link is down, or the broker has stopped reading, as RabbitMQ does in an alarm."
@@ -36,61 +38,117 @@ _FIXES = {
 }
 
 
+class MqttState:
+    """What a bus remembers about one broker from one connection to the next.
+
+    Threads share it without a lock: each item has one writer, or may be lost without harm.
+    """
+
+    def __init__(self, broker: Broker, bus_name: str | None) -> None:
+        self.broker = broker
+        self.v5 = broker.mqtt_version == "5"
+        self.opened: dict[str, QueueSpec] = {}
+        """By connection name, the subscriptions that have had their retained events."""
+        self.declared: dict[tuple[str, bool], tuple[str, float]] = {}
+        """By name and `dead`, a declared session's direct topic, and until when to trust it."""
+        self.unechoed = 0
+        """How many claims of a client id lock in a row the broker has not delivered back."""
+        self.stalls: tuple[object, int] = (None, 0)
+        """The oldest unconfirmed event at the last hang-up, and at how many in a row it was."""
+        self.takeovers: dict[str, list[float]] = {}
+        """By client id, the times of the recent hang-ups that may have been session takeovers."""
+        self._prefix = broker.client_id or f"eventbus:~{_topology.word(bus_name or '')}"
+        self._random = secrets.token_hex(6)
+
+    @property
+    def token(self) -> str:
+        """Tells this bus from all others, including its copies in forked processes."""
+        return f"{self._random}-{os.getpid()}"
+
+    def client_id(self, suffix: str | None = None) -> str:
+        """An id for a connection with a clean session: a new one, unless `suffix` is given."""
+        return f"{self._prefix}:{suffix or secrets.token_hex(8)}"
+
+
+class MqttHost(NamedTuple):
+    """One of a broker's hosts, with what it takes to connect there."""
+
+    state: MqttState
+    dialer: Dialer
+    endpoint: Endpoint
+
+
 class Hangup(Outage):
     """The other end closed or reset the connection."""
 
     code: int | None = None
     """The reason in its DISCONNECT, if it sent one."""
     orderly = False
-    """Whether it was a close and no reset."""
+    """True for a close, and False for a reset."""
 
 
 class MqttClient:
-    """Making one connects. After that only `until`, its users, and `leave` block.
+    """A connection to one host. Making one connects, by default with a clean session.
 
-    Every failure is raised as a `Setback`.
+    After that only `until`, and the methods that call it, block. Every failure is a `Setback`.
     """
 
-    def __init__(
-        self, broker: Broker, dialer: Dialer, endpoint: Endpoint, options: ConnectOptions
-    ) -> None:
-        self.label = endpoint.label
-        self.v5 = broker.mqtt_version == "5"
-        self.durable = options.durable
-        self.timeout = dialer.timeout
+    def __init__(self, host: MqttHost, options: ConnectOptions | None = None) -> None:
+        broker = host.state.broker
+        self.host = host
+        self.options = options or ConnectOptions(host.state.client_id())
+        self.label = host.endpoint.label
+        self.v5 = host.state.v5
+        self.infer_takeovers = False
+        """Whether a plain close may mean that another client has taken over the session."""
         self.inbound: list[Packet] = []
         """PUBLISH and PUBACK packets that have been read and not yet taken."""
-        self.watch: tuple[bytes, Callable[[Packet], None]] | None = None
-        """A topic, with its length, whose QoS 0 events go to a callback and not to `inbound`."""
+        self.outbound = bytearray()
+        """The packets that wait for `flush`."""
         self.disconnecting = False
+        self._intercept: tuple[bytes, Callable[[Packet], None]] | None = None
+        """A topic, with its length, whose QoS 0 events go to a callback and not to `inbound`."""
         self._splitter = _packets.Splitter(broker.max_size + _packets.HEAD_ROOM)
         self._pings: deque[Callable[[], object] | None] = deque()
-        self._asked = 0.0
+        self._pinged_at = 0.0
         """When the first ping of the latest silence was sent."""
-        self._swap = 0
+        self._unawaited = 0
+        """The packet id of a SUBSCRIBE that nobody waits for. Its refusal ends the connection."""
         self._failure: Setback | None = None
-        self._endpoint: Endpoint | None = endpoint  # Until the broker has answered.
-        login = broker._credentials(endpoint)
-        self.stream = MqttStream(dialer, endpoint, websocket=broker._scheme in ("ws", "wss"))
-        self.outbound = self.stream.outbound
-        self._paho = PahoProtocol(self.outbound, v5=self.v5)
-        try:
-            self._paho.connect(options, broker.heartbeat, login)
+        self._paho = PahoProtocol(self.outbound, self.options, v5=self.v5)
+        login = broker._credentials(host.endpoint)
+        self.socket = host.dialer.dial(host.endpoint)
+        with self.closed_on_error():
+            websocket = broker._scheme in ("ws", "wss")
+            self._stream = SocketStream(self._open_websocket() if websocket else self.socket)
+            self._heard_at = self.sent_at = monotonic()
+            self._paho.connect(broker.heartbeat, login)
             self.connack = self._await_connack()
-        except BaseException:
-            self.close()
-            raise
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None or issubclass(kind, Refusal):
-            self.leave()
+            self.disconnect()
         self.close()
 
+    @contextlib.contextmanager
+    def closed_on_error(self) -> Iterator[Self]:
+        """Close the socket if the block raises, and leave it open otherwise."""
+        try:
+            yield self
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def unwritten(self) -> int:
+        """How many bytes the socket has yet to take."""
+        return len(self.outbound) + len(self._stream.unwritten)
+
     def take(self) -> list[Packet]:
-        """Empty `inbound`."""
+        """Empty `inbound`, and return what it held."""
         packets, self.inbound = self.inbound, []
         return packets
 
@@ -111,42 +169,66 @@ class MqttClient:
         """Add what has arrived to `inbound`. A failure waits until all before it was taken."""
         if self._failure is not None:
             raise self._failure
-        before, stream = len(self.inbound), self.stream
+        before, chunks, recv = len(self.inbound), [], self._stream.sock.recv
+
+        # Every subscription has a connection, so none may keep a large buffer to read into.
+        def receive(_: int) -> int:
+            chunks.append(chunk := recv(_READ_SIZE))
+            return len(chunk)
+
         try:
-            if data := stream.receive():
-                self._sort(self._splitter.feed(data))
+            if self._stream.drain(receive, _READ_SIZE):
+                self._heard_at = monotonic()
+                self._dispatch(self._splitter.feed(b"".join(chunks)))
         except MalformedPacket as error:
             self._failure = self.protocol_error(error)
-        if stream.ended and self._failure is None:
-            self._failure = self._lost(stream.error)
+        except OSError as error:
+            self._failure = self._lost(error)
         if self._failure is not None and len(self.inbound) == before:
             raise self._failure
 
+    def flush(self) -> None:
+        """Write as much of `outbound` as the socket takes."""
+        was_full = bool(self._stream.unwritten)
+        try:
+            if (was_full or self.outbound) and self._stream.write(self._next_chunk):
+                self.sent_at = monotonic()
+                if was_full:  # A long upload holds back our pings, but shows that somebody reads.
+                    self._heard_at = self.sent_at
+        except OSError:
+            # The next read reports the cause, after whatever the broker sent before it.
+            self.outbound.clear()
+            self._stream.unwritten = b""
+
+    def quick_ack(self) -> None:
+        """Send TCP's ack now. Until then, Mosquitto holds back a second small packet: 40 ms."""
+        if hasattr(socket, "TCP_QUICKACK"):
+            with contextlib.suppress(OSError):
+                self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
+
     def protocol_error(self, error: MalformedPacket) -> Outage:
-        """What to raise over a packet from the broker that cannot be read."""
+        """The outage to raise over a packet from the broker that cannot be read."""
         return Outage(f"{self.label} does not speak MQTT as expected: {error}.")
 
     def finish_turn(self, *, reading: bool = True) -> Wait:
-        """Keep the heartbeat, write, and say what to wait for."""
-        stream = self.stream
+        """Ping if it is due, write, and say what to wait for."""
         if not reading:
-            stream.heard = monotonic()
-        timeout = self._beat() if self.connack.keepalive and not self.disconnecting else None
-        stream.flush()
-        if reading and (stream.more or self._failure is not None):
+            self._heard_at = monotonic()
+        timeout = self._keep_alive() if self.connack.keepalive and not self.disconnecting else None
+        self.flush()
+        if reading and (self._stream.unread or self._failure is not None):
             timeout = 0
-        return Wait(timeout, reading, bool(self.outbound))
+        return Wait(timeout, reading, bool(self.unwritten))
 
     def until(self, done: Callable[[], object], timeout: float) -> bool:
-        """Read and write until `done()`, or until nothing has come for `timeout` seconds."""
+        """Read and write until `done()`. False after `timeout` seconds with no QoS 1 delivery."""
         since = monotonic()
         while not done():
-            left = since + timeout - monotonic()
-            if left <= 0:
+            if (left := since + timeout - monotonic()) <= 0:
                 return False
-            self.stream.flush()
-            if self._failure is None:
-                self.stream.wait(left)
+            self.flush()
+            if self._failure is None and not self._stream.unread:
+                self._stream.block(Wait(left, write=bool(self.unwritten)))
             before = len(self.inbound)
             try:
                 self.read()
@@ -155,44 +237,39 @@ class MqttClient:
                     raise
             if len(self.inbound) > before and self.inbound[-1][0] & _packets.QOS_1:
                 since = monotonic()
-            self.stream.quick_ack()
+            self.quick_ack()
         return True
 
     def expect(self, done: Callable[[], object]) -> None:
         """Read and write until `done()`. A broker that takes too long is an outage."""
-        if not self.until(done, self.timeout):
-            raise Outage(f"{self.label} did not answer in {self.timeout:g} s. {_SILENCE}")
+        if not self.until(done, timeout := self.host.dialer.timeout):
+            raise Outage(f"{self.label} did not answer in {timeout:g} s. {_SILENCE}")
 
-    def sync(self) -> None:
-        """Make a round trip."""
+    def round_trip(self) -> None:
+        """Ping, and wait for the answer."""
         answers: list[None] = []
         self.ping(lambda: answers.append(None))
         self.expect(lambda: answers)
 
     def subscribe(self, filters: Sequence[Filter]) -> list[int]:
-        """For each filter, the QoS that was granted or a reason code."""
-        return self._answer(self._paho.subscribe(filters)) if filters else []
-
-    def swap(self, old: Sequence[str], new: Sequence[Filter]) -> None:
-        """Queue a change of filters, with no gap between them. A refusal ends the connection."""
-        self._swap = self._paho.subscribe(new)
-        self._paho.unsubscribe(old)
+        """Subscribe, and return for each filter the QoS that was granted or a reason code."""
+        return self._await_answer(self._paho.subscribe(filters)) if filters else []
 
     def unsubscribe(self, filters: Sequence[str], *, wait: bool = True) -> None:
         """Remove these filters from the session."""
         if filters:
-            asked = self._paho.unsubscribe(filters)
+            packet_id = self._paho.unsubscribe(filters)
             if wait:
-                self._answer(asked)
+                self._await_answer(packet_id)
 
     def queue_disconnect(self, *, forget: bool = False) -> None:
         """Queue DISCONNECT. The broker hangs up once it has dealt with all before that."""
         if not self.disconnecting:
-            self.disconnecting, self.watch = True, None
+            self.disconnecting, self._intercept = True, None
             self._paho.disconnect(forget=forget)
 
-    def leave(self) -> None:
-        """Write what is queued and take leave, within a second. Never raises."""
+    def disconnect(self) -> None:
+        """Write what is queued and DISCONNECT, within a second. Never raises."""
         deadline = monotonic() + 0.9
 
         def overdue() -> bool:
@@ -200,37 +277,31 @@ class MqttClient:
             return monotonic() > deadline
 
         self.queue_disconnect()
-        try:
-            # A close with input unread is a reset, over which the broker may drop our last acks.
+        # A close with input unread is a reset, over which the broker may drop our last acks.
+        with contextlib.suppress(Setback):
             self.until(overdue, 0.9)
-        except Setback:
-            pass
 
     def close(self) -> None:
-        """Release the socket."""
-        self.stream.close()
+        """Close the socket, and drop the references that would form cycles."""
+        self.socket.close()
         self._paho.release()
         self._pings.clear()
-        self.watch = self._failure = None
+        self._intercept = self._failure = None
 
-    def _beat(self) -> float:
-        """Ping if it is time, and return the seconds until the next look. Raises over a silence."""
-        stream, now = self.stream, monotonic()
-        half = self.connack.keepalive / 2  # Brokers count the silence in whole seconds.
-        if self._asked <= stream.heard:
-            if (left := min(stream.heard, stream.sent) + half - now) > 0:
-                return left
-            self._asked = now
-        elif now - self._asked >= 3 * half:
-            raise Outage(f"{self.label} has been silent for {now - stream.heard:.0f} s. {_SILENCE}")
-        if self._asked == now or now - stream.sent >= half:
-            self.ping()
-            stream.sent = now
-        return max(min(self._asked + 3 * half, stream.sent + half) - now, 0.001)
+    def _open_websocket(self) -> socket.socket:
+        endpoint = self.host.endpoint
+        path = "/" + quote(endpoint.path or "mqtt")
+        try:
+            return cast("socket.socket", WebSocket(self.socket, endpoint, path))
+        except (ssl.SSLError, TimeoutError) as error:
+            raise setback_for(error, endpoint) from None
+        except (OSError, ValueError, IndexError):
+            raise Outage(
+                f"{self.label} did not accept a WebSocket at {path}. Check the port and the path."
+            ) from None
 
     def _await_connack(self) -> Connack:
         self.expect(lambda: self._paho.connack)
-        self._endpoint = None
         connack = self._paho.connack
         assert connack is not None
         if connack.code:
@@ -239,16 +310,36 @@ class MqttClient:
             raise kind(f"{self.label} refused the connection: {connack.text}. {fix}".rstrip())
         return connack
 
-    def _answer(self, packet_id: int) -> list[int]:
+    def _await_answer(self, packet_id: int) -> list[int]:
         self.expect(lambda: packet_id in self._paho.answers)
         return self._paho.answers.pop(packet_id)
 
-    def _sort(self, packets: list[Packet]) -> None:
-        keep, watch = self.inbound.append, self.watch
+    def _next_chunk(self) -> memoryview:
+        chunk = memoryview(self.outbound[:BULK])
+        del self.outbound[:BULK]
+        return chunk
+
+    def _keep_alive(self) -> float:
+        """Ping if it is due, and return the seconds until the next check. Raises over a silence."""
+        now, heard_at = monotonic(), self._heard_at
+        half = self.connack.keepalive / 2  # Brokers count the silence in whole seconds.
+        if self._pinged_at <= heard_at:
+            if (left := min(heard_at, self.sent_at) + half - now) > 0:
+                return left
+            self._pinged_at = now
+        elif now - self._pinged_at >= 3 * half:
+            raise Outage(f"{self.label} has been silent for {now - heard_at:.0f} s. {_SILENCE}")
+        if self._pinged_at == now or now - self.sent_at >= half:
+            self.ping()
+            self.sent_at = now
+        return max(min(self._pinged_at + 3 * half, self.sent_at + half) - now, 0.001)
+
+    def _dispatch(self, packets: list[Packet]) -> None:
+        keep, intercept = self.inbound.append, self._intercept
         for packet in packets:
             first = packet[0]
-            if watch and first & 0xF6 == PUBLISH and packet[1].startswith(watch[0]):
-                watch[1](packet)
+            if intercept and first & 0xF6 == PUBLISH and packet[1].startswith(intercept[0]):
+                intercept[1](packet)
             elif first == PUBACK or first & 0xF0 == PUBLISH:
                 keep(packet)
             elif first == _PINGRESP:
@@ -256,132 +347,21 @@ class MqttClient:
                     answered()
             elif not self.disconnecting:
                 self._paho.feed(_packets.frame(first, packet[1]))
-                if max(self._paho.answers.get(self._swap) or [0]) >= _packets.FIRST_FAILURE:
+                if max(self._paho.answers.get(self._unawaited) or [0]) >= _packets.FIRST_FAILURE:
                     self._failure = Outage(f"{self.label} refused a shared subscription.")
-                if disconnect_reason := self._paho.disconnect_reason:
-                    self._failure = hangup = self._hangup(
-                        f"hung up: {disconnect_reason[1]}", orderly=True
-                    )
-                    hangup.code = disconnect_reason[0]
+                if reason := self._paho.disconnect_reason:
+                    self._failure = self._hangup(f"hung up: {reason[1]}", code=reason[0])
                     return
 
-    def _lost(self, error: OSError | None) -> Setback:
-        if error is None:
-            return self._hangup("closed the connection", orderly=True)
-        if self._endpoint is not None:
-            return setback_for(error, self._endpoint)
+    def _lost(self, error: OSError) -> Setback:
+        if isinstance(error, ClosedByBroker):
+            return self._hangup("closed the connection")
+        if self._paho.connack is None:
+            return setback_for(error, self.host.endpoint)
         return self._hangup(f"dropped the connection: {explain(error)}", orderly=False)
 
-    def _hangup(self, what: str, *, orderly: bool) -> Hangup:
-        hint = " Check the scheme, the port and mqtt_version." if self._endpoint else ""
+    def _hangup(self, what: str, *, code: int | None = None, orderly: bool = True) -> Hangup:
+        hint = "" if self._paho.connack else " Check the scheme, the port and mqtt_version."
         hangup = Hangup(f"{self.label} {what}.{hint}")
-        hangup.orderly = orderly
+        hangup.code, hangup.orderly = code, orderly
         return hangup
-
-
-# Bytes to and from a broker, over TCP, TLS or a WebSocket.
-#
-# Unlike the AMQP transports' stream it keeps no buffer to read into, as each subscription has one.
-
-_READ = 64 * 1024  # A larger buffer is mapped and unmapped for every read.
-_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
-
-
-class MqttStream:
-    """Making one connects. After that only `wait` blocks, and nothing raises."""
-
-    def __init__(self, dialer: Dialer, endpoint: Endpoint, *, websocket: bool) -> None:
-        self.outbound = bytearray()
-        self.more = False
-        """Whether bytes wait that the socket will not announce."""
-        self.ended = False
-        self.error: OSError | None = None
-        """What ended it, unless the broker closed it."""
-        self._stuck = 0
-        self._socket = dialer.dial(endpoint)
-        try:
-            self._carrier = _upgrade(self._socket, endpoint) if websocket else self._socket
-            self._socket.setblocking(False)
-        except BaseException:
-            self._socket.close()
-            raise
-        self.heard = self.sent = monotonic()
-        """The last sign of life from the broker, and the last that it was given."""
-
-    def fileno(self) -> int:
-        """The socket to wait on."""
-        return self._socket.fileno()
-
-    def receive(self) -> bytes:
-        """What has arrived, up to a bound. It may be the last: see `ended`."""
-        carrier, chunks, room = self._carrier, [], BULK
-        try:
-            while room > 0:
-                if not (chunk := carrier.recv(_READ)):
-                    self.ended = True
-                    break
-                chunks.append(chunk)
-                room -= len(chunk)
-                if len(chunk) < _READ and type(carrier) is socket.socket:
-                    break  # Only TLS and WebSockets hand over less than has arrived.
-        except NOT_NOW:
-            pass
-        except OSError as error:
-            self.ended, self.error = True, error
-        if chunks:
-            self.heard = monotonic()
-        if isinstance(self._socket, ssl.SSLSocket):
-            self.more = not self.ended and self._socket.pending() > 0
-        return b"".join(chunks)
-
-    def flush(self) -> None:
-        """Write as much of `outbound` as the socket takes."""
-        outbound = self.outbound
-        while outbound:
-            # TLS and WebSockets want a write that fell short repeated with the same bytes.
-            chunk = outbound[: self._stuck or BULK]
-            try:
-                sent = self._carrier.send(chunk)
-            except NOT_NOW:
-                sent = 0
-            except OSError:
-                outbound.clear()  # The next read tells why, after the broker's last words.
-                return
-            if not sent:
-                self._stuck = len(chunk)
-                return
-            self.sent = monotonic()
-            if self._stuck:  # A long upload holds back our pings, but shows that somebody reads.
-                self.heard, self._stuck = self.sent, 0
-            del outbound[:sent]
-
-    def wait(self, timeout: float) -> None:
-        """Block until there is something to receive or to flush."""
-        if not self.more and not self.ended:
-            with _Selector() as selector:
-                writing = selectors.EVENT_WRITE if self.outbound else 0
-                selector.register(self._socket, selectors.EVENT_READ | writing)
-                selector.select(timeout)
-
-    def quick_ack(self) -> None:
-        """Mosquitto holds back a second small packet until TCP has acked the first: 40 ms."""
-        if hasattr(socket, "TCP_QUICKACK"):
-            with contextlib.suppress(OSError):
-                self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
-
-    def close(self) -> None:
-        """Release the socket."""
-        self._socket.close()
-        self.error = None
-
-
-def _upgrade(sock: socket.socket, endpoint: Endpoint) -> WebSocket:
-    path = "/" + quote(endpoint.path or "mqtt")
-    try:
-        return WebSocket(sock, endpoint, path)
-    except (ssl.SSLError, TimeoutError) as error:
-        raise setback_for(error, endpoint) from None
-    except (OSError, ValueError, IndexError):
-        raise Outage(
-            f"{endpoint.label} did not accept a WebSocket at {path}. Check the port and the path."
-        ) from None

@@ -1,180 +1,34 @@
-"""The driver that consumes. Each source has its own, since acks keep their order on a
-connection.
-"""
+"""The driver that consumes. Each subscription has one, since a connection acks in order."""
 
 from __future__ import annotations
 
 import math
 from collections import deque
+from collections.abc import Callable
 from time import monotonic
-from typing import TYPE_CHECKING
 
-from actors.model import Delivery
-from actors.ports import Outage, Wait
+from actors.messages import Acks
+from actors.model import Delivery, QueueSpec
+from actors.ports import ChannelHandle, DriverListener, Outage, Wait
 from actors.supervision import Setback
-from eventbus.transports.mqtt._client_id_lock import no_sharing
+from eventbus.transports.mqtt import _sessions, _topology
 from eventbus.transports.mqtt._codec import MqttDecoder
+from eventbus.transports.mqtt._connection import MqttClient, MqttHost, MqttState
 from eventbus.transports.mqtt._driver import BaseDriver
-from eventbus.transports.mqtt._packets import DUP, PUBACK, RETAIN, puback, read_publish
-from eventbus.transports.mqtt._sessions import Entry, Sessions, filters_of
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from actors.messages import Acks
-    from actors.model import QueueSpec
-    from actors.ports import ChannelHandle, DriverListener
-    from eventbus.transports.mqtt._client_id_lock import MqttState
-    from eventbus.transports.mqtt._packets import Packet
-
-_CLOSE_SECONDS = 1.0
-
-
-class ConsumingDriver(BaseDriver):
-    """See `ConnectionDriver`. It subscribes while it connects, and serves one channel."""
-
-    _window: ReceiveWindow
-
-    def __init__(
-        self, state: MqttState, listener: DriverListener, spec: QueueSpec, connection_name: str
-    ) -> None:
-        super().__init__(state, listener)
-        self._spec = spec
-        self._connection_name = connection_name
-        self._handle: ChannelHandle | None = None
-        self._closing: tuple[ChannelHandle, float] | None = None
-        self._spent = False
-        self._probes: list[Callable[[float | None], None]] = []
-        self._pongs = 0
-
-    def open(self, handle: ChannelHandle) -> None:
-        if self._spent or handle.queue != self._spec:
-            raise Outage("MQTT gives back unacked events only to a new connection.")
-        self._handle, self._spent, self._window.window = handle, True, handle.window
-        self._state.opened[self._connection_name] = self._spec
-        handle.opened()
-
-    def settle(self, handle: ChannelHandle, acks: Acks) -> None:
-        if handle is self._handle:
-            self._window.settle(acks)
-
-    def resize(self, handle: ChannelHandle, window: int) -> None:
-        if handle is self._handle:
-            self._window.window = window
-
-    def close(self, handle: ChannelHandle) -> None:
-        if handle is not self._handle:
-            handle.ended()
-            return
-        client = self._entry.client
-        client.outbound += self._window.due_acks()
-        # A dedicated session must go on collecting. RabbitMQ deletes any other's queue only after
-        # it has hung up, and meanwhile refuses the publishes that are routed there.
-        if self._spec.kind == "transient" and not client.disconnecting:
-            client.unsubscribe(filters_of(self._spec), wait=False)
-        self._entry.queue_disconnect()
-        self._state.opened.pop(self._connection_name, None)
-        self._handle, self._closing = None, (handle, monotonic() + _CLOSE_SECONDS)
-
-    def probe(self, answer: Callable[[float | None], None]) -> None:
-        client = self._entry.client
-        if client.disconnecting:
-            answer(None)
-            return
-        # Behind the acks, so that what they make room for comes before the answer.
-        client.outbound += self._window.due_acks()
-        self._probes.append(answer)
-        client.ping(self._ponged)
-
-    def disconnect(self, *, graceful: bool) -> None:
-        # A channel that was closed has taken leave already.
-        super().disconnect(graceful=graceful and not (self._spent and self._handle is None))
-
-    def _enter(self, sessions: Sessions) -> Entry:
-        spec, state = self._spec, self._state
-        seen = state.opened.get(self._connection_name) is spec
-        if spec.dedicated:
-            entry = sessions.occupy(spec, self._connection_name)
-            seen = seen and entry.client.connack.session_present
-        else:
-            entry = sessions.listen(spec, retained=spec.retained and not seen)
-        decoder = MqttDecoder(spec, v5=state.v5, max_size=state.broker.max_size)
-        # Only version 5 can ask the broker not to send retained events again.
-        self._window = ReceiveWindow(
-            decoder, retained=spec.retained, replayed=seen and not state.v5
-        )
-        return entry
-
-    def _turn(self) -> Wait:
-        client, window, handle = self._entry.client, self._window, self._handle
-        if client.disconnecting:
-            return self._await_hangup()
-        if not window.is_full:
-            client.read()
-        if client.inbound:
-            window.hold(client.take())
-        if handle is not None and window.held and (deliveries := window.release(handle)):
-            handle.deliver(deliveries)
-        if window.is_full and (dropped := window.shed()):
-            self._listener.dropped(dropped, "overflow")
-        acks = window.due_acks()
-        client.outbound += acks
-        if self._probes:
-            self._answer_probes(more=bool(acks))
-        return client.finish_turn(reading=not window.is_full)
-
-    def _ponged(self) -> None:
-        self._pongs += 1
-
-    def _answer_probes(self, *, more: bool) -> None:
-        window = self._window
-        due = 0.0 if more else None
-        if window.held:
-            due = 0.0 if window.window else math.inf
-        count = len(self._probes) if window.is_full else max(self._pongs, 0)
-        answers, self._probes = self._probes[:count], self._probes[count:]
-        self._pongs -= len(answers)
-        for answer in answers:
-            answer(due)
-
-    def _await_hangup(self) -> Wait:
-        """The broker hangs up when it has taken the last acks and released the session."""
-        client = self._entry.client
-        while self._probes:
-            self._probes.pop()(None)
-        if self._closing is None:
-            return Wait(None, read=False)
-        handle, deadline = self._closing
-        try:
-            client.read()
-            client.take()
-            if (left := deadline - monotonic()) > 0:
-                wait = client.finish_turn()
-                return wait._replace(timeout=left if wait.timeout is None else 0)
-        except Setback:
-            pass
-        self._closing = None
-        handle.ended()
-        return Wait(None, read=False)
-
-    def _rivalry(self) -> str:
-        return super()._rivalry() if self._entry.client.connack.shares else no_sharing(self._spec)
-
-
-# Between a session and its channel: which deliveries go on, and when their acks may go out.
-# Pure.
+from eventbus.transports.mqtt._packets import DUP, PUBACK, RETAIN, Packet, puback, read_publish
 
 MOST_HELD = 32 * 1024 * 1024
 """How many bytes may wait beyond the window. Then QoS 0 is dropped, or reading stops."""
 _OVERHEAD = 160
+_CLOSE_SECONDS = 1.0
 
 
 class ReceiveWindow:
-    """Holds what is beyond the channel's window, and acks in the order of arrival."""
+    """Holds the deliveries beyond a channel's window, and acks in the order of arrival."""
 
     def __init__(self, decoder: MqttDecoder, *, retained: bool, replayed: bool) -> None:
         """`replayed` says that the retained events which this connect brings were seen before."""
-        self.window = 0
+        self.size = 0
         self.held: deque[Packet] = deque()
         self._held_bytes = 0
         self._may_shed = False
@@ -186,11 +40,11 @@ class ReceiveWindow:
         self._through = 0
         self._settled_early: set[int] = set()
         self._unacked: deque[tuple[int, int]] = deque()
-        """A tag and a packet id. One that was not wanted has the tag of the one before it."""
+        """Tags and their packet ids. A packet that was not wanted has the tag of the one before."""
 
     @property
     def is_full(self) -> bool:
-        """Whether no more should be read."""
+        """Whether so much is held that no more should be read."""
         return self._held_bytes > MOST_HELD
 
     def hold(self, packets: list[Packet]) -> None:
@@ -217,7 +71,7 @@ class ReceiveWindow:
         """The deliveries that fit in the window. Raises `MalformedPacket`."""
         held, unacked, unwanted = self.held, self._unacked, self._unwanted_flags
         decode = self._decoder.decode
-        tag, last = self._tag, self._through + len(self._settled_early) + self.window
+        tag, last = self._tag, self._through + len(self._settled_early) + self.size
         deliveries, freed = [], 0
         while held and tag < last:
             first, body = held.popleft()
@@ -238,7 +92,7 @@ class ReceiveWindow:
         return deliveries
 
     def settle(self, acks: Acks) -> None:
-        """A tag settled behind an open one frees its place in the window, but its ack waits."""
+        """Note settlements. One behind an unsettled tag frees its place, but its PUBACK waits."""
         early = self._settled_early
         early.update(acks.singles, acks.rejects)
         self._through = max(self._through, acks.through)
@@ -254,3 +108,135 @@ class ReceiveWindow:
         while unacked and unacked[0][0] <= through:
             acks.append(puback(unacked.popleft()[1]))
         return b"".join(acks)
+
+
+class ConsumingDriver(BaseDriver):
+    """Serves one channel that consumes, once. It subscribes while it connects."""
+
+    _window: ReceiveWindow
+
+    def __init__(
+        self, state: MqttState, listener: DriverListener, spec: QueueSpec, connection_name: str
+    ) -> None:
+        super().__init__(state, listener)
+        self._spec = spec
+        self._connection_name = connection_name
+        self._handle: ChannelHandle | None = None
+        self._closing: tuple[ChannelHandle, float] | None = None
+        self._used = False
+        """Whether a channel has been opened, even if it has ended since."""
+        self._probes: list[Callable[[float | None], None]] = []
+        self._pongs = 0
+
+    def open(self, handle: ChannelHandle) -> None:
+        if self._used or handle.queue != self._spec:
+            raise Outage("MQTT gives back unacked events only to a new connection.")
+        self._handle, self._used, self._window.size = handle, True, handle.window
+        self._state.opened[self._connection_name] = self._spec
+        handle.opened()
+
+    def settle(self, handle: ChannelHandle, acks: Acks) -> None:
+        if handle is self._handle:
+            self._window.settle(acks)
+
+    def resize(self, handle: ChannelHandle, window: int) -> None:
+        if handle is self._handle:
+            self._window.size = window
+
+    def close(self, handle: ChannelHandle) -> None:
+        if handle is not self._handle:
+            handle.ended()
+            return
+        client = self._client
+        client.outbound += self._window.due_acks()
+        # A dedicated session must go on collecting. RabbitMQ deletes any other's queue only after
+        # it has hung up, and meanwhile refuses the publishes that are routed there.
+        if self._spec.kind == "transient" and not client.disconnecting:
+            client.unsubscribe(_topology.filters_of(self._spec), wait=False)
+        client.queue_disconnect()
+        self._state.opened.pop(self._connection_name, None)
+        self._handle, self._closing = None, (handle, monotonic() + _CLOSE_SECONDS)
+
+    def probe(self, answer: Callable[[float | None], None]) -> None:
+        client = self._client
+        if client.disconnecting:
+            answer(None)
+            return
+        # Behind the acks, so that what they make room for comes before the answer.
+        client.outbound += self._window.due_acks()
+        self._probes.append(answer)
+        client.ping(self._ponged)
+
+    def disconnect(self, *, graceful: bool) -> None:
+        # A channel that was closed has sent its DISCONNECT already.
+        super().disconnect(graceful=graceful and not (self._used and self._handle is None))
+
+    def _connect(self, host: MqttHost) -> MqttClient:
+        spec, state = self._spec, self._state
+        seen = state.opened.get(self._connection_name) is spec
+        if spec.dedicated:
+            client = _sessions.open_dedicated(host, spec, self._connection_name)
+            seen = seen and client.connack.session_present
+        else:
+            client = _sessions.open_transient(host, spec, retained=spec.retained and not seen)
+        decoder = MqttDecoder(spec, v5=state.v5, max_size=state.broker.max_size)
+        # Only version 5 can ask the broker not to send retained events again.
+        replayed = seen and not state.v5
+        self._window = ReceiveWindow(decoder, retained=spec.retained, replayed=replayed)
+        return client
+
+    def _turn(self) -> Wait:
+        client, window, handle = self._client, self._window, self._handle
+        if client.disconnecting:
+            return self._await_hangup()
+        if not window.is_full:
+            client.read()
+        if client.inbound:
+            window.hold(client.take())
+        if handle is not None and window.held and (deliveries := window.release(handle)):
+            handle.deliver(deliveries)
+        if window.is_full and (dropped := window.shed()):
+            self._listener.dropped(dropped, "overflow")
+        acks = window.due_acks()
+        client.outbound += acks
+        if self._probes:
+            self._answer_probes(more=bool(acks))
+        return client.finish_turn(reading=not window.is_full)
+
+    def _ponged(self) -> None:
+        self._pongs += 1
+
+    def _answer_probes(self, *, more: bool) -> None:
+        window = self._window
+        due = 0.0 if more else None
+        if window.held:
+            due = 0.0 if window.size else math.inf
+        count = len(self._probes) if window.is_full else max(self._pongs, 0)
+        answers, self._probes = self._probes[:count], self._probes[count:]
+        self._pongs -= len(answers)
+        for answer in answers:
+            answer(due)
+
+    def _await_hangup(self) -> Wait:
+        """End the channel when the broker hangs up: it then has the last acks, and the session."""
+        client = self._client
+        while self._probes:
+            self._probes.pop()(None)
+        if self._closing is None:
+            return Wait(None, read=False)
+        handle, deadline = self._closing
+        try:
+            client.read()
+            client.take()
+            if (left := deadline - monotonic()) > 0:
+                wait = client.finish_turn()
+                return wait._replace(timeout=left if wait.timeout is None else 0)
+        except Setback:
+            pass
+        self._closing = None
+        handle.ended()
+        return Wait(None, read=False)
+
+    def _conflict_text(self) -> str:
+        shares = self._client.connack.shares
+        return super()._conflict_text() if shares else _sessions.no_sharing(self._spec)

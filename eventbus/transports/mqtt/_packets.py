@@ -1,15 +1,13 @@
 """PUBLISH and PUBACK as bytes: the two packets that are too frequent to leave to paho.
 
-Pure, and bounded on any input: each parser returns a value or raises `MalformedPacket`.
+Nothing here does I/O. On any input, a parser takes bounded time and memory, and returns a value or
+raises `MalformedPacket`.
 """
 
 from __future__ import annotations
 
 import struct
-from itertools import chain, filterfalse, repeat
-from typing import NamedTuple, TypeAlias
-
-from actors.model import Outgoing
+from typing import TypeAlias
 
 PUBLISH = 0x30
 PUBACK = 0x40
@@ -24,7 +22,7 @@ LARGEST_FIELD = 65_535
 HEAD_ROOM = 512 * 1024
 """What a packet may hold beside the event's body: its topic, properties and envelope."""
 LARGEST_OTHER = 16 * 1024
-"""For any packet but a PUBLISH. paho's time to parse one grows with the square of its size."""
+"""The limit for any packet but a PUBLISH. paho's time to parse one is quadratic in its size."""
 MOST_PROPERTIES = 160
 """An event's 128 headers, what copies add to them, and the protocol's own."""
 
@@ -42,7 +40,7 @@ _FIXED_SIZES = {0x01: 1, EXPIRY: 4, 0x23: 2}
 _COUNTED = (CONTENT_TYPE, RESPONSE_TOPIC, CORRELATION, _REASON)
 
 Packet: TypeAlias = tuple[int, bytes]
-"""Its first byte, and all that follows its length."""
+"""A packet's first byte, and all that follows its length."""
 
 two_bytes = struct.Struct("!H").pack
 _puback = struct.Struct("!HH").pack
@@ -50,13 +48,6 @@ _puback = struct.Struct("!HH").pack
 
 class MalformedPacket(ValueError):
     """The bytes break the protocol."""
-
-
-class MqttProperties(NamedTuple):
-    """A property block, with nothing decoded."""
-
-    known: dict[int, bytes]
-    user: list[tuple[bytes, bytes]]
 
 
 class Splitter:
@@ -108,7 +99,7 @@ class Splitter:
 
 
 def varint(number: int) -> bytes:
-    """A length, as MQTT writes it."""
+    """Encode a length as a variable byte integer."""
     if number < 128:
         return number.to_bytes()
     if number < 16_384:
@@ -117,7 +108,7 @@ def varint(number: int) -> bytes:
 
 
 def read_varint(data: bytes, at: int) -> tuple[int, int]:
-    """A length, and where it ends."""
+    """Decode a variable byte integer, and return it and where it ends."""
     number = 0
     for index, byte in enumerate(data[at : at + 4]):
         number |= (byte & 127) << 7 * index
@@ -127,12 +118,12 @@ def read_varint(data: bytes, at: int) -> tuple[int, int]:
 
 
 def counted(data: bytes) -> bytes:
-    """A field with its length before it."""
+    """Prefix a field with its length."""
     return two_bytes(len(data)) + data
 
 
 def frame(first: int, body: bytes) -> bytes:
-    """A whole packet."""
+    """Join a first byte and a body into a whole packet."""
     return first.to_bytes() + varint(len(body)) + body
 
 
@@ -158,13 +149,13 @@ def read_publish(first: int, body: bytes) -> tuple[bytes, int, int]:
 
 
 def read_puback(body: bytes) -> tuple[int, int, str]:
-    """A PUBACK's packet id, its reason code, and the broker's own words if it gave any."""
+    """A PUBACK's packet id, its reason code, and its reason string if it has one."""
     if len(body) < 2:
         raise MalformedPacket("a PUBACK is cut short")
-    words = b""
+    text = b""
     if len(body) > 4:
-        words = read_properties(body, *block_at(body, 3)).known.get(_REASON, b"")
-    return body[0] << 8 | body[1], body[2] if len(body) > 2 else 0, words.decode(errors="replace")
+        text = read_properties(body, *block_at(body, 3))[0].get(_REASON, b"")
+    return body[0] << 8 | body[1], body[2] if len(body) > 2 else 0, text.decode(errors="replace")
 
 
 def block_at(data: bytes, at: int) -> tuple[int, int]:
@@ -183,11 +174,13 @@ def payload_at(data: bytes, at: int, v5: bool) -> int:
     return block_at(data, at)[1] if v5 else at
 
 
-def read_properties(data: bytes, at: int, end: int) -> MqttProperties:
-    """The properties of a PUBLISH or a PUBACK, between the bounds that `block_at` gave."""
+def read_properties(
+    data: bytes, at: int, end: int
+) -> tuple[dict[int, bytes], list[tuple[bytes, bytes]]]:
+    """Split the block that `block_at` found into standard properties, by id, and user ones."""
     if end - at > HEAD_ROOM:
         raise MalformedPacket(f"the properties take over {HEAD_ROOM} bytes")
-    found = MqttProperties({}, [])
+    known, user = {}, []
     for _ in range(MOST_PROPERTIES):
         if at >= end:
             break
@@ -195,12 +188,12 @@ def read_properties(data: bytes, at: int, end: int) -> MqttProperties:
         if kind == USER:
             name, at = _field(data, at + 1)
             value, at = _field(data, at)
-            found.user.append((name, value))
+            user.append((name, value))
         elif kind in _COUNTED:
-            found.known[kind], at = _field(data, at + 1)
+            known[kind], at = _field(data, at + 1)
         elif kind in _FIXED_SIZES:
             start, at = at + 1, at + 1 + _FIXED_SIZES[kind]
-            found.known[kind] = data[start:at]
+            known[kind] = data[start:at]
         elif kind == _SUBSCRIPTION_ID:
             _, at = read_varint(data, at + 1)
         else:
@@ -209,53 +202,9 @@ def read_properties(data: bytes, at: int, end: int) -> MqttProperties:
         raise MalformedPacket(f"it has over {MOST_PROPERTIES} properties; use at most 128 headers")
     if at > end:
         raise MalformedPacket("a property is cut short")
-    return found
+    return known, user
 
 
 def _field(data: bytes, at: int) -> tuple[bytes, int]:
     end = at + 2 + int.from_bytes(data[at : at + 2])
     return data[at + 2 : end], end
-
-
-Numbered: TypeAlias = tuple[int, Outgoing]
-"""An event and its number in its channel. The number is 0 once that channel has ended."""
-
-_IDS = range(1, 65_536)
-
-
-class SendWindow:
-    """Gives packet ids, and lets packets go in order as answers make room."""
-
-    def __init__(self, size: int) -> None:
-        self.unanswered: dict[int, Numbered] = {}
-        """By packet id, oldest first. Whoever reads an answer removes its entry."""
-        self.ids = filterfalse(self.unanswered.__contains__, chain.from_iterable(repeat(_IDS)))
-        self.ready: list[bytes] = []
-        self.ready_bytes = 0
-        self._owners: list[tuple[int, Numbered]] = []
-        self._size = min(size, len(_IDS) // 2)  # Leaves ids for the packets that stand ready.
-
-    @property
-    def room(self) -> int:
-        """How many more packets could go at once. Below 0 when some have to wait."""
-        return self._size - len(self.unanswered) - len(self.ready)
-
-    def add(self, packets: list[bytes], owners: list[tuple[int, Numbered]]) -> None:
-        """Put packets behind those that stand ready. Each one's owner is its id and its event."""
-        self.ready += packets
-        self.ready_bytes += sum(map(len, packets))
-        self._owners += owners
-
-    def release(self) -> bytes:
-        """The packets that may go now. They count as unanswered from here on."""
-        count = self._size - len(self.unanswered)
-        going = b"".join(self.ready[:count])
-        self.unanswered.update(self._owners[:count])
-        del self.ready[:count], self._owners[:count]
-        self.ready_bytes -= len(going)
-        return going
-
-    def abandon(self) -> None:
-        """The channel has ended. What it sent keeps its place until the broker has answered."""
-        self.unanswered.update([(key, (0, event)) for key, (_, event) in self.unanswered.items()])
-        self.ready, self.ready_bytes, self._owners = [], 0, []

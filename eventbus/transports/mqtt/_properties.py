@@ -1,6 +1,10 @@
-"""A message as version 5 properties, and as an envelope that either version can carry.
+"""Encodes a message as version 5 properties, or in an envelope that either version can carry.
 
-Pure but for the clock, and bounded: reading returns a message or raises `MalformedPacket`.
+Reading takes bounded time and memory, and returns a message or raises `MalformedPacket`.
+
+User properties hold nothing but text. A header with any other value goes as JSON or, if it holds
+bytes, as MessagePack in base64, and one more property says which. Brokers store this form, so it
+never changes.
 """
 
 from __future__ import annotations
@@ -9,10 +13,10 @@ import base64
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 from pyrsistent import pmap
@@ -35,9 +39,6 @@ from eventbus.transports.mqtt._packets import (
     varint,
 )
 
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-
 ID = "eventbus-id"
 TIME = "eventbus-time"
 ENCODING = "eventbus-content-encoding"
@@ -46,6 +47,7 @@ RESERVED = frozenset((ID, TIME, ENCODING, TYPES))
 
 _ENVELOPE_1 = b"EVB\x01"
 _BINARY = "eventbus-hex:"
+_DEEPEST = 8
 _ID_OF_32 = b"\x26\x00\x0beventbus-id\x00\x20"
 _TIME_OF_17 = b"\x26\x00\x0deventbus-time\x00\x11"
 _usual = re.compile(
@@ -58,7 +60,7 @@ _usual = re.compile(
 
 
 def is_usual(message: Message) -> bool:
-    """Whether it has only what the bus gives every event, which needs no checking."""
+    """Whether a message has only what the bus gives every event, and so takes the fast path."""
     id_, time = message.id, message.time
     return (
         message.headers is EMPTY
@@ -84,7 +86,7 @@ def write(message: Message, routed_as: str) -> bytes:
 
 @lru_cache(maxsize=64)
 def usual_format(content_type: str | None) -> bytes:
-    """A usual block, as a format for its id and its time. Raises as `write` does."""
+    """A usual message's block, as a format for its id and its time. Raises as `write` does."""
     start = b"" if content_type is None else _text(CONTENT_TYPE, content_type, "content_type")
     start += _ID_OF_32
     start = varint(len(start) + 32 + len(_TIME_OF_17) + 17) + start
@@ -187,7 +189,7 @@ def _seconds(text: object) -> float | None:
 
 
 def _correlation_id(data: bytes) -> str:
-    """Other clients correlate by any bytes, and a reply must give them back."""
+    """Decode correlation data reversibly: other clients use any bytes, and expect them back."""
     try:
         return data.decode()
     except UnicodeDecodeError:
@@ -203,14 +205,6 @@ def _correlation_data(text: str) -> bytes:
     except ValueError:
         pass
     return text.encode(errors="replace")
-
-
-# Headers as user properties, which hold nothing but text.
-#
-# Text goes as it is. Any other value goes as JSON or, if it holds bytes, as MessagePack in base64,
-# and one more property says which. Brokers store this form, so it never changes.
-
-_DEEPEST = 8
 
 
 def to_pairs(headers: Mapping[str, Any]) -> list[tuple[str, str]]:
@@ -257,7 +251,7 @@ def _as_text(name: str, value: object) -> tuple[str, str]:
 
 
 def _from_text(kind: object, text: str) -> Any:
-    """The value, or the text itself if it is not what its sender says."""
+    """Decode a header's value. It stays text if it is not of the type that its sender gave."""
     try:
         if kind == "json":
             return _frozen(json.loads(text), 0)

@@ -1,76 +1,99 @@
-"""The driver that publishes: it feeds the broker's window, and says what became of each event."""
+"""The driver that publishes: it fills the broker's window, and confirms or declines each event."""
 
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Sequence
+from itertools import chain, filterfalse, repeat
 from time import monotonic
-from typing import TYPE_CHECKING
 
-from actors.model import Failure, ToDead, ToQueue, ToReply
-from actors.ports import Poisoned, Wait
+from actors.model import Failure, Outgoing, QueueSpec, ToDead, ToQueue, ToReply
+from actors.ports import ChannelHandle, DriverListener, Poisoned, Refusal, Wait
 from actors.supervision import Setback
 from eventbus._topics import slashed
-from eventbus.transports.mqtt._codec import MqttEncoder, Unsendable
-from eventbus.transports.mqtt._driver import BaseDriver, Inboxes
-from eventbus.transports.mqtt._packets import (
-    FIRST_FAILURE,
-    NO_SUBSCRIBERS,
-    PUBACK,
-    Numbered,
-    SendWindow,
-    read_puback,
-)
+from eventbus.transports.mqtt import _sessions
+from eventbus.transports.mqtt._codec import MqttEncoder, Numbered, Unsendable
+from eventbus.transports.mqtt._connection import Hangup, MqttClient, MqttHost, MqttState
+from eventbus.transports.mqtt._driver import BaseDriver, Declaration
+from eventbus.transports.mqtt._packets import FIRST_FAILURE, NO_SUBSCRIBERS, PUBACK, read_puback
 from eventbus.transports.mqtt._paho import ConnectOptions, LastWill, reason_name
-from eventbus.transports.mqtt._sessions import Entry, Sessions
 
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from actors.model import Outgoing
-    from actors.ports import ChannelHandle, DriverListener
-    from eventbus.transports.mqtt._client_id_lock import MqttState
-    from eventbus.transports.mqtt._connection import Hangup
-
+_IDS = range(1, 65_536)
+_TRUST_SECONDS = 30.0
+"""How long a declared session is taken to exist. On 3.1.1 nothing tells that it was deleted."""
 _MOST_BUFFERED = 1024 * 1024
 _AHEAD = 40
-"""How many packets stand ready. More would leave the broker idle while they are encoded."""
+"""How many packets are encoded ahead. More would leave the broker idle while they are encoded."""
 _REPORT_SIZE = 400
 _REPORT_SECONDS = 0.01
 _TOO_LARGE = 0x95
 _BLAMES = (0x80, 0x81, 0x82, 0x83, 0x87, 0x90, _TOO_LARGE, 0x99, 0x9A, 0x9B)
 """The reasons for a DISCONNECT that a PUBLISH can be to blame for."""
 _STALLS_FOR_BLAME = {False: 5, True: 25}
-"""By `v5`: there a broker can give its reason, so a bare hang-up is far more likely a cut."""
+"""After so many hang-ups at one event, it is blamed. The key is `v5`: there a broker can give its
+reason, so a hang-up without one is far more likely a cut link."""
+
+
+class SendWindow:
+    """Gives out packet ids, and releases packets in order as PUBACKs make room."""
+
+    def __init__(self, size: int) -> None:
+        self.unanswered: dict[int, Numbered] = {}
+        """The events in flight by packet id, oldest first. Each is removed at its PUBACK."""
+        self.ids = filterfalse(self.unanswered.__contains__, chain.from_iterable(repeat(_IDS)))
+        self.ready: list[bytes] = []
+        self.ready_bytes = 0
+        self._events: list[tuple[int, Numbered]] = []
+        self._size = min(size, len(_IDS) // 2)  # Leaves ids for the packets in `ready`.
+
+    @property
+    def room(self) -> int:
+        """How many more packets could go at once. Below 0 when some have to wait."""
+        return self._size - len(self.unanswered) - len(self.ready)
+
+    def add(self, packets: list[bytes], events: list[tuple[int, Numbered]]) -> None:
+        """Queue encoded packets. `events` has the packet id and the event of each."""
+        self.ready += packets
+        self.ready_bytes += sum(map(len, packets))
+        self._events += events
+
+    def release(self) -> bytes:
+        """The packets that may go now. They count as unanswered from here on."""
+        count = self._size - len(self.unanswered)
+        going = b"".join(self.ready[:count])
+        self.unanswered.update(self._events[:count])
+        del self.ready[:count], self._events[:count]
+        self.ready_bytes -= len(going)
+        return going
+
+    def abandon(self) -> None:
+        """Forget a channel that has ended. What it sent keeps its place until its PUBACK."""
+        self.unanswered.update([(key, (0, event)) for key, (_, event) in self.unanswered.items()])
+        self.ready, self.ready_bytes, self._events = [], 0, []
 
 
 class PublishingDriver(BaseDriver):
-    """See `ConnectionDriver`."""
+    """Serves the channel that publishes. It declares a queue before it sends to it."""
 
     _window: SendWindow
-    _inboxes: Inboxes
     _encoder: MqttEncoder
 
     def __init__(self, state: MqttState, listener: DriverListener) -> None:
         super().__init__(state, listener)
         self._handle: ChannelHandle | None = None
         self._waiting: deque[Numbered] = deque()
-        """Not encoded yet."""
+        """The events that are not encoded yet."""
         self._out_of_space = False
+        """Whether encoding stopped at `_MOST_BUFFERED`."""
         self._buffered: list[int] = []
         """The numbers of QoS 0 events that the socket has yet to take."""
         self._confirmed: list[int] = []
         self._report_by = 0.0
         self._unrouted: list[Numbered] = []
-        """Copies that reached no session. They go again once it has been made."""
+        """Events for a queue that reached no session. They go again once it has been declared."""
         self._resent: set[int] = set()
-
-    def connect(self) -> str:
-        label = super().connect()
-        connack = self._entry.client.connack
-        self._window = SendWindow(connack.window)
-        self._inboxes = Inboxes(self._state, self._endpoint, self._listener)
-        self._encoder = MqttEncoder(label, connack, self._inboxes.find, v5=self._state.v5)
-        return label
+        self._refusal: tuple[str, Failure, float] | None = None
+        """The queue whose declaration was last refused, why, and when to try it again."""
 
     def open(self, handle: ChannelHandle) -> None:
         self._state.declared.clear()
@@ -92,52 +115,50 @@ class PublishingDriver(BaseDriver):
         if handle is self._handle:
             self._report()
             self._handle = None
-            self._inboxes.call_off()
+            self._abort_declaration()
             self._window.abandon()
             for pending in (self._waiting, self._buffered, self._unrouted, self._resent):
                 pending.clear()
         handle.ended()
 
-    def disconnect(self, *, graceful: bool) -> None:
-        if self._connected:
-            self._inboxes.call_off()
-        super().disconnect(graceful=graceful)
-
-    def _enter(self, sessions: Sessions) -> Entry:
-        broker, will = self._state.broker, None
-        if (last := broker._will) is not None:
+    def _connect(self, host: MqttHost) -> MqttClient:
+        state, will = self._state, None
+        if (last := state.broker._will) is not None:
             will = LastWill(
                 slashed(last.topic), last.body, int(last.persist), last.retain, last.content_type
             )
-        if broker.client_id is not None:
-            return sessions.speak(ConnectOptions(broker.client_id, will=will))
-        # With the same id each time, a new connection ends a dead one before its will is due.
-        options = ConnectOptions(self._state.client_id(self._state.token), will=will)
-        return Entry(sessions.connect(options), options.client_id)
+        if (client_id := state.broker.client_id) is not None:
+            client = _sessions.open_publisher(host, ConnectOptions(client_id, will=will))
+        else:
+            # With the same id each time, a new connection ends a dead one before its will is due.
+            client = MqttClient(host, ConnectOptions(state.client_id(state.token), will=will))
+        self._window = SendWindow(client.connack.window)
+        self._encoder = MqttEncoder(client.label, client.connack, self._topic_of, v5=state.v5)
+        return client
 
     def _turn(self) -> Wait:
-        client, window = self._entry.client, self._window
+        client, window = self._client, self._window
         self._report_by = self._report_by or monotonic() + _REPORT_SECONDS
         self._exchange()
         # Mosquitto allows 20 unanswered events. While that limits the pace, the next answers are
-        # often here already, and to tell two other actors of each few costs more than sending them.
+        # often here already, and reporting every few confirms costs more than sending events.
         while window.ready and not self._is_report_due() and self._exchange():
             pass
         wait = client.finish_turn()
-        if self._buffered and not client.outbound:
+        if self._buffered and not client.unwritten:
             self._confirmed += self._buffered
             self._buffered.clear()
         if not self._confirmed or not (self._waiting or window.ready) or self._is_report_due():
             self._report()
         else:
             wait = Wait(0 if wait.timeout == 0 else _REPORT_SECONDS, True, wait.write)
-        return Wait(0) if self._out_of_space and window.room > 0 and not client.outbound else wait
+        return Wait(0) if self._out_of_space and window.room > 0 and not client.unwritten else wait
 
     def _exchange(self) -> bool:
         """Read answers, and fill the room that they make. Returns whether there were any."""
-        client = self._entry.client
+        client = self._client
         client.read()
-        last_write = client.stream.sent
+        last_write = client.sent_at
         if answered := bool(client.inbound):
             self._read_answers()
         self._send_ready()  # First, so that the broker works while more is encoded.
@@ -148,26 +169,25 @@ class PublishingDriver(BaseDriver):
         if self._waiting and not self._unrouted:
             self._encode()
             self._send_ready()
-        if answered and self._window.unanswered and client.stream.sent == last_write:
-            client.stream.quick_ack()  # No packet of ours has carried TCP's ack.
+        if answered and self._window.unanswered and client.sent_at == last_write:
+            client.quick_ack()  # No packet of ours has carried TCP's ack.
         return answered
 
     def _send_ready(self) -> None:
         if self._window.ready and (packets := self._window.release()):
-            stream = self._entry.client.stream
-            stream.outbound += packets
-            stream.flush()
+            self._client.outbound += packets
+            self._client.flush()
 
     def _encode(self) -> None:
-        """Usual events are encoded ahead. Any other waits for room, since it may expire."""
-        window, waiting, outbound = self._window, self._waiting, self._entry.client.outbound
+        """Encode usual events ahead. Any other waits for room, since it may expire meanwhile."""
+        window, waiting = self._window, self._waiting
         while waiting and (most := window.room + _AHEAD) > 0:
-            if (space := _MOST_BUFFERED - len(outbound) - window.ready_bytes) <= 0:
+            if (space := _MOST_BUFFERED - self._client.unwritten - window.ready_bytes) <= 0:
                 self._out_of_space = True
                 return
-            packets, owners = self._encoder.encode_usual(waiting, window.ids, most, space)
+            packets, events = self._encoder.encode_usual(waiting, window.ids, most, space)
             if packets:
-                window.add(packets, owners)
+                window.add(packets, events)
             elif most > _AHEAD and self._send_one(waiting[0]):
                 waiting.popleft()
             else:
@@ -175,7 +195,7 @@ class PublishingDriver(BaseDriver):
 
     def _send_one(self, event: Numbered) -> bool:
         """Queue an event for which there is room, or decline it. False if it has to wait."""
-        window, outbound, (number, outgoing) = self._window, self._entry.client.outbound, event
+        window, outbound, (number, outgoing) = self._window, self._client.outbound, event
         if window.ready:
             outbound += window.release()
         # Only an ack can say that nobody listens.
@@ -194,26 +214,45 @@ class PublishingDriver(BaseDriver):
             self._buffered.append(number)
         return True
 
+    def _topic_of(self, spec: QueueSpec) -> str | None:
+        """The topic that reaches a queue, or None while it is declared. Raises `Unsendable`."""
+        declared, now = self._state.declared, monotonic()
+        if (running := self._declaration) is not None:
+            try:
+                if (topic := running.result()) is None:
+                    return None
+                declared[running.spec.name, running.spec.dead] = topic, now + _TRUST_SECONDS
+            except Refusal as refusal:
+                self._refusal = running.spec.name, Failure("refused", str(refusal)), now + 1
+            self._declaration = None
+        topic, until = declared.get((spec.name, spec.dead), ("", 0.0))
+        if now < until:
+            return topic
+        if self._refusal and self._refusal[0] == spec.name and now < self._refusal[2]:
+            raise Unsendable(self._refusal[1])
+        self._declaration = Declaration(self._client.host, self._listener, spec, private=True)
+        return None
+
     def _read_answers(self) -> None:
         confirmed, pop = self._confirmed, self._window.unanswered.pop
-        for first, body in self._entry.client.take():
+        for first, body in self._client.take():
             if first != PUBACK:
                 continue
             if len(body) == 2:
-                packet_id, code, words = body[0] << 8 | body[1], 0, ""
+                packet_id, code, detail = body[0] << 8 | body[1], 0, ""
             else:
-                packet_id, code, words = read_puback(body)
+                packet_id, code, detail = read_puback(body)
             sent = pop(packet_id, None)
-            if sent and sent[0] and (not code or self._is_safe(*sent, code, words)):
+            if sent and sent[0] and (not code or self._is_safe(*sent, code, detail)):
                 confirmed.append(sent[0])
         if self._resent:
             self._resent.difference_update(confirmed)
 
-    def _is_safe(self, number: int, outgoing: Outgoing, code: int, words: str) -> bool:
-        """Deal with a reason code that is not plain success."""
-        target, label = outgoing.target, self._endpoint.label
+    def _is_safe(self, number: int, outgoing: Outgoing, code: int, detail: str) -> bool:
+        """Whether an event with this PUBACK code is confirmed. If not, resend or decline it."""
+        target, label = outgoing.target, self._client.label
         if code >= FIRST_FAILURE:
-            why = f"{reason_name(code)} ({words[:300]})" if words else reason_name(code)
+            why = f"{reason_name(code)} ({detail[:300]})" if detail else reason_name(code)
             text = f"{label} refused the event on {outgoing.message.topic!r}: {why}."
             failure = Failure("too_large" if code == _TOO_LARGE else "refused", text)
         elif code != NO_SUBSCRIBERS:
@@ -247,8 +286,8 @@ class PublishingDriver(BaseDriver):
             self._handle.confirm(self._confirmed)
         self._confirmed, self._report_by = [], 0.0
 
-    def _judge(self, hangup: Hangup) -> Setback:
-        """On 3.1.1 a broker refuses by hanging up, which only repetition tells from a cut."""
+    def _classify(self, hangup: Hangup, *, infer: bool = True) -> Setback:
+        """Also blame an event that the broker keeps hanging up over, which is how 3.1.1 refuses."""
         oldest = next((sent.promise for _, sent in self._window.unanswered.values()), None)
         last, stalls = self._state.stalls
         stalls = stalls + 1 if oldest is not None and oldest is last else 1
@@ -259,6 +298,5 @@ class PublishingDriver(BaseDriver):
                 f"{hangup} It does so over this event: check its size, and whether this user may "
                 "publish on its topic."
             )
-        # A broker that hangs up at the same event each time is not being fought over.
-        guess = self._entry.guess and stalls == 1
-        return self._state.takeovers.judge(self._entry.client_id, hangup, guess=guess)
+        # Hang-ups that keep coming at the same event are not session takeovers.
+        return super()._classify(hangup, infer=infer and stalls == 1)

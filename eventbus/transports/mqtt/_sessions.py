@@ -1,350 +1,246 @@
-"""Finding, making, entering and removing the sessions of groups and queues. All of it blocks."""
+"""Finding, declaring, opening and deleting the sessions on one host. All of it blocks."""
 
 from __future__ import annotations
 
 import contextlib
 import secrets
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterator, Sequence
 
+from msgspec.structs import replace
+
+from actors.model import QueueSpec
 from actors.ports import Refusal
-from eventbus.transports.mqtt import _topology
+from eventbus.transports.mqtt import _paho, _topology
 from eventbus.transports.mqtt._client_id_lock import (
     ClientIdInUse,
     ClientIdLock,
     LockHolder,
     LockReader,
-    dead_in_use,
-    in_use,
-    no_sharing,
 )
-from eventbus.transports.mqtt._connection import MqttClient
+from eventbus.transports.mqtt._connection import MqttClient, MqttHost
 from eventbus.transports.mqtt._packets import FIRST_FAILURE
-from eventbus.transports.mqtt._paho import (
-    ALWAYS,
-    IF_NEW,
-    NEVER,
-    ConnectOptions,
-    Filter,
-    reason_name,
-)
-
-if TYPE_CHECKING:
-    from collections.abc import Iterator, Sequence
-
-    from actors.model import QueueSpec
-    from eventbus._broker import Endpoint
-    from eventbus.transports._network import Dialer
-    from eventbus.transports.mqtt._client_id_lock import MqttState
-    from eventbus.transports.mqtt._topology import MqttSession
+from eventbus.transports.mqtt._paho import ALWAYS, IF_NEW, NEVER, ConnectOptions, Filter
+from eventbus.transports.mqtt._topology import MqttSession
 
 _LARGEST_WINDOW = 65_535
 
 
-class Entry(NamedTuple):
-    """A connection, and the mark that it keeps if it needs and may have one."""
-
-    client: MqttClient
-    client_id: str
-    holder: LockHolder | None = None
-    guess: bool = False
-    """Whether another client may take it over unannounced."""
-
-    def queue_disconnect(self) -> None:
-        """Queue all that ends it in good order."""
-        if self.holder is not None:
-            # A mark stands for a session, and the connection that publishes leaves none.
-            self.holder.end(erase=not self.client.durable)
-        self.client.queue_disconnect()
+def open_publisher(host: MqttHost, options: ConnectOptions) -> MqttClient:
+    """Connect for publishing, under a client id that the user chose."""
+    session = _topology.publisher(options.client_id)
+    mine = ClientIdLock("held", host.state.token, "")
+    with LockReader(host) as reader:
+        reader.watch(session.lock)
+        if reader.claim(session, mine):
+            raise ClientIdInUse(in_use(session.id))
+    with _connect(reader, options, session, mine).closed_on_error() as client:
+        client.infer_takeovers = True
+        if isinstance(client, LockHolder):
+            client.announce(client)
+    return client
 
 
-class Sessions:
-    """Those on one host."""
-
-    def __init__(self, state: MqttState, dialer: Dialer, endpoint: Endpoint) -> None:
-        self._state = state
-        self._dialer = dialer
-        self._endpoint = endpoint
-
-    def connect(self, options: ConnectOptions | None = None) -> MqttClient:
-        """A connection; by default one that leaves nothing behind."""
-        options = options or ConnectOptions(self._state.client_id())
-        return MqttClient(self._state.broker, self._dialer, self._endpoint, options)
-
-    def listen(self, spec: QueueSpec, *, retained: bool) -> Entry:
-        """Subscribe for a source that goes when its connection does."""
-        options = ConnectOptions(self._state.client_id(), window=_window(spec))
-        with _closed_on_error(self.connect(options)) as client:
-            subscribe_transient(client, spec, retained=retained)
-        return Entry(client, options.client_id)
-
-    def speak(self, options: ConnectOptions) -> Entry:
-        """Connect for publishing under a client id that the user chose."""
-        session, mine = (
-            _topology.publisher(options.client_id),
-            ClientIdLock("held", self._state.token, ""),
-        )
-        with self._lookout(session.lock) as reader:
-            if reader.claim(session, mine, _is_held):
-                raise ClientIdInUse(in_use(options.client_id))
-        if reader.denied:
-            return Entry(self.connect(options), options.client_id, guess=True)
-        holder = LockHolder(session, mine, retains=reader.connack.retains)
-        options = options._replace(will=options.will or holder.will._replace(payload=b""))
-        with _closed_on_error(self.connect(options)) as client:
-            holder.begin(client, client)
-        return Entry(client, options.client_id, holder, guess=True)
-
-    def occupy(self, spec: QueueSpec, connection_name: str) -> Entry:
-        """Take a session of a dedicated source, to consume from it."""
-        mine = ClientIdLock("held", f"{self._state.token}-{connection_name}")
-        with self._lookout_for(spec) as reader:
-            if spec.dead:
-                session = _topology.dead(spec.name)
-                if reader.claim(session, mine, _is_held):
-                    raise ClientIdInUse(dead_in_use(spec))
-                _require_private_topics(reader)
-            else:
-                mine = mine.but(member=self._who(spec) if reader.connack.shares else "")
-                session = self._find_seat(reader, spec, mine)
-            return self._enter(reader, session, spec, mine, _window(spec))
-
-    def declare(self, spec: QueueSpec, *, private: bool) -> str:
-        """See to it that a session collects for a source, and return a topic that reaches it alone.
-
-        `private` says that the session is of no use without the private topics.
-        """
-        with self._lookout_for(spec) as reader:
-            session = _topology.dead(spec.name) if spec.dead else _most_alive(reader, spec)
-            if spec.kind == "queue" and _is_group(reader.locks.get(session.lock, ClientIdLock())):
-                spec = spec._replace(kind="group")  # As on AMQP, a group is a queue too.
-            wanted = set(wanted_by(spec, session, reader))
-            mine = ClientIdLock("visited", secrets.token_hex(8))
-            user = reader.claim(session, mine, lambda m: _is_held(m) or wanted <= set(m.filters))
-        if private or spec.kind == "queue":
-            _require_private_topics(reader)
-        if user is None:
-            with _left(self._enter(reader, session, spec, mine, window=1)):
-                pass
-        is_queue = spec.kind == "queue" and not spec.dead
-        return _topology.queue(spec.name) if is_queue else session.direct_topic
-
-    def lacks(self, spec: QueueSpec) -> bool:
-        """Whether it is certain that no session collects for a source. Makes none."""
-        with self._lookout_for(spec) as reader:
-            return reader.reliable and _most_alive(reader, spec).lock not in reader.locks
-
-    @contextlib.contextmanager
-    def open_dead_letters(self, spec: QueueSpec, window: int) -> Iterator[MqttClient | None]:
-        """A connection to the session of a source's dead letters; None if the name is unknown."""
-        spec = spec._replace(dead=True)
-        session, mine = _topology.dead(spec.name), ClientIdLock("visited", secrets.token_hex(8))
-        with self._lookout(session.lock, _topology.primary(spec.name).lock) as reader:
-            known = any(lock.filters for lock in reader.locks.values())
-            if reader.claim(session, mine, _is_held):
-                raise ClientIdInUse(dead_in_use(spec))
-            _require_private_topics(reader)
-            if not (known := known or self._may_exist(session, reader)):
-                reader.withdraw(session)
-        if not known:
-            yield None
-            return
-        with _left(self._enter(reader, session, spec, mine, window)) as client:
-            yield client
-
-    def delete(self, spec: QueueSpec) -> None:
-        """Remove every session of a source, with all that it holds."""
-        name = spec.name
-        with self._lookout(_topology.all_locks(name)) as reader:
-            own = _topology.member(name, self._who(spec))
-            known = (_topology.primary(name), _topology.dead(name), own)
-            for session in {*known, *_topology.members(name, reader.locks)}:
-                with self.connect(ConnectOptions(session.id)):
-                    pass
-                reader.erase(session)
-
-    def _may_exist(self, session: MqttSession, reader: LockReader) -> bool:
-        """For a claimed session that had no mark. Only version 5 can ask and leave nothing."""
-        if not self._state.v5:
-            return not reader.reliable
-        with self.connect(ConnectOptions(session.id, durable=True, window=1)) as client:
-            client.queue_disconnect(forget=not client.connack.session_present)
-        return client.connack.session_present
-
-    def _who(self, spec: QueueSpec) -> str:
-        return f"{_topology.word(self._state.broker.client_id or '')}:{spec.member}"
-
-    def _find_seat(self, reader: LockReader, spec: QueueSpec, mine: ClientIdLock) -> MqttSession:
-        """A member's own session if it has one, or the first one if that is free, or a new one.
-
-        A declaration makes the first one, so whoever comes to consume finds what it collected.
-        """
-        home, own = _topology.primary(spec.name), _topology.member(spec.name, self._who(spec))
-        shares = reader.connack.shares
-        if spec.member and not shares:
-            raise Refusal(no_sharing(spec))
-        if not (shares and own.lock in reader.locks):
-            holder = reader.claim(home, mine, _is_held)
-            if spec.kind == "queue":
-                _require_private_topics(reader)
-            if holder is None:
-                if reader.reliable or not shares or mine.member == ":0":
-                    return home
-                if self._state.broker.client_id is None:
-                    raise Refusal(
-                        f"A second member of {spec.name!r} needs a client_id here, as the "
-                        f"broker retains nothing for this user on '{_topology.PRIVATE}#'."
-                    )
-                return own
-            if not shares or not holder.member:
-                raise ClientIdInUse(no_sharing(spec))
-            if holder.member == mine.member:
-                raise ClientIdInUse(in_use(home.id))
-        if reader.claim(own, mine, _is_held):
-            raise ClientIdInUse(in_use(own.id))
-        self._have_home_share(reader, spec, mine)
-        return own
-
-    def _have_home_share(self, reader: LockReader, spec: QueueSpec, mine: ClientIdLock) -> None:
-        """Or the first session would go on getting every event, beside the other members."""
-        home = _topology.primary(spec.name)
-        plain = {text for text in filters_of(spec) if not text.startswith("$")}
-
-        def shares(lock: ClientIdLock) -> bool:
-            return plain.isdisjoint(lock.filters)
-
-        if shares(reader.locks.get(home.lock, ClientIdLock())):
-            return
-        # Its holder shares as soon as another member asks. Without one, it takes a visit.
-        holder = reader.claim(home, mine, lambda lock: shares(lock) or lock.member == "")
-        if holder is None:
-            with _left(self._enter(reader, home, spec, mine.but(state="visited"), window=1)):
-                pass
-        elif not shares(holder):
-            raise ClientIdInUse(no_sharing(spec))
-
-    def _enter(
-        self,
-        reader: LockReader,
-        session: MqttSession,
-        spec: QueueSpec,
-        mine: ClientIdLock,
-        window: int,
-    ) -> Entry:
-        """Connect to a session that has been claimed, and bring its filters up to date."""
-        wanted = wanted_by(spec, session, reader)
-        old = reader.locks.get(session.lock, mine).filters
-        mine = mine.but(filters=tuple(dict.fromkeys((*wanted, *old))))
-        holder = (
-            None if reader.denied else LockHolder(session, mine, retains=reader.connack.retains)
-        )
-        options = ConnectOptions(session.id, True, window, holder.will if holder else None)
-        with _closed_on_error(self.connect(options)) as client:
-            filters = subscribe_dedicated(client, spec, wanted, old)
-            if holder is not None:
-                announcer = reader.client if _is_held(mine) else client
-                holder.begin(client, announcer, filters, _topology.word(spec.name))
-        return Entry(client, session.id, holder, guess=not reader.reliable)
-
-    @contextlib.contextmanager
-    def _lookout(self, *filters: str) -> Iterator[LockReader]:
-        with self.connect() as client:
-            reader = LockReader(client, self._state)
-            if filters:
-                reader.watch(*filters)
-            yield reader
-
-    @contextlib.contextmanager
-    def _lookout_for(self, spec: QueueSpec) -> Iterator[LockReader]:
-        with self._lookout() as reader:
-            if spec.dead:
-                reader.watch(_topology.dead(spec.name).lock)
-            elif reader.connack.shares:
-                reader.watch(_topology.all_locks(spec.name))
-            else:  # RabbitMQ shares nothing, and finds no retained message by a wildcard.
-                reader.watch(_topology.primary(spec.name).lock)
-            yield reader
+def open_transient(host: MqttHost, spec: QueueSpec, *, retained: bool) -> MqttClient:
+    """Connect and subscribe with a clean session, which ends with its connection."""
+    options = ConnectOptions(host.state.client_id(), window=_window(spec))
+    when = ALWAYS if retained else NEVER
+    with MqttClient(host, options).closed_on_error() as client:
+        _subscribe(client, [Filter(text, retained=when) for text in _topology.filters_of(spec)])
+    return client
 
 
-def _require_private_topics(reader: LockReader) -> None:
-    if reader.denied:
-        raise Refusal(
-            "The broker does not let this user publish and subscribe on the topics that hold "
-            f"queues and dead letters. Allow '{_topology.PRIVATE}#' and '{_topology.QUEUES}#'."
-        )
+def open_dedicated(host: MqttHost, spec: QueueSpec, connection_name: str) -> MqttClient:
+    """Connect to a session of a group or a queue, to consume from it."""
+    mine = ClientIdLock("held", f"{host.state.token}-{connection_name}")
+    with _read_locks(host, spec) as reader:
+        if spec.dead:
+            session = _claim_dead(reader, spec, mine)
+        else:
+            mine = replace(mine, member=_member_id(host, spec) if reader.connack.shares else "")
+            session = _claim_for_member(reader, spec, mine)
+        return _resume(reader, session, spec, mine, _window(spec))
 
 
-def _is_held(lock: ClientIdLock) -> bool:
-    return lock.state == "held"
+def open_dead_letters(host: MqttHost, spec: QueueSpec, window: int) -> MqttClient | None:
+    """Connect briefly to the session that keeps dead letters. None if the name is unknown."""
+    spec, mine = spec._replace(dead=True), ClientIdLock("visited", secrets.token_hex(8))
+    with LockReader(host) as reader:
+        reader.watch(_topology.dead(spec.name).lock, _topology.primary(spec.name).lock)
+        known = any(lock.filters for lock in reader.locks.values())
+        session = _claim_dead(reader, spec, mine)
+        if not known and not _may_exist(reader, session):
+            # Take back the claim, and tell whoever waits for a turn.
+            reader.erase(session)
+            reader.publish(session.lock, ClientIdLock().encode())
+            return None
+    return _resume(reader, session, spec, mine, window)
 
 
-def _window(spec: QueueSpec) -> int:
-    return min(max(spec.prefetch, 1), _LARGEST_WINDOW)
+def declare(host: MqttHost, spec: QueueSpec, *, private: bool) -> str:
+    """Make sure that a session collects for a group or queue. Returns a topic that reaches only it.
+
+    `private` says that the session is of no use without the private topics.
+    """
+    with _read_locks(host, spec) as reader:
+        session = _topology.dead(spec.name) if spec.dead else _best_session(reader, spec)
+        if spec.kind == "queue" and _is_group(reader.locks.get(session.lock, ClientIdLock())):
+            spec = spec._replace(kind="group")  # As on AMQP, a group is a queue too.
+        wanted = set(_wanted_filters(reader, session, spec))
+        mine = ClientIdLock("visited", secrets.token_hex(8))
+        user = reader.claim(session, mine, lambda it: it.is_held() or wanted <= set(it.filters))
+    if private or spec.kind == "queue":
+        _require_private_topics(reader)
+    if user is None:
+        with _resume(reader, session, spec, mine, window=1):
+            pass
+    is_queue = spec.kind == "queue" and not spec.dead
+    return _topology.queue(spec.name) if is_queue else session.direct_topic
 
 
-def _most_alive(reader: LockReader, spec: QueueSpec) -> MqttSession:
-    """A session that is in use, or else one that exists. The first one is preferred."""
-    home = _topology.primary(spec.name)
-    known = [
-        s for s in (home, *_topology.members(spec.name, reader.locks)) if s.lock in reader.locks
-    ]
-    return min(known, key=lambda s: not _is_held(reader.locks[s.lock]), default=home)
+def lacks(host: MqttHost, spec: QueueSpec) -> bool:
+    """Whether it is certain that no session collects for a group or a queue. Creates none."""
+    with _read_locks(host, spec) as reader:
+        return reader.reliable and _best_session(reader, spec).lock not in reader.locks
 
 
-def _is_group(lock: ClientIdLock) -> bool:
-    return any(
-        not (text.startswith(_topology.PRIVATE) or _topology.QUEUES in text)
-        for text in lock.filters
+def delete(host: MqttHost, spec: QueueSpec) -> None:
+    """Remove every session of a group or a queue, with all that it holds."""
+    name = spec.name
+    with LockReader(host) as reader:
+        reader.watch(_topology.all_locks(name))
+        own = _topology.member(name, _member_id(host, spec))
+        known = (_topology.primary(name), _topology.dead(name), own)
+        for session in {*known, *_topology.members(name, reader.locks)}:
+            with MqttClient(host, ConnectOptions(session.id)):
+                pass  # A clean start discards the session.
+            reader.erase(session)
+
+
+def in_use(client_id: str) -> str:
+    """What both processes report when they want the same client id."""
+    return (
+        f"Another process uses the same client id, {client_id!r}, and one would take over the "
+        "other's session. Give each process a client_id of its own, which stays over restarts."
+    )
+
+
+def no_sharing(spec: QueueSpec) -> str:
+    """What both members of a group report when it can have only one."""
+    client_id = _topology.primary(spec.name).id
+    return (
+        f"Another subscription uses the client id {client_id!r}, and one would "
+        f"take over the other's session: {spec.name!r} can have only one member without shared "
+        "subscriptions. Use workers=, or mqtt_version='5' on a broker that has them."
     )
 
 
 @contextlib.contextmanager
-def _closed_on_error(client: MqttClient) -> Iterator[MqttClient]:
-    try:
-        yield client
-    except BaseException:
-        client.close()
-        raise
+def _read_locks(host: MqttHost, spec: QueueSpec) -> Iterator[LockReader]:
+    with LockReader(host) as reader:
+        if spec.dead:
+            reader.watch(_topology.dead(spec.name).lock)
+        elif reader.connack.shares:
+            reader.watch(_topology.all_locks(spec.name))
+        else:  # RabbitMQ shares nothing, and finds no retained message by a wildcard.
+            reader.watch(_topology.primary(spec.name).lock)
+        yield reader
 
 
-@contextlib.contextmanager
-def _left(entry: Entry) -> Iterator[MqttClient]:
-    with entry.client:
-        try:
-            yield entry.client
-        finally:
-            entry.queue_disconnect()
+def _claim_dead(reader: LockReader, spec: QueueSpec, mine: ClientIdLock) -> MqttSession:
+    if reader.claim(session := _topology.dead(spec.name), mine):
+        raise ClientIdInUse(
+            f"A subscription to '!!GLOBAL_DLQ' is taking the dead letters of {spec.name!r}, and "
+            "MQTT lets only one client into their session. End that subscription first."
+        )
+    _require_private_topics(reader)
+    return session
 
 
-def filters_of(spec: QueueSpec) -> list[str]:
-    """What brings a source's own events."""
-    if spec.dead:
-        return []
-    if spec.kind == "replies":
-        return [spec.name]
-    if spec.kind == "queue":
-        return [f"{_topology.queue(spec.name)}/#"]
-    return _topology.cover(binding.key for binding in spec.bindings)
+def _claim_for_member(reader: LockReader, spec: QueueSpec, mine: ClientIdLock) -> MqttSession:
+    """Claim a member's own session if it has one, or else the primary one, or else a new one.
+
+    A declaration creates the primary one, so the first consumer finds what it has collected.
+    """
+    primary, shares = _topology.primary(spec.name), reader.connack.shares
+    own = _topology.member(spec.name, _member_id(reader.host, spec))
+    if spec.member and not shares:
+        raise Refusal(no_sharing(spec))
+    if not (shares and own.lock in reader.locks):
+        holder = reader.claim(primary, mine)
+        if spec.kind == "queue":
+            _require_private_topics(reader)
+        if holder is None:
+            if reader.reliable or not shares or mine.member == ":0":
+                return primary
+            if reader.host.state.broker.client_id is None:
+                raise Refusal(
+                    f"A second member of {spec.name!r} needs a client_id here, as the "
+                    f"broker retains nothing for this user on '{_topology.PRIVATE}#'."
+                )
+            return own
+        if not shares or not holder.member:
+            raise ClientIdInUse(no_sharing(spec))
+        if holder.member == mine.member:
+            raise ClientIdInUse(in_use(primary.id))
+    if reader.claim(own, mine):
+        raise ClientIdInUse(in_use(own.id))
+    _share_primary(reader, spec, mine)
+    return own
 
 
-def wanted_by(spec: QueueSpec, session: MqttSession, reader: LockReader) -> list[str]:
-    """The filters of a dedicated source's session.
+def _share_primary(reader: LockReader, spec: QueueSpec, mine: ClientIdLock) -> None:
+    """Give the primary session shared filters, or it would go on getting every event."""
+    primary = _topology.primary(spec.name)
+    plain = {text for text in _topology.filters_of(spec) if not text.startswith("$")}
+    if plain.isdisjoint(reader.locks.get(primary.lock, ClientIdLock()).filters):
+        return
+    # Its holder shares as soon as another member asks. If it has none, that is done from here.
+    holder = reader.claim(primary, mine, lambda it: plain.isdisjoint(it.filters) or it.member == "")
+    if holder is None:
+        with _resume(reader, primary, spec, replace(mine, state="visited"), window=1):
+            pass
+    elif not plain.isdisjoint(holder.filters):
+        raise ClientIdInUse(no_sharing(spec))
+
+
+def _resume(
+    reader: LockReader, session: MqttSession, spec: QueueSpec, mine: ClientIdLock, window: int
+) -> MqttClient:
+    """Connect to a persistent session that has been claimed, and bring its filters up to date."""
+    wanted = _wanted_filters(reader, session, spec)
+    old = reader.locks.get(session.lock, mine).filters
+    mine = replace(mine, filters=tuple(dict.fromkeys((*wanted, *old))))
+    options = ConnectOptions(session.id, durable=True, window=window)
+    with _connect(reader, options, session, mine).closed_on_error() as client:
+        client.infer_takeovers = not reader.reliable
+        filters = _update_filters(client, spec, wanted, old)
+        if isinstance(client, LockHolder):
+            through = reader if mine.is_held() else client
+            client.announce(through, filters, _topology.word(spec.name))
+    return client
+
+
+def _connect(
+    reader: LockReader, options: ConnectOptions, session: MqttSession, mine: ClientIdLock
+) -> MqttClient:
+    if reader.denied:
+        return MqttClient(reader.host, options)
+    return LockHolder(reader, options, session.lock, mine)
+
+
+def _wanted_filters(reader: LockReader, session: MqttSession, spec: QueueSpec) -> list[str]:
+    """The filters that a persistent session should have.
 
     They are shared only once there is a second member: shared filters bring no retained events,
     and Mosquitto does not save them when it stops.
     """
-    filters = filters_of(spec)
+    filters = _topology.filters_of(spec)
     if session != _topology.primary(spec.name) or _topology.members(spec.name, reader.locks):
         filters = [_topology.shared(text, _topology.word(spec.name)) for text in filters]
     return filters if reader.denied else [*filters, f"{session.direct_topic}/#"]
 
 
-def subscribe_transient(client: MqttClient, spec: QueueSpec, *, retained: bool) -> None:
-    """Subscribe a session that has nothing yet."""
-    when = ALWAYS if retained else NEVER
-    _subscribe(client, [Filter(text, retained=when) for text in filters_of(spec)])
-
-
-def subscribe_dedicated(
+def _update_filters(
     client: MqttClient, spec: QueueSpec, wanted: Sequence[str], old: Sequence[str]
 ) -> tuple[str, ...]:
     """Subscribe a session that may have the `old` filters, and return all that it has then."""
@@ -359,8 +255,8 @@ def subscribe_dedicated(
         return tuple(wanted)
     # An older filter stays, as an older binding does, unless it would bring second copies.
     kept = [text for text in old if not any(_topology.overlap(text, new) for new in wanted)]
-    # A mark may be behind, so remove each filter's other form whether it is known of or not.
-    forms = filters_of(spec)
+    # The lock may be out of date, so remove each filter's other form even if it does not list it.
+    forms = _topology.filters_of(spec)
     if client.connack.shares:
         forms += [_topology.shared(text, _topology.word(spec.name)) for text in forms]
     gone = [text for text in dict.fromkeys((*old, *forms)) if text not in (*wanted, *kept)]
@@ -372,8 +268,48 @@ def _subscribe(client: MqttClient, filters: Sequence[Filter]) -> list[int]:
     codes = client.subscribe(filters)
     for asked, code in zip(filters, codes, strict=False):
         if code >= FIRST_FAILURE:
+            reason = _paho.reason_name(code)
             raise Refusal(
-                f"{client.label} refused the subscription to {asked.text!r}: {reason_name(code)}. "
+                f"{client.label} refused the subscription to {asked.text!r}: {reason}. "
                 "Check what this user may read."
             )
     return codes
+
+
+def _may_exist(reader: LockReader, session: MqttSession) -> bool:
+    """Whether a claimed session that had no lock may exist. Only version 5 can ask and undo it."""
+    if not reader.v5:
+        return not reader.reliable
+    with MqttClient(reader.host, ConnectOptions(session.id, durable=True, window=1)) as client:
+        client.queue_disconnect(forget=not client.connack.session_present)
+    return client.connack.session_present
+
+
+def _best_session(reader: LockReader, spec: QueueSpec) -> MqttSession:
+    """A session that is in use, or else one that exists. The primary one is preferred."""
+    primary, locks = _topology.primary(spec.name), reader.locks
+    known = [one for one in (primary, *_topology.members(spec.name, locks)) if one.lock in locks]
+    return min(known, key=lambda one: not locks[one.lock].is_held(), default=primary)
+
+
+def _require_private_topics(reader: LockReader) -> None:
+    if reader.denied:
+        raise Refusal(
+            "The broker does not let this user publish and subscribe on the topics that hold "
+            f"queues and dead letters. Allow '{_topology.PRIVATE}#' and '{_topology.QUEUES}#'."
+        )
+
+
+def _member_id(host: MqttHost, spec: QueueSpec) -> str:
+    return f"{_topology.word(host.state.broker.client_id or '')}:{spec.member}"
+
+
+def _window(spec: QueueSpec) -> int:
+    return min(max(spec.prefetch, 1), _LARGEST_WINDOW)
+
+
+def _is_group(lock: ClientIdLock) -> bool:
+    return any(
+        not (text.startswith(_topology.PRIVATE) or _topology.QUEUES in text)
+        for text in lock.filters
+    )

@@ -1,4 +1,7 @@
-"""MqttClient ids and private topics. Brokers store them, so they never change."""
+"""The client ids, private topics and topic filters of groups and queues.
+
+Brokers store these names, so they never change.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +13,8 @@ from eventbus._topics import slashed
 
 if TYPE_CHECKING:
     from collections.abc import Iterable
+
+    from actors.model import QueueSpec
 
 PRIVATE = "$eventbus/"
 REPLIES = "$eventbus/~replies/"
@@ -25,20 +30,20 @@ _NOT_PLAIN = re.compile("[^A-Za-z0-9_-]")
 
 
 class MqttSession(NamedTuple):
-    """A client id that only one connection may use at a time."""
+    """A session's client id, which only one connection may use at a time."""
 
     id: str
     lock: str
-    """The topic that says who is using it."""
+    """The topic of its client id lock."""
 
     @property
     def direct_topic(self) -> str:
-        """The topic that reaches it alone."""
+        """The topic that reaches this session and no other."""
         return f"{self.lock}/in"
 
 
 def word(name: str) -> str:
-    """A name as one short word that every broker takes, in a topic or in a client id."""
+    """Escape a name into one short word that every broker takes in a topic or a client id."""
     text = _NOT_PLAIN.sub(lambda found: "%" + found[0].encode().hex("%").upper(), name)
     if len(text) <= _LONGEST_WORD:
         return text
@@ -51,7 +56,7 @@ def primary(name: str) -> MqttSession:
 
 
 def member(name: str, who: str) -> MqttSession:
-    """The session of a member that found the first one taken. `who` holds a colon."""
+    """The session of a member that found the primary one taken. `who` holds a colon."""
     return MqttSession(f"eventbus:{word(name)}:{who}", f"{PRIVATE}{word(name)}/{who}")
 
 
@@ -61,17 +66,17 @@ def dead(name: str) -> MqttSession:
 
 
 def all_locks(name: str) -> str:
-    """The filter for the marks of all its sessions."""
+    """The filter that matches the locks of all the sessions of a group or a queue."""
     return f"{PRIVATE}{word(name)}/+"
 
 
 def members(name: str, locks: Iterable[str]) -> list[MqttSession]:
-    """The sessions beside the first one that these marks' topics stand for."""
+    """The members' sessions, other than the primary one, that have these lock topics."""
     return [member(name, who) for lock in sorted(locks) if ":" in (who := lock.split("/")[-1])]
 
 
 def publisher(client_id: str) -> MqttSession:
-    """The connection that publishes, where the user has named it."""
+    """The session of the connection that publishes, where the user has chosen its client id."""
     return MqttSession(client_id, f"{PRIVATE}~clients/{word(client_id)}")
 
 
@@ -83,6 +88,17 @@ def queue(name: str) -> str:
 def is_end(topic: str) -> bool:
     """Whether this is the topic of an event that only shows where the dead letters end."""
     return f"/in{END}" in topic
+
+
+def filters_of(spec: QueueSpec) -> list[str]:
+    """The filters that bring a subscription's events, before any sharing."""
+    if spec.dead:
+        return []
+    if spec.kind == "replies":
+        return [spec.name]
+    if spec.kind == "queue":
+        return [f"{queue(spec.name)}/#"]
+    return cover(binding.key for binding in spec.bindings)
 
 
 def cover(patterns: Iterable[str]) -> list[str]:
@@ -109,12 +125,12 @@ def overlap(one: str, other: str) -> bool:
 
 
 def shared(text: str, share: str) -> str:
-    """The filter for one of several members. Mosquitto shares nothing that starts with a dollar."""
+    """A filter as a shared subscription. Mosquitto shares nothing that starts with a dollar."""
     return text if text.startswith("$") else f"$share/{share}/{text}"
 
 
 def is_shared(text: str) -> bool:
-    """Whether `shared` has changed it."""
+    """Whether a filter is a shared subscription."""
     return text.startswith("$share/")
 
 

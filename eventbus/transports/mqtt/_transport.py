@@ -1,25 +1,22 @@
-"""The transport: what MQTT can promise, and which driver does what."""
+"""The MQTT transport: what it can promise, and which driver serves which connection."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from actors.model import EMPTY, ToExchange, ToQueue, ToReply, ToTopic
+from actors.model import EMPTY, Message, Outgoing, QueueSpec, ToExchange, ToQueue, ToReply, ToTopic
 from actors.ports import Delete, ListDead, TransportFeatures
 from eventbus._errors import ConfigError, EncodeError, raise_problems
 from eventbus.transports._network import Dialer
-from eventbus.transports.mqtt import _admin, _properties, _topology
-from eventbus.transports.mqtt._client_id_lock import MqttState
+from eventbus.transports.mqtt import _admin, _properties, _sessions, _topology
+from eventbus.transports.mqtt._connection import MqttClient, MqttHost, MqttState
 from eventbus.transports.mqtt._consumer import ConsumingDriver
 from eventbus.transports.mqtt._driver import DeclaringDriver
 from eventbus.transports.mqtt._packets import LARGEST_FIELD
 from eventbus.transports.mqtt._publisher import PublishingDriver
-from eventbus.transports.mqtt._sessions import Sessions
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator, Sequence
-
-    from actors.model import Message, Outgoing, QueueSpec
     from actors.ports import AdminOperation, ConnectionDriver, DriverListener
     from eventbus._broker import Broker, Endpoint
 
@@ -29,7 +26,7 @@ _USE_5 = "Use mqtt_version='5'"
 
 
 class MqttAdapter:
-    """See `Adapter`."""
+    """Implements `Adapter` for one MQTT broker."""
 
     features = TransportFeatures(
         "mqtt", requeue=False, ordered_acks=True, parking=False, prefers_store=True
@@ -45,9 +42,9 @@ class MqttAdapter:
         if not spec.consume:
             return "declare"
         if spec.kind == "replies":
-            return "replies"  # A lane names a connection in metrics, so it holds no token.
-        place = "dead" if spec.dead else spec.member
-        return f"{spec.kind}/{spec.name}/{place}".removesuffix("/0")
+            return "replies"  # Metrics show this name, so it leaves out the reply token.
+        suffix = "dead" if spec.dead else spec.member
+        return f"{spec.kind}/{spec.name}/{suffix}".removesuffix("/0")
 
     def driver(self, listener: DriverListener, spec: QueueSpec | None) -> ConnectionDriver:
         if spec is None:
@@ -59,27 +56,26 @@ class MqttAdapter:
     def perform(self, operation: AdminOperation) -> Sequence[Message] | int:
         dialer = Dialer(self._state.broker)
 
-        def reach(endpoint: Endpoint) -> Sessions:
-            # Hosts need not share sessions, so a failure halfway must not move on to the next.
-            sessions = Sessions(self._state, dialer, endpoint)
-            with sessions.connect():
-                return sessions
+        def reach(endpoint: Endpoint) -> MqttHost:
+            with MqttClient(MqttHost(self._state, dialer, endpoint)) as client:
+                return client.host
 
-        sessions = dialer.first(reach)
+        # Hosts need not share sessions, so a failure halfway must not move on to the next.
+        host = dialer.first(reach)
         if isinstance(operation, Delete):
             try:
-                sessions.delete(operation.queue)
+                _sessions.delete(host, operation.queue)
             finally:
                 self._state.declared.clear()
             return 0
         if isinstance(operation, ListDead):
-            return _admin.list_dead(sessions, operation)
-        return _admin.move_dead(sessions, operation)
+            return _admin.list_dead(host, operation)
+        return _admin.move_dead(host, operation)
 
     def lacks(self, spec: QueueSpec) -> bool:
-        """See `Sessions.lacks`. Blocks, and may raise a `Setback`."""
-        dialer = Dialer(self._state.broker)
-        return dialer.first(lambda host: Sessions(self._state, dialer, host).lacks(spec))
+        """Whether a group or a queue is certain not to exist. Blocks, and may raise a `Setback`."""
+        state, dialer = self._state, Dialer(self._state.broker)
+        return dialer.first(lambda where: _sessions.lacks(MqttHost(state, dialer, where), spec))
 
     def reply_address(self, token: str) -> str:
         return _topology.REPLIES + _topology.word(token)
@@ -96,10 +92,9 @@ class MqttAdapter:
         elif not v5 and (outgoing.mandatory or not usual):
             raise_problems(self._version_problems(outgoing))
         if v5 and not usual:
-            if name := next(
-                (name for name in _properties.RESERVED if name in message.headers), None
-            ):
-                raise EncodeError(f"The header {name!r} is the bus's own. Choose another name.")
+            for name in _properties.RESERVED:
+                if name in message.headers:
+                    raise EncodeError(f"The header {name!r} is the bus's own. Choose another name.")
             _properties.write(message, message.topic)
 
     def _queue_problems(self, spec: QueueSpec) -> Iterator[str]:
