@@ -13,7 +13,7 @@ from actors.promise import SAFE, Promise, outcome
 from eventbus.storage import Store
 from eventbus.storage._sqlite import SqliteStorage
 from eventbus.transports.memory import _backlog
-from tests.local.rig import DISK_FULL, STOPPED, Rig, SteppedStore, spec
+from tests.memory.rig import DISK_FULL, STOPPED, Rig, SteppedStore, spec
 from tests.support import wait_until
 
 GROUP = spec("group", "g", "t")

@@ -12,7 +12,7 @@ from actors.model import TOPIC, Message, Outgoing, ToQueue, ToReply, ToRetry
 from actors.ports import UNBOUNDED, Delete, ListDead, Outage, Refusal
 from actors.promise import SAFE, Promise, outcome, when_resolved
 from eventbus.transports.memory import MemoryTransport
-from tests.local.rig import STOPPED, Rig, spec
+from tests.memory.rig import STOPPED, Rig, spec
 
 
 def test_a_burst_wakes_the_driver_once_and_a_full_window_not_at_all():
