@@ -65,6 +65,22 @@ def resolve(promise: Promise, result: Failure | Literal[True] = SAFE) -> None:
             _fire(promise._callbacks)
 
 
+def resolve_deferred(
+    promises: Sequence[Promise], result: Failure | Literal[True]
+) -> Callable[[], None]:
+    """As `resolve` for each, for use under a lock: the returned function runs their callbacks."""
+
+    def run_callbacks() -> None:
+        for promise in promises:
+            if promise._callbacks:
+                _fire(promise._callbacks)
+
+    for promise in promises:
+        if promise._outcome is None:
+            promise._outcome = result
+    return run_callbacks
+
+
 def when_resolved(promise: Promise, callback: Callable[[], object]) -> None:
     """Call back exactly once, on the resolving thread or at once. The callback must not block."""
     fresh: list[Callable[[], object]] = []
