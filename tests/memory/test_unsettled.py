@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from eventbus.transports.memory._consumer import Unsettled
+from eventbus.transports.memory._queue import Unsettled
 
 TAGS = st.integers(0, 30)
 STEPS = st.one_of(

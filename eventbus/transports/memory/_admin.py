@@ -3,28 +3,23 @@
 from __future__ import annotations
 
 import threading
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
 
 from actors.headers import replayed
-from actors.model import Failure
-from actors.ports import Delete, ListDead, Refusal
+from actors.model import Failure, Message
+from actors.ports import AdminOperation, Delete, ListDead, MoveDead, Refusal, Row
 from actors.promise import Promise, resolve, wait
 from eventbus.transports.memory._backlog import PAGE, StoredQueue
-
-if TYPE_CHECKING:
-    from collections.abc import Iterator, Sequence
-
-    from actors.model import Message
-    from actors.ports import AdminOperation, MoveDead, Row
-    from eventbus.transports.memory._journal import Journal
-    from eventbus.transports.memory._queue import MemoryQueue
-    from eventbus.transports.memory._topology import MemoryBroker
+from eventbus.transports.memory._journal import Journal
+from eventbus.transports.memory._queue import MemoryQueue
+from eventbus.transports.memory._topology import MemoryBroker
 
 _TIMEOUT = 60.0
-_STOPPED = "The store is closed while the bus is stopped. Start the bus first."
 
 
 class MemoryAdmin:
+    """Performs admin operations, and blocks until the store has committed what they change."""
+
     def __init__(self, broker: MemoryBroker) -> None:
         self._broker = broker
         self._monitor = broker.monitor
@@ -48,8 +43,10 @@ class MemoryAdmin:
     def _delete(self, name: str) -> int:
         with self._monitor:
             self._broker.delete(name)
-            written = self._watch()
-        _await(written)
+            journal = self._monitor.journal
+            written = None if journal is None else journal.commit()
+        if written is not None:
+            _await(written)
         return 0
 
     def _list(self, dead: MemoryQueue, limit: int) -> list[Message]:
@@ -69,18 +66,18 @@ class MemoryAdmin:
         def pass_on(messages: Sequence[Message]) -> int:
             for message in messages if operation.action == "replay" else ():
                 queue.add(replayed(message))
-            self._monitor.touch(dead)
+            dead.schedule()
             return len(messages)
 
         moved = 0
         for stored_queue, rows in self._pages(dead):
             if chosen := [row for row in rows if wanted(row.message)]:
                 with self._monitor:
-                    self._journal()
+                    journal = self._journal()
                     entries = stored_queue.withdraw(chosen)
                     stored_queue.finish(entries, moved=True)
                     moved += pass_on([message for _, message in entries])
-                    written = self._watch()
+                    written = journal.commit()
                 _await(written)
         with self._monitor:
             return moved + pass_on(dead.backlog.extract(wanted))
@@ -97,7 +94,7 @@ class MemoryAdmin:
                 if not self._journal().flush(settled):
                     break
             _await(settled)
-        after, through = 0, stored_queue.safe
+        after, through = 0, stored_queue.last_committed
         while after < through and (rows := self._read(stored_queue.name, after, through)):
             yield stored_queue, rows
             after = rows[-1].seq
@@ -117,17 +114,10 @@ class MemoryAdmin:
         _await(promise)
         return page
 
-    def _watch(self) -> Promise:
-        promise = Promise()
-        if self._monitor.journal is None:
-            resolve(promise)
-        else:
-            self._monitor.journal.watch(promise)
-        return promise
-
     def _journal(self) -> Journal:
+        """Raises a `Refusal` while the bus is stopped."""
         if (journal := self._monitor.journal) is None:
-            raise Refusal(_STOPPED)
+            raise Refusal("The store is closed while the bus is stopped. Start the bus first.")
         return journal
 
 

@@ -6,156 +6,157 @@ import heapq
 import math
 import time
 from collections import deque
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import chain, islice, repeat
-from typing import TYPE_CHECKING, TypeAlias
+from typing import Any, TypeAlias
 
 from actors.model import Failure, Message
 from actors.ports import QueueStatistics, Row
-from eventbus.transports.memory._journal import REREAD_AFTER, is_storable
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Sequence
-
-    from eventbus.transports.memory._journal import Journal, Monitor
-
-Entry: TypeAlias = tuple[int, Message]
-"""An event with its place in the queue."""
-
-
-def weight(message: Message) -> int:
-    """The bytes of its body. An object handed over by reference weighs nothing."""
-    body = message.body
-    return len(body) if type(body) is bytes else 0
-
-
-class MemoryBacklog:
-    """First what was given back, in its first order, and then what was never handed out."""
-
-    def __init__(self) -> None:
-        self.fresh: deque[Message] = deque()
-        self.returned: list[Entry] = []
-        self.size = 0
-        """The bodies' bytes, if `weighed`."""
-        self.weighed = False
-        self._taken = 0
-
-    def __len__(self) -> int:
-        return len(self.fresh) + len(self.returned)
-
-    def weigh(self) -> None:
-        """Keep `size` from now on. Nobody may then append to `fresh` directly."""
-        if not self.weighed:
-            self.weighed = True
-            self.size = sum(map(weight, self.oldest(len(self))))
-
-    def append(self, message: Message) -> None:
-        self.fresh.append(message)
-        self.size += weight(message)
-
-    def peek(self) -> Message | None:
-        """The event that `take` would give first."""
-        if self.returned:
-            return self.returned[0][1]
-        return self.fresh[0] if self.fresh else None
-
-    def take(self, most: int) -> tuple[Sequence[int], Sequence[Message], bool]:
-        """Some of the oldest events with their places, and whether they were handed out before."""
-        seqs: Sequence[int]
-        messages: Sequence[Message]
-        if again := bool(self.returned):
-            entries = [heapq.heappop(self.returned) for _ in range(min(most, len(self.returned)))]
-            seqs, messages = zip(*entries, strict=True)
-        else:
-            messages = list(map(deque.popleft, repeat(self.fresh, min(most, len(self.fresh)))))
-            seqs = range(self._taken, self._taken + len(messages))
-            self._taken += len(messages)
-        if self.weighed:
-            # An event that was being offered as `weigh` began was never added.
-            self.size = max(self.size - sum(map(weight, messages)), 0)
-        return seqs, messages, again
-
-    def give_back(self, entries: Iterable[Entry]) -> None:
-        for entry in entries:
-            heapq.heappush(self.returned, entry)
-            self.size += weight(entry[1])
-
-    def finish(self, entries: Iterable[Entry], *, moved: bool = False) -> None:
-        """These taken events are done with, or have just been `moved` to another queue."""
-
-    def oldest(self, most: int) -> list[Message]:
-        """The first events, which stay."""
-        returned = (message for _, message in sorted(self.returned))
-        return list(islice(chain(returned, self.fresh), most))
-
-    def extract(self, wanted: Callable[[Message], bool]) -> list[Message]:
-        """Remove the events that are wanted, wherever they stand."""
-        found = list(filter(wanted, self.oldest(len(self))))
-        self.returned = sorted(entry for entry in self.returned if not wanted(entry[1]))
-        kept = [message for message in self.fresh if not wanted(message)]
-        self.fresh.clear()
-        self.fresh.extend(kept)
-        self.size -= sum(map(weight, found))
-        return found
-
+from eventbus.transports.memory._journal import Journal, Monitor
 
 PAGE = 1000
 _HEAD_ROWS = 4 * PAGE
 _HEAD_BYTES = 4 << 20
+_MAX_READS = 64
+_REREAD_AFTER = 5.0
+"""Seconds until a failed read is tried again."""
+
+Numbered: TypeAlias = tuple[int, Message]
+"""An event with its sequence number in the queue."""
 
 
-class StoredQueue:
-    """Stands in for a `MemoryBacklog`. A row is handed out only once it is committed."""
+def body_size(message: Message) -> int:
+    """The bytes of its body. An object that is handed over by reference counts as none."""
+    body = message.body
+    return len(body) if type(body) is bytes else 0
 
-    def __init__(self, name: str, monitor: Monitor, changed: Callable[[bool], None]) -> None:
-        """`changed` is told of each answer of the store, and whether it was a good one."""
-        self.name = name
-        self.loose: deque[Entry] = deque()
-        """Events that are not to be stored. They are numbered among the rows, to keep order."""
-        self.returned: list[Entry] = []
+
+def is_storable(message: Message) -> bool:
+    return message.persist and type(message.body) is bytes
+
+
+class MemoryBacklog:
+    """Holds a queue's events in memory. Requeued ones go out first, in their original order."""
+
+    def __init__(self) -> None:
+        self.fresh: deque[Message] = deque()
+        self.requeued: list[Numbered] = []
         self.size = 0
-        self.safe = 0
-        """The store has answered for every row up to this one."""
-        self._monitor = monitor
-        self._changed = changed
-        self._journal: Journal | None = None
-        self._head: deque[Entry] = deque()
-        self._head_bytes = 0
+        """The bodies' bytes. Counting costs time, so this is right only if `tracks_size`."""
+        self.tracks_size = False
         self._last = 0
+
+    def __len__(self) -> int:
+        return len(self.fresh) + len(self.requeued)
+
+    def track_size(self) -> None:
+        if not self.tracks_size:
+            self.tracks_size = True
+            self.size = sum(map(body_size, self.oldest(len(self))))
+
+    def append(self, message: Message) -> None:
+        self.fresh.append(message)
+        self.size += body_size(message)
+
+    def peek(self) -> Message | None:
+        """The event that `take` would give first."""
+        return self.requeued[0][1] if self.requeued else self._peek_fresh()
+
+    def take(self, most: int) -> tuple[Sequence[int], Sequence[Message], bool]:
+        """Remove some of the oldest events. Gives their numbers, them, and `redelivered`."""
+        seqs: Sequence[int]
+        messages: Sequence[Message]
+        if redelivered := bool(self.requeued):
+            entries = [heapq.heappop(self.requeued) for _ in range(min(most, len(self.requeued)))]
+            seqs, messages = zip(*entries, strict=True)
+        else:
+            seqs, messages, redelivered = self._take_fresh(most)
+        if self.tracks_size:
+            # An event that was being offered as `track_size` began was never counted.
+            self.size = max(self.size - sum(map(body_size, messages)), 0)
+        return seqs, messages, redelivered
+
+    def requeue(self, entries: Iterable[Numbered]) -> None:
+        for entry in entries:
+            heapq.heappush(self.requeued, entry)
+            self.size += body_size(entry[1])
+
+    def finish(self, entries: Iterable[Numbered], *, moved: bool = False) -> None:
+        """Forget taken events, which are done with or have just been `moved` to another queue."""
+
+    def oldest(self, most: int) -> list[Message]:
+        """The first events that are only in memory. They stay where they are."""
+        requeued = (message for _, message in sorted(self.requeued))
+        return list(islice(chain(requeued, self.fresh), most))
+
+    def extract(self, wanted: Callable[[Message], bool]) -> list[Message]:
+        """Remove the wanted events that are only in memory, wherever they stand."""
+        found = list(filter(wanted, self.oldest(len(self))))
+        self.requeued = sorted(entry for entry in self.requeued if not wanted(entry[1]))
+        self.fresh = deque(message for message in self.fresh if not wanted(message))
+        self.size -= sum(map(body_size, found))
+        return found
+
+    def _peek_fresh(self) -> Message | None:
+        return self.fresh[0] if self.fresh else None
+
+    def _take_fresh(self, most: int) -> tuple[Sequence[int], Sequence[Message], bool]:
+        messages = list(map(deque.popleft, repeat(self.fresh, min(most, len(self.fresh)))))
+        self._last += len(messages)
+        return range(self._last - len(messages), self._last), messages, False
+
+
+class StoredQueue(MemoryBacklog):
+    """Holds a queue's events in the store, and hands out a row only once it is committed.
+
+    In place of `fresh` it has the first rows in `_head`, and the events that are `unstored`.
+    """
+
+    def __init__(self, name: str, monitor: Monitor[Any], answered: Callable[[bool], None]) -> None:
+        """`answered` is told of each answer of the store, and whether it was a success."""
+        super().__init__()
+        self.name = name
+        self.tracks_size = True
+        self.unstored: deque[Numbered] = deque()
+        """Events that are not to be stored. They are numbered among the rows, to keep order."""
+        self.last_committed = 0
+        self._monitor = monitor
+        self._answered = answered
+        self._journal: Journal | None = None
+        self._head: deque[Numbered] = deque()
+        self._head_bytes = 0
         self._loaded = 0
         """Rows after this one are in the store alone, and `_spilled` counts them."""
         self._spilled = 0
         self._inherited = 0
         """Rows up to this one may have been handed out by an earlier run."""
         self._reading: object | None = None
+        """A token for the page that is being read. The answer to any other read is stale."""
 
     def __len__(self) -> int:
-        return len(self._head) + self._spilled + len(self.loose) + len(self.returned)
+        return len(self._head) + self._spilled + len(self.unstored) + len(self.requeued)
 
     def attach(self, journal: Journal | None, statistics: QueueStatistics) -> None:
         """Start again from what the store holds, or with None let go of it."""
         self._journal = journal
         self._reading = None
         self._head.clear()
-        self.returned = sorted(entry for entry in self.returned if not is_storable(entry[1]))
-        self.size = statistics.size + sum(
-            weight(entry[1]) for entry in (*self.returned, *self.loose)
-        )
+        self.requeued = sorted(entry for entry in self.requeued if not is_storable(entry[1]))
+        in_memory = (*self.requeued, *self.unstored)
+        self.size = statistics.size + sum(body_size(message) for _, message in in_memory)
         self._head_bytes = self._loaded = 0
         self._spilled = statistics.rows
         self._inherited = statistics.last
-        self.safe = self._last = max(self._last, statistics.last)
-        self._monitor.report(self.name, None)
-
-    def weigh(self) -> None:
-        """`size` is always kept."""
+        self.last_committed = self._last = max(self._last, statistics.last)
+        self._monitor.report_read(self.name, None)
 
     def append(self, message: Message) -> None:
         self._last = seq = self._last + 1
-        size = weight(message)
+        size = body_size(message)
         self.size += size
         if self._journal is None or not is_storable(message):
-            self.loose.append((seq, message))
+            self.unstored.append((seq, message))
             return
         self._journal.put(self, Row(seq, message))
         if self._spilled or len(self._head) >= _HEAD_ROWS or self._head_bytes >= _HEAD_BYTES:
@@ -166,98 +167,84 @@ class StoredQueue:
             self._loaded = seq
 
     def committed(self, rows: Sequence[Row], failure: Failure | None) -> None:
-        if self._journal is None:
-            return
-        self.safe = rows[-1].seq
-        if failure is not None:
-            self.withdraw(rows)
-        self._changed(failure is None)
+        if self._journal is not None:
+            self.last_committed = rows[-1].seq
+            if failure is not None:
+                self.withdraw(rows)
+            self._answered(failure is None)
 
-    def peek(self) -> Message | None:
-        if self.returned:
-            return self.returned[0][1]
-        line = self._next_line()
-        if line is None:
-            self._read_ahead()
-        return None if line is None else line[0][1]
-
-    def take(self, most: int) -> tuple[Sequence[int], Sequence[Message], bool]:
-        entries: list[Entry] = []
-        if again := bool(self.returned):
-            entries = [heapq.heappop(self.returned) for _ in range(min(most, len(self.returned)))]
-        else:
-            while len(entries) < most and (line := self._next_line()) is not None:
-                inherited = line is self._head and line[0][0] <= self._inherited
-                if entries and inherited != again:
-                    break
-                again = inherited
-                entries.append(line.popleft())
-                if line is self._head:
-                    self._head_bytes -= len(entries[-1][1].body)
-        self._read_ahead()
-        messages = [message for _, message in entries]
-        self.size -= sum(map(weight, messages))
-        return [seq for seq, _ in entries], messages, again
-
-    def give_back(self, entries: Iterable[Entry]) -> None:
+    def requeue(self, entries: Iterable[Numbered]) -> None:
         for entry in entries:
-            self.size += weight(entry[1])
+            self.size += body_size(entry[1])
             if entry[0] > self._loaded and is_storable(entry[1]):
                 self._spilled += 1
             else:
-                heapq.heappush(self.returned, entry)
+                heapq.heappush(self.requeued, entry)
 
-    def finish(self, entries: Iterable[Entry], *, moved: bool = False) -> None:
+    def finish(self, entries: Iterable[Numbered], *, moved: bool = False) -> None:
         rows = [entry for entry in entries if is_storable(entry[1])]
         if not rows or self._journal is None:
             return
         seqs = [seq for seq, _ in rows]
         if moved:
-            self._journal.move(self.name, seqs, partial(self.give_back, rows))
+            self._journal.move(self.name, seqs, partial(self.requeue, rows))
         else:
             self._journal.remove(self.name, seqs)
 
-    def waiting_among(self, rows: Sequence[Row]) -> list[Entry]:
+    def waiting_among(self, rows: Sequence[Row]) -> list[Numbered]:
         """Those of these stored rows that no consumer has."""
-        here = {seq for seq, _ in (*self._head, *self.returned)}
+        here = {seq for seq, _ in (*self._head, *self.requeued)}
         return [(row.seq, row.message) for row in rows if row.seq > self._loaded or row.seq in here]
 
-    def withdraw(self, rows: Sequence[Row]) -> list[Entry]:
+    def withdraw(self, rows: Sequence[Row]) -> list[Numbered]:
         """Take those of these rows that wait, wherever they stand."""
         entries = self.waiting_among(rows)
         seqs = {seq for seq, _ in entries}
         self._head = deque(entry for entry in self._head if entry[0] not in seqs)
-        self._head_bytes = sum(weight(message) for _, message in self._head)
-        self.returned = sorted(entry for entry in self.returned if entry[0] not in seqs)
+        self._head_bytes = sum(body_size(message) for _, message in self._head)
+        self.requeued = sorted(entry for entry in self.requeued if entry[0] not in seqs)
         self._spilled -= sum(seq > self._loaded for seq in seqs)
-        self.size -= sum(weight(message) for _, message in entries)
+        self.size -= sum(body_size(message) for _, message in entries)
         # A page that is on its way may hold some of them.
         self._reading = None
         return entries
 
     def oldest(self, most: int) -> list[Message]:
-        """The first events that are not in the store."""
-        entries = (*sorted(self.returned), *self.loose)
+        entries = (*sorted(self.requeued), *self.unstored)
         return [message for _, message in entries if not is_storable(message)][:most]
 
     def extract(self, wanted: Callable[[Message], bool]) -> list[Message]:
-        """Remove the wanted events that are not in the store."""
-
-        def stays(entry: Entry) -> bool:
-            return is_storable(entry[1]) or not wanted(entry[1])
-
-        found = list(filter(wanted, self.oldest(len(self))))
-        self.returned = sorted(filter(stays, self.returned))
-        self.loose = deque(filter(stays, self.loose))
-        self.size -= sum(map(weight, found))
+        found = super().extract(lambda message: not is_storable(message) and wanted(message))
+        self.unstored = deque(e for e in self.unstored if is_storable(e[1]) or not wanted(e[1]))
         return found
 
-    def _next_line(self) -> deque[Entry] | None:
-        head, loose = self._head, self.loose
-        if head and not (loose and loose[0][0] < head[0][0]):
-            return head if head[0][0] <= self.safe else None
-        if loose and (head or not self._spilled or loose[0][0] <= self._loaded):
-            return loose
+    def _peek_fresh(self) -> Message | None:
+        if (source := self._next_source()) is not None:
+            return source[0][1]
+        self._read_ahead()
+        return None
+
+    def _take_fresh(self, most: int) -> tuple[Sequence[int], Sequence[Message], bool]:
+        entries: list[Numbered] = []
+        redelivered = False
+        while len(entries) < most and (source := self._next_source()) is not None:
+            inherited = source is self._head and source[0][0] <= self._inherited
+            if entries and inherited != redelivered:
+                break
+            redelivered = inherited
+            entries.append(source.popleft())
+            if source is self._head:
+                self._head_bytes -= len(entries[-1][1].body)
+        self._read_ahead()
+        return [seq for seq, _ in entries], [message for _, message in entries], redelivered
+
+    def _next_source(self) -> deque[Numbered] | None:
+        """Which of the two has the next event. None if that is not yet committed, or not read."""
+        head, unstored = self._head, self.unstored
+        if head and not (unstored and unstored[0][0] < head[0][0]):
+            return head if head[0][0] <= self.last_committed else None
+        if unstored and (head or not self._spilled or unstored[0][0] <= self._loaded):
+            return unstored
         return None
 
     def _read_ahead(self) -> None:
@@ -265,42 +252,44 @@ class StoredQueue:
             self._spilled
             and self._reading is None
             and self._journal is not None
-            and self._loaded < self.safe
+            and self._loaded < self.last_committed
             and len(self._head) < PAGE
             and self._head_bytes < _HEAD_BYTES
         ):
             self._reading = object()
-            done = partial(self._page_came, self._reading, self.safe)
-            self._journal.read(self.name, self._loaded, self.safe, PAGE, done)
+            done = partial(self._on_page, self._reading, self.last_committed)
+            self._journal.read(self.name, self._loaded, self.last_committed, PAGE, done)
 
-    def _page_came(self, reading: object, through: int, rows: Sequence[Row] | Failure) -> None:
+    def _on_page(self, reading: object, through: int, rows: Sequence[Row] | Failure) -> None:
         if reading is not self._reading:
             return
         if isinstance(rows, Failure):
-            self._monitor.report(self.name, rows.text)
-            self._monitor.at(time.monotonic() + REREAD_AFTER, partial(self._read_again, reading))
+            self._monitor.report_read(self.name, rows.text)
+            self._monitor.call_at(time.monotonic() + _REREAD_AFTER, partial(self._reread, reading))
             return
-        self._monitor.report(self.name, None)
+        self._monitor.report_read(self.name, None)
         self._reading = None
         self._head.extend((row.seq, row.message) for row in rows)
         self._head_bytes += sum(len(row.message.body) for row in rows)
         self._spilled -= len(rows)
         self._loaded = rows[-1].seq if rows else through
-        self._changed(True)
+        self._answered(True)
 
-    def _read_again(self, reading: object) -> None:
+    def _reread(self, reading: object) -> None:
         if reading is self._reading:
             self._reading = None
             self._read_ahead()
 
 
-_MOST_READS = 64
+class ParkedRetries:
+    """Holds a queue's retries, and calls `release` with each when it is due.
 
+    Of a stored retry, only its number and its time stay in memory.
+    """
 
-class Parking:
-    """Calls `release` with each event when it is due. Of a stored one it keeps only the number."""
-
-    def __init__(self, name: str, monitor: Monitor, release: Callable[[Message], None]) -> None:
+    def __init__(
+        self, name: str, monitor: Monitor[Any], release: Callable[[Message], None]
+    ) -> None:
         self.name = name
         self._monitor = monitor
         self._release = release
@@ -309,11 +298,11 @@ class Parking:
         self._last = 0
         self._uncommitted = 0
         self._reads = 0
-        self._alarm = math.inf
+        self._timer = math.inf
 
     @property
     def due(self) -> float | None:
-        """When the next one comes back. 0 while the store is being asked."""
+        """When the next one is released. 0 while the store is being asked."""
         if self._reads or self._uncommitted:
             return 0
         return self._heap[0][0] if self._heap else None
@@ -324,7 +313,7 @@ class Parking:
         self._heap = sorted(parked for parked in self._heap if parked[2] is not None)
         self._last = max(self._last, statistics.last)
         self._reads = self._uncommitted = 0
-        self._monitor.report(self.name, None)
+        self._monitor.report_read(self.name, None)
         if journal is not None and statistics.rows:
             self._scan(journal, 0, statistics.last)
 
@@ -348,58 +337,58 @@ class Parking:
 
     def _push(self, due: float, seq: int, message: Message | None = None) -> None:
         heapq.heappush(self._heap, (due, seq, message))
-        self._set_alarm()
+        self._set_timer()
 
-    def _set_alarm(self) -> None:
-        if self._heap and self._heap[0][0] < self._alarm:
-            self._alarm = self._heap[0][0]
-            self._monitor.at(self._alarm, partial(self._notify, self._alarm))
+    def _set_timer(self) -> None:
+        if self._heap and self._heap[0][0] < self._timer:
+            self._timer = self._heap[0][0]
+            self._monitor.call_at(self._timer, partial(self._on_timer, self._timer))
 
-    def _notify(self, alarm: float) -> None:
-        if alarm != self._alarm:
+    def _on_timer(self, timer: float) -> None:
+        if timer != self._timer:
             return
-        self._alarm = math.inf
+        self._timer = math.inf
         now = time.monotonic()
         while self._heap and self._heap[0][0] <= now:
-            if self._reads >= _MOST_READS:
-                return
+            if self._reads >= _MAX_READS:
+                return  # The next answer sets the timer again.
             _, seq, message = heapq.heappop(self._heap)
             if message is not None:
                 self._release(message)
             elif self._journal is not None:
                 self._reads += 1
-                self._journal.read(self.name, seq - 1, seq, 1, partial(self._row_came, seq))
-        self._set_alarm()
+                self._journal.read(self.name, seq - 1, seq, 1, partial(self._on_row, seq))
+        self._set_timer()
 
-    def _row_came(self, seq: int, rows: Sequence[Row] | Failure) -> None:
+    def _on_row(self, seq: int, rows: Sequence[Row] | Failure) -> None:
         if self._journal is None:
             return
         self._reads -= 1
         if isinstance(rows, Failure):
-            self._monitor.report(self.name, rows.text)
-            self._put_off(seq)
+            self._monitor.report_read(self.name, rows.text)
+            self._postpone(seq)
         elif rows:
-            self._monitor.report(self.name, None)
+            self._monitor.report_read(self.name, None)
             self._release(rows[0].message)
-            self._journal.move(self.name, (seq,), partial(self._put_off, seq))
-        self._set_alarm()
+            self._journal.move(self.name, (seq,), partial(self._postpone, seq))
+        self._set_timer()
 
-    def _put_off(self, seq: int) -> None:
-        self._push(time.monotonic() + REREAD_AFTER, seq)
+    def _postpone(self, seq: int) -> None:
+        self._push(time.monotonic() + _REREAD_AFTER, seq)
 
     def _scan(self, journal: Journal, after: int, through: int) -> None:
         """Learn when the retries of an earlier run are due."""
 
-        def page_came(rows: Sequence[Row] | Failure) -> None:
+        def on_page(rows: Sequence[Row] | Failure) -> None:
             if journal is not self._journal:
                 return
             self._reads -= 1
             if isinstance(rows, Failure):
-                self._monitor.report(self.name, rows.text)
+                self._monitor.report_read(self.name, rows.text)
                 again = partial(self._scan, journal, after, through)
-                self._monitor.at(time.monotonic() + REREAD_AFTER, again)
+                self._monitor.call_at(time.monotonic() + _REREAD_AFTER, again)
                 return
-            self._monitor.report(self.name, None)
+            self._monitor.report_read(self.name, None)
             for row in rows:
                 self._push(row.due or 0, row.seq)
             if rows and rows[-1].seq < through:
@@ -407,4 +396,4 @@ class Parking:
 
         if journal is self._journal:
             self._reads += 1
-            journal.read(self.name, after, through, PAGE, page_came)
+            journal.read(self.name, after, through, PAGE, on_page)

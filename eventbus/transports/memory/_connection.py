@@ -1,40 +1,36 @@
-"""The consuming side: each turn deals out what has come into the queues that changed."""
+"""Consuming in this process: each turn of the driver dispatches the queues that have changed."""
 
 from __future__ import annotations
 
 import math
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
 
-from actors.ports import Outage, Refusal, Wait
-from eventbus.transports.memory._consumer import MemoryConsumer
-from eventbus.transports.memory._topology import missing
+from actors.messages import Acks
+from actors.model import Delivery, Failure, Outgoing, QueueSpec
+from actors.ports import ChannelHandle, DriverListener, Outage, Refusal, Wait
+from eventbus.transports.memory._queue import MemoryConsumer, MemoryQueue
+from eventbus.transports.memory._topology import MemoryBroker, no_such_queue
 
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator, Sequence
-
-    from actors.messages import Acks
-    from actors.model import Delivery, Outgoing, QueueSpec
-    from actors.ports import ChannelHandle, DriverListener
-    from eventbus.transports.memory._queue import MemoryQueue
-    from eventbus.transports.memory._topology import MemoryBroker
+_CONSUMES_ONLY = "The in-process transport publishes through its producer, not on a channel"
 
 
 class MemoryDriver:
-    """See `ConnectionDriver`."""
+    """The `ConnectionDriver` of the in-process broker. It has no socket, and never publishes."""
 
     def __init__(self, broker: MemoryBroker, listener: DriverListener) -> None:
         self._broker = broker
         self._monitor = broker.monitor
         self._listener = listener
-        self._handles: dict[ChannelHandle, MemoryConsumer | None] = {}
+        self._channels: set[ChannelHandle] = set()
+        self._consumers: dict[ChannelHandle, MemoryConsumer] = {}
         self._probes: list[Callable[[float | None], None]] = []
-        self._trouble: str | None = None
+        self._read_error: str | None = None
 
     def connect(self) -> str:
         with self._monitor:
             self._monitor.listener = self._listener
-            self._monitor.woken = True
+            self._monitor.turn_coming = True
         return "this process"
 
     def abort(self) -> None:
@@ -46,77 +42,78 @@ class MemoryDriver:
     def turn(self) -> Wait:
         monitor = self._monitor
         probes, self._probes = self._probes, []
+        batches: list[tuple[ChannelHandle, list[Delivery]]] = []
+        deleted: list[ChannelHandle] = []
         with monitor:
-            monitor.woken = True
-            monitor.run_timers(time.monotonic())
+            monitor.turn_coming = True
+            monitor.run_timers()
             changed, monitor.changed = monitor.changed, {}
-            batches = [batch for queue in changed for batch in self._deal(queue)]
-            orphans = [
-                consumer.handle
-                for queue in changed
-                if queue.removed and queue.spec.dedicated
-                for consumer in queue.consumers
-            ]
+            for queue in changed:
+                batches += queue.dispatch()
+                if len(queue.backlog) or queue.overflowed or queue.retries.due is not None:
+                    self._broker.nonempty.add(queue)
+                else:
+                    self._broker.nonempty.discard(queue)
+                if queue.removed and queue.spec.dedicated:
+                    deleted += [consumer.handle for consumer in queue.consumers]
             due = self._next_due() if probes else None
             drops = dict(monitor.drops)
             monitor.drops.clear()
-            trouble = next(iter(monitor.troubles.values()), None)
-            timer = 0 if monitor.changed else monitor.next_timer
-            monitor.woken = False
+            read_error = next(iter(monitor.read_errors.values()), None)
+            timer = monitor.timers[0][0] if monitor.timers else None
+            next_turn = 0 if monitor.changed else timer
+            monitor.turn_coming = False
         for handle, deliveries in batches:
             handle.deliver(deliveries)
-        for handle in orphans:
-            self._end(handle)
-            handle.ended(Outage("Its queue was deleted."))
+        for handle in deleted:
+            self._end(handle, Outage("Its queue was deleted."))
         for reason, count in drops.items():
             self._listener.dropped(count, reason)
-        if trouble != self._trouble:
-            self._trouble = trouble
-            self._listener.hindered(trouble)
+        if read_error != self._read_error:
+            self._read_error = read_error
+            self._listener.hindered(read_error)
         for answer in probes:
             answer(due)
-        return Wait(None if timer is None else max(timer - time.monotonic(), 0))
+        return Wait(None if next_turn is None else max(next_turn - time.monotonic(), 0))
 
     def open(self, handle: ChannelHandle) -> None:
         spec = handle.queue
         if spec is None:
-            raise TypeError("The in-process transport publishes through its inlet, not by a flow")
+            raise TypeError(_CONSUMES_ONLY)
         with self._monitor:
             queue = self._broker.declare(spec)
             problem = self._problem(spec, queue)
             if queue is not None:
-                queue.awaited.discard(id(spec))
-            if problem is None:
-                self._handles[handle] = None
-                if queue is not None and spec.consume:
-                    consumer = self._handles[handle] = MemoryConsumer(handle, queue)
-                    queue.consumers.append(consumer)
-                    self._look_at(queue)
+                queue.expected.discard(id(spec))
+                if problem is None and spec.consume:
+                    self._consumers[handle] = MemoryConsumer(handle, queue)
+                    queue.consumers.append(self._consumers[handle])
+                    self._schedule(queue)
         if problem is None:
+            self._channels.add(handle)
             handle.opened()
         else:
             handle.ended(Refusal(problem))
 
     def publish(self, handle: ChannelHandle, first: int, batch: Sequence[Outgoing]) -> None:
-        raise TypeError("The in-process transport publishes through its inlet, not by a flow")
+        raise TypeError(_CONSUMES_ONLY)
 
     def settle(self, handle: ChannelHandle, acks: Acks) -> None:
-        if (consumer := self._handles.get(handle)) is not None:
+        if (consumer := self._consumers.get(handle)) is not None:
             with self._monitor:
-                self._look_at(consumer.queue)
+                self._schedule(consumer.queue)
                 consumer.settle(acks)
 
     def resize(self, handle: ChannelHandle, window: int) -> None:
-        if (consumer := self._handles.get(handle)) is not None:
+        if (consumer := self._consumers.get(handle)) is not None:
             with self._monitor:
                 consumer.window = window
-                self._look_at(consumer.queue)
+                self._schedule(consumer.queue)
 
     def close(self, handle: ChannelHandle) -> None:
         # A transient queue goes when it is forgotten, so it outlasts a restart of its Channel.
-        if handle in self._handles:
-            self._end(handle)
-            handle.ended()
+        if handle in self._channels:
+            self._end(handle, None)
 
     def probe(self, answer: Callable[[float | None], None]) -> None:
         self._probes.append(answer)
@@ -125,69 +122,43 @@ class MemoryDriver:
         with self._monitor:
             if self._monitor.listener is self._listener:
                 self._monitor.listener = None
-            for handle, consumer in self._handles.items():
-                if consumer is not None:
-                    consumer.leave()
-                    if handle.queue is not None and self._broker.is_expected(handle.queue):
-                        consumer.queue.awaited.add(id(handle.queue))
-            self._handles.clear()
+            expected = set(map(id, self._broker.expected.values()))
+            for handle, consumer in self._consumers.items():
+                consumer.cancel()
+                if id(handle.queue) in expected:
+                    consumer.queue.expected.add(id(handle.queue))
+            self._consumers.clear()
+            self._channels.clear()
 
     def _problem(self, spec: QueueSpec, queue: MemoryQueue | None) -> str | None:
         if queue is None and spec.dedicated:
-            return missing(spec)
-        for binding in spec.bindings:
-            if binding.exchange is not None and (
-                why := self._broker.router.conflict(binding.exchange)
-            ):
-                return why
-        return None
+            return no_such_queue(spec)
+        exchanges = (self._broker.exchange(binding.exchange) for binding in spec.bindings)
+        return next((found.text for found in exchanges if isinstance(found, Failure)), None)
 
-    def _look_at(self, queue: MemoryQueue) -> None:
+    def _schedule(self, queue: MemoryQueue) -> None:
         # A turn follows every call, so the driver need not wake itself.
-        self._monitor.woken = True
-        self._monitor.touch(queue)
+        self._monitor.turn_coming = True
+        queue.schedule()
 
-    def _end(self, handle: ChannelHandle) -> None:
-        if (consumer := self._handles.pop(handle)) is not None:
+    def _end(self, handle: ChannelHandle, cause: Outage | None) -> None:
+        self._channels.remove(handle)
+        if (consumer := self._consumers.pop(handle, None)) is not None:
             with self._monitor:
-                consumer.leave()
-
-    def _deal(self, queue: MemoryQueue) -> Iterator[tuple[ChannelHandle, list[Delivery]]]:
-        """Share a queue's events among the consumers that have room, in turns."""
-        # First of all, since `offer` takes no lock: what it adds from now on, it tells us of.
-        queue.noticed = False
-        consumers = queue.consumers
-        ready = [consumer for consumer in consumers if consumer.room > 0]
-        overflowed = list(consumers[0].take_overflowed()) if queue.overflowed and consumers else []
-        if overflowed:
-            yield consumers[0].handle, overflowed
-        # The fullest go first, so that the others share what those have no room for.
-        ready.sort(key=lambda consumer: min(consumer.room, len(queue.backlog)))
-        for served, consumer in enumerate(ready):
-            share = math.ceil(len(queue.backlog) / (len(ready) - served))
-            if deliveries := consumer.take(min(share, consumer.room)):
-                consumers.remove(consumer)
-                consumers.append(consumer)
-                yield consumer.handle, deliveries
-        queue.shrank()
-        left = len(queue.backlog) > 0
-        if left and (queue.durable or all(consumer.room <= 0 for consumer in consumers)):
-            # It waits for the store or for a settlement, and either brings the driver back.
-            queue.noticed = True
-        if left or queue.overflowed or queue.parking.due is not None:
-            self._broker.busy.add(queue)
-        else:
-            self._broker.busy.discard(queue)
+                consumer.cancel()
+        handle.ended(cause)
 
     def _next_due(self) -> float | None:
+        """The answer to a probe."""
         times = []
-        for queue in self._broker.busy:
-            if not (queue.consumers or queue.awaited):
+        for queue in self._broker.nonempty:
+            if not (queue.consumers or queue.expected):
                 continue
             queue.expire()
-            due = 0 if len(queue.backlog) or queue.overflowed else queue.parking.due
+            due = 0 if len(queue.backlog) or queue.overflowed else queue.retries.due
             if due is not None:
-                taking = queue.awaited or any(consumer.window for consumer in queue.consumers)
-                stuck = queue.stored_name in self._monitor.troubles and queue.backlog.peek() is None
+                taking = queue.expected or any(consumer.window for consumer in queue.consumers)
+                unreadable = queue.stored_name in self._monitor.read_errors
+                stuck = unreadable and queue.backlog.peek() is None
                 times.append(due if taking and not stuck else math.inf)
         return min(times, default=None)

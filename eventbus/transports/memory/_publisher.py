@@ -1,29 +1,22 @@
-"""Where events enter: they are routed into queues on the publisher's own thread."""
+"""Publishing in this process: events are routed into queues on the publisher's own thread."""
 
 from __future__ import annotations
 
 import time
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Sequence
+from typing import Literal
 
-from actors.model import TOPIC, Failure, ToDead, ToReply, ToRetry
-from actors.ports import UNBOUNDED
-from actors.promise import SAFE, resolve
-from eventbus.transports.memory._backlog import weight
-from eventbus.transports.memory._journal import is_storable
+from actors.model import TOPIC, Failure, Message, Outgoing, QueueSpec, ToDead, ToReply, ToRetry
+from actors.ports import UNBOUNDED, StoreClient
+from actors.promise import SAFE, Promise, resolve
+from eventbus.transports.memory._backlog import body_size, is_storable
+from eventbus.transports.memory._queue import MemoryQueue
+from eventbus.transports.memory._topology import MemoryBroker
 
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from actors.model import Message, Outgoing, QueueSpec
-    from actors.ports import StoreClient
-    from actors.promise import Promise
-    from eventbus.transports.memory._queue import MemoryQueue
-    from eventbus.transports.memory._topology import MemoryBroker
-
-_RECHECK = 0.05
+_POLL_INTERVAL = 0.05
 """Room also comes unannounced: events expire, the store shrinks, a long queue drains slowly."""
 
-_COPIES = (ToRetry, ToDead)
+_REPUBLISHES = (ToRetry, ToDead)
 """They take the place of an original that waits for them, so they need no room."""
 
 _BY_REFERENCE = Failure(
@@ -34,14 +27,12 @@ _BY_REFERENCE = Failure(
 
 
 class MemoryProducer:
-    """See `Producer`."""
+    """The `Producer` of the in-process broker. `offer` is its fast route, `put` the general one."""
 
     def __init__(self, broker: MemoryBroker) -> None:
+        self.lock = broker.monitor.lock
         self._broker = broker
         self._monitor = broker.monitor
-        self.lock = broker.monitor.lock
-        self._routes = broker.router.cache
-        """Empty unless the producer is open, so that `put` need not ask."""
         self._closed: Failure | None = Failure("closed", "The bus is not started.")
 
     @property
@@ -51,58 +42,63 @@ class MemoryProducer:
             return 0 if journal is None else journal.pending
 
     def offer(self, message: Message) -> bool:
-        """The short way for a known topic and plain queues with room. If True, the event is safe.
+        """Accept an event for a recent topic whose queues are all in memory and have room.
 
-        This is the hottest path of the library, and for one queue it takes no lock. So threads
-        that race for a queue's last place may each get it.
+        If True, the event is safe; otherwise use `put`. This is the hottest path of the library.
         """
-        queues = self._routes.get(message.topic)
+        queues = self._broker.routes.get(message.topic)
         if not queues:
             return False
         if len(queues) > 1:
             return self._offer_to_all(message, queues)
+        # A deque is thread-safe, and a lock here makes several publishers form a convoy that is
+        # many times slower. So threads that race for a queue's last place may each get it.
         queue = queues[0]
-        if len(queue.fresh) >= queue.shortcut:
+        backlog = queue.backlog
+        if len(backlog.fresh) + len(backlog.requeued) >= queue.offer_limit:
             return False
-        queue.fresh.append(message)
-        if not queue.noticed:
+        backlog.fresh.append(message)
+        if not queue.scheduled:
             with self._monitor:
-                self._monitor.touch(queue)
+                queue.schedule()
         return True
 
     def put(self, outgoing: Outgoing, reserve: int = 0) -> bool:
-        with self._monitor:
-            if outgoing.target is TOPIC and self.offer(outgoing.message):
-                result: Failure | bool | None = SAFE
-            else:
-                result = self._closed or self._accept(outgoing, reserve)
-        if result:
+        result: Failure | Literal[True] | None = SAFE
+        if outgoing.target is not TOPIC or not self.offer(outgoing.message):
+            with self._monitor:
+                queues = self._closed or self._broker.route(outgoing.target, outgoing.message)
+                if isinstance(queues, Failure):
+                    result = queues
+                else:
+                    copies = _stored_copies(outgoing.message, queues)
+                    if not self._has_room(outgoing, queues, copies, reserve):
+                        return False
+                    result = self._enqueue(outgoing, queues, copies)
+        if result is not None:
             resolve(outgoing.promise, result)
-        return result is not False
+        return True
 
     def wait_for_room(self, outgoing: Outgoing, reserve: int, timeout: float) -> bool:
-        deadline = time.monotonic() + timeout
+        message, deadline = outgoing.message, time.monotonic() + timeout
         while True:
             with self._monitor:
-                if self._closed is not None:
-                    return True
-                queues = self._broker.route(outgoing.target, outgoing.message)
+                queues = self._closed or self._broker.route(outgoing.target, message)
                 if isinstance(queues, Failure):
                     return True
-                copies = _stored_copies(outgoing.message, queues)
-                if self._has_room(outgoing, queues, copies, reserve):
+                if self._has_room(outgoing, queues, _stored_copies(message, queues), reserve):
                     return True
                 left = deadline - time.monotonic()
                 if left <= 0:
                     return False
-                full = [queue for queue in queues if not queue.has_room(outgoing.message, reserve)]
+                full = [queue for queue in queues if not queue.has_room(message, reserve)]
                 for queue in full:
-                    queue.blocked += 1
+                    queue.blocked_publishers += 1
                 try:
-                    self._monitor.room.wait(min(left, _RECHECK))
+                    self._monitor.room.wait(min(left, _POLL_INTERVAL))
                 finally:
                     for queue in full:
-                        queue.blocked -= 1
+                        queue.blocked_publishers -= 1
 
     def flush(self, promise: Promise) -> None:
         with self._monitor:
@@ -130,7 +126,7 @@ class MemoryProducer:
     def close(self, failure: Failure) -> Sequence[Outgoing]:
         with self._monitor:
             self._closed, journal = failure, self._monitor.journal
-            unsent, promises = ([], []) if journal is None else journal.close()
+            unsent, promises = ([], []) if journal is None else journal.unanswered()
             self._broker.close()
             self._monitor.room.notify_all()
         for promise in (*(outgoing.promise for outgoing in unsent), *promises):
@@ -138,57 +134,53 @@ class MemoryProducer:
         return unsent
 
     def _offer_to_all(self, message: Message, queues: Sequence[MemoryQueue]) -> bool:
-        """In one step, or what one queue's handler publishes could overtake it in another."""
+        # In one step, or what one queue's handler publishes could overtake it in another.
         with self.lock:
             for queue in queues:
-                if len(queue.fresh) >= queue.shortcut:
+                if len(queue.backlog.fresh) + len(queue.backlog.requeued) >= queue.offer_limit:
                     return False
             for queue in queues:
-                queue.fresh.append(message)
-                if not queue.noticed:
-                    self._monitor.touch(queue)
+                queue.backlog.fresh.append(message)
+                if not queue.scheduled:
+                    queue.schedule()
         if self._monitor.must_wake:
             self._monitor.wake()
         return True
 
-    def _accept(self, outgoing: Outgoing, reserve: int) -> Failure | Literal[True, False] | None:
-        """Returns the promise's outcome, None if the store will give it, or False for no room."""
+    def _has_room(
+        self, outgoing: Outgoing, queues: Sequence[MemoryQueue], copies: int, reserve: int
+    ) -> bool:
+        if reserve >= UNBOUNDED or type(outgoing.target) in _REPUBLISHES:
+            return True
+        message, journal = outgoing.message, self._monitor.journal
+        for queue in queues:
+            if not queue.has_room(message, reserve):
+                return False
+        if not copies or journal is None:
+            return True
+        return journal.has_room(copies * body_size(message), reserve)
+
+    def _enqueue(
+        self, outgoing: Outgoing, queues: Sequence[MemoryQueue], copies: int
+    ) -> Failure | Literal[True] | None:
+        """Add an event to its queues. Returns its outcome, or None if a commit will give that."""
         target, message = outgoing.target, outgoing.message
-        queues = self._broker.route(target, message)
-        if isinstance(queues, Failure):
-            return queues
-        if not queues:
-            if outgoing.mandatory and type(target) is not ToReply:
-                return Failure("unroutable", f"Nobody listens to {message.topic!r}.")
-            return SAFE
-        copies = _stored_copies(message, queues)
-        if not self._has_room(outgoing, queues, copies, reserve):
-            return False
+        if not queues and outgoing.mandatory and type(target) is not ToReply:
+            return Failure("unroutable", f"Nobody listens to {message.topic!r}.")
         if copies and not is_storable(message):
-            if type(target) not in _COPIES:
+            if type(target) not in _REPUBLISHES:
                 return _BY_REFERENCE
             copies = 0
         for queue in queues:
             if type(target) is ToRetry:
-                queue.park(message, target.delay)
+                queue.retries.park(message, target.delay)
+                queue.schedule()
             else:
                 queue.add(message)
         if not copies or self._monitor.journal is None:
             return SAFE
-        self._monitor.journal.answer_for(outgoing, copies * len(message.body))
+        self._monitor.journal.confirm_on_commit(outgoing, copies * len(message.body))
         return None
-
-    def _has_room(
-        self, outgoing: Outgoing, queues: Sequence[MemoryQueue], copies: int, reserve: int
-    ) -> bool:
-        if reserve >= UNBOUNDED or type(outgoing.target) in _COPIES:
-            return True
-        message = outgoing.message
-        for queue in queues:
-            if not queue.has_room(message, reserve):
-                return False
-        journal = self._monitor.journal
-        return not copies or journal is None or journal.has_room(copies * weight(message), reserve)
 
 
 def _stored_copies(message: Message, queues: Sequence[MemoryQueue]) -> int:

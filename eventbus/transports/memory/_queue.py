@@ -1,107 +1,115 @@
-"""A queue: its limits, its overflow, and its way to its dead letters."""
+"""A queue and its consumers: limits, overflow, dispatch and settlement.
+
+All of it is used under the monitor's lock, except where `MemoryProducer.offer` appends an event.
+"""
 
 from __future__ import annotations
 
+import math
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, count, repeat, takewhile
 
 from actors.headers import as_dead
-from actors.model import DeadLetterCause, QueueSpec
-from actors.ports import UNBOUNDED, QueueStatistics
-from eventbus.transports.memory._backlog import MemoryBacklog, Parking, StoredQueue, weight
+from actors.messages import Acks
+from actors.model import DeadLetterCause, Delivery, Message, QueueSpec
+from actors.ports import UNBOUNDED, ChannelHandle, QueueStatistics
+from eventbus.transports.memory._backlog import (
+    MemoryBacklog,
+    Numbered,
+    ParkedRetries,
+    StoredQueue,
+    body_size,
+)
+from eventbus.transports.memory._journal import Journal, Monitor
 
-if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
-
-    from actors.model import Message
-    from eventbus.transports.memory._backlog import Entry
-    from eventbus.transports.memory._consumer import MemoryConsumer
-    from eventbus.transports.memory._journal import Journal, Monitor
-
-DEFAULT_LIMIT = 10_000
 LIVE, DEAD, RETRY = "queue:", "dead:", "retry:"
 """What the names of stored queues start with. They are in store files, so they never change."""
 
+_DEFAULT_LIMIT = 10_000
+_OVERFLOWED = -1
+"""The sequence number of an event that is delivered only to become a dead letter."""
+_REJECTED = DeadLetterCause("rejected", "A subscription that does not own the queue gave up on it")
+
 
 class MemoryQueue:
-    """Used only under the monitor's lock."""
+    """One queue of the in-process broker. If `spec.dead`, it holds another queue's dead letters."""
 
-    def __init__(self, monitor: Monitor, spec: QueueSpec) -> None:
-        self.spec = spec
-        """Its bindings and limits. With `dead`, this is the queue of a source's dead letters."""
+    def __init__(self, monitor: Monitor[MemoryQueue], spec: QueueSpec) -> None:
         self.stored_name = (DEAD if spec.dead else LIVE) + spec.name
-        backlog = MemoryBacklog()
-        self.backlog: MemoryBacklog | StoredQueue = backlog
-        self.fresh = backlog.fresh
-        self.shortcut = 0
-        """While `fresh` is shorter than this, appending to it is all that `add` would do."""
-        self.noticed = False
-        """The driver will come back to it without being told of more events."""
-        self.satisfies: QueueSpec | None = None
-        """A source that has been declared on it as it now is, and need not be again."""
-        self.durable = False
-        self.removed = False
-        self.parking = Parking(RETRY + self.stored_name, monitor, self.add)
+        self.backlog = MemoryBacklog()
+        self.retries = ParkedRetries(RETRY + self.stored_name, monitor, self.add)
         self.dead: MemoryQueue | None = None
         if spec.dedicated and not spec.dead:
             self.dead = MemoryQueue(monitor, QueueSpec(spec.kind, spec.name, dead=True))
         self.overflowed: list[Message] = []
         """What a transient subscription has yet to be given for its own dead letters."""
         self.consumers: list[MemoryConsumer] = []
-        self.awaited: set[int] = set()
-        """The identities of the sources whose channel is to come."""
-        self.blocked = 0
-        """How many publishers wait for room in it."""
+        self.expected: set[int] = set()
+        """The identities of the specs whose channel has yet to open."""
+        self.blocked_publishers = 0
+        self.scheduled = False
+        """Whether the driver will dispatch it again without being told of more events."""
+        self.durable = False
+        self.removed = False
         self._monitor = monitor
-        self._limit = self._max_bytes = UNBOUNDED
-        self._blocks = True
-        self._boundless = False
         self.configure(spec)
 
     def configure(self, spec: QueueSpec) -> None:
-        self.spec, self.satisfies = spec, None
+        """Apply these bindings and limits."""
+        self.spec = spec
+        self.declared_by: QueueSpec | None = None
+        """The spec of the last publish to it, which need not be declared again."""
         unlimited = self.durable or spec.dead or spec.max_bytes is not None
-        default = UNBOUNDED if unlimited else DEFAULT_LIMIT
+        default = UNBOUNDED if unlimited else _DEFAULT_LIMIT
         self._limit = default if spec.limit is None else spec.limit
         self._max_bytes = UNBOUNDED if spec.max_bytes is None else spec.max_bytes
         self._blocks = spec.overflow in (None, "block")
-        self._boundless = self._limit == self._max_bytes == UNBOUNDED
+        self._unbounded = self._limit == self._max_bytes == UNBOUNDED
         if spec.max_bytes is not None:
-            self.backlog.weigh()
+            self.backlog.track_size()
+        self.offer_limit = 0 if self.backlog.tracks_size else self._limit
+        """Below this length, appending to `backlog.fresh` stores an event just as `add` does."""
         self._trim()
-        self.shrank()
+        self._wake_publishers()
 
     def attach(self, journal: Journal | None, statistics: Mapping[str, QueueStatistics]) -> None:
         """Keep it and its dead letters in the store from now on, or with None let go of that."""
         if not isinstance(self.backlog, StoredQueue):
-            self.backlog = StoredQueue(self.stored_name, self._monitor, self._store_answered)
+            self.backlog = StoredQueue(self.stored_name, self._monitor, self._on_store_answer)
             self.durable = True
         self.backlog.attach(journal, statistics.get(self.stored_name, QueueStatistics()))
-        self.parking.attach(journal, statistics.get(self.parking.name, QueueStatistics()))
+        self.retries.attach(journal, statistics.get(self.retries.name, QueueStatistics()))
         if self.dead is not None:
             self.dead.attach(journal, statistics)
         self.configure(self.spec)
-        self._monitor.touch(self)
+        self.schedule()
 
     def remove(self) -> None:
         """Let go of all that it holds. Its consumers learn of that in the driver's next turn."""
         if self.durable:
             self.attach(None, {})
         self.removed = True
+        self.offer_limit = 0  # Before the next line, so that no `offer` reaches the new backlog.
         self.backlog = MemoryBacklog()
-        self.fresh.clear()
         self.overflowed.clear()
-        self.parking.clear()
-        self.shrank()
+        self.retries.clear()
+        self._wake_publishers()
         if self.dead is not None:
             self.dead.remove()
         if self.consumers:
-            self._monitor.touch(self)
+            self.schedule()
         else:
             self._monitor.changed.pop(self, None)
 
+    def schedule(self) -> None:
+        """Have the driver dispatch it in its next turn."""
+        self._monitor.changed[self] = None
+        self._monitor.request_turn()
+        self.scheduled = True
+
     def has_room(self, message: Message, reserve: int) -> bool:
-        if (self._boundless and message.persist) or self._fits(message, reserve):
+        if (self._unbounded and message.persist) or self._fits(message, reserve):
             return True
         self.expire()
         return self._fits(message, reserve)
@@ -111,50 +119,64 @@ class MemoryQueue:
         self.backlog.append(message)
         if not self._blocks:
             self._trim()
-        if not self.noticed:
-            self._monitor.touch(self)
+        if not self.scheduled:
+            self.schedule()
 
-    def park(self, message: Message, delay: float) -> None:
-        self.parking.park(message, delay)
-        self._monitor.touch(self)
+    def dispatch(self) -> Iterator[tuple[ChannelHandle, list[Delivery]]]:
+        """Share its events among the consumers that have room, round robin."""
+        # First of all, since `offer` takes no lock: what it adds from now on, it schedules.
+        self.scheduled = False
+        consumers = self.consumers
+        ready = [consumer for consumer in consumers if consumer.room > 0]
+        if self.overflowed and consumers:
+            messages, self.overflowed = self.overflowed, []
+            seqs, cause = [_OVERFLOWED] * len(messages), self._overflow_cause()
+            yield consumers[0].handle, list(consumers[0].deliveries(seqs, messages, False, cause))
+        # The fullest go first, so that the others share what those have no room for.
+        ready.sort(key=lambda consumer: min(consumer.room, len(self.backlog)))
+        for served, consumer in enumerate(ready):
+            share = math.ceil(len(self.backlog) / (len(ready) - served))
+            if deliveries := consumer.take(min(share, consumer.room)):
+                consumers.remove(consumer)
+                consumers.append(consumer)
+                yield consumer.handle, deliveries
+        self._wake_publishers()
+        if len(self.backlog) and (self.durable or all(one.room <= 0 for one in consumers)):
+            # It waits for the store or for a settlement, and either brings the driver back.
+            self.scheduled = True
 
-    def give_back(self, entries: Sequence[Entry]) -> None:
+    def requeue(self, entries: Sequence[Numbered]) -> None:
         if entries and not self.removed:
-            self.backlog.give_back(entries)
-            self.shortcut = 0
-            self._monitor.touch(self)
+            self.backlog.requeue(entries)
+            self.schedule()
 
-    def dead_letter(self, entries: Sequence[Entry], cause: DeadLetterCause, attempts: int) -> None:
-        """Move taken events to the dead letters."""
+    def dead_letter(self, entries: Sequence[Numbered], why: DeadLetterCause, attempts: int) -> None:
+        """Move taken events to the dead letters, or drop them if it has none."""
         if self.removed:
             return
         if self.dead is None:
-            self._monitor.drop(cause.reason, len(entries))
+            self.discard(entries, why.reason)
         else:
             for _, message in entries:
-                self.dead.add(as_dead(message, self.spec.name, cause, attempts))
-        self.backlog.finish(entries, moved=self.dead is not None)
+                self.dead.add(as_dead(message, self.spec.name, why, attempts))
+            self.backlog.finish(entries, moved=True)
 
-    def discard(self, entries: Sequence[Entry], reason: str) -> None:
+    def discard(self, entries: Sequence[Numbered], reason: str) -> None:
         """Drop taken events, and count them."""
         if entries:
             self.backlog.finish(entries)
-            self._monitor.drop(reason, len(entries))
+            self._monitor.count_drops(reason, len(entries))
 
     def expire(self) -> None:
         """Drop the expired events at its front."""
         expired = []
-        while (first := self.backlog.peek()) is not None and has_expired(first):
+        while (first := self.backlog.peek()) is not None and _has_expired(first):
             expired.append(self._pop())
         self.discard(expired, "expired")
 
-    def shrank(self) -> None:
-        """Call this after taking events, for the sake of publishers."""
-        backlog = self.backlog
-        plain = isinstance(backlog, MemoryBacklog) and not backlog.weighed and not self.removed
-        self.shortcut = self._limit - len(backlog.returned) if plain else 0
+    def _wake_publishers(self) -> None:
         # Waking a publisher for every free place would cost a thread switch for every event.
-        if self.blocked and len(backlog) <= self._limit - self._limit // 8:
+        if self.blocked_publishers and len(self.backlog) <= self._limit - self._limit // 8:
             self._monitor.room.notify_all()
 
     def _fits(self, message: Message, reserve: int) -> bool:
@@ -163,14 +185,14 @@ class MemoryQueue:
             not message.persist
             and isinstance(backlog, StoredQueue)
             and self.spec.limit is None
-            and len(backlog.loose) >= DEFAULT_LIMIT + reserve
+            and len(backlog.unstored) >= _DEFAULT_LIMIT + reserve
         ):
             return False
         if not self._blocks or not (waiting := len(backlog)):
             return True
         return waiting < self._limit + reserve and (
             self._max_bytes == UNBOUNDED
-            or backlog.size + (1 - reserve) * weight(message) <= self._max_bytes
+            or backlog.size + (1 - reserve) * body_size(message) <= self._max_bytes
         )
 
     def _is_over(self) -> bool:
@@ -189,26 +211,128 @@ class MemoryQueue:
         if self.spec.overflow == "drop_oldest":
             self.discard(entries, "overflow")
         elif self.dead is not None:
-            self.dead_letter(entries, self.overflow_cause(), 0)
+            self.dead_letter(entries, self._overflow_cause(), 0)
         else:
             self.overflowed.extend(message for _, message in entries)
-            self._monitor.touch(self)
+            self.schedule()
 
-    def overflow_cause(self) -> DeadLetterCause:
+    def _overflow_cause(self) -> DeadLetterCause:
         limits = (("events", self._limit), ("bytes", self._max_bytes))
-        told = " or ".join(f"{most} {unit}" for unit, most in limits if most != UNBOUNDED)
-        return DeadLetterCause("overflow", f"{self.spec.name!r} was over its limit of {told}")
+        text = " or ".join(f"{most} {unit}" for unit, most in limits if most != UNBOUNDED)
+        return DeadLetterCause("overflow", f"{self.spec.name!r} was over its limit of {text}")
 
-    def _pop(self) -> Entry:
+    def _pop(self) -> Numbered:
         seqs, messages, _ = self.backlog.take(1)
         return seqs[0], messages[0]
 
-    def _store_answered(self, well: bool) -> None:
+    def _on_store_answer(self, succeeded: bool) -> None:
         # After a failure, moving the overflow again at once would fail again, without end.
-        if well:
+        if succeeded:
             self._trim()
-        self._monitor.touch(self)
+        self.schedule()
 
 
-def has_expired(message: Message) -> bool:
+class MemoryConsumer:
+    """Takes a queue's events for one channel. Loops over events are left to C, by `map`."""
+
+    def __init__(self, handle: ChannelHandle, queue: MemoryQueue) -> None:
+        self.handle = handle
+        self.queue = queue
+        self.window = handle.window
+        self._unsettled = Unsettled()
+
+    @property
+    def room(self) -> int:
+        return self.window - len(self._unsettled)
+
+    def take(self, most: int) -> list[Delivery]:
+        taken: list[Delivery] = []
+        while len(taken) < most:
+            seqs, messages, redelivered = self.queue.backlog.take(most - len(taken))
+            if not messages:
+                break
+            if [message for message in messages if message.expires]:
+                live: list[Numbered] = []
+                expired: list[Numbered] = []
+                for entry in zip(seqs, messages, strict=True):
+                    (expired if _has_expired(entry[1]) else live).append(entry)
+                self.queue.discard(expired, "expired")
+                seqs, messages = [seq for seq, _ in live], [message for _, message in live]
+            taken += self.deliveries(seqs, messages, redelivered, None)
+        return taken
+
+    def deliveries(
+        self,
+        seqs: Sequence[int],
+        messages: Sequence[Message],
+        redelivered: bool,
+        cause: DeadLetterCause | None,
+    ) -> Iterable[Delivery]:
+        """Give these events the next tags, and hold them until they are settled."""
+        first = self._unsettled.add(seqs, messages)
+        rare = (repeat(redelivered), repeat(False), repeat(cause)) if redelivered or cause else ()
+        return map(Delivery, repeat(self.handle), count(first), messages, *rare)
+
+    def settle(self, acks: Acks) -> None:
+        queue, unsettled = self.queue, self._unsettled
+        queue.requeue(unsettled.pop(acks.requeues))
+        for entry in unsettled.pop(acks.rejects):
+            queue.dead_letter([entry], _REJECTED, max(entry[1].attempt, 1))
+        done = chain(unsettled.pop_through(acks.through), unsettled.pop(acks.singles))
+        queue.backlog.finish(done)
+
+    def cancel(self) -> None:
+        """Stop consuming, and requeue what is unsettled."""
+        if self in self.queue.consumers:
+            self.queue.consumers.remove(self)
+            unsettled, reached = self._unsettled, self.handle.reached
+            if not self.queue.spec.dedicated:
+                # Its Subscription keeps all that has reached it, or still can.
+                unsettled.pop_through(unsettled.last if reached is None else reached)
+            entries = list(unsettled.pop_through(unsettled.last))
+            self.queue.requeue([entry for entry in entries if entry[0] != _OVERFLOWED])
+            self.queue.overflowed[:0] = [message for seq, message in entries if seq == _OVERFLOWED]
+
+
+class Unsettled:
+    """Maps delivery tags to events. While they are settled in order, no work is done for each."""
+
+    def __init__(self) -> None:
+        self.last = 0
+        """The highest tag so far."""
+        # The newest entries, with no gap and up to `last`.
+        self._seqs: list[int] = []
+        self._messages: list[Message] = []
+        self._older: dict[int, Numbered] = {}
+
+    def __len__(self) -> int:
+        return len(self._seqs) + len(self._older)
+
+    def add(self, seqs: Sequence[int], messages: Sequence[Message]) -> int:
+        """Give these the next tags. Returns the first."""
+        self._seqs += seqs
+        self._messages += messages
+        self.last += len(messages)
+        return self.last - len(messages) + 1
+
+    def pop(self, tags: Sequence[int]) -> list[Numbered]:
+        """Remove those of these tags that are here."""
+        if tags:
+            first = self.last - len(self._seqs) + 1
+            self._older.update(zip(count(first), self._pop_newest(max(tags))))
+        return list(filter(None, map(self._older.pop, tags, repeat(None))))
+
+    def pop_through(self, tag: int) -> Iterable[Numbered]:
+        """Remove this tag and all before it."""
+        older = self.pop(list(takewhile(tag.__ge__, self._older)))
+        return chain(older, self._pop_newest(tag))
+
+    def _pop_newest(self, through: int) -> Iterable[Numbered]:
+        many = max(len(self._seqs) - (self.last - through), 0)
+        seqs, messages = self._seqs[:many], self._messages[:many]
+        del self._seqs[:many], self._messages[:many]
+        return zip(seqs, messages, strict=True)
+
+
+def _has_expired(message: Message) -> bool:
     return message.expires is not None and message.expires <= time.monotonic()

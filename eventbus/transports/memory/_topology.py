@@ -1,80 +1,81 @@
-"""Which queues exist, and which of them a source or a target stands for."""
+"""The queues and exchanges of the in-process broker, and the routing of events to queues."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any
 
-from actors.model import Failure, QueueSpec, ToDead, ToExchange, ToQueue, ToReply, ToTopic
+from actors.model import (
+    Binding,
+    Failure,
+    Message,
+    QueueSpec,
+    Target,
+    ToDead,
+    ToExchange,
+    ToQueue,
+    ToReply,
+    ToTopic,
+)
+from actors.ports import StoreClient
 from eventbus._topics import Trie
 from eventbus.transports.memory._journal import Journal, Monitor
 from eventbus.transports.memory._queue import DEAD, LIVE, RETRY, MemoryQueue
 
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-
-    from actors.model import Binding, Message, Target
-    from actors.ports import StoreClient
+_CACHED_TOPICS = 4096
 
 
 class MemoryBroker:
-    """Used only under its monitor's lock."""
+    """Declares, finds and deletes queues. Used only under its monitor's lock."""
 
     def __init__(self) -> None:
-        self.monitor = Monitor()
-        self.router: RoutingTable[MemoryQueue] = RoutingTable()
+        self.monitor: Monitor[MemoryQueue] = Monitor()
         self.dedicated: dict[str, MemoryQueue] = {}
-        self.busy: set[MemoryQueue] = set()
+        self.expected: dict[str, QueueSpec] = {}
+        self.nonempty: set[MemoryQueue] = set()
         """The queues in which the driver last left events or retries."""
+        self.routes: dict[str, tuple[MemoryQueue, ...]] = {}
+        """The queues of recent topics. It is empty while the bus is stopped."""
         self._transient: dict[int, MemoryQueue] = {}
-        """By the identity of the source, since a name can come again before its channel has closed.
-        """
+        """By the identity of the spec, as a name can come again before its channel has closed."""
         self._replies: dict[str, MemoryQueue] = {}
-        self._expected: dict[str, QueueSpec] = {}
-        self._expected_ids: set[int] = set()
         self._limited: set[str] = set()
         """The dedicated queues whose limits this bus has stated, or stated to be none."""
+        self._topics = MemoryExchange("topic")
+        self._exchanges: dict[str, MemoryExchange] = {}
 
     def expect(self, key: str, spec: QueueSpec) -> None:
-        if self._expected.get(key, spec) is not spec:
+        if self.expected.get(key, spec) is not spec:
             self.forget(key)
-        self._expected[key] = spec
-        self._expected_ids.add(id(spec))
+        self.expected[key] = spec
         if not spec.dedicated and id(spec) not in self._transient:
             created = self._transient[id(spec)] = MemoryQueue(self.monitor, spec)
             for binding in spec.bindings:
-                self.router.bind(binding, created)
+                self._bind(binding, created)
             if spec.kind == "replies":
                 self._replies[spec.name] = created
         if (queue := self.declare(spec)) is not None and spec.consume:
-            queue.awaited.add(id(spec))
+            queue.expected.add(id(spec))
 
     def forget(self, key: str) -> None:
-        spec = self._expected.pop(key, None)
-        if spec is None:
+        spec = self.expected.pop(key, None)
+        if spec is None or (queue := self._find(spec)) is None:
             return
-        self._expected_ids.discard(id(spec))
         if spec.dedicated:
-            if (queue := self._find(spec)) is not None:
-                queue.awaited.discard(id(spec))
-        elif (queue := self._transient.pop(id(spec), None)) is not None:
-            if self._replies.get(spec.name) is queue:
-                del self._replies[spec.name]
-            self._remove(queue)
+            queue.expected.discard(id(spec))
+            return
+        del self._transient[id(spec)]
+        if self._replies.get(spec.name) is queue:
+            del self._replies[spec.name]
+        self._remove(queue)
 
-    def is_expected(self, spec: QueueSpec) -> bool:
-        return id(spec) in self._expected_ids
+    def declare(self, spec: QueueSpec, *, implicit: bool = False) -> MemoryQueue | None:
+        """The queue for a spec. None if it is forgotten, or somebody else's and missing.
 
-    def declare(self, spec: QueueSpec, *, in_passing: bool = False) -> MemoryQueue | None:
-        """A source's queue. None if it is forgotten, or somebody else's and missing.
-
-        A source that is only met `in_passing` can set limits, and cannot lift them.
+        An `implicit` declaration, which is that of a publish, can set limits but not lift them.
         """
-        if not spec.dedicated:
-            return self._transient.get(id(spec))
-        if spec.owned:
-            limited = _limits(spec) != (None, None, None)
-            limits = limited or not (in_passing or spec.dead)
+        if spec.dedicated and spec.owned:
+            limits = _limits(spec) != (None, None, None) or not (implicit or spec.dead)
             self._define(spec, limits=limits)
             if limits:
                 self._limited.add(spec.name)
@@ -85,26 +86,43 @@ class MemoryBroker:
             self._limited.discard(name)
             self._remove(queue)
         if self.monitor.journal is not None:
-            store = (LIVE + name, DEAD + name, RETRY + LIVE + name, RETRY + DEAD + name)
-            self.monitor.journal.erase(name, store)
+            stored = (LIVE + name, DEAD + name, RETRY + LIVE + name, RETRY + DEAD + name)
+            self.monitor.journal.delete(name, stored)
+
+    def exchange(self, named: ToExchange | None) -> MemoryExchange | Failure:
+        """Declare an exchange, which keeps its first type. None is the bus's own topic space."""
+        if named is None:
+            return self._topics
+        if (known := self._exchanges.get(named.name)) is None:
+            known = self._exchanges[named.name] = MemoryExchange(named.type)
+        if known.type == named.type:
+            return known
+        return Failure(
+            "refused",
+            f"Exchange {named.name!r} is a {known.type} exchange, so it cannot be used as a "
+            f"{named.type} exchange. Give it one type everywhere, or use another name.",
+        )
 
     def route(self, target: Target, message: Message) -> tuple[MemoryQueue, ...] | Failure:
         if type(target) is ToQueue:
             known = self.dedicated.get(target.queue.name)
-            if known is not None and known.satisfies is target.queue:
+            if known is not None and known.declared_by is target.queue:
                 return (known,)
         if isinstance(target, ToTopic):
-            return self.router.by_topic(message.topic)
+            if (queues := self.routes.get(message.topic)) is None:
+                if len(self.routes) >= _CACHED_TOPICS:
+                    self.routes.clear()
+                queues = self.routes[message.topic] = tuple(self._topics.route(message))
+            return queues
         if isinstance(target, ToExchange):
-            if conflict := self.router.conflict(target):
-                return Failure("refused", conflict)
-            return self.router.by_exchange(target, message)
+            exchange = self.exchange(target)
+            return exchange if isinstance(exchange, Failure) else tuple(exchange.route(message))
         if isinstance(target, ToReply):
             return (self._replies[target.address],) if target.address in self._replies else ()
-        queue = self.declare(target.queue, in_passing=True)
+        queue = self.declare(target.queue, implicit=True)
         if queue is None:
-            return Failure("unroutable", missing(target.queue))
-        queue.satisfies = target.queue
+            return Failure("unroutable", no_such_queue(target.queue))
+        queue.declared_by = target.queue
         return (queue.dead or queue,) if isinstance(target, ToDead) else (queue,)
 
     def open(self, store: StoreClient) -> None:
@@ -120,149 +138,94 @@ class MemoryBroker:
         for name, queue in self.dedicated.items():
             queue.attach(journal, statistics)
             if remembered.get(name) != queue.spec:
-                journal.note(queue.spec)
-        for key, spec in self._expected.items():
+                journal.save_spec(queue.spec)
+        for key, spec in self.expected.items():
             if not spec.owned:
                 self.expect(key, spec)
 
     def close(self) -> None:
         """Keep only the dedicated queues, and of durable ones only what is not in the store."""
-        for key in list(self._expected):
+        for key in list(self.expected):
             self.forget(key)
-        for queue in self._all_dedicated():
-            queue.awaited.clear()
-            for consumer in list(queue.consumers):
-                consumer.leave()
+        for live in self.dedicated.values():
+            for queue in filter(None, (live, live.dead)):
+                queue.expected.clear()
+                for consumer in list(queue.consumers):
+                    consumer.cancel()
         if self.monitor.journal is not None:
             self.monitor.journal = None
             for queue in self.dedicated.values():
                 queue.attach(None, {})
-        self.router.cache.clear()
-
-    def _all_dedicated(self) -> Iterator[MemoryQueue]:
-        for queue in self.dedicated.values():
-            yield queue
-            if queue.dead is not None:
-                yield queue.dead
+        self.routes.clear()
 
     def _find(self, spec: QueueSpec) -> MemoryQueue | None:
+        if not spec.dedicated:
+            return self._transient.get(id(spec))
         queue = self.dedicated.get(spec.name)
         return queue.dead if queue is not None and spec.dead else queue
 
     def _define(self, spec: QueueSpec, *, limits: bool) -> None:
+        """Create a dedicated queue if need be, add these bindings, and perhaps set these limits."""
         journal = self.monitor.journal
-        queue = self.dedicated.get(spec.name)
-        new = queue is None
-        if queue is None:
-            queue = self.dedicated[spec.name] = MemoryQueue(
-                self.monitor, QueueSpec(spec.kind, spec.name)
-            )
-            if journal is not None:
-                queue.attach(journal, {})
+        if new := spec.name not in self.dedicated:
+            self.dedicated[spec.name] = MemoryQueue(self.monitor, QueueSpec(spec.kind, spec.name))
+        queue = self.dedicated[spec.name]
+        if new and journal is not None:
+            queue.attach(journal, {})
         old = queue.spec
         added = [binding for binding in spec.bindings if binding not in old.bindings]
-        stated = spec if limits else old
-        if not (new or added or _limits(stated) != _limits(old)):
+        limit, max_bytes, overflow = stated = _limits(spec if limits else old)
+        if not (new or added or stated != _limits(old)):
             return
         for binding in added:
-            self.router.bind(binding, queue)
-        queue.configure(
-            old._replace(
-                bindings=(*old.bindings, *added),
-                limit=stated.limit,
-                max_bytes=stated.max_bytes,
-                overflow=stated.overflow,
-            )
-        )
+            self._bind(binding, queue)
+        bindings = (*old.bindings, *added)
+        queue.configure(QueueSpec(old.kind, old.name, bindings, limit, max_bytes, overflow))
         if journal is not None:
-            journal.note(queue.spec)
+            journal.save_spec(queue.spec)
+
+    def _bind(self, binding: Binding, queue: MemoryQueue) -> None:
+        if isinstance(exchange := self.exchange(binding.exchange), MemoryExchange):
+            exchange.bind(binding, queue)
+        if exchange is self._topics:
+            self.routes.clear()
 
     def _remove(self, queue: MemoryQueue) -> None:
         for binding in queue.spec.bindings:
-            self.router.unbind(binding, queue)
+            if isinstance(exchange := self.exchange(binding.exchange), MemoryExchange):
+                exchange.unbind(binding, queue)
+            if exchange is self._topics:
+                self.routes.clear()
         queue.remove()
-        self.busy -= {queue, queue.dead}
+        self.nonempty -= {queue, queue.dead}
 
 
-def missing(spec: QueueSpec) -> str:
+def no_such_queue(spec: QueueSpec) -> str:
     return (
         f"There is no queue named {spec.name!r}, and declare=False forbids making it. "
         "Declare it first, or leave out declare=False."
     )
 
 
-def _limits(spec: QueueSpec) -> tuple[object, ...]:
+def _limits(spec: QueueSpec) -> tuple[Any, ...]:
     return spec.limit, spec.max_bytes, spec.overflow
 
 
-T = TypeVar("T")
+class MemoryExchange:
+    """Routes events to the queues that are bound to it, as a RabbitMQ exchange of its type does."""
 
-_CACHED_TOPICS = 4096
-
-
-class RoutingTable(Generic[T]):
-    """The bus's topic space and its named exchanges."""
-
-    def __init__(self) -> None:
-        self.cache: dict[str, tuple[T, ...]] = {}
-        """Recent answers of `by_topic`. It is emptied and never replaced."""
-        self._topics: Trie[T] = Trie()
-        self._exchanges: dict[str, _Exchange[T]] = {}
-
-    def conflict(self, exchange: ToExchange) -> str | None:
-        """Declare an exchange, or say why that cannot be."""
-        known = self._exchange(exchange).type
-        if known == exchange.type:
-            return None
-        return (
-            f"Exchange {exchange.name!r} is a {known} exchange, so it cannot be used as a "
-            f"{exchange.type} exchange. Give it one type everywhere, or use another name."
-        )
-
-    def bind(self, binding: Binding, queue: T) -> None:
-        if binding.exchange is None:
-            self._topics.add(binding.key, queue)
-            self.cache.clear()
-        elif self.conflict(binding.exchange) is None:
-            self._exchange(binding.exchange).bind(binding, queue)
-
-    def unbind(self, binding: Binding, queue: T) -> None:
-        if binding.exchange is None:
-            self._topics.remove(binding.key, queue)
-            self.cache.clear()
-        elif self.conflict(binding.exchange) is None:
-            self._exchange(binding.exchange).unbind(binding, queue)
-
-    def by_topic(self, topic: str) -> tuple[T, ...]:
-        queues = self.cache.get(topic)
-        if queues is None:
-            if len(self.cache) >= _CACHED_TOPICS:
-                self.cache.clear()
-            queues = self.cache[topic] = tuple(self._topics.match(topic))
-        return queues
-
-    def by_exchange(self, exchange: ToExchange, message: Message) -> tuple[T, ...]:
-        return tuple(self._exchange(exchange).route(message))
-
-    def _exchange(self, exchange: ToExchange) -> _Exchange[T]:
-        if exchange.name not in self._exchanges:
-            self._exchanges[exchange.name] = _Exchange(exchange.type)
-        return self._exchanges[exchange.name]
-
-
-class _Exchange(Generic[T]):
     def __init__(self, type: str) -> None:
         self.type = type
-        self._patterns: Trie[T] = Trie()
-        self._by_key: dict[str, set[tuple[Binding, T]]] = {}
+        self._patterns: Trie[MemoryQueue] = Trie()
+        self._by_key: dict[str, set[tuple[Binding, MemoryQueue]]] = {}
 
-    def bind(self, binding: Binding, queue: T) -> None:
+    def bind(self, binding: Binding, queue: MemoryQueue) -> None:
         if self.type == "topic":
             self._patterns.add(binding.key, queue)
         else:
             self._by_key.setdefault(self._key(binding.key), set()).add((binding, queue))
 
-    def unbind(self, binding: Binding, queue: T) -> None:
+    def unbind(self, binding: Binding, queue: MemoryQueue) -> None:
         key = self._key(binding.key)
         if self.type == "topic":
             self._patterns.remove(binding.key, queue)
@@ -271,20 +234,20 @@ class _Exchange(Generic[T]):
             if not self._by_key[key]:
                 del self._by_key[key]
 
-    def route(self, message: Message) -> set[T]:
+    def route(self, message: Message) -> set[MemoryQueue]:
         if self.type == "topic":
             return self._patterns.match(message.topic)
         return {
             queue
             for binding, queue in self._by_key.get(self._key(message.topic), ())
-            if self.type != "headers" or headers_match(binding.match, message.headers)
+            if self.type != "headers" or _headers_match(binding.match, message.headers)
         }
 
     def _key(self, key: str) -> str:
         return key if self.type == "direct" else ""
 
 
-def headers_match(match: Mapping[str, Any], headers: Mapping[str, Any]) -> bool:
+def _headers_match(match: Mapping[str, Any], headers: Mapping[str, Any]) -> bool:
     """Whether a headers exchange passes `headers`. A wanted value of None asks for presence."""
     mode = str(match.get("x-match", "all"))
     hits = (

@@ -1,25 +1,20 @@
-"""The adapter, which ties the in-process broker to the bus's ports."""
+"""The entry point of the in-process transport, which ties its broker to the bus's ports."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
-from actors.ports import TransportFeatures
+from actors.model import Message, Outgoing, QueueSpec
+from actors.ports import AdminOperation, ConnectionDriver, DriverListener, TransportFeatures
 from eventbus._errors import ConfigError
 from eventbus.transports.memory._admin import MemoryAdmin
 from eventbus.transports.memory._connection import MemoryDriver
 from eventbus.transports.memory._publisher import MemoryProducer
 from eventbus.transports.memory._topology import MemoryBroker
 
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from actors.model import Message, Outgoing, QueueSpec
-    from actors.ports import AdminOperation, ConnectionDriver, DriverListener
-
 
 class MemoryTransport:
-    """Lives as long as its bus. Events enter by `producer`, so no driver of it publishes."""
+    """The `Transport` of a bus with no broker. It outlasts a stop, and publishes by `producer`."""
 
     features = TransportFeatures(system="eventbus")
     carries_properties = True
