@@ -13,7 +13,7 @@ from typing import IO, TYPE_CHECKING
 
 from actors.ports import Inventory, QueueStatistics
 from eventbus._errors import StoreError
-from eventbus.storage._records import Damage, Pack, checksum, decode_queue
+from eventbus.storage._records import Corruption, Pack, checksum, decode_queue
 
 if TYPE_CHECKING:
     from sqlite3 import Connection
@@ -22,6 +22,7 @@ VERSION = 1
 APPLICATION_ID = int.from_bytes(b"EvBs")
 PAGE_SIZE = 4096
 EMPTY_PAGES = 5
+_RESERVE_STEP = 256 << 10
 
 SELECT_PACKS = """
     SELECT shelf, block, live, gone, size, checksum, data FROM packs LEFT JOIN contents USING (id)
@@ -55,8 +56,12 @@ def connect(path: str, options: str = "mode=rw") -> Connection:
     )
 
 
-def create(path: str) -> None:
+def create_if_missing(path: str) -> None:
     """Make an empty store. It appears whole or not at all, wherever the process dies."""
+    if _size(path):  # An empty file, such as `tempfile` makes, counts as missing.
+        return
+    if _size(path + "-wal"):
+        raise Corruption("it is missing or empty, and its -wal file is not")
     draft = path + "-new"
     _remove(draft, draft + "-journal", draft + "-wal", draft + "-shm", path + "-wal", path + "-shm")
     try:
@@ -74,16 +79,7 @@ def create(path: str) -> None:
         os.close(folder)
 
 
-def is_blank(path: str) -> bool:
-    """Whether there is nothing yet, or only an empty file such as `tempfile` makes."""
-    if _size(path):
-        return False
-    if _size(path + "-wal"):
-        raise Damage("it is missing or empty, and its -wal file is not")
-    return True
-
-
-def survey(path: str) -> Inventory:
+def read_inventory(path: str) -> Inventory:
     """Read and check all of a store, by a connection that cannot write to it."""
     with open(path, "rb") as file:
         header = file.read(100)
@@ -102,32 +98,32 @@ def survey(path: str) -> Inventory:
                 f"reads version {VERSION}. It was left as it is. Upgrade eventbus to open it."
             )
         if version != VERSION:
-            raise Damage(f"it claims format version {version}")
+            raise Corruption(f"it claims format version {version}")
         (verdict,) = db.execute("PRAGMA quick_check(1)").fetchone()
         if verdict != "ok":
-            raise Damage(" ".join(verdict.split()))
+            raise Corruption(" ".join(verdict.split()))
         return _inventory(db)
 
 
 def _inventory(db: Connection) -> Inventory:
-    store: dict[str, QueueStatistics] = {}
+    statistics: dict[str, QueueStatistics] = {}
     packs = 0
     for pack in map(Pack._make, db.execute(SELECT_PACKS)):
         pack.verify()
         packs += 1
         size = sum(len(row.message.body) for row in pack.rows()) if pack.gone else pack.size
-        rows, total, last = store.get(pack.stored_queue, QueueStatistics())
-        store[pack.stored_queue] = QueueStatistics(
+        rows, total, last = statistics.get(pack.stored_queue, QueueStatistics())
+        statistics[pack.stored_queue] = QueueStatistics(
             rows + pack.live.bit_count(), total + size, max(last, pack.last)
         )
     if db.execute("SELECT count(*) FROM contents").fetchone() != (packs,):
-        raise Damage("some of its events belong to no queue")
+        raise Corruption("some of its events belong to no queue")
     specs = {}
     for name, crc, data in db.execute("SELECT name, checksum, data FROM sources"):
         if not (isinstance(name, str) and isinstance(data, bytes) and crc == checksum(name, data)):
-            raise Damage("the record of a queue does not match its checksum")
+            raise Corruption("the record of a queue does not match its checksum")
         specs[name] = decode_queue(data)
-    return Inventory(store, specs)
+    return Inventory(statistics, specs)
 
 
 def _size(path: str) -> int:
@@ -143,8 +139,8 @@ def _remove(*paths: str) -> None:
             os.unlink(path)
 
 
-class Lock:
-    """An `flock` on a file beside the store, so the system lets go of it when the process dies.
+class FileLock:
+    """Keeps a store to one bus, by an `flock` on a file beside it that ends with the process.
 
     Unlike SQLite's own locks, it also tells two buses of one process apart.
     """
@@ -166,7 +162,12 @@ class Lock:
                 self.abandon()
                 if not isinstance(error, BlockingIOError):
                     raise
-                raise StoreError(self._refusal(holder)) from None
+                if holder == _this_process():
+                    holder = f"another bus in this {holder}"
+                raise StoreError(
+                    f"The store {self._store} is held by {holder or 'another process'}. "
+                    "Stop that one first, or give each bus a store of its own."
+                ) from None
             if not os.fstat(fd).st_nlink:
                 # The last holder removed this file between our opening and our locking it.
                 self.abandon()
@@ -187,14 +188,6 @@ class Lock:
         if fd is not None:
             os.close(fd)
 
-    def _refusal(self, holder: str) -> str:
-        if holder == _this_process():
-            holder = f"another bus in this {holder}"
-        return (
-            f"The store {self._store} is held by {holder or 'another process'}. "
-            "Stop that one first, or give each bus a store of its own."
-        )
-
 
 def _this_process() -> str:
     # The arguments are left out, as they may hold a secret.
@@ -203,11 +196,8 @@ def _this_process() -> str:
     return f"process {os.getpid()}{named} on {socket.gethostname()}"
 
 
-_STEP = 256 << 10
-
-
-class Spare:
-    """A file with no name, so the space comes back when the process dies.
+class ReservedSpace:
+    """Sets disk space aside in a nameless file, so that a store on a full disk can be drained.
 
     A removal is written to the log. On a full disk that works only if the log can first be written
     back and used again, for which the main file has to grow.
@@ -219,19 +209,19 @@ class Spare:
         self._size = 0
 
     def hold(self, size: int) -> None:
-        """Have this much and a margin. Raises `OSError` if the disk is too full."""
-        if size + _STEP <= self._size or not hasattr(os, "posix_fallocate"):
+        """Reserve this many bytes and a margin. Raises `OSError` if the disk is too full."""
+        if size + _RESERVE_STEP <= self._size or not hasattr(os, "posix_fallocate"):
             return
         try:
             if self._file is None:
                 self._file = tempfile.TemporaryFile(dir=self._folder, buffering=0)  # noqa: SIM115
-            os.posix_fallocate(self._file.fileno(), 0, size + 2 * _STEP)
+            os.posix_fallocate(self._file.fileno(), 0, size + 2 * _RESERVE_STEP)
         except OSError as error:
             # Some file systems cannot set space aside, and a store works on those too.
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 self.release()
                 raise
-        self._size = size + 2 * _STEP
+        self._size = size + 2 * _RESERVE_STEP
 
     def release(self) -> None:
         file, self._file, self._size = self._file, None, 0

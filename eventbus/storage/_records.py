@@ -1,10 +1,14 @@
-"""Rows and sources as MessagePack. A change to these layouts needs a new format version."""
+"""The records of a store: rows and queue specs as MessagePack, and rows grouped into packs.
+
+A change to these layouts needs a new format version.
+"""
 
 from __future__ import annotations
 
 import time
 import zlib
 from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
@@ -14,9 +18,13 @@ from actors.model import EMPTY, TOPIC, Binding, Message, QueueSpec, ToExchange, 
 from actors.ports import Row
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Iterator, Sequence
-
     from actors.model import Target
+
+BLOCK = 60
+"""How many consecutive row numbers share a mask, which must fit SQLite's signed 64 bits."""
+_MAX_PACK_BYTES = 32 << 10
+"""A single row may keep a whole pack in the file, so packs stay small."""
+_CRC_STEP = 5 << 10
 
 
 def _plain(value: object) -> object:
@@ -29,7 +37,7 @@ _encode = msgspec.msgpack.Encoder(enc_hook=_plain).encode
 _decode = msgspec.msgpack.Decoder().decode
 
 
-def encode_rows(rows: Sequence[Row]) -> bytes:
+def _encode_rows(rows: Sequence[Row]) -> bytes:
     """The distinct targets, and then the rows, each with its target's index."""
     # The monotonic clock starts anew with the machine, so deadlines are kept as wall-clock times.
     to_wall = time.time() - time.monotonic()
@@ -63,7 +71,7 @@ def encode_rows(rows: Sequence[Row]) -> bytes:
     return _encode(([_target_record(target) for target in targets], records))
 
 
-def decode_rows(data: bytes, wanted: Callable[[int], object]) -> list[Row]:
+def _decode_rows(data: bytes, wanted: Callable[[int], object]) -> list[Row]:
     """The rows whose `seq` is wanted."""
     to_wall = time.time() - time.monotonic()
     target_records, records = _decode(data)
@@ -109,8 +117,7 @@ def _target_record(target: Target | None) -> Sequence[object] | None:
             return "exchange", name, kind
         case ToQueue(spec):
             return "queue", _queue_record(spec)
-        case _:
-            raise TypeError(f"a {type(target).__name__} cannot be stored")
+    raise TypeError(f"a {type(target).__name__} cannot be stored")
 
 
 def _target(record: list[Any] | None) -> Target | None:
@@ -121,18 +128,13 @@ def _target(record: list[Any] | None) -> Target | None:
             return ToExchange(name, kind)
         case ["queue", spec]:
             return ToQueue(_spec(spec))
-        case _:
-            return None
+    return None
 
 
 def _queue_record(spec: QueueSpec) -> dict[str, Any]:
     """Its fields by name, without those that have their default."""
-    defaults = QueueSpec._field_defaults
-    return {
-        name: value
-        for name, value in spec._asdict().items()
-        if name not in defaults or value != defaults[name]
-    }
+    defaults, fields = QueueSpec._field_defaults, spec._asdict().items()
+    return {key: value for key, value in fields if key not in defaults or value != defaults[key]}
 
 
 def _spec(record: dict[str, Any]) -> QueueSpec:
@@ -144,27 +146,17 @@ def _spec(record: dict[str, Any]) -> QueueSpec:
     return QueueSpec(**fields)
 
 
-# Packs: the rows of one commit, kept many to a record.
-#
-# A pack holds rows of one stored queue from one block of consecutive numbers. Its data is written
-# once. Two
-# masks, with a bit for each number of the block, say which of its rows are live and which are gone,
-# and the pack is deleted with its last live row.
-
-BLOCK = 60
-"""A mask must fit SQLite's signed 64 bits."""
-
-_MOST_BYTES = 32 << 10
-"""A single row may keep a whole pack in the file, so packs stay small."""
-
-_CRC_STEP = 5 << 10
-
-
-class Damage(Exception):
+class Corruption(Exception):
     """The file does not hold what was written to it."""
 
 
 class Pack(NamedTuple):
+    """Rows of one commit, one stored queue and one block of numbers, kept in one record.
+
+    Its data is written once. Two masks, with a bit for each number of the block, say which of its
+    rows are live and which are gone. The pack is deleted with its last live row.
+    """
+
     stored_queue: str
     block: int
     live: int
@@ -175,14 +167,13 @@ class Pack(NamedTuple):
     data: bytes
 
     def verify(self) -> None:
-        shapes = (str, int, int, int, int, int, bytes)
+        name, block, live, gone, size, crc, data = self
         if (
-            tuple(map(type, self)) != shapes
-            or self.live & self.gone
-            or self.checksum
-            != _seal(self.stored_queue, self.block, self.live | self.gone, self.size, self.data)
+            tuple(map(type, self)) != (str, int, int, int, int, int, bytes)
+            or live & gone
+            or crc != _pack_checksum(name, block, live | gone, size, data)
         ):
-            raise Damage("a record of events does not match its checksum")
+            raise Corruption("a record of events does not match its checksum")
 
     @property
     def last(self) -> int:
@@ -191,7 +182,7 @@ class Pack(NamedTuple):
     def rows(self, after: int = 0, through: int | None = None) -> list[Row]:
         base = self.block * BLOCK
         mask = self.live & span(self.block, after, self.last if through is None else through)
-        return decode_rows(self.data, lambda seq: mask >> (seq - base) & 1)
+        return _decode_rows(self.data, lambda seq: mask >> (seq - base) & 1)
 
 
 def pack(stored_queue: str, rows: Sequence[Row]) -> Iterator[Pack]:
@@ -201,16 +192,15 @@ def pack(stored_queue: str, rows: Sequence[Row]) -> Iterator[Pack]:
         base = block * BLOCK
         end, live, size = start, 0, 0
         for row in rows[start : start + BLOCK]:
-            bit, weight = row.seq - base, len(row.message.body)
-            if not 0 <= bit < BLOCK or (live and size + weight > _MOST_BYTES):
+            bit, length = row.seq - base, len(row.message.body)
+            if not 0 <= bit < BLOCK or (live and size + length > _MAX_PACK_BYTES):
                 break
             live |= 1 << bit
-            size += weight
+            size += length
             end += 1
-        data = encode_rows(rows[start:end])
-        yield Pack(
-            stored_queue, block, live, 0, size, _seal(stored_queue, block, live, size, data), data
-        )
+        data = _encode_rows(rows[start:end])
+        crc = _pack_checksum(stored_queue, block, live, size, data)
+        yield Pack(stored_queue, block, live, 0, size, crc, data)
         start = end
 
 
@@ -231,7 +221,7 @@ def span(block: int, after: int, through: int) -> int:
 
 def checksum(label: str, data: bytes) -> int:
     crc = zlib.crc32(label.encode())
-    if len(data) > 2 * _MOST_BYTES:
+    if len(data) > 2 * _MAX_PACK_BYTES:
         return zlib.crc32(data, crc)
     # For more than a step zlib gives up the GIL, and a busy publisher then keeps it for 5 ms.
     view = memoryview(data)
@@ -240,5 +230,5 @@ def checksum(label: str, data: bytes) -> int:
     return crc
 
 
-def _seal(stored_queue: str, block: int, mask: int, size: int, data: bytes) -> int:
+def _pack_checksum(stored_queue: str, block: int, mask: int, size: int, data: bytes) -> int:
     return checksum(f"{stored_queue} {block} {mask} {size}", data)

@@ -1,4 +1,4 @@
-"""The `Storage` port on SQLite."""
+"""Commits and reads the rows of a store with SQLite, and explains its errors."""
 
 from __future__ import annotations
 
@@ -6,20 +6,17 @@ import contextlib
 import errno
 import os
 import weakref
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
+from actors.ports import Change, Inventory, Row
 from eventbus._errors import StoreError
-from eventbus.storage import _file
-from eventbus.storage._file import Lock, Spare
-from eventbus.storage._records import BLOCK, Damage, Pack, checksum, encode_queue, masks, pack, span
+from eventbus.storage import Store, _file, _records
+from eventbus.storage._records import BLOCK, Corruption, Pack
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator, Sequence
     from sqlite3 import Connection
-
-    from actors.ports import Change, Inventory, Row
-    from eventbus.storage import Store
 
 # Every statement gives up the GIL, and waits up to 5 ms to get it back from a busy publisher. So a
 # commit is one INSERT of all its steps into a view, whose triggers carry them out in order.
@@ -61,18 +58,18 @@ _READ = f"""{_file.SELECT_PACKS}
     ORDER BY block, id
 """
 _READ_BYTES = 1 << 20
-_SPARE_PAGES = 128
+_MAX_FREE_PAGES = 128
 _SHRINK_PAGES = 1024
 
 
 class SqliteStorage:
-    """See `Storage`. It can be opened again after `close`. Every failure is a `StoreError`."""
+    """The `Storage` of one file. It can be reopened, and every failure is a `StoreError`."""
 
     def __init__(self, store: Store) -> None:
         self._max_bytes = store.max_bytes
         self._path = os.path.realpath(store._file)
-        self._lock = Lock(self._path)
-        self._spare = Spare(os.path.dirname(self._path))
+        self._lock = _file.FileLock(self._path)
+        self._reserved = _file.ReservedSpace(os.path.dirname(self._path))
         self._db: Connection | None = None
         self._syncing = True
         self._used = 0
@@ -88,12 +85,11 @@ class SqliteStorage:
         if os.path.exists(self._path) and not os.path.isfile(self._path):
             raise StoreError(f"The store {self._path} is not a regular file. Give the path of one.")
         try:
-            with self._explained("opened"):
+            with self._explained("opened", opening=True):
                 _OPEN.add(self)
                 self._lock.acquire()
-                if _file.is_blank(self._path):
-                    _file.create(self._path)
-                inventory = _file.survey(self._path)
+                _file.create_if_missing(self._path)
+                inventory = _file.read_inventory(self._path)
                 self._keep_private()
                 self._db = _file.connect(self._path)
                 self._db.executescript(_SESSION)
@@ -116,7 +112,7 @@ class SqliteStorage:
                 self._write(db, steps)
             except (db.OperationalError, OSError):
                 # On a full disk, a log that is written back can be used again from its start.
-                self._spare.release()
+                self._reserved.release()
                 db.execute("PRAGMA wal_checkpoint(RESTART)")
                 self._write(db, steps)
         # The changes are safe, whatever becomes of the housekeeping.
@@ -130,8 +126,8 @@ class SqliteStorage:
             "shelf": stored_queue,
             "first": first,
             "last": last,
-            "first_mask": span(first, after, through),
-            "last_mask": span(last, after, through),
+            "first_mask": _records.span(first, after, through),
+            "last_mask": _records.span(last, after, through),
         }
         rows: list[Row] = []
         size = 0
@@ -142,7 +138,7 @@ class SqliteStorage:
             for record in map(Pack._make, found):
                 try:
                     record.verify()
-                except Damage:
+                except Corruption:
                     if rows:
                         break
                     raise
@@ -153,7 +149,7 @@ class SqliteStorage:
         return rows[:limit]
 
     def close(self) -> None:
-        self._spare.release()
+        self._reserved.release()
         db, self._db = self._db, None
         if db is not None:
             # What cannot be written back stays in the log, where the next opening finds it.
@@ -170,8 +166,18 @@ class SqliteStorage:
     def _write(self, db: Connection, steps: Sequence[tuple[Any, ...]]) -> None:
         if added := sum(len(step[-1]) for step in steps if step[0] == "put"):
             whole = (self._used + self._free) * _file.PAGE_SIZE
-            self._spare.hold(max(whole - os.path.getsize(self._path), 0) + added + added // 4)
-        _apply(db, steps)
+            self._reserved.hold(max(whole - os.path.getsize(self._path), 0) + added + added // 4)
+        try:
+            # A single statement is a transaction by itself.
+            if len(steps) > _STEPS_AT_ONCE:
+                db.execute("BEGIN")
+            for start in range(0, len(steps), _STEPS_AT_ONCE):
+                some = steps[start : start + _STEPS_AT_ONCE]
+                places = ",".join(["(?,?,?,?,?,?,?)"] * len(some))
+                db.execute(f"INSERT INTO steps VALUES {places}", list(chain.from_iterable(some)))
+            db.commit()
+        finally:
+            db.rollback()
 
     def _keep_private(self) -> None:
         for path in (self._path, self._path + "-wal", self._path + "-shm"):
@@ -186,25 +192,25 @@ class SqliteStorage:
 
     def _give_back_space(self, db: Connection) -> None:
         """Shrink a file that is mostly free. That moves pages in use, so it goes by steps."""
-        if self._free > max(_SPARE_PAGES, 3 * self._used):
+        if self._free > max(_MAX_FREE_PAGES, 3 * self._used):
             pages = self._free if self._used <= _SHRINK_PAGES else _SHRINK_PAGES
-            self._spare.release()
+            self._reserved.release()
             db.executescript(f"PRAGMA incremental_vacuum({pages}); PRAGMA wal_checkpoint(TRUNCATE)")
             self._measure(db)
 
     @contextlib.contextmanager
-    def _explained(self, verb: str) -> Iterator[None]:
+    def _explained(self, verb: str, *, opening: bool = False) -> Iterator[None]:
         import sqlite3
 
         try:
             yield
-        except (Damage, OSError, sqlite3.Error, TypeError, ValueError, OverflowError) as error:
-            raise StoreError(_explain(self._path, verb, error)) from error
+        except (Corruption, OSError, sqlite3.Error, TypeError, ValueError, OverflowError) as error:
+            raise StoreError(_explain(self._path, verb, error, opening)) from error
 
-    def _disown(self) -> None:
+    def _abandon(self) -> None:
         """In a forked child: let go of the parent's file without touching it."""
         self._lock.abandon()
-        self._spare.release()
+        self._reserved.release()
         db, self._db = self._db, None
         if db is not None:
             import ctypes
@@ -215,40 +221,27 @@ class SqliteStorage:
 
 
 def _steps(change: Change) -> Iterator[tuple[Any, ...]]:
+    """A change as rows for the view `steps`."""
     for stored_queue in change.clear:
         yield "clear", stored_queue, 0, 0, 0, 0, None
     for stored_queue, rows in change.put:
-        for new in pack(stored_queue, rows):
+        for new in _records.pack(stored_queue, rows):
             yield "put", stored_queue, new.block, new.live, new.size, new.checksum, new.data
     for stored_queue, seqs in change.remove:
-        for block, mask in masks(seqs).items():
+        for block, mask in _records.masks(seqs).items():
             yield "remove", stored_queue, block, mask, 0, 0, None
     for name, spec in change.notes:
-        data = None if spec is None else encode_queue(spec)
-        yield "note", name, 0, 0, 0, checksum(name, data or b""), data
+        data = None if spec is None else _records.encode_queue(spec)
+        yield "note", name, 0, 0, 0, _records.checksum(name, data or b""), data
 
 
-def _apply(db: Connection, steps: Sequence[tuple[Any, ...]]) -> None:
-    try:
-        # A single statement is a transaction by itself.
-        if len(steps) > _STEPS_AT_ONCE:
-            db.execute("BEGIN")
-        for start in range(0, len(steps), _STEPS_AT_ONCE):
-            some = steps[start : start + _STEPS_AT_ONCE]
-            places = ",".join(["(?,?,?,?,?,?,?)"] * len(some))
-            db.execute(f"INSERT INTO steps VALUES {places}", list(chain.from_iterable(some)))
-        db.commit()
-    finally:
-        db.rollback()
-
-
-def _explain(path: str, verb: str, error: Exception) -> str:
+def _explain(path: str, verb: str, error: Exception, opening: bool) -> str:
     code = getattr(error, "sqlite_errorname", "")
     number = getattr(error, "errno", None)
     if (
-        isinstance(error, Damage | UnicodeDecodeError)
+        isinstance(error, Corruption | UnicodeDecodeError)
         or code.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB"))
-        or (verb == "opened" and code == "SQLITE_ERROR")
+        or (opening and code == "SQLITE_ERROR")  # A table or a column is missing.
     ):
         return (
             f"The store {path} is damaged: {error}. It was left as it is. Restore it from a "
@@ -270,7 +263,7 @@ def _explain(path: str, verb: str, error: Exception) -> str:
 
 def _after_fork() -> None:
     for storage in list(_OPEN):
-        storage._disown()
+        storage._abandon()
     _OPEN.clear()
 
 
