@@ -1,20 +1,17 @@
-"""Checking and freezing what travels beside the body."""
+"""Checks headers and text properties against what every protocol can carry, and freezes them."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from math import isfinite
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from pyrsistent import pmap
+from pyrsistent import PMap, pmap
 
 from actors.headers import ATTEMPT, TOPIC
 from actors.model import EMPTY
 from eventbus._errors import ConfigError, EncodeError, TooLarge
 from eventbus._topics import UNFIT
-
-if TYPE_CHECKING:
-    from pyrsistent.typing import PMap
 
 MAX_HEADERS = 128
 MAX_BYTES = 64 * 1024
@@ -66,7 +63,7 @@ def check_text(field: str, value: object) -> str:
 def _table(
     table: Mapping[Any, Any], header: str | None, depth: int, room: int
 ) -> tuple[PMap[str, Any], int]:
-    """The frozen table and the room left. `header` is the one that it is nested in."""
+    """Freeze a table, nested in `header` if given. Also returns how many bytes of room are left."""
     frozen = {}
     for name, value in table.items():
         if type(name) is str and name.isascii() and name.isprintable() and 0 < len(name) < 256:

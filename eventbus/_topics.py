@@ -8,14 +8,12 @@ and so on; any other `%` stays as it is. That makes the mapping one to one.
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING, Generic, TypeVar
+from collections.abc import Hashable, Iterable
+from typing import Generic, TypeVar
 
 from eventbus._errors import ConfigError
 
-if TYPE_CHECKING:
-    from collections.abc import Hashable, Iterable
-
-T = TypeVar("T", bound="Hashable")
+T = TypeVar("T", bound=Hashable)
 
 MAX_BYTES = 255
 _MAX_COVER_STATES = 1000
@@ -32,15 +30,17 @@ UNFIT = re.compile(f"[{_UNFIT}\ud800-\udfff]")
 """Finds a character that no topic, id or name may hold."""
 _SPECIAL = re.compile(f"[./+*#{_UNFIT}]|%(?:25)*(?:2[3ABEF]|{_UNFIT_CODES})")
 _NOT_PLAIN = re.compile(f"[%/+*#{_UNFIT}\ud800-\udfff]")
+_SWAPPED = {"*": "%2A", "%2A": "*"}
+"""Both protocols can carry a star, but only MQTT takes it literally, so these two trade places."""
 
 
 def _escape(token: str) -> str:
-    """One step up the ladder `.`, `%2E`, `%252E`."""
+    """Add one level of percent-encoding: `.` gives `%2E`, and that gives `%252E`."""
     return "%25" + token[1:] if token[0] == "%" else "%" + token.encode().hex("%").upper()
 
 
 def _unescape(token: str) -> str:
-    """One step down that ladder, if there is one."""
+    """Remove one level of percent-encoding, if there is one."""
     if token[0] != "%":
         return token
     if token.startswith("%25"):
@@ -52,15 +52,10 @@ def _is_dot(token: str) -> bool:
     return token == "." or token.endswith("2E")
 
 
-def _swap_star(token: str) -> str:
-    """Both drivers can hold a star, but only MQTT's takes it literally, so the two trade places."""
-    return {"*": "%2A", "%2A": "*"}.get(token, token)
-
-
 def _to_slashed(found: re.Match[str]) -> str:
     token = found[0]
     if token == "*" or token.endswith("2A"):
-        return _swap_star(token)
+        return _SWAPPED.get(token, token)
     if token == ".":
         return "/"
     return _unescape(token) if _is_dot(token) else _escape(token)
@@ -69,7 +64,7 @@ def _to_slashed(found: re.Match[str]) -> str:
 def _to_dotted(found: re.Match[str]) -> str:
     token = found[0]
     if token == "*" or token.endswith("2A"):
-        return _swap_star(token)
+        return _SWAPPED.get(token, token)
     return _escape(token) if _is_dot(token) else _unescape(token)
 
 
@@ -119,7 +114,7 @@ def spelled(topic: str, slash: bool) -> str:
     else:
         choices = (topic, _SPECIAL.sub(lambda m: m[0] if _is_dot(m[0]) else _escape(m[0]), topic))
     for text in choices:
-        if _cause(text, pattern=False) is None and dotted(text) == topic:
+        if _problem(text, pattern=False) is None and dotted(text) == topic:
             return text
     # Only the slash spelling fits, and it shows a bare star, so `parse_topic` will refuse it.
     return slashed(topic)
@@ -145,8 +140,8 @@ def _parse(text: object, field: str, *, pattern: bool) -> str:
         raise ConfigError(f"The {field} is empty. Give words joined by dots: 'orders.created'.")
     size = len(text)
     if size <= 3 * MAX_BYTES:
-        if cause := _cause(text, pattern=pattern):
-            raise ConfigError(f"The {field} {text!r} {cause}")
+        if problem := _problem(text, pattern=pattern):
+            raise ConfigError(f"The {field} {text!r} {problem}")
         result = dotted(text)
         size = len(result.encode())
         if size <= MAX_BYTES:
@@ -157,7 +152,7 @@ def _parse(text: object, field: str, *, pattern: bool) -> str:
     )
 
 
-def _cause(text: str, *, pattern: bool) -> str | None:
+def _problem(text: str, *, pattern: bool) -> str | None:
     """What is wrong with how it is written, as the end of a sentence."""
     if found := UNFIT.search(text):
         return f"holds {found[0]!r}, a control character or one that is not text. Remove it."
@@ -185,7 +180,7 @@ def _cause(text: str, *, pattern: bool) -> str | None:
 
 
 def _words(key: str) -> list[str]:
-    """To RabbitMQ the empty key has no words, while "." has two."""
+    """Split a key as RabbitMQ does: the empty key has no words, while "." has two."""
     return key.split(".") if key else []
 
 
@@ -235,20 +230,22 @@ def covers(outer: str, inner: str) -> bool:
     return all(any(node.values for node in state) for state in states)
 
 
-class _Node(Generic[T]):
+class _TrieNode(Generic[T]):
+    """One word of a pattern, with the values of the patterns that end there."""
+
     __slots__ = ("children", "loops", "values")
 
     def __init__(self, loops: bool) -> None:
-        self.children: dict[str, _Node[T]] = {}
+        self.children: dict[str, _TrieNode[T]] = {}
         self.values: set[T] = set()
         self.loops = loops
         """Whether its word is `#`, which can take one more word and stay."""
 
 
-def _with_hashes(nodes: Iterable[_Node[T]]) -> set[_Node[T]]:
+def _with_hashes(nodes: Iterable[_TrieNode[T]]) -> set[_TrieNode[T]]:
     """These nodes, and those behind each `#` that takes no word."""
-    reached: set[_Node[T]] = set()
-    node: _Node[T] | None
+    reached: set[_TrieNode[T]] = set()
+    node: _TrieNode[T] | None
     for node in nodes:
         while node is not None and node not in reached:
             reached.add(node)
@@ -256,7 +253,7 @@ def _with_hashes(nodes: Iterable[_Node[T]]) -> set[_Node[T]]:
     return reached
 
 
-def _step(nodes: Iterable[_Node[T]], word: str) -> set[_Node[T]]:
+def _step(nodes: Iterable[_TrieNode[T]], word: str) -> set[_TrieNode[T]]:
     reached = []
     for node in nodes:
         if node.loops:
@@ -269,22 +266,20 @@ def _step(nodes: Iterable[_Node[T]], word: str) -> set[_Node[T]]:
 
 
 class Trie(Generic[T]):
-    """Values filed under dotted patterns. It takes no lock of its own."""
-
-    __slots__ = ("_root",)
+    """Maps dotted patterns to values, and finds those that match a topic. Not thread-safe."""
 
     def __init__(self) -> None:
-        self._root: _Node[T] = _Node(loops=False)
+        self._root: _TrieNode[T] = _TrieNode(loops=False)
 
     def __bool__(self) -> bool:
         return bool(self._root.children or self._root.values)
 
     def add(self, pattern: str, value: T) -> None:
-        """File a value. Doing so twice is the same as once."""
+        """Add a value under a pattern. Doing so twice is the same as once."""
         node = self._root
         for word in _words(pattern):
             if word not in node.children:
-                node.children[word] = _Node(loops=word == "#")
+                node.children[word] = _TrieNode(loops=word == "#")
             node = node.children[word]
         node.values.add(value)
 
@@ -311,7 +306,4 @@ class Trie(Generic[T]):
             nodes = _step(nodes, word)
             if not nodes:
                 break
-        found: set[T] = set()
-        for node in nodes:
-            found |= node.values
-        return found
+        return set().union(*[node.values for node in nodes])

@@ -1,17 +1,6 @@
-"""From data to bodies and back. Nothing here unpickles, inflates or evaluates."""
+"""Encodes data as bodies, and decodes them. Nothing here unpickles, inflates or evaluates."""
 
 from eventbus._codecs._formats import Codec, Format, Reader, resolve
-from eventbus._codecs._media import BYTES, CLOUDEVENTS, JSON, MSGPACK, REFERENCE, TEXT
+from eventbus._codecs._media import BYTES, REFERENCE
 
-__all__ = [
-    "BYTES",
-    "CLOUDEVENTS",
-    "JSON",
-    "MSGPACK",
-    "REFERENCE",
-    "TEXT",
-    "Codec",
-    "Format",
-    "Reader",
-    "resolve",
-]
+__all__ = ["BYTES", "REFERENCE", "Codec", "Format", "Reader", "resolve"]

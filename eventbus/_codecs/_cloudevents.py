@@ -1,25 +1,22 @@
-"""CloudEvents 1.0 envelopes, in structured JSON."""
+"""Puts messages into CloudEvents 1.0 envelopes, in structured JSON, and takes them out."""
 
 from __future__ import annotations
 
 import re
 from binascii import a2b_base64, b2a_base64
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import quote
 
 import msgspec
 
-from actors.model import EMPTY
+from actors.model import EMPTY, Message
 from eventbus._codecs._media import BYTES, CLOUDEVENTS, JSON, charset, is_json, media_type
 from eventbus._codecs._objects import deep_json, deep_msgpack, guarded, plain
 from eventbus._headers import MAX_BYTES, MAX_HEADERS, freeze
 
-if TYPE_CHECKING:
-    from actors.model import Message
-
 _PACKED = "eventbusheaders"
-"""The headers that no extension can be: base64 of a msgpack map, which keeps every type."""
+"""Holds the headers that cannot be extensions, as base64 of a msgpack map to keep their types."""
 _TEXTS = ("specversion", "id", "source", "type", "time", "datacontenttype", "data_base64")
 _OURS = ("correlationid", "replyto", _PACKED)
 _TAKEN = frozenset((*_TEXTS, *_OURS, "data", "subject", "dataschema"))
@@ -28,17 +25,19 @@ _NO_TOPIC = "eventbus.reply"
 
 _encode = msgspec.json.Encoder().encode
 _pack = msgspec.msgpack.Encoder(enc_hook=plain).encode
-_skim = msgspec.json.Decoder(msgspec.Raw).decode
+_raw_json = msgspec.json.Decoder(msgspec.Raw).decode
 _members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-_MOST_BESIDE_DATA = 16 * MAX_BYTES
+_MAX_BESIDE_DATA = 16 * MAX_BYTES
 
 
-class _Data(msgspec.Struct):
+class _DataMembers(msgspec.Struct):
+    """The members of an envelope that may be of any size."""
+
     data: msgspec.Raw = msgspec.Raw()
     data_base64: msgspec.Raw = msgspec.Raw()
 
 
-_data = msgspec.json.Decoder(_Data).decode
+_data = msgspec.json.Decoder(_DataMembers).decode
 
 
 def wrap(message: Message, source: str | None) -> Message:
@@ -75,7 +74,7 @@ def looks_wrapped(body: bytes) -> bool:
     if b'"specversion"' not in body:
         return False
     try:
-        _open(body)
+        _parse(body)
     except (ValueError, RecursionError):
         return False
     return True
@@ -83,7 +82,7 @@ def looks_wrapped(body: bytes) -> bool:
 
 def unwrap(message: Message) -> Message:
     """Undo `wrap`, or read another producer's envelope. Any exception means undecodable."""
-    texts, members = _open(message.body)
+    texts, members = _parse(message.body)
     body, content_type = _content(texts, members.pop("data", None))
     if len(members) > MAX_HEADERS or sum(map(len, members.values())) > 6 * MAX_BYTES:
         raise ValueError("The CloudEvent's extensions are over the limits for headers.")
@@ -122,8 +121,8 @@ def _is_utf8_json(content_type: str | None) -> bool:
 def _is_bare_json(body: bytes) -> bool:
     """Whether it can stand inside the envelope and come out byte for byte."""
     try:
-        body.decode()  # Skimming does not check the text inside strings.
-        return len(guarded(_skim, deep_json)(body)) == len(body)
+        body.decode()  # A raw decode does not check the text inside strings.
+        return len(guarded(_raw_json, deep_json)(body)) == len(body)
     except (ValueError, RecursionError):
         return False
 
@@ -132,11 +131,11 @@ def _base64(raw: bytes) -> str:
     return b2a_base64(raw, newline=False).decode()
 
 
-def _open(body: bytes) -> tuple[dict[str, str], dict[str, msgspec.Raw]]:
+def _parse(body: bytes) -> tuple[dict[str, str], dict[str, msgspec.Raw]]:
     """The attributes that have a meaning here, and the other members, still encoded."""
-    if len(body) > _MOST_BESIDE_DATA:  # Millions of members would each take memory.
+    if len(body) > _MAX_BESIDE_DATA:  # Millions of members would each take memory.
         found = guarded(_data, deep_json)(body)
-        if len(body) - len(found.data) - len(found.data_base64) > _MOST_BESIDE_DATA:
+        if len(body) - len(found.data) - len(found.data_base64) > _MAX_BESIDE_DATA:
             raise ValueError("The CloudEvent's extensions are over the limits for headers.")
     members = guarded(_members, deep_json)(body)
     texts = {}
@@ -177,7 +176,7 @@ def _unpack(text: str) -> dict[str, Any]:
 
 
 def _seconds(text: str) -> float | None:
-    """A time that cannot be read is no reason to lose the event."""
+    """An RFC 3339 time as seconds. None if it cannot be read, so that the event is not lost."""
     try:
         moment = datetime.fromisoformat(text.upper())
         return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()

@@ -4,45 +4,21 @@ from __future__ import annotations
 
 import sys
 from abc import abstractmethod
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol, TypeAlias
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias
 
 import msgspec
 
-from actors.model import Value
-from eventbus._codecs import _cloudevents
-from eventbus._codecs._media import (
-    BYTES,
-    CLOUDEVENTS,
-    JSON,
-    MSGPACK,
-    REFERENCE,
-    TEXT,
-    charset,
-    is_json,
-    is_msgpack,
-    is_pickle,
-    media_type,
-)
-from eventbus._codecs._objects import (
-    build,
-    build_from_json,
-    build_from_msgpack,
-    deep_json,
-    deep_msgpack,
-    guarded,
-    is_model,
-    locate,
-    plain,
-)
+from actors.model import Message, Value
+from eventbus._codecs import _cloudevents, _media, _objects
+from eventbus._codecs._media import BYTES, CLOUDEVENTS, JSON, MSGPACK, REFERENCE, TEXT, media_type
+from eventbus._codecs._objects import deep_json, deep_msgpack, guarded
 from eventbus._errors import ConfigError, EncodeError
 from eventbus._headers import check_text
 from eventbus._validation import suggest
 
-if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-
-    from actors.model import Message
+Decode: TypeAlias = Callable[[Any], Any]
 
 _BINARY = (bytes, bytearray, memoryview)
 
@@ -71,7 +47,7 @@ class Codec(Protocol):
 
 
 class Format(Value, frozen=True):
-    """A codec, ready for the hot path."""
+    """Holds the functions with which `publish` encodes data for one codec."""
 
     name: str
     content_type: str
@@ -96,7 +72,9 @@ def resolve(codec: str | Codec) -> Format:
     return _BUILT_IN[codec]
 
 
-def _structured(name: str, content_type: str, fast: Callable[[object], bytes]) -> Format:
+def _structured(name: str, content_type: str, encoder: Callable[..., Any]) -> Format:
+    fast = encoder(enc_hook=_objects.plain).encode
+
     def encode(data: object) -> tuple[bytes, str]:
         if isinstance(data, _BINARY):
             return bytes(data), BYTES
@@ -105,8 +83,8 @@ def _structured(name: str, content_type: str, fast: Callable[[object], bytes]) -
         except RecursionError:
             raise EncodeError("The data holds itself, or is nested too deep. Flatten it.") from None
         except Exception as error:
-            cause = str(error).rstrip(".")
-            raise EncodeError(f"Cannot encode {locate(data, fast)} as {name}: {cause}.") from error
+            where, cause = _objects.locate(data, fast), str(error).rstrip(".")
+            raise EncodeError(f"Cannot encode {where} as {name}: {cause}.") from error
 
     return Format(name, content_type, encode, fast)
 
@@ -137,10 +115,6 @@ def _encode_bytes(data: object) -> tuple[bytes, str]:
     return bytes(data), BYTES
 
 
-def _encode_reference(data: object) -> tuple[object, str]:
-    return data, REFERENCE
-
-
 def _custom(codec: Codec) -> Format:
     name = type(codec).__name__
     if isinstance(codec, type):
@@ -152,7 +126,7 @@ def _custom(codec: Codec) -> Format:
             f"codec must be a name such as 'json', or a Codec; {name} has no {', '.join(missing)}."
         )
     content_type = check_text(f"{name}.content_type", codec.content_type)
-    if is_pickle(media_type(content_type)) or media_type(content_type) == REFERENCE:
+    if _media.is_pickle(media := media_type(content_type)) or media == REFERENCE:
         raise ConfigError(f"The bus never decodes {content_type!r}. Give {name} another format.")
 
     def encode(data: object) -> tuple[bytes, str]:
@@ -171,22 +145,19 @@ def _custom(codec: Codec) -> Format:
     return Format(name, content_type, encode, custom=codec)
 
 
-_JSON = _structured("json", JSON, msgspec.json.Encoder(enc_hook=plain).encode)
+_JSON = _structured("json", JSON, msgspec.json.Encoder)
 _BUILT_IN = {
     "json": _JSON,
-    "msgpack": _structured("msgpack", MSGPACK, msgspec.msgpack.Encoder(enc_hook=plain).encode),
+    "msgpack": _structured("msgpack", MSGPACK, msgspec.msgpack.Encoder),
     "text": Format("text", TEXT, _encode_text),
     "bytes": Format("bytes", BYTES, _encode_bytes),
     "cloudevents": _JSON._replace(name="cloudevents", wrap=_cloudevents.wrap),
-    "reference": Format("reference", REFERENCE, _encode_reference),
+    "reference": Format("reference", REFERENCE, lambda data: (data, REFERENCE)),
 }
 
 
-Decode: TypeAlias = "Callable[[Any], Any]"
-
-
-class _Shape(NamedTuple):
-    """The ways to get the type that a handler wants."""
+class _Decoders(NamedTuple):
+    """The functions that give the type that a handler wants, from each kind of body."""
 
     json: Decode
     msgpack: Decode
@@ -195,8 +166,9 @@ class _Shape(NamedTuple):
 
 
 class Reader:
-    """`forced` decodes every event. Otherwise the content type chooses, first among `known`.
+    """Chooses the decoder for each content type, for a handler that wants `type_`.
 
+    `forced` decodes every event. Otherwise the content type chooses, first among `known`.
     Raises `ConfigError` if nothing can be decoded to `type_`.
     """
 
@@ -209,12 +181,12 @@ class Reader:
         self._forced = None if carrier else forced
         self._known = {media_type(f.content_type): f.custom for f in known if f.custom is not None}
         self._type = None if type_ is Any or type_ is object else type_
-        self._shape = _shape(self._type)
+        self._decoders = _decoders_for(self._type)
 
     def decoder(self, content_type: str | None) -> Decode:
         """From a body to data. Any exception that it raises means undecodable."""
         media = media_type(content_type)
-        if is_pickle(media):
+        if _media.is_pickle(media):
             return partial(_fail, f"{content_type} can run code, so it is never decoded.")
         if self._forced is None:
             return self._by_media(media, content_type)
@@ -223,7 +195,7 @@ class Reader:
         else:
             decode = self._built_in(self._forced.content_type, content_type)
         if media == REFERENCE:
-            convert = self._shape.convert
+            convert = self._decoders.convert
             return lambda body: decode(body) if isinstance(body, bytes) else convert(body)
         return decode
 
@@ -235,7 +207,7 @@ class Reader:
             return False
         media = media_type(content_type)
         if self._enveloped:
-            return not is_pickle(media)
+            return not _media.is_pickle(media)
         return media == CLOUDEVENTS if media else _cloudevents.looks_wrapped(body)
 
     def unwrap(self, message: Message) -> Message:
@@ -247,64 +219,64 @@ class Reader:
             return self._converted(self._known[media].decode)
         if media or self._type is bytes:
             return self._built_in(media, content_type)
-        json = guarded(self._shape.json, deep_json)
+        json = guarded(self._decoders.json, deep_json)
         if self._type is None:
-            return partial(_json_or, json, _same)
+            return partial(_json_or, json, _identity)
         return partial(_json_or, json, bytes.decode) if self._type is str else json
 
     def _built_in(self, claim: str, content_type: str | None) -> Decode:
         media = media_type(claim)
-        if self._type is bytes or media == REFERENCE:
-            return self._shape.convert
-        if is_msgpack(media):
-            return guarded(self._shape.msgpack, deep_msgpack)
-        if not is_json(media) and media != "text/plain":
-            return self._shape.convert
-        encoding = charset(content_type)
+        if self._type is bytes:
+            return self._decoders.convert
+        if _media.is_msgpack(media):
+            return guarded(self._decoders.msgpack, deep_msgpack)
+        if not _media.is_json(media) and media != "text/plain":
+            return self._decoders.convert
+        encoding = _media.charset(content_type)
         if encoding is None and self._forced is None:
             return partial(_fail, f"The character set in {content_type!r} is unknown.")
         text = partial(str, encoding=encoding or "utf_8")
         if media == "text/plain":
             return self._converted(text)
-        json = guarded(self._shape.json, deep_json)
+        json = guarded(self._decoders.json, deep_json)
         return json if encoding in (None, "utf_8") else lambda body: json(text(body).encode())
 
     def _converted(self, decode: Decode) -> Decode:
-        convert = self._shape.convert
+        convert = self._decoders.convert
         return decode if self._type is None else lambda body: convert(decode(body))
 
 
-def _shape(kind: Any) -> _Shape:
+def _decoders_for(kind: Any) -> _Decoders:
     unpack = msgspec.msgpack.Decoder().decode
     if kind is None:
-        return _Shape(msgspec.json.Decoder().decode, unpack, _same)
-    if is_model(kind):
+        return _Decoders(msgspec.json.Decoder().decode, unpack, _identity)
+    if _objects.is_model(kind):
         return _pydantic(kind.model_validate_json, kind.model_validate, unpack)
     try:
-        return _Shape(
-            msgspec.json.Decoder(kind, dec_hook=build_from_json).decode,
-            msgspec.msgpack.Decoder(kind, dec_hook=build_from_msgpack).decode,
+        return _Decoders(
+            msgspec.json.Decoder(kind, dec_hook=_objects.build_from_json).decode,
+            msgspec.msgpack.Decoder(kind, dec_hook=_objects.build_from_msgpack).decode,
             partial(_convert, kind),
         )
     except (TypeError, NameError) as error:
         cause = str(error).rstrip(".")
     # msgspec takes no union of several classes, which pydantic's users write.
-    if (pydantic := sys.modules.get("pydantic")) and any(map(is_model, _members(kind))):
+    if (pydantic := sys.modules.get("pydantic")) and _holds_model(kind):
         adapter = pydantic.TypeAdapter(kind)
         return _pydantic(adapter.validate_json, adapter.validate_python, unpack)
     raise ConfigError(f"Events cannot be decoded as {kind!r}: {cause}. Annotate another type.")
 
 
-def _members(kind: Any) -> list[Any]:
-    return [kind, *(m for inner in getattr(kind, "__args__", ()) for m in _members(inner))]
+def _holds_model(kind: Any) -> bool:
+    return _objects.is_model(kind) or any(map(_holds_model, getattr(kind, "__args__", ())))
 
 
-def _pydantic(from_json: Decode, from_value: Callable[..., Any], unpack: Decode) -> _Shape:
-    return _Shape(from_json, lambda body: from_value(unpack(body), strict=False), from_value)
+def _pydantic(from_json: Decode, from_value: Callable[..., Any], unpack: Decode) -> _Decoders:
+    return _Decoders(from_json, lambda body: from_value(unpack(body), strict=False), from_value)
 
 
 def _convert(kind: Any, value: object) -> object:
-    return value if type(value) is kind else msgspec.convert(value, kind, dec_hook=build)
+    return value if type(value) is kind else msgspec.convert(value, kind, dec_hook=_objects.build)
 
 
 def _json_or(json: Decode, otherwise: Decode, body: bytes) -> object:
@@ -314,7 +286,7 @@ def _json_or(json: Decode, otherwise: Decode, body: bytes) -> object:
         return otherwise(body)
 
 
-def _same(body: object) -> object:
+def _identity(body: object) -> object:
     return body
 
 

@@ -1,4 +1,4 @@
-"""Content types, and what they mean."""
+"""The content types that the bus sends, and how it classifies those that it receives."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _PICKLES = ("pickle", "python-serialize", "python-serialise")
 
 
 def media_type(content_type: str | None) -> str:
-    """In lower case and without parameters; "" for none."""
+    """A content type in lower case and without its parameters, or "" if there is none."""
     return (content_type or "").partition(";")[0].strip().lower()
 
 
@@ -37,7 +37,7 @@ def is_pickle(media: str) -> bool:
 def charset(content_type: str | None) -> str | None:
     """Python's name for the declared character set, UTF-8 if there is none, None if unknown.
 
-    The name comes from the driver, so it must not reach codecs such as punycode, whose time is
+    The name comes from the network, so it must not reach codecs such as punycode, whose time is
     quadratic, nor Python's cache of failed look-ups, which has no bound.
     """
     found = _CHARSET.search(content_type or "")

@@ -1,4 +1,4 @@
-"""The values that msgspec does not know: pyrsistent's, pydantic's, and other collections."""
+"""What msgspec needs beside itself: hooks for more types, error paths, and a nesting limit."""
 
 from __future__ import annotations
 
@@ -6,18 +6,26 @@ import dataclasses
 import re
 import sys
 from collections import deque
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from itertools import accumulate, islice
-from typing import TYPE_CHECKING, Any, TypeVar, get_origin
+from typing import Any, TypeVar, get_origin
 
 import msgspec
 import pyrsistent
 
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable
+T = TypeVar("T")
 
 _DEEPEST_REPORT = 32
 _WIDEST_REPORT = 100_000
+_DEEPEST = 1000
+_SAFE_RECURSION_LIMIT = 5000
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
+_STEPS = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
+_STRING = re.compile(rb'"[^"]*"?')
+_NOT_CONTAINERS = bytes((*range(0x80), *range(0xA0, 0xDC), *range(0xE0, 0x100)))
+# For msgpack's tags from 0xC4 to 0xDF: the width of a length field, and further bytes to skip.
+_WIDTHS = (1, 2, 4, 1, 2, 4, *[0] * 15, 1, 2, 4, 2, 4, 2, 4)
+_EXTRAS = (0, 0, 0, 1, 1, 1, 4, 8, 1, 2, 4, 8, 1, 2, 4, 8, 2, 3, 5, 9, 17, *[0] * 7)
 
 
 def is_model(kind: object) -> bool:
@@ -26,7 +34,7 @@ def is_model(kind: object) -> bool:
 
 
 def plain(value: Any) -> object:
-    """msgspec's `enc_hook`."""
+    """Turn a value that msgspec cannot encode into one that it can. This is its `enc_hook`."""
     if isinstance(value, dict | list | tuple | frozenset):
         # msgspec knows these, and asks about one only where it is a key in JSON.
         raise TypeError("its keys must be strings or numbers")
@@ -50,7 +58,7 @@ def plain(value: Any) -> object:
 
 
 def build(kind: Any, value: Any) -> object:
-    """msgspec's `dec_hook`."""
+    """Make a pydantic or pyrsistent value from decoded data. This is msgspec's `dec_hook`."""
     kind = get_origin(kind) or kind
     if isinstance(value, kind):
         return value
@@ -106,29 +114,14 @@ def _parts(value: Any) -> Iterable[tuple[str, object]]:
     return ((f".{name}", getattr(value, name, None)) for name in names)
 
 
-# Keeping a deeply nested body from overflowing the C stack.
-#
-# msgspec counts on the interpreter to stop it. From Python 3.12 that always works; before, it does
-# only while the program leaves the recursion limit low.
-
-T = TypeVar("T")
-
-_DEEPEST = 1000
-_SAFE_RECURSION_LIMIT = 5000
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
-_STEPS = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
-_STRING = re.compile(rb'"[^"]*"?')
-
-_NOT_CONTAINERS = bytes((*range(0x80), *range(0xA0, 0xDC), *range(0xE0, 0x100)))
-# For msgpack's tags from 0xC4 to 0xDF: the width of a length field, and further bytes to skip.
-_WIDTHS = (1, 2, 4, 1, 2, 4, *[0] * 15, 1, 2, 4, 2, 4, 2, 4)
-_EXTRAS = (0, 0, 0, 1, 1, 1, 4, 8, 1, 2, 4, 8, 1, 2, 4, 8, 2, 3, 5, 9, 17, *[0] * 7)
-
-
 def guarded(
     decode: Callable[[bytes], T], too_deep: Callable[[bytes], bool]
 ) -> Callable[[bytes], T]:
-    """`decode` itself where the interpreter protects it, else `decode` behind a check."""
+    """Keep a deeply nested body from overflowing the C stack in `decode`.
+
+    msgspec counts on the interpreter to stop it. From Python 3.12 that always works; before, it
+    does only while the program leaves the recursion limit low.
+    """
     if sys.version_info[:2] > (3, 11) or sys.getrecursionlimit() <= _SAFE_RECURSION_LIMIT:
         return decode
 
@@ -141,14 +134,14 @@ def guarded(
 
 
 def deep_json(body: bytes) -> bool:
-    """Whether a parser would go too deep in it."""
+    """Whether a JSON body is nested too deep to parse."""
     bare = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
     depths = accumulate(map(_STEPS.__getitem__, _STRING.sub(b"", bare)))
     return any(map(_DEEPEST.__lt__, depths))
 
 
 def deep_msgpack(body: bytes) -> bool:
-    """Whether a parser would go too deep in it."""
+    """Whether a MessagePack body is nested too deep to parse."""
     if len(body.translate(None, _NOT_CONTAINERS)) <= _DEEPEST:
         return False
     unread = [1]  # For each open container.

@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from actors.model import EMPTY, Message
-from eventbus._codecs import BYTES, CLOUDEVENTS, JSON, Reader, resolve
+from eventbus._codecs import Reader, resolve
+from eventbus._codecs._media import BYTES, CLOUDEVENTS, JSON
 from eventbus._errors import BusError
 from eventbus._headers import freeze
 from tests.unit.test_headers import any_headers

@@ -13,7 +13,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from eventbus._codecs import BYTES, JSON, MSGPACK, REFERENCE, Codec, Reader, resolve
+from eventbus._codecs import Codec, Reader, resolve
+from eventbus._codecs._media import BYTES, JSON, MSGPACK, REFERENCE
 from eventbus._codecs._objects import deep_json, deep_msgpack
 from eventbus._errors import ConfigError, EncodeError
 
@@ -274,7 +275,8 @@ def test_a_type_that_cannot_be_decoded_is_refused_at_once():
 
 HOSTILE = r"""
 import resource, sys, threading
-from eventbus._codecs import CLOUDEVENTS, JSON, MSGPACK, Reader
+from eventbus._codecs import Reader
+from eventbus._codecs._media import CLOUDEVENTS, JSON, MSGPACK
 from actors.model import Message
 
 def main():
