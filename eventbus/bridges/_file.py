@@ -7,6 +7,7 @@ import json
 import os
 import re
 import tomllib
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
@@ -24,8 +25,6 @@ from eventbus.bridges._rules import TOLD, at, draft, place_for, place_of, proble
 from eventbus.storage import Store
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Collection, Iterator, Mapping
-
     from eventbus._bus import Bus
     from eventbus.telemetry import Telemetry
 
@@ -34,10 +33,20 @@ B = TypeVar("B", bound="Bus")
 _FIXED = ("name", "broker", "store", "listen", "codec", "max_pending", "confirm")
 _SECTIONS = ("connectors", "queues", "groups", "forwarders")
 _CODECS = ("json", "msgpack", "text", "bytes", "cloudevents")
+_BROKER = tuple(one.name for one in fields(Broker) if one.init)
+_KEYWORDS = ("confirm", "codec", "direction", "topology", "queue_type")
+"""The keys whose values are fixed words, which may be written in any case."""
+_KINDS = {str: "text", dict: "a table", list: "a list", bool: "true or false", int: "a number"}
+
+_MAX_BYTES = 4 << 20
+_MAX_PARTS = 256
+"""The most parts of a dotted key, for which tomllib takes quadratic time. No topic has as many."""
+_PART = r"""\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
+_DOTTED = re.compile(f"(?:{_PART}){{1,{_MAX_PARTS - 1}}}+({_PART})?")
 
 
 class Settings(NamedTuple):
-    """What a file says, checked."""
+    """The checked settings of a file."""
 
     name: str | None = None
     broker: tuple[Broker, ...] = ()
@@ -58,11 +67,10 @@ class Settings(NamedTuple):
 
 
 def load(path: str | os.PathLike[str]) -> Settings:
-    """Connects to nothing and reads no secret. Raises one `ConfigError` with every problem."""
+    """Read and check a file, without connecting or reading a secret. Raises `ConfigError`."""
     file = absolute_path(path, "The configuration")
     reader = TableReader(os.path.dirname(file))
-    top = reader.table("", read_toml(file), (*_FIXED, *_SECTIONS))
-    settings = Settings(**_read_options(reader, top), **_read_sections(reader, top))
+    settings = reader.settings(_read_toml(file))
     own = [broker for broker in settings.broker if broker is not TOLD]
     raise_problems(reader.problems + problems_of(settings.connectors, settings.forwarders, own))
     _check_transports(settings)
@@ -70,7 +78,7 @@ def load(path: str | os.PathLike[str]) -> Settings:
 
 
 def build(cls: type[B], settings: Settings, telemetry: Telemetry | None = None) -> B:
-    """The bus, not yet started."""
+    """The bus for these settings, not yet started."""
     bus = cls(
         settings.broker or None,
         name=settings.name,
@@ -87,7 +95,7 @@ def build(cls: type[B], settings: Settings, telemetry: Telemetry | None = None) 
 
 
 def bus_from_file(cls: type[B], path: str | os.PathLike[str]) -> B:
-    """See `Bus.from_file`."""
+    """The bus that a file describes, not yet started."""
     return build(cls, load(path))
 
 
@@ -119,72 +127,29 @@ def reload(bus: Bus, old: Settings, new: Settings) -> None:
             subscriber.retire(place)
 
 
-def _read_options(reader: TableReader, top: dict[str, Any]) -> dict[str, Any]:
-    options = {key: top[key] for key in _FIXED if key in top}
-    reader.problems += checks.name("name", options.get("name", "-"))
-    reader.problems += checks.choice("codec", options.get("codec", "json"), _CODECS)
-    reader.problems += checks.whole("max_pending", options.get("max_pending", 1))
-    reader.problems += checks.choice("confirm", options.get("confirm", "all"), ("all", "any"))
-    for key, read in (("store", reader.store), ("listen", reader.listen)):
-        if key in options:
-            options[key] = read(options[key])
-    if isinstance(given := options.get("broker"), list):
-        brokers = tuple(reader.broker(f"broker[{n}]", one) for n, one in enumerate(given))
-        options["broker"] = brokers
-        if TOLD not in brokers:
-            reader.make("broker", brokers_of, brokers)
-    elif given is not None:
-        options["broker"] = (reader.broker("broker", given),)
-    return options
-
-
-def _read_sections(reader: TableReader, top: dict[str, Any]) -> dict[str, Any]:
-    each = {section: list(reader.each(section, top.get(section, []))) for section in _SECTIONS}
-    found = {"connectors": [reader.connector(*pair) for pair in each["connectors"]]}
-    declared: dict[str, Any] = {}
-    for section, read in (("queues", reader.queue), ("groups", reader.group)):
-        found[section] = []
-        for place, table in each[section]:
-            name, address = read(place, table)
-            found[section].append(address)
-            if isinstance(name, str):
-                if name in declared:
-                    reader.note(place, f"another queue or group is named {name!r}. Rename one.")
-                declared.setdefault(name, address)
-    forwarders = tuple(reader.forwarder(*pair, declared) for pair in each["forwarders"])
-    return {"forwarders": forwarders} | {section: tuple(made) for section, made in found.items()}
-
-
 def _check_transports(settings: Settings) -> None:
     """Ask each transport whether it can do what the file wants of it."""
     stored, problems = settings.store is not None, []
     own = BrokerRegistry(settings.broker, settings.name, 1, lambda *_: Promise(), stored=stored)
     brokers = draft(own, settings.connectors, settings.forwarders)
-    directory = QueueRegistry(lambda: None)
+    registry = QueueRegistry(lambda: None)
     for section in ("queues", "groups"):
         for index, address in enumerate(getattr(settings, section)):
             try:
-                place = place_for(address, brokers, directory)
+                place = place_for(address, brokers, registry)
             except ConfigError as error:
                 problems += at(f"{section}[{index}] ({address.name})", error.problems)
             else:
-                directory.note(place)
-                directory.declared[place.identity] = address.name
+                registry.note(place)
+                registry.declared[place.identity] = address.name
     problems += checks.caught(
-        lambda: ways_of(settings.forwarders, brokers, directory, settings.name)
+        lambda: ways_of(settings.forwarders, brokers, registry, settings.name)
     )
     raise_problems(problems)
 
 
-_MAX_BYTES = 4 << 20
-_MOST_PARTS = 256
-"""Of a dotted key, for which tomllib takes quadratic time. No topic has as many words."""
-_PART = r"""\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
-_DOTTED = re.compile(f"(?:{_PART}){{1,{_MOST_PARTS - 1}}}+({_PART})?")
-
-
-def read_toml(path: str) -> dict[str, Any]:
-    """Raises `ConfigError`."""
+def _read_toml(path: str) -> dict[str, Any]:
+    """Parse a file in any Unicode encoding and with any line ends. Raises `ConfigError`."""
     try:
         with open(path, "rb") as file:
             raw = file.read(_MAX_BYTES + 1)
@@ -197,7 +162,7 @@ def read_toml(path: str) -> dict[str, Any]:
     text = raw.decode(json.detect_encoding(raw), errors="replace").lstrip("\ufeff")
     text = text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
     if any(_DOTTED.findall(text)):
-        raise ConfigError(f"{path} has a key of over {_MOST_PARTS} dotted parts. Check its path.")
+        raise ConfigError(f"{path} has a key of over {_MAX_PARTS} dotted parts. Check its path.")
     try:
         tables, why = tomllib.loads(text), None
         shown = repr(tables)
@@ -223,13 +188,6 @@ def _hint(text: str, why: str) -> str:
     return " Text goes in quotes, and true and false are lower case." * ("Invalid value" in why)
 
 
-_BROKER = tuple(one.name for one in fields(Broker) if one.init)
-_QUEUE = ("limit", "max_bytes", "declare", "arguments")
-_WORDS = ("confirm", "codec", "direction", "topology", "queue_type")
-"""Keys whose values are words of ours, in which case means nothing."""
-_KINDS = {str: "text", dict: "a table", list: "a list", bool: "true or false", int: "a number"}
-
-
 def parse_listen(value: object) -> tuple[str, int]:
     """The host and port to serve on, from a file or an option. With no host it is loopback."""
     host, _, port = str(value).strip().rpartition(":")
@@ -242,19 +200,46 @@ def parse_listen(value: object) -> tuple[str, int]:
 
 
 class TableReader:
-    """Each method gives a value, or `TOLD` after it has noted why there is none."""
+    """Turns TOML tables into settings, and collects every problem on the way.
+
+    A value that has a problem is given as `TOLD`, also inside a connector or a forwarder.
+    """
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
+        self._declared: dict[str, Any] = {}
         self.problems: list[str] = []
 
+    def settings(self, tables: Mapping[str, Any]) -> Settings:
+        top = self.table("", tables, (*_FIXED, *_SECTIONS))
+        self.problems += checks.name("name", top.get("name", "-"))
+        self.problems += checks.choice("codec", top.get("codec", "json"), _CODECS)
+        self.problems += checks.whole("max_pending", top.get("max_pending", 1))
+        self.problems += checks.choice("confirm", top.get("confirm", "all"), ("all", "any"))
+        if "store" in top:
+            top["store"] = self.store(top["store"])
+        if "listen" in top:
+            top["listen"] = self.make("listen", parse_listen, top["listen"])
+        if isinstance(given := top.get("broker"), list):
+            top["broker"] = tuple(self.broker(f"broker[{n}]", one) for n, one in enumerate(given))
+            if TOLD not in top["broker"]:
+                self.make("broker", brokers_of, top["broker"])
+        elif given is not None:
+            top["broker"] = (self.broker("broker", given),)
+        each = {section: list(self.each(section, top.get(section, []))) for section in _SECTIONS}
+        top["connectors"] = tuple(self.connector(*pair) for pair in each["connectors"])
+        top["queues"] = tuple(self.declare(*pair, self.queue) for pair in each["queues"])
+        top["groups"] = tuple(self.declare(*pair, self.group) for pair in each["groups"])
+        top["forwarders"] = tuple(self.forwarder(*pair) for pair in each["forwarders"])
+        return Settings(**top)
+
     def note(self, place: str, problem: str) -> Any:
-        """Gives `TOLD`."""
+        """Record a problem, and return `TOLD`."""
         self.problems.append(f"{place}: {problem}" if place else problem)
         return TOLD
 
     def wrong(self, place: str, value: object, wanted: str) -> Any:
-        """Names only the kind of the value, which may be a misplaced secret."""
+        """Record a value of the wrong type. It is not shown, as it may be a misplaced secret."""
         kind = _KINDS.get(type(value), f"a {type(value).__name__}")
         return TOLD if value is TOLD else self.note(place, f"must be {wanted}, and is {kind}.")
 
@@ -270,7 +255,7 @@ class TableReader:
             elif key in found:
                 self.note(place, f"the key {key!r} is given twice. Keep one.")
             else:
-                found[key] = value.lower() if key in _WORDS and isinstance(value, str) else value
+                found[key] = value.lower() if key in _KEYWORDS and isinstance(value, str) else value
         for key in needed:
             if key not in found:
                 found[key] = self.note(place, f"the key {key!r} is missing. Add it.")
@@ -300,7 +285,7 @@ class TableReader:
         return made if len(known) == len(options) else TOLD
 
     def path(self, place: str, value: object) -> Any:
-        """Relative to the file."""
+        """A path, where a relative one starts from the file's folder."""
         if not isinstance(value, str):
             return self.wrong(place, value, "a path")
         if not value or "-----BEGIN" in value or not value.isprintable():
@@ -309,7 +294,7 @@ class TableReader:
         return os.path.normpath(os.path.join(self._folder, text))
 
     def secret(self, place: str, value: object) -> Any:
-        """Text, or where to find it. Reads nothing."""
+        """A secret as text, or as the variable or file to read it from later."""
         if isinstance(value, str):
             return value
         if not isinstance(value, dict) or len(value) != 1:
@@ -328,8 +313,8 @@ class TableReader:
         return self._broker(place, self.table(place, value, _BROKER, "url"))
 
     def _broker(self, place: str, options: dict[str, Any]) -> Any:
-        readers = {"username": self.secret, "password": self.secret}
-        for key, read in (readers | {"tls": self._tls, "will": self._will}).items():
+        secrets = {"username": self.secret, "password": self.secret}
+        for key, read in (secrets | {"tls": self._tls, "will": self._will}).items():
             if key in options:
                 options[key] = read(f"{place}.{key}", options[key])
         url = options.pop("url")
@@ -358,12 +343,7 @@ class TableReader:
         options = self.table("store", given, ("path", "max_bytes"), "path")
         return self.make("store", Store, self.path("store", options.pop("path")), **options)
 
-    def listen(self, value: object) -> Any:
-        """See `parse_listen`."""
-        return self.make("listen", parse_listen, value)
-
     def connector(self, place: str, table: Mapping[str, Any]) -> Connector:
-        """Its parts may be `TOLD`."""
         keys = ("name", "addresses", *_BROKER)
         options = self.table(place, table, keys, "name", "url", "addresses")
         name, listed, before = options.pop("name"), options.pop("addresses"), len(self.problems)
@@ -374,9 +354,18 @@ class TableReader:
         unread = not addresses and (listed is TOLD or len(self.problems) > before)
         return Connector(name, self._broker(place, options), TOLD if unread else addresses)
 
+    def declare(self, place: str, table: Mapping[str, Any], read: Callable[..., Any]) -> Any:
+        """Read a queue or a group, and remember it by name for the forwarders."""
+        name, address = read(place, table)
+        if isinstance(name, str):
+            if name in self._declared:
+                self.note(place, f"another queue or group is named {name!r}. Rename one.")
+            self._declared.setdefault(name, address)
+        return address
+
     def queue(self, place: str, table: Mapping[str, Any], key: str = "name") -> tuple[Any, Any]:
         """Its name, and the `Queue`."""
-        options = self.table(place, table, (key, *_QUEUE), key)
+        options = self.table(place, table, (key, "limit", "max_bytes", "declare", "arguments"), key)
         if not isinstance(options.get("declare", True), bool):
             options["declare"] = self.wrong(f"{place}.declare", options["declare"], "true or false")
         name = options.pop(key)
@@ -389,13 +378,10 @@ class TableReader:
         name = options.pop("name")
         return name, self.make(place, Group, name, options.pop("pattern"), **options)
 
-    def forwarder(
-        self, place: str, table: Mapping[str, Any], declared: Mapping[str, Any]
-    ) -> Forwarder:
-        """Its parts may be `TOLD`."""
+    def forwarder(self, place: str, table: Mapping[str, Any]) -> Forwarder:
         keys = ("name", "local", "remote", "direction")
         options = self.table(place, table, keys, *keys)
-        local, remote = options["local"], options["remote"]
+        local, remote, declared = options["local"], options["remote"], self._declared
         if not isinstance(local, str):
             local = self.wrong(f"{place}.local", local, "the name of a queue or a group")
         elif local in declared:
