@@ -14,30 +14,14 @@ import pytest
 pytest.register_assert_rewrite(*(f"{__name__}.{m.name}" for m in pkgutil.iter_modules(__path__)))
 
 from eventbus.testing.conformance._features import Features
-from eventbus.testing.conformance._routing import AddressTests, PublishTests, TopicTests
-from eventbus.testing.conformance._running import (
-    LifecycleTests,
-    LimitTests,
-    PoolTests,
-    RefusalTests,
-)
-from eventbus.testing.conformance._settlement import DeadLetterTests, RetryTests, SettlementTests
+from eventbus.testing.conformance._routing import RoutingTests
+from eventbus.testing.conformance._running import RunningTests
+from eventbus.testing.conformance._settlement import SettlementTests
 
 __all__ = ["Conformance", "Features"]
 
 
-class Conformance(
-    TopicTests,
-    AddressTests,
-    PublishTests,
-    SettlementTests,
-    RetryTests,
-    DeadLetterTests,
-    LimitTests,
-    PoolTests,
-    LifecycleTests,
-    RefusalTests,
-):
+class Conformance(RoutingTests, SettlementTests, RunningTests):
     """Subclass this as `TestSomething`, with a `broker` fixture and the transport's `features`.
 
     The `store` fixture, `make_bus` and `provision` can be overridden too; its other fixtures and

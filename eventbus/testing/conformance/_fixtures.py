@@ -7,47 +7,43 @@ import logging
 import threading
 import time
 import uuid
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from pathlib import Path
+from typing import Any, TypeVar
 
 import pytest
 
-from eventbus import Bus, DeadLetter, Event, Group, Queue, Receipt, Subscription
+from eventbus import Broker, Bus, DeadLetter, Event, Group, Queue, Receipt, Subscription
 from eventbus.testing.conformance._features import GUARANTEES, Features
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Iterator
-    from pathlib import Path
-
-    from eventbus import Broker
 
 T = TypeVar("T")
 _Dedicated = TypeVar("_Dedicated", Queue, Group)
 
-PATIENCE = 30.0
+TIMEOUT = 30.0
 """How long anything may take. Only a failing test waits this long."""
 
 
 def until(condition: Callable[[], T], why: Callable[[], object] = str) -> T:
     """The first true value of `condition()`."""
     __tracebackhide__ = True
-    deadline, pause = time.monotonic() + PATIENCE, 0.001
+    deadline, pause = time.monotonic() + TIMEOUT, 0.001
     while not (value := condition()):
         if time.monotonic() > deadline:
-            raise AssertionError(f"Gave up after {PATIENCE:g} s. {why()}")
+            raise AssertionError(f"Gave up after {TIMEOUT:g} s. {why()}")
         time.sleep(pause)
         pause = min(pause * 1.5, 0.05)
     return value
 
 
-def outlast(seconds: float) -> None:
-    """Let time pass, for the promises that are about time itself."""
-    time.sleep(seconds)
-
-
 def fail(event: object) -> None:
     """A handler that always fails."""
     raise ValueError("out of stock")
+
+
+def fail_if(condition: Callable[[Event[Any]], object]) -> Callable[[Event[Any]], None]:
+    """A handler that fails for the events that meet the condition."""
+    return lambda event: fail(event) if condition(event) else None
 
 
 class Inbox:
@@ -77,7 +73,7 @@ class Inbox:
 
 
 class Rig:
-    """All that one test makes, which `close` removes again."""
+    """Makes one test's buses and addresses, and removes them again in `close`."""
 
     def __init__(
         self,
@@ -124,7 +120,7 @@ class Rig:
         return bus
 
     def gate(self) -> threading.Event:
-        """For handlers to wait on. It opens at the latest when the test ends."""
+        """An event for handlers to wait on. It is set at the latest when the test ends."""
         self._gates.append(threading.Event())
         return self._gates[-1]
 
@@ -158,7 +154,7 @@ class Rig:
         return address
 
     def lane(self, bus: Bus, kind: str = "any", name: str = "orders", **limits: Any) -> Lane:
-        """A way for events to travel: "transient", "group", "queue", "dedicated" or "any"."""
+        """New addresses of one kind: "transient", "group", "queue", "dedicated" or "any"."""
         if kind == "any":
             kind = "transient" if self.features.topics else "dedicated"
         if kind == "dedicated":
@@ -176,7 +172,7 @@ class Rig:
             if self._made and self.features.declares and not self.features.in_process:
                 stack.callback(self._delete)
             for bus in self._buses:
-                stack.callback(bus.stop, PATIENCE)
+                stack.callback(bus.stop, TIMEOUT)
 
     def _delete(self) -> None:
         bus = self._make_bus()
@@ -185,11 +181,11 @@ class Rig:
             for address in self._made:
                 bus.delete(address)
         finally:
-            bus.stop(PATIENCE)
+            bus.stop(TIMEOUT)
 
 
 class Lane:
-    """An address to publish to, and the one at which its events arrive."""
+    """Pairs an address to publish to with the one at which its events arrive, on one bus."""
 
     def __init__(
         self, rig: Rig, bus: Bus, target: str | Queue, source: str | Queue | Group
@@ -228,8 +224,8 @@ class Lane:
     def send(self, items: Iterable[object]) -> None:
         """Publish these, and wait until the broker has them."""
         for receipt in [self.publish(item) for item in items]:
-            receipt.wait(PATIENCE)
-        self.bus.flush(PATIENCE)
+            receipt.wait(TIMEOUT)
+        self.bus.flush(TIMEOUT)
 
     def count(self, counter: str) -> int:
         """A counter of the latest subscription."""
@@ -244,7 +240,7 @@ class Lane:
         """Its dead letters, once there are at least `count`."""
         if not isinstance(self.source, str):
             self._rig.need("dead_letters")
-        self.bus.wait_idle(PATIENCE)
+        self.bus.wait_idle(TIMEOUT)
         found: list[DeadLetter] = []
 
         def enough() -> bool:
@@ -260,12 +256,12 @@ class Lane:
         inbox = self.listen()
         self.send(["end"])
         until(lambda: "end" in inbox.data, self.bus.status)
-        self.bus.wait_idle(PATIENCE)
+        self.bus.wait_idle(TIMEOUT)
         return [data for data in inbox.data if data != "end"]
 
 
 class ConformanceBase:
-    """A subclass gives a `broker` fixture: None, a URL or a `Broker`."""
+    """The fixtures of all tests. A subclass adds `broker`: None, a URL or a `Broker`."""
 
     features: Features | None = None
     """What the transport can do. None stands for `Features.of(broker)`."""

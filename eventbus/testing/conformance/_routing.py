@@ -11,18 +11,39 @@ import pytest
 from pyrsistent import pmap, pvector
 
 from eventbus import Bus, ConfigError, EncodeError, Event, Exchange, Group, Queue, Retry, Unroutable
-from eventbus.testing.conformance._fixtures import (
-    PATIENCE,
-    ConformanceBase,
-    Inbox,
-    Lane,
-    Rig,
-    outlast,
-    until,
-)
+from eventbus.testing.conformance._fixtures import TIMEOUT, ConformanceBase, Inbox, Lane, Rig, until
+
+_TOPICS = ("a", "a.b", "a.z", "a.b.z", "a.b.c.z", "b.z", "A.b")
+_MATCHES = {
+    "a.b": ["a.b"],
+    "*": ["a"],
+    "a.*": ["a.b", "a.z"],
+    "*.z": ["a.z", "b.z"],
+    "a.#": ["a", "a.b", "a.z", "a.b.z", "a.b.c.z"],
+    "a.#.z": ["a.z", "a.b.z", "a.b.c.z"],
+    "#.z": ["a.z", "a.b.z", "a.b.c.z", "b.z"],
+    "#.b.#": ["a.b", "a.b.z", "a.b.c.z", "b.z", "A.b"],
+    "*.*.#": ["a.b", "a.z", "a.b.z", "a.b.c.z", "b.z", "A.b"],
+    "#": list(_TOPICS),
+}
 
 
-class AddressTests(ConformanceBase):
+def _listen(bus: Bus, address: Any, **options: Any) -> Inbox:
+    bus.subscribe(address, inbox := Inbox(), **options)
+    return inbox
+
+
+@dataclass
+class Order:
+    """The data of a typed event."""
+
+    id: int
+    items: list[str]
+
+
+class RoutingTests(ConformanceBase):
+    """Addresses, topics and publishing."""
+
     def test_a_transient_subscription_leaves_nothing_behind(self, rig: Rig, bus: Bus) -> None:
         lane = rig.lane(bus, "transient")
         first = lane.listen()
@@ -64,13 +85,11 @@ class AddressTests(ConformanceBase):
         lane = rig.lane(bus, "group")
         lane.declare()
         lane.send(["kept"])
-        bus.subscribe(lane.target, inbox := Inbox(), group=lane.name)
+        inbox = _listen(bus, lane.target, group=lane.name)
         assert inbox.wait() == ["kept"]
 
     def test_each_group_gets_every_event(self, rig: Rig, bus: Bus) -> None:
-        inboxes = [Inbox(), Inbox()]
-        for name, inbox in zip(("billing", "audit"), inboxes, strict=True):
-            bus.subscribe(rig.group(name, "orders"), inbox)
+        inboxes = [_listen(bus, rig.group(name, "orders")) for name in ("billing", "audit")]
         for n in range(5):
             bus.publish(rig.topic("orders"), n)
         assert [inbox.wait(5) for inbox in inboxes] == [[0, 1, 2, 3, 4]] * 2
@@ -79,13 +98,13 @@ class AddressTests(ConformanceBase):
         rig.need("sharing")
         gate = rig.gate()
         inboxes = [durable.listen(lambda _: gate.wait(), prefetch=2) for _ in range(2)]
-        durable.bus.wait_ready(PATIENCE)
+        durable.bus.wait_ready(TIMEOUT)
         durable.send(range(20))
         for inbox in inboxes:
             inbox.wait()
         gate.set()
         until(lambda: sum(len(inbox.events) for inbox in inboxes) >= 20)
-        durable.bus.wait_idle(PATIENCE)
+        durable.bus.wait_idle(TIMEOUT)
         assert sorted(inboxes[0].data + inboxes[1].data) == list(range(20))
 
     def test_members_must_agree_on_their_patterns(self, rig: Rig, bus: Bus) -> None:
@@ -99,18 +118,18 @@ class AddressTests(ConformanceBase):
         topic = rig.topic("orders")
         rig.own(Group(f"{rig.word}.{topic}", topic))
         with bus.subscribe(topic, print, persist=True) as subscription:
-            subscription.wait_ready(PATIENCE)
+            subscription.wait_ready(TIMEOUT)
             with pytest.raises(ConfigError, match="persist=True"):
                 bus.subscribe(topic, print, persist=True)
         bus.publish(topic, "kept")
-        bus.flush(PATIENCE)
-        bus.subscribe(topic, inbox := Inbox(), persist=True)
+        bus.flush(TIMEOUT)
+        inbox = _listen(bus, topic, persist=True)
         assert inbox.wait() == ["kept"]
 
     def test_another_bus_finds_what_was_collected(self, rig: Rig, durable: Lane) -> None:
         rig.need("remote")
-        durable.subscribe(print).wait_ready(PATIENCE)
-        durable.bus.stop(PATIENCE)
+        durable.subscribe(print).wait_ready(TIMEOUT)
+        durable.bus.stop(TIMEOUT)
         later = durable.on(rig.bus())
         later.send(range(3))
         assert later.listen().wait(3) == [0, 1, 2]
@@ -132,8 +151,8 @@ class AddressTests(ConformanceBase):
 
     def test_direct_and_topic_exchanges_route_by_key(self, rig: Rig, bus: Bus) -> None:
         rig.need("exchanges")
-        bus.subscribe(Exchange("amq.direct", "direct", f"{rig.word}.a"), direct := Inbox())
-        bus.subscribe(Exchange("amq.topic", "topic", f"{rig.word}.*"), topic := Inbox())
+        direct = _listen(bus, Exchange("amq.direct", "direct", f"{rig.word}.a"))
+        topic = _listen(bus, Exchange("amq.topic", "topic", f"{rig.word}.*"))
         bus.publish(rig.topic("a"), "the bus's own")
         for key in ("b.c", "b", "a"):
             bus.publish(Exchange("amq.direct", "direct", f"{rig.word}.{key}"), f"direct {key}")
@@ -145,51 +164,29 @@ class AddressTests(ConformanceBase):
         self, rig: Rig, bus: Bus
     ) -> None:
         rig.need("exchanges")
-        inboxes = Inbox(), Inbox()
-        bus.subscribe(Exchange("amq.fanout", "fanout"), inboxes[0])
-        bus.subscribe(Exchange("amq.fanout", "fanout"), inboxes[1], group=rig.queue().name)
+        fanout = Exchange("amq.fanout", "fanout")
+        inboxes = _listen(bus, fanout), _listen(bus, fanout, group=rig.queue().name)
         bus.publish(Exchange("amq.fanout", "fanout", "any.key"), rig.word)
         until(lambda: all(rig.word in inbox.data for inbox in inboxes), bus.status)
 
     def test_a_headers_exchange_matches_all_or_any(self, rig: Rig, bus: Bus) -> None:
         rig.need("exchanges")
         wanted = {"kind": rig.word, "place": rig.word}
-        bus.subscribe(Exchange("amq.match", "headers", match=wanted), every := Inbox())
-        loose = {**wanted, "x-match": "any"}
-        bus.subscribe(Exchange("amq.match", "headers", match=loose), some := Inbox())
+        every = _listen(bus, Exchange("amq.match", "headers", match=wanted))
+        some = _listen(bus, Exchange("amq.match", "headers", match={**wanted, "x-match": "any"}))
         for headers in ({}, {"kind": rig.word}, wanted):
             bus.publish(Exchange("amq.match", "headers"), len(headers), headers=headers)
         assert (every.wait(), some.wait(2)) == ([2], [1, 2])
 
+    # Topics and patterns.
 
-_TOPICS = ("a", "a.b", "a.z", "a.b.z", "a.b.c.z", "b.z", "A.b")
-_MATCHES = {
-    "a.b": ["a.b"],
-    "*": ["a"],
-    "a.*": ["a.b", "a.z"],
-    "*.z": ["a.z", "b.z"],
-    "a.#": ["a", "a.b", "a.z", "a.b.z", "a.b.c.z"],
-    "a.#.z": ["a.z", "a.b.z", "a.b.c.z"],
-    "#.z": ["a.z", "a.b.z", "a.b.c.z", "b.z"],
-    "#.b.#": ["a.b", "a.b.z", "a.b.c.z", "b.z", "A.b"],
-    "*.*.#": ["a.b", "a.z", "a.b.z", "a.b.c.z", "b.z", "A.b"],
-    "#": list(_TOPICS),
-}
-
-
-def _listen(bus: Bus, address: str | list[str]) -> Inbox:
-    bus.subscribe(address, inbox := Inbox())
-    return inbox
-
-
-class TopicTests(ConformanceBase):
     def test_a_star_is_one_word_and_a_hash_is_any_number_anywhere(self, rig: Rig, bus: Bus) -> None:
         inboxes = {pattern: _listen(bus, rig.topic(pattern)) for pattern in _MATCHES}
         for topic in _TOPICS:
             bus.publish(rig.topic(topic), topic)
         for pattern, inbox in inboxes.items():
             inbox.wait(len(_MATCHES[pattern]))
-        bus.wait_idle(PATIENCE)
+        bus.wait_idle(TIMEOUT)
         assert {pattern: inbox.data for pattern, inbox in inboxes.items()} == _MATCHES
 
     def test_every_transient_subscription_gets_its_own_copy(self, rig: Rig, bus: Bus) -> None:
@@ -240,7 +237,7 @@ class TopicTests(ConformanceBase):
         bus = rig.new_bus()
         changes, everything = _listen(bus, "$bus.#"), _listen(bus, "#")
         bus.start()
-        bus.wait_ready(PATIENCE)
+        bus.wait_ready(TIMEOUT)
         later = bus.subscribe(rig.topic("orders"), print)
         wanted = ("$bus.subscription.up", later.name)
         until(lambda: wanted in [(e.topic, e.data["name"]) for e in changes.events[:]])
@@ -248,14 +245,8 @@ class TopicTests(ConformanceBase):
         until(lambda: rig.word in everything.data)
         assert not [event for event in everything.events if event.topic.startswith("$")]
 
+    # Publishing.
 
-@dataclass
-class Order:
-    id: int
-    items: list[str]
-
-
-class PublishTests(ConformanceBase):
     def test_json_values_and_bytes_arrive_as_they_were(self, lane: Lane) -> None:
         values = [None, True, 2**53, -1.5, "", "grüße ✓", [1, [2]], {"a": {"b": None}}, b"\xff\x00"]
         inbox = lane.listen()
@@ -326,7 +317,7 @@ class PublishTests(ConformanceBase):
     def test_a_plain_event_has_plain_fields_and_is_immutable(self, rig: Rig, lane: Lane) -> None:
         inbox = lane.listen()
         receipt = lane.publish({"id": 7})
-        receipt.wait(PATIENCE)
+        receipt.wait(TIMEOUT)
         event: Any = inbox.first()
         assert receipt.done
         assert (event.body, event.attempt, dict(event.headers)) == (b'{"id":7}', 1, {})
@@ -334,7 +325,7 @@ class PublishTests(ConformanceBase):
         assert (event.redelivered, event.retained) == (False, False)
         if rig.features.properties:
             assert (event.id, event.content_type) == (receipt.id, "application/json")
-            assert event.time == pytest.approx(time.time(), abs=PATIENCE + 1)
+            assert event.time == pytest.approx(time.time(), abs=TIMEOUT + 1)
         else:
             assert (event.id, event.content_type, event.time) == (None, None, None)
         with pytest.raises(AttributeError):
@@ -385,12 +376,12 @@ class PublishTests(ConformanceBase):
         receipt = lane.publish("early")
         assert not receipt.done
         lane.bus.start()
-        receipt.wait(PATIENCE)
+        receipt.wait(TIMEOUT)
         assert inbox.wait() == ["early"]
 
     def test_an_event_that_nobody_hears_is_no_failure(self, rig: Rig, bus: Bus) -> None:
-        bus.publish(rig.topic("void")).wait(PATIENCE)
-        bus.flush(PATIENCE)
+        bus.publish(rig.topic("void")).wait(TIMEOUT)
+        bus.flush(TIMEOUT)
         assert bus.status().pending == 0
 
     def test_mandatory_fails_only_the_event_that_nobody_hears(self, rig: Rig, lane: Lane) -> None:
@@ -398,10 +389,10 @@ class PublishTests(ConformanceBase):
         inbox = lane.listen()
         lost = lane.bus.publish(rig.topic("void"), mandatory=True)
         heard = lane.publish("heard", mandatory=True)
-        heard.wait(PATIENCE)
+        heard.wait(TIMEOUT)
         assert inbox.wait() == ["heard"]
         with pytest.raises(Unroutable):
-            lost.wait(PATIENCE)
+            lost.wait(TIMEOUT)
 
     def test_a_ttl_counts_from_the_call(self, rig: Rig) -> None:
         rig.need("ttl")
@@ -409,7 +400,7 @@ class PublishTests(ConformanceBase):
         inbox = lane.listen()
         lane.publish("stale", ttl=0.02)
         lane.publish("fresh", ttl=600)
-        outlast(0.03)
+        time.sleep(0.03)
         lane.bus.start()
         assert inbox.wait() == ["fresh"]
 
@@ -419,8 +410,8 @@ class PublishTests(ConformanceBase):
         dedicated.send(["first"])
         dedicated.publish("stale", ttl=0.1)
         dedicated.publish("fresh", ttl=600)
-        dedicated.bus.flush(PATIENCE)
-        outlast(0.15 + 2 * rig.features.ttl_step)
+        dedicated.bus.flush(TIMEOUT)
+        time.sleep(0.15 + 2 * rig.features.ttl_step)
         assert dedicated.listen().wait(2) == ["first", "fresh"]
 
     def test_a_retained_event_greets_the_subscriptions_that_want_it(
@@ -430,9 +421,8 @@ class PublishTests(ConformanceBase):
         topic = rig.topic("state")
         try:
             bus.publish(topic, "open", retain=True)
-            bus.flush(PATIENCE)
-            bus.subscribe(topic, wanted := Inbox())
-            bus.subscribe(topic, unwanted := Inbox(), retained=False)
+            bus.flush(TIMEOUT)
+            wanted, unwanted = _listen(bus, topic), _listen(bus, topic, retained=False)
             bus.publish(topic, "shut")
             assert (wanted.wait(2), unwanted.wait()) == (["open", "shut"], ["shut"])
             assert [event.retained for event in wanted.events] == [True, False]

@@ -4,28 +4,51 @@ from __future__ import annotations
 
 import json
 import threading
-from time import monotonic
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from time import monotonic, sleep
+from typing import Any
 
 import pytest
 
 from eventbus import Batch, Bus, Closed, ConfigError, Event, Exchange, Full, NotReady, Queue, Retry
 from eventbus.testing.conformance._fixtures import (
-    PATIENCE,
+    TIMEOUT,
     ConformanceBase,
     Inbox,
     Lane,
     Rig,
     fail,
-    outlast,
     until,
 )
 
-if TYPE_CHECKING:
-    from collections.abc import Callable
+_PUBLISHES: list[tuple[str, dict[str, Any]]] = [
+    ("properties", {"headers": {"a": 1}}),
+    ("properties", {"id": "order-1"}),
+    ("properties", {"correlation_id": "cart"}),
+    ("properties", {"content_type": "image/png"}),
+    ("ttl", {"ttl": 5}),
+    ("mandatory", {"mandatory": True}),
+    ("retain", {"retain": True}),
+    ("in_process", {"codec": "reference"}),
+]
 
 
-class LifecycleTests(ConformanceBase):
+def _flood(rig: Rig, lane: Lane, overflow: str) -> Inbox:
+    """Send ten events to a queue of three, while its handler is busy with an earlier one."""
+    rig.need("limits")
+    gate = rig.gate()
+    inbox = lane.listen(lambda _: gate.wait(), limit=3, overflow=overflow, prefetch=1)
+    lane.send(["busy"])
+    inbox.wait()
+    lane.send(range(10))
+    gate.set()
+    until(lambda: 9 in inbox.data, lane.bus.status)
+    return inbox
+
+
+class RunningTests(ConformanceBase):
+    """The life cycle, pools, limits and refusals."""
+
     def test_on_subscribes_and_returns_the_function(self, lane: Lane) -> None:
         inbox = Inbox()
         assert lane.bus.on(lane.source)(inbox) is inbox
@@ -37,7 +60,7 @@ class LifecycleTests(ConformanceBase):
         lane.listen()
         assert not lane.bus.status().ready
         lane.bus.start()
-        lane.bus.wait_ready(PATIENCE)
+        lane.bus.wait_ready(TIMEOUT)
         lane.send(range(3))
         lane.reach("acked", 3)
         status = lane.bus.status()
@@ -46,13 +69,13 @@ class LifecycleTests(ConformanceBase):
         shown = json.loads(json.dumps(status.as_dict()))["subscriptions"][lane.subscription.name]
         assert (shown["ready"], shown["counters"]["received"]) == (True, 3)
         assert lane.subscription.name in str(status)
-        lane.bus.stop(PATIENCE)
+        lane.bus.stop(TIMEOUT)
         assert not lane.bus.status().ready
 
     def test_wait_idle_waits_for_what_handlers_publish(self, lane: Lane) -> None:
         inbox = lane.listen(lambda event: event.data and lane.publish(event.data - 1))
         lane.publish(5)
-        lane.bus.wait_idle(PATIENCE)
+        lane.bus.wait_idle(TIMEOUT)
         assert inbox.data == [5, 4, 3, 2, 1, 0]
 
     def test_wait_idle_times_out_on_a_running_handler(self, rig: Rig, lane: Lane) -> None:
@@ -83,15 +106,15 @@ class LifecycleTests(ConformanceBase):
 
         inbox = dedicated.listen(once)
         dedicated.send(range(5))
-        assert gone.wait(PATIENCE)
-        dedicated.bus.wait_idle(PATIENCE)
+        assert gone.wait(TIMEOUT)
+        dedicated.bus.wait_idle(TIMEOUT)
         assert (sorted(dedicated.rest()), inbox.data) == ([1, 2, 3, 4], [0])
 
     def test_a_stopped_bus_is_closed_until_it_starts_with_its_subscriptions(
         self, lane: Lane
     ) -> None:
         inbox = lane.listen()
-        lane.bus.stop(PATIENCE)
+        lane.bus.stop(TIMEOUT)
         with pytest.raises(Closed):
             lane.publish("refused")
         lane.bus.start()
@@ -109,10 +132,10 @@ class LifecycleTests(ConformanceBase):
             until(lambda: not bus.status().subscriptions[lane.subscription.name].ready)
             onward.publish(event.data)
 
-        lane.subscribe(inbox := Inbox(handle), prefetch=5).wait_ready(PATIENCE)
+        lane.subscribe(inbox := Inbox(handle), prefetch=5).wait_ready(TIMEOUT)
         lane.send(range(10))
         inbox.wait()
-        bus.stop(PATIENCE)
+        bus.stop(TIMEOUT)
         later, done = rig.bus(), len(inbox.events)
         assert done < 10
         assert sorted(lane.on(later).listen().wait(10 - done)) == list(range(done, 10))
@@ -124,11 +147,11 @@ class LifecycleTests(ConformanceBase):
         rig.need("in_process")
         inbox = either.listen(lambda event: event.data and either.publish(event.data - 1))
         either.publish(20)
-        either.bus.stop(PATIENCE)
+        either.bus.stop(TIMEOUT)
         assert inbox.data == list(range(20, -1, -1))
 
+    # Pools.
 
-class PoolTests(ConformanceBase):
     def test_workers_is_how_many_run_at_once_until_a_resize(self, rig: Rig, lane: Lane) -> None:
         gate = rig.gate()
         inbox = lane.listen(lambda _: gate.wait(), workers=3, prefetch=10)
@@ -142,7 +165,7 @@ class PoolTests(ConformanceBase):
 
     def test_the_default_prefetch_feeds_every_worker(self, dedicated: Lane) -> None:
         together = threading.Barrier(10)  # RabbitMQ's MQTT plugin sends no more at once.
-        dedicated.listen(lambda _: together.wait(PATIENCE), workers=10)
+        dedicated.listen(lambda _: together.wait(TIMEOUT), workers=10)
         dedicated.send(range(10))
         dedicated.reach("acked", 10)
 
@@ -191,11 +214,11 @@ class PoolTests(ConformanceBase):
         assert 1 < max(map(len, batches)) <= 10
 
     def test_a_batch_that_fills_early_leaves_the_bus_idle(self, lane: Lane) -> None:
-        lane.subscribe(lambda _: None, batch=Batch(2, wait=10 * PATIENCE))
+        lane.subscribe(lambda _: None, batch=Batch(2, wait=10 * TIMEOUT))
         for count in (1, 2):
             lane.publish()
             lane.reach("received", count)
-        lane.bus.wait_idle(PATIENCE)
+        lane.bus.wait_idle(TIMEOUT)
         assert lane.count("acked") == 2
 
     def test_a_batch_that_raises_fails_what_it_has_not_settled(self, either: Lane) -> None:
@@ -203,7 +226,7 @@ class PoolTests(ConformanceBase):
             events[1].ack()
             fail(events)
 
-        either.subscribe(handle, batch=Batch(3, wait=PATIENCE))
+        either.subscribe(handle, batch=Batch(3, wait=TIMEOUT))
         either.send(range(3))
         assert [letter.event.data for letter in either.letters(2)] == [0, 2]
 
@@ -218,7 +241,7 @@ class PoolTests(ConformanceBase):
         inbox = dedicated.listen(settle="manual", prefetch=3)
         dedicated.send(range(10))
         inbox.wait(3)
-        outlast(0.05)
+        sleep(0.05)
         assert inbox.data == [0, 1, 2]
         inbox.events[2].ack(multiple=True)
         assert inbox.wait(6) == [0, 1, 2, 3, 4, 5]
@@ -226,10 +249,10 @@ class PoolTests(ConformanceBase):
 
     def test_a_paused_subscription_starts_no_call_and_loses_nothing(self, either: Lane) -> None:
         inbox = either.listen()
-        either.subscription.wait_ready(PATIENCE)
+        either.subscription.wait_ready(TIMEOUT)
         either.subscription.pause()
         either.send(range(30))
-        outlast(0.05)
+        sleep(0.05)
         assert inbox.data == []
         either.subscription.resume()
         assert inbox.wait(30) == list(range(30))
@@ -253,21 +276,8 @@ class PoolTests(ConformanceBase):
         lane.reach("acked", 1)
         assert calls == ["outer", "inner", "handler", "/inner", "/outer"]
 
+    # Limits.
 
-def _flood(rig: Rig, lane: Lane, overflow: str) -> Inbox:
-    """Send ten events to a queue of three, while its handler is busy with an earlier one."""
-    rig.need("limits")
-    gate = rig.gate()
-    inbox = lane.listen(lambda _: gate.wait(), limit=3, overflow=overflow, prefetch=1)
-    lane.send(["busy"])
-    inbox.wait()
-    lane.send(range(10))
-    gate.set()
-    until(lambda: 9 in inbox.data, lane.bus.status)
-    return inbox
-
-
-class LimitTests(ConformanceBase):
     @pytest.mark.parametrize("kind", ["group", "queue"])
     def test_a_limited_address_overflows_to_dead_letters(
         self, rig: Rig, bus: Bus, kind: str
@@ -316,7 +326,7 @@ class LimitTests(ConformanceBase):
             either.publish("refused", timeout=0.02)
         gate.set()
         for n in range(4, 20):
-            either.publish(n, timeout=PATIENCE)
+            either.publish(n, timeout=TIMEOUT)
         assert inbox.wait(20) == list(range(20))
 
     def test_a_bus_that_is_not_started_is_full_at_once(self, rig: Rig) -> None:
@@ -330,20 +340,8 @@ class LimitTests(ConformanceBase):
         lane.send(range(2, 10))
         assert inbox.wait(10) == list(range(10))
 
+    # What a transport cannot do is refused.
 
-_PUBLISHES: list[tuple[str, dict[str, Any]]] = [
-    ("properties", {"headers": {"a": 1}}),
-    ("properties", {"id": "order-1"}),
-    ("properties", {"correlation_id": "cart"}),
-    ("properties", {"content_type": "image/png"}),
-    ("ttl", {"ttl": 5}),
-    ("mandatory", {"mandatory": True}),
-    ("retain", {"retain": True}),
-    ("in_process", {"codec": "reference"}),
-]
-
-
-class RefusalTests(ConformanceBase):
     def test_a_publish_that_asks_too_much_is_refused_and_goes_nowhere(
         self, rig: Rig, lane: Lane
     ) -> None:
@@ -380,7 +378,7 @@ class RefusalTests(ConformanceBase):
     ) -> None:
         rig.lack("sharing")
         inbox = dedicated.listen()
-        dedicated.bus.wait_ready(PATIENCE)
+        dedicated.bus.wait_ready(TIMEOUT)
         # Where only the broker can tell, the second member is never ready.
         with pytest.raises((ConfigError, NotReady)), dedicated.subscribe(print) as second:
             second.wait_ready(0.5)

@@ -9,17 +9,32 @@ from typing import Any
 
 from eventbus import Bus, Event, Reject, Retry
 from eventbus.testing.conformance._fixtures import (
-    PATIENCE,
+    TIMEOUT,
     ConformanceBase,
     Inbox,
     Lane,
     Rig,
     fail,
+    fail_if,
     until,
 )
 
+_LONG = 0.5
+"""From this delay on, a retry waits with the broker or in the store if it can."""
+_fail_once = fail_if(lambda event: event.attempt == 1)
+
+
+def _dead_letter(lane: Lane, count: int) -> Inbox:
+    """Make dead letters of `count` events, with a handler that succeeds from then on."""
+    inbox: Inbox = lane.listen(fail_if(lambda _: len(inbox.events) <= count))
+    lane.send(range(count))
+    lane.letters(count)
+    return inbox
+
 
 class SettlementTests(ConformanceBase):
+    """Acks, retries and dead letters."""
+
     def test_a_handler_that_returns_acks(self, dedicated: Lane) -> None:
         dedicated.listen()
         dedicated.send(range(5))
@@ -147,17 +162,8 @@ class SettlementTests(ConformanceBase):
         assert [letter.event.data for letter in lane.letters()] == ["cause"]
         assert lane.count("acked") == 0
 
+    # Retries.
 
-_LONG = 0.5
-"""From this delay on, a retry waits with the broker or in the store if it can."""
-
-
-def _fail_once(event: Event[Any]) -> None:
-    if event.attempt == 1:
-        fail(event)
-
-
-class RetryTests(ConformanceBase):
     def test_retries_back_off_and_end_in_a_dead_letter(self, either: Lane) -> None:
         times: list[float] = []
 
@@ -200,7 +206,7 @@ class RetryTests(ConformanceBase):
         bus.publish(topic, 7, **(details if rig.features.properties else {}))
         flaky.wait(2)
         assert monotonic() - began >= _LONG
-        bus.wait_idle(PATIENCE)
+        bus.wait_idle(TIMEOUT)
         first, second = (
             (e.topic, e.data, e.id, e.correlation_id, dict(e.headers), e.content_type, e.time)
             for e in flaky.events
@@ -213,18 +219,14 @@ class RetryTests(ConformanceBase):
         inbox = lane.listen(_fail_once, retry=Retry(delay=_LONG))
         lane.send(["flaky"])
         inbox.wait()
-        bus.wait_idle(PATIENCE)
+        bus.wait_idle(TIMEOUT)
         assert [event.attempt for event in inbox.events] == [1, 2]
 
     def test_a_thousand_waiting_retries_do_not_hold_up_healthy_events(
         self, rig: Rig, dedicated: Lane
     ) -> None:
         rig.need("parking")
-
-        def handle(event: Event[Any]) -> None:
-            if event.data == "sick":
-                fail(event)
-
+        handle = fail_if(lambda event: event.data == "sick")
         inbox = dedicated.listen(handle, retry=Retry(delay=200), prefetch=20)
         with rig.quiet():
             for count in (500, 1000):  # In halves, to stay within Mosquitto's default queue.
@@ -241,23 +243,10 @@ class RetryTests(ConformanceBase):
         dedicated.subscription.unsubscribe()
         assert dedicated.listen().wait() == ["flaky"]
 
+    # Dead letters.
 
-def _kill(lane: Lane, count: int) -> Inbox:
-    """Make dead letters of `count` events, with a handler that is well from then on."""
-
-    def handle(event: Event[Any]) -> None:
-        if len(inbox.events) <= count:
-            fail(event)
-
-    inbox = lane.listen(handle)
-    lane.send(range(count))
-    lane.letters(count)
-    return inbox
-
-
-class DeadLetterTests(ConformanceBase):
     def test_listing_gives_the_oldest_and_removes_nothing(self, either: Lane) -> None:
-        _kill(either, 5)
+        _dead_letter(either, 5)
         assert [one.event.data for one in either.bus.dead_letters(either.name, limit=2)] == [0, 1]
         assert [letter.event.data for letter in either.letters()] == [0, 1, 2, 3, 4]
 
@@ -281,7 +270,7 @@ class DeadLetterTests(ConformanceBase):
         watcher = Inbox()
         if isinstance(either.target, str):
             either.bus.subscribe(either.target, watcher)
-        inbox = _kill(either, 3)
+        inbox = _dead_letter(either, 3)
         assert either.bus.replay(either.name) == 3
         assert inbox.wait(6) == [0, 1, 2, 0, 1, 2]
         assert either.letters(0) == []
@@ -289,7 +278,7 @@ class DeadLetterTests(ConformanceBase):
 
     def test_replay_and_discard_take_chosen_ids(self, rig: Rig, either: Lane) -> None:
         rig.need("properties")
-        inbox, bus = _kill(either, 4), either.bus
+        inbox, bus = _dead_letter(either, 4), either.bus
         ids = [str(event.id) for event in inbox.events]
         assert bus.discard(either.name, [ids[1], "unknown"]) == 1
         assert bus.replay(either.name, [ids[2]]) == 1
@@ -297,7 +286,7 @@ class DeadLetterTests(ConformanceBase):
         assert [letter.event.data for letter in either.letters()] == [0, 3]
 
     def test_discard_removes_them_all(self, either: Lane) -> None:
-        inbox = _kill(either, 3)
+        inbox = _dead_letter(either, 3)
         assert [either.bus.discard(either.name) for _ in range(2)] == [3, 0]
         assert (either.letters(0), inbox.data) == ([], [0, 1, 2])
 
@@ -306,7 +295,7 @@ class DeadLetterTests(ConformanceBase):
     ) -> None:
         rig.need("declares")
         assert not isinstance(dedicated.source, str)
-        _kill(dedicated, 2)
+        _dead_letter(dedicated, 2)
         dedicated.subscription.unsubscribe()
         assert len(dedicated.letters()) == 2
         dedicated.bus.delete(dedicated.source)
@@ -334,7 +323,7 @@ class DeadLetterTests(ConformanceBase):
     ) -> None:
         old = rig.lane(bus, "group")
         with old.subscribe(print) as subscription:
-            subscription.wait_ready(PATIENCE)
+            subscription.wait_ready(TIMEOUT)
         old.send(["stray"])
         bus.subscribe(rig.topic("refunds"), inbox := Inbox(), group=old.name)
         assert [(one.reason, one.event.data) for one in old.letters()] == [("unmatched", "stray")]
@@ -345,7 +334,7 @@ class DeadLetterTests(ConformanceBase):
     ) -> None:
         rig.need("dead_letters")
         before, after = rig.lane(bus, "dedicated"), rig.lane(bus, "queue", "later")
-        _kill(before, 1)
+        _dead_letter(before, 1)
         with bus.subscribe("!!GLOBAL_DLQ", inbox := Inbox()):
             after.listen(fail)
             after.send([1])
