@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from actors.model import Message, QueueSpec
     from actors.ports import AdminOperation
     from eventbus.transports.amqp._frames import AmqpCall
-    from eventbus.transports.amqp._session import AmqpSession, Answer
+    from eventbus.transports.amqp._session import AdminResult, AmqpSession
 
 _TIMEOUT = 30.0
 _BATCH = 50
@@ -44,12 +44,12 @@ def perform(session: AmqpSession, operation: AdminOperation) -> Sequence[Message
 
 
 def _wait(session: AmqpSession, done: Callable[[], object]) -> None:
-    if not session.link.persist(done, time.monotonic() + _TIMEOUT):
-        raise Outage(f"{session.link.login.label} did not answer within {_TIMEOUT:.0f} s.")
+    if not session.connection.run_until(done, time.monotonic() + _TIMEOUT):
+        raise Outage(f"{session.connection.login.label} did not answer within {_TIMEOUT:.0f} s.")
 
 
 def _ask(session: AmqpSession, calls: Sequence[AmqpCall]) -> list[bytes]:
-    answers: list[Answer] = []
+    answers: list[AdminResult] = []
     session.admin.ask(calls, answers.append)
     _wait(session, lambda: answers)
     if isinstance(answers[0], CloseReason):
@@ -63,7 +63,7 @@ def _delete(session: AmqpSession, spec: QueueSpec) -> None:
         calls.append(_frames.delete_queue(dead_name(spec.name)))
         # A user's rights may name only the retry queues that are in use.
         calls += [
-            _frames.delete_queue(name)._replace(excused="ACCESS_REFUSED")
+            _frames.delete_queue(name)._replace(tolerates="ACCESS_REFUSED")
             for name in retry_names(spec.name)
         ]
     _ask(session, calls)
@@ -118,7 +118,7 @@ class _Letters(Listener):
         self._kept: list[int] = []
         self.among_returned = False
         self.left = self._found = self._ready()
-        channel = session.link.open(self)
+        channel = session.connection.open(self)
         if channel is None:
             raise Refusal("The broker allows too few channels. Raise its channel_max.")
         self._channel = channel
@@ -138,7 +138,7 @@ class _Letters(Listener):
         self._kept.append(letter.tag)
 
     def remove(self, tag: int) -> None:
-        self._session.link.out.append(_frames.ack(self._channel.number, tag))
+        self._session.connection.out.append(_frames.ack(self._channel.number, tag))
 
     def put_back(self) -> None:
         """Return those that are kept, in order, and see that the broker has done so."""
@@ -148,20 +148,20 @@ class _Letters(Listener):
         for start in range(0, len(self._kept), _RETURNS_AT_ONCE):
             tags = self._kept[start : start + _RETURNS_AT_ONCE]
             frames = [_frames.reject(self._channel.number, tag, requeue=True) for tag in tags]
-            self._session.link.out.extend(frames)
+            self._session.connection.out.extend(frames)
             wanted = ready + len(tags)
             if not any((ready := self._ready_here()) >= wanted for _ in range(_MOST_POLLS)):
                 return  # Somebody else takes them, so their order is not ours to keep.
 
     def _ready(self) -> int:
-        call = _frames.find_queue(self._queue)._replace(excused="no queue")
-        return _frames.waiting(_ask(self._session, [call]))
+        call = _frames.find_queue(self._queue)._replace(tolerates="no queue")
+        return _frames.ready_count(_ask(self._session, [call]))
 
     def _ready_here(self) -> int:
         """On the channel of the acks and rejects, so that it comes after them."""
         replies = self._channel.call([_frames.find_queue(self._queue)])
         _wait(self._session, lambda: replies)
-        return _frames.waiting(replies)
+        return _frames.ready_count(replies)
 
     def on_content(self, method: bytes, properties: bytes, body: bytes) -> None:
         _, tag, _, key = _codec.envelope(method)
@@ -172,9 +172,9 @@ class _Letters(Listener):
         else:
             self.remove(tag)
 
-    def on_closed(self, fault: CloseReason | None) -> None:
-        if fault:
-            raise Refusal(f"The broker refused it: {fault.text}")
+    def on_closed(self, reason: CloseReason | None) -> None:
+        if reason:
+            raise Refusal(f"The broker refused it: {reason.text}")
 
 
 class _Replayer:

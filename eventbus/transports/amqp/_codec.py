@@ -62,7 +62,7 @@ def inbound(message: Message, headers: dict[str, Any]) -> Message:
     return reserved_headers.from_wire(message, headers)
 
 
-def exhume(
+def from_dead_queue(
     message: Message, headers: dict[str, Any]
 ) -> tuple[Message, DeadLetterCause | None, int] | None:
     """What came from a queue of dead letters: the event, the cause if the broker sent it there,
@@ -91,7 +91,7 @@ def dead_letter(
     """The same in the form of `reserved_headers.as_dead`, whoever made it. `cause` is what parsing
     found.
     """
-    found = exhume(message, headers)
+    found = from_dead_queue(message, headers)
     if found is None:
         return None
     message, cause, attempts = found
@@ -100,7 +100,7 @@ def dead_letter(
     return reserved_headers.as_dead(message, group, cause or dead_cause or _UNEXPLAINED, attempts)
 
 
-Entry: TypeAlias = tuple[int, Outgoing]
+NumberedPublish: TypeAlias = tuple[int, Outgoing]
 """A publish, with the number that its channel gave it."""
 
 _MOST_CACHED = 2048
@@ -126,7 +126,7 @@ class AmqpEncoder:
         ] = {}
         """By topic, content type and persist: a packer, and the bytes around the body's size."""
 
-    def many(self, backlog: deque[Entry], taken: list[Entry]) -> bytes:
+    def many(self, backlog: deque[NumberedPublish], taken: list[NumberedPublish]) -> bytes:
         """Move entries from the front of `backlog` to `taken`, while each is like one that `one`
         has framed but for its id, time and small body. Returns their frames.
         """
@@ -277,9 +277,9 @@ def parse(
 
 def envelope(method: bytes) -> tuple[bytes, int, bool, bytes]:
     """The consumer, tag, redelivered flag and routing key of a basic.deliver or basic.get-ok."""
-    consumer = _frames.texts(method, 4, 1)[0] if method[:4] == _frames.DELIVER else None
+    consumer = _frames.short_strings(method, 4, 1)[0] if method[:4] == _frames.DELIVER else None
     at = 4 if consumer is None else 5 + len(consumer)
-    key = _frames.texts(method, at + 9, 2)[1]
+    key = _frames.short_strings(method, at + 9, 2)[1]
     return consumer or b"", int.from_bytes(method[at : at + 8]), bool(method[at + 8] & 1), key
 
 

@@ -23,12 +23,12 @@ if TYPE_CHECKING:
 _LONGEST_HEADER = 2 * FRAME_SIZE
 
 
-class HungUp(Outage):
+class ClosedByBroker(Outage):
     """The broker closed the connection, and said why."""
 
-    def __init__(self, label: str, fault: CloseReason) -> None:
-        super().__init__(f"{label} closed the connection: {fault.text}")
-        self.fault = fault
+    def __init__(self, label: str, reason: CloseReason) -> None:
+        super().__init__(f"{label} closed the connection: {reason.text}")
+        self.reason = reason
 
 
 class AmqpConnection:
@@ -50,7 +50,7 @@ class AmqpConnection:
         self._heartbeat = Heartbeat(login.heartbeat, time.monotonic())
         self._has_read = False
         """Whether the last turn did. If writes alone put reading off, it is for one turn."""
-        self._rest = b""
+        self._partial = b""
         self._skip = 0
         """How many bytes of an overlong header frame are still to come."""
         self._touched: dict[AmqpChannel, None] = {}
@@ -74,7 +74,7 @@ class AmqpConnection:
     def exchange(self) -> None:
         """Write what is queued, take in what has arrived, and write what that led to."""
         # A turn with something to write was not caused by the socket, which will cause its own.
-        early = (self.out and self._has_read) or time.monotonic() < self.coalescer.rest_until
+        early = (self.out and self._has_read) or time.monotonic() < self.coalescer.next_read
         self._has_read = self._stream.unread or not early
         try:
             self._write()
@@ -90,19 +90,19 @@ class AmqpConnection:
         now, heartbeat, stream = time.monotonic(), self._heartbeat, self._stream
         if heartbeat.missed:
             raise silent(self.login.label, heartbeat.timeout)
-        if heartbeat.owed(now):
-            heartbeat.spoke = now
+        if heartbeat.should_send(now):
+            heartbeat.last_sent = now
             if not (stream.unwritten or self.out):
                 self.out.append(_frames.HEARTBEAT)
                 self._write()
         if (beat := heartbeat.due) is not None and (due is None or beat < due):
             due = beat
-        if resting := now < (rested := self.coalescer.rest_until):
-            due = rested if due is None else min(due, rested)
+        if delayed := now < (next_read := self.coalescer.next_read):
+            due = next_read if due is None else min(due, next_read)
         timeout = 0 if stream.unread else None if due is None else max(due - now, 0)
-        return Wait(timeout, not resting, bool(stream.unwritten or self.out))
+        return Wait(timeout, not delayed, bool(stream.unwritten or self.out))
 
-    def persist(self, done: Callable[[], object], deadline: float) -> bool:
+    def run_until(self, done: Callable[[], object], deadline: float) -> bool:
         """Block, and go on exchanging, until `done` or the deadline. Returns whether it is done."""
         self.exchange()
         while not done():
@@ -112,22 +112,22 @@ class AmqpConnection:
             self.exchange()
         return True
 
-    def leave(self, deadline: float) -> None:
+    def close_gracefully(self, deadline: float) -> None:
         """Write what is queued, and take leave."""
         # Closing the connection would cut off what its channels have yet to work through.
         for channel in self.channels.values():
             channel.listener = Listener()
             channel.close()
-        self.persist(lambda: not self.channels, deadline)
-        self.out.append(_frames.frame(METHOD, 0, _frames.GOODBYE.method))
-        self.persist(lambda: self._ended, deadline)
+        self.run_until(lambda: not self.channels, deadline)
+        self.out.append(_frames.frame(METHOD, 0, _frames.CLOSE_CONNECTION.method))
+        self.run_until(lambda: self._ended, deadline)
 
     def close(self) -> None:
         """Release the socket and the buffers now: channels and their users refer to each other."""
         self._stream.close()
         self.out.clear()
         self.channels.clear()
-        self._rest = b""
+        self._partial = b""
 
     def _release(self, channel: AmqpChannel) -> None:
         del self.channels[channel.number]
@@ -135,7 +135,7 @@ class AmqpConnection:
 
     def _write(self) -> None:
         if self.out or self._stream.unwritten:
-            self._heartbeat.spoke = time.monotonic()
+            self._heartbeat.last_sent = time.monotonic()
             try:
                 self._stream.write(self._gather)
             except OSError as error:
@@ -154,18 +154,18 @@ class AmqpConnection:
             fresh = self._stream.read()
         except OSError as error:
             raise lost(self.login.label, error) from None
-        self._heartbeat.listened(now, heard=bool(fresh))
+        self._heartbeat.note_read(now, heard=bool(fresh))
         if fresh:
-            data = self._rest + fresh
+            data = self._partial + fresh
             try:
                 at = self._split(data)
-                self._rest, self._skip = data[at:], max(at - len(data), 0)
+                self._partial, self._skip = data[at:], max(at - len(data), 0)
             except Malformed as error:
                 raise Outage(f"{self.login.label} broke the protocol: {error}.") from None
             finally:
                 touched, self._touched = self._touched, {}
                 for channel in touched:
-                    channel.listener.on_lull()
+                    channel.listener.flush()
 
     def _split(self, data: bytes) -> int:
         """Pass on the whole frames. Returns where the next starts, perhaps past the data."""
@@ -197,11 +197,11 @@ class AmqpConnection:
             self.out.append(_frames.frame(METHOD, 0, _frames.CONNECTION_CLOSE_OK))
             with contextlib.suppress(Outage):
                 self._write()
-            raise HungUp(self.login.label, CloseReason.of(method))
+            raise ClosedByBroker(self.login.label, CloseReason.of(method))
         if code == _frames.CONNECTION_CLOSE_OK:
             self._ended = True
         elif code == _frames.BLOCKED:
-            why = _frames.texts(method, 4, 1)[0].decode(errors="replace")
+            why = _frames.short_strings(method, 4, 1)[0].decode(errors="replace")
             self._hindered(f"Publishing is blocked by an alarm on the broker: {why}.")
         elif code == _frames.UNBLOCKED:
             self._hindered(None)
@@ -225,10 +225,10 @@ class Listener:
     def on_notice(self, method: bytes) -> None:
         """An ack, a nack, or the cancelling of a consumer."""
 
-    def on_lull(self) -> None:
+    def flush(self) -> None:
         """Pass on what has been gathered: the read is used up, or something else comes next."""
 
-    def on_closed(self, fault: CloseReason | None) -> None:
+    def on_closed(self, reason: CloseReason | None) -> None:
         """The channel is gone, and its number is free. No fault answers `AmqpChannel.close`."""
 
 
@@ -258,7 +258,7 @@ class AmqpChannel:
         self._properties: bytes | None = None
         self._pieces: list[bytes] = []
         self._missing = 0
-        self.call([_frames.OPEN])
+        self.call([_frames.OPEN_CHANNEL])
 
     def call(
         self, calls: Sequence[AmqpCall], done: Callable[[list[bytes]], None] | None = None
@@ -268,14 +268,14 @@ class AmqpChannel:
         Replies are counted and not matched, since RabbitMQ lets some overtake a consume-ok.
         """
         self._out.append(b"".join([_frames.frame(METHOD, self.number, c.method) for c in calls]))
-        self._batches.append(_CallBatch(sum(not call.silent for call in calls), [], done))
+        self._batches.append(_CallBatch(sum(not call.nowait for call in calls), [], done))
         return self._batches[-1].replies
 
     def close(self) -> None:
         """From now on the listener hears nothing but `on_closed`."""
         if not self.closing:
             self.closing = True
-            self._out.append(_frames.frame(METHOD, self.number, _frames.CLOSE.method))
+            self._out.append(_frames.frame(METHOD, self.number, _frames.CLOSE_CHANNEL.method))
 
     def receive(self, kind: int, payload: bytes) -> None:
         """Take a frame. Raises `Malformed` if the protocol does not allow it here."""
@@ -305,12 +305,12 @@ class AmqpChannel:
     def _on_method(self, method: bytes) -> None:
         code = method[:4]
         if code == _frames.CHANNEL_CLOSE:
-            self.listener.on_lull()  # It may write, which after the close-ok would be an error.
+            self.listener.flush()  # It may write, which after the close-ok would be an error.
             self._out.append(_frames.frame(METHOD, self.number, _frames.CHANNEL_CLOSE_OK))
             if not self.closing:  # If two closes have crossed, ours is still answered.
                 self._end(CloseReason.of(method))
         elif code == _frames.CHANNEL_CLOSE_OK:
-            self.listener.on_lull()
+            self.listener.flush()
             self._end(None)
         elif self.closing:
             return
@@ -328,14 +328,14 @@ class AmqpChannel:
             if len(replies) == size:
                 self._batches.popleft()
                 if done:
-                    self.listener.on_lull()
+                    self.listener.flush()
                     done(replies)
 
-    def _end(self, fault: CloseReason | None) -> None:
+    def _end(self, reason: CloseReason | None) -> None:
         self.closing = True
         self._batches.clear()
         self._release(self)
-        self.listener.on_closed(fault)
+        self.listener.on_closed(reason)
 
 
 class Heartbeat:
@@ -343,29 +343,29 @@ class Heartbeat:
 
     def __init__(self, period: float, now: float) -> None:
         self.timeout = 2 * period
-        self.spoke = now
+        self.last_sent = now
         """When something was last sent."""
         self._interval = period / 2
-        self._heard = now
+        self._last_received = now
         self.missed = False
         """RabbitMQ beats on while an alarm stops it from reading, so only silence counts."""
 
-    def listened(self, now: float, *, heard: bool) -> None:
+    def note_read(self, now: float, *, heard: bool) -> None:
         """A read began at this time. Time in which this process did not look is no silence."""
         if heard:
-            self._heard = now
-        self.missed = 0 < self.timeout < now - self._heard
+            self._last_received = now
+        self.missed = 0 < self.timeout < now - self._last_received
 
-    def owed(self, now: float) -> bool:
+    def should_send(self, now: float) -> bool:
         """Whether to send one."""
-        return 0 < self._interval <= now - self.spoke
+        return 0 < self._interval <= now - self.last_sent
 
     @property
     def due(self) -> float | None:
         """When to send one or to listen, at the latest."""
         if not self.timeout:
             return None
-        return min(self.spoke + self._interval, self._heard + self.timeout)
+        return min(self.last_sent + self._interval, self._last_received + self.timeout)
 
 
 # When to let deliveries gather in the socket. No I/O and no clock.
@@ -374,11 +374,11 @@ class Heartbeat:
 # costs
 # both sides more than the deliveries do. A lone event, or a burst of a few, never waits.
 
-REST = 0.001
+READ_DELAY = 0.001
 """How long deliveries gather, in seconds."""
-MANY = 16
+MIN_BURST = 16
 """So many within that time make a rush."""
-WIDE = 256
+MIN_WINDOW = 256
 """The broker could fill a narrower window during a rest, and would then idle."""
 
 
@@ -386,17 +386,17 @@ class ReadCoalescer:
     """Over the deliveries of one connection."""
 
     def __init__(self) -> None:
-        self.rest_until = 0.0
+        self.next_read = 0.0
         """Nothing is to be read before this time."""
         self._since = 0.0
         self._count = 0
 
     def note(self, count: int, window: int, now: float) -> None:
         """A read has brought so many deliveries for a consumer with this window."""
-        if window < WIDE:
+        if window < MIN_WINDOW:
             return
-        if now - self._since > REST:
+        if now - self._since > READ_DELAY:
             self._since, self._count = now, 0
         self._count += count
-        if self._count >= MANY:
-            self.rest_until = now + REST
+        if self._count >= MIN_BURST:
+            self.next_read = now + READ_DELAY

@@ -13,7 +13,7 @@ from actors.ports import Outage, Refusal, TopologyLost
 from eventbus.transports.amqp import _codec, _frames
 from eventbus.transports.amqp._connection import Listener
 from eventbus.transports.amqp._frames import CloseReason
-from eventbus.transports.amqp._topology import OVERFLOW, Fenced, canary_name
+from eventbus.transports.amqp._topology import OVERFLOW, LockHeld, canary_name
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -24,17 +24,17 @@ if TYPE_CHECKING:
     from actors.supervision import Setback
     from eventbus.transports.amqp._connection import AmqpChannel
     from eventbus.transports.amqp._frames import AmqpCall
-    from eventbus.transports.amqp._session import AmqpSession, Answer
+    from eventbus.transports.amqp._session import AdminResult, AmqpSession
 
 _OVERFLOW_CONSUMER = "overflow"
 _OVERFLOW_WINDOW = 1000
 _GRACE = 0.5
 
 
-def intake_for(session: AmqpSession, handle: ChannelHandle, spec: QueueSpec) -> AmqpConsumer:
+def consumer_for(session: AmqpSession, handle: ChannelHandle, spec: QueueSpec) -> AmqpConsumer:
     """The kind of intake that a source needs."""
-    spills = spec.kind == "transient" and spec.overflow == "dead_letter"
-    if spec.dead or spills:
+    dead_letters = spec.kind == "transient" and spec.overflow == "dead_letter"
+    if spec.dead or dead_letters:
         return _DeadLetterConsumer(session, handle, spec)
     quorum = spec.dedicated and session.topology.is_quorum(spec)
     return (_QuorumConsumer if quorum else AmqpConsumer)(session, handle, spec)
@@ -49,8 +49,8 @@ class AmqpConsumer(Listener):
         self.layout = session.topology.of_queue(spec)
         self.is_open = False
         self._session = session
-        fenced = handle.capabilities.keyed and spec.dedicated and session.topology.mode == "declare"
-        self._fence = session.topology.fence if fenced else None
+        locked = handle.capabilities.keyed and spec.dedicated and session.topology.mode == "declare"
+        self._lock = session.topology.lock if locked else None
         self._channel: AmqpChannel | None = None
         self._window = handle.window
         self._granted = 0
@@ -58,7 +58,7 @@ class AmqpConsumer(Listener):
         self._consumers = 0
         self._busy = True
         """Whether the broker has yet to answer a declaration or a change of consumer."""
-        self._leaving = False
+        self._closing = False
         self._cause: Setback | None = None
         self._tag = 0
         self._batch: list[Delivery] = []
@@ -70,16 +70,16 @@ class AmqpConsumer(Listener):
         return self._window
 
     @property
-    def unguarded(self) -> list[str]:
+    def unwatched_queues(self) -> list[str]:
         """The queues that could be deleted unnoticed, while the broker would put events in them."""
         own = [] if self._granted else [self.layout.queue]
-        return own + [name for name in self.layout.spill_queues if not self.layout.private]
+        return own + [name for name in self.layout.dead_letter_queues if not self.layout.private]
 
     def open(self) -> None:
         """See `ConnectionDriver.open`."""
-        calls = self._session.topology.provide(self.layout)
-        calls += [] if self._fence is None else [self._fence.call()]
-        self._session.admin.ask(calls, self._on_provided)
+        calls = self._session.topology.ensure(self.layout)
+        calls += [] if self._lock is None else [self._lock.call()]
+        self._session.admin.ask(calls, self._on_declared)
 
     def settle(self, acks: Acks) -> None:
         """See `ConnectionDriver.settle`."""
@@ -92,19 +92,19 @@ class AmqpConsumer(Listener):
             frames.append(_frames.ack(number, acks.through, multiple=True))
         frames += [_frames.ack(number, tag) for tag in acks.singles]
         if frames:
-            self._session.link.out.append(b"".join(frames))
+            self._session.connection.out.append(b"".join(frames))
 
     def resize(self, window: int) -> None:
         """See `ConnectionDriver.resize`."""
         self._window = window
-        if self._channel and not (self._busy or self._leaving) and window != self._granted:
+        if self._channel and not (self._busy or self._closing) and window != self._granted:
             self._call(self._channel, self._changes())
 
     def close(self, cause: Setback | None = None) -> None:
         """See `ConnectionDriver.close`. With a cause, the channel ends for that reason."""
-        if self._leaving:
+        if self._closing:
             return
-        self._leaving, self._cause, self.is_open = True, cause, False
+        self._closing, self._cause, self.is_open = True, cause, False
         if self._channel:
             self._channel.close()
         elif not self._busy:
@@ -121,7 +121,9 @@ class AmqpConsumer(Listener):
 
         # A channel answers before it passes on what the queue gave it meanwhile, so ask twice.
         def again(first: list[bytes]) -> None:
-            channel.call(calls, lambda last: self._queries.pop(0)(_frames.waiting(first + last)))
+            channel.call(
+                calls, lambda last: self._queries.pop(0)(_frames.ready_count(first + last))
+            )
 
         channel.call(calls, again)
 
@@ -133,17 +135,17 @@ class AmqpConsumer(Listener):
     def _taken_queues(self) -> list[str]:
         return [self.layout.queue]
 
-    def _on_provided(self, answer: Answer) -> None:
+    def _on_declared(self, answer: AdminResult) -> None:
         self._busy = False
-        if self._fence is not None and not isinstance(answer, CloseReason):
-            self._fence.passed()
-        if self._leaving:
+        if self._lock is not None and not isinstance(answer, CloseReason):
+            self._lock.acquired()
+        if self._closing:
             self._clean_up()
         elif isinstance(answer, CloseReason):
             self.close(self._setback(answer))
         elif not self.spec.consume:
             self._on_changed([])
-        elif channel := self._session.link.open(self):
+        elif channel := self._session.connection.open(self):
             self._channel = channel
             # With nothing to ask, the channel could count as open before its channel is.
             self._call(channel, self._first_calls() + self._changes() or [_frames.SYNC])
@@ -182,25 +184,25 @@ class AmqpConsumer(Listener):
             self.handle.opened()
         self.resize(self._window)
 
-    def _setback(self, fault: CloseReason) -> Setback:
-        if self._fence is not None and self._fence.blocks(fault):
-            return Fenced("To keep keys in order, it waits for the broker to drop a lost link.")
-        if fault.code == 404 and self._session.topology.makes(self.layout):
-            return Outage(f"The broker cannot provide it yet: {fault.text}")
+    def _setback(self, reason: CloseReason) -> Setback:
+        if self._lock is not None and self._lock.blocks(reason):
+            return LockHeld("To keep keys in order, it waits for the broker to drop a lost link.")
+        if reason.code == 404 and self._session.topology.declares(self.layout):
+            return Outage(f"The broker cannot provide it yet: {reason.text}")
         advice = ""
-        if fault.code == 404:
+        if reason.code == 404:
             advice = ". The bus may not create it: have its owner do so, as bus.topology() shows."
-        elif "inequivalent arg" in fault.text:
+        elif "inequivalent arg" in reason.text:
             advice = ". Ask for what exists, or delete it to have it declared anew."
-        return Refusal(f"The broker refused it: {fault.text}{advice}")
+        return Refusal(f"The broker refused it: {reason.text}{advice}")
 
     def _no_channel(self) -> Setback:
-        link = self._session.link
-        if any(channel.closing for channel in link.channels.values()):
+        connection = self._session.connection
+        if any(channel.closing for channel in connection.channels.values()):
             return Outage("It waits for a channel that is being closed.")
-        most = link.login.channel_max
+        most = connection.login.channel_max
         return Refusal(
-            f"The broker's channel_max of {most} leaves room for {most - link.reserved} "
+            f"The broker's channel_max of {most} leaves room for {most - connection.reserved} "
             "subscriptions. Raise it, or give one subscription a list of patterns."
         )
 
@@ -209,12 +211,12 @@ class AmqpConsumer(Listener):
         keep = self.spec.kind == "replies" and self._cause is not None
         self._session.admin.ask([] if keep else self.removals(), self._end)
 
-    def _end(self, _: Answer) -> None:
+    def _end(self, _: AdminResult) -> None:
         self._session.forget(self.handle)
         self.handle.ended(self._cause)
 
     def on_bulk(self, data: bytes, at: int) -> int:
-        if self._leaving:
+        if self._closing:
             return at
         before = len(self._batch)
         at = self._session.decoder.many(self.handle, self._tag, data, at, self._batch)
@@ -230,22 +232,24 @@ class AmqpConsumer(Listener):
     def on_notice(self, method: bytes) -> None:
         self.close(Outage("The broker cancelled its consumer: the queue was deleted or is down."))
 
-    def on_lull(self) -> None:
+    def flush(self) -> None:
         if self._batch:
-            self._session.link.coalescer.note(len(self._batch), self._granted, time.monotonic())
+            self._session.connection.coalescer.note(
+                len(self._batch), self._granted, time.monotonic()
+            )
             self.handle.deliver(self._batch)
             self._batch = []
 
-    def on_closed(self, fault: CloseReason | None) -> None:
+    def on_closed(self, reason: CloseReason | None) -> None:
         self._channel, self._busy = None, False
         while self._queries:
             self._queries.pop()(0)
-        if fault is None or self._leaving:
+        if reason is None or self._closing:
             self._clean_up()
         elif self.is_open:
-            self.close(Outage(f"The broker closed its channel: {fault.text}"))
+            self.close(Outage(f"The broker closed its channel: {reason.text}"))
         else:
-            self.close(self._setback(fault))
+            self.close(self._setback(reason))
 
 
 class _QuorumConsumer(AmqpConsumer):
@@ -268,7 +272,7 @@ class _QuorumConsumer(AmqpConsumer):
             handle.capabilities = handle.capabilities._replace(requeue=False)
 
     def resize(self, window: int) -> None:
-        if self._leaving:
+        if self._closing:
             return
         if self._window and self._granted and not window:
             self._start_grace()
@@ -290,10 +294,10 @@ class _QuorumConsumer(AmqpConsumer):
         self._unsettled.difference_update(acks.requeues, acks.rejects, acks.singles)
         super().settle(acks)
 
-    def on_lull(self) -> None:
+    def flush(self) -> None:
         if self._granted:
             self._unsettled.update(range(self._tag - len(self._batch) + 1, self._tag + 1))
-        super().on_lull()
+        super().flush()
         self.resize(self._window)
 
     def _changes(self) -> list[AmqpCall]:
@@ -328,10 +332,10 @@ class _DeadLetterConsumer(AmqpConsumer):
         super().settle(type(acks)(requeues, rejects, through, singles))
 
     def _taken_queues(self) -> list[str]:
-        return [self.layout.queue, *self.layout.spill_queues]
+        return [self.layout.queue, *self.layout.dead_letter_queues]
 
     def _first_calls(self) -> list[AmqpCall]:
-        if not self.layout.spill_queues:
+        if not self.layout.dead_letter_queues:
             return []
         name = self.layout.queue + OVERFLOW
         return [_frames.qos(_OVERFLOW_WINDOW), _frames.consume(name, _OVERFLOW_CONSUMER, EMPTY)]
@@ -345,7 +349,7 @@ class _DeadLetterConsumer(AmqpConsumer):
         if self.spec.dead:
             shown, cause = _codec.dead_letter(message, headers, cause, self.spec.name), None
         elif consumer == _OVERFLOW_CONSUMER.encode():
-            shown, cause, _ = _codec.exhume(message, headers) or (None, None, 0)
+            shown, cause, _ = _codec.from_dead_queue(message, headers) or (None, None, 0)
             if cause is not None and cause.reason != "overflow":
                 shown = None
         else:
@@ -355,7 +359,7 @@ class _DeadLetterConsumer(AmqpConsumer):
             self._tags[self._tag] = theirs
             self._batch.append(Delivery(self.handle, self._tag, shown, redelivered, False, cause))
         elif self._channel:
-            self._session.link.out.append(_frames.ack(self._channel.number, theirs))
+            self._session.connection.out.append(_frames.ack(self._channel.number, theirs))
 
 
 # Notices what RabbitMQ deletes without a word: bindings, and queues that have no consumer.
@@ -370,7 +374,7 @@ class _DeadLetterConsumer(AmqpConsumer):
 # time to time.
 
 _PERIOD = 1.0
-_MOURNING = 3.0
+_CANARY_GAP = 3.0
 _SECONDS_A_BINDING = 0.02  # Without a canary, bounds the load that binding puts on the broker.
 _QUEUES_A_ROUND = 10
 
@@ -383,70 +387,70 @@ class _ExchangeWatcher:
         self._session = session
         self._exchange = exchange
         self._canary = canary_name(exchange.name)
-        self._may_plant = session.topology.mode == "declare"
-        self._planted = self._may_plant
+        self._may_declare = session.topology.mode == "declare"
+        self._canary_exists = self._may_declare
         self._bound = time.monotonic()
         """When the bindings were last known to be there."""
-        self._doubted_until = time.monotonic() + 2 * _PERIOD
+        self._rebind_at = time.monotonic() + 2 * _PERIOD
         """When to bind once more, though the canary is there."""
         self._asking = False
 
-    def look(self, now: float) -> None:
+    def check(self, now: float) -> None:
         if self._asking:
             return
-        if self._may_plant:
+        if self._may_declare:
             self._asking = True
             call = _frames.find_exchange(self._canary)
-            self._session.admin.ask([call], partial(self._on_sought, now))
-        elif now - self._bound >= max(_MOURNING, len(self.consumers) * _SECONDS_A_BINDING):
+            self._session.admin.ask([call], partial(self._on_checked, now))
+        elif now - self._bound >= max(_CANARY_GAP, len(self.consumers) * _SECONDS_A_BINDING):
             self._bind()
 
-    def _on_sought(self, asked: float, answer: Answer) -> None:
+    def _on_checked(self, asked: float, answer: AdminResult) -> None:
         found, self._asking = not isinstance(answer, CloseReason), False
         # A process that was held up for long may have missed a whole gap.
-        long_ago = time.monotonic() - self._bound >= _MOURNING
-        if found != self._planted:
-            self._note(planted=found)
+        long_ago = time.monotonic() - self._bound >= _CANARY_GAP
+        if found != self._canary_exists:
+            self._note(exists=found)
         elif not found and long_ago:
-            self._plant()
-        elif found and (long_ago or asked >= self._doubted_until):
-            self._doubted_until = math.inf
+            self._declare_canary()
+        elif found and (long_ago or asked >= self._rebind_at):
+            self._rebind_at = math.inf
             self._bind()
         elif found:
             self._bound = asked
 
-    def _note(self, *, planted: bool) -> None:
+    def _note(self, *, exists: bool) -> None:
         # If a new canary dies young, a bus that never saw it may plant the next before we look.
-        self._doubted_until = time.monotonic() + 2 * _PERIOD if planted else math.inf
-        self._planted = planted
+        self._rebind_at = time.monotonic() + 2 * _PERIOD if exists else math.inf
+        self._canary_exists = exists
         self._bind()
 
-    def _plant(self) -> None:
+    def _declare_canary(self) -> None:
         self._asking = True
         calls = [
-            *self._session.topology.provide_exchanges([self._exchange]),
+            *self._session.topology.ensure_exchanges([self._exchange]),
             _frames.declare_exchange(self._canary, "fanout", canary=True),
             _frames.bind_exchange(self._canary, self._exchange.name),
         ]
-        self._session.admin.ask(calls, self._on_planted)
+        self._session.admin.ask(calls, self._on_canary_declared)
 
-    def _on_planted(self, answer: Answer) -> None:
+    def _on_canary_declared(self, answer: AdminResult) -> None:
         if isinstance(answer, CloseReason):
-            self._may_plant = answer.code == 404
+            self._may_declare = answer.code == 404
             # Unbound, it would never vanish, and would lull every other bus.
             self._session.admin.ask([_frames.delete_exchange(self._canary)], lambda _: None)
-        self._note(planted=not isinstance(answer, CloseReason))
+        self._note(exists=not isinstance(answer, CloseReason))
 
     def _bind(self) -> None:
         self._asking = True
         topology = self._session.topology
         consumers = [consumer for consumer in self.consumers if consumer.is_open]
-        calls = topology.provide_exchanges([self._exchange])
+        calls = topology.ensure_exchanges([self._exchange])
         for consumer in consumers:
             calls += topology.bind(consumer.layout, self._exchange)
         self._session.admin.ask(calls, partial(self._on_bound, consumers))
 
-    def _on_bound(self, consumers: list[AmqpConsumer], answer: Answer) -> None:
+    def _on_bound(self, consumers: list[AmqpConsumer], answer: AdminResult) -> None:
         if not isinstance(answer, CloseReason):
             self._asking, self._bound = False, time.monotonic()
         elif all(consumer.is_open for consumer in consumers) and consumers:
@@ -463,7 +467,7 @@ class TopologyWatcher:
     def __init__(self, session: AmqpSession) -> None:
         self._running = False
         self._session = session
-        self._lookouts: dict[ToExchange, _ExchangeWatcher] = {}
+        self._watchers: dict[ToExchange, _ExchangeWatcher] = {}
         self._round: list[AmqpConsumer] = []
         self._asking = 0
 
@@ -471,42 +475,42 @@ class TopologyWatcher:
         """Its channel is about to open."""
         if not self._running:
             self._running = True
-            self._session.after(_PERIOD, self._look)
+            self._session.after(_PERIOD, self._check)
         for exchange in consumer.layout.exchanges:
             if exchange.name.startswith("amq."):
                 continue  # These cannot be deleted.
-            if exchange not in self._lookouts:
-                self._lookouts[exchange] = _ExchangeWatcher(self._session, exchange)
-            self._lookouts[exchange].consumers[consumer] = None
+            if exchange not in self._watchers:
+                self._watchers[exchange] = _ExchangeWatcher(self._session, exchange)
+            self._watchers[exchange].consumers[consumer] = None
 
     def remove(self, consumer: AmqpConsumer) -> None:
         """Its channel has ended."""
         for exchange in consumer.layout.exchanges:
-            if lookout := self._lookouts.get(exchange):
-                del lookout.consumers[consumer]
-                if not lookout.consumers:
-                    del self._lookouts[exchange]
+            if watcher := self._watchers.get(exchange):
+                del watcher.consumers[consumer]
+                if not watcher.consumers:
+                    del self._watchers[exchange]
 
-    def _look(self) -> None:
+    def _check(self) -> None:
         self._running = bool(self._session.consumers)
         if self._running:
-            self._session.after(_PERIOD, self._look)
+            self._session.after(_PERIOD, self._check)
         now = time.monotonic()
-        for lookout in self._lookouts.values():
-            lookout.look(now)
+        for watcher in self._watchers.values():
+            watcher.check(now)
         if self._session.topology.mode != "assume" and not self._asking:
-            self._look_for_queues()
+            self._check_queues()
 
-    def _look_for_queues(self) -> None:
+    def _check_queues(self) -> None:
         self._round = self._round or list(self._session.consumers.values())
         turn, self._round = self._round[:_QUEUES_A_ROUND], self._round[_QUEUES_A_ROUND:]
         for consumer in turn:
-            if consumer.is_open and (names := consumer.unguarded):
+            if consumer.is_open and (names := consumer.unwatched_queues):
                 self._asking += 1
                 calls = [_frames.find_queue(name) for name in names]
                 self._session.admin.ask(calls, partial(self._on_found, consumer))
 
-    def _on_found(self, consumer: AmqpConsumer, answer: Answer) -> None:
+    def _on_found(self, consumer: AmqpConsumer, answer: AdminResult) -> None:
         self._asking -= 1
         if isinstance(answer, CloseReason) and answer.code == 404:
             consumer.close(Outage(f"A queue is gone: {answer.text}"))

@@ -181,16 +181,18 @@ class CloseReason(NamedTuple):
     @classmethod
     def of(cls, method: bytes) -> CloseReason:
         """From a close or a return."""
-        return cls(int.from_bytes(method[4:6]), texts(method, 6, 1)[0].decode(errors="replace"))
+        return cls(
+            int.from_bytes(method[4:6]), short_strings(method, 6, 1)[0].decode(errors="replace")
+        )
 
 
 class AmqpCall(NamedTuple):
     """A method that the broker answers."""
 
     method: bytes
-    excused: str | None = None
+    tolerates: str | None = None
     """A regular expression for the text of a fault that does no harm."""
-    silent: bool = False
+    nowait: bool = False
     """True if it is not answered after all. An answered call must follow, and no excused one."""
 
 
@@ -199,7 +201,7 @@ def frame(kind: int, channel: int, payload: bytes) -> bytes:
     return HEAD.pack(kind, channel, len(payload)) + payload + END
 
 
-def texts(method: bytes, at: int, count: int) -> list[bytes]:
+def short_strings(method: bytes, at: int, count: int) -> list[bytes]:
     """The short strings that follow each other from `at`. Raises `Malformed`."""
     found = []
     for _ in range(count):
@@ -210,7 +212,7 @@ def texts(method: bytes, at: int, count: int) -> list[bytes]:
     return found
 
 
-def waiting(replies: list[bytes]) -> int:
+def ready_count(replies: list[bytes]) -> int:
     """How many ready messages the queues that were declared hold, in all."""
     return sum(int.from_bytes(reply[-8:-4]) for reply in replies if reply[:4] == QUEUE_DECLARE_OK)
 
@@ -230,9 +232,9 @@ def _call(signature: tuple[int, int], layout: str, *values: object) -> AmqpCall:
     return AmqpCall(_code(signature) + dumps(layout, values))
 
 
-GOODBYE = _call(spec.Connection.Close, "BsBB", 200, "", 0, 0)
-OPEN = _call(spec.Channel.Open, "s", "")
-CLOSE = _call(spec.Channel.Close, "BsBB", 200, "", 0, 0)
+CLOSE_CONNECTION = _call(spec.Connection.Close, "BsBB", 200, "", 0, 0)
+OPEN_CHANNEL = _call(spec.Channel.Open, "s", "")
+CLOSE_CHANNEL = _call(spec.Channel.Close, "BsBB", 200, "", 0, 0)
 CONFIRM = _call(spec.Confirm.Select, "b", False)
 SYNC = _call(spec.Basic.Qos, "lBb", 0, 1, False)
 """Does nothing to consumers that exist, and is answered after all calls before it."""
@@ -254,9 +256,9 @@ def delete_exchange(name: str) -> AmqpCall:
     return _call(spec.Exchange.Delete, "Bsbb", 0, name, True, False)
 
 
-def bind_exchange(queue_spec: str, destination: str) -> AmqpCall:
+def bind_exchange(source: str, destination: str) -> AmqpCall:
     """With an empty key."""
-    return _call(spec.Exchange.Bind, "Bsssbx", 0, destination, queue_spec, "", False, b"")
+    return _call(spec.Exchange.QueueBinding, "Bsssbx", 0, destination, source, "", False, b"")
 
 
 def declare_queue(name: str, arguments: Mapping[str, Any], *, exclusive: bool) -> AmqpCall:
@@ -273,8 +275,8 @@ def find_queue(name: str) -> AmqpCall:
 def bind_queue(queue: str, exchange: str, key: str, arguments: Mapping[str, Any]) -> AmqpCall:
     """Silent, so that a thousand of them wake this process once. Binding twice does no harm."""
     table = encode_table(arguments)
-    call = _call(spec.Queue.Bind, "Bsssbx", 0, queue, exchange, key, True, table)
-    return AmqpCall(call.method, silent=True)
+    call = _call(spec.Queue.QueueBinding, "Bsssbx", 0, queue, exchange, key, True, table)
+    return AmqpCall(call.method, nowait=True)
 
 
 def delete_queue(name: str) -> AmqpCall:

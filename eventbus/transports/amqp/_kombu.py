@@ -41,7 +41,7 @@ class _NotAmqp(Exception):
     pass
 
 
-class _Dialled(TCPTransport):  # type: ignore[misc]
+class _SocketTransport(TCPTransport):  # type: ignore[misc]
     """Runs on our socket, which has TLS done and can be aborted. It reads no byte too many."""
 
     def __init__(self, sock: socket.socket) -> None:
@@ -68,8 +68,8 @@ class _Connection(pyamqp.Connection):
         super().__init__(**options)
         self._dialled = dialled
 
-    def Transport(self, *_: object, **__: object) -> _Dialled:
-        return _Dialled(self._dialled)
+    def Transport(self, *_: object, **__: object) -> _SocketTransport:
+        return _SocketTransport(self._dialled)
 
     def _on_tune(self, channel_max: int, frame_max: int, heartbeat: int) -> None:
         # py-amqp takes the broker's frame size even if ours is smaller.

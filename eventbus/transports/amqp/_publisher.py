@@ -11,7 +11,7 @@ from actors.model import TOPIC, Failure, Message, Outgoing, ToDead, ToExchange, 
 from actors.ports import Outage, Poisoned, Refusal, TopologyLost
 from actors.promise import Promise
 from eventbus.transports.amqp import _frames
-from eventbus.transports.amqp._codec import AmqpEncoder, Entry
+from eventbus.transports.amqp._codec import AmqpEncoder, NumberedPublish
 from eventbus.transports.amqp._connection import Listener
 from eventbus.transports.amqp._frames import CloseReason
 
@@ -23,13 +23,13 @@ if TYPE_CHECKING:
     from actors.supervision import Setback
     from eventbus.transports.amqp._connection import AmqpChannel
     from eventbus.transports.amqp._frames import AmqpCall
-    from eventbus.transports.amqp._session import AmqpSession, Answer
+    from eventbus.transports.amqp._session import AdminResult, AmqpSession
 
 _COPIES = (ToQueue, ToRetry, ToDead)
 _MOST_RETURNS = 3
 _MOST_REMEMBERED = 4096
 _TOO_LARGE = re.compile(r"message size (\d+) is larger")
-_FENCE: Entry = (0, Outgoing(TOPIC, Message("", b""), Promise()))
+_BARRIER: NumberedPublish = (0, Outgoing(TOPIC, Message("", b""), Promise()))
 """In the backlog: nothing behind it is sent until all before it is answered."""
 
 
@@ -40,24 +40,28 @@ class AmqpPublisher(Listener):
 
     def __init__(self, session: AmqpSession, handle: ChannelHandle) -> None:
         self._session, self._handle = session, handle
-        self._link, self._admin, self._topology = session.link, session.admin, session.topology
+        self._connection, self._admin, self._topology = (
+            session.connection,
+            session.admin,
+            session.topology,
+        )
         self._channel: AmqpChannel | None = None
         self._encoder = AmqpEncoder(0, 0)
-        self._backlog: deque[Entry] = deque()
-        self._sent: dict[int, Entry] = {}
+        self._backlog: deque[NumberedPublish] = deque()
+        self._sent: dict[int, NumberedPublish] = {}
         """By the broker's count, which starts anew with each channel."""
         self._count = self._answered = 0
         self._mandatory: dict[int, tuple[bytes, bytes]] = {}
-        self._again: list[Entry] = []
+        self._resend: list[NumberedPublish] = []
         """To be sent first, once all that is under way is answered."""
         self._returns: dict[int, int] = {}
-        self._provided: set[tuple[object, ...]] = {session.topology.exchange}
+        self._declared: set[tuple[object, ...]] = {session.topology.exchange}
         self._suspects: set[tuple[str, str]] = set()
         """Routes that have cost a channel."""
         self._confirmed: list[int] = []
         self._busy = True
         self._draining = False
-        self._over = False
+        self._ended = False
 
     @property
     def in_flight(self) -> bool:
@@ -66,7 +70,7 @@ class AmqpPublisher(Listener):
 
     def open(self) -> None:
         """See `ConnectionDriver.open`."""
-        calls = self._topology.provide_exchanges([self._topology.exchange])
+        calls = self._topology.ensure_exchanges([self._topology.exchange])
         self._admin.ask(calls, self._on_exchange)
 
     def begin(self) -> None:
@@ -76,7 +80,7 @@ class AmqpPublisher(Listener):
     def publish(self, first: int, batch: Sequence[Outgoing]) -> None:
         """See `ConnectionDriver.publish`."""
         self._backlog.extend(enumerate(batch, first))
-        self._pump()
+        self._send_backlog()
 
     def close(self) -> None:
         """See `ConnectionDriver.close`."""
@@ -86,46 +90,46 @@ class AmqpPublisher(Listener):
         else:
             self._end(None)
 
-    def _on_exchange(self, answer: Answer) -> None:
+    def _on_exchange(self, answer: AdminResult) -> None:
         if isinstance(answer, CloseReason):
             name = self._topology.exchange.name
             self._end(Refusal(f"The broker refused the exchange {name!r}: {answer.text}"))
-        elif not self._over:
+        elif not self._ended:
             self.begin()
 
     def _open_channel(self, done: Callable[[list[bytes]], None] | None) -> None:
-        self._channel = self._link.open(self)
+        self._channel = self._connection.open(self)
         if self._channel is None:
             self._end(Refusal("The broker allows too few channels. Raise its channel_max."))
             return
         self._channel.call([_frames.CONFIRM], done)
-        self._encoder = AmqpEncoder(self._channel.number, self._link.login.frame_size)
+        self._encoder = AmqpEncoder(self._channel.number, self._connection.login.frame_size)
         self._count = self._answered = 0
         self._busy = False
-        self._pump()
+        self._send_backlog()
 
     def _end(self, cause: Setback | None) -> None:
-        if not self._over:
-            self._over = self._busy = True
+        if not self._ended:
+            self._ended = self._busy = True
             self._session.forget(self._handle)
             self._handle.ended(cause)
 
     # Sending
 
-    def _pump(self) -> None:
+    def _send_backlog(self) -> None:
         backlog = self._backlog
-        if self._busy or (self._sent and (self._draining or self._again)):
+        if self._busy or (self._sent and (self._draining or self._resend)):
             return
         self._draining = False
-        if self._again:
-            backlog.extendleft(reversed(self._again))
-            self._again.clear()
+        if self._resend:
+            backlog.extendleft(reversed(self._resend))
+            self._resend.clear()
         elif self._returns and not (self._sent or backlog):
             self._returns.clear()
         while backlog:
-            taken: list[Entry] = []
+            taken: list[NumberedPublish] = []
             if frames := self._encoder.many(backlog, taken):
-                self._link.out.append(frames)
+                self._connection.out.append(frames)
                 self._sent.update(zip(itertools.count(self._count + 1), taken))
                 self._count += len(taken)
             if backlog and not self._send_first():
@@ -136,19 +140,19 @@ class AmqpPublisher(Listener):
         number, outgoing = entry = self._backlog[0]
         target = outgoing.target
         exchange, key = route = self._topology.route(target, outgoing.message.topic)
-        need = _need(target, key)
-        if need and need not in self._provided:
+        need = _declaration_key(target, key)
+        if need and need not in self._declared:
             if calls := self._calls_for(target):
                 self._busy = True
-                self._admin.ask(calls, lambda answer: self._on_provided(need, answer))
+                self._admin.ask(calls, lambda answer: self._on_declared(need, answer))
                 return False
             self._remember(need)
         suspect = route in self._suspects
-        if self._sent and (suspect or entry is _FENCE):
+        if self._sent and (suspect or entry is _BARRIER):
             # If the channel is lost next, nothing is then left to be sent twice.
             self._draining = True
             return False
-        if self._backlog.popleft() is _FENCE:
+        if self._backlog.popleft() is _BARRIER:
             return True
         mandatory = outgoing.mandatory or isinstance(target, _COPIES)
         try:
@@ -158,7 +162,7 @@ class AmqpPublisher(Listener):
                 number, Failure("refused", f"AMQP cannot carry the event: {error}.")
             )
             return True
-        self._link.out.extend(frames)
+        self._connection.out.extend(frames)
         self._count += 1
         self._sent[self._count] = entry
         if mandatory:
@@ -169,25 +173,25 @@ class AmqpPublisher(Listener):
     def _calls_for(self, target: Target) -> list[AmqpCall]:
         topology = self._topology
         if isinstance(target, ToExchange):
-            return topology.provide_exchanges([target])
+            return topology.ensure_exchanges([target])
         if not isinstance(target, _COPIES):
             return []
         layout = topology.of_target(target)
-        if not topology.makes(layout):
+        if not topology.declares(layout):
             return []  # If it is missing, the broker returns the message.
-        calls = topology.provide(layout)
+        calls = topology.ensure(layout)
         spec = target.queue
         if spec.limit is spec.max_bytes is None and not (spec.arguments or spec.bindings):
             # A publisher that asks nothing of a queue takes it as its consumers made it.
-            return [call._replace(excused="inequivalent arg") for call in calls]
+            return [call._replace(tolerates="inequivalent arg") for call in calls]
         return calls
 
     def _remember(self, need: tuple[object, ...]) -> None:
-        if len(self._provided) >= _MOST_REMEMBERED:
-            self._provided = {self._topology.exchange}
-        self._provided.add(need)
+        if len(self._declared) >= _MOST_REMEMBERED:
+            self._declared = {self._topology.exchange}
+        self._declared.add(need)
 
-    def _on_provided(self, need: tuple[object, ...], answer: Answer) -> None:
+    def _on_declared(self, need: tuple[object, ...], answer: AdminResult) -> None:
         if self._channel is None or self._channel.closing:
             return
         self._busy = False
@@ -195,13 +199,13 @@ class AmqpPublisher(Listener):
             failure = Failure("refused", f"The broker refused the event's address: {answer.text}")
             for number, outgoing in list(self._backlog):
                 key = self._topology.route(outgoing.target, outgoing.message.topic)[1]
-                if _need(outgoing.target, key) != need:
+                if _declaration_key(outgoing.target, key) != need:
                     break
                 self._backlog.popleft()
                 self._handle.decline(number, failure)
         else:
             self._remember(need)
-        self._pump()
+        self._send_backlog()
 
     # The broker's answers
 
@@ -231,7 +235,7 @@ class AmqpPublisher(Listener):
 
     def on_content(self, method: bytes, properties: bytes, body: bytes) -> None:
         # A return has no tag, but it comes before its ack, and in the order of publishing.
-        route = tuple(_frames.texts(method, 6, 3)[1:])
+        route = tuple(_frames.short_strings(method, 6, 3)[1:])
         id_ = _frames.decode_properties(properties).message_id
         for tag, candidate in self._mandatory.items():
             message = self._sent[tag][1].message
@@ -240,7 +244,7 @@ class AmqpPublisher(Listener):
                 self._on_returned(self._sent.pop(tag))
                 return
 
-    def _on_returned(self, entry: Entry) -> None:
+    def _on_returned(self, entry: NumberedPublish) -> None:
         number, outgoing = entry
         target, message = outgoing.target, outgoing.message
         exchange, key = self._topology.route(target, message.topic)
@@ -248,35 +252,38 @@ class AmqpPublisher(Listener):
         if isinstance(target, _COPIES):
             text = f"The queue {key!r} does not exist. Have its owner declare it."
             returns = self._returns[number] = self._returns.get(number, 0) + 1
-            if self._topology.makes(self._topology.of_target(target)) and returns <= _MOST_RETURNS:
-                self._provided.discard(_need(target, key))
-                self._again.append(entry)
+            if (
+                self._topology.declares(self._topology.of_target(target))
+                and returns <= _MOST_RETURNS
+            ):
+                self._declared.discard(_declaration_key(target, key))
+                self._resend.append(entry)
                 return
             del self._returns[number]
         self._handle.decline(number, Failure("unroutable", text))
 
-    def on_lull(self) -> None:
+    def flush(self) -> None:
         if self._confirmed:
             self._handle.confirm(self._confirmed)
             self._confirmed = []
-        if self._draining or self._again:
-            self._pump()
+        if self._draining or self._resend:
+            self._send_backlog()
 
-    def on_closed(self, fault: CloseReason | None) -> None:
+    def on_closed(self, reason: CloseReason | None) -> None:
         self._channel = None
-        if fault is None:
+        if reason is None:
             self._end(None)
             return
         sent = list(self._sent.values())
-        index = next((i for i, (_, one) in enumerate(sent) if self._caused(one, fault)), None)
+        index = next((i for i, (_, one) in enumerate(sent) if self._caused(one, reason)), None)
         if index is None:
-            text = f"The broker closed the channel: {fault.text}"
+            text = f"The broker closed the channel: {reason.text}"
             self._end(Poisoned(text) if sent else Outage(text))
         else:
-            self._carry_on(sent, index, fault)
+            self._recover(sent, index, reason)
 
-    def _caused(self, outgoing: Outgoing, fault: CloseReason) -> bool:
-        if size := _TOO_LARGE.search(fault.text):
+    def _caused(self, outgoing: Outgoing, reason: CloseReason) -> bool:
+        if size := _TOO_LARGE.search(reason.text):
             return len(outgoing.message.body) == int(size[1])
         exchange, key = self._topology.route(outgoing.target, outgoing.message.topic)
         exchange = f"exchange '{exchange or 'amq.default'}' in vhost"
@@ -285,28 +292,28 @@ class AmqpPublisher(Listener):
             f"access to {exchange}",
             f"no {exchange}",
         )
-        return any(cause in fault.text for cause in causes)
+        return any(cause in reason.text for cause in causes)
 
-    def _carry_on(self, sent: list[Entry], index: int, fault: CloseReason) -> None:
+    def _recover(self, sent: list[NumberedPublish], index: int, reason: CloseReason) -> None:
         """The broker routed what came before the culprit, and ignored what came after."""
         number, culprit = sent[index]
         target = culprit.target
-        if fault.code == 404 and self._topology.mode != "assume":
-            raise TopologyLost(f"An exchange was deleted: {fault.text}")
-        self._handle.decline(number, Failure("refused", f"The broker refused it: {fault.text}"))
+        if reason.code == 404 and self._topology.mode != "assume":
+            raise TopologyLost(f"An exchange was deleted: {reason.text}")
+        self._handle.decline(number, Failure("refused", f"The broker refused it: {reason.text}"))
         self._handle.confirm([n for n, one in sent[:index] if not one.message.persist])
         unsafe = [entry for entry in sent[:index] if entry[1].message.persist]
-        self._backlog.extendleft(reversed([*self._again, *unsafe, _FENCE, *sent[index + 1 :]]))
+        self._backlog.extendleft(reversed([*self._resend, *unsafe, _BARRIER, *sent[index + 1 :]]))
         if len(self._suspects) >= _MOST_REMEMBERED:
             self._suspects.clear()
         self._suspects.add(self._topology.route(target, culprit.message.topic))
         self._sent.clear()
         self._mandatory.clear()
-        self._again.clear()
+        self._resend.clear()
         self._open_channel(None)
 
 
-def _need(target: Target, key: str) -> tuple[object, ...]:
+def _declaration_key(target: Target, key: str) -> tuple[object, ...]:
     """What tells apart the things that are declared for targets. Empty if there is none."""
     if isinstance(target, ToExchange):
         return target

@@ -43,10 +43,10 @@ def connect(
 class AmqpSession:
     """A connection, with its channels that have not ended."""
 
-    def __init__(self, link: AmqpConnection, topology: Topology) -> None:
-        self.link = link
+    def __init__(self, connection: AmqpConnection, topology: Topology) -> None:
+        self.connection = connection
         self.topology = topology
-        self.admin = AdminChannels(link)
+        self.admin = AdminChannels(connection)
         self.decoder = AmqpDecoder()
         self.publishers: dict[ChannelHandle, AmqpPublisher] = {}
         self.consumers: dict[ChannelHandle, AmqpConsumer] = {}
@@ -63,8 +63,8 @@ class AmqpSession:
         timers = self._timers
         while timers and timers[0][0] <= time.monotonic():
             heapq.heappop(timers)[2]()
-        self.link.exchange()
-        return self.link.wait(timers[0][0] if timers else None)
+        self.connection.exchange()
+        return self.connection.wait(timers[0][0] if timers else None)
 
     def forget(self, handle: ChannelHandle) -> None:
         """The channel has ended."""
@@ -79,39 +79,39 @@ class AmqpSession:
                 with contextlib.suppress(Setback):
                     self._leave(time.monotonic() + _LEAVE_TAKING)
         finally:
-            self.link.close()
+            self.connection.close()
 
     def _leave(self, deadline: float) -> None:
         # Any other private queue is exclusive, and goes with the connection.
         for consumer in list(self.consumers.values()):
             if consumer.spec.kind == "replies":
                 consumer.close()
-                self.link.persist(lambda: consumer.handle not in self.consumers, deadline)  # noqa: B023
-        self.link.leave(deadline)
+                self.connection.run_until(lambda: consumer.handle not in self.consumers, deadline)  # noqa: B023
+        self.connection.close_gracefully(deadline)
 
 
-Answer: TypeAlias = list[bytes] | CloseReason
+AdminResult: TypeAlias = list[bytes] | CloseReason
 """The replies to a job's calls, or the fault that stopped it."""
 
 
 class _Job(NamedTuple):
     calls: Sequence[AmqpCall]
-    done: Callable[[Answer], None]
+    done: Callable[[AdminResult], None]
     replies: list[bytes]
 
 
 class AdminChannels:
     """Each job's calls go out together and take effect in order. Jobs run side by side."""
 
-    def __init__(self, link: AmqpConnection) -> None:
-        self._link = link
+    def __init__(self, connection: AmqpConnection) -> None:
+        self._connection = connection
         self._jobs: deque[_Job] = deque()
         self._idle: _AdminChannel | None = None
 
-    def ask(self, calls: Sequence[AmqpCall], done: Callable[[Answer], None]) -> None:
+    def ask(self, calls: Sequence[AmqpCall], done: Callable[[AdminResult], None]) -> None:
         """With no calls, the answer comes at once."""
         if calls:
-            self._jobs.append(_Job([*calls, SYNC] if calls[-1].silent else calls, done, []))
+            self._jobs.append(_Job([*calls, SYNC] if calls[-1].nowait else calls, done, []))
             self._assign()
         else:
             done([])
@@ -121,7 +121,7 @@ class AdminChannels:
             admin_channel, self._idle = self._idle, None
             if admin_channel is None:
                 admin_channel = _AdminChannel(self)
-                channel = self._link.open(admin_channel, reserved=True)
+                channel = self._connection.open(admin_channel, reserved=True)
                 if channel is None:
                     return
                 admin_channel.channel = channel
@@ -137,14 +137,14 @@ class AdminChannels:
         job.done(job.replies)
 
     def _closed(
-        self, channel: _AdminChannel, job: _Job | None, answered: int, fault: CloseReason | None
+        self, channel: _AdminChannel, job: _Job | None, answered: int, reason: CloseReason | None
     ) -> None:
         if channel is self._idle:
             self._idle = None
-        if job and fault:
-            excused = job.calls[answered].excused
-            if not (excused and re.search(excused, fault.text)):
-                job.done(fault)
+        if job and reason:
+            tolerates = job.calls[answered].tolerates
+            if not (tolerates and re.search(tolerates, reason.text)):
+                job.done(reason)
             elif rest := job.calls[answered + 1 :]:
                 self._jobs.appendleft(job._replace(calls=rest))
             else:
@@ -166,10 +166,10 @@ class _AdminChannel(Listener):
         self._job = job
         self._replies = self.channel.call(job.calls, self._answered)
 
-    def on_closed(self, fault: CloseReason | None) -> None:
+    def on_closed(self, reason: CloseReason | None) -> None:
         if self._job:
             self._job.replies.extend(self._replies)
-        self._admin._closed(self, self._job, len(self._replies), fault)
+        self._admin._closed(self, self._job, len(self._replies), reason)
 
     def _answered(self, replies: list[bytes]) -> None:
         job, self._job = self._job, None

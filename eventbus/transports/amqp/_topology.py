@@ -26,9 +26,16 @@ if TYPE_CHECKING:
     from eventbus._broker import Broker
     from eventbus.transports.amqp._frames import AmqpCall
 
-RUNGS = (125, 250, 375, 500, 750, *(base << power for power in range(23) for base in (1000, 1500)))
+RETRY_DELAYS_MS = (
+    125,
+    250,
+    375,
+    500,
+    750,
+    *(base << power for power in range(23) for base in (1000, 1500)),
+)
 """The delays, in milliseconds, that have a retry queue. A fixed family can be deleted unseen."""
-LONGEST_NAME = 255 - len(f".retry.{RUNGS[-1]}ms")
+LONGEST_NAME = 255 - len(f".retry.{RETRY_DELAYS_MS[-1]}ms")
 OVERFLOW = ".overflow"
 
 # No limit is -1 on RabbitMQ 4 but no argument on 3, and one declaration has to suit both.
@@ -48,7 +55,7 @@ class QueueDeclaration(NamedTuple):
     exclusive: bool = False
 
 
-class Bind(NamedTuple):
+class QueueBinding(NamedTuple):
     """A binding to make."""
 
     queue: str
@@ -63,17 +70,17 @@ class Layout(NamedTuple):
     queue: str = ""
     """The one to take from or send to."""
     queues: tuple[QueueDeclaration, ...] = ()
-    binds: tuple[Bind, ...] = ()
+    bindings: tuple[QueueBinding, ...] = ()
     private: bool = False
     """Whether its queues are this process's own, which no operator can provide."""
 
     @property
     def exchanges(self) -> tuple[ToExchange, ...]:
         """Those that it is bound to."""
-        return tuple(dict.fromkeys(bind.exchange for bind in self.binds))
+        return tuple(dict.fromkeys(bind.exchange for bind in self.bindings))
 
     @property
-    def spill_queues(self) -> list[str]:
+    def dead_letter_queues(self) -> list[str]:
         """Those of its queues into which the broker dead-letters from `queue`."""
         keys = [one.arguments.get(_DEAD_KEY) for one in self.queues if one.name == self.queue]
         return [one.name for one in self.queues if one.name in keys]
@@ -86,13 +93,15 @@ def dead_name(name: str) -> str:
 
 def retry_name(name: str, step: float) -> str:
     """Messages expire only at a queue's head, so each queue takes delays of about one length."""
-    notified = RUNGS[min(bisect.bisect_left(RUNGS, round(step * 1000)), len(RUNGS) - 1)]
-    return f"{name}.retry.{notified}ms"
+    delay = RETRY_DELAYS_MS[
+        min(bisect.bisect_left(RETRY_DELAYS_MS, round(step * 1000)), len(RETRY_DELAYS_MS) - 1)
+    ]
+    return f"{name}.retry.{delay}ms"
 
 
 def retry_names(name: str) -> list[str]:
     """Every retry queue that a source can have."""
-    return [retry_name(name, notified / 1000) for notified in RUNGS]
+    return [retry_name(name, delay / 1000) for delay in RETRY_DELAYS_MS]
 
 
 def canary_name(exchange: str) -> str:
@@ -112,7 +121,7 @@ class Topology:
         self.exchange = ToExchange(broker.exchange, "topic")
         self.prefix = f"eventbus.{_shortened(bus_name, 100)}." if bus_name else "eventbus."
         """What the names of private queues start with."""
-        self.fence = ConsumerLock(self.prefix, broker.heartbeat)
+        self.lock = ConsumerLock(self.prefix, broker.heartbeat)
         self._queue_type = broker.queue_type
 
     def of_queue(self, spec: QueueSpec) -> Layout:
@@ -130,7 +139,7 @@ class Topology:
         steps = spec.delays if spec.consume else ()
         retries = {queue.name: queue for queue in (self._retry(spec, step) for step in steps)}
         queues = (self._dead(spec), self._main(spec), *retries.values())
-        return Layout(spec.name, queues, self._binds(spec, spec.name))
+        return Layout(spec.name, queues, self._bindings(spec, spec.name))
 
     def of_target(self, target: ToQueue | ToRetry | ToDead) -> Layout:
         """Only what the message itself can end up in."""
@@ -139,9 +148,9 @@ class Topology:
             return Layout(dead_name(spec.name) if isinstance(target, ToDead) else spec.name)
         if isinstance(target, ToQueue):
             main = self._main(spec)
-            spills = main.arguments.get(_DEAD_KEY) == dead_name(spec.name)
-            queues = (self._dead(spec), main) if spills else (main,)
-            return Layout(spec.name, queues, self._binds(spec, spec.name))
+            dead_letters = main.arguments.get(_DEAD_KEY) == dead_name(spec.name)
+            queues = (self._dead(spec), main) if dead_letters else (main,)
+            return Layout(spec.name, queues, self._bindings(spec, spec.name))
         queue = self._retry(spec, target.step) if isinstance(target, ToRetry) else self._dead(spec)
         return Layout(queue.name, (queue,))
 
@@ -157,14 +166,14 @@ class Topology:
             return "", target.address
         return target.name if isinstance(target, ToExchange) else self.exchange.name, topic
 
-    def makes(self, layout: Layout) -> bool:
+    def declares(self, layout: Layout) -> bool:
         """Whether the bus creates its queues and bindings."""
         return bool(layout.queues) and (layout.private or self.mode == "declare")
 
-    def provide(self, layout: Layout) -> list[AmqpCall]:
+    def ensure(self, layout: Layout) -> list[AmqpCall]:
         """The calls that create it, or that check for it."""
-        calls = self.provide_exchanges(layout.exchanges)
-        if self.makes(layout):
+        calls = self.ensure_exchanges(layout.exchanges)
+        if self.declares(layout):
             calls += [
                 _frames.declare_queue(name, arguments, exclusive=exclusive)
                 for name, arguments, exclusive in layout.queues
@@ -175,7 +184,7 @@ class Topology:
             calls += map(_frames.find_queue, names)
         return calls
 
-    def provide_exchanges(self, exchanges: Iterable[ToExchange]) -> list[AmqpCall]:
+    def ensure_exchanges(self, exchanges: Iterable[ToExchange]) -> list[AmqpCall]:
         """The calls that create them, or that check for them."""
         return [] if self.mode == "assume" else [self._provide(one) for one in exchanges]
 
@@ -183,7 +192,9 @@ class Topology:
         """The calls for the bindings that the bus may make, to any exchange or to one."""
         return [
             _frames.bind_queue(queue, exchange.name, key, arguments)
-            for queue, exchange, key, arguments in (layout.binds if self.makes(layout) else ())
+            for queue, exchange, key, arguments in (
+                layout.bindings if self.declares(layout) else ()
+            )
             if only in (None, exchange)
         ]
 
@@ -194,11 +205,11 @@ class Topology:
         if exchange.name == self.exchange.name:
             return call
         # An `Exchange` says nothing but the type, so one that differs in something else will do.
-        return call._replace(excused=r"inequivalent arg '(?!type')")
+        return call._replace(tolerates=r"inequivalent arg '(?!type')")
 
-    def _binds(self, spec: QueueSpec, queue: str) -> tuple[Bind, ...]:
+    def _bindings(self, spec: QueueSpec, queue: str) -> tuple[QueueBinding, ...]:
         return tuple(
-            Bind(queue, exchange or self.exchange, key, match)
+            QueueBinding(queue, exchange or self.exchange, key, match)
             for key, exchange, match in spec.bindings
         )
 
@@ -211,7 +222,7 @@ class Topology:
                 QueueDeclaration(name + OVERFLOW, EMPTY, exclusive=True),
                 QueueDeclaration(name, limits | _dead_letters_to(name + OVERFLOW), exclusive=True),
             ]
-        return Layout(name, tuple(queues), self._binds(spec, name), private=True)
+        return Layout(name, tuple(queues), self._bindings(spec, name), private=True)
 
     def is_quorum(self, spec: QueueSpec) -> bool:
         """Whether a dedicated source's queues are quorum queues."""
@@ -231,13 +242,13 @@ class Topology:
         return QueueDeclaration(spec.name, arguments | dict(spec.arguments.items()))
 
     def _dead(self, spec: QueueSpec) -> QueueDeclaration:
-        return self._companion(spec, dead_name(spec.name), {}, _NO_DELIVERY_LIMIT)
+        return self._side_queue(spec, dead_name(spec.name), {}, _NO_DELIVERY_LIMIT)
 
     def _retry(self, spec: QueueSpec, step: float) -> QueueDeclaration:
         name = retry_name(spec.name, step)
-        return self._companion(spec, name, _dead_letters_to(spec.name), _AT_LEAST_ONCE)
+        return self._side_queue(spec, name, _dead_letters_to(spec.name), _AT_LEAST_ONCE)
 
-    def _companion(
+    def _side_queue(
         self, spec: QueueSpec, name: str, always: Mapping[str, Any], if_quorum: Mapping[str, Any]
     ) -> QueueDeclaration:
         if self.is_quorum(spec):
@@ -267,7 +278,7 @@ _ANY_OTHER_FAULT = "^(?!RESOURCE_LOCKED)"
 _LONGEST = 60.0
 
 
-class Fenced(Refusal):
+class LockHeld(Refusal):
     """Its queue is bound, so publishes need not wait. The end of the wait must be seen soon."""
 
     backoff = Outage.backoff
@@ -288,16 +299,16 @@ class ConsumerLock:
             # The node that holds it may be gone for good.
             self._name, self._since = self._prefix + secrets.token_hex(16), None
         return _frames.declare_queue(self._name, {}, exclusive=True)._replace(
-            excused=_ANY_OTHER_FAULT
+            tolerates=_ANY_OTHER_FAULT
         )
 
-    def passed(self) -> None:
+    def acquired(self) -> None:
         """The call has been answered."""
         self._since = None
 
-    def blocks(self, fault: _frames.CloseReason) -> bool:
+    def blocks(self, reason: _frames.CloseReason) -> bool:
         """Whether this is the call's failure. The first one starts the wait."""
-        locked = fault.code == _LOCKED and self._name in fault.text
+        locked = reason.code == _LOCKED and self._name in reason.text
         if locked and self._since is None:
             self._since = time.monotonic()
         return locked
@@ -317,7 +328,7 @@ def definitions(
     requests: bool,
 ) -> dict[str, Any]:
     """What `rabbitmqctl import_definitions` takes. The user must exist already."""
-    needs = _Needs(topology)
+    needs = _Definitions(topology)
     for spec in specs:
         needs.take_from(spec)
     for target, topic in published:
@@ -329,7 +340,7 @@ def definitions(
     return needs.as_definitions(vhost, user)
 
 
-class _Needs:
+class _Definitions:
     """Rights are sets of regular expressions."""
 
     def __init__(self, topology: Topology) -> None:
@@ -401,7 +412,7 @@ class _Needs:
         self._exchanges.update(layout.exchanges)
         for queue in layout.queues:
             self._queues.setdefault(queue.name, thaw(dict(queue.arguments)))
-        for bind in layout.binds:
+        for bind in layout.bindings:
             self._bindings[bind] = {
                 "source": bind.exchange.name,
                 "destination": bind.queue,
@@ -419,7 +430,7 @@ class _Needs:
             self._write.add(name)  # Binding a queue counts as writing to it.
         self._configure.add(name)
         self._read.add(name)
-        for bind in layout.binds:
+        for bind in layout.bindings:
             self._read.add(re.escape(bind.exchange.name))
             self._topics_read[bind.exchange.name].add(re.escape(bind.key))
 

@@ -14,8 +14,8 @@ from eventbus._errors import ConfigError, EncodeError, TooLarge, raise_problems
 from eventbus.transports._amqp_common import FRAME_SIZE, check_sendable
 from eventbus.transports._network import Dialer
 from eventbus.transports.amqp import _admin, _codec, _frames
-from eventbus.transports.amqp._connection import HungUp
-from eventbus.transports.amqp._consumer import intake_for
+from eventbus.transports.amqp._connection import ClosedByBroker
+from eventbus.transports.amqp._consumer import consumer_for
 from eventbus.transports.amqp._frames import CloseReason
 from eventbus.transports.amqp._publisher import AmqpPublisher
 from eventbus.transports.amqp._session import AmqpSession, connect
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from actors.ports import AdminOperation, ChannelHandle, ConnectionDriver, DriverListener, Wait
     from eventbus._broker import Broker
     from eventbus.transports.amqp._consumer import AmqpConsumer
-    from eventbus.transports.amqp._session import Answer
+    from eventbus.transports.amqp._session import AdminResult
 
 _ROOM_FOR_RESERVED = 2048  # In a header frame, for what a retry adds.
 _SURELY_SHORT = 63  # Characters that take at most 255 bytes.
@@ -56,8 +56,10 @@ class AmqpAdapter:
         return AmqpDriver(self._broker, self._topology, f"{self._name} ({role})", listener)
 
     def perform(self, operation: AdminOperation) -> Sequence[Message] | int:
-        link = connect(self._broker, Dialer(self._broker), f"{self._name} (errand)", _give_up)
-        session = AmqpSession(link, self._topology)
+        connection = connect(
+            self._broker, Dialer(self._broker), f"{self._name} (errand)", _raise_if_blocked
+        )
+        session = AmqpSession(connection, self._topology)
         try:
             return _admin.perform(session, operation)
         finally:
@@ -141,12 +143,12 @@ class AmqpAdapter:
             )
 
 
-def _give_up(why: str | None) -> None:
+def _raise_if_blocked(why: str | None) -> None:
     if why:
         raise Outage(why)
 
 
-_OVER_CONTENT = (501, 502, 505, 541)  # Frame, syntax, unexpected frame and internal errors.
+_CONTENT_ERRORS = (501, 502, 505, 541)  # Frame, syntax, unexpected frame and internal errors.
 _NOT_ALLOWED = 530
 _RETRY_POLL = 0.05
 
@@ -164,27 +166,27 @@ class AmqpDriver:
         self._connected = False
 
     def connect(self) -> str:
-        link = connect(self._broker, self._dialer, self._name, self._listener.hindered)
-        self._session = AmqpSession(link, self._topology)
+        connection = connect(self._broker, self._dialer, self._name, self._listener.hindered)
+        self._session = AmqpSession(connection, self._topology)
         self._connected = True
-        return link.login.label
+        return connection.login.label
 
     def abort(self) -> None:
         self._dialer.abort()
 
     def fileno(self) -> int | None:
-        return self._session.link.login.sock.fileno() if self._connected else None
+        return self._session.connection.login.sock.fileno() if self._connected else None
 
     def turn(self) -> Wait:
         session = self._session
         try:
             return session.turn()
-        except HungUp as hung_up:
-            code = hung_up.fault.code
-            if code in _OVER_CONTENT and any(p.in_flight for p in session.publishers.values()):
-                raise Poisoned(str(hung_up)) from None
+        except ClosedByBroker as closed:
+            code = closed.reason.code
+            if code in _CONTENT_ERRORS and any(p.in_flight for p in session.publishers.values()):
+                raise Poisoned(str(closed)) from None
             if code == _NOT_ALLOWED:
-                raise Refusal(str(hung_up)) from None
+                raise Refusal(str(closed)) from None
             raise
 
     def open(self, handle: ChannelHandle) -> None:
@@ -193,7 +195,7 @@ class AmqpDriver:
             publisher = session.publishers[handle] = AmqpPublisher(session, handle)
             publisher.open()
         else:
-            consumer = session.consumers[handle] = intake_for(session, handle, handle.queue)
+            consumer = session.consumers[handle] = consumer_for(session, handle, handle.queue)
             session.watch.add(consumer)
             consumer.open()
 
@@ -214,7 +216,7 @@ class AmqpDriver:
             part.close()
 
     def probe(self, answer: Callable[[float | None], None]) -> None:
-        _Probe(self._session, answer).start()
+        _BacklogProbe(self._session, answer).start()
 
     def disconnect(self, *, graceful: bool) -> None:
         if self._connected:
@@ -222,7 +224,7 @@ class AmqpDriver:
             self._session.close(graceful=graceful)
 
 
-class _Probe:
+class _BacklogProbe:
     """Counts each source's retries before its events, the way that they move."""
 
     def __init__(self, session: AmqpSession, answer: Callable[[float | None], None]) -> None:
@@ -239,12 +241,12 @@ class _Probe:
             self._unanswered += 1
             parks = spec.dedicated and spec.owned and not spec.dead
             names = {retry_name(spec.name, step) for step in spec.delays if parks}
-            calls = [_frames.find_queue(name)._replace(excused="NOT_FOUND") for name in names]
+            calls = [_frames.find_queue(name)._replace(tolerates="NOT_FOUND") for name in names]
             self._session.admin.ask(calls, partial(self._on_retries, consumer))
         self._on_answer()
 
-    def _on_retries(self, consumer: AmqpConsumer, answer: Answer) -> None:
-        parked = 0 if isinstance(answer, CloseReason) else _frames.waiting(answer)
+    def _on_retries(self, consumer: AmqpConsumer, answer: AdminResult) -> None:
+        parked = 0 if isinstance(answer, CloseReason) else _frames.ready_count(answer)
         consumer.count(partial(self._on_count, consumer, parked))
 
     def _on_count(self, consumer: AmqpConsumer, parked: int, ready: int) -> None:

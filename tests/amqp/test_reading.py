@@ -10,9 +10,9 @@ import pytest
 from actors.ports import Outage
 from eventbus.transports.amqp import _codec, _connection, _frames
 from eventbus.transports.amqp._connection import (
-    MANY,
-    REST,
-    WIDE,
+    MIN_BURST,
+    MIN_WINDOW,
+    READ_DELAY,
     AmqpConnection,
     Listener,
     ReadCoalescer,
@@ -30,9 +30,9 @@ class Line(Listener):
 
     def __init__(self, ours, theirs):
         self.broker, self.heard = theirs, []
-        self.link = AmqpConnection(Login(ours, "the broker", 0, FRAME_SIZE, 10), print)
-        self.number = self.link.open(self).number
-        self.link.exchange()
+        self.connection = AmqpConnection(Login(ours, "the broker", 0, FRAME_SIZE, 10), print)
+        self.number = self.connection.open(self).number
+        self.connection.exchange()
 
     def on_notice(self, method):
         self.heard.append(method)
@@ -43,7 +43,7 @@ class Line(Listener):
     def feed(self, data):
         for at in range(0, len(data), 32_768):
             self.broker.sendall(data[at : at + 32_768])
-            self.link.exchange()
+            self.connection.exchange()
 
 
 @pytest.fixture
@@ -96,29 +96,29 @@ def test_an_enormous_header_frame_is_skipped_and_its_body_is_kept(line):
 def test_writing_puts_reading_off_for_one_turn_only(line):
     line.broker.sendall(frame(METHOD, line.number, ACK))
     for expected in ([], [ACK]):
-        line.link.out.append(_frames.HEARTBEAT)
-        line.link.exchange()
+        line.connection.out.append(_frames.HEARTBEAT)
+        line.connection.exchange()
         assert line.heard == expected
 
 
 def test_a_rush_is_left_in_the_socket_until_its_rest_is_over(line, monkeypatch):
-    monkeypatch.setattr(_connection, "REST", 60)
-    line.link.coalescer.note(MANY, WIDE, time.monotonic())
+    monkeypatch.setattr(_connection, "READ_DELAY", 60)
+    line.connection.coalescer.note(MIN_BURST, MIN_WINDOW, time.monotonic())
     line.feed(frame(METHOD, line.number, ACK))
-    wait = line.link.wait(None)
+    wait = line.connection.wait(None)
     assert (line.heard, wait.read) == ([], False) and 0 < wait.timeout <= 60
-    line.link.coalescer.rest_until = time.monotonic()
-    line.link.exchange()
-    assert (line.heard, line.link.wait(None).read) == ([ACK], True)
+    line.connection.coalescer.next_read = time.monotonic()
+    line.connection.exchange()
+    assert (line.heard, line.connection.wait(None).read) == ([ACK], True)
 
 
 @pytest.mark.parametrize(
     ("count", "window", "gap", "rests"),
     [
-        (4, WIDE, REST / MANY, True),
-        (1, WIDE, REST / 4, False),
-        (MANY - 1, WIDE, 2 * REST, False),
-        (MANY, WIDE - 1, REST / MANY, False),
+        (4, MIN_WINDOW, READ_DELAY / MIN_BURST, True),
+        (1, MIN_WINDOW, READ_DELAY / 4, False),
+        (MIN_BURST - 1, MIN_WINDOW, 2 * READ_DELAY, False),
+        (MIN_BURST, MIN_WINDOW - 1, READ_DELAY / MIN_BURST, False),
     ],
     ids=["rush", "trickle", "small bursts", "narrow window"],
 )
@@ -126,4 +126,4 @@ def test_only_a_rush_into_a_wide_window_waits(count, window, gap, rests):
     coalescer = ReadCoalescer()
     for read in range(1000):
         coalescer.note(count, window, 1 + read * gap)
-    assert (coalescer.rest_until > 0) == rests
+    assert (coalescer.next_read > 0) == rests
