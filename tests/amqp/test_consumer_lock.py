@@ -1,4 +1,4 @@
-"""When the fence of keyed subscriptions gives up waiting for a lost connection."""
+"""When the lock of keyed subscriptions gives up waiting for a lost connection."""
 
 from types import SimpleNamespace
 

@@ -26,7 +26,7 @@ DELIVER = _frames.DELIVER + b"\1c" + bytes(9) + b"\1x\1a"
 
 
 class Line(Listener):
-    """A link with one channel, and what has come on it."""
+    """A connection with one channel, and what has come on it."""
 
     def __init__(self, ours, theirs):
         self.broker, self.heard = theirs, []
@@ -101,7 +101,7 @@ def test_writing_puts_reading_off_for_one_turn_only(line):
         assert line.heard == expected
 
 
-def test_a_rush_is_left_in_the_socket_until_its_rest_is_over(line, monkeypatch):
+def test_a_burst_is_left_in_the_socket_until_its_delay_is_over(line, monkeypatch):
     monkeypatch.setattr(_connection, "READ_DELAY", 60)
     line.connection.coalescer.note(MIN_BURST, MIN_WINDOW, time.monotonic())
     line.feed(frame(METHOD, line.number, ACK))
@@ -120,9 +120,9 @@ def test_a_rush_is_left_in_the_socket_until_its_rest_is_over(line, monkeypatch):
         (MIN_BURST - 1, MIN_WINDOW, 2 * READ_DELAY, False),
         (MIN_BURST, MIN_WINDOW - 1, READ_DELAY / MIN_BURST, False),
     ],
-    ids=["rush", "trickle", "small bursts", "narrow window"],
+    ids=["burst", "trickle", "small bursts", "narrow window"],
 )
-def test_only_a_rush_into_a_wide_window_waits(count, window, gap, rests):
+def test_only_a_burst_into_a_wide_window_waits(count, window, gap, rests):
     coalescer = ReadCoalescer()
     for read in range(1000):
         coalescer.note(count, window, 1 + read * gap)

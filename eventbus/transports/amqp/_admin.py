@@ -1,209 +1,205 @@
-"""Deleting a source, and listing, replaying and discarding its dead letters. All of it blocks."""
+"""The blocking admin operations: delete a queue, and list, replay or discard its dead letters.
+
+Deleting goes through kombu's `Queue`. Dead letters do not, because kombu would lose guarantees:
+
+- `Queue.get` takes a round trip for each letter, and decompresses a body without limit if a header
+  asks. py-amqp's parser raises on some ids, keys and headers, often the very cause of the letter.
+- `Producer.publish` adds a content type and an encoding, and py-amqp writes a header of bytes as
+  text, so a replayed copy would differ from its event.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import time
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from actors import headers as reserved_headers
 from actors.messages import Confirmed, Declined, Ended
 from actors.model import Outgoing, ToQueue
-from actors.ports import ChannelHandle, Delete, ListDead, MoveDead, Outage, Refusal
+from actors.ports import ChannelHandle, Delete, ListDead, Outage, Refusal
 from actors.promise import Promise
+from actors.supervision import Setback
 from eventbus.transports._amqp_common import RETURNS
-from eventbus.transports.amqp import _codec, _frames
-from eventbus.transports.amqp._connection import Listener
+from eventbus.transports._network import Dialer
+from eventbus.transports.amqp import _codec, _frames, _kombu
+from eventbus.transports.amqp._connection import CLOSE_TIMEOUT, REPLY_TIMEOUT, Listener, unanswered
 from eventbus.transports.amqp._frames import CloseReason
 from eventbus.transports.amqp._publisher import AmqpPublisher
-from eventbus.transports.amqp._topology import dead_name, retry_names
+from eventbus.transports.amqp._session import AdminResult, AmqpSession
+from eventbus.transports.amqp._topology import Topology, dead_name, retry_names
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
     from actors.model import Message, QueueSpec
     from actors.ports import AdminOperation
-    from eventbus.transports.amqp._frames import AmqpCall
-    from eventbus.transports.amqp._session import AdminResult, AmqpSession
+    from eventbus._broker import Broker
 
-_TIMEOUT = 30.0
 _BATCH = 50
 # A quorum queue's client reorders its commands once 32 of them are unanswered.
-_RETURNS_AT_ONCE = 16
+_REQUEUES_AT_ONCE = 16
 _MOST_POLLS = 200
 
 
-def perform(session: AmqpSession, operation: AdminOperation) -> Sequence[Message] | int:
-    """See `Transport.perform`."""
+def perform(
+    broker: Broker, topology: Topology, name: str, operation: AdminOperation
+) -> Sequence[Message] | int:
+    """Do what `Transport.perform` does, on a new connection of this name."""
+    spec = operation.queue
     if isinstance(operation, Delete):
-        _delete(session, operation.queue)
+        queues = [spec.name, dead_name(spec.name)] if spec.owned else [spec.name]
+        # A user's rights may name only the retry queues that are in use.
+        _kombu.delete_queues(broker, name, queues, retry_names(spec.name) if spec.owned else [])
         return 0
-    letters = _Letters(session, operation.queue)
-    if isinstance(operation, ListDead):
-        return _list(letters, operation.limit)
-    return _move(session, letters, operation)
+    connection = _kombu.connect(broker, Dialer(broker), name, _raise_if_blocked)
+    try:
+        session = AmqpSession(connection, topology, lambda _: None)
+        letters = _DeadLetterQueue(session, spec.name)
+        if isinstance(operation, ListDead):
+            return letters.peek(operation.limit)
+        replayer = _Replayer(session, spec) if operation.action == "replay" else None
+        return letters.remove(operation.ids, replayer)
+    finally:
+        with contextlib.closing(connection), contextlib.suppress(Setback):
+            connection.close_gracefully(time.monotonic() + CLOSE_TIMEOUT)
+
+
+def _raise_if_blocked(why: str | None) -> None:
+    if why:
+        raise Outage(why)
 
 
 def _wait(session: AmqpSession, done: Callable[[], object]) -> None:
-    if not session.connection.run_until(done, time.monotonic() + _TIMEOUT):
-        raise Outage(f"{session.connection.login.label} did not answer within {_TIMEOUT:.0f} s.")
+    if not session.connection.run_until(done, time.monotonic() + REPLY_TIMEOUT):
+        raise unanswered(session.connection.login.label)
 
 
-def _ask(session: AmqpSession, calls: Sequence[AmqpCall]) -> list[bytes]:
-    answers: list[AdminResult] = []
-    session.admin.ask(calls, answers.append)
-    _wait(session, lambda: answers)
-    if isinstance(answers[0], CloseReason):
-        raise Refusal(f"The broker refused it: {answers[0].text}")
-    return answers[0]
+class _DeadLetterQueue(Listener):
+    """Goes once through the dead letters that a group has now.
 
+    After a failure, those that were not acked go back when the connection ends.
+    """
 
-def _delete(session: AmqpSession, spec: QueueSpec) -> None:
-    calls = [_frames.delete_queue(spec.name)]
-    if spec.owned:
-        calls.append(_frames.delete_queue(dead_name(spec.name)))
-        # A user's rights may name only the retry queues that are in use.
-        calls += [
-            _frames.delete_queue(name)._replace(tolerates="ACCESS_REFUSED")
-            for name in retry_names(spec.name)
-        ]
-    _ask(session, calls)
-
-
-def _list(letters: _Letters, limit: int) -> list[Message]:
-    found: list[Message] = []
-    # A quorum queue puts what is returned behind what was returned earlier, so take all of that.
-    while letters.left and (len(found) < limit or letters.among_returned):
-        for letter in letters.take(limit - len(found) if len(found) < limit else _BATCH):
-            letters.keep(letter)
-            if len(found) < limit:
-                found.append(letter.message)
-    letters.put_back()
-    return found
-
-
-def _move(session: AmqpSession, letters: _Letters, operation: MoveDead) -> int:
-    replayer = _Replayer(session, operation.queue) if operation.action == "replay" else None
-    moved = 0
-    while letters.left:
-        chosen = []
-        for letter in letters.take(_BATCH):
-            if operation.ids is None or letter.message.id in operation.ids:
-                chosen.append(letter)
-            else:
-                letters.keep(letter)
-        failures = replayer.send([letter.message for letter in chosen]) if replayer else {}
-        for index, letter in enumerate(chosen):
-            if index not in failures:
-                letters.remove(letter.tag)
-                moved += 1
-        if failures:
-            raise Refusal(f"Replay stopped after {moved} events. {next(iter(failures.values()))}")
-    letters.put_back()
-    return moved
-
-
-class _HeldLetter(NamedTuple):
-    tag: int
-    message: Message
-
-
-class _Letters(Listener):
-    """The dead letters that are there now. Those not removed go back when the connection ends."""
-
-    def __init__(self, session: AmqpSession, spec: QueueSpec) -> None:
-        self._session = session
-        self._group = spec.name
-        self._queue = dead_name(spec.name)
-        self._taken: list[_HeldLetter] = []
-        self._kept: list[int] = []
-        self.among_returned = False
-        self.left = self._found = self._ready()
+    def __init__(self, session: AmqpSession, group: str) -> None:
+        self._session, self._group = session, group
+        self._name = dead_name(group)
+        self._fetched: dict[int, Message] = {}
+        self._held: dict[int, None] = {}
+        """The tags that are not acked, in order."""
+        self._last_was_requeued = False
+        self._left = self._found = self._count_if_exists()
         channel = session.connection.open(self)
         if channel is None:
             raise Refusal("The broker allows too few channels. Raise its channel_max.")
         self._channel = channel
 
-    def take(self, most: int) -> list[_HeldLetter]:
-        """The next ones. There may be none although some are left."""
-        count = min(most, self.left, _BATCH)
-        self.left -= count
-        replies = self._channel.call([_frames.get(self._queue)] * count)
-        _wait(self._session, lambda: len(replies) == count)
-        if replies[-1][:4] != _frames.GET_OK:
-            self.left = 0
-        taken, self._taken = self._taken, []
-        return taken
+    def peek(self, limit: int) -> list[Message]:
+        """Return the oldest letters, and leave all in their order."""
+        found: list[Message] = []
+        # A quorum queue puts what is requeued behind what was requeued earlier: fetch all of that.
+        while self._left and (len(found) < limit or self._last_was_requeued):
+            wanted = limit - len(found)
+            found += list(self._fetch(wanted or _BATCH).values())[:wanted]
+        self._requeue_held()
+        return found
 
-    def keep(self, letter: _HeldLetter) -> None:
-        self._kept.append(letter.tag)
-
-    def remove(self, tag: int) -> None:
-        self._session.connection.out.append(_frames.ack(self._channel.number, tag))
-
-    def put_back(self) -> None:
-        """Return those that are kept, in order, and see that the broker has done so."""
-        if not self._found:
-            return
-        ready = self._ready_here()
-        for start in range(0, len(self._kept), _RETURNS_AT_ONCE):
-            tags = self._kept[start : start + _RETURNS_AT_ONCE]
-            frames = [_frames.reject(self._channel.number, tag, requeue=True) for tag in tags]
-            self._session.connection.out.extend(frames)
-            wanted = ready + len(tags)
-            if not any((ready := self._ready_here()) >= wanted for _ in range(_MOST_POLLS)):
-                return  # Somebody else takes them, so their order is not ours to keep.
-
-    def _ready(self) -> int:
-        call = _frames.find_queue(self._queue)._replace(tolerates="no queue")
-        return _frames.ready_count(_ask(self._session, [call]))
-
-    def _ready_here(self) -> int:
-        """On the channel of the acks and rejects, so that it comes after them."""
-        replies = self._channel.call([_frames.find_queue(self._queue)])
-        _wait(self._session, lambda: replies)
-        return _frames.ready_count(replies)
+    def remove(self, ids: frozenset[str] | None, replayer: _Replayer | None) -> int:
+        """Ack the letters with these ids, or all; with a replayer, once each copy is confirmed."""
+        removed = 0
+        while self._left:
+            letters = self._fetch(_BATCH)
+            chosen = {tag: one for tag, one in letters.items() if ids is None or one.id in ids}
+            failures = replayer.send(list(chosen.values())) if replayer else {}
+            for index, tag in enumerate(chosen):
+                if index not in failures:
+                    self._ack(tag)
+                    removed += 1
+            if failures:
+                why = next(iter(failures.values()))
+                raise Refusal(f"Replay stopped after {removed} events. {why}")
+        self._requeue_held()
+        return removed
 
     def on_content(self, method: bytes, properties: bytes, body: bytes) -> None:
         _, tag, _, key = _codec.envelope(method)
         message, headers, cause = _codec.parse(key, properties, body)
-        self.among_returned = bool(headers.get(RETURNS))
+        self._last_was_requeued = bool(headers.get(RETURNS))
+        self._held[tag] = None
         if letter := _codec.dead_letter(message, headers, cause, self._group):
-            self._taken.append(_HeldLetter(tag, letter))
+            self._fetched[tag] = letter
         else:
-            self.remove(tag)
+            self._ack(tag)  # It merely expired.
 
     def on_closed(self, reason: CloseReason | None) -> None:
         if reason:
             raise Refusal(f"The broker refused it: {reason.text}")
 
+    def _fetch(self, most: int) -> dict[int, Message]:
+        """Get the next letters, by tag. There may be none although some are left."""
+        count = min(most, self._left, _BATCH)
+        self._fetched = {}
+        replies = self._channel.call([_frames.get(self._name)] * count)
+        _wait(self._session, lambda: len(replies) == count)
+        self._left = self._left - count if replies[-1][:4] == _frames.GET_OK else 0
+        return self._fetched
+
+    def _ack(self, tag: int) -> None:
+        del self._held[tag]
+        self._session.connection.out.append(_frames.ack(self._channel.number, tag))
+
+    def _requeue_held(self) -> None:
+        """Requeue them in order, and wait until the broker has done so."""
+        if not self._found:
+            return
+        ready, held = self._count(), list(self._held)
+        for start in range(0, len(held), _REQUEUES_AT_ONCE):
+            tags = held[start : start + _REQUEUES_AT_ONCE]
+            frames = [_frames.reject(self._channel.number, tag, requeue=True) for tag in tags]
+            self._session.connection.out.extend(frames)
+            wanted = ready + len(tags)
+            if not any((ready := self._count()) >= wanted for _ in range(_MOST_POLLS)):
+                return  # Somebody else takes them, so their order is not ours to keep.
+
+    def _count(self) -> int:
+        """Count the ready letters on the channel of the acks and rejects, and so after those."""
+        replies = self._channel.call([_frames.find_queue(self._name)])
+        _wait(self._session, lambda: replies)
+        return _frames.ready_count(replies)
+
+    def _count_if_exists(self) -> int:
+        results: list[AdminResult] = []
+        self._session.admin.ask([_frames.find_queue(self._name)], results.append)
+        _wait(self._session, lambda: results)
+        if not isinstance(result := results[0], CloseReason):
+            return _frames.ready_count(result)
+        if "no queue" in result.text:  # The reply code is the same for a queue whose node is down.
+            return 0
+        raise Refusal(f"The broker refused it: {result.text}")
+
 
 class _Replayer:
-    """Publishes to a source's queue, and never declares it: only its name may be known."""
+    """Publishes dead letters to their queue. It never declares that: only its name may be known."""
 
     def __init__(self, session: AmqpSession, spec: QueueSpec) -> None:
         self._session = session
         self._target = ToQueue(spec._replace(owned=False))
-        self._next = 0
         self._outcomes: dict[int, str | None] = {}
-        self._publisher = AmqpPublisher(session, ChannelHandle("", None, 0, self._hear))
-        self._publisher.begin()
+        self._publisher = AmqpPublisher(session, ChannelHandle("", None, 0, self._on_message))
+        self._publisher.open_channel()
 
     def send(self, letters: list[Message]) -> dict[int, str]:
-        """Returns why some failed, by index."""
-        first, self._next = self._next, self._next + len(letters)
+        """Publish a copy of each, and wait for all confirms. Returns why some failed, by index."""
         self._outcomes.clear()
-        batch = [
-            Outgoing(self._target, reserved_headers.replayed(letter), Promise())
-            for letter in letters
-        ]
-        self._publisher.publish(first, batch)
-        _wait(self._session, lambda: len(self._outcomes) == len(batch))
-        return {number - first: text for number, text in self._outcomes.items() if text}
+        copies = map(reserved_headers.replayed, letters)
+        self._publisher.publish(0, [Outgoing(self._target, copy, Promise()) for copy in copies])
+        _wait(self._session, lambda: len(self._outcomes) == len(letters))
+        return {index: text for index, text in self._outcomes.items() if text}
 
-    def _hear(self, news: object) -> None:
-        if isinstance(news, Confirmed):
-            self._outcomes.update(dict.fromkeys(news.numbers))
-        elif isinstance(news, Declined):
-            self._outcomes[news.number] = news.failure.text
-        elif isinstance(news, Ended) and news.cause:
-            raise news.cause
+    def _on_message(self, message: object) -> None:
+        if isinstance(message, Confirmed):
+            self._outcomes.update(dict.fromkeys(message.numbers))
+        elif isinstance(message, Declined):
+            self._outcomes[message.number] = message.failure.text
+        elif isinstance(message, Ended) and message.cause:
+            raise message.cause

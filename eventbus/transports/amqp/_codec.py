@@ -1,4 +1,8 @@
-"""From messages to the frames that publish them, and from frames to deliveries. No I/O."""
+"""Turns messages into the frames that publish them, and frames into deliveries. No I/O.
+
+Most events are regular: they differ from an earlier one only in id, time and body. The encoder and
+the decoder each have a general `one`, and a fast `many` that reuses what `one` has cached.
+"""
 
 from __future__ import annotations
 
@@ -36,7 +40,7 @@ if TYPE_CHECKING:
     from actors.ports import ChannelHandle
     from eventbus.transports._network import Chunk
 
-_CAUSES: dict[object, tuple[Reason, str]] = {
+_BROKER_CAUSES: dict[object, tuple[Reason, str]] = {
     "maxlen": ("overflow", "The queue was full, and this was its oldest event."),
     "delivery_limit": ("failed", "The broker delivered it as often as its queue allows."),
     "rejected": ("rejected", "A consumer rejected it."),
@@ -44,8 +48,11 @@ _CAUSES: dict[object, tuple[Reason, str]] = {
 _UNEXPLAINED = DeadLetterCause("rejected", "Another client put it among the dead letters.")
 
 
+# Headers and dead letters
+
+
 def outbound(message: Message, routed_as: str, *, copy: bool) -> dict[str, Any]:
-    """The headers to send."""
+    """Return the headers to send. `copy` marks a message that is sent straight to a queue."""
     headers = reserved_headers.wire_headers(message, routed_as)
     if headers:
         escape(headers)
@@ -56,7 +63,7 @@ def outbound(message: Message, routed_as: str, *, copy: bool) -> dict[str, Any]:
 
 
 def inbound(message: Message, headers: dict[str, Any]) -> Message:
-    """A received message with its headers."""
+    """Return a received message with the headers, topic and attempt that it was sent with."""
     if (life := restore(headers)) is not None:
         message = message._replace(expires=time.monotonic() + life)
     return reserved_headers.from_wire(message, headers)
@@ -65,8 +72,9 @@ def inbound(message: Message, headers: dict[str, Any]) -> Message:
 def from_dead_queue(
     message: Message, headers: dict[str, Any]
 ) -> tuple[Message, DeadLetterCause | None, int] | None:
-    """What came from a queue of dead letters: the event, the cause if the broker sent it there,
-    and the attempts that it had. None for an event that merely expired.
+    """Read a message from a dead-letter queue. Returns None for an event that merely expired.
+
+    Otherwise returns the event, the cause if the broker dead-lettered it, and its attempts.
     """
     deaths = headers.get(DEATHS)
     death = deaths[0] if isinstance(deaths, tuple) and deaths else None
@@ -80,25 +88,25 @@ def from_dead_queue(
     if isinstance(keys, tuple) and keys and isinstance(keys[0], str):
         message = message._replace(topic=keys[0])
     message = inbound(message, headers)
-    cause = DeadLetterCause(*_CAUSES.get(reason, _UNEXPLAINED))
+    cause = DeadLetterCause(*_BROKER_CAUSES.get(reason, _UNEXPLAINED))
     attempt = max(message.attempt, 1)
     return message, cause, attempt - 1 if reason == "maxlen" else attempt
 
 
 def dead_letter(
-    message: Message, headers: dict[str, Any], dead_cause: DeadLetterCause | None, group: str
+    message: Message, headers: dict[str, Any], parse_cause: DeadLetterCause | None, group: str
 ) -> Message | None:
-    """The same in the form of `reserved_headers.as_dead`, whoever made it. `cause` is what parsing
-    found.
-    """
+    """As `from_dead_queue`, but in the form of `reserved_headers.as_dead`, whoever sent it."""
     found = from_dead_queue(message, headers)
     if found is None:
         return None
     message, cause, attempts = found
     if cause is None and reserved_headers.DEAD_REASON in message.headers:
         return message
-    return reserved_headers.as_dead(message, group, cause or dead_cause or _UNEXPLAINED, attempts)
+    return reserved_headers.as_dead(message, group, cause or parse_cause or _UNEXPLAINED, attempts)
 
+
+# Encoding
 
 NumberedPublish: TypeAlias = tuple[int, Outgoing]
 """A publish, with the number that its channel gave it."""
@@ -106,7 +114,7 @@ NumberedPublish: TypeAlias = tuple[int, Outgoing]
 _MOST_CACHED = 2048
 _SMALL = 4000  # Fits the smallest frame, and is cheaper to copy than to keep apart.
 _CONTENT = struct.Struct(">BHIHHQ")
-_CAUSE = (
+_CAUSE_HEADERS = (
     reserved_headers.TOPIC,
     reserved_headers.DEAD_GROUP,
     reserved_headers.DEAD_REASON,
@@ -127,9 +135,7 @@ class AmqpEncoder:
         """By topic, content type and persist: a packer, and the bytes around the body's size."""
 
     def many(self, backlog: deque[NumberedPublish], taken: list[NumberedPublish]) -> bytes:
-        """Move entries from the front of `backlog` to `taken`, while each is like one that `one`
-        has framed but for its id, time and small body. Returns their frames.
-        """
+        """Frame the regular publishes at the front of `backlog`, and move them to `taken`."""
         shapes, to_body = self._shapes, b"\xce\3" + self._channel.to_bytes(2)
         parts: list[bytes] = []
         while backlog:
@@ -157,10 +163,10 @@ class AmqpEncoder:
         return b"".join(parts)
 
     def one(
-        self, outgoing: Outgoing, exchange: str, key: str, *, mandatory: bool, learn: bool
+        self, outgoing: Outgoing, exchange: str, key: str, *, mandatory: bool, cache: bool
     ) -> list[Chunk]:
-        """The frames of any publish; a large body is not copied. With `learn`, `many` will take
-        its like. Raises `ValueError` for what cannot travel.
+        """Frame any publish, without copying a large body. With `cache`, `many` can then frame
+        others like it. Raises `ValueError` for what AMQP cannot carry.
         """
         message = outgoing.message
         body = message.body
@@ -168,8 +174,8 @@ class AmqpEncoder:
         properties = self._properties(outgoing, key)
         before = _frames.frame(METHOD, self._channel, method)
         before += _CONTENT.pack(HEADER, self._channel, 12 + len(properties), 60, 0, len(body))
-        if learn and not mandatory and _is_regular_outgoing(outgoing, properties):
-            self._learn(outgoing, before[:-8], properties[:-40])
+        if cache and not mandatory and _is_regular_outgoing(outgoing, properties):
+            self._cache_shape(outgoing, before[:-8], properties[:-40])
         opening = before + properties + END
         if 0 < len(body) <= _SMALL:
             return [opening + _frames.frame(BODY, self._channel, body)]
@@ -193,15 +199,15 @@ class AmqpEncoder:
             ttl = target.delay
             headers[reserved_headers.TOPIC] = message.topic  # It comes back under yet another key.
         try:
-            return self._fitted(_frames.encode_properties(message, headers, ttl))
+            return self._check_fits(_frames.encode_properties(message, headers, ttl))
         except ValueError:
             if not isinstance(target, ToDead):
                 raise
         # Better a dead letter without its headers than an event that can never be settled.
-        cause = {name: headers[name] for name in _CAUSE if name in headers}
-        return self._fitted(_frames.encode_properties(message, cause, ttl))
+        cause = {name: headers[name] for name in _CAUSE_HEADERS if name in headers}
+        return self._check_fits(_frames.encode_properties(message, cause, ttl))
 
-    def _fitted(self, properties: bytes) -> bytes:
+    def _check_fits(self, properties: bytes) -> bytes:
         if 12 + len(properties) > self._most:
             raise ValueError(
                 f"its headers take {len(properties)} bytes, and the broker's frames hold "
@@ -209,7 +215,7 @@ class AmqpEncoder:
             )
         return properties
 
-    def _learn(self, outgoing: Outgoing, before: bytes, after: bytes) -> None:
+    def _cache_shape(self, outgoing: Outgoing, before: bytes, after: bytes) -> None:
         if len(self._shapes) >= _MOST_CACHED:
             self._shapes.clear()
         message = outgoing.message
@@ -227,6 +233,8 @@ def _is_regular_outgoing(outgoing: Outgoing, properties: bytes) -> bool:
     )
 
 
+# Decoding
+
 _LONGEST_CACHED = 512
 _YEAR_5000 = 10**11
 _RUN = 2
@@ -241,7 +249,7 @@ _STAMP_SIZE = 40
 def parse(
     key: bytes, properties: bytes, body: bytes
 ) -> tuple[Message, dict[str, Any], DeadLetterCause | None]:
-    """A message as yet without headers, its raw headers, and what is wrong with it."""
+    """Return a message without its headers, the raw headers, and why it is undecodable if so."""
     found = _frames.decode_properties(properties)
     problem = found.problem
     try:
@@ -268,11 +276,8 @@ def parse(
         0,
         found.content_encoding,
     )
-    return (
-        message,
-        found.headers or {},
-        DeadLetterCause("undecodable", problem) if problem else None,
-    )
+    cause = DeadLetterCause("undecodable", problem) if problem else None
+    return message, found.headers or {}, cause
 
 
 def envelope(method: bytes) -> tuple[bytes, int, bool, bytes]:
@@ -291,18 +296,18 @@ def _seconds(timestamp: int | None) -> float | None:
 
 
 class AmqpDecoder:
-    """Reads one connection's deliveries, and remembers the bytes that they have in common."""
+    """Decodes one connection's deliveries, and caches the bytes that they have in common."""
 
     def __init__(self) -> None:
         self._routes: dict[bytes, tuple[str, bool]] = {}
-        """A method from its redelivered flag on: the topic and that flag."""
+        """The topic and the redelivered flag, by the bytes of a method from that flag on."""
         self._shapes: dict[bytes, tuple[str | None, PMap[str, Any], bool]] = {}
-        """Properties, but for a last 32-byte id and a timestamp: content type, headers, persist."""
+        """Content type, headers and persist, by the properties before a final id and timestamp."""
 
     def one(
         self, handle: ChannelHandle, tag: int, method: bytes, properties: bytes, body: bytes
     ) -> Delivery:
-        """Any delivery."""
+        """Decode any delivery."""
         consumer, _, redelivered, key = envelope(method)
         message, headers, cause = parse(key, properties, body)
         plain = cause is None and reserved_headers.TOPIC not in headers
@@ -321,7 +326,7 @@ class AmqpDecoder:
     def many(
         self, handle: ChannelHandle, tag: int, data: bytes, at: int, out: list[Delivery]
     ) -> int:
-        """Take, from `at`, one channel's deliveries while each is whole and in three frames.
+        """Decode one channel's deliveries from `at` into `out`, while each is three whole frames.
 
         The first gets the tag after `tag`. Returns where it stopped.
         """
@@ -406,7 +411,7 @@ def _take_run(layout: struct.Struct, data: bytes, at: int, end: int, out: list[D
 
 
 def _is_regular(message: Message, properties: bytes) -> bool:
-    """Whether its like differ in nothing but id and time, as most of the bus's own events do."""
+    """Whether its properties can be cached, but for the id and time."""
     return (
         message.id is not None
         and len(message.id) == 32

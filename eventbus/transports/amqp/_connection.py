@@ -1,4 +1,4 @@
-"""One logged-in connection: splits what arrives into frames, and shares it among channels."""
+"""One logged-in connection: splits what arrives into frames, and passes them to its channels."""
 
 from __future__ import annotations
 
@@ -14,13 +14,35 @@ from eventbus.transports.amqp import _frames
 from eventbus.transports.amqp._frames import BEAT, BODY, HEAD, HEADER, METHOD, AmqpCall, CloseReason
 
 if TYPE_CHECKING:
+    import socket
     from collections.abc import Callable, Sequence
-
-    from eventbus.transports.amqp._kombu import Login
 
 # A header frame can be over the agreed size, as the broker adds to it and never splits it.
 # What is past this is skipped, which spoils that one message and not the connection.
 _LONGEST_HEADER = 2 * FRAME_SIZE
+_WITH_CONTENT = (_frames.DELIVER, _frames.RETURN, _frames.GET_OK)
+_NOTICES = (_frames.ACK, _frames.NACK, _frames.CANCEL)
+_CONFIRM_SIZE = 13
+
+REPLY_TIMEOUT = 30.0
+"""How many seconds an admin operation waits for each reply."""
+CLOSE_TIMEOUT = 1.0
+READ_DELAY = 0.001
+"""How many seconds deliveries gather in the socket during a burst."""
+MIN_BURST = 16
+"""So many deliveries within that time make a burst."""
+MIN_WINDOW = 256
+"""The broker could fill a narrower window during the delay, and would then idle."""
+
+
+class Login(NamedTuple):
+    """An open socket, and what was agreed for its connection at the login."""
+
+    sock: socket.socket
+    label: str
+    heartbeat: int
+    frame_size: int
+    channel_max: int
 
 
 class ClosedByBroker(Outage):
@@ -31,228 +53,47 @@ class ClosedByBroker(Outage):
         self.reason = reason
 
 
-class AmqpConnection:
-    """Nothing here blocks but `persist` and `leave`."""
-
-    def __init__(self, login: Login, hindered: Callable[[str | None], None]) -> None:
-        self.login = login
-        self.out: deque[Chunk] = deque()
-        """What waits to be written."""
-        self.channels: dict[int, AmqpChannel] = {}
-        self.reserved = min(max(login.channel_max // 64, 1), 32)
-        """How many channels are kept for the `AdminChannels`."""
-        self._spare = list(range(self.reserved, 0, -1))
-        self._freed: deque[int] = deque()
-        self._highest = self.reserved
-        self._hindered = hindered
-        self.coalescer = ReadCoalescer()
-        self._stream = SocketStream(login.sock)
-        self._heartbeat = Heartbeat(login.heartbeat, time.monotonic())
-        self._has_read = False
-        """Whether the last turn did. If writes alone put reading off, it is for one turn."""
-        self._partial = b""
-        self._skip = 0
-        """How many bytes of an overlong header frame are still to come."""
-        self._touched: dict[AmqpChannel, None] = {}
-        self._ended = False
-
-    def open(self, listener: Listener, *, reserved: bool = False) -> AmqpChannel | None:
-        """A channel that can be used at once, or None if all are taken."""
-        if reserved:
-            number = self._spare.pop() if self._spare else 0
-        elif self._freed:
-            number = self._freed.popleft()
-        elif self._highest < self.login.channel_max:
-            number = self._highest = self._highest + 1
-        else:
-            number = 0
-        if not number:
-            return None
-        channel = self.channels[number] = AmqpChannel(number, self.out, listener, self._release)
-        return channel
-
-    def exchange(self) -> None:
-        """Write what is queued, take in what has arrived, and write what that led to."""
-        # A turn with something to write was not caused by the socket, which will cause its own.
-        early = (self.out and self._has_read) or time.monotonic() < self.coalescer.next_read
-        self._has_read = self._stream.unread or not early
-        try:
-            self._write()
-        except Outage:
-            self._receive()  # The broker may have said why.
-            raise
-        if self._has_read:
-            self._receive()
-            self._write()
-
-    def wait(self, due: float | None) -> Wait:
-        """Keep the heartbeat, and say how long to wait: until `due` at the latest."""
-        now, heartbeat, stream = time.monotonic(), self._heartbeat, self._stream
-        if heartbeat.missed:
-            raise silent(self.login.label, heartbeat.timeout)
-        if heartbeat.should_send(now):
-            heartbeat.last_sent = now
-            if not (stream.unwritten or self.out):
-                self.out.append(_frames.HEARTBEAT)
-                self._write()
-        if (beat := heartbeat.due) is not None and (due is None or beat < due):
-            due = beat
-        if delayed := now < (next_read := self.coalescer.next_read):
-            due = next_read if due is None else min(due, next_read)
-        timeout = 0 if stream.unread else None if due is None else max(due - now, 0)
-        return Wait(timeout, not delayed, bool(stream.unwritten or self.out))
-
-    def run_until(self, done: Callable[[], object], deadline: float) -> bool:
-        """Block, and go on exchanging, until `done` or the deadline. Returns whether it is done."""
-        self.exchange()
-        while not done():
-            if time.monotonic() >= deadline:
-                return False
-            self._stream.block(self.wait(deadline))
-            self.exchange()
-        return True
-
-    def close_gracefully(self, deadline: float) -> None:
-        """Write what is queued, and take leave."""
-        # Closing the connection would cut off what its channels have yet to work through.
-        for channel in self.channels.values():
-            channel.listener = Listener()
-            channel.close()
-        self.run_until(lambda: not self.channels, deadline)
-        self.out.append(_frames.frame(METHOD, 0, _frames.CLOSE_CONNECTION.method))
-        self.run_until(lambda: self._ended, deadline)
-
-    def close(self) -> None:
-        """Release the socket and the buffers now: channels and their users refer to each other."""
-        self._stream.close()
-        self.out.clear()
-        self.channels.clear()
-        self._partial = b""
-
-    def _release(self, channel: AmqpChannel) -> None:
-        del self.channels[channel.number]
-        (self._spare if channel.number <= self.reserved else self._freed).append(channel.number)
-
-    def _write(self) -> None:
-        if self.out or self._stream.unwritten:
-            self._heartbeat.last_sent = time.monotonic()
-            try:
-                self._stream.write(self._gather)
-            except OSError as error:
-                raise lost(self.login.label, error) from None
-
-    def _gather(self) -> Chunk:
-        chunks, size = [], 0
-        while self.out and size < BULK:
-            chunks.append(self.out.popleft())
-            size += len(chunks[-1])
-        return chunks[0] if len(chunks) == 1 else b"".join(chunks)
-
-    def _receive(self) -> None:
-        now = time.monotonic()
-        try:
-            fresh = self._stream.read()
-        except OSError as error:
-            raise lost(self.login.label, error) from None
-        self._heartbeat.note_read(now, heard=bool(fresh))
-        if fresh:
-            data = self._partial + fresh
-            try:
-                at = self._split(data)
-                self._partial, self._skip = data[at:], max(at - len(data), 0)
-            except Malformed as error:
-                raise Outage(f"{self.login.label} broke the protocol: {error}.") from None
-            finally:
-                touched, self._touched = self._touched, {}
-                for channel in touched:
-                    channel.listener.flush()
-
-    def _split(self, data: bytes) -> int:
-        """Pass on the whole frames. Returns where the next starts, perhaps past the data."""
-        at = self._skip
-        while len(data) - at > 7:
-            kind, number, size = HEAD.unpack_from(data, at)
-            if size > (most := self.login.frame_size) and kind != HEADER:
-                raise Malformed(f"a frame has {size} bytes, and {most} were agreed")
-            kept = min(size, _LONGEST_HEADER) if kind == HEADER else size
-            end = at + 7 + kept
-            if end >= len(data):
-                break
-            if data[end] != 0xCE and kept == size:
-                raise Malformed("a frame does not end where it says")
-            if channel := self.channels.get(number):
-                self._touched[channel] = None
-                if kind == METHOD and (stop := channel.listener.on_bulk(data, at)) != at:
-                    at = stop
-                    continue
-                channel.receive(kind, data[at + 7 : end])
-            elif number == 0 and kind != BEAT:
-                self._on_method(data[at + 7 : end])
-            at += size + _frames.OVERHEAD
-        return at
-
-    def _on_method(self, method: bytes) -> None:
-        code = method[:4]
-        if code == _frames.CONNECTION_CLOSE:
-            self.out.append(_frames.frame(METHOD, 0, _frames.CONNECTION_CLOSE_OK))
-            with contextlib.suppress(Outage):
-                self._write()
-            raise ClosedByBroker(self.login.label, CloseReason.of(method))
-        if code == _frames.CONNECTION_CLOSE_OK:
-            self._ended = True
-        elif code == _frames.BLOCKED:
-            why = _frames.short_strings(method, 4, 1)[0].decode(errors="replace")
-            self._hindered(f"Publishing is blocked by an alarm on the broker: {why}.")
-        elif code == _frames.UNBLOCKED:
-            self._hindered(None)
-
-
-_WITH_CONTENT = (_frames.DELIVER, _frames.RETURN, _frames.GET_OK)
-_NOTICES = (_frames.ACK, _frames.NACK, _frames.CANCEL)
-_CONFIRM_SIZE = 13
+def unanswered(label: str) -> Outage:
+    """Return the error for a reply that did not come within `REPLY_TIMEOUT`."""
+    return Outage(f"{label} did not answer within {REPLY_TIMEOUT:.0f} s.")
 
 
 class Listener:
-    """Whoever uses a channel. All of these run on the connection's thread."""
+    """The user of a channel. Its methods are called on the connection's thread."""
 
     def on_bulk(self, data: bytes, at: int) -> int:
-        """Take whole frames from a method frame at `at`, if that is quicker. Returns their end."""
+        """Take whole frames from the method frame at `at`, as a fast path. Returns their end."""
         return at
 
     def on_content(self, method: bytes, properties: bytes, body: bytes) -> None:
-        """A delivery, a return, or what a get gave."""
+        """Take a delivery, a returned publish, or the message of a basic.get-ok."""
 
     def on_notice(self, method: bytes) -> None:
-        """An ack, a nack, or the cancelling of a consumer."""
+        """Take a basic.ack, basic.nack or basic.cancel."""
 
     def flush(self) -> None:
-        """Pass on what has been gathered: the read is used up, or something else comes next."""
+        """Pass on what was gathered. Called at the end of a read, and before a reply or close."""
 
     def on_closed(self, reason: CloseReason | None) -> None:
-        """The channel is gone, and its number is free. No fault answers `AmqpChannel.close`."""
+        """The channel is gone, and its number is free. There is no reason if we closed it."""
 
 
 class _CallBatch(NamedTuple):
+    """Calls that were sent together, and the replies so far."""
+
     size: int
     replies: list[bytes]
-    done: Callable[[list[bytes]], None] | None
+    done: Callable[[list[bytes]], object] | None
 
 
 class AmqpChannel:
-    """Opens as it is made. RabbitMQ lets calls follow without waiting for that."""
+    """One channel, which opens as it is made. RabbitMQ lets calls follow without waiting."""
 
-    def __init__(
-        self,
-        number: int,
-        out: deque[Chunk],
-        listener: Listener,
-        release: Callable[[AmqpChannel], None],
-    ) -> None:
+    def __init__(self, connection: AmqpConnection, number: int, listener: Listener) -> None:
         self.number = number
         self.listener = listener
         self.closing = False
-        self._out = out
-        self._release = release
+        self._out, self._release = connection.out, connection._release
         self._batches: deque[_CallBatch] = deque()
         self._method = b""
         self._properties: bytes | None = None
@@ -261,7 +102,7 @@ class AmqpChannel:
         self.call([_frames.OPEN_CHANNEL])
 
     def call(
-        self, calls: Sequence[AmqpCall], done: Callable[[list[bytes]], None] | None = None
+        self, calls: Sequence[AmqpCall], done: Callable[[list[bytes]], object] | None = None
     ) -> list[bytes]:
         """Send at least one call. Returns the list that fills with their replies.
 
@@ -272,7 +113,7 @@ class AmqpChannel:
         return self._batches[-1].replies
 
     def close(self) -> None:
-        """From now on the listener hears nothing but `on_closed`."""
+        """Ask the broker to close it. From now on the listener hears only `on_closed`."""
         if not self.closing:
             self.closing = True
             self._out.append(_frames.frame(METHOD, self.number, _frames.CLOSE_CHANNEL.method))
@@ -338,61 +179,21 @@ class AmqpChannel:
         self.listener.on_closed(reason)
 
 
-class Heartbeat:
-    """With a period of 0, nothing is ever due."""
-
-    def __init__(self, period: float, now: float) -> None:
-        self.timeout = 2 * period
-        self.last_sent = now
-        """When something was last sent."""
-        self._interval = period / 2
-        self._last_received = now
-        self.missed = False
-        """RabbitMQ beats on while an alarm stops it from reading, so only silence counts."""
-
-    def note_read(self, now: float, *, heard: bool) -> None:
-        """A read began at this time. Time in which this process did not look is no silence."""
-        if heard:
-            self._last_received = now
-        self.missed = 0 < self.timeout < now - self._last_received
-
-    def should_send(self, now: float) -> bool:
-        """Whether to send one."""
-        return 0 < self._interval <= now - self.last_sent
-
-    @property
-    def due(self) -> float | None:
-        """When to send one or to listen, at the latest."""
-        if not self.timeout:
-            return None
-        return min(self.last_sent + self._interval, self._last_received + self.timeout)
-
-
-# When to let deliveries gather in the socket. No I/O and no clock.
-#
-# RabbitMQ writes about four small deliveries at a time, and a write that has to wake the reader
-# costs
-# both sides more than the deliveries do. A lone event, or a burst of a few, never waits.
-
-READ_DELAY = 0.001
-"""How long deliveries gather, in seconds."""
-MIN_BURST = 16
-"""So many within that time make a rush."""
-MIN_WINDOW = 256
-"""The broker could fill a narrower window during a rest, and would then idle."""
-
-
 class ReadCoalescer:
-    """Over the deliveries of one connection."""
+    """Decides when to let deliveries gather in the socket. It does no I/O, and reads no clock.
+
+    RabbitMQ writes about four small deliveries at a time, and a write that has to wake the reader
+    costs both sides more than the deliveries do. A lone event, or a burst of a few, never waits.
+    """
 
     def __init__(self) -> None:
         self.next_read = 0.0
-        """Nothing is to be read before this time."""
+        """The monotonic time before which nothing is read."""
         self._since = 0.0
         self._count = 0
 
     def note(self, count: int, window: int, now: float) -> None:
-        """A read has brought so many deliveries for a consumer with this window."""
+        """Count the deliveries that a read has brought for a consumer with this window."""
         if window < MIN_WINDOW:
             return
         if now - self._since > READ_DELAY:
@@ -400,3 +201,182 @@ class ReadCoalescer:
         self._count += count
         if self._count >= MIN_BURST:
             self.next_read = now + READ_DELAY
+
+
+class AmqpConnection:
+    """Drives the socket and its channels. Only `run_until` and `close_gracefully` block."""
+
+    def __init__(self, login: Login, hindered: Callable[[str | None], None]) -> None:
+        self.login = login
+        self.out: deque[Chunk] = deque()
+        """What waits to be written."""
+        self.channels: dict[int, AmqpChannel] = {}
+        self.reserved = min(max(login.channel_max // 64, 1), 32)
+        """How many channels are kept for the `AdminChannels`."""
+        self._spare = list(range(self.reserved, 0, -1))
+        self._freed: deque[int] = deque()
+        self._highest = self.reserved
+        self._hindered = hindered
+        self.coalescer = ReadCoalescer()
+        self._stream = SocketStream(login.sock)
+        self._last_sent = self._last_received = self._last_read = time.monotonic()
+        self._has_read = False
+        """Whether the last turn read. Writes put reading off for one turn at most."""
+        self._partial = b""
+        self._skip = 0
+        """How many bytes of an overlong header frame are still to come."""
+        self._touched: dict[AmqpChannel, None] = {}
+        self._close_confirmed = False
+
+    def open(self, listener: Listener, *, reserved: bool = False) -> AmqpChannel | None:
+        """Open a channel that can be used at once. Returns None if all numbers are taken."""
+        if reserved:
+            number = self._spare.pop() if self._spare else 0
+        elif self._freed:
+            number = self._freed.popleft()
+        elif self._highest < self.login.channel_max:
+            number = self._highest = self._highest + 1
+        else:
+            number = 0
+        if not number:
+            return None
+        channel = self.channels[number] = AmqpChannel(self, number, listener)
+        return channel
+
+    def exchange(self) -> None:
+        """Write what is queued, take in what has arrived, and write what that led to."""
+        # A turn with something to write was not caused by the socket, which will cause its own.
+        early = (self.out and self._has_read) or time.monotonic() < self.coalescer.next_read
+        self._has_read = self._stream.unread or not early
+        try:
+            self._write()
+        except Outage:
+            self._receive()  # The broker may have said why.
+            raise
+        if self._has_read:
+            self._receive()
+            self._write()
+
+    def wait(self, due: float | None) -> Wait:
+        """Keep the heartbeat, and say how long to wait: until `due` at the latest."""
+        now, stream = time.monotonic(), self._stream
+        if period := self.login.heartbeat:
+            # RabbitMQ goes on sending heartbeats while an alarm stops it from reading, so only
+            # silence counts. Time in which this process did not read is no silence.
+            if self._last_read - self._last_received > 2 * period:
+                raise silent(self.login.label, 2 * period)
+            if now - self._last_sent >= period / 2:
+                self._last_sent = now
+                if not (stream.unwritten or self.out):
+                    self.out.append(_frames.HEARTBEAT)
+                    self._write()
+            beat = min(self._last_sent + period / 2, self._last_received + 2 * period)
+            due = beat if due is None else min(due, beat)
+        if delayed := now < (next_read := self.coalescer.next_read):
+            due = next_read if due is None else min(due, next_read)
+        timeout = 0 if stream.unread else None if due is None else max(due - now, 0)
+        return Wait(timeout, not delayed, bool(stream.unwritten or self.out))
+
+    def run_until(self, done: Callable[[], object], deadline: float) -> bool:
+        """Block, and go on exchanging, until `done` or the deadline. Returns whether it is done."""
+        self.exchange()
+        while not done():
+            if time.monotonic() >= deadline:
+                return False
+            self._stream.block(self.wait(deadline))
+            self.exchange()
+        return True
+
+    def close_gracefully(self, deadline: float) -> None:
+        """Write what is queued, close the channels, and then close the connection."""
+        # Closing the connection would cut off what its channels have yet to work through.
+        for channel in self.channels.values():
+            channel.listener = Listener()
+            channel.close()
+        self.run_until(lambda: not self.channels, deadline)
+        self.out.append(_frames.frame(METHOD, 0, _frames.CLOSE_CONNECTION.method))
+        self.run_until(lambda: self._close_confirmed, deadline)
+
+    def close(self) -> None:
+        """Release the socket and the buffers now: channels and their users refer to each other."""
+        self._stream.close()
+        self.out.clear()
+        self.channels.clear()
+        self._partial = b""
+
+    def _release(self, channel: AmqpChannel) -> None:
+        del self.channels[channel.number]
+        (self._spare if channel.number <= self.reserved else self._freed).append(channel.number)
+
+    def _write(self) -> None:
+        if self.out or self._stream.unwritten:
+            self._last_sent = time.monotonic()
+            try:
+                self._stream.write(self._gather)
+            except OSError as error:
+                raise lost(self.login.label, error) from None
+
+    def _gather(self) -> Chunk:
+        chunks, size = [], 0
+        while self.out and size < BULK:
+            chunks.append(self.out.popleft())
+            size += len(chunks[-1])
+        return chunks[0] if len(chunks) == 1 else b"".join(chunks)
+
+    def _receive(self) -> None:
+        self._last_read = time.monotonic()
+        try:
+            fresh = self._stream.read()
+        except OSError as error:
+            raise lost(self.login.label, error) from None
+        if fresh:
+            self._last_received = self._last_read
+            data = self._partial + fresh
+            try:
+                at = self._split(data)
+                self._partial, self._skip = data[at:], max(at - len(data), 0)
+            except Malformed as error:
+                raise Outage(f"{self.login.label} broke the protocol: {error}.") from None
+            finally:
+                touched, self._touched = self._touched, {}
+                for channel in touched:
+                    channel.listener.flush()
+
+    def _split(self, data: bytes) -> int:
+        """Pass on the whole frames. Returns where the next starts, perhaps past the data."""
+        at = self._skip
+        while len(data) - at > 7:
+            kind, number, size = HEAD.unpack_from(data, at)
+            if size > (most := self.login.frame_size) and kind != HEADER:
+                raise Malformed(f"a frame has {size} bytes, and {most} were agreed")
+            kept = min(size, _LONGEST_HEADER) if kind == HEADER else size
+            end = at + 7 + kept
+            if end >= len(data):
+                break
+            if data[end] != 0xCE and kept == size:
+                raise Malformed("a frame does not end where it says")
+            if channel := self.channels.get(number):
+                self._touched[channel] = None
+                if kind == METHOD and (stop := channel.listener.on_bulk(data, at)) != at:
+                    at = stop
+                    continue
+                channel.receive(kind, data[at + 7 : end])
+            elif number == 0 and kind != BEAT:
+                self._on_method(data[at + 7 : end])
+            at += size + _frames.OVERHEAD
+        return at
+
+    def _on_method(self, method: bytes) -> None:
+        code = method[:4]
+        if code == _frames.CONNECTION_CLOSE:
+            self.out.append(_frames.frame(METHOD, 0, _frames.CONNECTION_CLOSE_OK))
+            with contextlib.suppress(Outage):
+                self._write()
+            raise ClosedByBroker(self.login.label, CloseReason.of(method))
+        if code == _frames.CONNECTION_CLOSE_OK:
+            self._close_confirmed = True
+        elif code == _frames.BLOCKED:
+            why = _frames.short_strings(method, 4, 1)[0].decode(errors="replace")
+            self._hindered(f"Publishing is blocked by an alarm on the broker: {why}.")
+        elif code == _frames.UNBLOCKED:
+            self._hindered(None)

@@ -1,4 +1,7 @@
-"""The channel of one source: declares it, consumes it on a channel of its own, and settles."""
+"""The consuming channels: each declares a queue, consumes it and settles its deliveries.
+
+Beside them, `TopologyWatcher` notices when an operator deletes what they declared.
+"""
 
 from __future__ import annotations
 
@@ -13,10 +16,10 @@ from actors.ports import Outage, Refusal, TopologyLost
 from eventbus.transports.amqp import _codec, _frames
 from eventbus.transports.amqp._connection import Listener
 from eventbus.transports.amqp._frames import CloseReason
-from eventbus.transports.amqp._topology import OVERFLOW, LockHeld, canary_name
+from eventbus.transports.amqp._topology import LockHeld, Topology, canary_name, retry_name
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Collection
 
     from actors.messages import Acks
     from actors.model import QueueSpec, ToExchange
@@ -26,63 +29,59 @@ if TYPE_CHECKING:
     from eventbus.transports.amqp._frames import AmqpCall
     from eventbus.transports.amqp._session import AdminResult, AmqpSession
 
-_OVERFLOW_CONSUMER = "overflow"
+_OVERFLOW_TAG = "overflow"
 _OVERFLOW_WINDOW = 1000
 _GRACE = 0.5
+_RETRY_POLL = 0.05
 
-
-def consumer_for(session: AmqpSession, handle: ChannelHandle, spec: QueueSpec) -> AmqpConsumer:
-    """The kind of intake that a source needs."""
-    dead_letters = spec.kind == "transient" and spec.overflow == "dead_letter"
-    if spec.dead or dead_letters:
-        return _DeadLetterConsumer(session, handle, spec)
-    quorum = spec.dedicated and session.topology.is_quorum(spec)
-    return (_QuorumConsumer if quorum else AmqpConsumer)(session, handle, spec)
+_PERIOD = 1.0  # Seconds between two checks for deleted exchanges and queues.
+_CANARY_GAP = 3.0
+_SECONDS_A_BINDING = 0.02  # Without a canary, bounds the load that binding puts on the broker.
+_QUEUES_A_ROUND = 10
 
 
 class AmqpConsumer(Listener):
-    """A channel that only declares holds no channel."""
+    """Does the consuming side of `ConnectionDriver` for one queue.
+
+    One that only declares its queue takes no channel of the connection.
+    """
 
     def __init__(self, session: AmqpSession, handle: ChannelHandle, spec: QueueSpec) -> None:
         self.handle = handle
         self.spec = spec
         self.layout = session.topology.of_queue(spec)
         self.is_open = False
+        self.window = handle.window
+        """How many unsettled deliveries it is to take."""
         self._session = session
+        self._overflow_queues = self.layout.dead_letter_queues if self.layout.private else []
+        """Where a transient queue's overflow goes, if it is kept. It is consumed as well."""
         locked = handle.capabilities.keyed and spec.dedicated and session.topology.mode == "declare"
         self._lock = session.topology.lock if locked else None
         self._channel: AmqpChannel | None = None
-        self._window = handle.window
         self._granted = 0
         """The window of the consumer that the broker has; 0 if it has none."""
-        self._consumers = 0
+        self._consumer_tag = 0
         self._busy = True
         """Whether the broker has yet to answer a declaration or a change of consumer."""
         self._closing = False
         self._cause: Setback | None = None
         self._tag = 0
         self._batch: list[Delivery] = []
-        self._queries: list[Callable[[int], None]] = []
-
-    @property
-    def window(self) -> int:
-        """How many unsettled deliveries it is to take."""
-        return self._window
+        self._pending_counts: list[Callable[[int], None]] = []
 
     @property
     def unwatched_queues(self) -> list[str]:
-        """The queues that could be deleted unnoticed, while the broker would put events in them."""
+        """Its queues that receive events but have no consumer, so that a deletion is silent."""
         own = [] if self._granted else [self.layout.queue]
         return own + [name for name in self.layout.dead_letter_queues if not self.layout.private]
 
     def open(self) -> None:
-        """See `ConnectionDriver.open`."""
         calls = self._session.topology.ensure(self.layout)
         calls += [] if self._lock is None else [self._lock.call()]
         self._session.admin.ask(calls, self._on_declared)
 
     def settle(self, acks: Acks) -> None:
-        """See `ConnectionDriver.settle`."""
         if self._channel is None or self._channel.closing:
             return
         number = self._channel.number
@@ -95,13 +94,12 @@ class AmqpConsumer(Listener):
             self._session.connection.out.append(b"".join(frames))
 
     def resize(self, window: int) -> None:
-        """See `ConnectionDriver.resize`."""
-        self._window = window
+        self.window = window
         if self._channel and not (self._busy or self._closing) and window != self._granted:
-            self._call(self._channel, self._changes())
+            self._call(self._channel, self._window_calls())
 
     def close(self, cause: Setback | None = None) -> None:
-        """See `ConnectionDriver.close`. With a cause, the channel ends for that reason."""
+        """End the channel. A cause is passed on to the handle."""
         if self._closing:
             return
         self._closing, self._cause, self.is_open = True, cause, False
@@ -110,68 +108,83 @@ class AmqpConsumer(Listener):
         elif not self._busy:
             self._clean_up()
 
-    def count(self, done: Callable[[int], None]) -> None:
-        """Find out how many events wait, once all that the broker had sent on is delivered."""
+    def probe(self, answer: Callable[[float | None], None]) -> None:
+        """Answer as `ConnectionDriver.probe` does, for this queue alone."""
+        spec = self.spec
+        parks = spec.dedicated and spec.owned and not spec.dead
+        names = {retry_name(spec.name, step) for step in spec.delays if parks}
+        calls = [
+            _frames.find_queue(name)._replace(tolerates=CloseReason.is_not_found) for name in names
+        ]
+
+        # Retries move into the queue, so they are counted first: none can slip between the counts.
+        def on_retries(result: AdminResult) -> None:
+            parked = 0 if isinstance(result, CloseReason) else _frames.ready_count(result)
+            self._count(partial(on_ready, parked))
+
+        def on_ready(parked: int, ready: int) -> None:
+            if not (ready or parked):
+                answer(None)
+            elif not self.window:
+                answer(math.inf)
+            else:
+                answer(0 if ready else time.monotonic() + _RETRY_POLL)
+
+        self._session.admin.ask(calls, on_retries)
+
+    def _count(self, done: Callable[[int], None]) -> None:
+        """Count the events that wait, after those that are on their way have been delivered."""
         channel = self._channel
         if channel is None or not self.is_open:
             done(0)
             return
-        calls = [_frames.find_queue(name) for name in self._taken_queues()]
-        self._queries.append(done)
+        calls = [_frames.find_queue(name) for name in (self.layout.queue, *self._overflow_queues)]
+        self._pending_counts.append(done)
 
         # A channel answers before it passes on what the queue gave it meanwhile, so ask twice.
-        def again(first: list[bytes]) -> None:
-            channel.call(
-                calls, lambda last: self._queries.pop(0)(_frames.ready_count(first + last))
-            )
+        def finish(first: list[bytes], second: list[bytes]) -> None:
+            self._pending_counts.pop(0)(_frames.ready_count(first + second))
 
-        channel.call(calls, again)
+        channel.call(calls, lambda first: channel.call(calls, partial(finish, first)))
 
-    def removals(self) -> list[AmqpCall]:
-        """The calls that delete its queues, if they are its own."""
-        queues = reversed(self.layout.queues) if self.layout.private else ()
-        return [_frames.delete_queue(queue.name) for queue in queues]
-
-    def _taken_queues(self) -> list[str]:
-        return [self.layout.queue]
-
-    def _on_declared(self, answer: AdminResult) -> None:
+    def _on_declared(self, result: AdminResult) -> None:
         self._busy = False
-        if self._lock is not None and not isinstance(answer, CloseReason):
+        if self._lock is not None and not isinstance(result, CloseReason):
             self._lock.acquired()
         if self._closing:
             self._clean_up()
-        elif isinstance(answer, CloseReason):
-            self.close(self._setback(answer))
+        elif isinstance(result, CloseReason):
+            self.close(self._setback(result))
         elif not self.spec.consume:
             self._on_changed([])
         elif channel := self._session.connection.open(self):
             self._channel = channel
-            # With nothing to ask, the channel could count as open before its channel is.
-            self._call(channel, self._first_calls() + self._changes() or [_frames.SYNC])
+            calls: list[AmqpCall] = []
+            for name in self._overflow_queues:
+                calls += _frames.qos(_OVERFLOW_WINDOW), _frames.consume(name, _OVERFLOW_TAG, EMPTY)
+            # Ask at least one thing, or the handle would count as open before the channel is.
+            self._call(channel, calls + self._window_calls() or [_frames.SYNC])
         else:
             self.close(self._no_channel())
 
-    def _first_calls(self) -> list[AmqpCall]:
-        return []
+    def _window_calls(self) -> list[AmqpCall]:
+        """Return the next step in replacing the consumer, whose prefetch cannot be changed.
 
-    def _changes(self) -> list[AmqpCall]:
-        """A consumer's window is fixed, and RabbitMQ 4.3 has no other: so replace the consumer."""
+        A channel's global prefetch can be, but RabbitMQ 4.3 refuses that.
+        """
         if self._granted:
-            # The next consumer waits for the answer, or it could be given later events first.
+            # The next consumer waits for the reply, or it could be given later events first.
             self._granted = 0
-            return [_frames.cancel(str(self._consumers))]
-        calls = []
-        self._granted = self._window
-        if self._window:
-            self._consumers += 1
-            arguments = EMPTY
-            if self.spec.kind == "replies":
-                # Outranks the consumer of a lost connection that the broker has not missed yet.
-                arguments = arguments.set("x-priority", time.monotonic_ns() // 10**7)
-            calls.append(_frames.qos(self._window))
-            calls.append(_frames.consume(self.layout.queue, str(self._consumers), arguments))
-        return calls
+            return [_frames.cancel(str(self._consumer_tag))]
+        self._granted = self.window
+        if not self.window:
+            return []
+        self._consumer_tag += 1
+        # A reply consumer outranks that of a lost connection which the broker has not missed yet.
+        priority = {"x-priority": time.monotonic_ns() // 10**7}
+        arguments = priority if self.spec.kind == "replies" else {}
+        consume = _frames.consume(self.layout.queue, str(self._consumer_tag), arguments)
+        return [_frames.qos(self.window), consume]
 
     def _call(self, channel: AmqpChannel, calls: list[AmqpCall]) -> None:
         self._busy = True
@@ -182,17 +195,17 @@ class AmqpConsumer(Listener):
         if not self.is_open:
             self.is_open = True
             self.handle.opened()
-        self.resize(self._window)
+        self.resize(self.window)
 
     def _setback(self, reason: CloseReason) -> Setback:
         if self._lock is not None and self._lock.blocks(reason):
             return LockHeld("To keep keys in order, it waits for the broker to drop a lost link.")
-        if reason.code == 404 and self._session.topology.declares(self.layout):
+        if reason.is_not_found() and self._session.topology.declares(self.layout):
             return Outage(f"The broker cannot provide it yet: {reason.text}")
         advice = ""
-        if reason.code == 404:
+        if reason.is_not_found():
             advice = ". The bus may not create it: have its owner do so, as bus.topology() shows."
-        elif "inequivalent arg" in reason.text:
+        elif reason.is_mismatch():
             advice = ". Ask for what exists, or delete it to have it declared anew."
         return Refusal(f"The broker refused it: {reason.text}{advice}")
 
@@ -207,9 +220,10 @@ class AmqpConsumer(Listener):
         )
 
     def _clean_up(self) -> None:
-        # Replies keep their queue through a fault, with the answers that wait in it.
+        # A reply queue outlives a failure, with the answers that wait in it.
         keep = self.spec.kind == "replies" and self._cause is not None
-        self._session.admin.ask([] if keep else self.removals(), self._end)
+        queues = reversed(self.layout.queues) if self.layout.private and not keep else ()
+        self._session.admin.ask([_frames.delete_queue(queue.name) for queue in queues], self._end)
 
     def _end(self, _: AdminResult) -> None:
         self._session.forget(self.handle)
@@ -225,25 +239,23 @@ class AmqpConsumer(Listener):
 
     def on_content(self, method: bytes, properties: bytes, body: bytes) -> None:
         self._tag += 1
-        self._batch.append(
-            self._session.decoder.one(self.handle, self._tag, method, properties, body)
-        )
+        delivery = self._session.decoder.one(self.handle, self._tag, method, properties, body)
+        self._batch.append(delivery)
 
     def on_notice(self, method: bytes) -> None:
         self.close(Outage("The broker cancelled its consumer: the queue was deleted or is down."))
 
     def flush(self) -> None:
         if self._batch:
-            self._session.connection.coalescer.note(
-                len(self._batch), self._granted, time.monotonic()
-            )
+            coalescer = self._session.connection.coalescer
+            coalescer.note(len(self._batch), self._granted, time.monotonic())
             self.handle.deliver(self._batch)
             self._batch = []
 
     def on_closed(self, reason: CloseReason | None) -> None:
         self._channel, self._busy = None, False
-        while self._queries:
-            self._queries.pop()(0)
+        while self._pending_counts:
+            self._pending_counts.pop()(0)
         if reason is None or self._closing:
             self._clean_up()
         elif self.is_open:
@@ -253,20 +265,22 @@ class AmqpConsumer(Listener):
 
 
 class _QuorumConsumer(AmqpConsumer):
-    """A quorum queue takes back what is on its way to a cancelled consumer, and hands it out again
-    out of order. So the window changes only while it is full, when nothing can be on its way.
+    """Consumes a quorum queue without upsetting its order.
 
-    A pause cannot wait for that for ever. If it outlasts the grace, few events are moving: the
-    consumer is cancelled, and the next waits as long again for what the queue takes back.
+    A quorum queue takes back what is on its way to a cancelled consumer, and hands it out again out
+    of order. So the window changes only while it is full, when nothing can be on its way.
 
-    It also hands out what it is given back in the order of return. So a keyed channel gives back
-    nothing before its channel closes, and keeps a consumer whose window is not full.
+    A pause cannot wait for that for ever. If it outlasts the grace period, few events are moving:
+    the consumer is cancelled, and the next waits as long again for what the queue takes back.
+
+    The queue also hands out requeued events in the order of their return. So a keyed subscription
+    requeues nothing before its channel closes, and keeps a consumer whose window is not full.
     """
 
     def __init__(self, session: AmqpSession, handle: ChannelHandle, spec: QueueSpec) -> None:
         super().__init__(session, handle, spec)
         self._unsettled: set[int] = set()
-        """Those of the present consumer."""
+        """The tags that the present consumer was given, and that are not settled."""
         self._grace_ends = 0.0
         if handle.capabilities.keyed:
             handle.capabilities = handle.capabilities._replace(requeue=False)
@@ -274,9 +288,9 @@ class _QuorumConsumer(AmqpConsumer):
     def resize(self, window: int) -> None:
         if self._closing:
             return
-        if self._window and self._granted and not window:
+        if self.window and self._granted and not window:
             self._start_grace()
-        self._window = window
+        self.window = window
         if self._granted and len(self._unsettled) >= self._granted:
             self._grace_ends = 0.0
             super().resize(window)
@@ -288,7 +302,7 @@ class _QuorumConsumer(AmqpConsumer):
             self._cancel()
 
     def settle(self, acks: Acks) -> None:
-        if acks.requeues and self._granted and not self._window:
+        if acks.requeues and self._granted and not self.window:
             self._cancel()  # Or they would come straight back, each time nearer the delivery limit.
         self._unsettled = {tag for tag in self._unsettled if tag > acks.through}
         self._unsettled.difference_update(acks.requeues, acks.rejects, acks.singles)
@@ -298,11 +312,11 @@ class _QuorumConsumer(AmqpConsumer):
         if self._granted:
             self._unsettled.update(range(self._tag - len(self._batch) + 1, self._tag + 1))
         super().flush()
-        self.resize(self._window)
+        self.resize(self.window)
 
-    def _changes(self) -> list[AmqpCall]:
+    def _window_calls(self) -> list[AmqpCall]:
         self._unsettled.clear()
-        return super()._changes()
+        return super()._window_calls()
 
     def _cancel(self) -> None:
         self._start_grace()
@@ -310,17 +324,20 @@ class _QuorumConsumer(AmqpConsumer):
 
     def _start_grace(self) -> None:
         self._grace_ends = time.monotonic() + _GRACE
-        self._session.after(_GRACE, lambda: self.resize(self._window))
+        self._session.after(_GRACE, lambda: self.resize(self.window))
 
 
 class _DeadLetterConsumer(AmqpConsumer):
-    """Takes from a queue into which the broker dead-letters. That includes what merely expired,
-    which is acked here unseen, so the channel's tags differ from the broker's.
+    """Consumes a queue into which the broker dead-letters.
+
+    That includes events that merely expired. They are acked here unseen, so the handle's tags
+    differ from the broker's.
     """
 
     def __init__(self, session: AmqpSession, handle: ChannelHandle, spec: QueueSpec) -> None:
         super().__init__(session, handle, spec)
         self._tags: dict[int, int] = {}
+        """The broker's tag for each of the handle's that is not settled."""
 
     def settle(self, acks: Acks) -> None:
         tags = self._tags
@@ -331,56 +348,44 @@ class _DeadLetterConsumer(AmqpConsumer):
         singles = tuple(map(tags.pop, acks.singles))
         super().settle(type(acks)(requeues, rejects, through, singles))
 
-    def _taken_queues(self) -> list[str]:
-        return [self.layout.queue, *self.layout.dead_letter_queues]
-
-    def _first_calls(self) -> list[AmqpCall]:
-        if not self.layout.dead_letter_queues:
-            return []
-        name = self.layout.queue + OVERFLOW
-        return [_frames.qos(_OVERFLOW_WINDOW), _frames.consume(name, _OVERFLOW_CONSUMER, EMPTY)]
-
     def on_bulk(self, data: bytes, at: int) -> int:
         return at
 
     def on_content(self, method: bytes, properties: bytes, body: bytes) -> None:
-        consumer, theirs, redelivered, key = _codec.envelope(method)
+        consumer, broker_tag, redelivered, key = _codec.envelope(method)
         message, headers, cause = _codec.parse(key, properties, body)
         if self.spec.dead:
-            shown, cause = _codec.dead_letter(message, headers, cause, self.spec.name), None
-        elif consumer == _OVERFLOW_CONSUMER.encode():
-            shown, cause, _ = _codec.from_dead_queue(message, headers) or (None, None, 0)
+            event, cause = _codec.dead_letter(message, headers, cause, self.spec.name), None
+        elif consumer == _OVERFLOW_TAG.encode():
+            event, cause, _ = _codec.from_dead_queue(message, headers) or (None, None, 0)
             if cause is not None and cause.reason != "overflow":
-                shown = None
+                event = None
         else:
-            shown = _codec.inbound(message, headers)
-        if shown is not None:
+            event = _codec.inbound(message, headers)
+        if event is not None:
             self._tag += 1
-            self._tags[self._tag] = theirs
-            self._batch.append(Delivery(self.handle, self._tag, shown, redelivered, False, cause))
+            self._tags[self._tag] = broker_tag
+            self._batch.append(Delivery(self.handle, self._tag, event, redelivered, False, cause))
         elif self._channel:
-            self._session.connection.out.append(_frames.ack(self._channel.number, theirs))
+            self._session.connection.out.append(_frames.ack(self._channel.number, broker_tag))
 
 
-# Notices what RabbitMQ deletes without a word: bindings, and queues that have no consumer.
-#
-# A deleted exchange takes its bindings along, and finding the exchange proves nothing, since
-# another
-# process may have declared it again. So all buses share a canary for each exchange: an auto-delete
-# exchange whose only binding leads to it, and which therefore vanishes with it. Each bus looks for
-# the canary every second. Whoever misses it binds again, and leaves it missing for a few seconds
-# more, so that every other bus misses it too. A bus that may not make a canary just binds again
-# from
-# time to time.
-
-_PERIOD = 1.0
-_CANARY_GAP = 3.0
-_SECONDS_A_BINDING = 0.02  # Without a canary, bounds the load that binding puts on the broker.
-_QUEUES_A_ROUND = 10
+def consumer_class(topology: Topology, spec: QueueSpec) -> type[AmqpConsumer]:
+    """Choose the kind of consumer that a queue needs."""
+    if spec.dead or (spec.kind == "transient" and spec.overflow == "dead_letter"):
+        return _DeadLetterConsumer
+    return _QuorumConsumer if spec.dedicated and topology.is_quorum(spec) else AmqpConsumer
 
 
 class _ExchangeWatcher:
-    """Over the bindings to one exchange."""
+    """Binds again after one exchange is deleted, which takes its bindings along.
+
+    Finding the exchange proves nothing, since another process may have declared it again. So all
+    buses share a canary: an auto-delete exchange whose only binding leads to this one, and which
+    therefore vanishes with it. Each bus looks for the canary every second. One that misses it binds
+    again, and leaves it missing for `_CANARY_GAP`, so that every other bus misses it too. A bus
+    that may not declare a canary just binds again from time to time.
+    """
 
     def __init__(self, session: AmqpSession, exchange: ToExchange) -> None:
         self.consumers: dict[AmqpConsumer, None] = {}
@@ -405,8 +410,8 @@ class _ExchangeWatcher:
         elif now - self._bound >= max(_CANARY_GAP, len(self.consumers) * _SECONDS_A_BINDING):
             self._bind()
 
-    def _on_checked(self, asked: float, answer: AdminResult) -> None:
-        found, self._asking = not isinstance(answer, CloseReason), False
+    def _on_checked(self, asked: float, result: AdminResult) -> None:
+        found, self._asking = not isinstance(result, CloseReason), False
         # A process that was held up for long may have missed a whole gap.
         long_ago = time.monotonic() - self._bound >= _CANARY_GAP
         if found != self._canary_exists:
@@ -420,7 +425,7 @@ class _ExchangeWatcher:
             self._bound = asked
 
     def _note(self, *, exists: bool) -> None:
-        # If a new canary dies young, a bus that never saw it may plant the next before we look.
+        # If a new canary dies young, a bus that never saw it may declare the next before we look.
         self._rebind_at = time.monotonic() + 2 * _PERIOD if exists else math.inf
         self._canary_exists = exists
         self._bind()
@@ -434,12 +439,12 @@ class _ExchangeWatcher:
         ]
         self._session.admin.ask(calls, self._on_canary_declared)
 
-    def _on_canary_declared(self, answer: AdminResult) -> None:
-        if isinstance(answer, CloseReason):
-            self._may_declare = answer.code == 404
-            # Unbound, it would never vanish, and would lull every other bus.
+    def _on_canary_declared(self, result: AdminResult) -> None:
+        if isinstance(result, CloseReason):
+            self._may_declare = result.is_not_found()
+            # Unbound, it would never vanish, and would mislead every other bus.
             self._session.admin.ask([_frames.delete_exchange(self._canary)], lambda _: None)
-        self._note(exists=not isinstance(answer, CloseReason))
+        self._note(exists=not isinstance(result, CloseReason))
 
     def _bind(self) -> None:
         self._asking = True
@@ -450,11 +455,11 @@ class _ExchangeWatcher:
             calls += topology.bind(consumer.layout, self._exchange)
         self._session.admin.ask(calls, partial(self._on_bound, consumers))
 
-    def _on_bound(self, consumers: list[AmqpConsumer], answer: AdminResult) -> None:
-        if not isinstance(answer, CloseReason):
+    def _on_bound(self, consumers: list[AmqpConsumer], result: AdminResult) -> None:
+        if not isinstance(result, CloseReason):
             self._asking, self._bound = False, time.monotonic()
         elif all(consumer.is_open for consumer in consumers) and consumers:
-            raise TopologyLost(f"Bindings to {self._exchange.name!r} may be lost: {answer.text}")
+            raise TopologyLost(f"Bindings to {self._exchange.name!r} may be lost: {result.text}")
         elif consumers:  # A queue went with its channel meanwhile.
             self._bind()
         else:
@@ -462,17 +467,20 @@ class _ExchangeWatcher:
 
 
 class TopologyWatcher:
-    """Over all sources of one connection."""
+    """Notices what RabbitMQ deletes in silence: bindings, and queues that have no consumer.
 
-    def __init__(self, session: AmqpSession) -> None:
+    `consumers` is a live view of those of one connection.
+    """
+
+    def __init__(self, session: AmqpSession, consumers: Collection[AmqpConsumer]) -> None:
         self._running = False
-        self._session = session
+        self._session, self._consumers = session, consumers
         self._watchers: dict[ToExchange, _ExchangeWatcher] = {}
         self._round: list[AmqpConsumer] = []
         self._asking = 0
 
     def add(self, consumer: AmqpConsumer) -> None:
-        """Its channel is about to open."""
+        """Watch the exchanges of a consumer that is about to open."""
         if not self._running:
             self._running = True
             self._session.after(_PERIOD, self._check)
@@ -484,7 +492,7 @@ class TopologyWatcher:
             self._watchers[exchange].consumers[consumer] = None
 
     def remove(self, consumer: AmqpConsumer) -> None:
-        """Its channel has ended."""
+        """Stop watching for a consumer that has ended."""
         for exchange in consumer.layout.exchanges:
             if watcher := self._watchers.get(exchange):
                 del watcher.consumers[consumer]
@@ -492,7 +500,7 @@ class TopologyWatcher:
                     del self._watchers[exchange]
 
     def _check(self) -> None:
-        self._running = bool(self._session.consumers)
+        self._running = bool(self._consumers)
         if self._running:
             self._session.after(_PERIOD, self._check)
         now = time.monotonic()
@@ -502,7 +510,7 @@ class TopologyWatcher:
             self._check_queues()
 
     def _check_queues(self) -> None:
-        self._round = self._round or list(self._session.consumers.values())
+        self._round = self._round or list(self._consumers)
         turn, self._round = self._round[:_QUEUES_A_ROUND], self._round[_QUEUES_A_ROUND:]
         for consumer in turn:
             if consumer.is_open and (names := consumer.unwatched_queues):
@@ -510,7 +518,7 @@ class TopologyWatcher:
                 calls = [_frames.find_queue(name) for name in names]
                 self._session.admin.ask(calls, partial(self._on_found, consumer))
 
-    def _on_found(self, consumer: AmqpConsumer, answer: AdminResult) -> None:
+    def _on_found(self, consumer: AmqpConsumer, result: AdminResult) -> None:
         self._asking -= 1
-        if isinstance(answer, CloseReason) and answer.code == 404:
-            consumer.close(Outage(f"A queue is gone: {answer.text}"))
+        if isinstance(result, CloseReason) and result.is_not_found():
+            consumer.close(Outage(f"A queue is gone: {result.text}"))

@@ -1,4 +1,4 @@
-"""AMQP 0-9-1 as bytes: field tables, frames, methods and message properties. No I/O."""
+"""Encodes and decodes AMQP 0-9-1's field tables, frames, methods and properties. No I/O."""
 
 from __future__ import annotations
 
@@ -14,7 +14,11 @@ from pyrsistent import pmap
 from eventbus.transports._amqp_common import MOST_DEPTH, MOST_HEADERS, Malformed
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from actors.model import Message
+
+# Field tables
 
 _MOST_BYTES = 96 * 1024
 
@@ -27,19 +31,18 @@ _NUMBERS = {
 _TEXT, _BYTES, _ARRAY, _TABLE, _VOID, _FIXED_POINT = b"SxAFVD"
 
 
-def check_size(size: int) -> None:
-    """Raise `Malformed` for a table of more bytes than are ever read."""
+def _check_size(size: int) -> None:
     if size > _MOST_BYTES:
         raise Malformed(f"they take {size} bytes, and the limit is {_MOST_BYTES}")
 
 
 def decode_table(data: bytes) -> dict[str, Any]:
-    """The entries of a table, given without its length. Raises only `Malformed`.
+    """Decode a table that is given without its length. Raises only `Malformed`.
 
     Arrays become tuples, tables pmaps, decimals floats and timestamps ints. Text that is not UTF-8
     stays bytes, since some clients send bytes that way.
     """
-    check_size(len(data))
+    _check_size(len(data))
     try:
         return _entries(data, 0)
     except (IndexError, struct.error):
@@ -49,7 +52,7 @@ def decode_table(data: bytes) -> dict[str, Any]:
 
 
 def encode_table(table: Mapping[str, Any]) -> bytes:
-    """A table without its length. Raises `ValueError`, naming the entry, for what cannot travel."""
+    """Encode a table without its length. Raises `ValueError`, naming an entry it cannot send."""
     parts: list[bytes] = []
     for name, value in table.items():
         try:
@@ -60,7 +63,7 @@ def encode_table(table: Mapping[str, Any]) -> bytes:
 
 
 def short(text: str) -> bytes:
-    """Text behind a length of one byte."""
+    """Encode a short string: one byte of length, then the text."""
     data = text.encode()
     if len(data) > 255:
         raise ValueError(f"{text[:20]!r}... takes {len(data)} bytes, and AMQP allows 255")
@@ -142,6 +145,8 @@ def _sized(kind: bytes, data: bytes) -> bytes:
     return kind + _LENGTH.pack(len(data)) + data
 
 
+# Frames and methods
+
 METHOD, HEADER, BODY, BEAT = 1, 2, 3, 8
 END = b"\xce"
 OVERHEAD = 8
@@ -173,36 +178,43 @@ CANCEL = _code(spec.Basic.Cancel)
 
 
 class CloseReason(NamedTuple):
-    """Why the broker closed a channel or a connection, in its words."""
+    """The reply code and text with which the broker closed a channel or a connection."""
 
     code: int
     text: str
 
     @classmethod
     def of(cls, method: bytes) -> CloseReason:
-        """From a close or a return."""
-        return cls(
-            int.from_bytes(method[4:6]), short_strings(method, 6, 1)[0].decode(errors="replace")
-        )
+        """Read it from a close method."""
+        text = short_strings(method, 6, 1)[0].decode(errors="replace")
+        return cls(int.from_bytes(method[4:6]), text)
+
+    def is_not_found(self) -> bool:
+        """Whether a queue or an exchange is missing, or its node is down."""
+        return self.code == 404
+
+    def is_mismatch(self) -> bool:
+        """Whether a declaration differs from what exists. Its reply code has other causes too."""
+        return "inequivalent arg" in self.text
 
 
 class AmqpCall(NamedTuple):
-    """A method that the broker answers."""
+    """An encoded method that is sent as a request to the broker."""
 
     method: bytes
-    tolerates: str | None = None
-    """A regular expression for the text of a fault that does no harm."""
+    tolerates: Callable[[CloseReason], bool] | None = None
+    """Tells whether a refusal does no harm, so that `AdminChannels` goes on to the next call."""
     nowait: bool = False
-    """True if it is not answered after all. An answered call must follow, and no excused one."""
+    """The broker sends no reply. A call with a reply must follow, and none that `tolerates`."""
 
 
 def frame(kind: int, channel: int, payload: bytes) -> bytes:
-    """One whole frame."""
+    """Wrap a payload in a frame."""
     return HEAD.pack(kind, channel, len(payload)) + payload + END
 
 
 def short_strings(method: bytes, at: int, count: int) -> list[bytes]:
-    """The short strings that follow each other from `at`. Raises `Malformed`."""
+    """Read `count` short strings in a row, from `at`. Raises `Malformed`."""
     found = []
     for _ in range(count):
         if at >= len(method) or (end := at + 1 + method[at]) > len(method):
@@ -213,22 +225,22 @@ def short_strings(method: bytes, at: int, count: int) -> list[bytes]:
 
 
 def ready_count(replies: list[bytes]) -> int:
-    """How many ready messages the queues that were declared hold, in all."""
+    """Add up the ready messages that the queue.declare-ok methods among the replies report."""
     return sum(int.from_bytes(reply[-8:-4]) for reply in replies if reply[:4] == QUEUE_DECLARE_OK)
 
 
 def ack(channel: int, tag: int, *, multiple: bool = False) -> bytes:
-    """A whole frame."""
+    """Build a basic.ack frame."""
     return _SETTLEMENT.pack(METHOD, channel, 13, 60, 80, tag, multiple, END)
 
 
 def reject(channel: int, tag: int, *, requeue: bool) -> bytes:
-    """A whole frame."""
+    """Build a basic.reject frame."""
     return _SETTLEMENT.pack(METHOD, channel, 13, 60, 90, tag, requeue, END)
 
 
 def _call(signature: tuple[int, int], layout: str, *values: object) -> AmqpCall:
-    # A table is laid out as a byte array is, so `x` takes the ones that `_tables` encodes.
+    # A table is laid out as a byte array is, so `x` takes the ones that `encode_table` makes.
     return AmqpCall(_code(signature) + dumps(layout, values))
 
 
@@ -237,72 +249,74 @@ OPEN_CHANNEL = _call(spec.Channel.Open, "s", "")
 CLOSE_CHANNEL = _call(spec.Channel.Close, "BsBB", 200, "", 0, 0)
 CONFIRM = _call(spec.Confirm.Select, "b", False)
 SYNC = _call(spec.Basic.Qos, "lBb", 0, 1, False)
-"""Does nothing to consumers that exist, and is answered after all calls before it."""
+"""A call whose reply shows that all earlier calls are done. Existing consumers are unaffected."""
 
 
 def declare_exchange(name: str, kind: str, *, canary: bool = False) -> AmqpCall:
-    """Durable. A canary takes no publishes, and goes with its last binding."""
+    """Declare a durable exchange. A canary is internal, and is deleted with its last binding."""
     flags = (False, True, canary, canary, False)
     return _call(spec.Exchange.Declare, "Bssbbbbbx", 0, name, kind, *flags, b"")
 
 
 def find_exchange(name: str) -> AmqpCall:
-    """A passive declare."""
+    """Declare an exchange passively."""
     return _call(spec.Exchange.Declare, "Bssox", 0, name, "", 1, b"")
 
 
 def delete_exchange(name: str) -> AmqpCall:
-    """Only if nothing is bound to it."""
+    """Delete an exchange, if nothing is bound to it."""
     return _call(spec.Exchange.Delete, "Bsbb", 0, name, True, False)
 
 
 def bind_exchange(source: str, destination: str) -> AmqpCall:
-    """With an empty key."""
+    """Bind one exchange to another, with an empty key."""
     return _call(spec.Exchange.QueueBinding, "Bsssbx", 0, destination, source, "", False, b"")
 
 
 def declare_queue(name: str, arguments: Mapping[str, Any], *, exclusive: bool) -> AmqpCall:
-    """Durable unless it is exclusive."""
+    """Declare a queue, which is durable unless it is exclusive."""
     flags = (False, not exclusive, exclusive, False, False)
     return _call(spec.Queue.Declare, "Bsbbbbbx", 0, name, *flags, encode_table(arguments))
 
 
 def find_queue(name: str) -> AmqpCall:
-    """A passive declare."""
+    """Declare a queue passively."""
     return _call(spec.Queue.Declare, "Bsox", 0, name, 1, b"")
 
 
 def bind_queue(queue: str, exchange: str, key: str, arguments: Mapping[str, Any]) -> AmqpCall:
-    """Silent, so that a thousand of them wake this process once. Binding twice does no harm."""
+    """Bind a queue. It asks for no reply, so that a thousand bindings wake this process once."""
     table = encode_table(arguments)
     call = _call(spec.Queue.QueueBinding, "Bsssbx", 0, queue, exchange, key, True, table)
     return AmqpCall(call.method, nowait=True)
 
 
 def delete_queue(name: str) -> AmqpCall:
-    """With its messages. RabbitMQ does not mind if it is missing."""
+    """Delete a queue with its messages. RabbitMQ does not mind if it is missing."""
     return _call(spec.Queue.Delete, "Bso", 0, name, 0)
 
 
 def qos(window: int) -> AmqpCall:
-    """The window of each consumer that starts later on this channel."""
+    """Set the prefetch of each consumer that starts later on this channel."""
     return _call(spec.Basic.Qos, "lBb", 0, min(window, 65535), False)
 
 
 def consume(queue: str, tag: str, arguments: Mapping[str, Any]) -> AmqpCall:
-    """With acks."""
+    """Start a consumer with manual acks."""
     return _call(spec.Basic.Consume, "Bssox", 0, queue, tag, 0, encode_table(arguments))
 
 
 def cancel(tag: str) -> AmqpCall:
-    """What the consumer was given stays unsettled."""
+    """Cancel a consumer. What it was given stays unsettled."""
     return _call(spec.Basic.Cancel, "sb", tag, False)
 
 
 def get(queue: str) -> AmqpCall:
-    """One message, to be settled."""
+    """Fetch one message, with a manual ack."""
     return _call(spec.Basic.Get, "Bsb", 0, queue, False)
 
+
+# Message properties
 
 LONGEST_TTL = 10 * 365 * 86_400  # RabbitMQ closes the channel for more.
 
@@ -328,7 +342,7 @@ _WIDTHS = {_MODE: 1, _PRIORITY: 1, _TIMESTAMP: 8}
 
 
 class AmqpProperties(NamedTuple):
-    """Those that the bus has a use for."""
+    """The basic properties that the bus has a use for."""
 
     content_type: str | None = None
     content_encoding: str | None = None
@@ -340,11 +354,11 @@ class AmqpProperties(NamedTuple):
     message_id: str | None = None
     timestamp: int | None = None
     problem: str | None = None
-    """Why some were left out."""
+    """Why some properties could not be read."""
 
 
 def decode_properties(data: bytes) -> AmqpProperties:
-    """All that can be read. Never raises: a broken property spoils only itself."""
+    """Decode all that can be read. Never raises: a broken property spoils only itself."""
     found: dict[str, Any] = {}
     flags = int.from_bytes(data[:2])
     end = 2
@@ -357,7 +371,7 @@ def decode_properties(data: bytes) -> AmqpProperties:
         field = data[start:end]
         try:
             if flag == _HEADERS:
-                check_size(end - start)
+                _check_size(end - start)
             if name is None or end > len(data):
                 continue
             if width:
@@ -374,7 +388,7 @@ def decode_properties(data: bytes) -> AmqpProperties:
 
 
 def encode_properties(message: Message, headers: Mapping[str, Any], ttl: float | None) -> bytes:
-    """Raises `ValueError` for what cannot travel."""
+    """Encode a message's properties. Raises `ValueError` for what AMQP cannot carry."""
     flags = _MODE
     parts = []
     if message.content_type is not None:

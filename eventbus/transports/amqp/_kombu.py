@@ -1,48 +1,49 @@
-"""Logging in, through kombu and py-amqp. Every use of their private hooks is here."""
+"""Logs in and deletes queues through kombu. Every use of its or py-amqp's private hooks is here."""
 
 from __future__ import annotations
 
 import contextlib
 import struct
-from typing import TYPE_CHECKING, Any, NamedTuple
+import time
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import amqp
-from amqp import sasl
+from amqp import sasl, spec
 from amqp.transport import TCPTransport
 from kombu.connection import Connection
+from kombu.entity import Queue
 from kombu.transport import pyamqp
 
 from actors.ports import Outage, Refusal
 from eventbus.transports._amqp_common import FRAME_SIZE
+from eventbus.transports._network import Dialer, lost, silent
+from eventbus.transports.amqp._connection import (
+    CLOSE_TIMEOUT,
+    REPLY_TIMEOUT,
+    AmqpConnection,
+    ClosedByBroker,
+    Login,
+    unanswered,
+)
+from eventbus.transports.amqp._frames import CloseReason, short, short_strings
 
 if TYPE_CHECKING:
     import socket
+    from collections.abc import Callable, Sequence
 
     from eventbus._broker import Broker, Endpoint
-    from eventbus.transports._network import Dialer
 
 _REFUSALS = {
     403: "Check the user name and password.",
     530: "Check the virtual host, and the user's permissions in it.",
 }
-
-
-class Login(NamedTuple):
-    """An open connection, and what was agreed for it. The socket is the caller's to close."""
-
-    sock: socket.socket
-    label: str
-    heartbeat: int
-    frame_size: int
-    channel_max: int
-
-
-class _NotAmqp(Exception):
-    pass
+_PARSER_ERRORS = (struct.error, LookupError, ValueError, TypeError, RecursionError)
+_HEARTBEAT_POLL = 0.25
 
 
 class _SocketTransport(TCPTransport):  # type: ignore[misc]
-    """Runs on our socket, which has TLS done and can be aborted. It reads no byte too many."""
+    """Runs py-amqp on our socket, which has TLS done and can be aborted. It never reads ahead."""
 
     def __init__(self, sock: socket.socket) -> None:
         super().__init__("broker")
@@ -59,53 +60,139 @@ class _SocketTransport(TCPTransport):  # type: ignore[misc]
     def _read(self, n: int, initial: bool = False) -> Any:
         # Another protocol's greeting reads as the start of an enormous frame.
         if n > FRAME_SIZE:
-            raise _NotAmqp
+            raise ValueError(f"a frame has {n} bytes, and {FRAME_SIZE} were agreed")
         return super()._read(n, initial)
 
 
-class _Connection(pyamqp.Connection):
-    def __init__(self, *, dialled: socket.socket, **options: Any) -> None:
+class _KombuConnection(pyamqp.Connection):
+    """A py-amqp connection on a socket that a `Dialer` has connected."""
+
+    def __init__(self, *, dialled: socket.socket, label: str, **options: Any) -> None:
         super().__init__(**options)
-        self._dialled = dialled
+        self.dialled, self.label = dialled, label
+        self.reply_timeout = REPLY_TIMEOUT
 
     def Transport(self, *_: object, **__: object) -> _SocketTransport:
-        return _SocketTransport(self._dialled)
+        return _SocketTransport(self.dialled)
 
     def _on_tune(self, channel_max: int, frame_max: int, heartbeat: int) -> None:
         # py-amqp takes the broker's frame size even if ours is smaller.
         super()._on_tune(channel_max, min(frame_max or self.frame_max, self.frame_max), heartbeat)
 
+    def drain_events(self, timeout: float | None = None) -> None:
+        if timeout is not None:  # Only the login gives one.
+            super().drain_events(timeout)
+            return
+        # py-amqp would wait for a reply for ever, and send no heartbeat meanwhile.
+        deadline = time.monotonic() + self.reply_timeout
+        while time.monotonic() < deadline:
+            with contextlib.suppress(TimeoutError):
+                if self.blocking_read(_HEARTBEAT_POLL):
+                    return
+            try:
+                self.heartbeat_tick()
+            except amqp.ConnectionForced:
+                raise silent(self.label, 2 * self.heartbeat) from None
+        raise unanswered(self.label)
 
-class _Transport(pyamqp.Transport):
-    Connection = _Connection
+    def on_inbound_method(self, channel: int, method: Any, payload: bytes, content: Any) -> Any:
+        if method == spec.Channel.Close:
+            # RabbitMQ cuts a long text within a character, and py-amqp could not decode that.
+            text = short_strings(payload, 6, 1)[0].decode(errors="ignore")
+            payload = payload[:6] + short(text) + payload[-4:]
+        return super().on_inbound_method(channel, method, payload, content)
 
 
-def log_in(broker: Broker, dialer: Dialer, endpoint: Endpoint, name: str) -> Login:
+class _KombuTransport(pyamqp.Transport):
+    """Has kombu make a `_KombuConnection`."""
+
+    Connection = _KombuConnection
+
+
+def connect(
+    broker: Broker, dialer: Dialer, name: str, hindered: Callable[[str | None], None]
+) -> AmqpConnection:
+    """Log in at the first host that accepts, and take the socket over from kombu.
+
+    `name` is the connection name that the broker's operator sees.
+    """
+    agreed = dialer.first(partial(_log_in, broker, dialer, name))
+    agreed.collect()
+    limits = agreed.heartbeat, agreed.frame_max, agreed.channel_max
+    return AmqpConnection(Login(agreed.dialled, agreed.label, *limits), hindered)
+
+
+def delete_queues(
+    broker: Broker, name: str, queues: Sequence[str], if_permitted: Sequence[str]
+) -> None:
+    """Delete queues on a connection of this name, blocking. Raises a `Setback`."""
+    dialer = Dialer(broker)
+    connection = dialer.first(partial(_log_in, broker, dialer, name))
+    try:
+        _delete(connection.channel(), queues, if_permitted)
+    except amqp.ChannelError as error:
+        raise Refusal(f"The broker refused it: {error.reply_text}") from None
+    except (amqp.UnexpectedFrame, *_PARSER_ERRORS) as error:
+        raise Outage(f"{connection.label} broke the protocol: {error}.") from None
+    except amqp.AMQPError as error:
+        reason = CloseReason(error.reply_code, error.reply_text)
+        raise ClosedByBroker(connection.label, reason) from None
+    except OSError as error:
+        # py-amqp's error for the end of the stream has no number.
+        cause = error if error.errno else ConnectionResetError("the broker hung up")
+        raise lost(connection.label, cause) from None
+    finally:
+        connection.reply_timeout = CLOSE_TIMEOUT
+        with (
+            connection.dialled,
+            contextlib.suppress(Outage, OSError, amqp.AMQPError, *_PARSER_ERRORS),
+        ):
+            connection.close()
+
+
+def _delete(channel: Any, queues: Sequence[str], if_permitted: Sequence[str]) -> None:
+    def delete(name: str, *, nowait: bool = False) -> None:
+        Queue(name, channel=channel).delete(nowait=nowait)  # type: ignore[no-untyped-call]
+
+    for name in queues:
+        delete(name)
+    try:
+        # There are many, so only the last waits for a reply.
+        for name in if_permitted:
+            delete(name, nowait=name != if_permitted[-1])
+    except amqp.AccessRefused:
+        # The broker has ignored those after the refused one. py-amqp opens the channel again.
+        for name in if_permitted:
+            with contextlib.suppress(amqp.AccessRefused):
+                delete(name)
+
+
+def _log_in(broker: Broker, dialer: Dialer, name: str, endpoint: Endpoint) -> _KombuConnection:
     """Connect to one host. Raises a `Setback` or an `OSError`."""
     mechanisms = _mechanisms(broker, endpoint)
     with contextlib.ExitStack() as undo:
         sock = undo.enter_context(dialer.dial(endpoint))
         client = Connection(  # type: ignore[no-untyped-call]
-            transport=_Transport,
+            transport=_KombuTransport,
             virtual_host=endpoint.path or "/",
             heartbeat=broker.heartbeat,
             connect_timeout=dialer.timeout,
             transport_options={
                 "dialled": sock,
+                "label": endpoint.label,
                 "authentication": mechanisms,
                 "frame_max": broker.max_frame_size or FRAME_SIZE,
                 "client_properties": {"connection_name": name, "product": "eventbus"},
             },
         )
         try:
-            agreed = client.transport.establish_connection()
+            connection: _KombuConnection = client.transport.establish_connection()
         except amqp.AMQPError as error:
             raise _setback(error, endpoint) from None
-        except (_NotAmqp, struct.error, LookupError, ValueError, TypeError, RecursionError):
+        except _PARSER_ERRORS:
             raise _not_amqp(endpoint) from None
         undo.pop_all()
-    agreed.collect()
-    return Login(sock, endpoint.label, agreed.heartbeat, agreed.frame_max, agreed.channel_max)
+    return connection
 
 
 def _mechanisms(broker: Broker, endpoint: Endpoint) -> tuple[object, ...]:

@@ -1,4 +1,4 @@
-"""The channel that publishes: declares what each target needs, and pipelines confirms."""
+"""The publishing channel: declares what each target needs, and pipelines confirms."""
 
 from __future__ import annotations
 
@@ -25,39 +25,38 @@ if TYPE_CHECKING:
     from eventbus.transports.amqp._frames import AmqpCall
     from eventbus.transports.amqp._session import AdminResult, AmqpSession
 
-_COPIES = (ToQueue, ToRetry, ToDead)
+_QUEUE_TARGETS = (ToQueue, ToRetry, ToDead)
 _MOST_RETURNS = 3
 _MOST_REMEMBERED = 4096
 _TOO_LARGE = re.compile(r"message size (\d+) is larger")
 _BARRIER: NumberedPublish = (0, Outgoing(TOPIC, Message("", b""), Promise()))
-"""In the backlog: nothing behind it is sent until all before it is answered."""
+"""A marker in the backlog: nothing behind it is sent until all before it is answered."""
 
 
 class AmqpPublisher(Listener):
-    """Everything goes out on one channel, in order. The front of the backlog holds up the rest
-    while its queue or exchange is declared.
+    """Does the publishing side of `ConnectionDriver`.
+
+    Everything goes out on one channel, in order. The front of the backlog holds up the rest while
+    its queue or exchange is declared.
     """
 
     def __init__(self, session: AmqpSession, handle: ChannelHandle) -> None:
         self._session, self._handle = session, handle
-        self._connection, self._admin, self._topology = (
-            session.connection,
-            session.admin,
-            session.topology,
-        )
+        self._connection, self._topology = session.connection, session.topology
         self._channel: AmqpChannel | None = None
         self._encoder = AmqpEncoder(0, 0)
         self._backlog: deque[NumberedPublish] = deque()
         self._sent: dict[int, NumberedPublish] = {}
-        """By the broker's count, which starts anew with each channel."""
+        """Unconfirmed publishes by the broker's tag, which starts anew with each channel."""
         self._count = self._answered = 0
         self._mandatory: dict[int, tuple[bytes, bytes]] = {}
         self._resend: list[NumberedPublish] = []
-        """To be sent first, once all that is under way is answered."""
+        """Returned publishes, to be sent first once all that is under way is answered."""
         self._returns: dict[int, int] = {}
+        """How often the broker has returned each publish, by its number."""
         self._declared: set[tuple[object, ...]] = {session.topology.exchange}
         self._suspects: set[tuple[str, str]] = set()
-        """Routes that have cost a channel."""
+        """Routes over which the broker has closed a channel."""
         self._confirmed: list[int] = []
         self._busy = True
         self._draining = False
@@ -69,35 +68,32 @@ class AmqpPublisher(Listener):
         return bool(self._sent)
 
     def open(self) -> None:
-        """See `ConnectionDriver.open`."""
         calls = self._topology.ensure_exchanges([self._topology.exchange])
-        self._admin.ask(calls, self._on_exchange)
+        self._session.admin.ask(calls, self._on_exchange)
 
-    def begin(self) -> None:
-        """Open without regard to the bus's exchange."""
-        self._open_channel(lambda _: self._handle.opened())
+    def open_channel(self) -> None:
+        """Open as `open` does, but without declaring the bus's exchange."""
+        self._start_channel(lambda _: self._handle.opened())
 
     def publish(self, first: int, batch: Sequence[Outgoing]) -> None:
-        """See `ConnectionDriver.publish`."""
         self._backlog.extend(enumerate(batch, first))
         self._send_backlog()
 
     def close(self) -> None:
-        """See `ConnectionDriver.close`."""
         self._busy = True
         if self._channel:
             self._channel.close()
         else:
             self._end(None)
 
-    def _on_exchange(self, answer: AdminResult) -> None:
-        if isinstance(answer, CloseReason):
+    def _on_exchange(self, result: AdminResult) -> None:
+        if isinstance(result, CloseReason):
             name = self._topology.exchange.name
-            self._end(Refusal(f"The broker refused the exchange {name!r}: {answer.text}"))
+            self._end(Refusal(f"The broker refused the exchange {name!r}: {result.text}"))
         elif not self._ended:
-            self.begin()
+            self.open_channel()
 
-    def _open_channel(self, done: Callable[[list[bytes]], None] | None) -> None:
+    def _start_channel(self, done: Callable[[list[bytes]], None] | None) -> None:
         self._channel = self._connection.open(self)
         if self._channel is None:
             self._end(Refusal("The broker allows too few channels. Raise its channel_max."))
@@ -136,17 +132,19 @@ class AmqpPublisher(Listener):
                 return
 
     def _send_first(self) -> bool:
-        """Returns whether the backlog has moved."""
+        """Send the front of the backlog. Returns False if it has to wait."""
         number, outgoing = entry = self._backlog[0]
         target = outgoing.target
         exchange, key = route = self._topology.route(target, outgoing.message.topic)
-        need = _declaration_key(target, key)
-        if need and need not in self._declared:
+        declaration = _declaration_key(target, key)
+        if declaration and declaration not in self._declared:
             if calls := self._calls_for(target):
                 self._busy = True
-                self._admin.ask(calls, lambda answer: self._on_declared(need, answer))
+                self._session.admin.ask(
+                    calls, lambda result: self._on_declared(declaration, result)
+                )
                 return False
-            self._remember(need)
+            self._remember(declaration)
         suspect = route in self._suspects
         if self._sent and (suspect or entry is _BARRIER):
             # If the channel is lost next, nothing is then left to be sent twice.
@@ -154,13 +152,12 @@ class AmqpPublisher(Listener):
             return False
         if self._backlog.popleft() is _BARRIER:
             return True
-        mandatory = outgoing.mandatory or isinstance(target, _COPIES)
+        mandatory = outgoing.mandatory or isinstance(target, _QUEUE_TARGETS)
         try:
-            frames = self._encoder.one(outgoing, *route, mandatory=mandatory, learn=not suspect)
+            frames = self._encoder.one(outgoing, *route, mandatory=mandatory, cache=not suspect)
         except ValueError as error:
-            self._handle.decline(
-                number, Failure("refused", f"AMQP cannot carry the event: {error}.")
-            )
+            failure = Failure("refused", f"AMQP cannot carry the event: {error}.")
+            self._handle.decline(number, failure)
             return True
         self._connection.out.extend(frames)
         self._count += 1
@@ -174,7 +171,7 @@ class AmqpPublisher(Listener):
         topology = self._topology
         if isinstance(target, ToExchange):
             return topology.ensure_exchanges([target])
-        if not isinstance(target, _COPIES):
+        if not isinstance(target, _QUEUE_TARGETS):
             return []
         layout = topology.of_target(target)
         if not topology.declares(layout):
@@ -183,28 +180,28 @@ class AmqpPublisher(Listener):
         spec = target.queue
         if spec.limit is spec.max_bytes is None and not (spec.arguments or spec.bindings):
             # A publisher that asks nothing of a queue takes it as its consumers made it.
-            return [call._replace(tolerates="inequivalent arg") for call in calls]
+            return [call._replace(tolerates=CloseReason.is_mismatch) for call in calls]
         return calls
 
-    def _remember(self, need: tuple[object, ...]) -> None:
+    def _remember(self, declaration: tuple[object, ...]) -> None:
         if len(self._declared) >= _MOST_REMEMBERED:
             self._declared = {self._topology.exchange}
-        self._declared.add(need)
+        self._declared.add(declaration)
 
-    def _on_declared(self, need: tuple[object, ...], answer: AdminResult) -> None:
+    def _on_declared(self, declaration: tuple[object, ...], result: AdminResult) -> None:
         if self._channel is None or self._channel.closing:
             return
         self._busy = False
-        if isinstance(answer, CloseReason):
-            failure = Failure("refused", f"The broker refused the event's address: {answer.text}")
+        if isinstance(result, CloseReason):
+            failure = Failure("refused", f"The broker refused the event's address: {result.text}")
             for number, outgoing in list(self._backlog):
                 key = self._topology.route(outgoing.target, outgoing.message.topic)[1]
-                if _declaration_key(outgoing.target, key) != need:
+                if _declaration_key(outgoing.target, key) != declaration:
                     break
                 self._backlog.popleft()
                 self._handle.decline(number, failure)
         else:
-            self._remember(need)
+            self._remember(declaration)
         self._send_backlog()
 
     # The broker's answers
@@ -213,9 +210,8 @@ class AmqpPublisher(Listener):
         tag = int.from_bytes(method[4:12])
         take = self._sent.pop
         if method[12] & 1:
-            tags: Sequence[int] = range(
-                self._answered + 1, min(tag or self._count, self._count) + 1
-            )
+            last = min(tag or self._count, self._count)
+            tags: Sequence[int] = range(self._answered + 1, last + 1)
             self._answered += len(tags)
         else:
             tags = (tag,)
@@ -249,13 +245,11 @@ class AmqpPublisher(Listener):
         target, message = outgoing.target, outgoing.message
         exchange, key = self._topology.route(target, message.topic)
         text = f"Nobody listens to {key!r} on the exchange {exchange!r}."
-        if isinstance(target, _COPIES):
+        if isinstance(target, _QUEUE_TARGETS):
             text = f"The queue {key!r} does not exist. Have its owner declare it."
             returns = self._returns[number] = self._returns.get(number, 0) + 1
-            if (
-                self._topology.declares(self._topology.of_target(target))
-                and returns <= _MOST_RETURNS
-            ):
+            layout = self._topology.of_target(target)
+            if self._topology.declares(layout) and returns <= _MOST_RETURNS:
                 self._declared.discard(_declaration_key(target, key))
                 self._resend.append(entry)
                 return
@@ -283,6 +277,7 @@ class AmqpPublisher(Listener):
             self._recover(sent, index, reason)
 
     def _caused(self, outgoing: Outgoing, reason: CloseReason) -> bool:
+        """Whether the channel was closed over this publish, which only the broker's text tells."""
         if size := _TOO_LARGE.search(reason.text):
             return len(outgoing.message.body) == int(size[1])
         exchange, key = self._topology.route(outgoing.target, outgoing.message.topic)
@@ -295,10 +290,13 @@ class AmqpPublisher(Listener):
         return any(cause in reason.text for cause in causes)
 
     def _recover(self, sent: list[NumberedPublish], index: int, reason: CloseReason) -> None:
-        """The broker routed what came before the culprit, and ignored what came after."""
+        """Fail the publish at `index`, and go on with a new channel.
+
+        The broker routed what came before it, and ignored what came after.
+        """
         number, culprit = sent[index]
         target = culprit.target
-        if reason.code == 404 and self._topology.mode != "assume":
+        if reason.is_not_found() and self._topology.mode != "assume":
             raise TopologyLost(f"An exchange was deleted: {reason.text}")
         self._handle.decline(number, Failure("refused", f"The broker refused it: {reason.text}"))
         self._handle.confirm([n for n, one in sent[:index] if not one.message.persist])
@@ -310,11 +308,11 @@ class AmqpPublisher(Listener):
         self._sent.clear()
         self._mandatory.clear()
         self._resend.clear()
-        self._open_channel(None)
+        self._start_channel(None)
 
 
 def _declaration_key(target: Target, key: str) -> tuple[object, ...]:
-    """What tells apart the things that are declared for targets. Empty if there is none."""
+    """Identify what must be declared for a target. The key is empty if nothing must."""
     if isinstance(target, ToExchange):
         return target
     if isinstance(target, ToQueue):

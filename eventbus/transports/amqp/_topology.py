@@ -1,4 +1,4 @@
-"""What stands for a source or a target on the broker. Pure.
+"""Names the queues, exchanges and bindings that the bus needs on a broker. No I/O.
 
 Brokers store these names and arguments and refuse any that differ, so they never change.
 """
@@ -20,30 +20,29 @@ from actors.ports import Outage, Refusal
 from eventbus.transports.amqp import _frames
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Mapping, Sequence
+    from collections.abc import Iterable, Mapping
 
     from actors.model import Target
     from eventbus._broker import Broker
     from eventbus.transports.amqp._frames import AmqpCall
 
-RETRY_DELAYS_MS = (
-    125,
-    250,
-    375,
-    500,
-    750,
-    *(base << power for power in range(23) for base in (1000, 1500)),
-)
-"""The delays, in milliseconds, that have a retry queue. A fixed family can be deleted unseen."""
+RETRY_DELAYS_MS = (125, 250, 375, 500, 750, *(ms << n for n in range(23) for ms in (1000, 1500)))
+"""The delays that have a retry queue. They are fixed, so that `delete` knows every name."""
 LONGEST_NAME = 255 - len(f".retry.{RETRY_DELAYS_MS[-1]}ms")
-OVERFLOW = ".overflow"
+_OVERFLOW = ".overflow"
 
+_CLASSIC, _QUORUM = {"x-queue-type": "classic"}, {"x-queue-type": "quorum"}
 # No limit is -1 on RabbitMQ 4 but no argument on 3, and one declaration has to suit both.
 _NO_DELIVERY_LIMIT = {"x-delivery-limit": 2**31 - 1}
 # A quorum queue holds a dead letter until its target has it, but only if it never drops its head.
 _AT_LEAST_ONCE = {"x-dead-letter-strategy": "at-least-once", "x-overflow": "reject-publish"}
 _LIMITS = frozenset({"x-max-length", "x-max-length-bytes", "x-overflow"})
-_REPLIES_LINGER = 120_000
+_REPLIES_EXPIRY_MS = 120_000
+_NOT_THE_TYPE = re.compile(r"inequivalent arg '(?!type')")  # Only the text names the argument.
+_RESOURCE_LOCKED = 405
+_LONGEST = 60.0  # The most seconds to wait for a `ConsumerLock`.
+_DEFAULT_EXCHANGE = re.escape("amq.default")
+_ANY = ".*"
 _DEAD_EXCHANGE, _DEAD_KEY = "x-dead-letter-exchange", "x-dead-letter-routing-key"
 
 
@@ -65,10 +64,10 @@ class QueueBinding(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """All that a source or a target needs."""
+    """The queues and bindings that a subscription or a publish needs."""
 
     queue: str = ""
-    """The one to take from or send to."""
+    """The queue to consume from or publish to."""
     queues: tuple[QueueDeclaration, ...] = ()
     bindings: tuple[QueueBinding, ...] = ()
     private: bool = False
@@ -76,36 +75,37 @@ class Layout(NamedTuple):
 
     @property
     def exchanges(self) -> tuple[ToExchange, ...]:
-        """Those that it is bound to."""
+        """The exchanges that its queues are bound to."""
         return tuple(dict.fromkeys(bind.exchange for bind in self.bindings))
 
     @property
     def dead_letter_queues(self) -> list[str]:
-        """Those of its queues into which the broker dead-letters from `queue`."""
+        """The names of its queues into which the broker dead-letters from `queue`."""
         keys = [one.arguments.get(_DEAD_KEY) for one in self.queues if one.name == self.queue]
         return [one.name for one in self.queues if one.name in keys]
 
 
 def dead_name(name: str) -> str:
-    """The queue of a source's dead letters."""
+    """Name the queue that holds the dead letters of this one."""
     return f"{name}.dead"
 
 
 def retry_name(name: str, step: float) -> str:
-    """Messages expire only at a queue's head, so each queue takes delays of about one length."""
-    delay = RETRY_DELAYS_MS[
-        min(bisect.bisect_left(RETRY_DELAYS_MS, round(step * 1000)), len(RETRY_DELAYS_MS) - 1)
-    ]
-    return f"{name}.retry.{delay}ms"
+    """Name the retry queue for a delay.
+
+    Messages expire only at a queue's head, so each queue takes delays of about one length.
+    """
+    index = min(bisect.bisect_left(RETRY_DELAYS_MS, round(step * 1000)), len(RETRY_DELAYS_MS) - 1)
+    return f"{name}.retry.{RETRY_DELAYS_MS[index]}ms"
 
 
 def retry_names(name: str) -> list[str]:
-    """Every retry queue that a source can have."""
+    """Name every retry queue that this queue can have."""
     return [retry_name(name, delay / 1000) for delay in RETRY_DELAYS_MS]
 
 
 def canary_name(exchange: str) -> str:
-    """The exchange that vanishes with this one."""
+    """Name the exchange that the broker deletes together with this one."""
     return f"eventbus.canary.{_shortened(exchange, 200)}"
 
 
@@ -114,7 +114,7 @@ def _shortened(name: str, most: int) -> str:
 
 
 class Topology:
-    """One broker's names, and the calls that its `topology` option allows."""
+    """Lays out one broker's queues, and builds the calls that its `topology` option allows."""
 
     def __init__(self, broker: Broker, bus_name: str | None) -> None:
         self.mode = broker.topology
@@ -125,10 +125,13 @@ class Topology:
         self._queue_type = broker.queue_type
 
     def of_queue(self, spec: QueueSpec) -> Layout:
-        """A transient source gets fresh names each time: a dead connection may hold the old."""
+        """Lay out a subscription's queues.
+
+        A transient one gets new names each time, since a dead connection may hold the old ones.
+        """
         if spec.kind == "replies":
             # Not exclusive, so that it outlives a connection; RabbitMQ 4.3 then wants it durable.
-            arguments = {"x-queue-type": self._queue_type, "x-expires": _REPLIES_LINGER}
+            arguments = {"x-queue-type": self._queue_type, "x-expires": _REPLIES_EXPIRY_MS}
             return Layout(spec.name, (QueueDeclaration(spec.name, arguments),), private=True)
         if spec.kind == "transient":
             return self._transient(spec)
@@ -142,7 +145,7 @@ class Topology:
         return Layout(spec.name, queues, self._bindings(spec, spec.name))
 
     def of_target(self, target: ToQueue | ToRetry | ToDead) -> Layout:
-        """Only what the message itself can end up in."""
+        """Lay out only the queues that a publish to this target can end up in."""
         spec = target.queue
         if not spec.owned:
             return Layout(dead_name(spec.name) if isinstance(target, ToDead) else spec.name)
@@ -155,7 +158,7 @@ class Topology:
         return Layout(queue.name, (queue,))
 
     def route(self, target: Target, topic: str) -> tuple[str, str]:
-        """The exchange and the routing key."""
+        """Return the exchange and the routing key of a publish."""
         if isinstance(target, ToQueue):
             return "", target.queue.name
         if isinstance(target, ToRetry):
@@ -166,12 +169,16 @@ class Topology:
             return "", target.address
         return target.name if isinstance(target, ToExchange) else self.exchange.name, topic
 
+    def is_quorum(self, spec: QueueSpec) -> bool:
+        """Whether a dedicated queue, with its retry and dead-letter queues, is a quorum queue."""
+        return bool(spec.arguments.get("x-queue-type", self._queue_type) == "quorum")
+
     def declares(self, layout: Layout) -> bool:
-        """Whether the bus creates its queues and bindings."""
+        """Whether the bus declares the layout's queues and bindings."""
         return bool(layout.queues) and (layout.private or self.mode == "declare")
 
     def ensure(self, layout: Layout) -> list[AmqpCall]:
-        """The calls that create it, or that check for it."""
+        """Return the calls that declare a layout, or that check that it exists."""
         calls = self.ensure_exchanges(layout.exchanges)
         if self.declares(layout):
             calls += [
@@ -185,11 +192,11 @@ class Topology:
         return calls
 
     def ensure_exchanges(self, exchanges: Iterable[ToExchange]) -> list[AmqpCall]:
-        """The calls that create them, or that check for them."""
-        return [] if self.mode == "assume" else [self._provide(one) for one in exchanges]
+        """Return the calls that declare exchanges, or that check that they exist."""
+        return [] if self.mode == "assume" else [self._ensure_exchange(one) for one in exchanges]
 
     def bind(self, layout: Layout, only: ToExchange | None = None) -> list[AmqpCall]:
-        """The calls for the bindings that the bus may make, to any exchange or to one."""
+        """Return the calls for the bindings that the bus may make, to any exchange or to one."""
         return [
             _frames.bind_queue(queue, exchange.name, key, arguments)
             for queue, exchange, key, arguments in (
@@ -198,14 +205,14 @@ class Topology:
             if only in (None, exchange)
         ]
 
-    def _provide(self, exchange: ToExchange) -> AmqpCall:
+    def _ensure_exchange(self, exchange: ToExchange) -> AmqpCall:
         if self.mode == "verify" or exchange.name.startswith("amq."):
             return _frames.find_exchange(exchange.name)
         call = _frames.declare_exchange(*exchange)
         if exchange.name == self.exchange.name:
             return call
         # An `Exchange` says nothing but the type, so one that differs in something else will do.
-        return call._replace(tolerates=r"inequivalent arg '(?!type')")
+        return call._replace(tolerates=lambda reason: bool(_NOT_THE_TYPE.search(reason.text)))
 
     def _bindings(self, spec: QueueSpec, queue: str) -> tuple[QueueBinding, ...]:
         return tuple(
@@ -219,14 +226,10 @@ class Topology:
         queues = [QueueDeclaration(name, limits, exclusive=True)]
         if limits and spec.overflow == "dead_letter":
             queues = [
-                QueueDeclaration(name + OVERFLOW, EMPTY, exclusive=True),
-                QueueDeclaration(name, limits | _dead_letters_to(name + OVERFLOW), exclusive=True),
+                QueueDeclaration(name + _OVERFLOW, EMPTY, exclusive=True),
+                QueueDeclaration(name, limits | _dead_letters_to(name + _OVERFLOW), exclusive=True),
             ]
         return Layout(name, tuple(queues), self._bindings(spec, name), private=True)
-
-    def is_quorum(self, spec: QueueSpec) -> bool:
-        """Whether a dedicated source's queues are quorum queues."""
-        return bool(spec.arguments.get("x-queue-type", self._queue_type) == "quorum")
 
     def _main(self, spec: QueueSpec) -> QueueDeclaration:
         # The type is explicit, or a virtual host's default could bring a delivery limit with it.
@@ -242,18 +245,13 @@ class Topology:
         return QueueDeclaration(spec.name, arguments | dict(spec.arguments.items()))
 
     def _dead(self, spec: QueueSpec) -> QueueDeclaration:
-        return self._side_queue(spec, dead_name(spec.name), {}, _NO_DELIVERY_LIMIT)
+        arguments = _QUORUM | _NO_DELIVERY_LIMIT if self.is_quorum(spec) else _CLASSIC
+        return QueueDeclaration(dead_name(spec.name), arguments)
 
     def _retry(self, spec: QueueSpec, step: float) -> QueueDeclaration:
-        name = retry_name(spec.name, step)
-        return self._side_queue(spec, name, _dead_letters_to(spec.name), _AT_LEAST_ONCE)
-
-    def _side_queue(
-        self, spec: QueueSpec, name: str, always: Mapping[str, Any], if_quorum: Mapping[str, Any]
-    ) -> QueueDeclaration:
-        if self.is_quorum(spec):
-            return QueueDeclaration(name, {"x-queue-type": "quorum", **always, **if_quorum})
-        return QueueDeclaration(name, {"x-queue-type": "classic", **always})
+        back = _dead_letters_to(spec.name)
+        arguments = _QUORUM | back | _AT_LEAST_ONCE if self.is_quorum(spec) else _CLASSIC | back
+        return QueueDeclaration(retry_name(spec.name, step), arguments)
 
 
 def _limits(spec: QueueSpec) -> dict[str, Any]:
@@ -265,27 +263,28 @@ def _dead_letters_to(queue: str) -> dict[str, Any]:
     return {_DEAD_EXCHANGE: "", _DEAD_KEY: queue}
 
 
-# Keeps a keyed subscription from consuming beside its own lost connection.
-#
-# After a link is lost on one side only, RabbitMQ deals events to the old consumer until a heartbeat
-# fails. Those come back after later events of their keys. An exclusive queue lasts exactly as long
-# as
-# that consumer, so the new connection waits until it can declare the same one.
-
-_LOCKED = 405
-_ANY_OTHER_FAULT = "^(?!RESOURCE_LOCKED)"
-"""Such as a missing permission. The subscription then goes without the fence."""
-_LONGEST = 60.0
-
-
 class LockHeld(Refusal):
-    """Its queue is bound, so publishes need not wait. The end of the wait must be seen soon."""
+    """A subscription waits for its `ConsumerLock`.
+
+    It is a refusal because the queue is bound, so publishes need not wait. It is retried as soon as
+    an outage is.
+    """
 
     backoff = Outage.backoff
 
 
+def _goes_without_lock(reason: _frames.CloseReason) -> bool:
+    """After any other refusal, such as a missing permission, the subscription starts unlocked."""
+    return reason.code != _RESOURCE_LOCKED
+
+
 class ConsumerLock:
-    """Outlives connections, and is used by one at a time."""
+    """Keeps a keyed subscription from consuming beside its own lost connection.
+
+    After a connection is lost on one side only, RabbitMQ deals events to the old consumer until a
+    heartbeat fails. Those come back after later events of their keys. An exclusive queue lasts
+    exactly as long as that consumer, so the new connection waits until it can declare the same one.
+    """
 
     def __init__(self, prefix: str, heartbeat: float) -> None:
         self._prefix = prefix
@@ -294,54 +293,27 @@ class ConsumerLock:
         self._since: float | None = None
 
     def call(self) -> _frames.AmqpCall:
-        """Fails while the broker keeps a connection that made this call before."""
+        """Return the call that takes the lock. It fails while an earlier connection holds it."""
         if self._since is not None and time.monotonic() - self._since > self._timeout:
             # The node that holds it may be gone for good.
             self._name, self._since = self._prefix + secrets.token_hex(16), None
-        return _frames.declare_queue(self._name, {}, exclusive=True)._replace(
-            tolerates=_ANY_OTHER_FAULT
-        )
+        call = _frames.declare_queue(self._name, {}, exclusive=True)
+        return call._replace(tolerates=_goes_without_lock)
 
     def acquired(self) -> None:
-        """The call has been answered."""
+        """Note that the call has succeeded."""
         self._since = None
 
     def blocks(self, reason: _frames.CloseReason) -> bool:
-        """Whether this is the call's failure. The first one starts the wait."""
-        locked = reason.code == _LOCKED and self._name in reason.text
+        """Whether this refusal means that the lock is held. The first such starts the timeout."""
+        locked = reason.code == _RESOURCE_LOCKED and self._name in reason.text
         if locked and self._since is None:
             self._since = time.monotonic()
         return locked
 
 
-_DEFAULT_EXCHANGE = re.escape("amq.default")
-_ANY = ".*"
-
-
-def definitions(
-    topology: Topology,
-    vhost: str,
-    user: str,
-    specs: Sequence[QueueSpec],
-    published: Sequence[tuple[Target, str]],
-    *,
-    requests: bool,
-) -> dict[str, Any]:
-    """What `rabbitmqctl import_definitions` takes. The user must exist already."""
-    needs = _Definitions(topology)
-    for spec in specs:
-        needs.take_from(spec)
-    for target, topic in published:
-        needs.send_to(target, topic)
-    if requests:
-        needs.take_from(QueueSpec("replies", ""))
-    # Definitions are mostly drawn up before the first publish, when no topic is known.
-    needs.topics_written.setdefault(topology.exchange.name, {_ANY})
-    return needs.as_definitions(vhost, user)
-
-
-class _Definitions:
-    """Rights are sets of regular expressions."""
+class Definitions:
+    """Collects what an operator must provide for a bus. Rights are sets of regular expressions."""
 
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
@@ -352,34 +324,37 @@ class _Definitions:
         self._write = {re.escape(topology.exchange.name)}
         self._read: set[str] = set()
         self._topics_read: defaultdict[str, set[str]] = defaultdict(set)
-        self.topics_written: defaultdict[str, set[str]] = defaultdict(set)
+        self._topics_written: defaultdict[str, set[str]] = defaultdict(set)
 
-    def take_from(self, spec: QueueSpec) -> None:
+    def add_consumer(self, spec: QueueSpec) -> None:
         layout = self._topology.of_queue(spec)
         self._exchanges.update(layout.exchanges)
         if spec.consume and spec.kind != "replies":
             self._write.add(_DEFAULT_EXCHANGE)  # For answers, retries and dead letters.
         if layout.private:
-            self._make_privately(spec, layout)
+            self._add_private(spec, layout)
             return
-        self._provide(layout)
+        self._add_shared(layout)
         if spec.consume:
             self._read.add(re.escape(layout.queue))
             if spec.owned:
                 self._read.add(re.escape(dead_name(spec.name)))
 
-    def send_to(self, target: Target, topic: str) -> None:
+    def add_publish(self, target: Target, topic: str) -> None:
         if isinstance(target, ToQueue | ToRetry | ToDead):
-            self._provide(self._topology.of_target(target))
+            self._add_shared(self._topology.of_target(target))
         if isinstance(target, ToTopic | ToExchange):
             name, kind = target if isinstance(target, ToExchange) else self._topology.exchange
             self._exchanges[name] = kind
             self._write.add(re.escape(name))
-            self.topics_written[name].add(re.escape(topic))
+            self._topics_written[name].add(re.escape(topic))
         else:
             self._write.add(_DEFAULT_EXCHANGE)
 
-    def as_definitions(self, vhost: str, user: str) -> dict[str, Any]:
+    def export(self, vhost: str, user: str) -> dict[str, Any]:
+        """Return what `rabbitmqctl import_definitions` takes. The user must exist already."""
+        # Definitions are mostly drawn up before the first publish, when no topic is known.
+        self._topics_written.setdefault(self._topology.exchange.name, {_ANY})
         who = {"user": user, "vhost": vhost}
         lasting = {"vhost": vhost, "durable": True, "auto_delete": False}
         rights = {"configure": self._configure, "write": self._write, "read": self._read}
@@ -400,7 +375,7 @@ class _Definitions:
                 who
                 | {
                     "exchange": name,
-                    "write": _any_of(self.topics_written[name]),
+                    "write": _any_of(self._topics_written[name]),
                     "read": _any_of(self._topics_read[name]),
                 }
                 for name, kind in self._exchanges.items()
@@ -408,7 +383,7 @@ class _Definitions:
             ],
         }
 
-    def _provide(self, layout: Layout) -> None:
+    def _add_shared(self, layout: Layout) -> None:
         self._exchanges.update(layout.exchanges)
         for queue in layout.queues:
             self._queues.setdefault(queue.name, thaw(dict(queue.arguments)))
@@ -421,12 +396,12 @@ class _Definitions:
                 "arguments": thaw(bind.arguments),
             }
 
-    def _make_privately(self, spec: QueueSpec, layout: Layout) -> None:
+    def _add_private(self, spec: QueueSpec, layout: Layout) -> None:
         prefix = re.escape(self._topology.prefix)
         if spec.kind == "replies":
             name = rf"{prefix}replies\..+"
         else:
-            name = rf"{prefix}[0-9a-f]{{32}}({re.escape(OVERFLOW)})?"
+            name = rf"{prefix}[0-9a-f]{{32}}({re.escape(_OVERFLOW)})?"
             self._write.add(name)  # Binding a queue counts as writing to it.
         self._configure.add(name)
         self._read.add(name)

@@ -1,42 +1,43 @@
-"""One RabbitMQ broker as the bus sees it, with the checks that run on a caller's thread."""
+"""Implements the transport ports for one RabbitMQ broker."""
 
 from __future__ import annotations
 
-import math
+import contextlib
 import time
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from actors.model import EMPTY, ToExchange, ToQueue, ToReply, ToTopic
-from actors.ports import Outage, Poisoned, Refusal, TransportFeatures
+from actors.model import EMPTY, QueueSpec, ToExchange, ToQueue, ToReply, ToTopic
+from actors.ports import Poisoned, Refusal, TransportFeatures
+from actors.supervision import Setback
 from eventbus._credentials import reveal
 from eventbus._errors import ConfigError, EncodeError, TooLarge, raise_problems
 from eventbus.transports._amqp_common import FRAME_SIZE, check_sendable
 from eventbus.transports._network import Dialer
 from eventbus.transports.amqp import _admin, _codec, _frames
-from eventbus.transports.amqp._connection import ClosedByBroker
-from eventbus.transports.amqp._consumer import consumer_for
-from eventbus.transports.amqp._frames import CloseReason
+from eventbus.transports.amqp._connection import CLOSE_TIMEOUT, ClosedByBroker
+from eventbus.transports.amqp._consumer import TopologyWatcher, consumer_class
+from eventbus.transports.amqp._kombu import connect
 from eventbus.transports.amqp._publisher import AmqpPublisher
-from eventbus.transports.amqp._session import AmqpSession, connect
-from eventbus.transports.amqp._topology import LONGEST_NAME, Topology, definitions, retry_name
+from eventbus.transports.amqp._session import AmqpSession
+from eventbus.transports.amqp._topology import LONGEST_NAME, Definitions, Topology
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator, Sequence
 
     from actors.messages import Acks
-    from actors.model import Message, Outgoing, QueueSpec, Target
+    from actors.model import Message, Outgoing, Target
     from actors.ports import AdminOperation, ChannelHandle, ConnectionDriver, DriverListener, Wait
     from eventbus._broker import Broker
     from eventbus.transports.amqp._consumer import AmqpConsumer
-    from eventbus.transports.amqp._session import AdminResult
 
 _ROOM_FOR_RESERVED = 2048  # In a header frame, for what a retry adds.
 _SURELY_SHORT = 63  # Characters that take at most 255 bytes.
+_CONTENT_ERRORS = (501, 502, 505, 541)  # Frame, syntax, unexpected frame and internal errors.
+_NOT_ALLOWED = 530
 
 
 class AmqpAdapter:
-    """See `Adapter`."""
+    """The `Adapter` for AMQP 0-9-1. Its checks run on the caller's thread."""
 
     features = TransportFeatures("rabbitmq")
     carries_properties = True
@@ -56,14 +57,7 @@ class AmqpAdapter:
         return AmqpDriver(self._broker, self._topology, f"{self._name} ({role})", listener)
 
     def perform(self, operation: AdminOperation) -> Sequence[Message] | int:
-        connection = connect(
-            self._broker, Dialer(self._broker), f"{self._name} (errand)", _raise_if_blocked
-        )
-        session = AmqpSession(connection, self._topology)
-        try:
-            return _admin.perform(session, operation)
-        finally:
-            session.close(graceful=True)
+        return _admin.perform(self._broker, self._topology, f"{self._name} (errand)", operation)
 
     def reply_address(self, token: str) -> str:
         return f"{self._topology.prefix}replies.{token}"
@@ -84,15 +78,20 @@ class AmqpAdapter:
         self, specs: Sequence[QueueSpec], published: Sequence[tuple[Target, str]], requests: bool
     ) -> dict[str, Any]:
         """What `bus.topology()` returns, given what the bus takes and has sent so far."""
-        endpoint = self._broker._endpoints[0]
         # Only the user name is read: the password need not be at hand where this is drawn up.
         user = self._broker._logins[0][0] or "guest"
         try:
             user = reveal(user, "username")
         except Refusal as refusal:
             raise ConfigError(str(refusal)) from None
-        vhost = endpoint.path or "/"
-        return definitions(self._topology, vhost, user, specs, published, requests=requests)
+        definitions = Definitions(self._topology)
+        for spec in specs:
+            definitions.add_consumer(spec)
+        for target, topic in published:
+            definitions.add_publish(target, topic)
+        if requests:
+            definitions.add_consumer(QueueSpec("replies", ""))
+        return definitions.export(self._broker._endpoints[0].path or "/", user)
 
     def _problems(self, spec: QueueSpec) -> Iterator[str]:
         if spec.overflow == "block":
@@ -143,20 +142,11 @@ class AmqpAdapter:
             )
 
 
-def _raise_if_blocked(why: str | None) -> None:
-    if why:
-        raise Outage(why)
-
-
-_CONTENT_ERRORS = (501, 502, 505, 541)  # Frame, syntax, unexpected frame and internal errors.
-_NOT_ALLOWED = 530
-_RETRY_POLL = 0.05
-
-
 class AmqpDriver:
-    """See `ConnectionDriver`."""
+    """The `ConnectionDriver` for AMQP 0-9-1. It hands each call to a publisher or a consumer."""
 
     _session: AmqpSession
+    _watcher: TopologyWatcher
 
     def __init__(
         self, broker: Broker, topology: Topology, name: str, listener: DriverListener
@@ -164,10 +154,13 @@ class AmqpDriver:
         self._broker, self._topology, self._name, self._listener = broker, topology, name, listener
         self._dialer = Dialer(broker)
         self._connected = False
+        self._publishers: dict[ChannelHandle, AmqpPublisher] = {}
+        self._consumers: dict[ChannelHandle, AmqpConsumer] = {}
 
     def connect(self) -> str:
         connection = connect(self._broker, self._dialer, self._name, self._listener.hindered)
-        self._session = AmqpSession(connection, self._topology)
+        self._session = AmqpSession(connection, self._topology, self._forget)
+        self._watcher = TopologyWatcher(self._session, self._consumers.values())
         self._connected = True
         return connection.login.label
 
@@ -178,85 +171,73 @@ class AmqpDriver:
         return self._session.connection.login.sock.fileno() if self._connected else None
 
     def turn(self) -> Wait:
-        session = self._session
         try:
-            return session.turn()
+            return self._session.turn()
         except ClosedByBroker as closed:
             code = closed.reason.code
-            if code in _CONTENT_ERRORS and any(p.in_flight for p in session.publishers.values()):
+            if code in _CONTENT_ERRORS and any(p.in_flight for p in self._publishers.values()):
                 raise Poisoned(str(closed)) from None
             if code == _NOT_ALLOWED:
                 raise Refusal(str(closed)) from None
             raise
 
     def open(self, handle: ChannelHandle) -> None:
-        session = self._session
-        if handle.queue is None:
-            publisher = session.publishers[handle] = AmqpPublisher(session, handle)
-            publisher.open()
+        if (spec := handle.queue) is None:
+            self._publishers[handle] = AmqpPublisher(self._session, handle)
+            self._publishers[handle].open()
         else:
-            consumer = session.consumers[handle] = consumer_for(session, handle, handle.queue)
-            session.watch.add(consumer)
+            kind = consumer_class(self._topology, spec)
+            consumer = self._consumers[handle] = kind(self._session, handle, spec)
+            self._watcher.add(consumer)
             consumer.open()
 
     def publish(self, handle: ChannelHandle, first: int, batch: Sequence[Outgoing]) -> None:
-        if publisher := self._session.publishers.get(handle):
+        if publisher := self._publishers.get(handle):
             publisher.publish(first, batch)
 
     def settle(self, handle: ChannelHandle, acks: Acks) -> None:
-        if consumer := self._session.consumers.get(handle):
+        if consumer := self._consumers.get(handle):
             consumer.settle(acks)
 
     def resize(self, handle: ChannelHandle, window: int) -> None:
-        if consumer := self._session.consumers.get(handle):
+        if consumer := self._consumers.get(handle):
             consumer.resize(window)
 
     def close(self, handle: ChannelHandle) -> None:
-        if part := self._session.consumers.get(handle) or self._session.publishers.get(handle):
-            part.close()
+        if channel := self._consumers.get(handle) or self._publishers.get(handle):
+            channel.close()
 
     def probe(self, answer: Callable[[float | None], None]) -> None:
-        _BacklogProbe(self._session, answer).start()
+        consumers = [one for one in self._consumers.values() if one.spec.consume and one.is_open]
+        dues: list[float | None] = []
+
+        def on_due(due: float | None) -> None:
+            dues.append(due)
+            if len(dues) == len(consumers):
+                answer(min((due for due in dues if due is not None), default=None))
+
+        for consumer in consumers:
+            consumer.probe(on_due)
+        if not consumers:
+            answer(None)
 
     def disconnect(self, *, graceful: bool) -> None:
         if self._connected:
             self._connected = False
-            self._session.close(graceful=graceful)
+            with contextlib.closing(self._session.connection), contextlib.suppress(Setback):
+                if graceful:
+                    self._close_gracefully(time.monotonic() + CLOSE_TIMEOUT)
 
+    def _close_gracefully(self, deadline: float) -> None:
+        connection = self._session.connection
+        # A reply queue must be deleted. Other private queues are exclusive, and go by themselves.
+        for handle, consumer in list(self._consumers.items()):
+            if consumer.spec.kind == "replies":
+                consumer.close()
+                connection.run_until(lambda: handle not in self._consumers, deadline)  # noqa: B023
+        connection.close_gracefully(deadline)
 
-class _BacklogProbe:
-    """Counts each source's retries before its events, the way that they move."""
-
-    def __init__(self, session: AmqpSession, answer: Callable[[float | None], None]) -> None:
-        self._session = session
-        self._answer = answer
-        self._unanswered = 1
-        self._dues: list[float] = []
-
-    def start(self) -> None:
-        for consumer in list(self._session.consumers.values()):
-            spec = consumer.spec
-            if not (spec.consume and consumer.is_open):
-                continue
-            self._unanswered += 1
-            parks = spec.dedicated and spec.owned and not spec.dead
-            names = {retry_name(spec.name, step) for step in spec.delays if parks}
-            calls = [_frames.find_queue(name)._replace(tolerates="NOT_FOUND") for name in names]
-            self._session.admin.ask(calls, partial(self._on_retries, consumer))
-        self._on_answer()
-
-    def _on_retries(self, consumer: AmqpConsumer, answer: AdminResult) -> None:
-        parked = 0 if isinstance(answer, CloseReason) else _frames.ready_count(answer)
-        consumer.count(partial(self._on_count, consumer, parked))
-
-    def _on_count(self, consumer: AmqpConsumer, parked: int, ready: int) -> None:
-        if not consumer.window and (ready or parked):
-            self._dues.append(math.inf)
-        elif ready or parked:
-            self._dues.append(0 if ready else time.monotonic() + _RETRY_POLL)
-        self._on_answer()
-
-    def _on_answer(self) -> None:
-        self._unanswered -= 1
-        if not self._unanswered:
-            self._answer(min(self._dues, default=None))
+    def _forget(self, handle: ChannelHandle) -> None:
+        self._publishers.pop(handle, None)
+        if consumer := self._consumers.pop(handle, None):
+            self._watcher.remove(consumer)
