@@ -21,24 +21,23 @@ from eventbus.transports.amqp._topology import RETRY_DELAYS_MS, retry_name, retr
 
 quick = settings(max_examples=150, deadline=None, derandomize=True, database=None)
 
-short_strings = st.text(max_size=12)
+texts = st.text(max_size=12)
 scalars = (
     st.none()
     | st.booleans()
     | st.integers(-(2**63), 2**63 - 1)
     | st.floats(allow_nan=False)
-    | short_strings
+    | texts
     | st.binary(max_size=12)
 )
 values = st.recursive(
     scalars,
     lambda inner: (
-        st.lists(inner, max_size=3).map(tuple)
-        | st.dictionaries(short_strings, inner, max_size=3).map(pmap)
+        st.lists(inner, max_size=3).map(tuple) | st.dictionaries(texts, inner, max_size=3).map(pmap)
     ),
     max_leaves=6,
 )
-tables = st.dictionaries(short_strings, values, max_size=4)
+tables = st.dictionaries(texts, values, max_size=4)
 
 
 def rarely(strategy, usual=None):
@@ -50,17 +49,17 @@ messages = st.builds(
     Message("", b"")._replace,
     topic=st.sampled_from(["a.b", "é"]),
     body=st.binary(max_size=60),
-    content_type=rarely(st.none() | short_strings, "application/json"),
+    content_type=rarely(st.none() | texts, "application/json"),
     id=st.sampled_from(["a" * 32, "b" * 32, "c" * 32, "é" * 16, "é" * 32, "short", None]),
     time=rarely(st.sampled_from([None, 0.0, 1.7e12, 1e17]), 1.7e9),
     headers=rarely(st.sampled_from([pmap({"a": 1}), pmap({"eventbus-topic": "x"})]), EMPTY),
-    correlation_id=rarely(short_strings),
-    reply_to=rarely(short_strings),
+    correlation_id=rarely(texts),
+    reply_to=rarely(texts),
     persist=rarely(st.just(False), True),
     expires=st.none(),
     retain=st.just(False),
     attempt=rarely(st.just(2), 0),
-    content_encoding=rarely(short_strings),
+    content_encoding=rarely(texts),
 )
 
 

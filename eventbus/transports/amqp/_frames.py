@@ -270,7 +270,7 @@ def delete_exchange(name: str) -> AmqpCall:
 
 def bind_exchange(source: str, destination: str) -> AmqpCall:
     """Bind one exchange to another, with an empty key."""
-    return _call(spec.Exchange.QueueBinding, "Bsssbx", 0, destination, source, "", False, b"")
+    return _call(spec.Exchange.Bind, "Bsssbx", 0, destination, source, "", False, b"")
 
 
 def declare_queue(name: str, arguments: Mapping[str, Any], *, exclusive: bool) -> AmqpCall:
@@ -287,7 +287,7 @@ def find_queue(name: str) -> AmqpCall:
 def bind_queue(queue: str, exchange: str, key: str, arguments: Mapping[str, Any]) -> AmqpCall:
     """Bind a queue. It asks for no reply, so that a thousand bindings wake this process once."""
     table = encode_table(arguments)
-    call = _call(spec.Queue.QueueBinding, "Bsssbx", 0, queue, exchange, key, True, table)
+    call = _call(spec.Queue.Bind, "Bsssbx", 0, queue, exchange, key, True, table)
     return AmqpCall(call.method, nowait=True)
 
 
