@@ -168,17 +168,17 @@ def test_a_broken_property_spoils_only_itself():
 @quick
 @given(st.lists(messages, max_size=12))
 def test_publishes_are_framed_alike_with_and_without_the_cache(batch):
-    def framed(encoder, outgoing, learn):
+    def framed(encoder, outgoing, cache):
         key = outgoing.message.topic
-        return b"".join(encoder.one(outgoing, "events", key, mandatory=False, learn=learn))
+        return b"".join(encoder.one(outgoing, "events", key, mandatory=False, cache=cache))
 
     entries = list(enumerate(Outgoing(TOPIC, message, Promise()) for message in batch))
     encoder, backlog, frames = AmqpEncoder(3, 8192), deque(entries), b""
     while backlog:
         frames += encoder.many(backlog, [])
         if backlog:
-            frames += framed(encoder, backlog.popleft()[1], learn=True)
-    assert frames == b"".join(framed(AmqpEncoder(3, 8192), one, learn=False) for _, one in entries)
+            frames += framed(encoder, backlog.popleft()[1], cache=True)
+    assert frames == b"".join(framed(AmqpEncoder(3, 8192), one, cache=False) for _, one in entries)
 
 
 def read_alike(batch, data):
