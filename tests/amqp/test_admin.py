@@ -123,18 +123,25 @@ def test_no_operation_takes_a_round_trip_for_each_letter_or_queue(vhost4, proxy,
     assert round_trips(bus.delete, Group("g", "a")) < 40  # It names 53 queues.
 
 
-# The broker cuts a refusal's text at 255 bytes. With one of the long names, that splits an é.
-@pytest.mark.parametrize("group", ["g", "é" * 99, "g" + "é" * 99], ids=["short", "long", "odd"])
-def test_delete_needs_rights_only_on_the_retry_queues_in_use(vhost, start, peer, group):
-    if vhost.broker.version == 4 and not group.isascii():
-        pytest.skip("RabbitMQ 4.2 closes the connection with INTERNAL_ERROR over such a refusal")
+def delete_with_narrow_rights(vhost, start, peer, user):
     other = peer(vhost.url)
-    for suffix in ("", ".dead", ".retry.4000ms"):
-        other.queue_declare(group + suffix, durable=True)
-    vhost.broker.add_user("narrow", "pw")
-    vhost.grant("narrow", configure="^[^.]*(.dead|.retry.4000ms)?$", write="^$", read="^$")
-    start(as_user(vhost, "narrow", "pw")).delete(Group(group, "a"))
+    for name in ("g", "g.dead", "g.retry.4000ms"):
+        other.queue_declare(name, durable=True)
+    vhost.broker.add_user(user, "pw")
+    vhost.grant(user, configure="^(events|g|g.dead|g.retry.4000ms)$", write="^$", read="^$")
+    broker = Broker(vhost.url.replace("guest:guest@", ""), username=user, password="pw")
+    start(broker).delete(Group("g", "a"))
+
+
+def test_delete_needs_rights_only_on_the_retry_queues_in_use(vhost, start, peer):
+    delete_with_narrow_rights(vhost, start, peer, "narrow")
     assert not vhost.queues()
+
+
+def test_delete_reads_a_refusal_that_is_cut_within_a_character(vhost3, start, peer):
+    # A refusal ends with the user's name, and the broker cuts it at 255 bytes.
+    delete_with_narrow_rights(vhost3, start, peer, "é" * 100)
+    assert not vhost3.queues()
 
 
 def test_a_forbidden_operation_changes_nothing_and_says_why(vhost4, start, other):
