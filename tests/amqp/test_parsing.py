@@ -17,7 +17,7 @@ from eventbus.transports._amqp_common import Malformed
 from eventbus.transports.amqp import _frames
 from eventbus.transports.amqp._codec import AmqpDecoder, AmqpEncoder
 from eventbus.transports.amqp._frames import short
-from eventbus.transports.amqp._topology import RUNGS, retry_name, retry_names
+from eventbus.transports.amqp._topology import RETRY_DELAYS_MS, retry_name, retry_names
 
 quick = settings(max_examples=150, deadline=None, derandomize=True, database=None)
 
@@ -168,17 +168,17 @@ def test_a_broken_property_spoils_only_itself():
 @quick
 @given(st.lists(messages, max_size=12))
 def test_publishes_are_framed_alike_with_and_without_the_cache(batch):
-    def framed(encoder, outgoing, learn):
+    def framed(encoder, outgoing, cache):
         key = outgoing.message.topic
-        return b"".join(encoder.one(outgoing, "events", key, mandatory=False, learn=learn))
+        return b"".join(encoder.one(outgoing, "events", key, mandatory=False, cache=cache))
 
     entries = list(enumerate(Outgoing(TOPIC, message, Promise()) for message in batch))
     encoder, backlog, frames = AmqpEncoder(3, 8192), deque(entries), b""
     while backlog:
         frames += encoder.many(backlog, [])
         if backlog:
-            frames += framed(encoder, backlog.popleft()[1], learn=True)
-    assert frames == b"".join(framed(AmqpEncoder(3, 8192), one, learn=False) for _, one in entries)
+            frames += framed(encoder, backlog.popleft()[1], cache=True)
+    assert frames == b"".join(framed(AmqpEncoder(3, 8192), one, cache=False) for _, one in entries)
 
 
 def read_alike(batch, data):
@@ -241,4 +241,4 @@ def test_every_delay_has_a_queue_that_delete_knows(step):
 def test_retry_queues_keep_their_names():
     names = [retry_name("g", step) for step in (0, 1, 1.2, 2, 300)]
     assert names == [f"g.retry.{n}ms" for n in (125, 1000, 1500, 2000, 384000)]
-    assert list(RUNGS) == sorted(set(RUNGS))
+    assert list(RETRY_DELAYS_MS) == sorted(set(RETRY_DELAYS_MS))

@@ -1,4 +1,4 @@
-"""The channel that publishes: declares what each target needs, and pipelines confirms."""
+"""The publishing channel: declares what each target needs, and pipelines confirms."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from actors.model import TOPIC, Failure, Message, Outgoing, ToDead, ToExchange, 
 from actors.ports import Outage, Poisoned, Refusal, TopologyLost
 from actors.promise import Promise
 from eventbus.transports.amqp import _frames
-from eventbus.transports.amqp._codec import AmqpEncoder, Entry
+from eventbus.transports.amqp._codec import AmqpEncoder, NumberedPublish
 from eventbus.transports.amqp._connection import Listener
 from eventbus.transports.amqp._frames import CloseReason
 
@@ -23,41 +23,44 @@ if TYPE_CHECKING:
     from actors.supervision import Setback
     from eventbus.transports.amqp._connection import AmqpChannel
     from eventbus.transports.amqp._frames import AmqpCall
-    from eventbus.transports.amqp._session import AmqpSession, Answer
+    from eventbus.transports.amqp._session import AdminResult, AmqpSession
 
-_COPIES = (ToQueue, ToRetry, ToDead)
+_QUEUE_TARGETS = (ToQueue, ToRetry, ToDead)
 _MOST_RETURNS = 3
 _MOST_REMEMBERED = 4096
 _TOO_LARGE = re.compile(r"message size (\d+) is larger")
-_FENCE: Entry = (0, Outgoing(TOPIC, Message("", b""), Promise()))
-"""In the backlog: nothing behind it is sent until all before it is answered."""
+_BARRIER: NumberedPublish = (0, Outgoing(TOPIC, Message("", b""), Promise()))
+"""A marker in the backlog: nothing behind it is sent until all before it is answered."""
 
 
 class AmqpPublisher(Listener):
-    """Everything goes out on one channel, in order. The front of the backlog holds up the rest
-    while its queue or exchange is declared.
+    """Does the publishing side of `ConnectionDriver`.
+
+    Everything goes out on one channel, in order. The front of the backlog holds up the rest while
+    its queue or exchange is declared.
     """
 
     def __init__(self, session: AmqpSession, handle: ChannelHandle) -> None:
         self._session, self._handle = session, handle
-        self._link, self._admin, self._topology = session.link, session.admin, session.topology
+        self._connection, self._topology = session.connection, session.topology
         self._channel: AmqpChannel | None = None
         self._encoder = AmqpEncoder(0, 0)
-        self._backlog: deque[Entry] = deque()
-        self._sent: dict[int, Entry] = {}
-        """By the broker's count, which starts anew with each channel."""
+        self._backlog: deque[NumberedPublish] = deque()
+        self._sent: dict[int, NumberedPublish] = {}
+        """Unconfirmed publishes by the broker's tag, which starts anew with each channel."""
         self._count = self._answered = 0
         self._mandatory: dict[int, tuple[bytes, bytes]] = {}
-        self._again: list[Entry] = []
-        """To be sent first, once all that is under way is answered."""
+        self._resend: list[NumberedPublish] = []
+        """Returned publishes, to be sent first once all that is under way is answered."""
         self._returns: dict[int, int] = {}
-        self._provided: set[tuple[object, ...]] = {session.topology.exchange}
+        """How often the broker has returned each publish, by its number."""
+        self._declared: set[tuple[object, ...]] = {session.topology.exchange}
         self._suspects: set[tuple[str, str]] = set()
-        """Routes that have cost a channel."""
+        """Routes over which the broker has closed a channel."""
         self._confirmed: list[int] = []
         self._busy = True
         self._draining = False
-        self._over = False
+        self._ended = False
 
     @property
     def in_flight(self) -> bool:
@@ -65,100 +68,98 @@ class AmqpPublisher(Listener):
         return bool(self._sent)
 
     def open(self) -> None:
-        """See `ConnectionDriver.open`."""
-        calls = self._topology.provide_exchanges([self._topology.exchange])
-        self._admin.ask(calls, self._on_exchange)
+        calls = self._topology.ensure_exchanges([self._topology.exchange])
+        self._session.admin.ask(calls, self._on_exchange)
 
-    def begin(self) -> None:
-        """Open without regard to the bus's exchange."""
-        self._open_channel(lambda _: self._handle.opened())
+    def open_channel(self) -> None:
+        """Open as `open` does, but without declaring the bus's exchange."""
+        self._start_channel(lambda _: self._handle.opened())
 
     def publish(self, first: int, batch: Sequence[Outgoing]) -> None:
-        """See `ConnectionDriver.publish`."""
         self._backlog.extend(enumerate(batch, first))
-        self._pump()
+        self._send_backlog()
 
     def close(self) -> None:
-        """See `ConnectionDriver.close`."""
         self._busy = True
         if self._channel:
             self._channel.close()
         else:
             self._end(None)
 
-    def _on_exchange(self, answer: Answer) -> None:
-        if isinstance(answer, CloseReason):
+    def _on_exchange(self, result: AdminResult) -> None:
+        if isinstance(result, CloseReason):
             name = self._topology.exchange.name
-            self._end(Refusal(f"The broker refused the exchange {name!r}: {answer.text}"))
-        elif not self._over:
-            self.begin()
+            self._end(Refusal(f"The broker refused the exchange {name!r}: {result.text}"))
+        elif not self._ended:
+            self.open_channel()
 
-    def _open_channel(self, done: Callable[[list[bytes]], None] | None) -> None:
-        self._channel = self._link.open(self)
+    def _start_channel(self, done: Callable[[list[bytes]], None] | None) -> None:
+        self._channel = self._connection.open(self)
         if self._channel is None:
             self._end(Refusal("The broker allows too few channels. Raise its channel_max."))
             return
         self._channel.call([_frames.CONFIRM], done)
-        self._encoder = AmqpEncoder(self._channel.number, self._link.login.frame_size)
+        self._encoder = AmqpEncoder(self._channel.number, self._connection.login.frame_size)
         self._count = self._answered = 0
         self._busy = False
-        self._pump()
+        self._send_backlog()
 
     def _end(self, cause: Setback | None) -> None:
-        if not self._over:
-            self._over = self._busy = True
+        if not self._ended:
+            self._ended = self._busy = True
             self._session.forget(self._handle)
             self._handle.ended(cause)
 
     # Sending
 
-    def _pump(self) -> None:
+    def _send_backlog(self) -> None:
         backlog = self._backlog
-        if self._busy or (self._sent and (self._draining or self._again)):
+        if self._busy or (self._sent and (self._draining or self._resend)):
             return
         self._draining = False
-        if self._again:
-            backlog.extendleft(reversed(self._again))
-            self._again.clear()
+        if self._resend:
+            backlog.extendleft(reversed(self._resend))
+            self._resend.clear()
         elif self._returns and not (self._sent or backlog):
             self._returns.clear()
         while backlog:
-            taken: list[Entry] = []
+            taken: list[NumberedPublish] = []
             if frames := self._encoder.many(backlog, taken):
-                self._link.out.append(frames)
+                self._connection.out.append(frames)
                 self._sent.update(zip(itertools.count(self._count + 1), taken))
                 self._count += len(taken)
             if backlog and not self._send_first():
                 return
 
     def _send_first(self) -> bool:
-        """Returns whether the backlog has moved."""
+        """Send the front of the backlog. Returns False if it has to wait."""
         number, outgoing = entry = self._backlog[0]
         target = outgoing.target
         exchange, key = route = self._topology.route(target, outgoing.message.topic)
-        need = _need(target, key)
-        if need and need not in self._provided:
+        declaration = _declaration_key(target, key)
+        if declaration and declaration not in self._declared:
             if calls := self._calls_for(target):
                 self._busy = True
-                self._admin.ask(calls, lambda answer: self._on_provided(need, answer))
+                self._session.admin.ask(
+                    calls, lambda result: self._on_declared(declaration, result)
+                )
                 return False
-            self._remember(need)
+            self._remember(declaration)
         suspect = route in self._suspects
-        if self._sent and (suspect or entry is _FENCE):
+        if self._sent and (suspect or entry is _BARRIER):
             # If the channel is lost next, nothing is then left to be sent twice.
             self._draining = True
             return False
-        if self._backlog.popleft() is _FENCE:
+        if self._backlog.popleft() is _BARRIER:
             return True
-        mandatory = outgoing.mandatory or isinstance(target, _COPIES)
+        mandatory = outgoing.mandatory or isinstance(target, _QUEUE_TARGETS)
         try:
-            frames = self._encoder.one(outgoing, *route, mandatory=mandatory, learn=not suspect)
+            frames = self._encoder.one(outgoing, *route, mandatory=mandatory, cache=not suspect)
         except ValueError as error:
-            self._handle.decline(
-                number, Failure("refused", f"AMQP cannot carry the event: {error}.")
-            )
+            failure = Failure("refused", f"AMQP cannot carry the event: {error}.")
+            self._handle.decline(number, failure)
             return True
-        self._link.out.extend(frames)
+        self._connection.out.extend(frames)
         self._count += 1
         self._sent[self._count] = entry
         if mandatory:
@@ -169,39 +170,39 @@ class AmqpPublisher(Listener):
     def _calls_for(self, target: Target) -> list[AmqpCall]:
         topology = self._topology
         if isinstance(target, ToExchange):
-            return topology.provide_exchanges([target])
-        if not isinstance(target, _COPIES):
+            return topology.ensure_exchanges([target])
+        if not isinstance(target, _QUEUE_TARGETS):
             return []
         layout = topology.of_target(target)
-        if not topology.makes(layout):
+        if not topology.declares(layout):
             return []  # If it is missing, the broker returns the message.
-        calls = topology.provide(layout)
+        calls = topology.ensure(layout)
         spec = target.queue
         if spec.limit is spec.max_bytes is None and not (spec.arguments or spec.bindings):
             # A publisher that asks nothing of a queue takes it as its consumers made it.
-            return [call._replace(excused="inequivalent arg") for call in calls]
+            return [call._replace(tolerates=CloseReason.is_mismatch) for call in calls]
         return calls
 
-    def _remember(self, need: tuple[object, ...]) -> None:
-        if len(self._provided) >= _MOST_REMEMBERED:
-            self._provided = {self._topology.exchange}
-        self._provided.add(need)
+    def _remember(self, declaration: tuple[object, ...]) -> None:
+        if len(self._declared) >= _MOST_REMEMBERED:
+            self._declared = {self._topology.exchange}
+        self._declared.add(declaration)
 
-    def _on_provided(self, need: tuple[object, ...], answer: Answer) -> None:
+    def _on_declared(self, declaration: tuple[object, ...], result: AdminResult) -> None:
         if self._channel is None or self._channel.closing:
             return
         self._busy = False
-        if isinstance(answer, CloseReason):
-            failure = Failure("refused", f"The broker refused the event's address: {answer.text}")
+        if isinstance(result, CloseReason):
+            failure = Failure("refused", f"The broker refused the event's address: {result.text}")
             for number, outgoing in list(self._backlog):
                 key = self._topology.route(outgoing.target, outgoing.message.topic)[1]
-                if _need(outgoing.target, key) != need:
+                if _declaration_key(outgoing.target, key) != declaration:
                     break
                 self._backlog.popleft()
                 self._handle.decline(number, failure)
         else:
-            self._remember(need)
-        self._pump()
+            self._remember(declaration)
+        self._send_backlog()
 
     # The broker's answers
 
@@ -209,9 +210,8 @@ class AmqpPublisher(Listener):
         tag = int.from_bytes(method[4:12])
         take = self._sent.pop
         if method[12] & 1:
-            tags: Sequence[int] = range(
-                self._answered + 1, min(tag or self._count, self._count) + 1
-            )
+            last = min(tag or self._count, self._count)
+            tags: Sequence[int] = range(self._answered + 1, last + 1)
             self._answered += len(tags)
         else:
             tags = (tag,)
@@ -231,7 +231,7 @@ class AmqpPublisher(Listener):
 
     def on_content(self, method: bytes, properties: bytes, body: bytes) -> None:
         # A return has no tag, but it comes before its ack, and in the order of publishing.
-        route = tuple(_frames.texts(method, 6, 3)[1:])
+        route = tuple(_frames.short_strings(method, 6, 3)[1:])
         id_ = _frames.decode_properties(properties).message_id
         for tag, candidate in self._mandatory.items():
             message = self._sent[tag][1].message
@@ -240,43 +240,45 @@ class AmqpPublisher(Listener):
                 self._on_returned(self._sent.pop(tag))
                 return
 
-    def _on_returned(self, entry: Entry) -> None:
+    def _on_returned(self, entry: NumberedPublish) -> None:
         number, outgoing = entry
         target, message = outgoing.target, outgoing.message
         exchange, key = self._topology.route(target, message.topic)
         text = f"Nobody listens to {key!r} on the exchange {exchange!r}."
-        if isinstance(target, _COPIES):
+        if isinstance(target, _QUEUE_TARGETS):
             text = f"The queue {key!r} does not exist. Have its owner declare it."
             returns = self._returns[number] = self._returns.get(number, 0) + 1
-            if self._topology.makes(self._topology.of_target(target)) and returns <= _MOST_RETURNS:
-                self._provided.discard(_need(target, key))
-                self._again.append(entry)
+            layout = self._topology.of_target(target)
+            if self._topology.declares(layout) and returns <= _MOST_RETURNS:
+                self._declared.discard(_declaration_key(target, key))
+                self._resend.append(entry)
                 return
             del self._returns[number]
         self._handle.decline(number, Failure("unroutable", text))
 
-    def on_lull(self) -> None:
+    def flush(self) -> None:
         if self._confirmed:
             self._handle.confirm(self._confirmed)
             self._confirmed = []
-        if self._draining or self._again:
-            self._pump()
+        if self._draining or self._resend:
+            self._send_backlog()
 
-    def on_closed(self, fault: CloseReason | None) -> None:
+    def on_closed(self, reason: CloseReason | None) -> None:
         self._channel = None
-        if fault is None:
+        if reason is None:
             self._end(None)
             return
         sent = list(self._sent.values())
-        index = next((i for i, (_, one) in enumerate(sent) if self._caused(one, fault)), None)
+        index = next((i for i, (_, one) in enumerate(sent) if self._caused(one, reason)), None)
         if index is None:
-            text = f"The broker closed the channel: {fault.text}"
+            text = f"The broker closed the channel: {reason.text}"
             self._end(Poisoned(text) if sent else Outage(text))
         else:
-            self._carry_on(sent, index, fault)
+            self._recover(sent, index, reason)
 
-    def _caused(self, outgoing: Outgoing, fault: CloseReason) -> bool:
-        if size := _TOO_LARGE.search(fault.text):
+    def _caused(self, outgoing: Outgoing, reason: CloseReason) -> bool:
+        """Whether the channel was closed over this publish, which only the broker's text tells."""
+        if size := _TOO_LARGE.search(reason.text):
             return len(outgoing.message.body) == int(size[1])
         exchange, key = self._topology.route(outgoing.target, outgoing.message.topic)
         exchange = f"exchange '{exchange or 'amq.default'}' in vhost"
@@ -285,29 +287,32 @@ class AmqpPublisher(Listener):
             f"access to {exchange}",
             f"no {exchange}",
         )
-        return any(cause in fault.text for cause in causes)
+        return any(cause in reason.text for cause in causes)
 
-    def _carry_on(self, sent: list[Entry], index: int, fault: CloseReason) -> None:
-        """The broker routed what came before the culprit, and ignored what came after."""
+    def _recover(self, sent: list[NumberedPublish], index: int, reason: CloseReason) -> None:
+        """Fail the publish at `index`, and go on with a new channel.
+
+        The broker routed what came before it, and ignored what came after.
+        """
         number, culprit = sent[index]
         target = culprit.target
-        if fault.code == 404 and self._topology.mode != "assume":
-            raise TopologyLost(f"An exchange was deleted: {fault.text}")
-        self._handle.decline(number, Failure("refused", f"The broker refused it: {fault.text}"))
+        if reason.is_not_found() and self._topology.mode != "assume":
+            raise TopologyLost(f"An exchange was deleted: {reason.text}")
+        self._handle.decline(number, Failure("refused", f"The broker refused it: {reason.text}"))
         self._handle.confirm([n for n, one in sent[:index] if not one.message.persist])
         unsafe = [entry for entry in sent[:index] if entry[1].message.persist]
-        self._backlog.extendleft(reversed([*self._again, *unsafe, _FENCE, *sent[index + 1 :]]))
+        self._backlog.extendleft(reversed([*self._resend, *unsafe, _BARRIER, *sent[index + 1 :]]))
         if len(self._suspects) >= _MOST_REMEMBERED:
             self._suspects.clear()
         self._suspects.add(self._topology.route(target, culprit.message.topic))
         self._sent.clear()
         self._mandatory.clear()
-        self._again.clear()
-        self._open_channel(None)
+        self._resend.clear()
+        self._start_channel(None)
 
 
-def _need(target: Target, key: str) -> tuple[object, ...]:
-    """What tells apart the things that are declared for targets. Empty if there is none."""
+def _declaration_key(target: Target, key: str) -> tuple[object, ...]:
+    """Identify what must be declared for a target. The key is empty if nothing must."""
     if isinstance(target, ToExchange):
         return target
     if isinstance(target, ToQueue):
