@@ -1,17 +1,16 @@
-"""The Channel actors: each holds one channel's protocol state, and never outlives its
-connection.
-"""
+"""The Channel actors. Each holds one channel's numbers or tags, and ends with its Connection."""
 
 from __future__ import annotations
 
 from collections import deque
-from typing import TYPE_CHECKING
 
+from actors.health import HealthRegistry, Readiness
 from actors.messages import (
     Acknowledge,
     Acks,
     Answered,
     Attach,
+    ChannelHandle,
     Close,
     Confirmed,
     Declined,
@@ -27,23 +26,15 @@ from actors.messages import (
     Send,
     Settled,
 )
-from actors.ports import ChannelHandle, Outage, Poisoned
+from actors.model import Capabilities, QueueSpec
+from actors.plan import ConsumerSpec
+from actors.ports import BrokerClient, Outage, Poisoned
+from actors.subscription.control import IDLE_UNUSED, IDLE_USED, SubscriptionControl
 from actors.supervision import Actor, Ref
-
-if TYPE_CHECKING:
-    from actors.health import HealthRegistry
-    from actors.model import QueueSpec
-    from actors.plan import BrokerClient, ConsumerSpec
-    from actors.ports import Capabilities
-    from actors.subscription.control import SubscriptionControl
-
-IDLE_UNUSED = 0.02
-IDLE_USED = 5.0
-"""How long the actors of a subscription keep their threads, before and after its first event."""
 
 
 class Channel(Actor):
-    """Opens its channel when it starts, and has the driver close it before it stops."""
+    """Opens its channel on the broker when it starts, and has it closed before it stops."""
 
     def __init__(
         self,
@@ -58,8 +49,9 @@ class Channel(Actor):
         self._broker = broker
         self._connection = connection
         self._health = health
-        self._handle = ChannelHandle(broker.name, queue, 0, self.ref.tell)
-        self._closing = False
+        self._handle = ChannelHandle(broker.name, queue, self.ref)
+        self._last_tag = 0
+        self._closing = self._closed = False
 
     def on_start(self) -> None:
         self._connection.tell(Open(self._handle))
@@ -69,48 +61,51 @@ class Channel(Actor):
             case Opened():
                 if not self._closing:
                     self._opened()
-            case Ended(cause):
-                if cause is not None or not self._closing:
-                    # Many channels share a connection's cause, and each raise would lengthen it.
-                    raise (cause or Outage("The broker ended the channel.")).with_traceback(None)
+            case Ended(None) if self._closing:
+                self._closed = True
                 self.stop()
+            case Ended(reason):
+                if not self._closed:
+                    # Many channels share a connection's reason, and each raise would lengthen it.
+                    raise (reason or Outage("The broker ended the channel.")).with_traceback(None)
             case _:
                 raise TypeError(f"{type(self).__name__} has no case for {message!r}")
 
     def on_shutdown(self) -> None:
         self.on_turn()
-        self._close()
+        if not self._closing:
+            self._closing = True
+            self._connection.tell(Close(self._handle))
         if not self._connection.is_alive():
             self.stop()
 
     def on_stop(self) -> None:
         if not self._closing:
-            self._health.doubt(self._key)
-        self._left()
-        self._close()
-
-    def _left(self) -> None:
-        """Tell the other side that the channel is over, before the driver forgets it."""
+            self._health.set_restarting(self._key)
+        self._report_end()
+        if not self._closing:
+            self._connection.tell(Close(self._handle, self._last_tag))
 
     def _opened(self) -> None:
-        self._health.set(self._key, True, "open")
+        self._health.set(self._key, Readiness.READY, "open")
 
-    def _close(self) -> None:
-        if not self._closing:
-            self._closing = True
-            self._connection.tell(Close(self._handle))
+    def _report_end(self) -> None:
+        """Tell the actor that uses this channel that it is over, before the driver forgets it."""
 
 
 class PublishChannel(Channel):
-    """Numbers what the publisher actor sends, and turns the broker's numbers back into the
-    publisher actor's.
-    """
+    """Numbers what the publisher actor sends, and tells it which events the broker confirms."""
 
     def __init__(
-        self, key: str, broker: BrokerClient, connection: Ref, outbox: Ref, health: HealthRegistry
+        self,
+        key: str,
+        broker: BrokerClient,
+        health: HealthRegistry,
+        connection: Ref,
+        publisher: Ref,
     ) -> None:
         super().__init__(key, broker, None, connection, health)
-        self._outbox = outbox
+        self._publisher = publisher
         self._next = 1
         self._seqs: dict[int, int] = {}
 
@@ -121,23 +116,23 @@ class PublishChannel(Channel):
                 self._seqs.update(zip(range(first, self._next), seqs, strict=True))
                 self._connection.tell(Publish(self._handle, first, batch))
             case Confirmed(numbers):
-                self._outbox.tell(Answered(tuple(map(self._seqs.pop, numbers)), None))
+                self._publisher.tell(Answered(tuple(map(self._seqs.pop, numbers)), None))
             case Declined(number, failure):
-                self._outbox.tell(Answered((self._seqs.pop(number),), failure))
+                self._publisher.tell(Answered((self._seqs.pop(number),), failure))
             case _:
                 super().on_receive(message)
 
-    def _left(self) -> None:
-        blame = str(self.error) if isinstance(self.error, Poisoned) else None
-        self._outbox.tell(Detach(self.ref, blame))
-
     def _opened(self) -> None:
-        self._outbox.tell(Attach(self.ref))
+        self._publisher.tell(Attach(self.ref))
         super()._opened()
+
+    def _report_end(self) -> None:
+        blame = str(self.error) if isinstance(self.error, Poisoned) else None
+        self._publisher.tell(Detach(self.ref, blame))
 
 
 class DeclareChannel(Channel):
-    """Keeps a source declared and bound. Later publishes wait until it is."""
+    """Keeps a queue declared and bound. Later publishes wait until it is."""
 
     hibernate_after = IDLE_UNUSED
 
@@ -147,30 +142,29 @@ class DeclareChannel(Channel):
 
 
 class ConsumeChannel(DeclareChannel):
-    """Hands a source's deliveries to the Subscription, and its settlements to the broker.
+    """Hands a queue's deliveries to the Subscription, and its settlements to the broker.
 
-    It writes to the Subscription's control, where nothing is lost if that actor has just ended.
+    It sends to the Subscription's mailbox, where nothing is lost if that actor has just ended.
     """
 
     def __init__(
         self,
-        consumer: ConsumerSpec,
+        spec: ConsumerSpec,
         broker: BrokerClient,
         capabilities: Capabilities,
         connection: Ref,
         control: SubscriptionControl,
         health: HealthRegistry,
     ) -> None:
-        super().__init__(consumer.key, broker, consumer.queue, connection, health)
+        super().__init__(spec.key, broker, spec.queue, connection, health)
         self._control = control
-        self._handle.capabilities = capabilities._replace(keyed=control.policy.keyed)
-        self._handle.window = control.window if control.open else 0
-        self._tags = Tags(ordered=broker.transport.features.ordered_acks)
+        window = control.window if control.open else 0
+        self._handle = self._handle._replace(capabilities=capabilities, window=window)
+        self._folder = AckFolder(ordered=broker.transport.features.ordered_acks)
         self._settled: list[Settled] = []
-        self._reached = 0
 
     def on_start(self) -> None:
-        self._control.post(Joined(self._handle, self.ref))
+        self._control.mailbox.put(Joined(self._handle))
         super().on_start()
 
     def on_receive(self, message: object) -> None:
@@ -179,8 +173,7 @@ class ConsumeChannel(DeclareChannel):
                 self.hibernate_after = IDLE_USED
                 if deliveries:
                     self._control.send(message)
-                    self._reached = deliveries[-1].tag
-                self._handle.moving.pop()
+                    self._last_tag = deliveries[-1].tag
             case Settled():
                 self._settled.append(message)
             case Resize():
@@ -190,24 +183,23 @@ class ConsumeChannel(DeclareChannel):
 
     def on_turn(self) -> None:
         if self._settled:
-            batches, self._settled = self._settled, []
             acks: list[int] = []
             requeues: list[int] = []
             rejects: list[int] = []
-            for batch in batches:
+            for batch in self._settled:
                 acks += batch.acks
                 requeues += batch.requeues
                 rejects += batch.rejects
-            planned = self._tags.settle(acks, requeues, rejects)
-            self._connection.tell(Acknowledge(self._handle, planned, len(batches)))
+            self._settled.clear()
+            folded = self._folder.settle(acks, requeues, rejects)
+            self._connection.tell(Acknowledge(self._handle, folded))
 
-    def _left(self) -> None:
-        self._handle.reached = self._reached
+    def _report_end(self) -> None:
         self._control.send(Lost(self._handle, failed=self.error is not None))
 
 
-class Tags:
-    """The delivery tags of one channel. Has no thread, clock or socket."""
+class AckFolder:
+    """Folds one channel's settlements, in any order, into few acks that its protocol allows."""
 
     def __init__(self, *, ordered: bool) -> None:
         self._ordered = ordered

@@ -7,19 +7,13 @@ import logging
 import selectors
 import socket
 import threading
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from actors.messages import WAKE, Acknowledge, Close, Open, Probe, Publish, Resize, Wake
-from actors.ports import Outage, Wait
+from actors.health import HealthRegistry, Readiness
+from actors.messages import Acknowledge, ChannelHandle, Close, Open, Probe, Publish, Resize
+from actors.model import QueueSpec
+from actors.ports import AdminOperation, BrokerClient, Outage, Transport, Wait
 from actors.supervision import Actor, Setback
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from actors.health import HealthRegistry
-    from actors.model import QueueSpec
-    from actors.plan import BrokerClient
-    from actors.ports import AdminOperation, ChannelHandle, Transport
 
 log = logging.getLogger("eventbus")
 
@@ -27,23 +21,23 @@ _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 
 class _SocketWaiter:
-    """Lets one thread wait on a socket and on its inbox together."""
+    """Lets one thread wait on a socket and on its mailbox together."""
 
     def __init__(self, fileno: int) -> None:
         self._fileno = fileno
         self._events = 0
-        self._heard, self._notified = socket.socketpair()
-        self._heard.setblocking(False)
+        self._receiver, self._sender = socket.socketpair()
+        self._receiver.setblocking(False)
         self._selector = _Selector()
-        self._selector.register(self._heard, selectors.EVENT_READ)
-        self._lock = threading.RLock()  # Keeps a late ring off a descriptor that was reused.
+        self._selector.register(self._receiver, selectors.EVENT_READ)
+        self._lock = threading.RLock()  # Keeps a late wake-up off a descriptor that was reused.
         self.armed = False
 
     def notify(self) -> None:
         if self.armed:
             self.armed = False
             with self._lock, contextlib.suppress(OSError):
-                self._notified.send(b"!")
+                self._sender.send(b"!")
 
     def wait(self, wanted: Wait, timeout: float | None) -> None:
         events = selectors.EVENT_READ * wanted.read | selectors.EVENT_WRITE * wanted.write
@@ -57,17 +51,20 @@ class _SocketWaiter:
         self.armed = False
         for key, _ in ready:
             if key.fd != self._fileno:
-                self._heard.recv(4096)
+                self._receiver.recv(4096)
 
     def close(self) -> None:
         with self._lock:
             self._selector.close()
-            self._heard.close()
-            self._notified.close()
+            self._receiver.close()
+            self._sender.close()
 
 
 class Connection(Actor):
-    """Drives one driver: passes on what its Channels ask, then gives it a turn."""
+    """Passes on to a driver what its Channels ask, then lets the driver read and write.
+
+    It is that driver's `DriverListener`.
+    """
 
     def __init__(
         self, key: str, broker: BrokerClient, queue: QueueSpec | None, health: HealthRegistry
@@ -84,80 +81,73 @@ class Connection(Actor):
         self._handles: set[ChannelHandle] = set()
         self._closing: list[ChannelHandle] = []
         """Their Channels wait for the broker's answer, or for the end of this connection."""
-        self._place = ""
+        self._host = ""
 
     def wake(self) -> None:
-        """See `DriverListener.wake`."""
-        self.ref.tell(WAKE)
+        self.actor_inbox.notify()
 
     def hindered(self, why: str | None) -> None:
-        """See `DriverListener.hindered`."""
-        if self._health.set(self._key, why is None, why or f"connected to {self._place}") and why:
+        if why is None:
+            self._health.set(self._key, Readiness.READY, f"connected to {self._host}")
+        elif self._health.set(self._key, Readiness.DOWN, why):
             log.warning("%s: %s", self._key, why)
 
     def dropped(self, count: int, reason: str) -> None:
-        """See `DriverListener.dropped`."""
         if not self._counters[f"dropped_{reason}"]:
             log.warning("%s drops events (%s); status() counts them", self._key, reason)
         self._counters[f"dropped_{reason}"] += count
 
     def on_start(self) -> None:
-        self._place = self._driver.connect()
+        self._host = self._driver.connect()
         if (fileno := self._driver.fileno()) is not None:
             try:
                 self._waiter = _SocketWaiter(fileno)
             except OSError as error:
                 raise Outage(f"No file descriptor is left for a connection: {error}") from error
-            self.actor_inbox.notify = self._waiter.notify
+            self.actor_inbox.on_notify = self._waiter.notify
         if self._consumes:
-            self._health.intakes[self._key] = (self._broker, self.ref)
+            self._health.consuming[self._key] = (self._broker, self.ref)
         self._counters["connects"] += 1
         self.hindered(None)
 
     def on_receive(self, message: object) -> None:
         match message:
-            case Wake():
-                pass
             case Publish(handle, first, batch):
                 self._driver.publish(handle, first, batch)
-            case Acknowledge(handle, acks, batches):
+            case Acknowledge(handle, acks):
                 self._driver.settle(handle, acks)
-                for _ in range(batches):
-                    handle.moving.pop()
             case Resize(handle, window):
                 self._driver.resize(handle, window)
-                handle.moving.pop()
             case Open(handle):
                 self._handles.add(handle)
                 self._driver.open(handle)
-            case Close(handle):
+            case Close(handle, last_tag):
                 self._handles.discard(handle)
                 self._closing.append(handle)
-                self._driver.close(handle)
+                self._driver.close(handle, last_tag)
             case Probe(answer):
-                self._driver.probe(lambda due: answer(0.0 if self._in_transit() else due))
+                self._driver.probe(lambda due: answer.fulfil(0.0 if self._in_transit() else due))
             case _:
                 raise TypeError(f"Connection has no case for {message!r}")
 
     def on_turn(self) -> None:
         self._wanted = self._driver.turn()
         if self._closing:
-            self._closing = [handle for handle in self._closing if not handle.over]
+            self._closing = [handle for handle in self._closing if handle.channel.is_alive()]
 
     def on_stop(self) -> None:
-        if self._health.intakes.get(self._key) == (self._broker, self.ref):
-            del self._health.intakes[self._key]
-        self.actor_inbox.notify = None
-        cause = self.error if isinstance(self.error, Setback) else Outage("The connection ended.")
-        self._inbound.extend(self.actor_inbox.take(0))
-        for envelope in self._inbound:
-            match envelope.message:
+        if self._health.consuming.get(self._key) == (self._broker, self.ref):
+            del self._health.consuming[self._key]
+        self.actor_inbox.on_notify = None
+        reason = self.error if isinstance(self.error, Setback) else Outage("The connection ended.")
+        for message in self._unread():
+            match message:
                 case Open(handle):
                     self._handles.add(handle)
                 case Probe(answer):
-                    answer(0.0)
+                    answer.fulfil(0.0)
         for handle in (*self._handles, *self._closing):
-            handle.ended(cause)
+            handle.ended(reason)
         self._driver.disconnect(graceful=self.error is None)
         if self._waiter is not None:
             self._waiter.close()
@@ -165,31 +155,44 @@ class Connection(Actor):
     def interrupt(self) -> None:
         self._driver.abort()
 
-    def _in_transit(self) -> bool:
-        return any([handle.moving for handle in self._handles])  # noqa: C419 (a list is quicker)
+    def _unread(self) -> list[object]:
+        return [envelope.message for envelope in (*self._inbound, *self.actor_inbox.peek())]
 
-    def _wait(self, timeout: float | None) -> list[Any]:
-        timeout = self._wanted.timeout
+    def _in_transit(self) -> bool:
+        """Whether deliveries or settlements are on their way through one of the Channels."""
+        return any(handle.channel.actor_inbox.busy for handle in self._handles) or any(
+            isinstance(message, Acknowledge | Resize) for message in self._unread()
+        )
+
+    def _wait(self, timeout: float | None) -> bool:
+        mailbox, timeout = self.actor_inbox, self._wanted.timeout
         if self._waiter is None:
-            return super()._wait(None if timeout is None else min(max(timeout, 0), 86_400))
+            return mailbox.wait(None if timeout is None else min(max(timeout, 0), 86_400))
         self._waiter.armed = True
-        if self.actor_inbox.empty() and timeout != 0:
+        if not mailbox.wait(0) and timeout != 0:
             self._waiter.wait(self._wanted, timeout)
+            mailbox.wait(0)
         self._waiter.armed = False
-        return [] if self.actor_inbox.empty() else self.actor_inbox.take(0)
+        return True
 
 
 class AdminConnection(Actor):
-    """Lives for one admin operation, whose blocking calls then hold up no delivery."""
+    """Performs one admin operation and ends, so that its blocking calls hold up no delivery."""
 
-    def __init__(
-        self, transport: Transport, operation: AdminOperation, done: Callable[[Any], None]
-    ) -> None:
+    def __init__(self, transport: Transport, operation: AdminOperation) -> None:
         super().__init__()
         self._transport = transport
         self._operation = operation
-        self._done = done
         self._result: object = None
+
+    def perform(self, timeout: float) -> Any:
+        """Start, and wait for the result. Raises what the transport raised, or `TimeoutError`."""
+        self.spawn()
+        if not self.join(timeout):
+            raise TimeoutError(f"The broker did not finish within {timeout:g} s.")
+        if isinstance(self._result, Exception):
+            raise self._result
+        return self._result
 
     def on_start(self) -> None:
         try:
@@ -197,6 +200,3 @@ class AdminConnection(Actor):
         except Exception as error:
             self._result = error
         self.stop()
-
-    def on_stop(self) -> None:
-        self._done(self._result)

@@ -1,4 +1,4 @@
-"""The headers in which copies of an event carry what their protocol has no place for.
+"""The reserved headers, in which retries and dead letters carry their topic, attempt and cause.
 
 These names are stored on brokers and in store files, so they never change.
 """

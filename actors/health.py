@@ -1,86 +1,120 @@
-"""Where actors post their state, so that callers can read it, or wait on it, without asking."""
+"""The health registry: actors write their state here, so that callers can read it or wait on it."""
 
 from __future__ import annotations
 
+import enum
 import threading
 from collections import Counter
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from collections.abc import Callable, Iterable, Sized
+from typing import Literal, TypeAlias
 
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from actors.mailbox import SharedMailbox
-    from actors.supervision import Ref
+from actors.promise import POLL_INTERVAL, Deadline
+from actors.supervision import Ref
 
 Role: TypeAlias = Literal["Store", "Tracer", "Outbox", "Connection", "Channel", "Subscription"]
+"""The kind of a component, as status and metrics name it. "Outbox" is the publisher actor."""
+
+
+class Readiness(enum.Enum):
+    """Whether a component works."""
+
+    STARTING = enum.auto()
+    """It has neither worked nor failed yet."""
+    READY = enum.auto()
+    DOWN = enum.auto()
+    """It has failed or is held up, and is expected back."""
+    RESTARTING = enum.auto()
+    """Its actor is ending, and its supervisor has yet to say why."""
+    REFUSED = enum.auto()
+    """The broker has said no to it, so nothing waits for it."""
 
 
 class ComponentState:
     """The state of one place in the tree, through all the actors that fill it."""
 
-    __slots__ = ("broker", "counters", "key", "message", "parent", "ready", "refused", "role")
+    __slots__ = ("broker", "counters", "key", "message", "optional", "parent", "role", "state")
 
-    def __init__(self, key: str, role: Role, broker: str | None = None) -> None:
+    def __init__(
+        self, key: str, role: Role, broker: str | None = None, *, optional: bool = False
+    ) -> None:
         self.key = key
         self.role: Role = role
         self.broker = broker
+        self.optional = optional
+        """Whether the bus counts as ready while this is still starting."""
         self.parent: str | None = None
         """For a Channel, the key of its Connection."""
-        self.ready = False
-        self.refused = False
+        self.state = Readiness.STARTING
         self.message = "starting"
         self.counters: Counter[str] = Counter()
 
+    @property
+    def ready(self) -> bool:
+        """Whether it works now."""
+        return self.state is Readiness.READY
+
+    @property
+    def starting(self) -> bool:
+        """Whether it has neither worked nor failed yet."""
+        return self.state is Readiness.STARTING
+
+
+def all_ready(components: Iterable[ComponentState]) -> bool:
+    """Whether these are ready, apart from optional ones that are still starting."""
+    return all(one.ready or (one.optional and one.starting) for one in components)
+
 
 class HealthRegistry:
-    """The parts of one running bus. Every change notifies `changed`."""
+    """The components of one run of a bus. Thread-safe; reading it needs no lock."""
 
     def __init__(self, listener: Callable[[ComponentState], None]) -> None:
         self.changed = threading.Condition()
         self.components: dict[str, ComponentState] = {}
         self.unready: dict[str, ComponentState] = {}
-        self.intakes: dict[str, tuple[str, Ref]] = {}
-        """The live connections that consume, with their links."""
+        self.consuming: dict[str, tuple[str, Ref]] = {}
+        """The live Connections that consume, by key, each with the name of its broker."""
         self.busy: dict[str, float] = {}
         """When each subscription next has work: 0 for now, infinity while it is paused."""
-        self.rests = 0
-        """How often a subscription has stopped being busy now."""
+        self.lulls = 0
+        """How often a subscription has run out of work that is due now."""
         self.restarts: Counter[str] = Counter()
-        self.turned_down = 0
-        """Failed publishes in this process, where no publisher actor is there to count them."""
+        self.failed_publishes = 0
+        """Those in this process, where no publisher actor is there to count them."""
         self.fatal: str | None = None
         """Why the tree has ended for good."""
-        self.wedged: dict[str, str] = {}
-        """Subscriptions with too many threads that never returned."""
+        self.stuck: dict[str, str] = {}
+        """The subscriptions with too many calls that never returned, each with its message."""
         self._listener = listener
 
-    def add(self, component: ComponentState) -> None:
-        """Post a part, which is not ready until its actor says so."""
+    def add(self, component: ComponentState) -> ComponentState:
+        """Register a component, which is not ready until its actor says so."""
         with self.changed:
-            component.ready, component.refused, component.message = False, False, "starting"
-            self.components[component.key] = self.unready[component.key] = component
+            self.components[component.key] = component
+            if not component.ready:
+                self.unready[component.key] = component
+        return component
 
     def counters(self, key: str) -> Counter[str]:
-        """A part's counters; or, if it has been taken down, some that nobody reads."""
+        """A component's counters; or, if it has been removed, some that nobody reads."""
         component = self.components.get(key)
         return Counter() if component is None else component.counters
 
     def remove(self, key: str) -> None:
-        """Take a part down."""
+        """Forget a component."""
         with self.changed:
             self.components.pop(key, None)
             self.unready.pop(key, None)
             self.busy.pop(key, None)
             self.changed.notify_all()
 
-    def set(self, key: str, ready: bool, message: str, *, refused: bool = False) -> bool:
-        """Change a part's state, if it is posted. Returns whether that is news."""
+    def set(self, key: str, state: Readiness, message: str = "running") -> bool:
+        """Change the state of a component, if it is registered. Returns whether that is news."""
         with self.changed:
             component = self.components.get(key)
-            if component is None or (component.ready, component.message) == (ready, message):
+            if component is None or (component.state, component.message) == (state, message):
                 return False
-            component.ready, component.message, component.refused = ready, message, refused
-            if ready:
+            component.state, component.message = state, message
+            if component.ready:
                 self.unready.pop(key, None)
             else:
                 self.unready[key] = component
@@ -88,17 +122,17 @@ class HealthRegistry:
         self._listener(component)
         return True
 
-    def doubt(self, key: str) -> None:
-        """A part's actor is ending: it is not ready from now, and its supervisor will say why."""
+    def set_restarting(self, key: str) -> None:
+        """A component's actor is ending: it is not ready from now. Its supervisor will say why."""
         with self.changed:
             if (component := self.components.get(key)) is not None and component.ready:
-                component.ready, component.message = False, "restarting"
+                component.state, component.message = Readiness.RESTARTING, "restarting"
                 self.unready[key] = component
 
-    def report(self, key: str, due: float | None, mailbox: SharedMailbox) -> None:
-        """Say when a subscription next has work. Anything on its mailbox is work now."""
+    def set_busy(self, key: str, due: float | None, mailbox: Sized = ()) -> None:
+        """Say when a subscription next has work. Anything in its mailbox is work now."""
         with self.changed:
-            if mailbox.items:
+            if len(mailbox):
                 due = 0.0
             if key not in self.components or self.busy.get(key) == due:
                 return
@@ -107,16 +141,27 @@ class HealthRegistry:
             else:
                 self.busy[key] = due
             if due != 0:
-                self.rests += 1
+                self.lulls += 1
                 self.changed.notify_all()
-
-    def notify(self) -> None:
-        """Have waiters look again, for something that is not on the health registry."""
-        with self.changed:
-            self.changed.notify_all()
 
     def fail(self, why: str) -> None:
         """The tree has ended, and will not come back by itself."""
         with self.changed:
             self.fatal = why
             self.changed.notify_all()
+
+    def notify(self) -> None:
+        """Have waiters check their conditions, for a change that is not recorded here."""
+        with self.changed:
+            self.changed.notify_all()
+
+    def is_starting(self, key: str) -> bool:
+        """Whether that component is registered, and has neither worked nor failed yet."""
+        return (component := self.unready.get(key)) is not None and component.starting
+
+    def wait_until(self, condition: Callable[[], object], deadline: Deadline) -> bool:
+        """Block until a condition holds. Returns False at the deadline, or if the tree fails."""
+        with self.changed:
+            while not (self.fatal or condition()) and (left := deadline.left()):
+                self.changed.wait(min(left, POLL_INTERVAL))
+            return not self.fatal and bool(condition())

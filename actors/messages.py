@@ -1,62 +1,77 @@
-"""Every message between the bus's actors, in the order in which an event meets them."""
+"""The messages between the bus's actors, in the order in which an event meets them.
+
+Each is a frozen value. It holds data, specs and references to actors, and the only thing in it
+that can change is a promise. The Tracer's own messages are in `tracer.py`.
+"""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
 
-if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
+from pyrsistent.typing import PMap
 
-    from actors.model import DeadLetterCause, Delivery, Failure, Message, Outgoing
-    from actors.plan import Plan
-    from actors.ports import Change, ChannelHandle, Row
-    from actors.promise import Promise
-    from actors.subscription.control import Lease
-    from actors.supervision import Ref, Setback
+from actors.model import (
+    Change,
+    DeadLetterCause,
+    Delivery,
+    Job,
+    Message,
+    Origin,
+    Outgoing,
+    Row,
+    Value,
+)
+from actors.plan import Spec
+from actors.promise import Failure, Promise, ValuePromise
+from actors.supervision import Ref, Setback
+
+# To the bus's supervisor. Each promise is resolved once the actors that must go have ended.
 
 
-class Wake(NamedTuple):
-    """There is something on your mailbox, or on your driver."""
+class Apply(NamedTuple):
+    """Add a spec to the Plan, or replace the one of its name."""
+
+    spec: Spec
+    done: Promise
 
 
-WAKE = Wake()
+class RemoveBroker(NamedTuple):
+    """Remove from the Plan a broker that no subscription uses."""
+
+    name: str
+    done: Promise
 
 
-# To the bus's supervisor
+class RemoveSubscriptions(NamedTuple):
+    """Remove these subscriptions from the Plan, or with None all of them."""
 
-
-class Follow(NamedTuple):
-    """The Plan has changed, in these links and subscriptions."""
-
-    plan: Plan
-    brokers: tuple[str, ...] = ()
-    subscriptions: tuple[str, ...] = ()
-    done: Promise | None = None
-    """Resolved once the actors that it no longer names have ended."""
+    keys: tuple[str, ...] | None
+    done: Promise
 
 
 # To the Store
 
 
 class Write(NamedTuple):
-    """See `StoreClient.write`."""
+    """Commit a change, and release the bytes that were claimed for it."""
 
     change: Change
-    done: Callable[[Failure | None], None] | None
     claimed: int
+    done: Promise
 
 
 class Read(NamedTuple):
-    """See `StoreClient.read`."""
+    """Read the first rows with `after < seq <= through`."""
 
     stored_queue: str
     after: int
     through: int
     limit: int
-    done: Callable[[Sequence[Row] | Failure], None]
+    rows: ValuePromise[tuple[Row, ...]]
 
 
-# To the publisher actor
+# To the publisher actor. An `Outgoing` is one too.
 
 
 class Flush(NamedTuple):
@@ -68,14 +83,14 @@ class Flush(NamedTuple):
 
 
 class Hold(NamedTuple):
-    """Send nothing that came after this source was first expected."""
+    """Send nothing that was published after this consumer was subscribed, until it is bound."""
 
     key: str
     first: bool
 
 
 class Release(NamedTuple):
-    """Stop waiting for a source."""
+    """Stop waiting for a consumer."""
 
     key: str
     for_good: bool
@@ -92,10 +107,9 @@ class Committed(NamedTuple):
 
 
 class Fetched(NamedTuple):
-    """The next spilled rows."""
+    """The store has read the next events that were not kept in memory."""
 
-    rows: tuple[Row, ...]
-    failure: Failure | None
+    result: tuple[Row, ...] | Failure
 
 
 class Attach(NamedTuple):
@@ -105,7 +119,7 @@ class Attach(NamedTuple):
 
 
 class Detach(NamedTuple):
-    """This Channel has ended, over something that it published if there is `blame`."""
+    """This Channel has ended. `blame` is the broker's complaint, if a publish was the cause."""
 
     channel: Ref
     blame: str | None
@@ -116,7 +130,7 @@ class Down(NamedTuple):
 
 
 class Answered(NamedTuple):
-    """The broker has confirmed these entries, or with a `failure` declined them."""
+    """The broker has confirmed these events, or with a `failure` declined them."""
 
     seqs: tuple[int, ...]
     failure: Failure | None
@@ -126,39 +140,39 @@ class Answered(NamedTuple):
 
 
 class Send(NamedTuple):
-    """Publish these entries of the publisher actor."""
+    """Publish these events, which the publisher actor knows by `seqs`."""
 
     seqs: tuple[int, ...]
     batch: tuple[Outgoing, ...]
 
 
 class Opened(NamedTuple):
-    """See `ChannelHandle.opened`."""
+    """The broker has declared and bound all that the channel needs."""
 
 
 class Confirmed(NamedTuple):
-    """See `ChannelHandle.confirm`."""
+    """The broker has confirmed the publishes with these numbers."""
 
     numbers: tuple[int, ...]
 
 
 class Declined(NamedTuple):
-    """See `ChannelHandle.decline`."""
+    """The publish with this number has failed for good."""
 
     number: int
     failure: Failure
 
 
 class Delivered(NamedTuple):
-    """See `ChannelHandle.deliver`. The Channel passes it on to the Subscription."""
+    """The broker has delivered these. The Channel passes the message on to its Subscription."""
 
     deliveries: tuple[Delivery, ...]
 
 
 class Ended(NamedTuple):
-    """See `ChannelHandle.ended`."""
+    """The channel is over: as it asked, or for this reason."""
 
-    cause: Setback | None
+    reason: Setback | None
 
 
 class Settled(NamedTuple):
@@ -172,14 +186,42 @@ class Settled(NamedTuple):
 # To a Connection
 
 
+class ChannelHandle(Origin, frozen=True):
+    """One incarnation of a Channel, as a driver sees it. Its methods only send it messages."""
+
+    channel: Ref
+    window: int = 0
+    """How many unsettled deliveries it takes at first. It may be 0."""
+
+    def opened(self) -> None:
+        """All that it needs is declared and bound, and the broker has said so."""
+        self.channel.tell(Opened())
+
+    def deliver(self, deliveries: Iterable[Delivery]) -> None:
+        """Pass on all that one read brought, in order. This may come before `opened`."""
+        self.channel.tell(Delivered(tuple(deliveries)))
+
+    def confirm(self, numbers: Iterable[int]) -> None:
+        """These publishes are safe, or were handed over if they do not persist."""
+        self.channel.tell(Confirmed(tuple(numbers)))
+
+    def decline(self, number: int, failure: Failure) -> None:
+        """This publish has failed for good, and the channel goes on."""
+        self.channel.tell(Declined(number, failure))
+
+    def ended(self, reason: Setback | None = None) -> None:
+        """The channel is over, and the connection lives. With no reason, this answers `close`."""
+        self.channel.tell(Ended(reason))
+
+
 class Open(NamedTuple):
-    """See `ConnectionDriver.open`."""
+    """Open a channel on the broker."""
 
     handle: ChannelHandle
 
 
 class Publish(NamedTuple):
-    """See `ConnectionDriver.publish`."""
+    """Publish these events, numbered from `first`."""
 
     handle: ChannelHandle
     first: int
@@ -187,7 +229,7 @@ class Publish(NamedTuple):
 
 
 class Acks(NamedTuple):
-    """Settlements in the form that costs the wire least."""
+    """Settlements, folded into as few frames as the protocol allows."""
 
     requeues: tuple[int, ...]
     rejects: tuple[int, ...]
@@ -198,54 +240,65 @@ class Acks(NamedTuple):
 
 
 class Acknowledge(NamedTuple):
-    """See `ConnectionDriver.settle`. It stands for `batches` items of `handle.moving`."""
+    """Send these settlements to the broker."""
 
     handle: ChannelHandle
     acks: Acks
-    batches: int
 
 
 class Resize(NamedTuple):
-    """See `ConnectionDriver.resize`. The Subscription sends it through the Channel."""
+    """Change a channel's prefetch window. The Subscription sends this through the Channel."""
 
     handle: ChannelHandle
     window: int
 
 
 class Close(NamedTuple):
-    """See `ConnectionDriver.close`."""
+    """Close a channel. One that has crashed names the last tag that it passed on."""
 
     handle: ChannelHandle
+    last_tag: int | None = None
 
 
 class Probe(NamedTuple):
-    """See `ConnectionDriver.probe`."""
+    """Ask when the broker has more to deliver. The answer is that of `ConnectionDriver.probe`."""
 
-    answer: Callable[[float | None], None]
+    due: ValuePromise[float | None]
 
 
-# To a Subscription. A plain int also is one: the call with that serial returned, and that is all.
+# To a Subscription
 
 
 class Joined(NamedTuple):
-    """A Channel will deliver on this channel."""
+    """A Channel has started, and will deliver."""
 
     handle: ChannelHandle
-    channel: Ref
 
 
 class Lost(NamedTuple):
-    """This channel has ended, and its tags mean nothing any more."""
+    """A Channel has ended, and its tags mean nothing any more."""
 
     handle: ChannelHandle
     failed: bool
 
 
+class Classified(NamedTuple):
+    """The classifier has given the oldest batch that it was sent its keys and ids."""
+
+    deliveries: tuple[Delivery, ...]
+
+
+class Succeeded(Value, frozen=True, gc=False):
+    """The call for this event returned, and all that it published is safe: the usual ack."""
+
+    serial: int
+
+
 class Returned(NamedTuple):
-    """The call for these events returned, having published what the promises stand for."""
+    """The call for these events returned. Their acks must wait for these publishes."""
 
     serials: tuple[int, ...]
-    promises: tuple[Promise, ...]
+    publishes: tuple[Promise, ...]
 
 
 class Raised(NamedTuple):
@@ -263,25 +316,26 @@ class Expired(NamedTuple):
 
 
 class Decided(NamedTuple):
-    """Somebody settled an event by hand."""
+    """The application has called `ack`, `nack` or `reject` on an event."""
 
     serial: int
     verb: Literal["ack", "nack", "reject"]
     multiple: bool = False
     requeue: bool = False
     reason: str = ""
-    promises: tuple[Promise, ...] = ()
+    publishes: tuple[Promise, ...] = ()
+    """What the running call had published, which an ack must wait for."""
 
 
 class PublishConfirmed(NamedTuple):
-    """A publish that these events were waiting for has its outcome."""
+    """A publish that the acks of these events were waiting for has its outcome."""
 
     serials: tuple[int, ...]
     failure: Failure | None
 
 
 class Republished(NamedTuple):
-    """The retry or dead letter that stands in for this event has its outcome."""
+    """The retry or dead letter that takes the place of this event has its outcome."""
 
     serial: int
     failure: Failure | None
@@ -290,7 +344,7 @@ class Republished(NamedTuple):
 class Finished(NamedTuple):
     """Nothing more of this lease will be started, and nothing of it runs."""
 
-    lease: Lease
+    lease: int
     busy: float
     """How many seconds its calls took."""
 
@@ -304,7 +358,7 @@ class Replayed(NamedTuple):
 class Overdue(NamedTuple):
     """A timer: this lease is slow, or its call may have timed out."""
 
-    lease: Lease
+    lease: int
 
 
 class Due(NamedTuple):
@@ -313,10 +367,31 @@ class Due(NamedTuple):
     serial: int
 
 
+class Wake(NamedTuple):
+    """Look again at what can run: the control has changed, or a wait for a batch or rate is
+    over.
+    """
+
+
+class Recovered(NamedTuple):
+    """What a Subscription that has ended could not give back to a queue, for its successor.
+
+    These are the deliveries that a worker has begun, and those of transient queues.
+    """
+
+    jobs: tuple[Job, ...]
+    retry_deadlines: PMap[int, float]
+    """For each that waits for a retry, when that is due, on `time.monotonic`."""
+    open: frozenset[int]
+    """Those that wait to be settled by hand."""
+    decided: frozenset[int]
+    """Those that need no more handling. They are named for the key that their call may hold."""
+
+
 # To a Worker
 
 
 class Work(NamedTuple):
     """Make the calls of this lease."""
 
-    lease: Lease
+    lease: int

@@ -1,17 +1,16 @@
-"""What the bus carries, where it sends it and where it takes it from, on any transport."""
+"""The frozen values that the bus carries: messages, queues, targets, deliveries and rows."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, TypeAlias
+from collections.abc import Hashable
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import msgspec
 from pyrsistent import pmap
+from pyrsistent.typing import PMap
 
-if TYPE_CHECKING:
-    from pyrsistent.typing import PMap
-
-    from actors.ports import ChannelHandle
-    from actors.promise import Promise
+from actors.promise import Promise
+from actors.supervision import Ref
 
 EMPTY: PMap[str, Any] = pmap()
 """Shared by all messages without headers: hot paths test `headers is EMPTY`."""
@@ -23,7 +22,7 @@ Reason: TypeAlias = Literal[
 
 
 class Value(msgspec.Struct, frozen=True):
-    """For what is made or read for every event: several times quicker than a `NamedTuple`."""
+    """The base of values that are made for every event. It builds quicker than a `NamedTuple`."""
 
     def _replace(self, **changes: Any) -> Self:
         return msgspec.structs.replace(self, **changes)
@@ -57,7 +56,7 @@ class ObjectMessage(Message, frozen=True, gc=True):
 
 
 class Binding(NamedTuple):
-    """Which events a source collects."""
+    """Which events a queue collects."""
 
     key: str
     """A dotted pattern, or the key for a named exchange."""
@@ -67,7 +66,7 @@ class Binding(NamedTuple):
 
 
 class QueueSpec(NamedTuple):
-    """A queue or session to take events from."""
+    """Describes a queue, or an MQTT session, that collects events."""
 
     kind: Literal["transient", "group", "queue", "replies"]
     name: str
@@ -99,24 +98,24 @@ class QueueSpec(NamedTuple):
 
 
 class ToTopic(NamedTuple):
-    """To everything whose pattern matches the message's topic."""
+    """A target: everything whose pattern matches the message's topic."""
 
 
 class ToExchange(NamedTuple):
-    """To a named exchange, with the message's topic as the routing key."""
+    """A target: a named exchange, with the message's topic as the routing key."""
 
     name: str
     type: Literal["direct", "fanout", "topic", "headers"]
 
 
 class ToQueue(NamedTuple):
-    """To one queue, declared first if it is owned. The message keeps its own topic."""
+    """A target: one queue, declared first if it is owned. The message keeps its own topic."""
 
     queue: QueueSpec
 
 
 class ToRetry(NamedTuple):
-    """Back to one dedicated source alone, after `delay` seconds."""
+    """A target: back to one dedicated queue alone, after `delay` seconds."""
 
     queue: QueueSpec
     delay: float
@@ -125,13 +124,13 @@ class ToRetry(NamedTuple):
 
 
 class ToDead(NamedTuple):
-    """Among the dead letters of one dedicated source."""
+    """A target: the dead letters of one dedicated queue."""
 
     queue: QueueSpec
 
 
 class ToReply(NamedTuple):
-    """To a request's `reply_to`, as it stands. Nobody listening there is no failure."""
+    """A target: a request's `reply_to`, as it stands. Nobody listening there is no failure."""
 
     address: str
 
@@ -160,21 +159,100 @@ class DeadLetterCause(NamedTuple):
     error: str
 
 
-class Delivery(Value, frozen=True):
-    """A message from a broker, which waits to be settled on the channel that it came by."""
+class Capabilities(NamedTuple):
+    """What can be done with the deliveries of one channel. The defaults suit a transient queue."""
 
-    handle: ChannelHandle
+    redelivers: bool = False
+    """What is unsettled when the channel ends is delivered again."""
+    requeue: bool = False
+    """A delivery can be handed back while the channel stays open."""
+    parking: bool = False
+    """A retry can wait in the retry store, outside the prefetch window."""
+    dead_letter_target: Literal["memory", "retry_store", "owner", "none"] = "memory"
+    """Who takes a last failure. Dead letters themselves have none, and stay where they are."""
+    retry_store: tuple[str, QueueSpec] | None = None
+    """The broker to which retries and dead letters are published, and for which queue."""
+    keyed: bool = False
+    """The subscription orders events by key, so order matters more than a prompt start."""
+
+
+class Origin(Value, frozen=True, eq=False):
+    """Where deliveries come from: one incarnation of a Channel. Equal if the incarnation is."""
+
+    broker: str
+    queue: QueueSpec | None
+    """What the Channel consumes or declares; None for the one that publishes."""
+    channel: Ref | None
+    capabilities: Capabilities = Capabilities()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Origin) and self.channel is other.channel
+
+    def __hash__(self) -> int:
+        return id(self.channel)
+
+
+NOWHERE = Origin("", None, None)
+"""The origin of a delivery that no broker waits for."""
+
+
+class Delivery(Value, frozen=True):
+    """A message from a broker, which must be settled on the channel that it came by."""
+
+    origin: Origin
     tag: int
     """Counts up from 1 on each channel."""
     message: Message
     redelivered: bool = False
     retained: bool = False
     cause: DeadLetterCause | None = None
-    """Set by a transport on what must go straight to the dead letters."""
+    """Set on what must go straight to the dead letters."""
+    key: Hashable = None
+    """What the subscription's `key` function returned for it."""
+    unwrapped: Message | None = None
+    """The message inside, where its id and reply address travel in an envelope."""
 
 
-class Failure(NamedTuple):
-    """Why a message did not become safe."""
+Job: TypeAlias = tuple[int, Delivery]
+"""One attempt at a delivery, with the serial that its subscription knows the attempt by."""
 
-    kind: Literal["refused", "unroutable", "too_large", "expired", "lost", "store", "closed"]
-    text: str
+
+class Row(Value, frozen=True):
+    """A stored event. The owner of a stored queue numbers its rows, upwards from 1."""
+
+    seq: int
+    message: Message
+    target: Target | None = None
+    """`ToTopic`, `ToExchange` or `ToQueue`, for an event that waits for its broker."""
+    mandatory: bool = False
+    due: float | None = None
+    """For a parked retry, on `time.monotonic`."""
+
+
+class Change(NamedTuple):
+    """Changes to the store that happen together or not at all, in the order of these fields."""
+
+    clear: tuple[str, ...] = ()
+    put: tuple[tuple[str, tuple[Row, ...]], ...] = ()
+    remove: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    notes: tuple[tuple[str, QueueSpec | None], ...] = ()
+    """Dedicated queues to remember by name, or with None to forget."""
+
+
+class TransportFeatures(NamedTuple):
+    """What a transport can do. The bus asks this, and never which transport it is."""
+
+    system: str
+    """Its `messaging.system` in telemetry."""
+    requeue: bool = True
+    """A delivery can be handed back while its channel stays open."""
+    ordered_acks: bool = False
+    """Acks must go out in the order of arrival."""
+    parking: bool = True
+    """It takes `ToRetry`."""
+    dead_letters: bool = True
+    """It takes `ToDead`. If not, a last failure is rejected to the broker."""
+    prefers_store: bool = False
+    """Where there is a store, retries and dead letters are kept there."""
+    in_process: bool = False
+    """Its queues are in this process, and it routes events on the publisher's own thread."""

@@ -1,29 +1,21 @@
-"""The Plan: specs of everything that a bus should be running."""
+"""The Plan: frozen specs of everything that a bus should be running.
+
+The supervisor builds its tree from the Plan, at the start and again after each fault. A spec holds
+no live object; it names them, and `supervisor.Resources` has them under those names.
+"""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from pyrsistent import PClass, field, pmap, pvector
+from pyrsistent.typing import PMap, PVector
 
-from actors.model import Reason
-from actors.ports import Capabilities
+from actors.model import Capabilities, QueueSpec, Reason, TransportFeatures
 from actors.supervision import Backoff
 
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from pyrsistent.typing import PMap, PVector
-
-    from actors.health import Role
-    from actors.model import QueueSpec
-    from actors.ports import Producer, Transport
-    from actors.publisher.buffer import PublishBuffer
-    from actors.subscription.control import SubscriptionControl
-    from actors.supervision import Actor
-
-_SPREAD = 0.2
-_SHORT = 0.5
+_JITTER = 0.2
+_SHORTEST_PARKED = 0.5
 
 
 class Policy(NamedTuple):
@@ -40,9 +32,9 @@ class Policy(NamedTuple):
     prefetch: int | None = None
     limit: int | None = None
     dedupe: bool = False
-    """Whether one event may come by several consumers."""
+    """Whether one event may come from several brokers."""
     remote: bool = True
-    """Whether any consumer is from a broker, which refills the window while a worker runs."""
+    """Whether any queue is on a broker, which refills the window while a worker runs."""
     refusal: Reason = "failed"
     """The reason of a dead letter whose handler published something that was refused."""
 
@@ -52,7 +44,7 @@ class Policy(NamedTuple):
 
     def parks(self, step: float) -> bool:
         """Whether to park such a retry where that can be done. Others wait in memory."""
-        return step >= _SHORT and not self.keyed
+        return step >= _SHORTEST_PARKED and not self.keyed
 
     def parked_steps(self) -> tuple[float, ...]:
         """Every delay of a parked retry, among the first thousand."""
@@ -61,95 +53,100 @@ class Policy(NamedTuple):
 
     def delay(self, attempt: int, chance: float) -> float:
         """The jittered delay, for a `chance` from 0 to 1: up to a fifth more, within the cap."""
-        least = min(self.step(attempt), self.backoff.most / (1 + _SPREAD))
-        return least * (1 + _SPREAD * chance)
+        least = min(self.step(attempt), self.backoff.most / (1 + _JITTER))
+        return least * (1 + _JITTER * chance)
 
 
-class BrokerClient(NamedTuple):
-    """A broker or a connector."""
+class BrokerSpec(NamedTuple):
+    """Describes a broker or a connector."""
 
     name: str
-    transport: Transport
-    producer: Producer
-    buffer: PublishBuffer | None = None
-    """The producer again, if it leads to a publisher actor. The in-process transport routes by
-    itself.
-    """
+    features: TransportFeatures
 
 
 class ConsumerSpec(NamedTuple):
-    """One source on one link: what a consuming Channel stands for."""
+    """Describes what one Channel consumes or declares: one queue on one broker."""
 
     key: str
+    """Its name in the tree. A key never comes to mean another queue."""
     broker: str
     queue: QueueSpec
     retry_store: ConsumerSpec | None = None
-    """The consumer that holds its retries and dead letters, if that is another."""
+    """The consumer whose queue holds its retries and dead letters, if that is another."""
 
 
 class SubscriptionSpec(NamedTuple):
-    """A subscription, or with no control a declaration."""
+    """Describes a subscription. A declaration has Channels, and no Subscription actor."""
 
     key: str
+    kind: Literal["handler", "forwarder", "replies", "declaration"]
     consumers: tuple[ConsumerSpec, ...]
-    control: SubscriptionControl | None
+    name: str = ""
+    policy: Policy = Policy()
 
 
-class Service(NamedTuple):
-    """An actor that the whole bus shares."""
+class ServiceSpec(NamedTuple):
+    """Describes an actor that the whole bus shares."""
 
-    role: Role
-    make: Callable[[], Actor]
+    role: Literal["Store", "Tracer"]
     shutdown: float = 30.0
     """How many seconds it gets to finish when the bus stops."""
+
+    @property
+    def key(self) -> str:
+        """Its name in the tree."""
+        return self.role.lower()
+
+
+Spec: TypeAlias = BrokerSpec | SubscriptionSpec | ServiceSpec
 
 
 class Plan(PClass):
     """Everything that a bus should be running."""
 
-    services: PVector[Service] = field(initial=pvector())
-    brokers: PMap[str, BrokerClient] = field(initial=pmap())
+    services: PVector[ServiceSpec] = field(initial=pvector())
+    brokers: PMap[str, BrokerSpec] = field(initial=pmap())
     subscriptions: PMap[str, SubscriptionSpec] = field(initial=pmap())
 
-    def with_broker(self, broker: BrokerClient) -> Plan:
-        """This plan, with a link added or replaced."""
-        return self.set(brokers=self.brokers.set(broker.name, broker))
+    def with_spec(self, spec: Spec) -> Plan:
+        """This plan, with a spec added, or put in the place of the one with its name."""
+        if isinstance(spec, BrokerSpec):
+            return self.set(brokers=self.brokers.set(spec.name, spec))
+        if isinstance(spec, SubscriptionSpec):
+            return self.set(subscriptions=self.subscriptions.set(spec.key, spec))
+        return self.set(services=self.services.append(spec))
 
     def without_broker(self, name: str) -> Plan:
-        """This plan, less a link."""
+        """This plan, less a broker."""
         return self.set(brokers=self.brokers.discard(name))
-
-    def with_subscription(self, subscription: SubscriptionSpec) -> Plan:
-        """This plan, with a subscription added, or its consumers changed."""
-        return self.set(subscriptions=self.subscriptions.set(subscription.key, subscription))
 
     def without_subscription(self, key: str) -> Plan:
         """This plan, less a subscription."""
         return self.set(subscriptions=self.subscriptions.discard(key))
 
-    def capabilities(self, consumer: ConsumerSpec) -> Capabilities:
+    def capabilities(self, consumer: ConsumerSpec, *, keyed: bool) -> Capabilities:
         """What can be done with the deliveries of a consumer."""
-        queue, requeue = consumer.queue, self.brokers[consumer.broker].transport.features.requeue
+        queue = consumer.queue
+        basic = Capabilities(
+            queue.dedicated, self.brokers[consumer.broker].features.requeue, keyed=keyed
+        )
         if not queue.dedicated:
-            return Capabilities(requeue=requeue)
+            return basic
         if queue.dead:
-            return Capabilities(redelivers=True, requeue=requeue, dead_letter_target="none")
-        retry_store = consumer.retry_store or consumer
-        broker = self.brokers[retry_store.broker]
-        features = broker.transport.features
-        return Capabilities(
-            redelivers=True,
-            requeue=requeue,
+            return basic._replace(dead_letter_target="none")
+        store = consumer.retry_store or consumer
+        features = self.brokers[store.broker].features
+        return basic._replace(
             parking=queue.owned and features.parking,
-            dead_letter_target="keeper" if queue.owned and features.dead_letters else "owner",
-            retry_store=(broker.producer, retry_store.queue),
+            dead_letter_target="retry_store" if queue.owned and features.dead_letters else "owner",
+            retry_store=(store.broker, store.queue),
         )
 
 
 def changed_consumers(
     old: SubscriptionSpec | None, new: SubscriptionSpec | None
 ) -> tuple[list[ConsumerSpec], list[ConsumerSpec]]:
-    """The consumers to end and the consumers to start. A key never comes to mean another source."""
+    """The consumers to end, and the consumers to start."""
     before = {consumer.key: consumer for consumer in old.consumers} if old else {}
     after = {consumer.key: consumer for consumer in new.consumers} if new else {}
     return (

@@ -1,40 +1,52 @@
-"""A one-shot result that is cheap enough to make for every event."""
+"""A one-shot result that is cheap enough to make for every event, and how callers wait for one."""
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import math
+import os
 import threading
+from collections.abc import Callable, Iterable, Sequence
 from time import monotonic
-from typing import TYPE_CHECKING, Final, Literal
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-
-    from actors.model import Failure
+from typing import Final, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 log = logging.getLogger("eventbus")
+
+T = TypeVar("T")
 
 SAFE: Final = True
 POLL_INTERVAL = 1.0
 """The longest that a caller blocks at once. Python does not act on a signal that comes just
 before a thread blocks, or that lands on another thread, until the main thread wakes."""
 
+_lock = threading.RLock()
+"""Guards the outcome and the callbacks of every promise. A signal handler may re-enter it."""
+
+
+class Failure(NamedTuple):
+    """Why a message did not become safe."""
+
+    kind: Literal["refused", "unroutable", "too_large", "expired", "lost", "store", "closed"]
+    text: str
+
+
+Outcome: TypeAlias = Failure | Literal[True]
+
 
 class Promise:
-    """Pending until `_outcome` is `SAFE` or a `Failure`.
+    """A result that is pending until it is resolved, once, as `SAFE` or with a `Failure`.
 
     It is the base of the public `Receipt`, so its members carry an underscore, and the functions
     of this module are its interface. Class-level defaults spare it an `__init__`.
     """
 
-    _outcome: Failure | Literal[True] | None = None
-    _callbacks: list[Callable[[], object]] | None = None
+    _outcome: Outcome | None = None
+    _callbacks: tuple[Callable[[], object], ...] = ()
     _whole: Promise | None = None
     """With several brokers, the promise that this one is a share of."""
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         _reserve_attributes(cls)
 
 
@@ -52,65 +64,120 @@ def _reserve_attributes(kind: type[Promise]) -> None:
 _reserve_attributes(Promise)
 
 
-def outcome(promise: Promise) -> Failure | Literal[True] | None:
+class ValuePromise(Promise, Generic[T]):
+    """A promise that has a `value` once `fulfil` has resolved it."""
+
+    value: T
+
+    def fulfil(self, value: T) -> None:
+        """Resolve it with a value."""
+        self.value = value
+        resolve(self)
+
+
+class Deadline:
+    """The moment at which a wait gives up. A timeout of infinity never comes."""
+
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
+        self._at = monotonic() + timeout
+
+    def left(self) -> float:
+        """The seconds that remain, in the range that locks accept."""
+        return min(max(self._at - monotonic(), 0.0), 1e9)
+
+    def expire(self) -> None:
+        """End the wait from another thread. The waiter notices within `POLL_INTERVAL`."""
+        self._at = -math.inf
+
+
+def resolved() -> Promise:
+    """A promise that is `SAFE` already."""
+    promise = Promise()
+    promise._outcome = SAFE
+    return promise
+
+
+def outcome(promise: Promise) -> Outcome | None:
     """What became of it, or None so far."""
     return promise._outcome
 
 
-def resolve(promise: Promise, result: Failure | Literal[True] = SAFE) -> None:
-    """Give it its outcome, unless it has one. Callbacks run on this thread."""
-    if promise._outcome is None:
-        promise._outcome = result
-        if promise._callbacks:
-            _fire(promise._callbacks)
+def failure(promise: Promise) -> Failure | None:
+    """Why it failed, if it has."""
+    return promise._outcome if isinstance(promise._outcome, Failure) else None
 
 
-def resolve_deferred(
-    promises: Sequence[Promise], result: Failure | Literal[True]
-) -> Callable[[], None]:
-    """As `resolve` for each, for use under a lock: the returned function runs their callbacks."""
+def resolve(promise: Promise, result: Outcome = SAFE) -> None:
+    """Give it its outcome, unless it has one. Callbacks run on this thread, the newest first."""
+    with _lock:
+        if promise._outcome is not None:
+            return
+        promise._outcome, callbacks = result, promise._callbacks
+    if callbacks:
+        promise._callbacks = ()
+        for callback in callbacks:
+            _call(callback)
 
-    def run_callbacks() -> None:
-        for promise in promises:
-            if promise._callbacks:
-                _fire(promise._callbacks)
 
-    for promise in promises:
-        if promise._outcome is None:
-            promise._outcome = result
-    return run_callbacks
+def resolve_deferred(pending: Iterable[Promise], result: Outcome) -> Callable[[], None]:
+    """Give these their outcome now, for a caller that holds a lock. The result runs the
+    callbacks.
+    """
+    callbacks: list[Callable[[], object]] = []
+    for promise in pending:
+        with _lock:
+            if promise._outcome is None:
+                promise._outcome = result
+                callbacks += promise._callbacks
+                promise._callbacks = ()
+
+    def call_back() -> None:
+        for callback in callbacks:
+            _call(callback)
+
+    return call_back
 
 
 def when_resolved(promise: Promise, callback: Callable[[], object]) -> None:
     """Call back exactly once, on the resolving thread or at once. The callback must not block."""
-    fresh: list[Callable[[], object]] = []
-    # Threads do not switch within this line, so it needs no lock. `vars` would make a `__dict__`.
-    callbacks = promise._callbacks = fresh if promise._callbacks is None else promise._callbacks
-    callbacks.append(callback)
-    if promise._outcome is not None:
-        _fire(callbacks)
+    with _lock:
+        if promise._outcome is None:
+            promise._callbacks = (callback, *promise._callbacks)
+            return
+    _call(callback)
 
 
 def forget(promise: Promise, callback: Callable[[], object]) -> None:
     """Take back a callback that has not run."""
-    with contextlib.suppress(ValueError):
-        (promise._callbacks or []).remove(callback)
+    with _lock:
+        promise._callbacks = tuple(other for other in promise._callbacks if other != callback)
 
 
-def wait(promise: Promise, timeout: float | None) -> Failure | Literal[True] | None:
-    """Block the calling thread until there is an outcome; None if `timeout` comes first."""
+def wait(promise: Promise, timeout: float | Deadline | None) -> Outcome | None:
+    """Block the calling thread until there is an outcome; None if the time runs out first."""
     if promise._outcome is None:
+        if not isinstance(timeout, Deadline):
+            timeout = Deadline(math.inf if timeout is None else timeout)
         latch = threading.Lock()
         latch.acquire()
         when_resolved(promise, latch.release)
         try:
-            left = math.inf if timeout is None else timeout
-            deadline = monotonic() + left
-            while left > 0 and not latch.acquire(timeout=min(left, POLL_INTERVAL)):
-                left = deadline - monotonic()
+            while (left := timeout.left()) and not latch.acquire(timeout=min(left, POLL_INTERVAL)):
+                pass
         finally:
-            forget(promise, latch.release)
+            if promise._outcome is None:
+                forget(promise, latch.release)
     return promise._outcome
+
+
+def wait_for_all(pending: Iterable[Promise], timeout: float | Deadline) -> Outcome | None:
+    """Block until all are `SAFE`, or one has failed. Returns that, or None if time runs out."""
+    deadline = timeout if isinstance(timeout, Deadline) else Deadline(timeout)
+    for promise in pending:
+        if (result := wait(promise, deadline)) is not SAFE:
+            return result
+    return SAFE
 
 
 def combine(whole: Promise, shares: Sequence[Promise], needed: int) -> None:
@@ -118,7 +185,7 @@ def combine(whole: Promise, shares: Sequence[Promise], needed: int) -> None:
 
     def count() -> None:
         outcomes = [share._outcome for share in shares]
-        failures = [result for result in outcomes if result is not None and result is not SAFE]
+        failures = [result for result in outcomes if isinstance(result, Failure)]
         if outcomes.count(SAFE) >= needed:
             resolve(whole)
         elif len(shares) - len(failures) < needed:
@@ -134,14 +201,18 @@ def is_covered(promise: Promise) -> bool:
     return promise._whole is not None and promise._whole._outcome is SAFE
 
 
-def _fire(callbacks: list[Callable[[], object]]) -> None:
-    # Two threads can be here at once; `pop` gives each callback to one of them.
-    while callbacks:
-        try:
-            callback = callbacks.pop()
-        except IndexError:
-            return
-        try:
-            callback()
-        except Exception:
-            log.exception("A callback on a receipt failed")
+def _call(callback: Callable[[], object]) -> None:
+    try:
+        callback()
+    except Exception:
+        log.exception("A callback on a receipt failed")
+
+
+def _renew_lock() -> None:
+    """In a forked child, whichever thread held the lock is gone."""
+    global _lock  # noqa: PLW0603
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)

@@ -4,41 +4,37 @@ from __future__ import annotations
 
 import logging
 import threading
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
 
-from actors.mailbox import SharedMailbox
-from actors.messages import Read, Wake, Write
-from actors.model import Failure
-from actors.supervision import Actor
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-
-    from actors.health import HealthRegistry
-    from actors.ports import Change, Inventory, Row, Storage
+from actors import promise as promises
+from actors.health import HealthRegistry, Readiness
+from actors.messages import Read, Write
+from actors.model import Change, Row
+from actors.ports import Storage
+from actors.promise import Failure, Promise, ValuePromise
+from actors.supervision._actor import DurableActor, Run
+from actors.supervision._mailbox import Mailbox
 
 log = logging.getLogger("eventbus")
 
-KEY = "store"
+_KEY = "store"
 _ROW_OVERHEAD = 128
 
 
-class ActorStoreClient(SharedMailbox):
-    """The `StoreClient` of an open store: where requests wait for the Store actor."""
+class OpenStore:
+    """The `StoreClient` of an open store. It counts claimed room, and sends requests on."""
 
     def __init__(self, storage: Storage) -> None:
-        super().__init__()
         self.storage = storage
-        self.inventory: Inventory = storage.open()
+        self.inventory = storage.open()
+        self.mailbox = Mailbox()
         self._claimed = 0
         self._lock = threading.Lock()
 
     def has_room(self, size: int) -> bool:
-        """See `StoreClient.has_room`."""
         return self._claimed + size + _ROW_OVERHEAD <= self.storage.room
 
     def claim(self, size: int) -> int:
-        """See `StoreClient.claim`."""
         with self._lock:
             self._claimed += size + _ROW_OVERHEAD
         return size + _ROW_OVERHEAD
@@ -51,8 +47,10 @@ class ActorStoreClient(SharedMailbox):
     def write(
         self, change: Change, done: Callable[[Failure | None], None] | None, claimed: int = 0
     ) -> None:
-        """See `StoreClient.write`."""
-        self.post(Write(change, done, claimed))
+        written = Promise()
+        if done is not None:
+            promises.when_resolved(written, lambda: done(promises.failure(written)))
+        self.mailbox.put(Write(change, claimed, written))
 
     def read(
         self,
@@ -62,33 +60,40 @@ class ActorStoreClient(SharedMailbox):
         limit: int,
         done: Callable[[Sequence[Row] | Failure], None],
     ) -> None:
-        """See `StoreClient.read`."""
-        self.post(Read(stored_queue, after, through, limit, done))
+        rows: ValuePromise[tuple[Row, ...]] = ValuePromise()
+        promises.when_resolved(rows, lambda: done(promises.failure(rows) or rows.value))
+        self.mailbox.put(Read(stored_queue, after, through, limit, rows))
 
 
-class StoreActor(Actor):
+class StoreActor(DurableActor):
     """Commits together all the writes that wait, and answers each after the sync."""
 
-    def __init__(self, front: ActorStoreClient, health: HealthRegistry) -> None:
-        super().__init__()
-        self._front = front
+    batched = Write
+
+    def __init__(self, store: OpenStore, health: HealthRegistry) -> None:
+        super().__init__(store.mailbox)
+        self._store = store
         self._health = health
 
-    def on_start(self) -> None:
-        self._front.attach(self.ref)
-
     def on_receive(self, message: object) -> None:
-        if not isinstance(message, Wake):
-            raise TypeError(f"Store has no case for {message!r}")
+        match message:
+            case Run(writes):
+                self._commit(writes)
+            case Read(stored_queue, after, through, limit, rows):
+                try:
+                    rows.fulfil(
+                        tuple(self._store.storage.read(stored_queue, after, through, limit))
+                    )
+                except Exception as error:
+                    promises.resolve(rows, self._failed(error))
+            case _:
+                raise TypeError(f"Store has no case for {message!r}")
 
-    def on_turn(self) -> None:
-        self._front.serve(Write, self._commit, self._read)
-
-    def _commit(self, writes: list[Write]) -> None:
+    def _commit(self, writes: Sequence[Write]) -> None:
         failure = None
         try:
             if changes := [write.change for write in writes if any(write.change)]:
-                self._front.storage.commit(changes)
+                self._store.storage.commit(changes)
         except Exception as error:
             if len(writes) > 1:
                 # On a full disk the removals must go through, as they are what makes room.
@@ -98,21 +103,12 @@ class StoreActor(Actor):
             failure = self._failed(error)
         else:
             if any(change.put for change in changes):
-                self._health.set(KEY, True, "running")
-        self._front.release(sum(write.claimed for write in writes))
+                self._health.set(_KEY, Readiness.READY)
+        self._store.release(sum(write.claimed for write in writes))
         for write in writes:
-            if write.done is not None:
-                write.done(failure)
-
-    def _read(self, read: Read) -> None:
-        try:
-            rows = self._front.storage.read(read.stored_queue, read.after, read.through, read.limit)
-        except Exception as error:
-            read.done(self._failed(error))
-        else:
-            read.done(rows)
+            promises.resolve(write.done, failure or promises.SAFE)
 
     def _failed(self, error: Exception) -> Failure:
-        if self._health.set(KEY, False, str(error)):
+        if self._health.set(_KEY, Readiness.DOWN, str(error)):
             log.error("%s", error)
         return Failure("store", str(error))

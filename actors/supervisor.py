@@ -1,76 +1,137 @@
-"""The bus's supervisor: the whole tree is built here, from the Plan."""
+"""The bus's supervisor: the whole tree of actors is built here, from the Plan.
+
+BusSupervisor
+├─ Store, Tracer
+├─ for each broker:        publisher → Connection → Channel
+│                          Connection → a Channel for each consumer
+└─ for each subscription:  Subscription → its Channels
+
+An arrow is a child's `needs`: when an actor ends, those to its right are stopped, and all are made
+afresh. The first connect and every reconnect are that one path.
+"""
 
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING
 
 from actors import promise as promises
 from actors.channel import ConsumeChannel, DeclareChannel, PublishChannel
 from actors.connection import Connection
-from actors.health import ComponentState, HealthRegistry
-from actors.messages import Follow
-from actors.plan import BrokerClient, ConsumerSpec, Plan, SubscriptionSpec, changed_consumers
-from actors.ports import Refusal, TopologyLost
+from actors.health import ComponentState, HealthRegistry, Readiness
+from actors.messages import Apply, Down, RemoveBroker, RemoveSubscriptions
+from actors.plan import (
+    BrokerSpec,
+    ConsumerSpec,
+    Plan,
+    ServiceSpec,
+    SubscriptionSpec,
+    changed_consumers,
+)
+from actors.ports import BrokerClient, Refusal, TopologyLost
+from actors.promise import Promise
 from actors.publisher.actor import PublisherActor
+from actors.publisher.buffer import PublishBuffer
 from actors.subscription.actor import SubscriptionActor
+from actors.subscription.control import SubscriptionControl
 from actors.supervision import Actor, Child, Ref, Setback, Supervisor
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from actors.model import QueueSpec
-    from actors.subscription.control import SubscriptionControl
-    from actors.supervision._supervisor import Slot
+from actors.supervision._supervisor import Slot
 
 log = logging.getLogger("eventbus")
 
 _SHUTDOWN = 3.0
 
 
-def outbound_components(broker: BrokerClient) -> list[ComponentState]:
-    """The places of a link's publishing branch: publisher actor, Connection, Channel."""
-    if broker.buffer is None:
+@dataclass
+class Resources:
+    """The live objects that the Plan's specs name, and that outlive the actors which use them.
+
+    A caller adds one before it sends the spec, and removes it after the supervisor has let go.
+    """
+
+    brokers: dict[str, BrokerClient] = field(default_factory=dict)
+    controls: dict[str, SubscriptionControl] = field(default_factory=dict)
+    services: dict[str, Callable[[], Actor]] = field(default_factory=dict)
+
+
+def outbound_components(broker: BrokerSpec) -> list[ComponentState]:
+    """The components that publish to a broker: publisher actor, Connection and Channel."""
+    if broker.features.in_process:
         return []
     channel = ComponentState(f"{broker.name}/out/channel", "Channel", broker.name)
     channel.parent = f"{broker.name}/out"
-    outbox = ComponentState(f"{broker.name}/outbox", "Outbox", broker.name)
-    return [outbox, ComponentState(channel.parent, "Connection", broker.name), channel]
+    publisher = ComponentState(f"{broker.name}/outbox", "Outbox", broker.name)
+    return [publisher, ComponentState(channel.parent, "Connection", broker.name), channel]
+
+
+def consumer_component(spec: SubscriptionSpec, consumer: ConsumerSpec) -> ComponentState:
+    """The component of a consuming Channel. The bus is ready while one for replies opens."""
+    return ComponentState(consumer.key, "Channel", consumer.broker, optional=spec.kind == "replies")
 
 
 class BusSupervisor(Supervisor):
-    """Keeps the actors that the Plan names. A child's name is the key of its part on the health
-    registry.
+    """Keeps the actors that its Plan describes. A child's name is the key of its component."""
 
-    The arrows of the tree are the children's `needs`: when an actor ends, those that need it are
-    stopped, and all are made afresh from the Plan as it then stands.
-    """
-
-    def __init__(self, plan: Plan, health: HealthRegistry, ended: Callable[[str], None]) -> None:
+    def __init__(
+        self, plan: Plan, resources: Resources, health: HealthRegistry, ended: Callable[[str], None]
+    ) -> None:
         super().__init__()
-        self._plan = Plan()
+        self._plan = plan
+        self._resources = resources
         self._health = health
         self._ended = ended
         self._consumers: dict[str, tuple[ConsumerSpec, Child]] = {}
         self._connections: dict[str, set[str]] = {}
-        self._leaving: dict[str, list[tuple[set[str], promises.Promise]]] = {}
+        """The keys of the consumers on each Connection that consumes."""
         self._removed: set[str] = set()
+        """The children that the present message removes."""
+        self._leaving: dict[str, list[tuple[set[str], Promise]]] = {}
+        """For each removed child, who waits for it, and for which others."""
         self._unbound: set[str] = set()
-        self.ref.tell(Follow(plan, tuple(plan.brokers), tuple(plan.subscriptions)))
+        """The brokers on which an exchange was deleted."""
+
+    def on_start(self) -> None:
+        for service in self._plan.services:
+            self._start_service(service)
+        for broker in self._plan.brokers.values():
+            self._start_broker(broker)
+        for subscription in self._plan.subscriptions.values():
+            self._change_subscription(None, subscription)
 
     def on_receive(self, message: object) -> None:
-        if isinstance(message, Follow):
-            self._follow(message)
-        else:
+        if not isinstance(message, Apply | RemoveBroker | RemoveSubscriptions):
             super().on_receive(message)
+            return
+        old, self._removed = self._plan, set()
+        match message:
+            case Apply(spec):
+                self._plan = old.with_spec(spec)
+                if isinstance(spec, SubscriptionSpec):
+                    self._change_subscription(old.subscriptions.get(spec.key), spec)
+                elif isinstance(spec, BrokerSpec):
+                    self._replace_broker(old.brokers.get(spec.name), spec)
+                else:
+                    self._start_service(spec)
+            case RemoveBroker(name):
+                self._plan = old.without_broker(name)
+                self._stop_broker(old.brokers[name], for_good=True)
+            case RemoveSubscriptions(keys):
+                for key in old.subscriptions if keys is None else keys:
+                    self._plan = self._plan.without_subscription(key)
+                    self._change_subscription(old.subscriptions.get(key), None)
+        for name in self._removed:
+            self._leaving.setdefault(name, []).append((self._removed, message.done))
+        if not self._removed:
+            promises.resolve(message.done)
 
     def on_turn(self) -> None:
         while self._unbound:
             broker = self._unbound.pop()
             for consumer, child in self._consumers.values():
                 if consumer.broker == broker:
-                    self._interrupt(consumer, "binding again, as an exchange was deleted", False)
+                    self._interrupt(consumer, "binding again, as an exchange was deleted")
                     self._add(child)
         super().on_turn()
 
@@ -79,150 +140,143 @@ class BusSupervisor(Supervisor):
         self._ended(str(self.error or "its supervisor was stopped from outside"))
 
     def on_child_started(self, name: str, ref: Ref) -> None:
+        # Connections and Channels say for themselves when they are ready.
         component = self._health.components.get(name)
-        if name in self._health.wedged:
-            return
         if component is not None and component.role not in ("Connection", "Channel"):
-            self._health.set(name, True, "running")
+            self._health.set(name, Readiness.READY)
 
     def on_child_exit(self, name: str, error: BaseException | None, *, asked: bool) -> None:
-        self._left(name)
+        self._note_gone(name)
         if (component := self._health.components.get(name)) is None:
             return
-        refused = isinstance(error, Refusal)
+        state = Readiness.REFUSED if isinstance(error, Refusal) else Readiness.DOWN
         why = str(error) if isinstance(error, Setback) else repr(error) if error else "stopped"
-        cause = self._health.components.get(component.parent or "")
-        if cause is not None and not cause.ready:
-            why, refused = cause.message, cause.refused
+        parent = self._health.components.get(component.parent or "")
+        if parent is not None and not parent.ready:
+            why, state = parent.message, parent.state
         elif not asked:
             component.counters["restarts"] += 1
             self._health.restarts[component.role] += 1
         if name in self._consumers:
-            self._interrupt(self._consumers[name][0], why, refused, loud=not asked)
-        elif self._health.set(name, False, why, refused=refused) and not asked and not cause:
+            consumer = self._consumers[name][0]
+            if self._interrupt(consumer, why, state) and not asked:
+                log.warning("%r on %s: %s", consumer.queue.name, consumer.broker, why)
+        elif self._health.set(name, state, why) and not asked and not parent:
             log.warning("%s: %s", name, why)
         for key in self._connections.get(name, ()):
-            self._interrupt(self._consumers[key][0], why, refused)
-        broker = self._plan.brokers.get(component.broker or "")
-        if broker is not None and broker.buffer is not None and name == f"{broker.name}/out":
-            broker.buffer.lost_broker()
-        if broker is not None and isinstance(error, TopologyLost) and not asked:
-            self._unbound.add(broker.name)
+            self._interrupt(self._consumers[key][0], why, state)
+        if (broker := self._resources.brokers.get(component.broker or "")) is not None:
+            if name == f"{broker.name}/out" and isinstance(broker.producer, PublishBuffer):
+                broker.producer.mailbox.put(Down())
+            if isinstance(error, TopologyLost) and not asked:
+                self._unbound.add(broker.name)
 
-    def _follow(self, change: Follow) -> None:
-        old, self._plan, self._removed = self._plan, change.plan, set()
-        for service in self._plan.services[len(old.services) :]:
-            self._keep(service.role.lower(), service.make, shutdown=service.shutdown)
-        for name in change.brokers:
-            self._follow_broker(old.brokers.get(name), self._plan.brokers.get(name))
-        for key in change.subscriptions:
-            self._follow_subscription(old.subscriptions.get(key), self._plan.subscriptions.get(key))
-        if change.done is not None:
-            for name in self._removed:
-                self._leaving.setdefault(name, []).append((self._removed, change.done))
-            if not self._removed:
-                promises.resolve(change.done)
+    def _start_service(self, spec: ServiceSpec) -> None:
+        self._keep(spec.key, self._resources.services[spec.key], shutdown=spec.shutdown)
 
-    def _follow_broker(self, old: BrokerClient | None, new: BrokerClient | None) -> None:
-        if old is not None:
-            placed = [pair for pair in self._consumers.values() if pair[0].broker == old.name]
-            for consumer, _ in placed:
-                self._end_consumer(consumer)
-            if self._connections.pop(f"{old.name}/in", None) is not None:
-                self._drop(f"{old.name}/in")
-            for component in reversed(outbound_components(old)):
-                self._drop(component.key, keep_component=new is not None)
-        if new is None:
-            return
-        if new.buffer is not None:
-            outbox, connection, channel = (
-                self._post(component).key for component in outbound_components(new)
+    def _start_broker(self, spec: BrokerSpec) -> None:
+        broker, health = self._resources.brokers[spec.name], self._health
+        if isinstance(buffer := broker.producer, PublishBuffer):
+            publisher, connection, channel = (
+                self._component(component).key for component in outbound_components(spec)
             )
-            health = self._health
-            self._keep(outbox, partial(PublisherActor, outbox, new.buffer, health))
-            self._keep(connection, lambda _: Connection(connection, new, None, health), outbox)
+            self._keep(publisher, partial(PublisherActor, publisher, buffer, health))
             self._keep(
-                channel,
-                lambda *needs: PublishChannel(channel, new, needs[0], needs[1], health),
-                *(connection, outbox),
+                connection, lambda _: Connection(connection, broker, None, health), publisher
             )
+            make_channel = partial(PublishChannel, channel, broker, health)
+            self._keep(channel, make_channel, connection, publisher)
+
+    def _stop_broker(self, spec: BrokerSpec, *, for_good: bool) -> None:
+        for consumer, _ in list(self._consumers.values()):
+            if consumer.broker == spec.name:
+                self._stop_consumer(consumer)
+        if self._connections.pop(f"{spec.name}/in", None) is not None:
+            self._drop(f"{spec.name}/in")
+        for component in reversed(outbound_components(spec)):
+            self._drop(component.key, keep_component=not for_good)
+
+    def _replace_broker(self, old: BrokerSpec | None, new: BrokerSpec) -> None:
+        if old is not None:
+            self._stop_broker(old, for_good=False)
+        self._start_broker(new)
         for subscription in self._plan.subscriptions.values() if old is not None else ():
             for consumer in subscription.consumers:
                 if consumer.broker == new.name:
-                    self._interrupt(consumer, "connecting with new settings", False)
-                    self._start_consumer(consumer, subscription.control)
+                    self._interrupt(consumer, "connecting with new settings")
+                    self._start_consumer(subscription, consumer)
 
-    def _follow_subscription(
+    def _change_subscription(
         self, old: SubscriptionSpec | None, new: SubscriptionSpec | None
     ) -> None:
         ended, started = changed_consumers(old, new)
         for consumer in ended:
-            self._end_consumer(consumer)
+            self._stop_consumer(consumer)
             self._health.remove(consumer.key)
-        if old is not None and new is None and old.control is not None:
-            self._drop(old.key)
-        if new is not None:
-            if old is None and new.control is not None:
-                self._keep(new.key, partial(SubscriptionActor, new.control, self._health))
-            for consumer in started:
-                self._start_consumer(consumer, new.control)
+        if new is None:
+            if old is not None and old.kind != "declaration":
+                self._drop(old.key)
+            return
+        if old is None and new.kind != "declaration":
+            control, brokers = self._resources.controls[new.key], self._resources.brokers
+            self._keep(new.key, partial(SubscriptionActor, new, control, brokers, self._health))
+        for consumer in started:
+            self._start_consumer(new, consumer)
 
-    def _start_consumer(self, consumer: ConsumerSpec, control: SubscriptionControl | None) -> None:
-        broker, health = self._plan.brokers[consumer.broker], self._health
-        connection_key = self._join_connection(broker, consumer.queue, consumer.key)
-        capabilities = self._plan.capabilities(consumer)
+    def _start_consumer(self, spec: SubscriptionSpec, consumer: ConsumerSpec) -> None:
+        broker, health = self._resources.brokers[consumer.broker], self._health
+        control = self._resources.controls.get(spec.key)
+        connection = self._join_connection(broker, consumer)
+        capabilities = self._plan.capabilities(consumer, keyed=spec.policy.keyed)
 
-        def make(connection: Ref, *_: Ref) -> Actor:
+        def make(ref: Ref, *_: Ref) -> Actor:
             if control is None:
-                return DeclareChannel(consumer.key, broker, consumer.queue, connection, health)
-            return ConsumeChannel(consumer, broker, capabilities, connection, control, health)
+                return DeclareChannel(consumer.key, broker, consumer.queue, ref, health)
+            return ConsumeChannel(consumer, broker, capabilities, ref, control, health)
 
-        needs = (connection_key,) if control is None else (connection_key, control.key)
+        needs = (connection.key,) if control is None else (connection.key, spec.key)
         self._consumers[consumer.key] = consumer, self._keep(consumer.key, make, *needs)
-        self._post(ComponentState(consumer.key, "Channel", broker.name)).parent = connection_key
-        if not (cause := health.components[connection_key]).ready and cause.message != "starting":
-            self._interrupt(consumer, cause.message, cause.refused)
+        self._component(consumer_component(spec, consumer)).parent = connection.key
+        if not (connection.ready or connection.starting):
+            self._interrupt(consumer, connection.message, connection.state)
 
-    def _join_connection(self, broker: BrokerClient, queue: QueueSpec, key: str) -> str:
-        connection_key = f"{broker.name}/in/{broker.transport.connection_name(queue)}".removesuffix(
-            "/"
-        )
-        if connection_key not in self._connections:
-            self._connections[connection_key] = set()
-            self._post(ComponentState(connection_key, "Connection", broker.name))
-            self._keep(
-                connection_key, partial(Connection, connection_key, broker, queue, self._health)
-            )
-        self._connections[connection_key].add(key)
-        return connection_key
+    def _join_connection(self, broker: BrokerClient, consumer: ConsumerSpec) -> ComponentState:
+        key = f"{broker.name}/in/{broker.transport.connection_name(consumer.queue)}"
+        key = key.removesuffix("/")
+        if key not in self._connections:
+            self._connections[key] = set()
+            self._keep(key, partial(Connection, key, broker, consumer.queue, self._health))
+        self._connections[key].add(consumer.key)
+        # While it starts, its Channels keep the bus from being ready, if they should.
+        return self._component(ComponentState(key, "Connection", broker.name, optional=True))
 
-    def _end_consumer(self, consumer: ConsumerSpec) -> None:
-        if (placed := self._consumers.pop(consumer.key, None)) is None:
+    def _stop_consumer(self, consumer: ConsumerSpec) -> None:
+        if (running := self._consumers.pop(consumer.key, None)) is None:
             return
         self._drop(consumer.key, keep_component=True)
-        connection_key = placed[1].needs[0]
-        self._connections[connection_key].discard(consumer.key)
-        if not self._connections[connection_key] and connection_key != f"{consumer.broker}/in":
-            del self._connections[connection_key]
-            self._drop(connection_key)
+        connection = running[1].needs[0]
+        self._connections[connection].discard(consumer.key)
+        if not self._connections[connection] and connection != f"{consumer.broker}/in":
+            del self._connections[connection]
+            self._drop(connection)
 
     def _interrupt(
-        self, consumer: ConsumerSpec, why: str, refused: bool, *, loud: bool = False
-    ) -> None:
-        """A consumer is deaf. Later publishes wait for it, unless the broker has refused it."""
-        broker = self._plan.brokers.get(consumer.broker)
-        if broker is not None and refused:
-            broker.producer.admit(consumer.key)
-        elif broker is not None and broker.buffer is not None:
-            broker.buffer.hold(consumer.key)
-        if self._health.set(consumer.key, False, why, refused=refused) and loud:
-            log.warning("%r on %s: %s", consumer.queue.name, consumer.broker, why)
+        self, consumer: ConsumerSpec, why: str, state: Readiness = Readiness.DOWN
+    ) -> bool:
+        """Record that a consumer receives nothing. Returns whether that is news.
 
-    def _post(self, component: ComponentState) -> ComponentState:
-        """Callers post parts ahead of us, and following an older Plan may take those down."""
-        if component.key not in self._health.components:
-            self._health.add(component)
-        return self._health.components[component.key]
+        Later publishes wait for it, unless the broker has refused it.
+        """
+        broker = self._resources.brokers.get(consumer.broker)
+        if broker is not None and state is Readiness.REFUSED:
+            broker.producer.admit(consumer.key)
+        elif broker is not None:
+            broker.producer.hold(consumer.key)
+        return self._health.set(consumer.key, state, why)
+
+    def _component(self, component: ComponentState) -> ComponentState:
+        """Callers register components ahead of us, and an earlier removal may have undone that."""
+        return self._health.components.get(component.key) or self._health.add(component)
 
     def _keep(
         self, name: str, make: Callable[..., Actor], *needs: str, shutdown: float = _SHUTDOWN
@@ -239,10 +293,10 @@ class BusSupervisor(Supervisor):
             self._health.remove(name)
 
     def _forget(self, slot: Slot) -> None:
-        self._left(slot.spec.name)  # Also when another child of that name takes its place.
+        self._note_gone(slot.spec.name)  # Also when another child of that name takes its place.
         super()._forget(slot)
 
-    def _left(self, name: str) -> None:
+    def _note_gone(self, name: str) -> None:
         for names, done in self._leaving.pop(name, ()):
             names.discard(name)
             if not names:

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import logging
 from collections import OrderedDict
-from time import monotonic
+from collections.abc import Hashable, Sequence
+from time import monotonic, sleep
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from actors.mailbox import SharedMailbox
-from actors.messages import Wake
-from actors.supervision import Actor, Timer
+from actors.supervision import Timer
+from actors.supervision._actor import DurableActor
+from actors.supervision._mailbox import Mailbox
 
 if TYPE_CHECKING:
-    from collections.abc import Hashable, Sequence
-
     from actors.subscription.tracker import Kind
 
 log = logging.getLogger("eventbus")
@@ -21,7 +20,7 @@ log = logging.getLogger("eventbus")
 MOST_WAITING = 20_000
 MOST_UNSETTLED = 100_000
 BEHIND = 200
-"""With more messages than this on its trail, the Tracer is not keeping up."""
+"""With more messages than this in its mailbox, the Tracer is not keeping up."""
 _LINGER = 0.01
 _SWEEP_PAUSE = 0.05
 
@@ -60,10 +59,6 @@ class Settlement(NamedTuple):
     end: int
 
 
-class ReadSpans(NamedTuple):
-    """The trail has had time to fill."""
-
-
 class Sweep(NamedTuple):
     """The oldest unsettled delivery may be past its deadline."""
 
@@ -78,17 +73,17 @@ class Spans(Protocol):
         """Make the settle spans for these, as they came in `Began`."""
 
 
-class TraceBuffer(SharedMailbox):
-    """The Tracer's mailbox. It is bounded, since an exporter may hang."""
+class TraceBuffer:
+    """Puts a bound on the Tracer's mailbox, since an exporter may hang. Thread-safe."""
 
     def __init__(self) -> None:
-        super().__init__()
+        self.mailbox = Mailbox()
         self.dropped = 0
 
     def offer(self, message: Began | Over | Settlement) -> None:
-        """Post a message, or drop and count it. From any thread."""
-        if len(self.items) < MOST_WAITING:
-            self.post(message)
+        """Send a message, or drop and count it."""
+        if len(self.mailbox) < MOST_WAITING:
+            self.mailbox.put(message)
         else:
             self.drop()
 
@@ -102,34 +97,31 @@ class TraceBuffer(SharedMailbox):
             )
 
 
-class Tracer(Actor):
-    """Reads its trail in order, so a settlement always comes after its delivery.
+class Tracer(DurableActor):
+    """Reads its mailbox in order, so a settlement always comes after its delivery.
 
     Its messages carry their own times, so it can let them gather: waking a thread costs as much
     as making a span.
     """
 
     def __init__(self, buffer: TraceBuffer, spans: Spans) -> None:
-        super().__init__()
+        super().__init__(buffer.mailbox)
         self._buffer = buffer
         self._spans = spans
         self._unsettled: OrderedDict[tuple[Hashable, int], Began] = OrderedDict()
         self._sweep: Timer | None = None
         self._complained = False
 
-    def on_start(self) -> None:
-        self._buffer.attach(self.ref)
-        self.after(0, ReadSpans())
-
     def on_receive(self, message: object) -> None:
         match message:
-            case Wake():  # Nobody rings again until the trail is read.
-                self.after(_LINGER if len(self._buffer.items) < BEHIND else 0, ReadSpans())
-            case ReadSpans():
-                self._read_buffer()
+            case Began():
+                self._remember(message)
+            case Over(span, at):
+                self._attempt(self._spans.end, span, at)
+            case Settlement():
+                self._settle(message)
             case Sweep():
                 self._sweep = None
-                self._read_buffer()
                 self._forget_overdue()
             case _:
                 raise TypeError(f"Tracer has no case for {message!r}")
@@ -139,18 +131,10 @@ class Tracer(Actor):
             wait = next(iter(self._unsettled.values())).deadline - monotonic()
             self._sweep = self.after(max(wait, _SWEEP_PAUSE), Sweep())
 
-    def on_stop(self) -> None:
-        self._read_buffer()
-
-    def _read_buffer(self) -> None:
-        for message in self._buffer.take():
-            kind = type(message)
-            if kind is Began:
-                self._remember(message)
-            elif kind is Over:
-                self._attempt(self._spans.end, *message)
-            else:
-                self._settle(message)
+    def _wait(self, timeout: float | None) -> bool:
+        if super()._wait(timeout) and 0 < len(self._mailbox) < BEHIND:
+            sleep(_LINGER)
+        return True
 
     def _remember(self, began: Began) -> None:
         self._unsettled[began.owner, began.serial] = began

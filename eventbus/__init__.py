@@ -21,9 +21,8 @@ from eventbus._errors import (
     Unroutable,
     Unsent,
 )
-from eventbus._event import DeadLetter, Event
+from eventbus._event import DeadLetter, Event, Receipt
 from eventbus._options import Batch, Retry
-from eventbus._runtime.publish import Receipt
 from eventbus._runtime.subscribe import Subscription
 from eventbus._status import Status
 from eventbus._streams import Stream

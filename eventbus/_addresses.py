@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from eventbus import _validation as checks
 from eventbus._errors import raise_problems
 from eventbus._headers import freeze
 from eventbus._topics import parse_pattern
-
-if TYPE_CHECKING:
-    from collections.abc import Sequence
 
 GLOBAL_DLQ = "!!GLOBAL_DLQ"
 

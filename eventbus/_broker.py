@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 from urllib.parse import quote, unquote
 
 from actors.model import Message
+from actors.ports import Transport
 from eventbus._codecs import resolve
 from eventbus._credentials import Secret, Tls, reveal
 from eventbus._errors import EncodeError, raise_problems
 from eventbus._topics import UNFIT, parse_topic
 from eventbus._validation import caught, choice, suggest
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping, Sequence
-
-    from actors.ports import Transport
 
 
 class Scheme(NamedTuple):

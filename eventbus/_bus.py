@@ -4,27 +4,32 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar, overload
 
-from actors.model import TOPIC
+from actors.model import TOPIC, Overflow
+from actors.promise import Deadline
 from eventbus import _validation as checks
-from eventbus._codecs import resolve
-from eventbus._context import in_handler
-from eventbus._core import Core
+from eventbus._addresses import Exchange, Group, Queue
+from eventbus._broker import Broker
+from eventbus._codecs import Codec, resolve
+from eventbus._context import BusBase, in_handler
 from eventbus._dead_letters import OUTBOX, DeadLetters, dead_letter
 from eventbus._errors import ConfigError, Unsent, raise_problems
+from eventbus._event import DeadLetter, Event, Receipt
 from eventbus._executors.decode import Decoding, EventDecoder
-from eventbus._options import Options, unknown_options
-from eventbus._requests import Answerer, Requester
-from eventbus._runtime import lifecycle, waiting
+from eventbus._options import Batch, PublishOptions, Retry, SubscribeOptions, unknown_options
+from eventbus._requests import Requester, Responder
+from eventbus._runtime import Core, lifecycle, waiting
 from eventbus._runtime.brokers import BrokerRegistry, brokers_of
-from eventbus._runtime.lifecycle import Engine
-from eventbus._runtime.publish import Publisher, with_the_rest
-from eventbus._runtime.queues import ResolvedQueue
-from eventbus._runtime.subscribe import Subscriber
+from eventbus._runtime.publish import Publisher
+from eventbus._runtime.queues import QueueRegistry, ResolvedQueue
+from eventbus._runtime.runtime import Runtime
+from eventbus._runtime.subscribe import Subscriber, Subscription
 from eventbus._status import Announcer, Status, status_of
 from eventbus._streams import Stream
 from eventbus._validation import counted
+from eventbus.bridges import Connector, Forwarder
 from eventbus.bridges._configure import Bridges
 from eventbus.storage import Store
 from eventbus.storage._sqlite import SqliteStorage
@@ -32,19 +37,7 @@ from eventbus.telemetry import Telemetry
 from eventbus.telemetry._switch import install
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-
     from reactivex import Observable
-
-    from actors.model import Overflow
-    from eventbus._addresses import Exchange, Group, Queue
-    from eventbus._broker import Broker
-    from eventbus._codecs import Codec
-    from eventbus._event import DeadLetter, Event
-    from eventbus._options import Batch, Retry
-    from eventbus._runtime.publish import Receipt
-    from eventbus._runtime.subscribe import Subscription
-    from eventbus.bridges import Connector, Forwarder
 
 SubscribeAddress: TypeAlias = "str | Sequence[str] | Queue | Group | Exchange"
 Handler = TypeVar("Handler", bound="Callable[..., object]")
@@ -54,7 +47,7 @@ Reply = TypeVar("Reply")
 _HASTY_STOP = 1.0
 
 
-class Bus:
+class Bus(BusBase):
     """Publishes and subscribes in this process, or through brokers. Safe from any thread.
 
     Making a bus starts no thread and opens nothing; `start`, `run` or `with bus:` does.
@@ -102,17 +95,19 @@ class Bus:
             stored=file is not None,
         )
         storage = None if file is None else lambda: SqliteStorage(file)
-        self._engine = engine = Engine(brokers, storage, confirm_all=confirm == "all")
-        self._subscriber = subscriber = Subscriber(engine, name, form, layers)
-        self._publisher = Publisher(engine, name, form, max_pending, subscriber.know)
-        self._dead_letters = DeadLetters(engine, subscriber, form)
-        self._core = core = Core(name, form, engine, self._publisher, subscriber)
-        self._answerer = Answerer(core)
+        self._runtime = runtime = Runtime(
+            name, form, brokers, storage, confirm_all=confirm == "all"
+        )
+        registry = QueueRegistry()
+        self._publisher: Publisher = Publisher(runtime, registry, max_pending)
+        self._subscriber = Subscriber(runtime, registry, self._publisher, layers)
+        self._core = core = Core(runtime, self._publisher, self._subscriber)
+        self._dead_letters = DeadLetters(core)
+        self._responder = Responder(core)
         self._requester = Requester(core)
-        subscriber.on_registry_change = self._publisher.routes.forget
-        Announcer(engine, self._publisher.new_id)
+        Announcer(runtime, self._publisher.new_id)
         if file is not None and broker is not None:
-            subscriber.know(ResolvedQueue((brokers.local,), OUTBOX))
+            self._publisher.know(ResolvedQueue((brokers.local,), OUTBOX))
         install(telemetry, core)
         self._bridges = Bridges(core)
         self._bridges.configure(connectors, forwarders)
@@ -120,25 +115,29 @@ class Bus:
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
         """The bus that a TOML file describes, not yet started. Raises `ConfigError`."""
-        from eventbus.bridges._file import bus_from_file
+        from eventbus.bridges._file import build, load
 
-        return bus_from_file(cls, path)
+        return build(cls, load(path))
 
     def start(self) -> None:
         """Return at once, broker or no broker. Raises `StoreError` for an unusable store."""
-        self._engine.start()
+        lifecycle.start(self._runtime)
 
     def wait_ready(self, timeout: float | None = None) -> None:
-        """Until every connection and subscription is live. Raises `NotReady`, naming the cause."""
-        waiting.wait_ready(self._engine, timeout)
+        """Wait until every connection and subscription is live. Raises `NotReady`, naming the
+        cause.
+        """
+        waiting.wait_ready(self._runtime, Deadline(checks.seconds(timeout)))
 
     def flush(self, timeout: float | None = None) -> None:
-        """Until the brokers have confirmed all that was published so far, or `TimeoutError`."""
-        waiting.flush(self._engine, timeout)
+        """Wait until the brokers have confirmed all that was published so far, or
+        `TimeoutError`.
+        """
+        waiting.flush(self._runtime, Deadline(checks.seconds(timeout)))
 
     def wait_idle(self, timeout: float | None = None) -> None:
-        """Until nothing in this process is pending, running or waiting to retry."""
-        waiting.wait_idle(self._engine, timeout)
+        """Wait until nothing in this process is pending, running or waiting to retry."""
+        waiting.wait_idle(self._runtime, Deadline(checks.seconds(timeout)))
 
     def stop(self, timeout: float | None = 25) -> None:
         """Stop intake, let running handlers finish, give back the rest, flush and close.
@@ -146,9 +145,9 @@ class Bus:
         In this process, it first delivers what was published. Raises `Unsent` if persistent events
         are left neither confirmed nor stored. In a handler, it does not wait.
         """
-        unsent = self._engine.stop(checks.seconds(timeout), wait=not in_handler())
+        unsent = lifecycle.stop(self._runtime, checks.seconds(timeout), wait=not in_handler())
         if unsent:
-            decoder = EventDecoder(Decoding(known=(self._core.codec,), lenient=True))
+            decoder = EventDecoder(Decoding(known=(self._runtime.codec,), lenient=True))
             raise Unsent(
                 f"The bus stopped with {counted(len(unsent), 'event')} that no broker has "
                 "confirmed. See this error's .events, or use Bus(store=...) to keep such events.",
@@ -158,11 +157,11 @@ class Bus:
     def run(self, stop_timeout: float = 25) -> None:
         """Start, block until SIGTERM or SIGINT, and stop. Raises `Closed` if the bus fails."""
         checks.seconds(stop_timeout)
-        lifecycle.run(self._engine, lambda: self.stop(stop_timeout))
+        lifecycle.run(self._runtime, lambda: self.stop(stop_timeout))
 
     def status(self) -> Status:
         """How the bus is now. Never blocks."""
-        return status_of(self._engine)
+        return status_of(self._runtime)
 
     def publish(
         self,
@@ -184,16 +183,19 @@ class Bus:
 
         When there is no room it waits, and raises `Full` after `timeout`.
         """
-        try:
-            # fmt: off
-            return self._publisher.publish(
-                address, data, persist, headers, id, correlation_id, codec, content_type, mandatory,
-                ttl, retain, timeout,
-            )
-            # fmt: on
-        except ConfigError as first:
-            texts = {"id": id, "correlation_id": correlation_id, "content_type": content_type}
-            raise with_the_rest(first, texts, codec, ttl, timeout) from None
+        options = PublishOptions(
+            persist=persist,
+            headers=headers,
+            id=id,
+            correlation_id=correlation_id,
+            codec=codec,
+            content_type=content_type,
+            mandatory=mandatory,
+            ttl=ttl,
+            retain=retain,
+            timeout=timeout,
+        )
+        return self._publisher.publish(address, data, options)
 
     def subscribe(
         self,
@@ -221,12 +223,12 @@ class Bus:
         It works before `start` and while the broker is away, and reaches all later publishes.
         """
         # fmt: off
-        options = Options(
+        options = SubscribeOptions(
             group, persist, workers, processes, key, retry, timeout, batch, rate, prefetch, settle,
             limit, overflow, codec, retained,
         )
         # fmt: on
-        return self._subscriber.subscribe(address, handler, options, self._answerer)
+        return self._subscriber.subscribe(address, handler, options, self._responder)
 
     def on(self, address: SubscribeAddress, **options: Any) -> Callable[[Handler], Handler]:
         """`subscribe` as a decorator, which returns the function."""
@@ -299,7 +301,7 @@ class Bus:
 
     def declare(self, *addresses: Queue | Group) -> None:
         """Have queues and groups collect events with no consumer attached."""
-        self._subscriber.declare(addresses)
+        self._subscriber.declare(addresses)()
 
     def delete(self, address: Queue | Group) -> None:
         """Remove a queue or a group, with its events, retries and dead letters."""
@@ -307,7 +309,7 @@ class Bus:
 
     def topology(self) -> dict[str, Any]:
         """The RabbitMQ definitions and least permissions that `topology="assume"` needs."""
-        return topology_of(self._engine, self._subscriber, self._publisher)
+        return _topology(self._core)
 
     def dead_letters(self, group: str | Queue | Group, limit: int = 100) -> list[DeadLetter]:
         """The oldest dead letters of a group, a queue or a transient subscription. They stay."""
@@ -333,10 +335,7 @@ class Bus:
             self.stop()
 
     def __repr__(self) -> str:
-        brokers = self._engine.brokers.settings
-        where = [
-            brokers[broker.name]._label for broker in self._engine.brokers.main if broker.buffer
-        ]
+        where = self._runtime.brokers.labels()
         return f"<Bus {self.name or ''} on {', '.join(where) or 'this process'}>".replace("  ", " ")
 
 
@@ -348,25 +347,24 @@ def _store_of(store: object) -> Store | None:
     return Store(store)
 
 
-def topology_of(engine: Engine, subscriber: Subscriber, publisher: Publisher) -> dict[str, Any]:
-    """The definitions for the bus's first RabbitMQ."""
-    broker = next(
-        (one for one in engine.brokers.main if hasattr(one.transport, "definitions")), None
-    )
+def _topology(core: Core) -> dict[str, Any]:
+    """The definitions of all that a bus uses, from the first of its brokers that can give them."""
+    runtime = core.runtime
+    broker = next((b for b in runtime.brokers.main if hasattr(b.transport, "definitions")), None)
     if broker is None:
         raise ConfigError("topology() describes a RabbitMQ, and this bus has no amqp:// broker.")
-    with engine.lock:
-        consumers = [
-            consumer for one in engine.plan.subscriptions.values() for consumer in one.consumers
+    with runtime.lock:
+        specs = [spec for spec in runtime.plan.subscriptions.values() if spec.kind != "replies"]
+        queues = [
+            one.queue for spec in specs for one in spec.consumers if one.broker == broker.name
         ]
-        queues = [consumer.queue for consumer in consumers if consumer.broker == broker.name]
         named = {queue.name for queue in queues}
         queues += [
-            resolved.queue._replace(consume=False)
-            for resolved in subscriber.registry.known.values()
-            if broker in resolved.brokers and resolved.queue.name not in named
+            queue._replace(consume=False)
+            for brokers, queue in core.subscriber.registry.known.values()
+            if broker in brokers and queue.name not in named
         ]
-    routes = [route for route in publisher.routes.known.copy().values() if broker in route.brokers]
+    routes = [route for route in core.publisher.routes.copy().values() if broker in route.brokers]
     published = [(route.target, route.topic) for route in routes]
     requests = True  # Definitions are mostly drawn up before the first request.
     definitions: dict[str, Any] = broker.transport.definitions(queues, published, requests)  # type: ignore[attr-defined]

@@ -4,19 +4,14 @@ from __future__ import annotations
 
 import inspect
 import threading
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Self
 
+from eventbus._broker import Broker
 from eventbus._bus import Bus
 from eventbus._errors import ConfigError, EncodeError
-from eventbus._event import Event
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-
-    from eventbus._broker import Broker
-    from eventbus._runtime.publish import Receipt
-    from eventbus._runtime.subscribe import Subscription
+from eventbus._event import Event, Receipt
+from eventbus._runtime.subscribe import Subscription
 
 
 class _Channel(NamedTuple):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import os
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NoReturn
@@ -13,7 +14,6 @@ from eventbus._errors import ConfigError, raise_problems
 
 if TYPE_CHECKING:
     import ssl
-    from collections.abc import Iterator
 
 _MAX_BYTES = 4 << 20
 _TLS_FIELDS = ("ca_cert", "client_cert", "client_key")

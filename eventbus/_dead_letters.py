@@ -4,44 +4,37 @@ from __future__ import annotations
 
 import contextlib
 import json
-from time import monotonic
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, get_args
 
 from actors import headers as reserved_headers
 from actors import promise as promises
+from actors.connection import AdminConnection
 from actors.messages import Replayed
 from actors.model import (
     TOPIC,
     DeadLetterCause,
-    Failure,
     Message,
     Outgoing,
     QueueSpec,
     Reason,
+    Target,
     ToDead,
     ToExchange,
     ToQueue,
 )
-from actors.ports import UNBOUNDED, Delete, ListDead, MoveDead
-from actors.runtime import perform, wait_for_all
+from actors.ports import UNBOUNDED, AdminOperation, BrokerClient, Delete, ListDead, MoveDead
+from actors.promise import Deadline, Failure, wait_for_all
 from actors.supervision import Setback
 from eventbus import _validation as checks
 from eventbus._addresses import Group, Queue
 from eventbus._errors import ConfigError, NotReady, Refused, StoreError, raise_problems
 from eventbus._event import DeadLetter
 from eventbus._executors.decode import Decoding, EventDecoder
+from eventbus._runtime import Core
 from eventbus._runtime.queues import ResolvedQueue
+from eventbus._runtime.runtime import BusState
 from eventbus._validation import counted
-
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Sequence
-
-    from actors.model import Target
-    from actors.plan import BrokerClient
-    from actors.ports import AdminOperation
-    from eventbus._codecs import Format
-    from eventbus._runtime.lifecycle import Engine
-    from eventbus._runtime.subscribe import Subscriber
 
 OUTBOX = QueueSpec("group", "$outbox")
 """Its dead letters are the stored events that a broker refused."""
@@ -54,7 +47,7 @@ def dead_letter(
     local: BrokerClient, broker: str, outgoing: Outgoing, failure: Failure
 ) -> promises.Promise:
     """Keep in the store an event that the broker refused, with where it was going."""
-    target, message, grave = outgoing.target, outgoing.message, promises.Promise()
+    target, message, stored = outgoing.target, outgoing.message, promises.Promise()
     address: list[object] = [broker]
     if isinstance(target, ToExchange):
         address += ["exchange", *target]
@@ -63,37 +56,37 @@ def dead_letter(
     letter = reserved_headers.as_dead(
         message, OUTBOX.name, DeadLetterCause("refused", failure.text), 0
     )
-    way = {_ADDRESS: json.dumps(address), _MANDATORY: outgoing.mandatory}
-    letter = letter._replace(headers=letter.headers.update(way))
-    local.producer.put(Outgoing(ToDead(OUTBOX), letter, grave), UNBOUNDED)
-    return grave
+    where = {_ADDRESS: json.dumps(address), _MANDATORY: outgoing.mandatory}
+    letter = letter._replace(headers=letter.headers.update(where))
+    local.producer.put(Outgoing(ToDead(OUTBOX), letter, stored), UNBOUNDED)
+    return stored
 
 
 class DeadLetters:
-    """Each call blocks its caller until the brokers have answered."""
+    """The calls of a bus on dead letters. Each blocks until the brokers have answered."""
 
-    def __init__(self, engine: Engine, subscriber: Subscriber, codec: Format) -> None:
-        self._engine = engine
-        self._subscriber = subscriber
-        self._decoder = EventDecoder(Decoding(known=(codec,), lenient=True))
+    def __init__(self, core: Core) -> None:
+        self._runtime = core.runtime
+        self._subscriber = core.subscriber
+        self._decoder = EventDecoder(Decoding(known=(core.runtime.codec,), lenient=True))
 
     def list(self, group: object, limit: int) -> Sequence[DeadLetter]:
-        """See `Bus.dead_letters`."""
+        """Do `Bus.dead_letters`."""
         raise_problems(checks.whole("limit", limit))
-        name, resolved_queues = self._find(group)
-        letters = [*self._subscriber.letters.get(name, ())]
-        for broker, queue in self._retry_stores(name, resolved_queues):
+        name, found = self._find(group)
+        letters = [*self._subscriber.dead_letters.get(name, ())]
+        for broker, queue in self._retry_stores(name, found):
             letters += self._perform(broker, ListDead(queue, limit))
-        queues = [resolved.queue for resolved in resolved_queues] or self._sources_of(name)
+        queues = [resolved.queue for resolved in found] or self._sources_of(name)
         return [self._letter(name, message, queues) for message in letters[:limit]]
 
     def move(
         self, group: object, ids: Iterable[str] | None, action: Literal["replay", "discard"]
     ) -> int:
-        """See `Bus.replay` and `Bus.discard`."""
+        """Do `Bus.replay` and `Bus.discard`."""
         wanted = None if ids is None else _ids(ids)
-        name, resolved_queues = self._find(group)
-        retry_stores = self._retry_stores(name, resolved_queues)
+        name, found = self._find(group)
+        retry_stores = self._retry_stores(name, found)
         if name == OUTBOX.name and action == "replay":
             return self._resend(wanted)
         moved = self._move_in_memory(name, wanted, action)
@@ -103,52 +96,53 @@ class DeadLetters:
         return moved + int(sum(operations))
 
     def delete(self, address: object) -> None:
-        """See `Bus.delete`."""
-        self._engine.check_open()
+        """Do `Bus.delete`."""
+        self._runtime.check_open()
         for resolved in self._subscriber.dedicated(address, "delete"):
             if not resolved.queue.owned:
                 raise ConfigError(f"{resolved.queue.name!r} has declare=False: it is not ours.")
-            wait_for_all(self._subscriber.retire(resolved), monotonic() + 5)
+            wait_for_all(self._subscriber.undeclare(resolved), 5)
             queues = dict.fromkeys(resolved.brokers, resolved.queue)
             queues.update(
-                self._engine.brokers.kept(broker, resolved.queue) for broker in resolved.brokers
+                self._runtime.brokers.retry_queue(broker, resolved.queue)
+                for broker in resolved.brokers
             )
             for broker, queue in queues.items():
                 self._perform(broker, Delete(queue))
 
     def _find(self, group: object) -> tuple[str, Sequence[ResolvedQueue]]:
-        """A group's name and places. A transient subscription has none."""
-        engine, subscriber = self._engine, self._subscriber
-        if engine.state != "stopping":
-            engine.check_open()
+        """A group's name and queues. A transient subscription has none."""
+        runtime, subscriber = self._runtime, self._subscriber
+        if runtime.state is not BusState.STOPPING:
+            runtime.check_open()
         if isinstance(group, Queue | Group):
-            name, resolved_queues = group.name, subscriber.dedicated(group, "dead_letters")
+            name, found = group.name, subscriber.dedicated(group, "dead_letters")
         else:
             raise_problems(checks.name("group", group))
             name = str(group)
             known = subscriber.registry.known.copy().values()
-            resolved_queues = tuple(resolved for resolved in known if resolved.queue.name == name)
+            found = tuple(resolved for resolved in known if resolved.queue.name == name)
             if name == OUTBOX.name:
-                resolved_queues = (ResolvedQueue((engine.brokers.local,), OUTBOX),)
-            elif not resolved_queues and name not in subscriber.letters:
-                where, rest = engine.brokers.locate(name)
-                resolved_queues = (ResolvedQueue(where, QueueSpec("group", rest)),)
-        return name, resolved_queues
+                found = (ResolvedQueue((runtime.brokers.local,), OUTBOX),)
+            elif not found and name not in subscriber.dead_letters:
+                where, rest = runtime.brokers.locate(name)
+                found = (ResolvedQueue(where, QueueSpec("group", rest)),)
+        return name, found
 
     def _sources_of(self, subscription: str) -> Sequence[QueueSpec]:
         control = self._subscriber.controls.get(subscription)
-        spec = None if control is None else self._engine.plan.subscriptions.get(control.key)
+        spec = None if control is None else self._runtime.plan.subscriptions.get(control.key)
         return [consumer.queue for consumer in spec.consumers] if spec else ()
 
     def _retry_stores(
-        self, name: str, resolved_queues: Iterable[ResolvedQueue]
+        self, name: str, queues: Iterable[ResolvedQueue]
     ) -> Sequence[tuple[BrokerClient, QueueSpec]]:
-        """Where the dead letters of these places are."""
+        """Where the dead letters of these queues are."""
         found = {
             (retry_store.name, there.name): (retry_store, there)
-            for brokers, queue in resolved_queues
+            for brokers, queue in queues
             for retry_store, there in (
-                self._engine.brokers.kept(broker, queue) for broker in brokers
+                self._runtime.brokers.retry_queue(broker, queue) for broker in brokers
             )
         }
         for broker, queue in found.values():
@@ -157,18 +151,21 @@ class DeadLetters:
         return tuple(found.values())
 
     def _perform(self, broker: BrokerClient, operation: AdminOperation) -> Any:
-        if broker.buffer is None and self._engine.brokers.stored:
-            self._engine.started()
+        if broker.in_process and self._runtime.brokers.stored:
+            self._runtime.started()
         try:
-            return perform(broker.transport, operation, _TIMEOUT)
+            return AdminConnection(broker.transport, operation).perform(_TIMEOUT)
         except Setback as setback:
-            if broker.buffer is None:
-                self._engine.check_open()
+            if broker.in_process:
+                self._runtime.check_open()
                 raise StoreError(str(setback)) from None
             raise NotReady(f"{operation.queue.name!r} cannot be reached: {setback}") from None
 
     def _move_in_memory(self, name: str, ids: frozenset[str] | None, action: str) -> int:
-        letters, control = self._subscriber.letters.get(name), self._subscriber.controls.get(name)
+        letters, control = (
+            self._subscriber.dead_letters.get(name),
+            self._subscriber.controls.get(name),
+        )
         if not letters:
             return 0
         if action == "replay" and control is None:
@@ -184,10 +181,10 @@ class DeadLetters:
         return len(moved)
 
     def _resend(self, ids: frozenset[str] | None) -> int:
-        local, sent = self._engine.brokers.local, {}
+        local, sent = self._runtime.brokers.local, {}
         for letter in self._perform(local, ListDead(OUTBOX, UNBOUNDED)):
             name, *address = json.loads(letter.headers[_ADDRESS])
-            broker = self._engine.plan.brokers.get(name)
+            broker = self._runtime.client(name)
             if broker is not None and (ids is None or letter.id in ids):
                 headers = letter.headers.remove(_ADDRESS).discard(_MANDATORY)
                 message = reserved_headers.replayed(letter._replace(headers=headers))._replace(
@@ -198,7 +195,7 @@ class DeadLetters:
                 broker.producer.put(
                     Outgoing(_target(address), message, promise, mandatory), UNBOUNDED
                 )
-        deadline = monotonic() + _TIMEOUT
+        deadline = Deadline(_TIMEOUT)
         outcomes = {promise: wait_for_all([promise], deadline) for promise in sent}
         failed = {sent[t]: outcome for t, outcome in outcomes.items() if outcome is not True}
         safe = frozenset(sent.values()) - failed.keys()

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable
+from typing import Any
 
-if TYPE_CHECKING:
-    from collections.abc import Iterable
-
-    from actors.model import Failure
-    from eventbus._event import Event
+from actors.promise import Failure
 
 
 class BusError(Exception):
@@ -55,9 +52,9 @@ class NotReady(BusError):
 class Unsent(BusError):
     """The bus stopped with `events` that are neither confirmed nor stored."""
 
-    def __init__(self, message: str, events: Iterable[Event[Any]] = ()) -> None:
+    def __init__(self, message: str, events: Iterable[Any] = ()) -> None:
         super().__init__(message)
-        self.events = tuple(events)
+        self.events: tuple[Any, ...] = tuple(events)
 
 
 class Closed(BusError):

@@ -1,4 +1,4 @@
-"""What a handler is given."""
+"""The values that a bus gives the application: events, dead letters and receipts."""
 
 from __future__ import annotations
 
@@ -6,8 +6,11 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol
 
 import msgspec
 
+from actors import promise as promises
 from actors.messages import Decided
-from eventbus._errors import BusError
+from actors.promise import Failure
+from eventbus._errors import BusError, error_for
+from eventbus._validation import seconds
 
 if TYPE_CHECKING:
     from pyrsistent.typing import PMap
@@ -127,3 +130,38 @@ class DeadLetter(msgspec.Struct, frozen=True):
     reason: Reason
     error: str
     attempts: int
+
+
+class Receipt(promises.Promise):
+    """What `publish` returns. It tells when the event is safe."""
+
+    id: str
+    """The event's id."""
+    _told = False
+    """Whether a caller has been given its failure, and so answers for it."""
+
+    @property
+    def done(self) -> bool:
+        """Whether `wait` would return, or raise its failure, at once."""
+        return self._outcome is not None
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Return once the event is confirmed by the broker, or committed to the store.
+
+        Raises `Refused`, `Unroutable`, `StoreError`, or `Closed` if the bus stopped first. After
+        `TimeoutError` the event may still go out.
+        """
+        outcome = self._outcome or promises.wait(self, seconds(timeout))
+        if outcome is None:
+            raise TimeoutError(
+                f"Event {self.id!r} is not safe after {timeout:g} s, and may still go out. "
+                "bus.status() says what it waits for."
+            )
+        if isinstance(outcome, Failure):
+            self._told = True
+            raise error_for(outcome)
+
+    def __repr__(self) -> str:
+        outcome = self._outcome
+        state = outcome.kind if isinstance(outcome, Failure) else "safe" if outcome else "pending"
+        return f"<Receipt {self.id!r} {state}>"

@@ -1,26 +1,53 @@
-"""The options of `subscribe`, and what they mean to the Subscription actor."""
+"""The options of `publish` and `subscribe`, and their checks."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any, Literal
+from functools import partial
+from typing import Any, Literal
 
+from actors.model import Overflow, Value
 from actors.plan import Policy
 from actors.supervision import Backoff
 from eventbus import _validation as checks
-from eventbus._codecs import resolve
+from eventbus._codecs import Codec, resolve
 from eventbus._errors import raise_problems
+from eventbus._event import Event
+from eventbus._headers import check_text
 from eventbus._validation import suggest
 
-if TYPE_CHECKING:
-    from collections.abc import Callable, Collection, Hashable, Iterable
-
-    from actors.model import Overflow
-    from eventbus._codecs import Codec
-    from eventbus._event import Event
-
 MOST_WORKERS = 10_000
-_LONGEST_DELAY = 30 * 86_400
+LONGEST_DELAY = 30 * 86_400
+"""The most seconds for a retry's delay, and for a ttl."""
+
+
+class PublishOptions(Value, frozen=True, gc=False):
+    """The keyword arguments of `Bus.publish`, and the `reply_to` of a request."""
+
+    persist: bool = True
+    headers: Mapping[str, Any] | None = None
+    id: str | None = None
+    correlation_id: str | None = None
+    codec: str | Codec | None = None
+    content_type: str | None = None
+    mandatory: bool = False
+    ttl: float | None = None
+    retain: bool = False
+    timeout: float | None = None
+    reply_to: str | None = None
+
+    def problems(self) -> list[str]:
+        """All that is wrong with them. `publish` asks only once it has met one problem."""
+        problems = checks.caught(partial(checks.seconds, self.timeout))
+        if self.codec is not None:
+            problems += checks.caught(partial(resolve, self.codec))
+        if self.ttl is not None:
+            problems += checks.number("ttl", self.ttl)
+        for field in ("id", "correlation_id", "content_type"):
+            if (text := getattr(self, field)) is not None:
+                problems += checks.caught(partial(check_text, field, text))
+        return problems
 
 
 @dataclass(frozen=True)
@@ -45,8 +72,8 @@ class Retry:
         kinds = self.on if isinstance(self.on, tuple) else (self.on,)
         if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
             problems.append(f"on must be an exception class or a tuple of them, not {self.on!r}.")
-        if not problems and self.max_delay > _LONGEST_DELAY:
-            problems.append(f"max_delay is at most 30 days: {_LONGEST_DELAY:,} seconds.")
+        if not problems and self.max_delay > LONGEST_DELAY:
+            problems.append(f"max_delay is at most 30 days: {LONGEST_DELAY:,} seconds.")
         raise_problems(problems)
 
 
@@ -64,7 +91,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Options:
+class SubscribeOptions:
     """The keyword arguments of `Bus.subscribe`."""
 
     group: str | None = None
@@ -128,7 +155,7 @@ class Options:
 
 def unknown_options(who: str, given: Iterable[str], unfit: Collection[str] = ()) -> list[str]:
     """A problem for each name that is no option of `subscribe`. The `unfit` are not suggested."""
-    names = [field.name for field in fields(Options)]
+    names = [field.name for field in fields(SubscribeOptions)]
     fit = [name for name in names if name not in unfit]
     return [f"{who} has no option {n!r}. {suggest(n, fit)}" for n in given if n not in names]
 

@@ -1,4 +1,4 @@
-"""Requests and their replies: sending one, answering one, and the queues that replies come by."""
+"""Requests and their replies: answering one, sending one, and the queues that replies come by."""
 
 from __future__ import annotations
 
@@ -6,14 +6,17 @@ import contextlib
 import itertools
 import logging
 import os
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, InvalidStateError
 from time import monotonic, time
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from actors import promise as promises
+from actors.messages import Succeeded
 from actors.model import (
     EMPTY,
     DeadLetterCause,
-    Failure,
+    Delivery,
     Message,
     ObjectMessage,
     Outgoing,
@@ -21,396 +24,309 @@ from actors.model import (
     ToReply,
 )
 from actors.plan import ConsumerSpec, Policy, SubscriptionSpec
-from actors.ports import UNBOUNDED
-from actors.runtime import left
-from actors.subscription.control import SubscriptionControl
+from actors.ports import UNBOUNDED, BrokerClient
+from actors.promise import Deadline, Promise
+from actors.subscription.control import Executor, Handler, Lease, SubscriptionControl
+from actors.supervision import Ref
 from eventbus import _validation as checks
 from eventbus._codecs import REFERENCE, resolve
-from eventbus._context import current, in_handler
+from eventbus._context import current, in_handler, parent_process
 from eventbus._errors import Closed, ConfigError, Full, RemoteError, error_for, raise_problems
-from eventbus._event import Event
+from eventbus._event import Event, Receipt
 from eventbus._executors.decode import Decoding, EventDecoder
 from eventbus._headers import freeze
-from eventbus._runtime.brokers import adapter
-from eventbus._runtime.publish import Receipt, fitted
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping, Sequence
-    from concurrent.futures import Future
-
-    from actors.model import Delivery
-    from actors.plan import BrokerClient
-    from actors.runtime import Runtime
-    from actors.subscription.control import Lease
-    from actors.subscription.tracker import Verdict
-    from actors.supervision import Ref
-    from eventbus._core import Core
+from eventbus._options import LONGEST_DELAY, PublishOptions
+from eventbus._runtime import Core
 
 log = logging.getLogger("eventbus")
 
 ERROR_HEADER = "eventbus-error"
+_WINDOW = 1000
+_SHORTEST_TTL = 1e-6
+_CACHED_DECODERS = 256
+_STOPPED = "The bus stopped before the request was answered."
 
 
-class Answerer:
-    """The `Answers` of one bus. Each goes back by the link that its request came by."""
+class Responder:
+    """The `Replier` of one bus. Each reply goes back by the broker that its request came by."""
 
     def __init__(self, core: Core) -> None:
-        self.core = core
-        self._engine = core.engine
-        self.publisher = core.publisher
+        self._runtime = core.runtime
+        self._publisher = core.publisher
 
     def reply(self, request: Delivery, value: object) -> None:
-        """See `Answers.reply`."""
-        receipt = self._answer(request, value, EMPTY)
-        if (handler_context := current.get()) is not None:
-            # The request is acked once its answer is out. Nobody may be waiting for it by then.
-            pending_publish = Receipt()
-            promises.when_resolved(receipt, lambda: promises.resolve(pending_publish))
-            handler_context.receipts.append(pending_publish)
+        sent = self._send(request, value, EMPTY)
+        if (context := current.get()) is not None:
+            # The request is acked once its reply is out, even if that fails: nobody may be waiting.
+            context.receipts.append(out := Receipt())
+            promises.when_resolved(sent, lambda: promises.resolve(out))
 
     def reply_error(self, request: Delivery, text: str) -> None:
-        """See `Answers.reply_error`."""
         line = "".join(c if c.isprintable() else " " for c in text[:1000])
         try:
-            self._answer(request, line, freeze({ERROR_HEADER: line}))
+            self._send(request, line, freeze({ERROR_HEADER: line}))
         except Exception:
             log.exception("The error of request %r could not be sent back", request.message.id)
 
-    def _origin(self, request: Delivery) -> BrokerClient:
-        brokers, handle = self._engine.brokers, request.handle
-        broker = self._engine.plan.brokers.get(handle.broker)
-        if broker is not None and broker.buffer is not None:
+    def _broker_of(self, request: Delivery) -> BrokerClient:
+        brokers, origin = self._runtime.brokers, request.origin
+        broker = self._runtime.client(origin.broker)
+        if broker is not None and not broker.in_process:
             return broker
         # It may have come back from a retry in the store, where a connector's have its prefix.
-        prefix, slash, _ = handle.queue.name.partition("/") if handle.queue else ("", "", "")
-        remote = brokers.connectors.get(prefix) if slash else None
-        if remote is not None:
-            return remote.broker
-        return broker if broker is not None and brokers.main[0].buffer is None else brokers.main[0]
+        prefix, slash, _ = origin.queue.name.partition("/") if origin.queue else ("", "", "")
+        if slash and (connector := brokers.connectors.get(prefix)) is not None:
+            return connector.broker
+        return broker if broker is not None and brokers.main[0].in_process else brokers.main[0]
 
-    def _answer(self, request: Delivery, value: object, headers: Any) -> Receipt:
-        asked, form, receipt = request.message, self.core.codec, Receipt()
-        broker = self._origin(request)
+    def _send(self, request: Delivery, value: object, headers: Any) -> Promise:
+        asked, form, broker = request.message, self._runtime.codec, self._broker_of(request)
         if headers is not EMPTY and form.wrap is None:
             form = resolve("json")
         body, kind = form.encode(value)
-        receipt.id = self.publisher.new_id()
-        correlation_id = asked.correlation_id or asked.id
-        make = ObjectMessage if kind is REFERENCE else Message
-        message = make("", body, kind, receipt.id, time(), headers, correlation_id, None, False)
-        outgoing = Outgoing(ToReply(asked.reply_to or ""), message, receipt)
-        broker.producer.put(
-            fitted(self.core.name, broker, outgoing, form, explicit=False), UNBOUNDED
+        make, id = ObjectMessage if kind is REFERENCE else Message, self._publisher.new_id()
+        message = make(
+            "", body, kind, id, time(), headers, asked.correlation_id or asked.id, None, False
         )
-        return receipt
+        outgoing = Outgoing(ToReply(asked.reply_to or ""), message, Promise())
+        broker.producer.put(self._publisher.fitted(broker, outgoing, form), UNBOUNDED)
+        return outgoing.promise
 
 
-_WINDOW = 1000
-
-
-class ReplySource(NamedTuple):
-    """Where the answers come on one link."""
+class ReplyQueue(NamedTuple):
+    """Where replies come on one broker."""
 
     broker: str
     address: str
     key: str
-    """Its key in the plan."""
-    ended: promises.Promise
+    """The key of its subscription in the Plan."""
+    ended: Promise
 
 
-class Replies:
-    """One source for each link, opened by its first request. Needs the engine's lock.
+class PendingRequest(NamedTuple):
+    """A request that has been sent. Cancel its future to stop waiting."""
 
-    They are in the Runtime's plan and not in the bus's. So they end with this run, and are not
-    among the application's subscriptions.
-    """
+    reply: Future[Delivery]
+    decoder: EventDecoder
+    queues: list[ReplyQueue]
+    failures: dict[str, BaseException]
+    """For each broker that is known to bring no reply, why."""
 
-    def __init__(
-        self,
-        runtime: Runtime,
-        token: str,
-        answered: Callable[[Delivery], None],
-        ended: Callable[[ReplySource], None],
-    ) -> None:
-        self.runtime = runtime
-        self._token = token
-        self._handler = _Answers(answered)
-        self._numbers = itertools.count(1)
-        self._ended = ended
-        self._open: dict[str, ReplySource] = {}
-
-    def source(self, broker: BrokerClient) -> ReplySource:
-        """What is published on this link from now on waits until the source is bound."""
-        address, known = adapter(broker).reply_address(self._token), self._open.get(broker.name)
-        if known is not None and known.key in self.runtime.plan.subscriptions:
-            if known.address == address:
-                return known
-            self.runtime.unlisten(known.key)  # The connector has moved to another protocol.
-        source = QueueSpec("replies", address, prefetch=_WINDOW)
-        raise_problems(adapter(broker).queue_problems(source))
-        key = f"$replies{next(self._numbers)}"
-        control = SubscriptionControl(
-            key, "replies", Policy(prefetch=_WINDOW), self._handler, workers=1
-        )
-        self.runtime.listen(
-            SubscriptionSpec(
-                key, (ConsumerSpec(f"{key}/{broker.name}", broker.name, source),), control
-            )
-        )
-        opened = self._open[broker.name] = ReplySource(broker.name, address, key, control.drained)
-        promises.when_resolved(opened.ended, lambda: self._ended(opened))
-        return opened
+    def result(self) -> Any:
+        """Decode the reply, which has come, on the caller's thread. Raises if it is an error."""
+        delivery = self.reply.result()
+        if (text := delivery.message.headers.get(ERROR_HEADER)) is not None:
+            raise RemoteError(str(text))
+        if delivery.message.expires is not None:
+            delivery = delivery._replace(message=delivery.message._replace(expires=None))
+        event = delivery.cause or self.decoder.event(0, delivery, None)
+        if isinstance(event, Event):
+            return event.data
+        raise RemoteError(f"The answer cannot be read: {event and event.error}")
 
 
-class _Answers:
-    """A `Handler` that is its own `Executor`: handing an answer over is too quick to need a
-    Worker.
-    """
+class _ReplyHandler(Handler, Executor):
+    """Hands replies to their requesters. That is too quick to need a Worker."""
 
-    def __init__(self, answered: Callable[[Delivery], None]) -> None:
-        self._answered = answered
+    def __init__(self, received: Callable[[Delivery], None]) -> None:
+        self._received = received
+
+    def executor(self, control: SubscriptionControl, parent: Ref) -> Executor:
+        return self
 
     def run(self, lease: Lease) -> None:
         began = monotonic()
-        for serial, delivery in lease.take_all():
-            self._answered(delivery)
-            lease.control.items.append(serial)
+        for serial, delivery in lease.take(every=True):
+            self._received(delivery)
+            lease.control.mailbox.append(Succeeded(serial))
         lease.finish(monotonic() - began)
 
     def gave_up(self, delivery: Delivery, cause: DeadLetterCause) -> None:
-        self._answered(delivery._replace(cause=cause))
-
-    def executor(self, control: SubscriptionControl, parent: Ref) -> _Answers:
-        return self
-
-    def key(self, delivery: Delivery) -> None:
-        return None
-
-    def identify(self, message: Message) -> None:
-        return None
-
-    def observed(self) -> bool:
-        return False
-
-    def abort(self, lease: Lease) -> bool:
-        return False
-
-    def settled(self, verdicts: Sequence[Verdict], decided: float) -> None: ...
-
-    def finished(self, lease: Lease) -> None: ...
-
-    def exited(self, ref: Ref) -> None: ...
-
-    def drain(self) -> None: ...
-
-    def close(self) -> None: ...
-
-
-_SHORTEST = 1e-6
-_LONGEST = 30 * 86_400
-_CACHED = 256
-_STOPPED = "The bus stopped before the request was answered."
-
-
-class _Waiter(NamedTuple):
-    future: Future[Any]
-    decoder: EventDecoder
-    sources: list[ReplySource]
-    failures: dict[str, BaseException]
-    """For each link that is known not to bring an answer, why."""
+        self._received(delivery._replace(cause=cause))
 
 
 class Requester:
-    """Safe from any thread."""
+    """Sends requests, and matches replies to them by correlation id. Thread-safe."""
 
     def __init__(self, core: Core) -> None:
-        self._core = core
-        self._replies: Replies | None = None
-        self._intakes: dict[object, EventDecoder] = {}
-        self.waiting: dict[str, _Waiter] = {}
-        """By correlation id."""
-        core.engine.on_stopped.append(self._stopped)
+        self.waiting: dict[str, PendingRequest] = {}
+        self._runtime = core.runtime
+        self._publisher = core.publisher
+        self._queues: dict[str, ReplyQueue] = {}
+        """One for each broker, opened by its first request. They end with the bus's run."""
+        self._token: str | None = None
+        """Part of each reply address: new for each run, so that forks of a bus never share one."""
+        self._numbers = itertools.count(1)
+        self._decoders: dict[object, EventDecoder] = {}
+        core.runtime.on_stopped.append(self._stopped)
 
     def request(
-        self,
-        address: object,
-        data: object = None,
-        timeout: float | None = 30,
-        headers: Mapping[str, Any] | None = None,
-        reply_type: object = None,
-    ) -> Any:
-        """See `Bus.request`."""
-        began = monotonic()
-        future = self._send(address, data, timeout, headers, reply_type, began, patient=True)
-        try:
-            return future.result(left(began + checks.seconds(timeout)))
-        except TimeoutError:
-            raise self.timed_out(address, timeout) from None
-        finally:
-            future.cancel()
-
-    def begin(
-        self,
-        address: object,
-        data: object = None,
-        timeout: float | None = 30,
-        headers: Mapping[str, Any] | None = None,
-        reply_type: object = None,
-    ) -> Future[Any]:
-        """Send a request without blocking. The caller cancels the future when its time is up."""
-        return self._send(address, data, timeout, headers, reply_type, monotonic(), patient=False)
-
-    def timed_out(self, address: object, timeout: float | None) -> TimeoutError:
-        """The error for a request that nobody answered, with the cause if one is known."""
-        runtime = self._core.engine.runtime
-        unready = list(runtime.health.unready.copy().values()) if runtime else []
-        cause = next(
-            (component.message for component in unready if component.message != "starting"), None
-        )
-        hint = f"The bus is not ready: {cause}" if cause else "Its handler is slow, busy or away."
-        return TimeoutError(f"The request to {address!r} has no answer after {timeout:g} s. {hint}")
-
-    def _send(
         self,
         address: object,
         data: object,
         timeout: float | None,
         headers: Mapping[str, Any] | None,
         reply_type: object,
-        began: float,
-        *,
-        patient: bool,
-    ) -> Future[Any]:
-        from concurrent.futures import Future
+    ) -> Any:
+        """Do `Bus.request`."""
+        deadline = self.deadline(timeout)
+        pending = self.send(address, data, deadline, headers, reply_type, wait_for_room=True)
+        try:
+            pending.reply.exception(deadline.left())
+        except TimeoutError:
+            raise self.timed_out(address, deadline) from None
+        finally:
+            pending.reply.cancel()
+        return pending.result()
 
+    def deadline(self, timeout: float | None) -> Deadline:
+        """When a request gives up. Raises `ConfigError`."""
         if timeout is not None:
             raise_problems(checks.number("timeout", timeout))
-        publisher, runtime = self._core.publisher, self._runtime()
-        route = publisher.routes.find(address)
-        decoder, brokers = self._decoder(reply_type), route.brokers
-        sources = self._sources(runtime, brokers)
-        token = publisher.new_id()
-        waiter = self.waiting[token] = _Waiter(Future(), decoder, sources, {})
-        waiter.future.add_done_callback(lambda _: self.waiting.pop(token, None))
-        alone = len(brokers) == 1
+        return Deadline(checks.seconds(timeout))
+
+    def send(
+        self,
+        address: object,
+        data: object,
+        deadline: Deadline,
+        headers: Mapping[str, Any] | None,
+        reply_type: object,
+        *,
+        wait_for_room: bool,
+    ) -> PendingRequest:
+        """Publish a request. If there is no room for it, its reply fails with `Full`."""
+        self._check_started()
+        route, decoder = self._publisher.route(address), self._decoder(reply_type)
+        queues, token = self._reply_queues(route.brokers), self._publisher.new_id()
+        pending = self.waiting[token] = PendingRequest(Future(), decoder, queues, {})
+        pending.reply.add_done_callback(lambda _: self.waiting.pop(token, None))
+        alone = len(queues) == 1
         try:
             # Each broker has its own reply address. The id tells handlers that it is one event.
-            for broker, source in zip(brokers, sources, strict=True):
-                if promises.outcome(source.ended) is not None:  # Before there was a waiter to tell.
-                    self._source_ended(source)
+            for broker, queue in zip(route.brokers, queues, strict=True):
+                if promises.outcome(queue.ended):  # It ended before this request could be told.
+                    self._queue_ended(queue)
                     continue
                 # It must expire when its caller gives up, however long it took to get here.
-                rest = None if timeout is None else max(left(began + timeout), _SHORTEST)
+                left = max(deadline.left(), _SHORTEST_TTL)
+                options = PublishOptions(
+                    persist=False,
+                    headers=headers,
+                    id=token,
+                    correlation_id=token,
+                    mandatory=True,
+                    ttl=None if left > LONGEST_DELAY else left,
+                    timeout=left if wait_for_room and alone else 0,
+                    reply_to=queue.address,
+                )
                 try:
-                    receipt = publisher.publish(
-                        address if alone else route._replace(brokers=(broker,)),
-                        data,
-                        persist=False,
-                        headers=headers,
-                        id=token,
-                        correlation_id=token,
-                        mandatory=True,
-                        ttl=None if rest is None or rest > _LONGEST else rest,
-                        timeout=rest if patient and alone else 0,
-                        reply_to=source.address,
-                    )
+                    to = address if alone else route._replace(brokers=(broker,))
+                    self._follow(token, broker.name, self._publisher.publish(to, data, options))
                 except Full as error:
-                    self._failed_on_one(token, broker.name, error)
-                else:
-                    self._follow(token, broker.name, receipt)
+                    self._failed_on(token, broker.name, error)
         except BaseException:
-            waiter.future.cancel()
+            pending.reply.cancel()
             raise
-        return waiter.future
+        return pending
 
-    def _runtime(self) -> Runtime:
-        engine, handler_context = self._core.engine, current.get()
-        if handler_context is not None and handler_context.relay is not None and not engine.running:
+    def timed_out(self, address: object, deadline: Deadline) -> TimeoutError:
+        """The error for a request that nobody answered, with the cause if one is known."""
+        health = self._runtime.health
+        unready = health.unready.copy().values() if health else ()
+        cause = next((one.message for one in unready if not one.starting), None)
+        hint = f"The bus is not ready: {cause}" if cause else "Its handler is slow, busy or away."
+        return TimeoutError(
+            f"The request to {address!r} has no answer after {deadline.timeout:g} s. {hint}"
+        )
+
+    def _check_started(self) -> None:
+        if not self._runtime.running and parent_process() is not None:
             raise ConfigError(
                 "A handler with processes=True cannot make a request through its parent's bus. "
                 "Use threads, or start another Bus in the child."
             )
         if not in_handler():
-            engine.check_open()
-        return engine.started()
+            self._runtime.check_open()
+        self._runtime.started()
 
-    def _sources(self, runtime: Runtime, brokers: Sequence[BrokerClient]) -> list[ReplySource]:
-        engine = self._core.engine
-        # Under the lock, or a source could be opened on a connector that `configure` is removing.
-        with engine.lock:
+    def _reply_queues(self, brokers: Sequence[BrokerClient]) -> list[ReplyQueue]:
+        # Under the lock, or a queue could be opened on a connector that `configure` is removing.
+        with self._runtime.lock:
+            self._runtime.started()
             for broker in brokers:
-                if broker.buffer is not None and broker.name not in engine.brokers.settings:
+                if not broker.in_process and broker.name not in self._runtime.brokers.settings:
                     raise ConfigError(f"The connector {broker.name!r} was removed. Add it again.")
-            if self._replies is None or self._replies.runtime is not runtime:
-                # A token for each run, so that forks of one bus never share an address.
-                token = os.urandom(16).hex()
-                self._replies = Replies(runtime, token, self._answered, self._source_ended)
-            return [self._replies.source(broker) for broker in brokers]
+            return [self._reply_queue(broker) for broker in brokers]
+
+    def _reply_queue(self, broker: BrokerClient) -> ReplyQueue:
+        """Find or open one. What is published to its broker from now on waits until it is bound."""
+        runtime, token = self._runtime, self._token or os.urandom(16).hex()
+        self._token, address = token, broker.transport.reply_address(token)
+        known = self._queues.get(broker.name)
+        if known is not None and known.key in runtime.plan.subscriptions:
+            if known.address == address:
+                return known
+            runtime.remove_subscription(known.key)  # The connector has moved to another protocol.
+        queue, key = (
+            QueueSpec("replies", address, prefetch=_WINDOW),
+            f"$replies{next(self._numbers)}",
+        )
+        raise_problems(broker.transport.queue_problems(queue))
+        consumer = ConsumerSpec(f"{key}/{broker.name}", broker.name, queue)
+        spec = SubscriptionSpec(key, "replies", (consumer,), "replies", Policy(prefetch=_WINDOW))
+        control = SubscriptionControl(spec, _ReplyHandler(self._received), workers=1)
+        runtime.set_subscription(spec, control)
+        opened = self._queues[broker.name] = ReplyQueue(broker.name, address, key, control.drained)
+        promises.when_resolved(opened.ended, lambda: self._queue_ended(opened))
+        return opened
 
     def _decoder(self, reply_type: object) -> EventDecoder:
         with contextlib.suppress(KeyError, TypeError):
-            return self._intakes[reply_type]
-        decoder = EventDecoder(Decoding(known=(self._core.codec,), data_type=reply_type))
-        if len(self._intakes) < _CACHED:
+            return self._decoders[reply_type]
+        decoder = EventDecoder(Decoding(known=(self._runtime.codec,), data_type=reply_type))
+        if len(self._decoders) < _CACHED_DECODERS:
             with contextlib.suppress(TypeError):
-                self._intakes[reply_type] = decoder
+                self._decoders[reply_type] = decoder
         return decoder
 
     def _follow(self, token: str, broker: str, receipt: Receipt) -> None:
         def resolved() -> None:
-            outcome = promises.outcome(receipt)
-            # One that was under way when the link broke may have arrived, and may be answered.
-            if isinstance(outcome, Failure) and outcome.kind not in ("lost", "expired"):
-                self._failed_on_one(token, broker, error_for(outcome))
+            # One that was under way when the connection broke may have arrived, and be answered.
+            if (failure := promises.failure(receipt)) and failure.kind not in ("lost", "expired"):
+                self._failed_on(token, broker, error_for(failure))
 
         promises.when_resolved(receipt, resolved)
 
-    def _failed_on_one(self, token: str, broker: str, error: BaseException) -> None:
-        if (waiter := self.waiting.get(token)) is not None:
-            waiter.failures.setdefault(broker, error)
-            if len(waiter.failures) == len(waiter.sources):
-                _finish(waiter, error=next(iter(waiter.failures.values())))
+    def _received(self, delivery: Delivery) -> None:
+        """On the thread of the replies' Subscription. A reply that nobody awaits is dropped."""
+        if (pending := self.waiting.get(delivery.message.correlation_id or "")) is not None:
+            with contextlib.suppress(InvalidStateError):  # Cancelled, or another came first.
+                pending.reply.set_result(delivery)
 
-    def _source_ended(self, source: ReplySource) -> None:
+    def _failed_on(self, token: str, broker: str, error: BaseException) -> None:
+        if (pending := self.waiting.get(token)) is not None:
+            pending.failures.setdefault(broker, error)
+            if len(pending.failures) == len(pending.queues):
+                _fail(pending, next(iter(pending.failures.values())))
+
+    def _queue_ended(self, queue: ReplyQueue) -> None:
         text = _STOPPED
-        if self._core.engine.running:
+        if self._runtime.running:
             text = (
-                f"The connector {source.broker!r} was removed, or moved to another protocol, "
+                f"The connector {queue.broker!r} was removed, or moved to another protocol, "
                 "before the request was answered."
             )
-        for token, waiter in self.waiting.copy().items():
-            if source in waiter.sources:
-                self._failed_on_one(token, source.broker, Closed(text))
-
-    def _answered(self, delivery: Delivery) -> None:
-        """On the thread of the replies' Subscription. An answer that nobody awaits is dropped."""
-        message = delivery.message
-        if (waiter := self.waiting.get(message.correlation_id or "")) is None:
-            return
-        if (text := message.headers.get(ERROR_HEADER)) is not None:
-            _finish(waiter, error=RemoteError(str(text)))
-            return
-        if message.expires is not None:
-            delivery = delivery._replace(message=message._replace(expires=None))
-        answer = delivery.cause or waiter.decoder.event(0, delivery, None)
-        if isinstance(answer, Event):
-            _finish(waiter, answer.data)
-        elif isinstance(answer, DeadLetterCause):
-            _finish(waiter, error=RemoteError(f"The answer cannot be read: {answer.error}"))
+        for token, pending in self.waiting.copy().items():
+            if queue in pending.queues:
+                self._failed_on(token, queue.broker, Closed(text))
 
     def _stopped(self) -> None:
-        self._replies = None
-        for waiter in self.waiting.copy().values():
-            _finish(waiter, error=Closed(_STOPPED))
+        self._token = None
+        for pending in self.waiting.copy().values():
+            _fail(pending, Closed(_STOPPED))
 
 
-def _finish(waiter: _Waiter, value: object = None, error: BaseException | None = None) -> None:
-    from concurrent.futures import InvalidStateError
-
-    try:
-        if error is None:
-            waiter.future.set_result(value)
-        else:
-            waiter.future.set_exception(error)
-    except InvalidStateError:
-        pass  # It was cancelled, or another answer came first.
+def _fail(pending: PendingRequest, error: BaseException) -> None:
+    with contextlib.suppress(InvalidStateError):
+        pending.reply.set_exception(error)

@@ -8,31 +8,28 @@ import logging
 import threading
 import weakref
 from collections import deque
-from contextvars import copy_context
+from collections.abc import Callable, Collection, Mapping
+from contextvars import Context, copy_context
 from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from actors.messages import Raised
 from actors.model import DeadLetterCause
-from actors.runtime import left
+from actors.promise import Deadline
+from actors.subscription.control import Executor, Lease, SubscriptionControl
+from actors.supervision import Ref
 from eventbus._context import HandlerContext
 from eventbus._errors import BusError, Closed, ConfigError, Reject, raise_problems
 from eventbus._event import Event
-from eventbus._options import Options, unknown_options
+from eventbus._executors.invoke import Call, Invoker
+from eventbus._options import SubscribeOptions, unknown_options
+from eventbus._runtime import Core
+from eventbus._runtime.runtime import BusState
+from eventbus._runtime.subscribe import Subscription
 from eventbus._validation import seconds
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Collection, Mapping
-    from contextvars import Context
-
     from reactivex import Observable
     from reactivex.abc import DisposableBase, ObserverBase
-
-    from actors.subscription.control import Lease, SubscriptionControl
-    from actors.supervision import Ref
-    from eventbus._core import Core
-    from eventbus._executors.invoke import CallObserver, Invoker
-    from eventbus._runtime.subscribe import Subscription
 
 _UNFINISHED = DeadLetterCause("failed", "The reader did not finish with the event.")
 _MOST_AHEAD = 256
@@ -42,12 +39,14 @@ _TO_ASK, _TO_FINISH = 0.25, 1.0
 """How long a stop waits for a reader with no event in hand, and for one with."""
 
 
-def options_for(who: str, given: Mapping[str, Any], unfit: Collection[str], why: str) -> Options:
+def options_for(
+    who: str, given: Mapping[str, Any], unfit: Collection[str], why: str
+) -> SubscribeOptions:
     """Those of `subscribe`, but for the `unfit`. Raises `ConfigError`."""
-    defaults = {field.name: field.default for field in dataclasses.fields(Options)}
+    defaults = {field.name: field.default for field in dataclasses.fields(SubscribeOptions)}
     fit = [name for name in defaults if name not in unfit]
     problems = unknown_options(who, given, unfit)
-    options = Options(**{name: given[name] for name in fit if name in given})
+    options = SubscribeOptions(**{name: given[name] for name in fit if name in given})
     problems += [
         f"{who} cannot have {name}=, as {why}. Leave it out, or use subscribe."
         for name in unfit
@@ -57,28 +56,30 @@ def options_for(who: str, given: Mapping[str, Any], unfit: Collection[str], why:
     return options
 
 
-class _Held(NamedTuple):
-    event: Event[Any]
-    watch: CallObserver | None
-    context: Context
-    """Where the watch lives: the next call may come from another thread or task."""
+class _Current(NamedTuple):
+    """The event that the reader has been given, and is not done with."""
+
+    call: Call
+    variables: Context
+    """Holds the call's trace context, as the next read may come from another thread or task."""
 
 
-class StreamExecutor:
-    """A `Executor`. `changed` guards its state, and nobody waits for anything else while holding
-    it.
+class StreamExecutor(Executor):
+    """An `Executor` whose leases wait until the stream's reader asks for an event.
+
+    `changed` guards its state, and nobody waits for anything else while holding it.
     """
 
-    def __init__(self, core: Core, address: object, options: Options) -> None:
+    def __init__(self, core: Core, address: object, options: SubscribeOptions) -> None:
         self.changed = threading.Condition()
         self.leases: deque[Lease] = deque()
         self.ended = False
         self.waiting: list[Callable[[], None]] = []
         """For each reader that waits for an event now, what wakes it."""
-        self._engine = engine = core.engine
+        self._runtime = runtime = core.runtime
         self._invoker: Invoker
-        self._handler_context: HandlerContext
-        self._held: _Held | None = None
+        self._context: HandlerContext
+        self._held: _Current | None = None
         self._failure: str | None = None
         self._reader: int | None = None
         self._asked_at = monotonic()
@@ -86,52 +87,41 @@ class StreamExecutor:
         self._taken = 0
         self._watchdog: threading.Thread | None = None
         self._over = threading.Event()
-        with engine.lock:
+        with runtime.lock:
             self.subscription = core.subscriber.subscribe(
-                address, _nobody, options, None, self._make_executor
+                address, _no_handler, options, make_executor=self._attach
             )
-            engine.on_stopping.append(self._stopping)
-            engine.on_stopped.append(self._stopped)
+            runtime.on_stopping.append(self._stopping)
+            runtime.on_stopped.append(self._stopped)
 
     def poll(self) -> Event[Any] | None:
         """Ack the event in hand, and take the next if it is there. Hold `changed`."""
         if self._failure is not None:
             raise Closed(self._failure)
-        if self._engine.state == "forked":
-            self._engine.check_open()
+        if self._runtime.state is BusState.FORKED:
+            self._runtime.check_open()
         self._reader = threading.get_ident()
         self._release(None)
         self._asked_at = monotonic()
         while self.leases:
-            lease = self.leases[0]
-            try:
-                job = lease.jobs.popleft() if lease.control.open and not self.ended else None
-            except IndexError:
-                job = None
-            if job is None:
-                self._finish()
-                continue
-            context = copy_context()
-            watch = context.run(self._invoker.watch, [job])
-            event = self._invoker.decoder.event(*job, self._handler_context)
-            if isinstance(event, Event):
-                self._held = _Held(event, watch, context)
+            variables, begin = copy_context(), self._invoker.begin
+            call = None if self.ended else variables.run(begin, self.leases[0], self._context)
+            if call is not None:
+                self._held = _Current(call, variables)
                 self._taken += 1
-                return event
-            context.run(self._invoker.skip, job[0], event, self._handler_context)
-            if watch is not None:
-                context.run(watch.end, None)
+                return call.events[0]
+            self._finish()
         return None
 
-    def awake(self, waker: Callable[[], None]) -> None:
+    def stop_waiting(self, waker: Callable[[], None]) -> None:
         """A reader waits no more. Hold `changed`."""
         self.waiting.remove(waker)
         if self._held is None:
             self._asked_at = monotonic()
 
-    def shut(self, error: BaseException | DeadLetterCause | None) -> Subscription:
+    def end(self, error: BaseException | DeadLetterCause | None) -> Subscription:
         """Settle the event in hand, and end the iteration. The caller unsubscribes."""
-        if self._engine.state == "forked":
+        if self._runtime.state is BusState.FORKED:
             return self.subscription
         # Paused first, or an event that is put back would come here again.
         self.subscription.pause()
@@ -140,64 +130,52 @@ class StreamExecutor:
             self._end()
         self._over.set()
         with contextlib.suppress(ValueError):
-            self._engine.on_stopping.remove(self._stopping)
-            self._engine.on_stopped.remove(self._stopped)
+            self._runtime.on_stopping.remove(self._stopping)
+            self._runtime.on_stopped.remove(self._stopped)
         return self.subscription
 
     def abandon(self) -> None:
         """The reader has gone, or the bus has."""
-        self.shut(_UNFINISHED)._cancel()
+        self.end(_UNFINISHED)._cancel()
 
     def run(self, lease: Lease) -> None:
-        """See `Executor.run`."""
         with self.changed:
             self.leases.append(lease)
             if self.ended:
                 self._end()
             self._wake()
 
-    def finished(self, lease: Lease) -> None:
-        """See `Executor.finished`."""
-
-    def abort(self, lease: Lease) -> bool:
-        """See `Executor.abort`. A stream has no timeout."""
-        return False
-
-    def exited(self, ref: Ref) -> None:
-        """See `Executor.exited`. It starts no actors."""
-
     def drain(self) -> None:
-        """See `Executor.drain`."""
         with self.changed:
             self._end()
 
     def close(self) -> None:
-        """See `Executor.close`. The next Subscription, if there is one, delivers these again."""
+        # The next Subscription, if there is one, delivers these again.
         with self.changed:
             self._release(_UNFINISHED)
             while self.leases:
                 self.leases.pop().finish(0.0)
 
-    def _make_executor(
-        self, invoker: Invoker, control: SubscriptionControl, parent: Ref
-    ) -> StreamExecutor:
-        self._invoker, self._handler_context = invoker, HandlerContext(control)
+    def _attach(self, invoker: Invoker, control: SubscriptionControl, parent: Ref) -> Executor:
+        self._invoker, self._context = invoker, HandlerContext(control)
         return self
 
     def _release(self, error: BaseException | DeadLetterCause | None) -> None:
+        """End the call for the event that the reader has."""
         held, self._held = self._held, None
         if held is None:
             return
+        call, variables = held
         self._busy += monotonic() - self._asked_at
-        if held.watch is not None:
-            held.context.run(held.watch.end, error)
-        outcome: object = held.event._serial
         retried = self._invoker.options.retry is not None
-        if isinstance(error, Reject) or (retried and isinstance(error, Exception)):
-            outcome = self._invoker.raised([held.event], error, self._handler_context)
-        elif error is not None:
-            outcome = Raised((held.event._serial,), _UNFINISHED, "requeue")
-        self._handler_context.control.post(outcome)
+        if error is None:
+            variables.run(call.returned)
+        elif isinstance(error, Reject) or (retried and isinstance(error, Exception)):
+            variables.run(call.raised, error)
+        else:
+            seen = error if isinstance(error, BaseException) else None
+            variables.run(call.failed, _UNFINISHED, "requeue", seen)
+        self.subscription._control.mailbox.notify()
 
     def _finish(self) -> None:
         lease = self.leases.popleft()
@@ -235,25 +213,24 @@ class StreamExecutor:
                 self.abandon()
 
     def _stopped(self) -> None:
-        runtime = self._engine.runtime
-        self._failure = None if runtime is None else runtime.health.fatal
+        self._failure = self._runtime.fatal
         self.abandon()
         if self._watchdog is not None:
             self._watchdog.join(1.0)
 
 
-def _nobody(event: object) -> None:
+def _no_handler(event: object) -> None:
     """A stream has a reader in place of a handler."""
 
 
-_UNFIT = ("workers", "processes", "timeout", "batch")
+_NOT_FOR_STREAMS = ("workers", "processes", "timeout", "batch")
 
 
-class Reading:
+class StreamBase:
     """What plain and async streams have in common."""
 
     def __init__(self, core: Core, address: object, options: dict[str, Any]) -> None:
-        checked = options_for("A stream", options, _UNFIT, "its reader makes the calls")
+        checked = options_for("A stream", options, _NOT_FOR_STREAMS, "its reader makes the calls")
         self._executor = executor = StreamExecutor(core, address, checked)
         # `for event in bus.stream(...)` has no block to end. A collection can happen under any
         # lock, so the closing is left to another thread.
@@ -264,17 +241,17 @@ class Reading:
         """Its name in `status()` and, if it is transient, for `dead_letters`."""
         return self._executor.subscription.name
 
-    def _silence(self, timeout: float | None) -> TimeoutError:
+    def _timed_out(self, timeout: float | None) -> TimeoutError:
         return TimeoutError(f"No event came to {self.name!r} within {timeout:g} s.")
 
-    def _end(self) -> Closed:
+    def _closed(self) -> Closed:
         return Closed(f"The stream {self.name!r} has ended: it was closed, or the bus stopped.")
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r}>"
 
 
-class Stream(Reading):
+class Stream(StreamBase):
     """An iterator of events and a context manager, subscribed from the moment it is made.
 
     An event is acked when the next is asked for, or the block ends cleanly. It has one reader.
@@ -287,12 +264,12 @@ class Stream(Reading):
     def get(self, timeout: float | None = None) -> Event[Any]:
         """The next event. Raises `TimeoutError` if none comes, and `Closed` after the last."""
         if (event := self._next(timeout)) is None:
-            raise self._end()
+            raise self._closed()
         return event
 
     def close(self) -> None:
         """Ack the last event that was read, and return the rest. Iteration ends."""
-        self._executor.shut(None).unsubscribe()
+        self._executor.end(None).unsubscribe()
 
     def __iter__(self) -> Self:
         return self
@@ -306,19 +283,19 @@ class Stream(Reading):
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        self._executor.shut(error).unsubscribe()
+        self._executor.end(error).unsubscribe()
 
     def _next(self, timeout: float | None) -> Event[Any] | None:
-        executor, deadline = self._executor, monotonic() + seconds(timeout)
+        executor, deadline = self._executor, Deadline(seconds(timeout))
         with executor.changed:
             while (event := executor.poll()) is None and not executor.ended:
-                if monotonic() >= deadline:
-                    raise self._silence(timeout)
+                if not deadline.left():
+                    raise self._timed_out(timeout)
                 executor.waiting.append(executor.changed.notify_all)
                 try:
-                    executor.changed.wait(left(deadline))
+                    executor.changed.wait(deadline.left())
                 finally:
-                    executor.awake(executor.changed.notify_all)
+                    executor.stop_waiting(executor.changed.notify_all)
             return event
 
 
@@ -329,11 +306,11 @@ def _close_elsewhere(executor: StreamExecutor) -> None:
 
 log = logging.getLogger("eventbus")
 
-_UNFIT_FOR_OBSERVERS = ("workers", "processes", "timeout")
+_NOT_FOR_OBSERVERS = ("workers", "processes", "timeout")
 
 
 def observable(core: Core, address: object, options: dict[str, Any]) -> Observable[Event[Any]]:
-    """See `Bus.observable`."""
+    """Do `Bus.observable`."""
     try:
         from reactivex import Observable
         from reactivex.disposable import Disposable
@@ -343,21 +320,21 @@ def observable(core: Core, address: object, options: dict[str, Any]) -> Observab
             "observable needs the reactivex package. Run: pip install 'eventbus-actors[rx]'"
         ) from error
     checked = options_for(
-        "An observable", options, _UNFIT_FOR_OBSERVERS, "observers take one event at a time"
+        "An observable", options, _NOT_FOR_OBSERVERS, "observers take one event at a time"
     )
-    core.subscriber._locate(address, checked)
+    core.subscriber.locate(address, checked)
 
     def subscribe(observer: ObserverBase[Event[Any]], _: object = None) -> DisposableBase:
-        feeder = _Feeder(core, observer)
+        subscription = _ObserverSubscription(core, observer)
         # This runs once the whole chain of operators is joined. Before that, one that has had
         # enough could not dispose of us, and would drop events that we then ack.
-        CurrentThreadScheduler.singleton().schedule(lambda *_: feeder.open(address, checked))
-        return Disposable(feeder.dispose)
+        CurrentThreadScheduler.singleton().schedule(lambda *_: subscription.open(address, checked))
+        return Disposable(subscription.dispose)
 
     return Observable(subscribe)
 
 
-class _Feeder:
+class _ObserverSubscription:
     """One observer's subscription. `on_next` is the handler, so a slow one gives backpressure."""
 
     def __init__(self, core: Core, observer: ObserverBase[Any]) -> None:
@@ -366,28 +343,26 @@ class _Feeder:
         self._cancel: Callable[[], object] = lambda: None
         self._lock = threading.Lock()
         self._calling = self._over = False
-        self._farewell: Callable[[], None] | None = None
+        self._complete: Callable[[], None] | None = None
 
-    def open(self, address: object, options: Options) -> None:
-        engine = self._core.engine
+    def open(self, address: object, options: SubscribeOptions) -> None:
+        runtime = self._core.runtime
         try:
-            with engine.lock:
+            with runtime.lock:
                 if not self._over:
-                    subscription = self._core.subscriber.subscribe(
-                        address, self._next, options, None
-                    )
+                    subscription = self._core.subscriber.subscribe(address, self._next, options)
                     self._cancel = subscription._cancel
-                    engine.on_stopped.append(self._stopped)
+                    runtime.on_stopped.append(self._stopped)
         except BusError as error:
             self._observer.on_error(error)
 
     def dispose(self) -> None:
         # It never waits: operators dispose while they hold locks that `on_next` needs.
         self._over = True
-        engine = self._core.engine
-        with engine.lock, contextlib.suppress(ValueError):
+        runtime = self._core.runtime
+        with runtime.lock, contextlib.suppress(ValueError):
             self._cancel()
-            engine.on_stopped.remove(self._stopped)
+            runtime.on_stopped.remove(self._stopped)
 
     def _next(self, given: Any) -> None:
         with self._lock:
@@ -400,15 +375,14 @@ class _Feeder:
             self._observer.on_next(given)
         finally:
             with self._lock:
-                self._calling, farewell = False, self._farewell
-            if farewell is not None:
-                farewell()
+                self._calling, complete = False, self._complete
+            if complete is not None:
+                complete()
 
     def _stopped(self) -> None:
-        runtime = self._core.engine.runtime
-        fatal = None if runtime is None else runtime.health.fatal
+        fatal = self._core.runtime.fatal
 
-        def farewell() -> None:
+        def complete() -> None:
             try:
                 if fatal:
                     self._observer.on_error(Closed(fatal))
@@ -420,6 +394,6 @@ class _Feeder:
         self.dispose()
         with self._lock:
             if self._calling:  # It has outlasted the stop, and calls must not overlap.
-                self._farewell = farewell
+                self._complete = complete
                 return
-        farewell()
+        complete()

@@ -1,12 +1,14 @@
-"""The publisher actor actor: accepted, unconfirmed events, in order, with their receipts."""
+"""The publisher actor: accepted, unconfirmed events, in order, with their receipts."""
 
 from __future__ import annotations
 
 import logging
+from collections.abc import Sequence
 from time import monotonic
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 from actors import promise as promises
+from actors.health import HealthRegistry, Readiness
 from actors.messages import (
     Answered,
     Attach,
@@ -19,22 +21,16 @@ from actors.messages import (
     Release,
     Send,
     Shed,
-    Wake,
 )
-from actors.model import Failure, Outgoing, ToDead, ToReply, ToRetry
-from actors.ports import Change, Row
+from actors.model import Change, Outgoing, Row
+from actors.promise import Failure
 from actors.publisher.backlog import WINDOW
-from actors.supervision import Actor, Ref
-
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from actors.health import HealthRegistry
-    from actors.publisher.buffer import PublishBuffer
+from actors.publisher.buffer import PublishBuffer
+from actors.supervision import Ref
+from actors.supervision._actor import DurableActor, Run
 
 log = logging.getLogger("eventbus")
 
-_COPIES = frozenset((ToRetry, ToDead, ToReply))
 _EXPIRED = Failure("expired", "The event's ttl ran out before the broker could take it.")
 _LOST = Failure("lost", "The connection ended, and an event with persist=False is not sent again.")
 _REREAD_AFTER = 5.0
@@ -43,14 +39,20 @@ _ABSENT_AFTER = 1.0
 
 
 class _Reread(NamedTuple):
-    pass
+    """A timer: try again to read from a store that has failed."""
 
 
-class PublisherActor(Actor):
-    """Feeds the publishing Channel from the publish buffer, by way of the store if there is one."""
+class PublisherActor(DurableActor):
+    """Sends a broker the events in its publish buffer, and resolves their promises.
+
+    With a store, an event is committed there first. The backlog belongs to the buffer, since an
+    accepted event has no other place to go back to when this actor ends.
+    """
+
+    batched = Outgoing
 
     def __init__(self, key: str, buffer: PublishBuffer, health: HealthRegistry) -> None:
-        super().__init__()
+        super().__init__(buffer.mailbox)
         self._key = key
         self._buffer = buffer
         self._backlog = buffer.backlog
@@ -61,61 +63,52 @@ class PublisherActor(Actor):
         self._stalled_since: float | None = None
 
     def on_start(self) -> None:
-        self._buffer.attach(self.ref)
         self._rewind(None)
 
     def on_receive(self, message: object) -> None:
         match message:
-            case Wake():
-                pass
+            case Run(events):
+                self._accept(events)
             case Answered(seqs, failure):
                 self._stalled_since = None
                 self._finish(seqs, failure)
+            case Committed(failure):
+                saved, keep = failure is None, not self._buffer.down
+                self._resolve(self._backlog.committed(saved=saved, keep_mandatory=keep), failure)
+            case Fetched(result):
+                self._fetched(result)
+            case Flush():
+                self._backlog.flushes.append((self._backlog.next_seq, message))
+            case Hold(key, first):
+                self._backlog.hold(key, first=first)
+            case Release(key, for_good):
+                self._backlog.release(key, for_good=for_good)
             case Attach(channel):
-                self._read_mailbox()  # A `Down` there is about an earlier connection.
                 self._rewind(None)
                 self._channel, self._buffer.down = channel, False
             case Detach(channel, blame):
                 if channel is self._channel:
                     self._rewind(blame)
-            case _Reread():
-                self._may_read = True
-            case _:
-                raise TypeError(f"Outbox has no case for {message!r}")
-
-    def on_turn(self) -> None:
-        self._read_mailbox()
-        self._send()
-        if self._buffer.store is not None:
-            self._fetch()
-        self._buffer.count(self._backlog.held)
-        if self._buffer.flushes:
-            self._answer_flushes()
-
-    def on_stop(self) -> None:
-        self._read_mailbox()
-
-    def _read_mailbox(self) -> None:
-        self._buffer.serve(Outgoing, self._accept, self._obey)
-
-    def _obey(self, message: object) -> None:
-        match message:
-            case Flush():
-                self._buffer.flushes.append((self._backlog.mark, message))
-            case Hold(key, first):
-                self._backlog.hold(key, first=first)
-            case Release(key, for_good):
-                self._backlog.release(key, for_good=for_good)
-            case Committed(failure):
-                self._committed(failure)
-            case Fetched(rows, failure):
-                self._fetched(rows, failure)
             case Down():
                 self._buffer.down = True
                 for seq in self._backlog.stored:
                     promises.resolve(self._backlog.entries[seq].promise)
             case Shed():
                 self._shed()
+            case _Reread():
+                self._may_read = True
+            case _:
+                raise TypeError(f"The publisher actor has no case for {message!r}")
+
+    def on_turn(self) -> None:
+        self._send()
+        self._fetch()
+        self._buffer.update_room()
+        if self._backlog.flushes:
+            self._answer_flushes()
+
+    def _take(self) -> list[Any]:
+        return self._buffer.take(super()._take)
 
     def _shed(self) -> None:
         self._stalled_since = since = self._stalled_since or monotonic()
@@ -125,57 +118,45 @@ class PublisherActor(Actor):
             for entry in shed:
                 promises.resolve(entry.promise, Failure("lost", "Confirmed by another broker."))
 
-    def _accept(self, batch: list[Outgoing]) -> None:
+    def _accept(self, batch: Sequence[Outgoing]) -> None:
         buffer, store = self._buffer, self._buffer.store
-        with buffer.counting:
-            buffer.taken -= len(batch)
-            if not _COPIES.isdisjoint([type(entry.target) for entry in batch]):
-                for entry in batch:
-                    if type(entry.target) in _COPIES:
-                        self._backlog.accept_copy(entry)
-                batch = [entry for entry in batch if type(entry.target) not in _COPIES]
-            seqs = self._backlog.accept(batch, commit=store is not None)
-        self._counters["published"] += len(batch)
+        seqs = buffer.enter_backlog(batch)
+        self._counters["published"] += len(seqs)
         if store is not None:
             rows = tuple(
                 Row(seq, entry.message, entry.target, entry.mandatory)
-                for seq, entry in zip(seqs, batch, strict=True)
-                if entry.spool
+                for seq in seqs
+                if (entry := self._backlog.entries[seq]).spool
             )
             change = Change(put=((buffer.stored_queue, rows),) if rows else ())
-            store.write(
-                change, lambda failure: buffer.post(Committed(failure)), buffer.take_claim()
-            )
-
-    def _committed(self, failure: Failure | None) -> None:
-        entries = self._backlog.committed(saved=not failure, keep_mandatory=not self._buffer.down)
-        self._resolve(entries, failure)
+            put = buffer.mailbox.put
+            store.write(change, lambda failure: put(Committed(failure)), buffer.take_claim())
 
     def _fetch(self) -> None:
-        buffer, gap = self._buffer, self._backlog.gap()
-        if gap and buffer.store and self._channel and self._may_read and not buffer.fetching:
-            buffer.fetching = gap
+        """Read from the store the events that are next to be sent, if they are not in memory."""
+        buffer, backlog = self._buffer, self._backlog
+        if buffer.store is None or backlog.fetching or not (self._channel and self._may_read):
+            return
+        if (gap := backlog.gap()) is not None:
+            backlog.fetching = gap
 
-            def done(result: Sequence[Row] | Failure) -> None:
-                if isinstance(result, Failure):
-                    buffer.post(Fetched((), result))
-                else:
-                    buffer.post(Fetched(tuple(result), None))
+            def done(rows: Sequence[Row] | Failure) -> None:
+                buffer.mailbox.put(Fetched(rows if isinstance(rows, Failure) else tuple(rows)))
 
             buffer.store.read(buffer.stored_queue, gap.after, gap.through, 2 * WINDOW, done)
 
-    def _fetched(self, rows: Sequence[Row], failure: Failure | None) -> None:
-        asked, self._buffer.fetching = self._buffer.fetching, None
-        if failure is not None:
+    def _fetched(self, result: Sequence[Row] | Failure) -> None:
+        asked, self._backlog.fetching = self._backlog.fetching, None
+        if isinstance(result, Failure):
             self._may_read = False
             self.after(_REREAD_AFTER, _Reread())
-            self._health.set(self._key, False, failure.text)
+            self._health.set(self._key, Readiness.DOWN, result.text)
         elif asked is not None:
-            self._backlog.fetched(asked, rows)
-            self._health.set(self._key, True, "running")
+            self._backlog.fetched(asked, result)
+            self._health.set(self._key, Readiness.READY)
 
     def _send(self) -> None:
-        while self._channel is not None and (seqs := self._backlog.launch()):
+        while self._channel is not None and (seqs := self._backlog.sendable()):
             batch = tuple(map(self._backlog.entries.__getitem__, seqs))
             if any([entry.message.expires for entry in batch]):  # noqa: C419 (a list is quicker)
                 now, entries = monotonic(), self._backlog.entries
@@ -215,13 +196,13 @@ class PublisherActor(Actor):
     def _dead_letter(self, seq: int, failure: Failure) -> None:
         buffer, store = self._buffer, self._buffer.store
         self._backlog.stored.discard(seq)
-        grave = buffer.dead_letter(buffer.broker, self._backlog.entries[seq], failure)
+        letter = buffer.dead_letter(buffer.broker, self._backlog.entries[seq], failure)
 
         def remove_row() -> None:
-            if store is not None and promises.outcome(grave) is promises.SAFE:
+            if store is not None and promises.outcome(letter) is promises.SAFE:
                 store.write(Change(remove=((buffer.stored_queue, (seq,)),)), None)
 
-        promises.when_resolved(grave, remove_row)
+        promises.when_resolved(letter, remove_row)
 
     def _resolve(self, entries: Sequence[Outgoing], failure: Failure | None) -> None:
         if failure is not None and entries:
@@ -236,12 +217,13 @@ class PublisherActor(Actor):
             promises.resolve(entry.promise, failure or promises.SAFE)
 
     def _answer_flushes(self) -> None:
-        buffer, oldest = self._buffer, self._backlog.oldest()
-        at_rest = buffer.down and any(flush.final for _, flush in buffer.flushes)
-        at_rest = at_rest and not self._backlog.unsafe()
-        for mark, flush in buffer.flushes:
-            if mark <= oldest or (flush.final and at_rest):
+        backlog, oldest = self._backlog, self._backlog.oldest()
+        may_stop = self._buffer.down and any(flush.final for _, flush in backlog.flushes)
+        may_stop = may_stop and not backlog.unsafe()
+        waiting = []
+        for seq, flush in backlog.flushes:
+            if seq <= oldest or (flush.final and may_stop):
                 promises.resolve(flush.promise)
-        buffer.flushes = [
-            pair for pair in buffer.flushes if promises.outcome(pair[1].promise) is None
-        ]
+            else:
+                waiting.append((seq, flush))
+        backlog.flushes = waiting

@@ -1,23 +1,20 @@
-"""The publisher actor's state machine: accepted events, in order, until a broker has answered for
-each.
-"""
+"""The publisher actor's state machine: accepted events, until a broker has answered for each."""
 
 from __future__ import annotations
 
 from collections import deque
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from actors import promise as promises
-from actors.model import Outgoing
-
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Sequence
-
-    from actors.ports import QueueStatistics, Row
+from actors.messages import Flush
+from actors.model import Outgoing, Row, ToDead, ToReply, ToRetry
+from actors.ports import QueueStatistics
 
 WINDOW = 1000
 """The most publishes that a broker has not answered."""
 _NEVER = 1 << 62
+_PRIORITY = frozenset((ToRetry, ToDead, ToReply))
 
 
 class Gap(NamedTuple):
@@ -28,10 +25,11 @@ class Gap(NamedTuple):
 
 
 class Backlog:
-    """Has no thread, clock or socket. Events count up from 1, and copies down from -1.
+    """Keeps accepted events in order, and decides which to send. Has no thread, clock or socket.
 
-    Copies (retries, dead letters, replies) go first and wait for nothing: an unacked delivery
-    stands behind each, and would be held up by a long backlog.
+    Events are numbered upwards from 1. Retries, dead letters and replies have priority, and are
+    numbered downwards from -1: an unacked delivery waits for each, which a long backlog would
+    hold up.
     """
 
     def __init__(self, statistics: QueueStatistics, cache: int) -> None:
@@ -39,17 +37,23 @@ class Backlog:
         self.stored: set[int] = set()
         """Those of `entries` that have a row in the store."""
         self.spilled = statistics.rows
+        """How many events are only in the store."""
+        self.fetching: Gap | None = None
+        """What the store has been asked to read."""
+        self.flushes: list[tuple[int, Flush]] = []
+        """The flushes that wait, each with the number of the first event after it."""
         self._cache = cache
         self._first = self._next = statistics.last + 1
-        self._next_copy = -1
+        self._next_priority = -1
         self._committing: deque[range] = deque()
         self._waiting: deque[int | Gap] = deque(
             [Gap(0, statistics.last)] if statistics.rows else []
         )
-        self._copies: deque[int] = deque()
-        self._flying: dict[int, None] = {}
+        self._priority: deque[int] = deque()
+        self._in_flight: dict[int, None] = {}
         self._suspects: set[int] = set()
-        self._excused: set[int] = set()
+        """Events that were in flight when the broker hung up over one. They go one at a time."""
+        self._covered: set[int] = set()
         """Unanswered events that other brokers have confirmed. The window bounds them."""
         self._expected: dict[str, int] = {}
         self._holds: dict[str, int] = {}
@@ -57,15 +61,25 @@ class Backlog:
     @property
     def held(self) -> int:
         """How many events have no place but memory."""
-        return len(self.entries) - len(self.stored) - len(self._excused)
+        return len(self.entries) - len(self.stored) - len(self._covered)
 
     @property
-    def mark(self) -> int:
+    def next_seq(self) -> int:
         """The number that the next event will get."""
         return self._next
 
     def accept(self, batch: Sequence[Outgoing], *, commit: bool) -> range:
-        """Number new events. With `commit`, they wait for `committed` before they can be sent."""
+        """Add new events. Returns the numbers of those without priority.
+
+        With `commit`, those wait for `committed` before they can be sent.
+        """
+        if not _PRIORITY.isdisjoint([type(entry.target) for entry in batch]):
+            for entry in batch:
+                if type(entry.target) in _PRIORITY:
+                    self.entries[self._next_priority] = entry
+                    self._priority.append(self._next_priority)
+                    self._next_priority -= 1
+            batch = [entry for entry in batch if type(entry.target) not in _PRIORITY]
         seqs = range(self._next, self._next + len(batch))
         self._next = seqs.stop
         self.entries.update(zip(seqs, batch, strict=True))
@@ -74,12 +88,6 @@ class Backlog:
         else:
             self._waiting.extend(seqs)
         return seqs
-
-    def accept_copy(self, copy: Outgoing) -> None:
-        """Put a copy ahead of all events."""
-        self.entries[self._next_copy] = copy
-        self._copies.append(self._next_copy)
-        self._next_copy -= 1
 
     def committed(self, *, saved: bool, keep_mandatory: bool) -> list[Outgoing]:
         """The store has answered for the oldest batch. Returns the events that it spoke of.
@@ -124,8 +132,7 @@ class Backlog:
         self._waiting.popleft()
         if after < gap.through:
             self._waiting.appendleft(Gap(after, gap.through))
-        settled = promises.Promise()
-        promises.resolve(settled)
+        settled = promises.resolved()
         for row in reversed(rows):
             assert row.target is not None
             self.entries[row.seq] = Outgoing(row.target, row.message, settled, row.mandatory, True)
@@ -148,54 +155,54 @@ class Backlog:
         if for_good:
             self._expected.pop(key, None)
 
-    def launch(self) -> list[int]:
-        """What to send now."""
-        room = (1 if self._suspects else WINDOW) - len(self._flying)
-        seqs = [self._copies.popleft() for _ in range(min(room, len(self._copies)))]
+    def sendable(self) -> list[int]:
+        """The events to send now, which count as in flight from here on."""
+        room = (1 if self._suspects else WINDOW) - len(self._in_flight)
+        seqs = [self._priority.popleft() for _ in range(min(room, len(self._priority)))]
         waiting = self._waiting
         if waiting and room > len(seqs):
-            fence = min(self._holds.values(), default=_NEVER)
+            limit = min(self._holds.values(), default=_NEVER)
             for _ in range(min(room - len(seqs), len(waiting))):
                 seq = waiting.popleft()
-                if isinstance(seq, Gap) or seq >= fence:
+                if isinstance(seq, Gap) or seq >= limit:
                     waiting.appendleft(seq)
                     break
                 seqs.append(seq)
-        self._flying.update(dict.fromkeys(seqs))
+        self._in_flight.update(dict.fromkeys(seqs))
         return seqs
 
     def finish(self, seqs: Iterable[int]) -> tuple[list[Outgoing], list[int]]:
         """Forget these. Returns them, and the numbers of those that have a row."""
         seqs = [seq for seq in seqs if seq in self.entries]
         for seq in seqs:
-            self._flying.pop(seq, None)
+            self._in_flight.pop(seq, None)
         if self._suspects:
             self._suspects.difference_update(seqs)
-        if self._excused:
-            self._excused.difference_update(seqs)
+        if self._covered:
+            self._covered.difference_update(seqs)
         rows = [seq for seq in seqs if seq in self.stored] if self.stored else []
         self.stored.difference_update(rows)
         return list(map(self.entries.pop, seqs)), rows
 
     def rewind(self, *, blame: bool) -> tuple[list[int], list[int]]:
         """The channel has ended. Returns the culprit, if known, and what is never sent twice."""
-        flying, self._flying, self._excused = list(self._flying), {}, set()
-        if blame and len(flying) == 1 and flying[0] in self._suspects:
-            return flying, []
-        again = [seq for seq in flying if self.entries[seq].message.persist]
-        self._copies.extendleft(seq for seq in reversed(again) if seq < 0)
+        in_flight, self._in_flight, self._covered = list(self._in_flight), {}, set()
+        if blame and len(in_flight) == 1 and in_flight[0] in self._suspects:
+            return in_flight, []
+        again = [seq for seq in in_flight if self.entries[seq].message.persist]
+        self._priority.extendleft(seq for seq in reversed(again) if seq < 0)
         self._waiting.extendleft(seq for seq in reversed(again) if seq > 0)
         if blame:
             self._suspects.update(again)
-        return [], [seq for seq in flying if not self.entries[seq].message.persist]
+        return [], [seq for seq in in_flight if not self.entries[seq].message.persist]
 
     def shed(self, most: int) -> list[int]:
         """Take out of the queue the oldest events that other brokers have confirmed.
 
         Those on the wire cannot be taken back, so they stop counting as held.
         """
-        unstored = self._flying.keys() - self.stored - self._excused
-        self._excused.update(
+        unstored = self._in_flight.keys() - self.stored - self._covered
+        self._covered.update(
             seq for seq in unstored if promises.is_covered(self.entries[seq].promise)
         )
         most += max(self.held - self._cache, 0)
@@ -216,7 +223,7 @@ class Backlog:
         head = self._waiting[0] if self._waiting else self._next
         return min(
             head.after + 1 if isinstance(head, Gap) else head,
-            next((seq for seq in self._flying if seq > 0), self._next),
+            next((seq for seq in self._in_flight if seq > 0), self._next),
             self._committing[0].start if self._committing else self._next,
         )
 

@@ -1,16 +1,21 @@
-"""The Subscription actor: it owns every unsettled delivery, and never runs the handler."""
+"""The Subscription actor: it owns every unsettled delivery, and runs no handler or decoder."""
 
 from __future__ import annotations
 
 import math
 import random
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import Any
+
+from pyrsistent import pmap
 
 from actors import promise as promises
-from actors.channel import IDLE_UNUSED, IDLE_USED
+from actors.health import HealthRegistry
 from actors.messages import (
-    WAKE,
+    ChannelHandle,
+    Classified,
     Decided,
     Delivered,
     Due,
@@ -21,16 +26,20 @@ from actors.messages import (
     Overdue,
     PublishConfirmed,
     Raised,
+    Recovered,
     Replayed,
     Republished,
     Resize,
     Returned,
     Settled,
+    Succeeded,
     Wake,
 )
-from actors.model import Delivery, Failure, Outgoing, ToRetry
-from actors.ports import NOWHERE, UNBOUNDED, ChannelHandle
-from actors.publisher.buffer import PublishBuffer
+from actors.model import NOWHERE, Delivery, Outgoing, ToRetry
+from actors.plan import SubscriptionSpec
+from actors.ports import UNBOUNDED, BrokerClient
+from actors.promise import Failure, Promise
+from actors.subscription.control import IDLE_UNUSED, IDLE_USED, SubscriptionControl
 from actors.subscription.dispatch import Dispatcher
 from actors.subscription.tracker import (
     DeliveryState,
@@ -40,228 +49,268 @@ from actors.subscription.tracker import (
     Sleep,
     Verdict,
 )
-from actors.supervision import Actor, Exit, Ref, Started, Timer
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-
-    from actors.health import HealthRegistry
-    from actors.subscription.control import SubscriptionControl
+from actors.subscription.worker import Classifier
+from actors.supervision import Exit, Ref, Started, Timer
+from actors.supervision._actor import DurableActor, Run
 
 _BROKER_LAG = 0.25
 _CHANCE = random.SystemRandom().random
 
 
-class SubscriptionActor(Actor):
-    """Feeds its inputs to the delivery tracker, then performs what the delivery tracker has
-    decided.
+class SubscriptionActor(DurableActor):
+    """Gives each message to the delivery tracker, then carries out what that has decided.
+
+    Each incarnation starts with a new tracker. When one ends, its Channels end too, which returns
+    its deliveries to their queues; `Recovered` names the few that have no queue to return to.
     """
 
     hibernate_after = IDLE_UNUSED
+    batched = Succeeded
 
-    def __init__(self, control: SubscriptionControl, health: HealthRegistry) -> None:
-        super().__init__()
+    def __init__(
+        self,
+        spec: SubscriptionSpec,
+        control: SubscriptionControl,
+        brokers: Mapping[str, BrokerClient],
+        health: HealthRegistry,
+    ) -> None:
+        super().__init__(control.mailbox)
         self._control = control
+        self._handler = control.handler
+        self._brokers = brokers
         self._health = health
-        self._handler = handler = control.handler
-        if control.dispatcher is None:
-            tracker = DeliveryTracker(
-                control.name,
-                control.policy,
-                control.serials,
-                handler.key,
-                handler.identify,
-                _CHANCE,
-            )
-            tracker.counters = control.component.counters
-            control.dispatcher = Dispatcher(control, health, tracker)
-        self._dispatcher = control.dispatcher
-        self._tracker = control.dispatcher.tracker
-        self._executor = handler.executor(control, self.ref)
-        self._channels: dict[ChannelHandle, Ref] = {}
+        self._tracker = DeliveryTracker(
+            spec.name, spec.policy, control.serials, control.counters, _CHANCE
+        )
+        self._dispatcher = Dispatcher(spec, control, self._tracker, self, health)
         self._windows: dict[ChannelHandle, int] = {}
-        self._wakeups = control.wakeups
-        self._sleeps: dict[int, Timer] = {}
+        """The live Channels, each with the prefetch window that it was last given."""
+        self._classifier: Ref | None = None
+        self._unclassified: deque[Delivered] = deque()
+        self._retries: dict[int, tuple[float, Timer]] = {}
+        """For each delivery that waits in memory for a retry, when that is due, and its timer."""
         self._parked_until = 0.0
         self._parked: Timer | None = None
+        self._turn_began = 0.0
 
     def on_start(self) -> None:
-        self._dispatcher.serve(self, self._executor)
-        for serial, due in self._wakeups.items():
-            self._sleeps[serial] = self.after(due - monotonic(), Due(serial))
-        self._control.attach(self.ref)
+        self._dispatcher.inherit_leases()
 
     def on_receive(self, message: object) -> None:
-        match message:
-            case Wake() | Started():
-                pass
-            case Due(serial):
-                self._forget_sleep(serial)
-                self._tracker.due(serial)
-            case Overdue(lease):
-                self._read_mailbox()
-                self._dispatcher.look_at(lease)
-            case Exit(ref, _):
-                self._health.restarts["Worker"] += message.error is not None
-                self._executor.exited(ref)
-            case _:
-                raise TypeError(f"Subscription has no case for {message!r}")
-
-    def on_turn(self) -> None:
-        began = monotonic()
-        self._tracker.noting = self._handler.observed()
-        self._read_mailbox()
-        if self._control.closing and not self._tracker.draining:
-            self._dispatcher.revoke_all()
-            self._tracker.drain()
-            self._executor.drain()
-        self._dispatcher.deal()
-        self._resize()
-        verdicts = self._perform()
-        self._send_settlements()
-        if verdicts:
-            self._handler.settled(verdicts, began)
-        self._report()
-
-    def on_stop(self) -> None:
-        self._dispatcher.close()
-
-    def _read_mailbox(self) -> None:
-        if self._control.items and self._health.busy.get(self._control.key) != 0:
-            self._health.report(self._control.key, 0.0, self._control)
-        self._control.serve(int, self._tracker.succeeded, self._record)
-
-    def _record(self, message: object) -> None:
         tracker, dispatcher = self._tracker, self._dispatcher
         match message:
-            case Delivered(deliveries):
-                self.hibernate_after = IDLE_USED
-                tracker.receive(deliveries)
+            case Run(acks):
+                tracker.succeeded([ack.serial for ack in acks])
+            case Delivered():
+                self._receive(message)
             case Finished(lease, busy):
                 dispatcher.finish(lease, busy)
+            case Classified(deliveries):
+                self._unclassified.popleft()
+                origin = deliveries[0].origin
+                if origin in self._windows or not origin.capabilities.redelivers:
+                    tracker.receive(deliveries)
             case PublishConfirmed(serials, failure):
                 tracker.confirmed(serials, failure)
-            case Returned(serials, pending_publishes):
-                awaiting = tracker.returned(serials, len(pending_publishes))
-                self._await(pending_publishes, lambda failure: PublishConfirmed(awaiting, failure))
+            case Returned(serials, publishes):
+                awaiting = tracker.returned(serials, len(publishes))
+                self._await(publishes, lambda failure: PublishConfirmed(awaiting, failure))
             case Raised(serials, cause, then):
                 own_fault = dispatcher.interrupted.isdisjoint(serials)
                 tracker.failed(serials, cause, then if own_fault else "requeue")
                 tracker.call_ended(serials)
-            case Decided():
+            case Decided(publishes=publishes):
                 unstarted = dispatcher.unstarted() if message.multiple else ()
-                awaiting = tracker.decided(message, len(message.promises), unstarted)
-                self._await(message.promises, lambda failure: PublishConfirmed(awaiting, failure))
+                awaiting = tracker.decided(message, len(publishes), unstarted)
+                self._await(publishes, lambda failure: PublishConfirmed(awaiting, failure))
             case Expired(serial):
                 tracker.expired(serial)
             case Republished(serial, failure):
                 tracker.republished(serial, failure)
+            case Due(serial):
+                del self._retries[serial]
+                tracker.due(serial)
+            case Overdue(lease):
+                dispatcher.check(lease)
             case Replayed(messages):
-                tracker.receive([Delivery(NOWHERE, 0, replayed) for replayed in messages])
-            case Joined(handle, channel):
-                self._channels[handle], self._windows[handle] = channel, handle.window
+                self._receive(Delivered(tuple(Delivery(NOWHERE, 0, one) for one in messages)))
+            case Joined(handle):
+                self._windows[handle] = handle.window
             case Lost(handle, failed):
                 self._lose(handle, failed)
+            case Recovered():
+                self._recover(message)
+            case Exit(ref, error):
+                self._child_ended(ref, error)
+            case Wake() | Started():
+                pass
+            case _:
+                raise TypeError(f"Subscription has no case for {message!r}")
+
+    def on_turn(self) -> None:
+        if self._control.closing and not self._tracker.draining:
+            self._dispatcher.revoke_all()
+            self._tracker.drain()
+            self._dispatcher.executor.drain()
+        self._dispatcher.dispatch()
+        self._resize()
+        verdicts = self._perform_effects()
+        self._send_settlements()
+        if verdicts:
+            self._handler.settled(verdicts, self._turn_began)
+        self._report()
+
+    def on_stop(self) -> None:
+        if self._classifier is not None:
+            self._classifier.stop(block=False)
+        begun = self._dispatcher.close()
+        if self._mailbox.reader is self.ref:
+            self._inbound.extendleft(reversed(self._unclassified))
+            self._inbound.appendleft(self._unreturnable(begun))
+
+    def _take(self) -> list[Any]:
+        self._turn_began = monotonic()
+        self._tracker.noting = self._handler.observed()
+        if len(self._mailbox) and self._health.busy.get(self._control.key) != 0:
+            self._health.set_busy(self._control.key, 0.0)
+        return super()._take()
+
+    def _receive(self, batch: Delivered) -> None:
+        self.hibernate_after = IDLE_USED
+        # Once one batch is with the classifier, later ones follow it there to keep their order.
+        if self._unclassified or self._handler.needs_classifying(batch.deliveries):
+            self._unclassified.append(batch)
+            self._classify(batch)
+        else:
+            self._tracker.receive(batch.deliveries)
+
+    def _classify(self, batch: Delivered) -> None:
+        if self._classifier is None:
+            self._classifier = Classifier(self._handler, self.ref).spawn(self.ref)
+        self._classifier.tell(batch)
+
+    def _child_ended(self, ref: Ref, error: BaseException | None) -> None:
+        self._health.restarts["Worker"] += error is not None
+        if ref is self._classifier:
+            self._classifier = None
+            for batch in self._unclassified:
+                self._classify(batch)
+        else:
+            self._dispatcher.executor.exited(ref)
 
     def _lose(self, handle: ChannelHandle, failed: bool) -> None:
-        self._channels.pop(handle, None)
         self._windows.pop(handle, None)
         self._dispatcher.revoke_all()
         self._tracker.lost(handle, failed=failed)
         # A timer that is left would keep the bus from being idle.
-        for serial in self._sleeps.keys() - self._tracker.states.keys():
-            self._forget_sleep(serial)
+        for serial in self._retries.keys() - self._tracker.states.keys():
+            self._retries.pop(serial)[1].cancel()
+
+    def _unreturnable(self, begun: Mapping[int, Delivery]) -> Recovered:
+        held, states = self._tracker.held, self._tracker.states
+        jobs = {
+            serial: delivery
+            for serial, delivery in sorted({**begun, **held}.items())
+            if serial in begun or not delivery.origin.capabilities.redelivers
+        }
+        deadlines = {s: due for s, (due, _) in self._retries.items() if s in jobs and s in states}
+        manual = {serial for serial in jobs if states.get(serial) is DeliveryState.OPEN}
+        awaiting = {s for s in jobs if states.get(s) is DeliveryState.AWAITING_CONFIRMS}
+        decided = awaiting | (jobs.keys() - held.keys())
+        return Recovered(
+            tuple(jobs.items()), pmap(deadlines), frozenset(manual), frozenset(decided)
+        )
+
+    def _recover(self, recovered: Recovered) -> None:
+        self._tracker.recover(recovered, self._dispatcher.interrupted)
+        for serial, due in recovered.retry_deadlines.items():
+            self._sleep(serial, due - monotonic())
 
     def _sleep(self, serial: int, delay: float) -> None:
         if self._tracker.states.get(serial) is DeliveryState.SLEEPING:
-            self._wakeups[serial] = monotonic() + delay
-            self._sleeps[serial] = self.after(delay, Due(serial))
-
-    def _forget_sleep(self, serial: int) -> None:
-        self._wakeups.pop(serial, None)
-        if (timer := self._sleeps.pop(serial, None)) is not None:
-            timer.cancel()
+            self._retries[serial] = monotonic() + delay, self.after(delay, Due(serial))
 
     def _await(
-        self,
-        pending_publishes: Sequence[promises.Promise],
-        answer: Callable[[Failure | None], object],
+        self, publishes: Sequence[Promise], answer: Callable[[Failure | None], object]
     ) -> None:
-        post = self._control.post
-        for pending_publish in pending_publishes:
+        """Have each publish send this actor the `answer` for its outcome."""
+        for publish in publishes:
 
-            def resolved(pending_publish: promises.Promise = pending_publish) -> None:
-                outcome = promises.outcome(pending_publish)
-                post(answer(outcome if isinstance(outcome, Failure) else None))
+            def resolved(publish: Promise = publish) -> None:
+                self.ref.tell(answer(promises.failure(publish)))
 
-            promises.when_resolved(pending_publish, resolved)
+            promises.when_resolved(publish, resolved)
 
     def _resize(self) -> None:
-        control = self._control
-        control.window = self._dispatcher.flow_control.window(
-            control.workers, len(self._tracker.states)
-        )
+        control, waiting = self._control, len(self._tracker.states)
+        control.window = self._dispatcher.flow_control.window(control.workers, waiting)
         window = control.window if control.open else 0
-        for handle, channel in self._channels.items():
-            if self._windows[handle] != window:
+        for handle, last in self._windows.items():
+            if last != window:
                 self._windows[handle] = window
-                handle.moving.append(None)
-                channel.tell(Resize(handle, window))
+                handle.channel.tell(Resize(handle, window))
 
-    def _perform(self) -> list[Verdict]:
+    def _perform_effects(self) -> list[Verdict]:
         effects, verdicts = self._tracker.effects, []
-        while effects:  # One by one, so that a crash leaves the rest for the next actor.
+        while effects:
             match effect := effects.popleft():
                 case Verdict():
                     verdicts.append(effect)
                 case Republish():
-                    self._publish(effect)
+                    self._republish(effect)
+                case Delivered():
+                    self._receive(effect)
                 case Sleep(serial, delay):
                     self._sleep(serial, delay)
                 case GaveUp(delivery, cause, letter):
                     if letter is not None:
-                        letters = self._control.letters
-                        self._control.component.counters["dropped_letters"] += (
-                            len(letters) == letters.maxlen
-                        )
+                        letters = self._control.dead_letters
+                        self._control.counters["dropped_letters"] += len(letters) == letters.maxlen
                         letters.append(letter)
                     self._handler.gave_up(delivery, cause)
         return verdicts
 
-    def _publish(self, copy: Republish) -> None:
-        promise = promises.Promise()
-        self._await([promise], lambda failure: Republished(copy.serial, failure))
-        copy.producer.put(Outgoing(copy.target, copy.message, promise), UNBOUNDED)
-        if isinstance(copy.target, ToRetry) and isinstance(copy.producer, PublishBuffer):
+    def _republish(self, effect: Republish) -> None:
+        broker, promise = self._brokers.get(effect.broker), Promise()
+        self._await([promise], lambda failure: Republished(effect.serial, failure))
+        if broker is None:
+            promises.resolve(promise, Failure("closed", "The connector was removed."))
+            return
+        broker.producer.put(Outgoing(effect.target, effect.message, promise), UNBOUNDED)
+        if isinstance(effect.target, ToRetry) and not broker.in_process:
             # The retry is out of sight, but the bus is not idle before it is back.
-            wait = copy.target.delay + _BROKER_LAG
+            wait = effect.target.delay + _BROKER_LAG
             if monotonic() + wait > self._parked_until:
                 self._parked_until = monotonic() + wait
                 if self._parked is not None:
                     self._parked.cancel()
-                self._parked = self.after(wait, WAKE)
+                self._parked = self.after(wait, Wake())
 
     def _send_settlements(self) -> None:
         tracker = self._tracker
         if not (tracker.acks or tracker.requeues or tracker.rejects):
             return
-        for handle, channel in self._channels.items():
+        for handle in self._windows:
             acks = tracker.acks.get(handle, ())
             acks = [tag for tag in acks if tag] if 0 in acks else acks  # 0 was acked before.
             requeues, rejects = tracker.requeues.get(handle, ()), tracker.rejects.get(handle, ())
             if acks or requeues or rejects:
-                handle.moving.append(None)
-                channel.tell(Settled(tuple(acks), tuple(requeues), tuple(rejects)))
+                handle.channel.tell(Settled(tuple(acks), tuple(requeues), tuple(rejects)))
         tracker.acks.clear()
         tracker.requeues.clear()
         tracker.rejects.clear()
 
     def _report(self) -> None:
-        tracker, control = self._tracker, self._control
-        control.component.counters["in_flight"] = len(tracker.held)
-        calling = self._dispatcher.calling
+        """Tell the health registry when there is work next, for the sake of `wait_idle`."""
+        tracker, control, calling = self._tracker, self._control, self._dispatcher.calling
+        control.counters["in_flight"] = len(tracker.held)
         due: float | None = None
-        if calling or (tracker.ready and control.open) or tracker.in_flight():
+        if (
+            calling
+            or self._unclassified
+            or (tracker.ready and control.open)
+            or tracker.publishing()
+        ):
             due = 0.0
         elif tracker.draining:
             due = None
@@ -269,6 +318,6 @@ class SubscriptionActor(Actor):
             due = monotonic() + wait
         elif tracker.ready:
             due = math.inf
-        self._health.report(control.key, due, control)
+        self._health.set_busy(control.key, due, self._mailbox)
         if tracker.draining and not calling and not tracker.awaits_safety():
             promises.resolve(control.drained)

@@ -1,188 +1,200 @@
-"""What a subscription's callers, workers and actor share, through all restarts of the actor."""
+"""What a subscription's callers, workers and actor share, and the ports that run its handler."""
 
 from __future__ import annotations
 
 import itertools
-from collections import deque
-from typing import TYPE_CHECKING, Protocol, TypeAlias
+from collections import Counter, deque
+from collections.abc import Sequence
+from typing import Protocol
 
-from actors.health import ComponentState
-from actors.mailbox import SharedMailbox
-from actors.messages import WAKE, Finished
-from actors.model import Delivery
+from actors.health import HealthRegistry
+from actors.messages import Finished, Wake
+from actors.model import DeadLetterCause, Delivery, Job, Message
+from actors.plan import SubscriptionSpec
 from actors.promise import Promise
 from actors.subscription.flow_control import FlowControl
-
-if TYPE_CHECKING:
-    from collections.abc import Hashable, Sequence
-
-    from actors.health import HealthRegistry
-    from actors.model import DeadLetterCause, Message
-    from actors.plan import Policy
-    from actors.subscription.dispatch import Dispatcher
-    from actors.subscription.tracker import Verdict
-    from actors.supervision import Ref, Timer
+from actors.subscription.tracker import Verdict
+from actors.supervision import Ref
+from actors.supervision._mailbox import Mailbox
 
 KEPT_LETTERS = 1000
+IDLE_UNUSED = 0.02
+IDLE_USED = 5.0
+"""How long the actors of a subscription keep their threads, before and after its first event."""
 
 
-class SubscriptionControl(SharedMailbox):
-    """Its mailbox holds deliveries, outcomes and settlements in the order in which they
-    happened.
+class SubscriptionControl:
+    """Pauses, resizes and closes one subscription from any thread, without waiting for its actor.
+
+    It outlives that actor, with its mailbox, its counters, and the leases whose calls still run.
     """
 
-    def __init__(self, key: str, name: str, policy: Policy, handler: Handler, workers: int) -> None:
-        super().__init__()
-        self.key = key
-        self.name = name
-        self.policy = policy
+    def __init__(self, spec: SubscriptionSpec, handler: Handler, workers: int) -> None:
+        self.key = spec.key
         self.handler = handler
+        self.mailbox = Mailbox()
         self.workers = workers
-        self.component = ComponentState(key, "Subscription")
-        self.serials = itertools.count(1)
-        self.letters: deque[Message] = deque(maxlen=KEPT_LETTERS)
-        """The dead letters that no broker keeps."""
-        self.window = FlowControl(policy).window(workers, 0)
-        """What a new Channel should start with."""
-        self.health: HealthRegistry | None = None
-        self.dispatcher: Dispatcher | None = None
-        """The actor's own, with the delivery tracker. It is here so that a restart forgets no
-        event.
-        """
-        self.wakeups: dict[int, float] = {}
-        """When each sleeping event is due, on `time.monotonic`. The actor's own too."""
-        self.hurried = False
-        """The bus is stopping, so a batch is not worth waiting for."""
         self.paused = False
         self.closing = False
-        self.open = True
-        """Workers read this before every call, so it takes effect with no message."""
+        self.hurried = False
+        """Whether the bus is stopping, so that a batch is not worth waiting for."""
         self.drained = Promise()
+        """Resolved once it is closed, and its running calls are settled."""
+        self.window = FlowControl(spec.policy).window(workers, 0)
+        """The prefetch window that a new Channel starts with."""
+        self.counters: Counter[str] = Counter()
+        self.dead_letters: deque[Message] = deque(maxlen=KEPT_LETTERS)
+        """The dead letters that no broker keeps."""
+        self.leases: dict[int, Lease] = {}
+        self.serials = itertools.count(1)
+        """Numbers attempts and leases. None is used twice, so a late message names nothing."""
+        self._health: HealthRegistry | None = None
+
+    @property
+    def open(self) -> bool:
+        """Whether a call may start. Workers ask before each one."""
+        return not (self.paused or self.closing)
 
     def begin(self, health: HealthRegistry) -> None:
         """The bus starts, perhaps not for the first time."""
-        self.health, self.closing, self.drained = health, False, Promise()
-        self.dispatcher, self.wakeups, self.hurried = None, {}, False
-        self.items.clear()
-        self.open = not self.paused
-        health.add(self.component)
+        self._health, self.drained = health, Promise()
+        self.closing = self.hurried = False
+        self.leases.clear()
+        self.mailbox.take()
+
+    def belongs_to(self, health: HealthRegistry | None) -> bool:
+        """Whether it is part of the run of a bus that has this registry."""
+        return health is not None and self._health is health
 
     def send(self, message: object) -> None:
-        """Post from outside a worker, so that the bus is not idle until it is dealt with."""
-        if self.health is not None:
-            self.items.append(message)
-            self.health.report(self.key, 0.0, self)
-            self.notify()
+        """Send the actor a message, and keep the bus from being idle until that is dealt with."""
+        if self._health is not None:
+            self.mailbox.append(message)
+            self._health.set_busy(self.key, 0.0)
+            self.mailbox.notify()
 
     def pause(self, paused: bool) -> None:
         """Start no more calls, or start them again."""
         self.paused = paused
-        self.open = not paused and not self.closing
-        if self.closing:  # Another thread may have closed it between those two reads.
-            self.open = False
-        self.send(WAKE)
+        self.send(Wake())
+
+    def resize(self, workers: int) -> None:
+        """Change how many calls run at once."""
+        self.workers = workers
+        self.send(Wake())
 
     def hurry(self) -> None:
         """Let batches gather no longer."""
         self.hurried = True
-        if self.policy.batch is not None:
-            self.send(WAKE)
+        if self.counters["in_flight"] or self.mailbox.busy:
+            self.send(Wake())
 
     def close(self) -> Promise:
-        """Start no more calls, and give back the rest. The promise says when all have ended."""
+        """Start no more calls, and give back the rest. Returns `drained`."""
         self.closing = True
-        self.open = False
-        self.send(WAKE)
+        self.send(Wake())
         return self.drained
 
 
-Job: TypeAlias = tuple[int, Delivery]
-"""A serial, and the delivery that it is an attempt at."""
-
-
 class Lease:
-    """The worker takes jobs from the left, and the Subscription revokes them from the right.
+    """A slice of jobs for one worker. It takes them from the left; the rest can be revoked.
 
-    Whoever works on it takes a job only while `control.open`, puts the outcome of each call on the
-    control, and calls `finish` in the end. A batch handler takes all the jobs for one call.
+    The worker takes a job only while the control is open, sends the outcome of each call to its
+    mailbox, and calls `finish` in the end.
     """
 
-    __slots__ = ("abandoned", "control", "jobs", "running", "serials", "timer")
+    __slots__ = ("control", "granted", "id", "jobs", "running", "serials")
 
     def __init__(self, control: SubscriptionControl, jobs: Sequence[Job]) -> None:
         self.control = control
+        self.id = next(control.serials)
+        self.granted = jobs
         self.jobs = deque(jobs)
-        self.running: tuple[tuple[int, ...], float] | None = None
-        """Under a timeout, the worker says here which call runs, and since when."""
-        # The rest is the Subscription's own.
+        """Those that have not been started."""
         self.serials = [job[0] for job in jobs]
-        self.timer: Timer | None = None
-        self.abandoned = False
+        """Those that have not been revoked."""
+        self.running: tuple[tuple[int, ...], float] | None = None
+        """The serials of the call that runs, and since when. It is needed for a timeout."""
 
-    def take_all(self) -> list[Job]:
-        """The jobs that are not revoked, for a batch handler."""
-        jobs = []
+    def take(self, *, every: bool) -> list[Job]:
+        """For the worker: the next job, or with `every` all that are left."""
+        jobs: list[Job] = []
         try:
-            while True:
+            while self.control.open and (every or not jobs):
                 jobs.append(self.jobs.popleft())
         except IndexError:
-            return jobs
+            pass
+        return jobs
 
     def revoke(self, *, keep_first: bool = False) -> list[Job]:
-        """Take back the jobs that have not been started."""
-        jobs = []
+        """For the Subscription: take back the jobs that have not been started."""
+        jobs: list[Job] = []
         try:
-            while not (keep_first and len(self.serials) == 1):
+            while len(self.serials) - len(jobs) > keep_first:
                 jobs.append(self.jobs.pop())
-                self.serials.pop()
         except IndexError:
             pass
+        if jobs:
+            revoked = {job[0] for job in jobs}
+            self.serials = [serial for serial in self.serials if serial not in revoked]
         return jobs[::-1]
 
     def finish(self, busy: float) -> None:
-        """Nothing more will be started, and nothing runs."""
-        self.control.post(Finished(self, busy))
+        """For the worker: nothing more will be started, and nothing runs."""
+        self.control.mailbox.put(Finished(self.id, busy))
 
 
 class Executor(Protocol):
-    """Whatever works on a subscription's leases. Called on its thread; nothing may block."""
+    """Runs a subscription's leases. It is called on the Subscription's thread, and never blocks."""
 
     def run(self, lease: Lease) -> None:
         """Have a lease worked on. There are never more at once than the subscription's workers."""
 
     def finished(self, lease: Lease) -> None:
         """Its worker is free again."""
+        return
 
     def abort(self, lease: Lease) -> bool:
         """End its running call, which has timed out. Returns False if that cannot be done."""
+        return False
 
     def exited(self, ref: Ref) -> None:
         """An actor that the executor started has ended."""
+        return
 
     def drain(self) -> None:
         """No more leases will come. Finish any that wait for somebody to take them."""
+        return
 
     def close(self) -> None:
         """The Subscription is ending. End what can be ended; a begun lease is still finished."""
+        return
 
 
 class Handler(Protocol):
-    """The application's side of a subscription. Called on its thread: never block or raise."""
+    """The application's side of a subscription. Nothing here raises.
+
+    Only `classify` may run the application's code. The rest is called on the Subscription's thread.
+    """
 
     def executor(self, control: SubscriptionControl, parent: Ref) -> Executor:
         """A new executor, whose actors report their exits to `parent`."""
 
-    def key(self, delivery: Delivery) -> Hashable | DeadLetterCause:
-        """The key of an event, or why it has none."""
+    def needs_classifying(self, deliveries: Sequence[Delivery]) -> bool:
+        """Whether any of these has a key, or an id, that only decoding can tell."""
+        return False
 
-    def identify(self, message: Message) -> Hashable | None:
-        """What copies of one event have in common, if that can be told."""
+    def classify(self, delivery: Delivery) -> Delivery:
+        """The delivery with its `key` and `unwrapped`. This runs on the classifier's thread."""
+        return delivery
 
     def gave_up(self, delivery: Delivery, cause: DeadLetterCause) -> None:
         """An event has failed for the last time."""
 
     def observed(self) -> bool:
         """Whether `settled` wants to be called."""
+        return False
 
     def settled(self, verdicts: Sequence[Verdict], decided: float) -> None:
         """These were decided at a time on `time.monotonic`, and are now with their Channels."""
+        return

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections import deque
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Hashable
 
-if TYPE_CHECKING:
-    from collections.abc import Callable, Hashable
-
-    from actors.model import Delivery
+from actors.model import Delivery
 
 _REMEMBERED = 100_000
 
 
 class Deduplicator:
-    """An identity counts as seen only once it is settled. Until then its copies wait."""
+    """Remembers the identities of events, so that each is handled once.
+
+    The delivery that is being handled is its identity's owner. Copies wait until it is settled.
+    """
 
     def __init__(self, *, remember: bool) -> None:
         self.owners: dict[Hashable, int] = {}
@@ -31,7 +31,7 @@ class Deduplicator:
             self._identities[serial] = identity
 
     def wait(self, identity: Hashable, delivery: Delivery) -> None:
-        """This copy shares the fate of its owner."""
+        """This copy waits, to be settled as its owner is."""
         self._waiting.setdefault(identity, []).append(delivery)
 
     def renumber(self, old: int, new: int) -> None:
@@ -40,7 +40,7 @@ class Deduplicator:
             self._identities[new] = identity = self._identities.pop(old)
             self.owners[identity] = new
 
-    def stand_in(self, serial: int) -> Delivery | None:
+    def take_copy(self, serial: int) -> Delivery | None:
         """Take a waiting copy, to settle in place of an owner whose channel has ended."""
         copies = self._waiting.get(self._identities.get(serial))
         return copies.pop(0) if copies else None

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from actors.plan import Policy
+from actors.plan import Policy
 
 _MOST = 1000
 _AHEAD = 0.1
@@ -15,7 +12,7 @@ _SLICE = 0.004
 _PER_KEYED_WORKER = 16
 
 
-def widest(policy: Policy, workers: int) -> int:
+def largest_window(policy: Policy, workers: int) -> int:
     """The largest window that a subscription will ask for."""
     if policy.prefetch is not None:
         return policy.prefetch
@@ -26,7 +23,7 @@ def widest(policy: Policy, workers: int) -> int:
 
 
 class FlowControl:
-    """Learns how long calls take. Has no thread, clock or socket."""
+    """Sizes the prefetch window and the leases by how long calls take. Has no thread or clock."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
@@ -39,7 +36,7 @@ class FlowControl:
         each = max(busy / calls, 1e-7)
         self._call = each if self._call is None else 0.7 * self._call + 0.3 * each
 
-    def window(self, workers: int, resting: int) -> int:
+    def window(self, workers: int, waiting: int) -> int:
         """The window to ask for, given how many deliveries are held that no worker can take."""
         policy = self._policy
         if policy.prefetch is not None:
@@ -49,10 +46,10 @@ class FlowControl:
         if self._call is not None:
             calls_a_second = min(workers / self._call, policy.rate or float("inf"))
             wanted = max(wanted, int(calls_a_second * _AHEAD * per_call))
-        most = widest(policy, workers)
-        if policy.limit is not None and resting:
-            most = min(most + resting, widest(policy._replace(limit=None), workers))
-        wanted = min(wanted + resting, most)
+        most = largest_window(policy, workers)
+        if policy.limit is not None and waiting:
+            most = min(most + waiting, largest_window(policy._replace(limit=None), workers))
+        wanted = min(wanted + waiting, most)
         # Each change costs the broker a round trip, so leave slack in both directions.
         if wanted > self._window or wanted < self._window // 4 or self._window > most:
             self._window = min(wanted + wanted // 2 if self._window else wanted, most)

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections import deque
-from typing import TYPE_CHECKING
+from collections.abc import Hashable, Iterator
 
-if TYPE_CHECKING:
-    from collections.abc import Hashable, Iterator
-
-    from actors.subscription.control import Job
+from actors.model import Job
 
 
 class KeyedQueues:
-    """A key is taken from when its event is ready until that is settled and its call has ended."""
+    """A queue for each key. Only the event at its head is ready, or with a worker.
+
+    The head keeps the key until it is settled and its call has ended.
+    """
 
     def __init__(self, ready: deque[Job]) -> None:
         self._ready = ready
@@ -21,22 +21,29 @@ class KeyedQueues:
         self._calling: dict[int, Hashable] = {}
 
     def add(self, job: Job, key: Hashable) -> None:
-        """Make a job ready, or line it up behind its key."""
+        """Make a job ready, or queue it behind its key."""
         if key in self._behind:
             self._behind[key].append(job)
         else:
             self._behind[key] = deque([job])
             self._advance(key)
 
+    def occupy(self, serial: int, key: Hashable, *, calling: bool) -> None:
+        """Give a key to an event that had it before a restart."""
+        self._behind.setdefault(key, deque())
+        self._unsettled[serial] = key
+        if calling:
+            self._calling[serial] = key
+
     def repeat(self, serial: int, job: Job) -> bool:
-        """Put the next attempt of an event first in its line. Returns False if it has no key."""
+        """Put the next attempt of an event first in its queue. Returns False if it has no key."""
         if serial not in self._unsettled:
             return False
         self._behind[self._unsettled[serial]].appendleft(job)
         self.settled(serial)
         return True
 
-    def has_line(self, serial: int) -> bool:
+    def has_waiting(self, serial: int) -> bool:
         """Whether anything waits for the key of this event."""
         return serial in self._unsettled and bool(self._behind[self._unsettled[serial]])
 
@@ -58,19 +65,19 @@ class KeyedQueues:
             if serial not in self._calling:
                 self._advance(key)
 
-    def lined_up(self) -> Iterator[int]:
+    def waiting(self) -> Iterator[int]:
         """The serials that wait behind a key."""
-        return (serial for line in self._behind.values() for serial, _ in line)
+        return (serial for queue in self._behind.values() for serial, _ in queue)
 
     def remove(self, serials: set[int]) -> None:
-        """Take these out of their lines."""
-        for key, line in self._behind.items():
-            if line:
-                self._behind[key] = deque(job for job in line if job[0] not in serials)
+        """Take these out of their queues."""
+        for key, queue in self._behind.items():
+            if queue:
+                self._behind[key] = deque(job for job in queue if job[0] not in serials)
 
     def _advance(self, key: Hashable) -> None:
-        if line := self._behind[key]:
-            job = line.popleft()
+        if queue := self._behind[key]:
+            job = queue.popleft()
             self._unsettled[job[0]] = key
             self._ready.append(job)
         else:

@@ -1,38 +1,103 @@
-"""Settlement: a state machine that decides what becomes of every delivery of one subscription.
+"""The delivery tracker: a state machine that decides what becomes of each delivery.
 
-Each attempt has a serial. It is *held* from its arrival until it is acked, rejected, given back,
-or renumbered for another attempt; whatever is said about a serial after that, or after its fate is
-decided, is ignored. That is how the first settlement wins.
+state              input                      next               effect
+Queued             leased to a worker         Running
+Running            returned                   (settled)          ack
+Running            returned, has published    Awaiting confirms
+Running            returned, settle="manual"  Open
+Running, Open      ack()                      as for "returned", with settle="auto"
+Running, Open      nack(), or interrupted     (settled)          requeue; or Queued, in memory
+Running, Open      failed, may retry          Sleeping           start the timer
+Running, Open      failed, long retry         Republishing       publish the retry
+Running, Open      failed for the last time   Republishing       publish the dead letter
+Running, Open      the same, with no store    (settled)          keep the letter, or reject it
+Running            ttl ran out                (settled)          ack
+Awaiting confirms  all are confirmed          (settled)          ack
+Awaiting confirms  one is refused             as for "failed"
+Republishing       confirmed                  (settled)          ack
+Republishing       refused                    Sleeping           start the timer
+Sleeping           due                        Queued             or Republishing, after a refusal
+Queued, Sleeping   draining                   (settled)          requeue
+Queued, Sleeping,
+Open               channel lost               (forgotten)        the broker delivers it again
+any other          channel lost               the same, orphaned its redelivery takes its outcome
+
+A transient queue delivers nothing again, so losing its channel changes no state.
+
+Each attempt has a serial, and is held from its arrival until it is settled, or renumbered for
+another attempt. What is said about a serial once its fate is decided is ignored: that is how the
+first settlement wins.
 """
 
 from __future__ import annotations
 
 import enum
 from collections import Counter, defaultdict, deque
-from itertools import repeat
-from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from itertools import groupby, repeat
+from operator import attrgetter
+from typing import Literal, NamedTuple, TypeAlias
 
 from actors import headers as reserved_headers
-from actors.model import DeadLetterCause, Delivery, Failure, Message, ToDead, ToRetry
+from actors.messages import Decided, Delivered, Recovered
+from actors.model import DeadLetterCause, Delivery, Job, Message, Origin, ToDead, ToRetry
+from actors.plan import Policy
+from actors.promise import Failure
 from actors.subscription.dedup import Deduplicator
 from actors.subscription.ordering import KeyedQueues
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
-
-    from actors.messages import Decided
-    from actors.plan import Policy
-    from actors.ports import ChannelHandle, Producer
-    from actors.subscription.control import Job
 
 MOST_SLEEPERS = 10_000
 """How many transient retries may wait in memory without holding credit."""
 REPUBLISH_AFTER = 5.0
+"""How long to wait before publishing again a dead letter that was refused."""
 REVISIT_AFTER = 30.0
+"""How long a dead letter waits for another call, after its own handler has failed."""
+
+_ORIGIN = attrgetter("origin")
+
+Kind: TypeAlias = Literal[
+    "ack", "ackAll", "nack", "nackAll", "reject", "channelClose", "channelError"
+]
+
+
+class Republish(NamedTuple):
+    """An effect: publish this, and answer with `Republished`."""
+
+    serial: int
+    broker: str
+    target: ToRetry | ToDead
+    message: Message
+
+
+class Sleep(NamedTuple):
+    """An effect: answer with `Due` after the delay."""
+
+    serial: int
+    delay: float
+
+
+class GaveUp(NamedTuple):
+    """An effect: this event has failed for good. Keep `letter` in memory, if there is one."""
+
+    delivery: Delivery
+    cause: DeadLetterCause
+    letter: Message | None
+
+
+class Verdict(NamedTuple):
+    """An effect, for telemetry: how these events were settled."""
+
+    kind: Kind
+    jobs: tuple[Job, ...]
+    requeue: bool = False
+
+
+Effect: TypeAlias = Republish | Sleep | GaveUp | Verdict | Delivered
+"""A `Delivered` is to be received anew."""
 
 
 class DeliveryState(enum.Enum):
-    """A held event without one of these is waiting for a worker, or with one."""
+    """The state of a held delivery. One that has none is Queued or Running, the usual case."""
 
     OPEN = enum.auto()
     """Its call has returned, and it waits to be settled by hand."""
@@ -45,37 +110,38 @@ class DeliveryState(enum.Enum):
 
 
 class DeliveryTracker:
-    """Has no thread, clock or socket. Inputs are methods; outputs gather in public fields."""
+    """Tracks the deliveries of one subscription. It has no thread, clock or socket.
+
+    Its inputs are methods. Its outputs gather in `ready`, `acks`, `requeues`, `rejects` and
+    `effects`, which the Subscription actor empties.
+    """
 
     def __init__(
         self,
         name: str,
         policy: Policy,
         serials: Iterator[int],
-        key: Callable[[Delivery], Hashable | DeadLetterCause],
-        identify: Callable[[Message], Hashable | None],
+        counters: Counter[str],
         chance: Callable[[], float],
     ) -> None:
         self.ready: deque[Job] = deque()
         self.held: dict[int, Delivery] = {}
         self.states: dict[int, DeliveryState] = {}
-        self.acks: defaultdict[ChannelHandle, list[int]] = defaultdict(list)
-        self.requeues: defaultdict[ChannelHandle, list[int]] = defaultdict(list)
-        self.rejects: defaultdict[ChannelHandle, list[int]] = defaultdict(list)
+        self.acks: defaultdict[Origin, list[int]] = defaultdict(list)
+        self.requeues: defaultdict[Origin, list[int]] = defaultdict(list)
+        self.rejects: defaultdict[Origin, list[int]] = defaultdict(list)
         self.effects: deque[Effect] = deque()
-        self.counters: Counter[str] = Counter()
+        self.counters = counters
         self.noting = False
         """Whether to give a `Verdict` for each settlement."""
         self.draining = False
         self._name = name
         self._policy = policy
         self._serials = serials
-        self._key = key
-        self._identify = identify
         self._chance = chance
         self._keyed_queues = KeyedQueues(self.ready)
         self._deduplicator = Deduplicator(remember=policy.dedupe)
-        self._pending_publishes: dict[int, int] = {}
+        self._publishes: dict[int, int] = {}
         self._republishes: dict[int, Republish] = {}
         self._orphans: set[int] = set()
         """Held events whose channel has ended, and which the broker will send again."""
@@ -112,14 +178,8 @@ class DeliveryTracker:
 
     def succeeded(self, serials: Sequence[int]) -> None:
         """The calls for these returned, and published nothing that is still unsafe."""
-        policy = self._policy
-        if (
-            policy.manual
-            or policy.keyed
-            or self._deduplicator.owners
-            or self._orphans
-            or self._pending_publishes
-        ):
+        special = self._policy.manual or self._policy.keyed
+        if special or self._deduplicator.owners or self._orphans or self._publishes:
             self.returned(serials, 0)
             return
         if self.states or self.noting:
@@ -127,16 +187,12 @@ class DeliveryTracker:
             self._note("ack", serials)
         done = list(filter(None, map(self.held.pop, serials, repeat(None))))
         self.counters["acked"] += len(done)
-        while done:
-            handle = done[0].handle
-            self.acks[handle] += (tags := [one.tag for one in done if one.handle is handle])
-            done = (
-                [] if len(tags) == len(done) else [one for one in done if one.handle is not handle]
-            )
+        for origin, alike in groupby(done, _ORIGIN):
+            self.acks[origin] += [delivery.tag for delivery in alike]
 
-    def returned(self, serials: Sequence[int], pending_publishes: int) -> tuple[int, ...]:
-        """The call for these returned. Call `confirmed` with the result, once for each guard."""
-        awaiting = self._await_publishes(serials, pending_publishes)
+    def returned(self, serials: Sequence[int], publishes: int) -> tuple[int, ...]:
+        """The call for these returned. Call `confirmed` with the result, once for each publish."""
+        awaiting = self._await_publishes(serials, publishes)
         if self._policy.manual:
             self.states.update(dict.fromkeys(self._undecided(serials), DeliveryState.OPEN))
         else:
@@ -172,19 +228,19 @@ class DeliveryTracker:
         self.call_ended([serial])
 
     def decided(
-        self, decision: Decided, pending_publishes: int, unstarted: Collection[int]
+        self, decision: Decided, publishes: int, unstarted: Collection[int]
     ) -> tuple[int, ...]:
         """A settlement by hand. `unstarted` are with workers, and no handler has seen them.
 
-        Its guards and its result are as for `returned`.
+        `publishes` and the result are as for `returned`.
         """
         serials = self._undecided([decision.serial])
         if serials and decision.multiple:
-            unseen = {*unstarted, *(job[0] for job in self.ready), *self._keyed_queues.lined_up()}
+            unseen = {*unstarted, *(job[0] for job in self.ready), *self._keyed_queues.waiting()}
             earlier = (s for s in self.held if s <= decision.serial and s not in unseen)
             serials = self._undecided(earlier)
         if decision.verb == "ack":
-            awaiting = self._await_publishes(serials, pending_publishes)
+            awaiting = self._await_publishes(serials, publishes)
             self._ack(serials, "ackAll" if decision.multiple else "ack")
             return awaiting
         kind: Kind = "nackAll" if decision.multiple else decision.verb
@@ -197,15 +253,15 @@ class DeliveryTracker:
         return ()
 
     def confirmed(self, serials: Sequence[int], failure: Failure | None) -> None:
-        """One guard of these has its outcome."""
+        """One of the publishes that these wait for has its outcome."""
         for serial in serials:
-            if serial not in self._pending_publishes:
+            if serial not in self._publishes:
                 continue
-            self._pending_publishes[serial] -= 1
+            self._publishes[serial] -= 1
             if failure is not None:
                 self._fail(serial, DeadLetterCause(self._policy.refusal, failure.text), retry=True)
-            elif not self._pending_publishes[serial]:
-                del self._pending_publishes[serial]
+            elif not self._publishes[serial]:
+                del self._publishes[serial]
                 if self.states.get(serial) is DeliveryState.AWAITING_CONFIRMS:
                     self._ack([serial], "ack")
 
@@ -230,28 +286,32 @@ class DeliveryTracker:
         if serial in self._republishes:
             self._republish(self._republishes[serial])
         else:
-            delivery = self.held[serial]
-            self._repeat(serial, delivery._replace(message=_next_attempt(delivery.message)))
+            delivery = self.held[serial]._replace(message=_next_attempt(self.held[serial].message))
+            if isinstance(delivery.key, DeadLetterCause):  # Its key must be looked for again.
+                self._erase(serial)
+                self.effects.append(Delivered((delivery,)))
+            else:
+                self._repeat(serial, delivery)
 
-    def lost(self, handle: ChannelHandle, *, failed: bool) -> None:
+    def lost(self, origin: Origin, *, failed: bool) -> None:
         """A channel has ended. What workers have not started must be put back first."""
         idle = self._idle()
-        mine = [serial for serial, delivery in self.held.items() if delivery.handle is handle]
+        mine = [serial for serial, delivery in self.held.items() if delivery.origin == origin]
         seen = self._undecided(serial for serial in mine if serial not in idle)
-        if handle.capabilities.redelivers or self.draining:
+        if origin.capabilities.redelivers or self.draining:
             self._note("channelError" if failed else "channelClose", seen)
-        if not handle.capabilities.redelivers:
+        if not origin.capabilities.redelivers:
             return
-        self._deduplicator.remove(lambda copy: copy.handle is handle)
+        self._deduplicator.remove(lambda copy: copy.origin == origin)
         self._orphans.update(mine)
         for serial in mine:
             # With a copy from another broker, an event keeps its place in the line of its key.
-            if (copy := self._deduplicator.stand_in(serial)) is not None:
+            if (copy := self._deduplicator.take_copy(serial)) is not None:
                 self._adopt(serial, copy)
         orphans = self._orphans.intersection(mine)
         self._abandon({s for s in orphans if s in idle or self.states.get(s) is DeliveryState.OPEN})
         for serial in self._orphans.intersection(mine):
-            self._deduplicator.claim(serial, self._identify(self.held[serial].message))
+            self._deduplicator.claim(serial, _identity(self.held[serial]))
 
     def drain(self) -> None:
         """Give back all that has not started, and from now on whatever would have to wait."""
@@ -260,18 +320,39 @@ class DeliveryTracker:
             self._hand_back(copy)
         self._abandon(self._idle())
 
+    def recover(self, recovered: Recovered, begun: Collection[int]) -> None:
+        """Hold what an earlier actor could not give back. `begun` are still with its workers."""
+        self.held.update(recovered.jobs)
+        self.states.update(dict.fromkeys(recovered.open, DeliveryState.OPEN))
+        self.states.update(dict.fromkeys(recovered.retry_deadlines, DeliveryState.SLEEPING))
+        queued = []
+        for serial, delivery in recovered.jobs:
+            if serial not in begun and serial not in self.states:
+                queued.append((serial, delivery))
+            elif self._policy.keyed:
+                self._keyed_queues.occupy(serial, delivery.key, calling=serial in begun)
+        # A later attempt has a higher serial than the events behind it, and must stay ahead.
+        queued.sort(key=lambda job: not (job[1].message.attempt > 1 or job[1].redelivered))
+        for job in queued:
+            self._enqueue(*job)
+        for serial in recovered.decided:
+            self._erase(serial)
+            self._keyed_queues.settled(serial)
+        for origin in {delivery.origin for delivery in self.held.values()}:
+            self.lost(origin, failed=False)
+
     def awaits_safety(self) -> bool:
         """Whether an ack that matters still waits for a publish."""
         return any(
             state in (DeliveryState.AWAITING_CONFIRMS, DeliveryState.REPUBLISHING)
             and serial not in self._orphans
-            and self.held[serial].handle.capabilities.redelivers
+            and self.held[serial].origin.capabilities.redelivers
             for serial, state in self.states.items()
         )
 
-    def in_flight(self) -> bool:
-        """Whether any guard or copy is on its way."""
-        return bool(self._pending_publishes) or any(
+    def publishing(self) -> bool:
+        """Whether any delivery waits for a publish to be confirmed."""
+        return bool(self._publishes) or any(
             self.states[s] is DeliveryState.REPUBLISHING for s in self._republishes
         )
 
@@ -280,11 +361,11 @@ class DeliveryTracker:
             self._hand_back(delivery)
             return
         original = self._policy.dedupe and not delivery.message.attempt
-        identity = self._identify(delivery.message) if original or self._orphans else None
+        identity = _identity(delivery) if original or self._orphans else None
         owner = self._deduplicator.owners.get(identity)
         # If earlier events of its key have come again, it must be handled again after them.
         if owner in self._orphans and (
-            original or (delivery.redelivered and not self._keyed_queues.has_line(owner))
+            original or (delivery.redelivered and not self._keyed_queues.has_waiting(owner))
         ):
             self._adopt(owner, delivery)
         elif original and owner is not None:
@@ -296,13 +377,13 @@ class DeliveryTracker:
             self.held[serial] = delivery
             if original:
                 self._deduplicator.claim(serial, identity)
-            self._line_up(serial, delivery)
+            self._enqueue(serial, delivery)
 
-    def _line_up(self, serial: int, delivery: Delivery) -> None:
+    def _enqueue(self, serial: int, delivery: Delivery) -> None:
         cause = (
-            delivery.cause if delivery.handle.capabilities.dead_letter_target != "none" else None
+            delivery.cause if delivery.origin.capabilities.dead_letter_target != "none" else None
         )
-        key = cause or (self._key(delivery) if self._policy.keyed else None)
+        key = cause or delivery.key
         if isinstance(key, DeadLetterCause):
             self._give_up(serial, key)
         elif self._policy.keyed:
@@ -312,7 +393,7 @@ class DeliveryTracker:
 
     def _adopt(self, serial: int, delivery: Delivery) -> None:
         self._orphans.discard(serial)
-        self.held[serial] = self.held[serial]._replace(handle=delivery.handle, tag=delivery.tag)
+        self.held[serial] = self.held[serial]._replace(origin=delivery.origin, tag=delivery.tag)
 
     def _undecided(self, serials: Iterable[int]) -> list[int]:
         held, states = self.held, self.states
@@ -326,23 +407,21 @@ class DeliveryTracker:
         asleep = (
             serial for serial, state in self.states.items() if state is DeliveryState.SLEEPING
         )
-        return {*(job[0] for job in self.ready), *self._keyed_queues.lined_up(), *asleep}
+        return {*(job[0] for job in self.ready), *self._keyed_queues.waiting(), *asleep}
 
-    def _await_publishes(self, serials: Iterable[int], pending_publishes: int) -> tuple[int, ...]:
-        if not pending_publishes:
+    def _await_publishes(self, serials: Iterable[int], publishes: int) -> tuple[int, ...]:
+        if not publishes:
             return ()
         unacked = (None, DeliveryState.OPEN, DeliveryState.AWAITING_CONFIRMS)
         awaiting = tuple(s for s in serials if s in self.held and self.states.get(s) in unacked)
         for serial in awaiting:
-            self._pending_publishes[serial] = (
-                self._pending_publishes.get(serial, 0) + pending_publishes
-            )
+            self._publishes[serial] = self._publishes.get(serial, 0) + publishes
         return awaiting
 
     def _ack(self, serials: Sequence[int], kind: Kind) -> None:
-        free = [serial for serial in serials if serial not in self._pending_publishes]
+        free = [serial for serial in serials if serial not in self._publishes]
         self.states.update(
-            (s, DeliveryState.AWAITING_CONFIRMS) for s in serials if s in self._pending_publishes
+            (s, DeliveryState.AWAITING_CONFIRMS) for s in serials if s in self._publishes
         )
         self._note(kind, free)
         self.counters["acked"] += len(free)
@@ -350,10 +429,10 @@ class DeliveryTracker:
             self._conclude(serial, self.acks)
 
     def _fail(self, serial: int, cause: DeadLetterCause, *, retry: bool) -> None:
-        self._pending_publishes.pop(serial, None)
+        self._publishes.pop(serial, None)
         self.counters["failed"] += 1
         delivery = self.held[serial]
-        attempt, capabilities = delivery.message.attempt or 1, delivery.handle.capabilities
+        attempt, capabilities = delivery.message.attempt or 1, delivery.origin.capabilities
         if not retry or attempt >= self._policy.attempts:
             self._note("reject", [serial])
             self._give_up(serial, cause)
@@ -363,16 +442,16 @@ class DeliveryTracker:
         step, delay = self._policy.step(attempt), self._policy.delay(attempt, self._chance())
         parks = capabilities.parking and self._policy.parks(step)
         if parks and capabilities.retry_store is not None and serial not in self._orphans:
-            producer, queue = capabilities.retry_store
+            broker, queue = capabilities.retry_store
             message = _next_attempt(delivery.message)._replace(persist=True, retain=False)
-            self._republish(Republish(serial, producer, ToRetry(queue, delay, step), message))
+            self._republish(Republish(serial, broker, ToRetry(queue, delay, step), message))
         else:
             self._sleep(serial, delay)
 
     def _give_up(self, serial: int, cause: DeadLetterCause) -> None:
-        self._pending_publishes.pop(serial, None)
+        self._publishes.pop(serial, None)
         delivery = self.held[serial]
-        capabilities = delivery.handle.capabilities
+        capabilities = delivery.origin.capabilities
         if serial in self._orphans or capabilities.dead_letter_target == "none":
             self._sleep(serial, REVISIT_AFTER)
             return
@@ -383,7 +462,10 @@ class DeliveryTracker:
         self.effects.append(
             GaveUp(delivery, cause, letter if capabilities.dead_letter_target == "memory" else None)
         )
-        if capabilities.dead_letter_target == "keeper" and capabilities.retry_store is not None:
+        if (
+            capabilities.dead_letter_target == "retry_store"
+            and capabilities.retry_store is not None
+        ):
             self._republish(
                 Republish(
                     serial, capabilities.retry_store[0], ToDead(capabilities.retry_store[1]), letter
@@ -404,16 +486,16 @@ class DeliveryTracker:
             self._give_back(serial)
             return
         delivery = self.held[serial]
-        if not delivery.handle.capabilities.redelivers and len(self.states) < MOST_SLEEPERS:
+        if not delivery.origin.capabilities.redelivers and len(self.states) < MOST_SLEEPERS:
             # No broker keeps a transient event for us, so holding its credit protects nothing.
-            self.acks[delivery.handle].append(delivery.tag)
+            self.acks[delivery.origin].append(delivery.tag)
             self.held[serial] = delivery._replace(tag=0)
         self.states[serial] = DeliveryState.SLEEPING
         self.effects.append(Sleep(serial, delay))
 
     def _requeue(self, serial: int) -> None:
         delivery = self.held[serial]
-        capabilities = delivery.handle.capabilities
+        capabilities = delivery.origin.capabilities
         self.counters["requeued"] += 1
         by_broker = capabilities.redelivers and capabilities.requeue and not self._policy.keyed
         if by_broker or self.draining or serial in self._orphans:
@@ -427,11 +509,11 @@ class DeliveryTracker:
         self.held[again] = delivery
         self._deduplicator.renumber(serial, again)
         if not self._keyed_queues.repeat(serial, (again, delivery)):
-            self._line_up(again, delivery)
+            self._enqueue(again, delivery)
 
-    def _conclude(self, serial: int, by: dict[ChannelHandle, list[int]]) -> None:
+    def _conclude(self, serial: int, by: dict[Origin, list[int]]) -> None:
         delivery = self._erase(serial)
-        by[delivery.handle].append(delivery.tag)
+        by[delivery.origin].append(delivery.tag)
         self._keyed_queues.settled(serial)
         if copies := self._deduplicator.release(serial, settled=True):
             self._settle_copies(copies)
@@ -439,7 +521,7 @@ class DeliveryTracker:
     def _settle_copies(self, copies: list[Delivery]) -> None:
         self.counters["duplicates"] += len(copies)
         for copy in copies:
-            self.acks[copy.handle].append(copy.tag)
+            self.acks[copy.origin].append(copy.tag)
 
     def _abandon(self, serials: set[int]) -> None:
         ready = [job for job in self.ready if job[0] not in serials]
@@ -461,14 +543,14 @@ class DeliveryTracker:
             self._admit(copy)
 
     def _hand_back(self, delivery: Delivery) -> None:
-        if not delivery.handle.capabilities.redelivers:
+        if not delivery.origin.capabilities.redelivers:
             self.counters["dropped_unsubscribed"] += 1
-        elif delivery.handle.capabilities.requeue:
-            self.requeues[delivery.handle].append(delivery.tag)
+        elif delivery.origin.capabilities.requeue:
+            self.requeues[delivery.origin].append(delivery.tag)
 
     def _erase(self, serial: int) -> Delivery:
         self.states.pop(serial, None)
-        self._pending_publishes.pop(serial, None)
+        self._publishes.pop(serial, None)
         self._republishes.pop(serial, None)
         self._orphans.discard(serial)
         return self.held.pop(serial)
@@ -478,45 +560,11 @@ class DeliveryTracker:
             self.effects.append(Verdict(kind, tuple((s, self.held[s]) for s in serials), requeue))
 
 
+def _identity(delivery: Delivery) -> Hashable | None:
+    """What all copies of an event have in common, if it has an id."""
+    message = delivery.unwrapped or delivery.message
+    return None if message.id is None else (message.id, message.topic)
+
+
 def _next_attempt(message: Message) -> Message:
     return message._replace(attempt=(message.attempt or 1) + 1)
-
-
-Kind: TypeAlias = Literal[
-    "ack", "ackAll", "nack", "nackAll", "reject", "channelClose", "channelError"
-]
-
-
-class Republish(NamedTuple):
-    """Publish this, and answer with `Republished`."""
-
-    serial: int
-    producer: Producer
-    target: ToRetry | ToDead
-    message: Message
-
-
-class Sleep(NamedTuple):
-    """Answer with `Due` after the delay."""
-
-    serial: int
-    delay: float
-
-
-class GaveUp(NamedTuple):
-    """This event has failed for the last time. Keep `letter` in memory, if there is one."""
-
-    delivery: Delivery
-    cause: DeadLetterCause
-    letter: Message | None
-
-
-class Verdict(NamedTuple):
-    """For telemetry: how these events were settled."""
-
-    kind: Kind
-    jobs: tuple[Job, ...]
-    requeue: bool = False
-
-
-Effect: TypeAlias = Republish | Sleep | GaveUp | Verdict

@@ -1,17 +1,14 @@
-"""The Worker actors: each makes one handler call at a time, and is started when first needed."""
+"""The actors that run the application's code for a Subscription, which starts them at need."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from time import monotonic
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
-from actors.messages import Work
+from actors.messages import Classified, Delivered, Work
+from actors.subscription.control import IDLE_USED, Executor, Handler, Lease, SubscriptionControl
 from actors.supervision import Actor, Ref
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from actors.subscription.control import Lease, SubscriptionControl
 
 
 class Runner(Protocol):
@@ -22,33 +19,35 @@ class Runner(Protocol):
 
     def abort(self) -> bool:
         """From another thread, end the running call. Returns False if that cannot be done."""
+        return False
 
     def close(self) -> None:
         """The Worker is ending."""
+        return
 
 
 class Worker(Actor):
-    """Keeps its thread for life, so what a handler stores in thread-locals stays."""
+    """Makes one handler call at a time. It keeps its thread, and so a handler's thread-locals."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, control: SubscriptionControl) -> None:
         super().__init__()
         self.runner = runner
+        self._control = control
 
     def on_receive(self, message: object) -> None:
         if not isinstance(message, Work):
             raise TypeError(f"Worker has no case for {message!r}")
-        began = monotonic()
-        self.runner.run(message.lease)
-        message.lease.finish(monotonic() - began)
+        if (lease := self._control.leases.get(message.lease)) is not None:
+            began = monotonic()
+            self.runner.run(lease)
+            lease.finish(monotonic() - began)
 
     def on_stop(self) -> None:
         self.runner.close()
 
 
-class WorkerExecutor:
-    """A `Executor` of Workers, supervised by the Subscription: one that ends is replaced at
-    need.
-    """
+class WorkerExecutor(Executor):
+    """An `Executor` that gives each lease to a Worker, and replaces a Worker that ends."""
 
     def __init__(
         self, control: SubscriptionControl, parent: Ref, make_runner: Callable[[], Runner]
@@ -60,17 +59,15 @@ class WorkerExecutor:
         self._busy: dict[Lease, Worker] = {}
 
     def run(self, lease: Lease) -> None:
-        """See `Executor.run`."""
         if self._idle:
             worker = self._idle.pop()
         else:
-            worker = Worker(self._make_runner())
+            worker = Worker(self._make_runner(), self._control)
             worker.spawn(self._parent)
         self._busy[lease] = worker
-        worker.ref.tell(Work(lease))
+        worker.ref.tell(Work(lease.id))
 
     def finished(self, lease: Lease) -> None:
-        """See `Executor.finished`."""
         worker = self._busy.pop(lease, None)
         if worker is not None and worker.ref.is_alive():
             self._idle.append(worker)
@@ -78,22 +75,16 @@ class WorkerExecutor:
             self._idle.pop(0).stop()
 
     def abort(self, lease: Lease) -> bool:
-        """See `Executor.abort`."""
         worker = self._busy.get(lease)
         return worker is None or worker.runner.abort()
 
     def exited(self, ref: Ref) -> None:
-        """See `Executor.exited`."""
         self._idle = [worker for worker in self._idle if worker.ref is not ref]
         for lease, worker in self._busy.items():
             if worker.ref is ref:
                 lease.finish(0.0)
 
-    def drain(self) -> None:
-        """See `Executor.drain`. Workers take their leases at once, so none waits."""
-
     def close(self) -> None:
-        """See `Executor.close`."""
         for worker in self._busy.values():
             worker.stop()
             worker.runner.abort()
@@ -102,3 +93,19 @@ class WorkerExecutor:
         deadline = monotonic() + 2.0
         for worker in self._idle:
             worker.join(max(deadline - monotonic(), 0))
+
+
+class Classifier(Actor):
+    """Decodes deliveries to find their keys and ids, so that a slow decoder holds up no ack."""
+
+    hibernate_after = IDLE_USED
+
+    def __init__(self, handler: Handler, subscription: Ref) -> None:
+        super().__init__()
+        self._handler = handler
+        self._subscription = subscription
+
+    def on_receive(self, message: object) -> None:
+        if not isinstance(message, Delivered):
+            raise TypeError(f"Classifier has no case for {message!r}")
+        self._subscription.tell(Classified(tuple(map(self._handler.classify, message.deliveries))))

@@ -8,16 +8,15 @@ import logging
 import math
 import threading
 from collections import deque
+from collections.abc import Iterable
 from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from actors.supervision._pykka import Base, Ref
+from actors.supervision._mailbox import Mailbox
+from actors.supervision._policy import Backoff
+from actors.supervision._pykka import Base, Envelope, Ref
 from actors.supervision._threads import Thread, current_thread, on_spare
-
-if TYPE_CHECKING:
-    from actors.supervision._mailbox import Mailbox
-    from actors.supervision._policy import Backoff
 
 log = logging.getLogger("actors")
 
@@ -52,7 +51,13 @@ class Shutdown(NamedTuple):
 class _Stuck(NamedTuple):
     """A hibernating child has a message, and no thread could be started for it."""
 
-    inbox: Mailbox
+    ref: Ref
+
+
+class Run(NamedTuple):
+    """Messages of one type that stood in a row in a `DurableActor`'s mailbox."""
+
+    messages: tuple[Any, ...]
 
 
 class Timer:
@@ -152,8 +157,11 @@ class Actor(Base):
         self._thread.join(None if deadline is None else max(deadline - monotonic(), 0))
         return not self._thread.is_alive()
 
-    def _wait(self, timeout: float | None) -> list[Any]:
-        return self.actor_inbox.take(timeout)
+    def _wait(self, timeout: float | None) -> bool:
+        return self.actor_inbox.wait(timeout)
+
+    def _take(self) -> list[Any]:
+        return self.actor_inbox.take()
 
     def _launch(self, *, fresh: bool = True) -> None:
         name = type(self).__name__
@@ -176,7 +184,7 @@ class Actor(Base):
 
     def _hibernate(self) -> None:
         assert self._parent is not None
-        stuck = partial(self._parent.tell, _Stuck(self.actor_inbox))
+        stuck = partial(self._parent.tell, _Stuck(self.ref))
         self.actor_inbox.park(partial(self._launch, fresh=False), stuck)
 
     def _loop(self) -> bool:
@@ -184,23 +192,23 @@ class Actor(Base):
         inbound = self._inbound
         while True:
             timeout = self._until_timer()
-            if timeout is None and self.hibernate_after is not None and self._parent is not None:
-                inbound.extend(self._wait(0 if on_spare() else self.hibernate_after))
-                if not inbound:
-                    return True
-            else:
-                inbound.extend(self._wait(timeout))
+            if timeout is not None or self.hibernate_after is None or self._parent is None:
+                self._wait(timeout)
+            elif not self._wait(0 if on_spare() else self.hibernate_after):
+                return True
+            inbound.extend(self._take())
             while inbound:
-                if (kind := type(inbound[0].message)) is Shutdown:
-                    inbound.popleft()
+                if type(item := inbound.popleft()) is not Envelope:
+                    self.on_receive(item)
+                elif type(item.message) is Shutdown:
                     self.on_shutdown()
-                elif kind is _Stuck:
-                    self.after(_RETRY_AFTER, inbound.popleft().message)
-                elif not self._serve(envelope := inbound.popleft()):
-                    inbound.appendleft(envelope)  # Its asker is answered once we have ended.
+                elif type(item.message) is _Stuck:
+                    self.after(_RETRY_AFTER, item.message)
+                elif not self._serve(item):
+                    inbound.appendleft(item)  # Its asker is answered once we have ended.
                     self.on_turn()
                     return False
-            envelope = None  # An idle actor keeps no message alive.
+            item = None  # An idle actor keeps no message alive.
             if self._timers:
                 self._fire_timers()
             self.on_turn()
@@ -219,9 +227,8 @@ class Actor(Base):
         except BaseException as late:
             log.exception("%s failed while it stopped", type(self).__name__)
             error = late if error is None else error
-        while self._inbound:
-            self._turn_away(self._inbound.popleft())
-        self._close_inbox()
+        self._close_inbox(self._inbound)
+        self._inbound.clear()
         self._timers.clear()
         self.error = None
         if self._parent is not None:
@@ -245,6 +252,43 @@ class Actor(Base):
             else:
                 self._schedule(timer._interval, timer)
             if type(message := timer._message) is _Stuck:
-                message.inbox.retry()
+                message.ref.actor_inbox.retry()
             else:
                 self.on_receive(message)
+
+
+class DurableActor(Actor):
+    """An actor whose mailbox outlives it, so that a restart loses no message.
+
+    What is sent through its `Ref` is for this incarnation alone. What is put straight in the
+    mailbox is for whichever incarnation reads it.
+    """
+
+    batched: type | None = None
+    """Messages of this type come as a `Run`, which spares a call for each."""
+
+    def __init__(self, mailbox: Mailbox) -> None:
+        self._mailbox = mailbox
+        super().__init__()
+        mailbox.reader = self.ref
+        mailbox.put_first(self._sift_inbox())
+        mailbox.notify()
+
+    def _create_actor_inbox(self) -> Mailbox:  # type: ignore[override]
+        return self._mailbox
+
+    def _wait(self, timeout: float | None) -> bool:
+        if self._mailbox.reader is not self.ref:
+            raise Setback("Another actor has taken over its mailbox.")
+        return self._mailbox.wait(timeout)
+
+    def _take(self) -> list[Any]:
+        items: list[Any] = []
+        for kind, run in itertools.groupby(self._mailbox.take(), type):
+            alike = tuple(run)
+            items += [Run(alike)] if kind is self.batched else alike
+        return items
+
+    def _close_inbox(self, unread: Iterable[Any] = ()) -> None:
+        if self._mailbox.reader is self.ref:
+            self._mailbox.put_first(self._sift_inbox(unread))

@@ -1,68 +1,103 @@
-"""An inbox that can wait with a deadline, and can let its actor's thread go."""
+"""An actor's inbox. It can wait with a deadline, let its actor's thread go, and outlive it."""
 
 from __future__ import annotations
 
 import threading
+from collections import deque
+from collections.abc import Callable, Reversible
+from itertools import repeat
 from queue import Empty, SimpleQueue
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
+from typing import Any
 
 
 class Mailbox:
-    """What pykka asks of an inbox (`put`, `get`, `empty`), and what our loop needs besides."""
+    """The messages for one actor, in order. Its reader is woken once for all that gather.
+
+    Any thread may add to it. A wake-up is a token in a queue, which the reader removes before it
+    takes the messages; so a sender that still finds a token there need not add another.
+    """
 
     def __init__(self) -> None:
-        self._items: SimpleQueue[Any] = SimpleQueue()
+        self._items: deque[Any] = deque()
+        self._wakeups: SimpleQueue[None] = SimpleQueue()
+        self._serving = False
         self._resume: Callable[[], None] | None = None
         self._stuck: Callable[[], None] | None = None
         self._awaits_retry = False
-        # Reentrant, since a signal handler or a finaliser may tell while this thread holds it.
+        # Reentrant, since a signal handler or a finaliser may send while this thread holds it.
         self._lock = threading.RLock()
-        self.notify: Callable[[], None] | None = None
-        """Called after each `put`, for an actor that waits on something else as well."""
+        self.append: Callable[[Any], None] = self._items.append
+        """Adds a message without waking the reader, for a sender that will `put` another soon."""
+        self.on_notify: Callable[[], None] | None = None
+        """Called with each wake-up, for a reader that waits on something else as well."""
+        self.reader: object = None
+        """The newest actor to read it. An earlier one, which was given up as stuck, must stop."""
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    @property
+    def busy(self) -> bool:
+        """Whether a message waits, or the reader has not finished with those that it took."""
+        return bool(self._items) or self._serving
 
     def put(self, item: Any, /) -> None:
-        """Add an item, and give the actor a thread if it has none."""
-        self._items.put(item)
+        """Add a message, and wake the reader."""
+        self._items.append(item)
+        if self._wakeups.empty() or self._resume is not None:
+            self.notify()
+
+    def notify(self) -> None:
+        """Give the reader a turn, and a thread if it has none."""
+        self._wakeups.put(None)
         if self._resume is not None:
             self._rouse()
-        elif (notify := self.notify) is not None:
-            notify()
+        elif (on_notify := self.on_notify) is not None:
+            on_notify()
 
-    def get(self) -> Any:
-        """Wait for the next item."""
-        return self._items.get()
+    def put_first(self, items: Reversible[Any]) -> None:
+        """Put messages ahead of all others, for the next reader."""
+        self._items.extendleft(reversed(items))
 
     def empty(self) -> bool:
-        """Whether nothing waits."""
-        return self._items.empty()
+        """Whether no message waits."""
+        return not self._items
 
-    def take(self, timeout: float | None) -> list[Any]:
-        """Wait for an item, then take all that are there."""
-        items = self._items
+    def peek(self) -> deque[Any]:
+        """A copy of the messages that wait."""
+        return self._items.copy()
+
+    def wait(self, timeout: float | None) -> bool:
+        """Block the reader until it is notified. Returns False if the time runs out first."""
+        self._serving = False
         try:
-            taken = [items.get(timeout is None or timeout > 0, timeout or None)]
+            if timeout == 0 and self._wakeups.empty():
+                return False
+            self._wakeups.get(timeout=timeout)
         except Empty:
-            return []
-        taken.extend([items.get() for _ in range(items.qsize())])
-        return taken
+            return False
+        while not self._wakeups.empty():
+            self._wakeups.get()
+        return True
+
+    def take(self) -> list[Any]:
+        """Remove and return all the messages that wait."""
+        self._serving = True
+        return list(map(deque.popleft, repeat(self._items, len(self._items))))
 
     def park(self, resume: Callable[[], None], stuck: Callable[[], None] | None = None) -> None:
-        """The calling thread leaves. The next item calls `resume`, on its sender's thread.
+        """The reader's thread leaves. The next wake-up calls `resume`, on its sender's thread.
 
         If that finds no thread to start, `stuck` is called, and must see that `retry` is.
         """
         self._stuck, self._resume = stuck, resume
-        if not self._items.empty():
+        if not self._wakeups.empty():
             self._rouse()
 
     def retry(self) -> None:
-        """See `park`. From any thread."""
+        """Try again to give a parked reader a thread."""
         self._awaits_retry = False
-        if not self._items.empty():
-            self._rouse()
+        self._rouse()
 
     def _rouse(self) -> None:
         with self._lock:

@@ -4,12 +4,7 @@ from __future__ import annotations
 
 import enum
 import random
-from typing import TYPE_CHECKING, NamedTuple
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from actors.supervision._actor import Actor
+from typing import NamedTuple
 
 _JITTER = random.SystemRandom()  # Leaves the application's seeded generator alone.
 
@@ -60,17 +55,3 @@ class Budget(NamedTuple):
 
     restarts: int = 5
     within: float = 10.0
-
-
-class Child(NamedTuple):
-    """How to make and keep one actor."""
-
-    name: str
-    make: Callable[..., Actor]
-    """Returns a new, unstarted actor. It is given a `Ref` for each of `needs`."""
-    restart: Restart = Restart.PERMANENT
-    needs: tuple[str, ...] = ()
-    """Siblings that must run first. It stops before they do, and is restarted with them."""
-    backoff: Backoff = Backoff()
-    shutdown: float = 5.0
-    """How long it may take to stop, before it is interrupted and left behind."""

@@ -10,6 +10,7 @@ from __future__ import annotations
 import itertools
 import os
 import threading
+from collections.abc import Iterable
 from typing import Any
 
 import pykka
@@ -18,12 +19,15 @@ from pykka.messages import _ActorStop
 
 from actors.supervision._mailbox import Mailbox
 
+__all__ = ["Base", "Envelope", "Ref"]
+
 _serials = itertools.count(1)
 
 
 class Ref(pykka.ActorRef[Any]):
     """A `pykka.ActorRef` whose `tell` to a stopped actor does nothing."""
 
+    actor_inbox: Mailbox  # type: ignore[assignment]
     _serial = 0
     """Rises with the order in pykka's registry; 0 unless `Base._register` put it there."""
 
@@ -37,14 +41,14 @@ class Base(pykka.ThreadingActor):
     """A pykka actor on a `Mailbox`, whose thread `_launch` starts."""
 
     use_daemon_thread = True
-    actor_inbox: Mailbox
+    actor_inbox: Mailbox  # type: ignore[assignment] # Its `get` would serve only pykka's own loop.
 
     def __init__(self) -> None:
         super().__init__()
         self.ref = self._actor_ref = Ref(self)
 
     @staticmethod
-    def _create_actor_inbox() -> Mailbox:
+    def _create_actor_inbox() -> Any:
         return Mailbox()
 
     def _start_actor_loop(self) -> None:
@@ -68,9 +72,19 @@ class Base(pykka.ThreadingActor):
                 pykka.ActorRegistry.unregister(self.ref)
         self.actor_stopped.set()
 
-    def _close_inbox(self) -> None:
+    def _close_inbox(self, unread: Iterable[Envelope[Any]] = ()) -> None:
         """Turn away what waits, and any `ask` that saw the actor alive and has yet to arrive."""
+        for envelope in unread:
+            _refuse(envelope, str(self))
         _refuse_all(self.actor_inbox, str(self))
+
+    def _sift_inbox(self, unread: Iterable[Any] = ()) -> list[Any]:
+        """Turn away what was sent through a `Ref`. Returns what was put straight in the mailbox."""
+        items = [*unread, *self.actor_inbox.take()]
+        for item in items:
+            if type(item) is Envelope:
+                _refuse(item, str(self))
+        return [item for item in items if type(item) is not Envelope]
 
     def _serve(self, envelope: Envelope[Any]) -> bool:
         """Handle one message. Returns False if it asks the actor to stop."""
@@ -85,13 +99,9 @@ class Base(pykka.ThreadingActor):
         except Exception:
             reply_to.set_exception()
         except BaseException:
-            self._turn_away(envelope)
+            _refuse(envelope, str(self))
             raise
         return True
-
-    def _turn_away(self, envelope: Envelope[Any]) -> None:
-        """Answer whoever waits on a message that came too late."""
-        _refuse(envelope, str(self))
 
 
 def _refuse(envelope: Envelope[Any], actor: str) -> None:
@@ -105,7 +115,8 @@ def _refuse(envelope: Envelope[Any], actor: str) -> None:
 
 
 def _refuse_all(inbox: Mailbox, actor: str) -> None:
-    for envelope in inbox.take(0):
+    inbox.wait(0)
+    for envelope in inbox.take():
         _refuse(envelope, actor)
     inbox.park(lambda: _refuse_all(inbox, actor))
 

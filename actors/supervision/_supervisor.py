@@ -7,19 +7,29 @@ import heapq
 import itertools
 import logging
 from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable
 from time import monotonic
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from actors.supervision._actor import Actor, Exit, Setback, Shutdown, Started
-from actors.supervision._policy import Budget, Child, Restart, Strategy
-
-if TYPE_CHECKING:
-    from collections.abc import Iterable
-
-    from actors.supervision._actor import Timer
-    from actors.supervision._pykka import Ref
+from actors.supervision._actor import Actor, Exit, Setback, Shutdown, Started, Timer
+from actors.supervision._policy import Backoff, Budget, Restart, Strategy
+from actors.supervision._pykka import Ref
 
 log = logging.getLogger("actors")
+
+
+class Child(NamedTuple):
+    """How to make and keep one actor."""
+
+    name: str
+    make: Callable[..., Actor]
+    """Returns a new, unstarted actor. It is given a `Ref` for each of `needs`."""
+    restart: Restart = Restart.PERMANENT
+    needs: tuple[str, ...] = ()
+    """Siblings that must run first. It stops before they do, and is restarted with them."""
+    backoff: Backoff = Backoff()
+    shutdown: float = 5.0
+    """How long it may take to stop, before it is interrupted and left behind."""
 
 
 class Escalation(Exception):
@@ -35,7 +45,7 @@ class _Remove(NamedTuple):
 
 
 class _Due(NamedTuple):
-    slot: Slot
+    name: str
 
 
 class _Stop(NamedTuple):
@@ -65,13 +75,13 @@ class Supervisor(Actor):
         self._budget = budget
         # A plain dict takes longer to find its last entry with each one deleted from its end.
         self._slots: OrderedDict[str, Slot] = OrderedDict()
-        self._line = None if strategy is Strategy.ONE_FOR_ONE else Line()
+        self._order = None if strategy is Strategy.ONE_FOR_ONE else StartOrder()
         self._by_ref: dict[Ref, Slot] = {}
         self._dependants: dict[str, dict[str, None]] = {}
         self._successors: dict[str, Child] = {}
-        self._unsettled: deque[str] = deque()
+        self._to_check: deque[str] = deque()
         self._closing = False
-        self._verdict: Escalation | None = None
+        self._escalation: Escalation | None = None
 
     def add(self, child: Child) -> None:
         """Start a child. One of the same name is stopped first, and replaced."""
@@ -84,7 +94,7 @@ class Supervisor(Actor):
     def child(self, name: str) -> Ref | None:
         """The running incarnation of a child, if there is one."""
         slot = self._slots.get(name)
-        actor = slot.actor if slot is not None and slot.state is State.RUNNING else None
+        actor = slot.actor if slot is not None and slot.state is ChildState.RUNNING else None
         return None if actor is None else actor.ref
 
     def shutdown(self, timeout: float | None = None) -> bool:
@@ -116,8 +126,8 @@ class Supervisor(Actor):
                 self._add(child)
             case _Remove(name):
                 self._remove(name)
-            case _Due(slot):
-                self._due(slot)
+            case _Due(name):
+                self._due(self._slots[name])
             case _Stop():
                 self.on_shutdown()
             case _:
@@ -135,8 +145,8 @@ class Supervisor(Actor):
                 break
             self._remove(last.spec.name)
         if self._closing and not self._slots:
-            if self._verdict is not None:
-                raise self._verdict
+            if self._escalation is not None:
+                raise self._escalation
             self.stop()
 
     def on_stop(self) -> None:
@@ -147,7 +157,7 @@ class Supervisor(Actor):
                 continue
             actor.ref.tell(Shutdown())
             actor.stop()
-            if slot.state is State.STARTING:
+            if slot.state is ChildState.STARTING:
                 _interrupt(actor)
             if not actor.join(slot.spec.shutdown):
                 _abandon(slot.spec, actor)
@@ -163,12 +173,12 @@ class Supervisor(Actor):
         slot = self._slots[child.name] = Slot(child)
         for need in child.needs:
             self._dependants.setdefault(need, {})[child.name] = None
-        self._unsettled.append(child.name)
-        if self._line is not None:
-            self._line.append(slot)
+        self._to_check.append(child.name)
+        if self._order is not None:
+            self._order.append(slot)
             # Those that wait for it would block it for ever if they stayed ahead of it.
             for other in sorted(self._all_that_need(child.name), key=lambda s: s.position):
-                self._line.append(other)
+                self._order.append(other)
                 self._slots.move_to_end(other.spec.name)
 
     def _all_that_need(self, name: str) -> set[Slot]:
@@ -185,52 +195,52 @@ class Supervisor(Actor):
         self._successors.pop(name, None)
         if (slot := self._slots.get(name)) is not None:
             slot.removed = True
-            self._doom(slot)
+            self._mark_to_stop(slot)
 
-    def _doom(self, slot: Slot) -> None:
+    def _mark_to_stop(self, slot: Slot) -> None:
         """Have a child, and all that need it, stopped. Unless removed, they start again."""
         slots = [slot]
         while slots:
             slot = slots.pop()
-            if slot.doomed:
+            if slot.must_stop:
                 continue
-            slot.doomed = slot.state is not State.DOWN
-            self._unsettled.append(slot.spec.name)
-            if self._line is not None:
-                self._line.note(slot)
+            slot.must_stop = slot.state is not ChildState.DOWN
+            self._to_check.append(slot.spec.name)
+            if self._order is not None:
+                self._order.note(slot)
             slots += (self._slots[name] for name in slot.users)
 
     def _advance_all(self) -> None:
         while True:
-            while self._unsettled:
-                if (slot := self._slots.get(self._unsettled.popleft())) is not None:
+            while self._to_check:
+                if (slot := self._slots.get(self._to_check.popleft())) is not None:
                     self._advance(slot)
-            if self._line is not None:
-                for turn in (self._line.next_to_stop, self._line.next_to_start):
+            if self._order is not None:
+                for turn in (self._order.next_to_stop, self._order.next_to_start):
                     if (slot := turn()) is not None:
                         self._advance(slot)
-            if not self._unsettled:
+            if not self._to_check:
                 return
 
     def _advance(self, slot: Slot) -> None:
         """Take the next step for one child, if those around it allow."""
-        if slot.users or slot.state is State.STOPPING:
+        if slot.users or slot.state is ChildState.STOPPING:
             return
-        line = self._line
+        order = self._order
         if slot.actor is not None:
-            if slot.doomed and (line is None or line.next_to_stop() is slot):
+            if slot.must_stop and (order is None or order.next_to_stop() is slot):
                 self._stop_child(slot, slot.actor)
         elif slot.removed:
             self._forget(slot)
         elif slot.timer is None and not self._closing:
             met = all(name in self._slots and self._slots[name].up for name in slot.spec.needs)
-            if met and (line is None or line.next_to_start() is slot):
+            if met and (order is None or order.next_to_start() is slot):
                 self._start_child(slot)
 
     def _start_child(self, slot: Slot) -> None:
         for need in slot.spec.needs:
             self._slots[need].users.add(slot.spec.name)
-        slot.state = State.STARTING
+        slot.state = ChildState.STARTING
         try:
             actor = slot.spec.make(*map(self.child, slot.spec.needs))
             if not isinstance(actor, Actor):
@@ -249,38 +259,38 @@ class Supervisor(Actor):
 
     def _stop_child(self, slot: Slot, actor: Actor) -> None:
         actor.ref.tell(Shutdown())
-        if slot.state is State.STARTING:
+        if slot.state is ChildState.STARTING:
             _interrupt(actor)
-        slot.state = State.STOPPING
-        slot.timer = self.after(slot.spec.shutdown, _Due(slot))
+        slot.state = ChildState.STOPPING
+        slot.timer = self.after(slot.spec.shutdown, _Due(slot.spec.name))
 
     def _started(self, ref: Ref) -> None:
         slot = self._by_ref.get(ref)
-        if slot is not None and slot.state is State.STARTING:
-            slot.state = State.RUNNING
+        if slot is not None and slot.state is ChildState.STARTING:
+            slot.state = ChildState.RUNNING
             slot.setbacks = 0
             self.on_child_started(slot.spec.name, ref)
-            self._unsettled.extend(self._dependants.get(slot.spec.name, ()))
+            self._to_check.extend(self._dependants.get(slot.spec.name, ()))
 
     def _due(self, slot: Slot) -> None:
         slot.timer = None
         if slot.actor is None:
-            self._unsettled.append(slot.spec.name)
+            self._to_check.append(slot.spec.name)
             return
         _abandon(slot.spec, slot.actor)
         self._exited(slot, None)
 
     def _exited(self, slot: Slot, error: BaseException | None) -> None:
-        asked, spec = slot.doomed, slot.spec
+        asked, spec = slot.must_stop, slot.spec
         if slot.actor is not None:
             del self._by_ref[slot.actor.ref]
         if slot.timer is not None:
             slot.timer.cancel()
-        slot.state, slot.actor, slot.timer, slot.doomed = State.DOWN, None, None, False
+        slot.state, slot.actor, slot.timer, slot.must_stop = ChildState.DOWN, None, None, False
         for need in spec.needs:
             self._slots[need].users.discard(spec.name)
-            self._unsettled.append(need)
-        self._doom(slot)
+            self._to_check.append(need)
+        self._mark_to_stop(slot)
         self.on_child_exit(spec.name, error, asked=asked)
         done = error is None and not asked and spec.restart is Restart.TRANSIENT
         if done or spec.restart is Restart.TEMPORARY:
@@ -300,27 +310,27 @@ class Supervisor(Actor):
                 slot.restarts.popleft()
             failures = len(slot.restarts)
             if failures > self._budget.restarts:
-                self._verdict = Escalation(
+                self._escalation = Escalation(
                     f"{slot.spec.name} ended {failures} times in {self._budget.within:g} s, "
                     f"last with {error!r}"
                 )
-                self._verdict.__cause__ = error
+                self._escalation.__cause__ = error
                 self.on_shutdown()
                 return
-        slot.timer = self.after(backoff._delay(failures), _Due(slot))
-        if self._line is not None:
+        slot.timer = self.after(backoff._delay(failures), _Due(slot.spec.name))
+        if self._order is not None:
             for other in reversed(self._slots.values()):
                 if other is slot and self._strategy is Strategy.REST_FOR_ONE:
                     break
-                self._doom(other)
+                self._mark_to_stop(other)
 
     def _forget(self, slot: Slot) -> None:
         name = slot.spec.name
         if slot.timer is not None:
             slot.timer.cancel()
         del self._slots[name]
-        if self._line is not None:
-            self._line.discard(slot)
+        if self._order is not None:
+            self._order.discard(slot)
         for need in set(slot.spec.needs):
             del self._dependants[need][name]
             if not self._dependants[need]:
@@ -357,7 +367,9 @@ def _abandon(spec: Child, actor: Actor) -> None:
     _interrupt(actor)
 
 
-class State(enum.Enum):
+class ChildState(enum.Enum):
+    """Where a child is in its life."""
+
     DOWN = enum.auto()
     STARTING = enum.auto()
     RUNNING = enum.auto()
@@ -370,10 +382,10 @@ class Slot:
     def __init__(self, spec: Child) -> None:
         self.spec = spec
         self.position = 0
-        self.state = State.DOWN
+        self.state = ChildState.DOWN
         self.actor: Actor | None = None
         self.timer: Timer | None = None  # Its backoff while down; its deadline while stopping.
-        self.doomed = False  # This incarnation must end.
+        self.must_stop = False  # This incarnation must end.
         self.removed = False
         self.users: set[str] = set()  # Children that need it and are not down.
         self.setbacks = 0
@@ -381,10 +393,10 @@ class Slot:
 
     @property
     def up(self) -> bool:
-        return self.state is State.RUNNING and not self.doomed
+        return self.state is ChildState.RUNNING and not self.must_stop
 
 
-class Line:
+class StartOrder:
     """Lets children start one by one in order, and stop one by one in reverse."""
 
     def __init__(self) -> None:
@@ -393,7 +405,7 @@ class Line:
         # Heaps of positions, the second negated. An entry that no longer applies is dropped when
         # it comes to the top.
         self._unready: list[int] = []
-        self._doomed: list[int] = []
+        self._to_stop: list[int] = []
 
     def append(self, slot: Slot) -> None:
         """Put a child last, whether it is new or not."""
@@ -410,15 +422,15 @@ class Line:
         if len(self._unready) > 2 * len(self._slots) + 64:
             self._unready = sorted(self._slots.keys() & self._unready)
         heapq.heappush(self._unready, slot.position)
-        if slot.doomed:
-            heapq.heappush(self._doomed, -slot.position)
+        if slot.must_stop:
+            heapq.heappush(self._to_stop, -slot.position)
 
     def next_to_stop(self) -> Slot | None:
-        while self._doomed:
-            slot = self._slots.get(-self._doomed[0])
-            if slot is not None and slot.doomed:
+        while self._to_stop:
+            slot = self._slots.get(-self._to_stop[0])
+            if slot is not None and slot.must_stop:
                 return slot
-            heapq.heappop(self._doomed)
+            heapq.heappop(self._to_stop)
         return None
 
     def next_to_start(self) -> Slot | None:

@@ -15,7 +15,7 @@ from queue import SimpleQueue
 log = logging.getLogger("actors")
 
 _SPARES = 12 if sys.version_info[:2] == (3, 12) else 0
-_FAREWELL = 0.1
+_JOIN_TIMEOUT = 0.1
 
 
 class Thread(threading.Thread):
@@ -49,19 +49,19 @@ class Thread(threading.Thread):
 class _Spare(threading.Thread):
     def __init__(self, waiting: SimpleQueue[Thread | None]) -> None:
         super().__init__(name="Spare", daemon=True)
-        self.guest: Thread | None = None
+        self.running: Thread | None = None
         self._waiting = waiting
 
     def run(self) -> None:
-        while (guest := self._waiting.get()) is not None:
-            self.guest = guest
+        while (running := self._waiting.get()) is not None:
+            self.running = running
             try:
-                guest.run()
+                running.run()
             except Exception:
-                log.exception("The thread %s failed", guest.name)
+                log.exception("The thread %s failed", running.name)
             finally:
-                if guest.borrowed is not None:
-                    guest.borrowed.set()
+                if running.borrowed is not None:
+                    running.borrowed.set()
 
 
 class _Pool:
@@ -81,7 +81,7 @@ _pool = _Pool()
 def current_thread() -> threading.Thread:
     """As in `threading`, but on a spare it is the thread that the spare stands in for."""
     thread = threading.current_thread()
-    return (thread.guest or thread) if isinstance(thread, _Spare) else thread
+    return (thread.running or thread) if isinstance(thread, _Spare) else thread
 
 
 def on_spare() -> bool:
@@ -114,7 +114,7 @@ def release(user: object) -> None:
         waiting.put(None)
     for spare in spares:
         if spare is not threading.current_thread():
-            spare.join(_FAREWELL)
+            spare.join(_JOIN_TIMEOUT)
 
 
 if hasattr(os, "register_at_fork"):

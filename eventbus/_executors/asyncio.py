@@ -1,103 +1,95 @@
-"""Runs a coroutine handler: a task for each lease, and no thread."""
+"""Runs `async def` handlers and middleware on an event loop.
+
+If all the layers are async, each lease is a task and needs no thread. If plain and async ones are
+mixed, plain ones run on the worker's thread and async ones on the loop. A plain layer's `call_next`
+then returns only when the inner layers have finished, so that its `try` covers all of them.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import threading
 import types
-from contextvars import ContextVar, copy_context
+from collections.abc import Awaitable, Callable, Coroutine, Generator
+from contextvars import Context, ContextVar, copy_context
 from functools import partial
 from inspect import isawaitable
 from queue import Empty, SimpleQueue
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from actors.messages import Raised
 from actors.model import DeadLetterCause
-from eventbus._context import HandlerContext, current
+from actors.subscription.control import Executor, Lease, SubscriptionControl
+from eventbus._context import HandlerContext, current, overdrawn
 from eventbus._errors import Closed
-from eventbus._event import Event
-from eventbus._executors.middleware import chained
-from eventbus._runtime.backpressure import debts
+from eventbus._executors.invoke import Invoker
+from eventbus._executors.loop import LoopCaller
 
-if TYPE_CHECKING:
-    from collections.abc import Awaitable, Callable, Coroutine, Generator, Sequence
-    from contextvars import Context
-
-    from actors.subscription.control import Job, Lease, SubscriptionControl
-    from actors.supervision import Ref
-    from eventbus._executors.invoke import Invoker
-    from eventbus._executors.loop import Portal
-
-INTERRUPTED = DeadLetterCause("failed", "The handler was cancelled.")
-_TIMEOUT = 5.0
-_WARY = 0.25
-_RECHECK = 0.005
+_INTERRUPTED = DeadLetterCause("failed", "The handler was cancelled.")
+_ROOM_TIMEOUT = 5.0
+_ROOM_POLL = 0.005
+_PAUSE_AFTER_CANCEL = 0.25
+_CHECK_LOOP_EVERY = 0.5
 _TURN = 0.01
 """How long calls that never suspend may keep the loop."""
 
+_blocking_call: ContextVar[BlockingCall] = ContextVar("eventbus_blocking_call")
 
-class TaskExecutor:
-    """A `Executor` for a handler and middleware that are all `async def`."""
+
+class TaskExecutor(Executor):
+    """An `Executor` that runs each lease as a task, for layers that are all `async def`."""
 
     def __init__(
         self,
         invoker: Invoker,
-        control: SubscriptionControl,
-        portal: Callable[[], Portal],
-        context: Context,
+        handler: Callable[[Any], Any],
+        find_loop: Callable[[], LoopCaller],
+        variables: Context,
     ) -> None:
         self._invoker = invoker
-        self._control = control
-        self._find_portal = portal
-        self._portal: Portal | None = None
-        self._context = context
-        self._call: Callable[[Any], Any] = chained(invoker.handler, invoker.middleware)
+        self._handler = handler
+        self._find_loop = find_loop
+        self._loop: LoopCaller | None = None
+        self._variables = variables
         self._leases: set[Lease] = set()
         self._tasks: dict[Lease, asyncio.Task[float]] = {}
         """Those that have not been aborted. Only the loop touches it."""
-        self._wary_until = 0.0
+        self._paused_until = 0.0
 
     def run(self, lease: Lease) -> None:
-        """See `Executor.run`."""
-        self._portal = portal = self._portal or self._find_portal()
+        self._loop = loop = self._loop or self._find_loop()
         self._leases.add(lease)
-        portal.call(self._begin, portal, lease)
+        loop.call(self._start_task, loop, lease)
 
     def finished(self, lease: Lease) -> None:
-        """See `Executor.finished`."""
         self._leases.discard(lease)
 
     def abort(self, lease: Lease) -> bool:
-        """See `Executor.abort`."""
-        if self._portal is not None:
-            self._portal.call(self._cancel, lease)
+        if self._loop is not None:
+            self._loop.call(self._cancel, lease)
         return True
 
-    def exited(self, ref: Ref) -> None:
-        """See `Executor.exited`. It starts no actors."""
-
     def drain(self) -> None:
-        """See `Executor.drain`. Only a loop that has ended leaves leases waiting."""
-        if self._portal is not None and self._portal.loop.is_closed():
+        # Only a loop that has ended leaves leases waiting.
+        if self._loop is not None and self._loop.loop.is_closed():
             for lease in self._leases:
-                self._control.post(Raised(tuple(lease.serials), INTERRUPTED, "requeue"))
+                lease.control.mailbox.put(Raised(tuple(lease.serials), _INTERRUPTED, "requeue"))
                 lease.finish(0.0)
 
     def close(self) -> None:
-        """See `Executor.close`."""
         for lease in self._leases:
             self.abort(lease)
 
-    def _begin(self, portal: Portal, lease: Lease) -> None:
-        if monotonic() < self._wary_until:
-            portal.loop.call_later(_WARY, self._begin, portal, lease)
+    def _start_task(self, loop: LoopCaller, lease: Lease) -> None:
+        if monotonic() < self._paused_until:
+            loop.loop.call_later(_PAUSE_AFTER_CANCEL, self._start_task, loop, lease)
             return
-        self._tasks[lease] = task = portal.spawn(self._work(lease), self._context.copy())
+        self._tasks[lease] = task = loop.spawn(self._work(lease), self._variables.copy())
         # Unlike `finally`, this also runs for a task that is cancelled before its first step.
-        task.add_done_callback(partial(self._end, lease))
+        task.add_done_callback(partial(self._task_done, lease))
 
-    def _end(self, lease: Lease, task: asyncio.Task[float]) -> None:
+    def _task_done(self, lease: Lease, task: asyncio.Task[float]) -> None:
         if task.cancelled():
             self._interrupted(lease)
         self._tasks.pop(lease, None)
@@ -105,100 +97,67 @@ class TaskExecutor:
 
     def _interrupted(self, lease: Lease) -> None:
         if lease in self._tasks:
-            # Not our doing: the loop is likely to be closing, and would destroy a new task.
-            self._wary_until = monotonic() + _WARY
+            # We did not cancel it: the loop is likely to be closing, and would destroy a new task.
+            self._paused_until = monotonic() + _PAUSE_AFTER_CANCEL
 
     def _cancel(self, lease: Lease) -> None:
         if (task := self._tasks.pop(lease, None)) is not None:
             task.cancel()
 
     async def _work(self, lease: Lease) -> float:
-        """Returns the seconds that the calls took."""
-        control, task, began = self._control, self._tasks[lease], monotonic()
-        batch, pause_at = control.policy.batch is not None, began + _TURN
-        owed: dict[str, Callable[[], bool]] = {}
-        debts.set(owed)
-        while control.open and not task.cancelling():
-            try:
-                jobs = lease.take_all() if batch else [lease.jobs.popleft()]
-            except IndexError:
-                break
-            if not jobs:
-                break
+        """Make the calls of a lease. Returns the seconds that they took."""
+        task, began = self._tasks[lease], monotonic()
+        yield_at = began + _TURN
+        full: dict[str, Callable[[], bool]] = {}
+        overdrawn.set(full)
+        while lease.jobs and lease.control.open and not task.cancelling():
             # Each call has its own context, as if it were a task, which would cost far more.
-            call, context = self._handle(lease, jobs, task), copy_context()
+            steps, context = self._call(lease, task), copy_context()
             try:
-                awaited = context.run(call.send, None)
+                awaited = context.run(steps.send, None)
             except StopIteration:
                 pass
             else:
-                await _resumed(call, awaited, context)
-            if owed:
-                await repay(owed)
-            if lease.jobs and monotonic() > pause_at:
+                await _resumed(steps, awaited, context)
+            if full:
+                await _wait_for_room(full)
+            if lease.jobs and monotonic() > yield_at:
                 await asyncio.sleep(0)
-                pause_at = monotonic() + _TURN
+                yield_at = monotonic() + _TURN
         return monotonic() - began
 
-    async def _handle(self, lease: Lease, jobs: Sequence[Job], task: asyncio.Task[float]) -> None:
-        invoker, control = self._invoker, self._control
-        current.set(handler_context := HandlerContext(control))
-        watch = invoker.watch(jobs)
-        if control.policy.batch is None:
-            serial, delivery = jobs[0]
-            event = invoker.decoder.event(serial, delivery, handler_context)
-            if not isinstance(event, Event):
-                invoker.skip(serial, event, handler_context)
-                if watch is not None:
-                    watch.end(None)
-                return
-            events = [event]
-            serials: tuple[int, ...] = (serial,)
-            given: object = event
-            handler_context.calling = serial
-        else:
-            if not (events := invoker.events(jobs, handler_context)):
-                if watch is not None:
-                    watch.end(None)
-                return
-            given, serials = events.copy(), tuple(one._serial for one in events)
-            handler_context.calling = serials
-        lease.running = serials, monotonic()
-        failure: BaseException | DeadLetterCause | None
-        outcome: object
+    async def _call(self, lease: Lease, task: asyncio.Task[float]) -> None:
+        current.set(context := HandlerContext(lease.control))
+        if (call := self._invoker.begin(lease, context)) is None:
+            return
         try:
-            value = await self._call(given)
+            value = await self._handler(call.argument)
             while isinstance(value, types.CoroutineType):
                 value = await value
         except GeneratorExit:
             raise
         except BaseException as error:
-            failure = error
-            if _is_interruption(error, task):
-                self._interrupted(lease)
-                # After a timeout the Subscription has decided already, and ignores this.
-                outcome = Raised(serials, INTERRUPTED, "requeue")
-            else:
-                outcome = invoker.raised(events, error, handler_context)
+            if not _is_interruption(error, task):
+                call.raised(error)
+                return
+            self._interrupted(lease)
+            # After a timeout the Subscription has decided already, and ignores this.
+            call.failed(_INTERRUPTED, "requeue", error)
+            if isinstance(error, KeyboardInterrupt):
+                raise
         else:
-            plain = len(events) == 1 and not handler_context.receipts and events[0].reply_to is None
-            outcome = serials[0] if plain else invoker.returned(events, value, handler_context)
-            failure = outcome.cause if isinstance(outcome, Raised) else None
-        lease.running, handler_context.calling = None, 0
-        if watch is not None:
-            watch.end(failure)
-        control.items.append(outcome)
-        if isinstance(failure, KeyboardInterrupt) and _is_interruption(failure, task):
-            raise failure
+            call.returned(value)
 
 
-async def repay(owed: dict[str, Callable[[], bool]]) -> None:
-    """Wait for room in the queues that a call has overdrawn. Not for ever: it may be a cycle."""
-    deadline = monotonic() + _TIMEOUT
-    while owed:
-        _, has_room = owed.popitem()
+async def _wait_for_room(full: dict[str, Callable[[], bool]]) -> None:
+    """Wait for the queues that a call has filled past their limit. Not for ever: it may be a
+    cycle.
+    """
+    deadline = monotonic() + _ROOM_TIMEOUT
+    while full:
+        _, has_room = full.popitem()
         while not has_room() and monotonic() < deadline:
-            await asyncio.sleep(_RECHECK)
+            await asyncio.sleep(_ROOM_POLL)
 
 
 def _is_interruption(error: BaseException, task: asyncio.Task[float]) -> bool:
@@ -228,22 +187,13 @@ def _resumed(
             return
 
 
-# Joins plain and async layers: plain ones run on the worker's thread, async ones on the loop.
-#
-# A plain layer's `call_next` returns only when the inner layers have finished, so that its
-# `try` and its clock see all of them.
-
-_LOOK_AT_LOOP = 0.5
-_blocking_call: ContextVar[BlockingCall] = ContextVar("eventbus_visit")
-
-
 class BlockingCall:
-    """A thread waits for one awaitable, and meanwhile makes the plain calls that it asks for."""
+    """Blocks a worker's thread on one awaitable, and makes there the plain calls that it needs."""
 
-    def __init__(self, portal: Portal, control: SubscriptionControl) -> None:
+    def __init__(self, loop: LoopCaller, control: SubscriptionControl) -> None:
         self.waiting = False
-        """Whether the thread is free, so that cancelling ends the visit."""
-        self._portal = portal
+        """Whether the thread is free, so that cancelling ends the wait."""
+        self._loop = loop
         self._control = control
         self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._task: asyncio.Task[Any]
@@ -251,28 +201,27 @@ class BlockingCall:
 
     def wait(self, awaitable: Awaitable[object]) -> object:
         """On the thread: the awaitable's result."""
-        # The worker's scope goes on to other calls, and a task that this one starts may outlive it.
-        handler_context, context = HandlerContext(self._control), copy_context()
+        # The worker's context goes on to other calls, and a task of this one may outlive it.
+        own, variables = HandlerContext(self._control), copy_context()
         if (workers := current.get()) is not None:
-            handler_context.calling, handler_context.receipts = workers.calling, workers.receipts
-        context.run(current.set, handler_context)
-        self._portal.call(self._begin, awaitable, context)
+            own.calling, own.receipts = workers.calling, workers.receipts
+        variables.run(current.set, own)
+        self._loop.call(self._begin, awaitable, variables)
         try:
             while (call := self._next_call()) is not None:
                 call()
         finally:
-            calling, handler_context.calling = handler_context.calling, 0
+            serials, own.calling = own.calling, ()
         value, error = self._result
         if error is None:
             return value
         if isinstance(error, asyncio.CancelledError) and self._task.cancelling():
-            serials = calling if isinstance(calling, tuple) else (calling,)
-            self._control.post(Raised(serials, INTERRUPTED, "requeue"))
+            self._control.mailbox.put(Raised(serials, _INTERRUPTED, "requeue"))
         raise error
 
     def cancel(self) -> None:
         """From any thread."""
-        self._portal.call(lambda: hasattr(self, "_task") and self._task.cancel())
+        self._loop.call(lambda: hasattr(self, "_task") and self._task.cancel())
 
     async def call(self, function: Callable[[Any], object], event: object) -> object:
         """On the loop: have the thread make a plain call."""
@@ -287,7 +236,7 @@ class BlockingCall:
                 result = context.run(function, event), None
             except BaseException as error:
                 result = None, error
-            self._portal.call(lambda: None if answer.done() else answer.set_result(result))
+            self._loop.call(lambda: None if answer.done() else answer.set_result(result))
 
         self._calls.put(call)
         value, error = await answer
@@ -300,20 +249,20 @@ class BlockingCall:
         try:
             while True:
                 try:
-                    return self._calls.get(timeout=_LOOK_AT_LOOP)
+                    return self._calls.get(timeout=_CHECK_LOOP_EVERY)
                 except Empty:
-                    if self._portal.loop.is_closed() and self._control.closing:
+                    if self._loop.loop.is_closed() and self._control.closing:
                         raise Closed("The event loop ended before the handler did.") from None
         finally:
             self.waiting = False
 
     def _begin(self, awaitable: Awaitable[object], context: Context) -> None:
-        self._task = self._portal.spawn(self._await(awaitable), context)
+        self._task = self._loop.spawn(self._await(awaitable), context)
         self._task.add_done_callback(lambda _: self._calls.put(None))
 
     async def _await(self, value: object) -> None:
-        owed: dict[str, Callable[[], bool]] = {}
-        debts.set(owed)
+        full: dict[str, Callable[[], bool]] = {}
+        overdrawn.set(full)
         _blocking_call.set(self)
         try:
             if isawaitable(value):
@@ -323,7 +272,7 @@ class BlockingCall:
             self._result = value, None
         except BaseException as error:
             self._result = None, error
-        await repay(owed)
+        await _wait_for_room(full)
 
 
 def on_thread(function: Callable[[Any], object]) -> Callable[[Any], object]:

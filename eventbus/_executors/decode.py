@@ -10,22 +10,17 @@ import sys
 import types
 import typing
 from collections import ChainMap, abc
+from collections.abc import Callable
 from time import monotonic
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeVar, get_args, get_origin
+from typing import Annotated, Any, NamedTuple, TypeVar, get_args, get_origin
 
 import msgspec
 
-from actors.model import EMPTY, DeadLetterCause, Delivery, Message
-from actors.ports import NOWHERE
+from actors.model import EMPTY, NOWHERE, DeadLetterCause, Delivery, Message
 from eventbus._codecs import BYTES, Format, Reader
 from eventbus._errors import ConfigError
-from eventbus._event import Event
+from eventbus._event import Event, Settler
 from eventbus._topics import matches, spelled
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Hashable
-
-    from eventbus._event import Settler
 
 _CACHED = 4096
 _PLAIN = frozenset(("", "identity", "binary", "utf-8", "utf8", "ascii", "us-ascii", "7bit", "8bit"))
@@ -55,7 +50,7 @@ class Decoding(NamedTuple):
 
 
 class EventDecoder:
-    """Safe from any thread."""
+    """Makes the events of one subscription from its deliveries. Thread-safe."""
 
     def __init__(self, decoding: Decoding) -> None:
         self.decoding = decoding
@@ -84,7 +79,7 @@ class EventDecoder:
         return self._any_event(serial, delivery, by)
 
     def detached(self, message: Message, *, has_topic: bool = False) -> Event[Any]:
-        """The event in a message that is not being delivered. For a lenient intake.
+        """The event in a message that is not being delivered. The decoding must be `lenient`.
 
         Unless it surely `has_topic`, what stands there may be a queue's name or an exchange's key.
         """
@@ -93,15 +88,6 @@ class EventDecoder:
         if has_topic:
             return msgspec.structs.replace(event, topic=spelled(message.topic, slash=False))
         return event
-
-    def identify(self, message: Message) -> Hashable | None:
-        """What all copies of an event have in common."""
-        if message.id is None:
-            try:
-                message = self.opened(message)
-            except Exception:
-                return None
-        return None if message.id is None else (message.id, message.topic)
 
     def opened(self, message: Message) -> Message:
         """The message inside, if this one is an envelope. Any exception means undecodable."""
@@ -115,7 +101,7 @@ class EventDecoder:
         message = delivery.message
         if message.expires is not None and message.expires < monotonic():
             return None
-        topic = self._topics.get(message.topic) or self._spell(message.topic)
+        topic = self._topics.get(message.topic) or self._shown_topic(message.topic)
         if topic is None:
             return DeadLetterCause(
                 "unmatched", f"{message.topic!r} matches none of the group's patterns."
@@ -150,7 +136,7 @@ class EventDecoder:
             self._decoders[content_type] = decode
         return decode
 
-    def _spell(self, dotted: str) -> str | None:
+    def _shown_topic(self, dotted: str) -> str | None:
         patterns = self.decoding.patterns or (Pattern("#", slash=False),)
         pattern = next((p for p in patterns if matches(p.dotted, dotted)), None)
         if pattern is None:

@@ -1,175 +1,213 @@
-"""A subscription's handler, and what each way that its call can end means."""
+"""The one way to call a handler: begin a call, make it, and end it.
+
+Threads, coroutines, worker processes, streams and forwarders all do
+
+    call = invoker.begin(lease, context)    # Decodes the next events, and starts their spans.
+    ...                                     # Their own way of making the call.
+    call.returned(value)                    # Or `raised`, `failed` or `put_back`.
+
+The ending tells the Subscription the outcome, and its delivery tracker decides what follows.
+"""
 
 from __future__ import annotations
 
 import logging
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Callable, Sequence
+from time import monotonic
+from typing import Any, Literal, Protocol, TypeAlias
 
-from actors.messages import Expired, Raised, Returned
-from actors.model import DeadLetterCause, Delivery, Message
+from actors.messages import Expired, Raised, Returned, Succeeded
+from actors.model import DeadLetterCause, Delivery, Job
+from actors.subscription.control import Executor, Handler, Lease, SubscriptionControl
+from actors.subscription.tracker import Verdict
+from actors.supervision import Ref
+from eventbus._context import HandlerContext
 from eventbus._errors import Closed, Full, Reject
-from eventbus._event import Event
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Hashable, Sequence
-
-    from actors.subscription.control import Executor, Job, SubscriptionControl
-    from actors.subscription.tracker import Verdict
-    from actors.supervision import Ref
-    from eventbus._context import HandlerContext
-    from eventbus._executors.decode import EventDecoder
-    from eventbus._options import Options
+from eventbus._event import Event, Settler
+from eventbus._executors.decode import EventDecoder
+from eventbus._options import SubscribeOptions
 
 log = logging.getLogger("eventbus")
 
+Decode: TypeAlias = "Callable[[int, Delivery, Settler], Event[Any] | DeadLetterCause | None]"
+ExecutorFactory: TypeAlias = "Callable[[Invoker, SubscriptionControl, Ref], Executor]"
 
-class Answers(Protocol):
-    """Sends the answers to requests."""
+
+class Replier(Protocol):
+    """Sends the replies to requests."""
 
     def reply(self, request: Delivery, value: object) -> None:
-        """With what the handler returned. Raises if that cannot be sent."""
+        """Reply with what the handler returned. Raises if that cannot be sent."""
 
     def reply_error(self, request: Delivery, text: str) -> None:
-        """With why the last attempt failed. Never raises."""
+        """Reply with why the last attempt failed. Never raises."""
 
 
 class CallObserver(Protocol):
-    """Telemetry's view of one call, whose context is current until `end`."""
+    """Telemetry's view of one call, whose trace context is current until `end`."""
 
     def carrier(self) -> dict[str, str]:
-        """That context as headers, for a child process."""
+        """That context as headers, for a worker process."""
 
     def end(self, error: BaseException | DeadLetterCause | None) -> None:
-        """The call is over. On the thread or task that began the watch, before its outcome."""
+        """The call is over. On the thread or task that began it, before its outcome is sent."""
 
 
-class Observer(Protocol):
+class SubscriptionObserver(Protocol):
     """Telemetry's view of one subscription. Nothing here blocks or raises."""
 
-    def watch(self, jobs: Sequence[Job]) -> CallObserver | None:
-        """See `Invoker.watch`."""
+    def begin(self, jobs: Sequence[Job]) -> CallObserver | None:
+        """These are about to be decoded and handled, on this thread or task."""
 
     def skipped(self, serial: int, cause: DeadLetterCause) -> None:
-        """One event of a watched call never reaches the handler."""
+        """One event of an observed call never reaches the handler."""
 
     def settled(self, verdicts: Sequence[Verdict], decided: float) -> None:
-        """See `Handler.settled`."""
+        """These were settled, as `Handler.settled` says."""
 
 
-class Invoker:
-    """The `Handler` that the Subscription sees. Executors of all kinds share these decisions."""
+class Call:
+    """One call of a handler, from `Invoker.begin` until one of its methods ends it."""
+
+    __slots__ = ("_context", "_invoker", "_lease", "events", "observer")
+
+    def __init__(
+        self,
+        invoker: Invoker,
+        lease: Lease,
+        context: HandlerContext,
+        events: list[Event[Any]],
+        observer: CallObserver | None = None,
+    ) -> None:
+        self._invoker = invoker
+        self._lease = lease
+        self._context = context
+        self.events = events
+        self.observer = observer
+
+    @property
+    def argument(self) -> Event[Any] | list[Event[Any]]:
+        """What the handler is given."""
+        return self.events.copy() if self._invoker.batch else self.events[0]
+
+    def returned(self, value: object = None) -> None:
+        """The handler returned. If the event is a request, `value` is the reply."""
+        invoker, context, delivery = self._invoker, self._context, self.events[0]._delivery
+        if delivery.message.reply_to and invoker.replier is not None and not invoker.batch:
+            try:
+                invoker.replier.reply(delivery, value)
+            except Exception as error:
+                outcome = invoker.failure(self, error)
+                self._end(outcome, outcome.cause)
+                return
+        if context.receipts or invoker.batch:
+            self._end(Returned(context.calling, context.pending_publishes()), None)
+        else:
+            self._end(Succeeded(context.calling[0]), None)
+
+    def raised(self, error: BaseException, *, retryable: bool | None = None) -> None:
+        """The handler raised. `retryable` is for an error whose class is in another process."""
+        self._end(self._invoker.failure(self, error, retryable), error)
+
+    def failed(
+        self,
+        cause: DeadLetterCause,
+        then: Literal["retry", "requeue"],
+        error: BaseException | None = None,
+    ) -> None:
+        """The call was cut short: it was cancelled, or its process died."""
+        self._end(Raised(self._context.calling, cause, then), error or cause)
+
+    def put_back(self, start: int = 0) -> None:
+        """The events from `start` on were not handled, and return to the front of the lease.
+
+        If that is all of them, the call is over.
+        """
+        unhandled = {event._serial for event in self.events[start:]}
+        self._lease.jobs.extendleft(j for j in reversed(self._lease.granted) if j[0] in unhandled)
+        del self.events[start:]
+        self._context.calling = self._context.calling[:start]
+        if not self.events:
+            self._end(None, None)
+
+    @property
+    def serials(self) -> tuple[int, ...]:
+        """The serials of its events."""
+        return self._context.calling
+
+    @property
+    def closing(self) -> bool:
+        """Whether its subscription is being closed."""
+        return self._lease.control.closing
+
+    def _end(self, outcome: object, error: BaseException | DeadLetterCause | None) -> None:
+        self._lease.running = None
+        if self.observer is not None:
+            self.observer.end(error)
+        if outcome is not None:
+            # The end of the lease wakes the Subscription, once for all its outcomes.
+            self._lease.control.mailbox.append(outcome)
+        self._context.calling = ()
+        self._context.receipts.clear()
+
+
+class Invoker(Handler):
+    """Begins the calls of one subscription, and says what a handler's exception means."""
 
     def __init__(
         self,
         name: str,
-        handler: Callable[[Any], object],
-        options: Options,
-        decoder: EventDecoder,
-        middleware: Sequence[Callable[..., Any]],
-        answers: Answers | None,
-        make_executor: Callable[[Invoker, SubscriptionControl, Ref], Executor],
+        decode: Decode,
+        options: SubscribeOptions,
+        make_executor: ExecutorFactory,
+        replier: Replier | None = None,
     ) -> None:
         self.name = name
-        self.handler = handler
+        self.decode = decode
         self.options = options
-        self.decoder = decoder
-        self.middleware = middleware
-        self.identify: Callable[[Message], Hashable | None] = decoder.identify
-        self.observer: Callable[[], Observer | None] = lambda: None
+        self.batch = options.batch is not None
+        self.replier = replier
+        self.observer: Callable[[], SubscriptionObserver | None] = lambda: None
         """Gives None while telemetry is off."""
-        self.answers = answers
         self._make_executor = make_executor
 
-    def executor(self, control: SubscriptionControl, parent: Ref) -> Executor:
-        """See `Handler.executor`."""
-        return self._make_executor(self, control, parent)
+    def begin(self, lease: Lease, context: HandlerContext) -> Call | None:
+        """Take the next events of a lease, on the thread or task that will handle them.
 
-    def key(self, delivery: Delivery) -> Hashable | DeadLetterCause:
-        """See `Handler.key`."""
-        event = self.decoder.event(0, delivery, None)
-        if not isinstance(event, Event) or self.options.key is None:
-            return event
-        try:
-            key = self.options.key(event)
-            hash(key)
-        except BaseException as error:
-            log.exception("The key function of %r failed on event %r", self.name, event.id)
-            return DeadLetterCause("failed", f"The key function raised {describe(error)}")
-        return key
+        Returns None if there are no more, or no call may start.
+        """
+        while jobs := lease.take(every=self.batch):
+            observer = self.observer()
+            observing = None if observer is None else observer.begin(jobs)
+            events, serials = [], []
+            for serial, delivery in jobs:
+                event = self.decode(serial, delivery, context)
+                if isinstance(event, Event):
+                    events.append(event)
+                    serials.append(serial)
+                else:
+                    self.skip(lease, serial, event)
+            if events:
+                context.calling = tuple(serials)
+                lease.running = context.calling, monotonic()
+                return Call(self, lease, context, events, observing)
+            if observing is not None:
+                observing.end(None)
+        return None
 
-    def gave_up(self, delivery: Delivery, cause: DeadLetterCause) -> None:
-        """See `Handler.gave_up`."""
-        message = delivery.message
-        log.warning(
-            "Event %r on %r is a dead letter of %r (%s): %r",
-            *(message.id, message.topic, self.name, cause.reason, cause.error[:200]),
-        )
-        if self.answers is not None and cause.reason != "overflow":
-            event = self.decoder.event(0, delivery, None)
-            request = event._delivery if isinstance(event, Event) else delivery
-            if request.message.reply_to:
-                self.answers.reply_error(request, cause.error)
-
-    def observed(self) -> bool:
-        """See `Handler.observed`."""
-        return self.observer() is not None
-
-    def settled(self, verdicts: Sequence[Verdict], decided: float) -> None:
-        """See `Handler.settled`."""
-        if (observer := self.observer()) is not None:
-            observer.settled(verdicts, decided)
-
-    def watch(self, jobs: Sequence[Job]) -> CallObserver | None:
-        """Call this on the thread or task that is about to decode and handle these."""
-        observer = self.observer()
-        return None if observer is None else observer.watch(jobs)
-
-    def events(self, jobs: Sequence[Job], handler_context: HandlerContext) -> list[Event[Any]]:
-        """The events for a call. The jobs that give none have their outcomes at once."""
-        events = []
-        for serial, delivery in jobs:
-            event = self.decoder.event(serial, delivery, handler_context)
-            if isinstance(event, Event):
-                events.append(event)
-            else:
-                self.skip(serial, event, handler_context)
-        return events
-
-    def skip(
-        self, serial: int, cause: DeadLetterCause | None, handler_context: HandlerContext
-    ) -> None:
-        """There is no call to make: the event is flawed, or has expired."""
+    def skip(self, lease: Lease, serial: int, cause: DeadLetterCause | None) -> None:
+        """There is no call to make for a job: it is a dead letter, or with no cause has expired."""
         if cause is not None and (observer := self.observer()) is not None:
             observer.skipped(serial, cause)
-        handler_context.control.post(
-            Raised((serial,), cause, "give_up") if cause else Expired(serial)
-        )
+        lease.control.mailbox.put(Raised((serial,), cause, "give_up") if cause else Expired(serial))
 
-    def returned(
-        self, events: Sequence[Event[Any]], value: object, handler_context: HandlerContext
-    ) -> object:
-        """The outcome of a call that returned."""
-        if self.answers is not None and self.options.batch is None and events[0].reply_to:
-            try:
-                self.answers.reply(events[0]._delivery, value)
-            except Exception as error:
-                return self.raised(events, error, handler_context)
-        pending_publishes = handler_context.pending_publishes()
-        handler_context.receipts.clear()
-        return Returned(tuple(event._serial for event in events), pending_publishes)
-
-    def raised(
-        self, events: Sequence[Event[Any]], error: BaseException, handler_context: HandlerContext
-    ) -> Raised:
-        """The outcome of a call that raised."""
-        handler_context.receipts.clear()
-        serials, first, retry = tuple(e._serial for e in events), events[0], self.options.retry
+    def failure(self, call: Call, error: BaseException, retryable: bool | None = None) -> Raised:
+        """Log a handler's exception, and say whether its events may be retried."""
+        serials, first, retry = call.serials, call.events[0], self.options.retry
         if isinstance(error, Reject):
             return Raised(serials, DeadLetterCause("rejected", str(error)), "give_up")
         cause = DeadLetterCause("failed", describe(error))
-        if isinstance(error, Full) or (
-            isinstance(error, Closed) and handler_context.control.closing
-        ):
+        if isinstance(error, Full) or (isinstance(error, Closed) and call.closing):
             log.warning("Event %r of %r is put back: %s", first.id, self.name, error)
             return Raised(serials, cause, "requeue")
         log.error(
@@ -178,8 +216,66 @@ class Invoker:
             exc_info=error,
         )
         # `sys.exit()` in a handler is a failure like any other, unless the filter is a narrow one.
-        again = retry is not None and (retry.on is Exception or isinstance(error, retry.on))
+        again = retry and (retry.on is Exception or retryable or isinstance(error, retry.on))
         return Raised(serials, cause, "retry" if again else "give_up")
+
+    def executor(self, control: SubscriptionControl, parent: Ref) -> Executor:
+        return self._make_executor(self, control, parent)
+
+    def observed(self) -> bool:
+        return self.observer() is not None
+
+    def settled(self, verdicts: Sequence[Verdict], decided: float) -> None:
+        if (observer := self.observer()) is not None:
+            observer.settled(verdicts, decided)
+
+
+class HandlerInvoker(Invoker):
+    """The `Invoker` of an application's handler, whose events are decoded and may have keys."""
+
+    def __init__(
+        self,
+        name: str,
+        decoder: EventDecoder,
+        options: SubscribeOptions,
+        make_executor: ExecutorFactory,
+        replier: Replier | None,
+    ) -> None:
+        super().__init__(name, decoder.event, options, make_executor, replier)
+        self.decoder = decoder
+
+    def needs_classifying(self, deliveries: Sequence[Delivery]) -> bool:
+        if self.options.key is not None:
+            return True
+        return any(_may_be_envelope(one) for one in deliveries if one.message.id is None)
+
+    def classify(self, delivery: Delivery) -> Delivery:
+        if delivery.message.id is None and _may_be_envelope(delivery):
+            try:
+                delivery = delivery._replace(unwrapped=self.decoder.opened(delivery.message))
+            except Exception:  # Decoding it for the handler will say what is wrong.
+                pass
+        if self.options.key is None or (delivery.cause and not _is_dead_letter(delivery)):
+            return delivery
+        event = self.decoder.event(0, delivery, None)
+        if not isinstance(event, Event):
+            return delivery._replace(key=event)
+        try:
+            hash(key := self.options.key(event))
+        except BaseException as error:
+            log.exception("The key function of %r failed on event %r", self.name, event.id)
+            key = DeadLetterCause("failed", f"The key function raised {describe(error)}")
+        return delivery._replace(key=key)
+
+    def gave_up(self, delivery: Delivery, cause: DeadLetterCause) -> None:
+        message = delivery.message
+        log.warning(
+            "Event %r on %r is a dead letter of %r (%s): %r",
+            *(message.id, message.topic, self.name, cause.reason, cause.error[:200]),
+        )
+        request = delivery.unwrapped or message
+        if request.reply_to and self.replier is not None and cause.reason != "overflow":
+            self.replier.reply_error(delivery._replace(message=request), cause.error)
 
 
 def describe(error: BaseException) -> str:
@@ -189,3 +285,13 @@ def describe(error: BaseException) -> str:
     except Exception:
         text = ""
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def _may_be_envelope(delivery: Delivery) -> bool:
+    """Whether the body has the member that every CloudEvent has. This decodes nothing."""
+    body = delivery.message.body
+    return type(body) is bytes and b'"specversion"' in body
+
+
+def _is_dead_letter(delivery: Delivery) -> bool:
+    return delivery.origin.capabilities.dead_letter_target == "none"

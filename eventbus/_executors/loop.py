@@ -1,17 +1,21 @@
-"""The way from the bus's threads onto an event loop."""
+"""Which event loop runs a bus's coroutines, and how the bus's threads call into it.
+
+Importing asyncio is slow, so this module does that only once a loop is needed.
+"""
 
 from __future__ import annotations
 
-import asyncio
 import logging
+import threading
 from collections import deque
+from collections.abc import Callable, Coroutine
 from contextvars import Context
 from typing import TYPE_CHECKING, Any
 
 from actors.supervision._threads import Thread, current_thread
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Coroutine
+    import asyncio
 
 log = logging.getLogger("eventbus")
 
@@ -20,8 +24,10 @@ _AT_ONCE = 256
 _GRACE = 1.0
 
 
-class Portal:
-    """Wakes the loop once for all the calls that gather."""
+class LoopCaller:
+    """Makes calls on an event loop for other threads. It wakes the loop once for all that
+    gather.
+    """
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
@@ -42,14 +48,16 @@ class Portal:
                 self._notified = False
 
     def spawn(self, work: Coroutine[Any, Any, Any], context: Context) -> asyncio.Task[Any]:
-        """On the loop: start a task that `settle` waits for."""
+        """On the loop: start a task that `wait_for_tasks` waits for."""
         task = self.loop.create_task(work, name="eventbus-handler", context=context)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def settle(self) -> None:
+    async def wait_for_tasks(self) -> None:
         """Give the handlers that a stop has cancelled a moment to clean up."""
+        import asyncio
+
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=_GRACE)
 
@@ -66,27 +74,31 @@ class Portal:
                 self.loop.call_soon(self._serve, context=self._context)
 
 
-class OwnLoop:
+class LoopThread:
     """An event loop on a thread of its own."""
 
     def __init__(self) -> None:
-        self.portal = Portal(asyncio.new_event_loop())
+        import asyncio
+
+        self.caller = LoopCaller(asyncio.new_event_loop())
         self._closing = False
         self._thread = Thread(target=self._run, name="eventbus-loop", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
         """Cancel what still runs, and end the thread."""
-        self.portal.call(self._stop)
+        self.caller.call(self._stop)
         if current_thread() is not self._thread:
             self._thread.join(2 * _GRACE)
 
     def _stop(self) -> None:
         self._closing = True
-        self.portal.loop.stop()
+        self.caller.loop.stop()
 
     def _run(self) -> None:
-        loop = self.portal.loop
+        import asyncio
+
+        loop = self.caller.loop
         asyncio.set_event_loop(loop)
         try:
             while not self._closing:
@@ -94,14 +106,54 @@ class OwnLoop:
                     loop.run_forever()
                 except (SystemExit, KeyboardInterrupt):
                     log.exception("A task that a handler started tried to end the bus's loop")
-            loop.run_until_complete(self._wind_down())
+            loop.run_until_complete(self._cancel_tasks())
         finally:
             loop.close()
 
-    async def _wind_down(self) -> None:
+    async def _cancel_tasks(self) -> None:
+        import asyncio
+
         if tasks := asyncio.all_tasks() - {asyncio.current_task()}:
             for task in tasks:
                 if not task.cancelling():
                     task.cancel()
             await asyncio.wait(tasks, timeout=_GRACE)
-        await self.portal.loop.shutdown_asyncgens()
+        await self.caller.loop.shutdown_asyncgens()
+
+
+class LoopProvider:
+    """Gives the loop that an `AsyncBus` was started on, or else one that ends with the bus."""
+
+    def __init__(self, check_started: Callable[[], object]) -> None:
+        self.lent: LoopCaller | None = None
+        """The loop of an `AsyncBus`."""
+        self.context = Context()
+        """The context variables of the code that started an `AsyncBus`."""
+        self._check_started = check_started
+        self._own: LoopThread | None = None
+        self._lock = threading.Lock()
+
+    def caller(self) -> LoopCaller:
+        """The way to the loop, from any thread."""
+        if self.lent is not None:
+            return self.lent
+        with self._lock:
+            if self._own is None:
+                self._check_started()  # Nothing would end a loop that began after the stop.
+                self._own = LoopThread()
+            return self._own.caller
+
+    def variables(self, subscribed: Context, started: Context) -> Context:
+        """The variables for a handler that was subscribed when `context` was `started`."""
+        merged = subscribed.copy()
+        if self.context is not started:
+            for variable, value in self.context.items():
+                merged.run(variable.set, value)
+        return merged
+
+    def close(self) -> None:
+        """End the bus's own loop, if it has one."""
+        with self._lock:
+            own, self._own = self._own, None
+        if own is not None:
+            own.close()

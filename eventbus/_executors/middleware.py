@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
-if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-
-Call: TypeAlias = "Callable[[Any], object]"
+Function: TypeAlias = "Callable[[Any], object]"
 
 
-def chained(handler: Call, middleware: Sequence[Callable[..., Any]]) -> Call:
+def chained(handler: Function, middleware: Sequence[Callable[..., Any]]) -> Function:
     """The handler inside its middleware, the first of which is outermost."""
     for layer in reversed(middleware):
         handler = partial(_through, layer, handler)
@@ -29,7 +27,7 @@ def is_generator(function: object) -> bool:
     return _is(inspect.isgeneratorfunction, function) or _is(inspect.isasyncgenfunction, function)
 
 
-def takes_one_argument(handler: Call) -> bool:
+def takes_one_argument(handler: Function) -> bool:
     """False only if it surely cannot be called with just an event."""
     try:
         # A decorator may supply arguments, so what it wraps says nothing.
@@ -43,7 +41,7 @@ def takes_one_argument(handler: Call) -> bool:
     return True
 
 
-def _through(layer: Callable[..., object], inner: Call, event: object) -> object:
+def _through(layer: Callable[..., object], inner: Function, event: object) -> object:
     return layer(event, inner)
 
 

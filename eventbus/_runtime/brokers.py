@@ -2,28 +2,20 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple, cast
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
-from actors.plan import BrokerClient
+from actors.model import Outgoing, QueueSpec
+from actors.ports import BrokerClient
+from actors.promise import Failure, Promise
 from actors.publisher.buffer import PublishBuffer
 from eventbus._broker import Broker
 from eventbus._errors import ConfigError
-from eventbus.transports import Adapter, adapter_for
+from eventbus.transports import transport_for
 from eventbus.transports.memory import MemoryTransport
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping, Sequence
-
-    from actors.model import Failure, Outgoing, QueueSpec
-    from actors.promise import Promise
 
 LOCAL = "$local"
 SYSTEM = "$bus"
-
-
-def adapter(broker: BrokerClient) -> Adapter:
-    """A link's transport, with the checks that the actors know nothing of."""
-    return cast("Adapter", broker.transport)
 
 
 def brokers_of(broker: object) -> tuple[Broker, ...]:
@@ -51,8 +43,8 @@ def brokers_of(broker: object) -> tuple[Broker, ...]:
     return tuple(brokers)
 
 
-class Remote(NamedTuple):
-    """A connector."""
+class ConnectorClient(NamedTuple):
+    """The client of a connector's broker, with the connector's rule for addresses."""
 
     broker: BrokerClient
     check: Callable[[str], None]
@@ -60,7 +52,7 @@ class Remote(NamedTuple):
 
 
 class BrokerRegistry:
-    """Besides its brokers, every bus has two in-process links.
+    """The clients of a bus's brokers and connectors, and of its two in-process brokers.
 
     `local` is the bus itself if it has no broker. Otherwise it keeps, in the store, the retries and
     dead letters that a broker cannot. `system` carries the topics `$bus.#`.
@@ -80,36 +72,40 @@ class BrokerRegistry:
         self._dead_letter = dead_letter
         self.stored = stored
         self.settings: dict[str, Broker] = {}
-        """The settings of each link that is not in this process."""
-        self.connectors: Mapping[str, Remote] = {}
+        """The settings of each broker that is not in this process."""
+        self.connectors: Mapping[str, ConnectorClient] = {}
         """Replaced and never changed, so that it can be read with no lock."""
         self.local = _in_process(LOCAL)
         self.system = _in_process(SYSTEM)
-        # A store's stored queues carry these names, so they depend on position and not on the URL.
+        # The queues in a store carry these names, so they depend on position and not on the URL.
         names = ["$broker", *(f"$broker{n}" for n in range(2, len(brokers) + 1))]
         self.main = tuple(map(self.to_broker, names, brokers)) or (self.local,)
 
     def all(self) -> list[BrokerClient]:
-        """Every link that the bus starts with."""
+        """Every broker that the bus starts with."""
         return list(
             {broker.name: broker for broker in (*self.main, self.local, self.system)}.values()
         )
 
     def to_broker(self, name: str, broker: Broker) -> BrokerClient:
-        """A new link, with a publisher actor."""
-        transport = adapter_for(broker, self._name)
+        """The client of a new remote broker."""
+        transport = transport_for(broker, self._name)
         buffer = PublishBuffer(name, self._max_pending, self._dead_letter)
         self.settings[name] = broker
-        return BrokerClient(name, transport, buffer, buffer)
+        return BrokerClient(name, transport, buffer)
 
     def moved(self, client: BrokerClient, broker: Broker) -> BrokerClient:
-        """A link with a new transport. Its producer stays, with all that is pending."""
-        client = client._replace(transport=adapter_for(broker, self._name))
+        """A client with a new transport. Its producer stays, with all that is pending."""
+        client = client._replace(transport=transport_for(broker, self._name))
         self.settings[client.name] = broker
         return client
 
+    def labels(self) -> tuple[str, ...]:
+        """The URLs of the bus's own brokers, without secrets."""
+        return tuple(self.settings[one.name]._label for one in self.main if not one.in_process)
+
     def locate(self, address: str) -> tuple[tuple[BrokerClient, ...], str]:
-        """The links that a topic, pattern or name is for, and what it is called there."""
+        """The brokers that a topic, pattern or name is for, and what it is called there."""
         first, slash, rest = address.partition("/")
         remote = self.connectors.get(first) if slash else None
         if remote is None:
@@ -118,11 +114,11 @@ class BrokerRegistry:
         return (remote.broker,), rest
 
     def retry_store(self, broker: BrokerClient) -> BrokerClient:
-        """Where the retries and dead letters of a link's groups and queues are kept."""
+        """Where the retries and dead letters of a broker's groups and queues are kept."""
         return self.local if self.stored and broker.transport.features.prefers_store else broker
 
-    def kept(self, broker: BrokerClient, queue: QueueSpec) -> tuple[BrokerClient, QueueSpec]:
-        """The keeper, and the source there: a connector's is kept apart from the bus's own."""
+    def retry_queue(self, broker: BrokerClient, queue: QueueSpec) -> tuple[BrokerClient, QueueSpec]:
+        """The retry store, and the queue there: a connector's is kept apart from the bus's own."""
         retry_store = self.retry_store(broker)
         if retry_store is not broker and broker not in self.main:
             queue = queue._replace(name=f"{broker.name}/{queue.name}")

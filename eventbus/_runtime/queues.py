@@ -3,40 +3,40 @@
 from __future__ import annotations
 
 import itertools
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from actors.model import EMPTY, Binding, QueueSpec, ToExchange
+from actors.ports import BrokerClient
 from eventbus import _validation as checks
 from eventbus._addresses import GLOBAL_DLQ, Exchange, Group, Queue
 from eventbus._errors import ConfigError, raise_problems
 from eventbus._executors.decode import Pattern
-from eventbus._runtime.brokers import is_system
+from eventbus._options import SubscribeOptions
+from eventbus._runtime.brokers import BrokerRegistry, is_system
 from eventbus._topics import is_slashed, parse_pattern
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-
-    from actors.plan import BrokerClient
-    from eventbus._options import Options
-    from eventbus._runtime.brokers import BrokerRegistry
 
 
 class ResolvedQueue(NamedTuple):
-    """One source, on each of some links."""
+    """One queue, on each of some brokers."""
 
     brokers: tuple[BrokerClient, ...]
     queue: QueueSpec
 
     @property
     def identity(self) -> tuple[str, str]:
-        """Equal for two places that are the same group or queue."""
+        """Equal for two that are the same group or queue."""
         return self.brokers[0].name, self.queue.name
 
+    def check(self) -> None:
+        """Raise `ConfigError` for what its brokers cannot promise about it."""
+        raise_problems(p for one in self.brokers for p in one.transport.queue_problems(self.queue))
 
-class Located(NamedTuple):
-    """An address, resolved."""
 
-    resolved_queues: tuple[ResolvedQueue, ...]
+class ResolvedAddress(NamedTuple):
+    """The queues and patterns that an address to subscribe to stands for."""
+
+    queues: tuple[ResolvedQueue, ...]
     patterns: tuple[Pattern, ...]
     label: str
     """What to call a subscription to it."""
@@ -58,8 +58,8 @@ def resolve_queue(queue: Queue, brokers: BrokerRegistry) -> ResolvedQueue:
 
 
 def locate(
-    address: object, options: Options, brokers: BrokerRegistry, bus_name: str | None
-) -> Located:
+    address: object, options: SubscribeOptions, brokers: BrokerRegistry, bus_name: str | None
+) -> ResolvedAddress:
     """Raises `ConfigError` for an address that is wrong, or does not go with the options."""
     if isinstance(address, Queue | Group) and (options.group or options.persist is False):
         raise ConfigError(
@@ -67,7 +67,9 @@ def locate(
             "Leave out group and persist."
         )
     if isinstance(address, Queue):
-        return Located((_limited(resolve_queue(address, brokers), options),), (), address.name)
+        return ResolvedAddress(
+            (_limited(resolve_queue(address, brokers), options),), (), address.name
+        )
     if isinstance(address, Exchange):
         where, name = brokers.locate(address.name)
         match = EMPTY.update(address.match) if address.match else EMPTY
@@ -87,11 +89,9 @@ def locate(
         queue = queue._replace(
             limit=address.limit, max_bytes=address.max_bytes, overflow="dead_letter"
         )
-    resolved_queues = (
-        ResolvedQueue(where, queue._replace(bindings=tuple(b))) for where, b in bound.items()
-    )
-    return Located(
-        tuple(_limited(resolved, options) for resolved in resolved_queues), patterns, queue.name
+    queues = (ResolvedQueue(where, queue._replace(bindings=tuple(b))) for where, b in bound.items())
+    return ResolvedAddress(
+        tuple(_limited(resolved, options) for resolved in queues), patterns, queue.name
     )
 
 
@@ -125,7 +125,9 @@ def _bind(
     return bound, tuple(patterns)
 
 
-def _group_name(address: object, options: Options, label: str, bus_name: str | None) -> str | None:
+def _group_name(
+    address: object, options: SubscribeOptions, label: str, bus_name: str | None
+) -> str | None:
     if isinstance(address, Group):
         return address.name
     if options.group is not None or not options.persist:
@@ -139,8 +141,8 @@ def _group_name(address: object, options: Options, label: str, bus_name: str | N
     return f"{bus_name}.{label}"
 
 
-def _limited(resolved: ResolvedQueue, options: Options) -> ResolvedQueue:
-    queue, in_process = resolved.queue, resolved.brokers[0].buffer is None
+def _limited(resolved: ResolvedQueue, options: SubscribeOptions) -> ResolvedQueue:
+    queue, in_process = resolved.queue, resolved.brokers[0].in_process
     limit, overflow = options.limit or queue.limit, options.overflow or queue.overflow
     if limit is None and overflow is None:
         # The bus must never wait for somebody who watches it.
@@ -171,24 +173,27 @@ Identity = tuple[str, str]
 
 
 class QueueRegistry:
-    """Its callers hold the engine's lock."""
+    """The groups and queues that a bus knows of, and whether their users agree on them.
 
-    def __init__(self, changed: Callable[[], None]) -> None:
+    Its callers hold the runtime's lock.
+    """
+
+    def __init__(self) -> None:
         self.known: dict[Identity, ResolvedQueue] = {}
         """Whatever was subscribed to, declared or published to, and not deleted since."""
         self.declared: dict[Identity, str] = {}
         """The key in the Plan of each declaration."""
+        self.on_change: list[Callable[[], object]] = []
         self._members: dict[Identity, set[int]] = {}
-        self._changed = changed
 
     def agreed(self, resolved: ResolvedQueue, *, subscribing: bool) -> ResolvedQueue:
-        """The place, with the limits that it inherits. Raises `ConfigError` if it disagrees."""
+        """The queue, with the limits that it inherits. Raises `ConfigError` if it disagrees."""
         identity, queue = resolved.identity, resolved.queue
         if not queue.dedicated or identity not in self.known:
             return resolved
         known, in_use = self.known[identity].queue, self.in_use(identity)
-        rivals = in_use and subscribing and queue.kind == "group" and identity not in self.declared
-        inherits = (in_use and not rivals) or identity in self.declared or queue.kind == "queue"
+        shared = in_use and subscribing and queue.kind == "group" and identity not in self.declared
+        inherits = (in_use and not shared) or identity in self.declared or queue.kind == "queue"
         if inherits and queue.owned and _limits(queue) == _limits(QueueSpec(*queue[:2])):
             queue = queue._replace(**_limits(known))
         if in_use or identity in self.declared:
@@ -213,7 +218,14 @@ class QueueRegistry:
         # A queue address may be a way to send to a group, which stays a group.
         if old is None or (old != resolved and old.queue.kind in ("queue", resolved.queue.kind)):
             self.known[resolved.identity] = resolved
-            self._changed()
+            for callback in self.on_change:
+                callback()
+
+    def forget(self, identity: Identity) -> None:
+        """Undo `note`."""
+        self.known.pop(identity, None)
+        for callback in self.on_change:
+            callback()
 
     def in_use(self, identity: Identity) -> bool:
         """Whether a subscription of this bus takes from it."""

@@ -4,44 +4,41 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 import signal
-import threading
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
 from contextvars import copy_context
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
 
-from eventbus._bus import _HASTY_STOP, Bus
-from eventbus._context import in_handler
-from eventbus._errors import BusError, Closed, ConfigError, Unsent
-from eventbus._runtime.backpressure import Later
-from eventbus._runtime.publish import with_the_rest
+from actors.model import Overflow
+from eventbus._addresses import Exchange, Group, Queue
+from eventbus._broker import Broker
+from eventbus._bus import _HASTY_STOP, Bus, SubscribeAddress
+from eventbus._codecs import Codec
+from eventbus._context import BusBase, in_handler
+from eventbus._errors import BusError, Closed, Unsent
+from eventbus._event import DeadLetter, Event
+from eventbus._options import Batch, PublishOptions, Retry
+from eventbus._runtime import lifecycle, waiting
+from eventbus._runtime.publish import Publisher
+from eventbus._runtime.runtime import BusState
+from eventbus._status import Status
 from eventbus._validation import seconds
 from eventbus.aio._handles import AsyncReceipt, AsyncStream, AsyncSubscription
-from eventbus.aio._waits import Begun, Sender, Waits, wake
+from eventbus.aio._waits import OptionalWait, Sender, Waits, wake
+from eventbus.bridges import Connector, Forwarder
+from eventbus.storage import Store
+from eventbus.telemetry import Telemetry
 
 if TYPE_CHECKING:
-    import os
-    from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
-
     from reactivex import Observable
-
-    from actors.model import Overflow
-    from eventbus._addresses import Exchange, Group, Queue
-    from eventbus._broker import Broker
-    from eventbus._bus import SubscribeAddress
-    from eventbus._codecs import Codec
-    from eventbus._event import DeadLetter, Event
-    from eventbus._options import Batch, Retry
-    from eventbus._status import Status
-    from eventbus.bridges import Connector, Forwarder
-    from eventbus.storage import Store
-    from eventbus.telemetry import Telemetry
 
 Handler = TypeVar("Handler", bound="Callable[..., object]")
 Reply = TypeVar("Reply")
 
 
-class AsyncBus:
+class AsyncBus(BusBase):
     """A `Bus` that never blocks the loop. Its `async def` handlers run on the loop that starts it.
 
     It can be made, and subscribed to, before any loop runs.
@@ -62,17 +59,18 @@ class AsyncBus:
         forwarders: Iterable[Forwarder] = (),
     ) -> None:
         # fmt: off
-        self._front(Bus(
+        self._wrap(Bus(
             broker, name=name, store=store, codec=codec, max_pending=max_pending, confirm=confirm,
             middleware=middleware, telemetry=telemetry, connectors=connectors,
             forwarders=forwarders,
         ))
         # fmt: on
 
-    def _front(self, bus: Bus) -> None:
+    def _wrap(self, bus: Bus) -> None:
         self.name = bus.name
         self._bus = bus
-        self._engine = bus._engine
+        self._runtime = bus._runtime
+        self._publisher: Publisher = bus._publisher
         self._loops = bus._subscriber.loops
         self._waits = Waits(self._loops)
         self._sender = Sender(bus, self._waits)
@@ -81,81 +79,84 @@ class AsyncBus:
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
         """The bus that a TOML file describes, not yet started. Raises `ConfigError`."""
         made = cls.__new__(cls)
-        made._front(Bus.from_file(path))
+        made._wrap(Bus.from_file(path))
         return made
 
     def start(self) -> Awaitable[None]:
         """Start on the running loop, broker or no broker. Await it if there is a store to open."""
         try:
-            portal = self._waits.portal()
+            caller = self._waits.caller()
         except RuntimeError:
             raise BusError(
                 "An AsyncBus starts on a running loop. Call start() in a coroutine, or use Bus."
             ) from None
-        if self._engine.state == "running":
-            self._engine.check_open()
-            return Begun()
-        self._loops.lent, self._loops.context = portal, copy_context()
-        self._waits.rested()
-        if not self._engine.brokers.stored and self._engine.state != "stopping":
+        if self._runtime.state is BusState.RUNNING:
+            self._runtime.check_open()
+            return OptionalWait()
+        self._loops.lent, self._loops.context = caller, copy_context()
+        self._waits.yielded()
+        if not self._runtime.brokers.stored and self._runtime.state is not BusState.STOPPING:
             self._bus.start()
-            return Begun()
+            return OptionalWait()
         self._waits.start(self._bus.start)
-        return Begun(self._waits.started)
+        return OptionalWait(self._waits.started)
 
     async def wait_ready(self, timeout: float | None = None) -> None:
-        """Until every connection and subscription is live. Raises `NotReady`, naming the cause."""
-        await self._waits.patiently(self._bus.wait_ready, timeout)
+        """Wait until every connection and subscription is live. Raises `NotReady`, naming the
+        cause.
+        """
+        await self._waits.until_deadline(partial(waiting.wait_ready, self._runtime), timeout)
 
     async def flush(self, timeout: float | None = None) -> None:
-        """Until the brokers have confirmed all that was published so far, or `TimeoutError`."""
+        """Wait until the brokers have confirmed all that was published so far, or
+        `TimeoutError`.
+        """
         await self._waits.started()
         await self._sender.flush(timeout)
 
     async def wait_idle(self, timeout: float | None = None) -> None:
-        """Until nothing in this process is pending, running or waiting to retry."""
-        await self._waits.patiently(self._bus.wait_idle, timeout)
+        """Wait until nothing in this process is pending, running or waiting to retry."""
+        await self._waits.until_deadline(partial(waiting.wait_idle, self._runtime), timeout)
 
     async def stop(self, timeout: float | None = 25) -> None:
         """See `Bus.stop`. If this is cancelled, the bus goes on stopping."""
 
         def stop() -> None:
-            with self._waits.start_over:
+            with self._waits.start_lock:
                 self._waits.starting = None
             self._bus.stop(timeout)
 
         try:
-            await self._waits.elsewhere(stop)
+            await self._waits.on_thread(stop)
         finally:
-            if self._engine.state == "stopped" and self._loops.lent and not in_handler():
-                await self._loops.lent.settle()
+            if self._runtime.state is BusState.STOPPED and self._loops.lent and not in_handler():
+                await self._loops.lent.wait_for_tasks()
 
     async def run(self, stop_timeout: float = 25) -> None:
         """Start, wait for SIGTERM or SIGINT, and stop. Raises `Closed` if the bus fails."""
         seconds(stop_timeout)
-        if threading.current_thread() is not threading.main_thread():
-            raise BusError("run() needs the main thread for signals. Here, use start() and stop().")
-        engine, portal = self._engine, self._waits.portal()
-        over = portal.loop.create_future()
-        notify = partial(portal.call, wake, over)
+        lifecycle.check_main_thread()
+        runtime, caller = self._runtime, self._waits.caller()
+        over = caller.loop.create_future()
+        notify = partial(caller.call, wake, over)
         try:
             with contextlib.ExitStack() as undo:
                 for number in (signal.SIGTERM, signal.SIGINT):
                     undo.callback(signal.signal, number, signal.getsignal(number) or signal.SIG_DFL)
-                    portal.loop.add_signal_handler(number, wake, over)
-                    undo.callback(portal.loop.remove_signal_handler, number)
-                for callbacks in (engine.on_stopping, engine.on_stopped):
+                    caller.loop.add_signal_handler(number, wake, over)
+                    undo.callback(caller.loop.remove_signal_handler, number)
+                for callbacks in (runtime.on_stopping, runtime.on_stopped):
                     callbacks.append(notify)
                     undo.callback(callbacks.remove, notify)
                 await self.start()
-                runtime = engine.runtime
+                health = runtime.health
                 await over
         except asyncio.CancelledError:
             await self._stop_hastily()
             raise
         await self.stop(stop_timeout)
-        if runtime is not None and runtime.health.fatal:
-            raise Closed(runtime.health.fatal)
+        if health is not None and health.fatal:
+            raise Closed(health.fatal)
 
     def status(self) -> Status:
         """How the bus is now."""
@@ -182,24 +183,28 @@ class AsyncBus:
         When there is no room it waits, and raises `Full` after `timeout`. Cancelled in that wait,
         it sends nothing.
         """
-        waits, later = self._waits, Later()
+        waits, publisher = self._waits, self._publisher
         if waits.starting is not None:
             await waits.started()
-        try:
-            if timeout is not None:
-                seconds(timeout)
-            # fmt: off
-            receipt = self._bus._publisher.publish(
-                address, data, persist, headers, id, correlation_id, codec, content_type, mandatory,
-                ttl, retain, later,
-            )
-            # fmt: on
-        except ConfigError as first:
-            texts = {"id": id, "correlation_id": correlation_id, "content_type": content_type}
-            raise with_the_rest(first, texts, codec, ttl, timeout) from None
-        if later.retry is not None:
-            await self._sender.admit(address, receipt, later, timeout)
-        elif waits.hogging():
+        options = PublishOptions(
+            persist=persist,
+            headers=headers,
+            id=id,
+            correlation_id=correlation_id,
+            codec=codec,
+            content_type=content_type,
+            mandatory=mandatory,
+            ttl=ttl,
+            retain=retain,
+            timeout=timeout,
+        )
+        route, outgoing, receipt = publisher.prepare(address, data, options)
+        if not publisher.send_fast(route, outgoing, receipt, options):
+            with publisher.sending(route, outgoing, receipt, options) as copies:
+                # No other call runs on the loop of a worker process, so there it may block.
+                if not publisher.relay(copies, None):
+                    await self._sender.send(address, copies, timeout)
+        if waits.should_yield():
             await asyncio.sleep(0)
         return AsyncReceipt(receipt, waits)
 
@@ -290,7 +295,7 @@ class AsyncBus:
 
     def declare(self, *addresses: Queue | Group) -> Awaitable[None]:
         """Have queues and groups collect events. Awaited, it waits for a broker that is there."""
-        return Begun(partial(self._call, self._bus._subscriber.begin_declaring(addresses)))
+        return OptionalWait(partial(self._call, self._bus._subscriber.declare(addresses)))
 
     async def delete(self, address: Queue | Group) -> None:
         """Remove a queue or a group, with its events, retries and dead letters."""
@@ -335,4 +340,4 @@ class AsyncBus:
 
     async def _call(self, blocking: Callable[..., Reply], *given: object, **named: object) -> Reply:
         await self._waits.started()
-        return await self._waits.elsewhere(partial(blocking, *given, **named))
+        return await self._waits.on_thread(partial(blocking, *given, **named))

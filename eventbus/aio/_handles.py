@@ -3,24 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Awaitable, Generator
 from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from eventbus._context import in_handler
-from eventbus._runtime.subscribe import _TIMEOUT
-from eventbus._streams import Reading
+from eventbus._event import Event, Receipt
+from eventbus._runtime import Core
+from eventbus._runtime.subscribe import UNSUBSCRIBE_TIMEOUT, Subscription
+from eventbus._streams import StreamBase
 from eventbus._validation import seconds
-from eventbus.aio._waits import Begun, until, wake
-
-if TYPE_CHECKING:
-    from collections.abc import Awaitable, Generator
-
-    from eventbus._core import Core
-    from eventbus._event import Event
-    from eventbus._runtime.publish import Receipt
-    from eventbus._runtime.subscribe import Subscription
-    from eventbus.aio._waits import Waits
+from eventbus.aio._waits import OptionalWait, Waits, until, wake
 
 
 class AsyncReceipt:
@@ -72,30 +66,30 @@ class AsyncSubscription:
         return self._subscription.name
 
     async def wait_ready(self, timeout: float | None = None) -> None:
-        """Until it receives on every broker. Raises `NotReady`, naming the cause."""
-        await self._waits.patiently(self._subscription.wait_ready, timeout)
+        """Wait until it receives on every broker. Raises `NotReady`, naming the cause."""
+        await self._waits.until_deadline(self._subscription._wait_ready, timeout)
 
     def pause(self) -> Awaitable[None]:
         """Start no more handler calls. It need not be awaited."""
         self._subscription.pause()
-        return Begun()
+        return OptionalWait()
 
     def resume(self) -> Awaitable[None]:
         """Undo `pause`. It need not be awaited."""
         self._subscription.resume()
-        return Begun()
+        return OptionalWait()
 
     def resize(self, workers: int) -> Awaitable[None]:
         """Change how many handlers run at once. It need not be awaited."""
         self._subscription.resize(workers)
-        return Begun()
+        return OptionalWait()
 
     def unsubscribe(self) -> Awaitable[None]:
         """No handler call starts after this. Awaited, it waits up to 5 s for running calls."""
         gone = self._subscription._cancel()
-        if gone is None or in_handler():
-            return Begun()
-        return Begun(partial(self._waits.promise, gone, _TIMEOUT))
+        if in_handler():
+            return OptionalWait()
+        return OptionalWait(partial(self._waits.promise, gone, UNSUBSCRIBE_TIMEOUT))
 
     def __await__(self) -> Generator[Any, None, Self]:
         yield from ()
@@ -117,7 +111,7 @@ class AsyncSubscription:
         return repr(self._subscription)
 
 
-class AsyncStream(Reading):
+class AsyncStream(StreamBase):
     """A `Stream` for `async with` and `async for`. A cancelled read loses no event."""
 
     def __init__(self, core: Core, address: object, options: dict[str, Any], waits: Waits) -> None:
@@ -125,13 +119,13 @@ class AsyncStream(Reading):
         self._waits = waits
 
     async def wait_ready(self, timeout: float | None = None) -> None:
-        """Until it receives on every broker. Raises `NotReady`, naming the cause."""
-        await self._waits.patiently(self._executor.subscription.wait_ready, timeout)
+        """Wait until it receives on every broker. Raises `NotReady`, naming the cause."""
+        await self._waits.until_deadline(self._executor.subscription._wait_ready, timeout)
 
     async def get(self, timeout: float | None = None) -> Event[Any]:
         """The next event. Raises `TimeoutError` if none comes, and `Closed` after the last."""
         if (event := await self._next(timeout)) is None:
-            raise self._end()
+            raise self._closed()
         return event
 
     def close(self) -> Awaitable[None]:
@@ -155,23 +149,23 @@ class AsyncStream(Reading):
         await self._close(error)
 
     def _close(self, error: BaseException | None) -> Awaitable[None]:
-        return AsyncSubscription(self._executor.shut(error), self._waits).unsubscribe()
+        return AsyncSubscription(self._executor.end(error), self._waits).unsubscribe()
 
     async def _next(self, timeout: float | None) -> Event[Any] | None:
         executor, deadline = self._executor, monotonic() + seconds(timeout)
-        if self._waits.hogging():
+        if self._waits.should_yield():
             await asyncio.sleep(0)
         while True:
             with executor.changed:
                 if (event := executor.poll()) is not None or executor.ended:
                     return event
                 if monotonic() >= deadline:
-                    raise self._silence(timeout)
-                portal = self._waits.portal()
-                woken = portal.loop.create_future()
-                executor.waiting.append(waker := partial(portal.call, wake, woken))
+                    raise self._timed_out(timeout)
+                caller = self._waits.caller()
+                woken = caller.loop.create_future()
+                executor.waiting.append(waker := partial(caller.call, wake, woken))
             try:
                 await until(woken, deadline - monotonic())
             finally:
                 with executor.changed:
-                    executor.awake(waker)
+                    executor.stop_waiting(waker)

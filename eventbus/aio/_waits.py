@@ -6,44 +6,36 @@ import asyncio
 import contextlib
 import threading
 import weakref
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine, Generator, Mapping
 from contextvars import copy_context
 from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from actors import promise as promises
-from actors.model import Failure
+from actors.promise import Deadline, Failure
+from eventbus._bus import Bus
 from eventbus._context import in_handler
-from eventbus._errors import Full, NotReady, error_for
-from eventbus._executors.loop import Portal
+from eventbus._errors import Full, error_for
+from eventbus._executors.loop import LoopCaller, LoopProvider
 from eventbus._runtime import waiting
-from eventbus._runtime.backpressure import HANDLER_TIMEOUT
+from eventbus._runtime.backpressure import HANDLER_TIMEOUT, Copy
 from eventbus._validation import seconds
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Generator, Mapping
-
-    from eventbus._bus import Bus
-    from eventbus._runtime.backpressure import Later
-    from eventbus._runtime.loops import LoopProvider
-    from eventbus._runtime.publish import Receipt
 
 T = TypeVar("T")
 
-_POLL_INTERVAL = 0.5
 _TURN = 0.005
 
 
 class Waits:
-    """Everything here may be cancelled at any await."""
+    """Awaits promises and blocking calls. Everything here may be cancelled at any await."""
 
     def __init__(self, loops: LoopProvider) -> None:
         self._loops = loops
         self._since: float | None = None
         self.starting: asyncio.Future[None] | None = None
         """A start that has to open a store, or to wait for a stop."""
-        self.start_over = threading.Lock()
+        self.start_lock = threading.Lock()
         """Held through such a start, so that a stop comes after it."""
 
     def start(self, start: Callable[[], None]) -> None:
@@ -53,10 +45,10 @@ class Waits:
             try:
                 start()
             finally:
-                self.start_over.release()
+                self.start_lock.release()
 
-        if self.start_over.acquire(blocking=False):
-            self.starting = self.elsewhere(run)
+        if self.start_lock.acquire(blocking=False):
+            self.starting = self.on_thread(run)
 
     async def started(self) -> None:
         """Until no start is under way. Raises what it raised."""
@@ -67,20 +59,20 @@ class Waits:
                 if starting.done() and self.starting is starting:
                     self.starting = None
 
-    def portal(self) -> Portal:
+    def caller(self) -> LoopCaller:
         """The way to the running loop, which nearly always is the bus's."""
         lent, loop = self._loops.lent, asyncio.get_running_loop()
-        return lent if lent is not None and lent.loop is loop else Portal(loop)
+        return lent if lent is not None and lent.loop is loop else LoopCaller(loop)
 
-    def hogging(self) -> bool:
+    def should_yield(self) -> bool:
         """Whether callers that never have to wait have kept the loop for long enough."""
         if self._since is None:
             self._since = monotonic()
-            asyncio.get_running_loop().call_soon(self.rested)
+            asyncio.get_running_loop().call_soon(self.yielded)
             return False
         return monotonic() - self._since > _TURN
 
-    def rested(self) -> None:
+    def yielded(self) -> None:
         """The loop has had a turn."""
         self._since = None
 
@@ -89,9 +81,9 @@ class Waits:
         limit = seconds(timeout)
         if promise._outcome is not None:
             return
-        portal = self.portal()
-        woken = portal.loop.create_future()
-        callback = partial(portal.call, wake, woken)
+        caller = self.caller()
+        woken = caller.loop.create_future()
+        callback = partial(caller.call, wake, woken)
         promises.when_resolved(promise, callback)
         try:
             await until(woken, limit)
@@ -99,13 +91,13 @@ class Waits:
             if promise._outcome is None:
                 promises.forget(promise, callback)
 
-    def elsewhere(self, blocking: Callable[[], T]) -> asyncio.Future[T]:
+    def on_thread(self, blocking: Callable[[], T]) -> asyncio.Future[T]:
         """Begin a call on a thread of its own. Cancelling the future does not end the call.
 
         The loop's executor would make the program's exit wait for it, and may be full.
         """
-        portal = self.portal()
-        future: asyncio.Future[T] = portal.loop.create_future()
+        caller = self.caller()
+        future: asyncio.Future[T] = caller.loop.create_future()
 
         def settle(how: Callable[[Any], None], what: object) -> None:
             if not future.done():
@@ -113,39 +105,22 @@ class Waits:
 
         def run() -> None:
             try:
-                portal.call(settle, future.set_result, blocking())
+                caller.call(settle, future.set_result, blocking())
             except BaseException as error:
-                portal.call(settle, future.set_exception, error)
+                caller.call(settle, future.set_exception, error)
 
         context = copy_context()
         threading.Thread(target=context.run, args=(run,), name="eventbus-wait", daemon=True).start()
         return future
 
-    async def patiently(self, wait: Callable[[float], None], timeout: float | None) -> None:
-        """Repeat a blocking wait in spells, so that its thread ends soon after a cancellation."""
-        deadline = monotonic() + seconds(timeout)
+    async def until_deadline(self, wait: Callable[[Deadline], None], timeout: float | None) -> None:
+        """Make a blocking wait on a thread of its own, which ends soon after a cancellation."""
+        deadline = Deadline(seconds(timeout))
         await self.started()
-
-        def keep_waiting() -> None:
-            while not abandoned.is_set():
-                left = max(deadline - monotonic(), 0)
-                try:
-                    wait(spell := min(left, _POLL_INTERVAL))
-                except (NotReady, TimeoutError) as error:
-                    spent = f"after {spell:g} s"
-                    if spent not in str(error):
-                        raise
-                    if left <= _POLL_INTERVAL:
-                        text = str(error).replace(spent, f"after {timeout:g} s", 1)
-                        raise type(error)(text) from None
-                else:
-                    return
-
-        abandoned = threading.Event()
         try:
-            await self.elsewhere(keep_waiting)
+            await self.on_thread(partial(wait, deadline))
         finally:
-            abandoned.set()
+            deadline.expire()
 
 
 def wake(future: asyncio.Future[None]) -> None:
@@ -156,7 +131,7 @@ def wake(future: asyncio.Future[None]) -> None:
 
 async def until(future: asyncio.Future[None], limit: float) -> None:
     """Until it is woken, or so many seconds have passed."""
-    if limit > 1e9:
+    if limit >= 1e9:
         await future
         return
     timer = future.get_loop().call_later(limit, wake, future)
@@ -166,7 +141,7 @@ async def until(future: asyncio.Future[None], limit: float) -> None:
         timer.cancel()
 
 
-class Begun(Coroutine[Any, Any, None]):
+class OptionalWait(Coroutine[Any, Any, None]):
     """A call that has taken effect. To await it is to wait for the rest, which is optional."""
 
     def __init__(self, rest: Callable[[], Coroutine[Any, Any, object]] | None = None) -> None:
@@ -197,45 +172,42 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.02
 
 
 class Sender:
-    """Everything here may be cancelled at any await."""
+    """Waits on the loop for room, confirms and replies. It may be cancelled at any await."""
 
     def __init__(self, bus: Bus, waits: Waits) -> None:
-        self._engine = bus._engine
+        self._runtime = bus._runtime
+        self._backpressure = bus._publisher.backpressure
         self._requester = bus._requester
         self._waits = waits
-        self._lines: weakref.WeakValueDictionary[object, asyncio.Lock]
-        self._lines = weakref.WeakValueDictionary()
+        self._turns: weakref.WeakValueDictionary[object, asyncio.Lock]
+        self._turns = weakref.WeakValueDictionary()
 
-    async def admit(
-        self, address: object, receipt: Receipt, later: Later, timeout: float | None
-    ) -> None:
+    async def send(self, address: object, copies: list[Copy], timeout: float | None) -> None:
         """Hand over an event once there is room. If this raises, the event has gone nowhere."""
-        retry, inside = later.retry, in_handler()
-        assert retry is not None
-        limit = HANDLER_TIMEOUT if inside and timeout is None else timeout
-        # Publishers to one address stand in line, and only the first looks for room.
-        line = self._lines.setdefault((address, inside), asyncio.Lock())
-        try:
-            if not await _accepted_in_turn(line, retry, limit):
-                retry()
-        except BaseException as error:
-            receipt._told, later.error = True, error
-            promises.resolve(
-                receipt, Failure("refused", str(error) or "The publish was cancelled.")
-            )
-            raise
-        if isinstance(outcome := receipt._outcome, Failure) and outcome.kind == "closed":
-            raise error_for(outcome)
+        if self._backpressure.offer(copies) is None:
+            return
+        inside, pause = in_handler(), _FIRST_PAUSE
+        # Publishers to one address take turns, and only the first looks for room.
+        turn = self._turns.setdefault((address, inside), asyncio.Lock())
+        with contextlib.suppress(TimeoutError):
+            async with (
+                asyncio.timeout(HANDLER_TIMEOUT if inside and timeout is None else timeout),
+                turn,
+            ):
+                while self._backpressure.offer(copies) is not None:
+                    await asyncio.sleep(pause)
+                    pause = min(2 * pause, _LONGEST_PAUSE)
+                return
+        self._backpressure.send(copies, 0)
 
     async def flush(self, timeout: float | None) -> None:
-        """See `Bus.flush`."""
-        engine, deadline = self._engine, monotonic() + seconds(timeout)
-        runtime = engine.started()
-        brokers = runtime.plan.brokers.values()
-        for promise in waiting.begin_flush(engine, runtime):
-            await self._waits.promise(promise, max(deadline - monotonic(), 0))
-            if promise._outcome is None and any(broker.producer.pending for broker in brokers):
-                raise waiting.unflushed(engine, timeout)
+        """Do `AsyncBus.flush`."""
+        runtime, deadline = self._runtime, Deadline(seconds(timeout))
+        runtime.started()
+        for promise in waiting.begin_flush(runtime):
+            await self._waits.promise(promise, deadline.left())
+            if promise._outcome is None and any(one.producer.pending for one in runtime.clients()):
+                raise waiting.unflushed(runtime, deadline)
             if isinstance(promise._outcome, Failure):
                 raise error_for(promise._outcome)
 
@@ -247,37 +219,24 @@ class Sender:
         headers: Mapping[str, Any] | None,
         reply_type: object,
     ) -> Any:
-        """See `Bus.request`."""
-        began, left, portal = monotonic(), timeout, self._waits.portal()
+        """Do `AsyncBus.request`."""
+        requester, caller = self._requester, self._waits.caller()
+        deadline = requester.deadline(timeout)
         while True:
-            answer = self._requester.begin(address, data, left, headers, reply_type)
-            deadline = began + seconds(timeout)
-            if not (answer.done() and isinstance(answer.exception(), Full)):
+            pending = requester.send(
+                address, data, deadline, headers, reply_type, wait_for_room=False
+            )
+            if not (pending.reply.done() and isinstance(pending.reply.exception(), Full)):
                 break
             await asyncio.sleep(_LONGEST_PAUSE)
-            if timeout is not None and (left := deadline - monotonic()) <= 0:
+            if not deadline.left():
                 break
-        woken = portal.loop.create_future()
-        answer.add_done_callback(lambda _: portal.call(wake, woken))
+        woken = caller.loop.create_future()
+        pending.reply.add_done_callback(lambda _: caller.call(wake, woken))
         try:
-            await until(woken, deadline - monotonic())
+            await until(woken, deadline.left())
         finally:
-            unanswered = answer.cancel()
+            unanswered = pending.reply.cancel()
         if unanswered:
-            raise self._requester.timed_out(address, timeout)
-        return answer.result()
-
-
-async def _accepted_in_turn(
-    line: asyncio.Lock, retry: Callable[[], None], limit: float | None
-) -> bool:
-    pause = _FIRST_PAUSE
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(limit), line:
-            while True:
-                with contextlib.suppress(Full):
-                    retry()
-                    return True
-                await asyncio.sleep(pause)
-                pause = min(2 * pause, _LONGEST_PAUSE)
-    return False
+            raise requester.timed_out(address, deadline)
+        return pending.result()

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
+from eventbus._addresses import Group, Queue
+from eventbus._broker import Broker
 from eventbus._errors import ConfigError
 from eventbus._runtime.brokers import is_system
 from eventbus._topics import covers, dotted
-
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from eventbus._addresses import Group, Queue
-    from eventbus._broker import Broker
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import re
 import tomllib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import fields
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 from actors.promise import Promise
 from eventbus import _validation as checks
@@ -17,18 +17,27 @@ from eventbus._addresses import Group, Queue
 from eventbus._broker import Broker, Will
 from eventbus._credentials import Secret, Tls, absolute_path
 from eventbus._errors import BusError, ConfigError, raise_problems
+from eventbus._runtime import Core
 from eventbus._runtime.brokers import BrokerRegistry, brokers_of
 from eventbus._runtime.queues import QueueRegistry
 from eventbus._validation import suggest
 from eventbus.bridges import Address, Connector, Forwarder
 from eventbus.bridges._rules import TOLD, at, draft, place_for, place_of, problems_of, ways_of
 from eventbus.storage import Store
+from eventbus.telemetry import Telemetry
 
-if TYPE_CHECKING:
-    from eventbus._bus import Bus
-    from eventbus.telemetry import Telemetry
+B = TypeVar("B", bound="ConfigurableBus")
 
-B = TypeVar("B", bound="Bus")
+
+class ConfigurableBus(Protocol):
+    """What applying a file needs of a `Bus`, which is a layer above this module."""
+
+    _core: Core
+
+    def configure(self, *, connectors: Any = None, forwarders: Any = None) -> None: ...
+
+    def declare(self, *addresses: Queue | Group) -> None: ...
+
 
 _FIXED = ("name", "broker", "store", "listen", "codec", "max_pending", "confirm")
 _SECTIONS = ("connectors", "queues", "groups", "forwarders")
@@ -77,7 +86,7 @@ def load(path: str | os.PathLike[str]) -> Settings:
     return settings
 
 
-def build(cls: type[B], settings: Settings, telemetry: Telemetry | None = None) -> B:
+def build(cls: Callable[..., B], settings: Settings, telemetry: Telemetry | None = None) -> B:
     """The bus for these settings, not yet started."""
     bus = cls(
         settings.broker or None,
@@ -94,12 +103,7 @@ def build(cls: type[B], settings: Settings, telemetry: Telemetry | None = None) 
     return bus
 
 
-def bus_from_file(cls: type[B], path: str | os.PathLike[str]) -> B:
-    """The bus that a file describes, not yet started."""
-    return build(cls, load(path))
-
-
-def reload(bus: Bus, old: Settings, new: Settings) -> None:
+def reload(bus: ConfigurableBus, old: Settings, new: Settings) -> None:
     """Bring a bus that was built from `old` to `new`. A `ConfigError` means no change."""
     before, after = old.declared, new.declared
     changed = [key for key in _FIXED if getattr(old, key) != getattr(new, key)]
@@ -109,9 +113,9 @@ def reload(bus: Bus, old: Settings, new: Settings) -> None:
         if after.get(name, one) != one
     ]
     raise_problems(f"{what} has changed, which needs a restart." for what in changed)
-    subscriber, brokers = bus._core.subscriber, bus._core.engine.brokers
+    subscriber, brokers = bus._core.subscriber, bus._core.runtime.brokers
     added = [one for name, one in after.items() if name not in before]
-    with bus._core.engine.lock:
+    with bus._core.runtime.lock:
         drafted = draft(brokers, new.connectors, new.forwarders)
         for address in added:
             place_for(address, drafted, subscriber.registry)
@@ -124,7 +128,7 @@ def reload(bus: Bus, old: Settings, new: Settings) -> None:
     bus.declare(*added)
     for place in dropped:
         with contextlib.suppress(ConfigError):  # The program itself has subscribed to it.
-            subscriber.retire(place)
+            subscriber.undeclare(place)
 
 
 def _check_transports(settings: Settings) -> None:
@@ -132,7 +136,7 @@ def _check_transports(settings: Settings) -> None:
     stored, problems = settings.store is not None, []
     own = BrokerRegistry(settings.broker, settings.name, 1, lambda *_: Promise(), stored=stored)
     brokers = draft(own, settings.connectors, settings.forwarders)
-    registry = QueueRegistry(lambda: None)
+    registry = QueueRegistry()
     for section in ("queues", "groups"):
         for index, address in enumerate(getattr(settings, section)):
             try:

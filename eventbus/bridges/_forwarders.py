@@ -5,19 +5,18 @@ from __future__ import annotations
 import logging
 import threading
 import zlib
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from actors.health import ComponentState
 from actors.promise import Promise, resolve, when_resolved
-from eventbus._options import Options
+from actors.subscription.control import SubscriptionControl
+from eventbus._options import SubscribeOptions
+from eventbus._runtime import Core
+from eventbus._runtime.runtime import BusState
+from eventbus._runtime.subscribe import Subscription
+from eventbus.bridges import Forwarder
 from eventbus.bridges._relay import Relay
-
-if TYPE_CHECKING:
-    from actors.health import ComponentState
-    from actors.subscription.control import SubscriptionControl
-    from eventbus._core import Core
-    from eventbus._runtime.subscribe import Subscription
-    from eventbus.bridges import Forwarder
-    from eventbus.bridges._rules import Way
+from eventbus.bridges._rules import Way
 
 log = logging.getLogger("eventbus")
 
@@ -39,51 +38,50 @@ class Running(NamedTuple):
 
 
 class Forwarders:
-    """`add` and `remove` need the engine's lock."""
+    """`add` and `remove` need the runtime's lock."""
 
     def __init__(self, core: Core) -> None:
         self._core = core
-        self._engine = engine = core.engine
+        self._runtime = runtime = core.runtime
         self._lock = threading.RLock()
         self.running: dict[str, Running] = {}
         self._leaving: list[Running] = []
-        announce = engine.on_change
-
-        def changed(component: ComponentState | None) -> None:
-            if (self.running or self._leaving) and (
-                component is None or component.broker is not None
-            ):
-                self._follow_targets()
-            announce(component)
-
-        engine.on_change = changed
-        engine.on_starting.append(self._renew)
-        engine.on_stopping.append(self._disown)
-        engine.on_stopped.append(self._follow_targets)
+        runtime.on_change.insert(0, self._changed)  # Before the change is announced.
+        runtime.on_starting.append(self._renew)
+        runtime.on_stopping.append(self._disown)
+        runtime.on_stopped.append(self._follow_targets)
 
     def add(self, forwarder: Forwarder, way: Way) -> None:
         """Start one."""
-        engine, subscriber = self._engine, self._core.subscriber
+        runtime, subscriber = self._runtime, self._core.subscriber
         name = forwarder.name
         if way.queue is not None and forwarder.direction == "in":
-            subscriber.know(way.queue)
-        relay = Relay(name, forwarder._connector, way, self._mark(forwarder), engine.confirm_all)
+            self._core.publisher.know(way.queue)
+        relay = Relay(name, forwarder._connector, way, self._mark(forwarder), runtime.confirm_all)
         subscription = subscriber.attach(
-            f"forwarder {name}", [way.source], relay.policy, Options(), lambda _: relay
+            "forwarder",
+            f"forwarder {name}",
+            [way.source],
+            relay.policy,
+            SubscribeOptions(),
+            lambda _: relay,
         )
         self.running[name] = Running(forwarder, relay, subscription)
         self._follow_targets()
 
-    def remove(self, name: str) -> Promise | None:
+    def remove(self, name: str) -> Promise:
         """End one. The promise says when its copies are answered and the rest is given back."""
         one = self.running.pop(name)
         resolve(one.relay.disowned)
         gone = one.subscription._cancel()
-        if gone is not None:
-            self._leaving.append(one)
-            when_resolved(gone, lambda: self._leaving.remove(one))
-            self._follow_targets()
+        self._leaving.append(one)
+        when_resolved(gone, lambda: self._leaving.remove(one))
+        self._follow_targets()
         return gone
+
+    def _changed(self, component: ComponentState | None) -> None:
+        if (self.running or self._leaving) and (component is None or component.broker is not None):
+            self._follow_targets()
 
     def _renew(self) -> None:
         for one in self.running.values():
@@ -99,23 +97,21 @@ class Forwarders:
                 away = self._is_cut_off(one)
                 if away != one.control.paused:
                     one.control.pause(away)
-                if away and self._engine.state == "stopping":
+                if away and self._runtime.state is BusState.STOPPING:
                     self._give_up_waiting(one)
             for one in filter(self._is_cut_off, self._leaving.copy()):
                 self._withdraw(one)
 
     def _is_cut_off(self, one: Running) -> bool:
-        runtime, targets = self._engine.runtime, one.relay.targets
-        if runtime is None:
+        health, targets = self._runtime.health, one.relay.targets
+        if health is None:
             return False
-        components = (runtime.health.unready.get(f"{name}/out") for name in targets)
-        away = sum(
-            component is not None and component.message != "starting" for component in components
-        )
-        return away > 0 if self._engine.confirm_all else away == len(targets)
+        outbound = (health.unready.get(f"{name}/out") for name in targets)
+        away = sum(component is not None and not component.starting for component in outbound)
+        return away > 0 if self._runtime.confirm_all else away == len(targets)
 
     def _give_up_waiting(self, one: Running) -> None:
-        brokers = self._engine.brokers
+        brokers = self._runtime.brokers
         in_memory = brokers.main == (brokers.local,) and not brokers.stored
         if in_memory and not one.control.closing:
             log.warning(
@@ -130,17 +126,23 @@ class Forwarders:
         """Take back the copies that wait for an absent broker. The source has their originals."""
         resolve(one.relay.disowned)
         for name in one.relay.targets:
-            broker = self._engine.plan.brokers.get(name)
-            if broker is not None and (buffer := broker.buffer) is not None:
+            if (broker := self._runtime.client(name)) is not None:
                 for _ in range(_SHEDS):
-                    buffer.shed()
+                    broker.producer.shed()
 
     def _mark(self, forwarder: Forwarder) -> str:
         """Its name in paths: the same after a restart, and another where one file serves twice."""
         from socket import gethostname
 
-        brokers = self._engine.brokers
-        names = [*(broker.name for broker in brokers.main if broker.buffer), forwarder._connector]
-        where = [gethostname(), self._core.name, *(brokers.settings[name]._label for name in names)]
+        brokers = self._runtime.brokers
+        names = [
+            *(broker.name for broker in brokers.main if not broker.in_process),
+            forwarder._connector,
+        ]
+        where = [
+            gethostname(),
+            self._runtime.name,
+            *(brokers.settings[name]._label for name in names),
+        ]
         what = [forwarder.local.name, forwarder._rest, forwarder.direction]
         return f"{forwarder.name}@{zlib.crc32(ascii(where + what).encode()):08x}"

@@ -4,32 +4,30 @@ from __future__ import annotations
 
 import logging
 import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import takewhile
 from time import monotonic
-from typing import TYPE_CHECKING
 
 from actors import promise as promises
-from actors.messages import Expired, PublishConfirmed, Raised, Returned
-from actors.model import EMPTY, TOPIC, DeadLetterCause, Failure, Message, Outgoing, ToQueue
+from actors.messages import PublishConfirmed
+from actors.model import EMPTY, TOPIC, DeadLetterCause, Delivery, Message, Outgoing, Target, ToQueue
 from actors.plan import Policy
-from actors.ports import UNBOUNDED
-from actors.subscription.worker import WorkerExecutor
-from actors.supervision import Backoff
+from actors.ports import UNBOUNDED, BrokerClient
+from actors.promise import Failure
+from actors.subscription.control import Executor, Lease, SubscriptionControl
+from actors.subscription.worker import Runner, WorkerExecutor
+from actors.supervision import Backoff, Ref
 from eventbus import _validation as checks
 from eventbus._codecs import REFERENCE
+from eventbus._context import HandlerContext
 from eventbus._errors import BusError
-from eventbus._runtime.brokers import adapter
+from eventbus._event import Event, Receipt, Settler
+from eventbus._executors.invoke import Invoker
+from eventbus._options import Batch, SubscribeOptions
 from eventbus._status import Forwarding
 from eventbus._topics import matches
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Hashable, Sequence
-
-    from actors.model import Delivery, Target
-    from actors.plan import BrokerClient
-    from actors.subscription.control import Executor, Job, Lease, SubscriptionControl
-    from actors.subscription.tracker import Verdict
-    from actors.supervision import Ref
-    from eventbus.bridges._rules import Way
+from eventbus.bridges._rules import Way
 
 log = logging.getLogger("eventbus")
 
@@ -44,17 +42,24 @@ class CopyPromise(promises.Promise):
     """Tells a copy from a published event: the source still has its original."""
 
 
-class Relay(Forwarding):
-    """The `Handler`, and the `Runner` of its one Worker. One worker keeps the events in order."""
+class Relay(Invoker, Forwarding, Runner):
+    """A forwarder's `Invoker`, and the `Runner` of its one Worker, which keeps events in order.
+
+    A call's events hold the copies to send, and making the call is putting them in the producer.
+    """
 
     def __init__(self, name: str, connector: str, way: Way, mark: str, confirm_all: bool) -> None:
+        options = SubscribeOptions(batch=Batch())  # A call takes all that its lease holds.
+        super().__init__(name, self._copy, options, self._make_worker)
+        self.connector = connector
+        self.targets = tuple(broker.name for broker in way.brokers)
+        self.counters = dict.fromkeys(("forwarded", "failed", "looped"), 0)
         # What has been fetched no longer counts against a limit, so fetch little beside one.
         limit = way.source.queue.limit
         window = _WINDOW if limit is None else min(max(limit // 10, min(limit, 10)), _WINDOW)
-        super().__init__(name, connector, tuple(broker.name for broker in way.brokers))
         self.policy = _POLICY._replace(prefetch=window, dedupe=len(way.source.brokers) > 1)
         self.disowned = promises.Promise()
-        """Once it is resolved, outboxes may shed the copies, and none of them is `Unsent`."""
+        """Once it is resolved, publish buffers may shed the copies, and none is `Unsent`."""
         self._copier = Copier(way, mark, self._stripped)
         self._target: Target = TOPIC if way.queue is None else ToQueue(way.queue.queue)
         self._needed = len(way.brokers) if confirm_all else 1
@@ -63,60 +68,47 @@ class Relay(Forwarding):
         self.aim(way.brokers)
 
     def aim(self, brokers: tuple[BrokerClient, ...]) -> None:
-        """Publish on these links, which are the same ones as before but for their transports."""
+        """Publish to these brokers, which are the same as before but for their transports."""
         probe = Outgoing(self._target, Message("probe", b""), CopyPromise(), mandatory=True)
-        returns = not any(checks.caught(lambda: adapter(to).check(probe)) for to in brokers)  # noqa: B023
-        self._aim = (
-            brokers,
-            returns,
-            not all(adapter(broker).carries_properties for broker in brokers),
-        )
+        returns = not any(checks.caught(partial(to.transport.check, probe)) for to in brokers)
+        self._aim = brokers, returns, not all(to.transport.carries_properties for to in brokers)
 
     def run(self, lease: Lease) -> None:
-        """See `Runner.run`. What it leaves in the lease comes again, in order."""
-        control, take, target = lease.control, lease.jobs.popleft, self._target
-        copy_of, disowned = self._copier.copy, self.disowned
-        brokers, mandatory, bare = self._aim
-        checkers = [adapter(broker).check for broker in brokers]
+        context = HandlerContext(lease.control)
+        if (call := self.begin(lease, context)) is None:
+            return
+        brokers, copies = self._aim[0], [event.data for event in call.events]
         put = brokers[0].producer.put if len(brokers) == 1 else self._put_on_all
-        jobs: list[Job] = []
-        sent: list[promises.Promise] = []
-        waiting = None
-        while control.open:
-            try:
-                job = take()
-            except IndexError:
-                break
-            copy = copy_of(job[1].message, bare)
-            if type(copy) is not Message:
-                self._pass_over(control, job, copy if type(copy) is DeadLetterCause else None)
-                continue
-            promise = CopyPromise()
-            promise._whole = disowned
-            outgoing = Outgoing(target, copy, promise, mandatory)
-            try:
-                for check in checkers:
-                    check(outgoing)
-            except BusError as error:
-                self._pass_over(control, job, DeadLetterCause("refused", str(error)))
-                continue
-            if not put(outgoing):
-                lease.jobs.appendleft(job)
-                waiting = outgoing
-                break
-            jobs.append(job)
-            sent.append(promise)
+        sent = [outgoing.promise for outgoing in takewhile(put, copies)]
+        if len(sent) < len(copies):
+            call.put_back(len(sent))
         if sent:
-            self._await_publishes(control, jobs, sent)
-        if waiting is not None:
-            for broker in brokers:
-                broker.producer.wait_for_room(waiting, 0, _ROOM_WAIT)
+            serials = call.serials
+            context.receipts.append(all_sent := Receipt())
+            call.returned()
+            self._follow(lease.control, serials, sent, all_sent)
+        for broker in brokers if len(sent) < len(copies) else ():
+            broker.producer.wait_for_room(copies[len(sent)], 0, _ROOM_WAIT)
 
-    def _pass_over(
-        self, control: SubscriptionControl, job: Job, cause: DeadLetterCause | None
-    ) -> None:
-        """Nothing is sent for this event. With no dead-letter cause, it has expired."""
-        control.post(Expired(job[0]) if cause is None else Raised((job[0],), cause, "give_up"))
+    def _make_worker(self, _: Invoker, control: SubscriptionControl, parent: Ref) -> Executor:
+        return WorkerExecutor(control, parent, lambda: self)
+
+    def _copy(
+        self, serial: int, delivery: Delivery, _: Settler
+    ) -> Event[Outgoing] | DeadLetterCause | None:
+        """Decode a delivery to the copy that is to be sent for it."""
+        brokers, mandatory, bare = self._aim
+        if not isinstance(copy := self._copier.copy(delivery.message, bare), Message):
+            return copy
+        promise = CopyPromise()
+        promise._whole = self.disowned
+        outgoing = Outgoing(self._target, copy, promise, mandatory)
+        try:
+            for broker in brokers:
+                broker.transport.check(outgoing)
+        except BusError as error:
+            return DeadLetterCause("refused", str(error))
+        return Event(copy.topic, outgoing, delivery, serial)
 
     def _put_on_all(self, outgoing: Outgoing, reserve: int = 0) -> bool:
         brokers, whole = self._aim[0], outgoing.promise
@@ -139,30 +131,34 @@ class Relay(Forwarding):
             broker.producer.put(outgoing._replace(promise=share), UNBOUNDED)
         return True
 
-    def _await_publishes(
-        self, control: SubscriptionControl, jobs: list[Job], sent: list[promises.Promise]
+    def _follow(
+        self,
+        control: SubscriptionControl,
+        serials: Sequence[int],
+        sent: list[promises.Promise],
+        all_sent: promises.Promise,
     ) -> None:
-        """One guard stands for all the copies, which is far cheaper than one for each. Those that
-        fail are taken out from under it before it is resolved.
-        """
-        pending_publish, unanswered = promises.Promise(), sent.copy()
-        control.post(Returned(tuple([job[0] for job in jobs]), (pending_publish,)))
+        """Resolve one promise for all the copies, which is far cheaper than a wait for each.
 
-        def look() -> None:
+        The events whose copies fail are reported before that, and so are not acked.
+        """
+        unanswered = sent.copy()
+
+        def check() -> None:
             while unanswered:
                 if (last := unanswered.pop())._outcome is None:
-                    promises.when_resolved(last, look)
+                    promises.when_resolved(last, check)
                     return
             confirmed = len(sent)
-            for job, promise in zip(jobs, sent, strict=True):
+            for serial, promise in zip(serials, sent, strict=True):
                 if type(outcome := promise._outcome) is Failure:
                     confirmed -= 1
-                    control.post(PublishConfirmed((job[0],), outcome))
+                    control.mailbox.put(PublishConfirmed((serial,), outcome))
             with self._lock:
                 self.counters["forwarded"] += confirmed
-            promises.resolve(pending_publish)
+            promises.resolve(all_sent)
 
-        look()
+        check()
 
     def _stripped(self) -> None:
         self._warn("bare", "MQTT 3.1.1 carries only bodies, so headers are left behind.")
@@ -174,37 +170,10 @@ class Relay(Forwarding):
             log.warning("Forwarder %r: %s", self.name, text)
 
     def gave_up(self, delivery: Delivery, cause: DeadLetterCause) -> None:
-        """See `Handler.gave_up`."""
         counter = "looped" if cause.reason == "rejected" else "failed"
         with self._lock:
             self.counters[counter] += 1
         self._warn(counter, f"event {delivery.message.id!r} is a dead letter. {cause.error!r}")
-
-    def identify(self, message: Message) -> Hashable | None:
-        """See `Handler.identify`."""
-        return message.id and (message.id, message.topic)
-
-    def executor(self, control: SubscriptionControl, parent: Ref) -> Executor:
-        """See `Handler.executor`."""
-        return WorkerExecutor(control, parent, lambda: self)
-
-    def key(self, delivery: Delivery) -> Hashable | DeadLetterCause:
-        """See `Handler.key`. A forwarder has no keys."""
-        return None
-
-    def observed(self) -> bool:
-        """See `Handler.observed`."""
-        return False
-
-    def settled(self, verdicts: Sequence[Verdict], decided: float) -> None:
-        """See `Handler.settled`."""
-
-    def abort(self) -> bool:
-        """See `Runner.abort`. A run ends within moments by itself."""
-        return False
-
-    def close(self) -> None:
-        """See `Runner.close`."""
 
 
 PATH = "eventbus-path"

@@ -4,26 +4,21 @@ from __future__ import annotations
 
 import copy
 import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from actors.ports import BrokerClient
 from eventbus import _validation as checks
 from eventbus._addresses import Group, Queue
 from eventbus._broker import Broker
 from eventbus._errors import ConfigError, raise_problems
-from eventbus._options import Options
-from eventbus._runtime.brokers import Remote, adapter
-from eventbus._runtime.queues import ResolvedQueue, locate
+from eventbus._options import SubscribeOptions
+from eventbus._runtime.brokers import BrokerRegistry, ConnectorClient
+from eventbus._runtime.queues import QueueRegistry, ResolvedQueue, locate
 from eventbus._topics import dotted, parse_pattern, parse_topic
 from eventbus._validation import suggest
 from eventbus.bridges import Address, Connector, Forwarder, patterns_of
-
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Iterator, Mapping, Sequence
-
-    from actors.plan import BrokerClient
-    from eventbus._runtime.brokers import BrokerRegistry
-    from eventbus._runtime.queues import QueueRegistry
 
 _PLAIN = re.compile("[A-Za-z0-9_-]{1,64}")
 
@@ -280,7 +275,7 @@ def draft(
     brokers: BrokerRegistry, connectors: Sequence[Connector], forwarders: Sequence[Forwarder]
 ) -> BrokerRegistry:
     """A copy of `brokers` with these connectors, if the set is sound. Raises `ConfigError`."""
-    own = [brokers.settings[client.name] for client in brokers.main if client.buffer is not None]
+    own = [brokers.settings[client.name] for client in brokers.main if not client.in_process]
     raise_problems(problems_of(connectors, forwarders, own))
     drafted, remotes, problems = copy.copy(brokers), {}, []
     drafted.settings = dict(brokers.settings)
@@ -293,7 +288,7 @@ def draft(
                 client = drafted.moved(brokers.connectors[name].broker, broker)
             else:
                 client = brokers.connectors[name].broker
-            remotes[name] = Remote(client, connector._check)
+            remotes[name] = ConnectorClient(client, connector._check)
         except ConfigError as error:
             problems += at(place_of("connectors", index, name), error.problems)
     raise_problems(problems)
@@ -325,12 +320,12 @@ def place_for(
     address: Queue | Group, brokers: BrokerRegistry, registry: QueueRegistry
 ) -> ResolvedQueue:
     """Where a queue or a group is, if its transport and its other users allow it."""
-    first, *others = locate(address, Options(), brokers, None).resolved_queues
+    first, *others = locate(address, SubscribeOptions(), brokers, None).queues
     if others or first.brokers == (brokers.system,):
         raise ConfigError(f"The patterns of {address.name!r} must all be on one broker.")
     resolved = registry.agreed(first, subscribing=isinstance(address, Group))
     raise_problems(
-        p for broker in resolved.brokers for p in adapter(broker).queue_problems(resolved.queue)
+        p for broker in resolved.brokers for p in broker.transport.queue_problems(resolved.queue)
     )
     return resolved
 
@@ -350,7 +345,7 @@ def _way(
         taken = Group(group, remote)
     source = place_for(taken, brokers, registry)
     member = source.queue._replace(member=registry.join(source.identity))
-    raise_problems(p for broker in source.brokers for p in adapter(broker).queue_problems(member))
+    raise_problems(p for broker in source.brokers for p in broker.transport.queue_problems(member))
     registry.note(source)
     given = forwarder.local if inward else remote
     if isinstance(given, str):

@@ -7,7 +7,8 @@ import json
 import logging
 import os
 import sys
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import Any, TextIO
 
 import click
 import msgspec
@@ -15,10 +16,6 @@ import msgspec
 from eventbus._bus import Bus
 from eventbus._errors import ConfigError, Unsent
 from eventbus._validation import printable
-
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-    from typing import TextIO
 
 SECONDS = click.FloatRange(0, 86_400, min_open=True)
 

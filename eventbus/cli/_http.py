@@ -8,16 +8,13 @@ import logging
 import socket
 import socketserver
 import threading
+from collections.abc import Callable, Iterator
 from http.server import BaseHTTPRequestHandler
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from eventbus._errors import BusError
+from eventbus._status import Node, Status
 from eventbus._validation import printable
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
-
-    from eventbus._status import Node, Status
 
 log = logging.getLogger("eventbus")
 

@@ -9,9 +9,10 @@ import logging
 import signal
 import sys
 import time
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import urlsplit
 
 import click
@@ -19,10 +20,11 @@ import msgspec
 from pyrsistent import thaw
 
 from eventbus._addresses import GLOBAL_DLQ, Queue
+from eventbus._bus import Bus
 from eventbus._errors import ConfigError, NotReady
 from eventbus._event import Event
 from eventbus._executors.decode import Decoding, EventDecoder
-from eventbus._options import Options
+from eventbus._options import SubscribeOptions
 from eventbus._runtime.lifecycle import next_from
 from eventbus._status import Node, draw
 from eventbus._validation import counted, printable
@@ -41,11 +43,6 @@ from eventbus.cli._common import (
     timeout_option,
     wants_json,
 )
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
-
-    from eventbus._bus import Bus
 
 _STORE_TIMEOUT = 30
 _TIMEOUT = 5.0
@@ -90,14 +87,14 @@ def tail(patterns: tuple[str, ...], count: int | None, timeout: float) -> None:
             ended.put(None)
 
     # As bytes, so that what cannot be decoded is shown too; and with no way to answer a request.
-    bus._subscriber.subscribe(patterns, show, Options(codec="bytes"), answers=None)
-    bus._engine.on_stopped.append(lambda: ended.put(None))
+    bus._subscriber.subscribe(patterns, show, SubscribeOptions(codec="bytes"))
+    bus._runtime.on_stopped.append(lambda: ended.put(None))
     signal.signal(signal.SIGTERM, lambda *_: ended.put(None))
     with started(bus, timeout), contextlib.suppress(KeyboardInterrupt):
         note(f"Listening to {', '.join(patterns)}")
         if (error := next_from(ended)) is not None:
             raise error
-        bus._engine.check_open()
+        bus._runtime.check_open()
 
 
 def _describe(event: Event[Any]) -> dict[str, Any]:

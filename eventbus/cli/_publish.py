@@ -11,7 +11,8 @@ import re
 import stat
 import sys
 from collections import deque
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import click
 import msgspec
@@ -19,8 +20,10 @@ import msgspec
 from actors.supervision import Setback
 from eventbus._addresses import Queue
 from eventbus._broker import SCHEMES
+from eventbus._bus import Bus
 from eventbus._codecs._objects import deep_json, guarded
 from eventbus._errors import BusError, ConfigError, EncodeError, Full, Refused, TooLarge
+from eventbus._event import Receipt
 from eventbus.cli._common import (
     broker_option,
     complain,
@@ -32,12 +35,6 @@ from eventbus.cli._common import (
     started,
     timeout_option,
 )
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
-
-    from eventbus._bus import Bus
-    from eventbus._runtime.publish import Receipt
 
 _IN_FLIGHT = 5000
 _PADDING = "\ufeff\x1a\u00a0 \t\r\n\f"
@@ -97,10 +94,10 @@ def publish(
     log_to_stderr(logging.CRITICAL)  # Each failure is reported below, with its line.
     bus = make_bus(codec=codec)
     # Declaring the queue here could disagree with its limits, or create one from a mistyped name.
-    schemes = [SCHEMES[broker._scheme] for broker in bus._engine.brokers.settings.values()]
+    schemes = [SCHEMES[broker._scheme] for broker in bus._runtime.brokers.settings.values()]
     must_declare = not all(scheme.foreign_queues for scheme in schemes)
     address = Queue(topic, declare=must_declare) if queue else topic
-    bus._publisher.routes.find(address)
+    bus._publisher.route(address)
 
     def send(value: object) -> Receipt:
         return bus.publish(address, value, timeout=timeout, **options)

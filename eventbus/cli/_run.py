@@ -17,14 +17,13 @@ import click
 
 from eventbus._bus import Bus
 from eventbus._errors import BusError, ConfigError
-from eventbus.bridges._file import build, load, parse_listen, reload
+from eventbus.bridges._file import Settings, build, load, parse_listen, reload
 from eventbus.cli._common import SECONDS, as_json, json_option, log_to_stderr, say, wants_json
 from eventbus.cli._http import Metrics, serving
 from eventbus.telemetry import Telemetry
 
 if TYPE_CHECKING:
     from eventbus.aio import AsyncBus
-    from eventbus.bridges._file import Settings
 
 log = logging.getLogger("eventbus")
 

@@ -9,16 +9,23 @@ import time
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 from pyrsistent import PMap, pmap
 
-from actors.model import EMPTY, TOPIC, Binding, Message, QueueSpec, ToExchange, ToQueue, ToTopic
-from actors.ports import Row
-
-if TYPE_CHECKING:
-    from actors.model import Target
+from actors.model import (
+    EMPTY,
+    TOPIC,
+    Binding,
+    Message,
+    QueueSpec,
+    Row,
+    Target,
+    ToExchange,
+    ToQueue,
+    ToTopic,
+)
 
 BLOCK = 60
 """How many consecutive row numbers share a mask, which must fit SQLite's signed 64 bits."""

@@ -10,7 +10,8 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
-from actors.ports import Change, Inventory, Row
+from actors.model import Change, Row
+from actors.ports import Inventory
 from eventbus._errors import StoreError
 from eventbus.storage import Store, _file, _records
 from eventbus.storage._records import BLOCK, Corruption, Pack

@@ -16,11 +16,10 @@ if TYPE_CHECKING:
     from opentelemetry.trace import SpanContext
     from pyrsistent.typing import PMap
 
-    from actors.model import Message, QueueSpec, Target
-    from actors.plan import BrokerClient
-    from actors.ports import ChannelHandle
+    from actors.model import Message, Origin, QueueSpec, Target
+    from actors.ports import BrokerClient
     from actors.subscription.tracker import Kind
-    from eventbus._core import Core
+    from eventbus._runtime import Core
 
 TEMPORARY = "(temporary)"
 
@@ -42,8 +41,8 @@ def publishing(core: Core, broker: BrokerClient, target: Target) -> Site:
     site = _on(core, broker)
     if site.system == "mqtt":
         return site._replace(destination=broker.name.removeprefix("$"))
-    if broker.buffer is None:
-        return site._replace(destination=core.name or "eventbus")
+    if broker.in_process:
+        return site._replace(destination=core.runtime.name or "eventbus")
     if isinstance(target, ToQueue):
         name = "" if site.system == "rabbitmq" else target.queue.name
         return site._replace(destination=name, exchange="")
@@ -51,15 +50,15 @@ def publishing(core: Core, broker: BrokerClient, target: Target) -> Site:
     return site._replace(destination=exchange, exchange=exchange)
 
 
-def consuming(core: Core, subscription: str, handle: ChannelHandle) -> Site:
+def consuming(core: Core, subscription: str, handle: Origin) -> Site:
     """The site of what a subscription gets by a channel."""
     name, spec = _origin(core, subscription, handle)
-    broker = core.engine.plan.brokers.get(name)
+    broker = core.runtime.client(name)
     if broker is None or spec is None:
         return Site("eventbus", subscription)
     site = _on(core, broker)
     queue = f"{spec.name}.dead" if spec.dead else spec.name
-    if site.system == "mqtt" or broker.buffer is None:
+    if site.system == "mqtt" or broker.in_process:
         keys = [] if spec.dead else [binding.key for binding in spec.bindings]
         if site.system == "mqtt":
             keys = [slashed(key, pattern=True) for key in keys]
@@ -71,10 +70,10 @@ def consuming(core: Core, subscription: str, handle: ChannelHandle) -> Site:
     return site._replace(destination=queue or TEMPORARY, exchange=exchange, queue=queue)
 
 
-def _origin(core: Core, subscription: str, handle: ChannelHandle) -> tuple[str, QueueSpec | None]:
+def _origin(core: Core, subscription: str, handle: Origin) -> tuple[str, QueueSpec | None]:
     """A retry from the store, or a replay from memory, counts where its event first came from."""
     control = core.subscriber.controls.get(subscription)
-    spec = None if control is None else core.engine.plan.subscriptions.get(control.key)
+    spec = None if control is None else core.runtime.plan.subscriptions.get(control.key)
     for consumer in spec.consumers if spec else ():
         retry_store = consumer.retry_store
         kept = retry_store is not None and (retry_store.broker, retry_store.queue) == (
@@ -87,7 +86,10 @@ def _origin(core: Core, subscription: str, handle: ChannelHandle) -> tuple[str, 
 
 
 def _on(core: Core, client: BrokerClient) -> Site:
-    system, broker = client.transport.features.system, core.engine.brokers.settings.get(client.name)
+    system, broker = (
+        client.transport.features.system,
+        core.runtime.brokers.settings.get(client.name),
+    )
     if broker is None:
         return Site(system, "")
     endpoint = broker._endpoints[0]

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from opentelemetry.metrics import Observation
 
+from eventbus._runtime.runtime import BusState
 from eventbus._status import status_of
 from eventbus.telemetry._conventions import LOST
 
@@ -103,24 +104,24 @@ _MESSAGE = "{message}"
 
 
 def _ready(section: str, bus: Recorder) -> Iterator[tuple[Labels, int]]:
-    for name, component in getattr(status_of(bus.core.engine), section).items():
+    for name, component in getattr(status_of(bus.core.runtime), section).items():
         yield (("name", name),), int(component.ready)
 
 
 def _counted(section: str, counter: str, bus: Recorder) -> Iterator[tuple[Labels, int]]:
-    for name, component in getattr(status_of(bus.core.engine), section).items():
+    for name, component in getattr(status_of(bus.core.runtime), section).items():
         if counter in component.counters:
             yield (("name", name),), component.counters[counter]
 
 
 def _restarts(bus: Recorder) -> Iterator[tuple[Labels, int]]:
-    if (runtime := bus.core.engine.runtime) is not None:
-        for role, count in dict(runtime.health.restarts).items():
+    if (health := bus.core.runtime.health) is not None:
+        for role, count in dict(health.restarts).items():
             yield (("name", role),), count
 
 
 def _dropped(bus: Recorder) -> Iterator[tuple[Labels, int]]:
-    status = status_of(bus.core.engine)
+    status = status_of(bus.core.runtime)
     for section in (status.connections, status.subscriptions, status.forwarders):
         for name, component in section.items():
             for counter, count in component.counters.items():
@@ -186,7 +187,7 @@ def _observe_own(own: _Own, buses: WeakSet[Recorder], _options: object) -> list[
     """Parts of one name in several buses are added up, or are ready if all are."""
     found: dict[Labels, list[int]] = {}
     for bus in buses.copy():
-        if bus.core.engine.state in ("running", "stopping"):
+        if bus.core.runtime.state in (BusState.RUNNING, BusState.STOPPING):
             for labels, value in own.read(bus):
                 found.setdefault(labels, []).append(value)
     combine = min if own.kind == "gauge" else sum

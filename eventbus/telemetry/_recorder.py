@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 from opentelemetry.metrics import NoOpMeter
 from opentelemetry.trace import NoOpTracer
 
-from actors.plan import Service
+from actors.plan import ServiceSpec
 from actors.tracer import Over, TraceBuffer, Tracer
+from eventbus._runtime.runtime import BusState
 from eventbus.telemetry import _conventions, _metrics
 from eventbus.telemetry._conventions import SHAPES, Shape
 from eventbus.telemetry._spans import Deliveries, PublishSpan, SpanPort
@@ -18,10 +19,11 @@ if TYPE_CHECKING:
     from opentelemetry import metrics, trace
 
     from actors.model import Outgoing, Target
-    from actors.plan import BrokerClient
-    from eventbus._core import Core
-    from eventbus._executors.invoke import Invoker
-    from eventbus.telemetry import Telemetry
+    from actors.ports import BrokerClient
+    from eventbus._executors.invoke import HandlerInvoker
+    from eventbus._runtime import Core
+    from eventbus._runtime.runtime import BusState
+from eventbus.telemetry import Telemetry
 
 log = logging.getLogger("eventbus")
 
@@ -47,13 +49,13 @@ class Recorder:
     def use(
         self, tracing: trace.TracerProvider | None, metering: metrics.MeterProvider | None
     ) -> None:
-        """Take up providers that are new. Hold the engine's lock."""
+        """Take up providers that are new. Hold the runtime's lock."""
         if self.tracer is None and tracing is not None:
             tracer = tracing.get_tracer(_SCOPE)
             if not isinstance(tracer, NoOpTracer):
                 self._port = SpanPort(tracer)
-                self.core.engine.add_service(Service("Tracer", self._new_actor, _SHUTDOWN))
-                self.core.engine.on_stopped.append(self._end_last_spans)
+                self.core.runtime.add_service(ServiceSpec("Tracer", _SHUTDOWN), self._new_actor)
+                self.core.runtime.on_stopped.append(self._end_last_spans)
                 self.tracer = tracer
         if self.meters is None and metering is not None:
             meter = metering.get_meter(_SCOPE)
@@ -70,13 +72,13 @@ class Recorder:
             shape = self._shapes[key] = self.shape(_conventions.publishing(self.core, *key))
         return PublishSpan(self, shape, outgoing.message, relayed)
 
-    def observer(self, invoker: Invoker) -> Deliveries:
+    def observer(self, invoker: HandlerInvoker) -> Deliveries:
         """What records the calls of one handler."""
         return Deliveries(self, invoker)
 
     def end(self, span: trace.Span, at: int) -> None:
         """Have a span ended, which is when exporters run."""
-        if self.core.engine.state in ("new", "forked"):
+        if self.core.runtime.state in (BusState.NEW, BusState.FORKED):
             span.end(at)  # There is no Tracer to do it.
         else:
             self.buffer.offer(tuple.__new__(Over, (span, at)))
@@ -92,7 +94,7 @@ class Recorder:
 
     def _end_last_spans(self) -> None:
         """Publishes that a stop has failed get their outcomes after the tree has ended."""
-        if self.buffer.items:
+        if len(self.buffer.mailbox):
             actor = self._new_actor()
             actor.spawn()
             actor.stop()

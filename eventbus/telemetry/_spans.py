@@ -18,7 +18,8 @@ from opentelemetry.trace import (
     set_span_in_context,
 )
 
-from actors.model import EMPTY, DeadLetterCause, Failure
+from actors.model import EMPTY, DeadLetterCause
+from actors.promise import Failure
 from actors.tracer import BEHIND, MOST_WAITING, Began, Settlement
 from eventbus._errors import error_for
 from eventbus._runtime.brokers import SYSTEM
@@ -39,12 +40,10 @@ if TYPE_CHECKING:
     from opentelemetry.context import Context
     from opentelemetry.trace import Span, SpanContext, Tracer
 
-    from actors.model import Delivery, Message, Outgoing
-    from actors.plan import BrokerClient
-    from actors.ports import ChannelHandle
-    from actors.subscription.control import Job
+    from actors.model import Delivery, Job, Message, Origin, Outgoing
+    from actors.ports import BrokerClient
     from actors.subscription.tracker import Verdict
-    from eventbus._executors.invoke import Invoker
+    from eventbus._executors.invoke import HandlerInvoker
     from eventbus.telemetry._conventions import Shape
     from eventbus.telemetry._recorder import Recorder
 
@@ -176,21 +175,21 @@ _new = tuple.__new__
 
 
 class Deliveries:
-    """An `Observer`."""
+    """An `SubscriptionObserver`."""
 
-    def __init__(self, recorder: Recorder, invoker: Invoker) -> None:
+    def __init__(self, recorder: Recorder, invoker: HandlerInvoker) -> None:
         self.recorder = recorder
         self.causes: dict[int, DeadLetterCause | None] = {}
         """For each delivery that is watched now, why it never reached the handler."""
         self._invoker = invoker
         self._key = object()  # What the Tracer holds must not keep the handler alive.
-        self._shapes: dict[ChannelHandle, Shape | None] = {}
+        self._shapes: dict[Origin, Shape | None] = {}
 
-    def watch(self, jobs: Sequence[Job]) -> DeliverSpan | None:
-        """See `Invoker.watch`."""
+    def begin(self, jobs: Sequence[Job]) -> DeliverSpan | None:
+        """See `HandlerInvoker.watch`."""
         first = None
         for serial, delivery in jobs:
-            if (shape := self._shapes.get(delivery.handle) or self._shape(delivery.handle)) is None:
+            if (shape := self._shapes.get(delivery.origin) or self._shape(delivery.origin)) is None:
                 continue
             call = DeliverSpan(self, serial, shape)
             if (tracer := self.recorder.tracer) is not None:
@@ -207,7 +206,7 @@ class Deliveries:
         return first
 
     def skipped(self, serial: int, cause: DeadLetterCause) -> None:
-        """See `Observer.skipped`."""
+        """See `SubscriptionObserver.skipped`."""
         if serial in self.causes:
             self.causes[serial] = cause
 
@@ -234,7 +233,7 @@ class Deliveries:
     def _acknowledged(self, jobs: Sequence[Job]) -> dict[Shape, int]:
         counts: dict[Shape, int] = {}
         for _, delivery in jobs:
-            shape = self._shape(delivery.handle)
+            shape = self._shape(delivery.origin)
             if shape is not None and (shape.settles_all or delivery.message.persist):
                 counts[shape] = counts.get(shape, 0) + 1
         return counts
@@ -263,7 +262,7 @@ class Deliveries:
             call.delivered = one = DeliveryRecord(shape, message.topic, about, published, own, now)
             deadline = monotonic() + recorder.settings.settle_timeout
             buffer.offer(_new(Began, (self._key, call.serial, deadline, one)))
-            if not call.serial % _TURN_EVERY and BEHIND < len(buffer.items) < MOST_WAITING:
+            if not call.serial % _TURN_EVERY and BEHIND < len(buffer.mailbox) < MOST_WAITING:
                 # The Tracer has more work for an event than a quick handler has, and would fall
                 # behind on an even share of the GIL. This offers it a turn, and waits for nothing.
                 # The offer is a system call, and one turn is enough for dozens of events.
@@ -276,7 +275,7 @@ class Deliveries:
         except Exception:  # Decoding will say what is wrong with it.
             return message
 
-    def _shape(self, handle: ChannelHandle) -> Shape | None:
+    def _shape(self, handle: Origin) -> Shape | None:
         """None for the bus's own subscriptions."""
         try:
             return self._shapes[handle]
@@ -285,7 +284,11 @@ class Deliveries:
         if handle.broker != SYSTEM and (handle.queue is None or handle.queue.kind != "replies"):
             site = _conventions.consuming(self.recorder.core, self._invoker.name, handle)
             shape = self.recorder.shape(site)
-        self._shapes = {old: its for old, its in self._shapes.copy().items() if not old.over}
+        self._shapes = {
+            old: its
+            for old, its in self._shapes.copy().items()
+            if old.channel and old.channel.is_alive()
+        }
         return self._shapes.setdefault(handle, shape)
 
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import logging
 from typing import TYPE_CHECKING
 
-from eventbus._context import current
+from eventbus._context import parent_process
 from eventbus.telemetry import Telemetry
 from eventbus.telemetry._globals import load_from_environment, own, providers
 
 if TYPE_CHECKING:
-    from eventbus._core import Core
-    from eventbus._executors.invoke import Invoker, Observer
+    from eventbus._executors.invoke import HandlerInvoker, SubscriptionObserver
+    from eventbus._runtime import Core
     from eventbus._runtime.publish import PublishObserver
     from eventbus.telemetry._recorder import Recorder
 
@@ -23,8 +23,8 @@ def install(telemetry: Telemetry | None, core: Core) -> None:
     load_from_environment()
     switch = Switch(telemetry or Telemetry(), core)
     core.publisher.observer = switch.observer
-    core.subscriber.on_invoker = switch.observe
-    core.engine.on_starting.append(switch.recorder)
+    core.subscriber.on_invoker.append(switch.observe)
+    core.runtime.on_starting.append(switch.recorder)
     switch.recorder()
 
 
@@ -34,7 +34,7 @@ class Switch:
     def __init__(self, settings: Telemetry, core: Core) -> None:
         self._settings = settings
         self._core = core
-        self._engine = core.engine
+        self._runtime = core.runtime
         given = settings.tracer_provider is not None or settings.meter_provider is not None
         self._seen: tuple[object, ...] = () if given else (None, None)
         self._made: Recorder | None = None
@@ -48,21 +48,19 @@ class Switch:
 
     def observer(self) -> PublishObserver | None:
         """What a publish is shown to."""
-        if not self._engine.running:
-            handler_context = current.get() or self._core.publisher.admission.outer_context
-            if handler_context is not None and handler_context.relay is not None:
-                from eventbus.telemetry._spans import Passing
+        if not self._runtime.running and parent_process() is not None:
+            from eventbus.telemetry._spans import Passing
 
-                return Passing()
+            return Passing()
         if providers() != self._seen:  # As in `recorder`, less a call on the hottest path.
             self._follow_providers()
         return self._on
 
-    def observe(self, invoker: Invoker) -> None:
+    def observe(self, invoker: HandlerInvoker) -> None:
         """Have a handler's calls recorded whenever telemetry is on."""
-        made: list[Observer] = []
+        made: list[SubscriptionObserver] = []
 
-        def observer() -> Observer | None:
+        def observer() -> SubscriptionObserver | None:
             if (recorder := self.recorder()) is None:
                 return None
             if not made:
@@ -75,7 +73,7 @@ class Switch:
         from eventbus.telemetry._recorder import Recorder
 
         settings = self._settings
-        with self._engine.lock:
+        with self._runtime.lock:
             tracing, metering = seen = providers()
             recorder = self._made = self._made or Recorder(settings, self._core)
             try:

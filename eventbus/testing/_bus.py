@@ -4,31 +4,25 @@ from __future__ import annotations
 
 import dataclasses
 import time
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import msgspec
 
-from actors.model import Message
+from actors.messages import Raised
+from actors.model import DeadLetterCause, Delivery, Message
 from eventbus._addresses import Exchange, Queue
-from eventbus._bus import Bus
+from eventbus._bus import Bus, SubscribeAddress
 from eventbus._codecs import REFERENCE, resolve
 from eventbus._context import in_handler
 from eventbus._errors import BusError
+from eventbus._event import Event, Receipt
 from eventbus._executors.decode import Decoding, EventDecoder
+from eventbus._executors.invoke import Call, Invoker
 from eventbus._headers import freeze
 from eventbus._options import Retry
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-
-    from actors.messages import Raised
-    from actors.model import DeadLetterCause, Delivery
-    from eventbus._bus import SubscribeAddress
-    from eventbus._context import HandlerContext
-    from eventbus._event import Event
-    from eventbus._executors.invoke import Invoker
-    from eventbus._runtime.publish import Receipt
-    from eventbus._runtime.subscribe import Subscription
+from eventbus._runtime.subscribe import Subscription
 
 
 class TestBus(Bus):
@@ -45,13 +39,7 @@ class TestBus(Bus):
         self.published: list[Event[Any]] = []
         """Every event that `publish` accepted, in order, as a subscriber would decode it."""
         self._errors: list[BaseException] = []
-        on_invoker = self._subscriber.on_invoker
-
-        def watch(invoker: Invoker) -> None:
-            on_invoker(invoker)
-            _report_failures(invoker, self._errors.append)
-
-        self._subscriber.on_invoker = watch
+        self._subscriber.on_invoker.append(partial(_report_failures, self._errors.append))
 
     def publish(
         self, address: str | Queue | Exchange, data: object = None, **options: Any
@@ -90,7 +78,7 @@ class TestBus(Bus):
             self._raise_last_error()
 
     def _event(self, address: object, data: object, options: dict[str, Any]) -> Event[Any]:
-        form = self._core.codec if options.get("codec") is None else resolve(options["codec"])
+        form = self._runtime.codec if options.get("codec") is None else resolve(options["codec"])
         body, kind = form.encode(data)
         message = Message(
             "published",
@@ -117,16 +105,14 @@ class TestBus(Bus):
         raise error
 
 
-def _report_failures(invoker: Invoker, report: Callable[[BaseException], None]) -> None:
+def _report_failures(report: Callable[[BaseException], None], invoker: Invoker) -> None:
     """Have `report` told why each event was given up, unless its handler chose that."""
-    raised, gave_up = invoker.raised, invoker.gave_up
+    failure, gave_up = invoker.failure, invoker.gave_up
     errors: dict[tuple[str | None, str], BaseException] = {}
 
-    def remember(
-        events: Sequence[Event[Any]], error: BaseException, handler_context: HandlerContext
-    ) -> Raised:
-        outcome = raised(events, error, handler_context)
-        errors.update(((event.id, outcome.cause.error), error) for event in events)
+    def remember(call: Call, error: BaseException, retryable: bool | None = None) -> Raised:
+        outcome = failure(call, error, retryable)
+        errors.update(((event.id, outcome.cause.error), error) for event in call.events)
         return outcome
 
     def tell(delivery: Delivery, cause: DeadLetterCause) -> None:
@@ -138,5 +124,5 @@ def _report_failures(invoker: Invoker, report: Callable[[BaseException], None]) 
             text = f"{invoker.name!r} gave up on {message.topic!r} ({cause.reason}): {cause.error}"
             report(errors.pop((message.id, cause.error), kind(text)))
 
-    invoker.raised = remember  # type: ignore[method-assign]
+    invoker.failure = remember  # type: ignore[method-assign]
     invoker.gave_up = tell  # type: ignore[method-assign]

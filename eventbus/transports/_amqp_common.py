@@ -5,13 +5,11 @@ An event may leave by one AMQP and come back by the other, so both must treat th
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from actors import headers as reserved_headers
+from actors.model import Message
 from eventbus._errors import ConfigError, TooLarge
-
-if TYPE_CHECKING:
-    from actors.model import Message
 
 FRAME_SIZE = 128 * 1024
 """RabbitMQ's default, and the most that the bus agrees to unasked."""

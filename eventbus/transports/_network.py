@@ -7,18 +7,14 @@ import os
 import selectors
 import socket
 import ssl
+from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
-from actors.ports import Outage, Refusal
+from actors.ports import Outage, Refusal, Wait
 from actors.supervision import Setback
+from eventbus._broker import Broker, Endpoint
 from eventbus._credentials import explain, ssl_context
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from actors.ports import Wait
-    from eventbus._broker import Broker, Endpoint
 
 T = TypeVar("T")
 Chunk: TypeAlias = bytes | memoryview

@@ -166,7 +166,7 @@ async def test_a_cancelled_stop_goes_on_stopping():
     with pytest.raises(TimeoutError):
         await asyncio.wait_for(bus.stop(), 0.05)
     release.set()
-    await until(lambda: bus._engine.state == "stopped")
+    await until(lambda: bus._runtime.state == "stopped")
 
 
 @in_loop
@@ -185,7 +185,7 @@ async def test_a_handler_may_request_unsubscribe_and_stop():
     subscription = bus.subscribe("a", handle)
     await bus.start()
     await bus.publish("a", 4)
-    await until(lambda: bus._engine.state == "stopped")
+    await until(lambda: bus._runtime.state == "stopped")
     assert seen == [8]
 
 

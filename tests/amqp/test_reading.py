@@ -15,10 +15,10 @@ from eventbus.transports.amqp._connection import (
     READ_DELAY,
     AmqpConnection,
     Listener,
+    Login,
     ReadCoalescer,
 )
 from eventbus.transports.amqp._frames import BODY, HEAD, HEADER, METHOD, frame
-from eventbus.transports.amqp._kombu import Login
 
 FRAME_SIZE = 8192
 ACK = _frames.ACK + bytes(9)

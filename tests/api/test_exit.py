@@ -9,6 +9,7 @@ PROGRAM = """
 import atexit, sys, threading
 from actors.supervision import _threads
 from eventbus import Bus
+from eventbus._runtime import lifecycle
 
 def plain(event):
     print(event.data, flush=True)
@@ -24,7 +25,7 @@ if __name__ == "__main__":
     _threads._SPARES = 12  # With `refuse`, any Python acts as 3.12 does.
     bus = Bus()
     bus.start()
-    bus._engine.stop = lambda _, wait, stop=bus._engine.stop: stop(30, wait=wait)
+    lifecycle._EXIT_FLUSH = 30
 
     @atexit.register  # It runs before the bus's own.
     def last_words():

@@ -245,7 +245,7 @@ def test_ctrl_c_ends_the_wait_for_a_change_and_not_the_change(remote, proxy):
 
 def test_a_signal_handler_may_configure_in_the_middle_of_a_publish(remote):
     def hang_up(frame, kind, _):
-        if kind == "call" and frame.f_code.co_name == "_accept":  # Under the queues' lock.
+        if kind == "call" and frame.f_code.co_name == "_enqueue":  # Under the queues' lock.
             sys.setprofile(None)
             signal.raise_signal(signal.SIGHUP)
 

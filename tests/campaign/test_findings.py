@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from opentelemetry.sdk.trace import TracerProvider
 
-from actors.ports import ChannelHandle
+from actors.messages import ChannelHandle
 from eventbus import Broker, Bus, Group, Telemetry
 from tests.support import wait_until
 

@@ -5,9 +5,10 @@ import threading
 
 import pytest
 
-from actors.mailbox import SharedMailbox
-from actors.messages import Follow
+from actors.messages import RemoveSubscriptions
 from actors.promise import Promise, when_resolved
+from actors.supervision._actor import DurableActor, Run
+from actors.supervision._mailbox import Mailbox
 from eventbus import Batch, Closed, Retry, Unsent
 from tests.core.helpers import LONG, actors, end, in_background
 from tests.support import free_port, wait_until
@@ -145,7 +146,7 @@ def test_the_bus_is_not_idle_while_its_supervisor_has_yet_to_hear_of_an_end(kind
     # The supervisor resolves this promise, and is held up in the callback.
     held, promise = threading.Event(), Promise()
     when_resolved(promise, lambda: (held.set(), go.wait(LONG)))
-    actors("BusSupervisor")[-1].tell(Follow(bus._engine.runtime.plan, done=promise))
+    actors("BusSupervisor")[-1].tell(RemoveSubscriptions((), promise))
     held.wait(LONG)
     end(kind)
     wait_until(lambda: not bus.status().subscriptions[sub.name].ready, LONG)
@@ -202,13 +203,23 @@ def test_a_retry_that_waits_in_memory_comes_after_a_restart(make_bus):
     assert attempts == [1, 2]
 
 
-def test_what_a_crashing_reader_has_not_reached_stays_on_its_mailbox():
-    mailbox, runs = SharedMailbox(), []
+def test_what_a_crashing_actor_has_not_reached_stays_in_its_mailbox():
+    class Reader(DurableActor):
+        batched = int
+
+        def on_receive(self, message):
+            assert message != "bad"
+            seen.append(message)
+
+    mailbox, seen = Mailbox(), []
+    first = Reader(mailbox)
     for item in (1, 2, "bad", 3, "next"):
-        mailbox.post(item)
-    with pytest.raises(ValueError):
-        mailbox.serve(int, runs.append, int)
-    assert (runs, mailbox.take()) == ([[1, 2]], [3, "next"])
+        mailbox.put(item)
+    first.ref.tell("for the first alone")
+    first.spawn()
+    assert first.join(LONG) and seen == [Run((1, 2))]
+    Reader(mailbox).spawn().stop(timeout=LONG)
+    assert seen == [Run((1, 2)), Run((3,)), "next"]
 
 
 @pytest.mark.parametrize("kind", ["PublisherActor", "SubscriptionActor", "BusSupervisor"])
@@ -218,7 +229,7 @@ def test_past_the_budget_the_bus_is_not_live_and_waiters_get_errors(kind, make_b
     bus.start()
     receipt = bus.publish("t", "kept")
     for _ in range(4):
-        wait_until(lambda: not bus._engine.brokers.main[0].producer.items, LONG)
+        wait_until(bus._runtime.brokers.main[0].producer.mailbox.empty, LONG)
         bus.publish("t", persist=False)
     waits = [receipt.wait, bus.flush, bus.wait_ready, bus.wait_idle, lambda: bus.publish("t")]
     results = [in_background(wait) for wait in waits]

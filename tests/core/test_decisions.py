@@ -3,13 +3,13 @@
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from actors.channel import Tags
-from actors.model import TOPIC, Message, Outgoing
+from actors.channel import AckFolder
+from actors.model import TOPIC, Message, Outgoing, Row, ToReply
 from actors.plan import Policy
-from actors.ports import QueueStatistics, Row
+from actors.ports import QueueStatistics
 from actors.promise import Promise
 from actors.publisher.backlog import WINDOW, Backlog
-from actors.subscription.flow_control import FlowControl, widest
+from actors.subscription.flow_control import FlowControl, largest_window
 from actors.supervision import Backoff
 
 quick = settings(deadline=None, suppress_health_check=list(HealthCheck))
@@ -48,7 +48,7 @@ def test_the_backlog_confirms_each_event_once_and_in_order(steps, stored, cache)
                 gap, [r for s, r in stored_queue.items() if gap.after < s <= gap.through][:2]
             )
         elif name == "send":
-            flying.extend(seqs := backlog.launch())
+            flying.extend(seqs := backlog.sendable())
             flung.extend(seq for seq in seqs if not backlog.entries[seq].message.persist)
         elif name == "answer" and flying:
             [entry], rows = backlog.finish([flying.pop(0)])
@@ -63,13 +63,13 @@ def test_the_backlog_confirms_each_event_once_and_in_order(steps, stored, cache)
             flying.clear()
         unanswered = set(accepted) - {*confirmed, *lost}
         assert len(backlog.entries) + backlog.spilled == len(unanswered)
-        assert backlog.oldest() <= min(unanswered, default=backlog.mark)
+        assert backlog.oldest() <= min(unanswered, default=backlog.next_seq)
 
     for name in steps + ["commit", "fetch", "send", "answer"] * (2 * len(steps)):
         step(name)
     assert confirmed == [seq for seq in accepted if seq not in lost]
     assert len(flung) == len(set(flung))
-    assert not stored_queue and backlog.oldest() == backlog.mark
+    assert not stored_queue and backlog.oldest() == backlog.next_seq
 
 
 @quick
@@ -77,7 +77,7 @@ def test_the_backlog_confirms_each_event_once_and_in_order(steps, stored, cache)
 def test_the_backlog_blames_only_the_events_that_end_the_channel(count, poison):
     backlog, blamed, confirmed = Backlog(QueueStatistics(), 10), [], []
     backlog.accept([event(n) for n in range(count)], commit=False)
-    while seqs := backlog.launch():
+    while seqs := backlog.sendable():
         if poison.isdisjoint(seqs):
             confirmed += seqs
         else:
@@ -93,16 +93,16 @@ def test_a_hold_stops_later_events_and_neither_earlier_ones_nor_copies():
     backlog.accept([event(1)], commit=False)
     backlog.hold("feed", first=True)
     backlog.accept([event(n) for n in range(2 * WINDOW)], commit=False)
-    backlog.accept_copy(event(0))
-    assert backlog.launch() == [-1, 1]
+    backlog.accept([event(0)._replace(target=ToReply("r"))], commit=False)
+    assert backlog.sendable() == [-1, 1]
     backlog.release("feed", for_good=False)
-    assert backlog.launch() == list(range(2, WINDOW))
+    assert backlog.sendable() == list(range(2, WINDOW))
 
 
 @quick
 @given(data=st.data(), count=st.integers(1, 25), ordered=st.booleans())
 def test_the_broker_is_told_of_each_tag_what_was_decided(data, count, ordered):
-    tags, arrived, decided, told = Tags(ordered=ordered), 0, {}, {}
+    tags, arrived, decided, told = AckFolder(ordered=ordered), 0, {}, {}
     verbs = st.sampled_from(["ack", "reject"] + ["requeue"] * (not ordered))
     while len(decided) < count:
         arrived = data.draw(st.integers(min(arrived + 1, count), count))
@@ -149,7 +149,7 @@ def test_the_window_feeds_every_worker_and_stays_in_bounds(policy, workers, call
         flow_control.observe(1, busy)
         window = flow_control.window(workers, resting)
         assert window >= (policy.prefetch or workers * (policy.batch or 1))
-        assert window <= widest(policy._replace(limit=None) if resting else policy, workers)
+        assert window <= largest_window(policy._replace(limit=None) if resting else policy, workers)
         assert 1 <= flow_control.slice(ready, workers) <= min(ready, policy.batch or ready)
 
 

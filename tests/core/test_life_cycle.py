@@ -5,8 +5,10 @@ import time
 
 import pytest
 
+from actors.health import HealthRegistry
 from actors.model import TOPIC, Message, Outgoing
 from actors.promise import Promise
+from actors.publisher.actor import PublisherActor
 from actors.publisher.buffer import PublishBuffer
 from eventbus import Batch, BusError, Closed, Full, NotReady, Retry, Unsent
 from eventbus._runtime import backpressure
@@ -98,11 +100,11 @@ def test_flush_and_wait_idle_never_return_early(url, make_bus):
         assert got[-1:] == [n]
 
 
-def test_an_event_that_the_outbox_has_just_taken_is_still_pending():
+def test_an_event_that_the_publisher_actor_has_just_taken_is_still_pending():
     buffer = PublishBuffer("link", 1, None)
     outgoing = Outgoing(TOPIC, Message("t", b""), Promise())
     assert buffer.put(outgoing)
-    buffer.take()
+    PublisherActor("out", buffer, HealthRegistry(print))._take()
     assert buffer.pending == 1 and not buffer.put(outgoing)
 
 

@@ -9,7 +9,7 @@ from eventbus import Receipt
 
 RACE = """
 import gc
-from actors import ticket as tickets
+from actors import promise as promises
 from eventbus import Receipt
 
 def new():
@@ -18,9 +18,9 @@ def new():
     return receipt
 
 receipts = [new() for _ in range(100)]
-tickets.when_resolved(receipts[0], list)
+promises.when_resolved(receipts[0], list)
 for receipt in receipts:
-    tickets.resolve(receipt)
+    promises.resolve(receipt)
     receipt._told = True
     assert dict not in map(type, gc.get_referents(receipt))
 """

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from actors.messages import Decided
-from actors.model import DeadLetterCause, Delivery, Failure, Message, QueueSpec, ToDead
+from actors.model import Capabilities, DeadLetterCause, Delivery, Message, Origin, QueueSpec, ToDead
 from actors.plan import Policy
-from actors.ports import Capabilities, ChannelHandle
+from actors.promise import Failure
 from actors.subscription.tracker import DeliveryTracker, Republish, Sleep
 from actors.supervision import Backoff
 
@@ -25,16 +25,13 @@ def number(delivery):
     return int(delivery.message.id)
 
 
-def new_handle(retry_store=None, dead_letter_target="keeper"):
-    handle = ChannelHandle("link", SOURCE, 10, lambda _: None)
-    handle.capabilities = Capabilities(True, True, True, dead_letter_target, (retry_store, SOURCE))
-    return handle
+def new_handle(retry_store=None, dead_letter_target="retry_store"):
+    capabilities = Capabilities(True, True, True, dead_letter_target, (retry_store, SOURCE))
+    return Origin("broker", SOURCE, object(), capabilities)
 
 
-def new_tracker(policy, key=lambda delivery: delivery.message.topic):
-    return DeliveryTracker(
-        "g", policy, itertools.count(1), key, lambda message: message.id, lambda: 0.5
-    )
+def new_tracker(policy):
+    return DeliveryTracker("g", policy, itertools.count(1), Counter(), lambda: 0.5)
 
 
 class Broker:
@@ -51,7 +48,9 @@ class Broker:
 
     def deliver(self, count):
         taken, self.waiting = self.waiting[:count], self.waiting[count:]
-        deliveries = [Delivery(self.handle, next(self.tags), *pair) for pair in taken]
+        deliveries = [
+            Delivery(self.handle, next(self.tags), *pair, key=pair[0].topic) for pair in taken
+        ]
         self.unacked.update((one.tag, one.message) for one in deliveries)
         return deliveries
 
@@ -204,7 +203,7 @@ class Settlement(RuleBasedStateMachine):
         elif safe:
             assert 1 < copy.message.attempt <= self.policy.attempts
             self.parked[int(copy.message.id)] += 1
-            copy.producer.waiting.append((copy.message, False))
+            copy.broker.waiting.append((copy.message, False))
         self.tracker.republished(copy.serial, None if safe else REFUSED)
         self.perform()
 
@@ -257,7 +256,7 @@ class Settlement(RuleBasedStateMachine):
                 self.settle_by_hand(0, "ack", False, False)
             elif not tracker.draining and any(broker.waiting for broker in self.brokers):
                 self.deliver(int(not self.brokers[0].waiting), 4)
-        assert not tracker.held and not tracker.states and not tracker.in_flight()
+        assert not tracker.held and not tracker.states and not tracker.publishing()
         assert not any(broker.unacked for broker in self.brokers)
         for n in range(len(self.keys)):
             assert self.with_brokers(n) or self.dead[n] or self.approved(n)
@@ -316,7 +315,7 @@ TestSettlement.settings = settings(
 
 def deliveries(handle, numbers, *, redelivered=False):
     return [
-        Delivery(handle, tag, Message("k", b"", id=str(n)), redelivered)
+        Delivery(handle, tag, Message("k", b"", id=str(n)), redelivered, key="k")
         for tag, n in enumerate(numbers, 1)
     ]
 
@@ -340,7 +339,7 @@ def test_a_multiple_ack_holds_all_its_events_until_the_handlers_publish_is_safe(
     assert tracker.acks[handle] == [1, 2, 3]
 
 
-def test_a_second_ack_does_not_release_the_guard_of_the_first():
+def test_a_second_ack_does_not_end_the_wait_of_the_first():
     tracker, handle = new_tracker(Policy()), new_handle()
     tracker.receive(deliveries(handle, [0]))
     [(serial, _)] = tracker.take(1)
@@ -381,9 +380,10 @@ def test_a_key_keeps_its_order_when_one_of_two_brokers_is_lost():
 
 
 def test_a_dead_letter_whose_key_function_fails_is_looked_at_again():
-    keys = iter([FAILED, "k"])
-    tracker = new_tracker(Policy(keyed=True), lambda _: next(keys))
-    tracker.receive(deliveries(new_handle(dead_letter_target="none"), [7]))
-    [sleep] = tracker.effects
-    tracker.due(sleep.serial)
+    tracker = new_tracker(Policy(keyed=True))
+    [letter] = deliveries(new_handle(dead_letter_target="none"), [7])
+    tracker.receive([letter._replace(key=FAILED)])
+    tracker.due(tracker.effects.pop().serial)
+    [(again,)] = tracker.effects.pop()
+    tracker.receive([again._replace(key="k")])
     assert handle_all(tracker) == [7]

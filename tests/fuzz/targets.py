@@ -7,15 +7,14 @@ from pathlib import Path
 
 import msgspec
 
-from actors.model import Delivery, Message
-from actors.ports import NOWHERE, Outage
+from actors.model import NOWHERE, Delivery, Message
+from actors.ports import Outage
 from eventbus import Broker, ConfigError, EncodeError, TooLarge, _topics
 from eventbus._codecs import _cloudevents, _objects
 from eventbus._headers import freeze
 from eventbus.bridges._file import load
 from eventbus.transports.amqp import _codec, _frames
-from eventbus.transports.amqp._connection import AmqpConnection, Listener
-from eventbus.transports.amqp._kombu import Login
+from eventbus.transports.amqp._connection import AmqpConnection, Listener, Login
 from eventbus.transports.amqp1 import _codec as amqp1_codec
 from eventbus.transports.mqtt import _packets, _properties, _topology
 

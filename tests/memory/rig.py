@@ -3,10 +3,10 @@
 from collections import Counter, deque
 
 from actors.messages import Acks, Delivered
-from actors.model import TOPIC, Binding, Failure, Message, Outgoing, QueueSpec
-from actors.ports import ChannelHandle
-from actors.promise import Promise
+from actors.model import TOPIC, Binding, Message, Outgoing, QueueSpec
+from actors.promise import Failure, Promise
 from eventbus.transports.memory import MemoryTransport
+from tests.support.handles import handle_for
 
 STOPPED = Failure("closed", "stopped")
 DISK_FULL = Failure("store", "disk full")
@@ -60,7 +60,7 @@ class Tap:
         self.rig = rig
         self.deliveries = []
         self.news = []
-        self.handle = ChannelHandle("", spec, window, self._told)
+        self.handle = handle_for(spec, window, self._told)
         rig.driver.open(self.handle)
 
     def _told(self, message):

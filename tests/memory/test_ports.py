@@ -113,7 +113,7 @@ def test_somebody_elses_queue_is_never_made():
     theirs = spec("queue", "q", owned=False)
     rig = Rig(theirs)
     assert outcome(rig.put(target=ToQueue(theirs))).kind == "unroutable"
-    assert isinstance(rig.tap(theirs).news[0].cause, Refusal)
+    assert isinstance(rig.tap(theirs).news[0].reason, Refusal)
     rig.put(b"x", target=ToQueue(spec("queue", "q")))
     tap = rig.tap(theirs)
     assert (tap.news, tap.bodies()) == ([Opened()], [b"x"])
@@ -145,7 +145,7 @@ def test_deleting_a_queue_ends_its_handles_and_empties_it():
     rig.put(1), rig.put(2), tap.take()
     rig.transport.perform(Delete(group))
     tap.take()
-    assert isinstance(tap.news[-1].cause, Outage)
+    assert isinstance(tap.news[-1].reason, Outage)
     assert rig.tap(group).bodies() == []
 
 

@@ -7,7 +7,6 @@ from pyrsistent import pmap
 
 from actors.messages import Delivered
 from actors.model import TOPIC, Message, Outgoing, QueueSpec
-from actors.ports import ChannelHandle
 from actors.promise import Promise
 from eventbus import (
     Broker,
@@ -26,6 +25,7 @@ from eventbus import (
 from eventbus.transports.mqtt import _consumer, create
 from tests.mqtt.helpers import Seen, listen, restarts, says, send
 from tests.support import Mosquitto, wait_until
+from tests.support.handles import handle_for
 
 
 def test_headers_keep_their_types_beside_id_and_correlation(connect, any_url, name):
@@ -273,7 +273,7 @@ def test_a_source_of_replies_gets_the_answer_by_its_correlation_id(connect, any_
     adapter = create(Broker(any_url), None)
     source = QueueSpec("replies", adapter.reply_address(name))
     drivers = adapter.driver(None, source), adapter.driver(None, None)
-    handles = ChannelHandle("", source, 10, told.append), ChannelHandle("", None, 0, told.append)
+    handles = handle_for(source, 10, told.append), handle_for(None, 0, told.append)
 
     def answers():
         for driver in drivers:

@@ -10,11 +10,11 @@ import pytest
 
 from actors.messages import Confirmed
 from actors.model import TOPIC, Message, Outgoing
-from actors.ports import ChannelHandle
 from eventbus import Broker, Bus, BusError, Full, Queue
 from eventbus.transports.mqtt import create
 from tests.mqtt.helpers import CONNACK, listen, says, scripted, send
 from tests.support import wait_until
+from tests.support.handles import handle_for
 
 
 @contextlib.contextmanager
@@ -80,7 +80,7 @@ def test_the_last_answers_of_a_burst_do_not_wait_for_a_delayed_tcp_ack():
         driver.connect()
         with socket.socket(fileno=os.dup(driver.fileno())) as sock:
             sock.setsockopt(*quick, 0)
-            driver.open(handle := ChannelHandle("", None, 0, told.append))
+            driver.open(handle := handle_for(None, 0, told.append))
             driver.publish(handle, 1, [Outgoing(TOPIC, Message("a", b""), None)] * 2)
             wait_until(lambda: driver.turn() and Confirmed((1,)) in told)
             assert sock.getsockopt(*quick)

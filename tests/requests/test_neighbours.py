@@ -5,7 +5,7 @@ import time
 import pytest
 
 from eventbus import Address, Connector, Retry
-from eventbus._requests import Replies
+from eventbus._requests import Requester
 from tests.support import wait_until
 
 
@@ -55,8 +55,8 @@ def test_a_request_that_was_slow_to_leave_expires_when_its_caller_gives_up(start
         time.sleep(0.5)
         return queue(self, broker)
 
-    queue, bus, seen = Replies.queue, start(), []
-    monkeypatch.setattr(Replies, "source", slowly)
+    queue, bus, seen = Requester._reply_queue, start(), []
+    monkeypatch.setattr(Requester, "_reply_queue", slowly)
     subscription = bus.subscribe("a", seen.append)
     subscription.pause()
     with pytest.raises(TimeoutError):

@@ -1,3 +1,4 @@
+import math
 import os
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from actors.promise import Deadline
 from eventbus import (
     Address,
     Broker,
@@ -30,6 +32,11 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "request_reply.py"
 @dataclass
 class Point:
     x: int
+
+
+def send(bus, address):
+    """Make a request with no timeout, and do not wait for its reply."""
+    return bus._requester.send(address, None, Deadline(math.inf), None, None, wait_for_room=False)
 
 
 def echo(event):
@@ -137,7 +144,7 @@ def test_stopping_fails_those_who_wait_and_a_restart_serves_again(start, mqtt_ur
     held.wait_ready(30)
     held.pause()
     bus = start(mqtt_url)
-    waiting = bus._requester.begin("echo", 1)
+    waiting = send(bus, "echo").reply
     bus.stop()
     assert isinstance(waiting.exception(30), Closed)
     with pytest.raises(Closed):
@@ -150,7 +157,7 @@ def test_stopping_fails_those_who_wait_and_a_restart_serves_again(start, mqtt_ur
 def test_a_cancelled_or_unsendable_request_leaves_nothing(start):
     bus = start()
     bus.subscribe("echo", echo).pause()
-    assert bus._requester.begin("echo").cancel()
+    assert send(bus, "echo").reply.cancel()
     with pytest.raises(EncodeError):
         bus.request("echo", object())
     with pytest.raises(ConfigError, match="timeout"):
@@ -257,14 +264,14 @@ def test_a_request_with_no_timeout_fails_when_its_connector_goes(start, mqtt_url
     asked, release, west = [], threading.Event(), connector("west", mqtt_url)
     start(mqtt_url).subscribe("slow", slow, workers=2).wait_ready(30)
     bus = start(connectors=[connector("east", mqtt_url), west])
-    lost, kept = (bus._requester.begin(f"{name}/slow", timeout=None) for name in ("east", "west"))
+    lost, kept = (send(bus, f"{name}/slow") for name in ("east", "west"))
     wait_until(lambda: len(asked) == 2)
     east = [connector("east", vhost4.url)] if change == "moved" else []
     bus.configure(connectors=[*east, west])
     with pytest.raises(Closed, match="connector 'east' was removed, or moved"):
-        lost.result(20)
+        lost.reply.result(20)
     release.set()
-    assert kept.result(20) == "at last"
+    assert kept.reply.result(20) and kept.result() == "at last"
     assert not bus._requester.waiting
 
 

@@ -9,8 +9,17 @@ from pathlib import Path
 from pyrsistent import pmap
 
 from actors.headers import as_dead
-from actors.model import TOPIC, Binding, DeadLetterCause, Message, QueueSpec, ToExchange, ToQueue
-from actors.ports import Change, Row
+from actors.model import (
+    TOPIC,
+    Binding,
+    Change,
+    DeadLetterCause,
+    Message,
+    QueueSpec,
+    Row,
+    ToExchange,
+    ToQueue,
+)
 from eventbus import Store
 from eventbus.storage._file import VERSION
 from eventbus.storage._sqlite import SqliteStorage

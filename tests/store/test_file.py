@@ -13,8 +13,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from actors.model import Message, QueueSpec
-from actors.ports import Change, QueueStatistics, Row
+from actors.model import Change, Message, QueueSpec, Row
+from actors.ports import QueueStatistics
 from eventbus import Store
 from eventbus._errors import ConfigError, StoreError
 from eventbus.storage._sqlite import SqliteStorage

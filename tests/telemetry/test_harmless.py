@@ -125,7 +125,7 @@ def test_100_000_unsettled_deliveries_are_forgotten_after_the_timeout():
     deadline = monotonic() + 1
     for serial in range(100_000):
         alive.add(kept := Kept())
-        buffer.post(Began("subscription", serial, deadline, kept))
+        buffer.mailbox.put(Began("subscription", serial, deadline, kept))
     del kept
     assert len(alive) == 100_000
     actor.spawn()

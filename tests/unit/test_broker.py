@@ -16,7 +16,7 @@ from eventbus._broker import SCHEMES, Broker, Scheme, Will, register
 from eventbus._credentials import Secret, Tls
 from eventbus._errors import ConfigError
 from eventbus.testing import Features
-from eventbus.transports import adapter_for
+from eventbus.transports import transport_for
 
 ROOT = Path(__file__).parents[2]
 
@@ -245,7 +245,7 @@ def pigeon():
 
 def test_a_new_scheme_needs_nothing_but_its_registration(pigeon):
     broker = Broker("pigeon+tls://h", client_id="a")
-    assert adapter_for(broker, "shop") == ("pigeon+tls://h:2", "shop")
+    assert transport_for(broker, "shop") == ("pigeon+tls://h:2", "shop")
     assert Features.of(broker) == Features(parking=False)
     with pytest.raises(ConfigError, match=r"(?s)exchange has no.*Use pigeon\+tls://.*Too far"):
         Broker("pigeon://moon", exchange="x", tls=Tls())

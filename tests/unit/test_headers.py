@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyrsistent import pmap, pvector
 
-from actors import marks
+from actors import headers as reserved_headers
 from actors.model import EMPTY
 from eventbus._errors import ConfigError, EncodeError, TooLarge
 from eventbus._headers import check_text, freeze
@@ -65,8 +65,8 @@ def test_members_of_enums_become_plain_values():
         ({"": 1}, EncodeError, "not empty"),
         ({"a\n": 1}, EncodeError, "control"),
         ({"h": {2: 1}}, EncodeError, "key 2 in the header 'h'"),
-        ({marks.TOPIC: "a"}, EncodeError, "bus's own"),
-        ({marks.ATTEMPT: 1}, EncodeError, "bus's own"),
+        ({reserved_headers.TOPIC: "a"}, EncodeError, "bus's own"),
+        ({reserved_headers.ATTEMPT: 1}, EncodeError, "bus's own"),
         ({"h": [{1}]}, EncodeError, "'h' holds a value of type set"),
         ({"h": 2**63}, EncodeError, "'h' holds an int over 64 bits"),
         ({"h": float("nan")}, EncodeError, "'h' holds nan"),

@@ -4,54 +4,50 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import importlib
 import inspect
+import io
 import itertools
 import os
+import pickle
 import signal
 import socket
 import sys
 import threading
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any, cast
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from actors import promise as promises
-from actors.model import Delivery
-from actors.ports import NOWHERE
-from actors.promise import Promise
-from eventbus._context import HandlerContext, current
+from actors.messages import Decided
+from actors.model import NOWHERE, Delivery
+from actors.promise import Promise, ValuePromise
+from eventbus._context import HandlerContext, RelayedEvent, RelayingBus, ThisProcess, current
 from eventbus._errors import EncodeError
 from eventbus._event import Event
-from eventbus._executors.middleware import chained, is_async
+from eventbus._executors.loop import LoopThread
+from eventbus._executors.middleware import Function, chained, is_async
 from eventbus._executors.process.protocol import (
+    CHILD_MAIN,
     Answer,
     BusName,
     CallRequest,
     Done,
-    Loader,
     Pipe,
     PublishRequest,
     Resolved,
-    Settle,
+    SettleRequest,
+    Setup,
     Thrown,
-    flush_output,
     name_of,
     pack,
     unpack,
 )
-from eventbus._runtime.backpressure import Admission, Later
-from eventbus._runtime.brokers import adapter
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
-    from collections.abc import Awaitable, Callable, Iterator, Sequence
-
-    from actors.messages import Decided
-    from actors.model import Outgoing
-    from actors.plan import BrokerClient
-    from actors.subscription.control import SubscriptionControl
-    from eventbus._executors.middleware import Call
-    from eventbus._runtime.lifecycle import Engine
 
 
 def main(calls_fd: int, requests_fd: int, lifeline: int, parent_pid: int) -> None:
@@ -79,15 +75,16 @@ def _tie_to_parent(lifeline: int) -> None:
 
 def _serve(pipe: Pipe, parent: Parent) -> None:
     setup = unpack(pipe.receive())
-    sys.argv, loader, handler_context = setup.argv, Loader(setup), parent.handler_context
+    sys.argv, loader, context = setup.argv, Loader(setup), parent.context
+    ThisProcess.is_worker = True
     try:
         handler, *middleware = loader.load(setup.callables)
         chain = as_plain(handler, middleware)
     except BaseException as error:
         pipe.send(pack(Thrown.of(error)))
         return
-    current.set(handler_context)
-    Admission.outer_context = handler_context
+    current.set(context)
+    ThisProcess.parent = parent
     pipe.send(pack(None))
     while True:
         frame = pipe.receive()
@@ -96,9 +93,11 @@ def _serve(pipe: Pipe, parent: Parent) -> None:
             answer = _call(chain, loader.load(frame), parent, batch=setup.batch)
         except BaseException as error:
             answer = pack(Thrown.of(error))
-        handler_context.calling = 0
-        handler_context.receipts.clear()
-        flush_output()
+        context.calling = ()
+        context.receipts.clear()
+        for stream in (sys.stdout, sys.stderr):  # Or a later kill would lose what was printed.
+            with contextlib.suppress(Exception):
+                stream.flush()
         pipe.send(answer)
 
 
@@ -109,7 +108,7 @@ def _call(
         Event(topic, data, Delivery(NOWHERE, 0, message, redelivered, retained), serial, parent)
         for topic, data, message, redelivered, retained, serial in call.events
     ]
-    parent.handler_context.calling = tuple(event._serial for event in events)
+    parent.context.calling = tuple(event._serial for event in events)
     with _traced(call.carrier):
         value = chain(events if batch else events[0])
     done = Done(value if not batch and events[0].reply_to else None, parent.pending_publishes())
@@ -133,8 +132,10 @@ def _traced(carrier: dict[str, str]) -> Iterator[None]:
         context.detach(token)
 
 
-def as_plain(handler: Call, middleware: Sequence[Callable[..., Any]]) -> Call:
-    """Each layer gets a `call_next` of its own kind."""
+def as_plain(handler: Function, middleware: Sequence[Callable[..., Any]]) -> Function:
+    """A handler and its middleware as one plain function. Each layer gets a `call_next` of its
+    kind.
+    """
     for layer in reversed(middleware):
         if is_async(layer):
             handler = partial(_through_async, layer, partial(_awaited, handler))
@@ -184,96 +185,130 @@ async def _caught(awaitable: Awaitable[object]) -> tuple[object, BaseException |
 @cache
 def _loop() -> AbstractEventLoop:
     """One for the life of the process, so that a handler can keep its clients."""
-    from eventbus._executors.loop import OwnLoop
-
-    return OwnLoop().portal.loop
+    return LoopThread().caller.loop
 
 
 class Parent:
-    """Safe from any thread. A request returns once the parent has acted, so their order holds."""
+    """The parent, as the worker sees it: it takes publishes and settlements from any thread.
+
+    A request returns once the parent has acted, so their order holds.
+    """
 
     def __init__(self, pipe: Pipe, pid: int) -> None:
-        self.handler_context = HandlerContext(
-            cast("SubscriptionControl", None)
-        )  # The control is in the parent.
-        self.handler_context.relay = self.publish
+        self.context = HandlerContext(None)
         self._pipe = pipe
         self._pid = pid
         self._lock = threading.Lock()
         self._numbers = itertools.count()
-        self._asked: dict[int, Promise] = {}
-        self._errors: dict[int, Exception] = {}
+        self._asked: dict[int, ValuePromise[Exception | None]] = {}
         self._pending: dict[int, Promise] = {}
         self._relayed: WeakKeyDictionary[Promise, int] = WeakKeyDictionary()
-        self._names: WeakKeyDictionary[Engine, BusName] = WeakKeyDictionary()
+        self._names: WeakKeyDictionary[RelayingBus, BusName] = WeakKeyDictionary()
         threading.Thread(target=self._listen, name="Parent", daemon=True).start()
 
-    def publish(
-        self, engine: Engine, copies: list[tuple[BrokerClient, Outgoing]], timeout: float | None
-    ) -> None:
-        """See `HandlerContext.relay`."""
-        brokers = tuple(broker for broker, _ in copies)
-        names = None if brokers == engine.brokers.main else tuple(broker.name for broker in brokers)
-        # The copy for the plainest protocol suits them all.
-        _, outgoing = min(copies, key=lambda copy: adapter(copy[0]).carries_properties)
-        if engine not in self._names:
-            self._names[engine] = name_of(engine)
-        if isinstance(timeout, Later):  # No other call runs on a child's loop, so it may wait.
-            timeout = None
-        target, message, promise = outgoing.target, outgoing.message, outgoing.promise
-        number = self._relayed[promise] = next(self._numbers)
-        self._pending[number] = promise
+    def publish(self, bus: RelayingBus, event: RelayedEvent, receipt: Promise) -> None:
+        """Have the parent publish an event, as `ParentProcess.publish` says."""
+        if bus not in self._names:
+            self._names[bus] = name_of(bus)
+        number = self._relayed[receipt] = next(self._numbers)
+        self._pending[number] = receipt
         try:
-            bus = self._names[engine]
-            self._ask(
-                number, PublishRequest(bus, names, target, message, outgoing.mandatory, timeout)
-            )
+            self._ask(number, PublishRequest(self._names[bus], event))
         except BaseException:
             self._pending.pop(number, None)
             raise
 
     def decide(self, decision: Decided) -> None:
-        """See `Settler.decide`."""
-        calling = self.handler_context.calling
-        running = isinstance(calling, tuple) and decision.serial in calling
-        self._ask(
-            next(self._numbers), Settle(decision, self.pending_publishes() if running else ())
-        )
+        """Have the parent settle an event."""
+        pending = self.pending_publishes() if decision.serial in self.context.calling else ()
+        self._ask(next(self._numbers), SettleRequest(decision, pending))
 
     def pending_publishes(self) -> tuple[int, ...]:
         """What the parent must see safe. Publishes on a bus that runs here are waited for now."""
         numbers = []
-        for receipt in self.handler_context.pending_publishes():
+        for receipt in self.context.pending_publishes():
             if (number := self._relayed.get(receipt)) is None:
                 receipt.wait()
             else:
                 numbers.append(number)
         return tuple(numbers)
 
-    def _ask(self, number: int, request: PublishRequest | Settle) -> None:
+    def _ask(self, number: int, request: PublishRequest | SettleRequest) -> None:
         try:
             frame = number.to_bytes(8) + pack(request)
         except Exception as error:
             raise EncodeError(f"The data cannot be pickled for the parent: {error}") from error
-        answered = self._asked[number] = Promise()
+        answer = self._asked[number] = ValuePromise()
         with self._lock:
             self._pipe.send(frame)
-        promises.wait(answered, None)
-        if number in self._errors:
-            raise self._errors.pop(number)
+        promises.wait(answer, None)
+        if answer.value is not None:
+            raise answer.value
 
     def _listen(self) -> None:
         # A fork of the parent may keep the pipes open after the parent has gone.
         with contextlib.suppress(EOFError):
             while os.getppid() == self._pid:
-                if self._pipe.wait(1):
-                    self._hear(unpack(self._pipe.receive()))
+                match unpack(self._pipe.receive()) if self._pipe.wait(1) else None:
+                    case Answer(number, error):
+                        self._asked.pop(number).fulfil(error)
+                    case Resolved(number, failure):
+                        promises.resolve(self._pending.pop(number, Promise()), failure or True)
         os.killpg(0, signal.SIGKILL)
 
-    def _hear(self, message: Answer | Resolved) -> None:
-        if isinstance(message, Resolved):
-            promises.resolve(self._pending.pop(message.number, Promise()), message.outcome)
+
+class Loader:
+    """Unpickles in a child. The parent's script runs only if something refers to it."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._files = dict(setup.files)
+
+    def load(self, frame: bytes) -> Any:
+        """What the parent has packed."""
+        return _FromParent(frame, self._import).load()
+
+    def _import(self, name: str) -> None:
+        if name in sys.modules and name not in self._files:
             return
-        if message.error is not None:
-            self._errors[message.number] = message.error
-        promises.resolve(self._asked.pop(message.number))
+        file = self._files.pop(name, None)
+        with _importing_handler():
+            if name == "__main__" and file is not None:
+                _execute((CHILD_MAIN, name), *file)
+                return
+            try:
+                importlib.import_module(name)
+            except ModuleNotFoundError as error:
+                if file is None or not f"{name}.".startswith(f"{error.name}."):
+                    raise
+                _execute((name,), *file)
+
+
+class _FromParent(pickle.Unpickler):
+    def __init__(self, frame: bytes, prepare: Callable[[str], None]) -> None:
+        super().__init__(io.BytesIO(frame))
+        self._prepare = prepare
+
+    def find_class(self, module: str, name: str) -> Any:
+        self._prepare(module)
+        found: Any = sys.modules[module]
+        for part in name.split("."):
+            found = getattr(found, part)
+        return found
+
+
+def _execute(names: Sequence[str], path: str, package: str | None) -> None:
+    module = ModuleType(names[0])
+    module.__file__, module.__package__ = path, package
+    sys.modules.update(dict.fromkeys(names, module))
+    with open(path, "rb") as source:
+        code = compile(source.read(), path, "exec", dont_inherit=True)
+    exec(code, vars(module))
+
+
+@contextlib.contextmanager
+def _importing_handler() -> Iterator[None]:
+    ThisProcess.importing_handler = True
+    try:
+        yield
+    finally:
+        ThisProcess.importing_handler = False

@@ -1,4 +1,4 @@
-"""The parent's side: starts a child, makes calls in it, and serves its requests."""
+"""The parent's side: starts a worker process, makes calls in it, and serves its requests."""
 
 from __future__ import annotations
 
@@ -10,18 +10,21 @@ import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Callable, Iterable, Sequence
 from queue import SimpleQueue
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from actors import promise as promises
 from actors.messages import Decided, Raised
-from actors.model import EMPTY, DeadLetterCause, Outgoing, ToQueue
+from actors.model import DeadLetterCause
+from actors.subscription.control import Lease, SubscriptionControl
+from actors.subscription.worker import Runner
 from actors.supervision._threads import Thread
-from eventbus._context import HandlerContext, current
-from eventbus._errors import BusError, Closed, ConfigError, EncodeError, Full, Reject
-from eventbus._event import Event
-from eventbus._executors.invoke import Invoker, describe
+from eventbus._context import HandlerContext, RelayingBus, current
+from eventbus._errors import BusError, Closed, EncodeError, Full, Reject
+from eventbus._event import Receipt
+from eventbus._executors.invoke import Call, Invoker, describe
 from eventbus._executors.process.protocol import (
     FIX,
     Answer,
@@ -30,21 +33,13 @@ from eventbus._executors.process.protocol import (
     Pipe,
     PublishRequest,
     Resolved,
-    Settle,
+    SettleRequest,
     Thrown,
-    named,
+    find_bus,
     pack,
     setup_for,
     unpack,
 )
-from eventbus._runtime.brokers import adapter
-from eventbus._runtime.publish import Receipt
-from eventbus._runtime.queues import ResolvedQueue
-
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Sequence
-
-    from actors.subscription.control import Job, Lease, SubscriptionControl
 
 log = logging.getLogger("eventbus")
 
@@ -54,33 +49,43 @@ _MOST_FALSE_STARTS = 3
 
 
 class _Unstartable(Exception):
-    """No child can take the call."""
+    """No worker process can take the call."""
 
 
 class _NotBegun(Exception):
-    """The child was gone before it had the call, so the call costs no attempt."""
+    """The worker process was gone before it had the call, so the call costs no attempt."""
 
 
-class ProcessRunner:
-    """A `Runner`. Its child is started when first needed, and again after it has died."""
+class ProcessRunner(Runner):
+    """A `Runner` whose worker process is started when first needed, and again after it has died."""
 
-    def __init__(self, invoker: Invoker, control: SubscriptionControl) -> None:
+    def __init__(
+        self,
+        invoker: Invoker,
+        callables: Sequence[Callable[..., Any]],
+        control: SubscriptionControl,
+        bus: RelayingBus,
+    ) -> None:
         self._invoker = invoker
+        self._callables = callables
+        """The handler, then its middleware."""
         self._control = control
-        self._handler_context = HandlerContext(control)
-        self._child: RequestServer | None = None
+        self._bus = bus
+        self._context = HandlerContext(control)
+        self._server: RequestServer | None = None
         self._aborted = False
 
     def run(self, lease: Lease) -> None:
-        """See `Runner.run`."""
-        current.set(self._handler_context)
+        current.set(self._context)
         self._aborted, false_starts = False, 0
         while self._control.open and lease.jobs and not self._aborted:
             try:
-                child = self._child or self._start()
-                if self._control.open and (jobs := self._take(lease)):
-                    self._attempt(child, lease, jobs)
+                server = self._server or self._start()
+                if (call := self._invoker.begin(lease, self._context)) is not None:
+                    self._call(server, call)
                     false_starts = 0
+                if server.process.ended.is_set():
+                    self._end_child()
             except _NotBegun:
                 how = self._end_child()
                 if (false_starts := false_starts + 1) == _MOST_FALSE_STARTS:
@@ -93,26 +98,23 @@ class ProcessRunner:
             self._end_child()
 
     def abort(self) -> bool:
-        """See `Runner.abort`."""
         self._aborted = True
-        if (child := self._child) is not None:
-            child.process.kill()
+        if (server := self._server) is not None:
+            server.process.kill()
         return True
 
     def close(self) -> None:
-        """See `Runner.close`."""
         self._end_child(_GRACE)
 
     def _start(self) -> RequestServer:
-        invoker, deadline = self._invoker, monotonic() + _LONGEST_START
+        deadline = monotonic() + _LONGEST_START
         try:
-            process = Process()
+            process = ChildProcess()
         except OSError as error:
             raise _Unstartable(describe(error)) from None
-        self._child = child = RequestServer(process, self._handler_context, invoker)
+        self._server = server = RequestServer(process, self._control, self._context, self._bus)
         try:
-            batch = self._control.policy.batch is not None
-            setup = setup_for([invoker.handler, *invoker.middleware], batch=batch)
+            setup = setup_for(self._callables, batch=self._invoker.batch)
         except Exception as error:
             raise _Unstartable(f"{describe(error)}. Give it a name of its own. {FIX}") from None
         try:
@@ -130,113 +132,68 @@ class ProcessRunner:
             failure = _Unstartable(f"{thrown.lineage[0][1]}: {thrown.text}{hint}")
             failure.add_note(thrown.trace)
             raise failure
-        return child
+        return server
 
     def _end_child(self, grace: float = 0) -> str:
-        child, self._child = self._child, None
-        return "ended" if child is None else fate(child.dismiss(grace))
-
-    def _take(self, lease: Lease) -> list[Job]:
-        if self._control.policy.batch is not None:
-            return lease.take_all()
-        try:
-            return [lease.jobs.popleft()]
-        except IndexError:
-            return []
+        """Returns how it ended, in words."""
+        server, self._server = self._server, None
+        return "ended" if server is None else _describe_exit(server.close(grace))
 
     def _fail_unstarted(self, lease: Lease, why: str, trace: str = "") -> None:
-        if self._control.open and (jobs := self._take(lease)):
+        if jobs := lease.take(every=self._invoker.batch):
             text = f"The worker process could not start. {why}"
-            log.error("Subscription %r: %s%s", self._control.name, text, trace and f"\n{trace}")
-            self._control.post(
-                Raised(tuple(job[0] for job in jobs), DeadLetterCause("failed", text), "retry")
+            log.error("Subscription %r: %s%s", self._invoker.name, text, trace and f"\n{trace}")
+            serials, cause = tuple(job[0] for job in jobs), DeadLetterCause("failed", text)
+            self._control.mailbox.put(Raised(serials, cause, "retry"))
+
+    def _call(self, server: RequestServer, call: Call) -> None:
+        pipe, serials, options = server.process.calls, call.serials, self._invoker.options
+        try:
+            frame = pack(
+                CallRequest.of(call.events, call.observer.carrier() if call.observer else {})
             )
-
-    def _attempt(self, child: RequestServer, lease: Lease, jobs: Sequence[Job]) -> None:
-        invoker, handler_context = self._invoker, self._handler_context
-        watch = invoker.watch(jobs)
-        error: BaseException | DeadLetterCause | None = None
-        outcome: object = None
-        try:
-            if events := invoker.events(jobs, handler_context):
-                carrier = {} if watch is None else watch.carrier()
-                outcome, error = self._call(child, lease, events, carrier)
-        except _NotBegun:
-            lease.jobs.extendleft(reversed(jobs))
-            raise
-        finally:
-            lease.running = None
-            if watch is not None:
-                watch.end(error)
-            if outcome is not None:
-                self._control.items.append(outcome)
-            handler_context.calling = 0
-            child.receipts.clear()
-        if child.process.ended.is_set():
-            self._end_child()
-
-    def _call(
-        self, child: RequestServer, lease: Lease, events: list[Event[Any]], carrier: dict[str, str]
-    ) -> tuple[object, BaseException | DeadLetterCause | None]:
-        """The outcome of one call, and what went wrong in it."""
-        invoker, handler_context, pipe = self._invoker, self._handler_context, child.process.calls
-        handler_context.calling = serials = tuple(event._serial for event in events)
-        try:
-            frame = pack(CallRequest([_portable(event) for event in events], carrier))
         except Exception as cause:
-            error = EncodeError(f"The event cannot be pickled for a worker process: {cause}")
-            return invoker.raised(events, error, handler_context), error
-        if self._control.policy.manual:
-            child.unsettled.update(serials)
-        lease.running, begun = (serials, monotonic()), False
+            call.raised(EncodeError(f"The event cannot be pickled for a worker process: {cause}"))
+            return
+        server.receipts.clear()
+        if options.settle == "manual":
+            server.unsettled.update(serials)
+        begun = False
         try:
             pipe.send(frame)
             begun = not pipe.receive()
             answer: Done | Thrown = unpack(pipe.receive())
         except EOFError:
-            child.unsettled.difference_update(serials)
+            server.unsettled.difference_update(serials)
             if not begun and not self._aborted:
+                call.put_back()
                 raise _NotBegun from None
-            return self._died(child, events)
+            self._died(call, server.process.reap())
+            return
         except Exception as cause:
             answer = Thrown.of(cause)
-        lease.running = None
         if isinstance(answer, Done):
-            handler_context.receipts.extend(child.pending_publishes(answer.pending_publishes))
-            return invoker.returned(events, answer.value, handler_context), None
-        child.unsettled.difference_update(serials)
-        return self._raised(events, answer)
+            self._context.receipts.extend(server.receipts_of(answer.publishes))
+            call.returned(answer.value)
+        else:
+            server.unsettled.difference_update(serials)
+            retryable = options.retry is not None and answer.is_a(options.retry.on)
+            call.raised(_as_exception(answer), retryable=retryable)
 
-    def _died(
-        self, child: RequestServer, events: list[Event[Any]]
-    ) -> tuple[Raised, DeadLetterCause]:
-        serials, status = tuple(event._serial for event in events), child.process.reap()
-        if self._aborted:  # A timeout has had its verdict already, and a stop costs no attempt.
-            cause = DeadLetterCause(
-                "timeout", "The worker process was killed, as its call took too long."
-            )
-            return Raised(serials, cause, "requeue"), cause
-        cause = DeadLetterCause("failed", f"The worker process {fate(status)}.")
+    def _died(self, call: Call, status: int) -> None:
+        if self._aborted:  # A timeout has been decided already, and a stop costs no attempt.
+            text = "The worker process was killed, as its call took too long."
+            call.failed(DeadLetterCause("timeout", text), "requeue")
+            return
+        first, text = call.events[0], f"The worker process {_describe_exit(status)}."
         log.error(
             "The handler of %r failed on event %r (%r, attempt %d): %s",
-            *(self._control.name, events[0].id, events[0].topic, events[0].attempt, cause.error),
+            *(self._invoker.name, first.id, first.topic, first.attempt, text),
         )
-        return Raised(serials, cause, "retry"), cause
-
-    def _raised(self, events: list[Event[Any]], thrown: Thrown) -> tuple[Raised, BaseException]:
-        error, retry = _stand_in(thrown), self._invoker.options.retry
-        outcome = self._invoker.raised(events, error, self._handler_context)
-        if retry and outcome.cause.reason == "failed" and outcome.then == "give_up":
-            outcome = outcome._replace(then="retry" if thrown.is_a(retry.on) else "give_up")
-        return outcome, error
+        call.failed(DeadLetterCause("failed", text), "retry")
 
 
-def _portable(event: Event[Any]) -> Any:
-    message = event._delivery.message
-    return event.topic, event.data, message, event.redelivered, event.retained, event._serial
-
-
-def _stand_in(thrown: Thrown) -> BaseException:
+def _as_exception(thrown: Thrown) -> BaseException:
     """An exception with the name, the text and the traceback of the child's."""
     base = next((kind for kind in (Reject, Full, Closed) if thrown.is_a(kind)), Exception)
     module, name = thrown.lineage[0]
@@ -252,8 +209,8 @@ _PROGRAM = (
 )
 
 
-class Process:
-    """A new interpreter, because a fork would inherit the locks that other threads hold.
+class ChildProcess:
+    """One worker process. It is a new interpreter, as a fork would inherit other threads' locks.
 
     It leads a session of its own, so a terminal's Ctrl-C does not reach it, and whatever it starts
     can be killed with it.
@@ -303,7 +260,7 @@ class Process:
         return status
 
 
-def fate(status: int) -> str:
+def _describe_exit(status: int) -> str:
     """An exit status in words."""
     if status >= 0:
         return f"exited with status {status}"
@@ -314,27 +271,37 @@ def fate(status: int) -> str:
 
 
 class RequestServer:
-    """Has a thread of its own, since a child may settle an event long after its call."""
+    """Does in the parent what a worker process asks for: it publishes, and settles events.
 
-    def __init__(self, process: Process, handler_context: HandlerContext, invoker: Invoker) -> None:
+    It has a thread of its own, since the process may settle an event long after its call.
+    """
+
+    def __init__(
+        self,
+        process: ChildProcess,
+        control: SubscriptionControl,
+        context: HandlerContext,
+        bus: RelayingBus,
+    ) -> None:
         self.process = process
         self.receipts: dict[int, Receipt] = {}
         """What the running call has published, by the number of its request."""
         self.unsettled: set[int] = set()
-        """The serials that only this child can settle."""
-        self._handler_context = handler_context
-        self._invoker = invoker
+        """The serials that only this process can settle."""
+        self._control = control
+        self._context = context
+        self._bus = bus
         self._outgoing: SimpleQueue[Answer | Resolved | None] = SimpleQueue()
         self._writer: Thread | None = None
-        self._reader = Thread(target=self._serve, name="Attendant", daemon=True)
+        self._reader = Thread(target=self._serve, name="RequestServer", daemon=True)
         self._reader.start()
 
-    def pending_publishes(self, numbers: Iterable[int]) -> tuple[Receipt, ...]:
-        """The receipts of these publishes."""
+    def receipts_of(self, numbers: Iterable[int]) -> tuple[Receipt, ...]:
+        """The receipts of these requests, unless they were safe at once."""
         return tuple(r for number in numbers if (r := self.receipts.get(number)) is not None)
 
-    def dismiss(self, grace: float = 0) -> int:
-        """End the child, and give back the events that it kept. Returns its exit status."""
+    def close(self, grace: float = 0) -> int:
+        """End the process, and give back the events that it kept. Returns its exit status."""
         self.process.calls.shut()
         self.process.ended.wait(grace)
         status = self.process.reap()
@@ -344,7 +311,7 @@ class RequestServer:
         return status
 
     def _serve(self) -> None:
-        current.set(self._handler_context)
+        current.set(self._context)
         try:
             with contextlib.suppress(EOFError):
                 while True:
@@ -352,7 +319,7 @@ class RequestServer:
                     self._answer(int.from_bytes(frame[:8]), frame[8:])
         finally:
             self.process.reap()
-            if not self._handler_context.calling:  # Otherwise the Worker fails its call first.
+            if not self._context.calling:  # Otherwise the Worker fails its call first.
                 self._give_back()
             self._outgoing.put(None)
             if self._writer is not None:
@@ -361,18 +328,16 @@ class RequestServer:
 
     def _answer(self, number: int, frame: bytes) -> None:
         if self._writer is None:
-            # Receipts resolve on the actors' threads, which must never wait for a child.
-            self._writer = Thread(target=self._write, name="Attendant", daemon=True)
+            # Receipts resolve on the actors' threads, which must never wait for a process.
+            self._writer = Thread(target=self._write, name="RequestServer", daemon=True)
             self._writer.start()
         failure: BusError | None = None
         try:
             match unpack(frame):
-                case PublishRequest() as request:
-                    self._publish(number, request)
-                case Settle(decision, pending_publishes):
-                    self._settle(
-                        decision._replace(promises=self.pending_publishes(pending_publishes))
-                    )
+                case PublishRequest(bus, event):
+                    self._follow(number, find_bus(bus, self._bus).publish_relayed(event))
+                case SettleRequest(decision, publishes):
+                    self._settle(decision._replace(publishes=self.receipts_of(publishes)))
         except Exception as error:
             failure = error if isinstance(error, BusError) else BusError(describe(error))
         self._outgoing.put(Answer(number, failure))
@@ -382,8 +347,14 @@ class RequestServer:
             while (message := self._outgoing.get()) is not None:
                 self.process.requests.send(pack(message))
 
+    def _follow(self, number: int, receipt: Receipt) -> None:
+        if self._context.calling and promises.outcome(receipt) is not promises.SAFE:
+            self.receipts[number] = receipt
+        send = self._outgoing.put
+        promises.when_resolved(receipt, lambda: send(Resolved(number, promises.failure(receipt))))
+
     def _settle(self, decision: Decided) -> None:
-        self._handler_context.control.send(decision)
+        self._control.send(decision)
         self.unsettled.discard(decision.serial)
         if decision.multiple:
             self.unsettled.difference_update(
@@ -393,26 +364,3 @@ class RequestServer:
     def _give_back(self) -> None:
         for serial in sorted(self.unsettled.copy()):
             self._settle(Decided(serial, "nack", requeue=True))
-
-    def _publish(self, number: int, request: PublishRequest) -> None:
-        core, target, message = named(request.bus, self._invoker), request.target, request.message
-        engine, publisher, brokers = core.engine, core.publisher, core.engine.brokers.main
-        if request.brokers is not None:
-            if missing := [name for name in request.brokers if name not in engine.plan.brokers]:
-                raise ConfigError(f"The parent's bus has no connector {missing[0]!r}. Add it.")
-            brokers = tuple(engine.plan.brokers[name] for name in request.brokers)
-        if isinstance(target, ToQueue):
-            target = ToQueue(core.subscriber.know(ResolvedQueue(brokers, target.queue)).queue)
-        message = message._replace(headers=message.headers or EMPTY)
-        receipt = Receipt()
-        receipt.id = message.id or ""
-        spool = message.persist and engine.brokers.stored
-        outgoing = Outgoing(target, message, receipt, request.mandatory, spool)
-        for broker in brokers:
-            adapter(broker).check(outgoing)
-        publisher.send_relayed(brokers, outgoing, request.timeout)
-        publisher.follow(receipt, brokers, persist=False)  # The child says what guards its event.
-        if self._handler_context.calling and receipt._outcome is not promises.SAFE:
-            self.receipts[number] = receipt
-        tell = self._outgoing.put
-        promises.when_resolved(receipt, lambda: tell(Resolved(number, receipt._outcome or True)))

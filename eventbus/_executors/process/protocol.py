@@ -1,13 +1,13 @@
-"""What a parent and its child say to each other, over socket pairs that nobody else holds.
+"""What a parent and its worker process say to each other, and how they name code and buses.
 
-One pair carries the calls. The other carries the child's requests, which any of its threads may
-make at any time.
+They talk over two socket pairs that nobody else holds. One carries the calls. The other carries
+the worker's requests, which any of its threads may make at any time. A handler travels by name, so
+the worker imports its module anew, and so makes its own copy of each bus there.
 """
 
 from __future__ import annotations
 
 import contextlib
-import importlib
 import io
 import os
 import pickle
@@ -15,21 +15,17 @@ import select
 import socket
 import sys
 import traceback
+from collections.abc import Callable, Sequence
 from types import FunctionType, ModuleType
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
-from eventbus._core import Core
-from eventbus._errors import Closed, ConfigError
+from actors.messages import Decided
+from actors.model import Message
+from actors.promise import Failure
+from eventbus._context import BusBase, RelayedEvent, RelayingBus
+from eventbus._errors import Closed
+from eventbus._event import Event
 from eventbus._executors.invoke import describe
-from eventbus._requests import Answerer
-from eventbus._runtime.lifecycle import Engine
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator, Sequence
-
-    from actors.messages import Decided
-    from actors.model import Failure, Message, Target
-    from eventbus._executors.invoke import Invoker
 
 CHILD_MAIN = "__mp_main__"
 """What the parent's script is called in a child, as it is under `multiprocessing`."""
@@ -47,18 +43,27 @@ class Setup(NamedTuple):
 
 
 class CallRequest(NamedTuple):
-    """The child answers with an empty frame at once, and later with a `Done` or a `Thrown`."""
+    """Asks for a call. The child answers with an empty frame at once, then `Done` or `Thrown`."""
 
     events: list[tuple[str, Any, Message, bool, bool, int]]
     """Topic, data, message, redelivered, retained and serial."""
     carrier: dict[str, str]
+
+    @classmethod
+    def of(cls, events: Sequence[Event[Any]], carrier: dict[str, str]) -> CallRequest:
+        """The request to handle these events, in the trace context of `carrier`."""
+        fields = [
+            (e.topic, e.data, e._delivery.message, e.redelivered, e.retained, e._serial)
+            for e in events
+        ]
+        return cls(fields, carrier)
 
 
 class Done(NamedTuple):
     """A call has returned."""
 
     value: object
-    pending_publishes: tuple[int, ...]
+    publishes: tuple[int, ...]
     """The numbers of the `PublishRequest` requests that must be safe before the ack."""
 
 
@@ -92,26 +97,21 @@ class BusName(NamedTuple):
 
 
 class PublishRequest(NamedTuple):
-    """A request. A `Resolved` follows the answer."""
+    """Asks the parent to publish. A `Resolved` follows the answer."""
 
     bus: BusName
-    brokers: tuple[str, ...] | None
-    """None for the bus's own brokers."""
-    target: Target
-    message: Message
-    mandatory: bool
-    timeout: float | None
+    event: RelayedEvent
 
 
-class Settle(NamedTuple):
-    """A request."""
+class SettleRequest(NamedTuple):
+    """Asks the parent to settle an event, once these of its `PublishRequest`s are safe."""
 
     decision: Decided
-    pending_publishes: tuple[int, ...]
+    publishes: tuple[int, ...]
 
 
 class Answer(NamedTuple):
-    """To the request that came with this number."""
+    """The answer to the request that came with this number."""
 
     number: int
     error: Exception | None
@@ -121,7 +121,7 @@ class Resolved(NamedTuple):
     """What became of a `PublishRequest`."""
 
     number: int
-    outcome: Failure | Literal[True]
+    failure: Failure | None
 
 
 class Pipe:
@@ -194,29 +194,18 @@ def parents_name(module: str) -> str:
     return "__main__" if module == CHILD_MAIN else module
 
 
-def flush_output() -> None:
-    """What a handler has printed must not be lost if its process is killed later."""
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
-            stream.flush()
-
-
 def _named(kind: type) -> tuple[str, str]:
     return parents_name(kind.__module__), kind.__qualname__
 
 
 FIX = "Define it at the top level of a module or a script, outside `if __name__ == '__main__':`."
-_UNGUARDED = (
-    "A worker process imports the handler's module, and that starts a bus. "
-    "Put the code that starts it under `if __name__ == '__main__':`."
-)
 
 
 def import_problems(role: str, function: Callable[..., Any]) -> list[str]:
     """Why a child could not get this, as far as the parent can tell."""
     module = getattr(function, "__module__", None)
     why = None
-    if module == "__main__" and _file_of("__main__") is None:
+    if module == "__main__" and file_of("__main__") is None:
         why = "it is not in a file"
     elif isinstance(function, FunctionType):
         # Under `@bus.on` its name is not bound yet, so it cannot be pickled yet.
@@ -236,50 +225,11 @@ def import_problems(role: str, function: Callable[..., Any]) -> list[str]:
 def setup_for(callables: Sequence[Callable[..., Any]], *, batch: bool) -> Setup:
     """What a child needs to load a handler and its middleware."""
     names = {"__main__", *(getattr(one, "__module__", "") for one in callables)}
-    files = {name: file for name in names if (file := _file_of(name))}
+    files = {name: file for name in names if (file := file_of(name))}
     return Setup(sys.argv, files, pack(callables), batch)
 
 
-class Loader:
-    """Unpickles in a child. The parent's script runs only if something refers to it."""
-
-    def __init__(self, setup: Setup) -> None:
-        self._files = dict(setup.files)
-
-    def load(self, frame: bytes) -> Any:
-        """What the parent has packed."""
-        return _FromParent(frame, self._import).load()
-
-    def _import(self, name: str) -> None:
-        if name in sys.modules and name not in self._files:
-            return
-        file = self._files.pop(name, None)
-        with _no_bus_starts():
-            if name == "__main__" and file is not None:
-                _execute((CHILD_MAIN, name), *file)
-                return
-            try:
-                importlib.import_module(name)
-            except ModuleNotFoundError as error:
-                if file is None or not f"{name}.".startswith(f"{error.name}."):
-                    raise
-                _execute((name,), *file)
-
-
-class _FromParent(pickle.Unpickler):
-    def __init__(self, frame: bytes, prepare: Callable[[str], None]) -> None:
-        super().__init__(io.BytesIO(frame))
-        self._prepare = prepare
-
-    def find_class(self, module: str, name: str) -> Any:
-        self._prepare(module)
-        found: Any = sys.modules[module]
-        for part in name.split("."):
-            found = getattr(found, part)
-        return found
-
-
-def _file_of(name: str) -> tuple[str, str | None] | None:
+def file_of(name: str) -> tuple[str, str | None] | None:
     module = sys.modules.get(name)
     # A script loses its __file__ after its last line, and a worker may start later than that.
     loader = getattr(module, "__loader__", None)
@@ -289,49 +239,29 @@ def _file_of(name: str) -> tuple[str, str | None] | None:
     return os.path.abspath(path), module.__package__
 
 
-def _execute(names: Sequence[str], path: str, package: str | None) -> None:
-    module = ModuleType(names[0])
-    module.__file__, module.__package__ = path, package
-    sys.modules.update(dict.fromkeys(names, module))
-    with open(path, "rb") as source:
-        code = compile(source.read(), path, "exec", dont_inherit=True)
-    exec(code, vars(module))
+def name_of(bus: RelayingBus) -> BusName:
+    """In the child: the global variables that hold a bus.
 
-
-@contextlib.contextmanager
-def _no_bus_starts() -> Iterator[None]:
-    """A bus that started here would take events, and start children of its own without end."""
-
-    def refuse(_: Engine) -> NoReturn:
-        raise ConfigError(_UNGUARDED)
-
-    start = Engine.start
-    Engine.start = refuse  # type: ignore[method-assign,assignment]
-    try:
-        yield
-    finally:
-        Engine.start = start  # type: ignore[method-assign]
-
-
-def name_of(engine: Engine) -> BusName:
-    """In the child."""
+    They are looked for in the modules that made it, and in those that these import by name.
+    """
+    made = [sys.modules[name] for name in bus.modules if name in sys.modules]
+    imported = [v for module in made for v in [*vars(module).values()] if type(v) is ModuleType]
     variables = [
-        (parents_name(module_name), name)
-        for module_name, module in sys.modules.copy().items()
-        for name, value in dict(getattr(module, "__dict__", {})).items()
-        if (core := _core_of(value)) is not None and core.engine is engine
+        (parents_name(module.__name__), name)
+        for module in dict.fromkeys(made + imported)
+        for name, value in vars(module).copy().items()
+        if _bus_in(value) is bus
     ]
-    return BusName(tuple(dict.fromkeys(variables)), _brokers_of(engine))
+    return BusName(tuple(variables), bus.broker_labels())
 
 
-def named(bus: BusName, invoker: Invoker) -> Core:
-    """In the parent: the started bus in the same global variable, or else the handler's own."""
-    for module, name in bus.variables:
-        core = _core_of(getattr(sys.modules.get(module), name, None))
-        if core is not None and core.engine.state != "new":
-            return core
-    own = invoker.answers.core if isinstance(invoker.answers, Answerer) else None
-    if own is None or bus.brokers not in ((), _brokers_of(own.engine)):
+def find_bus(name: BusName, own: RelayingBus) -> RelayingBus:
+    """In the parent: the started bus in the same global variable, or else the handler's `own`."""
+    for module, variable in name.variables:
+        bus = _bus_in(getattr(sys.modules.get(module), variable, None))
+        if bus is not None and bus.was_started:
+            return bus
+    if name.brokers not in ((), own.broker_labels()):
         raise Closed(
             "The handler published on a bus that runs neither in its worker process nor in the "
             "parent. Keep that bus in a global variable, and start it in the parent."
@@ -339,16 +269,6 @@ def named(bus: BusName, invoker: Invoker) -> Core:
     return own
 
 
-def _core_of(value: Any) -> Core | None:
-    """The parts of a bus, or of a front on one. None for any other value, which is not touched."""
-    if not any(str(kind.__module__).startswith("eventbus.") for kind in type(value).__mro__):
-        return None
-    core = getattr(getattr(value, "_bus", value), "_core", None)
-    return core if isinstance(core, Core) else None
-
-
-def _brokers_of(engine: Engine) -> tuple[str, ...]:
-    """Where a bus publishes, without secrets."""
-    return tuple(
-        engine.brokers.settings[one.name]._label for one in engine.brokers.main if one.buffer
-    )
+def _bus_in(value: Any) -> RelayingBus | None:
+    # Not `isinstance`, which would wake a lazy proxy such as Flask's or Django's.
+    return value._publisher if issubclass(type(value), BusBase) else None

@@ -5,23 +5,19 @@ This module describes the scheme and imports no library. Start reading at `_tran
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
+from actors.ports import Transport
 from eventbus._broker import Broker, Scheme, Url
-
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from actors.ports import Transport
 
 _LEAST_FRAME_SIZE = 8192
 
 
 def create(broker: Broker, bus_name: str | None) -> Transport:
     """Import kombu, and make the transport for one broker."""
-    from eventbus.transports.amqp._transport import AmqpAdapter
+    from eventbus.transports.amqp._transport import AmqpTransport
 
-    return AmqpAdapter(broker, bus_name)
+    return AmqpTransport(broker, bus_name)
 
 
 def _frame_size_problems(broker: Broker, urls: Sequence[Url]) -> list[str]:

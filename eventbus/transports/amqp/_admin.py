@@ -12,14 +12,16 @@ from __future__ import annotations
 
 import contextlib
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import cast
 
 from actors import headers as reserved_headers
-from actors.messages import Confirmed, Declined, Ended
-from actors.model import Outgoing, ToQueue
-from actors.ports import ChannelHandle, Delete, ListDead, Outage, Refusal
+from actors.messages import ChannelHandle, Confirmed, Declined, Ended
+from actors.model import Message, Outgoing, QueueSpec, ToQueue
+from actors.ports import AdminOperation, Delete, ListDead, Outage, Refusal
 from actors.promise import Promise
-from actors.supervision import Setback
+from actors.supervision import Ref, Setback
+from eventbus._broker import Broker
 from eventbus.transports._amqp_common import RETURNS
 from eventbus.transports._network import Dialer
 from eventbus.transports.amqp import _codec, _frames, _kombu
@@ -28,13 +30,6 @@ from eventbus.transports.amqp._frames import CloseReason
 from eventbus.transports.amqp._publisher import AmqpPublisher
 from eventbus.transports.amqp._session import AdminResult, AmqpSession
 from eventbus.transports.amqp._topology import Topology, dead_name, retry_names
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-
-    from actors.model import Message, QueueSpec
-    from actors.ports import AdminOperation
-    from eventbus._broker import Broker
 
 _BATCH = 50
 # A quorum queue's client reorders its commands once 32 of them are unanswered.
@@ -185,7 +180,8 @@ class _Replayer:
         self._session = session
         self._target = ToQueue(spec._replace(owned=False))
         self._outcomes: dict[int, str | None] = {}
-        self._publisher = AmqpPublisher(session, ChannelHandle("", None, 0, self._on_message))
+        # No Channel actor takes the confirms here, so this object stands in for its reference.
+        self._publisher = AmqpPublisher(session, ChannelHandle("", None, cast("Ref", self)))
         self._publisher.open_channel()
 
     def send(self, letters: list[Message]) -> dict[int, str]:
@@ -196,10 +192,11 @@ class _Replayer:
         _wait(self._session, lambda: len(self._outcomes) == len(letters))
         return {index: text for index, text in self._outcomes.items() if text}
 
-    def _on_message(self, message: object) -> None:
+    def tell(self, message: object) -> None:
+        """Take what the publisher has to say to its Channel."""
         if isinstance(message, Confirmed):
             self._outcomes.update(dict.fromkeys(message.numbers))
         elif isinstance(message, Declined):
             self._outcomes[message.number] = message.failure.text
-        elif isinstance(message, Ended) and message.cause:
-            raise message.cause
+        elif isinstance(message, Ended) and message.reason:
+            raise message.reason

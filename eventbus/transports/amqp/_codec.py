@@ -9,11 +9,15 @@ from __future__ import annotations
 import contextlib
 import struct
 import time
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from pyrsistent.typing import PMap
+
 from actors import headers as reserved_headers
+from actors.messages import ChannelHandle
 from actors.model import (
     EMPTY,
     DeadLetterCause,
@@ -32,12 +36,6 @@ from eventbus.transports.amqp import _frames
 from eventbus.transports.amqp._frames import BODY, END, HEAD, HEADER, METHOD, OVERHEAD, short
 
 if TYPE_CHECKING:
-    from collections import deque
-    from collections.abc import Callable
-
-    from pyrsistent.typing import PMap
-
-    from actors.ports import ChannelHandle
     from eventbus.transports._network import Chunk
 
 _BROKER_CAUSES: dict[object, tuple[Reason, str]] = {
@@ -388,7 +386,7 @@ def _take_run(layout: struct.Struct, data: bytes, at: int, end: int, out: list[D
     through `end`. Returns the `end` of the last one taken.
     """
     last, like = out[-1], out[-1].message
-    handle, tag, redelivered = last.handle, last.tag, last.redelivered
+    handle, tag, redelivered = last.origin, last.tag, last.redelivered
     topic, kind, stamp, headers = like.topic, like.content_type, like.time, like.headers
     unpack, step = layout.unpack_from, 1 + layout.size
     first, second, _, third, _, fourth, _ = unpack(data, at)

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import socket
 import time
 from collections import deque
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from actors.ports import Outage, Wait
 from eventbus.transports._amqp_common import FRAME_SIZE, LARGEST_BODY, Malformed
 from eventbus.transports._network import BULK, Chunk, SocketStream, lost, silent
 from eventbus.transports.amqp import _frames
 from eventbus.transports.amqp._frames import BEAT, BODY, HEAD, HEADER, METHOD, AmqpCall, CloseReason
-
-if TYPE_CHECKING:
-    import socket
-    from collections.abc import Callable, Sequence
 
 # A header frame can be over the agreed size, as the broker adds to it and never splits it.
 # What is past this is skipped, which spoils that one message and not the connection.

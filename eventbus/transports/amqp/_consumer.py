@@ -8,25 +8,20 @@ from __future__ import annotations
 import itertools
 import math
 import time
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import TYPE_CHECKING
 
-from actors.model import EMPTY, Delivery
+from actors.messages import Acks, ChannelHandle
+from actors.model import EMPTY, Delivery, QueueSpec, ToExchange
 from actors.ports import Outage, Refusal, TopologyLost
+from actors.supervision import Setback
 from eventbus.transports.amqp import _codec, _frames
-from eventbus.transports.amqp._connection import Listener
-from eventbus.transports.amqp._frames import CloseReason
+from eventbus.transports.amqp._connection import AmqpChannel, Listener
+from eventbus.transports.amqp._frames import AmqpCall, CloseReason
 from eventbus.transports.amqp._topology import LockHeld, Topology, canary_name, retry_name
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Collection
-
-    from actors.messages import Acks
-    from actors.model import QueueSpec, ToExchange
-    from actors.ports import ChannelHandle
-    from actors.supervision import Setback
-    from eventbus.transports.amqp._connection import AmqpChannel
-    from eventbus.transports.amqp._frames import AmqpCall
     from eventbus.transports.amqp._session import AdminResult, AmqpSession
 
 _OVERFLOW_TAG = "overflow"
@@ -283,7 +278,7 @@ class _QuorumConsumer(AmqpConsumer):
         """The tags that the present consumer was given, and that are not settled."""
         self._grace_ends = 0.0
         if handle.capabilities.keyed:
-            handle.capabilities = handle.capabilities._replace(requeue=False)
+            self.handle = handle._replace(capabilities=handle.capabilities._replace(requeue=False))
 
     def resize(self, window: int) -> None:
         if self._closing:

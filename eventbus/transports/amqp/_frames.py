@@ -4,19 +4,15 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from amqp import spec
 from amqp.serialization import dumps
 from pyrsistent import pmap
 
+from actors.model import Message
 from eventbus.transports._amqp_common import MOST_DEPTH, MOST_HEADERS, Malformed
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from actors.model import Message
 
 # Field tables
 

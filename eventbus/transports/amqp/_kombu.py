@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import socket
 import struct
 import time
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import amqp
 from amqp import sasl, spec
@@ -16,6 +18,7 @@ from kombu.entity import Queue
 from kombu.transport import pyamqp
 
 from actors.ports import Outage, Refusal
+from eventbus._broker import Broker, Endpoint
 from eventbus.transports._amqp_common import FRAME_SIZE
 from eventbus.transports._network import Dialer, lost, silent
 from eventbus.transports.amqp._connection import (
@@ -27,12 +30,6 @@ from eventbus.transports.amqp._connection import (
     unanswered,
 )
 from eventbus.transports.amqp._frames import CloseReason, short, short_strings
-
-if TYPE_CHECKING:
-    import socket
-    from collections.abc import Callable, Sequence
-
-    from eventbus._broker import Broker, Endpoint
 
 _REFUSALS = {
     403: "Check the user name and password.",

@@ -5,24 +5,20 @@ from __future__ import annotations
 import itertools
 import re
 from collections import deque
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from actors.model import TOPIC, Failure, Message, Outgoing, ToDead, ToExchange, ToQueue, ToRetry
+from actors.messages import ChannelHandle
+from actors.model import TOPIC, Message, Outgoing, Target, ToDead, ToExchange, ToQueue, ToRetry
 from actors.ports import Outage, Poisoned, Refusal, TopologyLost
-from actors.promise import Promise
+from actors.promise import Failure, Promise
+from actors.supervision import Setback
 from eventbus.transports.amqp import _frames
 from eventbus.transports.amqp._codec import AmqpEncoder, NumberedPublish
-from eventbus.transports.amqp._connection import Listener
-from eventbus.transports.amqp._frames import CloseReason
+from eventbus.transports.amqp._connection import AmqpChannel, Listener
+from eventbus.transports.amqp._frames import AmqpCall, CloseReason
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-
-    from actors.model import Target
-    from actors.ports import ChannelHandle
-    from actors.supervision import Setback
-    from eventbus.transports.amqp._connection import AmqpChannel
-    from eventbus.transports.amqp._frames import AmqpCall
     from eventbus.transports.amqp._session import AdminResult, AmqpSession
 
 _QUEUE_TARGETS = (ToQueue, ToRetry, ToDead)

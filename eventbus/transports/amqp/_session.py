@@ -6,16 +6,16 @@ import heapq
 import itertools
 import time
 from collections import deque
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
+from actors.messages import ChannelHandle
+from actors.ports import Wait
 from eventbus.transports.amqp._codec import AmqpDecoder
 from eventbus.transports.amqp._connection import AmqpChannel, AmqpConnection, Listener
 from eventbus.transports.amqp._frames import SYNC, AmqpCall, CloseReason
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-
-    from actors.ports import ChannelHandle, Wait
     from eventbus.transports.amqp._topology import Topology
 
 AdminResult: TypeAlias = list[bytes] | CloseReason

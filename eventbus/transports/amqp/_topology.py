@@ -11,20 +11,26 @@ import re
 import secrets
 import time
 from collections import defaultdict
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 from pyrsistent import thaw
 
-from actors.model import EMPTY, QueueSpec, ToDead, ToExchange, ToQueue, ToReply, ToRetry, ToTopic
+from actors.model import (
+    EMPTY,
+    QueueSpec,
+    Target,
+    ToDead,
+    ToExchange,
+    ToQueue,
+    ToReply,
+    ToRetry,
+    ToTopic,
+)
 from actors.ports import Outage, Refusal
+from eventbus._broker import Broker
 from eventbus.transports.amqp import _frames
-
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Mapping
-
-    from actors.model import Target
-    from eventbus._broker import Broker
-    from eventbus.transports.amqp._frames import AmqpCall
+from eventbus.transports.amqp._frames import AmqpCall
 
 RETRY_DELAYS_MS = (125, 250, 375, 500, 750, *(ms << n for n in range(23) for ms in (1000, 1500)))
 """The delays that have a retry queue. They are fixed, so that `delete` knows every name."""

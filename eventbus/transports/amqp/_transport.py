@@ -4,31 +4,36 @@ from __future__ import annotations
 
 import contextlib
 import time
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
-from actors.model import EMPTY, QueueSpec, ToExchange, ToQueue, ToReply, ToTopic
-from actors.ports import Poisoned, Refusal, TransportFeatures
+from actors.messages import Acks, ChannelHandle
+from actors.model import (
+    EMPTY,
+    Message,
+    Outgoing,
+    QueueSpec,
+    Target,
+    ToExchange,
+    ToQueue,
+    ToReply,
+    ToTopic,
+    TransportFeatures,
+)
+from actors.ports import AdminOperation, ConnectionDriver, DriverListener, Poisoned, Refusal, Wait
 from actors.supervision import Setback
+from eventbus._broker import Broker
 from eventbus._credentials import reveal
 from eventbus._errors import ConfigError, EncodeError, TooLarge, raise_problems
 from eventbus.transports._amqp_common import FRAME_SIZE, check_sendable
 from eventbus.transports._network import Dialer
 from eventbus.transports.amqp import _admin, _codec, _frames
 from eventbus.transports.amqp._connection import CLOSE_TIMEOUT, ClosedByBroker
-from eventbus.transports.amqp._consumer import TopologyWatcher, consumer_class
+from eventbus.transports.amqp._consumer import AmqpConsumer, TopologyWatcher, consumer_class
 from eventbus.transports.amqp._kombu import connect
 from eventbus.transports.amqp._publisher import AmqpPublisher
 from eventbus.transports.amqp._session import AmqpSession
 from eventbus.transports.amqp._topology import LONGEST_NAME, Definitions, Topology
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator, Sequence
-
-    from actors.messages import Acks
-    from actors.model import Message, Outgoing, Target
-    from actors.ports import AdminOperation, ChannelHandle, ConnectionDriver, DriverListener, Wait
-    from eventbus._broker import Broker
-    from eventbus.transports.amqp._consumer import AmqpConsumer
 
 _ROOM_FOR_RESERVED = 2048  # In a header frame, for what a retry adds.
 _SURELY_SHORT = 63  # Characters that take at most 255 bytes.
@@ -36,7 +41,7 @@ _CONTENT_ERRORS = (501, 502, 505, 541)  # Frame, syntax, unexpected frame and in
 _NOT_ALLOWED = 530
 
 
-class AmqpAdapter:
+class AmqpTransport:
     """The `Adapter` for AMQP 0-9-1. Its checks run on the caller's thread."""
 
     features = TransportFeatures("rabbitmq")
@@ -203,7 +208,7 @@ class AmqpDriver:
         if consumer := self._consumers.get(handle):
             consumer.resize(window)
 
-    def close(self, handle: ChannelHandle) -> None:
+    def close(self, handle: ChannelHandle, last_tag: int | None = None) -> None:
         if channel := self._consumers.get(handle) or self._publishers.get(handle):
             channel.close()
 

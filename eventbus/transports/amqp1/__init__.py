@@ -6,13 +6,10 @@ This module describes the scheme and imports no library. Start reading at `_tran
 from __future__ import annotations
 
 from importlib import import_module
-from typing import TYPE_CHECKING
 
+from actors.ports import Transport
 from eventbus._broker import Broker, Scheme
 from eventbus._errors import ConfigError
-
-if TYPE_CHECKING:
-    from actors.ports import Transport
 
 
 def create(broker: Broker, bus_name: str | None) -> Transport:
@@ -24,9 +21,9 @@ def create(broker: Broker, bus_name: str | None) -> Transport:
             f"{broker._scheme}:// needs python-qpid-proton, which cannot be imported ({error}). "
             "Install it with: pip install 'eventbus-actors[amqp1]'"
         ) from None
-    from eventbus.transports.amqp1._transport import Amqp1Adapter
+    from eventbus.transports.amqp1._transport import Amqp1Transport
 
-    return Amqp1Adapter(broker, bus_name)
+    return Amqp1Transport(broker, bus_name)
 
 
 def _conformance(broker: Broker, has_store: bool) -> dict[str, bool]:

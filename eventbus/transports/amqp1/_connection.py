@@ -4,22 +4,19 @@ from __future__ import annotations
 
 import itertools
 import secrets
+import socket
 import time
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 import proton
 from proton import Event
 
 from actors.ports import Outage, Refusal, Wait
+from actors.supervision import Setback
+from eventbus._broker import Broker, Endpoint
 from eventbus.transports._amqp_common import FRAME_SIZE, LARGEST_BODY
 from eventbus.transports._network import Dialer, SocketStream, lost, setback_for, silent
-
-if TYPE_CHECKING:
-    import socket
-    from collections.abc import Callable
-
-    from actors.supervision import Setback
-    from eventbus._broker import Broker, Endpoint
 
 NOT_FOUND, UNAUTHORIZED = "amqp:not-found", "amqp:unauthorized-access"
 REFUSALS = (NOT_FOUND, UNAUTHORIZED, "amqp:invalid-field", "amqp:not-allowed")

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import proton
 
-from actors.model import Delivery
+from actors.messages import Acks, ChannelHandle
+from actors.model import Delivery, QueueSpec
 from actors.ports import Outage, Refusal
+from actors.supervision import Setback
 from eventbus.transports.amqp1 import _codec, _topology
 from eventbus.transports.amqp1._connection import (
     NO_SESSIONS,
@@ -19,14 +22,6 @@ from eventbus.transports.amqp1._connection import (
     ErrorCondition,
     settle_with,
 )
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable
-
-    from actors.messages import Acks
-    from actors.model import QueueSpec
-    from actors.ports import ChannelHandle
-    from actors.supervision import Setback
 
 _ACCEPTED, _REJECTED = proton.Delivery.ACCEPTED, proton.Delivery.REJECTED
 _RELEASED = proton.Delivery.RELEASED

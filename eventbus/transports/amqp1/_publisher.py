@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import time
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import proton
 
-from actors.model import Failure, Outgoing, ToQueue, ToReply
-from actors.ports import Outage, Poisoned, Refusal
+from actors.messages import ChannelHandle
+from actors.model import Outgoing, ToQueue, ToReply
+from actors.ports import DriverListener, Outage, Poisoned, Refusal
+from actors.promise import Failure
+from actors.supervision import Setback
 from eventbus.transports.amqp1 import _codec, _topology
-from eventbus.transports.amqp1._connection import NO_SESSIONS, NOT_FOUND, REFUSALS, ErrorCondition
-
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from actors.ports import ChannelHandle, DriverListener
-    from actors.supervision import Setback
-    from eventbus.transports.amqp1._connection import Amqp1Connection
+from eventbus.transports.amqp1._connection import (
+    NO_SESSIONS,
+    NOT_FOUND,
+    REFUSALS,
+    Amqp1Connection,
+    ErrorCondition,
+)
 
 _ANONYMOUS = ""
 """The address of the anonymous relay: a link with no target, on which each message names one."""

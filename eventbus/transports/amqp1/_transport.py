@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
 
 import proton
 
-from actors.model import ToQueue
-from actors.ports import Delete, Poisoned, TransportFeatures
+from actors.messages import Acks, ChannelHandle
+from actors.model import Message, Outgoing, QueueSpec, ToQueue, TransportFeatures
+from actors.ports import AdminOperation, ConnectionDriver, Delete, DriverListener, Poisoned, Wait
+from eventbus._broker import Broker
 from eventbus._errors import ConfigError, raise_problems
 from eventbus.transports._amqp_common import check_sendable
 from eventbus.transports._network import Dialer
@@ -18,19 +20,11 @@ from eventbus.transports.amqp1._consumer import Amqp1Consumer
 from eventbus.transports.amqp1._publisher import Amqp1Publisher
 from eventbus.transports.amqp1._topology import ReplyNodes
 
-if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-
-    from actors.messages import Acks
-    from actors.model import Message, Outgoing, QueueSpec
-    from actors.ports import AdminOperation, ChannelHandle, ConnectionDriver, DriverListener, Wait
-    from eventbus._broker import Broker
-
 _CLOSE_TIMEOUT = 1.0
 _CONTENT_ERRORS = ("amqp:decode-error", "amqp:link:message-size-exceeded")
 
 
-class Amqp1Adapter:
+class Amqp1Transport:
     """The `Adapter` for one AMQP 1.0 broker, on which it can declare and delete nothing."""
 
     features = TransportFeatures("amqp", parking=False, dead_letters=False, prefers_store=True)
@@ -139,7 +133,7 @@ class Amqp1Driver:
         if consumer := self._consumers.get(handle):
             consumer.resize(window)
 
-    def close(self, handle: ChannelHandle) -> None:
+    def close(self, handle: ChannelHandle, last_tag: int | None = None) -> None:
         if publisher := self._publishers.pop(handle, None):
             publisher.send_backlog()
             publisher.close()

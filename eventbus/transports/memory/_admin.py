@@ -6,9 +6,9 @@ import threading
 from collections.abc import Iterator, Sequence
 
 from actors.headers import replayed
-from actors.model import Failure, Message
-from actors.ports import AdminOperation, Delete, ListDead, MoveDead, Refusal, Row
-from actors.promise import Promise, resolve, wait
+from actors.model import Message, Row
+from actors.ports import AdminOperation, Delete, ListDead, MoveDead, Refusal
+from actors.promise import Failure, Promise, resolve, wait
 from eventbus.transports.memory._backlog import PAGE, StoredQueue
 from eventbus.transports.memory._journal import Journal
 from eventbus.transports.memory._queue import MemoryQueue

@@ -11,8 +11,9 @@ from functools import partial
 from itertools import chain, islice, repeat
 from typing import Any, TypeAlias
 
-from actors.model import Failure, Message
-from actors.ports import QueueStatistics, Row
+from actors.model import Message, Row
+from actors.ports import QueueStatistics
+from actors.promise import Failure
 from eventbus.transports.memory._journal import Journal, Monitor
 
 PAGE = 1000

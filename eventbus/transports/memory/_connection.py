@@ -6,9 +6,10 @@ import math
 import time
 from collections.abc import Callable, Sequence
 
-from actors.messages import Acks
-from actors.model import Delivery, Failure, Outgoing, QueueSpec
-from actors.ports import ChannelHandle, DriverListener, Outage, Refusal, Wait
+from actors.messages import Acks, ChannelHandle
+from actors.model import Delivery, Outgoing, QueueSpec
+from actors.ports import DriverListener, Outage, Refusal, Wait
+from actors.promise import Failure
 from eventbus.transports.memory._queue import MemoryConsumer, MemoryQueue
 from eventbus.transports.memory._topology import MemoryBroker, no_such_queue
 
@@ -110,10 +111,10 @@ class MemoryDriver:
                 consumer.window = window
                 self._schedule(consumer.queue)
 
-    def close(self, handle: ChannelHandle) -> None:
+    def close(self, handle: ChannelHandle, last_tag: int | None = None) -> None:
         # A transient queue goes when it is forgotten, so it outlasts a restart of its Channel.
         if handle in self._channels:
-            self._end(handle, None)
+            self._end(handle, None, last_tag)
 
     def probe(self, answer: Callable[[float | None], None]) -> None:
         self._probes.append(answer)
@@ -141,11 +142,13 @@ class MemoryDriver:
         self._monitor.turn_coming = True
         queue.schedule()
 
-    def _end(self, handle: ChannelHandle, cause: Outage | None) -> None:
+    def _end(
+        self, handle: ChannelHandle, cause: Outage | None, last_tag: int | None = None
+    ) -> None:
         self._channels.remove(handle)
         if (consumer := self._consumers.pop(handle, None)) is not None:
             with self._monitor:
-                consumer.cancel()
+                consumer.cancel(last_tag)
         handle.ended(cause)
 
     def _next_due(self) -> float | None:

@@ -12,9 +12,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Generic, Literal, Protocol, TypeVar
 
-from actors.model import Failure, Outgoing, QueueSpec
-from actors.ports import Change, DriverListener, Row, StoreClient
-from actors.promise import SAFE, Promise, resolve, resolve_deferred
+from actors.model import Change, Outgoing, QueueSpec, Row
+from actors.ports import DriverListener, StoreClient
+from actors.promise import SAFE, Failure, Promise, resolve, resolve_deferred
 
 log = logging.getLogger("eventbus")
 

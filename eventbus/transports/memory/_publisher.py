@@ -6,9 +6,9 @@ import time
 from collections.abc import Sequence
 from typing import Literal
 
-from actors.model import TOPIC, Failure, Message, Outgoing, QueueSpec, ToDead, ToReply, ToRetry
-from actors.ports import UNBOUNDED, StoreClient
-from actors.promise import SAFE, Promise, resolve
+from actors.model import TOPIC, Message, Outgoing, QueueSpec, ToDead, ToReply, ToRetry
+from actors.ports import UNBOUNDED, Producer, StoreClient
+from actors.promise import SAFE, Failure, Promise, resolve
 from eventbus.transports.memory._backlog import body_size, is_storable
 from eventbus.transports.memory._queue import MemoryQueue
 from eventbus.transports.memory._topology import MemoryBroker
@@ -26,7 +26,7 @@ _BY_REFERENCE = Failure(
 )
 
 
-class MemoryProducer:
+class MemoryProducer(Producer):
     """The `Producer` of the in-process broker. `offer` is its fast route, `put` the general one."""
 
     def __init__(self, broker: MemoryBroker) -> None:
@@ -100,7 +100,7 @@ class MemoryProducer:
                     for queue in full:
                         queue.blocked_publishers -= 1
 
-    def flush(self, promise: Promise) -> None:
+    def flush(self, promise: Promise, *, final: bool = False) -> None:
         with self._monitor:
             if self._monitor.journal is not None and self._monitor.journal.flush(promise):
                 return
@@ -109,9 +109,6 @@ class MemoryProducer:
     def expect(self, key: str, spec: QueueSpec) -> None:
         with self._monitor:
             self._broker.expect(key, spec)
-
-    def admit(self, key: str) -> None:
-        """Nothing waits for it: `expect` has bound the queue."""
 
     def forget(self, key: str) -> None:
         with self._monitor:

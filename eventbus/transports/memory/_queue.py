@@ -11,9 +11,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, count, repeat, takewhile
 
 from actors.headers import as_dead
-from actors.messages import Acks
+from actors.messages import Acks, ChannelHandle
 from actors.model import DeadLetterCause, Delivery, Message, QueueSpec
-from actors.ports import UNBOUNDED, ChannelHandle, QueueStatistics
+from actors.ports import UNBOUNDED, QueueStatistics
 from eventbus.transports.memory._backlog import (
     MemoryBacklog,
     Numbered,
@@ -281,14 +281,14 @@ class MemoryConsumer:
         done = chain(unsettled.pop_through(acks.through), unsettled.pop(acks.singles))
         queue.backlog.finish(done)
 
-    def cancel(self) -> None:
+    def cancel(self, last_tag: int | None = None) -> None:
         """Stop consuming, and requeue what is unsettled."""
         if self in self.queue.consumers:
             self.queue.consumers.remove(self)
-            unsettled, reached = self._unsettled, self.handle.reached
+            unsettled = self._unsettled
             if not self.queue.spec.dedicated:
                 # Its Subscription keeps all that has reached it, or still can.
-                unsettled.pop_through(unsettled.last if reached is None else reached)
+                unsettled.pop_through(unsettled.last if last_tag is None else last_tag)
             entries = list(unsettled.pop_through(unsettled.last))
             self.queue.requeue([entry for entry in entries if entry[0] != _OVERFLOWED])
             self.queue.overflowed[:0] = [message for seq, message in entries if seq == _OVERFLOWED]

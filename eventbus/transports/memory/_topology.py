@@ -7,7 +7,6 @@ from typing import Any
 
 from actors.model import (
     Binding,
-    Failure,
     Message,
     QueueSpec,
     Target,
@@ -18,6 +17,7 @@ from actors.model import (
     ToTopic,
 )
 from actors.ports import StoreClient
+from actors.promise import Failure
 from eventbus._topics import Trie
 from eventbus.transports.memory._journal import Journal, Monitor
 from eventbus.transports.memory._queue import DEAD, LIVE, RETRY, MemoryQueue

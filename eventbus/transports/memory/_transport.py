@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from actors.model import Message, Outgoing, QueueSpec
-from actors.ports import AdminOperation, ConnectionDriver, DriverListener, TransportFeatures
+from actors.model import Message, Outgoing, QueueSpec, TransportFeatures
+from actors.ports import AdminOperation, ConnectionDriver, DriverListener
 from eventbus._errors import ConfigError
 from eventbus.transports.memory._admin import MemoryAdmin
 from eventbus.transports.memory._connection import MemoryDriver
@@ -16,7 +16,7 @@ from eventbus.transports.memory._topology import MemoryBroker
 class MemoryTransport:
     """The `Transport` of a bus with no broker. It outlasts a stop, and publishes by `producer`."""
 
-    features = TransportFeatures(system="eventbus")
+    features = TransportFeatures(system="eventbus", in_process=True)
     carries_properties = True
 
     def __init__(self) -> None:

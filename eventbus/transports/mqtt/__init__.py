@@ -5,21 +5,18 @@ This module describes the schemes and imports no library. Start reading at `_tra
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
+from actors.ports import Transport
 from eventbus._broker import Broker, Scheme, Url
-
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from actors.ports import Transport
 
 
 def create(broker: Broker, bus_name: str | None) -> Transport:
     """Import paho, and make the transport for one broker."""
-    from eventbus.transports.mqtt._transport import MqttAdapter
+    from eventbus.transports.mqtt._transport import MqttTransport
 
-    return MqttAdapter(broker, bus_name)
+    return MqttTransport(broker, bus_name)
 
 
 def _conformance(broker: Broker, has_store: bool) -> dict[str, Any]:

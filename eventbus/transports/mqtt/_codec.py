@@ -3,12 +3,25 @@
 from __future__ import annotations
 
 import enum
+from collections import deque
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from itertools import islice
 from time import monotonic
 from typing import TYPE_CHECKING, TypeAlias
 
-from actors.model import EMPTY, DeadLetterCause, Failure, Message, ToDead, ToQueue, ToReply, ToTopic
+from actors.model import (
+    EMPTY,
+    DeadLetterCause,
+    Message,
+    Outgoing,
+    QueueSpec,
+    ToDead,
+    ToQueue,
+    ToReply,
+    ToTopic,
+)
+from actors.promise import Failure
 from eventbus._errors import BusError, TooLarge
 from eventbus._topics import UNFIT, Trie, from_slashed, slashed
 from eventbus.transports.mqtt import _properties, _topology
@@ -26,10 +39,6 @@ from eventbus.transports.mqtt._packets import (
 )
 
 if TYPE_CHECKING:
-    from collections import deque
-    from collections.abc import Callable, Iterator
-
-    from actors.model import Outgoing, QueueSpec
     from eventbus.transports.mqtt._paho import Connack
 
 Numbered: TypeAlias = "tuple[int, Outgoing]"

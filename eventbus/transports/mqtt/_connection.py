@@ -8,23 +8,20 @@ import secrets
 import socket
 import ssl
 from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from time import monotonic
-from typing import TYPE_CHECKING, NamedTuple, Self, cast
+from typing import NamedTuple, Self, cast
 from urllib.parse import quote
 
+from actors.model import QueueSpec
 from actors.ports import Outage, Refusal, Wait
 from actors.supervision import Setback
+from eventbus._broker import Broker, Endpoint
 from eventbus._credentials import explain
 from eventbus.transports._network import BULK, ClosedByBroker, Dialer, SocketStream, setback_for
 from eventbus.transports.mqtt import _packets, _topology
 from eventbus.transports.mqtt._packets import PUBACK, PUBLISH, MalformedPacket, Packet
 from eventbus.transports.mqtt._paho import Connack, ConnectOptions, Filter, PahoProtocol, WebSocket
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator, Sequence
-
-    from actors.model import QueueSpec
-    from eventbus._broker import Broker, Endpoint
 
 _READ_SIZE = 64 * 1024  # A larger buffer is mapped and unmapped for every read.
 _PINGRESP = 0xD0

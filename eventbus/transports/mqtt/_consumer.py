@@ -7,9 +7,9 @@ from collections import deque
 from collections.abc import Callable
 from time import monotonic
 
-from actors.messages import Acks
+from actors.messages import Acks, ChannelHandle
 from actors.model import Delivery, QueueSpec
-from actors.ports import ChannelHandle, DriverListener, Outage, Wait
+from actors.ports import DriverListener, Outage, Wait
 from actors.supervision import Setback
 from eventbus.transports.mqtt import _sessions, _topology
 from eventbus.transports.mqtt._codec import MqttDecoder
@@ -143,7 +143,7 @@ class ConsumingDriver(BaseDriver):
         if handle is self._handle:
             self._window.size = window
 
-    def close(self, handle: ChannelHandle) -> None:
+    def close(self, handle: ChannelHandle, last_tag: int | None = None) -> None:
         if handle is not self._handle:
             handle.ended()
             return

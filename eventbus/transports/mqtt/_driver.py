@@ -7,9 +7,9 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from time import monotonic
 
-from actors.messages import Acks
+from actors.messages import Acks, ChannelHandle
 from actors.model import Outgoing, QueueSpec
-from actors.ports import ChannelHandle, DriverListener, Refusal, Wait
+from actors.ports import DriverListener, Refusal, Wait
 from actors.supervision import Setback
 from actors.supervision._threads import Thread
 from eventbus.transports._network import Dialer
@@ -168,7 +168,7 @@ class DeclaringDriver(BaseDriver):
     def open(self, handle: ChannelHandle) -> None:
         self._handles.append(handle)
 
-    def close(self, handle: ChannelHandle) -> None:
+    def close(self, handle: ChannelHandle, last_tag: int | None = None) -> None:
         if self._declaration is not None and self._handles[0] is handle:
             self._closing = True  # It must end first, or it could undo a `delete` that follows.
             return

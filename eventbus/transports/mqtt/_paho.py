@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import io
 import os
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+import socket
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
 
 from paho.mqtt import client as paho
 from paho.mqtt.enums import CallbackAPIVersion
@@ -16,13 +18,8 @@ from paho.mqtt.properties import Properties
 from paho.mqtt.reasoncodes import ReasonCode
 from paho.mqtt.subscribeoptions import SubscribeOptions
 
+from eventbus._broker import Endpoint
 from eventbus.transports.mqtt._packets import LARGEST_PACKET, MalformedPacket
-
-if TYPE_CHECKING:
-    import socket
-    from collections.abc import Sequence
-
-    from eventbus._broker import Endpoint
 
 _LONGEST_HANDSHAKE = 16 * 1024
 _NEVER_EXPIRES = 0xFFFFFFFF

@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from itertools import chain, filterfalse, repeat
 from time import monotonic
 
-from actors.model import Failure, Outgoing, QueueSpec, ToDead, ToQueue, ToReply
-from actors.ports import ChannelHandle, DriverListener, Poisoned, Refusal, Wait
+from actors.messages import ChannelHandle
+from actors.model import Outgoing, QueueSpec, ToDead, ToQueue, ToReply
+from actors.ports import DriverListener, Poisoned, Refusal, Wait
+from actors.promise import Failure
 from actors.supervision import Setback
 from eventbus._topics import slashed
 from eventbus.transports.mqtt import _sessions
@@ -111,7 +113,7 @@ class PublishingDriver(BaseDriver):
             self._report()
             raise
 
-    def close(self, handle: ChannelHandle) -> None:
+    def close(self, handle: ChannelHandle, last_tag: int | None = None) -> None:
         if handle is self._handle:
             self._report()
             self._handle = None

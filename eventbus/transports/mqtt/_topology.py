@@ -7,14 +7,11 @@ from __future__ import annotations
 
 import hashlib
 import re
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
+from actors.model import QueueSpec
 from eventbus._topics import slashed
-
-if TYPE_CHECKING:
-    from collections.abc import Iterable
-
-    from actors.model import QueueSpec
 
 PRIVATE = "$eventbus/"
 REPLIES = "$eventbus/~replies/"

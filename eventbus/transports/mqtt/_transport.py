@@ -3,10 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
-from actors.model import EMPTY, Message, Outgoing, QueueSpec, ToExchange, ToQueue, ToReply, ToTopic
-from actors.ports import Delete, ListDead, TransportFeatures
+from actors.model import (
+    EMPTY,
+    Message,
+    Outgoing,
+    QueueSpec,
+    ToExchange,
+    ToQueue,
+    ToReply,
+    ToTopic,
+    TransportFeatures,
+)
+from actors.ports import AdminOperation, ConnectionDriver, Delete, DriverListener, ListDead
+from eventbus._broker import Broker, Endpoint
 from eventbus._errors import ConfigError, EncodeError, raise_problems
 from eventbus.transports._network import Dialer
 from eventbus.transports.mqtt import _admin, _properties, _sessions, _topology
@@ -16,16 +26,12 @@ from eventbus.transports.mqtt._driver import DeclaringDriver
 from eventbus.transports.mqtt._packets import LARGEST_FIELD
 from eventbus.transports.mqtt._publisher import PublishingDriver
 
-if TYPE_CHECKING:
-    from actors.ports import AdminOperation, ConnectionDriver, DriverListener
-    from eventbus._broker import Broker, Endpoint
-
 _RESERVED = ("$eventbus", "$share", "eventbus-queue")
 _NO_EXCHANGES = "MQTT has no exchanges. Use a topic, or an AMQP broker."
 _USE_5 = "Use mqtt_version='5'"
 
 
-class MqttAdapter:
+class MqttTransport:
     """Implements `Adapter` for one MQTT broker."""
 
     features = TransportFeatures(

@@ -1,0 +1,347 @@
+"""The runtime of one bus: its state, its Plan, and while it is started its supervisor."""
+
+from __future__ import annotations
+
+import enum
+import logging
+import os
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from actors import promise as promises
+from actors.health import ComponentState, HealthRegistry, Readiness
+from actors.messages import Apply, RemoveBroker, RemoveSubscriptions
+from actors.model import Outgoing
+from actors.plan import (
+    BrokerSpec,
+    ConsumerSpec,
+    Plan,
+    ServiceSpec,
+    SubscriptionSpec,
+    changed_consumers,
+)
+from actors.ports import UNBOUNDED, BrokerClient, Storage
+from actors.promise import Failure, Promise
+from actors.store import OpenStore, StoreActor
+from actors.subscription.control import SubscriptionControl
+from actors.supervision import Actor
+from actors.supervisor import BusSupervisor, Resources, consumer_component, outbound_components
+from eventbus._codecs import Format
+from eventbus._errors import Closed, NotReady
+from eventbus._runtime.brokers import BrokerRegistry
+
+log = logging.getLogger("eventbus")
+
+_FORCED_STOP = 3.0
+_RUNTIMES: weakref.WeakSet[Runtime] = weakref.WeakSet()
+"""Only so that a forked child can tell each bus of the fork."""
+
+
+class BusState(enum.StrEnum):
+    """Where a bus is in its life. A stopped bus can start again; a forked one belongs elsewhere."""
+
+    NEW = enum.auto()
+    RUNNING = enum.auto()
+    STOPPING = enum.auto()
+    STOPPED = enum.auto()
+    FORKED = enum.auto()
+
+
+class Runtime:
+    """Holds what a bus should be running, and sends each change of that to its supervisor.
+
+    `lock` orders all changes to the Plan and the state. Nobody waits while holding it. A change
+    returns a promise, which is resolved once the actors that it replaces have ended.
+    """
+
+    def __init__(
+        self,
+        name: str | None,
+        codec: Format,
+        brokers: BrokerRegistry,
+        storage: Callable[[], Storage] | None,
+        *,
+        confirm_all: bool,
+    ) -> None:
+        self.name = name
+        self.codec = codec
+        self.brokers = brokers
+        self.confirm_all = confirm_all
+        self.lock = threading.RLock()
+        self.state = BusState.NEW
+        self.running = False
+        """Whether it is started and has not failed, so that anybody may publish."""
+        self.plan = Plan()
+        self.resources = Resources()
+        self.health: HealthRegistry | None = None
+        """A new one for each run; None between runs."""
+        self.store: OpenStore | None = None
+        self.early: list[list[tuple[BrokerClient, Outgoing]]] = []
+        """What was published before the first start: for each event, its copy for each broker."""
+        self.stopped = Promise()
+        self.unsent: Sequence[Outgoing] = ()
+        """What the last stop left, until a caller has been given it."""
+        self.at_exit: Callable[[], object] = lambda: None
+        self.on_change: list[Callable[[ComponentState | None], None]] = []
+        """Told of each change of a component, and with None of the bus as a whole."""
+        self.on_fork: list[Callable[[], None]] = []
+        self.on_starting: list[Callable[[], object]] = []
+        """Called under the lock, before the tree is made from the Plan."""
+        self.on_stopping: list[Callable[[], None]] = []
+        """Called when `stop` begins, before it waits for anything."""
+        self.on_stopped: list[Callable[[], None]] = []
+        """Called when the bus has stopped or failed."""
+        self._storage = storage
+        self._supervisor: BusSupervisor | None = None
+        self._supervised = False
+        """Whether the supervisor still takes changes."""
+        self._left_over: dict[str, Sequence[Outgoing]] = {}
+        for broker in brokers.all():
+            self.set_broker(broker)
+        _RUNTIMES.add(self)
+
+    @property
+    def fatal(self) -> str | None:
+        """Why the bus has failed for good, if it has."""
+        health = self.health
+        return None if health is None else health.fatal
+
+    @property
+    def pending(self) -> int:
+        """How many accepted events no broker has confirmed."""
+        if self.health is None or self.state is BusState.FORKED:
+            return len(self.early)
+        main = self.brokers.main
+        own = (max if self.confirm_all else min)(broker.producer.pending for broker in main)
+        return own + sum(other.producer.pending for other in self.clients() if other not in main)
+
+    def client(self, name: str) -> BrokerClient | None:
+        """The client of a broker or a connector that is in the Plan."""
+        return self.resources.brokers.get(name) if name in self.plan.brokers else None
+
+    def clients(self) -> list[BrokerClient]:
+        """The clients of all brokers and connectors in the Plan."""
+        return [client for name in self.plan.brokers if (client := self.client(name))]
+
+    def check_open(self) -> None:
+        """Raise `Closed` unless the bus is running, or has yet to start."""
+        if self.state is BusState.FORKED:
+            raise Closed(
+                "This bus was started before the process forked, and belongs to the parent. "
+                "Start the bus after the fork, or make a new one here."
+            )
+        if fatal := self.fatal:
+            raise Closed(fatal)
+        if self.state in (BusState.STOPPING, BusState.STOPPED):
+            raise Closed(f"The bus is {self.state}. Call start() to use it again.")
+
+    def started(self) -> HealthRegistry:
+        """The health registry of this run, for a call that needs a started bus."""
+        health = self.health
+        if self.state is not BusState.STOPPING or health is None or health.fatal:
+            self.check_open()
+        if health is None:
+            raise NotReady("The bus is not started. Call start(), or use `with bus:`.")
+        return health
+
+    def add_service(self, spec: ServiceSpec, make: Callable[[], Actor]) -> None:
+        """Add an actor that the whole bus shares. A running bus stays ready while that starts."""
+        with self.lock:
+            self.resources.services[spec.key] = make
+            self.plan = self.plan.with_spec(spec)
+            if self.health is not None and self._supervised:
+                component = ComponentState(spec.key, spec.role)
+                component.state = Readiness.READY
+                self.health.add(component)
+                self._send(Apply(spec, Promise()))
+
+    def set_broker(self, broker: BrokerClient) -> Promise:
+        """Add a broker, or give one a new transport. Its producer stays, with what is pending."""
+        spec = BrokerSpec(broker.name, broker.transport.features)
+        with self.lock:
+            new = spec.name not in self.plan.brokers
+            self.resources.brokers[spec.name] = broker
+            self.plan = self.plan.with_spec(spec)
+            if new and self.health is not None and self._supervised:
+                self._open_broker(self.health, spec)
+            return self._send(Apply(spec, Promise()))
+
+    def remove_broker(self, name: str, timeout: float) -> None:
+        """Remove a broker that no subscription uses, and wait. The caller closes its producer."""
+        with self.lock:
+            self.plan = self.plan.without_broker(name)
+            removed = self._send(RemoveBroker(name, Promise()))
+        if promises.wait(removed, timeout):
+            self.resources.brokers.pop(name, None)
+
+    def set_subscription(
+        self, spec: SubscriptionSpec, control: SubscriptionControl | None = None
+    ) -> Promise:
+        """Add a subscription with its control, or a declaration; or change one's consumers."""
+        with self.lock:
+            old = self.plan.subscriptions.get(spec.key)
+            if control is not None:
+                self.resources.controls[spec.key] = control
+            self.plan = self.plan.with_spec(spec)
+            # Handlers that finish while the bus stops may still make requests.
+            wanted = self.state is BusState.RUNNING or spec.kind == "replies"
+            if self.health is None or not (wanted and self._supervised):
+                return promises.resolved()
+            self._expect(self.health, old, spec)
+            return self._send(Apply(spec, Promise()))
+
+    def remove_subscription(self, key: str) -> Promise:
+        """Let its running calls finish, then end a subscription."""
+        controls, gone = self.resources.controls, Promise()
+        with self.lock:
+            spec = self.plan.subscriptions.get(key)
+            self.plan = self.plan.without_subscription(key)
+            if self.health is None:
+                controls.pop(key, None)
+            if spec is None or not self._supervised:
+                return promises.resolved()
+            for consumer in spec.consumers:
+                self._forget(consumer)
+            drained = controls[key].close() if key in controls else promises.resolved()
+        promises.when_resolved(gone, lambda: controls.pop(key, None))
+        promises.when_resolved(drained, lambda: self._send(RemoveSubscriptions((key,), gone)))
+        return gone
+
+    def announce(self, component: ComponentState | None) -> None:
+        """Call `on_change`."""
+        for callback in self.on_change:
+            callback(component)
+
+    def announce_stopped(self) -> None:
+        """Call `on_stopped`."""
+        for callback in self.on_stopped.copy():
+            callback()
+
+    def open(self) -> None:
+        """Begin a run: open the store and the producers, and make the supervisor. Hold the lock."""
+        health, plan = HealthRegistry(self.announce), self.plan
+        self.store = store = None if self._storage is None else OpenStore(self._storage())
+        if store is not None:
+            plan = plan.with_spec(ServiceSpec("Store"))
+            self.resources.services["store"] = partial(StoreActor, store, health)
+        for service in plan.services:
+            health.add(ComponentState(service.key, service.role))
+        for subscription in plan.subscriptions.values():
+            self._expect(health, None, subscription)
+        for broker in plan.brokers.values():
+            self._open_broker(health, broker)
+        for copies in self.early:
+            for client, outgoing in copies:
+                client.producer.put(outgoing, UNBOUNDED)
+        self.stopped, self.unsent = Promise(), ()
+        self.early, self._left_over, self.health = [], {}, health
+        self._supervisor = BusSupervisor(plan, self.resources, health, partial(self._ended, health))
+        self.state, self.running, self._supervised = BusState.RUNNING, True, True
+
+    def start_actors(self) -> None:
+        """Start the tree. What was published since `open` has waited in the producers."""
+        assert self._supervisor is not None
+        self._supervisor.spawn()
+
+    def stop_actors(self, grace: float) -> dict[str, Sequence[Outgoing]]:
+        """End every actor. Returns, for each broker, what is neither confirmed nor stored."""
+        with self.lock:
+            # All at once: the supervisor's own order would take them one by one.
+            gone = self._send(RemoveSubscriptions(None, Promise()))
+            self._supervised, supervisor = False, self._supervisor
+        assert supervisor is not None
+        grace += len(self.plan.subscriptions) / 200
+        try:
+            if not (promises.wait(gone, grace) and supervisor.shutdown(grace)):
+                # Channels wait for a silent broker. This ends them without its answer.
+                supervisor.stop()
+                supervisor.join(_FORCED_STOP)
+        finally:
+            supervisor.stop()  # After Ctrl-C, too, no actor may be left running.
+            self._close_producers("The bus was stopped before the event was safe.")
+        return self._left_over
+
+    def mark_stopped(self) -> None:
+        """Forget the run that is over: its queues for replies, and what it was unsubscribing."""
+        with self.lock:
+            self.state, self.health, self._supervisor = BusState.STOPPED, None, None
+            self.resources.services.pop("store", None)
+            for spec in self.plan.subscriptions.values():
+                if spec.kind == "replies":
+                    self.plan = self.plan.without_subscription(spec.key)
+            for key in self.resources.controls.keys() - self.plan.subscriptions.keys():
+                self.resources.controls.pop(key, None)
+
+    def _send(self, change: Apply | RemoveBroker | RemoveSubscriptions) -> Promise:
+        if self._supervised and (supervisor := self._supervisor) is not None:
+            supervisor.ref.tell(change)
+        else:
+            promises.resolve(change.done)
+        return change.done
+
+    def _open_broker(self, health: HealthRegistry, spec: BrokerSpec) -> None:
+        for component in outbound_components(spec):
+            health.add(component)
+        self.resources.brokers[spec.name].producer.open(self.store)
+
+    def _expect(
+        self, health: HealthRegistry, old: SubscriptionSpec | None, new: SubscriptionSpec
+    ) -> None:
+        """Do what must hold before `subscribe` returns: not ready, and later publishes wait."""
+        if old is None and (control := self.resources.controls.get(new.key)) is not None:
+            control.begin(health)
+            component = ComponentState(new.key, "Subscription", optional=new.kind == "replies")
+            component.counters = control.counters
+            health.add(component)
+        ended, started = changed_consumers(old, new)
+        for consumer in ended:
+            self._forget(consumer)
+        for consumer in started:
+            health.add(consumer_component(new, consumer))
+            self.resources.brokers[consumer.broker].producer.expect(consumer.key, consumer.queue)
+
+    def _forget(self, consumer: ConsumerSpec) -> None:
+        if (broker := self.client(consumer.broker)) is not None:
+            broker.producer.forget(consumer.key)
+
+    def _ended(self, health: HealthRegistry, why: str) -> None:
+        """The supervisor of that run has ended. Unless it was told to, the bus has failed."""
+        with self.lock:
+            if health is not self.health or not self._supervised:
+                return
+            self._supervised = self.running = False
+        text = f"The bus has failed: {why}. Restart the process."
+        health.fail(text)
+        log.critical("%s", text)
+        self.announce_stopped()
+        self._close_producers(text)
+        for control in self.resources.controls.copy().values():
+            promises.resolve(control.close())
+
+    def _close_producers(self, why: str) -> None:
+        with self.lock:
+            brokers = [one for one in self.clients() if one.name not in self._left_over]
+            self._left_over.update((broker.name, ()) for broker in brokers)
+            store, self.store = self.store, None
+        for broker in brokers:
+            self._left_over[broker.name] = broker.producer.close(Failure("closed", why))
+        if store is not None:
+            store.storage.close()
+
+    def _forked(self) -> None:
+        self.lock = threading.RLock()
+        if self.state in (BusState.RUNNING, BusState.STOPPING):
+            self.state, self.running, self._supervised = BusState.FORKED, False, False
+        for callback in self.on_fork:
+            callback()
+
+
+def _after_fork() -> None:
+    for runtime in list(_RUNTIMES):
+        runtime._forked()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
