@@ -18,7 +18,14 @@ from eventbus._dead_letters import OUTBOX, DeadLetters, dead_letter
 from eventbus._errors import ConfigError, Unsent, raise_problems
 from eventbus._event import DeadLetter, Event, Receipt
 from eventbus._executors.decode import Decoding, EventDecoder
-from eventbus._options import Batch, PublishOptions, Retry, SubscribeOptions, unknown_options
+from eventbus._options import (
+    NO_OPTIONS,
+    Batch,
+    PublishOptions,
+    Retry,
+    SubscribeOptions,
+    unknown_options,
+)
 from eventbus._requests import Requester, Responder
 from eventbus._runtime import Core, lifecycle, waiting
 from eventbus._runtime.brokers import BrokerRegistry, brokers_of
@@ -183,6 +190,9 @@ class Bus(BusBase):
 
         When there is no room it waits, and raises `Full` after `timeout`.
         """
+        plain = persist and not (mandatory or retain) and headers is None and ttl is timeout is None
+        if plain and id is correlation_id is content_type is codec is None:
+            return self._publisher.publish(address, data, NO_OPTIONS)
         options = PublishOptions(
             persist=persist,
             headers=headers,

@@ -23,7 +23,7 @@ LONGEST_DELAY = 30 * 86_400
 
 
 class PublishOptions(Value, frozen=True, gc=False):
-    """The keyword arguments of `Bus.publish`, and the `reply_to` of a request."""
+    """The keyword arguments of `Bus.publish`, and what the bus's own publishers add to them."""
 
     persist: bool = True
     headers: Mapping[str, Any] | None = None
@@ -36,6 +36,8 @@ class PublishOptions(Value, frozen=True, gc=False):
     retain: bool = False
     timeout: float | None = None
     reply_to: str | None = None
+    relayed: bool = False
+    """Whether a worker process has encoded and wrapped the event already."""
 
     def problems(self) -> list[str]:
         """All that is wrong with them. `publish` asks only once it has met one problem."""
@@ -48,6 +50,10 @@ class PublishOptions(Value, frozen=True, gc=False):
             if (text := getattr(self, field)) is not None:
                 problems += checks.caught(partial(check_text, field, text))
         return problems
+
+
+NO_OPTIONS = PublishOptions()
+"""Most events have none. Passing this very object spares making and checking them."""
 
 
 @dataclass(frozen=True)

@@ -116,12 +116,14 @@ class Lease:
         self.running: tuple[tuple[int, ...], float] | None = None
         """The serials of the call that runs, and since when. It is needed for a timeout."""
 
-    def take(self, *, every: bool) -> list[Job]:
-        """For the worker: the next job, or with `every` all that are left."""
-        jobs: list[Job] = []
+    def take(self, every: bool) -> list[Job]:
+        """For the worker: the next job, or with `every` all that are left; none unless open."""
+        control, jobs = self.control, []
         try:
-            while self.control.open and (every or not jobs):
+            while not (control.paused or control.closing):
                 jobs.append(self.jobs.popleft())
+                if not every:
+                    break
         except IndexError:
             pass
         return jobs

@@ -106,11 +106,11 @@ class TaskExecutor(Executor):
 
     async def _work(self, lease: Lease) -> float:
         """Make the calls of a lease. Returns the seconds that they took."""
-        task, began = self._tasks[lease], monotonic()
+        task, control, began = self._tasks[lease], lease.control, monotonic()
         yield_at = began + _TURN
         full: dict[str, Callable[[], bool]] = {}
         overdrawn.set(full)
-        while lease.jobs and lease.control.open and not task.cancelling():
+        while lease.jobs and not (control.paused or control.closing or task.cancelling()):
             # Each call has its own context, as if it were a task, which would cost far more.
             steps, context = self._call(lease, task), copy_context()
             try:

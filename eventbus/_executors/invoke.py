@@ -16,6 +16,8 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any, Literal, Protocol, TypeAlias
 
+import msgspec
+
 from actors.messages import Expired, Raised, Returned, Succeeded
 from actors.model import DeadLetterCause, Delivery, Job
 from actors.subscription.control import Executor, Handler, Lease, SubscriptionControl
@@ -66,33 +68,23 @@ class SubscriptionObserver(Protocol):
         """These were settled, as `Handler.settled` says."""
 
 
-class Call:
+class Call(msgspec.Struct, eq=False):
     """One call of a handler, from `Invoker.begin` until one of its methods ends it."""
 
-    __slots__ = ("_context", "_invoker", "_lease", "events", "observer")
-
-    def __init__(
-        self,
-        invoker: Invoker,
-        lease: Lease,
-        context: HandlerContext,
-        events: list[Event[Any]],
-        observer: CallObserver | None = None,
-    ) -> None:
-        self._invoker = invoker
-        self._lease = lease
-        self._context = context
-        self.events = events
-        self.observer = observer
+    invoker: Invoker
+    lease: Lease
+    context: HandlerContext
+    events: list[Event[Any]]
+    observer: CallObserver | None = None
 
     @property
     def argument(self) -> Event[Any] | list[Event[Any]]:
         """What the handler is given."""
-        return self.events.copy() if self._invoker.batch else self.events[0]
+        return self.events.copy() if self.invoker.batch else self.events[0]
 
     def returned(self, value: object = None) -> None:
         """The handler returned. If the event is a request, `value` is the reply."""
-        invoker, context, delivery = self._invoker, self._context, self.events[0]._delivery
+        invoker, context, delivery = self.invoker, self.context, self.events[0]._delivery
         if delivery.message.reply_to and invoker.replier is not None and not invoker.batch:
             try:
                 invoker.replier.reply(delivery, value)
@@ -107,7 +99,7 @@ class Call:
 
     def raised(self, error: BaseException, *, retryable: bool | None = None) -> None:
         """The handler raised. `retryable` is for an error whose class is in another process."""
-        self._end(self._invoker.failure(self, error, retryable), error)
+        self._end(self.invoker.failure(self, error, retryable), error)
 
     def failed(
         self,
@@ -116,7 +108,7 @@ class Call:
         error: BaseException | None = None,
     ) -> None:
         """The call was cut short: it was cancelled, or its process died."""
-        self._end(Raised(self._context.calling, cause, then), error or cause)
+        self._end(Raised(self.context.calling, cause, then), error or cause)
 
     def put_back(self, start: int = 0) -> None:
         """The events from `start` on were not handled, and return to the front of the lease.
@@ -124,31 +116,22 @@ class Call:
         If that is all of them, the call is over.
         """
         unhandled = {event._serial for event in self.events[start:]}
-        self._lease.jobs.extendleft(j for j in reversed(self._lease.granted) if j[0] in unhandled)
+        self.lease.jobs.extendleft(j for j in reversed(self.lease.granted) if j[0] in unhandled)
         del self.events[start:]
-        self._context.calling = self._context.calling[:start]
+        self.context.calling = self.context.calling[:start]
         if not self.events:
             self._end(None, None)
 
-    @property
-    def serials(self) -> tuple[int, ...]:
-        """The serials of its events."""
-        return self._context.calling
-
-    @property
-    def closing(self) -> bool:
-        """Whether its subscription is being closed."""
-        return self._lease.control.closing
-
     def _end(self, outcome: object, error: BaseException | DeadLetterCause | None) -> None:
-        self._lease.running = None
+        lease, context = self.lease, self.context
+        lease.running = None
         if self.observer is not None:
             self.observer.end(error)
         if outcome is not None:
             # The end of the lease wakes the Subscription, once for all its outcomes.
-            self._lease.control.mailbox.append(outcome)
-        self._context.calling = ()
-        self._context.receipts.clear()
+            lease.control.mailbox.append(outcome)
+        context.calling = ()
+        context.receipts.clear()
 
 
 class Invoker(Handler):
@@ -176,20 +159,20 @@ class Invoker(Handler):
 
         Returns None if there are no more, or no call may start.
         """
-        while jobs := lease.take(every=self.batch):
+        while jobs := lease.take(self.batch):
             observer = self.observer()
             observing = None if observer is None else observer.begin(jobs)
-            events, serials = [], []
+            events = []
             for serial, delivery in jobs:
                 event = self.decode(serial, delivery, context)
                 if isinstance(event, Event):
                     events.append(event)
-                    serials.append(serial)
                 else:
                     self.skip(lease, serial, event)
             if events:
-                context.calling = tuple(serials)
-                lease.running = context.calling, monotonic()
+                context.calling = tuple(e._serial for e in events) if self.batch else (serial,)
+                if self.options.timeout is not None:
+                    lease.running = context.calling, monotonic()
                 return Call(self, lease, context, events, observing)
             if observing is not None:
                 observing.end(None)
@@ -203,11 +186,11 @@ class Invoker(Handler):
 
     def failure(self, call: Call, error: BaseException, retryable: bool | None = None) -> Raised:
         """Log a handler's exception, and say whether its events may be retried."""
-        serials, first, retry = call.serials, call.events[0], self.options.retry
+        serials, first, retry = call.context.calling, call.events[0], self.options.retry
         if isinstance(error, Reject):
             return Raised(serials, DeadLetterCause("rejected", str(error)), "give_up")
         cause = DeadLetterCause("failed", describe(error))
-        if isinstance(error, Full) or (isinstance(error, Closed) and call.closing):
+        if isinstance(error, Full) or (isinstance(error, Closed) and call.lease.control.closing):
             log.warning("Event %r of %r is put back: %s", first.id, self.name, error)
             return Raised(serials, cause, "requeue")
         log.error(

@@ -13,6 +13,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
+from sys import modules
 from time import monotonic, time
 from typing import Protocol
 
@@ -36,20 +37,18 @@ from eventbus._context import RelayedEvent, ThisProcess, current, parent_process
 from eventbus._errors import ConfigError, EncodeError, error_for, raise_problems
 from eventbus._event import Receipt
 from eventbus._headers import check_text, freeze
-from eventbus._options import LONGEST_DELAY, PublishOptions
+from eventbus._options import LONGEST_DELAY, NO_OPTIONS, PublishOptions
 from eventbus._runtime.backpressure import Backpressure, Copy
 from eventbus._runtime.brokers import is_system
 from eventbus._runtime.queues import QueueRegistry, ResolvedQueue, resolve_queue
 from eventbus._runtime.runtime import BusState, Runtime
 from eventbus._topics import parse_topic
+from eventbus.transports.memory._publisher import MemoryProducer
 
 log = logging.getLogger("eventbus")
 
 _BYTES = tuple(f"{byte:02x}" for byte in range(256))
 _CACHED_ROUTES = 4096
-_DEFAULTS = PublishOptions()
-_RELAYED = PublishOptions(codec="bytes")
-"""For an event that a worker process has encoded and wrapped already."""
 
 
 class PublishWatch(Protocol):
@@ -80,8 +79,11 @@ class Route(Value, frozen=True):
     target: Target
     topic: str
     brokers: tuple[BrokerClient, ...]
-    direct: bool = False
-    """Whether it leads to one broker, which takes the messages of the bus's codec as they are."""
+    put: Callable[[Message, Receipt, bool], bool] | None = None
+    """The fast route, where one broker takes the messages of the bus's codec as they are.
+
+    It is given the message, its receipt and `mandatory`, and says whether there was room.
+    """
 
 
 class Publisher:
@@ -96,6 +98,7 @@ class Publisher:
         frames = traceback.walk_stack(sys._getframe()) if ThisProcess.is_worker else ()
         self.modules = tuple(dict.fromkeys(f.f_globals.get("__name__", "") for f, _ in frames))
         self._runtime = runtime
+        self._codec = runtime.codec
         self._registry = registry
         self._stored = runtime.brokers.stored
         self._seed()
@@ -117,23 +120,23 @@ class Publisher:
 
     def publish(self, address: object, data: object, options: PublishOptions) -> Receipt:
         """Do `Bus.publish`."""
-        route, outgoing, receipt = self.prepare(address, data, options)
-        if not self.send_fast(route, outgoing, receipt, options):
-            with self.sending(route, outgoing, receipt, options) as copies:
+        route, message, receipt = self.prepare(address, data, options)
+        if not self.send_fast(route, message, receipt, options):
+            with self.sending(route, message, receipt, options) as copies:
                 if not self.relay(copies, options.timeout):
                     self.backpressure.send(copies, options.timeout)
         return receipt
 
     def prepare(
         self, address: object, data: object, options: PublishOptions
-    ) -> tuple[Route, Outgoing, Receipt]:
+    ) -> tuple[Route, Message, Receipt]:
         """Resolve the address, encode the data and check the options. This runs for every event."""
         try:
             try:
                 route = self.routes[address]
             except (KeyError, TypeError):
                 route = self.route(address)
-            form = self._runtime.codec if options.codec is None else resolve(options.codec)
+            form = self._codec if options.codec is None else resolve(options.codec)
             try:
                 if type(data) is dict and (fast := form.fast) is not None:
                     body, kind = fast(data), form.content_type
@@ -143,43 +146,45 @@ class Publisher:
                 raise
             except Exception:
                 body, kind = form.encode(data)  # It says what is wrong, and where.
-            make = ObjectMessage if kind is REFERENCE else Message
-            message = make(route.topic, body, kind, next(self._ids), time())
-            if options != _DEFAULTS:
+            receipt = Receipt()
+            receipt.id = id = next(self._ids)
+            message = (ObjectMessage if kind is REFERENCE else Message)(
+                route.topic, body, kind, id, time()
+            )
+            if options is not NO_OPTIONS:
                 message = _with_options(message, options)
+                receipt.id = message.id or id
         except ConfigError as error:
             raise ConfigError(*dict.fromkeys((*error.problems, *options.problems()))) from None
-        receipt = Receipt()
-        receipt.id = message.id or ""
-        spool = self._stored and message.persist
-        return route, Outgoing(route.target, message, receipt, options.mandatory, spool), receipt
+        return route, message, receipt
 
     def send_fast(
-        self, route: Route, outgoing: Outgoing, receipt: Receipt, options: PublishOptions
+        self, route: Route, message: Message, receipt: Receipt, options: PublishOptions
     ) -> bool:
         """The fast route: one broker with room, and no envelope or span. False if it cannot be."""
-        if not (route.direct and self._runtime.running and options.codec is None):
+        put = route.put
+        if put is None or not self._runtime.running:
             return False
-        if "opentelemetry" in sys.modules and self.observer() is not None:
+        if options is not NO_OPTIONS and not _allow_fast_route(route, options):
             return False
-        _, transport, producer = route.brokers[0]
-        if not (options.id is options.content_type is None or transport.carries_properties):
+        if "opentelemetry" in modules and self.observer() is not None:
             return False
-        transport.check(outgoing)
-        if not producer.put(outgoing):
+        if not put(message, receipt, options.mandatory):
             return False
         if receipt._outcome is not True:
-            self._follow(route, receipt, outgoing.message.persist)
+            self._follow(route, receipt, message.persist)
         return True
 
     @contextlib.contextmanager
     def sending(
-        self, route: Route, outgoing: Outgoing, receipt: Receipt, options: PublishOptions
+        self, route: Route, message: Message, receipt: Receipt, options: PublishOptions
     ) -> Iterator[list[Copy]]:
         """The general route: gives a copy for each broker, which the block must hand over."""
-        observer = self.observer() if "opentelemetry" in sys.modules else None
-        watch = observer and observer.begin(route.brokers[0], outgoing, options is _RELAYED)
-        form = self._runtime.codec if options.codec is None else resolve(options.codec)
+        spool = message.persist and self._stored
+        outgoing = Outgoing(route.target, message, receipt, options.mandatory, spool)
+        observer = self.observer() if "opentelemetry" in modules else None
+        watch = observer and observer.begin(route.brokers[0], outgoing, options.relayed)
+        form = self._codec if options.codec is None else resolve(options.codec)
         explicit = options.id is not None or options.content_type is not None
         carrier = watch.carrier if watch else {}
         try:
@@ -191,7 +196,7 @@ class Publisher:
         if watch:
             promises.when_resolved(receipt, lambda: watch.end(receipt._outcome))
         # A worker process says for itself which publishes its ack must wait for.
-        self._follow(route, receipt, outgoing.message.persist and options is not _RELAYED)
+        self._follow(route, receipt, message.persist and not options.relayed)
 
     def relay(self, copies: list[Copy], timeout: float | None) -> bool:
         """In a worker process, have the parent publish for a bus that does not run here."""
@@ -213,8 +218,8 @@ class Publisher:
             target = ToQueue(self.know(ResolvedQueue(brokers, target.queue)).queue)
         message, receipt = message._replace(headers=message.headers or EMPTY), Receipt()
         receipt.id = message.id or ""
-        outgoing = Outgoing(target, message, receipt, mandatory, message.persist and self._stored)
-        with self.sending(Route(target, "", brokers), outgoing, receipt, _RELAYED) as copies:
+        options = PublishOptions(codec="bytes", mandatory=mandatory, relayed=True)
+        with self.sending(Route(target, "", brokers), message, receipt, options) as copies:
             self.backpressure.send(copies, timeout)
         return receipt
 
@@ -226,7 +231,8 @@ class Publisher:
             return route
         route, codec = self._resolve(address), self._runtime.codec
         portable = codec.content_type is not REFERENCE or route.brokers[0].in_process
-        route = route._replace(direct=len(route.brokers) == 1 and codec.wrap is None and portable)
+        if len(route.brokers) == 1 and codec.wrap is None and portable:
+            route = route._replace(put=_fast_route(route.brokers[0], route.target, self._stored))
         if len(self.routes) >= _CACHED_ROUTES:
             self.routes.clear()
         self.routes[address] = route
@@ -323,6 +329,29 @@ class Publisher:
     def _seed(self) -> None:
         # All in C, so that threads need no lock. Formatting a number takes twice as long.
         self._ids = map("".join, itertools.product([os.urandom(10).hex()], *[_BYTES] * 6))
+
+
+def _fast_route(
+    broker: BrokerClient, target: Target, stored: bool
+) -> Callable[[Message, Receipt, bool], bool]:
+    check, producer = broker.transport.check, broker.producer
+    offer = producer.offer if isinstance(producer, MemoryProducer) and target is TOPIC else None
+
+    def put(message: Message, receipt: Receipt, mandatory: bool) -> bool:
+        if offer is not None and not message.retain and offer(message):
+            receipt._outcome = True  # Nobody else has it yet, so it has no callbacks to run.
+            return True
+        outgoing = Outgoing(target, message, receipt, mandatory, stored and message.persist)
+        check(outgoing)
+        return producer.put(outgoing)
+
+    return put
+
+
+def _allow_fast_route(route: Route, options: PublishOptions) -> bool:
+    """Whether the broker can take an event with these options as it is."""
+    implicit = options.id is None and options.content_type is None
+    return options.codec is None and (implicit or route.brokers[0].transport.carries_properties)
 
 
 def _with_options(message: Message, options: PublishOptions) -> Message:

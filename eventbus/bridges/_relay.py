@@ -83,7 +83,7 @@ class Relay(Invoker, Forwarding, Runner):
         if len(sent) < len(copies):
             call.put_back(len(sent))
         if sent:
-            serials = call.serials
+            serials = call.context.calling
             context.receipts.append(all_sent := Receipt())
             call.returned()
             self._follow(lease.control, serials, sent, all_sent)

@@ -147,7 +147,7 @@ class ProcessRunner(Runner):
             self._control.mailbox.put(Raised(serials, cause, "retry"))
 
     def _call(self, server: RequestServer, call: Call) -> None:
-        pipe, serials, options = server.process.calls, call.serials, self._invoker.options
+        pipe, serials, options = server.process.calls, call.context.calling, self._invoker.options
         try:
             frame = pack(
                 CallRequest.of(call.events, call.observer.carrier() if call.observer else {})
