@@ -185,6 +185,11 @@ class Origin(Value, frozen=True, eq=False):
     channel: Ref | None
     capabilities: Capabilities = Capabilities()
 
+    @property
+    def holds_dead_letters(self) -> bool:
+        """Whether its deliveries are dead letters already, which can fail no further."""
+        return self.capabilities.dead_letter_target == "none"
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Origin) and self.channel is other.channel
 

@@ -170,7 +170,7 @@ class SubscriptionActor(DurableActor):
 
     def _take(self) -> list[Any]:
         self._turn_began = monotonic()
-        self._tracker.noting = self._handler.observed()
+        self._tracker.observed = self._handler.observed()
         if len(self._mailbox) and self._health.busy.get(self._control.key) != 0:
             self._health.set_busy(self._control.key, 0.0)
         return super()._take()

@@ -38,7 +38,7 @@ from itertools import groupby, repeat
 from operator import attrgetter
 from typing import Literal, NamedTuple, TypeAlias
 
-from actors import headers as reserved_headers
+from actors.headers import as_dead
 from actors.messages import Decided, Delivered, Recovered
 from actors.model import DeadLetterCause, Delivery, Job, Message, Origin, ToDead, ToRetry
 from actors.plan import Policy
@@ -132,7 +132,7 @@ class DeliveryTracker:
         self.rejects: defaultdict[Origin, list[int]] = defaultdict(list)
         self.effects: deque[Effect] = deque()
         self.counters = counters
-        self.noting = False
+        self.observed = False
         """Whether to give a `Verdict` for each settlement."""
         self.draining = False
         self._name = name
@@ -142,12 +142,13 @@ class DeliveryTracker:
         self._keyed_queues = KeyedQueues(self.ready)
         self._deduplicator = Deduplicator(remember=policy.dedupe)
         self._publishes: dict[int, int] = {}
+        """For each serial, how many of its handler's publishes are not yet confirmed."""
         self._republishes: dict[int, Republish] = {}
         self._orphans: set[int] = set()
         """Held events whose channel has ended, and which the broker will send again."""
 
     def receive(self, deliveries: Sequence[Delivery]) -> None:
-        """New deliveries, in order."""
+        """Hold new deliveries, in order."""
         self.counters["received"] += len(deliveries)
         unusual = self._policy.keyed or self._policy.dedupe or self._orphans or self.draining
         if unusual or [delivery for delivery in deliveries if delivery.cause]:
@@ -159,7 +160,7 @@ class DeliveryTracker:
             self.ready.extend(jobs)
 
     def take(self, count: int) -> list[Job]:
-        """The next ready events, for a worker."""
+        """Take the next ready events, for a worker."""
         jobs = list(map(deque.popleft, repeat(self.ready, count)))
         if self._policy.keyed:
             for serial, _ in jobs:
@@ -172,7 +173,7 @@ class DeliveryTracker:
             serial = job[0]
             self._keyed_queues.returned(serial)
             if serial in self._orphans or self.draining:
-                self._give_back(serial)
+                self._release(serial)
             elif serial in self.held:
                 self.ready.appendleft(job)
 
@@ -182,9 +183,9 @@ class DeliveryTracker:
         if special or self._deduplicator.owners or self._orphans or self._publishes:
             self.returned(serials, 0)
             return
-        if self.states or self.noting:
+        if self.states or self.observed:
             serials = self._undecided(serials)
-            self._note("ack", serials)
+            self._report("ack", serials)
         done = list(filter(None, map(self.held.pop, serials, repeat(None))))
         self.counters["acked"] += len(done)
         for origin, alike in groupby(done, _ORIGIN):
@@ -215,22 +216,22 @@ class DeliveryTracker:
         """The attempt for these has failed, though its call may still run."""
         for serial in self._undecided(serials):
             if then == "requeue":
-                self._note("nack", [serial], requeue=True)
+                self._report("nack", [serial], requeue=True)
                 self._requeue(serial)
             else:
                 self._fail(serial, cause, retry=then == "retry")
 
     def expired(self, serial: int) -> None:
-        """Its publisher no longer wants it handled."""
+        """Its ttl has run out, so it is acked with no call."""
         if self._undecided([serial]):
             self.counters["dropped_expired"] += 1
-            self._conclude(serial, self.acks)
+            self._settle(serial, self.acks)
         self.call_ended([serial])
 
     def decided(
         self, decision: Decided, publishes: int, unstarted: Collection[int]
     ) -> tuple[int, ...]:
-        """A settlement by hand. `unstarted` are with workers, and no handler has seen them.
+        """Settle by hand. `unstarted` are with workers, and no handler has seen them.
 
         `publishes` and the result are as for `returned`.
         """
@@ -244,7 +245,7 @@ class DeliveryTracker:
             self._ack(serials, "ackAll" if decision.multiple else "ack")
             return awaiting
         kind: Kind = "nackAll" if decision.multiple else decision.verb
-        self._note(kind, serials, requeue=decision.requeue)
+        self._report(kind, serials, requeue=decision.requeue)
         for serial in serials:
             if decision.requeue:
                 self._requeue(serial)
@@ -267,15 +268,15 @@ class DeliveryTracker:
 
     def republished(self, serial: int, failure: Failure | None) -> None:
         """A `Republish` has its outcome. Until one is safe, the original stays unacked."""
-        if (copy := self._republishes.get(serial)) is None:
+        if (effect := self._republishes.get(serial)) is None:
             return
         if failure is None:
-            self._conclude(serial, self.acks)
+            self._settle(serial, self.acks)
         elif self.draining or serial in self._orphans:
-            self._give_back(serial)
-        elif isinstance(copy.target, ToRetry):
+            self._release(serial)
+        elif isinstance(effect.target, ToRetry):
             del self._republishes[serial]
-            self._sleep(serial, copy.target.delay)
+            self._sleep(serial, effect.target.delay)
         else:
             self._sleep(serial, REPUBLISH_AFTER)
 
@@ -299,17 +300,19 @@ class DeliveryTracker:
         mine = [serial for serial, delivery in self.held.items() if delivery.origin == origin]
         seen = self._undecided(serial for serial in mine if serial not in idle)
         if origin.capabilities.redelivers or self.draining:
-            self._note("channelError" if failed else "channelClose", seen)
+            self._report("channelError" if failed else "channelClose", seen)
         if not origin.capabilities.redelivers:
             return
         self._deduplicator.remove(lambda copy: copy.origin == origin)
         self._orphans.update(mine)
         for serial in mine:
-            # With a copy from another broker, an event keeps its place in the line of its key.
+            # With a copy from another broker, an event keeps its place in the queue of its key.
             if (copy := self._deduplicator.take_copy(serial)) is not None:
                 self._adopt(serial, copy)
         orphans = self._orphans.intersection(mine)
-        self._abandon({s for s in orphans if s in idle or self.states.get(s) is DeliveryState.OPEN})
+        self._release_all(
+            {s for s in orphans if s in idle or self.states.get(s) is DeliveryState.OPEN}
+        )
         for serial in self._orphans.intersection(mine):
             self._deduplicator.claim(serial, _identity(self.held[serial]))
 
@@ -317,8 +320,8 @@ class DeliveryTracker:
         """Give back all that has not started, and from now on whatever would have to wait."""
         self.draining = True
         for copy in self._deduplicator.remove(lambda _: True):
-            self._hand_back(copy)
-        self._abandon(self._idle())
+            self._return_to_broker(copy)
+        self._release_all(self._idle())
 
     def recover(self, recovered: Recovered, begun: Collection[int]) -> None:
         """Hold what an earlier actor could not give back. `begun` are still with its workers."""
@@ -357,8 +360,9 @@ class DeliveryTracker:
         )
 
     def _admit(self, delivery: Delivery) -> None:
+        """Hold a delivery, unless it is a copy or a redelivery of one that is held or was."""
         if self.draining and delivery.cause is None:
-            self._hand_back(delivery)
+            self._return_to_broker(delivery)
             return
         original = self._policy.dedupe and not delivery.message.attempt
         identity = _identity(delivery) if original or self._orphans else None
@@ -380,10 +384,7 @@ class DeliveryTracker:
             self._enqueue(serial, delivery)
 
     def _enqueue(self, serial: int, delivery: Delivery) -> None:
-        cause = (
-            delivery.cause if delivery.origin.capabilities.dead_letter_target != "none" else None
-        )
-        key = cause or delivery.key
+        key = delivery.key if delivery.origin.holds_dead_letters else delivery.cause or delivery.key
         if isinstance(key, DeadLetterCause):
             self._give_up(serial, key)
         elif self._policy.keyed:
@@ -396,17 +397,12 @@ class DeliveryTracker:
         self.held[serial] = self.held[serial]._replace(origin=delivery.origin, tag=delivery.tag)
 
     def _undecided(self, serials: Iterable[int]) -> list[int]:
-        held, states = self.held, self.states
-        return [
-            s
-            for s in serials
-            if s in held and states.get(s, DeliveryState.OPEN) is DeliveryState.OPEN
-        ]
+        held, states, undecided = self.held, self.states, (None, DeliveryState.OPEN)
+        return [serial for serial in serials if serial in held and states.get(serial) in undecided]
 
     def _idle(self) -> set[int]:
-        asleep = (
-            serial for serial, state in self.states.items() if state is DeliveryState.SLEEPING
-        )
+        """The serials that are Queued or Sleeping."""
+        asleep = (s for s, state in self.states.items() if state is DeliveryState.SLEEPING)
         return {*(job[0] for job in self.ready), *self._keyed_queues.waiting(), *asleep}
 
     def _await_publishes(self, serials: Iterable[int], publishes: int) -> tuple[int, ...]:
@@ -423,21 +419,22 @@ class DeliveryTracker:
         self.states.update(
             (s, DeliveryState.AWAITING_CONFIRMS) for s in serials if s in self._publishes
         )
-        self._note(kind, free)
+        self._report(kind, free)
         self.counters["acked"] += len(free)
         for serial in free:
-            self._conclude(serial, self.acks)
+            self._settle(serial, self.acks)
 
     def _fail(self, serial: int, cause: DeadLetterCause, *, retry: bool) -> None:
+        """Decide between a retry and a dead letter."""
         self._publishes.pop(serial, None)
         self.counters["failed"] += 1
         delivery = self.held[serial]
         attempt, capabilities = delivery.message.attempt or 1, delivery.origin.capabilities
         if not retry or attempt >= self._policy.attempts:
-            self._note("reject", [serial])
+            self._report("reject", [serial])
             self._give_up(serial, cause)
             return
-        self._note("nack", [serial], requeue=True)
+        self._report("nack", [serial], requeue=True)
         self.counters["retried"] += 1
         step, delay = self._policy.step(attempt), self._policy.delay(attempt, self._chance())
         parks = capabilities.parking and self._policy.parks(step)
@@ -451,39 +448,28 @@ class DeliveryTracker:
     def _give_up(self, serial: int, cause: DeadLetterCause) -> None:
         self._publishes.pop(serial, None)
         delivery = self.held[serial]
-        capabilities = delivery.origin.capabilities
-        if serial in self._orphans or capabilities.dead_letter_target == "none":
+        if serial in self._orphans or delivery.origin.holds_dead_letters:
             self._sleep(serial, REVISIT_AFTER)
             return
+        target = delivery.origin.capabilities.dead_letter_target
+        broker, queue = delivery.origin.capabilities.retry_store or ("", None)
         attempts = 0 if cause.reason == "overflow" else delivery.message.attempt or 1
-        group = self._name if capabilities.retry_store is None else capabilities.retry_store[1].name
-        letter = reserved_headers.as_dead(delivery.message, group, cause, attempts)
+        letter = as_dead(delivery.message, queue.name if queue else self._name, cause, attempts)
         self.counters["dead"] += 1
-        self.effects.append(
-            GaveUp(delivery, cause, letter if capabilities.dead_letter_target == "memory" else None)
-        )
-        if (
-            capabilities.dead_letter_target == "retry_store"
-            and capabilities.retry_store is not None
-        ):
-            self._republish(
-                Republish(
-                    serial, capabilities.retry_store[0], ToDead(capabilities.retry_store[1]), letter
-                )
-            )
+        self.effects.append(GaveUp(delivery, cause, letter if target == "memory" else None))
+        if target == "retry_store" and queue is not None:
+            self._republish(Republish(serial, broker, ToDead(queue), letter))
         else:
-            self._conclude(
-                serial, self.rejects if capabilities.dead_letter_target == "owner" else self.acks
-            )
+            self._settle(serial, self.rejects if target == "owner" else self.acks)
 
-    def _republish(self, copy: Republish) -> None:
-        self.states[copy.serial] = DeliveryState.REPUBLISHING
-        self._republishes[copy.serial] = copy
-        self.effects.append(copy)
+    def _republish(self, effect: Republish) -> None:
+        self.states[effect.serial] = DeliveryState.REPUBLISHING
+        self._republishes[effect.serial] = effect
+        self.effects.append(effect)
 
     def _sleep(self, serial: int, delay: float) -> None:
         if self.draining or serial in self._orphans:
-            self._give_back(serial)
+            self._release(serial)
             return
         delivery = self.held[serial]
         if not delivery.origin.capabilities.redelivers and len(self.states) < MOST_SLEEPERS:
@@ -499,11 +485,12 @@ class DeliveryTracker:
         self.counters["requeued"] += 1
         by_broker = capabilities.redelivers and capabilities.requeue and not self._policy.keyed
         if by_broker or self.draining or serial in self._orphans:
-            self._give_back(serial)
+            self._release(serial)
         else:
             self._repeat(serial, delivery._replace(redelivered=True))
 
     def _repeat(self, serial: int, delivery: Delivery) -> None:
+        """Queue it again under a new serial, so that late word of the old attempt is ignored."""
         self._erase(serial)
         again = next(self._serials)
         self.held[again] = delivery
@@ -511,7 +498,7 @@ class DeliveryTracker:
         if not self._keyed_queues.repeat(serial, (again, delivery)):
             self._enqueue(again, delivery)
 
-    def _conclude(self, serial: int, by: dict[Origin, list[int]]) -> None:
+    def _settle(self, serial: int, by: dict[Origin, list[int]]) -> None:
         delivery = self._erase(serial)
         by[delivery.origin].append(delivery.tag)
         self._keyed_queues.settled(serial)
@@ -523,26 +510,27 @@ class DeliveryTracker:
         for copy in copies:
             self.acks[copy.origin].append(copy.tag)
 
-    def _abandon(self, serials: set[int]) -> None:
+    def _release_all(self, serials: set[int]) -> None:
         ready = [job for job in self.ready if job[0] not in serials]
         self.ready.clear()
         self.ready.extend(ready)
         self._keyed_queues.remove(serials)
         for serial in sorted(serials):
-            self._give_back(serial)
+            self._release(serial)
 
-    def _give_back(self, serial: int) -> None:
+    def _release(self, serial: int) -> None:
+        """Stop holding it, unhandled: its broker delivers it again, if it can."""
         if serial not in self.held:
             return
         orphan = serial in self._orphans
         delivery = self._erase(serial)
         if not orphan:
-            self._hand_back(delivery)
+            self._return_to_broker(delivery)
         self._keyed_queues.settled(serial)
         for copy in self._deduplicator.release(serial, settled=False):
             self._admit(copy)
 
-    def _hand_back(self, delivery: Delivery) -> None:
+    def _return_to_broker(self, delivery: Delivery) -> None:
         if not delivery.origin.capabilities.redelivers:
             self.counters["dropped_unsubscribed"] += 1
         elif delivery.origin.capabilities.requeue:
@@ -555,8 +543,8 @@ class DeliveryTracker:
         self._orphans.discard(serial)
         return self.held.pop(serial)
 
-    def _note(self, kind: Kind, serials: Sequence[int], *, requeue: bool = False) -> None:
-        if self.noting and serials:
+    def _report(self, kind: Kind, serials: Sequence[int], *, requeue: bool = False) -> None:
+        if self.observed and serials:
             self.effects.append(Verdict(kind, tuple((s, self.held[s]) for s in serials), requeue))
 
 

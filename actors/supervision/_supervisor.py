@@ -44,7 +44,7 @@ class _Remove(NamedTuple):
     name: str
 
 
-class _Due(NamedTuple):
+class _ChildDue(NamedTuple):
     name: str
 
 
@@ -126,7 +126,7 @@ class Supervisor(Actor):
                 self._add(child)
             case _Remove(name):
                 self._remove(name)
-            case _Due(name):
+            case _ChildDue(name):
                 self._due(self._slots[name])
             case _Stop():
                 self.on_shutdown()
@@ -262,7 +262,7 @@ class Supervisor(Actor):
         if slot.state is ChildState.STARTING:
             _interrupt(actor)
         slot.state = ChildState.STOPPING
-        slot.timer = self.after(slot.spec.shutdown, _Due(slot.spec.name))
+        slot.timer = self.after(slot.spec.shutdown, _ChildDue(slot.spec.name))
 
     def _started(self, ref: Ref) -> None:
         slot = self._by_ref.get(ref)
@@ -317,7 +317,7 @@ class Supervisor(Actor):
                 self._escalation.__cause__ = error
                 self.on_shutdown()
                 return
-        slot.timer = self.after(backoff._delay(failures), _Due(slot.spec.name))
+        slot.timer = self.after(backoff._delay(failures), _ChildDue(slot.spec.name))
         if self._order is not None:
             for other in reversed(self._slots.values()):
                 if other is slot and self._strategy is Strategy.REST_FOR_ONE:

@@ -238,7 +238,7 @@ class HandlerInvoker(Invoker):
                 delivery = delivery._replace(unwrapped=self.decoder.opened(delivery.message))
             except Exception:  # Decoding it for the handler will say what is wrong.
                 pass
-        if self.options.key is None or (delivery.cause and not _is_dead_letter(delivery)):
+        if self.options.key is None or (delivery.cause and not delivery.origin.holds_dead_letters):
             return delivery
         event = self.decoder.event(0, delivery, None)
         if not isinstance(event, Event):
@@ -274,7 +274,3 @@ def _may_be_envelope(delivery: Delivery) -> bool:
     """Whether the body has the member that every CloudEvent has. This decodes nothing."""
     body = delivery.message.body
     return type(body) is bytes and b'"specversion"' in body
-
-
-def _is_dead_letter(delivery: Delivery) -> bool:
-    return delivery.origin.capabilities.dead_letter_target == "none"

@@ -203,6 +203,94 @@ def test_a_retry_that_waits_in_memory_comes_after_a_restart(make_bus):
     assert attempts == [1, 2]
 
 
+@pytest.mark.parametrize("how", HOW)
+@pytest.mark.parametrize("kind", ["SubscriptionActor", "Classifier"])
+def test_keyed_transient_events_come_once_and_in_order_when_an_actor_ends(kind, how, make_bus):
+    bus, got = make_bus(), []
+    bus.subscribe("t", lambda event: got.append(event.data), workers=3, key=lambda e: e.data % 5)
+    bus.start()
+    count = publish_through_three_ends(bus, kind, how)
+    bus.wait_idle(LONG)
+    for key in range(5):
+        assert [n for n in got if n % 5 == key] == list(range(key, count, 5))
+
+
+@pytest.mark.parametrize("group", [None, "g"])
+def test_a_restarted_subscription_keeps_nothing_of_a_spoiled_tracker(group, make_bus):
+    def handle(event):
+        got.append(event.data)
+        go.wait(LONG)
+
+    bus, got, go = make_bus(), [], threading.Event()
+    sub = bus.subscribe("t", handle, group=group, key=lambda event: "one")
+    bus.start()
+    for number in range(5):
+        bus.publish("t", number)
+    counters = lambda: bus.status().subscriptions[sub.name].counters  # noqa: E731
+    wait_until(lambda: got and counters()["in_flight"] == 5, LONG)
+    # As a bug might leave it: the events behind the key are held, and nothing would start them.
+    actors("SubscriptionActor")[-1]._actor_weakref()._tracker._keyed_queues._behind["one"].clear()
+    end("SubscriptionActor")
+    wait_until(lambda: counters()["restarts"] == 1 and bus.status().ready, LONG)
+    wait_until(lambda: counters()["in_flight"] == 5, LONG)
+    go.set()
+    bus.wait_idle(LONG)
+    assert got[-4:] == [1, 2, 3, 4] and set(got[:-4]) == {0} and counters()["in_flight"] == 0
+
+
+def test_a_transient_retry_stays_ahead_of_its_key_through_a_restart(make_bus):
+    def handle(event):
+        calls.append((event.data, event.attempt))
+        if calls == [(0, 1)]:
+            sub.pause()
+            raise ValueError("once")
+
+    bus, calls = make_bus(), []
+    sub = bus.subscribe("t", handle, key=lambda event: "one", retry=Retry(delay=0))
+    bus.publish("t", 0)
+    bus.publish("t", 1)
+    bus.start()
+    wait_until(lambda: bus.status().subscriptions[sub.name].counters["retried"], LONG)
+    end("SubscriptionActor")
+    sub.resume()
+    bus.wait_idle(LONG)
+    assert calls == [(0, 1), (0, 2), (1, 1)]
+
+
+def test_a_transient_event_can_be_settled_by_hand_after_a_restart(make_bus):
+    bus, got = make_bus(), []
+    sub = bus.subscribe("t", got.append, settle="manual")
+    bus.start()
+    bus.publish("t", "held")
+    bus.wait_idle(LONG)
+    end("SubscriptionActor")
+    bus.wait_idle(LONG)
+    got[0].reject("late")
+    bus.wait_idle(LONG)
+    assert len(got) == 1 and [letter.error for letter in bus.dead_letters(sub.name)] == ["late"]
+
+
+def test_a_call_that_has_timed_out_keeps_its_key_through_a_restart(make_bus):
+    def handle(event):
+        steps.append(event.data)
+        if event.data == "hung":
+            go.wait(LONG)
+            steps.append("done")
+
+    bus, go, steps = make_bus(), threading.Event(), []
+    sub = bus.subscribe("t", handle, workers=2, key=lambda e: e.data == "other", timeout=0.05)
+    bus.start()
+    bus.publish("t", "hung")
+    bus.publish("t", "second")
+    wait_until(lambda: bus.dead_letters(sub.name), LONG)
+    end("SubscriptionActor")
+    bus.publish("t", "other")
+    wait_until(lambda: "other" in steps, LONG)
+    go.set()
+    wait_until(lambda: "second" in steps, LONG)
+    assert steps == ["hung", "other", "done", "second"]
+
+
 def test_what_a_crashing_actor_has_not_reached_stays_in_its_mailbox():
     class Reader(DurableActor):
         batched = int

@@ -149,3 +149,25 @@ else:
     time.sleep(2)
 """)
     assert script.communicate(timeout=60)[0] == "attempt 1\n"
+
+
+@pytest.mark.parametrize("holder", ["sys.modules[__name__]", "settings"])
+def test_a_child_publishes_on_the_bus_that_the_parent_has_put_in_a_global(run, tmp_path, holder):
+    (tmp_path / "settings.py").write_text("")
+    program = run(f"""
+import settings
+holder = {holder}
+holder.audit = Bus()
+
+def handle(event):
+    holder.audit.publish("seen", event.data)
+
+if __name__ == "__main__":
+    holder.audit = audit = Bus(name="replaced")
+    audit.subscribe("seen", lambda event: print("audit", event.data))
+    bus.subscribe("seen", lambda event: print("own", event.data))
+    bus.subscribe("job", handle, processes=True)
+    with audit, bus:
+        bus.publish("job", 7)
+""")
+    assert program.communicate(timeout=60)[0] == "audit 7\n"
