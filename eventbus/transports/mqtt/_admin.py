@@ -1,4 +1,4 @@
-"""Listing, replaying and discarding the dead letters in a session. All of it blocks.
+"""Deleting sessions, and listing and moving the dead letters in one. All of it blocks.
 
 A session is a queue that shows only its first few events until they are acked. To see further, or
 to remove one behind another that stays, those that stay are published to its end again. One full
@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from actors import headers as reserved_headers
 from actors.model import DeadLetterCause, Message, QueueSpec
-from actors.ports import ListDead, MoveDead, Outage, Refusal
+from actors.ports import AdminOperation, Delete, ListDead, MoveDead, Outage, Refusal
 from eventbus.transports.mqtt import _packets, _properties, _sessions, _topology
 from eventbus.transports.mqtt._connection import MqttClient, MqttHost
 from eventbus.transports.mqtt._paho import reason_name
@@ -34,44 +34,20 @@ class _DeadLetterPacket(NamedTuple):
     payload: bytes
 
 
-def list_dead(host: MqttHost, operation: ListDead) -> list[Message]:
-    """Return the oldest dead letters, and leave all of them in their order."""
-    if (client := _sessions.open_dead_letters(host, operation.queue, _WINDOW)) is None:
-        return []
-    with client:
-        scan, limit = _Scan(client, operation.queue.name), operation.limit
-        if scan.peek(limit):
-            return [scan.decode(letter) for letter in itertools.islice(scan.unacked, limit)]
-        found: list[Message] = []
-        for letters in scan.steps():
-            found += map(scan.decode, letters[: limit - len(found)])
-            scan.advance(letters, stay=letters)
-    return found
-
-
-def move_dead(host: MqttHost, operation: MoveDead) -> int:
-    """Replay or discard the chosen dead letters, and return how many there were."""
-    if (client := _sessions.open_dead_letters(host, operation.queue, _WINDOW)) is None:
+def perform(host: MqttHost, operation: AdminOperation) -> list[Message] | int:
+    if isinstance(operation, Delete):
+        try:
+            _sessions.delete(host, operation.queue)
+        finally:
+            host.state.declared.clear()
         return 0
+    if (client := _sessions.open_dead_letters(host, operation.queue, _WINDOW)) is None:
+        return [] if isinstance(operation, ListDead) else 0
     with client:
-        name, moved, topic = operation.queue.name, 0, None
-        scan = _Scan(client, name)
-
-        def chosen(letter: _DeadLetterPacket) -> bool:
-            return operation.ids is None or scan.decode(letter).id in operation.ids
-
-        if scan.peek(None) and not any(map(chosen, scan.unacked)):
-            return 0
-        for letters in scan.steps():
-            going = [letter for letter in letters if chosen(letter)]
-            for letter in going if operation.action == "replay" else ():
-                # By its name alone, which reaches a queue too and leaves the filters as they are.
-                topic = topic or _sessions.declare(host, QueueSpec("group", name), private=True)
-                replayed = reserved_headers.replayed(scan.decode(letter))
-                scan.send(topic + _topology.WRAPPED, _properties.wrap(replayed))
-            scan.advance(letters, stay=[letter for letter in letters if letter not in going])
-            moved += len(going)
-    return moved
+        scan = _Scan(client, operation.queue.name)
+        if isinstance(operation, ListDead):
+            return scan.oldest(operation.limit)
+        return scan.move(operation)
 
 
 class _Scan:
@@ -81,7 +57,7 @@ class _Scan:
     """
 
     def __init__(self, client: MqttClient, name: str) -> None:
-        self.unacked: deque[_DeadLetterPacket] = deque()
+        self._unacked: deque[_DeadLetterPacket] = deque()
         self._client = client
         self._name = name
         direct_topic, scan_id = _topology.dead(name).direct_topic, secrets.token_hex(8)
@@ -91,10 +67,40 @@ class _Scan:
         self._ids = itertools.cycle(range(1, 65_536))
         self._unconfirmed = 0
         self._end_ids: list[int] = []
-        self._first_copies: Counter[bytes] | None = None
-        self._returned: Counter[bytes] = Counter()
+        self._missing: Counter[bytes] | None = None
+        """The copies of the first step that have yet to come back. None before that step."""
 
-    def decode(self, letter: _DeadLetterPacket) -> Message:
+    def oldest(self, limit: int) -> list[Message]:
+        """Return the oldest dead letters, and leave all of them in their order."""
+        if self._peek(limit):
+            return [self._decode(letter) for letter in itertools.islice(self._unacked, limit)]
+        found: list[Message] = []
+        for letters in self._steps():
+            found += map(self._decode, letters[: limit - len(found)])
+            self._advance(letters, stay=letters)
+        return found
+
+    def move(self, operation: MoveDead) -> int:
+        """Replay or discard the chosen dead letters, and return how many there were."""
+
+        def chosen(letter: _DeadLetterPacket) -> bool:
+            return operation.ids is None or self._decode(letter).id in operation.ids
+
+        if self._peek(None) and not any(map(chosen, self._unacked)):
+            return 0
+        # By its name alone, which reaches a queue too and leaves the filters as they are.
+        group, topic, moved = QueueSpec("group", self._name), None, 0
+        for letters in self._steps():
+            going = [letter for letter in letters if chosen(letter)]
+            for letter in going if operation.action == "replay" else ():
+                topic = topic or _sessions.declare(self._client.host, group, private=True)
+                replayed = reserved_headers.replayed(self._decode(letter))
+                self._send(topic + _topology.WRAPPED, _properties.wrap(replayed))
+            self._advance(letters, stay=[letter for letter in letters if letter not in going])
+            moved += len(going)
+        return moved
+
+    def _decode(self, letter: _DeadLetterPacket) -> Message:
         """Unwrap a dead letter. One with a damaged envelope becomes an `undecodable` one."""
         try:
             return _properties.unwrap(letter.payload, 0)
@@ -103,60 +109,55 @@ class _Scan:
             message = Message(self._name, letter.payload)
             return reserved_headers.as_dead(message, self._name, cause, 0)
 
-    def peek(self, enough: int | None) -> bool:
-        """Fill `unacked` without changing anything. Returns whether that is all, or enough."""
+    def _peek(self, enough: int | None) -> bool:
+        """Fill `_unacked` without changing anything. Returns whether that is all, or enough."""
 
         def satisfied() -> bool:
-            return self._seen_all or (enough is not None and len(self.unacked) >= enough)
+            return self._seen_all or (enough is not None and len(self._unacked) >= enough)
 
         if enough is None or not self._wait(satisfied, _QUIET / 4):
-            self.send(self._end_topic, b"")
+            self._send(self._end_topic, b"")
             self._confirm()
             self._wait(lambda: self._seen_all, _QUIET)
         # These acks are out of order. A broker that minds leaves the markers for the next reader.
         self._ack_ends()
         return satisfied()
 
-    def steps(self) -> Iterator[list[_DeadLetterPacket]]:
-        """Yield all the letters, a few at a time. Call `advance` for each step."""
+    def _steps(self) -> Iterator[list[_DeadLetterPacket]]:
+        """Yield all the letters, a few at a time. Call `_advance` for each step."""
         timeout = self._client.host.dialer.timeout / 2
-        while self._wait(lambda: self.unacked or self._seen_all or self._end_ids, timeout):
+        while self._wait(lambda: self._unacked or self._seen_all or self._end_ids, timeout):
             self._ack_ends()
-            if self.unacked:
-                yield [self.unacked.popleft() for _ in range(min(len(self.unacked), _STEP))]
+            if self._unacked:
+                yield [self._unacked.popleft() for _ in range(min(len(self._unacked), _STEP))]
             elif self._seen_all:
                 break
         else:
             raise Outage(f"{self._client.label} stopped sending the dead letters. Try again.")
-        self._restore_dropped()
+        # Send again any of the first copies that a full session has silently dropped.
+        self._wait(lambda: not self._missing, 10 * _QUIET)
+        for payload in Counter(self._missing).elements():
+            self._send(self._copy_topic, payload)
+        self._confirm()
+        self._ack_ends()
 
-    def advance(self, letters: list[_DeadLetterPacket], stay: list[_DeadLetterPacket]) -> None:
+    def _advance(self, letters: list[_DeadLetterPacket], stay: list[_DeadLetterPacket]) -> None:
         """Republish those that `stay`, wait until all is confirmed, and then ack `letters`."""
-        is_first = self._first_copies is None
-        if is_first:
-            self._first_copies = Counter(letter.payload for letter in stay)
+        if is_first := self._missing is None:
+            self._missing = Counter(letter.payload for letter in stay)
         for letter in stay:
-            self.send(self._copy_topic, letter.payload)
+            self._send(self._copy_topic, letter.payload)
         self._confirm()
         self._client.outbound += b"".join(_packets.puback(letter.packet_id) for letter in letters)
         if is_first and not self._seen_all and len(stay) < len(letters):
-            self.send(self._end_topic, b"")  # In case the session was full, and dropped the first.
+            self._send(self._end_topic, b"")  # In case the session was full, and dropped the first.
 
-    def send(self, topic: str, payload: bytes) -> None:
+    def _send(self, topic: str, payload: bytes) -> None:
         """Publish at QoS 1."""
         if self._unconfirmed >= self._client.connack.window:
             self._confirm()
         self._client.publish(topic, payload, next(self._ids))
         self._unconfirmed += 1
-
-    def _restore_dropped(self) -> None:
-        """Send again any of the first copies that a full session has silently dropped."""
-        first = self._first_copies or Counter()
-        self._wait(lambda: not first - self._returned, 10 * _QUIET)
-        for payload in (first - self._returned).elements():
-            self.send(self._copy_topic, payload)
-        self._confirm()
-        self._ack_ends()
 
     def _ack_ends(self) -> None:
         self._client.outbound += b"".join(map(_packets.puback, self._end_ids))
@@ -198,10 +199,10 @@ class _Scan:
         payload = body[_packets.payload_at(body, at, self._client.v5) :]
         if topic == self._copy_topic:
             self._seen_all = True
-            if self._first_copies and payload in self._first_copies:
-                self._returned[payload] += 1
+            if self._missing:
+                self._missing -= Counter([payload])
         elif _topology.is_end(topic):
             self._seen_all |= topic == self._end_topic
             self._end_ids.append(packet_id)
         elif not self._seen_all:
-            self.unacked.append(_DeadLetterPacket(packet_id, payload))
+            self._unacked.append(_DeadLetterPacket(packet_id, payload))

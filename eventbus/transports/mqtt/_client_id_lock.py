@@ -16,11 +16,12 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
+from actors.model import Message
 from actors.ports import Outage, Refusal
 from actors.supervision import Backoff
 from eventbus.transports.mqtt import _packets, _topology
 from eventbus.transports.mqtt._connection import Hangup, MqttClient, MqttHost
-from eventbus.transports.mqtt._paho import NEVER, ConnectOptions, Filter, LastWill
+from eventbus.transports.mqtt._paho import NEVER, ConnectOptions, Filter
 
 _ANSWER_SECONDS = 1.5
 _CLAIM_SECONDS = 5.0
@@ -135,6 +136,12 @@ class LockReader(MqttClient):
             self.publish(session.lock, b"", retain=True)
             self.round_trip()
 
+    def connect(self, options: ConnectOptions, topic: str, mine: ClientIdLock) -> MqttClient:
+        """Connect to a claimed session, as the holder of its lock if the broker allows locks."""
+        if self.denied:
+            return MqttClient(self.host, options)
+        return LockHolder(self, options, topic, mine)
+
     def _publish_claim(self, topic: str, mine: ClientIdLock) -> ClientIdLock | None:
         """Claim a lock, and return the last one by another that the broker put before the claim."""
         state, connack, codes = self.host.state, self.connack, self._puback_codes
@@ -187,8 +194,8 @@ class LockHolder(MqttClient):
         self._lock = lock
         self._retains = reader.connack.retains
         self._share = ""
-        will = options.will or LastWill(topic, self._released(options), 0, self._retains)
-        super().__init__(reader.host, options._replace(will=will))
+        will = Message(topic, self._released(options), persist=False, retain=self._retains)
+        super().__init__(reader.host, options._replace(will=options.will or will))
 
     def announce(self, through: MqttClient, filters: tuple[str, ...] = (), share: str = "") -> None:
         """Publish the lock, once the session is subscribed. Blocks.

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import enum
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
 from time import monotonic
-from typing import TYPE_CHECKING, TypeAlias
+from typing import Literal, TypeAlias
 
 from actors.model import (
     EMPTY,
@@ -24,34 +24,22 @@ from actors.model import (
 from actors.promise import Failure
 from eventbus._errors import BusError, TooLarge
 from eventbus._topics import UNFIT, Trie, from_slashed, slashed
-from eventbus.transports.mqtt import _properties, _topology
-from eventbus.transports.mqtt._packets import (
-    CLIPPED,
-    LARGEST_FIELD,
-    PUBLISH,
-    QOS_1,
-    RETAIN,
-    MalformedPacket,
-    counted,
-    payload_at,
-    two_bytes,
-    varint,
-)
+from eventbus.transports.mqtt import _packets, _properties, _topology
+from eventbus.transports.mqtt._packets import MalformedPacket, counted, payload_at, two_bytes
+from eventbus.transports.mqtt._paho import Connack
 
-if TYPE_CHECKING:
-    from eventbus.transports.mqtt._paho import Connack
-
-Numbered: TypeAlias = "tuple[int, Outgoing]"
+Numbered: TypeAlias = tuple[int, Outgoing]
 """An event and its number in its channel. The number is 0 once that channel has ended."""
-
-_EXPIRED = Failure("expired", "Its ttl ran out before it could be sent.")
+_Form: TypeAlias = Literal["event", "direct", "wrapped", "unwanted"]
+"""How to read a PUBLISH, as its topic tells. A direct one came on a private topic, so its
+properties may name the topic that it was published to."""
 
 
 class Unsendable(Exception):
     """This one event fails, and the connection goes on."""
 
-    def __init__(self, failure: Failure) -> None:
-        self.failure = failure
+    def __init__(self, text: str, kind: Literal["refused", "too_large", "expired"] = "refused"):
+        self.failure = Failure(kind, text)
 
 
 class MqttEncoder:
@@ -74,7 +62,7 @@ class MqttEncoder:
         """Encode at QoS 1 if given an id. None until its queue is declared. Raises `Unsendable`."""
         target, message = outgoing.target, outgoing.message
         if message.expires is not None and message.expires <= monotonic():
-            raise Unsendable(_EXPIRED)
+            raise Unsendable("Its ttl ran out before it could be sent.", "expired")
         try:
             if type(target) is ToTopic:
                 topic, body = _event_topic(name := message.topic), message.body
@@ -83,9 +71,10 @@ class MqttEncoder:
                 topic, block, body = parts
             else:
                 return None
+        except TooLarge as error:
+            raise Unsendable(str(error), "too_large") from None
         except BusError as error:
-            failure = Failure("too_large" if isinstance(error, TooLarge) else "refused", str(error))
-            raise Unsendable(failure) from None
+            raise Unsendable(str(error)) from None
         number = two_bytes(packet_id) if packet_id else b""
         size = len(topic) + len(number) + len(block) + len(body)
         start = self._start(size, packet_id > 0, message.retain and type(target) is ToTopic)
@@ -135,15 +124,15 @@ class MqttEncoder:
     def _make_start(self, size: int, acked: bool, retain: bool) -> bytes:
         """The first byte and the length, if the broker takes such a packet."""
         label, connack = self._label, self._connack
-        first = PUBLISH | (QOS_1 if acked else 0) | (RETAIN if retain else 0)
-        start = first.to_bytes() + varint(size)
+        first = _packets.PUBLISH | _packets.QOS_1 * acked | _packets.RETAIN * retain
+        start = first.to_bytes() + _packets.varint(size)
         if (whole := len(start) + size) > (largest := connack.largest_packet):
             text = f"The event takes {whole} bytes, and {label} accepts packets of up to {largest}."
-            raise Unsendable(Failure("too_large", text))
+            raise Unsendable(text, "too_large")
         if retain and not connack.retains:
-            raise _refused(f"{label} keeps no retained events. Publish without retain.")
+            raise Unsendable(f"{label} keeps no retained events. Publish without retain.")
         if acked and not connack.qos:
-            raise _refused(f"{label} offers only QoS 0. Publish with persist=False.")
+            raise Unsendable(f"{label} offers only QoS 0. Publish with persist=False.")
         return start
 
     def _addressed(self, outgoing: Outgoing) -> tuple[bytes, bytes, bytes] | None:
@@ -153,7 +142,7 @@ class MqttEncoder:
             block = _properties.write(message, message.topic) if v5 else b""
             return _reply_topic(target.address), block, message.body
         if not isinstance(target, ToQueue | ToDead):
-            raise _refused("MQTT has no exchanges. Publish to a topic.")
+            raise Unsendable("MQTT has no exchanges. Publish to a topic.")
         spec = target.queue._replace(dead=isinstance(target, ToDead))
         if (topic := self._topic_of(spec)) is None:
             return None
@@ -168,7 +157,7 @@ class MqttEncoder:
 @lru_cache(maxsize=4096)
 def _event_topic(topic: str) -> bytes:
     if not topic:
-        raise _refused("MQTT has no empty topic.")
+        raise Unsendable("MQTT has no empty topic.")
     return counted(slashed(topic).encode())
 
 
@@ -177,23 +166,9 @@ def _reply_topic(address: str) -> bytes:
     private = address.startswith((_topology.PRIVATE, _topology.QUEUES, "$share/"))
     allowed = not private or address.startswith(_topology.REPLIES)
     fit = "+" not in address and "#" not in address and not UNFIT.search(address)
-    if allowed and fit and 0 < len(address.encode()) <= LARGEST_FIELD:
+    if allowed and fit and 0 < len(address.encode()) <= _packets.LARGEST_FIELD:
         return counted(address.encode())
-    raise _refused(f"The reply_to {address[:100]!r} is no topic for a reply.")
-
-
-def _refused(text: str) -> Unsendable:
-    return Unsendable(Failure("refused", text))
-
-
-class _Form(enum.Enum):
-    """How to read a PUBLISH, as its topic tells."""
-
-    EVENT = enum.auto()
-    DIRECT = enum.auto()
-    """Sent on a private topic, so its properties may name the topic that it was published to."""
-    WRAPPED = enum.auto()
-    UNWANTED = enum.auto()
+    raise Unsendable(f"The reply_to {address[:100]!r} is no topic for a reply.")
 
 
 class MqttDecoder:
@@ -215,45 +190,41 @@ class MqttDecoder:
         """Return the message, or None if it is not wanted; and what is wrong with it, if any."""
         route = self._route if len(raw_topic) < 512 else self._find_route
         topic, form = route(raw_topic)
-        if form is _Form.UNWANTED:
+        if form == "unwanted":
             return None, None
         persist = bool(first & 6)
         try:
-            if form is _Form.WRAPPED:
+            if form == "wrapped":
                 message = _properties.unwrap(body, payload_at(body, at, self._v5))
             elif self._v5:
                 message = _properties.read(topic, body, at, persist)
-                if message.topic is not topic and form is _Form.EVENT:
+                if message.topic is not topic and form == "event":
                     message = message._replace(topic=topic)  # The one that the broker authorised.
             else:
                 message = Message(topic, body[at:], persist=persist)
         except MalformedPacket as error:
             cause = DeadLetterCause("undecodable", f"The event cannot be read: {error}.")
-            return Message(topic, self._payload(body, at), persist=persist), cause
-        if first & CLIPPED:
+            with suppress(MalformedPacket):
+                at = payload_at(body, at, self._v5)
+            return Message(topic, body[at:], persist=persist), cause
+        if first & _packets.CLIPPED:
             text = f"The event is over max_size, {self._max_size} bytes, so its body was dropped."
             return message._replace(body=b""), DeadLetterCause("undecodable", text)
         return message, None
 
-    def _payload(self, body: bytes, at: int) -> bytes:
-        try:
-            return body[payload_at(body, at, self._v5) :]
-        except MalformedPacket:
-            return body[at:]
-
     def _find_route(self, raw: bytes) -> tuple[str, _Form]:
         spec, text = self._spec, raw.decode(errors="replace")
         if spec.kind == "replies":
-            return "", _Form.DIRECT
+            return "", "direct"
         if text.startswith((_topology.PRIVATE, _topology.QUEUES)):
             if not self._is_for_us(text):
-                return "", _Form.UNWANTED
+                return "", "unwanted"
             wrapped = text.count("/") > 1 and text.endswith(_topology.WRAPPED)
-            return spec.name, _Form.WRAPPED if wrapped else _Form.DIRECT
+            return spec.name, "wrapped" if wrapped else "direct"
         topic = from_slashed(text)
         # What passes no filter came by an earlier pattern, and is the subscription's to judge.
         widened = any(_topology.overlap(text, wide) for wide in self._filters)
-        return topic, _Form.UNWANTED if widened and not self._patterns.match(topic) else _Form.EVENT
+        return topic, "unwanted" if widened and not self._patterns.match(topic) else "event"
 
     def _is_for_us(self, topic: str) -> bool:
         """Whether a private topic is ours. Wildcards match queues' too, and on RabbitMQ all."""

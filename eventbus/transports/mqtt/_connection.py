@@ -7,7 +7,6 @@ import os
 import secrets
 import socket
 import ssl
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from time import monotonic
 from typing import NamedTuple, Self, cast
@@ -21,7 +20,7 @@ from eventbus._credentials import explain
 from eventbus.transports._network import BULK, ClosedByBroker, Dialer, SocketStream, setback_for
 from eventbus.transports.mqtt import _packets, _topology
 from eventbus.transports.mqtt._packets import PUBACK, PUBLISH, MalformedPacket, Packet
-from eventbus.transports.mqtt._paho import Connack, ConnectOptions, Filter, PahoProtocol, WebSocket
+from eventbus.transports.mqtt._paho import ConnectOptions, Filter, PahoProtocol, WebSocket
 
 _READ_SIZE = 64 * 1024  # A larger buffer is mapped and unmapped for every read.
 _PINGRESP = 0xD0
@@ -106,7 +105,9 @@ class MqttClient:
         self._intercept: tuple[bytes, Callable[[Packet], None]] | None = None
         """A topic, with its length, whose QoS 0 events go to a callback and not to `inbound`."""
         self._splitter = _packets.Splitter(broker.max_size + _packets.HEAD_ROOM)
-        self._pings: deque[Callable[[], object] | None] = deque()
+        self._pings = 0
+        self.pongs = 0
+        """The number of the last ping that was answered. Answers come in order."""
         self._pinged_at = 0.0
         """When the first ping of the latest silence was sent."""
         self._unawaited = 0
@@ -120,7 +121,13 @@ class MqttClient:
             self._stream = SocketStream(self._open_websocket() if websocket else self.socket)
             self._heard_at = self.sent_at = monotonic()
             self._paho.connect(broker.heartbeat, login)
-            self.connack = self._await_connack()
+            self.expect(lambda: self._paho.connack)
+            assert self._paho.connack is not None
+            self.connack = connack = self._paho.connack
+            if connack.code:
+                kind = Outage if connack.code in _BUSY else Refusal
+                fix = _FIXES.get(connack.code, "")
+                raise kind(f"{self.label} refused the connection: {connack.text}. {fix}".rstrip())
 
     def __enter__(self) -> Self:
         return self
@@ -151,16 +158,16 @@ class MqttClient:
 
     def publish(self, topic: str, payload: bytes, packet_id: int = 0, retain: bool = False) -> None:
         """Queue an event without properties: at QoS 1 if it has an id."""
-        head = _packets.counted(topic.encode())
+        first, head = PUBLISH | retain, _packets.counted(topic.encode())
         if packet_id:
-            head += _packets.two_bytes(packet_id)
-        first = PUBLISH | (_packets.QOS_1 if packet_id else 0) | retain
+            first, head = first | _packets.QOS_1, head + _packets.two_bytes(packet_id)
         self.outbound += _packets.frame(first, head + b"\0" * self.v5 + payload)
 
-    def ping(self, answered: Callable[[], object] | None = None) -> None:
-        """Queue a ping, and call back during the read that brings its answer."""
+    def ping(self) -> int:
+        """Queue a ping, and return its number."""
         self._paho.ping()
-        self._pings.append(answered)
+        self._pings += 1
+        return self._pings
 
     def read(self) -> None:
         """Add what has arrived to `inbound`. A failure waits until all before it was taken."""
@@ -244,9 +251,8 @@ class MqttClient:
 
     def round_trip(self) -> None:
         """Ping, and wait for the answer."""
-        answers: list[None] = []
-        self.ping(lambda: answers.append(None))
-        self.expect(lambda: answers)
+        number = self.ping()
+        self.expect(lambda: self.pongs >= number)
 
     def subscribe(self, filters: Sequence[Filter]) -> list[int]:
         """Subscribe, and return for each filter the QoS that was granted or a reason code."""
@@ -282,7 +288,6 @@ class MqttClient:
         """Close the socket, and drop the references that would form cycles."""
         self.socket.close()
         self._paho.release()
-        self._pings.clear()
         self._intercept = self._failure = None
 
     def _open_websocket(self) -> socket.socket:
@@ -296,16 +301,6 @@ class MqttClient:
             raise Outage(
                 f"{self.label} did not accept a WebSocket at {path}. Check the port and the path."
             ) from None
-
-    def _await_connack(self) -> Connack:
-        self.expect(lambda: self._paho.connack)
-        connack = self._paho.connack
-        assert connack is not None
-        if connack.code:
-            kind = Outage if connack.code in _BUSY else Refusal
-            fix = _FIXES.get(connack.code, "")
-            raise kind(f"{self.label} refused the connection: {connack.text}. {fix}".rstrip())
-        return connack
 
     def _await_answer(self, packet_id: int) -> list[int]:
         self.expect(lambda: packet_id in self._paho.answers)
@@ -340,8 +335,7 @@ class MqttClient:
             elif first == PUBACK or first & 0xF0 == PUBLISH:
                 keep(packet)
             elif first == _PINGRESP:
-                if self._pings and (answered := self._pings.popleft()):
-                    answered()
+                self.pongs = min(self.pongs + 1, self._pings)
             elif not self.disconnecting:
                 self._paho.feed(_packets.frame(first, packet[1]))
                 if max(self._paho.answers.get(self._unawaited) or [0]) >= _packets.FIRST_FAILURE:

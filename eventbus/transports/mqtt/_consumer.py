@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from time import monotonic
 
 from actors.messages import Acks, ChannelHandle
@@ -33,9 +34,8 @@ class ReceiveWindow:
         self._held_bytes = 0
         self._may_shed = False
         self._decoder = decoder
-        self._unwanted_flags: tuple[int, ...] = (RETAIN,) if replayed else ()
-        if not retained:
-            self._unwanted_flags = (RETAIN, RETAIN | DUP)
+        repeats = (RETAIN,) if replayed else ()
+        self._unwanted_flags = repeats if retained else (RETAIN, RETAIN | DUP)
         self._tag = 0
         self._through = 0
         self._settled_early: set[int] = set()
@@ -125,8 +125,8 @@ class ConsumingDriver(BaseDriver):
         self._closing: tuple[ChannelHandle, float] | None = None
         self._used = False
         """Whether a channel has been opened, even if it has ended since."""
-        self._probes: list[Callable[[float | None], None]] = []
-        self._pongs = 0
+        self._probes: deque[tuple[int, Callable[[float | None], None]]] = deque()
+        """Each probe's callback, with the number of the ping that it waits for."""
 
     def open(self, handle: ChannelHandle) -> None:
         if self._used or handle.queue != self._spec:
@@ -158,14 +158,12 @@ class ConsumingDriver(BaseDriver):
         self._handle, self._closing = None, (handle, monotonic() + _CLOSE_SECONDS)
 
     def probe(self, answer: Callable[[float | None], None]) -> None:
-        client = self._client
-        if client.disconnecting:
+        if self._client.disconnecting:
             answer(None)
-            return
-        # Behind the acks, so that what they make room for comes before the answer.
-        client.outbound += self._window.due_acks()
-        self._probes.append(answer)
-        client.ping(self._ponged)
+        else:
+            # Behind the acks, so that what they make room for comes before the answer.
+            self._client.outbound += self._window.due_acks()
+            self._probes.append((self._client.ping(), answer))
 
     def disconnect(self, *, graceful: bool) -> None:
         # A channel that was closed has sent its DISCONNECT already.
@@ -203,38 +201,30 @@ class ConsumingDriver(BaseDriver):
             self._answer_probes(more=bool(acks))
         return client.finish_turn(reading=not window.is_full)
 
-    def _ponged(self) -> None:
-        self._pongs += 1
-
     def _answer_probes(self, *, more: bool) -> None:
         window = self._window
         due = 0.0 if more else None
         if window.held:
             due = 0.0 if window.size else math.inf
-        count = len(self._probes) if window.is_full else max(self._pongs, 0)
-        answers, self._probes = self._probes[:count], self._probes[count:]
-        self._pongs -= len(answers)
-        for answer in answers:
-            answer(due)
+        # Nothing is read while the window is full, so no pong would come.
+        while self._probes and (window.is_full or self._probes[0][0] <= self._client.pongs):
+            self._probes.popleft()[1](due)
 
     def _await_hangup(self) -> Wait:
         """End the channel when the broker hangs up: it then has the last acks, and the session."""
         client = self._client
         while self._probes:
-            self._probes.pop()(None)
-        if self._closing is None:
-            return Wait(None, read=False)
-        handle, deadline = self._closing
-        try:
-            client.read()
-            client.take()
-            if (left := deadline - monotonic()) > 0:
-                wait = client.finish_turn()
-                return wait._replace(timeout=left if wait.timeout is None else 0)
-        except Setback:
-            pass
-        self._closing = None
-        handle.ended()
+            self._probes.pop()[1](None)
+        if self._closing is not None:
+            handle, deadline = self._closing
+            with suppress(Setback):
+                client.read()
+                client.take()
+                if (left := deadline - monotonic()) > 0:
+                    wait = client.finish_turn()
+                    return wait._replace(timeout=left if wait.timeout is None else 0)
+            self._closing = None
+            handle.ended()
         return Wait(None, read=False)
 
     def _conflict_text(self) -> str:

@@ -44,11 +44,11 @@ class Declaration:
         self._thread = Thread(target=run, name="Declaration", daemon=True)
         self._thread.start()
 
-    def result(self) -> str | None:
-        """The topic that reaches the session, or None while it runs. Raises what went wrong."""
-        if isinstance(self._outcome, Exception):
-            raise self._outcome
-        return self._outcome
+    def result(self) -> str | Refusal | None:
+        """The topic that reaches the session, a refusal, or None so far. Raises any other error."""
+        if (outcome := self._outcome) is None or isinstance(outcome, str | Refusal):
+            return outcome
+        raise outcome
 
     def abort(self) -> None:
         """End the declaration and its thread."""
@@ -119,9 +119,8 @@ class BaseDriver(ABC):
                 self._client.disconnect()
             self._client.close()
 
-    @abstractmethod
     def _connect(self, host: MqttHost) -> MqttClient:
-        """Connect to one host."""
+        return MqttClient(host)
 
     @abstractmethod
     def _turn(self) -> Wait:
@@ -176,32 +175,21 @@ class DeclaringDriver(BaseDriver):
             self._handles.remove(handle)
         handle.ended()
 
-    def _connect(self, host: MqttHost) -> MqttClient:
-        return MqttClient(host)
-
     def _turn(self) -> Wait:
         client = self._client
         client.read()
         client.take()
-        if self._declaration is not None:
-            self._poll(self._declaration)
+        if self._declaration is not None and (result := self._declaration.result()) is not None:
+            handle = self._handles.popleft()
+            if self._closing:
+                handle.ended()
+            elif isinstance(result, Refusal):
+                handle.ended(result)
+            else:
+                handle.opened()
+            self._declaration, self._closing = None, False
         if self._declaration is None and self._handles:
             spec = self._handles[0].queue
             assert spec is not None
             self._declaration = Declaration(client.host, self._listener, spec, private=False)
         return client.finish_turn()
-
-    def _poll(self, declaration: Declaration) -> None:
-        """Tell the first channel how its declaration went, if that has ended."""
-        refusal = None
-        try:
-            if declaration.result() is None:
-                return
-        except Refusal as error:
-            refusal = error
-        handle = self._handles.popleft()
-        if self._closing or refusal:
-            handle.ended(None if self._closing else refusal)
-        else:
-            handle.opened()
-        self._declaration, self._closing = None, False

@@ -80,10 +80,8 @@ class Splitter:
                 else:
                     length, start = read_varint(data, at + 1)
                 if length > LARGEST_OTHER and first & 0xF0 != PUBLISH:
-                    raise MalformedPacket(
-                        f"packet type {first >> 4} has {length} bytes, and the limit is "
-                        f"{LARGEST_OTHER}"
-                    )
+                    what = f"packet type {first >> 4} has {length} bytes"
+                    raise MalformedPacket(f"{what}, and the limit is {LARGEST_OTHER}")
             end = stop = start + length
             if length > limit:
                 first, stop = first | CLIPPED, start + min(limit, HEAD_ROOM)

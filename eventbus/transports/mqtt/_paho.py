@@ -9,6 +9,7 @@ import io
 import os
 import socket
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple, cast
 
 from paho.mqtt import client as paho
@@ -18,6 +19,7 @@ from paho.mqtt.properties import Properties
 from paho.mqtt.reasoncodes import ReasonCode
 from paho.mqtt.subscribeoptions import SubscribeOptions
 
+from actors.model import Message
 from eventbus._broker import Endpoint
 from eventbus.transports.mqtt._packets import LARGEST_PACKET, MalformedPacket
 
@@ -28,16 +30,6 @@ ALWAYS, IF_NEW, NEVER = range(3)
 """Version 5's Retain Handling: when a subscription is sent the retained events."""
 
 
-class LastWill(NamedTuple):
-    """What the broker publishes if the connection ends without a DISCONNECT."""
-
-    topic: str
-    payload: bytes
-    qos: int = 0
-    retain: bool = False
-    content_type: str | None = None
-
-
 class ConnectOptions(NamedTuple):
     """What a CONNECT asks for."""
 
@@ -45,7 +37,8 @@ class ConnectOptions(NamedTuple):
     durable: bool = False
     window: int | None = None
     """The most unacked deliveries, on version 5."""
-    will: LastWill | None = None
+    will: Message | None = None
+    """Published if the connection ends without a DISCONNECT. Its topic is spelled with slashes."""
 
 
 class Connack(NamedTuple):
@@ -70,30 +63,6 @@ class Filter(NamedTuple):
     retained: int = ALWAYS
 
 
-class _MemorySocket:
-    """Stands in for paho's socket, so that paho reads and writes buffers."""
-
-    def __init__(self, outbound: bytearray) -> None:
-        self.inbound = io.BytesIO()
-        self._outbound = outbound
-
-    def recv(self, buffer_size: int) -> bytes:
-        return self.inbound.read(buffer_size)
-
-    def send(self, buffer: bytes | bytearray) -> int:
-        self._outbound += buffer
-        return len(buffer)
-
-    def close(self) -> None:
-        pass
-
-    def fileno(self) -> int:
-        return -1
-
-    def setblocking(self, flag: bool) -> None:
-        pass
-
-
 class PahoProtocol:
     """Writes and parses every packet but PUBLISH and PUBACK, for one connection.
 
@@ -109,7 +78,14 @@ class PahoProtocol:
         self._options = options
         self._v5 = v5
         self._asked: set[int] = set()
-        self._socket = sock = _MemorySocket(outbound)
+
+        def send(data: bytes) -> int:
+            outbound.extend(data)
+            return len(data)
+
+        # In place of a socket, paho writes to `outbound`, and reads the packet that `feed` sets.
+        sock = SimpleNamespace(send=send, close=lambda: None, setblocking=lambda _: None)
+        self._socket = sock
         self._client = client = paho.Client(
             CallbackAPIVersion.VERSION2,
             options.client_id,
@@ -129,7 +105,7 @@ class PahoProtocol:
             client.username_pw_set(login[0] or "", login[1])
         if will := options.will:
             described = self._properties(PacketTypes.WILLMESSAGE, ContentType=will.content_type)
-            client.will_set(will.topic, will.payload, will.qos, will.retain, described)
+            client.will_set(will.topic, will.body, int(will.persist), will.retain, described)
         client.connect(
             "pipe",
             keepalive=keepalive,
@@ -166,7 +142,7 @@ class PahoProtocol:
 
     def feed(self, packet: bytes) -> None:
         """Parse one whole packet. Raises `MalformedPacket`."""
-        self._socket.inbound = io.BytesIO(packet)
+        self._socket.recv = io.BytesIO(packet).read
         try:
             code = self._client.loop_read()
         except Exception as error:  # paho's parsers raise whatever the bytes lead them to.
@@ -197,7 +173,7 @@ class PahoProtocol:
     ) -> None:
         self.connack = Connack(
             code.value,
-            _reason_text(code, props),
+            reason_text(code, getattr(props, "ReasonString", "")),
             flags.session_present,
             keepalive=getattr(props, "ServerKeepAlive", client.keepalive),
             window=getattr(props, "ReceiveMaximum", 65_535),
@@ -215,7 +191,10 @@ class PahoProtocol:
         self, _c: object, _: object, flags: paho.DisconnectFlags, code: ReasonCode, props: Any
     ) -> None:
         if flags.is_disconnect_packet_from_server:
-            self.disconnect_reason = code.value, _reason_text(code, props)
+            self.disconnect_reason = (
+                code.value,
+                reason_text(code, getattr(props, "ReasonString", "")),
+            )
 
 
 def reason_name(code: int) -> str:
@@ -223,9 +202,9 @@ def reason_name(code: int) -> str:
     return next(iter(ReasonCode.names.get(code, {})), f"reason {code:#04x}")
 
 
-def _reason_text(code: ReasonCode, props: Properties | None) -> str:
-    detail = getattr(props, "ReasonString", "")
-    return f"{code} ({detail[:300]})" if detail else str(code)
+def reason_text(name: object, detail: str) -> str:
+    """A reason's name, with the start of the broker's own words if it gave any."""
+    return f"{name} ({detail[:300]})" if detail else str(name)
 
 
 class _HandshakeSocket:

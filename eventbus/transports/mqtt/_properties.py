@@ -14,6 +14,7 @@ import json
 import math
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from time import monotonic
 from typing import Any
@@ -25,19 +26,8 @@ from actors import headers as reserved_headers
 from actors.model import EMPTY, Message
 from eventbus._errors import EncodeError, TooLarge
 from eventbus._topics import UNFIT
-from eventbus.transports.mqtt._packets import (
-    CONTENT_TYPE,
-    CORRELATION,
-    EXPIRY,
-    LARGEST_FIELD,
-    RESPONSE_TOPIC,
-    USER,
-    MalformedPacket,
-    block_at,
-    counted,
-    read_properties,
-    varint,
-)
+from eventbus.transports.mqtt import _packets
+from eventbus.transports.mqtt._packets import CONTENT_TYPE, CORRELATION, EXPIRY, RESPONSE_TOPIC
 
 ID = "eventbus-id"
 TIME = "eventbus-time"
@@ -48,6 +38,7 @@ RESERVED = frozenset((ID, TIME, ENCODING, TYPES))
 _ENVELOPE_1 = b"EVB\x01"
 _BINARY = "eventbus-hex:"
 _DEEPEST = 8
+_HAS_CONTROL = "holds a control character, over which MQTT brokers hang up. Remove it."
 _ID_OF_32 = b"\x26\x00\x0beventbus-id\x00\x20"
 _TIME_OF_17 = b"\x26\x00\x0deventbus-time\x00\x11"
 _usual = re.compile(
@@ -81,7 +72,7 @@ def write(message: Message, routed_as: str) -> bytes:
     if routed_as == message.topic and is_usual(message):
         return usual_format(message.content_type) % (str(message.id).encode(), message.time)
     block = b"".join(_each_property(message, routed_as))
-    return varint(len(block)) + block
+    return _packets.varint(len(block)) + block
 
 
 @lru_cache(maxsize=64)
@@ -89,24 +80,22 @@ def usual_format(content_type: str | None) -> bytes:
     """A usual message's block, as a format for its id and its time. Raises as `write` does."""
     start = b"" if content_type is None else _text(CONTENT_TYPE, content_type, "content_type")
     start += _ID_OF_32
-    start = varint(len(start) + 32 + len(_TIME_OF_17) + 17) + start
+    start = _packets.varint(len(start) + 32 + len(_TIME_OF_17) + 17) + start
     return start.replace(b"%", b"%%") + b"%b" + _TIME_OF_17 + b"%.6f"
 
 
 def read(topic: str, data: bytes, at: int, persist: bool) -> Message:
     """The message whose property block starts at `at`, with its body after that."""
-    at, end = block_at(data, at)
+    at, end = _packets.block_at(data, at)
     if (usual := _usual(data, at, end)) is not None:
         size, kind, id_, time = usual.groups()
         if size[0] == len(kind):
-            return Message(
-                topic, data[end:], kind.decode(), id_.decode(), float(time), persist=persist
-            )
+            body = data[end:]
+            return Message(topic, body, kind.decode(), id_.decode(), float(time), persist=persist)
     if at == end:
         return Message(topic, data[end:], persist=persist)
-    known, user = read_properties(data, at, end)
-    pairs = [(_decoded(name), _decoded(value)) for name, value in user]
-    headers = from_pairs(pairs)
+    known, user = _packets.read_properties(data, at, end)
+    headers = from_pairs([(_decoded(name), _decoded(value)) for name, value in user])
     id_, time, encoding = (headers.pop(name, None) for name in (ID, TIME, ENCODING))
     message = Message(
         topic,
@@ -127,13 +116,15 @@ def read(topic: str, data: bytes, at: int, persist: bool) -> Message:
 def wrap(message: Message) -> bytes:
     """The envelope: "EVB", the format's version, a version 5 property block, and the body."""
     block = b"".join(_each_property(message, None))
-    return b"".join((_ENVELOPE_1, varint(len(block)), block, message.body))
+    return b"".join((_ENVELOPE_1, _packets.varint(len(block)), block, message.body))
 
 
 def unwrap(data: bytes, at: int) -> Message:
     """The message in the envelope that starts at `at`."""
     if not data.startswith(_ENVELOPE_1, at):
-        raise MalformedPacket("its envelope is damaged, or from a newer version of eventbus")
+        raise _packets.MalformedPacket(
+            "its envelope is damaged, or from a newer version of eventbus"
+        )
     return read("", data, at + len(_ENVELOPE_1), persist=True)
 
 
@@ -156,24 +147,22 @@ def _each_property(message: Message, routed_as: str | None) -> Iterator[bytes]:
     headers.update((name, value) for name, value in own.items() if value is not None)
     for name, value in to_pairs(headers):
         what = f"header {name[:40]!r}"
-        yield USER.to_bytes() + _field(name.encode(), what) + _field(value.encode(), what)
+        yield _packets.USER.to_bytes() + _field(name.encode(), what) + _field(value.encode(), what)
 
 
 def _text(kind: int, text: str, what: str) -> bytes:
     if UNFIT.search(text):
-        raise EncodeError(
-            f"The {what} holds a control character, over which MQTT brokers hang up. Remove it."
-        )
+        raise EncodeError(f"The {what} {_HAS_CONTROL}")
     return kind.to_bytes() + _field(text.encode(), what)
 
 
 def _field(data: bytes, what: str) -> bytes:
-    if len(data) > LARGEST_FIELD:
+    if len(data) > _packets.LARGEST_FIELD:
         raise TooLarge(
             f"The {what} takes {len(data)} bytes as an MQTT property, and the limit is "
-            f"{LARGEST_FIELD}. Put it in the data."
+            f"{_packets.LARGEST_FIELD}. Put it in the data."
         )
-    return counted(data)
+    return _packets.counted(data)
 
 
 def _decoded(data: bytes) -> str:
@@ -197,13 +186,10 @@ def _correlation_id(data: bytes) -> str:
 
 
 def _correlation_data(text: str) -> bytes:
-    try:
-        if text.startswith(_BINARY):
-            data = bytes.fromhex(text.removeprefix(_BINARY))
-            if _correlation_id(data) == text:
+    if text.startswith(_BINARY):
+        with suppress(ValueError):
+            if _correlation_id(data := bytes.fromhex(text.removeprefix(_BINARY))) == text:
                 return data
-    except ValueError:
-        pass
     return text.encode(errors="replace")
 
 
@@ -212,10 +198,7 @@ def to_pairs(headers: Mapping[str, Any]) -> list[tuple[str, str]]:
     pairs, types = [], {}
     for name, value in headers.items():
         if UNFIT.search(name):
-            raise EncodeError(
-                f"The header name {name!r} holds a control character, over which MQTT brokers "
-                "hang up. Remove it."
-            )
+            raise EncodeError(f"The header name {name!r} {_HAS_CONTROL}")
         if not isinstance(value, str) or UNFIT.search(value):
             types[name], value = _as_text(name, value)
         pairs.append((name, value))

@@ -18,7 +18,7 @@ from eventbus.transports.mqtt._codec import MqttEncoder, Numbered, Unsendable
 from eventbus.transports.mqtt._connection import Hangup, MqttClient, MqttHost, MqttState
 from eventbus.transports.mqtt._driver import BaseDriver, Declaration
 from eventbus.transports.mqtt._packets import FIRST_FAILURE, NO_SUBSCRIBERS, PUBACK, read_puback
-from eventbus.transports.mqtt._paho import ConnectOptions, LastWill, reason_name
+from eventbus.transports.mqtt._paho import ConnectOptions, reason_name, reason_text
 
 _IDS = range(1, 65_536)
 _TRUST_SECONDS = 30.0
@@ -94,7 +94,7 @@ class PublishingDriver(BaseDriver):
         self._unrouted: list[Numbered] = []
         """Events for a queue that reached no session. They go again once it has been declared."""
         self._resent: set[int] = set()
-        self._refusal: tuple[str, Failure, float] | None = None
+        self._refusal: tuple[str, str, float] | None = None
         """The queue whose declaration was last refused, why, and when to try it again."""
 
     def open(self, handle: ChannelHandle) -> None:
@@ -124,11 +124,9 @@ class PublishingDriver(BaseDriver):
         handle.ended()
 
     def _connect(self, host: MqttHost) -> MqttClient:
-        state, will = self._state, None
-        if (last := state.broker._will) is not None:
-            will = LastWill(
-                slashed(last.topic), last.body, int(last.persist), last.retain, last.content_type
-            )
+        state, will = self._state, self._state.broker._will
+        if will is not None:
+            will = will._replace(topic=slashed(will.topic))
         if (client_id := state.broker.client_id) is not None:
             client = _sessions.open_publisher(host, ConnectOptions(client_id, will=will))
         else:
@@ -220,12 +218,12 @@ class PublishingDriver(BaseDriver):
         """The topic that reaches a queue, or None while it is declared. Raises `Unsendable`."""
         declared, now = self._state.declared, monotonic()
         if (running := self._declaration) is not None:
-            try:
-                if (topic := running.result()) is None:
-                    return None
-                declared[running.spec.name, running.spec.dead] = topic, now + _TRUST_SECONDS
-            except Refusal as refusal:
-                self._refusal = running.spec.name, Failure("refused", str(refusal)), now + 1
+            if (result := running.result()) is None:
+                return None
+            if isinstance(result, Refusal):
+                self._refusal = running.spec.name, str(result), now + 1
+            else:
+                declared[running.spec.name, running.spec.dead] = result, now + _TRUST_SECONDS
             self._declaration = None
         topic, until = declared.get((spec.name, spec.dead), ("", 0.0))
         if now < until:
@@ -254,7 +252,7 @@ class PublishingDriver(BaseDriver):
         """Whether an event with this PUBACK code is confirmed. If not, resend or decline it."""
         target, label = outgoing.target, self._client.label
         if code >= FIRST_FAILURE:
-            why = f"{reason_name(code)} ({detail[:300]})" if detail else reason_name(code)
+            why = reason_text(reason_name(code), detail)
             text = f"{label} refused the event on {outgoing.message.topic!r}: {why}."
             failure = Failure("too_large" if code == _TOO_LARGE else "refused", text)
         elif code != NO_SUBSCRIBERS:
@@ -265,9 +263,8 @@ class PublishingDriver(BaseDriver):
                 self._resent.add(number)
                 self._unrouted.append((number, outgoing))
                 return False
-            failure = Failure(
-                "refused", f"No session on {label} collects for {target.queue.name!r}."
-            )
+            text = f"No session on {label} collects for {target.queue.name!r}."
+            failure = Failure("refused", text)
         elif outgoing.mandatory and not isinstance(target, ToReply):
             failure = Failure("unroutable", f"Nobody listens to {outgoing.message.topic!r}.")
         else:

@@ -15,7 +15,7 @@ from actors.model import (
     ToTopic,
     TransportFeatures,
 )
-from actors.ports import AdminOperation, ConnectionDriver, Delete, DriverListener, ListDead
+from actors.ports import AdminOperation, ConnectionDriver, DriverListener
 from eventbus._broker import Broker, Endpoint
 from eventbus._errors import ConfigError, EncodeError, raise_problems
 from eventbus.transports._network import Dialer
@@ -32,7 +32,7 @@ _USE_5 = "Use mqtt_version='5'"
 
 
 class MqttTransport:
-    """Implements `Adapter` for one MQTT broker."""
+    """Implements `Transport` for one MQTT broker."""
 
     features = TransportFeatures(
         "mqtt", requeue=False, ordered_acks=True, parking=False, prefers_store=True
@@ -67,16 +67,7 @@ class MqttTransport:
                 return client.host
 
         # Hosts need not share sessions, so a failure halfway must not move on to the next.
-        host = dialer.first(reach)
-        if isinstance(operation, Delete):
-            try:
-                _sessions.delete(host, operation.queue)
-            finally:
-                self._state.declared.clear()
-            return 0
-        if isinstance(operation, ListDead):
-            return _admin.list_dead(host, operation)
-        return _admin.move_dead(host, operation)
+        return _admin.perform(dialer.first(reach), operation)
 
     def lacks(self, spec: QueueSpec) -> bool:
         """Whether a group or a queue is certain not to exist. Blocks, and may raise a `Setback`."""
@@ -91,12 +82,10 @@ class MqttTransport:
 
     def check(self, outgoing: Outgoing) -> None:
         target, message = outgoing.target, outgoing.message
-        v5 = self.carries_properties
-        usual = _properties.is_usual(message)
-        if type(target) is not ToTopic or message.topic.startswith(_RESERVED):
-            raise_problems((*self._target_problems(outgoing), *self._version_problems(outgoing)))
-        elif not v5 and (outgoing.mandatory or not usual):
-            raise_problems(self._version_problems(outgoing))
+        v5, usual = self.carries_properties, _properties.is_usual(message)
+        may_need_v5 = not v5 and (outgoing.mandatory or not usual)
+        if may_need_v5 or type(target) is not ToTopic or message.topic.startswith(_RESERVED):
+            raise_problems(self._outgoing_problems(outgoing))
         if v5 and not usual:
             for name in _properties.RESERVED:
                 if name in message.headers:
@@ -128,7 +117,7 @@ class MqttTransport:
                 f"{_USE_5}, or workers=."
             )
 
-    def _target_problems(self, outgoing: Outgoing) -> Iterator[str]:
+    def _outgoing_problems(self, outgoing: Outgoing) -> Iterator[str]:
         target, message = outgoing.target, outgoing.message
         if isinstance(target, ToExchange):
             yield _NO_EXCHANGES
@@ -138,11 +127,8 @@ class MqttTransport:
             yield from self._queue_problems(target.queue)
         if message.retain and isinstance(target, ToQueue | ToReply):
             yield "Only a topic can retain an event. Leave out retain."
-
-    def _version_problems(self, outgoing: Outgoing) -> Iterator[str]:
         if self.carries_properties:
             return
-        message = outgoing.message
         in_body = " or codec='cloudevents'"
         for field, given, other in (
             ("headers", message.headers is not EMPTY, in_body),
