@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from eventbus.transports.memory._queue import Unsettled
+from eventbus.transports.memory._consumer import MemoryConsumer
 
 TAGS = st.integers(0, 30)
 STEPS = st.one_of(
@@ -15,7 +15,7 @@ STEPS = st.one_of(
 
 @given(st.lists(STEPS, max_size=30))
 def test_each_entry_comes_out_once_and_by_its_own_tag(steps):
-    unsettled, model, last = Unsettled(), {}, 0
+    unsettled, model, last = MemoryConsumer(None, window=0), {}, 0
     for verb, given_ in steps:
         if verb == "add":
             tags = range(last + 1, last + 1 + given_)
@@ -27,4 +27,4 @@ def test_each_entry_comes_out_once_and_by_its_own_tag(steps):
         else:
             expected = [model.pop(tag) for tag in sorted(model) if tag <= given_]
             assert list(unsettled.pop_through(given_)) == expected
-        assert len(unsettled) == len(model)
+        assert -unsettled.room == len(model)

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from actors.headers import replayed
 from actors.model import Message, Row
 from actors.ports import AdminOperation, Delete, ListDead, MoveDead, Refusal
-from actors.promise import Failure, Promise, resolve, wait
+from actors.promise import Failure, Promise, ValuePromise, wait
 from eventbus.transports.memory._backlog import PAGE, StoredQueue
-from eventbus.transports.memory._journal import Journal
+from eventbus.transports.memory._journal import Journal, Page
 from eventbus.transports.memory._queue import MemoryQueue
 from eventbus.transports.memory._topology import MemoryBroker
 
@@ -43,10 +43,10 @@ class MemoryAdmin:
     def _delete(self, name: str) -> int:
         with self._monitor:
             self._broker.delete(name)
-            journal = self._monitor.journal
-            written = None if journal is None else journal.commit()
-        if written is not None:
-            _await(written)
+            if self._monitor.journal is None:
+                return 0
+            written = self._monitor.journal.commit()
+        _await(written)
         return 0
 
     def _list(self, dead: MemoryQueue, limit: int) -> list[Message]:
@@ -90,29 +90,20 @@ class MemoryAdmin:
         # The first commit may be of events that overflow, and the second of their dead letters.
         for _ in range(2):
             with self._monitor:
-                settled = Promise()
-                if not self._journal().flush(settled):
+                if not self._journal().flush(settled := Promise()):
                     break
             _await(settled)
         after, through = 0, stored_queue.last_committed
-        while after < through and (rows := self._read(stored_queue.name, after, through)):
+        while after < through:
+            page: ValuePromise[Page] = ValuePromise()
+            self._journal().store.read(stored_queue.name, after, through, PAGE, page.fulfil)
+            _await(page)
+            if isinstance(rows := page.value, Failure):
+                raise Refusal(rows.text)
+            if not rows:
+                return
             yield stored_queue, rows
             after = rows[-1].seq
-
-    def _read(self, stored_queue: str, after: int, through: int) -> Sequence[Row]:
-        promise = Promise()
-        page: list[Row] = []
-
-        def done(result: Sequence[Row] | Failure) -> None:
-            if isinstance(result, Failure):
-                resolve(promise, result)
-            else:
-                page.extend(result)
-                resolve(promise)
-
-        self._journal().store.read(stored_queue, after, through, PAGE, done)
-        _await(promise)
-        return page
 
     def _journal(self) -> Journal:
         """Raises a `Refusal` while the bus is stopped."""

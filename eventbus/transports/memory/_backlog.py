@@ -9,12 +9,12 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import chain, islice, repeat
-from typing import Any, TypeAlias
 
 from actors.model import Message, Row
 from actors.ports import QueueStatistics
 from actors.promise import Failure
-from eventbus.transports.memory._journal import Journal, Monitor
+from eventbus.transports.memory._consumer import Numbered
+from eventbus.transports.memory._journal import Journal, Monitor, Page
 
 PAGE = 1000
 _HEAD_ROWS = 4 * PAGE
@@ -22,9 +22,6 @@ _HEAD_BYTES = 4 << 20
 _MAX_READS = 64
 _REREAD_AFTER = 5.0
 """Seconds until a failed read is tried again."""
-
-Numbered: TypeAlias = tuple[int, Message]
-"""An event with its sequence number in the queue."""
 
 
 def body_size(message: Message) -> int:
@@ -114,7 +111,7 @@ class StoredQueue(MemoryBacklog):
     In place of `fresh` it has the first rows in `_head`, and the events that are `unstored`.
     """
 
-    def __init__(self, name: str, monitor: Monitor[Any], answered: Callable[[bool], None]) -> None:
+    def __init__(self, name: str, monitor: Monitor, answered: Callable[[bool], None]) -> None:
         """`answered` is told of each answer of the store, and whether it was a success."""
         super().__init__()
         self.name = name
@@ -150,7 +147,7 @@ class StoredQueue(MemoryBacklog):
         self._spilled = statistics.rows
         self._inherited = statistics.last
         self.last_committed = self._last = max(self._last, statistics.last)
-        self._monitor.report_read(self.name, None)
+        self._monitor.report_read(self.name)
 
     def append(self, message: Message) -> None:
         self._last = seq = self._last + 1
@@ -249,26 +246,20 @@ class StoredQueue(MemoryBacklog):
         return None
 
     def _read_ahead(self) -> None:
-        if (
-            self._spilled
-            and self._reading is None
-            and self._journal is not None
-            and self._loaded < self.last_committed
-            and len(self._head) < PAGE
-            and self._head_bytes < _HEAD_BYTES
-        ):
+        unread = self._spilled and self._loaded < self.last_committed
+        has_room = len(self._head) < PAGE and self._head_bytes < _HEAD_BYTES
+        if unread and has_room and self._reading is None and self._journal is not None:
             self._reading = object()
             done = partial(self._on_page, self._reading, self.last_committed)
             self._journal.read(self.name, self._loaded, self.last_committed, PAGE, done)
 
-    def _on_page(self, reading: object, through: int, rows: Sequence[Row] | Failure) -> None:
+    def _on_page(self, reading: object, through: int, rows: Page) -> None:
         if reading is not self._reading:
             return
+        self._monitor.report_read(self.name, rows)
         if isinstance(rows, Failure):
-            self._monitor.report_read(self.name, rows.text)
             self._monitor.call_at(time.monotonic() + _REREAD_AFTER, partial(self._reread, reading))
             return
-        self._monitor.report_read(self.name, None)
         self._reading = None
         self._head.extend((row.seq, row.message) for row in rows)
         self._head_bytes += sum(len(row.message.body) for row in rows)
@@ -288,9 +279,7 @@ class ParkedRetries:
     Of a stored retry, only its number and its time stay in memory.
     """
 
-    def __init__(
-        self, name: str, monitor: Monitor[Any], release: Callable[[Message], None]
-    ) -> None:
+    def __init__(self, name: str, monitor: Monitor, release: Callable[[Message], None]) -> None:
         self.name = name
         self._monitor = monitor
         self._release = release
@@ -314,7 +303,7 @@ class ParkedRetries:
         self._heap = sorted(parked for parked in self._heap if parked[2] is not None)
         self._last = max(self._last, statistics.last)
         self._reads = self._uncommitted = 0
-        self._monitor.report_read(self.name, None)
+        self._monitor.report_read(self.name)
         if journal is not None and statistics.rows:
             self._scan(journal, 0, statistics.last)
 
@@ -361,15 +350,15 @@ class ParkedRetries:
                 self._journal.read(self.name, seq - 1, seq, 1, partial(self._on_row, seq))
         self._set_timer()
 
-    def _on_row(self, seq: int, rows: Sequence[Row] | Failure) -> None:
+    def _on_row(self, seq: int, rows: Page) -> None:
         if self._journal is None:
             return
         self._reads -= 1
+        if rows:
+            self._monitor.report_read(self.name, rows)
         if isinstance(rows, Failure):
-            self._monitor.report_read(self.name, rows.text)
             self._postpone(seq)
         elif rows:
-            self._monitor.report_read(self.name, None)
             self._release(rows[0].message)
             self._journal.move(self.name, (seq,), partial(self._postpone, seq))
         self._set_timer()
@@ -380,16 +369,15 @@ class ParkedRetries:
     def _scan(self, journal: Journal, after: int, through: int) -> None:
         """Learn when the retries of an earlier run are due."""
 
-        def on_page(rows: Sequence[Row] | Failure) -> None:
+        def on_page(rows: Page) -> None:
             if journal is not self._journal:
                 return
             self._reads -= 1
+            self._monitor.report_read(self.name, rows)
             if isinstance(rows, Failure):
-                self._monitor.report_read(self.name, rows.text)
                 again = partial(self._scan, journal, after, through)
                 self._monitor.call_at(time.monotonic() + _REREAD_AFTER, again)
                 return
-            self._monitor.report_read(self.name, None)
             for row in rows:
                 self._push(row.due or 0, row.seq)
             if rows and rows[-1].seq < through:

@@ -10,7 +10,8 @@ from actors.messages import Acks, ChannelHandle
 from actors.model import Delivery, Outgoing, QueueSpec
 from actors.ports import DriverListener, Outage, Refusal, Wait
 from actors.promise import Failure
-from eventbus.transports.memory._queue import MemoryConsumer, MemoryQueue
+from eventbus.transports.memory._consumer import MemoryConsumer
+from eventbus.transports.memory._queue import MemoryQueue
 from eventbus.transports.memory._topology import MemoryBroker, no_such_queue
 
 _CONSUMES_ONLY = "The in-process transport publishes through its producer, not on a channel"
@@ -23,8 +24,8 @@ class MemoryDriver:
         self._broker = broker
         self._monitor = broker.monitor
         self._listener = listener
-        self._channels: set[ChannelHandle] = set()
-        self._consumers: dict[ChannelHandle, MemoryConsumer] = {}
+        self._channels: dict[ChannelHandle, tuple[MemoryQueue, MemoryConsumer] | None] = {}
+        """The open channels, each with its queue and its consumer unless it only declares."""
         self._probes: list[Callable[[float | None], None]] = []
         self._read_error: str | None = None
 
@@ -67,7 +68,7 @@ class MemoryDriver:
         for handle, deliveries in batches:
             handle.deliver(deliveries)
         for handle in deleted:
-            self._end(handle, Outage("Its queue was deleted."))
+            self._end(handle, Outage("Its queue was deleted."), last_tag=None)
         for reason, count in drops.items():
             self._listener.dropped(count, reason)
         if read_error != self._read_error:
@@ -83,15 +84,15 @@ class MemoryDriver:
             raise TypeError(_CONSUMES_ONLY)
         with self._monitor:
             queue = self._broker.declare(spec)
-            problem = self._problem(spec, queue)
+            if (problem := self._problem(spec, queue)) is None:
+                self._channels[handle] = None
             if queue is not None:
                 queue.expected.discard(id(spec))
                 if problem is None and spec.consume:
-                    self._consumers[handle] = MemoryConsumer(handle, queue)
-                    queue.consumers.append(self._consumers[handle])
+                    queue.consumers.append(consumer := MemoryConsumer(handle, handle.window))
+                    self._channels[handle] = queue, consumer
                     self._schedule(queue)
         if problem is None:
-            self._channels.add(handle)
             handle.opened()
         else:
             handle.ended(Refusal(problem))
@@ -100,16 +101,18 @@ class MemoryDriver:
         raise TypeError(_CONSUMES_ONLY)
 
     def settle(self, handle: ChannelHandle, acks: Acks) -> None:
-        if (consumer := self._consumers.get(handle)) is not None:
+        if consuming := self._channels.get(handle):
+            queue, consumer = consuming
             with self._monitor:
-                self._schedule(consumer.queue)
-                consumer.settle(acks)
+                self._schedule(queue)
+                queue.settle(consumer, acks)
 
     def resize(self, handle: ChannelHandle, window: int) -> None:
-        if (consumer := self._consumers.get(handle)) is not None:
+        if consuming := self._channels.get(handle):
+            queue, consumer = consuming
             with self._monitor:
                 consumer.window = window
-                self._schedule(consumer.queue)
+                self._schedule(queue)
 
     def close(self, handle: ChannelHandle, last_tag: int | None = None) -> None:
         # A transient queue goes when it is forgotten, so it outlasts a restart of its Channel.
@@ -124,11 +127,10 @@ class MemoryDriver:
             if self._monitor.listener is self._listener:
                 self._monitor.listener = None
             expected = set(map(id, self._broker.expected.values()))
-            for handle, consumer in self._consumers.items():
-                consumer.cancel()
-                if id(handle.queue) in expected:
-                    consumer.queue.expected.add(id(handle.queue))
-            self._consumers.clear()
+            for queue, consumer in filter(None, self._channels.values()):
+                queue.cancel(consumer)
+                if (spec_id := id(consumer.handle.queue)) in expected:
+                    queue.expected.add(spec_id)
             self._channels.clear()
 
     def _problem(self, spec: QueueSpec, queue: MemoryQueue | None) -> str | None:
@@ -142,13 +144,11 @@ class MemoryDriver:
         self._monitor.turn_coming = True
         queue.schedule()
 
-    def _end(
-        self, handle: ChannelHandle, cause: Outage | None, last_tag: int | None = None
-    ) -> None:
-        self._channels.remove(handle)
-        if (consumer := self._consumers.pop(handle, None)) is not None:
+    def _end(self, handle: ChannelHandle, cause: Outage | None, last_tag: int | None) -> None:
+        if consuming := self._channels.pop(handle):
+            queue, consumer = consuming
             with self._monitor:
-                consumer.cancel(last_tag)
+                queue.cancel(consumer, last_tag)
         handle.ended(cause)
 
     def _next_due(self) -> float | None:

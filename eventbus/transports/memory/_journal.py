@@ -10,21 +10,22 @@ import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Generic, Literal, Protocol, TypeVar
+from typing import Any, Protocol, TypeAlias
 
 from actors.model import Change, Outgoing, QueueSpec, Row
 from actors.ports import DriverListener, StoreClient
-from actors.promise import SAFE, Failure, Promise, resolve, resolve_deferred
+from actors.promise import SAFE, Failure, Outcome, Promise, resolve, resolve_deferred
 
 log = logging.getLogger("eventbus")
 
-Q = TypeVar("Q")
+Page: TypeAlias = Sequence[Row] | Failure
+"""The store's answer to a read."""
 
 _MAX_PENDING = 10_000
 _MAX_PENDING_BYTES = 4 << 20
 
 
-class Monitor(Generic[Q]):
+class Monitor:
     """Guards all state of the transport, and collects the work for the driver's next turn.
 
     What a `with monitor:` block writes to the journal is committed together, and the driver is
@@ -37,7 +38,7 @@ class Monitor(Generic[Q]):
         self.room = threading.Condition(self.lock)
         self.journal: Journal | None = None
         self.listener: DriverListener | None = None
-        self.changed: dict[Q, None] = {}
+        self.changed: dict[Any, None] = {}
         """The queues that the next turn dispatches, as an ordered set."""
         self.drops: Counter[str] = Counter()
         self.read_errors: dict[str, str] = {}
@@ -69,17 +70,12 @@ class Monitor(Generic[Q]):
         if not self.turn_coming:
             self.must_wake = self.turn_coming = True
 
-    def count_drops(self, reason: str, count: int) -> None:
-        self.drops[reason] += count
-        self.request_turn()
-
-    def report_read(self, stored_queue: str, error: str | None) -> None:
-        """Say why a stored queue cannot be read, or with None that it can."""
-        if self.read_errors.get(stored_queue) != error:
-            if error is None:
-                del self.read_errors[stored_queue]
-            else:
-                self.read_errors[stored_queue] = error
+    def report_read(self, stored_queue: str, page: Page = ()) -> None:
+        """Note why a stored queue cannot be read, or that it can."""
+        if isinstance(page, Failure):
+            self.read_errors[stored_queue] = page.text
+            self.request_turn()
+        elif self.read_errors.pop(stored_queue, None) is not None:
             self.request_turn()
 
     def call_at(self, due: float, action: Callable[[], None]) -> None:
@@ -124,7 +120,7 @@ class Journal:
     A batch grows for as long as the one before it is being written.
     """
 
-    def __init__(self, monitor: Monitor[Any], store: StoreClient) -> None:
+    def __init__(self, monitor: Monitor, store: StoreClient) -> None:
         self.store = store
         self.pending = 0
         self._monitor = monitor
@@ -186,33 +182,27 @@ class Journal:
         return last is not None
 
     def read(
-        self,
-        stored_queue: str,
-        after: int,
-        through: int,
-        limit: int,
-        done: Callable[[Sequence[Row] | Failure], None],
+        self, name: str, after: int, through: int, limit: int, done: Callable[[Page], None]
     ) -> None:
         """As `StoreClient.read`, but `done` runs under the lock, and only during this run."""
 
-        def deliver(result: Sequence[Row] | Failure) -> None:
+        def deliver(page: Page) -> None:
             with self._monitor:
                 if self._monitor.journal is self:
-                    done(result)
+                    done(page)
 
-        self.store.read(stored_queue, after, through, limit, deliver)
+        self.store.read(name, after, through, limit, deliver)
 
     def send_if_idle(self) -> None:
         if not self._sent and self._growing is not None:
             self._send()
 
     def unanswered(self) -> tuple[list[Outgoing], list[Promise]]:
-        """The events, and the other promises, that still wait for the store."""
-        batches = [*self._sent, *([self._growing] if self._growing else [])]
-        return (
-            [event for batch in batches for event in batch.events],
-            [promise for batch in batches for promise in (*batch.watchers, *batch.flushes)],
-        )
+        """The events that still wait for the store, and all promises that do, theirs first."""
+        batches = list(filter(None, (*self._sent, self._growing)))
+        events = [event for batch in batches for event in batch.events]
+        others = [promise for batch in batches for promise in (*batch.watchers, *batch.flushes)]
+        return events, [event.promise for event in events] + others
 
     def _begin(self) -> _GroupCommit:
         self._growing, self._unsaved_notes = _GroupCommit(self._unsaved_notes), {}
@@ -231,7 +221,7 @@ class Journal:
             self.store.write(change, partial(self._on_written, batch), batch.claimed)
 
     def _on_written(self, batch: _GroupCommit, failure: Failure | None) -> None:
-        result: Failure | Literal[True] = failure or SAFE
+        result: Outcome = failure or SAFE
         with self._monitor:
             if self._monitor.journal is not self:
                 return
@@ -246,11 +236,9 @@ class Journal:
                 owner.committed(rows, failure)
             self._monitor.room.notify_all()
         if failure is not None and batch.events:
-            first = batch.events[0].message
+            first, why = batch.events[0].message, failure.text
             more = f" and {len(batch.events) - 1} more" if len(batch.events) > 1 else ""
-            log.warning(
-                "Event %r on %r%s was not stored: %s", first.id, first.topic, more, failure.text
-            )
+            log.warning("Event %r on %r%s was not stored: %s", first.id, first.topic, more, why)
         run_callbacks()
         for promise in batch.watchers:
             resolve(promise, result)

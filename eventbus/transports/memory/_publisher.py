@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from typing import Literal
 
 from actors.model import TOPIC, Message, Outgoing, QueueSpec, ToDead, ToReply, ToRetry
 from actors.ports import UNBOUNDED, Producer, StoreClient
-from actors.promise import SAFE, Failure, Promise, resolve
+from actors.promise import SAFE, Failure, Outcome, Promise, resolve
 from eventbus.transports.memory._backlog import body_size, is_storable
 from eventbus.transports.memory._queue import MemoryQueue
 from eventbus.transports.memory._topology import MemoryBroker
@@ -64,7 +63,7 @@ class MemoryProducer(Producer):
         return True
 
     def put(self, outgoing: Outgoing, reserve: int = 0) -> bool:
-        result: Failure | Literal[True] | None = SAFE
+        result: Outcome | None = SAFE
         if outgoing.target is not TOPIC or not self.offer(outgoing.message):
             with self._monitor:
                 queues = self._closed or self._broker.route(outgoing.target, outgoing.message)
@@ -88,8 +87,7 @@ class MemoryProducer(Producer):
                     return True
                 if self._has_room(outgoing, queues, _stored_copies(message, queues), reserve):
                     return True
-                left = deadline - time.monotonic()
-                if left <= 0:
+                if (left := deadline - time.monotonic()) <= 0:
                     return False
                 full = [queue for queue in queues if not queue.has_room(message, reserve)]
                 for queue in full:
@@ -126,7 +124,7 @@ class MemoryProducer(Producer):
             unsent, promises = ([], []) if journal is None else journal.unanswered()
             self._broker.close()
             self._monitor.room.notify_all()
-        for promise in (*(outgoing.promise for outgoing in unsent), *promises):
+        for promise in promises:
             resolve(promise, failure)
         return unsent
 
@@ -159,7 +157,7 @@ class MemoryProducer(Producer):
 
     def _enqueue(
         self, outgoing: Outgoing, queues: Sequence[MemoryQueue], copies: int
-    ) -> Failure | Literal[True] | None:
+    ) -> Outcome | None:
         """Add an event to its queues. Returns its outcome, or None if a commit will give that."""
         target, message = outgoing.target, outgoing.message
         if not queues and outgoing.mandatory and type(target) is not ToReply:

@@ -1,4 +1,4 @@
-"""A queue and its consumers: limits, overflow, dispatch and settlement.
+"""A queue: its limits and overflow, and the dispatch and settlement of its events.
 
 All of it is used under the monitor's lock, except where `MemoryProducer.offer` appends an event.
 """
@@ -7,20 +7,15 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain, count, repeat, takewhile
+from collections.abc import Callable, Iterator, Mapping
+from itertools import chain, count, repeat
 
 from actors.headers import as_dead
 from actors.messages import Acks, ChannelHandle
 from actors.model import DeadLetterCause, Delivery, Message, QueueSpec
 from actors.ports import UNBOUNDED, QueueStatistics
-from eventbus.transports.memory._backlog import (
-    MemoryBacklog,
-    Numbered,
-    ParkedRetries,
-    StoredQueue,
-    body_size,
-)
+from eventbus.transports.memory._backlog import MemoryBacklog, ParkedRetries, StoredQueue, body_size
+from eventbus.transports.memory._consumer import MemoryConsumer, Numbered
 from eventbus.transports.memory._journal import Journal, Monitor
 
 LIVE, DEAD, RETRY = "queue:", "dead:", "retry:"
@@ -35,7 +30,7 @@ _REJECTED = DeadLetterCause("rejected", "A subscription that does not own the qu
 class MemoryQueue:
     """One queue of the in-process broker. If `spec.dead`, it holds another queue's dead letters."""
 
-    def __init__(self, monitor: Monitor[MemoryQueue], spec: QueueSpec) -> None:
+    def __init__(self, monitor: Monitor, spec: QueueSpec) -> None:
         self.stored_name = (DEAD if spec.dead else LIVE) + spec.name
         self.backlog = MemoryBacklog()
         self.retries = ParkedRetries(RETRY + self.stored_name, monitor, self.add)
@@ -130,13 +125,14 @@ class MemoryQueue:
         ready = [consumer for consumer in consumers if consumer.room > 0]
         if self.overflowed and consumers:
             messages, self.overflowed = self.overflowed, []
-            seqs, cause = [_OVERFLOWED] * len(messages), self._overflow_cause()
-            yield consumers[0].handle, list(consumers[0].deliveries(seqs, messages, False, cause))
+            handle, cause = consumers[0].handle, self._overflow_cause()
+            tagged = enumerate(messages, consumers[0].add([_OVERFLOWED] * len(messages), messages))
+            yield handle, [Delivery(handle, tag, message, cause=cause) for tag, message in tagged]
         # The fullest go first, so that the others share what those have no room for.
         ready.sort(key=lambda consumer: min(consumer.room, len(self.backlog)))
         for served, consumer in enumerate(ready):
             share = math.ceil(len(self.backlog) / (len(ready) - served))
-            if deliveries := consumer.take(min(share, consumer.room)):
+            if deliveries := self._take(consumer, min(share, consumer.room)):
                 consumers.remove(consumer)
                 consumers.append(consumer)
                 yield consumer.handle, deliveries
@@ -145,34 +141,67 @@ class MemoryQueue:
             # It waits for the store or for a settlement, and either brings the driver back.
             self.scheduled = True
 
-    def requeue(self, entries: Sequence[Numbered]) -> None:
+    def settle(self, consumer: MemoryConsumer, acks: Acks) -> None:
+        self._requeue(consumer.pop(acks.requeues))
+        for entry in consumer.pop(acks.rejects):
+            self._dead_letter([entry], _REJECTED, max(entry[1].attempt, 1))
+        self.backlog.finish(chain(consumer.pop_through(acks.through), consumer.pop(acks.singles)))
+
+    def cancel(self, consumer: MemoryConsumer, last_tag: int | None = None) -> None:
+        """Remove a consumer, and requeue what it has not settled."""
+        if consumer in self.consumers:
+            self.consumers.remove(consumer)
+            if not self.spec.dedicated:
+                # Its Subscription keeps all that has reached it, or still can.
+                consumer.pop_through(consumer.last if last_tag is None else last_tag)
+            entries = list(consumer.pop_through(consumer.last))
+            self._requeue([entry for entry in entries if entry[0] != _OVERFLOWED])
+            self.overflowed[:0] = [message for seq, message in entries if seq == _OVERFLOWED]
+
+    def expire(self) -> None:
+        """Drop the expired events at its front."""
+        self._discard(self._pop_while(_has_expired), "expired")
+
+    def _take(self, consumer: MemoryConsumer, most: int) -> list[Delivery]:
+        """Deliver events that have not expired. Loops over events are left to C, by `map`."""
+        taken: list[Delivery] = []
+        while len(taken) < most:
+            seqs, messages, redelivered = self.backlog.take(most - len(taken))
+            if not messages:
+                break
+            if [message for message in messages if message.expires]:
+                live: list[Numbered] = []
+                expired: list[Numbered] = []
+                for entry in zip(seqs, messages, strict=True):
+                    (expired if _has_expired(entry[1]) else live).append(entry)
+                self._discard(expired, "expired")
+                seqs, messages = [seq for seq, _ in live], [message for _, message in live]
+            tags = count(consumer.add(seqs, messages))
+            taken += map(Delivery, repeat(consumer.handle), tags, messages, repeat(redelivered))
+        return taken
+
+    def _requeue(self, entries: list[Numbered]) -> None:
         if entries and not self.removed:
             self.backlog.requeue(entries)
             self.schedule()
 
-    def dead_letter(self, entries: Sequence[Numbered], why: DeadLetterCause, attempts: int) -> None:
+    def _dead_letter(self, entries: list[Numbered], why: DeadLetterCause, attempts: int) -> None:
         """Move taken events to the dead letters, or drop them if it has none."""
         if self.removed:
             return
         if self.dead is None:
-            self.discard(entries, why.reason)
+            self._discard(entries, why.reason)
         else:
             for _, message in entries:
                 self.dead.add(as_dead(message, self.spec.name, why, attempts))
             self.backlog.finish(entries, moved=True)
 
-    def discard(self, entries: Sequence[Numbered], reason: str) -> None:
+    def _discard(self, entries: list[Numbered], reason: str) -> None:
         """Drop taken events, and count them."""
         if entries:
             self.backlog.finish(entries)
-            self._monitor.count_drops(reason, len(entries))
-
-    def expire(self) -> None:
-        """Drop the expired events at its front."""
-        expired = []
-        while (first := self.backlog.peek()) is not None and _has_expired(first):
-            expired.append(self._pop())
-        self.discard(expired, "expired")
+            self._monitor.drops[reason] += len(entries)
+            self._monitor.request_turn()
 
     def _wake_publishers(self) -> None:
         # Waking a publisher for every free place would cost a thread switch for every event.
@@ -203,15 +232,12 @@ class MemoryQueue:
         if self._blocks or not self._is_over():
             return
         self.expire()
-        entries = []
-        while self._is_over() and self.backlog.peek() is not None:
-            entries.append(self._pop())
-        if not entries:
+        if not (entries := self._pop_while(lambda _: self._is_over())):
             return
         if self.spec.overflow == "drop_oldest":
-            self.discard(entries, "overflow")
+            self._discard(entries, "overflow")
         elif self.dead is not None:
-            self.dead_letter(entries, self._overflow_cause(), 0)
+            self._dead_letter(entries, self._overflow_cause(), 0)
         else:
             self.overflowed.extend(message for _, message in entries)
             self.schedule()
@@ -221,117 +247,18 @@ class MemoryQueue:
         text = " or ".join(f"{most} {unit}" for unit, most in limits if most != UNBOUNDED)
         return DeadLetterCause("overflow", f"{self.spec.name!r} was over its limit of {text}")
 
-    def _pop(self) -> Numbered:
-        seqs, messages, _ = self.backlog.take(1)
-        return seqs[0], messages[0]
+    def _pop_while(self, condition: Callable[[Message], bool]) -> list[Numbered]:
+        entries = []
+        while (first := self.backlog.peek()) is not None and condition(first):
+            seqs, messages, _ = self.backlog.take(1)
+            entries.append((seqs[0], messages[0]))
+        return entries
 
     def _on_store_answer(self, succeeded: bool) -> None:
         # After a failure, moving the overflow again at once would fail again, without end.
         if succeeded:
             self._trim()
         self.schedule()
-
-
-class MemoryConsumer:
-    """Takes a queue's events for one channel. Loops over events are left to C, by `map`."""
-
-    def __init__(self, handle: ChannelHandle, queue: MemoryQueue) -> None:
-        self.handle = handle
-        self.queue = queue
-        self.window = handle.window
-        self._unsettled = Unsettled()
-
-    @property
-    def room(self) -> int:
-        return self.window - len(self._unsettled)
-
-    def take(self, most: int) -> list[Delivery]:
-        taken: list[Delivery] = []
-        while len(taken) < most:
-            seqs, messages, redelivered = self.queue.backlog.take(most - len(taken))
-            if not messages:
-                break
-            if [message for message in messages if message.expires]:
-                live: list[Numbered] = []
-                expired: list[Numbered] = []
-                for entry in zip(seqs, messages, strict=True):
-                    (expired if _has_expired(entry[1]) else live).append(entry)
-                self.queue.discard(expired, "expired")
-                seqs, messages = [seq for seq, _ in live], [message for _, message in live]
-            taken += self.deliveries(seqs, messages, redelivered, None)
-        return taken
-
-    def deliveries(
-        self,
-        seqs: Sequence[int],
-        messages: Sequence[Message],
-        redelivered: bool,
-        cause: DeadLetterCause | None,
-    ) -> Iterable[Delivery]:
-        """Give these events the next tags, and hold them until they are settled."""
-        first = self._unsettled.add(seqs, messages)
-        rare = (repeat(redelivered), repeat(False), repeat(cause)) if redelivered or cause else ()
-        return map(Delivery, repeat(self.handle), count(first), messages, *rare)
-
-    def settle(self, acks: Acks) -> None:
-        queue, unsettled = self.queue, self._unsettled
-        queue.requeue(unsettled.pop(acks.requeues))
-        for entry in unsettled.pop(acks.rejects):
-            queue.dead_letter([entry], _REJECTED, max(entry[1].attempt, 1))
-        done = chain(unsettled.pop_through(acks.through), unsettled.pop(acks.singles))
-        queue.backlog.finish(done)
-
-    def cancel(self, last_tag: int | None = None) -> None:
-        """Stop consuming, and requeue what is unsettled."""
-        if self in self.queue.consumers:
-            self.queue.consumers.remove(self)
-            unsettled = self._unsettled
-            if not self.queue.spec.dedicated:
-                # Its Subscription keeps all that has reached it, or still can.
-                unsettled.pop_through(unsettled.last if last_tag is None else last_tag)
-            entries = list(unsettled.pop_through(unsettled.last))
-            self.queue.requeue([entry for entry in entries if entry[0] != _OVERFLOWED])
-            self.queue.overflowed[:0] = [message for seq, message in entries if seq == _OVERFLOWED]
-
-
-class Unsettled:
-    """Maps delivery tags to events. While they are settled in order, no work is done for each."""
-
-    def __init__(self) -> None:
-        self.last = 0
-        """The highest tag so far."""
-        # The newest entries, with no gap and up to `last`.
-        self._seqs: list[int] = []
-        self._messages: list[Message] = []
-        self._older: dict[int, Numbered] = {}
-
-    def __len__(self) -> int:
-        return len(self._seqs) + len(self._older)
-
-    def add(self, seqs: Sequence[int], messages: Sequence[Message]) -> int:
-        """Give these the next tags. Returns the first."""
-        self._seqs += seqs
-        self._messages += messages
-        self.last += len(messages)
-        return self.last - len(messages) + 1
-
-    def pop(self, tags: Sequence[int]) -> list[Numbered]:
-        """Remove those of these tags that are here."""
-        if tags:
-            first = self.last - len(self._seqs) + 1
-            self._older.update(zip(count(first), self._pop_newest(max(tags))))
-        return list(filter(None, map(self._older.pop, tags, repeat(None))))
-
-    def pop_through(self, tag: int) -> Iterable[Numbered]:
-        """Remove this tag and all before it."""
-        older = self.pop(list(takewhile(tag.__ge__, self._older)))
-        return chain(older, self._pop_newest(tag))
-
-    def _pop_newest(self, through: int) -> Iterable[Numbered]:
-        many = max(len(self._seqs) - (self.last - through), 0)
-        seqs, messages = self._seqs[:many], self._messages[:many]
-        del self._seqs[:many], self._messages[:many]
-        return zip(seqs, messages, strict=True)
 
 
 def _has_expired(message: Message) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from actors.model import (
@@ -29,7 +29,7 @@ class MemoryBroker:
     """Declares, finds and deletes queues. Used only under its monitor's lock."""
 
     def __init__(self) -> None:
-        self.monitor: Monitor[MemoryQueue] = Monitor()
+        self.monitor = Monitor()
         self.dedicated: dict[str, MemoryQueue] = {}
         self.expected: dict[str, QueueSpec] = {}
         self.nonempty: set[MemoryQueue] = set()
@@ -50,8 +50,7 @@ class MemoryBroker:
         self.expected[key] = spec
         if not spec.dedicated and id(spec) not in self._transient:
             created = self._transient[id(spec)] = MemoryQueue(self.monitor, spec)
-            for binding in spec.bindings:
-                self._bind(binding, created)
+            self._set_bound(created, spec.bindings, bound=True)
             if spec.kind == "replies":
                 self._replies[spec.name] = created
         if (queue := self.declare(spec)) is not None and spec.consume:
@@ -151,7 +150,7 @@ class MemoryBroker:
             for queue in filter(None, (live, live.dead)):
                 queue.expected.clear()
                 for consumer in list(queue.consumers):
-                    consumer.cancel()
+                    queue.cancel(consumer)
         if self.monitor.journal is not None:
             self.monitor.journal = None
             for queue in self.dedicated.values():
@@ -177,25 +176,22 @@ class MemoryBroker:
         limit, max_bytes, overflow = stated = _limits(spec if limits else old)
         if not (new or added or stated != _limits(old)):
             return
-        for binding in added:
-            self._bind(binding, queue)
+        self._set_bound(queue, added, bound=True)
         bindings = (*old.bindings, *added)
         queue.configure(QueueSpec(old.kind, old.name, bindings, limit, max_bytes, overflow))
         if journal is not None:
             journal.save_spec(queue.spec)
 
-    def _bind(self, binding: Binding, queue: MemoryQueue) -> None:
-        if isinstance(exchange := self.exchange(binding.exchange), MemoryExchange):
-            exchange.bind(binding, queue)
-        if exchange is self._topics:
-            self.routes.clear()
-
-    def _remove(self, queue: MemoryQueue) -> None:
-        for binding in queue.spec.bindings:
+    def _set_bound(self, queue: MemoryQueue, bindings: Iterable[Binding], *, bound: bool) -> None:
+        for binding in bindings:
             if isinstance(exchange := self.exchange(binding.exchange), MemoryExchange):
-                exchange.unbind(binding, queue)
+                change = exchange.bind if bound else exchange.unbind
+                change(binding, queue)
             if exchange is self._topics:
                 self.routes.clear()
+
+    def _remove(self, queue: MemoryQueue) -> None:
+        self._set_bound(queue, queue.spec.bindings, bound=False)
         queue.remove()
         self.nonempty -= {queue, queue.dead}
 
