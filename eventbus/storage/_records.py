@@ -8,24 +8,13 @@ from __future__ import annotations
 import time
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
 from pyrsistent import PMap, pmap
 
-from actors.model import (
-    EMPTY,
-    TOPIC,
-    Binding,
-    Message,
-    QueueSpec,
-    Row,
-    Target,
-    ToExchange,
-    ToQueue,
-    ToTopic,
-)
+from actors.model import EMPTY, TOPIC, Binding, Message, QueueSpec, Row, Target, ToExchange, ToQueue
 
 BLOCK = 60
 """How many consecutive row numbers share a mask, which must fit SQLite's signed 64 bits."""
@@ -54,46 +43,27 @@ def _encode_rows(rows: Sequence[Row]) -> bytes:
         message, target = row.message, row.target
         if not targets or (target is not targets[-1] and not _same(target, targets[-1])):
             targets.append(target)
-        records.append(
-            (
-                row.seq,
-                len(targets) - 1,
-                row.mandatory,
-                None if row.due is None else row.due + to_wall,
-                message.topic,
-                message.body,
-                message.content_type,
-                message.id,
-                message.time,
-                None if message.headers is EMPTY else message.headers,
-                message.correlation_id,
-                message.reply_to,
-                message.persist,
-                None if message.expires is None else message.expires + to_wall,
-                message.retain,
-                message.attempt,
-                message.content_encoding,
-            )
+        record = (
+            row.seq,
+            len(targets) - 1,
+            row.mandatory,
+            None if row.due is None else row.due + to_wall,
+            message.topic,
+            message.body,
+            message.content_type,
+            message.id,
+            message.time,
+            None if message.headers is EMPTY else message.headers,
+            message.correlation_id,
+            message.reply_to,
+            message.persist,
+            None if message.expires is None else message.expires + to_wall,
+            message.retain,
+            message.attempt,
+            message.content_encoding,
         )
+        records.append(record)
     return _encode(([_target_record(target) for target in targets], records))
-
-
-def _decode_rows(data: bytes, wanted: Callable[[int], object]) -> list[Row]:
-    """The rows whose `seq` is wanted."""
-    to_wall = time.time() - time.monotonic()
-    target_records, records = _decode(data)
-    targets = [_target(record) for record in target_records]
-    rows = []
-    for record in records:
-        seq, target, mandatory, due = record[:4]
-        if wanted(seq):
-            headers, expires = record[9], record[13]
-            record[9] = _frozen(headers) if headers else EMPTY
-            record[13] = None if expires is None else expires - to_wall
-            message = Message(*record[4:])
-            due = None if due is None else due - to_wall
-            rows.append(Row(seq, message, targets[target], mandatory, due))
-    return rows
 
 
 def encode_queue(spec: QueueSpec) -> bytes:
@@ -118,7 +88,7 @@ def _target_record(target: Target | None) -> Sequence[object] | None:
     match target:
         case None:
             return None
-        case ToTopic():
+        case _ if target == TOPIC:
             return ("topic",)
         case ToExchange(name, kind):
             return "exchange", name, kind
@@ -187,19 +157,30 @@ class Pack(NamedTuple):
         return self.block * BLOCK + self.live.bit_length() - 1
 
     def rows(self, after: int = 0, through: int | None = None) -> list[Row]:
-        base = self.block * BLOCK
+        """Decode its live rows with `after < seq <= through`."""
         mask = self.live & span(self.block, after, self.last if through is None else through)
-        return _decode_rows(self.data, lambda seq: mask >> (seq - base) & 1)
+        to_wall = time.time() - time.monotonic()
+        target_records, records = _decode(self.data)
+        targets = [_target(record) for record in target_records]
+        rows = []
+        for record in records:
+            seq, target, mandatory, due = record[:4]
+            if mask >> seq % BLOCK & 1:
+                headers, expires = record[9], record[13]
+                record[9] = _frozen(headers) if headers else EMPTY
+                record[13] = None if expires is None else expires - to_wall
+                due = None if due is None else due - to_wall
+                rows.append(Row(seq, Message(*record[4:]), targets[target], mandatory, due))
+        return rows
 
 
 def pack(stored_queue: str, rows: Sequence[Row]) -> Iterator[Pack]:
     start = 0
     while start < len(rows):
         block = rows[start].seq // BLOCK
-        base = block * BLOCK
         end, live, size = start, 0, 0
         for row in rows[start : start + BLOCK]:
-            bit, length = row.seq - base, len(row.message.body)
+            bit, length = row.seq - block * BLOCK, len(row.message.body)
             if not 0 <= bit < BLOCK or (live and size + length > _MAX_PACK_BYTES):
                 break
             live |= 1 << bit

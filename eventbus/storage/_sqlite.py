@@ -1,23 +1,51 @@
-"""Commits and reads the rows of a store with SQLite, and explains its errors."""
+"""The SQLite file of a store: creating and checking it, committing and reading, and its errors."""
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import os
 import weakref
 from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from itertools import chain
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from actors.model import Change, Row
-from actors.ports import Inventory
+from actors.ports import Inventory, QueueStatistics
 from eventbus._errors import StoreError
-from eventbus.storage import Store, _file, _records
-from eventbus.storage._records import BLOCK, Corruption, Pack
+from eventbus.storage import Store, _records
+from eventbus.storage._file import FileLock, ReservedSpace
+from eventbus.storage._records import BLOCK, Corruption, Pack, checksum
 
 if TYPE_CHECKING:
     from sqlite3 import Connection
+
+VERSION = 1
+_APPLICATION_ID = int.from_bytes(b"EvBs")
+_PAGE_SIZE = 4096
+_EMPTY_PAGES = 5
+
+_SELECT_PACKS = """
+    SELECT shelf, block, live, gone, size, checksum, data FROM packs LEFT JOIN contents USING (id)
+"""
+
+# The masks stand apart from the data, since SQLite rewrites a whole record to change a part of it.
+_SCHEMA = f"""
+    PRAGMA page_size = {_PAGE_SIZE};
+    PRAGMA auto_vacuum = INCREMENTAL;
+    BEGIN;
+    PRAGMA application_id = {_APPLICATION_ID};
+    PRAGMA user_version = {VERSION};
+    CREATE TABLE packs (
+        shelf TEXT, block INTEGER, id INTEGER, live INTEGER, gone INTEGER, size INTEGER,
+        checksum INTEGER, PRIMARY KEY (shelf, block, id)
+    ) WITHOUT ROWID;
+    CREATE TABLE contents (id INTEGER PRIMARY KEY, data BLOB);
+    CREATE TABLE sources (name TEXT PRIMARY KEY, checksum INTEGER, data BLOB) WITHOUT ROWID;
+    COMMIT;
+    PRAGMA journal_mode = WAL;
+"""
 
 # Every statement gives up the GIL, and waits up to 5 ms to get it back from a busy publisher. So a
 # commit is one INSERT of all its steps into a view, whose triggers carry them out in order.
@@ -53,7 +81,7 @@ _SESSION = """
     END;
 """
 _STEPS_AT_ONCE = 128
-_READ = f"""{_file.SELECT_PACKS}
+_READ = f"""{_SELECT_PACKS}
     WHERE shelf = :shelf AND block BETWEEN :first AND :last
         AND (block > :first OR live & :first_mask) AND (block < :last OR live & :last_mask)
     ORDER BY block, id
@@ -69,8 +97,8 @@ class SqliteStorage:
     def __init__(self, store: Store) -> None:
         self._max_bytes = store.max_bytes
         self._path = os.path.realpath(store._file)
-        self._lock = _file.FileLock(self._path)
-        self._reserved = _file.ReservedSpace(os.path.dirname(self._path))
+        self._lock = FileLock(self._path)
+        self._reserved = ReservedSpace(os.path.dirname(self._path))
         self._db: Connection | None = None
         self._syncing = True
         self._used = 0
@@ -78,7 +106,7 @@ class SqliteStorage:
 
     @property
     def room(self) -> int:
-        return max(self._max_bytes - (self._used - _file.EMPTY_PAGES) * _file.PAGE_SIZE, 0)
+        return max(self._max_bytes - (self._used - _EMPTY_PAGES) * _PAGE_SIZE, 0)
 
     def open(self) -> Inventory:
         if self._db is not None:
@@ -89,10 +117,10 @@ class SqliteStorage:
             with self._explained("opened", opening=True):
                 _OPEN.add(self)
                 self._lock.acquire()
-                _file.create_if_missing(self._path)
-                inventory = _file.read_inventory(self._path)
+                _create_if_missing(self._path)
+                inventory = _read_inventory(self._path)
                 self._keep_private()
-                self._db = _file.connect(self._path)
+                self._db = _connect(self._path)
                 self._db.executescript(_SESSION)
                 self._syncing = True
                 self._measure(self._db)
@@ -117,25 +145,18 @@ class SqliteStorage:
                 db.execute("PRAGMA wal_checkpoint(RESTART)")
                 self._write(db, steps)
         # The changes are safe, whatever becomes of the housekeeping.
-        with contextlib.suppress(db.Error):
+        with suppress(db.Error):
             self._measure(db)
             self._give_back_space(db)
 
     def read(self, stored_queue: str, after: int, through: int, limit: int) -> Sequence[Row]:
         first, last = (after + 1) // BLOCK, through // BLOCK
-        bounds = {
-            "shelf": stored_queue,
-            "first": first,
-            "last": last,
-            "first_mask": _records.span(first, after, through),
-            "last_mask": _records.span(last, after, through),
-        }
+        bounds = {"shelf": stored_queue, "first": first, "last": last}
+        bounds["first_mask"] = _records.span(first, after, through)
+        bounds["last_mask"] = _records.span(last, after, through)
         rows: list[Row] = []
         size = 0
-        with (
-            self._explained("read"),
-            contextlib.closing(self._connection().execute(_READ, bounds)) as found,
-        ):
+        with self._explained("read"), closing(self._connection().execute(_READ, bounds)) as found:
             for record in map(Pack._make, found):
                 try:
                     record.verify()
@@ -154,7 +175,7 @@ class SqliteStorage:
         db, self._db = self._db, None
         if db is not None:
             # What cannot be written back stays in the log, where the next opening finds it.
-            with contextlib.suppress(db.Error):
+            with suppress(db.Error):
                 db.close()
         self._lock.release()
         _OPEN.discard(self)
@@ -166,7 +187,7 @@ class SqliteStorage:
 
     def _write(self, db: Connection, steps: Sequence[tuple[Any, ...]]) -> None:
         if added := sum(len(step[-1]) for step in steps if step[0] == "put"):
-            whole = (self._used + self._free) * _file.PAGE_SIZE
+            whole = (self._used + self._free) * _PAGE_SIZE
             self._reserved.hold(max(whole - os.path.getsize(self._path), 0) + added + added // 4)
         try:
             # A single statement is a transaction by itself.
@@ -182,7 +203,7 @@ class SqliteStorage:
 
     def _keep_private(self) -> None:
         for path in (self._path, self._path + "-wal", self._path + "-shm"):
-            with contextlib.suppress(FileNotFoundError, PermissionError):
+            with suppress(FileNotFoundError, PermissionError):
                 if os.stat(path).st_mode & 0o077:
                     os.chmod(path, 0o600)
 
@@ -199,7 +220,7 @@ class SqliteStorage:
             db.executescript(f"PRAGMA incremental_vacuum({pages}); PRAGMA wal_checkpoint(TRUNCATE)")
             self._measure(db)
 
-    @contextlib.contextmanager
+    @contextmanager
     def _explained(self, verb: str, *, opening: bool = False) -> Iterator[None]:
         import sqlite3
 
@@ -221,6 +242,93 @@ class SqliteStorage:
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(db))
 
 
+def _connect(path: str, options: str = "mode=rw") -> Connection:
+    import sqlite3
+
+    uri = f"{Path(path).as_uri()}?{options}"
+    # A cached statement would keep a copy of the events that it last wrote.
+    return sqlite3.connect(
+        uri, uri=True, timeout=1, isolation_level=None, check_same_thread=False, cached_statements=0
+    )
+
+
+def _create_if_missing(path: str) -> None:
+    """Make an empty store. It appears whole or not at all, wherever the process dies."""
+    if _size(path):  # An empty file, such as `tempfile` makes, counts as missing.
+        return
+    if _size(path + "-wal"):
+        raise Corruption("it is missing or empty, and its -wal file is not")
+    draft = path + "-new"
+    for suffix in ("-new", "-new-journal", "-new-wal", "-new-shm", "-wal", "-shm"):
+        Path(path + suffix).unlink(missing_ok=True)
+    try:
+        # SQLite gives its side files the mode of the main one.
+        os.close(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+        with closing(_connect(draft)) as db:
+            db.executescript(_SCHEMA)
+        os.replace(draft, path)
+    finally:
+        Path(draft).unlink(missing_ok=True)
+    folder = os.open(os.path.dirname(path), os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+def _read_inventory(path: str) -> Inventory:
+    """Read and check all of a store, by a connection that cannot write to it."""
+    with open(path, "rb") as file:
+        header = file.read(100)
+    if header[:16] != b"SQLite format 3\0" or int.from_bytes(header[68:72]) != _APPLICATION_ID:
+        raise StoreError(
+            f"{path} is not an eventbus store, or its header is damaged. It was left as it is. "
+            "Give another path, or move the file away."
+        )
+    # Where there is no log to read, `immutable` keeps SQLite from making one.
+    options = "mode=ro" if _size(path + "-wal") else "immutable=1"
+    with closing(_connect(path, options)) as db:
+        (version,) = db.execute("PRAGMA user_version").fetchone()
+        if version > VERSION:
+            raise StoreError(
+                f"The store {path} has format version {version}, from a newer eventbus; this one "
+                f"reads version {VERSION}. It was left as it is. Upgrade eventbus to open it."
+            )
+        if version != VERSION:
+            raise Corruption(f"it claims format version {version}")
+        (verdict,) = db.execute("PRAGMA quick_check(1)").fetchone()
+        if verdict != "ok":
+            raise Corruption(" ".join(verdict.split()))
+        return _inventory(db)
+
+
+def _inventory(db: Connection) -> Inventory:
+    statistics: dict[str, QueueStatistics] = {}
+    packs = 0
+    for pack in map(Pack._make, db.execute(_SELECT_PACKS)):
+        pack.verify()
+        packs += 1
+        size = sum(len(row.message.body) for row in pack.rows()) if pack.gone else pack.size
+        rows, total, last = statistics.get(pack.stored_queue, QueueStatistics())
+        rows += pack.live.bit_count()
+        statistics[pack.stored_queue] = QueueStatistics(rows, total + size, max(last, pack.last))
+    if db.execute("SELECT count(*) FROM contents").fetchone() != (packs,):
+        raise Corruption("some of its events belong to no queue")
+    specs = {}
+    for name, crc, data in db.execute("SELECT name, checksum, data FROM sources"):
+        if not (isinstance(name, str) and isinstance(data, bytes) and crc == checksum(name, data)):
+            raise Corruption("the record of a queue does not match its checksum")
+        specs[name] = _records.decode_queue(data)
+    return Inventory(statistics, specs)
+
+
+def _size(path: str) -> int:
+    try:
+        return os.path.getsize(path)
+    except FileNotFoundError:
+        return 0
+
+
 def _steps(change: Change) -> Iterator[tuple[Any, ...]]:
     """A change as rows for the view `steps`."""
     for stored_queue in change.clear:
@@ -233,7 +341,7 @@ def _steps(change: Change) -> Iterator[tuple[Any, ...]]:
             yield "remove", stored_queue, block, mask, 0, 0, None
     for name, spec in change.notes:
         data = None if spec is None else _records.encode_queue(spec)
-        yield "note", name, 0, 0, 0, _records.checksum(name, data or b""), data
+        yield "note", name, 0, 0, 0, checksum(name, data or b""), data
 
 
 def _explain(path: str, verb: str, error: Exception, opening: bool) -> str:

@@ -21,8 +21,7 @@ from actors.model import (
     ToQueue,
 )
 from eventbus import Store
-from eventbus.storage._file import VERSION
-from eventbus.storage._sqlite import SqliteStorage
+from eventbus.storage._sqlite import VERSION, SqliteStorage
 
 DEADLINE = 4_000_000_000.0
 """Seconds since the epoch."""
