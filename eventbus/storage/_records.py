@@ -7,8 +7,7 @@ from __future__ import annotations
 
 import time
 import zlib
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -41,7 +40,7 @@ def _encode_rows(rows: Sequence[Row]) -> bytes:
     records = []
     for row in rows:
         message, target = row.message, row.target
-        if not targets or (target is not targets[-1] and not _same(target, targets[-1])):
+        if not targets or type(target) is not type(targets[-1]) or target != targets[-1]:
             targets.append(target)
         record = (
             row.seq,
@@ -72,10 +71,6 @@ def encode_queue(spec: QueueSpec) -> bytes:
 
 def decode_queue(data: bytes) -> QueueSpec:
     return _spec(_decode(data))
-
-
-def _same(one: Target | None, other: Target | None) -> bool:
-    return type(one) is type(other) and one == other
 
 
 def _frozen(value: Any) -> Any:
@@ -190,14 +185,6 @@ def pack(stored_queue: str, rows: Sequence[Row]) -> Iterator[Pack]:
         crc = _pack_checksum(stored_queue, block, live, size, data)
         yield Pack(stored_queue, block, live, 0, size, crc, data)
         start = end
-
-
-def masks(seqs: Iterable[int]) -> dict[int, int]:
-    """The mask of these numbers in each of their blocks."""
-    found: dict[int, int] = defaultdict(int)
-    for seq in seqs:
-        found[seq // BLOCK] |= 1 << seq % BLOCK
-    return found
 
 
 def span(block: int, after: int, through: int) -> int:

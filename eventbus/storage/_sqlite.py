@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import weakref
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from itertools import chain
@@ -89,6 +90,7 @@ _READ = f"""{_SELECT_PACKS}
 _READ_BYTES = 1 << 20
 _MAX_FREE_PAGES = 128
 _SHRINK_PAGES = 1024
+_SHRINK = "PRAGMA incremental_vacuum({pages}); PRAGMA wal_checkpoint(TRUNCATE)"
 
 
 class SqliteStorage:
@@ -101,8 +103,7 @@ class SqliteStorage:
         self._reserved = ReservedSpace(os.path.dirname(self._path))
         self._db: Connection | None = None
         self._syncing = True
-        self._used = 0
-        self._free = 0
+        self._used = self._free = 0  # In pages.
 
     @property
     def room(self) -> int:
@@ -147,7 +148,12 @@ class SqliteStorage:
         # The changes are safe, whatever becomes of the housekeeping.
         with suppress(db.Error):
             self._measure(db)
-            self._give_back_space(db)
+            if self._free > max(_MAX_FREE_PAGES, 3 * self._used):
+                # Shrinking the file moves pages that are in use, so it goes by steps.
+                pages = self._free if self._used <= _SHRINK_PAGES else _SHRINK_PAGES
+                self._reserved.release()
+                db.executescript(_SHRINK.format(pages=pages))
+                self._measure(db)
 
     def read(self, stored_queue: str, after: int, through: int, limit: int) -> Sequence[Row]:
         first, last = (after + 1) // BLOCK, through // BLOCK
@@ -211,14 +217,6 @@ class SqliteStorage:
         query = "SELECT * FROM pragma_page_count, pragma_freelist_count"
         ((pages, self._free),) = db.execute(query).fetchall()
         self._used = pages - self._free
-
-    def _give_back_space(self, db: Connection) -> None:
-        """Shrink a file that is mostly free. That moves pages in use, so it goes by steps."""
-        if self._free > max(_MAX_FREE_PAGES, 3 * self._used):
-            pages = self._free if self._used <= _SHRINK_PAGES else _SHRINK_PAGES
-            self._reserved.release()
-            db.executescript(f"PRAGMA incremental_vacuum({pages}); PRAGMA wal_checkpoint(TRUNCATE)")
-            self._measure(db)
 
     @contextmanager
     def _explained(self, verb: str, *, opening: bool = False) -> Iterator[None]:
@@ -296,8 +294,7 @@ def _read_inventory(path: str) -> Inventory:
             )
         if version != VERSION:
             raise Corruption(f"it claims format version {version}")
-        (verdict,) = db.execute("PRAGMA quick_check(1)").fetchone()
-        if verdict != "ok":
+        if (verdict := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
             raise Corruption(" ".join(verdict.split()))
         return _inventory(db)
 
@@ -337,7 +334,10 @@ def _steps(change: Change) -> Iterator[tuple[Any, ...]]:
         for new in _records.pack(stored_queue, rows):
             yield "put", stored_queue, new.block, new.live, new.size, new.checksum, new.data
     for stored_queue, seqs in change.remove:
-        for block, mask in _records.masks(seqs).items():
+        masks: dict[int, int] = defaultdict(int)
+        for seq in seqs:
+            masks[seq // BLOCK] |= 1 << seq % BLOCK
+        for block, mask in masks.items():
             yield "remove", stored_queue, block, mask, 0, 0, None
     for name, spec in change.notes:
         data = None if spec is None else _records.encode_queue(spec)
@@ -371,9 +371,8 @@ def _explain(path: str, verb: str, error: Exception, opening: bool) -> str:
 
 
 def _after_fork() -> None:
-    for storage in list(_OPEN):
-        storage._abandon()
-    _OPEN.clear()
+    while _OPEN:
+        _OPEN.pop()._abandon()
 
 
 _OPEN: weakref.WeakSet[SqliteStorage] = weakref.WeakSet()
