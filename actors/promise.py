@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import math
 import os
@@ -20,7 +21,8 @@ POLL_INTERVAL = 1.0
 before a thread blocks, or that lands on another thread, until the main thread wakes."""
 
 _lock = threading.RLock()
-"""Guards the outcome and the callbacks of every promise. A signal handler may re-enter it."""
+"""Held only to give a promise its list of callbacks. Nothing is called under it, so that a signal
+handler cannot run there and hold up the actors."""
 
 
 class Failure(NamedTuple):
@@ -41,7 +43,7 @@ class Promise:
     """
 
     _outcome: Outcome | None = None
-    _callbacks: tuple[Callable[[], object], ...] = ()
+    _callbacks: list[Callable[[], object]] | None = None
     _whole: Promise | None = None
     """With several brokers, the promise that this one is a share of."""
 
@@ -110,48 +112,40 @@ def failure(promise: Promise) -> Failure | None:
 
 def resolve(promise: Promise, result: Outcome = SAFE) -> None:
     """Give it its outcome, unless it has one. Callbacks run on this thread, the newest first."""
-    with _lock:
-        if promise._outcome is not None:
-            return
-        promise._outcome, callbacks = result, promise._callbacks
-    if callbacks:
-        promise._callbacks = ()
-        for callback in callbacks:
-            _call(callback)
+    if promise._outcome is None:
+        promise._outcome = result
+        if promise._callbacks:
+            _call_back(promise)
 
 
-def resolve_deferred(pending: Iterable[Promise], result: Outcome) -> Callable[[], None]:
-    """Give these their outcome now, for a caller that holds a lock. The result runs the
-    callbacks.
-    """
-    callbacks: list[Callable[[], object]] = []
+def resolve_deferred(pending: Sequence[Promise], result: Outcome) -> Callable[[], None]:
+    """Resolve these for a caller that holds a lock. The function returned runs their callbacks."""
     for promise in pending:
-        with _lock:
-            if promise._outcome is None:
-                promise._outcome = result
-                callbacks += promise._callbacks
-                promise._callbacks = ()
+        if promise._outcome is None:
+            promise._outcome = result
 
     def call_back() -> None:
-        for callback in callbacks:
-            _call(callback)
+        for promise in pending:
+            if promise._callbacks:
+                _call_back(promise)
 
     return call_back
 
 
 def when_resolved(promise: Promise, callback: Callable[[], object]) -> None:
     """Call back exactly once, on the resolving thread or at once. The callback must not block."""
+    fresh: list[Callable[[], object]] = []
     with _lock:
-        if promise._outcome is None:
-            promise._callbacks = (callback, *promise._callbacks)
-            return
-    _call(callback)
+        callbacks = promise._callbacks = fresh if promise._callbacks is None else promise._callbacks
+    callbacks.append(callback)
+    if promise._outcome is not None:
+        _call_back(promise)
 
 
 def forget(promise: Promise, callback: Callable[[], object]) -> None:
     """Take back a callback that has not run."""
-    with _lock:
-        promise._callbacks = tuple(other for other in promise._callbacks if other != callback)
+    with contextlib.suppress(ValueError):
+        (promise._callbacks or []).remove(callback)
 
 
 def wait(promise: Promise, timeout: float | Deadline | None) -> Outcome | None:
@@ -166,8 +160,7 @@ def wait(promise: Promise, timeout: float | Deadline | None) -> Outcome | None:
             while (left := timeout.left()) and not latch.acquire(timeout=min(left, POLL_INTERVAL)):
                 pass
         finally:
-            if promise._outcome is None:
-                forget(promise, latch.release)
+            forget(promise, latch.release)
     return promise._outcome
 
 
@@ -201,11 +194,17 @@ def is_covered(promise: Promise) -> bool:
     return promise._whole is not None and promise._whole._outcome is SAFE
 
 
-def _call(callback: Callable[[], object]) -> None:
-    try:
-        callback()
-    except Exception:
-        log.exception("A callback on a receipt failed")
+def _call_back(promise: Promise) -> None:
+    # Two threads can be here at once; `pop` gives each callback to one of them.
+    while promise._callbacks:
+        try:
+            callback = promise._callbacks.pop()
+        except IndexError:
+            return
+        try:
+            callback()
+        except Exception:
+            log.exception("A callback on a receipt failed")
 
 
 def _renew_lock() -> None:

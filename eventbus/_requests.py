@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import logging
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
@@ -210,6 +211,7 @@ class Requester:
                     continue
                 # It must expire when its caller gives up, however long it took to get here.
                 left = max(deadline.left(), _SHORTEST_TTL)
+                room_timeout = None if deadline.timeout == math.inf else left
                 options = PublishOptions(
                     persist=False,
                     headers=headers,
@@ -217,7 +219,7 @@ class Requester:
                     correlation_id=token,
                     mandatory=True,
                     ttl=None if left > LONGEST_DELAY else left,
-                    timeout=left if wait_for_room and alone else 0,
+                    timeout=room_timeout if wait_for_room and alone else 0,
                     reply_to=queue.address,
                 )
                 try:

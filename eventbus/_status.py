@@ -66,7 +66,6 @@ class PartStatus:
     ready: bool
     message: str
     counters: Mapping[str, int] = EMPTY
-    _state: Readiness = field(default=Readiness.DOWN, repr=False, compare=False)
 
     def as_dict(self) -> dict[str, Any]:
         """Plain values, ready for JSON."""
@@ -105,6 +104,18 @@ class Status:
         return draw(Node(f"Bus: {self.message}", self._tree))
 
 
+class _Part(NamedTuple):
+    """A `PartStatus` in the making, which still knows why it is not ready."""
+
+    state: Readiness
+    message: str
+    counters: Mapping[str, int]
+
+    @property
+    def ready(self) -> bool:
+        return self.state is Readiness.READY
+
+
 class Forwarding:
     """What the status needs to know of a forwarder's `Handler`."""
 
@@ -137,18 +148,18 @@ def status_of(runtime: Runtime) -> Status:
         # With no subscription yet, the in-process broker has no Connection to show them on.
         name = shown(f"{runtime.brokers.local.name}/in")
         local = connections.get(name) or _part(runtime, None, "connected to this process", {})
-        counters = pmap({"reconnects": 0, **local.counters, "failed": health.failed_publishes})
-        connections[name] = PartStatus(local.ready, local.message, counters)
+        counters = {"reconnects": 0, **local.counters, "failed": health.failed_publishes}
+        connections[name] = local._replace(counters=counters)
     ready, message = readiness(runtime, components)
     return Status(
         ready=ready,
         live=health is None or not (health.fatal or health.stuck),
         message=message,
         pending=runtime.pending,
-        connections=pmap(connections),
-        subscriptions=pmap(subscriptions),
-        connectors=pmap(connectors),
-        forwarders=pmap(forwarders),
+        connections=_public(connections),
+        subscriptions=_public(subscriptions),
+        connectors=_public(connectors),
+        forwarders=_public(forwarders),
         _tree=(
             *_tree(runtime, components, connections, subscriptions),
             *(Node(f"Connector {name}: {one.message}") for name, one in connectors.items()),
@@ -160,18 +171,22 @@ def status_of(runtime: Runtime) -> Status:
     )
 
 
+def _public(parts: Mapping[str, _Part]) -> Mapping[str, PartStatus]:
+    return pmap({k: PartStatus(v.ready, v.message, pmap(v.counters)) for k, v in parts.items()})
+
+
 def _part(
     runtime: Runtime, unready: ComponentState | None, message: str, counters: Mapping[str, int]
-) -> PartStatus:
+) -> _Part:
     """A part that is ready with this message, unless the bus or one of its components is not."""
     if why := not_running(runtime):
-        return PartStatus(False, why, pmap(counters))
+        return _Part(Readiness.DOWN, why, counters)
     if unready is not None:
-        return PartStatus(False, unready.message, pmap(counters), unready.state)
-    return PartStatus(True, message, pmap(counters), Readiness.READY)
+        return _Part(unready.state, unready.message, counters)
+    return _Part(Readiness.READY, message, counters)
 
 
-def _subscription(runtime: Runtime, spec: SubscriptionSpec, components: Components) -> PartStatus:
+def _subscription(runtime: Runtime, spec: SubscriptionSpec, components: Components) -> _Part:
     counters, message = Counter(dict.fromkeys((*_SUBSCRIPTION_COUNTERS, "workers"), 0)), "running"
     if (control := runtime.resources.controls.get(spec.key)) is not None:
         counters.update(dict(control.counters), workers=control.workers)
@@ -180,7 +195,7 @@ def _subscription(runtime: Runtime, spec: SubscriptionSpec, components: Componen
     return _part(runtime, unready, message, counters)
 
 
-def _connection(runtime: Runtime, component: ComponentState, components: Components) -> PartStatus:
+def _connection(runtime: Runtime, component: ComponentState, components: Components) -> _Part:
     counters, keys = Counter(dict(component.counters)), [component.key]
     counters["reconnects"] = max(counters.pop("connects", 0) - 1, 0)
     broker = runtime.client(component.broker or "")
@@ -192,9 +207,7 @@ def _connection(runtime: Runtime, component: ComponentState, components: Compone
     return _part(runtime, first_unready(keys, components), component.message, counters)
 
 
-def _bridges(
-    runtime: Runtime, components: Components
-) -> tuple[dict[str, PartStatus], dict[str, PartStatus]]:
+def _bridges(runtime: Runtime, components: Components) -> tuple[dict[str, _Part], dict[str, _Part]]:
     """The connectors and the forwarders, by name."""
     connectors = {
         name: _connector(runtime, name, components) for name in runtime.brokers.connectors
@@ -214,7 +227,7 @@ def _bridges(
     return connectors, dict(sorted(forwarders.items()))
 
 
-def _connector(runtime: Runtime, name: str, components: Components) -> PartStatus:
+def _connector(runtime: Runtime, name: str, components: Components) -> _Part:
     """A connector is ready when all its connections are. Its counters are their sums."""
     counters = Counter(dict.fromkeys((*_PUBLISH_COUNTERS, "pending", "reconnects"), 0))
     own = [component for component in components.values() if component.broker == name]
@@ -222,27 +235,27 @@ def _connector(runtime: Runtime, name: str, components: Components) -> PartStatu
     for status in each:
         counters.update(dict(status.counters))
     if all_ready(own):
-        each = [status for status in each if status._state is not Readiness.STARTING]
+        each = [status for status in each if status.state is not Readiness.STARTING]
     if not each:
         return _part(runtime, first_unready([f"{name}/out"], {}), "", counters)
-    worst = min(each, key=lambda one: (one.ready, one._state is Readiness.STARTING))
-    return PartStatus(worst.ready, worst.message, pmap(counters), worst._state)
+    worst = min(each, key=lambda one: (one.ready, one.state is Readiness.STARTING))
+    return worst._replace(counters=counters)
 
 
 def _forwarder(
     runtime: Runtime,
     relay: Forwarding,
-    source: PartStatus,
-    connector: PartStatus,
+    source: _Part,
+    connector: _Part,
     components: Components,
-) -> PartStatus:
+) -> _Part:
     """A forwarder is ready when its connector, its subscription and enough of its targets are."""
     counters = {name: source.counters[name] for name in ("in_flight", "retried")} | relay.counters
     if not (connector.ready or not_running(runtime)):
         message = f"connector {relay.connector}: {connector.message}"
-        return PartStatus(False, message, pmap(counters), connector._state)
+        return _Part(connector.state, message, counters)
     if not source.ready:
-        return PartStatus(False, source.message, pmap(counters), source._state)
+        return source._replace(counters=counters)
     targets = [components.get(f"{name}/out") for name in relay.targets]
     away = [target for target in targets if target is not None and not target.ready]
     cut_off = away and (runtime.confirm_all or len(away) == len(targets))
@@ -252,8 +265,8 @@ def _forwarder(
 def _tree(
     runtime: Runtime,
     components: Components,
-    connections: Mapping[str, PartStatus],
-    subscriptions: Mapping[str, PartStatus],
+    connections: Mapping[str, _Part],
+    subscriptions: Mapping[str, _Part],
 ) -> Iterator[Node]:
     names = subscription_names(runtime)
     channels: dict[str | None, list[Node]] = {}
@@ -338,7 +351,7 @@ class Announcer:
         for kind, section in zip(("connector", "forwarder"), sections, strict=True):
             for name, status in section.items():
                 now = self._bridges[kind, name] = status.ready, status.message
-                undecided = status._state in (Readiness.STARTING, Readiness.RESTARTING)
+                undecided = status.state in (Readiness.STARTING, Readiness.RESTARTING)
                 if now != before.get((kind, name)) and not undecided:
                     self._publish(f"{kind}.{'up' if status.ready else 'down'}", name, *now)
 

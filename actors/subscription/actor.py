@@ -54,6 +54,8 @@ from actors.supervision import Exit, Ref, Started, Timer
 from actors.supervision._actor import DurableActor, Run
 
 _BROKER_LAG = 0.25
+_CLASSIFIER_STOP = 0.5
+_MOST_CLASSIFIER_FAILURES = 3
 _CHANCE = random.SystemRandom().random
 
 
@@ -85,7 +87,9 @@ class SubscriptionActor(DurableActor):
         self._dispatcher = Dispatcher(spec, control, self._tracker, self, health)
         self._windows: dict[ChannelHandle, int] = {}
         """The live Channels, each with the prefetch window that it was last given."""
-        self._classifier: Ref | None = None
+        self._classifier: Classifier | None = None
+        self._classifier_failures = 0
+        """How often in a row it has crashed."""
         self._unclassified: deque[Delivered] = deque()
         self._retries: dict[int, tuple[float, Timer]] = {}
         """For each delivery that waits in memory for a retry, when that is due, and its timer."""
@@ -101,12 +105,14 @@ class SubscriptionActor(DurableActor):
         match message:
             case Run(acks):
                 tracker.succeeded([ack.serial for ack in acks])
-            case Delivered():
+            case Delivered(deliveries):
+                self._control.counters["received"] += len(deliveries)
                 self._receive(message)
             case Finished(lease, busy):
                 dispatcher.finish(lease, busy)
             case Classified(deliveries):
                 self._unclassified.popleft()
+                self._classifier_failures = 0
                 origin = deliveries[0].origin
                 if origin in self._windows or not origin.capabilities.redelivers:
                     tracker.receive(deliveries)
@@ -133,7 +139,7 @@ class SubscriptionActor(DurableActor):
             case Overdue(lease):
                 dispatcher.check(lease)
             case Replayed(messages):
-                self._receive(Delivered(tuple(Delivery(NOWHERE, 0, one) for one in messages)))
+                self.on_receive(Delivered(tuple(Delivery(NOWHERE, 0, one) for one in messages)))
             case Joined(handle):
                 self._windows[handle] = handle.window
             case Lost(handle, failed):
@@ -162,9 +168,12 @@ class SubscriptionActor(DurableActor):
 
     def on_stop(self) -> None:
         if self._classifier is not None:
-            self._classifier.stop(block=False)
-        begun = self._dispatcher.close()
-        if self._mailbox.reader is self.ref:
+            self._classifier.stop()
+            self._classifier.join(_CLASSIFIER_STOP)
+        if self._mailbox.reader is not self.ref:  # The leases are another actor's by now.
+            self._dispatcher.executor.close()
+        else:
+            begun = self._dispatcher.close()
             self._inbound.extendleft(reversed(self._unclassified))
             self._inbound.appendleft(self._unreturnable(begun))
 
@@ -186,13 +195,18 @@ class SubscriptionActor(DurableActor):
 
     def _classify(self, batch: Delivered) -> None:
         if self._classifier is None:
-            self._classifier = Classifier(self._handler, self.ref).spawn(self.ref)
-        self._classifier.tell(batch)
+            classifier = Classifier(self._control, self.ref)
+            classifier.spawn(self.ref)
+            self._classifier = classifier
+        self._classifier.ref.tell(batch)
 
     def _child_ended(self, ref: Ref, error: BaseException | None) -> None:
         self._health.restarts["Worker"] += error is not None
-        if ref is self._classifier:
+        if self._classifier is not None and ref is self._classifier.ref:
             self._classifier = None
+            self._classifier_failures += 1
+            if error is not None and self._classifier_failures > _MOST_CLASSIFIER_FAILURES:
+                raise error  # So that the supervisor's budget applies.
             for batch in self._unclassified:
                 self._classify(batch)
         else:
@@ -302,15 +316,11 @@ class SubscriptionActor(DurableActor):
 
     def _report(self) -> None:
         """Tell the health registry when there is work next, for the sake of `wait_idle`."""
-        tracker, control, calling = self._tracker, self._control, self._dispatcher.calling
+        tracker, control = self._tracker, self._control
+        calling = self._dispatcher.calling or bool(self._unclassified)
         control.counters["in_flight"] = len(tracker.held)
         due: float | None = None
-        if (
-            calling
-            or self._unclassified
-            or (tracker.ready and control.open)
-            or tracker.publishing()
-        ):
+        if calling or (tracker.ready and control.open) or tracker.publishing():
             due = 0.0
         elif tracker.draining:
             due = None

@@ -149,7 +149,6 @@ class DeliveryTracker:
 
     def receive(self, deliveries: Sequence[Delivery]) -> None:
         """Hold new deliveries, in order."""
-        self.counters["received"] += len(deliveries)
         unusual = self._policy.keyed or self._policy.dedupe or self._orphans or self.draining
         if unusual or [delivery for delivery in deliveries if delivery.cause]:
             for delivery in deliveries:
@@ -388,7 +387,11 @@ class DeliveryTracker:
         if isinstance(key, DeadLetterCause):
             self._give_up(serial, key)
         elif self._policy.keyed:
-            self._keyed_queues.add((serial, delivery), key)
+            try:
+                self._keyed_queues.add((serial, delivery), key)
+            except BaseException as error:  # Comparing keys runs the application's `__eq__`.
+                text = f"Its key cannot be compared: {type(error).__name__}"
+                self._give_up(serial, DeadLetterCause("failed", text))
         else:
             self.ready.append((serial, delivery))
 
@@ -550,7 +553,7 @@ class DeliveryTracker:
 
 def _identity(delivery: Delivery) -> Hashable | None:
     """What all copies of an event have in common, if it has an id."""
-    message = delivery.unwrapped or delivery.message
+    message = delivery.message if delivery.message.id else delivery.unwrapped or delivery.message
     return None if message.id is None else (message.id, message.topic)
 
 

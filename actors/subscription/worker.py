@@ -7,7 +7,7 @@ from time import monotonic
 from typing import Protocol
 
 from actors.messages import Classified, Delivered, Work
-from actors.subscription.control import IDLE_USED, Executor, Handler, Lease, SubscriptionControl
+from actors.subscription.control import IDLE_USED, Executor, Lease, SubscriptionControl
 from actors.supervision import Actor, Ref
 
 
@@ -100,12 +100,15 @@ class Classifier(Actor):
 
     hibernate_after = IDLE_USED
 
-    def __init__(self, handler: Handler, subscription: Ref) -> None:
+    def __init__(self, control: SubscriptionControl, subscription: Ref) -> None:
         super().__init__()
-        self._handler = handler
+        self._control = control
         self._subscription = subscription
 
     def on_receive(self, message: object) -> None:
         if not isinstance(message, Delivered):
             raise TypeError(f"Classifier has no case for {message!r}")
-        self._subscription.tell(Classified(tuple(map(self._handler.classify, message.deliveries))))
+        control, classify = self._control, self._control.handler.classify
+        # Once it is closing, these only go back to their queue.
+        done = tuple(one if control.closing else classify(one) for one in message.deliveries)
+        self._subscription.tell(Classified(done))

@@ -11,6 +11,7 @@ The ending tells the Subscription the outcome, and its delivery tracker decides 
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from collections.abc import Callable, Sequence
 from time import monotonic
@@ -23,6 +24,7 @@ from actors.model import DeadLetterCause, Delivery, Job
 from actors.subscription.control import Executor, Handler, Lease, SubscriptionControl
 from actors.subscription.tracker import Verdict
 from actors.supervision import Ref
+from eventbus._codecs._media import JSON
 from eventbus._context import HandlerContext
 from eventbus._errors import Closed, Full, Reject
 from eventbus._event import Event, Settler
@@ -230,17 +232,19 @@ class HandlerInvoker(Invoker):
     def needs_classifying(self, deliveries: Sequence[Delivery]) -> bool:
         if self.options.key is not None:
             return True
-        return any(_may_be_envelope(one) for one in deliveries if one.message.id is None)
+        unusual = [d for d in deliveries if d.message.id is None or d.message.content_type != JSON]
+        return any(map(_hides_properties, unusual))
 
     def classify(self, delivery: Delivery) -> Delivery:
-        if delivery.message.id is None and _may_be_envelope(delivery):
-            try:
+        if _hides_properties(delivery):
+            with contextlib.suppress(Exception):  # Decoding it for the handler says what is wrong.
                 delivery = delivery._replace(unwrapped=self.decoder.opened(delivery.message))
-            except Exception:  # Decoding it for the handler will say what is wrong.
-                pass
         if self.options.key is None or (delivery.cause and not delivery.origin.holds_dead_letters):
             return delivery
-        event = self.decoder.event(0, delivery, None)
+        try:
+            event = self.decoder.event(0, delivery, None)
+        except BaseException as error:  # Such as `sys.exit()` in a validator.
+            event = DeadLetterCause("undecodable", describe(error))
         if not isinstance(event, Event):
             return delivery._replace(key=event)
         try:
@@ -270,7 +274,12 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
-def _may_be_envelope(delivery: Delivery) -> bool:
-    """Whether the body has the member that every CloudEvent has. This decodes nothing."""
-    body = delivery.message.body
-    return type(body) is bytes and b'"specversion"' in body
+def _hides_properties(delivery: Delivery) -> bool:
+    """Whether it may be a CloudEvent whose id or reply address is only in its body.
+
+    This looks for the names of those members, and decodes nothing.
+    """
+    message, body = delivery.message, delivery.message.body
+    if type(body) is not bytes or b'"specversion"' not in body:
+        return False
+    return message.id is None or (not message.reply_to and b'"replyto"' in body)

@@ -36,7 +36,7 @@ class Backpressure:
         """Hand over an event, waiting for room. Raises `Full` or `Closed` if it goes nowhere."""
         if (full := self.offer(copies)) is None:
             return
-        inside = in_handler()
+        reserve = RESERVE if (inside := in_handler()) else 0
         if inside and timeout is None and len(copies) == 1 and _overdraw(*full):
             return
         deadline = Deadline(
@@ -45,30 +45,32 @@ class Backpressure:
         while full is not None:
             broker, outgoing = full
             wait = min(deadline.left(), _POLL)
-            room = broker.producer.wait_for_room(outgoing, RESERVE if inside else 0, wait)
-            if not room and not deadline.left():
+            if not broker.producer.wait_for_room(outgoing, reserve, wait):
                 if not inside:
                     self._runtime.check_open()
-                raise self._full(broker, outgoing)
-            full = self.offer(copies)
+                if not deadline.left():
+                    raise self._full(broker, outgoing)
+            full = self._put(copies, reserve)
 
     def offer(self, copies: list[Copy]) -> Copy | None:
         """Hand over an event if there is room now. Otherwise returns a copy for which there is
         none.
         """
         runtime, inside = self._runtime, in_handler()
-        reserve = RESERVE if inside else 0
         # The handlers that finish while the bus stops may still publish.
         if not runtime.running and not (inside and runtime.state is BusState.STOPPING):
             runtime.check_open()
             if self._keep_until_start(copies):
                 return None
+        return self._put(copies, RESERVE if inside else 0)
+
+    def _put(self, copies: list[Copy], reserve: int) -> Copy | None:
         if len(copies) == 1:
             broker, outgoing = copies[0]
             return None if broker.producer.put(outgoing, reserve) else copies[0]
         for broker, outgoing in copies:
             if not broker.producer.wait_for_room(outgoing, reserve, 0):
-                if not runtime.confirm_all:
+                if not self._runtime.confirm_all:
                     broker.producer.shed()
                 return broker, outgoing
         for broker, outgoing in self._with_shares(copies):

@@ -308,10 +308,10 @@ class Runtime:
 
     def _ended(self, health: HealthRegistry, why: str) -> None:
         """The supervisor of that run has ended. Unless it was told to, the bus has failed."""
-        with self.lock:
-            if health is not self.health or not self._supervised:
-                return
-            self._supervised = self.running = False
+        # Without the lock: a stop from a signal handler may hold it while it waits for this.
+        if health is not self.health or not self._supervised:
+            return
+        self._supervised = self.running = False
         text = f"The bus has failed: {why}. Restart the process."
         health.fail(text)
         log.critical("%s", text)

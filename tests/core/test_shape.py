@@ -25,6 +25,7 @@ from actors.supervision import Ref
 from actors.supervision._mailbox import Mailbox
 from actors.supervision._pykka import Envelope
 from eventbus import Group, Retry, Telemetry
+from eventbus._event import Event
 from tests.core.helpers import LONG, ROOT, end
 from tests.core.helpers import actors as running
 from tests.support import wait_until
@@ -241,3 +242,56 @@ def test_one_class_name_means_one_thing():
     )
     assert len(names) > 300
     assert [name for name, count in names.items() if count > 1] == []
+
+
+class Incomparable:
+    def __hash__(self):
+        return 1
+
+    def __eq__(self, other):
+        raise RuntimeError("cannot compare")
+
+
+@dataclasses.dataclass
+class Exiting:
+    number: int
+
+    def __post_init__(self):
+        if self.number == 1:
+            raise SystemExit
+
+
+@pytest.mark.parametrize("group", [None, "g"])
+@pytest.mark.parametrize("fault", ["comparing", "decoding"])
+def test_a_key_that_cannot_be_had_costs_one_event(fault, group, make_bus):
+    def key(event):
+        return Incomparable() if event.data.number in (0, 2) and fault == "comparing" else None
+
+    def handle(event: Event[Exiting]):
+        got.append(event.data.number)
+
+    bus, got = make_bus(), []
+    numbers, bad = ([0, 2, 3], 2) if fault == "comparing" else ([0, 1, 3], 1)
+    sub = bus.subscribe("t", handle, key=key, group=group, prefetch=10)
+    for number in numbers:
+        bus.publish("t", {"number": number})
+    bus.start()
+    bus.wait_idle(LONG)
+    assert got == [0, 3]
+    assert [letter.event.data for letter in bus.dead_letters(sub.name)] == [{"number": bad}]
+    assert not bus.status().subscriptions[sub.name].counters["restarts"]
+
+
+def test_no_key_function_runs_after_unsubscribe_returns(make_bus):
+    def key(event):
+        keys.append(event.data)
+        wait_until(lambda: sub._control.closing, LONG)
+
+    bus, keys = make_bus(), []
+    sub = bus.subscribe("t", print, key=key)
+    for number in range(5):
+        bus.publish("t", number)
+    bus.start()
+    wait_until(lambda: keys, LONG)
+    sub.unsubscribe()
+    assert keys == [0] and not running("Classifier")

@@ -18,6 +18,7 @@ from eventbus import (
     ConfigError,
     Connector,
     EncodeError,
+    Full,
     NotReady,
     Queue,
     RemoteError,
@@ -294,3 +295,20 @@ def test_the_example_runs(url):
         "the handler failed: KeyError: 'soup'",
         "nobody serves prices.history",
     ]
+
+
+def test_a_handlers_request_with_no_timeout_waits_only_so_long_for_room(start, monkeypatch):
+    def ask(event):
+        with pytest.raises(Full):
+            while True:
+                bus.publish("busy", timeout=0)
+        with pytest.raises(Full):
+            bus.request("busy", timeout=None)
+        refused.set()
+
+    monkeypatch.setattr("eventbus._runtime.backpressure.HANDLER_TIMEOUT", 0.01)
+    bus, refused = start(), threading.Event()
+    bus.subscribe("busy", echo, limit=1).pause()
+    bus.subscribe("ask", ask)
+    bus.publish("ask")
+    assert refused.wait(30)
