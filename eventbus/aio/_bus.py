@@ -6,27 +6,30 @@ import asyncio
 import contextlib
 import os
 import signal
+import weakref
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
 from contextvars import copy_context
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
 
 from actors.model import Overflow
+from actors.promise import Deadline, failure, outcome
 from eventbus._addresses import Exchange, Group, Queue
 from eventbus._broker import Broker
 from eventbus._bus import _HASTY_STOP, Bus, SubscribeAddress
 from eventbus._codecs import Codec
 from eventbus._context import BusBase, in_handler
-from eventbus._errors import BusError, Closed, Unsent
+from eventbus._errors import BusError, Closed, Full, Unsent, error_for
 from eventbus._event import DeadLetter, Event
 from eventbus._options import Batch, PublishOptions, Retry
 from eventbus._runtime import lifecycle, waiting
+from eventbus._runtime.backpressure import HANDLER_TIMEOUT, Copy
 from eventbus._runtime.publish import Publisher
 from eventbus._runtime.runtime import BusState
 from eventbus._status import Status
 from eventbus._validation import seconds
 from eventbus.aio._handles import AsyncReceipt, AsyncStream, AsyncSubscription
-from eventbus.aio._waits import OptionalWait, Sender, Waits, wake
+from eventbus.aio._waits import OptionalWait, Waits, Wakeup
 from eventbus.bridges import Connector, Forwarder
 from eventbus.storage import Store
 from eventbus.telemetry import Telemetry
@@ -36,6 +39,8 @@ if TYPE_CHECKING:
 
 Handler = TypeVar("Handler", bound="Callable[..., object]")
 Reply = TypeVar("Reply")
+
+_FIRST_POLL, _SLOWEST_POLL = 0.001, 0.02
 
 
 class AsyncBus(BusBase):
@@ -73,7 +78,7 @@ class AsyncBus(BusBase):
         self._publisher: Publisher = bus._publisher
         self._loops = bus._subscriber.loops
         self._waits = Waits(self._loops)
-        self._sender = Sender(bus, self._waits)
+        self._turns = weakref.WeakValueDictionary[object, asyncio.Lock]()
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
@@ -102,24 +107,27 @@ class AsyncBus(BusBase):
         return OptionalWait(self._waits.started)
 
     async def wait_ready(self, timeout: float | None = None) -> None:
-        """Wait until every connection and subscription is live. Raises `NotReady`, naming the
-        cause.
-        """
+        """Wait until all connections and subscriptions are live. `NotReady` names the cause."""
         await self._waits.until_deadline(partial(waiting.wait_ready, self._runtime), timeout)
 
     async def flush(self, timeout: float | None = None) -> None:
-        """Wait until the brokers have confirmed all that was published so far, or
-        `TimeoutError`.
-        """
+        """Wait until the brokers have confirmed all events so far. Raises `TimeoutError`."""
         await self._waits.started()
-        await self._sender.flush(timeout)
+        runtime, deadline = self._runtime, Deadline(seconds(timeout))
+        runtime.started()
+        for promise in waiting.begin_flush(runtime):
+            await self._waits.promise(promise, deadline.left())
+            if outcome(promise) is None and any(one.producer.pending for one in runtime.clients()):
+                raise waiting.unflushed(runtime, deadline)
+            if failed := failure(promise):
+                raise error_for(failed)
 
     async def wait_idle(self, timeout: float | None = None) -> None:
         """Wait until nothing in this process is pending, running or waiting to retry."""
         await self._waits.until_deadline(partial(waiting.wait_idle, self._runtime), timeout)
 
     async def stop(self, timeout: float | None = 25) -> None:
-        """See `Bus.stop`. If this is cancelled, the bus goes on stopping."""
+        """Let handlers finish, flush and close, as `Bus.stop` does. Cancelled, it still stops."""
 
         def stop() -> None:
             with self._waits.start_lock:
@@ -137,20 +145,19 @@ class AsyncBus(BusBase):
         seconds(stop_timeout)
         lifecycle.check_main_thread()
         runtime, caller = self._runtime, self._waits.caller()
-        over = caller.loop.create_future()
-        notify = partial(caller.call, wake, over)
+        wakeup = Wakeup(caller)
         try:
             with contextlib.ExitStack() as undo:
                 for number in (signal.SIGTERM, signal.SIGINT):
                     undo.callback(signal.signal, number, signal.getsignal(number) or signal.SIG_DFL)
-                    caller.loop.add_signal_handler(number, wake, over)
+                    caller.loop.add_signal_handler(number, wakeup)
                     undo.callback(caller.loop.remove_signal_handler, number)
                 for callbacks in (runtime.on_stopping, runtime.on_stopped):
-                    callbacks.append(notify)
-                    undo.callback(callbacks.remove, notify)
+                    callbacks.append(wakeup)
+                    undo.callback(callbacks.remove, wakeup)
                 await self.start()
                 health = runtime.health
-                await over
+                await wakeup.wait()
         except asyncio.CancelledError:
             await self._stop_hastily()
             raise
@@ -159,7 +166,7 @@ class AsyncBus(BusBase):
             raise Closed(health.fatal)
 
     def status(self) -> Status:
-        """How the bus is now."""
+        """The state of the bus, its connections and its subscriptions. Never blocks."""
         return self._bus.status()
 
     async def publish(
@@ -203,7 +210,7 @@ class AsyncBus(BusBase):
             with publisher.sending(route, outgoing, receipt, options) as copies:
                 # No other call runs on the loop of a worker process, so there it may block.
                 if not publisher.relay(copies, None):
-                    await self._sender.send(address, copies, timeout)
+                    await self._send_when_room(address, copies, timeout)
         if waits.should_yield():
             await asyncio.sleep(0)
         return AsyncReceipt(receipt, waits)
@@ -229,7 +236,7 @@ class AsyncBus(BusBase):
         codec: str | Codec | None = None,
         retained: bool = True,
     ) -> AsyncSubscription:
-        """See `Bus.subscribe`. It need not be awaited. A plain handler runs on a thread."""
+        """Have `handler` called with each event, on a thread if it is plain. Needs no await."""
         # fmt: off
         subscription = self._bus.subscribe(
             address, handler, group=group, persist=persist, workers=workers, processes=processes,
@@ -244,11 +251,11 @@ class AsyncBus(BusBase):
         return self._bus.on(address, **options)
 
     def stream(self, address: SubscribeAddress, **options: Any) -> AsyncStream:
-        """Events for `async with` and `async for`. See `Bus.stream`."""
+        """Subscribe, and give the events to `async for`. Each is acked at the next read."""
         return AsyncStream(self._bus._core, address, options, self._waits)
 
     def observable(self, address: SubscribeAddress, **options: Any) -> Observable[Event[Any]]:
-        """See `Bus.observable`. Observers are called on a thread, not on the loop."""
+        """A ReactiveX `Observable` of events. Observers run on a thread, not on the loop."""
         return self._bus.observable(address, **options)
 
     @overload
@@ -280,9 +287,26 @@ class AsyncBus(BusBase):
         headers: Mapping[str, Any] | None = None,
         reply_type: object = None,
     ) -> Any:
-        """What the first handler to answer returned. See `Bus.request`."""
+        """Send a request, and return the first handler's answer. Raises as `Bus.request` does."""
         await self._waits.started()
-        return await self._sender.request(address, data, timeout, headers, reply_type)
+        requester = self._bus._requester
+        deadline = requester.deadline(timeout)
+        send = partial(requester.send, address, data, deadline, headers, reply_type)
+        while True:
+            pending = send(wait_for_room=False)
+            if not (pending.reply.done() and isinstance(pending.reply.exception(), Full)):
+                break
+            await asyncio.sleep(_SLOWEST_POLL)
+            if not deadline.left():
+                break
+        pending.reply.add_done_callback(wakeup := Wakeup(self._waits.caller()))
+        try:
+            await wakeup.wait(deadline.left())
+        finally:
+            unanswered = pending.reply.cancel()
+        if unanswered:
+            raise requester.timed_out(address, deadline)
+        return pending.result()
 
     async def configure(
         self,
@@ -290,11 +314,11 @@ class AsyncBus(BusBase):
         connectors: Iterable[Connector] | None = None,
         forwarders: Iterable[Forwarder] | None = None,
     ) -> None:
-        """Validate the new set, then change only what differs."""
+        """Replace the connectors or forwarders. It validates first, and changes what differs."""
         await self._call(self._bus.configure, connectors=connectors, forwarders=forwarders)
 
     def declare(self, *addresses: Queue | Group) -> Awaitable[None]:
-        """Have queues and groups collect events. Awaited, it waits for a broker that is there."""
+        """Have queues and groups collect events. Awaited, it waits for connected brokers."""
         return OptionalWait(partial(self._call, self._bus._subscriber.declare(addresses)))
 
     async def delete(self, address: Queue | Group) -> None:
@@ -333,6 +357,23 @@ class AsyncBus(BusBase):
 
     def __repr__(self) -> str:
         return repr(self._bus).replace("<Bus", "<AsyncBus", 1)
+
+    async def _send_when_room(self, to: object, copies: list[Copy], timeout: float | None) -> None:
+        """Hand over an event once there is room. If this raises, the event has gone nowhere."""
+        backpressure = self._publisher.backpressure
+        if backpressure.offer(copies) is None:
+            return
+        inside, pause = in_handler(), _FIRST_POLL
+        limit = HANDLER_TIMEOUT if inside and timeout is None else timeout
+        # Publishers to one address take turns, and only the first looks for room.
+        turn = self._turns.setdefault((to, inside), asyncio.Lock())
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(limit), turn:
+                while backpressure.offer(copies) is not None:
+                    await asyncio.sleep(pause)
+                    pause = min(2 * pause, _SLOWEST_POLL)
+                return
+        backpressure.send(copies, 0)
 
     async def _stop_hastily(self) -> None:
         with contextlib.suppress(Unsent):  # It is logged, and must not hide the cancellation.

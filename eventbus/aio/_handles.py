@@ -14,7 +14,7 @@ from eventbus._runtime import Core
 from eventbus._runtime.subscribe import UNSUBSCRIBE_TIMEOUT, Subscription
 from eventbus._streams import StreamBase
 from eventbus._validation import seconds
-from eventbus.aio._waits import OptionalWait, Waits, until, wake
+from eventbus.aio._waits import OptionalWait, Waits, Wakeup
 
 
 class AsyncReceipt:
@@ -37,7 +37,7 @@ class AsyncReceipt:
         return self._receipt.done
 
     async def wait(self, timeout: float | None = None) -> None:
-        """See `Receipt.wait`. Cancelling the wait does not take the event back."""
+        """Wait until the event is safe, as `Receipt.wait` does. Cancelled, it still goes out."""
         await self._waits.promise(self._receipt, timeout)
         if not self._receipt.done:
             raise TimeoutError(
@@ -75,7 +75,7 @@ class AsyncSubscription:
         return OptionalWait()
 
     def resume(self) -> Awaitable[None]:
-        """Undo `pause`. It need not be awaited."""
+        """Let handler calls start again after `pause`. It need not be awaited."""
         self._subscription.resume()
         return OptionalWait()
 
@@ -129,7 +129,7 @@ class AsyncStream(StreamBase):
         return event
 
     def close(self) -> Awaitable[None]:
-        """Ack the last event that was read, and return the rest. Iteration ends."""
+        """Ack the last event that was read, requeue the rest, and end the iteration."""
         return self._close(None)
 
     aclose = close
@@ -161,11 +161,9 @@ class AsyncStream(StreamBase):
                     return event
                 if monotonic() >= deadline:
                     raise self._timed_out(timeout)
-                caller = self._waits.caller()
-                woken = caller.loop.create_future()
-                executor.waiting.append(waker := partial(caller.call, wake, woken))
+                executor.waiting.append(wakeup := Wakeup(self._waits.caller()))
             try:
-                await until(woken, deadline - monotonic())
+                await wakeup.wait(deadline - monotonic())
             finally:
                 with executor.changed:
-                    executor.stop_waiting(waker)
+                    executor.stop_waiting(wakeup)

@@ -3,28 +3,42 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
+import math
 import threading
-import weakref
-from collections.abc import Callable, Coroutine, Generator, Mapping
+from collections.abc import Callable, Coroutine, Generator
 from contextvars import copy_context
 from functools import partial
 from time import monotonic
 from typing import Any, TypeVar
 
 from actors import promise as promises
-from actors.promise import Deadline, Failure
-from eventbus._bus import Bus
-from eventbus._context import in_handler
-from eventbus._errors import Full, error_for
+from actors.promise import Deadline
 from eventbus._executors.loop import LoopCaller, LoopProvider
-from eventbus._runtime import waiting
-from eventbus._runtime.backpressure import HANDLER_TIMEOUT, Copy
 from eventbus._validation import seconds
 
 T = TypeVar("T")
 
-_TURN = 0.005
+_TIME_SLICE = 0.005
+
+
+class Wakeup:
+    """Ends one wait on the loop when it is called, from any thread."""
+
+    def __init__(self, caller: LoopCaller) -> None:
+        self._caller = caller
+        self._future = caller.loop.create_future()
+
+    def __call__(self, *_: object) -> None:
+        self._caller.call(_settle, self._future, self._future.set_result, None)
+
+    async def wait(self, timeout: float = math.inf) -> None:
+        """Wait until it is called, or so many seconds have passed."""
+        timer = self._caller.loop.call_later(timeout, self) if timeout < 1e9 else None
+        try:
+            await self._future
+        finally:
+            if timer is not None:
+                timer.cancel()
 
 
 class Waits:
@@ -32,7 +46,7 @@ class Waits:
 
     def __init__(self, loops: LoopProvider) -> None:
         self._loops = loops
-        self._since: float | None = None
+        self._slice_began: float | None = None
         self.starting: asyncio.Future[None] | None = None
         """A start that has to open a store, or to wait for a stop."""
         self.start_lock = threading.Lock()
@@ -51,7 +65,7 @@ class Waits:
             self.starting = self.on_thread(run)
 
     async def started(self) -> None:
-        """Until no start is under way. Raises what it raised."""
+        """Wait for a start that is under way, and raise its error if it fails."""
         if (starting := self.starting) is not None:
             try:
                 await asyncio.shield(starting)
@@ -60,36 +74,33 @@ class Waits:
                     self.starting = None
 
     def caller(self) -> LoopCaller:
-        """The way to the running loop, which nearly always is the bus's."""
+        """The `LoopCaller` of the running loop, which nearly always is the bus's."""
         lent, loop = self._loops.lent, asyncio.get_running_loop()
         return lent if lent is not None and lent.loop is loop else LoopCaller(loop)
 
     def should_yield(self) -> bool:
-        """Whether callers that never have to wait have kept the loop for long enough."""
-        if self._since is None:
-            self._since = monotonic()
+        """Whether calls that did not have to wait have kept the loop for a whole time slice."""
+        if self._slice_began is None:
+            self._slice_began = monotonic()
             asyncio.get_running_loop().call_soon(self.yielded)
             return False
-        return monotonic() - self._since > _TURN
+        return monotonic() - self._slice_began > _TIME_SLICE
 
     def yielded(self) -> None:
-        """The loop has had a turn."""
-        self._since = None
+        """Note that the loop has had a turn, which ends the time slice."""
+        self._slice_began = None
 
     async def promise(self, promise: promises.Promise, timeout: float | None) -> None:
-        """Until it has an outcome, or the time is up."""
+        """Wait until the promise has an outcome, or the time is up."""
         limit = seconds(timeout)
         if promise._outcome is not None:
             return
-        caller = self.caller()
-        woken = caller.loop.create_future()
-        callback = partial(caller.call, wake, woken)
-        promises.when_resolved(promise, callback)
+        promises.when_resolved(promise, wakeup := Wakeup(self.caller()))
         try:
-            await until(woken, limit)
+            await wakeup.wait(limit)
         finally:
             if promise._outcome is None:
-                promises.forget(promise, callback)
+                promises.forget(promise, wakeup)
 
     def on_thread(self, blocking: Callable[[], T]) -> asyncio.Future[T]:
         """Begin a call on a thread of its own. Cancelling the future does not end the call.
@@ -99,15 +110,11 @@ class Waits:
         caller = self.caller()
         future: asyncio.Future[T] = caller.loop.create_future()
 
-        def settle(how: Callable[[Any], None], what: object) -> None:
-            if not future.done():
-                how(what)
-
         def run() -> None:
             try:
-                caller.call(settle, future.set_result, blocking())
+                caller.call(_settle, future, future.set_result, blocking())
             except BaseException as error:
-                caller.call(settle, future.set_exception, error)
+                caller.call(_settle, future, future.set_exception, error)
 
         context = copy_context()
         threading.Thread(target=context.run, args=(run,), name="eventbus-wait", daemon=True).start()
@@ -123,120 +130,32 @@ class Waits:
             deadline.expire()
 
 
-def wake(future: asyncio.Future[None]) -> None:
-    """On the loop: end an `until`."""
+def _settle(future: asyncio.Future[Any], setter: Callable[[Any], None], outcome: object) -> None:
     if not future.done():
-        future.set_result(None)
-
-
-async def until(future: asyncio.Future[None], limit: float) -> None:
-    """Until it is woken, or so many seconds have passed."""
-    if limit >= 1e9:
-        await future
-        return
-    timer = future.get_loop().call_later(limit, wake, future)
-    try:
-        await future
-    finally:
-        timer.cancel()
+        setter(outcome)
 
 
 class OptionalWait(Coroutine[Any, Any, None]):
-    """A call that has taken effect. To await it is to wait for the rest, which is optional."""
+    """The result of a call that has taken effect. Awaiting it waits for the `rest`, if any.
+
+    `create_task` takes it, but unlike a native coroutine it gives no warning if it is dropped.
+    """
 
     def __init__(self, rest: Callable[[], Coroutine[Any, Any, object]] | None = None) -> None:
-        self._rest = rest
-        self._steps = self._wait()
+        def steps() -> Generator[Any, Any, None]:
+            if rest is not None:
+                yield from rest().__await__()
 
-    def _wait(self) -> Generator[Any, Any, None]:
-        if self._rest is not None:
-            yield from self._rest().__await__()
+        self._steps = steps()
 
     def __await__(self) -> Generator[Any, Any, None]:
         return self._steps
 
     def send(self, value: Any) -> Any:
-        """With `throw` and `close`, what `create_task` needs."""
         return self._steps.send(value)
 
     def throw(self, *error: Any) -> Any:
-        """See `send`."""
         return self._steps.throw(*error)
 
     def close(self) -> None:
-        """See `send`."""
         self._steps.close()
-
-
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.02
-
-
-class Sender:
-    """Waits on the loop for room, confirms and replies. It may be cancelled at any await."""
-
-    def __init__(self, bus: Bus, waits: Waits) -> None:
-        self._runtime = bus._runtime
-        self._backpressure = bus._publisher.backpressure
-        self._requester = bus._requester
-        self._waits = waits
-        self._turns: weakref.WeakValueDictionary[object, asyncio.Lock]
-        self._turns = weakref.WeakValueDictionary()
-
-    async def send(self, address: object, copies: list[Copy], timeout: float | None) -> None:
-        """Hand over an event once there is room. If this raises, the event has gone nowhere."""
-        if self._backpressure.offer(copies) is None:
-            return
-        inside, pause = in_handler(), _FIRST_PAUSE
-        # Publishers to one address take turns, and only the first looks for room.
-        turn = self._turns.setdefault((address, inside), asyncio.Lock())
-        with contextlib.suppress(TimeoutError):
-            async with (
-                asyncio.timeout(HANDLER_TIMEOUT if inside and timeout is None else timeout),
-                turn,
-            ):
-                while self._backpressure.offer(copies) is not None:
-                    await asyncio.sleep(pause)
-                    pause = min(2 * pause, _LONGEST_PAUSE)
-                return
-        self._backpressure.send(copies, 0)
-
-    async def flush(self, timeout: float | None) -> None:
-        """Do `AsyncBus.flush`."""
-        runtime, deadline = self._runtime, Deadline(seconds(timeout))
-        runtime.started()
-        for promise in waiting.begin_flush(runtime):
-            await self._waits.promise(promise, deadline.left())
-            if promise._outcome is None and any(one.producer.pending for one in runtime.clients()):
-                raise waiting.unflushed(runtime, deadline)
-            if isinstance(promise._outcome, Failure):
-                raise error_for(promise._outcome)
-
-    async def request(
-        self,
-        address: object,
-        data: object,
-        timeout: float | None,
-        headers: Mapping[str, Any] | None,
-        reply_type: object,
-    ) -> Any:
-        """Do `AsyncBus.request`."""
-        requester, caller = self._requester, self._waits.caller()
-        deadline = requester.deadline(timeout)
-        while True:
-            pending = requester.send(
-                address, data, deadline, headers, reply_type, wait_for_room=False
-            )
-            if not (pending.reply.done() and isinstance(pending.reply.exception(), Full)):
-                break
-            await asyncio.sleep(_LONGEST_PAUSE)
-            if not deadline.left():
-                break
-        woken = caller.loop.create_future()
-        pending.reply.add_done_callback(lambda _: caller.call(wake, woken))
-        try:
-            await until(woken, deadline.left())
-        finally:
-            unanswered = pending.reply.cancel()
-        if unanswered:
-            raise requester.timed_out(address, deadline)
-        return pending.result()
