@@ -1,27 +1,40 @@
-"""A front on `Bus` for services that think in channels of bytes."""
+"""`ControlPlaneManager`: a simpler interface to a `Bus`, with channels and byte payloads."""
 
 from __future__ import annotations
 
 import inspect
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from eventbus._broker import Broker
 from eventbus._bus import Bus
 from eventbus._errors import ConfigError, EncodeError
 from eventbus._event import Event, Receipt
-from eventbus._runtime.subscribe import Subscription
 
 
-class _Channel(NamedTuple):
-    subscription: Subscription
-    callbacks: list[Callable[[bytes], object]]
-    persist: bool
+class _Channel:
+    """Subscribes to one topic, and passes each payload to all its callbacks."""
+
+    def __init__(self, bus: Bus, topic: str, callbacks: list[Any], persist: bool) -> None:
+        self.callbacks = callbacks
+        self.persist = persist
+        self.subscription = bus.subscribe(topic, self._call_all, persist=persist, codec="bytes")
+
+    def _call_all(self, event: Event[Any]) -> None:
+        # A callback that fails must not cost the others their message.
+        errors = []
+        for callback in self.callbacks.copy():
+            try:
+                callback(event.body)
+            except Exception as error:
+                errors.append(error)
+        if errors:
+            raise errors[0] if len(errors) == 1 else ExceptionGroup("Callbacks failed", errors)
 
 
 class ControlPlaneManager:
-    """Channels are topics, and payloads are bytes. Safe from any thread, and from callbacks."""
+    """Sends and receives bytes on channels, which are topics. Thread-safe, also in callbacks."""
 
     def __init__(
         self, brokers: str | Broker | Sequence[str | Broker] | None, name: str | None = None
@@ -32,7 +45,7 @@ class ControlPlaneManager:
         self._channels: dict[str, _Channel] = {}
 
     def connect(self) -> None:
-        """Return at once, and keep connecting in the background."""
+        """Start the bus. It returns at once, and keeps connecting in the background."""
         self.bus.start()
 
     def disconnect(self) -> None:
@@ -44,7 +57,7 @@ class ControlPlaneManager:
         return self.bus.status().ready
 
     def publish_message(self, channel: str, payload: bytes | str, persist: bool = True) -> Receipt:
-        """Send in the background; text goes as UTF-8. Without `persist`, it is fire and forget."""
+        """Send a payload in the background, text as UTF-8. Without `persist`, it may be lost."""
         if isinstance(payload, str):
             try:
                 payload = payload.encode()
@@ -58,38 +71,30 @@ class ControlPlaneManager:
         callbacks: Callable[[bytes], object] | Iterable[Callable[[bytes], object]],
         persist: bool = False,
     ) -> None:
-        """Call each callback with each payload. With `persist`, they collect while this is away.
+        """Call each callback with each payload of a channel. Adding it again adds callbacks.
 
-        Adding a channel again adds callbacks.
+        With `persist`, the broker keeps the payloads that come while this service is down.
         """
         added = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
         if not added or not all(map(callable, added)):
             raise ConfigError(f"callbacks must be functions of the payload, not {callbacks!r}.")
         if any(map(inspect.iscoroutinefunction, added)):
-            raise ConfigError(
-                "A channel's callbacks are never awaited. For async def, use Bus.subscribe."
-            )
+            fix = "For async def, use Bus.subscribe."
+            raise ConfigError(f"A channel's callbacks are never awaited. {fix}")
         if persist and self.bus.name is None:
-            raise ConfigError(
-                "A persistent channel is found again by the service's name. "
-                "Use ControlPlaneManager(brokers, name='my-service')."
-            )
+            fix = "Use ControlPlaneManager(brokers, name='my-service')."
+            raise ConfigError(f"A persistent channel is found again by the service's name. {fix}")
         with self._lock:
             if (known := self._channels.get(channel)) is None:
-                subscription = self.bus.subscribe(
-                    channel, _calling(added), persist=bool(persist), codec="bytes"
-                )
-                self._channels[channel] = _Channel(subscription, added, bool(persist))
+                self._channels[channel] = _Channel(self.bus, channel, added, bool(persist))
             elif known.persist != bool(persist):
-                raise ConfigError(
-                    f"The channel {channel!r} has persist={known.persist}. Give the same here, or "
-                    "remove the channel first."
-                )
+                fix = "Give the same here, or remove the channel first."
+                raise ConfigError(f"The channel {channel!r} has persist={known.persist}. {fix}")
             else:
                 known.callbacks.extend(added)
 
     def remove_subscription_channel(self, channel: str) -> bool:
-        """Stop its callbacks, and return whether it had any. A persistent one keeps collecting."""
+        """Unsubscribe, and return whether it was added. A persistent channel keeps collecting."""
         with self._lock:
             known = self._channels.pop(channel, None)
         if known is not None:
@@ -102,18 +107,3 @@ class ControlPlaneManager:
 
     def __exit__(self, *error: Any) -> None:
         self.bus.__exit__(*error)
-
-
-def _calling(callbacks: list[Callable[[bytes], object]]) -> Callable[[Any], None]:
-    def call_all(event: Event[Any]) -> None:
-        # A callback that fails must not cost the others their message.
-        errors = []
-        for callback in callbacks.copy():
-            try:
-                callback(event.body)
-            except Exception as error:
-                errors.append(error)
-        if errors:
-            raise errors[0] if len(errors) == 1 else ExceptionGroup("Callbacks failed", errors)
-
-    return call_all

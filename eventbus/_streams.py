@@ -8,10 +8,11 @@ import logging
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from contextvars import Context, copy_context
+from threading import Thread
 from time import monotonic
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from actors.model import DeadLetterCause
 from actors.promise import Deadline
@@ -31,37 +32,29 @@ if TYPE_CHECKING:
     from reactivex import Observable
     from reactivex.abc import DisposableBase, ObserverBase
 
+log = logging.getLogger("eventbus")
+
 _UNFINISHED = DeadLetterCause("failed", "The reader did not finish with the event.")
-_MOST_AHEAD = 256
-_AHEAD = 0.1
-"""The seconds of work that a subscription fetches ahead."""
-_TO_ASK, _TO_FINISH = 0.25, 1.0
-"""How long a stop waits for a reader with no event in hand, and for one with."""
+_MAX_PREFETCH = 256
+_PREFETCH_SECONDS = 0.1
+"""How much work a subscription fetches ahead."""
+_IDLE_TIMEOUT, _BUSY_TIMEOUT = 0.25, 1.0
+"""How long a stop waits for the next read, without a current event and with one."""
+_NOT_FOR_OBSERVERS = ("workers", "processes", "timeout")
+_NOT_FOR_STREAMS = (*_NOT_FOR_OBSERVERS, "batch")
 
 
-def options_for(
-    who: str, given: Mapping[str, Any], unfit: Collection[str], why: str
-) -> SubscribeOptions:
-    """Those of `subscribe`, but for the `unfit`. Raises `ConfigError`."""
+def _options(who: str, given: dict[str, Any], unfit: Collection[str], why: str) -> SubscribeOptions:
+    """Check the options of `subscribe`, of which the `unfit` must keep their defaults."""
     defaults = {field.name: field.default for field in dataclasses.fields(SubscribeOptions)}
-    fit = [name for name in defaults if name not in unfit]
-    problems = unknown_options(who, given, unfit)
-    options = SubscribeOptions(**{name: given[name] for name in fit if name in given})
-    problems += [
+    options = SubscribeOptions(**{n: given[n] for n in given if n in defaults and n not in unfit})
+    problems = [
         f"{who} cannot have {name}=, as {why}. Leave it out, or use subscribe."
         for name in unfit
         if given.get(name, defaults[name]) != defaults[name]
     ]
-    raise_problems(problems + options.problems())
+    raise_problems(unknown_options(who, given, unfit) + problems + options.problems())
     return options
-
-
-class _Current(NamedTuple):
-    """The event that the reader has been given, and is not done with."""
-
-    call: Call
-    variables: Context
-    """Holds the call's trace context, as the next read may come from another thread or task."""
 
 
 class StreamExecutor(Executor):
@@ -72,55 +65,59 @@ class StreamExecutor(Executor):
 
     def __init__(self, core: Core, address: object, options: SubscribeOptions) -> None:
         self.changed = threading.Condition()
-        self.leases: deque[Lease] = deque()
         self.ended = False
         self.waiting: list[Callable[[], None]] = []
         """For each reader that waits for an event now, what wakes it."""
         self._runtime = runtime = core.runtime
-        self._invoker: Invoker
-        self._context: HandlerContext
-        self._held: _Current | None = None
+        self._leases: deque[Lease] = deque()
+        self._current: tuple[Call, Context] | None = None
+        """The call for the event that the reader has, and its trace context: the next read may
+        come from another thread or task."""
         self._failure: str | None = None
-        self._reader: int | None = None
-        self._asked_at = monotonic()
-        self._busy = 0.0
-        self._taken = 0
-        self._watchdog: threading.Thread | None = None
-        self._over = threading.Event()
+        self._reader_thread: int | None = None
+        self._read_at = monotonic()
+        self._busy_seconds = 0.0
+        self._events_read = 0
+        self._watchdog: Thread | None = None
+        self._reader_done = threading.Event()
         with runtime.lock:
             self.subscription = core.subscriber.subscribe(
-                address, _no_handler, options, make_executor=self._attach
+                address, lambda _: None, options, make_executor=self._attach
             )
             runtime.on_stopping.append(self._stopping)
             runtime.on_stopped.append(self._stopped)
 
     def poll(self) -> Event[Any] | None:
-        """Ack the event in hand, and take the next if it is there. Hold `changed`."""
+        """Ack the current event, and take the next if it is there. Hold `changed`."""
         if self._failure is not None:
             raise Closed(self._failure)
         if self._runtime.state is BusState.FORKED:
             self._runtime.check_open()
-        self._reader = threading.get_ident()
+        self._reader_thread = threading.get_ident()
         self._release(None)
-        self._asked_at = monotonic()
-        while self.leases:
+        self._read_at = monotonic()
+        while self._leases:
             variables, begin = copy_context(), self._invoker.begin
-            call = None if self.ended else variables.run(begin, self.leases[0], self._context)
+            call = None if self.ended else variables.run(begin, self._leases[0], self._context)
             if call is not None:
-                self._held = _Current(call, variables)
-                self._taken += 1
+                self._current = call, variables
+                self._events_read += 1
                 return call.events[0]
-            self._finish()
+            lease = self._leases.popleft()
+            # However quick a reader is, about as many are fetched ahead as it has read so far.
+            ahead = min(self._events_read + 1, _MAX_PREFETCH)
+            lease.finish(max(self._busy_seconds, len(lease.serials) * _PREFETCH_SECONDS / ahead))
+            self._busy_seconds = 0.0
         return None
 
     def stop_waiting(self, waker: Callable[[], None]) -> None:
-        """A reader waits no more. Hold `changed`."""
+        """Remove a reader's entry from `waiting`. Hold `changed`."""
         self.waiting.remove(waker)
-        if self._held is None:
-            self._asked_at = monotonic()
+        if self._current is None:
+            self._read_at = monotonic()
 
     def end(self, error: BaseException | DeadLetterCause | None) -> Subscription:
-        """Settle the event in hand, and end the iteration. The caller unsubscribes."""
+        """Settle the current event, and end the iteration. The caller unsubscribes."""
         if self._runtime.state is BusState.FORKED:
             return self.subscription
         # Paused first, or an event that is put back would come here again.
@@ -128,19 +125,24 @@ class StreamExecutor(Executor):
         with self.changed:
             self._release(error)
             self._end()
-        self._over.set()
+        self._reader_done.set()
         with contextlib.suppress(ValueError):
             self._runtime.on_stopping.remove(self._stopping)
             self._runtime.on_stopped.remove(self._stopped)
         return self.subscription
 
     def abandon(self) -> None:
-        """The reader has gone, or the bus has."""
+        """Requeue the current event and unsubscribe, as the reader or the bus has gone."""
         self.end(_UNFINISHED)._cancel()
+
+    def abandon_later(self) -> None:
+        """Call `abandon` on another thread, as the garbage collector may run under any lock."""
+        if not self.ended:
+            Thread(target=self.abandon, name="eventbus-stream", daemon=True).start()
 
     def run(self, lease: Lease) -> None:
         with self.changed:
-            self.leases.append(lease)
+            self._leases.append(lease)
             if self.ended:
                 self._end()
             self._wake()
@@ -153,8 +155,8 @@ class StreamExecutor(Executor):
         # The next Subscription, if there is one, delivers these again.
         with self.changed:
             self._release(_UNFINISHED)
-            while self.leases:
-                self.leases.pop().finish(0.0)
+            while self._leases:
+                self._leases.pop().finish(0.0)
 
     def _attach(self, invoker: Invoker, control: SubscriptionControl, parent: Ref) -> Executor:
         self._invoker, self._context = invoker, HandlerContext(control)
@@ -162,11 +164,10 @@ class StreamExecutor(Executor):
 
     def _release(self, error: BaseException | DeadLetterCause | None) -> None:
         """End the call for the event that the reader has."""
-        held, self._held = self._held, None
-        if held is None:
+        if self._current is None:
             return
-        call, variables = held
-        self._busy += monotonic() - self._asked_at
+        (call, variables), self._current = self._current, None
+        self._busy_seconds += monotonic() - self._read_at
         retried = self._invoker.options.retry is not None
         if error is None:
             variables.run(call.returned)
@@ -177,17 +178,10 @@ class StreamExecutor(Executor):
             variables.run(call.failed, _UNFINISHED, "requeue", seen)
         self.subscription._control.mailbox.notify()
 
-    def _finish(self) -> None:
-        lease = self.leases.popleft()
-        # However quick a reader is, about as many are fetched ahead as it has read so far.
-        least = len(lease.serials) * _AHEAD / min(self._taken + 1, _MOST_AHEAD)
-        lease.finish(max(self._busy, least))
-        self._busy = 0.0
-
     def _end(self) -> None:
         self.ended = True
-        while len(self.leases) > (self._held is not None):
-            self.leases.pop().finish(0.0)
+        while len(self._leases) > (self._current is not None):
+            self._leases.pop().finish(0.0)
         self._wake()
 
     def _wake(self) -> None:
@@ -195,20 +189,18 @@ class StreamExecutor(Executor):
             waker()
 
     def _stopping(self) -> None:
-        if self._reader == threading.get_ident():
+        if self._reader_thread == threading.get_ident():
             self.abandon()
         else:
-            self._watchdog = threading.Thread(
-                target=self._watch_reader, name="eventbus-stream", daemon=True
-            )
+            self._watchdog = Thread(target=self._watch_reader, name="eventbus-stream", daemon=True)
             self._watchdog.start()
 
     def _watch_reader(self) -> None:
-        """Let a reader who keeps asking have what is left, and wait for no other."""
-        while not self._over.wait(0.05):
+        """While the bus stops, abandon the stream as soon as its reader stops reading."""
+        while not self._reader_done.wait(0.05):
             with self.changed:
-                timeout = _TO_ASK if self._held is None else _TO_FINISH
-                absent = not self.waiting and monotonic() > self._asked_at + timeout
+                timeout = _IDLE_TIMEOUT if self._current is None else _BUSY_TIMEOUT
+                absent = not self.waiting and monotonic() > self._read_at + timeout
             if absent:
                 self.abandon()
 
@@ -219,22 +211,14 @@ class StreamExecutor(Executor):
             self._watchdog.join(1.0)
 
 
-def _no_handler(event: object) -> None:
-    """A stream has a reader in place of a handler."""
-
-
-_NOT_FOR_STREAMS = ("workers", "processes", "timeout", "batch")
-
-
 class StreamBase:
     """What plain and async streams have in common."""
 
     def __init__(self, core: Core, address: object, options: dict[str, Any]) -> None:
-        checked = options_for("A stream", options, _NOT_FOR_STREAMS, "its reader makes the calls")
+        checked = _options("A stream", options, _NOT_FOR_STREAMS, "its reader makes the calls")
         self._executor = executor = StreamExecutor(core, address, checked)
-        # `for event in bus.stream(...)` has no block to end. A collection can happen under any
-        # lock, so the closing is left to another thread.
-        weakref.finalize(self, _close_elsewhere, executor).atexit = False
+        # `for event in bus.stream(...)` has no block to end.
+        weakref.finalize(self, executor.abandon_later).atexit = False
 
     @property
     def name(self) -> str:
@@ -258,7 +242,7 @@ class Stream(StreamBase):
     """
 
     def wait_ready(self, timeout: float | None = None) -> None:
-        """Until it receives on every broker. Raises `NotReady`, naming the cause."""
+        """Wait until it receives on every broker. Raises `NotReady`, naming the cause."""
         self._executor.subscription.wait_ready(timeout)
 
     def get(self, timeout: float | None = None) -> Event[Any]:
@@ -268,7 +252,7 @@ class Stream(StreamBase):
         return event
 
     def close(self) -> None:
-        """Ack the last event that was read, and return the rest. Iteration ends."""
+        """Ack the last event that was read, requeue the rest, and end the iteration."""
         self._executor.end(None).unsubscribe()
 
     def __iter__(self) -> Self:
@@ -299,18 +283,8 @@ class Stream(StreamBase):
             return event
 
 
-def _close_elsewhere(executor: StreamExecutor) -> None:
-    if not executor.ended:
-        threading.Thread(target=executor.abandon, name="eventbus-stream", daemon=True).start()
-
-
-log = logging.getLogger("eventbus")
-
-_NOT_FOR_OBSERVERS = ("workers", "processes", "timeout")
-
-
 def observable(core: Core, address: object, options: dict[str, Any]) -> Observable[Event[Any]]:
-    """Do `Bus.observable`."""
+    """Make the `Observable` of `Bus.observable`, in which each observer has a subscription."""
     try:
         from reactivex import Observable
         from reactivex.disposable import Disposable
@@ -319,15 +293,14 @@ def observable(core: Core, address: object, options: dict[str, Any]) -> Observab
         raise ConfigError(
             "observable needs the reactivex package. Run: pip install 'eventbus-actors[rx]'"
         ) from error
-    checked = options_for(
-        "An observable", options, _NOT_FOR_OBSERVERS, "observers take one event at a time"
-    )
+    why = "observers take one event at a time"
+    checked = _options("An observable", options, _NOT_FOR_OBSERVERS, why)
     core.subscriber.locate(address, checked)
 
     def subscribe(observer: ObserverBase[Event[Any]], _: object = None) -> DisposableBase:
         subscription = _ObserverSubscription(core, observer)
-        # This runs once the whole chain of operators is joined. Before that, one that has had
-        # enough could not dispose of us, and would drop events that we then ack.
+        # This runs once the whole chain of operators is joined. Before that, an operator such
+        # as `take` could not unsubscribe, and would drop events that are then acked.
         CurrentThreadScheduler.singleton().schedule(lambda *_: subscription.open(address, checked))
         return Disposable(subscription.dispose)
 
@@ -342,14 +315,14 @@ class _ObserverSubscription:
         self._observer = observer
         self._cancel: Callable[[], object] = lambda: None
         self._lock = threading.Lock()
-        self._calling = self._over = False
-        self._complete: Callable[[], None] | None = None
+        self._calling = self._disposed = False
+        self._after_call: Callable[[], None] | None = None
 
     def open(self, address: object, options: SubscribeOptions) -> None:
         runtime = self._core.runtime
         try:
             with runtime.lock:
-                if not self._over:
+                if not self._disposed:
                     subscription = self._core.subscriber.subscribe(address, self._next, options)
                     self._cancel = subscription._cancel
                     runtime.on_stopped.append(self._stopped)
@@ -358,7 +331,7 @@ class _ObserverSubscription:
 
     def dispose(self) -> None:
         # It never waits: operators dispose while they hold locks that `on_next` needs.
-        self._over = True
+        self._disposed = True
         runtime = self._core.runtime
         with runtime.lock, contextlib.suppress(ValueError):
             self._cancel()
@@ -366,7 +339,7 @@ class _ObserverSubscription:
 
     def _next(self, given: Any) -> None:
         with self._lock:
-            self._calling = wanted = not self._over
+            self._calling = wanted = not self._disposed
         if not wanted:
             for event in given if isinstance(given, list) else [given]:
                 event.nack()
@@ -375,9 +348,9 @@ class _ObserverSubscription:
             self._observer.on_next(given)
         finally:
             with self._lock:
-                self._calling, complete = False, self._complete
-            if complete is not None:
-                complete()
+                self._calling, after_call = False, self._after_call
+            if after_call is not None:
+                after_call()
 
     def _stopped(self) -> None:
         fatal = self._core.runtime.fatal
@@ -393,7 +366,7 @@ class _ObserverSubscription:
 
         self.dispose()
         with self._lock:
-            if self._calling:  # It has outlasted the stop, and calls must not overlap.
-                self._complete = complete
+            if self._calling:  # `on_next` has outlasted the stop, and calls must not overlap.
+                self._after_call = complete
                 return
         complete()

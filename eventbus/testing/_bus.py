@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import time
 from collections.abc import Callable
 from functools import partial
+from time import time
 from typing import Any
 
 import msgspec
@@ -44,7 +44,7 @@ class TestBus(Bus):
     def publish(
         self, address: str | Queue | Exchange, data: object = None, **options: Any
     ) -> Receipt:
-        """See `Bus.publish`."""
+        """Publish as `Bus.publish` does, and record the event in `published`."""
         if options.get("id") is None:
             options["id"] = self._publisher.new_id()
         # It is recorded first, so that it stands before whatever its handlers publish.
@@ -58,13 +58,13 @@ class TestBus(Bus):
     def subscribe(
         self, address: SubscribeAddress, handler: Callable[[Any], object], **options: Any
     ) -> Subscription:
-        """See `Bus.subscribe`. Retries keep their attempts and lose their delays."""
+        """Subscribe as `Bus.subscribe` does. Retries keep their attempts, but have no delay."""
         if isinstance(retry := options.get("retry"), Retry):
             options["retry"] = dataclasses.replace(retry, delay=0)
         return super().subscribe(address, handler, **options)
 
     def wait_idle(self, timeout: float | None = 30) -> None:
-        """Until all is handled. Then raise the last error of a handler, once."""
+        """Wait until every event is handled. Then raise the last error of a handler, once."""
         try:
             super().wait_idle(timeout)
         finally:
@@ -80,15 +80,10 @@ class TestBus(Bus):
     def _event(self, address: object, data: object, options: dict[str, Any]) -> Event[Any]:
         form = self._runtime.codec if options.get("codec") is None else resolve(options["codec"])
         body, kind = form.encode(data)
-        message = Message(
-            "published",
-            body,
-            kind if kind is REFERENCE else options.get("content_type") or kind,
-            options["id"],
-            time.time(),
-            freeze(options.get("headers")),
-            options.get("correlation_id"),
-        )
+        if kind is not REFERENCE:
+            kind = options.get("content_type") or kind
+        headers, correlation_id = freeze(options.get("headers")), options.get("correlation_id")
+        message = Message("published", body, kind, options["id"], time(), headers, correlation_id)
         if isinstance(address, Queue | Exchange):
             address = address.name if isinstance(address, Queue) else address.key
         event = EventDecoder(Decoding(known=(form,), lenient=True)).detached(message)
@@ -106,7 +101,7 @@ class TestBus(Bus):
 
 
 def _report_failures(report: Callable[[BaseException], None], invoker: Invoker) -> None:
-    """Have `report` told why each event was given up, unless its handler chose that."""
+    """Call `report` with the error behind each dead letter, but for rejects and overflows."""
     failure, gave_up = invoker.failure, invoker.gave_up
     errors: dict[tuple[str | None, str], BaseException] = {}
 
@@ -115,7 +110,7 @@ def _report_failures(report: Callable[[BaseException], None], invoker: Invoker) 
         errors.update(((event.id, outcome.cause.error), error) for event in call.events)
         return outcome
 
-    def tell(delivery: Delivery, cause: DeadLetterCause) -> None:
+    def report_error(delivery: Delivery, cause: DeadLetterCause) -> None:
         gave_up(delivery, cause)
         message = delivery.message
         # Whoever made a request is given its error.
@@ -125,4 +120,4 @@ def _report_failures(report: Callable[[BaseException], None], invoker: Invoker) 
             report(errors.pop((message.id, cause.error), kind(text)))
 
     invoker.failure = remember  # type: ignore[method-assign]
-    invoker.gave_up = tell  # type: ignore[method-assign]
+    invoker.gave_up = report_error  # type: ignore[method-assign]
