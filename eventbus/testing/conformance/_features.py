@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 
 from eventbus._broker import SCHEMES, Broker
+
+
+def _guarantee(default: bool, meaning: str) -> bool:
+    return field(default=default, metadata={"meaning": meaning})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,25 +19,25 @@ class Features:
     the suite checks that it raises `ConfigError`.
     """
 
-    in_process: bool = False
-    topics: bool = True
-    wildcards: bool = True
-    dots_in_words: bool = True
-    groups: bool = True
-    queues: bool = True
-    sharing: bool = True
-    declares: bool = True
-    foreign_queues: bool = True
-    exchanges: bool = True
-    properties: bool = True
-    ttl: bool = True
-    mandatory: bool = True
-    retain: bool = False
-    limits: bool = True
-    dead_letters: bool = True
-    parking: bool = True
-    free_acks: bool = True
-    prefetch: bool = True
+    in_process: bool = _guarantee(False, "publishers and queues in one process")
+    topics: bool = _guarantee(True, "topics that reach every transient subscription")
+    wildcards: bool = _guarantee(True, "patterns with wildcards")
+    dots_in_words: bool = _guarantee(True, "words that hold a dot")
+    groups: bool = _guarantee(True, "groups that collect a pattern's events")
+    queues: bool = _guarantee(True, "point-to-point queues")
+    sharing: bool = _guarantee(True, "several members in one group or queue")
+    declares: bool = _guarantee(True, "declaring and deleting queues and groups")
+    foreign_queues: bool = _guarantee(True, "queues that belong to somebody else")
+    exchanges: bool = _guarantee(True, "named exchanges")
+    properties: bool = _guarantee(True, "ids, headers and content types beside the body")
+    ttl: bool = _guarantee(True, "events that expire")
+    mandatory: bool = _guarantee(True, "word of an event that nobody listens to")
+    retain: bool = _guarantee(False, "retained events")
+    limits: bool = _guarantee(True, "limits on a queue")
+    dead_letters: bool = _guarantee(True, "dead letters that the bus can read")
+    parking: bool = _guarantee(True, "retries that wait outside the prefetch window")
+    free_acks: bool = _guarantee(True, "acks in any order")
+    prefetch: bool = _guarantee(True, "a prefetch window that the subscriber sets")
     ttl_step: float = 0.0
     """The broker rounds a ttl up to a multiple of this many seconds."""
 
@@ -47,25 +51,5 @@ class Features:
         return cls(foreign_queues=scheme.foreign_queues, **scheme.conformance(broker, store))
 
 
-GUARANTEES = {
-    "in_process": "publishers and queues in one process",
-    "remote": "a broker that several buses reach",
-    "topics": "topics that reach every transient subscription",
-    "wildcards": "patterns with wildcards",
-    "dots_in_words": "words that hold a dot",
-    "groups": "groups that collect a pattern's events",
-    "queues": "point-to-point queues",
-    "sharing": "several members in one group or queue",
-    "declares": "declaring and deleting queues and groups",
-    "foreign_queues": "queues that belong to somebody else",
-    "exchanges": "named exchanges",
-    "properties": "ids, headers and content types beside the body",
-    "ttl": "events that expire",
-    "mandatory": "word of an event that nobody listens to",
-    "retain": "retained events",
-    "limits": "limits on a queue",
-    "dead_letters": "dead letters that the bus can read",
-    "parking": "retries that wait outside the prefetch window",
-    "free_acks": "acks in any order",
-    "prefetch": "a prefetch window that the subscriber sets",
-}
+GUARANTEES = {one.name: one.metadata["meaning"] for one in fields(Features) if one.metadata}
+GUARANTEES["remote"] = "a broker that several buses reach"

@@ -1,16 +1,17 @@
-"""What the suite's tests are written with: fixtures, unique addresses, and waiting."""
+"""The suite's fixtures, which make unique addresses, record events and wait for them."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
-import threading
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from threading import Event as Gate
+from typing import Any, TypeAlias, TypeVar
 
 import pytest
 
@@ -19,13 +20,14 @@ from eventbus.testing.conformance._features import GUARANTEES, Features
 
 T = TypeVar("T")
 _Dedicated = TypeVar("_Dedicated", Queue, Group)
+Handler: TypeAlias = Callable[[Event[Any]], object]
 
 TIMEOUT = 30.0
 """How long anything may take. Only a failing test waits this long."""
 
 
 def until(condition: Callable[[], T], why: Callable[[], object] = str) -> T:
-    """The first true value of `condition()`."""
+    """Poll `condition()` until it is true, and return its value."""
     __tracebackhide__ = True
     deadline, pause = time.monotonic() + TIMEOUT, 0.001
     while not (value := condition()):
@@ -41,15 +43,10 @@ def fail(event: object) -> None:
     raise ValueError("out of stock")
 
 
-def fail_if(condition: Callable[[Event[Any]], object]) -> Callable[[Event[Any]], None]:
-    """A handler that fails for the events that meet the condition."""
-    return lambda event: fail(event) if condition(event) else None
-
-
 class Inbox:
     """A handler that records each event, and then passes it to `then`."""
 
-    def __init__(self, then: Callable[[Event[Any]], object] | None = None) -> None:
+    def __init__(self, then: Handler | None = None) -> None:
         self.events: list[Event[Any]] = []
         self._then = then
 
@@ -75,21 +72,14 @@ class Inbox:
 class Rig:
     """Makes one test's buses and addresses, and removes them again in `close`."""
 
-    def __init__(
-        self,
-        features: Features,
-        make_bus: Callable[..., Bus],
-        store: object,
-        provision: Callable[[Queue | Group], None],
-    ) -> None:
-        self.features = features
+    def __init__(self, suite: ConformanceBase, broker: str | Broker | None, store: object) -> None:
+        self.features = suite.features or Features.of(broker, store=store is not None)
         self.word = f"conformance-{uuid.uuid4().hex[:12]}"
         """The first word of this test's topics and names."""
-        self._make_bus = make_bus
+        self._make_bus = partial(suite.make_bus, broker)
+        self._provision = suite.provision
         self._store = store
-        self._provision = provision
         self._buses: list[Bus] = []
-        self._gates: list[threading.Event] = []
         self._made: list[Queue | Group] = []
 
     def need(self, *guarantees: str) -> None:
@@ -113,16 +103,17 @@ class Rig:
         self._buses.append(self._make_bus(**{"name": self.word, **options}))
         return self._buses[-1]
 
-    def bus(self, **options: Any) -> Bus:
-        """A bus that is started."""
+    def started_bus(self, **options: Any) -> Bus:
         bus = self.new_bus(**options)
         bus.start()
         return bus
 
-    def gate(self) -> threading.Event:
-        """An event for handlers to wait on. It is set at the latest when the test ends."""
-        self._gates.append(threading.Event())
-        return self._gates[-1]
+    bus = cached_property(started_bus)
+    """The bus of a test that needs no special one, started at its first use."""
+
+    def listen(self, address: Any, **options: Any) -> Inbox:
+        self.bus.subscribe(address, inbox := Inbox(), **options)
+        return inbox
 
     @contextlib.contextmanager
     def quiet(self) -> Iterator[None]:
@@ -166,8 +157,6 @@ class Rig:
         return Lane(self, bus, self.topic(name), source)
 
     def close(self) -> None:
-        for gate in self._gates:
-            gate.set()
         with contextlib.ExitStack() as stack:
             if self._made and self.features.declares and not self.features.in_process:
                 stack.callback(self._delete)
@@ -184,38 +173,50 @@ class Rig:
             bus.stop(TIMEOUT)
 
 
+@dataclass
 class Lane:
     """Pairs an address to publish to with the one at which its events arrive, on one bus."""
 
-    def __init__(
-        self, rig: Rig, bus: Bus, target: str | Queue, source: str | Queue | Group
-    ) -> None:
-        self.bus = bus
-        self.target = target
-        self.source = source
-        self.name = source if isinstance(source, str) else source.name
-        """What its dead letters are kept under."""
-        self._rig = rig
+    rig: Rig
+    bus: Bus
+    target: str | Queue
+    source: str | Queue | Group
+
+    @property
+    def name(self) -> str:
+        """The name under which its dead letters are kept."""
+        return self.subscription.name if isinstance(self.source, str) else self.source.name
 
     def on(self, bus: Bus) -> Lane:
         """The same addresses, as another bus uses them."""
-        return Lane(self._rig, bus, self.target, self.source)
+        return Lane(self.rig, bus, self.target, self.source)
 
-    def declare(self) -> None:
-        """Have it collect with no consumer."""
+    def declare(self, holding: Iterable[object] = ()) -> None:
+        """Have its queue collect events with no consumer, and send it the first ones."""
         assert not isinstance(self.source, str)
-        if self._rig.features.declares:
+        if self.rig.features.declares:
             self.bus.declare(self.source)
+        if holding:
+            self.send(holding)
 
     def subscribe(self, handler: Callable[[Any], object], **options: Any) -> Subscription:
         self.subscription = self.bus.subscribe(self.source, handler, **options)
-        if isinstance(self.source, str):
-            self.name = self.subscription.name
         return self.subscription
 
-    def listen(self, then: Callable[[Event[Any]], object] | None = None, **options: Any) -> Inbox:
-        inbox = Inbox(then)
-        self.subscribe(inbox, **options)
+    def listen(self, then: Handler | None = None, **options: Any) -> Inbox:
+        self.subscribe(inbox := Inbox(then), **options)
+        return inbox
+
+    def feed(self, items: Iterable[object], then: Handler | None = None, **options: Any) -> Inbox:
+        """Listen, and send these."""
+        inbox = self.listen(then, **options)
+        self.send(items)
+        return inbox
+
+    def deliver(self, items: Collection[Any], then: Handler | None = None, **options: Any) -> Inbox:
+        """Listen, send these, and wait until as many have arrived."""
+        inbox = self.feed(items, then, **options)
+        inbox.wait(len(items))
         return inbox
 
     def publish(self, data: object = None, **options: Any) -> Receipt:
@@ -231,15 +232,20 @@ class Lane:
         """A counter of the latest subscription."""
         return self.bus.status().subscriptions[self.subscription.name].counters.get(counter, 0)
 
+    def until(self, condition: Callable[[], T]) -> T:
+        """Wait for a condition. If it never holds, the failure shows the bus's status."""
+        __tracebackhide__ = True
+        return until(condition, self.bus.status)
+
     def reach(self, counter: str, count: int) -> None:
         """Wait until a counter of the latest subscription is at least `count`."""
         __tracebackhide__ = True
-        until(lambda: self.count(counter) >= count, self.bus.status)
+        self.until(lambda: self.count(counter) >= count)
 
     def letters(self, count: int = 1) -> list[DeadLetter]:
         """Its dead letters, once there are at least `count`."""
         if not isinstance(self.source, str):
-            self._rig.need("dead_letters")
+            self.rig.need("dead_letters")
         self.bus.wait_idle(TIMEOUT)
         found: list[DeadLetter] = []
 
@@ -253,9 +259,8 @@ class Lane:
     def rest(self) -> list[Any]:
         """What a dedicated lane still holds once its subscription has gone."""
         self.subscription.unsubscribe()
-        inbox = self.listen()
-        self.send(["end"])
-        until(lambda: "end" in inbox.data, self.bus.status)
+        inbox = self.feed(["end"])
+        self.until(lambda: "end" in inbox.data)
         self.bus.wait_idle(TIMEOUT)
         return [data for data in inbox.data if data != "end"]
 
@@ -280,14 +285,18 @@ class ConformanceBase:
 
     @pytest.fixture
     def rig(self, broker: str | Broker | None, store: Path | None) -> Iterator[Rig]:
-        features = self.features or Features.of(broker, store=store is not None)
-        rig = Rig(features, partial(self.make_bus, broker), store, self.provision)
-        yield rig
-        rig.close()
+        with contextlib.closing(Rig(self, broker, store)) as rig:
+            yield rig
+
+    @pytest.fixture
+    def gate(self, rig: Rig) -> Iterator[Gate]:
+        """An event for handlers to wait on. It is set at the latest before the buses stop."""
+        yield (gate := Gate())
+        gate.set()
 
     @pytest.fixture
     def bus(self, rig: Rig) -> Bus:
-        return rig.bus()
+        return rig.bus
 
     @pytest.fixture
     def lane(self, rig: Rig, bus: Bus) -> Lane:

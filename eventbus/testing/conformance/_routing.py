@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from dataclasses import dataclass
+from threading import Event as Gate
+from threading import Thread
 from typing import Any
 
 import pytest
 from pyrsistent import pmap, pvector
 
 from eventbus import Bus, ConfigError, EncodeError, Event, Exchange, Group, Queue, Retry, Unroutable
-from eventbus.testing.conformance._fixtures import TIMEOUT, ConformanceBase, Inbox, Lane, Rig, until
+from eventbus.testing.conformance._fixtures import TIMEOUT, ConformanceBase, Lane, Rig, until
 
 _TOPICS = ("a", "a.b", "a.z", "a.b.z", "a.b.c.z", "b.z", "A.b")
 _MATCHES = {
@@ -28,11 +29,6 @@ _MATCHES = {
 }
 
 
-def _listen(bus: Bus, address: Any, **options: Any) -> Inbox:
-    bus.subscribe(address, inbox := Inbox(), **options)
-    return inbox
-
-
 @dataclass
 class Order:
     """The data of a typed event."""
@@ -46,24 +42,19 @@ class RoutingTests(ConformanceBase):
 
     def test_a_transient_subscription_leaves_nothing_behind(self, rig: Rig, bus: Bus) -> None:
         lane = rig.lane(bus, "transient")
-        first = lane.listen()
-        lane.send(["heard"])
-        first.wait()
+        first = lane.deliver(["heard"])
         lane.subscription.unsubscribe()
         lane.send(["missed"])
         assert (first.data, lane.rest()) == (["heard"], [])
 
     def test_a_dedicated_queue_collects_after_unsubscribe(self, durable: Lane) -> None:
-        first = durable.listen()
-        durable.send(["before"])
-        first.wait()
+        first = durable.deliver(["before"])
         durable.subscription.unsubscribe()
         durable.send(range(3))
         assert (durable.rest(), first.data) == ([0, 1, 2], ["before"])
 
     def test_a_declared_address_collects_with_no_consumer(self, durable: Lane) -> None:
-        durable.declare()
-        durable.send(range(3))
+        durable.declare(holding=range(3))
         assert durable.listen().wait(3) == [0, 1, 2]
 
     def test_a_queue_keeps_what_is_sent_before_anybody_names_it(self, rig: Rig, bus: Bus) -> None:
@@ -74,29 +65,23 @@ class RoutingTests(ConformanceBase):
     def test_delete_removes_an_address_with_its_events(self, rig: Rig, durable: Lane) -> None:
         rig.need("declares")
         assert not isinstance(durable.source, str)
-        durable.declare()
-        durable.send(["old"])
+        durable.declare(holding=["old"])
         durable.bus.delete(durable.source)
-        inbox = durable.listen()
-        durable.send(["new"])
-        assert inbox.wait() == ["new"]
+        assert durable.feed(["new"]).wait() == ["new"]
 
     def test_group_names_the_same_thing_as_a_group_address(self, rig: Rig, bus: Bus) -> None:
         lane = rig.lane(bus, "group")
-        lane.declare()
-        lane.send(["kept"])
-        inbox = _listen(bus, lane.target, group=lane.name)
-        assert inbox.wait() == ["kept"]
+        lane.declare(holding=["kept"])
+        assert rig.listen(lane.target, group=lane.name).wait() == ["kept"]
 
     def test_each_group_gets_every_event(self, rig: Rig, bus: Bus) -> None:
-        inboxes = [_listen(bus, rig.group(name, "orders")) for name in ("billing", "audit")]
+        inboxes = [rig.listen(rig.group(name, "orders")) for name in ("billing", "audit")]
         for n in range(5):
             bus.publish(rig.topic("orders"), n)
         assert [inbox.wait(5) for inbox in inboxes] == [[0, 1, 2, 3, 4]] * 2
 
-    def test_members_share_the_events(self, rig: Rig, durable: Lane) -> None:
-        rig.need("sharing")
-        gate = rig.gate()
+    def test_members_share_the_events(self, durable: Lane, gate: Gate) -> None:
+        durable.rig.need("sharing")
         inboxes = [durable.listen(lambda _: gate.wait(), prefetch=2) for _ in range(2)]
         durable.bus.wait_ready(TIMEOUT)
         durable.send(range(20))
@@ -123,27 +108,23 @@ class RoutingTests(ConformanceBase):
                 bus.subscribe(topic, print, persist=True)
         bus.publish(topic, "kept")
         bus.flush(TIMEOUT)
-        inbox = _listen(bus, topic, persist=True)
-        assert inbox.wait() == ["kept"]
+        assert rig.listen(topic, persist=True).wait() == ["kept"]
 
     def test_another_bus_finds_what_was_collected(self, rig: Rig, durable: Lane) -> None:
         rig.need("remote")
         durable.subscribe(print).wait_ready(TIMEOUT)
         durable.bus.stop(TIMEOUT)
-        later = durable.on(rig.bus())
+        later = durable.on(rig.started_bus())
         later.send(range(3))
         assert later.listen().wait(3) == [0, 1, 2]
 
-    def test_somebody_elses_queue_is_used_as_it_is_and_retried_in_memory(
-        self, rig: Rig, bus: Bus
-    ) -> None:
+    def test_somebody_elses_queue_is_used_as_it_is_and_retried_in_memory(self, rig: Rig) -> None:
         rig.need("foreign_queues")
-        owners = rig.lane(bus, "queue")
+        owners = rig.lane(rig.bus, "queue")
         owners.send([0])
         theirs = Queue(owners.name, declare=False)
-        lane = Lane(rig, bus, theirs, theirs)
-        inbox = lane.listen(lambda event: 1 / (event.attempt - 1), retry=Retry(2, delay=0.01))
-        lane.send([1])
+        lane = Lane(rig, rig.bus, theirs, theirs)
+        inbox = lane.feed([1], lambda event: 1 / (event.attempt - 1), retry=Retry(2, delay=0.01))
         assert sorted(inbox.wait(4)) == [0, 0, 1, 1]
         lane.reach("acked", 2)
 
@@ -151,8 +132,8 @@ class RoutingTests(ConformanceBase):
 
     def test_direct_and_topic_exchanges_route_by_key(self, rig: Rig, bus: Bus) -> None:
         rig.need("exchanges")
-        direct = _listen(bus, Exchange("amq.direct", "direct", f"{rig.word}.a"))
-        topic = _listen(bus, Exchange("amq.topic", "topic", f"{rig.word}.*"))
+        direct = rig.listen(Exchange("amq.direct", "direct", f"{rig.word}.a"))
+        topic = rig.listen(Exchange("amq.topic", "topic", f"{rig.word}.*"))
         bus.publish(rig.topic("a"), "the bus's own")
         for key in ("b.c", "b", "a"):
             bus.publish(Exchange("amq.direct", "direct", f"{rig.word}.{key}"), f"direct {key}")
@@ -160,20 +141,18 @@ class RoutingTests(ConformanceBase):
         assert (direct.wait(), topic.wait(2)) == (["direct a"], ["topic b", "topic a"])
         assert direct.first().topic == f"{rig.word}.a"
 
-    def test_a_fanout_exchange_reaches_transient_queues_and_groups(
-        self, rig: Rig, bus: Bus
-    ) -> None:
+    def test_a_fanout_exchange_reaches_transient_queues_and_groups(self, rig: Rig) -> None:
         rig.need("exchanges")
         fanout = Exchange("amq.fanout", "fanout")
-        inboxes = _listen(bus, fanout), _listen(bus, fanout, group=rig.queue().name)
-        bus.publish(Exchange("amq.fanout", "fanout", "any.key"), rig.word)
-        until(lambda: all(rig.word in inbox.data for inbox in inboxes), bus.status)
+        inboxes = rig.listen(fanout), rig.listen(fanout, group=rig.queue().name)
+        rig.bus.publish(Exchange("amq.fanout", "fanout", "any.key"), rig.word)
+        until(lambda: all(rig.word in inbox.data for inbox in inboxes), rig.bus.status)
 
     def test_a_headers_exchange_matches_all_or_any(self, rig: Rig, bus: Bus) -> None:
         rig.need("exchanges")
         wanted = {"kind": rig.word, "place": rig.word}
-        every = _listen(bus, Exchange("amq.match", "headers", match=wanted))
-        some = _listen(bus, Exchange("amq.match", "headers", match={**wanted, "x-match": "any"}))
+        every = rig.listen(Exchange("amq.match", "headers", match=wanted))
+        some = rig.listen(Exchange("amq.match", "headers", match={**wanted, "x-match": "any"}))
         for headers in ({}, {"kind": rig.word}, wanted):
             bus.publish(Exchange("amq.match", "headers"), len(headers), headers=headers)
         assert (every.wait(), some.wait(2)) == ([2], [1, 2])
@@ -181,7 +160,7 @@ class RoutingTests(ConformanceBase):
     # Topics and patterns.
 
     def test_a_star_is_one_word_and_a_hash_is_any_number_anywhere(self, rig: Rig, bus: Bus) -> None:
-        inboxes = {pattern: _listen(bus, rig.topic(pattern)) for pattern in _MATCHES}
+        inboxes = {pattern: rig.listen(rig.topic(pattern)) for pattern in _MATCHES}
         for topic in _TOPICS:
             bus.publish(rig.topic(topic), topic)
         for pattern, inbox in inboxes.items():
@@ -191,17 +170,15 @@ class RoutingTests(ConformanceBase):
 
     def test_every_transient_subscription_gets_its_own_copy(self, rig: Rig, bus: Bus) -> None:
         topic = rig.topic("orders")
-        first, second = _listen(bus, topic), _listen(bus, topic)
+        first, second = rig.listen(topic), rig.listen(topic)
         bus.publish(topic, {"items": []})
         first.first().data["items"].append("mine")
         assert second.wait() == [{"items": []}]
 
-    def test_both_spellings_name_one_topic_shown_as_the_pattern_is(
-        self, rig: Rig, bus: Bus
-    ) -> None:
-        dots, slashes = _listen(bus, rig.topic("*.temp")), _listen(bus, rig.topic("+/temp"))
-        bus.publish(rig.topic("hall.temp"), 1)
-        bus.publish(rig.topic("roof/temp"), 2)
+    def test_both_spellings_name_one_topic_shown_as_the_pattern_is(self, rig: Rig) -> None:
+        dots, slashes = rig.listen(rig.topic("*.temp")), rig.listen(rig.topic("+/temp"))
+        rig.bus.publish(rig.topic("hall.temp"), 1)
+        rig.bus.publish(rig.topic("roof/temp"), 2)
         assert dots.wait(2) == slashes.wait(2) == [1, 2]
         assert [e.topic for e in dots.events] == [rig.topic("hall.temp"), rig.topic("roof.temp")]
         assert [e.topic for e in slashes.events] == [rig.topic("hall/temp"), rig.topic("roof/temp")]
@@ -209,7 +186,7 @@ class RoutingTests(ConformanceBase):
     def test_odd_words_survive_both_spellings_and_the_way_back(self, rig: Rig, bus: Bus) -> None:
         words = ["", "küche 1", "50%2E", *["10.0.0.1"] * rig.features.dots_in_words]
         topics = [rig.topic(f"{word}/up") for word in words]
-        slashes, dots = _listen(bus, rig.topic("+/up")), _listen(bus, rig.topic("*.up"))
+        slashes, dots = rig.listen(rig.topic("+/up")), rig.listen(rig.topic("*.up"))
         for topic in topics:
             bus.publish(topic)
         dots.wait(len(topics))
@@ -219,23 +196,21 @@ class RoutingTests(ConformanceBase):
         assert [event.topic for event in slashes.events] == topics * 2
 
     def test_the_first_word_may_be_empty(self, rig: Rig, bus: Bus) -> None:
-        inbox = _listen(bus, "/" + rig.topic("home/+"))
+        inbox = rig.listen("/" + rig.topic("home/+"))
         bus.publish(rig.topic("home/door"), "without")
         bus.publish("/" + rig.topic("home/door"), "with")
         assert (inbox.first().topic, inbox.data) == ("/" + rig.topic("home/door"), ["with"])
 
-    def test_a_list_of_patterns_that_overlap_gives_each_event_once(
-        self, rig: Rig, bus: Bus
-    ) -> None:
-        inbox = _listen(bus, [rig.topic("a.*"), rig.topic("*.b"), rig.topic("c")])
+    def test_a_list_of_patterns_that_overlap_gives_each_event_once(self, rig: Rig) -> None:
+        inbox = rig.listen([rig.topic("a.*"), rig.topic("*.b"), rig.topic("c")])
         for topic in ("a.b", "x.y", "a.x", "x.b", "c"):
-            bus.publish(rig.topic(topic), topic)
+            rig.bus.publish(rig.topic(topic), topic)
         assert inbox.wait(4) == ["a.b", "a.x", "x.b", "c"]
 
     def test_changes_of_state_are_events_that_a_hash_does_not_match(self, rig: Rig) -> None:
         rig.need("topics", "wildcards")
-        bus = rig.new_bus()
-        changes, everything = _listen(bus, "$bus.#"), _listen(bus, "#")
+        bus = rig.bus = rig.new_bus()
+        changes, everything = rig.listen("$bus.#"), rig.listen("#")
         bus.start()
         bus.wait_ready(TIMEOUT)
         later = bus.subscribe(rig.topic("orders"), print)
@@ -249,9 +224,7 @@ class RoutingTests(ConformanceBase):
 
     def test_json_values_and_bytes_arrive_as_they_were(self, lane: Lane) -> None:
         values = [None, True, 2**53, -1.5, "", "grüße ✓", [1, [2]], {"a": {"b": None}}, b"\xff\x00"]
-        inbox = lane.listen()
-        lane.send(values)
-        assert inbox.wait(len(values)) == values
+        assert lane.feed(values).wait(len(values)) == values
 
     def test_objects_arrive_as_plain_data_encoded_at_the_call(self, lane: Lane) -> None:
         inbox, order = lane.listen(), Order(7, ["tea"])
@@ -276,19 +249,16 @@ class RoutingTests(ConformanceBase):
             lane.publish(object())
 
     def test_a_large_body_arrives_whole(self, lane: Lane) -> None:
-        inbox, body = lane.listen(), bytes(range(256)) * 4096
-        lane.publish(body)
-        assert inbox.first().body == body
+        body = bytes(range(256)) * 4096
+        assert lane.feed([body]).first().body == body
 
     @pytest.mark.parametrize(
         ("codec", "data"),
         [("msgpack", {"raw": b"\xff"}), ("text", "17"), ("bytes", b"17"), ("cloudevents", [17])],
     )
     def test_a_codec_of_the_bus_serves_both_ends(self, rig: Rig, codec: str, data: object) -> None:
-        lane = rig.lane(rig.bus(codec=codec))
-        inbox = lane.listen()
-        lane.publish(data)
-        assert inbox.wait() == [data]
+        lane = rig.lane(rig.started_bus(codec=codec))
+        assert lane.feed([data]).wait() == [data]
 
     def test_the_content_type_picks_the_decoder(self, rig: Rig, lane: Lane) -> None:
         rig.need("properties")
@@ -302,12 +272,10 @@ class RoutingTests(ConformanceBase):
         assert inbox.events[4].content_type == "image/png"
 
     def test_a_subscriptions_codec_decodes_whatever_the_event_claims(self, lane: Lane) -> None:
-        inbox = lane.listen(codec="bytes")
-        lane.publish({"a": 1})
-        assert inbox.wait() == [b'{"a":1}']
+        assert lane.feed([{"a": 1}], codec="bytes").wait() == [b'{"a":1}']
 
     def test_cloudevents_carry_ids_and_headers_on_any_transport(self, rig: Rig) -> None:
-        lane = rig.lane(rig.bus(codec="cloudevents"))
+        lane = rig.lane(rig.started_bus(codec="cloudevents"))
         inbox = lane.listen()
         lane.publish(1, id="order-1", headers={"tenant": "acme"}, correlation_id="cart-2")
         event = inbox.first()
@@ -350,14 +318,12 @@ class RoutingTests(ConformanceBase):
         assert inbox.wait(2) == [0, 1]
 
     def test_events_keep_their_order(self, either: Lane) -> None:
-        inbox = either.listen()
-        either.send(range(500))
-        assert inbox.wait(500) == list(range(500))
+        assert either.feed(range(500)).wait(500) == list(range(500))
 
     def test_each_of_several_threads_keeps_its_order(self, lane: Lane) -> None:
         inbox = lane.listen()
         batches = [[[thread, n] for n in range(100)] for thread in range(4)]
-        threads = [threading.Thread(target=lane.send, args=(batch,)) for batch in batches]
+        threads = [Thread(target=lane.send, args=(batch,)) for batch in batches]
         for thread in threads:
             thread.start()
         for thread in threads:
@@ -406,25 +372,22 @@ class RoutingTests(ConformanceBase):
 
     def test_an_event_expires_while_it_waits_in_a_queue(self, rig: Rig, dedicated: Lane) -> None:
         rig.need("ttl")
-        dedicated.declare()
-        dedicated.send(["first"])
+        dedicated.declare(holding=["first"])
         dedicated.publish("stale", ttl=0.1)
         dedicated.publish("fresh", ttl=600)
         dedicated.bus.flush(TIMEOUT)
         time.sleep(0.15 + 2 * rig.features.ttl_step)
         assert dedicated.listen().wait(2) == ["first", "fresh"]
 
-    def test_a_retained_event_greets_the_subscriptions_that_want_it(
-        self, rig: Rig, bus: Bus
-    ) -> None:
+    def test_a_retained_event_greets_the_subscriptions_that_want_it(self, rig: Rig) -> None:
         rig.need("retain")
         topic = rig.topic("state")
         try:
-            bus.publish(topic, "open", retain=True)
-            bus.flush(TIMEOUT)
-            wanted, unwanted = _listen(bus, topic), _listen(bus, topic, retained=False)
-            bus.publish(topic, "shut")
+            rig.bus.publish(topic, "open", retain=True)
+            rig.bus.flush(TIMEOUT)
+            wanted, unwanted = rig.listen(topic), rig.listen(topic, retained=False)
+            rig.bus.publish(topic, "shut")
             assert (wanted.wait(2), unwanted.wait()) == (["open", "shut"], ["shut"])
             assert [event.retained for event in wanted.events] == [True, False]
         finally:
-            bus.publish(topic, b"", retain=True)
+            rig.bus.publish(topic, b"", retain=True)

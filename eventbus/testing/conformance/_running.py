@@ -3,23 +3,16 @@
 from __future__ import annotations
 
 import json
-import threading
 from collections.abc import Callable
+from threading import Barrier
+from threading import Event as Gate
 from time import monotonic, sleep
 from typing import Any
 
 import pytest
 
 from eventbus import Batch, Bus, Closed, ConfigError, Event, Exchange, Full, NotReady, Queue, Retry
-from eventbus.testing.conformance._fixtures import (
-    TIMEOUT,
-    ConformanceBase,
-    Inbox,
-    Lane,
-    Rig,
-    fail,
-    until,
-)
+from eventbus.testing.conformance._fixtures import TIMEOUT, ConformanceBase, Inbox, Lane, Rig, fail
 
 _PUBLISHES: list[tuple[str, dict[str, Any]]] = [
     ("properties", {"headers": {"a": 1}}),
@@ -31,18 +24,17 @@ _PUBLISHES: list[tuple[str, dict[str, Any]]] = [
     ("retain", {"retain": True}),
     ("in_process", {"codec": "reference"}),
 ]
+_OVERFLOWED = [(n, "overflow") for n in range(7)]
+"""The dead letters that ten events leave in a queue of three."""
 
 
-def _flood(rig: Rig, lane: Lane, overflow: str) -> Inbox:
+def _flood(lane: Lane, gate: Gate, overflow: str) -> Inbox:
     """Send ten events to a queue of three, while its handler is busy with an earlier one."""
-    rig.need("limits")
-    gate = rig.gate()
-    inbox = lane.listen(lambda _: gate.wait(), limit=3, overflow=overflow, prefetch=1)
-    lane.send(["busy"])
-    inbox.wait()
+    lane.rig.need("limits")
+    inbox = lane.deliver(["busy"], lambda _: gate.wait(), limit=3, overflow=overflow, prefetch=1)
     lane.send(range(10))
     gate.set()
-    until(lambda: 9 in inbox.data, lane.bus.status)
+    lane.until(lambda: 9 in inbox.data)
     return inbox
 
 
@@ -78,11 +70,8 @@ class RunningTests(ConformanceBase):
         lane.bus.wait_idle(TIMEOUT)
         assert inbox.data == [5, 4, 3, 2, 1, 0]
 
-    def test_wait_idle_times_out_on_a_running_handler(self, rig: Rig, lane: Lane) -> None:
-        gate = rig.gate()
-        inbox = lane.listen(lambda _: gate.wait())
-        lane.publish()
-        inbox.wait()
+    def test_wait_idle_times_out_on_a_running_handler(self, lane: Lane, gate: Gate) -> None:
+        lane.deliver([None], lambda _: gate.wait())
         with pytest.raises(TimeoutError):
             lane.bus.wait_idle(0.05)
 
@@ -97,16 +86,13 @@ class RunningTests(ConformanceBase):
         assert sorted(handled + dedicated.rest()) == list(range(300))
         assert inbox.data == handled
 
-    def test_a_handler_can_unsubscribe_itself(self, dedicated: Lane) -> None:
-        gone = threading.Event()
-
+    def test_a_handler_can_unsubscribe_itself(self, dedicated: Lane, gate: Gate) -> None:
         def once(event: Event[Any]) -> None:
             dedicated.subscription.unsubscribe()
-            gone.set()
+            gate.set()
 
-        inbox = dedicated.listen(once)
-        dedicated.send(range(5))
-        assert gone.wait(TIMEOUT)
+        inbox = dedicated.feed(range(5), once)
+        assert gate.wait(TIMEOUT)
         dedicated.bus.wait_idle(TIMEOUT)
         assert (sorted(dedicated.rest()), inbox.data) == ([1, 2, 3, 4], [0])
 
@@ -121,30 +107,26 @@ class RunningTests(ConformanceBase):
         lane.publish("again")
         assert inbox.wait() == ["again"]
 
-    def test_stop_lets_a_handler_finish_and_publish_and_gives_back_the_rest(
-        self, rig: Rig, bus: Bus
-    ) -> None:
+    def test_stop_lets_a_handler_finish_and_publish_and_gives_back_the_rest(self, rig: Rig) -> None:
         rig.need("remote")
-        lane, onward = rig.lane(bus, "dedicated"), rig.lane(bus, "dedicated", "onward")
+        lane, onward = rig.lane(rig.bus, "dedicated"), rig.lane(rig.bus, "dedicated", "onward")
         onward.declare()
 
         def handle(event: Event[Any]) -> None:
-            until(lambda: not bus.status().subscriptions[lane.subscription.name].ready)
+            lane.until(lambda: not rig.bus.status().subscriptions[lane.subscription.name].ready)
             onward.publish(event.data)
 
         lane.subscribe(inbox := Inbox(handle), prefetch=5).wait_ready(TIMEOUT)
         lane.send(range(10))
         inbox.wait()
-        bus.stop(TIMEOUT)
-        later, done = rig.bus(), len(inbox.events)
+        rig.bus.stop(TIMEOUT)
+        later, done = rig.started_bus(), len(inbox.events)
         assert done < 10
         assert sorted(lane.on(later).listen().wait(10 - done)) == list(range(done, 10))
         assert onward.on(later).listen().wait(done) == inbox.data
 
-    def test_in_one_process_stop_first_delivers_all_that_follows(
-        self, rig: Rig, either: Lane
-    ) -> None:
-        rig.need("in_process")
+    def test_in_one_process_stop_first_delivers_all_that_follows(self, either: Lane) -> None:
+        either.rig.need("in_process")
         inbox = either.listen(lambda event: event.data and either.publish(event.data - 1))
         either.publish(20)
         either.bus.stop(TIMEOUT)
@@ -152,10 +134,8 @@ class RunningTests(ConformanceBase):
 
     # Pools.
 
-    def test_workers_is_how_many_run_at_once_until_a_resize(self, rig: Rig, lane: Lane) -> None:
-        gate = rig.gate()
-        inbox = lane.listen(lambda _: gate.wait(), workers=3, prefetch=10)
-        lane.send(range(8))
+    def test_workers_is_how_many_run_at_once_until_a_resize(self, lane: Lane, gate: Gate) -> None:
+        inbox = lane.feed(range(8), lambda _: gate.wait(), workers=3, prefetch=10)
         lane.reach("received", 8)
         assert len(inbox.wait(3)) == 3
         lane.subscription.resize(5)
@@ -164,9 +144,8 @@ class RunningTests(ConformanceBase):
         assert sorted(inbox.wait(8)) == list(range(8))
 
     def test_the_default_prefetch_feeds_every_worker(self, dedicated: Lane) -> None:
-        together = threading.Barrier(10)  # RabbitMQ's MQTT plugin sends no more at once.
-        dedicated.listen(lambda _: together.wait(TIMEOUT), workers=10)
-        dedicated.send(range(10))
+        together = Barrier(10)  # RabbitMQ's MQTT plugin sends no more at once.
+        dedicated.feed(range(10), lambda _: together.wait(TIMEOUT), workers=10)
         dedicated.reach("acked", 10)
 
     def test_events_of_one_key_run_in_order_retries_included(self, either: Lane) -> None:
@@ -177,26 +156,22 @@ class RunningTests(ConformanceBase):
                 fail(event)
             done.append(event.data)
 
-        either.listen(handle, workers=4, key=lambda e: e.data % 3, retry=Retry(delay=0.01))
-        either.send(range(45))
-        until(lambda: len(done) == 45, either.bus.status)
+        either.feed(range(45), handle, workers=4, key=lambda e: e.data % 3, retry=Retry(delay=0.01))
+        either.until(lambda: len(done) == 45)
         for key in range(3):
             assert [n for n in done if n % 3 == key] == list(range(key, 45, 3))
 
-    def test_a_busy_key_holds_up_only_itself(self, rig: Rig, lane: Lane) -> None:
-        gate = rig.gate()
-        inbox = lane.listen(
-            lambda e: e.data == "a1" and gate.wait(), workers=3, key=lambda e: e.data[0]
-        )
+    def test_a_busy_key_holds_up_only_itself(self, lane: Lane, gate: Gate) -> None:
+        pool = {"workers": 3, "key": lambda event: event.data[0]}
+        inbox = lane.listen(lambda event: event.data == "a1" and gate.wait(), **pool)
         lane.send(["a1", "a2", "b1", "b2"])
         assert sorted(inbox.wait(3)) == ["a1", "b1", "b2"]
         gate.set()
         assert inbox.wait(4)[3] == "a2"
 
     def test_a_handler_past_its_timeout_has_failed_and_is_replaced(
-        self, rig: Rig, either: Lane
+        self, either: Lane, gate: Gate
     ) -> None:
-        gate = rig.gate()
         inbox = either.listen(lambda event: event.data == "stuck" and gate.wait(), timeout=0.2)
         either.send(["stuck", "next"])
         assert inbox.wait(2) == ["stuck", "next"]
@@ -205,9 +180,8 @@ class RunningTests(ConformanceBase):
 
     def test_batches_are_lists_up_to_their_size(self, either: Lane) -> None:
         batches: list[list[int]] = []
-        either.subscribe(
-            lambda events: batches.append([e.data for e in events]), batch=Batch(10, wait=0.1)
-        )
+        batch = Batch(10, wait=0.1)
+        either.subscribe(lambda events: batches.append([e.data for e in events]), batch=batch)
         either.send(range(25))
         either.reach("acked", 25)
         assert [n for batch in batches for n in batch] == list(range(25))
@@ -238,8 +212,7 @@ class RunningTests(ConformanceBase):
 
     def test_prefetch_is_the_most_that_is_unsettled(self, rig: Rig, dedicated: Lane) -> None:
         rig.need("prefetch")
-        inbox = dedicated.listen(settle="manual", prefetch=3)
-        dedicated.send(range(10))
+        inbox = dedicated.feed(range(10), settle="manual", prefetch=3)
         inbox.wait(3)
         sleep(0.05)
         assert inbox.data == [0, 1, 2]
@@ -270,26 +243,19 @@ class RunningTests(ConformanceBase):
 
             return around
 
-        lane = rig.lane(rig.bus(middleware=[layer("outer"), layer("inner")]))
-        lane.listen(lambda _: calls.append("handler"))
-        lane.send([1])
+        lane = rig.lane(rig.started_bus(middleware=[layer("outer"), layer("inner")]))
+        lane.feed([1], lambda _: calls.append("handler"))
         lane.reach("acked", 1)
         assert calls == ["outer", "inner", "handler", "/inner", "/outer"]
 
     # Limits.
 
     @pytest.mark.parametrize("kind", ["group", "queue"])
-    def test_a_limited_address_overflows_to_dead_letters(
-        self, rig: Rig, bus: Bus, kind: str
-    ) -> None:
+    def test_a_limited_address_overflows_to_dead_letters(self, rig: Rig, kind: str) -> None:
         rig.need("limits")
-        lane = rig.lane(bus, kind, limit=3)
-        lane.declare()
-        lane.send(range(10))
-        letters = lane.letters(7)
-        assert [(one.event.data, one.reason) for one in letters] == [
-            (n, "overflow") for n in range(7)
-        ]
+        lane = rig.lane(rig.bus, kind, limit=3)
+        lane.declare(holding=range(10))
+        assert [(one.event.data, one.reason) for one in lane.letters(7)] == _OVERFLOWED
         assert lane.listen().wait(3) == [7, 8, 9]
 
     def test_all_that_is_over_max_bytes_can_be_fetched_from_the_global_queue(
@@ -297,30 +263,23 @@ class RunningTests(ConformanceBase):
     ) -> None:
         rig.need("limits")
         lane, bodies = rig.lane(bus, "queue", max_bytes=250), [bytes([n]) * 100 for n in range(6)]
-        lane.declare()
-        lane.send(bodies)
-        bus.subscribe("!!GLOBAL_DLQ", dead := Inbox())
+        lane.declare(holding=bodies)
+        dead = rig.listen("!!GLOBAL_DLQ")
         assert dead.wait(4) == bodies[:4]
         assert all("overflow" in event.headers.values() for event in dead.events)
         assert lane.listen().wait(2) == bodies[4:]
 
-    def test_drop_oldest_keeps_the_newest(self, rig: Rig, either: Lane) -> None:
-        assert _flood(rig, either, "drop_oldest").data == ["busy", 7, 8, 9]
+    def test_drop_oldest_keeps_the_newest(self, either: Lane, gate: Gate) -> None:
+        assert _flood(either, gate, "drop_oldest").data == ["busy", 7, 8, 9]
         assert either.letters(0) == []
 
-    def test_dead_letter_keeps_the_oldest_aside(self, rig: Rig, either: Lane) -> None:
-        assert _flood(rig, either, "dead_letter").data == ["busy", 7, 8, 9]
-        letters = either.letters(7)
-        assert [(one.event.data, one.reason) for one in letters] == [
-            (n, "overflow") for n in range(7)
-        ]
+    def test_dead_letter_keeps_the_oldest_aside(self, either: Lane, gate: Gate) -> None:
+        assert _flood(either, gate, "dead_letter").data == ["busy", 7, 8, 9]
+        assert [(one.event.data, one.reason) for one in either.letters(7)] == _OVERFLOWED
 
-    def test_block_holds_up_the_publisher_and_loses_nothing(self, rig: Rig, either: Lane) -> None:
-        rig.need("in_process")
-        gate = rig.gate()
-        inbox = either.listen(lambda _: gate.wait(), limit=3, prefetch=1)
-        either.send([0])
-        inbox.wait()
+    def test_block_holds_up_the_publisher_and_loses_nothing(self, either: Lane, gate: Gate) -> None:
+        either.rig.need("in_process")
+        inbox = either.deliver([0], lambda _: gate.wait(), limit=3, prefetch=1)
         either.send([1, 2, 3])
         with pytest.raises(Full):
             either.publish("refused", timeout=0.02)
@@ -342,22 +301,18 @@ class RunningTests(ConformanceBase):
 
     # What a transport cannot do is refused.
 
-    def test_a_publish_that_asks_too_much_is_refused_and_goes_nowhere(
-        self, rig: Rig, lane: Lane
-    ) -> None:
+    def test_a_publish_that_asks_too_much_is_refused_and_goes_nowhere(self, lane: Lane) -> None:
         inbox = lane.listen()
         for guarantee, options in _PUBLISHES:
-            if not rig.has(guarantee):
+            if not lane.rig.has(guarantee):
                 with pytest.raises(ConfigError):
                     lane.publish(b"refused", **options)
         lane.publish("plain")
         assert inbox.wait() == ["plain"]
 
-    def test_an_address_that_asks_too_much_is_refused_and_leaves_no_trace(
-        self, rig: Rig, lane: Lane
-    ) -> None:
-        rig.need("remote")
-        bus, name = lane.bus, f"{rig.word}-refused"
+    def test_an_address_that_asks_too_much_is_refused_and_leaves_no_trace(self, lane: Lane) -> None:
+        lane.rig.need("remote")
+        bus, name = lane.bus, f"{lane.rig.word}-refused"
         with pytest.raises(ConfigError):
             lane.subscribe(print, limit=5, overflow="block")
         for guarantee, address in (
@@ -366,7 +321,7 @@ class RunningTests(ConformanceBase):
             ("limits", Queue(name, max_bytes=500)),
             ("foreign_queues", Queue(name, declare=False)),
         ):
-            if not rig.has(guarantee):
+            if not lane.rig.has(guarantee):
                 with pytest.raises(ConfigError):
                     bus.subscribe(address, print)
                 with pytest.raises(ConfigError):

@@ -8,25 +8,20 @@ from time import monotonic
 from typing import Any
 
 from eventbus import Bus, Event, Reject, Retry
-from eventbus.testing.conformance._fixtures import (
-    TIMEOUT,
-    ConformanceBase,
-    Inbox,
-    Lane,
-    Rig,
-    fail,
-    fail_if,
-    until,
-)
+from eventbus.testing.conformance._fixtures import TIMEOUT, ConformanceBase, Inbox, Lane, Rig, fail
 
 _LONG = 0.5
 """From this delay on, a retry waits with the broker or in the store if it can."""
-_fail_once = fail_if(lambda event: event.attempt == 1)
+
+
+def _fail_once(event: Event[Any]) -> None:
+    if event.attempt == 1:
+        fail(event)
 
 
 def _dead_letter(lane: Lane, count: int) -> Inbox:
     """Make dead letters of `count` events, with a handler that succeeds from then on."""
-    inbox: Inbox = lane.listen(fail_if(lambda _: len(inbox.events) <= count))
+    inbox: Inbox = lane.listen(lambda event: fail(event) if len(inbox.events) <= count else None)
     lane.send(range(count))
     lane.letters(count)
     return inbox
@@ -36,8 +31,7 @@ class SettlementTests(ConformanceBase):
     """Acks, retries and dead letters."""
 
     def test_a_handler_that_returns_acks(self, dedicated: Lane) -> None:
-        dedicated.listen()
-        dedicated.send(range(5))
+        dedicated.feed(range(5))
         dedicated.reach("acked", 5)
         assert dedicated.rest() == []
 
@@ -50,8 +44,7 @@ class SettlementTests(ConformanceBase):
         assert [letter.error for letter in lane.letters()] == ["saw 7"]
 
     def test_a_failure_is_tried_once_and_holds_up_nothing(self, either: Lane) -> None:
-        inbox = either.listen(lambda event: 1 / event.data)
-        either.send([0, 1])
+        inbox = either.feed([0, 1], lambda event: 1 / event.data)
         assert inbox.wait(2) == [0, 1]
         (letter,) = either.letters()
         assert (letter.event.data, letter.group) == (0, either.name)
@@ -60,8 +53,7 @@ class SettlementTests(ConformanceBase):
         assert inbox.data == [0, 1]
 
     def test_sys_exit_in_a_handler_is_a_failure_like_any_other(self, lane: Lane) -> None:
-        inbox = lane.listen(lambda event: event.data or sys.exit(3))
-        lane.send([0, 1])
+        inbox = lane.feed([0, 1], lambda event: event.data or sys.exit(3))
         assert inbox.wait(2) == [0, 1]
         assert [letter.error for letter in lane.letters()] == ["SystemExit: 3"]
         assert lane.bus.status().ready
@@ -70,52 +62,39 @@ class SettlementTests(ConformanceBase):
         def refuse(event: Event[Any]) -> None:
             raise Reject("no such customer")
 
-        inbox = either.listen(refuse, retry=Retry(delay=0))
-        either.send([1])
+        inbox = either.feed([1], refuse, retry=Retry(delay=0))
         (letter,) = either.letters()
         assert (letter.reason, letter.error, inbox.data) == ("rejected", "no such customer", [1])
 
     def test_under_manual_settlement_returning_does_not_ack(self, dedicated: Lane) -> None:
-        inbox = dedicated.listen(settle="manual")
-        dedicated.send(range(3))
-        inbox.wait(3)
+        inbox = dedicated.deliver(range(3), settle="manual")
         inbox.events[0].ack()
         dedicated.reach("acked", 1)
         assert sorted(dedicated.rest()) == [1, 2]
 
     def test_acks_may_come_in_any_order(self, rig: Rig, dedicated: Lane) -> None:
         rig.need("free_acks")
-        inbox = dedicated.listen(settle="manual")
-        dedicated.send(range(3))
-        inbox.wait(3)
+        inbox = dedicated.deliver(range(3), settle="manual")
         inbox.events[1].ack()
         dedicated.reach("acked", 1)
         assert sorted(dedicated.rest()) == [0, 2]
 
-    def test_multiple_covers_this_subscriptions_earlier_events_only(
-        self, rig: Rig, dedicated: Lane
-    ) -> None:
-        other = rig.lane(dedicated.bus, "dedicated", "other")
-        others, inbox = other.listen(settle="manual"), dedicated.listen(settle="manual")
-        other.send(["theirs"])
-        others.wait()
-        dedicated.send(range(4))
-        inbox.wait(4)
+    def test_multiple_covers_this_subscriptions_earlier_events_only(self, dedicated: Lane) -> None:
+        other = dedicated.rig.lane(dedicated.bus, "dedicated", "other")
+        other.deliver(["theirs"], settle="manual")
+        inbox = dedicated.deliver(range(4), settle="manual")
         inbox.events[2].ack(multiple=True)
         dedicated.reach("acked", 3)
         assert (dedicated.rest(), other.rest()) == ([3], ["theirs"])
 
     def test_nack_brings_the_event_again_at_no_cost_in_attempts(self, either: Lane) -> None:
-        inbox = either.listen(lambda event: None if event.redelivered else event.nack())
-        either.send(["again"])
+        inbox = either.feed(["again"], lambda event: None if event.redelivered else event.nack())
         inbox.wait(2)
         either.reach("acked", 1)
         assert [(e.attempt, e.redelivered) for e in inbox.events] == [(1, False), (1, True)]
 
     def test_nack_without_requeue_and_reject_make_dead_letters(self, either: Lane) -> None:
-        inbox = either.listen(settle="manual")
-        either.send(range(3))
-        inbox.wait(3)
+        inbox = either.deliver(range(3), settle="manual")
         inbox.events[1].nack(requeue=False, multiple=True)
         inbox.events[2].reject("stale")
         letters = either.letters(3)
@@ -132,15 +111,12 @@ class SettlementTests(ConformanceBase):
             event.nack()
             event.ack()
 
-        inbox = either.listen(dither, retry=Retry(delay=0))
-        either.send(["acked", "rejected"])
+        inbox = either.feed(["acked", "rejected"], dither, retry=Retry(delay=0))
         assert [(one.event.data, one.error) for one in either.letters()] == [("rejected", "first")]
         assert inbox.data == ["acked", "rejected"]
 
-    def test_what_a_handler_publishes_is_safe_before_its_ack(
-        self, rig: Rig, dedicated: Lane
-    ) -> None:
-        onward, receipts = rig.lane(dedicated.bus, "dedicated", "onward"), []
+    def test_what_a_handler_publishes_is_safe_before_its_ack(self, dedicated: Lane) -> None:
+        onward, receipts = dedicated.rig.lane(dedicated.bus, "dedicated", "onward"), []
         onward.declare()
         dedicated.listen(lambda event: receipts.append(onward.publish(event.data)))
         for n in range(50):
@@ -151,14 +127,13 @@ class SettlementTests(ConformanceBase):
             assert sum(receipt.done for receipt in receipts[:]) >= acked
             return acked == 50
 
-        until(all_acked, dedicated.bus.status)
+        dedicated.until(all_acked)
         assert onward.listen().wait(50) == list(range(50))
 
     def test_a_handler_whose_publish_is_refused_has_failed(self, rig: Rig, lane: Lane) -> None:
         rig.need("mandatory")
         void = rig.topic("void")
-        lane.listen(lambda _: lane.bus.publish(void, mandatory=True))
-        lane.send(["cause"])
+        lane.feed(["cause"], lambda _: lane.bus.publish(void, mandatory=True))
         assert [letter.event.data for letter in lane.letters()] == ["cause"]
         assert lane.count("acked") == 0
 
@@ -171,17 +146,15 @@ class SettlementTests(ConformanceBase):
             times.append(monotonic())
             fail(event)
 
-        inbox = either.listen(handle, retry=Retry(attempts=3, delay=0.03, factor=2))
-        either.send(["doomed"])
-        until(lambda: len(times) == 3)
+        inbox = either.feed(["doomed"], handle, retry=Retry(attempts=3, delay=0.03, factor=2))
+        either.until(lambda: len(times) == 3)
         first, second = (later - earlier for earlier, later in pairwise(times))
         assert first >= 0.03 and second >= 0.06
         assert [(letter.reason, letter.attempts) for letter in either.letters()] == [("failed", 3)]
         assert [event.attempt for event in inbox.events] == [1, 2, 3]
 
     def test_a_retry_that_succeeds_leaves_nothing(self, dedicated: Lane) -> None:
-        inbox = dedicated.listen(_fail_once, retry=Retry(delay=0.01))
-        dedicated.send(["flaky"])
+        inbox = dedicated.feed(["flaky"], _fail_once, retry=Retry(delay=0.01))
         dedicated.reach("acked", 1)
         assert (inbox.data, dedicated.rest()) == (["flaky", "flaky"], [])
 
@@ -189,17 +162,16 @@ class SettlementTests(ConformanceBase):
         def handle(event: Event[Any]) -> None:
             raise {"key": KeyError, "value": ValueError}[event.data]
 
-        lane.listen(handle, retry=Retry(attempts=3, delay=0, on=LookupError))
-        lane.send(["key", "value"])
+        lane.feed(["key", "value"], handle, retry=Retry(attempts=3, delay=0, on=LookupError))
         assert {one.event.data: one.attempts for one in lane.letters(2)} == {"key": 3, "value": 1}
 
     def test_a_long_retry_is_the_same_event_and_goes_to_the_failing_group_alone(
         self, rig: Rig, bus: Bus
     ) -> None:
-        flaky, healthy, watcher = Inbox(_fail_once), Inbox(), Inbox()
+        flaky = Inbox(_fail_once)
         bus.subscribe(rig.group("flaky", "orders/+"), flaky, retry=Retry(delay=_LONG))
-        bus.subscribe(rig.group("healthy", "orders/+"), healthy)
-        bus.subscribe(rig.topic("orders/+"), watcher)
+        healthy = rig.listen(rig.group("healthy", "orders/+"))
+        watcher = rig.listen(rig.topic("orders/+"))
         details: dict[str, Any] = {"headers": {"n": 1}, "id": "order-1", "correlation_id": "cart"}
         began = monotonic()
         topic = rig.topic("orders/v1.2" if rig.features.dots_in_words else "orders/new")
@@ -216,9 +188,7 @@ class SettlementTests(ConformanceBase):
 
     def test_wait_idle_waits_for_a_long_retry(self, rig: Rig, bus: Bus) -> None:
         lane = rig.lane(bus, "queue")
-        inbox = lane.listen(_fail_once, retry=Retry(delay=_LONG))
-        lane.send(["flaky"])
-        inbox.wait()
+        inbox = lane.deliver(["flaky"], _fail_once, retry=Retry(delay=_LONG))
         bus.wait_idle(TIMEOUT)
         assert [event.attempt for event in inbox.events] == [1, 2]
 
@@ -226,19 +196,18 @@ class SettlementTests(ConformanceBase):
         self, rig: Rig, dedicated: Lane
     ) -> None:
         rig.need("parking")
-        handle = fail_if(lambda event: event.data == "sick")
-        inbox = dedicated.listen(handle, retry=Retry(delay=200), prefetch=20)
+        inbox = Inbox(lambda event: fail(event) if event.data == "sick" else None)
+        dedicated.subscribe(inbox, retry=Retry(delay=200), prefetch=20)
         with rig.quiet():
             for count in (500, 1000):  # In halves, to stay within Mosquitto's default queue.
                 dedicated.send(["sick"] * 500)
                 inbox.wait(count)
             dedicated.send(["healthy"])
-            until(lambda: "healthy" in inbox.data, dedicated.bus.status)
+            dedicated.until(lambda: "healthy" in inbox.data)
         assert len(inbox.events) == 1001
 
     def test_a_waiting_retry_outlives_its_subscription(self, dedicated: Lane) -> None:
-        dedicated.listen(fail, retry=Retry(delay=_LONG))
-        dedicated.send(["flaky"])
+        dedicated.feed(["flaky"], fail, retry=Retry(delay=_LONG))
         dedicated.reach("retried", 1)
         dedicated.subscription.unsubscribe()
         assert dedicated.listen().wait() == ["flaky"]
@@ -250,10 +219,8 @@ class SettlementTests(ConformanceBase):
         assert [one.event.data for one in either.bus.dead_letters(either.name, limit=2)] == [0, 1]
         assert [letter.event.data for letter in either.letters()] == [0, 1, 2, 3, 4]
 
-    def test_a_dead_letter_and_its_replay_are_the_event_as_it_was(
-        self, rig: Rig, durable: Lane
-    ) -> None:
-        rig.need("properties")
+    def test_a_dead_letter_and_its_replay_are_the_event_as_it_was(self, durable: Lane) -> None:
+        durable.rig.need("properties")
         inbox = durable.listen(lambda event: len(inbox.events) > 1 or 1 / 0)
         durable.publish({"id": 7}, id="order-7", headers={"n": 1}, correlation_id="cart")
         (letter,) = durable.letters()
@@ -267,9 +234,7 @@ class SettlementTests(ConformanceBase):
         assert inbox.events[1].attempt == 1
 
     def test_replay_reaches_that_subscription_alone(self, rig: Rig, either: Lane) -> None:
-        watcher = Inbox()
-        if isinstance(either.target, str):
-            either.bus.subscribe(either.target, watcher)
+        watcher = rig.listen(either.target) if isinstance(either.target, str) else Inbox()
         inbox = _dead_letter(either, 3)
         assert either.bus.replay(either.name) == 3
         assert inbox.wait(6) == [0, 1, 2, 0, 1, 2]
@@ -290,10 +255,8 @@ class SettlementTests(ConformanceBase):
         assert [either.bus.discard(either.name) for _ in range(2)] == [3, 0]
         assert (either.letters(0), inbox.data) == ([], [0, 1, 2])
 
-    def test_dead_letters_outlive_the_subscription_but_not_delete(
-        self, rig: Rig, dedicated: Lane
-    ) -> None:
-        rig.need("declares")
+    def test_dead_letters_outlive_the_subscription_but_not_delete(self, dedicated: Lane) -> None:
+        dedicated.rig.need("declares")
         assert not isinstance(dedicated.source, str)
         _dead_letter(dedicated, 2)
         dedicated.subscription.unsubscribe()
@@ -312,32 +275,26 @@ class SettlementTests(ConformanceBase):
         assert [letter.event.data for letter in lane.letters(1000)] == list(range(10, 1010))
 
     def test_an_undecodable_event_keeps_its_body_and_reaches_no_handler(self, either: Lane) -> None:
-        inbox = either.listen(codec="json")
-        either.send([b"{broken", "fine"])
+        inbox = either.feed([b"{broken", "fine"], codec="json")
         (letter,) = either.letters()
         assert (letter.reason, letter.event.body) == ("undecodable", b"{broken")
         assert inbox.wait() == ["fine"]
 
-    def test_an_event_that_matches_no_pattern_of_its_group_is_a_dead_letter(
-        self, rig: Rig, bus: Bus
-    ) -> None:
-        old = rig.lane(bus, "group")
+    def test_an_event_that_matches_no_pattern_of_its_group_is_a_dead_letter(self, rig: Rig) -> None:
+        old = rig.lane(rig.bus, "group")
         with old.subscribe(print) as subscription:
             subscription.wait_ready(TIMEOUT)
         old.send(["stray"])
-        bus.subscribe(rig.topic("refunds"), inbox := Inbox(), group=old.name)
+        inbox = rig.listen(rig.topic("refunds"), group=old.name)
         assert [(one.reason, one.event.data) for one in old.letters()] == [("unmatched", "stray")]
         assert inbox.data == []
 
-    def test_the_global_queue_takes_all_dead_letters_with_their_cause(
-        self, rig: Rig, bus: Bus
-    ) -> None:
+    def test_the_global_queue_takes_all_dead_letters_with_their_cause(self, rig: Rig) -> None:
         rig.need("dead_letters")
-        before, after = rig.lane(bus, "dedicated"), rig.lane(bus, "queue", "later")
+        before, after = rig.lane(rig.bus, "dedicated"), rig.lane(rig.bus, "queue", "later")
         _dead_letter(before, 1)
-        with bus.subscribe("!!GLOBAL_DLQ", inbox := Inbox()):
-            after.listen(fail)
-            after.send([1])
+        with rig.bus.subscribe("!!GLOBAL_DLQ", inbox := Inbox()):
+            after.feed([1], fail)
             assert sorted(inbox.wait(2)) == [0, 1]
         for event in inbox.events:
             cause = set(event.headers.values())
