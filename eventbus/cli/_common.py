@@ -8,6 +8,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, TextIO
 
 import click
@@ -17,8 +18,6 @@ from eventbus._bus import Bus
 from eventbus._errors import ConfigError, Unsent
 from eventbus._validation import printable
 
-SECONDS = click.FloatRange(0, 86_400, min_open=True)
-
 
 def _keep(ctx: click.Context, option: click.Parameter, value: object) -> None:
     """Note an option in the context, so that it may stand before or after a command's name."""
@@ -26,25 +25,18 @@ def _keep(ctx: click.Context, option: click.Parameter, value: object) -> None:
         ctx.meta[f"eventbus.{option.name}"] = value
 
 
-broker_option = click.option(
+_global_option = partial(click.option, expose_value=False, callback=_keep)
+broker_option = _global_option(
     "-b",
     "--broker",
     metavar="URL",
     multiple=True,
-    expose_value=False,
-    callback=_keep,
     help="amqp://, mqtt:// and so on; repeat it for several. Default: $EVENTBUS_BROKER.",
 )
-json_option = click.option(
-    "--json",
-    is_flag=True,
-    expose_value=False,
-    callback=_keep,
-    help="Print JSON, one value to a line.",
-)
-timeout_option = click.option(
-    "--timeout", type=SECONDS, default=10, metavar="SECONDS", help="How long to wait for a broker."
-)
+json_option = _global_option("--json", is_flag=True, help="Print JSON, one value to a line.")
+_SECONDS = click.FloatRange(0, 86_400, min_open=True)
+seconds_option = partial(click.option, type=_SECONDS, metavar="SECONDS")
+timeout_option = seconds_option("--timeout", default=10, help="How long to wait for a broker.")
 
 
 def wants_json() -> bool:
@@ -106,7 +98,7 @@ def as_json(value: object) -> str:
     takes_unicode = (sys.stdout.encoding or "").lower().startswith("utf")
     if text.isprintable() and (text.isascii() or takes_unicode):
         return text
-    return "".join(c if c.isascii() and c.isprintable() else _escaped(c) for c in text)
+    return "".join(c if c.isascii() and c.isprintable() else json.dumps(c)[1:-1] for c in text)
 
 
 def log_to_stderr(level: int) -> None:
@@ -127,7 +119,3 @@ class _Formatter(logging.Formatter):
 
 def _escape_lines(text: str) -> str:
     return "\n".join(map(printable, text.split("\n")))
-
-
-def _escaped(character: str) -> str:
-    return "\\u007f" if character == "\x7f" else json.dumps(character)[1:-1]

@@ -84,22 +84,19 @@ class _RequestHandler(BaseHTTPRequestHandler):
         with contextlib.suppress(ConnectionError):
             super().handle()
 
-    def do_GET(self) -> None:
-        self.wfile.write(self._send_head())
-
-    def do_HEAD(self) -> None:
-        self._send_head()
-
     def log_message(self, format: str, *args: Any) -> None:
         """Probes come every few seconds, and would drown the log."""
 
-    def _send_head(self) -> bytes:
+    def do_GET(self) -> None:
         code, kind, body = self._page(self.path.partition("?")[0].rstrip("/"))
         self.send_response(code)
         self.send_header("Content-Type", kind)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
-        return body
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
 
     def _page(self, path: str) -> tuple[int, str, bytes]:
         if path == "/metrics":

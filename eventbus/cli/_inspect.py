@@ -28,21 +28,7 @@ from eventbus._options import SubscribeOptions
 from eventbus._runtime.lifecycle import next_from
 from eventbus._status import Node, draw
 from eventbus._validation import counted, printable
-from eventbus.cli._common import (
-    SECONDS,
-    as_json,
-    broker_option,
-    complain,
-    json_option,
-    log_to_stderr,
-    make_bus,
-    note,
-    say,
-    say_result,
-    started,
-    timeout_option,
-    wants_json,
-)
+from eventbus.cli import _common as cli
 
 _STORE_TIMEOUT = 30
 _TIMEOUT = 5.0
@@ -52,9 +38,9 @@ _RATED = ("published", "confirmed", "received", "acked", "forwarded", "failed", 
 @click.command()
 @click.argument("patterns", metavar="PATTERN...", nargs=-1, required=True)
 @click.option("-n", "--count", type=click.IntRange(1), metavar="N", help="Exit after N events.")
-@timeout_option
-@broker_option
-@json_option
+@cli.timeout_option
+@cli.broker_option
+@cli.json_option
 def tail(patterns: tuple[str, ...], count: int | None, timeout: float) -> None:
     """Print the events that match, until Ctrl-C.
 
@@ -67,8 +53,8 @@ def tail(patterns: tuple[str, ...], count: int | None, timeout: float) -> None:
     """
     if GLOBAL_DLQ in patterns:
         raise click.UsageError("To see dead letters, use: eventbus dead list GROUP")
-    log_to_stderr(logging.WARNING)
-    bus, json_lines, shown = make_bus(), wants_json(), 0
+    cli.log_to_stderr(logging.WARNING)
+    bus, in_json, shown = cli.make_bus(), cli.wants_json(), 0
     lenient = EventDecoder(Decoding(lenient=True))
     ended: SimpleQueue[OSError | None] = SimpleQueue()
 
@@ -77,10 +63,9 @@ def tail(patterns: tuple[str, ...], count: int | None, timeout: float) -> None:
         if shown == count:
             return
         read = lenient.detached(raw._delivery.message)
-        delivery = read._delivery._replace(retained=raw.retained)
-        event = Event(raw.topic, read.data, delivery)
+        event = Event(raw.topic, read.data, read._delivery._replace(retained=raw.retained))
         try:
-            say(as_json(_describe(event)) if json_lines else f"{_clock()}  {_format_event(event)}")
+            cli.say(cli.as_json(_describe(event)) if in_json else f"{_clock()}  {_format(event)}")
         except OSError as error:
             ended.put(error)
         if (shown := shown + 1) == count:
@@ -90,8 +75,8 @@ def tail(patterns: tuple[str, ...], count: int | None, timeout: float) -> None:
     bus._subscriber.subscribe(patterns, show, SubscribeOptions(codec="bytes"))
     bus._runtime.on_stopped.append(lambda: ended.put(None))
     signal.signal(signal.SIGTERM, lambda *_: ended.put(None))
-    with started(bus, timeout), contextlib.suppress(KeyboardInterrupt):
-        note(f"Listening to {', '.join(patterns)}")
+    with cli.started(bus, timeout), contextlib.suppress(KeyboardInterrupt):
+        cli.note(f"Listening to {', '.join(patterns)}")
         if (error := next_from(ended)) is not None:
             raise error
         bus._runtime.check_open()
@@ -113,11 +98,11 @@ def _describe(event: Event[Any]) -> dict[str, Any]:
     return fields | {"headers": thaw(event.headers)}
 
 
-def _format_event(event: Event[Any]) -> str:
+def _format(event: Event[Any]) -> str:
     """An event for people: its topic, its data, and its headers if it has any."""
     fields = _describe(event)
-    data = as_json(fields["data"]) if "data" in fields else f"base64:{fields['data_base64']}"
-    headers = f"  headers={as_json(fields['headers'])}" if fields["headers"] else ""
+    data = cli.as_json(fields["data"]) if "data" in fields else f"base64:{fields['data_base64']}"
+    headers = f"  headers={cli.as_json(fields['headers'])}" if fields["headers"] else ""
     return f"{printable(event.topic)}  {data}{headers}{'  (retained)' * event.retained}"
 
 
@@ -127,16 +112,16 @@ def _clock() -> str:
 
 
 @click.group()
-@broker_option
-@json_option
+@cli.broker_option
+@cli.json_option
 def dead() -> None:
     """List, replay or discard a group's dead letters."""
 
 
 def _group_options(command: Callable[..., None]) -> Callable[..., None]:
     for decorate in (
-        json_option,
-        broker_option,
+        cli.json_option,
+        cli.broker_option,
         click.option(
             "--store",
             type=click.Path(exists=True, dir_okay=False),
@@ -151,12 +136,12 @@ def _group_options(command: Callable[..., None]) -> Callable[..., None]:
 
 @contextlib.contextmanager
 def _open_bus(group: str, queue: bool, store: str | None) -> Iterator[tuple[Bus, str | Queue]]:
-    log_to_stderr(logging.CRITICAL)
+    cli.log_to_stderr(logging.CRITICAL)
     address = Queue(group) if queue else group
     if store is None:
-        yield make_bus(), address  # Admin operations make their own connections.
+        yield cli.make_bus(), address  # Admin operations make their own connections.
     else:
-        with started(make_bus(store=store), _STORE_TIMEOUT) as bus:
+        with cli.started(cli.make_bus(store=store), _STORE_TIMEOUT) as bus:
             yield bus, address
 
 
@@ -168,16 +153,16 @@ def list_(limit: int, **where: Any) -> None:
     with _open_bus(**where) as (bus, address):
         letters = bus.dead_letters(address, limit + 1)
     for letter in letters[:limit]:
-        if wants_json():
+        if cli.wants_json():
             cause = {f: getattr(letter, f) for f in ("group", "reason", "error", "attempts")}
-            say(as_json(_describe(letter.event) | cause))
+            cli.say(cli.as_json(_describe(letter.event) | cause))
         else:
-            say(f"{printable(letter.event.id or '(no id)')}  {_format_event(letter.event)}")
-            say(f"  {letter.reason} at attempt {letter.attempts}: {printable(letter.error)}")
+            cli.say(f"{printable(letter.event.id or '(no id)')}  {_format(letter.event)}")
+            cli.say(f"  {letter.reason} at attempt {letter.attempts}: {printable(letter.error)}")
     if len(letters) > limit:
-        note("There are more. Raise --limit to see them.")
+        cli.note("There are more. Raise --limit to see them.")
     elif not letters:
-        note(f"{where['group']!r} has no dead letters.")
+        cli.note(f"{where['group']!r} has no dead letters.")
 
 
 @dead.command()
@@ -202,17 +187,17 @@ def discard(ids: tuple[str, ...], everything: bool, **where: Any) -> None:
 
 
 def _report(verb: str, count: int, ids: tuple[str, ...]) -> None:
-    say_result({verb: count}, f"{verb.capitalize()} {count:,}")
+    cli.say_result({verb: count}, f"{verb.capitalize()} {count:,}")
     if count < len(set(ids)):
-        complain(f"No dead letter was found for {counted(len(set(ids)) - count, 'id')}.")
+        cli.complain(f"No dead letter was found for {counted(len(set(ids)) - count, 'id')}.")
         sys.exit(1)
 
 
 @click.command()
 @click.argument("url")
 @click.option("-w", "--watch", is_flag=True, help="Keep looking, and show rates, until Ctrl-C.")
-@click.option("--interval", type=SECONDS, default=1, metavar="SECONDS", help="Between two looks.")
-@json_option
+@cli.seconds_option("--interval", default=1, help="Between two looks.")
+@cli.json_option
 def status(url: str, watch: bool, interval: float) -> None:
     """Draw a running bus's actor tree, backlogs and restarts.
 
@@ -224,32 +209,27 @@ def status(url: str, watch: bool, interval: float) -> None:
     url = _status_url(url)
     if not watch:
         report = _fetch(url)
-        say_result(report, draw_report(report))
+        cli.say_result(report, draw_report(report))
         sys.exit(0 if report["ready"] else 1)
-    with contextlib.suppress(KeyboardInterrupt), _screen() as show:
-        for frame in _frames(url):
-            show(frame)
-            time.sleep(interval)
-
-
-def _frames(url: str) -> Iterator[str]:
-    """What `--watch` shows at each look. It goes on while the bus does not answer."""
     before, then = None, 0.0
-    while True:
-        try:
-            report, now = _fetch(url), time.monotonic()
-            text = draw_report(report, before, now - then)
-            before, then = report, now
-        except NotReady as error:
-            before, text = None, printable(str(error))
-            report = {"ready": False, "message": text}
-        yield as_json(report) if wants_json() else f"{_clock()}\n{text}"
+    with contextlib.suppress(KeyboardInterrupt), _screen() as show:
+        while True:
+            try:
+                report, now = _fetch(url), time.monotonic()
+                text = draw_report(report, before, now - then)
+                before, then = report, now
+            except NotReady as error:  # Watching goes on while the bus does not answer.
+                before, text = None, printable(str(error))
+                report = {"ready": False, "message": text}
+            show(cli.as_json(report) if cli.wants_json() else f"{_clock()}\n{text}")
+            time.sleep(interval)
 
 
 @contextlib.contextmanager
 def _screen() -> Iterator[Callable[[str], None]]:
-    if wants_json() or not sys.stdout.isatty():
-        yield say
+    """Give a function that shows a frame: in place on a terminal, and otherwise as more lines."""
+    if cli.wants_json() or not sys.stdout.isatty():
+        yield cli.say
         return
     from rich.live import Live
     from rich.text import Text
@@ -289,9 +269,7 @@ def _fetch(url: str) -> dict[str, Any]:
         raise NotReady(f"{url} answers, but not with the status of a bus.") from None
 
 
-def draw_report(
-    now: dict[str, Any], before: dict[str, Any] | None = None, seconds: float = 1
-) -> str:
+def draw_report(now: dict[str, Any], before: Any = None, seconds: float = 1) -> str:
     """A report drawn as a tree, with the rates since an earlier one."""
     nodes = _nodes(now["tree"], before["tree"] if before else [], seconds)
     return draw(Node(f"Bus: {now['message']}", nodes, {"pending": now["pending"]}))

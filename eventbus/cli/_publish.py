@@ -24,17 +24,7 @@ from eventbus._bus import Bus
 from eventbus._codecs._objects import deep_json, guarded
 from eventbus._errors import BusError, ConfigError, EncodeError, Full, Refused, TooLarge
 from eventbus._event import Receipt
-from eventbus.cli._common import (
-    broker_option,
-    complain,
-    json_option,
-    log_to_stderr,
-    make_bus,
-    note,
-    say_result,
-    started,
-    timeout_option,
-)
+from eventbus.cli import _common as cli
 
 _IN_FLIGHT = 5000
 _PADDING = "\ufeff\x1a\u00a0 \t\r\n\f"
@@ -61,18 +51,11 @@ class Unreadable(Exception):
 @click.option("--mandatory", is_flag=True, help="Fail if nobody listens.")
 @click.option("--retain", is_flag=True, help="Have an MQTT broker keep it for later subscribers.")
 @click.option("--ttl", type=float, metavar="SECONDS", help="Drop it if it is not handled by then.")
-@timeout_option
-@broker_option
-@json_option
+@cli.timeout_option
+@cli.broker_option
+@cli.json_option
 def publish(
-    topic: str,
-    data: str | None,
-    file: io.BufferedReader | None,
-    headers: tuple[str, ...],
-    queue: bool,
-    codec: str,
-    timeout: float,
-    **options: Any,
+    topic: str, data: str | None, file: Any, queue: bool, codec: str, timeout: float, **options: Any
 ) -> None:
     """Publish DATA, or JSON Lines, and wait for the broker to confirm.
 
@@ -88,11 +71,11 @@ def publish(
         raise click.UsageError("Give DATA or --file, not both.")
     if data is None and file is None and sys.stdin.isatty():
         raise click.UsageError("Give DATA, or --file, or pipe JSON Lines in.")
-    if wrong := [header for header in headers if "=" not in header]:
+    if wrong := [header for header in options["headers"] if "=" not in header]:
         raise click.UsageError(f"A header is NAME=TEXT, and {wrong[0]!r} has no '='.")
-    options["headers"] = dict(header.split("=", 1) for header in headers) or None
-    log_to_stderr(logging.CRITICAL)  # Each failure is reported below, with its line.
-    bus = make_bus(codec=codec)
+    options["headers"] = dict(header.split("=", 1) for header in options["headers"]) or None
+    cli.log_to_stderr(logging.CRITICAL)  # Each failure is reported below, with its line.
+    bus = cli.make_bus(codec=codec)
     # Declaring the queue here could disagree with its limits, or create one from a mistyped name.
     schemes = [SCHEMES[broker._scheme] for broker in bus._runtime.brokers.settings.values()]
     must_declare = not all(scheme.foreign_queues for scheme in schemes)
@@ -104,14 +87,14 @@ def publish(
 
     if data is not None and data != "-":
         value = _argument(data, codec)
-        with started(bus, timeout):
+        with cli.started(bus, timeout):
             _check_exists(bus, address)
             (receipt := send(value)).wait(timeout)
-        say_result({"published": 1, "failed": 0, "id": receipt.id}, f"Published {receipt.id}")
+        cli.say_result({"published": 1, "failed": 0, "id": receipt.id}, f"Published {receipt.id}")
         return
     stream: Any = file or sys.stdin.buffer
     lines = _LinePublisher(lambda text: send(_value(text, codec)), timeout)
-    with started(bus, timeout):
+    with cli.started(bus, timeout):
         _check_exists(bus, address)
         try:
             with _progress(stream) as advance:
@@ -126,16 +109,14 @@ def _check_exists(bus: Bus, address: str | Queue) -> None:
     """Refuse a missing queue where a publish would create it, as on MQTT."""
     resolved = bus._subscriber.dedicated(address, "") if isinstance(address, Queue) else ()
     for brokers, spec in resolved:
-        for broker in brokers:
-            try:
-                missing = hasattr(broker.transport, "lacks") and broker.transport.lacks(spec)
-            except Setback as setback:
-                raise BusError(str(setback)) from None
-            if missing:
-                raise Refused(
-                    f"There is no queue {spec.name!r}. Check the name, or start the program "
-                    "that declares it."
-                )
+        transports = [broker.transport for broker in brokers]
+        try:
+            missing = any(one.lacks(spec) for one in transports if hasattr(one, "lacks"))
+        except Setback as setback:
+            raise BusError(str(setback)) from None
+        if missing:
+            fix = "Check the name, or start the program that declares it."
+            raise Refused(f"There is no queue {spec.name!r}. {fix}")
 
 
 class _LinePublisher:
@@ -147,7 +128,7 @@ class _LinePublisher:
         self.published = self.failed = 0
 
     def publish(self, stream: io.BufferedReader, advance: Callable[[int], None]) -> bool:
-        """Returns False if the input or the broker failed before the end."""
+        """Publish every line. Returns False if the input or the broker failed before the end."""
         finished = True
         try:
             try:
@@ -159,22 +140,20 @@ class _LinePublisher:
                     self._collect(leave=_IN_FLIGHT)
                     advance(self.published)
             except Unreadable as error:
-                complain(error)
+                cli.complain(error)
                 finished = False
             self._collect(leave=0)
         except (Full, TimeoutError):
             first = self._waiting[0][0] if self._waiting else 1
-            complain(
-                f"The broker has confirmed nothing for {self._timeout:g} s. "
-                f"From line {first} on, events may not have arrived."
-            )
+            cause = f"The broker has confirmed nothing for {self._timeout:g} s."
+            cli.complain(f"{cause} From line {first} on, events may not have arrived.")
             return False
         return finished
 
     def report(self) -> None:
         failed = self.failed + len(self._waiting)
         text = f"Published {self.published:,}" + (f", and {failed:,} failed" if failed else "")
-        say_result({"published": self.published, "failed": failed}, text)
+        cli.say_result({"published": self.published, "failed": failed}, text)
 
     def _collect(self, leave: int) -> None:
         """Count the finished receipts, and wait for more until at most `leave` are left."""
@@ -190,7 +169,7 @@ class _LinePublisher:
 
     def _fail(self, number: int, error: Exception) -> None:
         self.failed += 1
-        note(f"Line {number}: {error}")
+        cli.note(f"Line {number}: {error}")
 
 
 def _value(text: str, codec: str) -> object:
@@ -230,11 +209,9 @@ def _progress(stream: io.BufferedReader) -> Iterator[Callable[[int], None]]:
 def parse(text: str) -> object:
     """The value of a JSON text. Raises `Unreadable`."""
     try:
-        raw = text.encode()
+        return _decode(raw := text.encode())
     except UnicodeEncodeError:
         raise Unreadable("It is not UTF-8. Save it as UTF-8") from None
-    try:
-        return _decode(raw)
     except RecursionError:
         raise Unreadable("It is nested too deeply") from None
     except ValueError as error:

@@ -18,7 +18,7 @@ import click
 from eventbus._bus import Bus
 from eventbus._errors import BusError, ConfigError
 from eventbus.bridges._file import Settings, build, load, parse_listen, reload
-from eventbus.cli._common import SECONDS, as_json, json_option, log_to_stderr, say, wants_json
+from eventbus.cli import _common as cli
 from eventbus.cli._http import Metrics, serving
 from eventbus.telemetry import Telemetry
 
@@ -33,9 +33,7 @@ listen_option = click.option(
     callback=lambda _, __, text: None if text is None else parse_listen(text),
     help="Serve /metrics, /status, /ready and /live. With no HOST, on loopback.",
 )
-stop_timeout_option = click.option(
-    "--stop-timeout", type=SECONDS, default=25, metavar="SECONDS", help="How long to drain."
-)
+stop_timeout_option = cli.seconds_option("--stop-timeout", default=25, help="How long to drain.")
 
 
 @click.command()
@@ -51,10 +49,8 @@ def run(target: str, listen: tuple[str, int] | None, stop_timeout: float) -> Non
       eventbus run shop.worker:bus --listen 9464
     """
     bus = _load(target)
-    log_to_stderr(logging.INFO)
-    with contextlib.ExitStack() as stack:
-        if listen is not None:
-            stack.enter_context(serving(listen, bus.status, _global_metrics()))
+    cli.log_to_stderr(logging.INFO)
+    with serving(listen, bus.status, _global_metrics()) if listen else contextlib.nullcontext():
         if isinstance(bus, Bus):
             bus.run(stop_timeout)
         else:
@@ -65,7 +61,7 @@ def run(target: str, listen: tuple[str, int] | None, stop_timeout: float) -> Non
 
 @click.command()
 @click.argument("target", metavar="MODULE:BUS")
-@json_option
+@cli.json_option
 def topology(target: str) -> None:
     """Print the RabbitMQ definitions that a module's bus needs.
 
@@ -77,7 +73,7 @@ def topology(target: str) -> None:
     """
     with contextlib.redirect_stdout(sys.stderr):  # What the module prints is no part of the JSON.
         definitions = _load(target).topology()
-    say(as_json(definitions) if wants_json() else json.dumps(definitions, indent=2))
+    cli.say(cli.as_json(definitions) if cli.wants_json() else json.dumps(definitions, indent=2))
 
 
 def _load(target: str) -> Bus | AsyncBus:
@@ -124,7 +120,7 @@ def bridge(file: str, listen: tuple[str, int] | None, stop_timeout: float) -> No
     SIGHUP reads the file again, and a bad file changes nothing. SIGTERM drains and exits.
     --listen takes the place of the file's own listen.
     """
-    log_to_stderr(logging.INFO)
+    cli.log_to_stderr(logging.INFO)
     hangups: SimpleQueue[bool] = SimpleQueue()  # Unlike an Event, it is safe in a signal handler.
     if hasattr(signal, "SIGHUP"):
         signal.signal(signal.SIGHUP, lambda *_: hangups.put(True))
@@ -144,17 +140,17 @@ def bridge(file: str, listen: tuple[str, int] | None, stop_timeout: float) -> No
 
 @click.command()
 @click.argument("file")
-@json_option
+@cli.json_option
 def check(file: str) -> None:
     """Validate a bridge FILE, and list every problem. It connects to nothing."""
     try:
         load(file)
     except ConfigError as error:
-        if not wants_json():
+        if not cli.wants_json():
             raise
-        say(as_json({"valid": False, "problems": error.problems}))
+        cli.say(cli.as_json({"valid": False, "problems": error.problems}))
         sys.exit(2)
-    say(as_json({"valid": True, "problems": []}) if wants_json() else f"{file} is valid.")
+    cli.say_result({"valid": True, "problems": []}, f"{file} is valid.")
 
 
 def _reload(bus: Bus, file: str, settings: Settings, hangups: SimpleQueue[bool]) -> None:
