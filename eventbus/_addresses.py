@@ -1,4 +1,4 @@
-"""The addresses that are more than a topic."""
+"""`Queue`, `Group` and `Exchange`: the addresses other than topics."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ GLOBAL_DLQ = "!!GLOBAL_DLQ"
 class Queue:
     """A durable point-to-point queue. Past a limit, its oldest events become dead letters.
 
-    With `declare=False` it is somebody else's, and keeps its owner's arrangements.
+    With `declare=False` it is somebody else's, and is used as its owner declared it.
     """
 
     name: str

@@ -18,7 +18,7 @@ from eventbus._validation import caught, choice, suggest
 
 
 class Scheme(NamedTuple):
-    """A URL scheme and its TLS twin, as the transport that serves them describes them."""
+    """Describes a URL scheme and its TLS variant. Each transport registers its own."""
 
     name: str
     port: int
@@ -261,15 +261,13 @@ class Broker:
         return bool(getattr(self, name) != _DEFAULTS[name])
 
     def _normalise(self) -> None:
-        failover: object = self.failover
-        if isinstance(failover, str | list):
+        if isinstance(failover := self.failover, str | list):
             self._set("failover", (failover,) if isinstance(failover, str) else tuple(failover))
         version: object = self.mqtt_version
         if version == 5:
             self._set("mqtt_version", "5")
         for name in _RANGES:
-            value = getattr(self, name)
-            if isinstance(value, float) and value.is_integer():
+            if isinstance(value := getattr(self, name), float) and value.is_integer():
                 self._set(name, int(value))
 
     def _merge(self, url: Url) -> list[str]:

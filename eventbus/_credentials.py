@@ -7,10 +7,12 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Literal, NoReturn
 
 from actors.ports import Refusal
 from eventbus._errors import ConfigError, raise_problems
+from eventbus._validation import caught
 
 if TYPE_CHECKING:
     import ssl
@@ -40,22 +42,16 @@ class Secret:
 
     def _read(self) -> str:
         """Its value now. Raises `ConfigError` if there is none."""
-        if self._kind == "file":
-            return self._read_file()
-        value = os.environ.get(self._where)
-        if value is None:
-            raise ConfigError(f"The environment variable {self._where} is not set. Set it.")
-        return value
-
-    def _read_file(self) -> str:
+        if self._kind == "env":
+            if (value := os.environ.get(self._where)) is None:
+                raise ConfigError(f"The environment variable {self._where} is not set. Set it.")
+            return value
         try:
             with open(self._where, "rb") as file:
                 raw = file.read(_MAX_BYTES + 1)
         except OSError as error:
-            raise ConfigError(
-                f"The file {self._where} cannot be read: {error.strerror}. "
-                "Check its path and permissions."
-            ) from None
+            cause = f"The file {self._where} cannot be read: {error.strerror}."
+            raise ConfigError(f"{cause} Check its path and permissions.") from None
         if len(raw) > _MAX_BYTES:
             raise ConfigError(f"The file {self._where} is too large for a secret. Check its path.")
         wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
@@ -94,8 +90,8 @@ def reveal(value: str | Secret, what: str) -> str:
 
 @dataclass(frozen=True)
 class Tls:
-    """Whom to trust, and how to prove who we are. Each is a PEM file's path, or a `Secret` that
-    holds PEM text, and is read anew at each connect.
+    """The certificate authority to trust, and the client's own certificate and key. Each is a PEM
+    file's path, or a `Secret` that holds PEM text, and is read anew at each connect.
 
     The broker's certificate and host name are always checked: against `ca_cert`, or without it
     against the system's authorities. `client_key` may be left out if `client_cert` includes it.
@@ -108,15 +104,14 @@ class Tls:
     def __post_init__(self) -> None:
         problems: list[str] = []
         for name in _TLS_FIELDS:
-            value = getattr(self, name)
-            if value is not None and not isinstance(value, Secret):
-                try:
-                    object.__setattr__(self, name, absolute_path(value, f"Tls {name}"))
-                except ConfigError as error:
-                    problems += error.problems
+            problems += caught(partial(self._make_absolute, name))
         if self.client_key is not None and self.client_cert is None:
             problems.append("Tls has a client_key but no client_cert. Give both.")
         raise_problems(problems)
+
+    def _make_absolute(self, name: str) -> None:
+        if not isinstance(path := getattr(self, name), Secret | None):
+            object.__setattr__(self, name, absolute_path(path, f"Tls {name}"))
 
 
 def ssl_context(tls: Tls | None) -> ssl.SSLContext:
@@ -129,10 +124,8 @@ def ssl_context(tls: Tls | None) -> ssl.SSLContext:
         try:
             context = ssl.create_default_context(cafile=ca)
         except OSError as error:
-            raise Refusal(
-                f"The ca_cert {tls.ca_cert!r} cannot be used: {explain(error)}. "
-                "Give a certificate in PEM form."
-            ) from None
+            cause = f"The ca_cert {tls.ca_cert!r} cannot be used: {explain(error)}."
+            raise Refusal(f"{cause} Give a certificate in PEM form.") from None
         try:
             if cert is not None:
                 context.load_cert_chain(cert, key, password=_no_passphrase)

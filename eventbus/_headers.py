@@ -29,18 +29,14 @@ def freeze(headers: Mapping[str, Any] | None) -> PMap[str, Any]:
         if headers is None or headers is EMPTY:
             return EMPTY
         if not isinstance(headers, Mapping):
-            raise EncodeError(
-                f"headers must be a mapping such as {{'name': 'value'}}, "
-                f"not {type(headers).__name__}."
-            )
+            kind = type(headers).__name__
+            raise EncodeError(f"headers must be a mapping such as {{'name': 'value'}}, not {kind}.")
         headers = dict(headers.items())
     if not headers:
         return EMPTY
     if len(headers) > MAX_HEADERS:
-        raise TooLarge(
-            f"There are {len(headers)} headers, and the limit is {MAX_HEADERS}. "
-            "Put the rest in the data."
-        )
+        cause = f"There are {len(headers)} headers, and the limit is {MAX_HEADERS}."
+        raise TooLarge(f"{cause} Put the rest in the data.")
     if TOPIC in headers or ATTEMPT in headers:
         name = TOPIC if TOPIC in headers else ATTEMPT
         raise EncodeError(f"The header {name!r} is the bus's own. Choose another name.")

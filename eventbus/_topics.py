@@ -18,7 +18,7 @@ T = TypeVar("T", bound=Hashable)
 MAX_BYTES = 255
 _MAX_COVER_STATES = 1000
 
-# Control characters and Unicode's non-characters, over which MQTT brokers hang up.
+# Control characters and Unicode's non-characters, which make MQTT brokers disconnect.
 _UNFIT = "\x00-\x1f\x7f-\x9f\ufdd0-\ufdef" + "".join(
     chr(plane << 16 | last) for plane in range(17) for last in (0xFFFE, 0xFFFF)
 )
@@ -153,7 +153,7 @@ def _parse(text: object, field: str, *, pattern: bool) -> str:
 
 
 def _problem(text: str, *, pattern: bool) -> str | None:
-    """What is wrong with how it is written, as the end of a sentence."""
+    """What is wrong with the spelling of a topic or pattern, as the end of a sentence."""
     if found := UNFIT.search(text):
         return f"holds {found[0]!r}, a control character or one that is not text. Remove it."
     slash = is_slashed(text)
@@ -217,7 +217,7 @@ def covers(outer: str, inner: str) -> bool:
     trie.add(outer, True)
     # The hardest word to match for a wildcard of `inner` is one that `outer` does not name, and
     # "*" is such a word. Each state is where `outer` stands after one way of reading `inner`.
-    states = {frozenset(_with_hashes([trie._root]))}
+    states = {frozenset(_with_hashes([trie]))}
     for word in _words(inner):
         if word != "#":
             states = {frozenset(_step(state, word)) for state in states}
@@ -230,22 +230,10 @@ def covers(outer: str, inner: str) -> bool:
     return all(any(node.values for node in state) for state in states)
 
 
-class _TrieNode(Generic[T]):
-    """One word of a pattern, with the values of the patterns that end there."""
-
-    __slots__ = ("children", "loops", "values")
-
-    def __init__(self, loops: bool) -> None:
-        self.children: dict[str, _TrieNode[T]] = {}
-        self.values: set[T] = set()
-        self.loops = loops
-        """Whether its word is `#`, which can take one more word and stay."""
-
-
-def _with_hashes(nodes: Iterable[_TrieNode[T]]) -> set[_TrieNode[T]]:
+def _with_hashes(nodes: Iterable[Trie[T]]) -> set[Trie[T]]:
     """These nodes, and those behind each `#` that takes no word."""
-    reached: set[_TrieNode[T]] = set()
-    node: _TrieNode[T] | None
+    reached: set[Trie[T]] = set()
+    node: Trie[T] | None
     for node in nodes:
         while node is not None and node not in reached:
             reached.add(node)
@@ -253,40 +241,49 @@ def _with_hashes(nodes: Iterable[_TrieNode[T]]) -> set[_TrieNode[T]]:
     return reached
 
 
-def _step(nodes: Iterable[_TrieNode[T]], word: str) -> set[_TrieNode[T]]:
+def _step(nodes: Iterable[Trie[T]], word: str) -> set[Trie[T]]:
+    """The nodes that one more word of a topic leads to."""
     reached = []
     for node in nodes:
         if node.loops:
             reached.append(node)
-        if child := node.children.get(word):
+        if (child := node.children.get(word)) is not None:
             reached.append(child)
-        if child := node.children.get("*"):
+        if (child := node.children.get("*")) is not None:
             reached.append(child)
     return _with_hashes(reached)
 
 
 class Trie(Generic[T]):
-    """Maps dotted patterns to values, and finds those that match a topic. Not thread-safe."""
+    """Maps dotted patterns to values, and finds those that match a topic. Not thread-safe.
 
-    def __init__(self) -> None:
-        self._root: _TrieNode[T] = _TrieNode(loops=False)
+    Each node stands for one word, and holds the values of the patterns that end there.
+    """
+
+    __slots__ = ("children", "loops", "values")
+
+    def __init__(self, *, loops: bool = False) -> None:
+        self.children: dict[str, Trie[T]] = {}
+        self.values: set[T] = set()
+        self.loops = loops
+        """Whether its word is `#`, which can take one more word and stay."""
 
     def __bool__(self) -> bool:
-        return bool(self._root.children or self._root.values)
+        return bool(self.children or self.values)
 
     def add(self, pattern: str, value: T) -> None:
         """Add a value under a pattern. Doing so twice is the same as once."""
-        node = self._root
+        node = self
         for word in _words(pattern):
             if word not in node.children:
-                node.children[word] = _TrieNode(loops=word == "#")
+                node.children[word] = Trie(loops=word == "#")
             node = node.children[word]
         node.values.add(value)
 
     def remove(self, pattern: str, value: T) -> None:
-        """Undo `add`, if it was done."""
+        """Remove a value from under a pattern, if it is there, and the nodes left empty."""
         path = []
-        node = self._root
+        node = self
         for word in _words(pattern):
             if word not in node.children:
                 return
@@ -294,14 +291,12 @@ class Trie(Generic[T]):
             node = node.children[word]
         node.values.discard(value)
         for parent, word in reversed(path):
-            if node.values or node.children:
-                break
-            del parent.children[word]
-            node = parent
+            if not parent.children[word]:
+                del parent.children[word]
 
     def match(self, topic: str) -> set[T]:
         """The values of all patterns that match a dotted topic, in a new set."""
-        nodes = _with_hashes([self._root])
+        nodes = _with_hashes([self])
         for word in _words(topic):
             nodes = _step(nodes, word)
             if not nodes:

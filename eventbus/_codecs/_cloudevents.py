@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from binascii import a2b_base64, b2a_base64
+from base64 import b64encode
+from binascii import a2b_base64
 from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import quote
@@ -17,14 +18,15 @@ from eventbus._headers import MAX_BYTES, MAX_HEADERS, freeze
 
 _PACKED = "eventbusheaders"
 """Holds the headers that cannot be extensions, as base64 of a msgpack map to keep their types."""
-_TEXTS = ("specversion", "id", "source", "type", "time", "datacontenttype", "data_base64")
-_OURS = ("correlationid", "replyto", _PACKED)
-_TAKEN = frozenset((*_TEXTS, *_OURS, "data", "subject", "dataschema"))
+_REQUIRED = ("specversion", "id", "source", "type")
+_TEXTS = (*_REQUIRED, "time", "datacontenttype", "data_base64", "correlationid", "replyto", _PACKED)
+_RESERVED = frozenset((*_TEXTS, "data", "subject", "dataschema"))
 _EXTENSION_NAME = re.compile("[a-z0-9]{1,20}")
 _NO_TOPIC = "eventbus.reply"
 
 _encode = msgspec.json.Encoder().encode
 _pack = msgspec.msgpack.Encoder(enc_hook=plain).encode
+_unpack = msgspec.msgpack.Decoder(dict[str, Any]).decode
 _raw_json = msgspec.json.Decoder(msgspec.Raw).decode
 _members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _MAX_BESIDE_DATA = 16 * MAX_BYTES
@@ -61,11 +63,11 @@ def wrap(message: Message, source: str | None) -> Message:
         for name, value in message.headers.items():
             (envelope if _is_extension(name, value) else packed)[name] = value
         if packed:
-            envelope[_PACKED] = _base64(_pack(packed))
+            envelope[_PACKED] = b64encode(_pack(packed)).decode()
     if _is_utf8_json(message.content_type) and _is_bare_json(message.body):
         envelope["data"] = msgspec.Raw(message.body)
     else:
-        envelope["data_base64"] = _base64(message.body)
+        envelope["data_base64"] = b64encode(message.body).decode()
     return message._replace(body=_encode(envelope), content_type=CLOUDEVENTS)
 
 
@@ -89,11 +91,13 @@ def unwrap(message: Message) -> Message:
     decode = guarded(msgspec.json.decode, deep_json)
     found = ((name, decode(bytes(raw))) for name, raw in members.items())
     extensions = {name: value for name, value in found if value is not None}
-    if _PACKED in texts:
-        extensions |= _unpack(texts[_PACKED])
+    if (packed := texts.get(_PACKED)) is not None:
+        if len(packed) > 2 * MAX_BYTES:
+            raise ValueError(f"The CloudEvent's {_PACKED!r} is over the limit for headers.")
+        extensions |= guarded(_unpack, deep_msgpack)(a2b_base64(packed, strict_mode=True))
     headers = freeze(extensions)
     if message.headers is not EMPTY:
-        # The envelope keeps types that MQTT's own properties lose, so it has the last word.
+        # The envelope keeps types that MQTT's own properties lose, so its values win.
         headers = message.headers.update(headers)
     return message._replace(
         body=body,
@@ -107,7 +111,7 @@ def unwrap(message: Message) -> Message:
 
 
 def _is_extension(name: str, value: object) -> bool:
-    if name in _TAKEN or not _EXTENSION_NAME.fullmatch(name):
+    if name in _RESERVED or not _EXTENSION_NAME.fullmatch(name):
         return False
     if isinstance(value, int):
         return -(2**31) <= value < 2**31
@@ -119,16 +123,12 @@ def _is_utf8_json(content_type: str | None) -> bool:
 
 
 def _is_bare_json(body: bytes) -> bool:
-    """Whether it can stand inside the envelope and come out byte for byte."""
+    """Whether the body can stand inside the envelope and come out byte for byte."""
     try:
         body.decode()  # A raw decode does not check the text inside strings.
         return len(guarded(_raw_json, deep_json)(body)) == len(body)
     except (ValueError, RecursionError):
         return False
-
-
-def _base64(raw: bytes) -> str:
-    return b2a_base64(raw, newline=False).decode()
 
 
 def _parse(body: bytes) -> tuple[dict[str, str], dict[str, msgspec.Raw]]:
@@ -139,7 +139,7 @@ def _parse(body: bytes) -> tuple[dict[str, str], dict[str, msgspec.Raw]]:
             raise ValueError("The CloudEvent's extensions are over the limits for headers.")
     members = guarded(_members, deep_json)(body)
     texts = {}
-    for name in (*_TEXTS, *_OURS):
+    for name in _TEXTS:
         if name in members:
             try:
                 text = msgspec.json.decode(members.pop(name), type=str | None)
@@ -147,7 +147,7 @@ def _parse(body: bytes) -> tuple[dict[str, str], dict[str, msgspec.Raw]]:
                 raise ValueError(f"The CloudEvent's {name!r} is not a string.") from None
             if text is not None:
                 texts[name] = text
-    if missing := [name for name in _TEXTS[:4] if not texts.get(name)]:
+    if missing := [name for name in _REQUIRED if not texts.get(name)]:
         raise ValueError(f"The body is not a CloudEvent: it has no {', '.join(missing)}.")
     if texts["specversion"] != "1.0":
         raise ValueError(f"The CloudEvent's specversion is {texts['specversion'][:20]!r}, not 1.0.")
@@ -166,13 +166,6 @@ def _content(texts: dict[str, str], data: msgspec.Raw | None) -> tuple[bytes, st
     if not content_type or is_json(media_type(content_type)) or not body.startswith(b'"'):
         return body, JSON
     return msgspec.json.decode(body).encode(charset(content_type) or "utf_8"), content_type
-
-
-def _unpack(text: str) -> dict[str, Any]:
-    decode = msgspec.msgpack.Decoder(dict[str, Any]).decode
-    if len(text) > 2 * MAX_BYTES:
-        raise ValueError(f"The CloudEvent's {_PACKED!r} is over the limit for headers.")
-    return guarded(decode, deep_msgpack)(a2b_base64(text, strict_mode=True))
 
 
 def _seconds(text: str) -> float | None:

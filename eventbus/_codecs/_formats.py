@@ -51,11 +51,11 @@ class Format(Value, frozen=True):
 
     name: str
     content_type: str
-    """Of what `fast` gives: for cloudevents, that of the data inside the envelope."""
+    """That of the bodies from `fast`: for cloudevents, that of the data inside the envelope."""
     encode: Callable[[object], tuple[Any, str]]
     """Gives the body and its content type, or raises `EncodeError`."""
     fast: Callable[[object], bytes] | None = None
-    """Gives the same body for a dict or a list. After any exception, ask `encode` why."""
+    """Gives the same body for a dict or a list. If it raises, `encode` gives the error."""
     wrap: Callable[[Message, str | None], Message] | None = None
     """Puts a finished message in its envelope, given the bus's name."""
     custom: Codec | None = None
@@ -66,9 +66,8 @@ def resolve(codec: str | Codec) -> Format:
     if not isinstance(codec, str):
         return _custom(codec)
     if codec not in _BUILT_IN:
-        raise ConfigError(
-            f"There is no codec {codec!r}. {suggest(codec, _BUILT_IN)} Or pass a Codec."
-        )
+        hint = suggest(codec, _BUILT_IN)
+        raise ConfigError(f"There is no codec {codec!r}. {hint} Or pass a Codec.")
     return _BUILT_IN[codec]
 
 
@@ -93,9 +92,8 @@ def _encode_text(data: object) -> tuple[bytes, str]:
     if isinstance(data, _BINARY):
         return bytes(data), BYTES
     if not isinstance(data, str):
-        raise EncodeError(
-            f"The text codec takes a str as data, not {type(data).__name__}. Use codec='json'."
-        )
+        kind = type(data).__name__
+        raise EncodeError(f"The text codec takes a str as data, not {kind}. Use codec='json'.")
     try:
         return data.encode(), TEXT
     except UnicodeEncodeError as error:
@@ -108,10 +106,8 @@ def _encode_bytes(data: object) -> tuple[bytes, str]:
     if data is None:
         return b"", BYTES
     if not isinstance(data, _BINARY):
-        raise EncodeError(
-            f"The bytes codec takes bytes as data, not {type(data).__name__}. "
-            "Encode it, or use codec='json' or codec='text'."
-        )
+        fix = "Encode it, or use codec='json' or codec='text'."
+        raise EncodeError(f"The bytes codec takes bytes as data, not {type(data).__name__}. {fix}")
     return bytes(data), BYTES
 
 
@@ -135,9 +131,8 @@ def _custom(codec: Codec) -> Format:
         try:
             body: object = codec.encode(data)
         except Exception as error:
-            raise EncodeError(
-                f"{name} cannot encode data of type {type(data).__name__}: {error!r}"
-            ) from error
+            kind = type(data).__name__
+            raise EncodeError(f"{name} cannot encode data of type {kind}: {error!r}") from error
         if not isinstance(body, _BINARY):
             raise EncodeError(f"{name}.encode must return bytes, not {type(body).__name__}.")
         return bytes(body), content_type
@@ -162,7 +157,7 @@ class _Decoders(NamedTuple):
     json: Decode
     msgpack: Decode
     convert: Decode
-    """From a value that is already decoded."""
+    """Converts a value that is already decoded."""
 
 
 class Reader:
@@ -184,7 +179,7 @@ class Reader:
         self._decoders = _decoders_for(self._type)
 
     def decoder(self, content_type: str | None) -> Decode:
-        """From a body to data. Any exception that it raises means undecodable."""
+        """The function that decodes such a body. Any exception that it raises means undecodable."""
         media = media_type(content_type)
         if _media.is_pickle(media):
             return partial(_fail, f"{content_type} can run code, so it is never decoded.")

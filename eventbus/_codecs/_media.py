@@ -14,7 +14,6 @@ REFERENCE = "application/x-eventbus-reference"
 
 _CHARSET = re.compile(r';\s*charset\s*=\s*"?([^\s";]+)', re.IGNORECASE)
 _CHARSETS = frozenset((*aliases.values(), "koi8_u", "cp874"))
-_PICKLES = ("pickle", "python-serialize", "python-serialise")
 
 
 def media_type(content_type: str | None) -> str:
@@ -31,7 +30,7 @@ def is_msgpack(media: str) -> bool:
 
 
 def is_pickle(media: str) -> bool:
-    return media.endswith(_PICKLES)
+    return media.endswith(("pickle", "python-serialize", "python-serialise"))
 
 
 def charset(content_type: str | None) -> str | None:

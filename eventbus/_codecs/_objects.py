@@ -1,4 +1,4 @@
-"""What msgspec needs beside itself: hooks for more types, error paths, and a nesting limit."""
+"""Adds to msgspec: hooks for more types, the paths in error messages, and a nesting limit."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from itertools import accumulate, islice
-from typing import Any, TypeVar, get_origin
+from typing import Any, TypeAlias, TypeVar, get_origin
 
 import msgspec
 import pyrsistent
 
 T = TypeVar("T")
+_Parser: TypeAlias = Callable[[bytes], T]
 
 _DEEPEST_REPORT = 32
 _WIDEST_REPORT = 100_000
@@ -74,14 +75,14 @@ def build(kind: Any, value: Any) -> object:
 
 
 def build_from_json(kind: Any, value: Any) -> object:
-    """As `build`. A strict pydantic model takes dates and the like only from JSON text."""
+    """The `dec_hook` for JSON. A strict pydantic model takes dates only from JSON text."""
     if is_model(kind):
         return kind.model_validate_json(msgspec.json.encode(value))
     return build(kind, value)
 
 
 def build_from_msgpack(kind: Any, value: Any) -> object:
-    """As `build`. Models are packed with their dates as text, so strictness cannot apply."""
+    """The `dec_hook` for msgpack. Models are packed with dates as text, so it is not strict."""
     return kind.model_validate(value, strict=False) if is_model(kind) else build(kind, value)
 
 
@@ -114,9 +115,7 @@ def _parts(value: Any) -> Iterable[tuple[str, object]]:
     return ((f".{name}", getattr(value, name, None)) for name in names)
 
 
-def guarded(
-    decode: Callable[[bytes], T], too_deep: Callable[[bytes], bool]
-) -> Callable[[bytes], T]:
+def guarded(decode: _Parser[T], too_deep: _Parser[bool]) -> _Parser[T]:
     """Keep a deeply nested body from overflowing the C stack in `decode`.
 
     msgspec counts on the interpreter to stop it. From Python 3.12 that always works; before, it
