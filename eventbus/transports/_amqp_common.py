@@ -1,16 +1,23 @@
-"""What both AMQP transports share: their limits, and the headers that RabbitMQ writes or obeys.
+"""What both AMQP transports share: their limits, RabbitMQ's own headers, and a base driver.
 
 An event may leave by one AMQP and come back by the other, so both must treat those headers alike.
 """
 
 from __future__ import annotations
 
+import socket
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from actors import headers as reserved_headers
-from actors.model import Message
+from actors.messages import Acks, ChannelHandle
+from actors.model import Message, Outgoing
+from actors.ports import DriverListener
+from eventbus._broker import Broker
 from eventbus._errors import ConfigError, TooLarge
+from eventbus.transports._network import Dialer
 
+CLOSE_TIMEOUT = 1.0
 FRAME_SIZE = 128 * 1024
 """RabbitMQ's default, and the most that the bus agrees to unasked."""
 LARGEST_BODY = 512 * 1024 * 1024
@@ -75,3 +82,50 @@ def forget_history(headers: dict[str, Any]) -> None:
     """Remove the broker's record of dead-lettering."""
     for name in _HISTORY:
         headers.pop(name, None)
+
+
+class AmqpDriverBase:
+    """The part of `ConnectionDriver` that hands each call to a publisher or a consumer."""
+
+    def __init__(self, broker: Broker, name: str, listener: DriverListener) -> None:
+        self._broker, self._name, self._listener = broker, name, listener
+        self._dialer = Dialer(broker)
+        self._socket: socket.socket | None = None
+        self._publishers: dict[ChannelHandle, Any] = {}
+        self._consumers: dict[ChannelHandle, Any] = {}
+
+    def abort(self) -> None:
+        self._dialer.abort()
+
+    def fileno(self) -> int | None:
+        return self._socket.fileno() if self._socket else None
+
+    def publish(self, handle: ChannelHandle, first: int, batch: Sequence[Outgoing]) -> None:
+        if publisher := self._publishers.get(handle):
+            publisher.publish(first, batch)
+
+    def settle(self, handle: ChannelHandle, acks: Acks) -> None:
+        if consumer := self._consumers.get(handle):
+            consumer.settle(acks)
+
+    def resize(self, handle: ChannelHandle, window: int) -> None:
+        if consumer := self._consumers.get(handle):
+            consumer.resize(window)
+
+    def close(self, handle: ChannelHandle, last_tag: int | None = None) -> None:
+        if channel := self._consumers.get(handle) or self._publishers.get(handle):
+            channel.close()
+
+    def probe(self, answer: Callable[[float | None], None]) -> None:
+        consumers = list(self._consumers.values())
+        dues: list[float | None] = []
+
+        def on_due(due: float | None) -> None:
+            dues.append(due)
+            if len(dues) == len(consumers):
+                answer(min((due for due in dues if due is not None), default=None))
+
+        for consumer in consumers:
+            consumer.probe(on_due)
+        if not consumers:
+            answer(None)

@@ -183,7 +183,7 @@ def stalled(request, vhost4, start, other):
 
 
 def test_a_slow_broker_gets_heartbeats_until_the_timeout(vhost4, stalled, monkeypatch):
-    for module in ("_connection", "_admin", "_kombu"):
+    for module in ("_connection", "_kombu"):
         monkeypatch.setattr(f"eventbus.transports.amqp.{module}.REPLY_TIMEOUT", 5)
     with pytest.raises(NotReady, match="did not answer within 5 s"):
         stalled(Broker(vhost4.url, heartbeat=1)).result(20)

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import cast
 
 from actors import headers as reserved_headers
@@ -22,10 +22,10 @@ from actors.ports import AdminOperation, Delete, ListDead, Outage, Refusal
 from actors.promise import Promise
 from actors.supervision import Ref, Setback
 from eventbus._broker import Broker
-from eventbus.transports._amqp_common import RETURNS
+from eventbus.transports._amqp_common import CLOSE_TIMEOUT, RETURNS
 from eventbus.transports._network import Dialer
 from eventbus.transports.amqp import _codec, _frames, _kombu
-from eventbus.transports.amqp._connection import CLOSE_TIMEOUT, REPLY_TIMEOUT, Listener, unanswered
+from eventbus.transports.amqp._connection import AmqpConnection, Listener
 from eventbus.transports.amqp._frames import CloseReason
 from eventbus.transports.amqp._publisher import AmqpPublisher
 from eventbus.transports.amqp._session import AdminResult, AmqpSession
@@ -47,7 +47,7 @@ def perform(
         # A user's rights may name only the retry queues that are in use.
         _kombu.delete_queues(broker, name, queues, retry_names(spec.name) if spec.owned else [])
         return 0
-    connection = _kombu.connect(broker, Dialer(broker), name, _raise_if_blocked)
+    connection = AmqpConnection(_kombu.connect(broker, Dialer(broker), name), _raise_if_blocked)
     try:
         session = AmqpSession(connection, topology, lambda _: None)
         letters = _DeadLetterQueue(session, spec.name)
@@ -65,11 +65,6 @@ def _raise_if_blocked(why: str | None) -> None:
         raise Outage(why)
 
 
-def _wait(session: AmqpSession, done: Callable[[], object]) -> None:
-    if not session.connection.run_until(done, time.monotonic() + REPLY_TIMEOUT):
-        raise unanswered(session.connection.login.label)
-
-
 class _DeadLetterQueue(Listener):
     """Goes once through the dead letters that a group has now.
 
@@ -77,13 +72,13 @@ class _DeadLetterQueue(Listener):
     """
 
     def __init__(self, session: AmqpSession, group: str) -> None:
-        self._session, self._group = session, group
+        self._connection, self._group = session.connection, group
         self._name = dead_name(group)
         self._fetched: dict[int, Message] = {}
         self._held: dict[int, None] = {}
         """The tags that are not acked, in order."""
         self._last_was_requeued = False
-        self._left = self._found = self._count_if_exists()
+        self._left = self._found = self._count_if_exists(session)
         channel = session.connection.open(self)
         if channel is None:
             raise Refusal("The broker allows too few channels. Raise its channel_max.")
@@ -135,13 +130,13 @@ class _DeadLetterQueue(Listener):
         count = min(most, self._left, _BATCH)
         self._fetched = {}
         replies = self._channel.call([_frames.get(self._name)] * count)
-        _wait(self._session, lambda: len(replies) == count)
+        self._connection.wait_for(lambda: len(replies) == count)
         self._left = self._left - count if replies[-1][:4] == _frames.GET_OK else 0
         return self._fetched
 
     def _ack(self, tag: int) -> None:
         del self._held[tag]
-        self._session.connection.out.append(_frames.ack(self._channel.number, tag))
+        self._connection.out.append(_frames.ack(self._channel.number, tag))
 
     def _requeue_held(self) -> None:
         """Requeue them in order, and wait until the broker has done so."""
@@ -151,7 +146,7 @@ class _DeadLetterQueue(Listener):
         for start in range(0, len(held), _REQUEUES_AT_ONCE):
             tags = held[start : start + _REQUEUES_AT_ONCE]
             frames = [_frames.reject(self._channel.number, tag, requeue=True) for tag in tags]
-            self._session.connection.out.extend(frames)
+            self._connection.out.extend(frames)
             wanted = ready + len(tags)
             if not any((ready := self._count()) >= wanted for _ in range(_MOST_POLLS)):
                 return  # Somebody else takes them, so their order is not ours to keep.
@@ -159,13 +154,13 @@ class _DeadLetterQueue(Listener):
     def _count(self) -> int:
         """Count the ready letters on the channel of the acks and rejects, and so after those."""
         replies = self._channel.call([_frames.find_queue(self._name)])
-        _wait(self._session, lambda: replies)
+        self._connection.wait_for(lambda: replies)
         return _frames.ready_count(replies)
 
-    def _count_if_exists(self) -> int:
+    def _count_if_exists(self, session: AmqpSession) -> int:
         results: list[AdminResult] = []
-        self._session.admin.ask([_frames.find_queue(self._name)], results.append)
-        _wait(self._session, lambda: results)
+        session.ask([_frames.find_queue(self._name)], results.append)
+        self._connection.wait_for(lambda: results)
         if not isinstance(result := results[0], CloseReason):
             return _frames.ready_count(result)
         if "no queue" in result.text:  # The reply code is the same for a queue whose node is down.
@@ -177,7 +172,7 @@ class _Replayer:
     """Publishes dead letters to their queue. It never declares that: only its name may be known."""
 
     def __init__(self, session: AmqpSession, spec: QueueSpec) -> None:
-        self._session = session
+        self._connection = session.connection
         self._target = ToQueue(spec._replace(owned=False))
         self._outcomes: dict[int, str | None] = {}
         # No Channel actor takes the confirms here, so this object stands in for its reference.
@@ -189,7 +184,7 @@ class _Replayer:
         self._outcomes.clear()
         copies = map(reserved_headers.replayed, letters)
         self._publisher.publish(0, [Outgoing(self._target, copy, Promise()) for copy in copies])
-        _wait(self._session, lambda: len(self._outcomes) == len(letters))
+        self._connection.wait_for(lambda: len(self._outcomes) == len(letters))
         return {index: text for index, text in self._outcomes.items() if text}
 
     def tell(self, message: object) -> None:

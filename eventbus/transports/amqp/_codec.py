@@ -12,7 +12,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from pyrsistent.typing import PMap
 
@@ -26,17 +26,15 @@ from actors.model import (
     Outgoing,
     Reason,
     ToDead,
-    ToQueue,
     ToReply,
     ToRetry,
     ToTopic,
 )
 from eventbus.transports._amqp_common import DEATHS, LIFE_LEFT, escape, forget_history, restore
+from eventbus.transports._network import Chunk
 from eventbus.transports.amqp import _frames
 from eventbus.transports.amqp._frames import BODY, END, HEAD, HEADER, METHOD, OVERHEAD, short
-
-if TYPE_CHECKING:
-    from eventbus.transports._network import Chunk
+from eventbus.transports.amqp._topology import QueueTarget
 
 _BROKER_CAUSES: dict[object, tuple[Reason, str]] = {
     "maxlen": ("overflow", "The queue was full, and this was its oldest event."),
@@ -79,8 +77,7 @@ def from_dead_queue(
     forget_history(headers)
     if not isinstance(death, Mapping):
         return inbound(message, headers), None, 0
-    reason = death.get("reason")
-    if reason == "expired":
+    if (reason := death.get("reason")) == "expired":
         return None
     keys = death.get("routing-keys")
     if isinstance(keys, tuple) and keys and isinstance(keys[0], str):
@@ -95,8 +92,7 @@ def dead_letter(
     message: Message, headers: dict[str, Any], parse_cause: DeadLetterCause | None, group: str
 ) -> Message | None:
     """As `from_dead_queue`, but in the form of `reserved_headers.as_dead`, whoever sent it."""
-    found = from_dead_queue(message, headers)
-    if found is None:
+    if (found := from_dead_queue(message, headers)) is None:
         return None
     message, cause, attempts = found
     if cause is None and reserved_headers.DEAD_REASON in message.headers:
@@ -108,8 +104,11 @@ def dead_letter(
 
 NumberedPublish: TypeAlias = tuple[int, Outgoing]
 """A publish, with the number that its channel gave it."""
+_Shape: TypeAlias = tuple[Callable[..., bytes], bytes, bytes]
+"""What regular publishes have in common: a packer, and the bytes around the body's size."""
 
 _MOST_CACHED = 2048
+_STAMP_SIZE = 40  # A 32-byte id and a timestamp, with which regular properties end.
 _SMALL = 4000  # Fits the smallest frame, and is cheaper to copy than to keep apart.
 _CONTENT = struct.Struct(">BHIHHQ")
 _CAUSE_HEADERS = (
@@ -127,10 +126,8 @@ class AmqpEncoder:
     def __init__(self, channel: int, frame_size: int) -> None:
         self._channel = channel
         self._most = frame_size - OVERHEAD
-        self._shapes: dict[
-            tuple[str, str | None, bool], tuple[Callable[..., bytes], bytes, bytes]
-        ] = {}
-        """By topic, content type and persist: a packer, and the bytes around the body's size."""
+        self._shapes: dict[tuple[str, str | None, bool], _Shape] = {}
+        """By topic, content type and persist."""
 
     def many(self, backlog: deque[NumberedPublish], taken: list[NumberedPublish]) -> bytes:
         """Frame the regular publishes at the front of `backlog`, and move them to `taken`."""
@@ -172,8 +169,11 @@ class AmqpEncoder:
         properties = self._properties(outgoing, key)
         before = _frames.frame(METHOD, self._channel, method)
         before += _CONTENT.pack(HEADER, self._channel, 12 + len(properties), 60, 0, len(body))
-        if cache and not mandatory and _is_regular_outgoing(outgoing, properties):
-            self._cache_shape(outgoing, before[:-8], properties[:-40])
+        # At most a content type and a mode come before the id and the timestamp.
+        plain = properties[0] & 0x7F == 0x10 and _frames.ends_with_stamp(properties)
+        regular = plain and len((message.id or "").encode()) == 32
+        if regular and cache and not mandatory and type(outgoing.target) is ToTopic:
+            self._cache_shape(message, before[:-8], properties[:-_STAMP_SIZE])
         opening = before + properties + END
         if 0 < len(body) <= _SMALL:
             return [opening + _frames.frame(BODY, self._channel, body)]
@@ -186,26 +186,24 @@ class AmqpEncoder:
     def _properties(self, outgoing: Outgoing, key: str) -> bytes:
         target, message = outgoing.target, outgoing.message
         ttl = None if message.expires is None else message.expires - time.monotonic()
-        headers: dict[str, Any] = outbound(
-            message,
-            message.topic if isinstance(target, ToReply) else key,
-            copy=isinstance(target, ToQueue | ToRetry | ToDead),
-        )
+        routed_as = message.topic if isinstance(target, ToReply) else key
+        headers = outbound(message, routed_as, copy=isinstance(target, QueueTarget))
         if isinstance(target, ToRetry):
             if ttl is not None and ttl < _frames.LONGEST_TTL:
                 headers[LIFE_LEFT] = round((ttl - target.delay) * 1000)
             ttl = target.delay
             headers[reserved_headers.TOPIC] = message.topic  # It comes back under yet another key.
         try:
-            return self._check_fits(_frames.encode_properties(message, headers, ttl))
+            return self._encode(message, headers, ttl)
         except ValueError:
             if not isinstance(target, ToDead):
                 raise
         # Better a dead letter without its headers than an event that can never be settled.
         cause = {name: headers[name] for name in _CAUSE_HEADERS if name in headers}
-        return self._check_fits(_frames.encode_properties(message, cause, ttl))
+        return self._encode(message, cause, ttl)
 
-    def _check_fits(self, properties: bytes) -> bytes:
+    def _encode(self, message: Message, headers: dict[str, Any], ttl: float | None) -> bytes:
+        properties = _frames.encode_properties(message, headers, ttl)
         if 12 + len(properties) > self._most:
             raise ValueError(
                 f"its headers take {len(properties)} bytes, and the broker's frames hold "
@@ -213,22 +211,11 @@ class AmqpEncoder:
             )
         return properties
 
-    def _cache_shape(self, outgoing: Outgoing, before: bytes, after: bytes) -> None:
+    def _cache_shape(self, message: Message, before: bytes, after: bytes) -> None:
         if len(self._shapes) >= _MOST_CACHED:
             self._shapes.clear()
-        message = outgoing.message
         pack = struct.Struct(f">{len(before)}sQ{len(after)}s32sQ4sI").pack
         self._shapes[message.topic, message.content_type, message.persist] = pack, before, after
-
-
-def _is_regular_outgoing(outgoing: Outgoing, properties: bytes) -> bool:
-    """Whether its properties are at most a content type, a mode, a 32-byte id and a timestamp."""
-    return (
-        type(outgoing.target) is ToTopic
-        and properties[0] & 0x7F == 0x10
-        and _frames.ends_with_stamp(properties)
-        and len((outgoing.message.id or "").encode()) == 32
-    )
 
 
 # Decoding
@@ -241,7 +228,6 @@ _RUN = 2
 _METHOD = struct.Struct(">3sI4sB").unpack_from
 _HEADER = struct.Struct(">4sI4xQ").unpack_from
 _STAMP = struct.Struct(">32sQ4sI").unpack_from
-_STAMP_SIZE = 40
 
 
 def parse(
@@ -258,21 +244,17 @@ def parse(
     # The broker tells the whole lifetime and not what is left of it, so this errs on the late side.
     # A lifetime of 0 means "now or never", and it was now.
     ttl = int(found.expiration) if found.expiration and found.expiration.isdecimal() else 0
-    expires = time.monotonic() + ttl / 1000 if ttl else None
     message = Message(
         topic,
         body,
         found.content_type,
         found.message_id,
         _seconds(found.timestamp),
-        EMPTY,
-        found.correlation_id,
-        found.reply_to,
-        found.delivery_mode == 2,
-        expires,
-        False,
-        0,
-        found.content_encoding,
+        correlation_id=found.correlation_id,
+        reply_to=found.reply_to,
+        persist=found.delivery_mode == 2,
+        expires=time.monotonic() + ttl / 1000 if ttl else None,
+        content_encoding=found.content_encoding,
     )
     cause = DeadLetterCause("undecodable", problem) if problem else None
     return message, found.headers or {}, cause
@@ -312,10 +294,9 @@ class AmqpDecoder:
         if headers:
             message = inbound(message, headers)
         if plain and _is_regular(message, properties):
-            if len(self._routes) >= _MOST_CACHED:
-                self._routes.clear()
-            if len(self._shapes) >= _MOST_CACHED:
-                self._shapes.clear()
+            for cache in (self._routes, self._shapes):
+                if len(cache) >= _MOST_CACHED:
+                    cache.clear()
             self._routes[method[13 + len(consumer) :]] = message.topic, redelivered
             shape = message.content_type, message.headers, message.persist
             self._shapes[properties[:-_STAMP_SIZE]] = shape

@@ -7,7 +7,7 @@ import socket
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from actors.ports import Outage, Wait
 from eventbus.transports._amqp_common import FRAME_SIZE, LARGEST_BODY, Malformed
@@ -24,13 +24,14 @@ _CONFIRM_SIZE = 13
 
 REPLY_TIMEOUT = 30.0
 """How many seconds an admin operation waits for each reply."""
-CLOSE_TIMEOUT = 1.0
 READ_DELAY = 0.001
 """How many seconds deliveries gather in the socket during a burst."""
 MIN_BURST = 16
 """So many deliveries within that time make a burst."""
 MIN_WINDOW = 256
 """The broker could fill a narrower window during the delay, and would then idle."""
+
+OnReplies: TypeAlias = Callable[[list[bytes]], object]
 
 
 class Login(NamedTuple):
@@ -43,7 +44,7 @@ class Login(NamedTuple):
     channel_max: int
 
 
-class ClosedByBroker(Outage):
+class ConnectionClosed(Outage):
     """The broker closed the connection, and said why."""
 
     def __init__(self, label: str, reason: CloseReason) -> None:
@@ -76,14 +77,6 @@ class Listener:
         """The channel is gone, and its number is free. There is no reason if we closed it."""
 
 
-class _CallBatch(NamedTuple):
-    """Calls that were sent together, and the replies so far."""
-
-    size: int
-    replies: list[bytes]
-    done: Callable[[list[bytes]], object] | None
-
-
 class AmqpChannel:
     """One channel, which opens as it is made. RabbitMQ lets calls follow without waiting."""
 
@@ -92,23 +85,22 @@ class AmqpChannel:
         self.listener = listener
         self.closing = False
         self._out, self._release = connection.out, connection._release
-        self._batches: deque[_CallBatch] = deque()
+        self._batches: deque[tuple[int, list[bytes], OnReplies | None]] = deque()
+        """For calls that were sent together: how many replies are due, those so far, and `done`."""
         self._method = b""
         self._properties: bytes | None = None
         self._pieces: list[bytes] = []
         self._missing = 0
         self.call([_frames.OPEN_CHANNEL])
 
-    def call(
-        self, calls: Sequence[AmqpCall], done: Callable[[list[bytes]], object] | None = None
-    ) -> list[bytes]:
+    def call(self, calls: Sequence[AmqpCall], done: OnReplies | None = None) -> list[bytes]:
         """Send at least one call. Returns the list that fills with their replies.
 
         Replies are counted and not matched, since RabbitMQ lets some overtake a consume-ok.
         """
         self._out.append(b"".join([_frames.frame(METHOD, self.number, c.method) for c in calls]))
-        self._batches.append(_CallBatch(sum(not call.nowait for call in calls), [], done))
-        return self._batches[-1].replies
+        self._batches.append((sum(not call.nowait for call in calls), [], done))
+        return self._batches[-1][1]
 
     def close(self) -> None:
         """Ask the broker to close it. From now on the listener hears only `on_closed`."""
@@ -202,7 +194,7 @@ class ReadCoalescer:
 
 
 class AmqpConnection:
-    """Drives the socket and its channels. Only `run_until` and `close_gracefully` block."""
+    """Drives the socket and its channels. Only the methods that use `run_until` block."""
 
     def __init__(self, login: Login, hindered: Callable[[str | None], None]) -> None:
         self.login = login
@@ -210,10 +202,10 @@ class AmqpConnection:
         """What waits to be written."""
         self.channels: dict[int, AmqpChannel] = {}
         self.reserved = min(max(login.channel_max // 64, 1), 32)
-        """How many channels are kept for the `AdminChannels`."""
+        """How many channels are kept for declarations."""
         self._spare = list(range(self.reserved, 0, -1))
         self._freed: deque[int] = deque()
-        self._highest = self.reserved
+        self._unused = iter(range(self.reserved + 1, login.channel_max + 1))
         self._hindered = hindered
         self.coalescer = ReadCoalescer()
         self._stream = SocketStream(login.sock)
@@ -230,12 +222,8 @@ class AmqpConnection:
         """Open a channel that can be used at once. Returns None if all numbers are taken."""
         if reserved:
             number = self._spare.pop() if self._spare else 0
-        elif self._freed:
-            number = self._freed.popleft()
-        elif self._highest < self.login.channel_max:
-            number = self._highest = self._highest + 1
         else:
-            number = 0
+            number = self._freed.popleft() if self._freed else next(self._unused, 0)
         if not number:
             return None
         channel = self.channels[number] = AmqpChannel(self, number, listener)
@@ -284,6 +272,11 @@ class AmqpConnection:
             self._stream.block(self.wait(deadline))
             self.exchange()
         return True
+
+    def wait_for(self, reply: Callable[[], object]) -> None:
+        """Do `run_until` for an admin operation. Raises `Outage` after `REPLY_TIMEOUT`."""
+        if not self.run_until(reply, time.monotonic() + REPLY_TIMEOUT):
+            raise unanswered(self.login.label)
 
     def close_gracefully(self, deadline: float) -> None:
         """Write what is queued, close the channels, and then close the connection."""
@@ -370,7 +363,7 @@ class AmqpConnection:
             self.out.append(_frames.frame(METHOD, 0, _frames.CONNECTION_CLOSE_OK))
             with contextlib.suppress(Outage):
                 self._write()
-            raise ClosedByBroker(self.login.label, CloseReason.of(method))
+            raise ConnectionClosed(self.login.label, CloseReason.of(method))
         if code == _frames.CONNECTION_CLOSE_OK:
             self._close_confirmed = True
         elif code == _frames.BLOCKED:

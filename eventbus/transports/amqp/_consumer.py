@@ -10,7 +10,6 @@ import math
 import time
 from collections.abc import Callable, Collection
 from functools import partial
-from typing import TYPE_CHECKING
 
 from actors.messages import Acks, ChannelHandle
 from actors.model import EMPTY, Delivery, QueueSpec, ToExchange
@@ -19,10 +18,8 @@ from actors.supervision import Setback
 from eventbus.transports.amqp import _codec, _frames
 from eventbus.transports.amqp._connection import AmqpChannel, Listener
 from eventbus.transports.amqp._frames import AmqpCall, CloseReason
+from eventbus.transports.amqp._session import AdminResult, AmqpSession
 from eventbus.transports.amqp._topology import LockHeld, Topology, canary_name, retry_name
-
-if TYPE_CHECKING:
-    from eventbus.transports.amqp._session import AdminResult, AmqpSession
 
 _OVERFLOW_TAG = "overflow"
 _OVERFLOW_WINDOW = 1000
@@ -31,8 +28,8 @@ _RETRY_POLL = 0.05
 
 _PERIOD = 1.0  # Seconds between two checks for deleted exchanges and queues.
 _CANARY_GAP = 3.0
-_SECONDS_A_BINDING = 0.02  # Without a canary, bounds the load that binding puts on the broker.
-_QUEUES_A_ROUND = 10
+_SECONDS_PER_BINDING = 0.02  # Without a canary, bounds the load that binding puts on the broker.
+_QUEUES_PER_ROUND = 10
 
 
 class AmqpConsumer(Listener):
@@ -72,9 +69,8 @@ class AmqpConsumer(Listener):
         return own + [name for name in self.layout.dead_letter_queues if not self.layout.private]
 
     def open(self) -> None:
-        calls = self._session.topology.ensure(self.layout)
-        calls += [] if self._lock is None else [self._lock.call()]
-        self._session.admin.ask(calls, self._on_declared)
+        lock = [self._lock.call()] if self._lock else []
+        self._session.ask(self._session.topology.ensure(self.layout) + lock, self._on_declared)
 
     def settle(self, acks: Acks) -> None:
         if self._channel is None or self._channel.closing:
@@ -106,11 +102,13 @@ class AmqpConsumer(Listener):
     def probe(self, answer: Callable[[float | None], None]) -> None:
         """Answer as `ConnectionDriver.probe` does, for this queue alone."""
         spec = self.spec
+        if not (spec.consume and self.is_open):
+            answer(None)
+            return
         parks = spec.dedicated and spec.owned and not spec.dead
         names = {retry_name(spec.name, step) for step in spec.delays if parks}
-        calls = [
-            _frames.find_queue(name)._replace(tolerates=CloseReason.is_not_found) for name in names
-        ]
+        finds = map(_frames.find_queue, names)
+        calls = [call._replace(tolerates=CloseReason.is_not_found) for call in finds]
 
         # Retries move into the queue, so they are counted first: none can slip between the counts.
         def on_retries(result: AdminResult) -> None:
@@ -125,7 +123,7 @@ class AmqpConsumer(Listener):
             else:
                 answer(0 if ready else time.monotonic() + _RETRY_POLL)
 
-        self._session.admin.ask(calls, on_retries)
+        self._session.ask(calls, on_retries)
 
     def _count(self, done: Callable[[int], None]) -> None:
         """Count the events that wait, after those that are on their way have been delivered."""
@@ -144,7 +142,7 @@ class AmqpConsumer(Listener):
 
     def _on_declared(self, result: AdminResult) -> None:
         self._busy = False
-        if self._lock is not None and not isinstance(result, CloseReason):
+        if self._lock and not isinstance(result, CloseReason):
             self._lock.acquired()
         if self._closing:
             self._clean_up()
@@ -193,7 +191,7 @@ class AmqpConsumer(Listener):
         self.resize(self.window)
 
     def _setback(self, reason: CloseReason) -> Setback:
-        if self._lock is not None and self._lock.blocks(reason):
+        if self._lock and self._lock.blocks(reason):
             return LockHeld("To keep keys in order, it waits for the broker to drop a lost link.")
         if reason.is_not_found() and self._session.topology.declares(self.layout):
             return Outage(f"The broker cannot provide it yet: {reason.text}")
@@ -217,8 +215,8 @@ class AmqpConsumer(Listener):
     def _clean_up(self) -> None:
         # A reply queue outlives a failure, with the answers that wait in it.
         keep = self.spec.kind == "replies" and self._cause is not None
-        queues = reversed(self.layout.queues) if self.layout.private and not keep else ()
-        self._session.admin.ask([_frames.delete_queue(queue.name) for queue in queues], self._end)
+        names = list(self.layout.queues) if self.layout.private and not keep else []
+        self._session.ask([_frames.delete_queue(name) for name in reversed(names)], self._end)
 
     def _end(self, _: AdminResult) -> None:
         self._session.forget(self.handle)
@@ -341,7 +339,7 @@ class _DeadLetterConsumer(AmqpConsumer):
         for tag in list(itertools.takewhile(lambda tag: tag <= acks.through, tags)):
             through = tags.pop(tag)
         singles = tuple(map(tags.pop, acks.singles))
-        super().settle(type(acks)(requeues, rejects, through, singles))
+        super().settle(Acks(requeues, rejects, through, singles))
 
     def on_bulk(self, data: bytes, at: int) -> int:
         return at
@@ -353,7 +351,7 @@ class _DeadLetterConsumer(AmqpConsumer):
             event, cause = _codec.dead_letter(message, headers, cause, self.spec.name), None
         elif consumer == _OVERFLOW_TAG.encode():
             event, cause, _ = _codec.from_dead_queue(message, headers) or (None, None, 0)
-            if cause is not None and cause.reason != "overflow":
+            if cause and cause.reason != "overflow":
                 event = None
         else:
             event = _codec.inbound(message, headers)
@@ -400,9 +398,8 @@ class _ExchangeWatcher:
             return
         if self._may_declare:
             self._asking = True
-            call = _frames.find_exchange(self._canary)
-            self._session.admin.ask([call], partial(self._on_checked, now))
-        elif now - self._bound >= max(_CANARY_GAP, len(self.consumers) * _SECONDS_A_BINDING):
+            self._session.ask([_frames.find_exchange(self._canary)], partial(self._on_checked, now))
+        elif now - self._bound >= max(_CANARY_GAP, len(self.consumers) * _SECONDS_PER_BINDING):
             self._bind()
 
     def _on_checked(self, asked: float, result: AdminResult) -> None:
@@ -412,7 +409,10 @@ class _ExchangeWatcher:
         if found != self._canary_exists:
             self._note(exists=found)
         elif not found and long_ago:
-            self._declare_canary()
+            self._asking = True
+            calls = self._session.topology.ensure_exchanges([self._exchange])
+            calls += _frames.declare_canary(self._canary, self._exchange.name)
+            self._session.ask(calls, self._on_canary_declared)
         elif found and (long_ago or asked >= self._rebind_at):
             self._rebind_at = math.inf
             self._bind()
@@ -425,20 +425,11 @@ class _ExchangeWatcher:
         self._canary_exists = exists
         self._bind()
 
-    def _declare_canary(self) -> None:
-        self._asking = True
-        calls = [
-            *self._session.topology.ensure_exchanges([self._exchange]),
-            _frames.declare_exchange(self._canary, "fanout", canary=True),
-            _frames.bind_exchange(self._canary, self._exchange.name),
-        ]
-        self._session.admin.ask(calls, self._on_canary_declared)
-
     def _on_canary_declared(self, result: AdminResult) -> None:
         if isinstance(result, CloseReason):
             self._may_declare = result.is_not_found()
             # Unbound, it would never vanish, and would mislead every other bus.
-            self._session.admin.ask([_frames.delete_exchange(self._canary)], lambda _: None)
+            self._session.ask([_frames.delete_exchange(self._canary)], lambda _: None)
         self._note(exists=not isinstance(result, CloseReason))
 
     def _bind(self) -> None:
@@ -448,7 +439,7 @@ class _ExchangeWatcher:
         calls = topology.ensure_exchanges([self._exchange])
         for consumer in consumers:
             calls += topology.bind(consumer.layout, self._exchange)
-        self._session.admin.ask(calls, partial(self._on_bound, consumers))
+        self._session.ask(calls, partial(self._on_bound, consumers))
 
     def _on_bound(self, consumers: list[AmqpConsumer], result: AdminResult) -> None:
         if not isinstance(result, CloseReason):
@@ -501,17 +492,15 @@ class TopologyWatcher:
         now = time.monotonic()
         for watcher in self._watchers.values():
             watcher.check(now)
-        if self._session.topology.mode != "assume" and not self._asking:
-            self._check_queues()
-
-    def _check_queues(self) -> None:
+        if self._session.topology.mode == "assume" or self._asking:
+            return
         self._round = self._round or list(self._consumers)
-        turn, self._round = self._round[:_QUEUES_A_ROUND], self._round[_QUEUES_A_ROUND:]
+        turn, self._round = self._round[:_QUEUES_PER_ROUND], self._round[_QUEUES_PER_ROUND:]
         for consumer in turn:
             if consumer.is_open and (names := consumer.unwatched_queues):
                 self._asking += 1
                 calls = [_frames.find_queue(name) for name in names]
-                self._session.admin.ask(calls, partial(self._on_found, consumer))
+                self._session.ask(calls, partial(self._on_found, consumer))
 
     def _on_found(self, consumer: AmqpConsumer, result: AdminResult) -> None:
         self._asking -= 1

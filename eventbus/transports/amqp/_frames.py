@@ -151,6 +151,8 @@ HEAD = struct.Struct(">BHI")
 HEARTBEAT = HEAD.pack(BEAT, 0, 0) + END
 
 _SETTLEMENT = struct.Struct(">BHIHHQBc")
+_PASSIVE, _DURABLE, _EXCLUSIVE = 1, 2, 4  # The flags of queue.declare.
+_AUTO_DELETE, _INTERNAL = 4, 8  # Those of exchange.declare, after the same first two.
 
 
 def _code(signature: tuple[int, int]) -> bytes:
@@ -199,7 +201,7 @@ class AmqpCall(NamedTuple):
 
     method: bytes
     tolerates: Callable[[CloseReason], bool] | None = None
-    """Tells whether a refusal does no harm, so that `AdminChannels` goes on to the next call."""
+    """Tells whether a refusal does no harm, so that an admin job goes on to the next call."""
     nowait: bool = False
     """The broker sends no reply. A call with a reply must follow, and none that `tolerates`."""
 
@@ -248,15 +250,21 @@ SYNC = _call(spec.Basic.Qos, "lBb", 0, 1, False)
 """A call whose reply shows that all earlier calls are done. Existing consumers are unaffected."""
 
 
-def declare_exchange(name: str, kind: str, *, canary: bool = False) -> AmqpCall:
-    """Declare a durable exchange. A canary is internal, and is deleted with its last binding."""
-    flags = (False, True, canary, canary, False)
-    return _call(spec.Exchange.Declare, "Bssbbbbbx", 0, name, kind, *flags, b"")
+def declare_exchange(name: str, kind: str) -> AmqpCall:
+    """Declare a durable exchange."""
+    return _call(spec.Exchange.Declare, "Bssox", 0, name, kind, _DURABLE, b"")
+
+
+def declare_canary(name: str, exchange: str) -> list[AmqpCall]:
+    """Declare an internal exchange that is deleted with its one binding, to `exchange`."""
+    flags = _DURABLE | _AUTO_DELETE | _INTERNAL
+    declare = _call(spec.Exchange.Declare, "Bssox", 0, name, "fanout", flags, b"")
+    return [declare, _call(spec.Exchange.Bind, "Bsssbx", 0, exchange, name, "", False, b"")]
 
 
 def find_exchange(name: str) -> AmqpCall:
     """Declare an exchange passively."""
-    return _call(spec.Exchange.Declare, "Bssox", 0, name, "", 1, b"")
+    return _call(spec.Exchange.Declare, "Bssox", 0, name, "", _PASSIVE, b"")
 
 
 def delete_exchange(name: str) -> AmqpCall:
@@ -264,26 +272,20 @@ def delete_exchange(name: str) -> AmqpCall:
     return _call(spec.Exchange.Delete, "Bsbb", 0, name, True, False)
 
 
-def bind_exchange(source: str, destination: str) -> AmqpCall:
-    """Bind one exchange to another, with an empty key."""
-    return _call(spec.Exchange.Bind, "Bsssbx", 0, destination, source, "", False, b"")
-
-
 def declare_queue(name: str, arguments: Mapping[str, Any], *, exclusive: bool) -> AmqpCall:
     """Declare a queue, which is durable unless it is exclusive."""
-    flags = (False, not exclusive, exclusive, False, False)
-    return _call(spec.Queue.Declare, "Bsbbbbbx", 0, name, *flags, encode_table(arguments))
+    flags = _EXCLUSIVE if exclusive else _DURABLE
+    return _call(spec.Queue.Declare, "Bsox", 0, name, flags, encode_table(arguments))
 
 
 def find_queue(name: str) -> AmqpCall:
     """Declare a queue passively."""
-    return _call(spec.Queue.Declare, "Bsox", 0, name, 1, b"")
+    return _call(spec.Queue.Declare, "Bsox", 0, name, _PASSIVE, b"")
 
 
 def bind_queue(queue: str, exchange: str, key: str, arguments: Mapping[str, Any]) -> AmqpCall:
     """Bind a queue. It asks for no reply, so that a thousand bindings wake this process once."""
-    table = encode_table(arguments)
-    call = _call(spec.Queue.Bind, "Bsssbx", 0, queue, exchange, key, True, table)
+    call = _call(spec.Queue.Bind, "Bsssbx", 0, queue, exchange, key, True, encode_table(arguments))
     return AmqpCall(call.method, nowait=True)
 
 
@@ -316,23 +318,21 @@ def get(queue: str) -> AmqpCall:
 
 LONGEST_TTL = 10 * 365 * 86_400  # RabbitMQ closes the channel for more.
 
-_HEADERS, _MODE, _PRIORITY, _TIMESTAMP = 0x2000, 0x1000, 0x0800, 0x0040
-_ID = 0x0080
+# Each property has a flag, and they follow each other from the highest flag down.
+_TYPE, _ENCODING, _HEADERS, _MODE, _PRIORITY = 0x8000, 0x4000, 0x2000, 0x1000, 0x0800
+_CORRELATION, _REPLY_TO, _EXPIRATION, _ID, _TIMESTAMP = 0x0400, 0x0200, 0x0100, 0x0080, 0x0040
 _FIELDS = (
-    (0x8000, "content_type"),
-    (0x4000, "content_encoding"),
+    (_TYPE, "content_type"),
+    (_ENCODING, "content_encoding"),
     (_HEADERS, "headers"),
     (_MODE, "delivery_mode"),
     (_PRIORITY, None),
-    (0x0400, "correlation_id"),
-    (0x0200, "reply_to"),
-    (0x0100, "expiration"),
+    (_CORRELATION, "correlation_id"),
+    (_REPLY_TO, "reply_to"),
+    (_EXPIRATION, "expiration"),
     (_ID, "message_id"),
     (_TIMESTAMP, "timestamp"),
-    (0x0020, None),
-    (0x0010, None),
-    (0x0008, None),
-    (0x0004, None),
+    *((flag, None) for flag in (0x20, 0x10, 0x08, 0x04)),  # The type, user, app and cluster.
 )
 _WIDTHS = {_MODE: 1, _PRIORITY: 1, _TIMESTAMP: 8}
 
@@ -385,35 +385,25 @@ def decode_properties(data: bytes) -> AmqpProperties:
 
 def encode_properties(message: Message, headers: Mapping[str, Any], ttl: float | None) -> bytes:
     """Encode a message's properties. Raises `ValueError` for what AMQP cannot carry."""
-    flags = _MODE
-    parts = []
+    fields: dict[int, bytes] = {}
     if message.content_type is not None:
-        flags |= 0x8000
-        parts.append(short(message.content_type))
+        fields[_TYPE] = short(message.content_type)
     if message.content_encoding is not None:
-        flags |= 0x4000
-        parts.append(short(message.content_encoding))
+        fields[_ENCODING] = short(message.content_encoding)
     if headers:
-        flags |= _HEADERS
-        table = encode_table(headers)
-        parts += len(table).to_bytes(4), table
-    parts.append(b"\2" if message.persist else b"\1")
+        fields[_HEADERS] = _sized(b"", encode_table(headers))
+    fields[_MODE] = b"\2" if message.persist else b"\1"
     if message.correlation_id is not None:
-        flags |= 0x0400
-        parts.append(short(message.correlation_id))
+        fields[_CORRELATION] = short(message.correlation_id)
     if message.reply_to is not None:
-        flags |= 0x0200
-        parts.append(short(message.reply_to))
+        fields[_REPLY_TO] = short(message.reply_to)
     if ttl is not None:
-        flags |= 0x0100
-        parts.append(short(str(max(math.ceil(min(ttl, LONGEST_TTL) * 1000), 1))))
+        fields[_EXPIRATION] = short(str(max(math.ceil(min(ttl, LONGEST_TTL) * 1000), 1)))
     if message.id is not None:
-        flags |= _ID
-        parts.append(short(message.id))
+        fields[_ID] = short(message.id)
     if message.time is not None and 0 <= message.time < 2**63:
-        flags |= _TIMESTAMP
-        parts.append(int(message.time).to_bytes(8))
-    return flags.to_bytes(2) + b"".join(parts)
+        fields[_TIMESTAMP] = int(message.time).to_bytes(8)
+    return sum(fields).to_bytes(2) + b"".join(fields.values())
 
 
 def ends_with_stamp(data: bytes) -> bool:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import socket
 import struct
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -19,23 +19,17 @@ from kombu.transport import pyamqp
 
 from actors.ports import Outage, Refusal
 from eventbus._broker import Broker, Endpoint
-from eventbus.transports._amqp_common import FRAME_SIZE
+from eventbus.transports._amqp_common import CLOSE_TIMEOUT, FRAME_SIZE
 from eventbus.transports._network import Dialer, lost, silent
-from eventbus.transports.amqp._connection import (
-    CLOSE_TIMEOUT,
-    REPLY_TIMEOUT,
-    AmqpConnection,
-    ClosedByBroker,
-    Login,
-    unanswered,
-)
+from eventbus.transports.amqp._connection import REPLY_TIMEOUT, ConnectionClosed, Login, unanswered
 from eventbus.transports.amqp._frames import CloseReason, short, short_strings
 
 _REFUSALS = {
     403: "Check the user name and password.",
     530: "Check the virtual host, and the user's permissions in it.",
 }
-_PARSER_ERRORS = (struct.error, LookupError, ValueError, TypeError, RecursionError)
+_GARBLED = (amqp.UnexpectedFrame, struct.error, LookupError, ValueError, TypeError, RecursionError)
+"""What py-amqp raises over bytes that break the protocol."""
 _HEARTBEAT_POLL = 0.25
 
 
@@ -83,7 +77,7 @@ class _KombuConnection(pyamqp.Connection):
         # py-amqp would wait for a reply for ever, and send no heartbeat meanwhile.
         deadline = time.monotonic() + self.reply_timeout
         while time.monotonic() < deadline:
-            with contextlib.suppress(TimeoutError):
+            with suppress(TimeoutError):
                 if self.blocking_read(_HEARTBEAT_POLL):
                     return
             try:
@@ -106,22 +100,17 @@ class _KombuTransport(pyamqp.Transport):
     Connection = _KombuConnection
 
 
-def connect(
-    broker: Broker, dialer: Dialer, name: str, hindered: Callable[[str | None], None]
-) -> AmqpConnection:
+def connect(broker: Broker, dialer: Dialer, name: str) -> Login:
     """Log in at the first host that accepts, and take the socket over from kombu.
 
     `name` is the connection name that the broker's operator sees.
     """
-    agreed = dialer.first(partial(_log_in, broker, dialer, name))
-    agreed.collect()
-    limits = agreed.heartbeat, agreed.frame_max, agreed.channel_max
-    return AmqpConnection(Login(agreed.dialled, agreed.label, *limits), hindered)
+    login = dialer.first(partial(_log_in, broker, dialer, name))
+    login.collect()
+    return Login(login.dialled, login.label, login.heartbeat, login.frame_max, login.channel_max)
 
 
-def delete_queues(
-    broker: Broker, name: str, queues: Sequence[str], if_permitted: Sequence[str]
-) -> None:
+def delete_queues(broker: Broker, name: str, queues: list[str], if_permitted: list[str]) -> None:
     """Delete queues on a connection of this name, blocking. Raises a `Setback`."""
     dialer = Dialer(broker)
     connection = dialer.first(partial(_log_in, broker, dialer, name))
@@ -129,45 +118,40 @@ def delete_queues(
         _delete(connection.channel(), queues, if_permitted)
     except amqp.ChannelError as error:
         raise Refusal(f"The broker refused it: {error.reply_text}") from None
-    except (amqp.UnexpectedFrame, *_PARSER_ERRORS) as error:
+    except _GARBLED as error:
         raise Outage(f"{connection.label} broke the protocol: {error}.") from None
     except amqp.AMQPError as error:
         reason = CloseReason(error.reply_code, error.reply_text)
-        raise ClosedByBroker(connection.label, reason) from None
+        raise ConnectionClosed(connection.label, reason) from None
     except OSError as error:
         # py-amqp's error for the end of the stream has no number.
         cause = error if error.errno else ConnectionResetError("the broker hung up")
         raise lost(connection.label, cause) from None
     finally:
         connection.reply_timeout = CLOSE_TIMEOUT
-        with (
-            connection.dialled,
-            contextlib.suppress(Outage, OSError, amqp.AMQPError, *_PARSER_ERRORS),
-        ):
+        with connection.dialled, suppress(Outage, OSError, amqp.AMQPError, *_GARBLED):
             connection.close()
 
 
-def _delete(channel: Any, queues: Sequence[str], if_permitted: Sequence[str]) -> None:
-    def delete(name: str, *, nowait: bool = False) -> None:
-        Queue(name, channel=channel).delete(nowait=nowait)  # type: ignore[no-untyped-call]
-
+def _delete(channel: Any, queues: list[str], if_permitted: list[str]) -> None:
+    queue: Callable[[str], Any] = partial(Queue, channel=channel)
     for name in queues:
-        delete(name)
+        queue(name).delete()
     try:
         # There are many, so only the last waits for a reply.
         for name in if_permitted:
-            delete(name, nowait=name != if_permitted[-1])
+            queue(name).delete(nowait=name != if_permitted[-1])
     except amqp.AccessRefused:
         # The broker has ignored those after the refused one. py-amqp opens the channel again.
         for name in if_permitted:
-            with contextlib.suppress(amqp.AccessRefused):
-                delete(name)
+            with suppress(amqp.AccessRefused):
+                queue(name).delete()
 
 
 def _log_in(broker: Broker, dialer: Dialer, name: str, endpoint: Endpoint) -> _KombuConnection:
     """Connect to one host. Raises a `Setback` or an `OSError`."""
-    mechanisms = _mechanisms(broker, endpoint)
-    with contextlib.ExitStack() as undo:
+    label, mechanisms = endpoint.label, _mechanisms(broker, endpoint)
+    with ExitStack() as undo:
         sock = undo.enter_context(dialer.dial(endpoint))
         client = Connection(  # type: ignore[no-untyped-call]
             transport=_KombuTransport,
@@ -176,7 +160,7 @@ def _log_in(broker: Broker, dialer: Dialer, name: str, endpoint: Endpoint) -> _K
             connect_timeout=dialer.timeout,
             transport_options={
                 "dialled": sock,
-                "label": endpoint.label,
+                "label": label,
                 "authentication": mechanisms,
                 "frame_max": broker.max_frame_size or FRAME_SIZE,
                 "client_properties": {"connection_name": name, "product": "eventbus"},
@@ -184,10 +168,14 @@ def _log_in(broker: Broker, dialer: Dialer, name: str, endpoint: Endpoint) -> _K
         )
         try:
             connection: _KombuConnection = client.transport.establish_connection()
+        except _GARBLED:
+            text = f"{label} does not speak AMQP 0-9-1. Check the scheme and port."
+            raise Refusal(text) from None
         except amqp.AMQPError as error:
-            raise _setback(error, endpoint) from None
-        except _PARSER_ERRORS:
-            raise _not_amqp(endpoint) from None
+            words = str(error.reply_text or error).rstrip(".")
+            if hint := _REFUSALS.get(error.reply_code):
+                raise Refusal(f"{label} refused the login: {words}. {hint}") from None
+            raise Outage(f"Cannot connect to {label}: {words}.") from None
         undo.pop_all()
     return connection
 
@@ -198,16 +186,3 @@ def _mechanisms(broker: Broker, endpoint: Endpoint) -> tuple[object, ...]:
         return (sasl.PLAIN(username, password or ""),)
     guest = sasl.PLAIN("guest", "guest" if password is None else password)
     return (sasl.EXTERNAL(), guest) if broker.tls and broker.tls.client_cert else (guest,)
-
-
-def _setback(error: Any, endpoint: Endpoint) -> Outage | Refusal:
-    if isinstance(error, amqp.UnexpectedFrame):
-        return _not_amqp(endpoint)
-    words = str(error.reply_text or error).rstrip(".")
-    if hint := _REFUSALS.get(error.reply_code):
-        return Refusal(f"{endpoint.label} refused the login: {words}. {hint}")
-    return Outage(f"Cannot connect to {endpoint.label}: {words}.")
-
-
-def _not_amqp(endpoint: Endpoint) -> Refusal:
-    return Refusal(f"{endpoint.label} does not speak AMQP 0-9-1. Check the scheme and port.")

@@ -5,23 +5,21 @@ from __future__ import annotations
 import itertools
 import re
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from functools import partial
 
 from actors.messages import ChannelHandle
-from actors.model import TOPIC, Message, Outgoing, Target, ToDead, ToExchange, ToQueue, ToRetry
+from actors.model import TOPIC, Message, Outgoing, Target, ToExchange, ToQueue
 from actors.ports import Outage, Poisoned, Refusal, TopologyLost
 from actors.promise import Failure, Promise
 from actors.supervision import Setback
 from eventbus.transports.amqp import _frames
 from eventbus.transports.amqp._codec import AmqpEncoder, NumberedPublish
-from eventbus.transports.amqp._connection import AmqpChannel, Listener
+from eventbus.transports.amqp._connection import AmqpChannel, Listener, OnReplies
 from eventbus.transports.amqp._frames import AmqpCall, CloseReason
+from eventbus.transports.amqp._session import AdminResult, AmqpSession
+from eventbus.transports.amqp._topology import QueueTarget
 
-if TYPE_CHECKING:
-    from eventbus.transports.amqp._session import AdminResult, AmqpSession
-
-_QUEUE_TARGETS = (ToQueue, ToRetry, ToDead)
 _MOST_RETURNS = 3
 _MOST_REMEMBERED = 4096
 _TOO_LARGE = re.compile(r"message size (\d+) is larger")
@@ -65,7 +63,7 @@ class AmqpPublisher(Listener):
 
     def open(self) -> None:
         calls = self._topology.ensure_exchanges([self._topology.exchange])
-        self._session.admin.ask(calls, self._on_exchange)
+        self._session.ask(calls, self._on_exchange)
 
     def open_channel(self) -> None:
         """Open as `open` does, but without declaring the bus's exchange."""
@@ -89,7 +87,7 @@ class AmqpPublisher(Listener):
         elif not self._ended:
             self.open_channel()
 
-    def _start_channel(self, done: Callable[[list[bytes]], None] | None) -> None:
+    def _start_channel(self, done: OnReplies | None) -> None:
         self._channel = self._connection.open(self)
         if self._channel is None:
             self._end(Refusal("The broker allows too few channels. Raise its channel_max."))
@@ -136,9 +134,7 @@ class AmqpPublisher(Listener):
         if declaration and declaration not in self._declared:
             if calls := self._calls_for(target):
                 self._busy = True
-                self._session.admin.ask(
-                    calls, lambda result: self._on_declared(declaration, result)
-                )
+                self._session.ask(calls, partial(self._on_declared, declaration))
                 return False
             self._remember(declaration)
         suspect = route in self._suspects
@@ -148,7 +144,7 @@ class AmqpPublisher(Listener):
             return False
         if self._backlog.popleft() is _BARRIER:
             return True
-        mandatory = outgoing.mandatory or isinstance(target, _QUEUE_TARGETS)
+        mandatory = outgoing.mandatory or isinstance(target, QueueTarget)
         try:
             frames = self._encoder.one(outgoing, *route, mandatory=mandatory, cache=not suspect)
         except ValueError as error:
@@ -167,7 +163,7 @@ class AmqpPublisher(Listener):
         topology = self._topology
         if isinstance(target, ToExchange):
             return topology.ensure_exchanges([target])
-        if not isinstance(target, _QUEUE_TARGETS):
+        if not isinstance(target, QueueTarget):
             return []
         layout = topology.of_target(target)
         if not topology.declares(layout):
@@ -241,7 +237,7 @@ class AmqpPublisher(Listener):
         target, message = outgoing.target, outgoing.message
         exchange, key = self._topology.route(target, message.topic)
         text = f"Nobody listens to {key!r} on the exchange {exchange!r}."
-        if isinstance(target, _QUEUE_TARGETS):
+        if isinstance(target, QueueTarget):
             text = f"The queue {key!r} does not exist. Have its owner declare it."
             returns = self._returns[number] = self._returns.get(number, 0) + 1
             layout = self._topology.of_target(target)
@@ -291,7 +287,6 @@ class AmqpPublisher(Listener):
         The broker routed what came before it, and ignored what came after.
         """
         number, culprit = sent[index]
-        target = culprit.target
         if reason.is_not_found() and self._topology.mode != "assume":
             raise TopologyLost(f"An exchange was deleted: {reason.text}")
         self._handle.decline(number, Failure("refused", f"The broker refused it: {reason.text}"))
@@ -300,7 +295,7 @@ class AmqpPublisher(Listener):
         self._backlog.extendleft(reversed([*self._resend, *unsafe, _BARRIER, *sent[index + 1 :]]))
         if len(self._suspects) >= _MOST_REMEMBERED:
             self._suspects.clear()
-        self._suspects.add(self._topology.route(target, culprit.message.topic))
+        self._suspects.add(self._topology.route(culprit.target, culprit.message.topic))
         self._sent.clear()
         self._mandatory.clear()
         self._resend.clear()
@@ -314,4 +309,4 @@ def _declaration_key(target: Target, key: str) -> tuple[object, ...]:
     if isinstance(target, ToQueue):
         spec = target.queue
         return key, spec.limit, spec.max_bytes, spec.arguments, spec.owned
-    return (key,) if isinstance(target, ToRetry | ToDead) else ()
+    return (key,) if isinstance(target, QueueTarget) else ()

@@ -7,30 +7,21 @@ from __future__ import annotations
 
 import bisect
 import hashlib
+import math
 import re
 import secrets
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from pyrsistent import thaw
 
-from actors.model import (
-    EMPTY,
-    QueueSpec,
-    Target,
-    ToDead,
-    ToExchange,
-    ToQueue,
-    ToReply,
-    ToRetry,
-    ToTopic,
-)
+from actors.model import EMPTY, QueueSpec, Target, ToDead, ToExchange, ToQueue, ToReply, ToRetry
 from actors.ports import Outage, Refusal
 from eventbus._broker import Broker
 from eventbus.transports.amqp import _frames
-from eventbus.transports.amqp._frames import AmqpCall
+from eventbus.transports.amqp._frames import AmqpCall, CloseReason
 
 RETRY_DELAYS_MS = (125, 250, 375, 500, 750, *(ms << n for n in range(23) for ms in (1000, 1500)))
 """The delays that have a retry queue. They are fixed, so that `delete` knows every name."""
@@ -46,49 +37,39 @@ _LIMITS = frozenset({"x-max-length", "x-max-length-bytes", "x-overflow"})
 _REPLIES_EXPIRY_MS = 120_000
 _NOT_THE_TYPE = re.compile(r"inequivalent arg '(?!type')")  # Only the text names the argument.
 _RESOURCE_LOCKED = 405
-_LONGEST = 60.0  # The most seconds to wait for a `ConsumerLock`.
+_LONGEST_LOCK_WAIT = 60.0
 _DEFAULT_EXCHANGE = re.escape("amq.default")
 _ANY = ".*"
 _DEAD_EXCHANGE, _DEAD_KEY = "x-dead-letter-exchange", "x-dead-letter-routing-key"
 
-
-class QueueDeclaration(NamedTuple):
-    """A queue to declare."""
-
-    name: str
-    arguments: Mapping[str, Any]
-    exclusive: bool = False
-
-
-class QueueBinding(NamedTuple):
-    """A binding to make."""
-
-    queue: str
-    exchange: ToExchange
-    key: str
-    arguments: Mapping[str, Any] = EMPTY
+QueueTarget: TypeAlias = ToQueue | ToRetry | ToDead
+_Queues: TypeAlias = dict[str, dict[str, Any]]
+_Bindings: TypeAlias = tuple[tuple[ToExchange, str, Mapping[str, Any]], ...]
 
 
 class Layout(NamedTuple):
     """The queues and bindings that a subscription or a publish needs."""
 
-    queue: str = ""
+    queue: str
     """The queue to consume from or publish to."""
-    queues: tuple[QueueDeclaration, ...] = ()
-    bindings: tuple[QueueBinding, ...] = ()
+    queues: Mapping[str, Mapping[str, Any]] = EMPTY
+    """The arguments of each queue to declare, by its name, in order."""
+    bindings: _Bindings = ()
+    """The exchange, key and arguments of each binding of `queue`."""
     private: bool = False
     """Whether its queues are this process's own, which no operator can provide."""
+    exclusive: bool = False
 
     @property
     def exchanges(self) -> tuple[ToExchange, ...]:
-        """The exchanges that its queues are bound to."""
-        return tuple(dict.fromkeys(bind.exchange for bind in self.bindings))
+        """The exchanges that `queue` is bound to."""
+        return tuple(dict.fromkeys(exchange for exchange, _, _ in self.bindings))
 
     @property
     def dead_letter_queues(self) -> list[str]:
         """The names of its queues into which the broker dead-letters from `queue`."""
-        keys = [one.arguments.get(_DEAD_KEY) for one in self.queues if one.name == self.queue]
-        return [one.name for one in self.queues if one.name in keys]
+        key = self.queues.get(self.queue, EMPTY).get(_DEAD_KEY)
+        return [name for name in self.queues if name == key]
 
 
 def dead_name(name: str) -> str:
@@ -138,30 +119,30 @@ class Topology:
         if spec.kind == "replies":
             # Not exclusive, so that it outlives a connection; RabbitMQ 4.3 then wants it durable.
             arguments = {"x-queue-type": self._queue_type, "x-expires": _REPLIES_EXPIRY_MS}
-            return Layout(spec.name, (QueueDeclaration(spec.name, arguments),), private=True)
+            return Layout(spec.name, {spec.name: arguments}, private=True)
         if spec.kind == "transient":
             return self._transient(spec)
         if spec.dead:
             return self.of_target(ToDead(spec))
         if not spec.owned:
             return Layout(spec.name)
-        steps = spec.delays if spec.consume else ()
-        retries = {queue.name: queue for queue in (self._retry(spec, step) for step in steps)}
-        queues = (self._dead(spec), self._main(spec), *retries.values())
-        return Layout(spec.name, queues, self._bindings(spec, spec.name))
+        queues = self._dead(spec) | {spec.name: self._arguments(spec)}
+        for step in spec.delays if spec.consume else ():
+            queues |= self._retry(spec, step)
+        return Layout(spec.name, queues, self._bindings(spec))
 
-    def of_target(self, target: ToQueue | ToRetry | ToDead) -> Layout:
+    def of_target(self, target: QueueTarget) -> Layout:
         """Lay out only the queues that a publish to this target can end up in."""
-        spec = target.queue
+        spec, name = target.queue, target.queue.name
         if not spec.owned:
-            return Layout(dead_name(spec.name) if isinstance(target, ToDead) else spec.name)
-        if isinstance(target, ToQueue):
-            main = self._main(spec)
-            dead_letters = main.arguments.get(_DEAD_KEY) == dead_name(spec.name)
-            queues = (self._dead(spec), main) if dead_letters else (main,)
-            return Layout(spec.name, queues, self._bindings(spec, spec.name))
-        queue = self._retry(spec, target.step) if isinstance(target, ToRetry) else self._dead(spec)
-        return Layout(queue.name, (queue,))
+            return Layout(dead_name(name) if isinstance(target, ToDead) else name)
+        if isinstance(target, ToDead):
+            return Layout(dead_name(name), self._dead(spec))
+        if isinstance(target, ToRetry):
+            return Layout(retry_name(name, target.step), self._retry(spec, target.step))
+        arguments = self._arguments(spec)
+        dead = self._dead(spec) if arguments.get(_DEAD_KEY) == dead_name(name) else {}
+        return Layout(name, dead | {name: arguments}, self._bindings(spec))
 
     def route(self, target: Target, topic: str) -> tuple[str, str]:
         """Return the exchange and the routing key of a publish."""
@@ -187,14 +168,11 @@ class Topology:
         """Return the calls that declare a layout, or that check that it exists."""
         calls = self.ensure_exchanges(layout.exchanges)
         if self.declares(layout):
-            calls += [
-                _frames.declare_queue(name, arguments, exclusive=exclusive)
-                for name, arguments, exclusive in layout.queues
-            ]
+            for name, arguments in layout.queues.items():
+                calls.append(_frames.declare_queue(name, arguments, exclusive=layout.exclusive))
             calls += self.bind(layout)
         elif self.mode != "assume":
-            names = [queue.name for queue in layout.queues] or [layout.queue]
-            calls += map(_frames.find_queue, names)
+            calls += map(_frames.find_queue, layout.queues or [layout.queue])
         return calls
 
     def ensure_exchanges(self, exchanges: Iterable[ToExchange]) -> list[AmqpCall]:
@@ -204,11 +182,9 @@ class Topology:
     def bind(self, layout: Layout, only: ToExchange | None = None) -> list[AmqpCall]:
         """Return the calls for the bindings that the bus may make, to any exchange or to one."""
         return [
-            _frames.bind_queue(queue, exchange.name, key, arguments)
-            for queue, exchange, key, arguments in (
-                layout.bindings if self.declares(layout) else ()
-            )
-            if only in (None, exchange)
+            _frames.bind_queue(layout.queue, exchange.name, key, arguments)
+            for exchange, key, arguments in layout.bindings
+            if only in (None, exchange) and self.declares(layout)
         ]
 
     def _ensure_exchange(self, exchange: ToExchange) -> AmqpCall:
@@ -220,24 +196,17 @@ class Topology:
         # An `Exchange` says nothing but the type, so one that differs in something else will do.
         return call._replace(tolerates=lambda reason: bool(_NOT_THE_TYPE.search(reason.text)))
 
-    def _bindings(self, spec: QueueSpec, queue: str) -> tuple[QueueBinding, ...]:
-        return tuple(
-            QueueBinding(queue, exchange or self.exchange, key, match)
-            for key, exchange, match in spec.bindings
-        )
+    def _bindings(self, spec: QueueSpec) -> _Bindings:
+        return tuple((bound or self.exchange, key, match) for key, bound, match in spec.bindings)
 
     def _transient(self, spec: QueueSpec) -> Layout:
-        name = self.prefix + secrets.token_hex(16)
-        limits = _limits(spec)
-        queues = [QueueDeclaration(name, limits, exclusive=True)]
+        name, limits = self.prefix + secrets.token_hex(16), _limits(spec)
+        queues = {name: limits}
         if limits and spec.overflow == "dead_letter":
-            queues = [
-                QueueDeclaration(name + _OVERFLOW, EMPTY, exclusive=True),
-                QueueDeclaration(name, limits | _dead_letters_to(name + _OVERFLOW), exclusive=True),
-            ]
-        return Layout(name, tuple(queues), self._bindings(spec, name), private=True)
+            queues = {name + _OVERFLOW: {}, name: limits | _dead_letters_to(name + _OVERFLOW)}
+        return Layout(name, queues, self._bindings(spec), private=True, exclusive=True)
 
-    def _main(self, spec: QueueSpec) -> QueueDeclaration:
+    def _arguments(self, spec: QueueSpec) -> dict[str, Any]:
         # The type is explicit, or a virtual host's default could bring a delivery limit with it.
         limits = _limits(spec)
         arguments: dict[str, Any] = {"x-queue-type": self._queue_type, **limits}
@@ -248,16 +217,16 @@ class Topology:
             arguments |= _dead_letters_to(dead_name(spec.name))
             if not limits and _LIMITS.isdisjoint(spec.arguments):
                 arguments |= _AT_LEAST_ONCE
-        return QueueDeclaration(spec.name, arguments | dict(spec.arguments.items()))
+        return arguments | dict(spec.arguments.items())
 
-    def _dead(self, spec: QueueSpec) -> QueueDeclaration:
+    def _dead(self, spec: QueueSpec) -> _Queues:
         arguments = _QUORUM | _NO_DELIVERY_LIMIT if self.is_quorum(spec) else _CLASSIC
-        return QueueDeclaration(dead_name(spec.name), arguments)
+        return {dead_name(spec.name): arguments}
 
-    def _retry(self, spec: QueueSpec, step: float) -> QueueDeclaration:
+    def _retry(self, spec: QueueSpec, step: float) -> _Queues:
         back = _dead_letters_to(spec.name)
         arguments = _QUORUM | back | _AT_LEAST_ONCE if self.is_quorum(spec) else _CLASSIC | back
-        return QueueDeclaration(retry_name(spec.name, step), arguments)
+        return {retry_name(spec.name, step): arguments}
 
 
 def _limits(spec: QueueSpec) -> dict[str, Any]:
@@ -279,7 +248,7 @@ class LockHeld(Refusal):
     backoff = Outage.backoff
 
 
-def _goes_without_lock(reason: _frames.CloseReason) -> bool:
+def _goes_without_lock(reason: CloseReason) -> bool:
     """After any other refusal, such as a missing permission, the subscription starts unlocked."""
     return reason.code != _RESOURCE_LOCKED
 
@@ -294,11 +263,11 @@ class ConsumerLock:
 
     def __init__(self, prefix: str, heartbeat: float) -> None:
         self._prefix = prefix
-        self._timeout = min(3 * heartbeat + 5, _LONGEST) if heartbeat else _LONGEST
+        self._timeout = min(3 * heartbeat + 5 if heartbeat else math.inf, _LONGEST_LOCK_WAIT)
         self._name = prefix + secrets.token_hex(16)
         self._since: float | None = None
 
-    def call(self) -> _frames.AmqpCall:
+    def call(self) -> AmqpCall:
         """Return the call that takes the lock. It fails while an earlier connection holds it."""
         if self._since is not None and time.monotonic() - self._since > self._timeout:
             # The node that holds it may be gone for good.
@@ -310,7 +279,7 @@ class ConsumerLock:
         """Note that the call has succeeded."""
         self._since = None
 
-    def blocks(self, reason: _frames.CloseReason) -> bool:
+    def blocks(self, reason: CloseReason) -> bool:
         """Whether this refusal means that the lock is held. The first such starts the timeout."""
         locked = reason.code == _RESOURCE_LOCKED and self._name in reason.text
         if locked and self._since is None:
@@ -347,23 +316,24 @@ class Definitions:
                 self._read.add(re.escape(dead_name(spec.name)))
 
     def add_publish(self, target: Target, topic: str) -> None:
-        if isinstance(target, ToQueue | ToRetry | ToDead):
+        if isinstance(target, QueueTarget):
             self._add_shared(self._topology.of_target(target))
-        if isinstance(target, ToTopic | ToExchange):
+        if isinstance(target, QueueTarget | ToReply):
+            self._write.add(_DEFAULT_EXCHANGE)
+        else:
             name, kind = target if isinstance(target, ToExchange) else self._topology.exchange
             self._exchanges[name] = kind
             self._write.add(re.escape(name))
             self._topics_written[name].add(re.escape(topic))
-        else:
-            self._write.add(_DEFAULT_EXCHANGE)
 
     def export(self, vhost: str, user: str) -> dict[str, Any]:
         """Return what `rabbitmqctl import_definitions` takes. The user must exist already."""
+        written, read = self._topics_written, self._topics_read
         # Definitions are mostly drawn up before the first publish, when no topic is known.
-        self._topics_written.setdefault(self._topology.exchange.name, {_ANY})
+        written.setdefault(self._topology.exchange.name, {_ANY})
         who = {"user": user, "vhost": vhost}
-        lasting = {"vhost": vhost, "durable": True, "auto_delete": False}
         rights = {"configure": self._configure, "write": self._write, "read": self._read}
+        lasting = {"vhost": vhost, "durable": True, "auto_delete": False}
         return {
             "vhosts": [{"name": vhost}],
             "exchanges": [
@@ -378,12 +348,7 @@ class Definitions:
             "bindings": [{"vhost": vhost, **binding} for binding in self._bindings.values()],
             "permissions": [who | {right: _any_of(names) for right, names in rights.items()}],
             "topic_permissions": [
-                who
-                | {
-                    "exchange": name,
-                    "write": _any_of(self._topics_written[name]),
-                    "read": _any_of(self._topics_read[name]),
-                }
+                dict(who, exchange=name, write=_any_of(written[name]), read=_any_of(read[name]))
                 for name, kind in self._exchanges.items()
                 if kind == "topic"
             ],
@@ -391,15 +356,15 @@ class Definitions:
 
     def _add_shared(self, layout: Layout) -> None:
         self._exchanges.update(layout.exchanges)
-        for queue in layout.queues:
-            self._queues.setdefault(queue.name, thaw(dict(queue.arguments)))
-        for bind in layout.bindings:
-            self._bindings[bind] = {
-                "source": bind.exchange.name,
-                "destination": bind.queue,
+        for name, arguments in layout.queues.items():
+            self._queues.setdefault(name, thaw(dict(arguments)))
+        for exchange, key, arguments in layout.bindings:
+            self._bindings[layout.queue, exchange, key, arguments] = {
+                "source": exchange.name,
+                "destination": layout.queue,
                 "destination_type": "queue",
-                "routing_key": bind.key,
-                "arguments": thaw(bind.arguments),
+                "routing_key": key,
+                "arguments": thaw(arguments),
             }
 
     def _add_private(self, spec: QueueSpec, layout: Layout) -> None:
@@ -411,9 +376,9 @@ class Definitions:
             self._write.add(name)  # Binding a queue counts as writing to it.
         self._configure.add(name)
         self._read.add(name)
-        for bind in layout.bindings:
-            self._read.add(re.escape(bind.exchange.name))
-            self._topics_read[bind.exchange.name].add(re.escape(bind.key))
+        for exchange, key, _ in layout.bindings:
+            self._read.add(re.escape(exchange.name))
+            self._topics_read[exchange.name].add(re.escape(key))
 
 
 def _any_of(patterns: Iterable[str]) -> str:

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from actors.messages import Acks, ChannelHandle
+from actors.messages import ChannelHandle
 from actors.model import (
     EMPTY,
     Message,
     Outgoing,
     QueueSpec,
     Target,
-    ToExchange,
     ToQueue,
-    ToReply,
     ToTopic,
     TransportFeatures,
 )
@@ -25,15 +23,18 @@ from actors.supervision import Setback
 from eventbus._broker import Broker
 from eventbus._credentials import reveal
 from eventbus._errors import ConfigError, EncodeError, TooLarge, raise_problems
-from eventbus.transports._amqp_common import FRAME_SIZE, check_sendable
-from eventbus.transports._network import Dialer
-from eventbus.transports.amqp import _admin, _codec, _frames
-from eventbus.transports.amqp._connection import CLOSE_TIMEOUT, ClosedByBroker
+from eventbus.transports._amqp_common import (
+    CLOSE_TIMEOUT,
+    FRAME_SIZE,
+    AmqpDriverBase,
+    check_sendable,
+)
+from eventbus.transports.amqp import _admin, _codec, _frames, _kombu
+from eventbus.transports.amqp._connection import AmqpConnection, ConnectionClosed
 from eventbus.transports.amqp._consumer import AmqpConsumer, TopologyWatcher, consumer_class
-from eventbus.transports.amqp._kombu import connect
 from eventbus.transports.amqp._publisher import AmqpPublisher
 from eventbus.transports.amqp._session import AmqpSession
-from eventbus.transports.amqp._topology import LONGEST_NAME, Definitions, Topology
+from eventbus.transports.amqp._topology import LONGEST_NAME, Definitions, QueueTarget, Topology
 
 _ROOM_FOR_RESERVED = 2048  # In a header frame, for what a retry adds.
 _SURELY_SHORT = 63  # Characters that take at most 255 bytes.
@@ -126,7 +127,7 @@ class AmqpTransport:
     def _check_route(self, target: Target, topic: str) -> None:
         if isinstance(target, ToQueue):
             raise_problems(self._problems(target.queue))
-        elif isinstance(target, ToTopic | ToExchange | ToReply):
+        elif not isinstance(target, QueueTarget):
             for text in self._topology.route(target, topic):
                 if len(text.encode()) > 255:
                     raise ConfigError(
@@ -147,38 +148,32 @@ class AmqpTransport:
             )
 
 
-class AmqpDriver:
-    """The `ConnectionDriver` for AMQP 0-9-1. It hands each call to a publisher or a consumer."""
+class AmqpDriver(AmqpDriverBase):
+    """The `ConnectionDriver` for AMQP 0-9-1."""
 
     _session: AmqpSession
     _watcher: TopologyWatcher
+    _publishers: dict[ChannelHandle, AmqpPublisher]
+    _consumers: dict[ChannelHandle, AmqpConsumer]
 
     def __init__(
         self, broker: Broker, topology: Topology, name: str, listener: DriverListener
     ) -> None:
-        self._broker, self._topology, self._name, self._listener = broker, topology, name, listener
-        self._dialer = Dialer(broker)
-        self._connected = False
-        self._publishers: dict[ChannelHandle, AmqpPublisher] = {}
-        self._consumers: dict[ChannelHandle, AmqpConsumer] = {}
+        super().__init__(broker, name, listener)
+        self._topology = topology
 
     def connect(self) -> str:
-        connection = connect(self._broker, self._dialer, self._name, self._listener.hindered)
+        login = _kombu.connect(self._broker, self._dialer, self._name)
+        connection = AmqpConnection(login, self._listener.hindered)
         self._session = AmqpSession(connection, self._topology, self._forget)
         self._watcher = TopologyWatcher(self._session, self._consumers.values())
-        self._connected = True
-        return connection.login.label
-
-    def abort(self) -> None:
-        self._dialer.abort()
-
-    def fileno(self) -> int | None:
-        return self._session.connection.login.sock.fileno() if self._connected else None
+        self._socket = login.sock
+        return login.label
 
     def turn(self) -> Wait:
         try:
             return self._session.turn()
-        except ClosedByBroker as closed:
+        except ConnectionClosed as closed:
             code = closed.reason.code
             if code in _CONTENT_ERRORS and any(p.in_flight for p in self._publishers.values()):
                 raise Poisoned(str(closed)) from None
@@ -196,39 +191,9 @@ class AmqpDriver:
             self._watcher.add(consumer)
             consumer.open()
 
-    def publish(self, handle: ChannelHandle, first: int, batch: Sequence[Outgoing]) -> None:
-        if publisher := self._publishers.get(handle):
-            publisher.publish(first, batch)
-
-    def settle(self, handle: ChannelHandle, acks: Acks) -> None:
-        if consumer := self._consumers.get(handle):
-            consumer.settle(acks)
-
-    def resize(self, handle: ChannelHandle, window: int) -> None:
-        if consumer := self._consumers.get(handle):
-            consumer.resize(window)
-
-    def close(self, handle: ChannelHandle, last_tag: int | None = None) -> None:
-        if channel := self._consumers.get(handle) or self._publishers.get(handle):
-            channel.close()
-
-    def probe(self, answer: Callable[[float | None], None]) -> None:
-        consumers = [one for one in self._consumers.values() if one.spec.consume and one.is_open]
-        dues: list[float | None] = []
-
-        def on_due(due: float | None) -> None:
-            dues.append(due)
-            if len(dues) == len(consumers):
-                answer(min((due for due in dues if due is not None), default=None))
-
-        for consumer in consumers:
-            consumer.probe(on_due)
-        if not consumers:
-            answer(None)
-
     def disconnect(self, *, graceful: bool) -> None:
-        if self._connected:
-            self._connected = False
+        if self._socket:
+            self._socket = None
             with contextlib.closing(self._session.connection), contextlib.suppress(Setback):
                 if graceful:
                     self._close_gracefully(time.monotonic() + CLOSE_TIMEOUT)

@@ -12,6 +12,7 @@ import re
 import struct
 import time
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 from uuid import UUID
 
@@ -162,19 +163,13 @@ def symbol(text: str | None) -> bytes:
     return NULL if text is None else _sized(0xA3, text.encode())
 
 
-def list_of(items: list[bytes]) -> bytes:
-    """A list of values that are encoded already."""
-    return _counted(0xD0, items)
-
-
-def map_of(items: list[bytes]) -> bytes:
-    """A map of encoded keys and values, in turn."""
-    return _counted(0xD1, items)
-
-
 def _counted(code: int, items: list[bytes]) -> bytes:
     data = b"".join(items)
     return struct.pack(">BII", code, len(data) + 4, len(items)) + data
+
+
+# Each takes values that are encoded already: for a map, its keys and values in turn.
+list_of, map_of = partial(_counted, 0xD0), partial(_counted, 0xD1)
 
 
 def _sized(code: int, data: bytes) -> bytes:

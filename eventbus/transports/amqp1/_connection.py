@@ -7,10 +7,11 @@ import secrets
 import socket
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from contextlib import ExitStack
+from typing import Any, NamedTuple
 
 import proton
-from proton import Event
+from proton import Event, symbol
 
 from actors.ports import Outage, Refusal, Wait
 from actors.supervision import Setback
@@ -43,7 +44,7 @@ class ErrorCondition(NamedTuple):
         return cls(name, f"{text} ({name})" if text else name)
 
 
-class LinkOwner(Protocol):
+class LinkOwner:
     """Receives the events of the links that it has attached."""
 
     def on_attached(self, link: Any) -> None:
@@ -116,10 +117,7 @@ class Amqp1Connection:
     def open(self, name: str, hostname: str, login: tuple[str | None, str | None]) -> None:
         """Queue the SASL exchange and the open frame."""
         self._amqp.container, self._amqp.hostname = f"eventbus-{secrets.token_hex(8)}", hostname
-        self._amqp.properties = {
-            proton.symbol("product"): "eventbus",
-            proton.symbol("connection_name"): name,
-        }
+        self._amqp.properties = {symbol("product"): "eventbus", symbol("connection_name"): name}
         self._transport.max_frame_size = self.broker.max_frame_size or FRAME_SIZE
         # Proton asks the broker for a frame in half of this time.
         self._transport.idle_timeout = 2 * self.broker.heartbeat
@@ -137,8 +135,8 @@ class Amqp1Connection:
         self._transport.bind(self._amqp)
         self._amqp.open()
 
-    def wait_open(self, deadline: float, *, needs_rabbit: bool) -> None:
-        """Block until the broker has opened its side. Raises a `Setback` or `_NotRabbit`."""
+    def wait_open(self, deadline: float, *, needs_rabbit: bool) -> bool:
+        """Block until the broker opens, or raise a `Setback`. False if it fails `needs_rabbit`."""
         self._exchange_until(lambda: self._amqp.state & _ANSWERED, deadline)
         about = self._amqp.remote_properties or {}
         self.rabbit = about.get("product") == "RabbitMQ"
@@ -146,11 +144,12 @@ class Amqp1Connection:
             # RabbitMQ's open frame does not always name the product.
             container = self._amqp.remote_container
             if container is not None and not container.startswith("rabbit"):
-                raise _NotRabbit
+                return False
         if self.ended or not self._amqp.state & _ANSWERED:
             raise self._login_setback()
         if self.rabbit and str(about.get("version")).startswith("3."):
             raise Refusal(f"{self.endpoint.label} is RabbitMQ 3. Use amqp://, or RabbitMQ 4.")
+        return True
 
     def close(self, deadline: float) -> None:
         """End the sessions, then the connection, whose close would cut off their pending work."""
@@ -195,9 +194,8 @@ class Amqp1Connection:
                 "user's permissions in it."
             )
         if (failure := ErrorCondition.of(self._transport.condition)).name == UNAUTHORIZED:
-            return Refusal(
-                f"{label} refused the login: {failure.text}. Check the user name and password."
-            )
+            hint = "Check the user name and password."
+            return Refusal(f"{label} refused the login: {failure.text}. {hint}")
         if self._amqp.remote_condition is None and self._socket_error is not None:
             if self._transport.sasl().outcome != proton.SASL.OK:
                 return setback_for(self._socket_error, self.endpoint)
@@ -362,30 +360,20 @@ class Amqp1Connection:
         session.free()
 
 
-class _NotRabbit(Exception):
-    """The broker is not RabbitMQ, and so has not understood which virtual host is meant."""
-
-
-def log_in(broker: Broker, dialer: Dialer, endpoint: Endpoint, name: str) -> Amqp1Connection:
+def log_in(
+    broker: Broker, dialer: Dialer, name: str, endpoint: Endpoint, *, try_rabbit: bool = True
+) -> Amqp1Connection:
     """Connect to one host, and return the open connection. Raises a `Setback` or an `OSError`."""
-
-    def attempt(hostname: str, *, needs_rabbit: bool = False) -> Amqp1Connection:
-        login = broker._credentials(endpoint)
-        if any(text and "\0" in text for text in login):
-            raise Refusal("The user name or the password holds a NUL character. Remove it.")
-        connection = Amqp1Connection(dialer.dial(endpoint), broker, endpoint)
-        try:
-            connection.open(name, hostname, login)
-            connection.wait_open(time.monotonic() + dialer.timeout, needs_rabbit=needs_rabbit)
-        except BaseException:
-            connection.release()
-            raise
-        return connection
-
-    if not endpoint.path:
-        return attempt(endpoint.host)
+    login = broker._credentials(endpoint)
+    if any(text and "\0" in text for text in login):
+        raise Refusal("The user name or the password holds a NUL character. Remove it.")
     # The client speaks first, so it has to guess how the broker spells a virtual host.
-    try:
-        return attempt(f"vhost:{endpoint.path}", needs_rabbit=True)
-    except _NotRabbit:
-        return attempt(endpoint.path)
+    prefix = "vhost:" if endpoint.path and try_rabbit else ""
+    connection = Amqp1Connection(dialer.dial(endpoint), broker, endpoint)
+    with ExitStack() as undo:
+        undo.callback(connection.release)
+        connection.open(name, prefix + (endpoint.path or endpoint.host), login)
+        if connection.wait_open(time.monotonic() + dialer.timeout, needs_rabbit=bool(prefix)):
+            undo.pop_all()
+            return connection
+    return log_in(broker, dialer, name, endpoint, try_rabbit=False)

@@ -12,6 +12,7 @@ import proton
 from actors.messages import Acks, ChannelHandle
 from actors.model import Delivery, QueueSpec
 from actors.ports import Outage, Refusal
+from actors.promise import Failure
 from actors.supervision import Setback
 from eventbus.transports.amqp1 import _codec, _topology
 from eventbus.transports.amqp1._connection import (
@@ -20,11 +21,14 @@ from eventbus.transports.amqp1._connection import (
     UNAUTHORIZED,
     Amqp1Connection,
     ErrorCondition,
+    LinkOwner,
     settle_with,
 )
 
 _ACCEPTED, _REJECTED = proton.Delivery.ACCEPTED, proton.Delivery.REJECTED
 _RELEASED = proton.Delivery.RELEASED
+_UNDESCRIBED: Any = proton.UNDESCRIBED  # Proton's own hints do not allow for it.
+_TEMPORARY_QUEUE = proton.Array(_UNDESCRIBED, proton.Data.SYMBOL, proton.symbol("temporary-queue"))
 _TRANSIENT_ERRORS = ("", "amqp:internal-error", "amqp:link:detach-forced", "amqp:illegal-state")
 
 
@@ -38,8 +42,8 @@ class _ReceivingLink:
     unsettled: int = 0
 
 
-class Amqp1Consumer:
-    """The `LinkOwner` that consumes one queue, or only checks that the queue exists."""
+class Amqp1Consumer(LinkOwner):
+    """Consumes one queue, or only checks that it exists."""
 
     def __init__(
         self,
@@ -60,11 +64,10 @@ class Amqp1Consumer:
         self._reply_to = ""
         self._opened = self._closing = False
         self._cause: Setback | None = None
-        self._drains: list[tuple[int, Callable[[bool], None]]] = []
-        """Each caller that waits for a drain, after the last tag at the time of its call."""
+        self._drains: list[tuple[int, Callable[[float | None], None]]] = []
+        """The probes that wait for a drain: the last tag when each began, and its `answer`."""
 
     def open(self) -> None:
-        """Attach to the queue's nodes."""
         spec = self._spec
         if not self._rabbit and any(binding.exchange for binding in spec.bindings):
             self.close(Refusal(_topology.NO_EXCHANGES))
@@ -79,7 +82,6 @@ class Amqp1Consumer:
                 self._attach(session, address)
 
     def settle(self, acks: Acks) -> None:
-        """Give each delivery its outcome, and the broker as much new credit."""
         unsettled = self._unsettled
         for tag in acks.requeues:
             self._settle(tag, _RELEASED)
@@ -102,7 +104,7 @@ class Amqp1Consumer:
             self._closing, self._cause = True, cause
             self._withdraw_reply_node()
             if isinstance(cause, Refusal) and self._spec.kind == "replies":
-                self._replies.refusals[self._spec.name] = str(cause)
+                self._replies[self._spec.name] = Failure("refused", f"No reply could come. {cause}")
             # RabbitMQ requeues at the detach; sooner, it would only deliver them here again.
             for tag in () if self._rabbit else list(self._unsettled):
                 self._settle(tag, _RELEASED)
@@ -113,9 +115,9 @@ class Amqp1Consumer:
             self._on_ended(self._handle)
             self._handle.ended(self._cause)
 
-    def drain(self, done: Callable[[bool], None]) -> None:
-        """Drain the credit, and then say whether that brought anything."""
-        self._drains.append((self._tag, done))
+    def probe(self, answer: Callable[[float | None], None]) -> None:
+        """Drain the credit. If that brings anything, more events may wait."""
+        self._drains.append((self._tag, answer))
         self._update_credit()
 
     def release(self) -> None:
@@ -138,8 +140,7 @@ class Amqp1Consumer:
             ManagementClient(self._connection, link.session, calls, self._on_ready)
         elif all(receiver.attached for receiver in self._receivers.values()):
             if spec.kind == "replies":
-                self._replies.addresses[spec.name] = self._reply_to = receiver.address
-                self._replies.refusals.pop(spec.name, None)
+                self._replies[spec.name] = self._reply_to = receiver.address
             self._on_ready(None)
 
     def on_activity(self, link: Any) -> None:
@@ -173,11 +174,7 @@ class Amqp1Consumer:
         if address is None:
             node.dynamic = True
             node.expiry_policy = node.EXPIRE_WITH_LINK
-            capabilities = node.capabilities
-            capabilities.put_array(False, proton.Data.SYMBOL)
-            capabilities.enter()
-            capabilities.put_symbol("temporary-queue")
-            capabilities.exit()
+            node.capabilities.put_object(_TEMPORARY_QUEUE)
         else:
             node.address = address
             if self._spec.dedicated:
@@ -205,8 +202,8 @@ class Amqp1Consumer:
         receivers = self._receivers if live else {}
         if self._drains and not any(link.credit > 0 for link in receivers):
             drains, self._drains = self._drains, []
-            for tag, done in drains:
-                done(self._tag > tag)
+            for tag, answer in drains:
+                answer(0.0 if self._tag > tag else None)
         for link, receiver in receivers.items():
             share = 0 if self._drains else -(-self._window // len(receivers))
             more = max(share - receiver.unsettled, 0) - link.credit
@@ -238,12 +235,12 @@ class Amqp1Consumer:
         return Refusal(f"The broker refused {spec.name!r}: {error.text}.{hint}")
 
     def _withdraw_reply_node(self) -> None:
-        if self._replies.addresses.get(self._spec.name) == self._reply_to:
-            self._replies.addresses[self._spec.name] = ""
+        if self._replies.get(self._spec.name) == self._reply_to:
+            self._replies[self._spec.name] = ""
 
 
-class ManagementClient:
-    """The `LinkOwner` that calls RabbitMQ's management node in turn, up to the first error."""
+class ManagementClient(LinkOwner):
+    """Calls RabbitMQ's management node in turn, up to the first error."""
 
     def __init__(
         self,
@@ -264,9 +261,6 @@ class ManagementClient:
             link.properties = {proton.symbol("paired"): True}
             connection.attach(link, self)
         self._receiver.flow(len(self._calls))
-
-    def on_attached(self, link: Any) -> None:
-        pass
 
     def on_activity(self, link: Any) -> None:
         while self._done and (received := self._connection.receive(self._receiver)):

@@ -22,6 +22,7 @@ from eventbus.transports.amqp1._connection import (
     REFUSALS,
     Amqp1Connection,
     ErrorCondition,
+    LinkOwner,
 )
 
 _ANONYMOUS = ""
@@ -47,8 +48,8 @@ class _SendingLink:
     unsettled: dict[int, tuple[Any, Outgoing]] = field(default_factory=dict)
 
 
-class Amqp1Publisher:
-    """The `LinkOwner` that publishes: over one link on RabbitMQ, elsewhere one for each address."""
+class Amqp1Publisher(LinkOwner):
+    """Publishes over one link on RabbitMQ, and elsewhere over one for each address."""
 
     def __init__(
         self,
@@ -79,7 +80,6 @@ class Amqp1Publisher:
             self._sender_for(_topology.of_exchange(self._exchange, ""))
 
     def publish(self, first: int, batch: Sequence[Outgoing]) -> None:
-        """Add the events to the backlog."""
         self._backlog.extend(enumerate(batch, first))
 
     def send_backlog(self) -> None:
@@ -197,10 +197,10 @@ class Amqp1Publisher:
         message, rabbit = outgoing.message, self._rabbit
         if message.expires is not None and message.expires <= time.monotonic():
             return self._fail(number, Failure("expired", "Its ttl ran out before it was sent."))
-        if message.reply_to and message.reply_to in self._replies.addresses:
-            if refusal := self._replies.refusals.get(message.reply_to):
-                return self._fail(number, Failure("refused", f"No reply could come. {refusal}"))
-            if not (reply_to := self._replies.addresses[message.reply_to]):
+        if message.reply_to and (reply_to := self._replies.get(message.reply_to)) is not None:
+            if isinstance(reply_to, Failure):
+                return self._fail(number, reply_to)
+            if not reply_to:
                 self._requests.append((number, outgoing))
                 return True
             message = message._replace(reply_to=reply_to)

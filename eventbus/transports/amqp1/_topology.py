@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import NamedTuple
+from typing import TypeAlias
 from urllib.parse import quote, unquote
 
 from actors.model import QueueSpec, Target, ToExchange, ToQueue, ToReply
+from actors.promise import Failure
 
 NO_EXCHANGES = "Over AMQP 1.0 only RabbitMQ has exchanges. Use a topic or a Queue."
 CREATE_IT = "AMQP 1.0 declares nothing: create it on the broker."
@@ -15,14 +16,11 @@ _QUEUES, _EXCHANGES = "/queues/", "/exchanges/"
 
 ManagementCall = tuple[str, str, object]
 """The method, path and body of a request to RabbitMQ's management node, as in HTTP."""
+ReplyNodes: TypeAlias = dict[str, str | Failure]
+"""Tells the driver that publishes requests where the consuming driver receives replies.
 
-
-class ReplyNodes(NamedTuple):
-    """Tells the driver that publishes requests where the consuming driver receives replies."""
-
-    addresses: dict[str, str]
-    """What the broker has named the node of each reply queue; "" while there is none."""
-    refusals: dict[str, str]
+It holds the broker's name for the node of each reply queue, "" while there is none, or a refusal.
+"""
 
 
 @lru_cache(2048)

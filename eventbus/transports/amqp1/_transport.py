@@ -5,22 +5,21 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import proton
 
-from actors.messages import Acks, ChannelHandle
+from actors.messages import ChannelHandle
 from actors.model import Message, Outgoing, QueueSpec, ToQueue, TransportFeatures
 from actors.ports import AdminOperation, ConnectionDriver, Delete, DriverListener, Poisoned, Wait
 from eventbus._broker import Broker
 from eventbus._errors import ConfigError, raise_problems
-from eventbus.transports._amqp_common import check_sendable
-from eventbus.transports._network import Dialer
+from eventbus.transports._amqp_common import CLOSE_TIMEOUT, AmqpDriverBase, check_sendable
 from eventbus.transports.amqp1._connection import Amqp1Connection, log_in
 from eventbus.transports.amqp1._consumer import Amqp1Consumer
 from eventbus.transports.amqp1._publisher import Amqp1Publisher
 from eventbus.transports.amqp1._topology import ReplyNodes
 
-_CLOSE_TIMEOUT = 1.0
 _CONTENT_ERRORS = ("amqp:decode-error", "amqp:link:message-size-exceeded")
 
 
@@ -33,7 +32,7 @@ class Amqp1Transport:
     def __init__(self, broker: Broker, bus_name: str | None) -> None:
         self._broker = broker
         self._name = bus_name or "eventbus"
-        self._replies = ReplyNodes({}, {})
+        self._replies: ReplyNodes = {}
 
     def connection_name(self, spec: QueueSpec) -> str:
         return ""
@@ -54,7 +53,7 @@ class Amqp1Transport:
     def reply_address(self, token: str) -> str:
         """A placeholder: each request goes out with the name that the broker has given the node."""
         name = f"eventbus.replies.{token}"
-        self._replies.addresses.setdefault(name, "")
+        self._replies.setdefault(name, "")
         return name
 
     def queue_problems(self, spec: QueueSpec) -> list[str]:
@@ -71,31 +70,24 @@ class Amqp1Transport:
             raise_problems(self.queue_problems(outgoing.target.queue))
 
 
-class Amqp1Driver:
-    """The `ConnectionDriver` for one connection. Each channel is a publisher or a consumer."""
+class Amqp1Driver(AmqpDriverBase):
+    """The `ConnectionDriver` for AMQP 1.0."""
 
     _connection: Amqp1Connection
+    _publishers: dict[ChannelHandle, Amqp1Publisher]
+    _consumers: dict[ChannelHandle, Amqp1Consumer]
 
     def __init__(
         self, broker: Broker, replies: ReplyNodes, name: str, listener: DriverListener
     ) -> None:
-        self._broker, self._replies, self._name, self._listener = broker, replies, name, listener
-        self._dialer = Dialer(broker)
-        self._connected = False
-        self._consumers: dict[ChannelHandle, Amqp1Consumer] = {}
-        self._publishers: dict[ChannelHandle, Amqp1Publisher] = {}
+        super().__init__(broker, name, listener)
+        self._replies = replies
 
     def connect(self) -> str:
-        dialer = self._dialer
-        self._connection = dialer.first(lambda host: log_in(self._broker, dialer, host, self._name))
-        self._connected = True
+        attempt = partial(log_in, self._broker, self._dialer, self._name)
+        self._connection = self._dialer.first(attempt)
+        self._socket = self._connection.stream.sock
         return self._connection.endpoint.label
-
-    def abort(self) -> None:
-        self._dialer.abort()
-
-    def fileno(self) -> int | None:
-        return self._connection.stream.sock.fileno() if self._connected else None
 
     def turn(self) -> Wait:
         connection, publishers = self._connection, self._publishers.values()
@@ -121,48 +113,25 @@ class Amqp1Driver:
             self._consumers[handle] = consumer
             consumer.open()
 
-    def publish(self, handle: ChannelHandle, first: int, batch: Sequence[Outgoing]) -> None:
-        if publisher := self._publishers.get(handle):
-            publisher.publish(first, batch)
-
-    def settle(self, handle: ChannelHandle, acks: Acks) -> None:
-        if consumer := self._consumers.get(handle):
-            consumer.settle(acks)
-
-    def resize(self, handle: ChannelHandle, window: int) -> None:
-        if consumer := self._consumers.get(handle):
-            consumer.resize(window)
-
     def close(self, handle: ChannelHandle, last_tag: int | None = None) -> None:
         if publisher := self._publishers.pop(handle, None):
             publisher.send_backlog()
             publisher.close()
-        elif consumer := self._consumers.get(handle):
-            consumer.close()
+        else:
+            super().close(handle)
 
     def probe(self, answer: Callable[[float | None], None]) -> None:
-        # Not every broker answers a drain, but each answers the start of a session.
-        if not self._connection.rabbit:
+        if self._connection.rabbit:
+            super().probe(answer)
+        else:  # Not every broker answers a drain, but each answers the start of a session.
             self._connection.round_trip(lambda: answer(None))
-            return
-        if not (consumers := list(self._consumers.values())):
-            answer(None)
-        results: list[bool] = []
-
-        def drained(received: bool) -> None:
-            results.append(received)
-            if len(results) == len(consumers):
-                answer(0.0 if any(results) else None)
-
-        for consumer in consumers:
-            consumer.drain(drained)
 
     def disconnect(self, *, graceful: bool) -> None:
-        if not self._connected:
+        if not self._socket:
             return
-        self._connected = False
+        self._socket = None
         if graceful:
-            deadline = time.monotonic() + _CLOSE_TIMEOUT
+            deadline = time.monotonic() + CLOSE_TIMEOUT
             with contextlib.suppress(proton.ProtonException, OSError):
                 for publisher in self._publishers.values():
                     publisher.send_backlog()
