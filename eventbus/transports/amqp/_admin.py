@@ -25,10 +25,9 @@ from eventbus._broker import Broker
 from eventbus.transports._amqp_common import CLOSE_TIMEOUT, RETURNS
 from eventbus.transports._network import Dialer
 from eventbus.transports.amqp import _codec, _frames, _kombu
-from eventbus.transports.amqp._connection import AmqpConnection, Listener
+from eventbus.transports.amqp._connection import AmqpConnection, AmqpSession, Listener
 from eventbus.transports.amqp._frames import CloseReason
 from eventbus.transports.amqp._publisher import AmqpPublisher
-from eventbus.transports.amqp._session import AdminResult, AmqpSession
 from eventbus.transports.amqp._topology import Topology, dead_name, retry_names
 
 _BATCH = 50
@@ -49,11 +48,10 @@ def perform(
         return 0
     connection = AmqpConnection(_kombu.connect(broker, Dialer(broker), name), _raise_if_blocked)
     try:
-        session = AmqpSession(connection, topology, lambda _: None)
-        letters = _DeadLetterQueue(session, spec.name)
+        letters = _DeadLetterQueue(connection, spec.name)
         if isinstance(operation, ListDead):
             return letters.peek(operation.limit)
-        replayer = _Replayer(session, spec) if operation.action == "replay" else None
+        replayer = _Replayer(connection, topology, spec) if operation.action == "replay" else None
         return letters.remove(operation.ids, replayer)
     finally:
         with contextlib.closing(connection), contextlib.suppress(Setback):
@@ -71,18 +69,18 @@ class _DeadLetterQueue(Listener):
     After a failure, those that were not acked go back when the connection ends.
     """
 
-    def __init__(self, session: AmqpSession, group: str) -> None:
-        self._connection, self._group = session.connection, group
+    def __init__(self, connection: AmqpConnection, group: str) -> None:
+        self._connection, self._group = connection, group
         self._name = dead_name(group)
         self._fetched: dict[int, Message] = {}
         self._held: dict[int, None] = {}
         """The tags that are not acked, in order."""
         self._last_was_requeued = False
-        self._left = self._found = self._count_if_exists(session)
-        channel = session.connection.open(self)
-        if channel is None:
+        self._found = 0
+        if (channel := connection.open(self)) is None:
             raise Refusal("The broker allows too few channels. Raise its channel_max.")
         self._channel = channel
+        self._left = self._found = self._count()
 
     def peek(self, limit: int) -> list[Message]:
         """Return the oldest letters, and leave all in their order."""
@@ -122,7 +120,8 @@ class _DeadLetterQueue(Listener):
             self._ack(tag)  # It merely expired.
 
     def on_closed(self, reason: CloseReason | None) -> None:
-        if reason:
+        # A missing queue holds no letters. Its reply code is that of a queue whose node is down.
+        if reason and (self._found or "no queue" not in reason.text):
             raise Refusal(f"The broker refused it: {reason.text}")
 
     def _fetch(self, most: int) -> dict[int, Message]:
@@ -154,27 +153,18 @@ class _DeadLetterQueue(Listener):
     def _count(self) -> int:
         """Count the ready letters on the channel of the acks and rejects, and so after those."""
         replies = self._channel.call([_frames.find_queue(self._name)])
-        self._connection.wait_for(lambda: replies)
+        self._connection.wait_for(lambda: replies or self._channel.closing)
         return _frames.ready_count(replies)
-
-    def _count_if_exists(self, session: AmqpSession) -> int:
-        results: list[AdminResult] = []
-        session.ask([_frames.find_queue(self._name)], results.append)
-        self._connection.wait_for(lambda: results)
-        if not isinstance(result := results[0], CloseReason):
-            return _frames.ready_count(result)
-        if "no queue" in result.text:  # The reply code is the same for a queue whose node is down.
-            return 0
-        raise Refusal(f"The broker refused it: {result.text}")
 
 
 class _Replayer:
     """Publishes dead letters to their queue. It never declares that: only its name may be known."""
 
-    def __init__(self, session: AmqpSession, spec: QueueSpec) -> None:
-        self._connection = session.connection
+    def __init__(self, connection: AmqpConnection, topology: Topology, spec: QueueSpec) -> None:
+        self._connection = connection
         self._target = ToQueue(spec._replace(owned=False))
         self._outcomes: dict[int, str | None] = {}
+        session = AmqpSession(connection, topology, lambda _: None)
         # No Channel actor takes the confirms here, so this object stands in for its reference.
         self._publisher = AmqpPublisher(session, ChannelHandle("", None, cast("Ref", self)))
         self._publisher.open_channel()

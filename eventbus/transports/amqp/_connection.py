@@ -1,7 +1,11 @@
-"""One logged-in connection: splits what arrives into frames, and passes them to its channels."""
+"""One logged-in connection: splits what arrives into frames, and passes them to its channels.
+
+`AmqpSession` adds what its publishers and consumers share: admin channels, and timers.
+"""
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import socket
 import time
@@ -9,11 +13,14 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
+from actors.messages import ChannelHandle
 from actors.ports import Outage, Wait
 from eventbus.transports._amqp_common import FRAME_SIZE, LARGEST_BODY, Malformed
 from eventbus.transports._network import BULK, Chunk, SocketStream, lost, silent
 from eventbus.transports.amqp import _frames
+from eventbus.transports.amqp._codec import AmqpDecoder
 from eventbus.transports.amqp._frames import BEAT, BODY, HEAD, HEADER, METHOD, AmqpCall, CloseReason
+from eventbus.transports.amqp._topology import Topology
 
 # A header frame can be over the agreed size, as the broker adds to it and never splits it.
 # What is past this is skipped, which spoils that one message and not the connection.
@@ -32,6 +39,9 @@ MIN_WINDOW = 256
 """The broker could fill a narrower window during the delay, and would then idle."""
 
 OnReplies: TypeAlias = Callable[[list[bytes]], object]
+AdminResult: TypeAlias = list[bytes] | CloseReason
+"""The replies to a job's calls, or the refusal that stopped it."""
+_Forget: TypeAlias = Callable[[ChannelHandle], None]
 
 
 class Login(NamedTuple):
@@ -371,3 +381,95 @@ class AmqpConnection:
             self._hindered(f"Publishing is blocked by an alarm on the broker: {why}.")
         elif code == _frames.UNBLOCKED:
             self._hindered(None)
+
+
+class AmqpSession(Listener):
+    """A connection, with its topology, decoder, timers and admin channels.
+
+    Declarations run on channels of their own, since a refusal closes its channel. The session is
+    the listener of each such channel that has no job.
+    """
+
+    def __init__(self, connection: AmqpConnection, topology: Topology, forget: _Forget) -> None:
+        self.connection = connection
+        self.topology = topology
+        self.forget = forget
+        """Tells the session's owner that a publisher or a consumer has ended."""
+        self.decoder = AmqpDecoder()
+        self._timers: list[tuple[float, Callable[[], None]]] = []
+        self._jobs: deque[_AdminJob] = deque()
+        self._idle: AmqpChannel | None = None
+
+    def after(self, delay: float, action: Callable[[], None]) -> None:
+        """Run the action in the first turn after this many seconds."""
+        bisect.insort(self._timers, (time.monotonic() + delay, action), key=lambda timer: timer[0])
+
+    def turn(self) -> Wait:
+        """Run the timers that are due, then write and read. Returns what to wait for."""
+        timers = self._timers
+        while timers and timers[0][0] <= time.monotonic():
+            timers.pop(0)[1]()
+        self.connection.exchange()
+        return self.connection.wait(timers[0][0] if timers else None)
+
+    def ask(self, calls: Sequence[AmqpCall], done: Callable[[AdminResult], None]) -> None:
+        """Make the calls as one job: they go out together, and take effect in order.
+
+        Jobs run side by side. With no calls, `done` is called at once.
+        """
+        if calls:
+            calls = [*calls, _frames.SYNC] if calls[-1].nowait else calls
+            self._jobs.append(_AdminJob(self, calls, done))
+            self._assign()
+        else:
+            done([])
+
+    def on_closed(self, reason: CloseReason | None) -> None:
+        if self._idle and self._idle.closing:
+            self._idle = None
+        self._assign()
+
+    def _assign(self) -> None:
+        while self._jobs and (channel := self._idle or self.connection.open(self, reserved=True)):
+            self._idle = None
+            self._jobs.popleft().start(channel)
+
+    def _release(self, channel: AmqpChannel) -> None:
+        channel.listener = self
+        if self._idle:
+            channel.close()
+        else:
+            self._idle = channel
+            self._assign()
+
+
+class _AdminJob(Listener):
+    """Calls that share a channel. After a tolerated refusal, the rest go on with another."""
+
+    def __init__(
+        self, session: AmqpSession, calls: Sequence[AmqpCall], done: Callable[[AdminResult], None]
+    ) -> None:
+        self._session, self._calls, self._done = session, calls, done
+        self._earlier: list[bytes] = []
+        """The replies from channels that the broker has closed."""
+        self._replies: list[bytes] = []
+
+    def start(self, channel: AmqpChannel) -> None:
+        def finish(replies: list[bytes]) -> None:
+            self._session._release(channel)
+            self._done(self._earlier + replies)
+
+        channel.listener = self
+        self._replies = channel.call(self._calls, finish)
+
+    def on_closed(self, reason: CloseReason | None) -> None:
+        if reason:
+            self._earlier += self._replies
+            refused, *self._calls = self._calls[len(self._replies) :]
+            if not (refused.tolerates and refused.tolerates(reason)):
+                self._done(reason)
+            elif self._calls:
+                self._session._jobs.appendleft(self)
+            else:
+                self._done(self._earlier)
+        self._session._assign()

@@ -16,9 +16,8 @@ from actors.model import EMPTY, Delivery, QueueSpec, ToExchange
 from actors.ports import Outage, Refusal, TopologyLost
 from actors.supervision import Setback
 from eventbus.transports.amqp import _codec, _frames
-from eventbus.transports.amqp._connection import AmqpChannel, Listener
+from eventbus.transports.amqp._connection import AdminResult, AmqpChannel, AmqpSession, Listener
 from eventbus.transports.amqp._frames import AmqpCall, CloseReason
-from eventbus.transports.amqp._session import AdminResult, AmqpSession
 from eventbus.transports.amqp._topology import LockHeld, Topology, canary_name, retry_name
 
 _OVERFLOW_TAG = "overflow"
@@ -127,8 +126,7 @@ class AmqpConsumer(Listener):
 
     def _count(self, done: Callable[[int], None]) -> None:
         """Count the events that wait, after those that are on their way have been delivered."""
-        channel = self._channel
-        if channel is None or not self.is_open:
+        if (channel := self._channel) is None or not self.is_open:
             done(0)
             return
         calls = [_frames.find_queue(name) for name in (self.layout.queue, *self._overflow_queues)]

@@ -385,25 +385,35 @@ def decode_properties(data: bytes) -> AmqpProperties:
 
 def encode_properties(message: Message, headers: Mapping[str, Any], ttl: float | None) -> bytes:
     """Encode a message's properties. Raises `ValueError` for what AMQP cannot carry."""
-    fields: dict[int, bytes] = {}
+    flags = _MODE
+    parts = []
     if message.content_type is not None:
-        fields[_TYPE] = short(message.content_type)
+        flags |= _TYPE
+        parts.append(short(message.content_type))
     if message.content_encoding is not None:
-        fields[_ENCODING] = short(message.content_encoding)
+        flags |= _ENCODING
+        parts.append(short(message.content_encoding))
     if headers:
-        fields[_HEADERS] = _sized(b"", encode_table(headers))
-    fields[_MODE] = b"\2" if message.persist else b"\1"
+        flags |= _HEADERS
+        table = encode_table(headers)
+        parts += len(table).to_bytes(4), table
+    parts.append(b"\2" if message.persist else b"\1")
     if message.correlation_id is not None:
-        fields[_CORRELATION] = short(message.correlation_id)
+        flags |= _CORRELATION
+        parts.append(short(message.correlation_id))
     if message.reply_to is not None:
-        fields[_REPLY_TO] = short(message.reply_to)
+        flags |= _REPLY_TO
+        parts.append(short(message.reply_to))
     if ttl is not None:
-        fields[_EXPIRATION] = short(str(max(math.ceil(min(ttl, LONGEST_TTL) * 1000), 1)))
+        flags |= _EXPIRATION
+        parts.append(short(str(max(math.ceil(min(ttl, LONGEST_TTL) * 1000), 1))))
     if message.id is not None:
-        fields[_ID] = short(message.id)
+        flags |= _ID
+        parts.append(short(message.id))
     if message.time is not None and 0 <= message.time < 2**63:
-        fields[_TIMESTAMP] = int(message.time).to_bytes(8)
-    return sum(fields).to_bytes(2) + b"".join(fields.values())
+        flags |= _TIMESTAMP
+        parts.append(int(message.time).to_bytes(8))
+    return flags.to_bytes(2) + b"".join(parts)
 
 
 def ends_with_stamp(data: bytes) -> bool:

@@ -15,9 +15,8 @@ from actors.promise import Failure, Promise
 from actors.supervision import Setback
 from eventbus.transports.amqp import _frames
 from eventbus.transports.amqp._codec import AmqpEncoder, NumberedPublish
-from eventbus.transports.amqp._connection import AmqpChannel, Listener, OnReplies
+from eventbus.transports.amqp._connection import AdminResult, AmqpChannel, AmqpSession, Listener
 from eventbus.transports.amqp._frames import AmqpCall, CloseReason
-from eventbus.transports.amqp._session import AdminResult, AmqpSession
 from eventbus.transports.amqp._topology import QueueTarget
 
 _MOST_RETURNS = 3
@@ -65,9 +64,17 @@ class AmqpPublisher(Listener):
         calls = self._topology.ensure_exchanges([self._topology.exchange])
         self._session.ask(calls, self._on_exchange)
 
-    def open_channel(self) -> None:
-        """Open as `open` does, but without declaring the bus's exchange."""
-        self._start_channel(lambda _: self._handle.opened())
+    def open_channel(self, *, again: bool = False) -> None:
+        """Open without declaring the bus's exchange. The handle hears only of the first time."""
+        self._channel = self._connection.open(self)
+        if self._channel is None:
+            self._end(Refusal("The broker allows too few channels. Raise its channel_max."))
+            return
+        self._channel.call([_frames.CONFIRM], None if again else lambda _: self._handle.opened())
+        self._encoder = AmqpEncoder(self._channel.number, self._connection.login.frame_size)
+        self._count = self._answered = 0
+        self._busy = False
+        self._send_backlog()
 
     def publish(self, first: int, batch: Sequence[Outgoing]) -> None:
         self._backlog.extend(enumerate(batch, first))
@@ -86,17 +93,6 @@ class AmqpPublisher(Listener):
             self._end(Refusal(f"The broker refused the exchange {name!r}: {result.text}"))
         elif not self._ended:
             self.open_channel()
-
-    def _start_channel(self, done: OnReplies | None) -> None:
-        self._channel = self._connection.open(self)
-        if self._channel is None:
-            self._end(Refusal("The broker allows too few channels. Raise its channel_max."))
-            return
-        self._channel.call([_frames.CONFIRM], done)
-        self._encoder = AmqpEncoder(self._channel.number, self._connection.login.frame_size)
-        self._count = self._answered = 0
-        self._busy = False
-        self._send_backlog()
 
     def _end(self, cause: Setback | None) -> None:
         if not self._ended:
@@ -299,7 +295,7 @@ class AmqpPublisher(Listener):
         self._sent.clear()
         self._mandatory.clear()
         self._resend.clear()
-        self._start_channel(None)
+        self.open_channel(again=True)
 
 
 def _declaration_key(target: Target, key: str) -> tuple[object, ...]:

@@ -30,10 +30,9 @@ from eventbus.transports._amqp_common import (
     check_sendable,
 )
 from eventbus.transports.amqp import _admin, _codec, _frames, _kombu
-from eventbus.transports.amqp._connection import AmqpConnection, ConnectionClosed
+from eventbus.transports.amqp._connection import AmqpConnection, AmqpSession, ConnectionClosed
 from eventbus.transports.amqp._consumer import AmqpConsumer, TopologyWatcher, consumer_class
 from eventbus.transports.amqp._publisher import AmqpPublisher
-from eventbus.transports.amqp._session import AmqpSession
 from eventbus.transports.amqp._topology import LONGEST_NAME, Definitions, QueueTarget, Topology
 
 _ROOM_FOR_RESERVED = 2048  # In a header frame, for what a retry adds.

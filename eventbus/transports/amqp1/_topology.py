@@ -14,7 +14,7 @@ CREATE_IT = "AMQP 1.0 declares nothing: create it on the broker."
 
 _QUEUES, _EXCHANGES = "/queues/", "/exchanges/"
 
-ManagementCall = tuple[str, str, object]
+ManagementCall: TypeAlias = tuple[str, str, object]
 """The method, path and body of a request to RabbitMQ's management node, as in HTTP."""
 ReplyNodes: TypeAlias = dict[str, str | Failure]
 """Tells the driver that publishes requests where the consuming driver receives replies.
