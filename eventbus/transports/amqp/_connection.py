@@ -1,19 +1,26 @@
-"""One logged-in connection: splits what arrives into frames, and passes them to its channels."""
+"""One logged-in connection: splits what arrives into frames, and passes them to its channels.
+
+`AmqpSession` adds what its publishers and consumers share: admin channels, and timers.
+"""
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import socket
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
+from actors.messages import ChannelHandle
 from actors.ports import Outage, Wait
 from eventbus.transports._amqp_common import FRAME_SIZE, LARGEST_BODY, Malformed
 from eventbus.transports._network import BULK, Chunk, SocketStream, lost, silent
 from eventbus.transports.amqp import _frames
+from eventbus.transports.amqp._codec import AmqpDecoder
 from eventbus.transports.amqp._frames import BEAT, BODY, HEAD, HEADER, METHOD, AmqpCall, CloseReason
+from eventbus.transports.amqp._topology import Topology
 
 # A header frame can be over the agreed size, as the broker adds to it and never splits it.
 # What is past this is skipped, which spoils that one message and not the connection.
@@ -24,13 +31,17 @@ _CONFIRM_SIZE = 13
 
 REPLY_TIMEOUT = 30.0
 """How many seconds an admin operation waits for each reply."""
-CLOSE_TIMEOUT = 1.0
 READ_DELAY = 0.001
 """How many seconds deliveries gather in the socket during a burst."""
 MIN_BURST = 16
 """So many deliveries within that time make a burst."""
 MIN_WINDOW = 256
 """The broker could fill a narrower window during the delay, and would then idle."""
+
+OnReplies: TypeAlias = Callable[[list[bytes]], object]
+AdminResult: TypeAlias = list[bytes] | CloseReason
+"""The replies to a job's calls, or the refusal that stopped it."""
+_Forget: TypeAlias = Callable[[ChannelHandle], None]
 
 
 class Login(NamedTuple):
@@ -43,7 +54,7 @@ class Login(NamedTuple):
     channel_max: int
 
 
-class ClosedByBroker(Outage):
+class ConnectionClosed(Outage):
     """The broker closed the connection, and said why."""
 
     def __init__(self, label: str, reason: CloseReason) -> None:
@@ -76,14 +87,6 @@ class Listener:
         """The channel is gone, and its number is free. There is no reason if we closed it."""
 
 
-class _CallBatch(NamedTuple):
-    """Calls that were sent together, and the replies so far."""
-
-    size: int
-    replies: list[bytes]
-    done: Callable[[list[bytes]], object] | None
-
-
 class AmqpChannel:
     """One channel, which opens as it is made. RabbitMQ lets calls follow without waiting."""
 
@@ -92,23 +95,22 @@ class AmqpChannel:
         self.listener = listener
         self.closing = False
         self._out, self._release = connection.out, connection._release
-        self._batches: deque[_CallBatch] = deque()
+        self._batches: deque[tuple[int, list[bytes], OnReplies | None]] = deque()
+        """For calls that were sent together: how many replies are due, those so far, and `done`."""
         self._method = b""
         self._properties: bytes | None = None
         self._pieces: list[bytes] = []
         self._missing = 0
         self.call([_frames.OPEN_CHANNEL])
 
-    def call(
-        self, calls: Sequence[AmqpCall], done: Callable[[list[bytes]], object] | None = None
-    ) -> list[bytes]:
+    def call(self, calls: Sequence[AmqpCall], done: OnReplies | None = None) -> list[bytes]:
         """Send at least one call. Returns the list that fills with their replies.
 
         Replies are counted and not matched, since RabbitMQ lets some overtake a consume-ok.
         """
         self._out.append(b"".join([_frames.frame(METHOD, self.number, c.method) for c in calls]))
-        self._batches.append(_CallBatch(sum(not call.nowait for call in calls), [], done))
-        return self._batches[-1].replies
+        self._batches.append((sum(not call.nowait for call in calls), [], done))
+        return self._batches[-1][1]
 
     def close(self) -> None:
         """Ask the broker to close it. From now on the listener hears only `on_closed`."""
@@ -202,7 +204,7 @@ class ReadCoalescer:
 
 
 class AmqpConnection:
-    """Drives the socket and its channels. Only `run_until` and `close_gracefully` block."""
+    """Drives the socket and its channels. Only the methods that use `run_until` block."""
 
     def __init__(self, login: Login, hindered: Callable[[str | None], None]) -> None:
         self.login = login
@@ -210,10 +212,10 @@ class AmqpConnection:
         """What waits to be written."""
         self.channels: dict[int, AmqpChannel] = {}
         self.reserved = min(max(login.channel_max // 64, 1), 32)
-        """How many channels are kept for the `AdminChannels`."""
+        """How many channels are kept for declarations."""
         self._spare = list(range(self.reserved, 0, -1))
         self._freed: deque[int] = deque()
-        self._highest = self.reserved
+        self._unused = iter(range(self.reserved + 1, login.channel_max + 1))
         self._hindered = hindered
         self.coalescer = ReadCoalescer()
         self._stream = SocketStream(login.sock)
@@ -230,12 +232,8 @@ class AmqpConnection:
         """Open a channel that can be used at once. Returns None if all numbers are taken."""
         if reserved:
             number = self._spare.pop() if self._spare else 0
-        elif self._freed:
-            number = self._freed.popleft()
-        elif self._highest < self.login.channel_max:
-            number = self._highest = self._highest + 1
         else:
-            number = 0
+            number = self._freed.popleft() if self._freed else next(self._unused, 0)
         if not number:
             return None
         channel = self.channels[number] = AmqpChannel(self, number, listener)
@@ -284,6 +282,11 @@ class AmqpConnection:
             self._stream.block(self.wait(deadline))
             self.exchange()
         return True
+
+    def wait_for(self, reply: Callable[[], object]) -> None:
+        """Do `run_until` for an admin operation. Raises `Outage` after `REPLY_TIMEOUT`."""
+        if not self.run_until(reply, time.monotonic() + REPLY_TIMEOUT):
+            raise unanswered(self.login.label)
 
     def close_gracefully(self, deadline: float) -> None:
         """Write what is queued, close the channels, and then close the connection."""
@@ -370,7 +373,7 @@ class AmqpConnection:
             self.out.append(_frames.frame(METHOD, 0, _frames.CONNECTION_CLOSE_OK))
             with contextlib.suppress(Outage):
                 self._write()
-            raise ClosedByBroker(self.login.label, CloseReason.of(method))
+            raise ConnectionClosed(self.login.label, CloseReason.of(method))
         if code == _frames.CONNECTION_CLOSE_OK:
             self._close_confirmed = True
         elif code == _frames.BLOCKED:
@@ -378,3 +381,95 @@ class AmqpConnection:
             self._hindered(f"Publishing is blocked by an alarm on the broker: {why}.")
         elif code == _frames.UNBLOCKED:
             self._hindered(None)
+
+
+class AmqpSession(Listener):
+    """A connection, with its topology, decoder, timers and admin channels.
+
+    Declarations run on channels of their own, since a refusal closes its channel. The session is
+    the listener of each such channel that has no job.
+    """
+
+    def __init__(self, connection: AmqpConnection, topology: Topology, forget: _Forget) -> None:
+        self.connection = connection
+        self.topology = topology
+        self.forget = forget
+        """Tells the session's owner that a publisher or a consumer has ended."""
+        self.decoder = AmqpDecoder()
+        self._timers: list[tuple[float, Callable[[], None]]] = []
+        self._jobs: deque[_AdminJob] = deque()
+        self._idle: AmqpChannel | None = None
+
+    def after(self, delay: float, action: Callable[[], None]) -> None:
+        """Run the action in the first turn after this many seconds."""
+        bisect.insort(self._timers, (time.monotonic() + delay, action), key=lambda timer: timer[0])
+
+    def turn(self) -> Wait:
+        """Run the timers that are due, then write and read. Returns what to wait for."""
+        timers = self._timers
+        while timers and timers[0][0] <= time.monotonic():
+            timers.pop(0)[1]()
+        self.connection.exchange()
+        return self.connection.wait(timers[0][0] if timers else None)
+
+    def ask(self, calls: Sequence[AmqpCall], done: Callable[[AdminResult], None]) -> None:
+        """Make the calls as one job: they go out together, and take effect in order.
+
+        Jobs run side by side. With no calls, `done` is called at once.
+        """
+        if calls:
+            calls = [*calls, _frames.SYNC] if calls[-1].nowait else calls
+            self._jobs.append(_AdminJob(self, calls, done))
+            self._assign()
+        else:
+            done([])
+
+    def on_closed(self, reason: CloseReason | None) -> None:
+        if self._idle and self._idle.closing:
+            self._idle = None
+        self._assign()
+
+    def _assign(self) -> None:
+        while self._jobs and (channel := self._idle or self.connection.open(self, reserved=True)):
+            self._idle = None
+            self._jobs.popleft().start(channel)
+
+    def _release(self, channel: AmqpChannel) -> None:
+        channel.listener = self
+        if self._idle:
+            channel.close()
+        else:
+            self._idle = channel
+            self._assign()
+
+
+class _AdminJob(Listener):
+    """Calls that share a channel. After a tolerated refusal, the rest go on with another."""
+
+    def __init__(
+        self, session: AmqpSession, calls: Sequence[AmqpCall], done: Callable[[AdminResult], None]
+    ) -> None:
+        self._session, self._calls, self._done = session, calls, done
+        self._earlier: list[bytes] = []
+        """The replies from channels that the broker has closed."""
+        self._replies: list[bytes] = []
+
+    def start(self, channel: AmqpChannel) -> None:
+        def finish(replies: list[bytes]) -> None:
+            self._session._release(channel)
+            self._done(self._earlier + replies)
+
+        channel.listener = self
+        self._replies = channel.call(self._calls, finish)
+
+    def on_closed(self, reason: CloseReason | None) -> None:
+        if reason:
+            self._earlier += self._replies
+            refused, *self._calls = self._calls[len(self._replies) :]
+            if not (refused.tolerates and refused.tolerates(reason)):
+                self._done(reason)
+            elif self._calls:
+                self._session._jobs.appendleft(self)
+            else:
+                self._done(self._earlier)
+        self._session._assign()
