@@ -4,28 +4,8 @@ from __future__ import annotations
 
 from collections import deque
 
+from actors import messages
 from actors.health import HealthRegistry, Readiness
-from actors.messages import (
-    Acknowledge,
-    Acks,
-    Answered,
-    Attach,
-    ChannelHandle,
-    Close,
-    Confirmed,
-    Declined,
-    Delivered,
-    Detach,
-    Ended,
-    Joined,
-    Lost,
-    Open,
-    Opened,
-    Publish,
-    Resize,
-    Send,
-    Settled,
-)
 from actors.model import Capabilities, QueueSpec
 from actors.plan import ConsumerSpec
 from actors.ports import BrokerClient, Outage, Poisoned
@@ -49,22 +29,22 @@ class Channel(Actor):
         self._broker = broker
         self._connection = connection
         self._health = health
-        self._handle = ChannelHandle(broker.name, queue, self.ref)
+        self._handle = messages.ChannelHandle(broker.name, queue, self.ref)
         self._last_tag = 0
         self._closing = self._closed = False
 
     def on_start(self) -> None:
-        self._connection.tell(Open(self._handle))
+        self._connection.tell(messages.Open(self._handle))
 
     def on_receive(self, message: object) -> None:
         match message:
-            case Opened():
+            case messages.Opened():
                 if not self._closing:
                     self._opened()
-            case Ended(None) if self._closing:
+            case messages.Ended(None) if self._closing:
                 self._closed = True
                 self.stop()
-            case Ended(reason):
+            case messages.Ended(reason):
                 if not self._closed:
                     # Many channels share a connection's reason, and each raise would lengthen it.
                     raise (reason or Outage("The broker ended the channel.")).with_traceback(None)
@@ -75,7 +55,7 @@ class Channel(Actor):
         self.on_turn()
         if not self._closing:
             self._closing = True
-            self._connection.tell(Close(self._handle))
+            self._connection.tell(messages.Close(self._handle))
         if not self._connection.is_alive():
             self.stop()
 
@@ -84,7 +64,7 @@ class Channel(Actor):
             self._health.set_restarting(self._key)
         self._report_end()
         if not self._closing:
-            self._connection.tell(Close(self._handle, self._last_tag))
+            self._connection.tell(messages.Close(self._handle, self._last_tag))
 
     def _opened(self) -> None:
         self._health.set(self._key, Readiness.READY, "open")
@@ -111,24 +91,24 @@ class PublishChannel(Channel):
 
     def on_receive(self, message: object) -> None:
         match message:
-            case Send(seqs, batch):
+            case messages.Send(seqs, batch):
                 first, self._next = self._next, self._next + len(seqs)
                 self._seqs.update(zip(range(first, self._next), seqs, strict=True))
-                self._connection.tell(Publish(self._handle, first, batch))
-            case Confirmed(numbers):
-                self._publisher.tell(Answered(tuple(map(self._seqs.pop, numbers)), None))
-            case Declined(number, failure):
-                self._publisher.tell(Answered((self._seqs.pop(number),), failure))
+                self._connection.tell(messages.Publish(self._handle, first, batch))
+            case messages.Confirmed(numbers):
+                self._publisher.tell(messages.Answered(tuple(map(self._seqs.pop, numbers)), None))
+            case messages.Declined(number, failure):
+                self._publisher.tell(messages.Answered((self._seqs.pop(number),), failure))
             case _:
                 super().on_receive(message)
 
     def _opened(self) -> None:
-        self._publisher.tell(Attach(self.ref))
+        self._publisher.tell(messages.Attach(self.ref))
         super()._opened()
 
     def _report_end(self) -> None:
         blame = str(self.error) if isinstance(self.error, Poisoned) else None
-        self._publisher.tell(Detach(self.ref, blame))
+        self._publisher.tell(messages.Detach(self.ref, blame))
 
 
 class DeclareChannel(Channel):
@@ -161,22 +141,22 @@ class ConsumeChannel(DeclareChannel):
         window = control.window if control.open else 0
         self._handle = self._handle._replace(capabilities=capabilities, window=window)
         self._folder = AckFolder(ordered=broker.transport.features.ordered_acks)
-        self._settled: list[Settled] = []
+        self._settled: list[messages.Settled] = []
 
     def on_start(self) -> None:
-        self._control.mailbox.put(Joined(self._handle))
+        self._control.mailbox.put(messages.Joined(self._handle))
         super().on_start()
 
     def on_receive(self, message: object) -> None:
         match message:
-            case Delivered(deliveries):
+            case messages.Delivered(deliveries):
                 self.hibernate_after = IDLE_USED
                 if deliveries:
                     self._control.send(message)
                     self._last_tag = deliveries[-1].tag
-            case Settled():
+            case messages.Settled():
                 self._settled.append(message)
-            case Resize():
+            case messages.Resize():
                 self._connection.tell(message)
             case _:
                 super().on_receive(message)
@@ -192,10 +172,10 @@ class ConsumeChannel(DeclareChannel):
                 rejects += batch.rejects
             self._settled.clear()
             folded = self._folder.settle(acks, requeues, rejects)
-            self._connection.tell(Acknowledge(self._handle, folded))
+            self._connection.tell(messages.Acknowledge(self._handle, folded))
 
     def _report_end(self) -> None:
-        self._control.send(Lost(self._handle, failed=self.error is not None))
+        self._control.send(messages.Lost(self._handle, failed=self.error is not None))
 
 
 class AckFolder:
@@ -208,14 +188,14 @@ class AckFolder:
         self._open: set[int] = set()
         self._order: deque[int] = deque()
 
-    def settle(self, acks: list[int], requeues: list[int], rejects: list[int]) -> Acks:
+    def settle(self, acks: list[int], requeues: list[int], rejects: list[int]) -> messages.Acks:
         """What to tell the broker. Each tag is settled once."""
         still_open, order, after = self._open, self._order, self._listed
         if not (still_open or requeues or rejects):
             through = after + len(acks)
             if acks and acks == list(range(after + 1, through + 1)):
                 self._listed = through
-                return Acks((), (), through, ())
+                return messages.Acks((), (), through, ())
         self._listed = max(after, *acks, *requeues, *rejects, 0)
         still_open.update(range(after + 1, self._listed + 1))
         order.extend(range(after + 1, self._listed + 1))
@@ -231,9 +211,9 @@ class AckFolder:
             order.popleft()
         first_open = order[0] if order else self._listed + 1
         if not order and not self._ordered:
-            return Acks(tuple(requeues), tuple(rejects), max(acks, default=0), ())
+            return messages.Acks(tuple(requeues), tuple(rejects), max(acks, default=0), ())
         before = [tag for tag in acks if tag < first_open]
         singles = tuple(tag for tag in acks if tag > first_open)
         if self._ordered:
-            return Acks(tuple(requeues), (), first_open - 1 if before else 0, singles)
-        return Acks(tuple(requeues), tuple(rejects), max(before, default=0), singles)
+            return messages.Acks(tuple(requeues), (), first_open - 1 if before else 0, singles)
+        return messages.Acks(tuple(requeues), tuple(rejects), max(before, default=0), singles)

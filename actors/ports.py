@@ -1,13 +1,14 @@
-"""The ports: what a transport and a store must offer. The actors know them by these alone."""
+"""The ports that a transport must offer. The actors know it by these alone."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 from actors.messages import Acks, ChannelHandle
-from actors.model import Change, Message, Outgoing, QueueSpec, Row, TransportFeatures
+from actors.model import Message, Outgoing, QueueSpec, TransportFeatures
 from actors.promise import Failure, Promise
+from actors.store import StoreClient
 from actors.supervision import Backoff, Setback
 
 UNBOUNDED = 1 << 60
@@ -242,74 +243,3 @@ class BrokerClient(NamedTuple):
     def in_process(self) -> bool:
         """Whether its queues are in this process."""
         return self.transport.features.in_process
-
-
-class QueueStatistics(NamedTuple):
-    """What a stored queue held when the store was opened."""
-
-    rows: int = 0
-    size: int = 0
-    """The bodies' bytes."""
-    last: int = 0
-    """The highest `seq`."""
-
-
-class Inventory(NamedTuple):
-    """What the store held when it was opened."""
-
-    statistics: Mapping[str, QueueStatistics]
-    queues: Mapping[str, QueueSpec]
-
-
-class Storage(Protocol):
-    """A store file. After `open`, only the Store actor uses it. Errors name the file and a fix."""
-
-    @property
-    def room(self) -> int:
-        """How many bytes are left under its limit. Cheap, and thread-safe."""
-
-    def open(self) -> Inventory:
-        """Take the file for this process."""
-
-    def commit(self, changes: Sequence[Change]) -> None:
-        """Apply them in one transaction, synced to disk if any adds something."""
-
-    def read(self, stored_queue: str, after: int, through: int, limit: int, /) -> Sequence[Row]:
-        """The first rows with `after < seq <= through`: at most `limit`, and fewer if they are
-        large, but at least one if there is one.
-        """
-
-    def close(self) -> None:
-        """Release the file."""
-
-
-class StoreClient(Protocol):
-    """The Store actor, as others see it. Thread-safe, and nothing blocks.
-
-    Requests are served in order. Callbacks run on the Store's thread and must not block.
-    """
-
-    @property
-    def inventory(self) -> Inventory:
-        """What the store held when the bus started."""
-
-    def has_room(self, size: int) -> bool:
-        """Whether a body of this size fits, beside those that are claimed."""
-
-    def claim(self, size: int) -> int:
-        """Count a body as on its way to the store. Returns the amount to pass to `write`."""
-
-    def write(
-        self, change: Change, done: Callable[[Failure | None], None] | None, claimed: int = 0
-    ) -> None:
-        """Commit a change, in one transaction with whatever else is waiting."""
-
-    def read(
-        self,
-        stored_queue: str,
-        after: int,
-        through: int,
-        limit: int,
-        done: Callable[[Sequence[Row] | Failure], None],
-    ) -> None:
-        """Do `Storage.read`, after all earlier writes."""

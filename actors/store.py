@@ -1,16 +1,16 @@
-"""The Store actor: the only one that touches the store file once it is open."""
+"""The Store actor, which alone touches the store file once it is open, and its client."""
 
 from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 from actors import promise as promises
 from actors.health import HealthRegistry, Readiness
 from actors.messages import Read, Write
-from actors.model import Change, Row
-from actors.ports import Storage
+from actors.model import Change, QueueSpec, Row
 from actors.promise import Failure, Promise, ValuePromise
 from actors.supervision._actor import DurableActor, Run
 from actors.supervision._mailbox import Mailbox
@@ -21,8 +21,50 @@ _KEY = "store"
 _ROW_OVERHEAD = 128
 
 
-class OpenStore:
-    """The `StoreClient` of an open store. It counts claimed room, and sends requests on."""
+class QueueStatistics(NamedTuple):
+    """What a stored queue held when the store was opened."""
+
+    rows: int = 0
+    size: int = 0
+    """The bodies' bytes."""
+    last: int = 0
+    """The highest `seq`."""
+
+
+class Inventory(NamedTuple):
+    """What the store held when it was opened."""
+
+    statistics: Mapping[str, QueueStatistics]
+    queues: Mapping[str, QueueSpec]
+
+
+class Storage(Protocol):
+    """A store file. After `open`, only the Store actor uses it. Errors name the file and a fix."""
+
+    @property
+    def room(self) -> int:
+        """How many bytes are left under its limit. Cheap, and thread-safe."""
+
+    def open(self) -> Inventory:
+        """Take the file for this process."""
+
+    def commit(self, changes: Sequence[Change]) -> None:
+        """Apply them in one transaction, synced to disk if any adds something."""
+
+    def read(self, stored_queue: str, after: int, through: int, limit: int, /) -> Sequence[Row]:
+        """The first rows with `after < seq <= through`: at most `limit`, and fewer if they are
+        large, but at least one if there is one.
+        """
+
+    def close(self) -> None:
+        """Release the file."""
+
+
+class StoreClient:
+    """An open store, as others than its actor see it. Thread-safe, and nothing blocks.
+
+    Requests are served in order. Callbacks run on the Store's thread and must not block.
+    """
 
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
@@ -32,9 +74,11 @@ class OpenStore:
         self._lock = threading.Lock()
 
     def has_room(self, size: int) -> bool:
+        """Whether a body of this size fits, beside those that are claimed."""
         return self._claimed + size + _ROW_OVERHEAD <= self.storage.room
 
     def claim(self, size: int) -> int:
+        """Count a body as on its way to the store. Returns the amount to pass to `write`."""
         with self._lock:
             self._claimed += size + _ROW_OVERHEAD
         return size + _ROW_OVERHEAD
@@ -47,6 +91,7 @@ class OpenStore:
     def write(
         self, change: Change, done: Callable[[Failure | None], None] | None, claimed: int = 0
     ) -> None:
+        """Commit a change, in one transaction with whatever else is waiting."""
         written = Promise()
         if done is not None:
             promises.when_resolved(written, lambda: done(promises.failure(written)))
@@ -60,6 +105,7 @@ class OpenStore:
         limit: int,
         done: Callable[[Sequence[Row] | Failure], None],
     ) -> None:
+        """Read rows as `Storage.read` does, after all earlier writes."""
         rows: ValuePromise[tuple[Row, ...]] = ValuePromise()
         promises.when_resolved(rows, lambda: done(promises.failure(rows) or rows.value))
         self.mailbox.put(Read(stored_queue, after, through, limit, rows))
@@ -70,7 +116,7 @@ class StoreActor(DurableActor):
 
     batched = Write
 
-    def __init__(self, store: OpenStore, health: HealthRegistry) -> None:
+    def __init__(self, store: StoreClient, health: HealthRegistry) -> None:
         super().__init__(store.mailbox)
         self._store = store
         self._health = health
@@ -81,9 +127,8 @@ class StoreActor(DurableActor):
                 self._commit(writes)
             case Read(stored_queue, after, through, limit, rows):
                 try:
-                    rows.fulfil(
-                        tuple(self._store.storage.read(stored_queue, after, through, limit))
-                    )
+                    found = self._store.storage.read(stored_queue, after, through, limit)
+                    rows.fulfil(tuple(found))
                 except Exception as error:
                     promises.resolve(rows, self._failed(error))
             case _:

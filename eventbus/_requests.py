@@ -169,7 +169,7 @@ class Requester:
         headers: Mapping[str, Any] | None,
         reply_type: object,
     ) -> Any:
-        """Do `Bus.request`."""
+        """Send a request, and block until its reply comes."""
         deadline = self.deadline(timeout)
         pending = self.send(address, data, deadline, headers, reply_type, wait_for_room=True)
         try:

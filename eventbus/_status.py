@@ -17,17 +17,10 @@ from actors.plan import SubscriptionSpec
 from actors.ports import UNBOUNDED
 from actors.promise import Promise
 from eventbus._codecs import resolve
+from eventbus._runtime import waiting
 from eventbus._runtime.brokers import SYSTEM
 from eventbus._runtime.runtime import BusState, Runtime
-from eventbus._runtime.waiting import (
-    components_of,
-    first_unready,
-    not_running,
-    readiness,
-    shown,
-    subscription_keys,
-    subscription_names,
-)
+from eventbus._runtime.waiting import shown
 from eventbus._validation import printable
 
 Components: TypeAlias = Mapping[str, ComponentState]
@@ -130,7 +123,7 @@ def status_of(runtime: Runtime) -> Status:
     """Read a bus's status. This takes no lock, so it is safe in a signal handler, and in
     trouble.
     """
-    components = components_of(runtime)
+    components = waiting.components_of(runtime)
     health = None if runtime.state is BusState.FORKED else runtime.health
     specs = sorted(runtime.plan.subscriptions.values(), key=lambda one: (len(one.key), one.key))
     subscriptions = {
@@ -140,17 +133,17 @@ def status_of(runtime: Runtime) -> Status:
     }
     connectors, forwarders = _bridges(runtime, components)
     connections = {
-        shown(component.key): _connection(runtime, component, components)
+        waiting.shown(component.key): _connection(runtime, component, components)
         for component in components.values()
         if component.role == "Connection"
     }
     if health is not None and health.failed_publishes:
         # With no subscription yet, the in-process broker has no Connection to show them on.
-        name = shown(f"{runtime.brokers.local.name}/in")
+        name = waiting.shown(f"{runtime.brokers.local.name}/in")
         local = connections.get(name) or _part(runtime, None, "connected to this process", {})
         counters = {"reconnects": 0, **local.counters, "failed": health.failed_publishes}
         connections[name] = local._replace(counters=counters)
-    ready, message = readiness(runtime, components)
+    ready, message = waiting.readiness(runtime, components)
     return Status(
         ready=ready,
         live=health is None or not (health.fatal or health.stuck),
@@ -179,7 +172,7 @@ def _part(
     runtime: Runtime, unready: ComponentState | None, message: str, counters: Mapping[str, int]
 ) -> _Part:
     """A part that is ready with this message, unless the bus or one of its components is not."""
-    if why := not_running(runtime):
+    if why := waiting.not_running(runtime):
         return _Part(Readiness.DOWN, why, counters)
     if unready is not None:
         return _Part(unready.state, unready.message, counters)
@@ -191,7 +184,7 @@ def _subscription(runtime: Runtime, spec: SubscriptionSpec, components: Componen
     if (control := runtime.resources.controls.get(spec.key)) is not None:
         counters.update(dict(control.counters), workers=control.workers)
         message = "paused" if control.paused else message
-    unready = first_unready(subscription_keys(spec, components), components)
+    unready = waiting.first_unready(waiting.subscription_keys(spec, components), components)
     return _part(runtime, unready, message, counters)
 
 
@@ -204,7 +197,7 @@ def _connection(runtime: Runtime, component: ComponentState, components: Compone
         counters.update(dict.fromkeys(_PUBLISH_COUNTERS, 0), pending=broker.producer.pending)
         if (publisher := components.get(keys[-1])) is not None:
             counters.update(dict(publisher.counters))
-    return _part(runtime, first_unready(keys, components), component.message, counters)
+    return _part(runtime, waiting.first_unready(keys, components), component.message, counters)
 
 
 def _bridges(runtime: Runtime, components: Components) -> tuple[dict[str, _Part], dict[str, _Part]]:
@@ -237,7 +230,7 @@ def _connector(runtime: Runtime, name: str, components: Components) -> _Part:
     if all_ready(own):
         each = [status for status in each if status.state is not Readiness.STARTING]
     if not each:
-        return _part(runtime, first_unready([f"{name}/out"], {}), "", counters)
+        return _part(runtime, waiting.first_unready([f"{name}/out"], {}), "", counters)
     worst = min(each, key=lambda one: (one.ready, one.state is Readiness.STARTING))
     return worst._replace(counters=counters)
 
@@ -251,7 +244,7 @@ def _forwarder(
 ) -> _Part:
     """A forwarder is ready when its connector, its subscription and enough of its targets are."""
     counters = {name: source.counters[name] for name in ("in_flight", "retried")} | relay.counters
-    if not (connector.ready or not_running(runtime)):
+    if not (connector.ready or waiting.not_running(runtime)):
         message = f"connector {relay.connector}: {connector.message}"
         return _Part(connector.state, message, counters)
     if not source.ready:
@@ -268,7 +261,7 @@ def _tree(
     connections: Mapping[str, _Part],
     subscriptions: Mapping[str, _Part],
 ) -> Iterator[Node]:
-    names = subscription_names(runtime)
+    names = waiting.subscription_names(runtime)
     channels: dict[str | None, list[Node]] = {}
     for component in components.values():
         if component.role == "Channel":
@@ -281,7 +274,7 @@ def _tree(
         if component.role in ("Store", "Tracer"):
             yield Node(f"{component.role}: {component.message}")
         elif component.role == "Connection":
-            status = connections[shown(key)]
+            status = connections[waiting.shown(key)]
             text = f"Connection {shown(key)}: {status.message}"
             node = Node(text, tuple(channels.get(key, ())), status.counters)
             outbound = key == f"{component.broker}/out"
@@ -326,7 +319,10 @@ class Announcer:
         if component.role == "Connection":
             if component.broker != SYSTEM:
                 self._publish(
-                    f"connection.{'up' if ready else 'down'}", shown(component.key), ready, message
+                    f"connection.{'up' if ready else 'down'}",
+                    waiting.shown(component.key),
+                    ready,
+                    message,
                 )
             return
         # The key of a subscription's Channel begins with the subscription's own.
@@ -336,8 +332,8 @@ class Announcer:
         if not ready:
             self._up.discard(spec.key)
             self._publish("subscription.down", spec.name, ready, message)
-        elif spec.key not in self._up and not first_unready(
-            subscription_keys(spec, components), components
+        elif spec.key not in self._up and not waiting.first_unready(
+            waiting.subscription_keys(spec, components), components
         ):
             if len(self._up) > 2 * len(specs) + 100:
                 self._up.intersection_update(specs)

@@ -7,21 +7,9 @@ from collections.abc import Sequence
 from time import monotonic
 from typing import Any, NamedTuple
 
+from actors import messages
 from actors import promise as promises
 from actors.health import HealthRegistry, Readiness
-from actors.messages import (
-    Answered,
-    Attach,
-    Committed,
-    Detach,
-    Down,
-    Fetched,
-    Flush,
-    Hold,
-    Release,
-    Send,
-    Shed,
-)
 from actors.model import Change, Outgoing, Row
 from actors.promise import Failure
 from actors.publisher.backlog import WINDOW
@@ -69,31 +57,31 @@ class PublisherActor(DurableActor):
         match message:
             case Run(events):
                 self._accept(events)
-            case Answered(seqs, failure):
+            case messages.Answered(seqs, failure):
                 self._stalled_since = None
                 self._finish(seqs, failure)
-            case Committed(failure):
+            case messages.Committed(failure):
                 saved, keep = failure is None, not self._buffer.down
                 self._resolve(self._backlog.committed(saved=saved, keep_mandatory=keep), failure)
-            case Fetched(result):
+            case messages.Fetched(result):
                 self._fetched(result)
-            case Flush():
+            case messages.Flush():
                 self._backlog.flushes.append((self._backlog.next_seq, message))
-            case Hold(key, first):
+            case messages.Hold(key, first):
                 self._backlog.hold(key, first=first)
-            case Release(key, for_good):
+            case messages.Release(key, for_good):
                 self._backlog.release(key, for_good=for_good)
-            case Attach(channel):
+            case messages.Attach(channel):
                 self._rewind(None)
                 self._channel, self._buffer.down = channel, False
-            case Detach(channel, blame):
+            case messages.Detach(channel, blame):
                 if channel is self._channel:
                     self._rewind(blame)
-            case Down():
+            case messages.Down():
                 self._buffer.down = True
                 for seq in self._backlog.stored:
                     promises.resolve(self._backlog.entries[seq].promise)
-            case Shed():
+            case messages.Shed():
                 self._shed()
             case _Reread():
                 self._may_read = True
@@ -130,7 +118,9 @@ class PublisherActor(DurableActor):
             )
             change = Change(put=((buffer.stored_queue, rows),) if rows else ())
             put = buffer.mailbox.put
-            store.write(change, lambda failure: put(Committed(failure)), buffer.take_claim())
+            store.write(
+                change, lambda failure: put(messages.Committed(failure)), buffer.take_claim()
+            )
 
     def _fetch(self) -> None:
         """Read from the store the events that are next to be sent, if they are not in memory."""
@@ -141,7 +131,9 @@ class PublisherActor(DurableActor):
             backlog.fetching = gap
 
             def done(rows: Sequence[Row] | Failure) -> None:
-                buffer.mailbox.put(Fetched(rows if isinstance(rows, Failure) else tuple(rows)))
+                buffer.mailbox.put(
+                    messages.Fetched(rows if isinstance(rows, Failure) else tuple(rows))
+                )
 
             buffer.store.read(buffer.stored_queue, gap.after, gap.through, 2 * WINDOW, done)
 
@@ -165,7 +157,7 @@ class PublisherActor(DurableActor):
                 seqs = [seq for seq in seqs if seq in entries]
                 batch = tuple(map(entries.__getitem__, seqs))
             if seqs:
-                self._channel.tell(Send(tuple(seqs), batch))
+                self._channel.tell(messages.Send(tuple(seqs), batch))
 
     def _rewind(self, blame: str | None) -> None:
         self._channel = None

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from actors import promise as promises
 from actors.messages import Flush
 from actors.model import Outgoing, Row, ToDead, ToReply, ToRetry
-from actors.ports import QueueStatistics
+from actors.store import QueueStatistics
 
 WINDOW = 1000
 """The most publishes that a broker has not answered."""
@@ -32,23 +32,21 @@ class Backlog:
     hold up.
     """
 
-    def __init__(self, statistics: QueueStatistics, cache: int) -> None:
+    def __init__(self, stored: QueueStatistics, cache: int) -> None:
         self.entries: dict[int, Outgoing] = {}
         self.stored: set[int] = set()
         """Those of `entries` that have a row in the store."""
-        self.spilled = statistics.rows
+        self.spilled = stored.rows
         """How many events are only in the store."""
         self.fetching: Gap | None = None
         """What the store has been asked to read."""
         self.flushes: list[tuple[int, Flush]] = []
         """The flushes that wait, each with the number of the first event after it."""
         self._cache = cache
-        self._first = self._next = statistics.last + 1
+        self._first = self._next = stored.last + 1
         self._next_priority = -1
         self._committing: deque[range] = deque()
-        self._waiting: deque[int | Gap] = deque(
-            [Gap(0, statistics.last)] if statistics.rows else []
-        )
+        self._waiting: deque[int | Gap] = deque([Gap(0, stored.last)] if stored.rows else [])
         self._priority: deque[int] = deque()
         self._in_flight: dict[int, None] = {}
         self._suspects: set[int] = set()

@@ -11,9 +11,10 @@ from typing import Any
 from actors import promise as promises
 from actors.messages import Committed, Flush, Hold, Release, Shed
 from actors.model import Outgoing, QueueSpec
-from actors.ports import UNBOUNDED, Producer, QueueStatistics, StoreClient
+from actors.ports import UNBOUNDED, Producer
 from actors.promise import Failure, Promise
 from actors.publisher.backlog import Backlog
+from actors.store import QueueStatistics, StoreClient
 from actors.supervision._actor import Run
 from actors.supervision._mailbox import Mailbox
 

@@ -11,30 +11,9 @@ from typing import Any
 
 from pyrsistent import pmap
 
+from actors import messages
 from actors import promise as promises
 from actors.health import HealthRegistry
-from actors.messages import (
-    ChannelHandle,
-    Classified,
-    Decided,
-    Delivered,
-    Due,
-    Expired,
-    Finished,
-    Joined,
-    Lost,
-    Overdue,
-    PublishConfirmed,
-    Raised,
-    Recovered,
-    Replayed,
-    Republished,
-    Resize,
-    Returned,
-    Settled,
-    Succeeded,
-    Wake,
-)
 from actors.model import NOWHERE, Delivery, Outgoing, ToRetry
 from actors.plan import SubscriptionSpec
 from actors.ports import UNBOUNDED, BrokerClient
@@ -67,7 +46,7 @@ class SubscriptionActor(DurableActor):
     """
 
     hibernate_after = IDLE_UNUSED
-    batched = Succeeded
+    batched = messages.Succeeded
 
     def __init__(
         self,
@@ -85,12 +64,12 @@ class SubscriptionActor(DurableActor):
             spec.name, spec.policy, control.serials, control.counters, _CHANCE
         )
         self._dispatcher = Dispatcher(spec, control, self._tracker, self, health)
-        self._windows: dict[ChannelHandle, int] = {}
+        self._windows: dict[messages.ChannelHandle, int] = {}
         """The live Channels, each with the prefetch window that it was last given."""
         self._classifier: Classifier | None = None
         self._classifier_failures = 0
         """How often in a row it has crashed."""
-        self._unclassified: deque[Delivered] = deque()
+        self._unclassified: deque[messages.Delivered] = deque()
         self._retries: dict[int, tuple[float, Timer]] = {}
         """For each delivery that waits in memory for a retry, when that is due, and its timer."""
         self._parked_until = 0.0
@@ -105,50 +84,52 @@ class SubscriptionActor(DurableActor):
         match message:
             case Run(acks):
                 tracker.succeeded([ack.serial for ack in acks])
-            case Delivered(deliveries):
+            case messages.Delivered(deliveries):
                 self._control.counters["received"] += len(deliveries)
                 self._receive(message)
-            case Finished(lease, busy):
+            case messages.Finished(lease, busy):
                 dispatcher.finish(lease, busy)
-            case Classified(deliveries):
+            case messages.Classified(deliveries):
                 self._unclassified.popleft()
                 self._classifier_failures = 0
                 origin = deliveries[0].origin
                 if origin in self._windows or not origin.capabilities.redelivers:
                     tracker.receive(deliveries)
-            case PublishConfirmed(serials, failure):
+            case messages.PublishConfirmed(serials, failure):
                 tracker.confirmed(serials, failure)
-            case Returned(serials, publishes):
+            case messages.Returned(serials, publishes):
                 awaiting = tracker.returned(serials, len(publishes))
-                self._await(publishes, lambda failure: PublishConfirmed(awaiting, failure))
-            case Raised(serials, cause, then):
+                self._await(publishes, lambda failure: messages.PublishConfirmed(awaiting, failure))
+            case messages.Raised(serials, cause, then):
                 own_fault = dispatcher.interrupted.isdisjoint(serials)
                 tracker.failed(serials, cause, then if own_fault else "requeue")
                 tracker.call_ended(serials)
-            case Decided(publishes=publishes):
+            case messages.Decided(publishes=publishes):
                 unstarted = dispatcher.unstarted() if message.multiple else ()
                 awaiting = tracker.decided(message, len(publishes), unstarted)
-                self._await(publishes, lambda failure: PublishConfirmed(awaiting, failure))
-            case Expired(serial):
+                self._await(publishes, lambda failure: messages.PublishConfirmed(awaiting, failure))
+            case messages.Expired(serial):
                 tracker.expired(serial)
-            case Republished(serial, failure):
+            case messages.Republished(serial, failure):
                 tracker.republished(serial, failure)
-            case Due(serial):
+            case messages.Due(serial):
                 del self._retries[serial]
                 tracker.due(serial)
-            case Overdue(lease):
+            case messages.Overdue(lease):
                 dispatcher.check(lease)
-            case Replayed(messages):
-                self.on_receive(Delivered(tuple(Delivery(NOWHERE, 0, one) for one in messages)))
-            case Joined(handle):
+            case messages.Replayed(letters):
+                self.on_receive(
+                    messages.Delivered(tuple(Delivery(NOWHERE, 0, one) for one in letters))
+                )
+            case messages.Joined(handle):
                 self._windows[handle] = handle.window
-            case Lost(handle, failed):
+            case messages.Lost(handle, failed):
                 self._lose(handle, failed)
-            case Recovered():
+            case messages.Recovered():
                 self._recover(message)
             case Exit(ref, error):
                 self._child_ended(ref, error)
-            case Wake() | Started():
+            case messages.Wake() | Started():
                 pass
             case _:
                 raise TypeError(f"Subscription has no case for {message!r}")
@@ -184,7 +165,7 @@ class SubscriptionActor(DurableActor):
             self._health.set_busy(self._control.key, 0.0)
         return super()._take()
 
-    def _receive(self, batch: Delivered) -> None:
+    def _receive(self, batch: messages.Delivered) -> None:
         self.hibernate_after = IDLE_USED
         # Once one batch is with the classifier, later ones follow it there to keep their order.
         if self._unclassified or self._handler.needs_classifying(batch.deliveries):
@@ -193,7 +174,7 @@ class SubscriptionActor(DurableActor):
         else:
             self._tracker.receive(batch.deliveries)
 
-    def _classify(self, batch: Delivered) -> None:
+    def _classify(self, batch: messages.Delivered) -> None:
         if self._classifier is None:
             classifier = Classifier(self._control, self.ref)
             classifier.spawn(self.ref)
@@ -212,7 +193,7 @@ class SubscriptionActor(DurableActor):
         else:
             self._dispatcher.executor.exited(ref)
 
-    def _lose(self, handle: ChannelHandle, failed: bool) -> None:
+    def _lose(self, handle: messages.ChannelHandle, failed: bool) -> None:
         self._windows.pop(handle, None)
         self._dispatcher.revoke_all()
         self._tracker.lost(handle, failed=failed)
@@ -220,7 +201,7 @@ class SubscriptionActor(DurableActor):
         for serial in self._retries.keys() - self._tracker.states.keys():
             self._retries.pop(serial)[1].cancel()
 
-    def _unreturnable(self, begun: Mapping[int, Delivery]) -> Recovered:
+    def _unreturnable(self, begun: Mapping[int, Delivery]) -> messages.Recovered:
         held, states = self._tracker.held, self._tracker.states
         jobs = {
             serial: delivery
@@ -231,18 +212,18 @@ class SubscriptionActor(DurableActor):
         manual = {serial for serial in jobs if states.get(serial) is DeliveryState.OPEN}
         awaiting = {s for s in jobs if states.get(s) is DeliveryState.AWAITING_CONFIRMS}
         decided = awaiting | (jobs.keys() - held.keys())
-        return Recovered(
+        return messages.Recovered(
             tuple(jobs.items()), pmap(deadlines), frozenset(manual), frozenset(decided)
         )
 
-    def _recover(self, recovered: Recovered) -> None:
+    def _recover(self, recovered: messages.Recovered) -> None:
         self._tracker.recover(recovered, self._dispatcher.interrupted)
         for serial, due in recovered.retry_deadlines.items():
             self._sleep(serial, due - monotonic())
 
     def _sleep(self, serial: int, delay: float) -> None:
         if self._tracker.states.get(serial) is DeliveryState.SLEEPING:
-            self._retries[serial] = monotonic() + delay, self.after(delay, Due(serial))
+            self._retries[serial] = monotonic() + delay, self.after(delay, messages.Due(serial))
 
     def _await(
         self, publishes: Sequence[Promise], answer: Callable[[Failure | None], object]
@@ -262,7 +243,7 @@ class SubscriptionActor(DurableActor):
         for handle, last in self._windows.items():
             if last != window:
                 self._windows[handle] = window
-                handle.channel.tell(Resize(handle, window))
+                handle.channel.tell(messages.Resize(handle, window))
 
     def _perform_effects(self) -> list[Verdict]:
         effects, verdicts = self._tracker.effects, []
@@ -272,7 +253,7 @@ class SubscriptionActor(DurableActor):
                     verdicts.append(effect)
                 case Republish():
                     self._republish(effect)
-                case Delivered():
+                case messages.Delivered():
                     self._receive(effect)
                 case Sleep(serial, delay):
                     self._sleep(serial, delay)
@@ -286,7 +267,7 @@ class SubscriptionActor(DurableActor):
 
     def _republish(self, effect: Republish) -> None:
         broker, promise = self._brokers.get(effect.broker), Promise()
-        self._await([promise], lambda failure: Republished(effect.serial, failure))
+        self._await([promise], lambda failure: messages.Republished(effect.serial, failure))
         if broker is None:
             promises.resolve(promise, Failure("closed", "The connector was removed."))
             return
@@ -298,7 +279,7 @@ class SubscriptionActor(DurableActor):
                 self._parked_until = monotonic() + wait
                 if self._parked is not None:
                     self._parked.cancel()
-                self._parked = self.after(wait, Wake())
+                self._parked = self.after(wait, messages.Wake())
 
     def _send_settlements(self) -> None:
         tracker = self._tracker
@@ -309,7 +290,7 @@ class SubscriptionActor(DurableActor):
             acks = [tag for tag in acks if tag] if 0 in acks else acks  # 0 was acked before.
             requeues, rejects = tracker.requeues.get(handle, ()), tracker.rejects.get(handle, ())
             if acks or requeues or rejects:
-                handle.channel.tell(Settled(tuple(acks), tuple(requeues), tuple(rejects)))
+                handle.channel.tell(messages.Settled(tuple(acks), tuple(requeues), tuple(rejects)))
         tracker.acks.clear()
         tracker.requeues.clear()
         tracker.rejects.clear()

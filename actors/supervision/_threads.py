@@ -25,7 +25,6 @@ class Thread(threading.Thread):
     """Only for one that runs on a spare. It is set at the end."""
 
     def start(self) -> None:
-        """See `threading.Thread.start`."""
         try:
             super().start()
         except RuntimeError as error:
@@ -35,14 +34,12 @@ class Thread(threading.Thread):
             _pool.waiting.put(self)
 
     def join(self, timeout: float | None = None) -> None:
-        """See `threading.Thread.join`."""
         if self.borrowed is None:
             super().join(timeout)
         else:
             self.borrowed.wait(timeout)
 
     def is_alive(self) -> bool:
-        """See `threading.Thread.is_alive`."""
         return super().is_alive() if self.borrowed is None else not self.borrowed.is_set()
 
 

@@ -81,12 +81,6 @@ class BrokerRegistry:
         names = ["$broker", *(f"$broker{n}" for n in range(2, len(brokers) + 1))]
         self.main = tuple(map(self.to_broker, names, brokers)) or (self.local,)
 
-    def all(self) -> list[BrokerClient]:
-        """Every broker that the bus starts with."""
-        return list(
-            {broker.name: broker for broker in (*self.main, self.local, self.system)}.values()
-        )
-
     def to_broker(self, name: str, broker: Broker) -> BrokerClient:
         """The client of a new remote broker."""
         transport = transport_for(broker, self._name)
@@ -113,16 +107,15 @@ class BrokerRegistry:
         remote.check(rest)
         return (remote.broker,), rest
 
-    def retry_store(self, broker: BrokerClient) -> BrokerClient:
-        """Where the retries and dead letters of a broker's groups and queues are kept."""
-        return self.local if self.stored and broker.transport.features.prefers_store else broker
-
     def retry_queue(self, broker: BrokerClient, queue: QueueSpec) -> tuple[BrokerClient, QueueSpec]:
-        """The retry store, and the queue there: a connector's is kept apart from the bus's own."""
-        retry_store = self.retry_store(broker)
-        if retry_store is not broker and broker not in self.main:
-            queue = queue._replace(name=f"{broker.name}/{queue.name}")
-        return retry_store, queue
+        """Where the retries and dead letters of a queue are kept: on which broker, as which
+        queue.
+        """
+        if not (self.stored and broker.transport.features.prefers_store):
+            return broker, queue
+        # A connector's are kept apart from the bus's own.
+        name = queue.name if broker in self.main else f"{broker.name}/{queue.name}"
+        return self.local, queue._replace(name=name)
 
 
 def is_system(dotted: str) -> bool:

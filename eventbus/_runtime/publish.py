@@ -119,7 +119,7 @@ class Publisher:
         return next(self._ids)
 
     def publish(self, address: object, data: object, options: PublishOptions) -> Receipt:
-        """Do `Bus.publish`."""
+        """Prepare an event and send it, blocking while there is no room."""
         route, message, receipt = self.prepare(address, data, options)
         if not self.send_fast(route, message, receipt, options):
             with self.sending(route, message, receipt, options) as copies:
@@ -148,9 +148,8 @@ class Publisher:
                 body, kind = form.encode(data)  # It says what is wrong, and where.
             receipt = Receipt()
             receipt.id = id = next(self._ids)
-            message = (ObjectMessage if kind is REFERENCE else Message)(
-                route.topic, body, kind, id, time()
-            )
+            make = ObjectMessage if kind is REFERENCE else Message
+            message = make(route.topic, body, kind, id, time())
             if options is not NO_OPTIONS:
                 message = _with_options(message, options)
                 receipt.id = message.id or id

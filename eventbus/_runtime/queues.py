@@ -16,6 +16,9 @@ from eventbus._options import SubscribeOptions
 from eventbus._runtime.brokers import BrokerRegistry, is_system
 from eventbus._topics import is_slashed, parse_pattern
 
+Identity = tuple[str, str]
+"""What tells groups and queues apart: the names of their first broker and their own."""
+
 
 class ResolvedQueue(NamedTuple):
     """One queue, on each of some brokers."""
@@ -24,7 +27,7 @@ class ResolvedQueue(NamedTuple):
     queue: QueueSpec
 
     @property
-    def identity(self) -> tuple[str, str]:
+    def identity(self) -> Identity:
         """Equal for two that are the same group or queue."""
         return self.brokers[0].name, self.queue.name
 
@@ -60,16 +63,15 @@ def resolve_queue(queue: Queue, brokers: BrokerRegistry) -> ResolvedQueue:
 def locate(
     address: object, options: SubscribeOptions, brokers: BrokerRegistry, bus_name: str | None
 ) -> ResolvedAddress:
-    """Raises `ConfigError` for an address that is wrong, or does not go with the options."""
+    """Resolve an address. Raises `ConfigError` if it is wrong, or does not suit the options."""
     if isinstance(address, Queue | Group) and (options.group or options.persist is False):
         raise ConfigError(
             f"A {type(address).__name__} is dedicated, and has a name of its own. "
             "Leave out group and persist."
         )
     if isinstance(address, Queue):
-        return ResolvedAddress(
-            (_limited(resolve_queue(address, brokers), options),), (), address.name
-        )
+        limited = _limited(resolve_queue(address, brokers), options)
+        return ResolvedAddress((limited,), (), address.name)
     if isinstance(address, Exchange):
         where, name = brokers.locate(address.name)
         match = EMPTY.update(address.match) if address.match else EMPTY
@@ -90,9 +92,7 @@ def locate(
             limit=address.limit, max_bytes=address.max_bytes, overflow="dead_letter"
         )
     queues = (ResolvedQueue(where, queue._replace(bindings=tuple(b))) for where, b in bound.items())
-    return ResolvedAddress(
-        tuple(_limited(resolved, options) for resolved in queues), patterns, queue.name
-    )
+    return ResolvedAddress(tuple(_limited(one, options) for one in queues), patterns, queue.name)
 
 
 def _texts(address: object) -> list[str]:
@@ -142,16 +142,14 @@ def _group_name(
 
 
 def _limited(resolved: ResolvedQueue, options: SubscribeOptions) -> ResolvedQueue:
+    """The queue with the subscription's `limit` and `overflow`, if its broker can keep them."""
     queue, in_process = resolved.queue, resolved.brokers[0].in_process
     limit, overflow = options.limit or queue.limit, options.overflow or queue.overflow
     if limit is None and overflow is None:
         # The bus must never wait for somebody who watches it.
-        watching = any(is_system(b.key) for b in queue.bindings if b.exchange is None)
-        return (
-            ResolvedQueue(resolved.brokers, queue._replace(overflow="drop_oldest"))
-            if watching
-            else resolved
-        )
+        if any(is_system(binding.key) for binding in queue.bindings if binding.exchange is None):
+            return resolved._replace(queue=queue._replace(overflow="drop_oldest"))
+        return resolved
     problems = []
     if queue.limit not in (None, limit):
         problems.append(f"{queue.name!r} has limit={queue.limit} already. Give just one limit.")
@@ -167,9 +165,6 @@ def _limited(resolved: ResolvedQueue, options: SubscribeOptions) -> ResolvedQueu
     raise_problems(problems)
     overflow = overflow or ("block" if in_process else "dead_letter")
     return ResolvedQueue(resolved.brokers, queue._replace(limit=limit, overflow=overflow))
-
-
-Identity = tuple[str, str]
 
 
 class QueueRegistry:

@@ -22,9 +22,9 @@ from actors.plan import (
     SubscriptionSpec,
     changed_consumers,
 )
-from actors.ports import UNBOUNDED, BrokerClient, Storage
+from actors.ports import UNBOUNDED, BrokerClient
 from actors.promise import Failure, Promise
-from actors.store import OpenStore, StoreActor
+from actors.store import Storage, StoreActor, StoreClient
 from actors.subscription.control import SubscriptionControl
 from actors.supervision import Actor
 from actors.supervisor import BusSupervisor, Resources, consumer_component, outbound_components
@@ -77,7 +77,7 @@ class Runtime:
         self.resources = Resources()
         self.health: HealthRegistry | None = None
         """A new one for each run; None between runs."""
-        self.store: OpenStore | None = None
+        self.store: StoreClient | None = None
         self.early: list[list[tuple[BrokerClient, Outgoing]]] = []
         """What was published before the first start: for each event, its copy for each broker."""
         self.stopped = Promise()
@@ -98,7 +98,7 @@ class Runtime:
         self._supervised = False
         """Whether the supervisor still takes changes."""
         self._left_over: dict[str, Sequence[Outgoing]] = {}
-        for broker in brokers.all():
+        for broker in (*brokers.main, brokers.local, brokers.system):
             self.set_broker(broker)
         _RUNTIMES.add(self)
 
@@ -222,7 +222,7 @@ class Runtime:
     def open(self) -> None:
         """Begin a run: open the store and the producers, and make the supervisor. Hold the lock."""
         health, plan = HealthRegistry(self.announce), self.plan
-        self.store = store = None if self._storage is None else OpenStore(self._storage())
+        self.store = store = None if self._storage is None else StoreClient(self._storage())
         if store is not None:
             plan = plan.with_spec(ServiceSpec("Store"))
             self.resources.services["store"] = partial(StoreActor, store, health)

@@ -133,7 +133,7 @@ class Subscriber:
         replier: Replier | None = None,
         make_executor: ExecutorFactory | None = None,
     ) -> Subscription:
-        """Do `Bus.subscribe`. `make_executor` is for a caller that makes the calls itself."""
+        """Check and add a subscription. `make_executor` is for a caller that makes the calls."""
         runtime, problems, dead = self._runtime, options.problems(), address == GLOBAL_DLQ
         runtime.check_open()
         if not callable(handler):

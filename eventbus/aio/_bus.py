@@ -21,7 +21,7 @@ from eventbus._codecs import Codec
 from eventbus._context import BusBase, in_handler
 from eventbus._errors import BusError, Closed, Full, Unsent, error_for
 from eventbus._event import DeadLetter, Event
-from eventbus._options import Batch, PublishOptions, Retry
+from eventbus._options import NO_OPTIONS, Batch, PublishOptions, Retry
 from eventbus._runtime import lifecycle, waiting
 from eventbus._runtime.backpressure import HANDLER_TIMEOUT, Copy
 from eventbus._runtime.publish import Publisher
@@ -193,21 +193,24 @@ class AsyncBus(BusBase):
         waits, publisher = self._waits, self._publisher
         if waits.starting is not None:
             await waits.started()
-        options = PublishOptions(
-            persist=persist,
-            headers=headers,
-            id=id,
-            correlation_id=correlation_id,
-            codec=codec,
-            content_type=content_type,
-            mandatory=mandatory,
-            ttl=ttl,
-            retain=retain,
-            timeout=timeout,
-        )
-        route, outgoing, receipt = publisher.prepare(address, data, options)
-        if not publisher.send_fast(route, outgoing, receipt, options):
-            with publisher.sending(route, outgoing, receipt, options) as copies:
+        options = NO_OPTIONS
+        plain = persist and not (mandatory or retain) and headers is None and ttl is timeout is None
+        if not (plain and id is correlation_id is content_type is codec is None):
+            options = PublishOptions(
+                persist=persist,
+                headers=headers,
+                id=id,
+                correlation_id=correlation_id,
+                codec=codec,
+                content_type=content_type,
+                mandatory=mandatory,
+                ttl=ttl,
+                retain=retain,
+                timeout=timeout,
+            )
+        route, message, receipt = publisher.prepare(address, data, options)
+        if not publisher.send_fast(route, message, receipt, options):
+            with publisher.sending(route, message, receipt, options) as copies:
                 # No other call runs on the loop of a worker process, so there it may block.
                 if not publisher.relay(copies, None):
                     await self._send_when_room(address, copies, timeout)

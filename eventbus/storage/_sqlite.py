@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from actors.model import Change, Row
-from actors.ports import Inventory, QueueStatistics
+from actors.store import Inventory, QueueStatistics
 from eventbus._errors import StoreError
 from eventbus.storage import Store, _records
 from eventbus.storage._file import FileLock, ReservedSpace

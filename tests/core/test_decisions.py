@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from actors.channel import AckFolder
 from actors.model import TOPIC, Message, Outgoing, Row, ToReply
 from actors.plan import Policy
-from actors.ports import QueueStatistics
 from actors.promise import Promise
 from actors.publisher.backlog import WINDOW, Backlog
+from actors.store import QueueStatistics
 from actors.subscription.flow_control import FlowControl, largest_window
 from actors.supervision import Backoff
 

@@ -11,9 +11,10 @@ from actors.health import HealthRegistry
 from actors.messages import Close, Ended, Open, RemoveSubscriptions
 from actors.model import TOPIC, Message, Outgoing, QueueSpec
 from actors.plan import ConsumerSpec, SubscriptionSpec
-from actors.ports import BrokerClient, Inventory, Outage, Wait
+from actors.ports import BrokerClient, Outage, Wait
 from actors.promise import Deadline, Promise, wait, wait_for_all, when_resolved
 from actors.publisher.buffer import PublishBuffer
+from actors.store import Inventory
 from eventbus import Broker
 from eventbus.transports import transport_for
 from tests.core.helpers import LONG, actors, in_background

@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from actors.model import ToRetry
-from actors.ports import Delete, QueueStatistics
+from actors.ports import Delete
 from actors.promise import SAFE, Promise, outcome
+from actors.store import QueueStatistics
 from eventbus.storage import Store
 from eventbus.storage._sqlite import SqliteStorage
 from eventbus.transports.memory import _backlog

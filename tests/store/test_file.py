@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from actors.model import Change, Message, QueueSpec, Row
-from actors.ports import QueueStatistics
+from actors.store import QueueStatistics
 from eventbus import Store
 from eventbus._errors import ConfigError, StoreError
 from eventbus.storage._sqlite import SqliteStorage

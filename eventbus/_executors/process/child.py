@@ -29,22 +29,7 @@ from eventbus._errors import EncodeError
 from eventbus._event import Event
 from eventbus._executors.loop import LoopThread
 from eventbus._executors.middleware import Function, chained, is_async
-from eventbus._executors.process.protocol import (
-    CHILD_MAIN,
-    Answer,
-    BusName,
-    CallRequest,
-    Done,
-    Pipe,
-    PublishRequest,
-    Resolved,
-    SettleRequest,
-    Setup,
-    Thrown,
-    name_of,
-    pack,
-    unpack,
-)
+from eventbus._executors.process import protocol
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -53,7 +38,7 @@ if TYPE_CHECKING:
 def main(calls_fd: int, requests_fd: int, lifeline: int, parent_pid: int) -> None:
     """Serve until the parent hangs up."""
     _tie_to_parent(lifeline)
-    pipes = [Pipe(socket.socket(fileno=fd)) for fd in (calls_fd, requests_fd)]
+    pipes = [protocol.Pipe(socket.socket(fileno=fd)) for fd in (calls_fd, requests_fd)]
     for fd in (calls_fd, requests_fd, lifeline):
         os.set_inheritable(fd, False)
     for pipe in pipes:  # The parent learns of our death when these close.
@@ -73,26 +58,26 @@ def _tie_to_parent(lifeline: int) -> None:
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
 
-def _serve(pipe: Pipe, parent: Parent) -> None:
-    setup = unpack(pipe.receive())
+def _serve(pipe: protocol.Pipe, parent: Parent) -> None:
+    setup = protocol.unpack(pipe.receive())
     sys.argv, loader, context = setup.argv, Loader(setup), parent.context
     ThisProcess.is_worker = True
     try:
         handler, *middleware = loader.load(setup.callables)
         chain = as_plain(handler, middleware)
     except BaseException as error:
-        pipe.send(pack(Thrown.of(error)))
+        pipe.send(protocol.pack(protocol.Thrown.of(error)))
         return
     current.set(context)
     ThisProcess.parent = parent
-    pipe.send(pack(None))
+    pipe.send(protocol.pack(None))
     while True:
         frame = pipe.receive()
         pipe.send(b"")
         try:
             answer = _call(chain, loader.load(frame), parent, batch=setup.batch)
         except BaseException as error:
-            answer = pack(Thrown.of(error))
+            answer = protocol.pack(protocol.Thrown.of(error))
         context.calling = ()
         context.receipts.clear()
         for stream in (sys.stdout, sys.stderr):  # Or a later kill would lose what was printed.
@@ -102,7 +87,7 @@ def _serve(pipe: Pipe, parent: Parent) -> None:
 
 
 def _call(
-    chain: Callable[[Any], object], call: CallRequest, parent: Parent, *, batch: bool
+    chain: Callable[[Any], object], call: protocol.CallRequest, parent: Parent, *, batch: bool
 ) -> bytes:
     events = [
         Event(topic, data, Delivery(NOWHERE, 0, message, redelivered, retained), serial, parent)
@@ -111,9 +96,11 @@ def _call(
     parent.context.calling = tuple(event._serial for event in events)
     with _traced(call.carrier):
         value = chain(events if batch else events[0])
-    done = Done(value if not batch and events[0].reply_to else None, parent.pending_publishes())
+    done = protocol.Done(
+        value if not batch and events[0].reply_to else None, parent.pending_publishes()
+    )
     try:
-        return pack(done)
+        return protocol.pack(done)
     except Exception as error:
         raise EncodeError(f"The answer cannot be pickled for the parent: {error}") from error
 
@@ -194,7 +181,7 @@ class Parent:
     A request returns once the parent has acted, so their order holds.
     """
 
-    def __init__(self, pipe: Pipe, pid: int) -> None:
+    def __init__(self, pipe: protocol.Pipe, pid: int) -> None:
         self.context = HandlerContext(None)
         self._pipe = pipe
         self._pid = pid
@@ -203,17 +190,17 @@ class Parent:
         self._asked: dict[int, ValuePromise[Exception | None]] = {}
         self._pending: dict[int, Promise] = {}
         self._relayed: WeakKeyDictionary[Promise, int] = WeakKeyDictionary()
-        self._names: WeakKeyDictionary[RelayingBus, BusName] = WeakKeyDictionary()
+        self._names: WeakKeyDictionary[RelayingBus, protocol.BusName] = WeakKeyDictionary()
         threading.Thread(target=self._listen, name="Parent", daemon=True).start()
 
     def publish(self, bus: RelayingBus, event: RelayedEvent, receipt: Promise) -> None:
         """Have the parent publish an event, as `ParentProcess.publish` says."""
         if bus not in self._names:
-            self._names[bus] = name_of(bus)
+            self._names[bus] = protocol.name_of(bus)
         number = self._relayed[receipt] = next(self._numbers)
         self._pending[number] = receipt
         try:
-            self._ask(number, PublishRequest(self._names[bus], event))
+            self._ask(number, protocol.PublishRequest(self._names[bus], event))
         except BaseException:
             self._pending.pop(number, None)
             raise
@@ -221,7 +208,7 @@ class Parent:
     def decide(self, decision: Decided) -> None:
         """Have the parent settle an event."""
         pending = self.pending_publishes() if decision.serial in self.context.calling else ()
-        self._ask(next(self._numbers), SettleRequest(decision, pending))
+        self._ask(next(self._numbers), protocol.SettleRequest(decision, pending))
 
     def pending_publishes(self) -> tuple[int, ...]:
         """What the parent must see safe. Publishes on a bus that runs here are waited for now."""
@@ -233,9 +220,9 @@ class Parent:
                 numbers.append(number)
         return tuple(numbers)
 
-    def _ask(self, number: int, request: PublishRequest | SettleRequest) -> None:
+    def _ask(self, number: int, request: protocol.PublishRequest | protocol.SettleRequest) -> None:
         try:
-            frame = number.to_bytes(8) + pack(request)
+            frame = number.to_bytes(8) + protocol.pack(request)
         except Exception as error:
             raise EncodeError(f"The data cannot be pickled for the parent: {error}") from error
         answer = self._asked[number] = ValuePromise()
@@ -249,10 +236,10 @@ class Parent:
         # A fork of the parent may keep the pipes open after the parent has gone.
         with contextlib.suppress(EOFError):
             while os.getppid() == self._pid:
-                match unpack(self._pipe.receive()) if self._pipe.wait(1) else None:
-                    case Answer(number, error):
+                match protocol.unpack(self._pipe.receive()) if self._pipe.wait(1) else None:
+                    case protocol.Answer(number, error):
                         self._asked.pop(number).fulfil(error)
-                    case Resolved(number, failure):
+                    case protocol.Resolved(number, failure):
                         promises.resolve(self._pending.pop(number, Promise()), failure or True)
         os.killpg(0, signal.SIGKILL)
 
@@ -260,7 +247,7 @@ class Parent:
 class Loader:
     """Unpickles in a child. The parent's script runs only if something refers to it."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: protocol.Setup) -> None:
         self._files = dict(setup.files)
 
     def load(self, frame: bytes) -> Any:
@@ -273,7 +260,7 @@ class Loader:
         file = self._files.pop(name, None)
         with _importing_handler():
             if name == "__main__" and file is not None:
-                _execute((CHILD_MAIN, name), *file)
+                _execute((protocol.CHILD_MAIN, name), *file)
                 return
             try:
                 importlib.import_module(name)

@@ -25,21 +25,8 @@ from eventbus._context import HandlerContext, RelayingBus, current
 from eventbus._errors import BusError, Closed, EncodeError, Full, Reject
 from eventbus._event import Receipt
 from eventbus._executors.invoke import Call, Invoker, describe
-from eventbus._executors.process.protocol import (
-    FIX,
-    Answer,
-    CallRequest,
-    Done,
-    Pipe,
-    PublishRequest,
-    Resolved,
-    SettleRequest,
-    Thrown,
-    find_bus,
-    pack,
-    setup_for,
-    unpack,
-)
+from eventbus._executors.process import protocol
+from eventbus._executors.process.protocol import FIX
 
 log = logging.getLogger("eventbus")
 
@@ -114,17 +101,17 @@ class ProcessRunner(Runner):
             raise _Unstartable(describe(error)) from None
         self._server = server = RequestServer(process, self._control, self._context, self._bus)
         try:
-            setup = setup_for(self._callables, batch=self._invoker.batch)
+            setup = protocol.setup_for(self._callables, batch=self._invoker.batch)
         except Exception as error:
             raise _Unstartable(f"{describe(error)}. Give it a name of its own. {FIX}") from None
         try:
-            process.calls.send(pack(setup))
+            process.calls.send(protocol.pack(setup))
             while not process.calls.wait(0.1):
                 if self._control.closing or self._aborted:
                     raise _NotBegun
                 if monotonic() > deadline:
                     raise _Unstartable(f"Importing the handler took over {_LONGEST_START:g} s.")
-            thrown: Thrown | None = unpack(process.calls.receive())
+            thrown: protocol.Thrown | None = protocol.unpack(process.calls.receive())
         except EOFError:
             raise _NotBegun from None
         if thrown is not None:
@@ -149,8 +136,10 @@ class ProcessRunner(Runner):
     def _call(self, server: RequestServer, call: Call) -> None:
         pipe, serials, options = server.process.calls, call.context.calling, self._invoker.options
         try:
-            frame = pack(
-                CallRequest.of(call.events, call.observer.carrier() if call.observer else {})
+            frame = protocol.pack(
+                protocol.CallRequest.of(
+                    call.events, call.observer.carrier() if call.observer else {}
+                )
             )
         except Exception as cause:
             call.raised(EncodeError(f"The event cannot be pickled for a worker process: {cause}"))
@@ -162,7 +151,7 @@ class ProcessRunner(Runner):
         try:
             pipe.send(frame)
             begun = not pipe.receive()
-            answer: Done | Thrown = unpack(pipe.receive())
+            answer: protocol.Done | protocol.Thrown = protocol.unpack(pipe.receive())
         except EOFError:
             server.unsettled.difference_update(serials)
             if not begun and not self._aborted:
@@ -171,8 +160,8 @@ class ProcessRunner(Runner):
             self._died(call, server.process.reap())
             return
         except Exception as cause:
-            answer = Thrown.of(cause)
-        if isinstance(answer, Done):
+            answer = protocol.Thrown.of(cause)
+        if isinstance(answer, protocol.Done):
             self._context.receipts.extend(server.receipts_of(answer.publishes))
             call.returned(answer.value)
         else:
@@ -193,7 +182,7 @@ class ProcessRunner(Runner):
         call.failed(DeadLetterCause("failed", text), "retry")
 
 
-def _as_exception(thrown: Thrown) -> BaseException:
+def _as_exception(thrown: protocol.Thrown) -> BaseException:
     """An exception with the name, the text and the traceback of the child's."""
     base = next((kind for kind in (Reject, Full, Closed) if thrown.is_a(kind)), Exception)
     module, name = thrown.lineage[0]
@@ -221,7 +210,7 @@ class ChildProcess:
             pipes, fds = [], []
             for _ in range(2):
                 near, far = socket.socketpair()
-                pipes.append(Pipe(ours.enter_context(near)))
+                pipes.append(protocol.Pipe(ours.enter_context(near)))
                 fds.append(theirs.enter_context(far).fileno())
             lifeline, self._lifeline = os.pipe()
             theirs.callback(os.close, lifeline)
@@ -291,7 +280,7 @@ class RequestServer:
         self._control = control
         self._context = context
         self._bus = bus
-        self._outgoing: SimpleQueue[Answer | Resolved | None] = SimpleQueue()
+        self._outgoing: SimpleQueue[protocol.Answer | protocol.Resolved | None] = SimpleQueue()
         self._writer: Thread | None = None
         self._reader = Thread(target=self._serve, name="RequestServer", daemon=True)
         self._reader.start()
@@ -333,25 +322,27 @@ class RequestServer:
             self._writer.start()
         failure: BusError | None = None
         try:
-            match unpack(frame):
-                case PublishRequest(bus, event):
-                    self._follow(number, find_bus(bus, self._bus).publish_relayed(event))
-                case SettleRequest(decision, publishes):
+            match protocol.unpack(frame):
+                case protocol.PublishRequest(bus, event):
+                    self._follow(number, protocol.find_bus(bus, self._bus).publish_relayed(event))
+                case protocol.SettleRequest(decision, publishes):
                     self._settle(decision._replace(publishes=self.receipts_of(publishes)))
         except Exception as error:
             failure = error if isinstance(error, BusError) else BusError(describe(error))
-        self._outgoing.put(Answer(number, failure))
+        self._outgoing.put(protocol.Answer(number, failure))
 
     def _write(self) -> None:
         with contextlib.suppress(EOFError):
             while (message := self._outgoing.get()) is not None:
-                self.process.requests.send(pack(message))
+                self.process.requests.send(protocol.pack(message))
 
     def _follow(self, number: int, receipt: Receipt) -> None:
         if self._context.calling and promises.outcome(receipt) is not promises.SAFE:
             self.receipts[number] = receipt
         send = self._outgoing.put
-        promises.when_resolved(receipt, lambda: send(Resolved(number, promises.failure(receipt))))
+        promises.when_resolved(
+            receipt, lambda: send(protocol.Resolved(number, promises.failure(receipt)))
+        )
 
     def _settle(self, decision: Decided) -> None:
         self._control.send(decision)

@@ -11,8 +11,8 @@ from functools import partial
 from itertools import chain, islice, repeat
 
 from actors.model import Message, Row
-from actors.ports import QueueStatistics
 from actors.promise import Failure
+from actors.store import QueueStatistics
 from eventbus.transports.memory._consumer import Numbered
 from eventbus.transports.memory._journal import Journal, Monitor, Page
 

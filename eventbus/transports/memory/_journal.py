@@ -13,8 +13,9 @@ from functools import partial
 from typing import Any, Protocol, TypeAlias
 
 from actors.model import Change, Outgoing, QueueSpec, Row
-from actors.ports import DriverListener, StoreClient
+from actors.ports import DriverListener
 from actors.promise import SAFE, Failure, Outcome, Promise, resolve, resolve_deferred
+from actors.store import StoreClient
 
 log = logging.getLogger("eventbus")
 

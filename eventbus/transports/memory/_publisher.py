@@ -6,8 +6,9 @@ import time
 from collections.abc import Sequence
 
 from actors.model import TOPIC, Message, Outgoing, QueueSpec, ToDead, ToReply, ToRetry
-from actors.ports import UNBOUNDED, Producer, StoreClient
+from actors.ports import UNBOUNDED, Producer
 from actors.promise import SAFE, Failure, Outcome, Promise, resolve
+from actors.store import StoreClient
 from eventbus.transports.memory._backlog import body_size, is_storable
 from eventbus.transports.memory._queue import MemoryQueue
 from eventbus.transports.memory._topology import MemoryBroker

@@ -13,7 +13,8 @@ from itertools import chain, count, repeat
 from actors.headers import as_dead
 from actors.messages import Acks, ChannelHandle
 from actors.model import DeadLetterCause, Delivery, Message, QueueSpec
-from actors.ports import UNBOUNDED, QueueStatistics
+from actors.ports import UNBOUNDED
+from actors.store import QueueStatistics
 from eventbus.transports.memory._backlog import MemoryBacklog, ParkedRetries, StoredQueue, body_size
 from eventbus.transports.memory._consumer import MemoryConsumer, Numbered
 from eventbus.transports.memory._journal import Journal, Monitor

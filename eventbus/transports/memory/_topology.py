@@ -16,8 +16,8 @@ from actors.model import (
     ToReply,
     ToTopic,
 )
-from actors.ports import StoreClient
 from actors.promise import Failure
+from actors.store import StoreClient
 from eventbus._topics import Trie
 from eventbus.transports.memory._journal import Journal, Monitor
 from eventbus.transports.memory._queue import DEAD, LIVE, RETRY, MemoryQueue
