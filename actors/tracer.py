@@ -1,19 +1,18 @@
 """The Tracer actor: it ends spans and makes settle spans, so that no exporter slows an ack."""
 
-from __future__ import annotations
-
 import logging
+import threading
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from time import monotonic, sleep
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
+from actors.model import Value
+from actors.subscription.tracker import Kind
 from actors.supervision import Timer
 from actors.supervision._actor import DurableActor
 from actors.supervision._mailbox import Mailbox
-
-if TYPE_CHECKING:
-    from actors.subscription.tracker import Kind
 
 log = logging.getLogger("eventbus")
 
@@ -25,72 +24,83 @@ _LINGER = 0.01
 _SWEEP_PAUSE = 0.05
 
 
-class Began(NamedTuple):
-    """A deliver span has started, and a settle span may follow until `deadline`."""
+class SpanBegan(Value, frozen=True, gc=False):
+    """A deliver span has started. A settle span may follow until `deadline`, on `monotonic`."""
 
-    owner: Hashable
-    serial: int
+    record: int
+    delivery: tuple[int, int]
+    """The number of its subscription, and its serial there."""
     deadline: float
-    """On `time.monotonic`."""
-    delivery: Any
-    """What the port wants to be given back."""
 
 
-class Over(NamedTuple):
-    """A publish or deliver span is over."""
+class SpanEnded(Value, frozen=True, gc=False):
+    """A publish span, or the deliver span of `delivery`, ended at `at`, on `time_ns`."""
 
-    span: Any
+    span: int
     at: int
-    """Nanoseconds since the epoch, as in all spans."""
+    delivery: tuple[int, int] | None
 
 
-class Settlement(NamedTuple):
-    """Some deliveries of one subscription were settled in the same way."""
+class Settlement(Value, frozen=True, gc=False):
+    """Deliveries were settled alike: at `decided` on `monotonic`, which is `start` on `time_ns`."""
 
-    owner: Hashable
+    subscription: int
     serials: tuple[int, ...]
     kind: Kind
     requeue: bool
     together: bool
     """Whether one decision covers them all."""
     decided: float
-    """On `time.monotonic`."""
     start: int
     end: int
 
 
 class Sweep(NamedTuple):
-    """The oldest unsettled delivery may be past its deadline."""
+    """A timer: the oldest unsettled delivery may be past its deadline."""
 
 
-class Spans(Protocol):
-    """The tracing library. It is called on the Tracer's thread, and may block or raise."""
+@dataclass(slots=True)
+class Unacked:
+    """The Tracer's own state for a delivery: its record, and when its call returned, if it has."""
 
-    def end(self, span: Any, at: int) -> None:
-        """End a span that another thread has started."""
-
-    def settle(self, settlement: Settlement, deliveries: Sequence[Any]) -> None:
-        """Make the settle spans for these, as they came in `Began`."""
+    record: Any
+    deadline: float
+    returned: int = 0
 
 
 class TraceBuffer:
-    """Puts a bound on the Tracer's mailbox, since an exporter may hang. Thread-safe."""
+    """The Tracer's mailbox, and the spans and records that its messages name by `id`.
+
+    Both are bounded, since an exporter may hang. Thread-safe.
+    """
 
     def __init__(self) -> None:
         self.mailbox = Mailbox()
         self.dropped = 0
+        self._named: dict[int, object] = {}
+        self._lock = threading.RLock()
 
-    def offer(self, message: Began | Over | Settlement) -> None:
-        """Send a message, or drop and count it."""
-        if len(self.mailbox) < MOST_WAITING:
-            self.mailbox.put(message)
-        else:
+    def offer(self, message: SpanBegan | SpanEnded | Settlement, named: object = None) -> bool:
+        """Send a message, and keep the object that it names. False if both are dropped."""
+        if len(self.mailbox) >= MOST_WAITING:
             self.drop()
+            return False
+        if named is not None:
+            with self._lock:
+                self._named[id(named)] = named
+        self.mailbox.put(message)
+        return True
+
+    def take(self, name: int) -> Any:
+        """Remove and return the object that a message names."""
+        with self._lock:
+            return self._named.pop(name, None)
 
     def drop(self) -> None:
         """Count something that will be missing from the traces."""
-        self.dropped += 1
-        if self.dropped == 1:
+        with self._lock:
+            dropped = self.dropped = self.dropped + 1
+        if dropped == 1:
             log.warning(
                 "Spans are being dropped, as tracing cannot keep up. "
                 "Use a BatchSpanProcessor, or sample fewer."
@@ -98,31 +108,44 @@ class TraceBuffer:
 
 
 class Tracer(DurableActor):
-    """Reads its mailbox in order, so a settlement always comes after its delivery.
+    """Calls the tracing library, which may block or raise. `settle` makes the settle spans.
 
-    Its messages carry their own times, so it can let them gather: waking a thread costs as much
-    as making a span.
+    Messages carry their own times, so it lets them gather: waking a thread costs as much as a span.
     """
 
-    def __init__(self, buffer: TraceBuffer, spans: Spans) -> None:
+    def __init__(
+        self, buffer: TraceBuffer, settle: Callable[[Settlement, Sequence[Unacked]], None]
+    ) -> None:
         super().__init__(buffer.mailbox)
         self._buffer = buffer
-        self._spans = spans
-        self._unsettled: OrderedDict[tuple[Hashable, int], Began] = OrderedDict()
+        self._settle = settle
+        self._unsettled: OrderedDict[object, Unacked] = OrderedDict()
         self._sweep: Timer | None = None
-        self._complained = False
+        self._failure_logged = False
 
     def on_receive(self, message: object) -> None:
+        buffer, unsettled = self._buffer, self._unsettled
         match message:
-            case Began():
-                self._remember(message)
-            case Over(span, at):
-                self._attempt(self._spans.end, span, at)
-            case Settlement():
-                self._settle(message)
+            case SpanEnded(span, at, delivery):
+                if delivery in unsettled:
+                    unsettled[delivery].returned = at
+                self._attempt(lambda: buffer.take(span).end(at))
+            case SpanBegan(record, delivery, deadline):
+                unsettled[delivery] = Unacked(buffer.take(record), deadline)
+                if len(unsettled) > MOST_UNSETTLED:
+                    unsettled.popitem(last=False)
+                    buffer.drop()
+            case Settlement(subscription, serials):
+                found = [unsettled.pop((subscription, serial), None) for serial in serials]
+                known = [one for one in found if one and message.decided <= one.deadline]
+                for covered in [known] if message.together else [[one] for one in known]:
+                    self._attempt(self._settle, message, covered)
             case Sweep():
-                self._sweep = None
-                self._forget_overdue()
+                self._sweep, now = None, monotonic()
+                while unsettled and next(iter(unsettled.values())).deadline < now:
+                    unsettled.popitem(last=False)
+                if not unsettled:  # A table never gives back the room that it has grown to.
+                    self._unsettled = OrderedDict()
             case _:
                 raise TypeError(f"Tracer has no case for {message!r}")
 
@@ -136,33 +159,10 @@ class Tracer(DurableActor):
             sleep(_LINGER)
         return True
 
-    def _remember(self, began: Began) -> None:
-        self._unsettled[began.owner, began.serial] = began
-        if len(self._unsettled) > MOST_UNSETTLED:
-            self._unsettled.popitem(last=False)
-            self._buffer.drop()
-
-    def _settle(self, settlement: Settlement) -> None:
-        pop, owner = self._unsettled.pop, settlement.owner
-        found = filter(None, [pop((owner, serial), None) for serial in settlement.serials])
-        known = [one.delivery for one in found if settlement.decided <= one.deadline]
-        if not settlement.together:
-            for delivery in known:
-                self._attempt(self._spans.settle, settlement, (delivery,))
-        elif known:
-            self._attempt(self._spans.settle, settlement, known)
-
-    def _forget_overdue(self) -> None:
-        now, unsettled = monotonic(), self._unsettled
-        while unsettled and next(iter(unsettled.values())).deadline < now:
-            unsettled.popitem(last=False)
-        if not unsettled:  # A table never gives back the room that it has grown to.
-            self._unsettled = OrderedDict()
-
-    def _attempt(self, call: Any, *arguments: object) -> None:
+    def _attempt(self, call: Callable[..., object], *arguments: object) -> None:
         try:
             call(*arguments)
         except Exception:
-            if not self._complained:
+            if not self._failure_logged:
                 log.exception("A span could not be recorded. Further failures are not logged.")
-            self._complained = True
+            self._failure_logged = True

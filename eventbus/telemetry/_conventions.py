@@ -1,123 +1,135 @@
-"""The names, attributes and links of spans, the labels of metrics, and context in headers."""
+"""The names, attributes and links of spans, and the labels of metrics."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
 
-from opentelemetry import propagate
-from opentelemetry.context import Context
-from opentelemetry.trace import Link
+from opentelemetry.trace import Link, SpanContext
 
-from actors.model import EMPTY, ToExchange, ToQueue
+from actors.model import Message, Origin, QueueSpec, Target, ToExchange, ToQueue, Value
+from actors.ports import BrokerClient
+from actors.subscription.tracker import Kind
+from eventbus._runtime import Core
 from eventbus._topics import slashed
 
-if TYPE_CHECKING:
-    from opentelemetry.trace import SpanContext
-    from pyrsistent.typing import PMap
+Attributes: TypeAlias = dict[str, Any]
+SpanSpec: TypeAlias = tuple[str, Attributes, Sequence[Link]]
+"""A span's name, attributes and links. The caller may add to the attributes."""
 
-    from actors.model import Message, Origin, QueueSpec, Target
-    from actors.ports import BrokerClient
-    from actors.subscription.tracker import Kind
-    from eventbus._runtime import Core
+ERROR_TYPE = "error.type"
+LOST: tuple[Kind, ...] = ("channelClose", "channelError")
+_TEMPORARY = "(temporary)"
+_SEND = {"messaging.operation": "send"}
+_DELIVER = {"messaging.operation": "deliver"}
 
-TEMPORARY = "(temporary)"
+
+class SystemTraits(NamedTuple):
+    """Where the conventions for one `messaging.system` differ from the general ones."""
+
+    routing_keys: bool = False
+    """It has the `rabbitmq` attributes, and a queue is reached through the default exchange."""
+    topic_filters: bool = False
+    """Topics have slashes. A publish is named after its broker, and a consumer after its filter."""
+    settles_all: bool = True
+    """If not, an event that is not persistent is never acknowledged."""
+
+
+_SYSTEMS = {
+    "rabbitmq": SystemTraits(routing_keys=True),
+    "mqtt": SystemTraits(topic_filters=True, settles_all=False),
+}
 
 
 class Site(NamedTuple):
-    """It holds no topic, id or credential."""
+    """Where events are published or consumed. It holds no topic, id or credential."""
 
     system: str
-    destination: str
-    """Empty for RabbitMQ's default exchange, which each convention names in its own way."""
+    traits: SystemTraits
     host: str = ""
     port: int = 0
     exchange: str = ""
     queue: str = ""
+    destination: str = ""
+    """Empty for the default exchange, which each convention names in its own way."""
 
 
-def publishing(core: Core, broker: BrokerClient, target: Target) -> Site:
-    """The site of a publish."""
-    site = _on(core, broker)
-    if site.system == "mqtt":
+def publish_site(core: Core, broker: BrokerClient, target: Target) -> Site:
+    """The site of what is published to a target."""
+    site = _broker_site(core, broker)
+    if site.traits.topic_filters:
         return site._replace(destination=broker.name.removeprefix("$"))
     if broker.in_process:
         return site._replace(destination=core.runtime.name or "eventbus")
     if isinstance(target, ToQueue):
-        name = "" if site.system == "rabbitmq" else target.queue.name
+        name = "" if site.traits.routing_keys else target.queue.name
         return site._replace(destination=name, exchange="")
     exchange = target.name if isinstance(target, ToExchange) else site.exchange
     return site._replace(destination=exchange, exchange=exchange)
 
 
-def consuming(core: Core, subscription: str, handle: Origin) -> Site:
-    """The site of what a subscription gets by a channel."""
-    name, spec = _origin(core, subscription, handle)
+def consume_site(core: Core, subscription: str, origin: Origin) -> Site:
+    """The site of what a subscription receives by one channel."""
+    name, spec = _first_source(core, subscription, origin)
     broker = core.runtime.client(name)
     if broker is None or spec is None:
-        return Site("eventbus", subscription)
-    site = _on(core, broker)
-    queue = f"{spec.name}.dead" if spec.dead else spec.name
-    if site.system == "mqtt" or broker.in_process:
-        keys = [] if spec.dead else [binding.key for binding in spec.bindings]
-        if site.system == "mqtt":
+        return Site("eventbus", SystemTraits(), destination=subscription)
+    site = _broker_site(core, broker)
+    queue, bindings = (f"{spec.name}.dead", ()) if spec.dead else (spec.name, spec.bindings)
+    if site.traits.topic_filters or broker.in_process:
+        keys = [binding.key for binding in bindings]
+        if site.traits.topic_filters:
             keys = [slashed(key, pattern=True) for key in keys]
         return site._replace(destination=",".join(keys) or queue, exchange="")
-    exchange = site.exchange if spec.bindings and not spec.dead else ""
-    if exchange and (named := spec.bindings[0].exchange) is not None:
+    exchange = site.exchange if bindings else ""
+    if exchange and (named := bindings[0].exchange) is not None:
         exchange = named.name
     queue = queue if spec.dedicated else ""
-    return site._replace(destination=queue or TEMPORARY, exchange=exchange, queue=queue)
+    return site._replace(destination=queue or _TEMPORARY, exchange=exchange, queue=queue)
 
 
-def _origin(core: Core, subscription: str, handle: Origin) -> tuple[str, QueueSpec | None]:
+def _first_source(core: Core, subscription: str, origin: Origin) -> tuple[str, QueueSpec | None]:
     """A retry from the store, or a replay from memory, counts where its event first came from."""
+    source = origin.broker, origin.queue
     control = core.subscriber.controls.get(subscription)
     spec = None if control is None else core.runtime.plan.subscriptions.get(control.key)
     for consumer in spec.consumers if spec else ():
-        retry_store = consumer.retry_store
-        kept = retry_store is not None and (retry_store.broker, retry_store.queue) == (
-            handle.broker,
-            handle.queue,
-        )
-        if kept or handle.queue is None:
+        store = consumer.retry_store
+        if origin.queue is None or (store is not None and (store.broker, store.queue) == source):
             return consumer.broker, consumer.queue
-    return handle.broker, handle.queue
+    return source
 
 
-def _on(core: Core, client: BrokerClient) -> Site:
-    system, broker = (
-        client.transport.features.system,
-        core.runtime.brokers.settings.get(client.name),
-    )
-    if broker is None:
-        return Site(system, "")
+def _broker_site(core: Core, client: BrokerClient) -> Site:
+    system = client.transport.features.system
+    traits = _SYSTEMS.get(system, SystemTraits())
+    if (broker := core.runtime.brokers.settings.get(client.name)) is None:
+        return Site(system, traits)
     endpoint = broker._endpoints[0]
-    return Site(system, "", endpoint.host, endpoint.port, broker.exchange)
+    return Site(system, traits, endpoint.host, endpoint.port, broker.exchange)
 
 
-Attributes: TypeAlias = dict[str, Any]
-Outline: TypeAlias = tuple[str, Attributes]
-"""A span's name and attributes."""
+class DeliveryRecord(Value, frozen=True):
+    """All that is kept of a delivery for its settle span. It holds neither body nor span."""
 
-ERROR_TYPE = "error.type"
-ATTEMPT = "eventbus.attempt"
-REDELIVERED = "eventbus.redelivered"
-BATCH_COUNT = "messaging.batch.message_count"
-LOST = ("channelClose", "channelError")
-_SEND = {"messaging.operation": "send"}
-_DELIVER = {"messaging.operation": "deliver"}
+    convention: Convention
+    topic: str
+    identity: Attributes
+    published: SpanContext
+    delivered: SpanContext
+    began: int
 
 
-class Shape(ABC):
-    """The spans and metrics of one site."""
+class Convention(ABC):
+    """Describes the spans and metrics of one site."""
+
+    errors: tuple[Kind, ...] = LOST
+    """The kinds of settlement whose spans have an error status."""
 
     def __init__(self, site: Site) -> None:
-        self.site = site
-        self.settles_all = site.system != "mqtt"
-        """On MQTT, an event that is not persistent has QoS 0, and is never acknowledged."""
-        self._rabbit = site.system == "rabbitmq"
-        self._temporary = site.destination == TEMPORARY
+        self.settles_all = site.traits.settles_all
+        self._site = site
         self._template = site.destination or "amq.default"
         self._server = _filled(
             {"messaging.system": site.system, "server.address": site.host, "server.port": site.port}
@@ -128,201 +140,129 @@ class Shape(ABC):
 
     def labels(self, operation: str, error: str | None, kind: str | None = None) -> Attributes:
         """The attributes of a metric point, which are the same under both conventions."""
-        labels: Attributes = dict(sorted(self.common_labels))
-        labels["messaging.operation.name"] = operation
-        if kind is not None:
-            labels["messaging.operation.type"] = kind
-        if error is not None:
-            labels[ERROR_TYPE] = error
-        return labels
+        labels = dict(sorted(self.common_labels)) | {"messaging.operation.name": operation}
+        return labels | _filled({"messaging.operation.type": kind, ERROR_TYPE: error})
 
     @abstractmethod
-    def about(self, message: Message, tag: int) -> Attributes:
-        """What tells one message from another. The methods below take it as `about`."""
+    def identity(self, message: Message, tag: int) -> Attributes:
+        """The attributes that tell one message from another."""
 
     @abstractmethod
-    def publish(self, topic: str, about: Attributes) -> Outline:
+    def publish(self, message: Message) -> SpanSpec:
         """A publish span."""
 
     @abstractmethod
-    def deliver(self, topic: str, about: Attributes) -> Outline:
-        """A deliver span. The caller may add to its attributes."""
+    def deliver(self, topic: str, identity: Attributes, published: SpanContext) -> SpanSpec:
+        """A deliver span. `published` is invalid if no context came."""
 
     @abstractmethod
-    def deliver_links(self, published: SpanContext, about: Attributes) -> list[Link]:
-        """The links of a deliver span. `published` is invalid if no context came."""
-
-    @abstractmethod
-    def settle(self, kind: Kind, topic: str, about: Attributes) -> Outline:
-        """A settle span; for several messages, with no topic and nothing in `about`."""
-
-    @abstractmethod
-    def settle_links(
-        self, published: SpanContext, delivered: SpanContext, about: Attributes, several: bool
-    ) -> list[Link]:
-        """The links of a settle span for one of its messages."""
-
-    @abstractmethod
-    def is_error(self, kind: Kind) -> bool:
-        """Whether a settle span of this kind has an error status."""
+    def settle(self, kind: Kind, records: Sequence[DeliveryRecord]) -> SpanSpec:
+        """The settle span of one or several deliveries."""
 
 
-class LinkShape(Shape):
+class LinkConvention(Convention):
     """Spans carry what their site has in common, and links carry the message."""
+
+    errors = ("nack", "nackAll", "reject", *LOST)
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
         self._name = site.destination or "<default>"
-        self._base = {**self._server, "messaging.destination": self._name}
-        if self._temporary:
-            self._base["messaging.temp_destination"] = True
-        self._publish = self._base | _SEND | {"messaging.destination_kind": "topic"}
-        self._exchange = site.exchange if self._rabbit else ""
-        self._topic = "messaging.rabbitmq.routing_key" if self._rabbit else "eventbus.topic"
-        taking = {**self._base, "messaging.destination_kind": "queue"}
-        self._deliver = f"{self._name} deliver", taking | _DELIVER
-        self._settle = f"{self._name} settle", taking | {"messaging.operation": "settle"}
+        base = {**self._server, "messaging.destination": self._name}
+        if site.destination == _TEMPORARY:
+            base["messaging.temp_destination"] = True
+        self._publishing = base | _SEND | {"messaging.destination_kind": "topic"}
+        self._consuming = base | {"messaging.destination_kind": "queue"}
+        self._exchange, self._topic = "", "eventbus.topic"
+        if site.traits.routing_keys:
+            self._exchange, self._topic = site.exchange, "messaging.rabbitmq.routing_key"
 
-    def about(self, message: Message, tag: int) -> Attributes:
-        about = {}
+    def identity(self, message: Message, tag: int) -> Attributes:
+        identity = {}
         if message.id:
-            about["messaging.message_id"] = message.id
+            identity["messaging.message_id"] = message.id
         if message.correlation_id:
-            about["messaging.conversation_id"] = message.correlation_id
+            identity["messaging.conversation_id"] = message.correlation_id
         if self._exchange:
-            about["messaging.rabbitmq.exchange_name"] = self._exchange
+            identity["messaging.rabbitmq.exchange_name"] = self._exchange
         if message.topic:
-            about[self._topic] = message.topic
-        return about
+            identity[self._topic] = message.topic
+        return identity
 
-    def publish(self, topic: str, about: Attributes) -> Outline:
-        return f"{self._name} publish", self._publish | about
+    def publish(self, message: Message) -> SpanSpec:
+        return f"{self._name} publish", self._publishing | self.identity(message, 0), ()
 
-    def deliver(self, topic: str, about: Attributes) -> Outline:
-        name, attributes = self._deliver
-        return name, attributes.copy()
+    def deliver(self, topic: str, identity: Attributes, published: SpanContext) -> SpanSpec:
+        links = [Link(published, identity | _SEND)]
+        return f"{self._name} deliver", self._consuming | _DELIVER, links
 
-    def deliver_links(self, published: SpanContext, about: Attributes) -> list[Link]:
-        return [Link(published, about | _SEND)]
-
-    def settle(self, kind: Kind, topic: str, about: Attributes) -> Outline:
-        name, attributes = self._settle
-        return name, attributes.copy()
-
-    def settle_links(
-        self, published: SpanContext, delivered: SpanContext, about: Attributes, several: bool
-    ) -> list[Link]:
-        return [Link(published, _SEND), Link(delivered, about | _DELIVER)]
-
-    def is_error(self, kind: Kind) -> bool:
-        return kind not in ("ack", "ackAll")
+    def settle(self, kind: Kind, records: Sequence[DeliveryRecord]) -> SpanSpec:
+        links: list[Link] = []
+        for one in records:
+            links += Link(one.published, _SEND), Link(one.delivered, one.identity | _DELIVER)
+        return f"{self._name} settle", self._consuming | {"messaging.operation": "settle"}, links
 
 
-class Semconv(Shape):
+class SemanticConvention(Convention):
     """Semantic conventions 1.44.0, with the three names that 1.45.0 changes written both ways."""
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
-        self._suffix = "" if self._temporary else f" {self._template}"
+        self._suffix = f" {self._template}"
         self._base = {
             **self._server,
             "messaging.system.name": site.system,
             "messaging.destination.template": self._template,
         }
-        if self._temporary:
+        if site.destination == _TEMPORARY:
+            self._suffix = ""
             self._base["messaging.destination.temporary"] = True
 
-    def about(self, message: Message, tag: int) -> Attributes:
-        about: Attributes = {
+    def identity(self, message: Message, tag: int) -> Attributes:
+        identity: Attributes = {
             "messaging.message.id": message.id,
             "messaging.message.conversation_id": message.correlation_id,
         }
-        if self._rabbit:
-            about["messaging.rabbitmq.destination.routing_key"] = message.topic
-            about["rabbitmq.destination.routing_key"] = message.topic
-            about["messaging.rabbitmq.message.delivery_tag"] = tag
-            about["rabbitmq.message.delivery_tag"] = tag
+        if self._site.traits.routing_keys:
+            identity["messaging.rabbitmq.destination.routing_key"] = message.topic
+            identity["rabbitmq.destination.routing_key"] = message.topic
+            identity["messaging.rabbitmq.message.delivery_tag"] = tag
+            identity["rabbitmq.message.delivery_tag"] = tag
         else:
-            about["eventbus.topic"] = message.topic
-        return _filled(about)
+            identity["eventbus.topic"] = message.topic
+        return _filled(identity)
 
-    def publish(self, topic: str, about: Attributes) -> Outline:
-        return self._outline("publish", "send", topic, about)
+    def publish(self, message: Message) -> SpanSpec:
+        return self._span("publish", "send", message.topic, self.identity(message, 0), ())
 
-    def deliver(self, topic: str, about: Attributes) -> Outline:
-        return self._outline("process", "process", topic, about)
+    def deliver(self, topic: str, identity: Attributes, published: SpanContext) -> SpanSpec:
+        links = [Link(published)] if published.is_valid else []
+        return self._span("process", "process", topic, identity, links)
 
-    def deliver_links(self, published: SpanContext, about: Attributes) -> list[Link]:
-        return [Link(published)] if published.is_valid else []
+    def settle(self, kind: Kind, records: Sequence[DeliveryRecord]) -> SpanSpec:
+        linked = [one for one in records if one.published.is_valid]
+        if len(records) > 1:
+            links = [Link(one.published, one.identity) for one in linked]
+            return self._span(kind, "settle", "", {}, links)
+        links = [Link(one.published) for one in linked]
+        return self._span(kind, "settle", records[0].topic, records[0].identity, links)
 
-    def settle(self, kind: Kind, topic: str, about: Attributes) -> Outline:
-        return self._outline(kind, "settle", topic, about)
-
-    def settle_links(
-        self, published: SpanContext, delivered: SpanContext, about: Attributes, several: bool
-    ) -> list[Link]:
-        return [Link(published, about if several else None)] if published.is_valid else []
-
-    def is_error(self, kind: Kind) -> bool:
-        return kind in LOST
-
-    def _outline(self, operation: str, kind: str, topic: str, about: Attributes) -> Outline:
-        return operation + self._suffix, {
-            **self._base,
-            **about,
-            "messaging.destination.name": self._destination(topic) or self._template,
-            "messaging.operation.name": operation,
-            "messaging.operation.type": kind,
-        }
+    def _span(
+        self, operation: str, kind: str, topic: str, identity: Attributes, links: Sequence[Link]
+    ) -> SpanSpec:
+        attributes = self._base | identity
+        attributes["messaging.destination.name"] = self._destination(topic) or self._template
+        attributes["messaging.operation.name"] = operation
+        attributes["messaging.operation.type"] = kind
+        return operation + self._suffix, attributes, links
 
     def _destination(self, topic: str) -> str:
-        site = self.site
-        if self._rabbit:
+        site = self._site
+        if site.traits.routing_keys:
             queue = "" if site.queue == topic else site.queue
             return ":".join(filter(None, (site.exchange, topic, queue)))
-        if site.system == "mqtt" and topic:
-            return slashed(topic)
-        return site.queue or topic
-
-
-SHAPES: dict[str, type[Shape]] = {"links": LinkShape, "semconv": Semconv}
-
-
-def settlement(kind: Kind, requeue: bool) -> Attributes:
-    """What a settle span adds under either convention."""
-    attributes: Attributes = {"eventbus.settle.type": kind}
-    if kind in ("nack", "nackAll", "reject"):
-        attributes["eventbus.settle.requeue"] = requeue
-    if kind in ("ackAll", "nackAll"):
-        attributes["eventbus.settle.all_up_to"] = True
-    return attributes
+        return slashed(topic) if site.traits.topic_filters and topic else site.queue or topic
 
 
 def _filled(attributes: Attributes) -> Attributes:
     return {name: value for name, value in attributes.items() if value}
-
-
-NO_CONTEXT = Context()
-
-
-def carrier_of(context: Context | None) -> dict[str, str]:
-    """A context, or the current one, as headers."""
-    carrier: dict[str, str] = {}
-    propagate.inject(carrier, context)
-    return carrier
-
-
-def context_in(headers: PMap[str, Any]) -> Context:
-    """The context that came with an event. Propagators take only text, under lower-case names."""
-    if headers is EMPTY:
-        return NO_CONTEXT
-    carrier = {}
-    for name, value in headers.iteritems():
-        if isinstance(value, str):
-            carrier[name.lower()] = value
-        elif isinstance(value, bytes):
-            carrier[name.lower()] = value.decode(errors="replace")
-    try:
-        return propagate.extract(carrier, NO_CONTEXT)
-    except Exception:  # Anybody may have written these headers.
-        return NO_CONTEXT

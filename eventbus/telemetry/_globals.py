@@ -14,7 +14,7 @@ _TRACE, _METRICS = "opentelemetry.trace", "opentelemetry.metrics._internal"
 
 
 def load_from_environment() -> None:
-    """A provider that a variable names is not set until somebody asks for it."""
+    """Set the providers that the environment names, which happens only when they are asked for."""
     if "OTEL_PYTHON_TRACER_PROVIDER" in os.environ:
         from opentelemetry.trace import get_tracer_provider
 
@@ -25,10 +25,10 @@ def load_from_environment() -> None:
         get_meter_provider()
 
 
-def own(provider: Any) -> Any:
+def unless_proxy(provider: Any) -> Any:
     """None for what the public getters return while there is no global provider yet."""
-    stand_in = type(provider).__name__ in ("ProxyTracerProvider", "_ProxyMeterProvider")
-    return None if stand_in else provider
+    is_proxy = type(provider).__name__ in ("ProxyTracerProvider", "_ProxyMeterProvider")
+    return None if is_proxy else provider
 
 
 def providers() -> tuple[Any, Any]:

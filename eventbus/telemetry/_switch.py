@@ -6,13 +6,13 @@ import logging
 from typing import TYPE_CHECKING
 
 from eventbus._context import parent_process
+from eventbus._executors.invoke import HandlerInvoker, SubscriptionObserver
+from eventbus._runtime import Core
+from eventbus._runtime.publish import PublishObserver
 from eventbus.telemetry import Telemetry
-from eventbus.telemetry._globals import load_from_environment, own, providers
+from eventbus.telemetry._globals import load_from_environment, providers, unless_proxy
 
 if TYPE_CHECKING:
-    from eventbus._executors.invoke import HandlerInvoker, SubscriptionObserver
-    from eventbus._runtime import Core
-    from eventbus._runtime.publish import PublishObserver
     from eventbus.telemetry._recorder import Recorder
 
 log = logging.getLogger("eventbus")
@@ -22,14 +22,14 @@ def install(telemetry: Telemetry | None, core: Core) -> None:
     """Give a new bus its telemetry."""
     load_from_environment()
     switch = Switch(telemetry or Telemetry(), core)
-    core.publisher.observer = switch.observer
+    core.publisher.observer = switch.publish_observer
     core.subscriber.on_invoker.append(switch.observe)
     core.runtime.on_starting.append(switch.recorder)
     switch.recorder()
 
 
 class Switch:
-    """Safe from any thread."""
+    """Gives out a bus's `Recorder` from the moment that there is a provider. Thread-safe."""
 
     def __init__(self, settings: Telemetry, core: Core) -> None:
         self._settings = settings
@@ -38,23 +38,23 @@ class Switch:
         given = settings.tracer_provider is not None or settings.meter_provider is not None
         self._seen: tuple[object, ...] = () if given else (None, None)
         self._made: Recorder | None = None
-        self._on: Recorder | None = None
+        self._active: Recorder | None = None
 
     def recorder(self) -> Recorder | None:
         """None while telemetry is off."""
         if providers() != self._seen:
             self._follow_providers()
-        return self._on
+        return self._active
 
-    def observer(self) -> PublishObserver | None:
-        """What a publish is shown to."""
+    def publish_observer(self) -> PublishObserver | None:
+        """What observes the next publish."""
         if not self._runtime.running and parent_process() is not None:
-            from eventbus.telemetry._spans import Passing
+            from eventbus.telemetry._recorder import ContextPropagator
 
-            return Passing()
+            return ContextPropagator()
         if providers() != self._seen:  # As in `recorder`, less a call on the hottest path.
             self._follow_providers()
-        return self._on
+        return self._active
 
     def observe(self, invoker: HandlerInvoker) -> None:
         """Have a handler's calls recorded whenever telemetry is on."""
@@ -64,7 +64,7 @@ class Switch:
             if (recorder := self.recorder()) is None:
                 return None
             if not made:
-                made.append(recorder.observer(invoker))
+                made.append(recorder.subscription(invoker))
             return made[0]  # Of two threads that race, both use the first one's.
 
         invoker.observer = observer
@@ -78,10 +78,10 @@ class Switch:
             recorder = self._made = self._made or Recorder(settings, self._core)
             try:
                 recorder.use(
-                    own(settings.tracer_provider) or tracing,
-                    own(settings.meter_provider) or metering,
+                    unless_proxy(settings.tracer_provider) or tracing,
+                    unless_proxy(settings.meter_provider) or metering,
                 )
             except Exception:
                 log.exception("A telemetry provider failed, and is not used")
-            self._on = recorder if recorder.tracer or recorder.meters else None
+            self._active = recorder if recorder.tracer or recorder.metrics else None
             self._seen = seen

@@ -12,9 +12,9 @@ from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import SpanExporter
 
 from actors import tracer
-from actors.tracer import Began, TraceBuffer, Tracer
+from actors.tracer import SpanBegan, TraceBuffer, Tracer
 from eventbus import Bus, Event, Group, Telemetry
-from eventbus.telemetry._spans import DeliveryRecord
+from eventbus.telemetry._conventions import DeliveryRecord
 from tests.support import wait_until
 from tests.telemetry.helpers import PATIENCE, Collector, ignore, linked
 
@@ -116,16 +116,17 @@ def test_an_exporter_that_hangs_holds_up_neither_acks_nor_stop(monkeypatch):
         exporter.release.set()
 
 
-def test_100_000_unsettled_deliveries_are_forgotten_after_the_timeout():
+def test_100_000_unsettled_deliveries_are_forgotten_after_the_timeout(monkeypatch):
     class Kept:
         pass
 
+    monkeypatch.setattr(tracer, "MOST_WAITING", 200_000)
     buffer, alive = TraceBuffer(), weakref.WeakSet()
-    actor = Tracer(buffer, spans=None)
+    actor = Tracer(buffer, settle=None)
     deadline = monotonic() + 1
     for serial in range(100_000):
         alive.add(kept := Kept())
-        buffer.mailbox.put(Began("subscription", serial, deadline, kept))
+        buffer.offer(SpanBegan(id(kept), (0, serial), deadline), kept)
     del kept
     assert len(alive) == 100_000
     actor.spawn()
