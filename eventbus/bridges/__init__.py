@@ -15,7 +15,7 @@ from eventbus._topics import covers, dotted
 
 @dataclass(frozen=True)
 class Address:
-    """A range of a connector's topics and queue names. Give exactly one of the two ways.
+    """A range of a connector's topics and queue names. Give either a pattern or a prefix.
 
     `pattern` matches whole words, with `*` and `#`. `prefix` is plain text that a name starts with.
     """
@@ -24,14 +24,11 @@ class Address:
     pattern: str | None = None
     prefix: str | None = None
 
-    def _holds(self, text: str) -> bool:
+    def _covers(self, text: str) -> bool:
         if self.pattern is not None:
             return covers(dotted(self.pattern), dotted(text))
         prefix = self.prefix or ""
         return text.startswith(prefix) or dotted(text).startswith(dotted(prefix))
-
-    def _described(self) -> str:
-        return f"prefix {self.prefix!r}" if self.pattern is None else f"pattern {self.pattern!r}"
 
 
 @dataclass(frozen=True)
@@ -54,8 +51,11 @@ class Connector:
             raise ConfigError(f"'{self.name}/' needs a topic or a name after the slash.")
         if is_system(dotted(text)):
             raise ConfigError(f"The topics $bus.# stay in the process. Leave out '{self.name}/'.")
-        if not any(address._holds(text) for address in self.addresses):
-            ranges = ", ".join(address._described() for address in self.addresses)
+        if not any(address._covers(text) for address in self.addresses):
+            ranges = ", ".join(
+                f"prefix {one.prefix!r}" if one.pattern is None else f"pattern {one.pattern!r}"
+                for one in self.addresses
+            )
             raise ConfigError(
                 f"{text!r} is outside the addresses of the connector {self.name!r}: {ranges}. "
                 "Stay inside one of them, or add an Address."
@@ -80,11 +80,6 @@ class Forwarder:
         return self._remote_text.partition("/")[0]
 
     @property
-    def _rest(self) -> str:
+    def _remote_name(self) -> str:
         """What its remote end is called over there."""
         return self._remote_text.partition("/")[2]
-
-
-def patterns_of(group: Group) -> Sequence[str]:
-    """Its one pattern, or its several."""
-    return (group.pattern,) if isinstance(group.pattern, str) else group.pattern

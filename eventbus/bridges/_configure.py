@@ -1,30 +1,28 @@
-"""`Bus.configure`: from the set that runs to the set that is wanted, losing nothing."""
+"""`Bus.configure`: changes the connectors and forwarders of a bus, and loses no event."""
 
 from __future__ import annotations
 
 import logging
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
-from actors import promise as promises
-from actors.model import QueueSpec
+from actors.health import ComponentState
 from actors.plan import SubscriptionSpec
 from actors.ports import BrokerClient
-from actors.promise import Failure
+from actors.promise import Failure, Promise, resolve, wait, wait_for_all, when_resolved
 from actors.publisher.buffer import PublishBuffer
 from actors.supervision._threads import Thread
-from eventbus import _validation as checks
 from eventbus._errors import ConfigError, raise_problems
 from eventbus._runtime import Core
-from eventbus._runtime.brokers import BrokerRegistry
+from eventbus._runtime.brokers import BrokerRegistry, ConnectorClient
 from eventbus._runtime.queues import QueueRegistry
 from eventbus._runtime.waiting import flush_each
-from eventbus._validation import counted
+from eventbus._validation import caught, counted
 from eventbus.bridges import Connector, Forwarder
-from eventbus.bridges._forwarders import Forwarders
-from eventbus.bridges._relay import CopyPromise
-from eventbus.bridges._rules import Way, draft, ways_of
+from eventbus.bridges._forwarder import CopyPromise, RunningForwarder
+from eventbus.bridges._rules import ResolvedForwarder, resolve_forwarders, with_connectors
 from eventbus.transports.memory._publisher import MemoryProducer
 
 log = logging.getLogger("eventbus")
@@ -33,144 +31,161 @@ _TIMEOUT = 5.0
 
 
 class Bridges:
-    """Safe from any thread."""
+    """The connectors and forwarders of one bus. Thread-safe."""
 
     def __init__(self, core: Core) -> None:
         self._core = core
-        self._runtime = core.runtime
-        self._brokers = core.runtime.brokers
-        self._forwarders = Forwarders(core)
+        self._runtime = runtime = core.runtime
+        self._brokers = runtime.brokers
         self._connectors: Sequence[Connector] = ()
-        self._turn = threading.Lock()
+        self._running: dict[str, RunningForwarder] = {}
+        self._leaving: list[RunningForwarder] = []
+        """Removed forwarders whose copies have yet to be confirmed or withdrawn."""
+        self._following = threading.RLock()
+        self._changing = threading.Lock()
         """One change at a time. Unlike the runtime's lock, it is held while waiting."""
+        runtime.on_change.insert(0, self._follow_targets)  # Before the change is announced.
+        runtime.on_starting.append(self._starting)
+        runtime.on_stopping.append(self._stopping)
+        runtime.on_stopped.append(self._follow_targets)
 
     def configure(
         self, connectors: Iterable[Connector] | None, forwarders: Iterable[Forwarder] | None
     ) -> None:
-        """See `Bus.configure`."""
+        """Do `Bus.configure`."""
         self._runtime.check_open()
         given = _listed("connectors", connectors), _listed("forwarders", forwarders)
-        if self._runtime.health is None or self._interrupts_the_bus():
-            self._take_turn(*given)
+
+        def change() -> None:
+            connectors, forwarders = given
+            with self._changing:
+                if connectors is None:
+                    connectors = list(self._connectors)
+                if forwarders is None:
+                    forwarders = [one.forwarder for one in self._running.values()]
+                if connectors or forwarders or self._connectors:
+                    self._change(connectors, forwarders)
+
+        if (health := self._runtime.health) is None or self._holds_a_lock(health.changed):
+            change()
         else:
-            _shielded(lambda: self._take_turn(*given))
+            _shielded(change)
 
-    def _interrupts_the_bus(self) -> bool:
+    def _holds_a_lock(self, health: threading.Condition) -> bool:
         """Whether this is a signal handler, over a call whose lock another thread would need."""
-        runtime, health = self._runtime, self._runtime.health
-        producers = [broker.producer for broker in runtime.clients()]
-        locks = [runtime.lock, *(one.lock for one in producers if isinstance(one, MemoryProducer))]
-        changed = [] if health is None else [health.changed]
-        return any(map(_is_held, [*map(threading.Condition, locks), *changed]))
-
-    def _take_turn(
-        self, connectors: Sequence[Connector] | None, forwarders: Sequence[Forwarder] | None
-    ) -> None:
-        with self._turn:
-            if connectors is None:
-                connectors = self._connectors
-            if forwarders is None:
-                forwarders = [one.forwarder for one in self._forwarders.running.values()]
-            if connectors or forwarders or self._connectors:
-                self._change(connectors, forwarders)
+        producers = [broker.producer for broker in self._runtime.clients()]
+        locks = [one.lock for one in producers if isinstance(one, MemoryProducer)]
+        return any(map(_is_held, [health, *map(threading.Condition, [self._runtime.lock, *locks])]))
 
     def _change(self, connectors: Sequence[Connector], forwarders: Sequence[Forwarder]) -> None:
-        runtime, brokers = self._runtime, self._brokers
-        drafted = draft(brokers, connectors, forwarders)
-        before = brokers.connectors
-        leaving = [one.broker for name, one in before.items() if name not in drafted.connectors]
+        runtime, running, before = self._runtime, self._running, self._brokers.connectors
+        wanted = with_connectors(self._brokers, connectors, forwarders)
+        removed = [one.broker for name, one in before.items() if name not in wanted.connectors]
         with runtime.lock:
-            self._ways(drafted, forwarders)
+            self._resolve(wanted, forwarders)
         try:
-            self._let_drain(leaving)
+            self._drain(removed)
             with runtime.lock:
                 runtime.check_open()
-                ways = self._ways(drafted, forwarders)  # Somebody may have subscribed meanwhile.
-                stale = [
-                    name
-                    for name, one in self._forwarders.running.items()
-                    if one.forwarder not in forwarders
-                ]
-                ended = [self._forwarders.remove(name) for name in stale]
-                ended += self._connect(drafted)
+                resolved = self._resolve(wanted, forwarders)  # Somebody may have subscribed since.
+                stale = [name for name, one in running.items() if one.forwarder not in forwarders]
+                ended = [*map(self._remove, stale), *self._connect(wanted)]
                 self._connectors = connectors
-                for name, kept in self._forwarders.running.items():
-                    kept.relay.aim(ways[name].brokers)
+                for name, kept in running.items():
+                    kept.use_brokers(resolved[name].brokers)
         except BaseException:
-            brokers.connectors = before
+            self._brokers.connectors = before
             raise
-        _wait(ended)  # So that a changed forwarder keeps the order of events.
+        wait_for_all(ended, _TIMEOUT)  # So that a changed forwarder keeps the order of events.
         with runtime.lock:
-            for forwarder in forwarders:
-                if forwarder.name not in self._forwarders.running:
-                    self._forwarders.add(forwarder, ways[forwarder.name])
-        for broker in leaving:
+            for name, one in resolved.items():
+                if name not in running:
+                    running[name] = RunningForwarder(self._core, one)
+                    self._follow_targets()
+        for broker in removed:
             self._disconnect(broker)
         self._core.publisher.routes.clear()  # A publisher may have been resolving an address.
 
-    def _ways(self, drafted: BrokerRegistry, forwarders: Sequence[Forwarder]) -> dict[str, Way]:
+    def _resolve(
+        self, wanted: BrokerRegistry, forwarders: Sequence[Forwarder]
+    ) -> dict[str, ResolvedForwarder]:
         """Check the new set against all else that uses the bus."""
-        specs = self._runtime.plan.subscriptions.values()
-        others = [spec for spec in specs if spec.kind == "handler"]
-        raise_problems(self._stranded(drafted, others))
+        specs = [one for one in self._runtime.plan.subscriptions.values() if one.kind == "handler"]
+        raise_problems(problem for one in specs for problem in self._unserved(one, wanted))
         real, scratch = self._core.subscriber.registry, QueueRegistry()
         scratch.known, scratch.declared = dict(real.known), dict(real.declared)
-        for consumer in (consumer for one in others for consumer in one.consumers):
+        for consumer in (consumer for one in specs for consumer in one.consumers):
             if consumer.queue.dedicated and not consumer.queue.dead:
                 scratch.join((consumer.broker, consumer.queue.name))
-        return ways_of(forwarders, drafted, scratch, self._runtime.name)
+        return resolve_forwarders(forwarders, wanted, scratch, self._runtime.name)
 
-    def _stranded(
-        self, drafted: BrokerRegistry, others: Iterable[SubscriptionSpec]
-    ) -> Iterator[str]:
-        """The subscriptions that the new connectors could not serve."""
-        for one in others:
-            for _, name, source, _ in one.consumers:
-                if source.dead or name not in self._brokers.connectors:
-                    continue
-                if (remote := drafted.connectors.get(name)) is not None:
-                    found = remote.broker.transport.queue_problems(source)
-                    for text in _addresses(source):
-                        found += checks.caught(lambda: remote.check(text))  # noqa: B023
-                else:
-                    found = ["Unsubscribe before removing it."]
-                user = f"The subscription {one.name!r} uses the connector {name!r}."
-                yield from (f"{user} {problem}" for problem in found)
+    def _unserved(self, spec: SubscriptionSpec, wanted: BrokerRegistry) -> Iterator[str]:
+        """Why the new connectors could not serve a subscription."""
+        for _, name, queue, _ in spec.consumers:
+            if queue.dead or name not in self._brokers.connectors:
+                continue
+            found = ["Unsubscribe before removing it."]
+            if (remote := wanted.connectors.get(name)) is not None:
+                found = remote.broker.transport.queue_problems(queue)
+                bound = [one.exchange.name if one.exchange else one.key for one in queue.bindings]
+                for address in [queue.name] if queue.kind == "queue" else bound:
+                    found += caught(partial(remote.check, address))
+            for problem in found:
+                yield f"The subscription {spec.name!r} uses the connector {name!r}. {problem}"
 
-    def _let_drain(self, leaving: Collection[BrokerClient]) -> None:
-        """Turn away new publishes to these, and give those that are pending a moment."""
+    def _remove(self, name: str) -> Promise:
+        """End a forwarder. The promise says when its copies are answered and the rest is back."""
+        one = self._running.pop(name)
+        resolve(one.closing)
+        gone = one.subscription._cancel()
+        self._leaving.append(one)
+        when_resolved(gone, lambda: self._leaving.remove(one))
+        self._follow_targets()
+        return gone
+
+    def _starting(self) -> None:
+        for one in self._running.values():
+            one.closing = Promise()
+
+    def _stopping(self) -> None:
+        for one in list(self._running.values()):
+            resolve(one.closing)
+
+    def _follow_targets(self, changed: ComponentState | None = None) -> None:
+        if (self._running or self._leaving) and (changed is None or changed.broker is not None):
+            with self._following:
+                for one in [*self._running.values(), *self._leaving]:
+                    one.follow_targets()
+
+    def _drain(self, removed: Collection[BrokerClient]) -> None:
+        """Refuse new publishes to these, and give those that are pending a moment."""
         brokers = self._brokers
-        if self._runtime.health is not None and leaving:
-            closing = {
-                broker.name: brokers.connectors[broker.name]._replace(check=_being_removed)
-                for broker in leaving
-                if not broker.producer.down
-            }
+        if self._runtime.health is not None and removed:
+            up = [one for one in removed if not one.producer.down]
+            closing = {one.name: ConnectorClient(one, _being_removed) for one in up}
             brokers.connectors = {**brokers.connectors, **closing}
             self._core.publisher.routes.clear()
-            busy = [one.broker for one in closing.values() if self._published(one.broker)]
-            _wait(flush_each(busy).values())
+            wait_for_all(flush_each(list(filter(self._unsent, up))).values(), _TIMEOUT)
         raise_problems(
             f"The connector {broker.name!r} cannot be removed: it has yet to send "
             f"{counted(count, 'published event')}. Let it connect, or give it another broker's URL."
-            for broker in leaving
-            if (count := self._published(broker))
+            for broker in removed
+            if (count := self._unsent(broker))
         )
 
-    def _published(self, broker: BrokerClient) -> int:
+    def _unsent(self, broker: BrokerClient) -> int:
         """How many events have no place but this broker's publish buffer."""
         buffer, early = broker.producer, self._runtime.early.copy()
         assert isinstance(buffer, PublishBuffer)
         waiting = buffer.in_memory()
         waiting += [one for copies in early for to, one in copies if to.name == broker.name]
-        own = (type(one.promise) is not CopyPromise for one in waiting)
-        return sum(own) + buffer.backlog.spilled
+        return sum(type(one.promise) is not CopyPromise for one in waiting) + buffer.backlog.spilled
 
-    def _connect(self, drafted: BrokerRegistry) -> list[promises.Promise]:
+    def _connect(self, wanted: BrokerRegistry) -> list[Promise]:
         """The promises say when the connections that are replaced have ended."""
-        replaced: list[promises.Promise] = []
+        replaced: list[Promise] = []
         runtime, known = self._runtime, self._core.subscriber.registry.known
-        for name, (broker, _) in drafted.connectors.items():
+        for name, (broker, _) in wanted.connectors.items():
             if (old := runtime.client(name)) == broker:
                 continue
             if old is not None and _protocol(old) != _protocol(broker):
@@ -179,11 +194,11 @@ class Bridges:
             for identity, resolved in known.items():
                 if identity[0] == name:
                     known[identity] = resolved._replace(brokers=(broker,))
-        self._brokers.settings, self._brokers.connectors = drafted.settings, drafted.connectors
+        self._brokers.settings, self._brokers.connectors = wanted.settings, wanted.connectors
         self._core.publisher.routes.clear()
         return replaced
 
-    def _end_replies(self, name: str) -> list[promises.Promise]:
+    def _end_replies(self, name: str) -> list[Promise]:
         """End the queue that replies come by on a broker. A later request opens another."""
         return [
             self._runtime.remove_subscription(spec.key)
@@ -192,26 +207,22 @@ class Bridges:
         ]
 
     def _disconnect(self, broker: BrokerClient) -> None:
-        runtime, subscriber = self._runtime, self._core.subscriber
+        runtime, subscriber, (name, _, buffer) = self._runtime, self._core.subscriber, broker
         with runtime.lock:
-            queues = [q for key, q in subscriber.registry.known.items() if key[0] == broker.name]
+            queues = [queue for key, queue in subscriber.registry.known.items() if key[0] == name]
             ended = [promise for queue in queues for promise in subscriber.undeclare(queue)]
-            ended += self._end_replies(broker.name)
-        _wait(ended)
+            ended += self._end_replies(name)
+        wait_for_all(ended, _TIMEOUT)
         started, store = runtime.health is not None, runtime.store
-        runtime.remove_broker(broker.name, _TIMEOUT)
-        if not started or not isinstance(broker.producer, PublishBuffer):
+        runtime.remove_broker(name, _TIMEOUT)
+        if not started or not isinstance(buffer, PublishBuffer):
             return
-        unsent = broker.producer.close(
-            Failure("closed", f"The connector {broker.name!r} was removed.")
-        )
-        if late := sum(type(one.promise) is not CopyPromise for one in unsent):
-            log.error(
-                "The connector %r was removed, and lost %s", broker.name, counted(late, "event")
-            )
+        unsent = buffer.close(Failure("closed", f"The connector {name!r} was removed."))
+        if lost := sum(type(one.promise) is not CopyPromise for one in unsent):
+            log.error("The connector %r was removed, and lost %s", name, counted(lost, "event"))
         if store is not None and isinstance(statistics := store.inventory.statistics, dict):
             # All is sent, so a new connector of its name starts empty.
-            statistics.pop(broker.producer.stored_queue, None)
+            statistics.pop(buffer.stored_queue, None)
 
 
 def _protocol(broker: BrokerClient) -> tuple[type, bool]:
@@ -219,7 +230,7 @@ def _protocol(broker: BrokerClient) -> tuple[type, bool]:
 
 
 def _is_held(condition: threading.Condition) -> bool:
-    """By this thread."""
+    """Whether this thread holds its lock."""
     try:
         condition.notify(0)
     except RuntimeError:
@@ -230,7 +241,7 @@ def _is_held(condition: threading.Condition) -> bool:
 def _shielded(change: Callable[[], None]) -> None:
     """Wait for a change that runs on its own thread, so Ctrl-C ends only the waiting."""
     errors: list[Exception] = []
-    done = promises.Promise()
+    done = Promise()
 
     def run() -> None:
         try:
@@ -238,10 +249,10 @@ def _shielded(change: Callable[[], None]) -> None:
         except Exception as error:
             errors.append(error)
         finally:
-            promises.resolve(done)
+            resolve(done)
 
     Thread(target=run, name="eventbus-configure", daemon=True).start()
-    promises.wait(done, None)
+    wait(done, None)
     if errors:
         raise errors.pop()
 
@@ -254,15 +265,5 @@ def _listed(field: str, items: Any) -> list[Any] | None:
     return list(items)
 
 
-def _addresses(source: QueueSpec) -> list[str]:
-    if source.kind == "queue":
-        return [source.name]
-    return [b.exchange.name if b.exchange else b.key for b in source.bindings]
-
-
 def _being_removed(text: str) -> NoReturn:
     raise ConfigError(f"The connector for {text!r} is being removed. Stop using it first.")
-
-
-def _wait(pending: Iterable[promises.Promise]) -> None:
-    promises.wait_for_all(pending, _TIMEOUT)

@@ -20,9 +20,9 @@ from eventbus._errors import BusError, ConfigError, raise_problems
 from eventbus._runtime import Core
 from eventbus._runtime.brokers import BrokerRegistry, brokers_of
 from eventbus._runtime.queues import QueueRegistry
-from eventbus._validation import suggest
-from eventbus.bridges import Address, Connector, Forwarder
-from eventbus.bridges._rules import TOLD, at, draft, place_for, place_of, problems_of, ways_of
+from eventbus._validation import caught, suggest
+from eventbus.bridges import Address, Connector, Forwarder, _rules
+from eventbus.bridges._rules import INVALID, at, place_of
 from eventbus.storage import Store
 from eventbus.telemetry import Telemetry
 
@@ -80,9 +80,25 @@ def load(path: str | os.PathLike[str]) -> Settings:
     file = absolute_path(path, "The configuration")
     reader = TableReader(os.path.dirname(file))
     settings = reader.settings(_read_toml(file))
-    own = [broker for broker in settings.broker if broker is not TOLD]
-    raise_problems(reader.problems + problems_of(settings.connectors, settings.forwarders, own))
-    _check_transports(settings)
+    name, connectors, forwarders = settings.name, settings.connectors, settings.forwarders
+    own = [broker for broker in settings.broker if broker is not INVALID]
+    raise_problems(reader.problems + _rules.problems_of(connectors, forwarders, own))
+
+    # Ask each transport whether it can do what the file wants of it.
+    brokers = BrokerRegistry(own, name, 1, lambda *_: Promise(), stored=settings.store is not None)
+    brokers = _rules.with_connectors(brokers, connectors, forwarders)
+    registry, problems = QueueRegistry(), []
+    for section in ("queues", "groups"):
+        for index, address in enumerate(getattr(settings, section)):
+            try:
+                queue = _rules.resolve_address(address, brokers, registry)
+            except ConfigError as error:
+                problems += at(f"{section}[{index}] ({address.name})", error.problems)
+            else:
+                registry.note(queue)
+                registry.declared[queue.identity] = address.name
+    problems += caught(lambda: _rules.resolve_forwarders(forwarders, brokers, registry, name))
+    raise_problems(problems)
     return settings
 
 
@@ -115,41 +131,17 @@ def reload(bus: ConfigurableBus, old: Settings, new: Settings) -> None:
     raise_problems(f"{what} has changed, which needs a restart." for what in changed)
     subscriber, brokers = bus._core.subscriber, bus._core.runtime.brokers
     added = [one for name, one in after.items() if name not in before]
+    removed = [one for name, one in before.items() if name not in after]
     with bus._core.runtime.lock:
-        drafted = draft(brokers, new.connectors, new.forwarders)
+        wanted = _rules.with_connectors(brokers, new.connectors, new.forwarders)
         for address in added:
-            place_for(address, drafted, subscriber.registry)
-        dropped = [
-            place
-            for name in before.keys() - after.keys()
-            for place in subscriber.dedicated(before[name], "declare")
-        ]
+            _rules.resolve_address(address, wanted, subscriber.registry)
+        dropped = [queue for one in removed for queue in subscriber.dedicated(one, "declare")]
     bus.configure(connectors=new.connectors, forwarders=new.forwarders)
     bus.declare(*added)
-    for place in dropped:
+    for queue in dropped:
         with contextlib.suppress(ConfigError):  # The program itself has subscribed to it.
-            subscriber.undeclare(place)
-
-
-def _check_transports(settings: Settings) -> None:
-    """Ask each transport whether it can do what the file wants of it."""
-    stored, problems = settings.store is not None, []
-    own = BrokerRegistry(settings.broker, settings.name, 1, lambda *_: Promise(), stored=stored)
-    brokers = draft(own, settings.connectors, settings.forwarders)
-    registry = QueueRegistry()
-    for section in ("queues", "groups"):
-        for index, address in enumerate(getattr(settings, section)):
-            try:
-                place = place_for(address, brokers, registry)
-            except ConfigError as error:
-                problems += at(f"{section}[{index}] ({address.name})", error.problems)
-            else:
-                registry.note(place)
-                registry.declared[place.identity] = address.name
-    problems += checks.caught(
-        lambda: ways_of(settings.forwarders, brokers, registry, settings.name)
-    )
-    raise_problems(problems)
+            subscriber.undeclare(queue)
 
 
 def _read_toml(path: str) -> dict[str, Any]:
@@ -203,10 +195,14 @@ def parse_listen(value: object) -> tuple[str, int]:
     raise ConfigError("Give PORT or HOST:PORT to listen on, such as 9464 or 127.0.0.1:9464.")
 
 
+def _name_in(table: Mapping[str, Any]) -> object:
+    return next((value for key, value in table.items() if key.lower() == "name"), None)
+
+
 class TableReader:
     """Turns TOML tables into settings, and collects every problem on the way.
 
-    A value that has a problem is given as `TOLD`, also inside a connector or a forwarder.
+    A value that has a problem is given as `INVALID`, also inside a connector or a forwarder.
     """
 
     def __init__(self, folder: str) -> None:
@@ -226,7 +222,7 @@ class TableReader:
             top["listen"] = self.make("listen", parse_listen, top["listen"])
         if isinstance(given := top.get("broker"), list):
             top["broker"] = tuple(self.broker(f"broker[{n}]", one) for n, one in enumerate(given))
-            if TOLD not in top["broker"]:
+            if INVALID not in top["broker"]:
                 self.make("broker", brokers_of, top["broker"])
         elif given is not None:
             top["broker"] = (self.broker("broker", given),)
@@ -238,19 +234,19 @@ class TableReader:
         return Settings(**top)
 
     def note(self, place: str, problem: str) -> Any:
-        """Record a problem, and return `TOLD`."""
+        """Record a problem, and return `INVALID`."""
         self.problems.append(f"{place}: {problem}" if place else problem)
-        return TOLD
+        return INVALID
 
     def wrong(self, place: str, value: object, wanted: str) -> Any:
         """Record a value of the wrong type. It is not shown, as it may be a misplaced secret."""
         kind = _KINDS.get(type(value), f"a {type(value).__name__}")
-        return TOLD if value is TOLD else self.note(place, f"must be {wanted}, and is {kind}.")
+        return value if value is INVALID else self.note(place, f"must be {wanted}, and is {kind}.")
 
     def table(
         self, place: str, table: Mapping[str, Any], keys: Collection[str], *needed: str
     ) -> dict[str, Any]:
-        """The known keys, in lower case. One that is needed and missing is `TOLD`."""
+        """The known keys, in lower case. One that is needed and missing is `INVALID`."""
         found: dict[str, Any] = {}
         for written, value in table.items():
             key = written.lower()
@@ -272,21 +268,20 @@ class TableReader:
             self.wrong(section, items, f"a list of tables, written {example}")
             return
         for index, item in enumerate(items):
-            name = next((value for key, value in item.items() if key.lower() == "name"), None)
-            yield place_of(section, index, name), item
+            yield place_of(section, index, _name_in(item)), item
 
     def make(self, place: str, kind: Callable[..., Any], *given: Any, **options: Any) -> Any:
-        """Call a constructor. It checks the other options even if some are `TOLD`."""
-        if TOLD in given:
-            return TOLD
-        known = {key: value for key, value in options.items() if value is not TOLD}
+        """Call a constructor. It checks the other options even if some are `INVALID`."""
+        if INVALID in given:
+            return INVALID
+        known = {key: value for key, value in options.items() if value is not INVALID}
         try:
             made = kind(*given, **known)
         except BusError as error:
             problems = error.problems if isinstance(error, ConfigError) else (str(error),)
             self.problems += at(place, problems)
-            return TOLD
-        return made if len(known) == len(options) else TOLD
+            return INVALID
+        return made if len(known) == len(options) else INVALID
 
     def path(self, place: str, value: object) -> Any:
         """A path, where a relative one starts from the file's folder."""
@@ -306,7 +301,7 @@ class TableReader:
         where = self.table(place, value, ("env", "file"))
         if "file" in where:
             return self.make(place, Secret.file, self.path(f"{place}.file", where["file"]))
-        return self.make(place, Secret.env, where.get("env", TOLD))
+        return self.make(place, Secret.env, where.get("env", INVALID))
 
     def broker(self, place: str, value: object) -> Any:
         """A URL, or a table with `url` and options."""
@@ -333,7 +328,7 @@ class TableReader:
             key: (self.path if isinstance(one, str) else self.secret)(f"{place}.{key}", one)
             for key, one in self.table(place, value, [one.name for one in fields(Tls)]).items()
         }
-        return TOLD if TOLD in files.values() else self.make(place, Tls, **files)
+        return INVALID if INVALID in files.values() else self.make(place, Tls, **files)
 
     def _will(self, place: str, value: object) -> Any:
         if not isinstance(value, dict):
@@ -355,32 +350,28 @@ class TableReader:
             Address(**self.table(where, one, ("name", "pattern", "prefix"), "name"))
             for where, one in self.each(f"{place}.addresses", listed)
         ]
-        unread = not addresses and (listed is TOLD or len(self.problems) > before)
-        return Connector(name, self._broker(place, options), TOLD if unread else addresses)
+        unread = not addresses and (listed is INVALID or len(self.problems) > before)
+        return Connector(name, self._broker(place, options), INVALID if unread else addresses)
 
     def declare(self, place: str, table: Mapping[str, Any], read: Callable[..., Any]) -> Any:
         """Read a queue or a group, and remember it by name for the forwarders."""
-        name, address = read(place, table)
-        if isinstance(name, str):
+        address = read(place, table)
+        if isinstance(name := _name_in(table), str):
             if name in self._declared:
                 self.note(place, f"another queue or group is named {name!r}. Rename one.")
             self._declared.setdefault(name, address)
         return address
 
-    def queue(self, place: str, table: Mapping[str, Any], key: str = "name") -> tuple[Any, Any]:
-        """Its name, and the `Queue`."""
+    def queue(self, place: str, table: Mapping[str, Any], key: str = "name") -> Any:
         options = self.table(place, table, (key, "limit", "max_bytes", "declare", "arguments"), key)
         if not isinstance(options.get("declare", True), bool):
             options["declare"] = self.wrong(f"{place}.declare", options["declare"], "true or false")
-        name = options.pop(key)
-        return name, self.make(place, Queue, name, **options)
+        return self.make(place, Queue, options.pop(key), **options)
 
-    def group(self, place: str, table: Mapping[str, Any]) -> tuple[Any, Any]:
-        """Its name, and the `Group`."""
+    def group(self, place: str, table: Mapping[str, Any]) -> Any:
         keys = ("name", "pattern", "limit", "max_bytes")
         options = self.table(place, table, keys, "name", "pattern")
-        name = options.pop("name")
-        return name, self.make(place, Group, name, options.pop("pattern"), **options)
+        return self.make(place, Group, options.pop("name"), options.pop("pattern"), **options)
 
     def forwarder(self, place: str, table: Mapping[str, Any]) -> Forwarder:
         keys = ("name", "local", "remote", "direction")
@@ -392,11 +383,10 @@ class TableReader:
             local = declared[local]
         else:
             fix = suggest(local, declared) if declared else "Add it."
-            local = self.note(
-                place, f"local {local!r} is in neither [[queues]] nor [[groups]]. {fix}"
-            )
+            problem = f"local {local!r} is in neither [[queues]] nor [[groups]]. {fix}"
+            local = self.note(place, problem)
         if isinstance(remote, dict):
-            remote = self.queue(f"{place}.remote", remote, "queue")[1]
+            remote = self.queue(f"{place}.remote", remote, "queue")
         elif not isinstance(remote, str):
             remote = self.wrong(f"{place}.remote", remote, 'a pattern or { queue = "east/jobs" }')
         return Forwarder(options["name"], local, remote, options["direction"])
