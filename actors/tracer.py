@@ -126,12 +126,12 @@ class Tracer(DurableActor):
     def on_receive(self, message: object) -> None:
         buffer, unsettled = self._buffer, self._unsettled
         match message:
-            case SpanEnded(span, at, delivery):
-                if delivery in unsettled:
-                    unsettled[delivery].returned = at
-                self._attempt(lambda: buffer.take(span).end(at))
-            case SpanBegan(record, delivery, deadline):
-                unsettled[delivery] = Unacked(buffer.take(record), deadline)
+            case SpanEnded():
+                if (one := unsettled.get(message.delivery)) is not None:
+                    one.returned = message.at
+                self._attempt(lambda: buffer.take(message.span).end(message.at))
+            case SpanBegan():
+                unsettled[message.delivery] = Unacked(buffer.take(message.record), message.deadline)
                 if len(unsettled) > MOST_UNSETTLED:
                     unsettled.popitem(last=False)
                     buffer.drop()

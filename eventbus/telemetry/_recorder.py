@@ -35,6 +35,7 @@ log = logging.getLogger("eventbus")
 
 _CONVENTIONS = {"links": _conventions.LinkConvention, "semconv": _conventions.SemanticConvention}
 _NO_CONTEXT = Context()
+_NO_TRACER = (BusState.NEW, BusState.FORKED)
 _CACHED_SITES = 1024
 _SHUTDOWN = 2.0
 _LAST_SPANS_TIMEOUT = 1.0
@@ -92,8 +93,8 @@ class Recorder:
 
     def end_span(self, span: Span, at: int, delivery: tuple[int, int] | None = None) -> None:
         """Have the Tracer end a span, since that is when exporters run."""
-        if self.core.runtime.state in (BusState.NEW, BusState.FORKED):
-            span.end(at)  # There is no Tracer to do it.
+        if self.core.runtime.state in _NO_TRACER:
+            span.end(at)
         else:
             self.buffer.offer(SpanEnded(id(span), at, delivery), span)
 
@@ -265,11 +266,9 @@ class SubscriptionRecorder:
         if origin.broker != SYSTEM and (origin.queue is None or origin.queue.kind != "replies"):
             site = _conventions.consume_site(self.recorder.core, self._invoker.name, origin)
             convention = self.recorder.convention_for(site)
-        self._conventions = {
-            old: known
-            for old, known in self._conventions.copy().items()
-            if old.channel and old.channel.is_alive()
-        }
+        known = self._conventions.copy()
+        live = [old for old in known if old.channel and old.channel.is_alive()]
+        self._conventions = {old: known[old] for old in live}
         return self._conventions.setdefault(origin, convention)
 
 
@@ -315,6 +314,9 @@ def _record_settlement(
     tracer: trace.Tracer, settlement: Settlement, deliveries: Sequence[Unacked]
 ) -> None:
     """Make a settle span for each site that the deliveries came from. On the Tracer's thread."""
+    if len(deliveries) == 1:
+        _settle_span(tracer, settlement, deliveries)
+        return
     by_site: dict[Convention, list[Unacked]] = {}
     for one in deliveries:
         by_site.setdefault(one.record.convention, []).append(one)
@@ -323,7 +325,7 @@ def _record_settlement(
             _settle_span(tracer, settlement, alike[at : at + _MOST_SETTLED])
 
 
-def _settle_span(tracer: trace.Tracer, settlement: Settlement, covered: list[Unacked]) -> None:
+def _settle_span(tracer: trace.Tracer, settlement: Settlement, covered: Sequence[Unacked]) -> None:
     kind, start, end = settlement.kind, settlement.start, settlement.end
     records: list[DeliveryRecord] = []
     for one in covered:
