@@ -149,6 +149,12 @@ class BusSupervisor(Supervisor):
         self._note_gone(name)
         if (component := self._health.components.get(name)) is None:
             return
+        # Before the health registry hears of it, since a forwarder answers that news with `Shed`.
+        if (broker := self._resources.brokers.get(component.broker or "")) is not None:
+            if name == f"{broker.name}/out" and isinstance(broker.producer, PublishBuffer):
+                broker.producer.mailbox.put(Down())
+            if isinstance(error, TopologyLost) and not asked:
+                self._unbound.add(broker.name)
         state = Readiness.REFUSED if isinstance(error, Refusal) else Readiness.DOWN
         why = str(error) if isinstance(error, Setback) else repr(error) if error else "stopped"
         parent = self._health.components.get(component.parent or "")
@@ -165,11 +171,6 @@ class BusSupervisor(Supervisor):
             log.warning("%s: %s", name, why)
         for key in self._connections.get(name, ()):
             self._interrupt(self._consumers[key][0], why, state)
-        if (broker := self._resources.brokers.get(component.broker or "")) is not None:
-            if name == f"{broker.name}/out" and isinstance(broker.producer, PublishBuffer):
-                broker.producer.mailbox.put(Down())
-            if isinstance(error, TopologyLost) and not asked:
-                self._unbound.add(broker.name)
 
     def _start_service(self, spec: ServiceSpec) -> None:
         self._keep(spec.key, self._resources.services[spec.key], shutdown=spec.shutdown)

@@ -280,3 +280,19 @@ def test_removing_a_forwarder_in_an_outage_leaves_the_copies_of_another(remote, 
         link.accept()
         wait_until(lambda: len(got) >= 20, PATIENCE, bus.status)
         assert (data(got), counters(bus, "ship")["retried"]) == (list(range(20)), 0)
+
+
+def test_a_forwarder_is_removed_at_the_first_news_of_an_outage(remote, proxy, caplog, monkeypatch):
+    link, removed = proxy(remote.url), threading.Event()
+    # The supervisor logs an outage just after it reports it, so this holds it at that point.
+    monkeypatch.setattr(
+        caplog.handler, "emit", lambda one: "east/out" in one.getMessage() and removed.wait(1)
+    )
+    with Bus(connectors=[east(link.url)], forwarders=[SHIP]) as bus:
+        bus.wait_ready(PATIENCE)
+        link.refuse()  # Declaring the queue fails, and each reconnect then fails in the same words.
+        bus.publish(Queue("jobs"), 1)
+        wait_until(lambda: "refused" in bus.status().message, PATIENCE, bus.status)
+        bus.configure(forwarders=[])
+        removed.set()
+        assert bus.status().connectors["east"].counters["pending"] == 0
