@@ -1,7 +1,5 @@
 """The Channel actors. Each holds one channel's numbers or tags, and ends with its Connection."""
 
-from __future__ import annotations
-
 from collections import deque
 
 from actors import messages

@@ -1,7 +1,5 @@
 """The Connection actors: each owns one socket, and never reconnects by itself."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import selectors

@@ -3,8 +3,6 @@
 These names are stored on brokers and in store files, so they never change.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from pyrsistent import pmap

@@ -1,7 +1,5 @@
 """The health registry: actors write their state here, so that callers can read it or wait on it."""
 
-from __future__ import annotations
-
 import enum
 import threading
 from collections import Counter

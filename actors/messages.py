@@ -4,8 +4,6 @@ Each is a frozen value. It holds data, specs and references to actors, and the o
 that can change is a promise. The Tracer's own messages are in `tracer.py`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 

@@ -1,7 +1,5 @@
 """The ports that a transport must offer. The actors know it by these alone."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, Protocol, TypeAlias
 

@@ -1,7 +1,5 @@
 """The Store actor, which alone touches the store file once it is open, and its client."""
 
-from __future__ import annotations
-
 import logging
 import threading
 from collections.abc import Callable, Mapping, Sequence

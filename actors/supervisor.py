@@ -10,8 +10,6 @@ An arrow is a child's `needs`: when an actor ends, those to its right are stoppe
 afresh. The first connect and every reconnect are that one path.
 """
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field

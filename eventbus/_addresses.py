@@ -1,7 +1,5 @@
 """`Queue`, `Group` and `Exchange`: the addresses other than topics."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal

@@ -2,8 +2,6 @@
 process.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import NamedTuple, Protocol

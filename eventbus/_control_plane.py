@@ -1,7 +1,5 @@
 """`ControlPlaneManager`: a simpler interface to a `Bus`, with channels and byte payloads."""
 
-from __future__ import annotations
-
 import inspect
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -13,7 +11,7 @@ from eventbus._errors import ConfigError, EncodeError
 from eventbus._event import Event, Receipt
 
 
-class _Channel:
+class _SubscriptionChannel:
     """Subscribes to one topic, and passes each payload to all its callbacks."""
 
     def __init__(self, bus: Bus, topic: str, callbacks: list[Any], persist: bool) -> None:
@@ -42,7 +40,7 @@ class ControlPlaneManager:
         self.bus = Bus(brokers, name=name, codec="bytes")
         """The bus underneath, for `wait_ready`, `status` and dead letters."""
         self._lock = threading.Lock()
-        self._channels: dict[str, _Channel] = {}
+        self._channels: dict[str, _SubscriptionChannel] = {}
 
     def connect(self) -> None:
         """Start the bus. It returns at once, and keeps connecting in the background."""
@@ -86,7 +84,9 @@ class ControlPlaneManager:
             raise ConfigError(f"A persistent channel is found again by the service's name. {fix}")
         with self._lock:
             if (known := self._channels.get(channel)) is None:
-                self._channels[channel] = _Channel(self.bus, channel, added, bool(persist))
+                self._channels[channel] = _SubscriptionChannel(
+                    self.bus, channel, added, bool(persist)
+                )
             elif known.persist != bool(persist):
                 fix = "Give the same here, or remove the channel first."
                 raise ConfigError(f"The channel {channel!r} has persist={known.persist}. {fix}")

@@ -1,7 +1,5 @@
 """Listing, replaying and discarding dead letters, and deleting what holds them."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 from collections.abc import Iterable, Sequence

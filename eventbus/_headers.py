@@ -1,7 +1,5 @@
 """Checks headers and text properties against what every protocol can carry, and freezes them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from math import isfinite
 from typing import Any

@@ -1,7 +1,5 @@
 """The options of `publish` and `subscribe`, and their checks."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from functools import partial

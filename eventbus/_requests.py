@@ -1,7 +1,5 @@
 """Requests and their replies: answering one, sending one, and the queues that replies come by."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import logging

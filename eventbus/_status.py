@@ -210,12 +210,12 @@ def _bridges(runtime: Runtime, components: Components) -> tuple[dict[str, _Part]
         control = runtime.resources.controls.get(spec.key)
         if (
             control
-            and isinstance(relay := control.handler, Forwarding)
-            and relay.connector in connectors
+            and isinstance(forwarder := control.handler, Forwarding)
+            and forwarder.connector in connectors
         ):
             source = _subscription(runtime, spec, components)
-            forwarders[relay.name] = _forwarder(
-                runtime, relay, source, connectors[relay.connector], components
+            forwarders[forwarder.name] = _forwarder(
+                runtime, forwarder, source, connectors[forwarder.connector], components
             )
     return connectors, dict(sorted(forwarders.items()))
 
@@ -237,19 +237,21 @@ def _connector(runtime: Runtime, name: str, components: Components) -> _Part:
 
 def _forwarder(
     runtime: Runtime,
-    relay: Forwarding,
+    forwarder: Forwarding,
     source: _Part,
     connector: _Part,
     components: Components,
 ) -> _Part:
     """A forwarder is ready when its connector, its subscription and enough of its targets are."""
-    counters = {name: source.counters[name] for name in ("in_flight", "retried")} | relay.counters
+    counters = {
+        name: source.counters[name] for name in ("in_flight", "retried")
+    } | forwarder.counters
     if not (connector.ready or waiting.not_running(runtime)):
-        message = f"connector {relay.connector}: {connector.message}"
+        message = f"connector {forwarder.connector}: {connector.message}"
         return _Part(connector.state, message, counters)
     if not source.ready:
         return source._replace(counters=counters)
-    targets = [components.get(f"{name}/out") for name in relay.targets]
+    targets = [components.get(f"{name}/out") for name in forwarder.targets]
     away = [target for target in targets if target is not None and not target.ready]
     cut_off = away and (runtime.confirm_all or len(away) == len(targets))
     return _part(runtime, away[0] if cut_off else None, "running", counters)

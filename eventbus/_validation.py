@@ -1,7 +1,5 @@
 """Checks on arguments, and the wording that error messages share."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Collection, Iterable
 

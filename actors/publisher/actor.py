@@ -1,7 +1,5 @@
 """The publisher actor: accepted, unconfirmed events, in order, with their receipts."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Sequence
 from time import monotonic

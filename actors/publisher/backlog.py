@@ -1,7 +1,5 @@
 """The publisher actor's state machine: accepted events, until a broker has answered for each."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """The publish buffer: where callers hand over events for a remote broker, and wait for room."""
 
-from __future__ import annotations
-
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence

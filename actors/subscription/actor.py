@@ -1,7 +1,5 @@
 """The Subscription actor: it owns every unsettled delivery, and runs no handler or decoder."""
 
-from __future__ import annotations
-
 import math
 import random
 from collections import deque

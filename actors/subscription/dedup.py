@@ -1,7 +1,5 @@
 """Tells when a delivery is another copy of an event that is being handled, or was."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Hashable
 

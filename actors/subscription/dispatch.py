@@ -1,7 +1,5 @@
 """Leases a subscription's ready events to its workers, and enforces their timeouts."""
 
-from __future__ import annotations
-
 import logging
 from time import monotonic
 

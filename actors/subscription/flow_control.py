@@ -1,7 +1,5 @@
 """How much a subscription takes from its brokers, and how much it gives a worker at once."""
 
-from __future__ import annotations
-
 from actors.plan import Policy
 
 _MOST = 1000

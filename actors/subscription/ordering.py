@@ -1,7 +1,5 @@
 """Keeps the events of one key in order, one at a time."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Hashable, Iterator
 

@@ -29,8 +29,6 @@ another attempt. What is said about a serial once its fate is decided is ignored
 first settlement wins.
 """
 
-from __future__ import annotations
-
 import enum
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence

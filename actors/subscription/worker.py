@@ -1,7 +1,5 @@
 """The actors that run the application's code for a Subscription, which starts them at need."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from time import monotonic
 from typing import Protocol

@@ -1,7 +1,5 @@
 """The actor base: it reports every exit, has timers, and harms no other actor."""
 
-from __future__ import annotations
-
 import heapq
 import itertools
 import logging

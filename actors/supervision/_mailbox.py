@@ -1,7 +1,5 @@
 """An actor's inbox. It can wait with a deadline, let its actor's thread go, and outlive it."""
 
-from __future__ import annotations
-
 import threading
 from collections import deque
 from collections.abc import Callable, Reversible

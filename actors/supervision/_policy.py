@@ -1,7 +1,5 @@
 """The values that say when and how a child is restarted."""
 
-from __future__ import annotations
-
 import enum
 import random
 from typing import NamedTuple

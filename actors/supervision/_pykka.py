@@ -5,8 +5,6 @@ raises on a tell to the dead. `Base` keeps its refs, registry, futures and proxi
 loop to a subclass.
 """
 
-from __future__ import annotations
-
 import itertools
 import os
 import threading

@@ -4,8 +4,6 @@ Python 3.12 starts no thread once the main one has ended, and a last flush needs
 spare ones are kept, and each runs in turn the threads that could not start.
 """
 
-from __future__ import annotations
-
 import logging
 import os
 import sys

@@ -1,7 +1,5 @@
 """Puts messages into CloudEvents 1.0 envelopes, in structured JSON, and takes them out."""
 
-from __future__ import annotations
-
 import re
 from base64 import b64encode
 from binascii import a2b_base64

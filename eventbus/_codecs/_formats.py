@@ -1,7 +1,5 @@
 """The codecs: how each encodes, and which of them decodes a content type."""
 
-from __future__ import annotations
-
 import sys
 from abc import abstractmethod
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """The content types that the bus sends, and how it classifies those that it receives."""
 
-from __future__ import annotations
-
 import re
 from encodings.aliases import aliases
 

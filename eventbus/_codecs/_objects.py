@@ -1,7 +1,5 @@
 """Adds to msgspec: hooks for more types, the paths in error messages, and a nesting limit."""
 
-from __future__ import annotations
-
 import dataclasses
 import re
 import sys

@@ -1,7 +1,5 @@
 """Where a handler is called: on a thread, on an event loop, or in a worker process."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Sequence
 from contextvars import Context, copy_context

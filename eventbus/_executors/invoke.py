@@ -33,8 +33,8 @@ from eventbus._options import SubscribeOptions
 
 log = logging.getLogger("eventbus")
 
-Decode: TypeAlias = "Callable[[int, Delivery, Settler], Event[Any] | DeadLetterCause | None]"
-ExecutorFactory: TypeAlias = "Callable[[Invoker, SubscriptionControl, Ref], Executor]"
+Decode: TypeAlias = Callable[[int, Delivery, Settler], Event[Any] | DeadLetterCause | None]
+ExecutorFactory: TypeAlias = Callable[["Invoker", SubscriptionControl, Ref], Executor]
 
 
 class Replier(Protocol):

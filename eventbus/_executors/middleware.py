@@ -1,13 +1,11 @@
 """A handler and its middleware, each of which may be plain or `async def`."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
-Function: TypeAlias = "Callable[[Any], object]"
+Function: TypeAlias = Callable[[Any], object]
 
 
 def chained(handler: Function, middleware: Sequence[Callable[..., Any]]) -> Function:

@@ -1,7 +1,5 @@
 """Hands an event to its brokers' producers, and makes the publisher wait when there is no room."""
 
-from __future__ import annotations
-
 from typing import TypeAlias
 
 from actors import promise as promises

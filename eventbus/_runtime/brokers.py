@@ -1,7 +1,5 @@
 """The brokers of one bus, and which of them an address means."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Starting a bus, the order in which it stops, and `run`: the only code that touches signals."""
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import logging

@@ -4,8 +4,6 @@ An event is first prepared: its address is resolved and its data encoded. It is 
 fast route if it can be handed over as it is, and otherwise by the general one.
 """
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import logging

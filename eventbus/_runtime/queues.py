@@ -1,7 +1,5 @@
 """Which queue an address stands for, and the registry of the queues that a bus knows."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

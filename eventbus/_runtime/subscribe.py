@@ -1,7 +1,5 @@
 """From `subscribe`, `declare` and `delete` to changes in the Plan."""
 
-from __future__ import annotations
-
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """The calls that wait until a bus is ready, flushed or idle, and why it is not."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 

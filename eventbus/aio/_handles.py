@@ -1,7 +1,5 @@
 """What the calls of an `AsyncBus` return."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Awaitable, Generator
 from functools import partial

@@ -1,7 +1,5 @@
 """Waiting on the loop for what happens on the bus's threads."""
 
-from __future__ import annotations
-
 import asyncio
 import math
 import threading

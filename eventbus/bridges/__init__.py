@@ -1,7 +1,5 @@
 """Connectors to brokers that others run, and forwarders that move events to and from them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal

@@ -1,7 +1,5 @@
 """`Bus.configure`: changes the connectors and forwarders of a bus, and loses no event."""
 
-from __future__ import annotations
-
 import logging
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence

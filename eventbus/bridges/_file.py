@@ -1,7 +1,5 @@
 """A bus that is described in a TOML file: loading it, building it and reloading it."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

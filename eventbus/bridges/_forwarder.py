@@ -1,7 +1,5 @@
 """A running forwarder: it publishes a copy of each event, and then acks the original."""
 
-from __future__ import annotations
-
 import logging
 import threading
 import zlib

@@ -1,7 +1,5 @@
 """Checks a set of connectors and forwarders, and resolves its addresses. Does no I/O."""
 
-from __future__ import annotations
-
 import copy
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """The `eventbus` command."""
 
-from __future__ import annotations
-
 import sys
 
 _EXTRA = ("click", "rich", "prometheus_client", "opentelemetry.exporter")

@@ -1,7 +1,5 @@
 """The commands, and what their errors mean for the exit code."""
 
-from __future__ import annotations
-
 from importlib import metadata
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Serves `/metrics`, `/status`, `/ready` and `/live`."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import logging

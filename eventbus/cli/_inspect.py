@@ -1,7 +1,5 @@
 """The commands that look at a broker or a running bus: tail, dead and status."""
 
-from __future__ import annotations
-
 import base64
 import contextlib
 import json

@@ -1,7 +1,5 @@
 """The `publish` command, and its reading of JSON Lines."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import json

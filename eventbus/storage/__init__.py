@@ -1,7 +1,5 @@
 """The store: a SQLite file in which events outlive the process."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field

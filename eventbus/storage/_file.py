@@ -1,7 +1,5 @@
 """What a store holds beside its SQLite file: its lock, and the disk space that it reserves."""
 
-from __future__ import annotations
-
 import errno
 import os
 import socket

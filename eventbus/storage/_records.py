@@ -3,8 +3,6 @@
 A change to these layouts needs a new format version.
 """
 
-from __future__ import annotations
-
 import time
 import zlib
 from collections.abc import Iterator, Sequence

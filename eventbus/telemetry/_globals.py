@@ -4,8 +4,6 @@ The public getters need an import, and take microseconds while no provider is se
 at every publish.
 """
 
-from __future__ import annotations
-
 import os
 from sys import modules
 from typing import Any

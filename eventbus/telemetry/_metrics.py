@@ -6,6 +6,7 @@ and observed at each collection; a histogram can only be given its points one by
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -42,6 +43,7 @@ class _Counter:
     def __init__(self, operation: str, kind: str | None) -> None:
         self._operation = operation
         self._kind = kind
+        self._lock = threading.Lock()
         self._series: dict[object, _Series] = {}
 
     def add(self, convention: Convention, error: str | None) -> Attributes:
@@ -50,7 +52,8 @@ class _Counter:
         if (series := self._series.get(key)) is None:
             labels = partial(convention.labels, self._operation, error)
             series = self._series.setdefault(key, _Series(labels(), labels(self._kind)))
-        series.count += 1  # The interpreter does not switch threads within this.
+        with self._lock:
+            series.count += 1
         return series.timed
 
     def observe(self, _options: object) -> list[Observation]:

@@ -1,7 +1,5 @@
 """A bus for the tests of programs that use one."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable
 from functools import partial

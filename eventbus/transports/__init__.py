@@ -3,8 +3,6 @@
 Importing this package registers the built-in URL schemes, and loads no broker's library.
 """
 
-from __future__ import annotations
-
 from actors.ports import Transport
 from eventbus._broker import SCHEMES, Broker, register
 from eventbus.transports import amqp, amqp1, mqtt

@@ -3,8 +3,6 @@
 An event may leave by one AMQP and come back by the other, so both must treat those headers alike.
 """
 
-from __future__ import annotations
-
 import socket
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Sockets for every transport: connecting to a broker's host, then bulk reads and writes."""
 
-from __future__ import annotations
-
 import errno
 import os
 import selectors

@@ -150,7 +150,7 @@ def test_what_a_busy_bus_really_sends_is_frozen(make_bus, mqtt_url, tmp_path, mo
     assert bus.request("ask") == 1
     bus.wait_idle(LONG)
     end("SubscriptionActor")
-    bus.wait_ready(LONG)
+    wait_until(lambda: messages.Recovered in map(type, sent.copy()), LONG)
     plan = running("BusSupervisor")[-1]._actor_weakref()._plan
     bus.stop()
 

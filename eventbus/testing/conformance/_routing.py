@@ -1,7 +1,5 @@
 """Tests of where an event goes, and of what arrives there."""
 
-from __future__ import annotations
-
 import time
 from dataclasses import dataclass
 from threading import Event as Gate

@@ -1,7 +1,5 @@
 """Tests of a running bus: its life cycle, pools, limits, and what it refuses."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable
 from threading import Barrier

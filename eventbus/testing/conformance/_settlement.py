@@ -1,7 +1,5 @@
 """Tests of acks, retries and dead letters."""
 
-from __future__ import annotations
-
 import sys
 from itertools import pairwise
 from time import monotonic

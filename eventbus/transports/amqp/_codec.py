@@ -4,8 +4,6 @@ Most events are regular: they differ from an earlier one only in id, time and bo
 the decoder each have a general `one`, and a fast `many` that reuses what `one` has cached.
 """
 
-from __future__ import annotations
-
 import contextlib
 import struct
 import time

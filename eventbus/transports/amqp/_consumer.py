@@ -3,8 +3,6 @@
 Beside them, `TopologyWatcher` notices when an operator deletes what they declared.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 import time

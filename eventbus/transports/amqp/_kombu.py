@@ -1,7 +1,5 @@
 """Logs in and deletes queues through kombu. Every use of its or py-amqp's private hooks is here."""
 
-from __future__ import annotations
-
 import socket
 import struct
 import time

@@ -1,7 +1,5 @@
 """The publishing channel: declares what each target needs, and pipelines confirms."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections import deque

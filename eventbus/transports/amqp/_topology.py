@@ -3,8 +3,6 @@
 Brokers store these names and arguments and refuse any that differ, so they never change.
 """
 
-from __future__ import annotations
-
 import bisect
 import hashlib
 import math

@@ -1,7 +1,5 @@
 """Implements the transport ports for one RabbitMQ broker."""
 
-from __future__ import annotations
-
 import contextlib
 import time
 from collections.abc import Iterator, Sequence

@@ -3,8 +3,6 @@
 This module describes the scheme and imports no library. Start reading at `_transport`.
 """
 
-from __future__ import annotations
-
 from importlib import import_module
 
 from actors.ports import Transport

@@ -4,8 +4,6 @@ Proton's `Message` keeps only the last of several data sections and bounds neith
 so messages are read and written here.
 """
 
-from __future__ import annotations
-
 import contextlib
 import math
 import re

@@ -1,7 +1,5 @@
 """The channel that consumes a queue: its links, their credit, and its deliveries' outcomes."""
 
-from __future__ import annotations
-
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The channel that publishes: sends as credit allows, and answers each publish by its outcome."""
 
-from __future__ import annotations
-
 import time
 from collections import deque
 from collections.abc import Sequence

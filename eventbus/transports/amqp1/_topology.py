@@ -1,7 +1,5 @@
 """The AMQP 1.0 addresses of the bus's queues, topics and exchanges. No I/O."""
 
-from __future__ import annotations
-
 from functools import lru_cache
 from typing import TypeAlias
 from urllib.parse import quote, unquote

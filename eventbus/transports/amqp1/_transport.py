@@ -1,7 +1,5 @@
 """The AMQP 1.0 transport, and the driver of each of its connections."""
 
-from __future__ import annotations
-
 import contextlib
 import time
 from collections.abc import Callable, Sequence

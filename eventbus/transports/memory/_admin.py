@@ -1,7 +1,5 @@
 """Deleting queues, and listing and moving dead letters. These run on the caller's thread."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Iterator, Sequence
 

@@ -1,7 +1,5 @@
 """The events of a queue that wait: in memory, in the store, or parked until a retry is due."""
 
-from __future__ import annotations
-
 import heapq
 import math
 import time

@@ -1,7 +1,5 @@
 """Consuming in this process: each turn of the driver dispatches the queues that have changed."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """A consumer: one channel's window, and the events that it has yet to settle."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from itertools import chain, count, repeat, takewhile
 from typing import TypeAlias

@@ -1,7 +1,5 @@
 """The lock that guards the transport, and the group commits that are gathered under it."""
 
-from __future__ import annotations
-
 import heapq
 import itertools
 import logging

@@ -1,7 +1,5 @@
 """Publishing in this process: events are routed into queues on the publisher's own thread."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
 

@@ -3,8 +3,6 @@
 All of it is used under the monitor's lock, except where `MemoryProducer.offer` appends an event.
 """
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping

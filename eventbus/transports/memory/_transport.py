@@ -1,7 +1,5 @@
 """The entry point of the in-process transport, which ties its broker to the bus's ports."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from actors.model import Message, Outgoing, QueueSpec, TransportFeatures

@@ -3,8 +3,6 @@
 This module describes the schemes and imports no library. Start reading at `_transport`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

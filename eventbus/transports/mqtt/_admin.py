@@ -5,8 +5,6 @@ to remove one behind another that stays, those that stay are published to its en
 rotation leaves them in their order.
 """
 
-from __future__ import annotations
-
 import itertools
 import secrets
 from collections import Counter, deque

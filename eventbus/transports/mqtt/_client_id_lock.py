@@ -6,8 +6,6 @@ messages decides between claims. A lock that is not free may be left from a cras
 if its holder publishes it again when asked.
 """
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable
 from time import monotonic

@@ -1,7 +1,5 @@
 """Encodes outgoing events as PUBLISH packets, and decodes such packets into messages."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress

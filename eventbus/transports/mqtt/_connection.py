@@ -1,7 +1,5 @@
 """One connection to a broker: its handshake, its packets and its keepalive."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import secrets

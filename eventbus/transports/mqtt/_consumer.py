@@ -1,7 +1,5 @@
 """The driver that consumes. Each subscription has one, since a connection acks in order."""
 
-from __future__ import annotations
-
 import math
 from collections import deque
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """What all MQTT drivers have in common, and the driver that only declares."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence

@@ -4,8 +4,6 @@ Nothing here does I/O. On any input, a parser takes bounded time and memory, and
 raises `MalformedPacket`.
 """
 
-from __future__ import annotations
-
 import struct
 from typing import TypeAlias
 

@@ -3,8 +3,6 @@
 Every use of paho's private hooks is in this module.
 """
 
-from __future__ import annotations
-
 import io
 import os
 import socket

@@ -7,8 +7,6 @@ bytes, as MessagePack in base64, and one more property says which. Brokers store
 never changes.
 """
 
-from __future__ import annotations
-
 import base64
 import json
 import math

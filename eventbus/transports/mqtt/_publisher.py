@@ -1,7 +1,5 @@
 """The driver that publishes: it fills the broker's window, and confirms or declines each event."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Sequence
 from itertools import chain, filterfalse, repeat

@@ -1,7 +1,5 @@
 """Finding, declaring, opening and deleting the sessions on one host. All of it blocks."""
 
-from __future__ import annotations
-
 import secrets
 from collections.abc import Sequence
 

@@ -3,8 +3,6 @@
 Brokers store these names, so they never change.
 """
 
-from __future__ import annotations
-
 import hashlib
 import re
 from collections.abc import Iterable

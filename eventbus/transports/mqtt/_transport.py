@@ -1,7 +1,5 @@
 """The MQTT transport: what it can promise, and which driver serves which connection."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 from actors.model import (
