@@ -9,15 +9,18 @@ from tests.benchmarks.comparison import Figures, Setting, discover
 from tests.benchmarks.workload import PATIENCE, broker_pids
 from tests.support import Process
 
-_ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[2]
 
 
-def measure(name: str, label: str, events: int, url: str | None, pids: list[int]) -> Figures:
+def measure(
+    name: str, label: str, events: int, url: str | None, pids: list[int], root: Path = ROOT
+) -> Figures:
+    """`root` is the checkout whose code is measured."""
     with tempfile.TemporaryDirectory(prefix="eventbus-benchmark-") as scratch:
         folder = Path(scratch)
         order = json.dumps([name, label, events, scratch, url, pids])
         log = folder / "output.log"
-        with Process([sys.executable, "-m", __name__, order], log=log, cwd=_ROOT) as child:
+        with Process([sys.executable, "-m", __name__, order], log=log, cwd=root) as child:
             if child.wait(2 * PATIENCE) != 0:
                 raise RuntimeError(log.read_text(errors="replace")[-3000:].strip())
         return json.loads((folder / "figures.json").read_text())
