@@ -84,7 +84,7 @@ class Connection(Actor):
     def wake(self) -> None:
         self.actor_inbox.notify()
 
-    def hindered(self, why: str | None) -> None:
+    def set_blocked(self, why: str | None) -> None:
         if why is None:
             self._health.set(self._key, Readiness.READY, f"connected to {self._host}")
         elif self._health.set(self._key, Readiness.DOWN, why):
@@ -104,9 +104,9 @@ class Connection(Actor):
                 raise Outage(f"No file descriptor is left for a connection: {error}") from error
             self.actor_inbox.on_notify = self._waiter.notify
         if self._consumes:
-            self._health.consuming[self._key] = (self._broker, self.ref)
+            self._health.add_consuming(self._key, self._broker, self.ref)
         self._counters["connects"] += 1
-        self.hindered(None)
+        self.set_blocked(None)
 
     def on_receive(self, message: object) -> None:
         match message:
@@ -134,8 +134,7 @@ class Connection(Actor):
             self._closing = [handle for handle in self._closing if handle.channel.is_alive()]
 
     def on_stop(self) -> None:
-        if self._health.consuming.get(self._key) == (self._broker, self.ref):
-            del self._health.consuming[self._key]
+        self._health.remove_consuming(self._key, self.ref)
         self.actor_inbox.on_notify = None
         reason = self.error if isinstance(self.error, Setback) else Outage("The connection ended.")
         for message in self._unread():

@@ -73,7 +73,7 @@ class HealthRegistry:
         """The live Connections that consume, by key, each with the name of its broker."""
         self.busy: dict[str, float] = {}
         """When each subscription next has work: 0 for now, infinity while it is paused."""
-        self.lulls = 0
+        self.idle_count = 0
         """How often a subscription has run out of work that is due now."""
         self.restarts: Counter[str] = Counter()
         self.failed_publishes = 0
@@ -139,8 +139,39 @@ class HealthRegistry:
             else:
                 self.busy[key] = due
             if due != 0:
-                self.lulls += 1
+                self.idle_count += 1
                 self.changed.notify_all()
+
+    def set_stuck(self, key: str, why: str | None) -> bool:
+        """Say why a subscription is stuck, or that it is not. Returns whether it was before."""
+        with self.changed:
+            was_stuck = key in self.stuck
+            if why is None:
+                self.stuck.pop(key, None)
+            else:
+                self.stuck[key] = why
+            return was_stuck
+
+    def add_consuming(self, key: str, broker: str, connection: Ref) -> None:
+        """A Connection that consumes is up."""
+        with self.changed:
+            self.consuming[key] = (broker, connection)
+
+    def remove_consuming(self, key: str, connection: Ref) -> None:
+        """A Connection has ended. One that has taken its place stays."""
+        with self.changed:
+            if key in self.consuming and self.consuming[key][1] is connection:
+                del self.consuming[key]
+
+    def count_restart(self, role: str) -> None:
+        """An actor has ended unasked."""
+        with self.changed:
+            self.restarts[role] += 1
+
+    def count_failed_publish(self) -> None:
+        """A queue in this process has refused an event."""
+        with self.changed:
+            self.failed_publishes += 1
 
     def fail(self, why: str) -> None:
         """The tree has ended, and will not come back by itself."""

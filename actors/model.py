@@ -149,7 +149,7 @@ class Outgoing(Value, frozen=True):
     promise: Promise
     mandatory: bool = False
     spool: bool = False
-    """Whether an outbox's store may answer for it in place of the broker."""
+    """Whether it is written to the store, and safe once it is there, before any broker has it."""
 
 
 class DeadLetterCause(NamedTuple):
@@ -157,6 +157,8 @@ class DeadLetterCause(NamedTuple):
 
     reason: Reason
     error: str
+    error_type: str | None = None
+    """The name of the exception's class, if one was raised."""
 
 
 class Capabilities(NamedTuple):

@@ -49,7 +49,7 @@ class DriverListener(Protocol):
     def wake(self) -> None:
         """Ask for a turn."""
 
-    def hindered(self, why: str | None) -> None:
+    def set_blocked(self, why: str | None) -> None:
         """Say why the connection is up but not ready (an alarm), or None when that ends."""
 
     def dropped(self, count: int, reason: str) -> None:

@@ -44,7 +44,7 @@ class Promise:
 
     _outcome: Outcome | None = None
     _callbacks: list[Callable[[], object]] | None = None
-    _whole: Promise | None = None
+    _combined: Promise | None = None
     """With several brokers, the promise that this one is a share of."""
 
     def __init_subclass__(cls) -> None:
@@ -185,13 +185,13 @@ def combine(whole: Promise, shares: Sequence[Promise], needed: int) -> None:
             resolve(whole, failures[0])
 
     for share in shares:
-        share._whole = whole
+        share._combined = whole
         when_resolved(share, count)
 
 
-def is_covered(promise: Promise) -> bool:
+def is_safe_elsewhere(promise: Promise) -> bool:
     """Whether other brokers have made its event safe."""
-    return promise._whole is not None and promise._whole._outcome is SAFE
+    return promise._combined is not None and promise._combined._outcome is SAFE
 
 
 def _call_back(promise: Promise) -> None:

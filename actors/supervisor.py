@@ -160,7 +160,7 @@ class BusSupervisor(Supervisor):
             why, state = parent.message, parent.state
         elif not asked:
             component.counters["restarts"] += 1
-            self._health.restarts[component.role] += 1
+            self._health.count_restart(component.role)
         if name in self._consumers:
             consumer = self._consumers[name][0]
             if self._interrupt(consumer, why, state) and not asked:

@@ -114,7 +114,7 @@ class Bus(BusBase):
         self._requester = Requester(core)
         Announcer(runtime, self._publisher.new_id)
         if file is not None and broker is not None:
-            self._publisher.know(ResolvedQueue((brokers.local,), OUTBOX))
+            self._publisher.register_queue(ResolvedQueue((brokers.local,), OUTBOX))
         install(telemetry, core)
         self._bridges = Bridges(core)
         self._bridges.configure(connectors, forwarders)

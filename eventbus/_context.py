@@ -40,8 +40,8 @@ class HandlerContext:
 
 current: ContextVar[HandlerContext | None] = ContextVar("eventbus_handler", default=None)
 
-overdrawn: ContextVar[dict[str, Callable[[], bool]] | None] = ContextVar(
-    "eventbus_overdrawn", default=None
+overfilled: ContextVar[dict[str, Callable[[], bool]] | None] = ContextVar(
+    "eventbus_overfilled", default=None
 )
 """Set under a coroutine handler, which must not block when it publishes to a full queue. For each
 topic on which it has gone past the limit, a function that says whether there is room again."""

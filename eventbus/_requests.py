@@ -88,7 +88,7 @@ class Responder:
             "", body, kind, id, time(), headers, asked.correlation_id or asked.id, None, False
         )
         outgoing = Outgoing(ToReply(asked.reply_to or ""), message, Promise())
-        broker.producer.put(self._publisher.fitted(broker, outgoing, form), UNBOUNDED)
+        broker.producer.put(self._publisher.adapt_for_broker(broker, outgoing, form), UNBOUNDED)
         return outgoing.promise
 
 

@@ -138,7 +138,7 @@ class Backlog:
         self.spilled -= len(rows)
 
     def hold(self, key: str, *, first: bool) -> None:
-        """Send nothing that came after a source was first expected, until it is released."""
+        """Send nothing that came after a consumer was first expected, until it is released."""
         if first:
             # What an earlier run left in the store is for this run's first subscriptions too.
             self._expected[key] = 0 if self._next == self._first else self._next
@@ -146,7 +146,7 @@ class Backlog:
             self._holds[key] = self._expected[key]
 
     def release(self, key: str, *, for_good: bool) -> None:
-        """Stop waiting for a source."""
+        """Stop waiting for a consumer."""
         self._holds.pop(key, None)
         if for_good:
             self._expected.pop(key, None)
@@ -199,7 +199,7 @@ class Backlog:
         """
         unstored = self._in_flight.keys() - self.stored - self._covered
         self._covered.update(
-            seq for seq in unstored if promises.is_covered(self.entries[seq].promise)
+            seq for seq in unstored if promises.is_safe_elsewhere(self.entries[seq].promise)
         )
         most += max(self.held - self._cache, 0)
         shed: list[int] = []
@@ -207,7 +207,7 @@ class Backlog:
         while self._waiting and len(shed) < most:
             seq = self._waiting.popleft()
             if isinstance(seq, int) and seq not in self.stored:
-                covered = promises.is_covered(self.entries[seq].promise)
+                covered = promises.is_safe_elsewhere(self.entries[seq].promise)
                 (shed if covered else kept).append(seq)
             else:
                 kept.append(seq)

@@ -180,7 +180,8 @@ class SubscriptionActor(DurableActor):
         self._classifier.ref.tell(batch)
 
     def _child_ended(self, ref: Ref, error: BaseException | None) -> None:
-        self._health.restarts["Worker"] += error is not None
+        if error is not None:
+            self._health.count_restart("Worker")
         if self._classifier is not None and ref is self._classifier.ref:
             self._classifier = None
             self._classifier_failures += 1
@@ -308,5 +309,5 @@ class SubscriptionActor(DurableActor):
         elif tracker.ready:
             due = math.inf
         self._health.set_busy(control.key, due, self._mailbox)
-        if tracker.draining and not calling and not tracker.awaits_safety():
+        if tracker.draining and not calling and not tracker.awaits_confirms():
             promises.resolve(control.drained)

@@ -36,7 +36,7 @@ class SubscriptionControl:
         self.workers = workers
         self.paused = False
         self.closing = False
-        self.hurried = False
+        self.flushing_batches = False
         """Whether the bus is stopping, so that a batch is not worth waiting for."""
         self.drained = Promise()
         """Resolved once it is closed, and its running calls are settled."""
@@ -58,7 +58,7 @@ class SubscriptionControl:
     def begin(self, health: HealthRegistry) -> None:
         """The bus starts, perhaps not for the first time."""
         self._health, self.drained = health, Promise()
-        self.closing = self.hurried = False
+        self.closing = self.flushing_batches = False
         self.leases.clear()
         self.mailbox.take()
 
@@ -83,9 +83,9 @@ class SubscriptionControl:
         self.workers = workers
         self.send(Wake())
 
-    def hurry(self) -> None:
+    def flush_batches(self) -> None:
         """Let batches gather no longer."""
-        self.hurried = True
+        self.flushing_batches = True
         if self.counters["in_flight"] or self.mailbox.busy:
             self.send(Wake())
 

@@ -71,7 +71,7 @@ class Dispatcher:
             running = lease.running[0] if lease.running else ()
             kept = self._tracker.held.keys() & lease.serials | {*running}
             begun.update(job for job in lease.granted if job[0] in kept)
-        self._health.stuck.pop(self._control.key, None)
+        self._health.set_stuck(self._control.key, None)
         self.executor.close()
         return begun
 
@@ -155,7 +155,11 @@ class Dispatcher:
         now = monotonic()
         if policy.batch is not None and ready < policy.batch:
             self._gathering_since = self._gathering_since or now
-            most = min(policy.batch_wait, _SLOW) if self._control.hurried else policy.batch_wait
+            most = (
+                min(policy.batch_wait, _SLOW)
+                if self._control.flushing_batches
+                else policy.batch_wait
+            )
             wait = self._gathering_since + most - now
         if wait <= 0:
             wait = self.flow_control.throttle(now)
@@ -170,7 +174,7 @@ class Dispatcher:
         control.counters["stuck"] = count
         if count >= max(_MOST_STUCK, 2 * control.workers):
             why = f"{count} handler calls of {self._name!r} have timed out and still run"
-            self._health.stuck[control.key] = why
+            self._health.set_stuck(control.key, why)
             self._health.set(control.key, Readiness.DOWN, why)
-        elif self._health.stuck.pop(control.key, None):
+        elif self._health.set_stuck(control.key, None):
             self._health.set(control.key, Readiness.READY)

@@ -27,6 +27,8 @@ class Runner(Protocol):
 class Worker(Actor):
     """Makes one handler call at a time. It keeps its thread, and so a handler's thread-locals."""
 
+    _runs_user_code = True
+
     def __init__(self, runner: Runner, control: SubscriptionControl) -> None:
         super().__init__()
         self.runner = runner
@@ -97,6 +99,7 @@ class Classifier(Actor):
     """Decodes deliveries to find their keys and ids, so that a slow decoder holds up no ack."""
 
     hibernate_after = IDLE_USED
+    _runs_user_code = True
 
     def __init__(self, control: SubscriptionControl, subscription: Ref) -> None:
         super().__init__()

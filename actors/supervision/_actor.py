@@ -86,6 +86,7 @@ class Actor(Base):
 
     Only an actor with a parent does, since the parent tries again if no thread can be started.
     """
+    _runs_user_code = False
 
     def __init__(self) -> None:
         super().__init__()
@@ -163,7 +164,9 @@ class Actor(Base):
 
     def _launch(self, *, fresh: bool = True) -> None:
         name = type(self).__name__
-        Thread(target=self._run, args=(fresh,), name=name, daemon=True).start()
+        thread = Thread(target=self._run, args=(fresh,), name=name, daemon=True)
+        thread.may_block = self._runs_user_code
+        thread.start()
 
     def _run(self, fresh: bool) -> None:
         self._thread = current_thread()
@@ -183,7 +186,7 @@ class Actor(Base):
     def _hibernate(self) -> None:
         assert self._parent is not None
         stuck = partial(self._parent.tell, _Stuck(self.ref))
-        self.actor_inbox.park(partial(self._launch, fresh=False), stuck)
+        self.actor_inbox.hibernate(partial(self._launch, fresh=False), stuck)
 
     def _loop(self) -> bool:
         """Serve messages. Returns True to hibernate, False to end."""

@@ -49,7 +49,7 @@ class Mailbox:
         """Give the reader a turn, and a thread if it has none."""
         self._wakeups.put(None)
         if self._resume is not None:
-            self._rouse()
+            self._resume_reader()
         elif (on_notify := self.on_notify) is not None:
             on_notify()
 
@@ -83,21 +83,23 @@ class Mailbox:
         self._serving = True
         return list(map(deque.popleft, repeat(self._items, len(self._items))))
 
-    def park(self, resume: Callable[[], None], stuck: Callable[[], None] | None = None) -> None:
+    def hibernate(
+        self, resume: Callable[[], None], stuck: Callable[[], None] | None = None
+    ) -> None:
         """The reader's thread leaves. The next wake-up calls `resume`, on its sender's thread.
 
         If that finds no thread to start, `stuck` is called, and must see that `retry` is.
         """
         self._stuck, self._resume = stuck, resume
         if not self._wakeups.empty():
-            self._rouse()
+            self._resume_reader()
 
     def retry(self) -> None:
-        """Try again to give a parked reader a thread."""
+        """Try again to give a hibernating reader a thread."""
         self._awaits_retry = False
-        self._rouse()
+        self._resume_reader()
 
-    def _rouse(self) -> None:
+    def _resume_reader(self) -> None:
         with self._lock:
             resume, self._resume = self._resume, None
         if resume is not None:

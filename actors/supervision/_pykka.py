@@ -116,7 +116,7 @@ def _refuse_all(inbox: Mailbox, actor: str) -> None:
     inbox.wait(0)
     for envelope in inbox.take():
         _refuse(envelope, actor)
-    inbox.park(lambda: _refuse_all(inbox, actor))
+    inbox.hibernate(lambda: _refuse_all(inbox, actor))
 
 
 def _find(refs: list[pykka.ActorRef[Any]], serial: int) -> int | None:

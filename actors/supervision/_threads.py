@@ -19,6 +19,8 @@ _JOIN_TIMEOUT = 0.1
 class Thread(threading.Thread):
     """Runs on a spare if Python refuses to start it at exit, and somebody has called `reserve`."""
 
+    may_block = True
+    """Whether it may run the application's code, log handlers included."""
     borrowed: threading.Event | None = None
     """Only for one that runs on a spare. It is set at the end."""
 

@@ -21,7 +21,7 @@ from typing import Any
 from actors.messages import Raised
 from actors.model import DeadLetterCause
 from actors.subscription.control import Executor, Lease, SubscriptionControl
-from eventbus._context import HandlerContext, current, overdrawn
+from eventbus._context import HandlerContext, current, overfilled
 from eventbus._errors import Closed
 from eventbus._executors.invoke import Invoker
 from eventbus._executors.loop import LoopCaller
@@ -109,7 +109,7 @@ class TaskExecutor(Executor):
         task, control, began = self._tasks[lease], lease.control, monotonic()
         yield_at = began + _TURN
         full: dict[str, Callable[[], bool]] = {}
-        overdrawn.set(full)
+        overfilled.set(full)
         while lease.jobs and not (control.paused or control.closing or task.cancelling()):
             # Each call has its own context, as if it were a task, which would cost far more.
             steps, context = self._call(lease, task), copy_context()
@@ -262,7 +262,7 @@ class BlockingCall:
 
     async def _await(self, value: object) -> None:
         full: dict[str, Callable[[], bool]] = {}
-        overdrawn.set(full)
+        overfilled.set(full)
         _blocking_call.set(self)
         try:
             if isawaitable(value):

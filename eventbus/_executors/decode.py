@@ -126,7 +126,8 @@ class EventDecoder:
     ) -> Event[Any] | DeadLetterCause:
         if self.decoding.lenient:
             return Event(topic, delivery.message.body, delivery, serial, by)
-        return DeadLetterCause("undecodable", f"{type(error).__name__}: {error}")
+        name = type(error).__name__
+        return DeadLetterCause("undecodable", f"{name}: {error}", name)
 
     def _decoder(self, content_type: str | None, *, remember: bool) -> Callable[[Any], Any]:
         if not content_type or not content_type.strip():

@@ -191,7 +191,7 @@ class Invoker(Handler):
         serials, first, retry = call.context.calling, call.events[0], self.options.retry
         if isinstance(error, Reject):
             return Raised(serials, DeadLetterCause("rejected", str(error)), "give_up")
-        cause = DeadLetterCause("failed", describe(error))
+        cause = DeadLetterCause("failed", describe(error), type(error).__name__)
         if isinstance(error, Full) or (isinstance(error, Closed) and call.lease.control.closing):
             log.warning("Event %r of %r is put back: %s", first.id, self.name, error)
             return Raised(serials, cause, "requeue")
@@ -244,7 +244,7 @@ class HandlerInvoker(Invoker):
         try:
             event = self.decoder.event(0, delivery, None)
         except BaseException as error:  # Such as `sys.exit()` in a validator.
-            event = DeadLetterCause("undecodable", describe(error))
+            event = DeadLetterCause("undecodable", describe(error), type(error).__name__)
         if not isinstance(event, Event):
             return delivery._replace(key=event)
         try:
@@ -267,11 +267,16 @@ class HandlerInvoker(Invoker):
 
 def describe(error: BaseException) -> str:
     """An exception as one line of a dead letter."""
+    name, text = type(error).__name__, text_of(error)
+    return f"{name}: {text}" if text else name
+
+
+def text_of(error: BaseException) -> str:
+    """An exception's message, or nothing if its `__str__` raises."""
     try:
-        text = str(error)
+        return str(error)
     except Exception:
-        text = ""
-    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+        return ""
 
 
 def _hides_properties(delivery: Delivery) -> bool:

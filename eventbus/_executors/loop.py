@@ -144,7 +144,11 @@ class LoopProvider:
             return self._own.caller
 
     def variables(self, subscribed: Context, started: Context) -> Context:
-        """The variables for a handler that was subscribed when `context` was `started`."""
+        """A handler's context variables: those that it was subscribed with.
+
+        `started` is `context` as it was then. If an `AsyncBus` has started since, the variables of
+        that start are laid over them.
+        """
         merged = subscribed.copy()
         if self.context is not started:
             for variable, value in self.context.items():

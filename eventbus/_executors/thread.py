@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from actors.messages import Succeeded
 from actors.subscription.control import Lease, SubscriptionControl
 from actors.subscription.worker import Runner
-from eventbus._context import HandlerContext, current, overdrawn
+from eventbus._context import HandlerContext, current, overfilled
 from eventbus._event import Event
 from eventbus._executors.invoke import Call, Invoker
 from eventbus._executors.loop import LoopProvider
@@ -41,7 +41,7 @@ class ThreadRunner(Runner):
         self._context = HandlerContext(control)
         self._blocking_calls: list[BlockingCall] = []
         self._handler = self._layered(handler, middleware)
-        variables.run(overdrawn.set, None)  # Even if a coroutine subscribed it, a thread may wait.
+        variables.run(overfilled.set, None)  # Even if a coroutine subscribed it, a thread may wait.
         variables.run(current.set, self._context)
 
     def run(self, lease: Lease) -> None:

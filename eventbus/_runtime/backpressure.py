@@ -7,7 +7,7 @@ from actors.model import Outgoing
 from actors.ports import UNBOUNDED, BrokerClient
 from actors.promise import Deadline, Promise
 from eventbus import _validation as checks
-from eventbus._context import in_handler, overdrawn
+from eventbus._context import in_handler, overfilled
 from eventbus._errors import Full
 from eventbus._runtime.runtime import BusState, Runtime
 
@@ -15,7 +15,8 @@ RESERVE = 2048
 """How far past a full backlog handlers may publish, so that a cycle of them keeps moving."""
 HANDLER_TIMEOUT = 5.0
 """How long a handler waits for room, unless it gives a timeout."""
-_OVERDRAFT = 100_000
+_MOST_OVERFILL = 100_000
+"""How far past a full queue in this process a coroutine handler may publish, as it cannot wait."""
 _POLL = 0.1
 """A publisher that waits looks this often whether the bus has stopped."""
 
@@ -111,8 +112,8 @@ def _overdraw(broker: BrokerClient, outgoing: Outgoing) -> bool:
 
     To wait would block the loop that may have to empty that queue. Its task waits afterwards.
     """
-    topics, producer = overdrawn.get(), broker.producer
-    if topics is None or not broker.in_process or not producer.put(outgoing, _OVERDRAFT):
+    topics, producer = overfilled.get(), broker.producer
+    if topics is None or not broker.in_process or not producer.put(outgoing, _MOST_OVERFILL):
         return False
     topics[outgoing.message.topic] = lambda: producer.wait_for_room(outgoing, 0, 0)
     return True

@@ -11,6 +11,7 @@ from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import TypeVar
 
+from actors import log as actor_log
 from actors import promise as promises
 from actors.health import HealthRegistry
 from actors.model import Outgoing
@@ -139,7 +140,7 @@ def _stop_intake(runtime: Runtime, health: HealthRegistry) -> None:
             queues = [consumer.queue for consumer in spec.consumers if consumer.broker in remote]
             if any(queue.dedicated or not sending for queue in queues):
                 control.close()
-            control.hurry()
+            control.flush_batches()
     health.notify()
     runtime.announce(None)
     for callback in runtime.on_stopping.copy():
@@ -213,10 +214,10 @@ def _end(runtime: Runtime, health: HealthRegistry, grace: float) -> None:
     stopped = runtime.stopped
     try:
         events = {
-            id(outgoing.promise._whole or outgoing.promise): outgoing
+            id(outgoing.promise._combined or outgoing.promise): outgoing
             for unsent in runtime.stop_actors(grace).values()
             for outgoing in unsent
-            if not promises.is_covered(outgoing.promise)
+            if not promises.is_safe_elsewhere(outgoing.promise)
         }
         if events:
             count = counted(len(events), "event")
@@ -227,6 +228,7 @@ def _end(runtime: Runtime, health: HealthRegistry, grace: float) -> None:
         runtime.mark_stopped()
         try:
             runtime.announce_stopped()
+            actor_log.flush(grace)
         finally:
             release(health)
             promises.resolve(stopped)

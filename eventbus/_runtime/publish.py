@@ -49,7 +49,7 @@ _BYTES = tuple(f"{byte:02x}" for byte in range(256))
 _CACHED_ROUTES = 4096
 
 
-class PublishWatch(Protocol):
+class ObservedPublish(Protocol):
     """Telemetry's view of one publish."""
 
     carrier: dict[str, str]
@@ -64,7 +64,7 @@ class PublishWatch(Protocol):
 class PublishObserver(Protocol):
     """Telemetry's view of a publisher."""
 
-    def begin(self, broker: BrokerClient, outgoing: Outgoing, relayed: bool) -> PublishWatch:
+    def begin(self, broker: BrokerClient, outgoing: Outgoing, relayed: bool) -> ObservedPublish:
         """An event is about to be checked and sent. Never blocks or raises.
 
         One that a worker process has `relayed` has its caller's context in its headers.
@@ -212,7 +212,7 @@ class Publisher:
         names, target, message, mandatory, timeout = event
         brokers = self._runtime.brokers.main if names is None else tuple(map(self._client, names))
         if isinstance(target, ToQueue):
-            target = ToQueue(self.know(ResolvedQueue(brokers, target.queue)).queue)
+            target = ToQueue(self.register_queue(ResolvedQueue(brokers, target.queue)).queue)
         message, receipt = message._replace(headers=message.headers or EMPTY), Receipt()
         receipt.id = message.id or ""
         options = PublishOptions(codec="bytes", mandatory=mandatory, relayed=True)
@@ -235,7 +235,7 @@ class Publisher:
         self.routes[address] = route
         return route
 
-    def know(self, resolved: ResolvedQueue) -> ResolvedQueue:
+    def register_queue(self, resolved: ResolvedQueue) -> ResolvedQueue:
         """Note a queue that is published to. Returns it with the limits that this bus gave it."""
         if self._runtime.state is BusState.FORKED:
             return resolved
@@ -243,7 +243,7 @@ class Publisher:
             self._registry.note(resolved := self._registry.agreed(resolved, subscribing=False))
             return resolved
 
-    def fitted(
+    def adapt_for_broker(
         self, broker: BrokerClient, outgoing: Outgoing, form: Format, explicit: bool = False
     ) -> Outgoing:
         """The event as one broker can carry it. Raises if it cannot."""
@@ -274,15 +274,15 @@ class Publisher:
         explicit: bool,
         carrier: dict[str, str],
     ) -> Outgoing:
-        """As `fitted`, with as much of a trace's context as there is room for."""
+        """As `adapt_for_broker`, with as much of a trace's context as there is room for."""
         while carrier and (form.wrap is not None or broker.transport.carries_properties):
             try:
                 traced = outgoing._replace(message=_with_context(outgoing.message, carrier))
-                return self.fitted(broker, traced, form, explicit)
+                return self.adapt_for_broker(broker, traced, form, explicit)
             except Exception:
                 lighter = {name: value for name, value in carrier.items() if name != "baggage"}
                 carrier = lighter if lighter != carrier else {}
-        return self.fitted(broker, outgoing, form, explicit)
+        return self.adapt_for_broker(broker, outgoing, form, explicit)
 
     def _follow(self, route: Route, receipt: Receipt, before_ack: bool) -> None:
         """Report an event that failed at once, and have a handler's ack wait for it."""
@@ -293,14 +293,14 @@ class Publisher:
         if outcome is not None and route.brokers[0].in_process:
             log.warning("Event %r was not accepted: %s", receipt.id, outcome.text)
             if (health := self._runtime.health) is not None:
-                health.failed_publishes += 1
+                health.count_failed_publish()
         if before_ack and (context := current.get()) is not None and context.calling:
             context.receipts.append(receipt)
 
     def _resolve(self, address: object) -> Route:
         brokers = self._runtime.brokers
         if isinstance(address, Queue):
-            where, queue = resolved = self.know(resolve_queue(address, brokers))
+            where, queue = resolved = self.register_queue(resolve_queue(address, brokers))
             resolved.check()
             return Route(ToQueue(queue), queue.name, where)
         if isinstance(address, Exchange):

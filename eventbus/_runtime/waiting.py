@@ -121,16 +121,16 @@ def until_idle(
         return all(due > horizon for due in health.busy.values())
 
     while health.wait_until(resting, deadline):
-        lulls = health.lulls
+        idle_count = health.idle_count
         if not flushed():
             return False
         due = _next_due(health, brokers, deadline)
         with health.changed:
-            if (due is None or due > horizon) and health.lulls == lulls and resting():
+            if (due is None or due > horizon) and health.idle_count == idle_count and resting():
                 return True
             if not (left := deadline.left()):
                 return False
-            if health.lulls == lulls:
+            if health.idle_count == idle_count:
                 health.changed.wait(min(left, _RECHECK))
     return False
 

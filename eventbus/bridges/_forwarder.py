@@ -50,7 +50,7 @@ _BY_REFERENCE = DeadLetterCause(
 
 
 class CopyPromise(Promise):
-    """Tells a copy from a published event: the source still has its original."""
+    """The promise of a forwarded copy. One that is unsent is not lost: its queue still has it."""
 
 
 class RunningForwarder(Invoker, Forwarding, Runner):
@@ -83,7 +83,7 @@ class RunningForwarder(Invoker, Forwarding, Runner):
         self._next_warning: dict[str, float] = {}
         self.use_brokers(brokers)
         if queue is not None and self.forwarder.direction == "in":
-            core.publisher.know(queue)
+            core.publisher.register_queue(queue)
         # What has been fetched no longer counts against a limit, so fetch little beside one.
         limit = source.queue.limit
         window = _WINDOW if limit is None else min(max(limit // 10, min(limit, 10)), _WINDOW)
@@ -177,7 +177,7 @@ class RunningForwarder(Invoker, Forwarding, Runner):
                 topic=topic, headers=stamped, persist=True, retain=False, attempt=0
             )
         outgoing = Outgoing(self._target, copy, CopyPromise(), mandatory)
-        outgoing.promise._whole = self.closing
+        outgoing.promise._combined = self.closing
         try:
             for broker in brokers:
                 broker.transport.check(outgoing)
@@ -211,7 +211,9 @@ class RunningForwarder(Invoker, Forwarding, Runner):
         def cover() -> None:
             # Once enough brokers have it, an absent one's share may be shed like any other's.
             for share in shares:
-                share._whole = whole if promises.outcome(whole) is promises.SAFE else whole._whole
+                share._combined = (
+                    whole if promises.outcome(whole) is promises.SAFE else whole._combined
+                )
 
         cover()
         promises.when_resolved(whole, cover)

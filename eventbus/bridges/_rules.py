@@ -293,7 +293,7 @@ def resolve_forwarders(
             origin = Group(group, origin)
         source = resolve_address(origin, brokers, registry)
         member = source.queue._replace(member=registry.join(source.identity))
-        raise_problems(p for one in source.brokers for p in one.transport.queue_problems(member))
+        source._replace(queue=member).check()
         registry.note(source)
         if isinstance(target, str):
             where, pattern = brokers.locate(target)
@@ -314,7 +314,7 @@ def resolve_address(
     if others or first.brokers == (brokers.system,):
         raise ConfigError(f"The patterns of {address.name!r} must all be on one broker.")
     found = registry.agreed(first, subscribing=isinstance(address, Group))
-    raise_problems(p for one in found.brokers for p in one.transport.queue_problems(found.queue))
+    found.check()
     return found
 
 

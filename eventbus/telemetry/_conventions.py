@@ -8,7 +8,16 @@ from typing import Any, NamedTuple, TypeAlias
 
 from opentelemetry.trace import Link, SpanContext
 
-from actors.model import Message, Origin, QueueSpec, Target, ToExchange, ToQueue, Value
+from actors.model import (
+    Message,
+    Origin,
+    QueueSpec,
+    Target,
+    ToExchange,
+    ToQueue,
+    TransportFeatures,
+    Value,
+)
 from actors.ports import BrokerClient
 from actors.subscription.tracker import Kind
 from eventbus._runtime import Core
@@ -36,10 +45,10 @@ class SystemTraits(NamedTuple):
     """If not, an event that is not persistent is never acknowledged."""
 
 
-_SYSTEMS = {
-    "rabbitmq": SystemTraits(routing_keys=True),
-    "mqtt": SystemTraits(topic_filters=True, settles_all=False),
-}
+def _traits(features: TransportFeatures) -> SystemTraits:
+    if features.system == "mqtt":
+        return SystemTraits(topic_filters=True, settles_all=False)
+    return SystemTraits(routing_keys=features.system == "rabbitmq")
 
 
 class Site(NamedTuple):
@@ -102,8 +111,8 @@ def _first_source(core: Core, subscription: str, origin: Origin) -> tuple[str, Q
 
 
 def _broker_site(core: Core, client: BrokerClient) -> Site:
-    system = client.transport.features.system
-    traits = _SYSTEMS.get(system, SystemTraits())
+    features = client.transport.features
+    system, traits = features.system, _traits(features)
     if (broker := core.runtime.brokers.settings.get(client.name)) is None:
         return Site(system, traits)
     endpoint = broker._endpoints[0]

@@ -114,7 +114,7 @@ class Recorder:
 
 
 class PublishSpan:
-    """A `PublishWatch`. It starts on the publisher's thread, under the span that is current."""
+    """An `ObservedPublish`. It starts on the publisher's thread, under the span that is current."""
 
     __slots__ = ("_began", "_convention", "_recorder", "_span", "carrier")
 
@@ -154,7 +154,7 @@ class PublishSpan:
 
 
 class ContextPropagator:
-    """The `PublishObserver` and `PublishWatch` of a worker process, which needs no SDK of its own.
+    """The `PublishObserver` and `ObservedPublish` of a worker process, which needs no SDK.
 
     It passes the current context to the parent, which makes the span.
     """
@@ -354,10 +354,7 @@ def _settle_span(tracer: trace.Tracer, settlement: Settlement, covered: Sequence
 def _error_type(cause: BaseException | DeadLetterCause) -> str:
     if not isinstance(cause, DeadLetterCause):
         return type(cause).__name__
-    name = cause.error.partition(":")[0]
-    if cause.reason in ("failed", "undecodable") and name.isidentifier():
-        return name
-    return "Reject" if cause.reason == "rejected" else cause.reason
+    return cause.error_type or ("Reject" if cause.reason == "rejected" else cause.reason)
 
 
 def _record_error(span: Span, cause: BaseException | DeadLetterCause, at: int) -> None:

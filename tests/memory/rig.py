@@ -122,7 +122,7 @@ class Rig:
     def wake(self):
         self.wakes += 1
 
-    def hindered(self, why):
+    def set_blocked(self, why):
         pass
 
     def dropped(self, count, reason):

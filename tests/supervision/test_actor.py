@@ -213,14 +213,14 @@ def test_a_pending_timer_keeps_an_actor_awake(stage, parent):
 
 def test_a_message_that_comes_just_as_the_thread_leaves_is_handled(stage, parent):
     actor = Sleeper(stage.log)
-    park, late = actor.actor_inbox.park, ["late"]
+    hibernate, late = actor.actor_inbox.hibernate, ["late"]
 
     def tell_then_park(*callbacks):
         if late:
             actor.ref.tell(late.pop())
-        park(*callbacks)
+        hibernate(*callbacks)
 
-    actor.actor_inbox.park = tell_then_park
+    actor.actor_inbox.hibernate = tell_then_park
     stage.spawn(actor, parent)
     assert wait_until(lambda: actor.got) == ["late"]
 

@@ -25,7 +25,7 @@ from actors.promise import Failure
 from eventbus._context import BusBase, RelayedEvent, RelayingBus
 from eventbus._errors import Closed
 from eventbus._event import Event
-from eventbus._executors.invoke import describe
+from eventbus._executors.invoke import text_of
 
 CHILD_MAIN = "__mp_main__"
 """What the parent's script is called in a child, as it is under `multiprocessing`."""
@@ -78,9 +78,8 @@ class Thrown(NamedTuple):
     @classmethod
     def of(cls, error: BaseException) -> Thrown:
         """What there is to tell about an exception."""
-        text = describe(error).partition(": ")[2]
         trace = "".join(traceback.format_exception(error)).rstrip()
-        return cls(tuple(map(_named, type(error).__mro__)), text, trace)
+        return cls(tuple(map(_named, type(error).__mro__)), text_of(error), trace)
 
     def is_a(self, kinds: type | tuple[type, ...]) -> bool:
         """`isinstance`, by name."""

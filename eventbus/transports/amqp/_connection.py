@@ -206,7 +206,7 @@ class ReadCoalescer:
 class AmqpConnection:
     """Drives the socket and its channels. Only the methods that use `run_until` block."""
 
-    def __init__(self, login: Login, hindered: Callable[[str | None], None]) -> None:
+    def __init__(self, login: Login, set_blocked: Callable[[str | None], None]) -> None:
         self.login = login
         self.out: deque[Chunk] = deque()
         """What waits to be written."""
@@ -216,7 +216,7 @@ class AmqpConnection:
         self._spare = list(range(self.reserved, 0, -1))
         self._freed: deque[int] = deque()
         self._unused = iter(range(self.reserved + 1, login.channel_max + 1))
-        self._hindered = hindered
+        self._set_blocked = set_blocked
         self.coalescer = ReadCoalescer()
         self._stream = SocketStream(login.sock)
         self._last_sent = self._last_received = self._last_read = time.monotonic()
@@ -378,9 +378,9 @@ class AmqpConnection:
             self._close_confirmed = True
         elif code == _frames.BLOCKED:
             why = _frames.short_strings(method, 4, 1)[0].decode(errors="replace")
-            self._hindered(f"Publishing is blocked by an alarm on the broker: {why}.")
+            self._set_blocked(f"Publishing is blocked by an alarm on the broker: {why}.")
         elif code == _frames.UNBLOCKED:
-            self._hindered(None)
+            self._set_blocked(None)
 
 
 class AmqpSession(Listener):

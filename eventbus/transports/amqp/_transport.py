@@ -40,7 +40,7 @@ _NOT_ALLOWED = 530
 
 
 class AmqpTransport:
-    """The `Adapter` for AMQP 0-9-1. Its checks run on the caller's thread."""
+    """The `Transport` for AMQP 0-9-1. Its checks run on the caller's thread."""
 
     features = TransportFeatures("rabbitmq")
     carries_properties = True
@@ -161,7 +161,7 @@ class AmqpDriver(AmqpDriverBase):
 
     def connect(self) -> str:
         login = _kombu.connect(self._broker, self._dialer, self._name)
-        connection = AmqpConnection(login, self._listener.hindered)
+        connection = AmqpConnection(login, self._listener.set_blocked)
         self._session = AmqpSession(connection, self._topology, self._forget)
         self._watcher = TopologyWatcher(self._session, self._consumers.values())
         self._socket = login.sock

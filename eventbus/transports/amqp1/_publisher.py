@@ -104,7 +104,7 @@ class Amqp1Publisher(LinkOwner):
         if now - self._stalled_since >= _BLOCKED_AFTER and not self._blocked:
             self._blocked = True
             why = "Publishing is blocked: the broker gives no credit, as in an alarm."
-            self._listener.hindered(why)
+            self._listener.set_blocked(why)
         return now + (_POLL_INTERVAL if self._requests else _BLOCKED_AFTER)
 
     def close(self, cause: Setback | None = None) -> None:
@@ -180,7 +180,7 @@ class Amqp1Publisher(LinkOwner):
         self._stalled_since = None
         if self._blocked:
             self._blocked = False
-            self._listener.hindered(None)
+            self._listener.set_blocked(None)
 
     def _address(self, outgoing: Outgoing) -> tuple[str, str]:
         target, topic = outgoing.target, outgoing.message.topic

@@ -22,7 +22,7 @@ _CONTENT_ERRORS = ("amqp:decode-error", "amqp:link:message-size-exceeded")
 
 
 class Amqp1Transport:
-    """The `Adapter` for one AMQP 1.0 broker, on which it can declare and delete nothing."""
+    """The `Transport` for one AMQP 1.0 broker, on which it can declare and delete nothing."""
 
     features = TransportFeatures("amqp", parking=False, dead_letters=False, prefers_store=True)
     carries_properties = True

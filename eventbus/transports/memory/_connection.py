@@ -71,7 +71,7 @@ class MemoryDriver:
             self._listener.dropped(count, reason)
         if read_error != self._read_error:
             self._read_error = read_error
-            self._listener.hindered(read_error)
+            self._listener.set_blocked(read_error)
         for answer in probes:
             answer(due)
         return Wait(None if next_turn is None else max(next_turn - time.monotonic(), 0))

@@ -92,7 +92,7 @@ class BaseDriver(ABC):
         left = max(client.conflict_until - monotonic(), 0.0)
         if self._in_conflict != bool(left):
             self._in_conflict = bool(left)
-            self._listener.hindered(self._conflict_text() if left else None)
+            self._listener.set_blocked(self._conflict_text() if left else None)
         if left and (wait.timeout is None or left < wait.timeout):
             return wait._replace(timeout=left)
         return wait
