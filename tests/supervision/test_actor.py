@@ -215,12 +215,12 @@ def test_a_message_that_comes_just_as_the_thread_leaves_is_handled(stage, parent
     actor = Sleeper(stage.log)
     hibernate, late = actor.actor_inbox.hibernate, ["late"]
 
-    def tell_then_park(*callbacks):
+    def tell_then_hibernate(*callbacks):
         if late:
             actor.ref.tell(late.pop())
         hibernate(*callbacks)
 
-    actor.actor_inbox.hibernate = tell_then_park
+    actor.actor_inbox.hibernate = tell_then_hibernate
     stage.spawn(actor, parent)
     assert wait_until(lambda: actor.got) == ["late"]
 
