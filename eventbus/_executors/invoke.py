@@ -24,7 +24,7 @@ from actors.model import DeadLetterCause, Delivery, Job
 from actors.subscription.control import Executor, Handler, Lease, SubscriptionControl
 from actors.subscription.tracker import Verdict
 from actors.supervision import Ref
-from eventbus._codecs._media import JSON
+from eventbus._codecs._media import JSON, REFERENCE
 from eventbus._context import HandlerContext
 from eventbus._errors import Closed, Full, Reject
 from eventbus._event import Event, Settler
@@ -32,6 +32,9 @@ from eventbus._executors.decode import EventDecoder
 from eventbus._options import SubscribeOptions
 
 log = logging.getLogger("eventbus")
+
+_BARE = frozenset({JSON, REFERENCE})
+"""A message of these content types that has an id of its own is in no envelope."""
 
 Decode: TypeAlias = Callable[[int, Delivery, Settler], Event[Any] | DeadLetterCause | None]
 ExecutorFactory: TypeAlias = Callable[["Invoker", SubscriptionControl, Ref], Executor]
@@ -232,7 +235,7 @@ class HandlerInvoker(Invoker):
     def needs_classifying(self, deliveries: Sequence[Delivery]) -> bool:
         if self.options.key is not None:
             return True
-        unusual = [d for d in deliveries if d.message.id is None or d.message.content_type != JSON]
+        unusual = [d for d in deliveries if not (m := d.message).id or m.content_type not in _BARE]
         return any(map(_hides_properties, unusual))
 
     def classify(self, delivery: Delivery) -> Delivery:

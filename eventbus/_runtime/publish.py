@@ -77,11 +77,10 @@ class Route(Value, frozen=True):
     target: Target
     topic: str
     brokers: tuple[BrokerClient, ...]
-    put: Callable[[Message, Receipt, bool], bool] | None = None
-    """The fast route, where one broker takes the messages of the bus's codec as they are.
-
-    It is given the message, its receipt and `mandatory`, and says whether there was room.
-    """
+    direct: BrokerClient | None = None
+    """Its one broker, if that takes the messages of the bus's codec as they are."""
+    offer: Callable[[Message], bool] | None = None
+    """For a topic in this process, what takes a message with no promise to resolve."""
 
 
 class Publisher:
@@ -159,16 +158,22 @@ class Publisher:
         self, route: Route, message: Message, receipt: Receipt, options: PublishOptions
     ) -> bool:
         """The fast route: one broker with room, and no envelope or span. False if it cannot be."""
-        put = route.put
-        if put is None or not self._runtime.running:
+        broker = route.direct
+        if broker is None or not self._runtime.running:
             return False
         if options is not NO_OPTIONS and not _allow_fast_route(route, options):
             return False
         if "opentelemetry" in modules and self.observer() is not None:
             return False
-        if not put(message, receipt, options.mandatory):
+        if (offer := route.offer) is not None and not message.retain and offer(message):
+            receipt._outcome = True  # Nobody else has it yet, so it has no callbacks to run.
+            return True
+        spool = self._stored and message.persist
+        outgoing = Outgoing(route.target, message, receipt, options.mandatory, spool)
+        broker.transport.check(outgoing)
+        if not broker.producer.put(outgoing):
             return False
-        if receipt._outcome is not True:
+        if receipt._outcome is not None or current.get() is not None:
             self._follow(route, receipt, message.persist)
         return True
 
@@ -229,7 +234,10 @@ class Publisher:
         route, codec = self._resolve(address), self._runtime.codec
         portable = codec.content_type is not REFERENCE or route.brokers[0].in_process
         if len(route.brokers) == 1 and codec.wrap is None and portable:
-            route = route._replace(put=_fast_route(route.brokers[0], route.target, self._stored))
+            route = route._replace(direct=route.brokers[0])
+            producer = route.brokers[0].producer
+            if isinstance(producer, MemoryProducer) and route.target is TOPIC:
+                route = route._replace(offer=producer.offer)
         if len(self.routes) >= _CACHED_ROUTES:
             self.routes.clear()
         self.routes[address] = route
@@ -326,23 +334,6 @@ class Publisher:
     def _seed(self) -> None:
         # All in C, so that threads need no lock. Formatting a number takes twice as long.
         self._ids = map("".join, itertools.product([os.urandom(10).hex()], *[_BYTES] * 6))
-
-
-def _fast_route(
-    broker: BrokerClient, target: Target, stored: bool
-) -> Callable[[Message, Receipt, bool], bool]:
-    check, producer = broker.transport.check, broker.producer
-    offer = producer.offer if isinstance(producer, MemoryProducer) and target is TOPIC else None
-
-    def put(message: Message, receipt: Receipt, mandatory: bool) -> bool:
-        if offer is not None and not message.retain and offer(message):
-            receipt._outcome = True  # Nobody else has it yet, so it has no callbacks to run.
-            return True
-        outgoing = Outgoing(target, message, receipt, mandatory, stored and message.persist)
-        check(outgoing)
-        return producer.put(outgoing)
-
-    return put
 
 
 def _allow_fast_route(route: Route, options: PublishOptions) -> bool:
