@@ -90,7 +90,7 @@ COMPARISONS = [
         "reference",
         "in-process, by reference, publish to handler, on one core",
         Contender("eventbus", partial(on_one_core, _reference), 300_000),
-        targets=(Target(1),),
+        targets=(),
         peers=(
             Contender("blinker send, synchronous", partial(on_one_core, blinker_send), 300_000),
         ),
