@@ -4,6 +4,8 @@ A handler may block, or publish on the very bus that logs. So what an actor logs
 thread of its own, which ends when no record is left.
 """
 
+import atexit
+import contextlib
 import logging
 import os
 import threading
@@ -20,6 +22,7 @@ MOST_WAITING = 10_000
 _GRACE = 0.25
 """How long after the thread starts an actor still waits for it. So, unless a handler blocks, a
 line is written before its actor goes on, and is not lost if the process then ends."""
+_EXIT_FLUSH = 10.0
 
 log = logging.getLogger("eventbus")
 
@@ -76,17 +79,19 @@ def _guarded(handle: Callable[[T], object], record: T) -> None:
     try:
         handle(record)
     except BaseException:  # The error of a log handler cannot be logged.
-        traceback.print_exc()
-
-
-_deferral = _Deferral()
-log.addFilter(_deferral)
-logging.getLogger("actors").addFilter(_deferral)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_deferral.reset)
+        with contextlib.suppress(Exception):  # stderr may be closed.
+            traceback.print_exc()
 
 
 def flush(timeout: float) -> None:
     """Wait until what the actors have logged is handled."""
     if (thread := _deferral.thread) is not None and thread is not current_thread():
         thread.join(timeout)
+
+
+_deferral = _Deferral()
+for _logger in (log, logging.getLogger("actors")):
+    _logger.filters.insert(0, _deferral)  # First, so that no other filter sees a record twice.
+atexit.register(flush, _EXIT_FLUSH)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_deferral.reset)

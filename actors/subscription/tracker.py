@@ -3,12 +3,13 @@
 state              input                      next               effect
 (new)              delivered                  Queued
 (new)              a copy of another          (settled)          ack, once the other is settled
-(new)              undecodable, or no key     as for "failed for the last time"
+(new)              unreadable, key failed     as for "failed for the last time"
 Queued             leased to a worker         Running
 Running            taken back, not begun      Queued
 Running            returned                   (settled)          ack
 Running            returned, has published    Awaiting confirms
 Running            returned, settle="manual"  Open
+Running            undecodable                as for "failed for the last time"
 Running            ttl ran out                (settled)          ack
 Running, Open      ack()                      as for "returned", with settle="auto"
 Running, Open      nack(), or interrupted     (settled)          requeue; or Queued, in memory
@@ -16,20 +17,21 @@ Running, Open      reject()                   as for "failed for the last time"
 Running, Open      failed, may retry          Sleeping           start the timer
 Running, Open      failed, long retry         Republishing       publish the retry
 Running, Open      failed for the last time   Republishing       publish the dead letter
-Running, Open      the same, no retry store   (settled)          keep the letter, or reject it
+Running, Open      the same, other target     (settled)          keep the letter, or reject it
 Running, Open      the same, a dead letter    Sleeping           start the timer
 Awaiting confirms  all are confirmed          (settled)          ack
 Awaiting confirms  one is refused             as for "failed"
 Republishing       confirmed                  (settled)          ack
 Republishing       refused                    Sleeping           start the timer
-Sleeping           due                        Queued             or Republishing, after a refusal
+Sleeping           due                        Queued             or publish a refused letter again
 Queued, Sleeping   draining                   (settled)          requeue
 Queued, Sleeping,
 Open               channel lost               (forgotten)        the broker delivers it again
 any other          channel lost               the same, orphaned its redelivery takes its outcome
 
 While draining, and for an orphan, what would be Queued or Sleeping goes back to its queue instead.
-A queue has no retry store if it is transient, or if somebody else declares it.
+The channel's `dead_letter_target` says whether a dead letter is published to the retry store, or
+has another target: memory, or the queue's owner.
 A transient queue delivers nothing again, so losing its channel changes no state.
 
 Each attempt has a serial, and is held from its arrival until it is settled, or renumbered for

@@ -34,7 +34,7 @@ from eventbus._options import SubscribeOptions
 log = logging.getLogger("eventbus")
 
 _BARE = frozenset({JSON, REFERENCE})
-"""A message of these content types that has an id of its own is in no envelope."""
+"""A message of these content types that has an id of its own needs none from an envelope."""
 
 Decode: TypeAlias = Callable[[int, Delivery, Settler], Event[Any] | DeadLetterCause | None]
 ExecutorFactory: TypeAlias = Callable[["Invoker", SubscriptionControl, Ref], Executor]

@@ -77,7 +77,7 @@ def stop(runtime: Runtime, timeout: float, *, wait: bool) -> Sequence[Outgoing]:
         try:
             _stop_intake(runtime, health)
         except BaseException:
-            _end(runtime, health, _LEAST_GRACE)
+            _end(runtime, health, _LEAST_GRACE, Deadline(0))
             raise
         finish = partial(_finish, runtime, health, deadline)
         if wait:
@@ -157,7 +157,7 @@ def _finish(runtime: Runtime, health: HealthRegistry, deadline: Deadline) -> Non
         _let_declarations_bind(runtime, health, Deadline(min(deadline.left(), _ROUND_TRIP)))
         grace = min(max(deadline.left(), _LEAST_GRACE), _MOST_GRACE)
     finally:
-        _end(runtime, health, grace)
+        _end(runtime, health, grace, deadline)
 
 
 def _deliver_what_was_published(
@@ -209,7 +209,7 @@ def _let_declarations_bind(runtime: Runtime, health: HealthRegistry, deadline: D
     health.wait_until(lambda: not any(map(health.is_starting, keys)), deadline)
 
 
-def _end(runtime: Runtime, health: HealthRegistry, grace: float) -> None:
+def _end(runtime: Runtime, health: HealthRegistry, grace: float, deadline: Deadline) -> None:
     """The last step of a stop: end the actors, and note what is unsent."""
     stopped = runtime.stopped
     try:
@@ -228,7 +228,7 @@ def _end(runtime: Runtime, health: HealthRegistry, grace: float) -> None:
         runtime.mark_stopped()
         try:
             runtime.announce_stopped()
-            actor_log.flush(grace)
+            actor_log.flush(max(deadline.left(), _LAST_FLUSH))
         finally:
             release(health)
             promises.resolve(stopped)

@@ -1,13 +1,16 @@
 """The application's log handlers never run on an actor."""
 
 import logging
+import subprocess
+import sys
+import textwrap
 import threading
 
 import pytest
 
 from actors import log as actor_log
 from actors.supervision import Actor
-from tests.core.helpers import LONG, end
+from tests.core.helpers import LONG, ROOT, end, output
 from tests.support import wait_until
 
 
@@ -73,3 +76,44 @@ def test_records_past_the_limit_are_dropped_and_counted(handler, monkeypatch):
         *"0123",
         "2 records were dropped while a log handler blocked",
     ]
+
+
+def test_a_filter_that_was_added_before_the_import_sees_each_record_once():
+    text = """
+        import logging
+        seen = []
+        logging.getLogger("eventbus").addFilter(lambda record: seen.append(record.getMessage()))
+        from eventbus import Bus, Reject
+
+        def reject(event):
+            raise Reject("no")
+
+        with Bus() as bus:
+            bus.subscribe("t", reject)
+            bus.publish("t", 1)
+        print(sum("is a dead letter" in line for line in seen))
+    """
+    command = [sys.executable, "-c", textwrap.dedent(text)]
+    assert subprocess.check_output(command, cwd=ROOT, timeout=LONG).split() == [b"1"]
+
+
+def test_a_handler_that_raises_with_stderr_closed_costs_only_its_own_record():
+    lines = output("""
+        import logging
+
+        class Failing(logging.Handler):
+            def emit(self, record):
+                print(record.levelname)
+                raise OSError
+
+        def reject(event):
+            raise eventbus.Reject("no")
+
+        logging.getLogger().addHandler(Failing())
+        sys.stderr.close()
+        with Bus() as bus:
+            bus.subscribe("t", reject)
+            for number in range(3):
+                bus.publish("t", number)
+    """)
+    assert lines == ["WARNING"] * 3
