@@ -121,9 +121,9 @@ class Lease:
         control, jobs = self.control, []
         try:
             while not (control.paused or control.closing):
-                jobs.append(self.jobs.popleft())
                 if not every:
-                    break
+                    return [self.jobs.popleft()]
+                jobs.append(self.jobs.popleft())
         except IndexError:
             pass
         return jobs

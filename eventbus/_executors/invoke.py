@@ -80,12 +80,9 @@ class Call(msgspec.Struct, eq=False):
     lease: Lease
     context: HandlerContext
     events: list[Event[Any]]
+    argument: Event[Any] | list[Event[Any]]
+    """What the handler is given: the one event, or its own copy of a batch."""
     observer: CallObserver | None = None
-
-    @property
-    def argument(self) -> Event[Any] | list[Event[Any]]:
-        """What the handler is given."""
-        return self.events.copy() if self.invoker.batch else self.events[0]
 
     def returned(self, value: object = None) -> None:
         """The handler returned. If the event is a request, `value` is the reply."""
@@ -99,8 +96,12 @@ class Call(msgspec.Struct, eq=False):
                 return
         if context.receipts or invoker.batch:
             self._end(Returned(context.calling, context.pending_publishes()), None)
-        else:
+        elif self.observer is not None:
             self._end(Succeeded(context.calling[0]), None)
+        else:  # As `_end` does, with one call less for the usual case.
+            self.lease.running = None
+            self.lease.control.mailbox.append(Succeeded(context.calling[0]))
+            context.calling = ()
 
     def raised(self, error: BaseException, *, retryable: bool | None = None) -> None:
         """The handler raised. `retryable` is for an error whose class is in another process."""
@@ -176,9 +177,10 @@ class Invoker(Handler):
                     self.skip(lease, serial, event)
             if events:
                 context.calling = tuple(e._serial for e in events) if self.batch else (serial,)
+                argument = events.copy() if self.batch else events[0]
                 if self.options.timeout is not None:
                     lease.running = context.calling, monotonic()
-                return Call(self, lease, context, events, observing)
+                return Call(self, lease, context, events, argument, observing)
             if observing is not None:
                 observing.end(None)
         return None

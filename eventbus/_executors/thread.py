@@ -87,10 +87,10 @@ class ThreadRunner(Runner):
                 if (value := handler(event)) is not None:
                     value = self._awaited(value)
             except BaseException as error:
-                Call(invoker, lease, context, [event]).raised(error)
+                Call(invoker, lease, context, [event], event).raised(error)
                 continue
             if receipts or event._delivery.message.reply_to:
-                Call(invoker, lease, context, [event]).returned(value)
+                Call(invoker, lease, context, [event], event).returned(value)
             else:
                 lease.running, context.calling = None, ()
                 send(Succeeded(serial))
