@@ -69,11 +69,16 @@ class Mailbox:
         """Block the reader until it is notified. Returns False if the time runs out first."""
         self._serving = False
         try:
-            if timeout == 0 and self._wakeups.empty():
-                return False
-            self._wakeups.get(timeout=timeout)
+            # In Python 3.11, a `get` blocks for ever if its timeout runs out while it takes a
+            # lock that an earlier `put` left free. One that does not block takes that lock first.
+            self._wakeups.get(block=timeout is None)
         except Empty:
-            return False
+            if timeout == 0:
+                return False
+            try:
+                self._wakeups.get(timeout=timeout)
+            except Empty:
+                return False
         while not self._wakeups.empty():
             self._wakeups.get()
         return True

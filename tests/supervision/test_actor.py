@@ -8,6 +8,7 @@ import weakref
 import pytest
 
 from actors.supervision import Exit, Setback
+from actors.supervision._mailbox import Mailbox
 from tests.supervision.stage import PATIENCE, Puppet
 from tests.support import wait_until
 
@@ -286,3 +287,16 @@ def test_until_timer_sees_only_timers_that_are_pending(stage):
         return before, actor._until_timer()
 
     assert stage.puppet().ref.ask(waits, timeout=PATIENCE) == (None, pytest.approx(1000, abs=100))
+
+
+def test_a_wait_whose_time_runs_out_at_once_does_not_block_for_ever():
+    mailbox, results = Mailbox(), []
+
+    def wait_often():
+        for number in range(2000):
+            mailbox.notify()
+            results.extend([mailbox.wait(None), mailbox.wait((number % 50 + 1) * 1e-8)])
+
+    threading.Thread(target=wait_often, daemon=True).start()
+    wait_until(lambda: len(results) == 4000, 10)
+    assert results == [True, False] * 2000
