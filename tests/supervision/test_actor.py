@@ -293,10 +293,10 @@ def test_a_wait_whose_time_runs_out_at_once_does_not_block_for_ever():
     mailbox, results = Mailbox(), []
 
     def wait_often():
-        for number in range(2000):
+        for number in range(50_000):
             mailbox.notify()
             results.extend([mailbox.wait(None), mailbox.wait((number % 50 + 1) * 1e-8)])
 
     threading.Thread(target=wait_often, daemon=True).start()
-    wait_until(lambda: len(results) == 4000, 10)
-    assert results == [True, False] * 2000
+    wait_until(lambda: len(results) == 100_000, 60)
+    assert results == [True, False] * 50_000
