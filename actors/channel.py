@@ -1,14 +1,21 @@
 """The Channel actors. Each holds one channel's numbers or tags, and ends with its Connection."""
 
+import logging
 from collections import deque
+from typing import Any, NamedTuple
 
 from actors import messages
+from actors import promise as promises
 from actors.health import HealthRegistry, Readiness
 from actors.model import Capabilities, QueueSpec
 from actors.plan import ConsumerSpec
 from actors.ports import BrokerClient, Outage, Poisoned
 from actors.subscription.control import IDLE_UNUSED, IDLE_USED, SubscriptionControl
-from actors.supervision import Actor, Ref
+from actors.supervision import Actor, Ref, Timer
+
+log = logging.getLogger("eventbus")
+
+_REBIND_AFTER = 4.0
 
 
 class Channel(Actor):
@@ -93,10 +100,14 @@ class PublishChannel(Channel):
                 first, self._next = self._next, self._next + len(seqs)
                 self._seqs.update(zip(range(first, self._next), seqs, strict=True))
                 self._connection.tell(messages.Publish(self._handle, first, batch))
+            case messages.MeasureUnsent():
+                self._connection.tell(message)
             case messages.Confirmed(numbers):
                 self._publisher.tell(messages.Answered(tuple(map(self._seqs.pop, numbers)), None))
             case messages.Declined(number, failure):
                 self._publisher.tell(messages.Answered((self._seqs.pop(number),), failure))
+            case messages.Deferred(numbers):
+                self._publisher.tell(messages.Deferred(tuple(map(self._seqs.__getitem__, numbers))))
             case _:
                 super().on_receive(message)
 
@@ -152,6 +163,8 @@ class ConsumeChannel(DeclareChannel):
                 if deliveries:
                     self._control.send(message)
                     self._last_tag = deliveries[-1].tag
+            case messages.Shared() | messages.Capped():
+                self._control.send(message)
             case messages.Settled():
                 self._settled.append(message)
             case messages.Resize():
@@ -174,6 +187,80 @@ class ConsumeChannel(DeclareChannel):
 
     def _report_end(self) -> None:
         self._control.send(messages.Lost(self._handle, failed=self.error is not None))
+
+
+class _BindAgain(NamedTuple):
+    """A timer: ask again for the patterns that the broker has refused."""
+
+
+class RebindChannel(ConsumeChannel):
+    """Consumes a queue whose patterns change. It has them bound and unbound one at a time.
+
+    A refused pattern keeps it from being ready, but the events of the others still come.
+    """
+
+    def __init__(self, patterns: tuple[str, ...], *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._wanted = dict.fromkeys(patterns)
+        self._bound: set[str] = set()
+        self._refused: dict[str, str] = {}
+        self._asked: messages.Bind | None = None
+        self._waiting: list[promises.Promise] = []
+        self._is_open = False
+        self._retry: Timer | None = None
+
+    def on_receive(self, message: object) -> None:
+        match message:
+            case messages.Rebind(_, patterns, done):
+                self._wanted = dict.fromkeys(patterns)
+                self._refused = {p: why for p, why in self._refused.items() if p in self._wanted}
+                self._waiting.append(done)
+            case messages.Bound(refusal) if self._asked is not None:
+                (_, pattern, wanted), self._asked = self._asked, None
+                if not wanted:
+                    self._bound.remove(pattern)
+                elif refusal is None:
+                    self._bound.add(pattern)
+                elif pattern in self._wanted:
+                    self._refused[pattern] = refusal
+            case _BindAgain():
+                self._retry = None
+                self._refused.clear()
+            case _:
+                super().on_receive(message)
+                return
+        self._advance()
+
+    def _opened(self) -> None:
+        self._is_open = True
+        self._advance()
+
+    def _advance(self) -> None:
+        """Ask for the next change. If there is none, report how it stands."""
+        if self._closing or not self._is_open:
+            self._answer()  # Publishes are held back until a Channel has opened.
+            return
+        if self._asked is not None:
+            return
+        missing = (p for p in self._wanted if p not in self._bound and p not in self._refused)
+        if pattern := next(iter(self._bound - self._wanted.keys()), None) or next(missing, None):
+            self._asked = messages.Bind(self._handle, pattern, pattern in self._wanted)
+            self._connection.tell(self._asked)
+            return
+        if not self._refused:
+            super()._opened()
+        else:
+            pattern, refusal = min(self._refused.items())
+            why = f"The broker refused {pattern!r}: {refusal}. Check what this user may read."
+            self._broker.producer.admit(self._key)
+            if self._health.set(self._key, Readiness.REFUSED, why):
+                log.warning("%s: %s", self._broker.name, why)
+            self._retry = self._retry or self.after(_REBIND_AFTER, _BindAgain())
+        self._answer()
+
+    def _answer(self) -> None:
+        while self._waiting:
+            promises.resolve(self._waiting.pop())
 
 
 class AckFolder:

@@ -4,11 +4,22 @@ import contextlib
 import logging
 import selectors
 import socket
+import sys
 import threading
 from typing import Any
 
 from actors.health import HealthRegistry, Readiness
-from actors.messages import Acknowledge, ChannelHandle, Close, Open, Probe, Publish, Resize
+from actors.messages import (
+    Acknowledge,
+    Bind,
+    ChannelHandle,
+    Close,
+    MeasureUnsent,
+    Open,
+    Probe,
+    Publish,
+    Resize,
+)
 from actors.model import QueueSpec
 from actors.ports import AdminOperation, BrokerClient, Outage, Transport, Wait
 from actors.supervision import Actor, Setback
@@ -58,6 +69,17 @@ class _SocketWaiter:
             self._sender.close()
 
 
+def _unsent_bytes(fileno: int | None) -> int | None:
+    """How much of what was written to a socket its peer has not received. Only Linux says."""
+    if sys.platform == "linux" and fileno is not None:
+        import fcntl
+        import termios
+
+        with contextlib.suppress(OSError):
+            return int.from_bytes(fcntl.ioctl(fileno, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+    return None
+
+
 class Connection(Actor):
     """Passes on to a driver what its Channels ask, then lets the driver read and write.
 
@@ -95,6 +117,10 @@ class Connection(Actor):
             log.warning("%s drops events (%s); status() counts them", self._key, reason)
         self._counters[f"dropped_{reason}"] += count
 
+    def warn(self, counter: str, text: str) -> None:
+        log.warning("%s: %s", self._key, text)
+        self._counters[counter] += 1
+
     def on_start(self) -> None:
         self._host = self._driver.connect()
         if (fileno := self._driver.fileno()) is not None:
@@ -119,10 +145,14 @@ class Connection(Actor):
             case Open(handle):
                 self._handles.add(handle)
                 self._driver.open(handle)
+            case Bind(handle, pattern, wanted):
+                self._driver.bind(handle, pattern, wanted)
             case Close(handle, last_tag):
                 self._handles.discard(handle)
                 self._closing.append(handle)
                 self._driver.close(handle, last_tag)
+            case MeasureUnsent(unsent):
+                unsent.fulfil(_unsent_bytes(self._driver.fileno()))
             case Probe(answer):
                 self._driver.probe(lambda due: answer.fulfil(0.0 if self._in_transit() else due))
             case _:

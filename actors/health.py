@@ -1,15 +1,17 @@
 """The health registry: actors write their state here, so that callers can read it or wait on it."""
 
 import enum
-import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Sized
 from typing import Literal, TypeAlias
 
 from actors.promise import POLL_INTERVAL, Deadline
 from actors.supervision import Ref
+from actors.supervision._threads import Condition
 
-Role: TypeAlias = Literal["Store", "Tracer", "Outbox", "Connection", "Channel", "Subscription"]
+Role: TypeAlias = Literal[
+    "Store", "Tracer", "Timers", "Scheduler", "Outbox", "Connection", "Channel", "Subscription"
+]
 """The kind of a component, as status and metrics name it. "Outbox" is the publisher actor."""
 
 
@@ -21,6 +23,8 @@ class Readiness(enum.Enum):
     READY = enum.auto()
     DOWN = enum.auto()
     """It has failed or is held up, and is expected back."""
+    STALLED = enum.auto()
+    """Events wait for it, and it can make no progress."""
     RESTARTING = enum.auto()
     """Its actor is ending, and its supervisor has yet to say why."""
     REFUSED = enum.auto()
@@ -30,7 +34,9 @@ class Readiness(enum.Enum):
 class ComponentState:
     """The state of one place in the tree, through all the actors that fill it."""
 
-    __slots__ = ("broker", "counters", "key", "message", "optional", "parent", "role", "state")
+    __slots__ = (
+        "broker", "cause", "counters", "key", "message", "optional", "parent", "role", "state",
+    )  # fmt: skip
 
     def __init__(
         self, key: str, role: Role, broker: str | None = None, *, optional: bool = False
@@ -44,6 +50,8 @@ class ComponentState:
         """For a Channel, the key of its Connection."""
         self.state = Readiness.STARTING
         self.message = "starting"
+        self.cause: type[object] = type(None)
+        """The class of the error with which its last actor ended."""
         self.counters: Counter[str] = Counter()
 
     @property
@@ -66,7 +74,7 @@ class HealthRegistry:
     """The components of one run of a bus. Thread-safe; reading it needs no lock."""
 
     def __init__(self, listener: Callable[[ComponentState], None]) -> None:
-        self.changed = threading.Condition()
+        self.changed = Condition()
         self.components: dict[str, ComponentState] = {}
         self.unready: dict[str, ComponentState] = {}
         self.consuming: dict[str, tuple[str, Ref]] = {}
@@ -81,7 +89,7 @@ class HealthRegistry:
         self.fatal: str | None = None
         """Why the tree has ended for good."""
         self.stuck: dict[str, str] = {}
-        """The subscriptions with too many calls that never returned, each with its message."""
+        """The components whose stall only a restart can end, each with its message."""
         self._listener = listener
 
     def add(self, component: ComponentState) -> ComponentState:
@@ -142,15 +150,13 @@ class HealthRegistry:
                 self.idle_count += 1
                 self.changed.notify_all()
 
-    def set_stuck(self, key: str, why: str | None) -> bool:
-        """Say why a subscription is stuck, or that it is not. Returns whether it was before."""
+    def set_stuck(self, key: str, why: str | None) -> None:
+        """Say why only a restart can end a component's stall, or that it has no such stall."""
         with self.changed:
-            was_stuck = key in self.stuck
             if why is None:
                 self.stuck.pop(key, None)
             else:
                 self.stuck[key] = why
-            return was_stuck
 
     def add_consuming(self, key: str, broker: str, connection: Ref) -> None:
         """A Connection that consumes is up."""

@@ -20,7 +20,7 @@ from actors.model import (
     Row,
     Value,
 )
-from actors.plan import Spec
+from actors.plan import CrashLogSpec, Spec
 from actors.promise import Failure, Promise, ValuePromise
 from actors.supervision import Ref, Setback
 
@@ -45,6 +45,17 @@ class RemoveSubscriptions(NamedTuple):
     """Remove these subscriptions from the Plan, or with None all of them."""
 
     keys: tuple[str, ...] | None
+    done: Promise
+
+
+class Rebind(NamedTuple):
+    """Change a subscription's `patterns`. The supervisor passes the message on to its Channels.
+
+    The promise is resolved once what is published afterwards will find the queue so bound.
+    """
+
+    key: str
+    patterns: tuple[str, ...]
     done: Promise
 
 
@@ -148,6 +159,21 @@ class Opened(NamedTuple):
     """The broker has declared and bound all that the channel needs."""
 
 
+class Bound(NamedTuple):
+    """The broker has answered a `Bind`, perhaps with a refusal."""
+
+    refusal: str | None
+
+
+class MeasureUnsent(NamedTuple):
+    """Ask how many written bytes have yet to reach the broker; None if the system does not say.
+
+    The Channel passes the message on to its Connection.
+    """
+
+    unsent: ValuePromise[int | None]
+
+
 class Confirmed(NamedTuple):
     """The broker has confirmed the publishes with these numbers."""
 
@@ -161,10 +187,35 @@ class Declined(NamedTuple):
     failure: Failure
 
 
+class Deferred(NamedTuple):
+    """These publishes wait for their own address, and should hold up no others.
+
+    The Channel passes the message on to the publisher actor, with the events' `seqs` as numbers.
+    """
+
+    numbers: tuple[int, ...]
+
+
 class Delivered(NamedTuple):
     """The broker has delivered these. The Channel passes the message on to its Subscription."""
 
     deliveries: tuple[Delivery, ...]
+
+
+class Capped(NamedTuple):
+    """This Channel takes no more than `window`, whatever is asked. It passes the message on."""
+
+    handle: "ChannelHandle"
+    window: int
+
+
+class Shared(NamedTuple):
+    """This Channel holds more than its window, and other members could take the rest.
+
+    The Channel passes the message on to its Subscription.
+    """
+
+    handle: "ChannelHandle"
 
 
 class Ended(NamedTuple):
@@ -195,9 +246,21 @@ class ChannelHandle(Origin, frozen=True):
         """All that it needs is declared and bound, and the broker has said so."""
         self.channel.tell(Opened())
 
+    def bound(self, refusal: str | None = None) -> None:
+        """The binding is changed, or the broker has refused that. The channel goes on."""
+        self.channel.tell(Bound(refusal))
+
     def deliver(self, deliveries: Iterable[Delivery]) -> None:
         """Pass on all that one read brought, in order. This may come before `opened`."""
         self.channel.tell(Delivered(tuple(deliveries)))
+
+    def shared(self) -> None:
+        """It holds more than its window, and its queue has other consumers."""
+        self.channel.tell(Shared(self))
+
+    def capped(self, window: int) -> None:
+        """Its window cannot grow past this."""
+        self.channel.tell(Capped(self, window))
 
     def confirm(self, numbers: Iterable[int]) -> None:
         """These publishes are safe, or were handed over if they do not persist."""
@@ -206,6 +269,10 @@ class ChannelHandle(Origin, frozen=True):
     def decline(self, number: int, failure: Failure) -> None:
         """This publish has failed for good, and the channel goes on."""
         self.channel.tell(Declined(number, failure))
+
+    def defer(self, numbers: Iterable[int]) -> None:
+        """These publishes wait for their own address. Send others meanwhile."""
+        self.channel.tell(Deferred(tuple(numbers)))
 
     def ended(self, reason: Setback | None = None) -> None:
         """The channel is over, and the connection lives. With no reason, this answers `close`."""
@@ -249,6 +316,14 @@ class Resize(NamedTuple):
 
     handle: ChannelHandle
     window: int
+
+
+class Bind(NamedTuple):
+    """Bind a pattern to a queue that rebinds, or unbind it if it is not `wanted`."""
+
+    handle: ChannelHandle
+    pattern: str
+    wanted: bool
 
 
 class Close(NamedTuple):
@@ -300,11 +375,15 @@ class Returned(NamedTuple):
 
 
 class Raised(NamedTuple):
-    """The call for these events failed, or could not be made."""
+    """The call for these events failed, could not be made, or has deferred them."""
 
     serials: tuple[int, ...]
     cause: DeadLetterCause
-    then: Literal["retry", "give_up", "requeue"]
+    then: Literal["retry", "give_up", "requeue", "defer"]
+    counted: bool = False
+    """Whether the subscription's circuit breaker counts this failure."""
+    delay: float = 0.0
+    """For how many seconds they are deferred."""
 
 
 class Expired(NamedTuple):
@@ -314,10 +393,10 @@ class Expired(NamedTuple):
 
 
 class Decided(NamedTuple):
-    """The application has called `ack`, `nack` or `reject` on an event."""
+    """The application has called `ack`, `nack` or `reject`; or its inbox has the event already."""
 
     serial: int
-    verb: Literal["ack", "nack", "reject"]
+    verb: Literal["ack", "nack", "reject", "duplicate"]
     multiple: bool = False
     requeue: bool = False
     reason: str = ""
@@ -339,12 +418,45 @@ class Republished(NamedTuple):
     failure: Failure | None
 
 
+class Notified(NamedTuple):
+    """The answer to `Notify`: `on_dead` has returned, and what it published has its outcome."""
+
+    serial: int
+
+
 class Finished(NamedTuple):
     """Nothing more of this lease will be started, and nothing of it runs."""
 
     lease: int
     busy: float
     """How many seconds its calls took."""
+
+
+class NoWorker(NamedTuple):
+    """The system has no thread, process or descriptor left for this lease's worker."""
+
+    lease: int
+    why: str
+
+
+class EarlierCallEnded(NamedTuple):
+    """A call of an earlier subscription has ended, and frees the keys held under these serials."""
+
+    serials: tuple[int, ...]
+
+
+class CrashesRead(NamedTuple):
+    """The answer to `ReadCrashes`: the counts above 0 by fingerprint, or None if it has failed."""
+
+    counts: PMap[str, int] | None
+    refusal: str | None
+    """Why there is no place for counts."""
+
+
+class CallCounted(NamedTuple):
+    """The answer to `CallBegins`: this lease may run."""
+
+    lease: int
 
 
 class Replayed(NamedTuple):
@@ -386,6 +498,36 @@ class Recovered(NamedTuple):
     """Those that need no more handling. They are named for the key that their call may hold."""
 
 
+# To the CrashCounter
+
+
+class ReadCrashes(NamedTuple):
+    """Ask how often the process has died in the calls of a queue's events."""
+
+    subscription: Ref
+    log: CrashLogSpec
+
+
+class CallBegins(NamedTuple):
+    """Raise these counts by one until the lease has ended. Sent again, it replaces the first."""
+
+    subscription: Ref
+    lease: int
+    log: CrashLogSpec
+    counts: PMap[str, int]
+    alone: bool
+    """Whether it must wait for every other such call of the bus."""
+
+
+class CallEnded(NamedTuple):
+    """Set these counts. The lease, if there is one, is over."""
+
+    subscription: Ref
+    lease: int
+    log: CrashLogSpec
+    counts: PMap[str, int]
+
+
 # To a Worker
 
 
@@ -393,3 +535,10 @@ class Work(NamedTuple):
     """Make the calls of this lease."""
 
     lease: int
+
+
+class Notify(NamedTuple):
+    """Give this dead letter to the application's `on_dead`."""
+
+    serial: int
+    letter: Message

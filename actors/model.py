@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from contextvars import Context
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import msgspec
@@ -17,7 +18,7 @@ EMPTY: PMap[str, Any] = pmap()
 
 Overflow: TypeAlias = Literal["block", "drop_oldest", "dead_letter"]
 Reason: TypeAlias = Literal[
-    "failed", "rejected", "undecodable", "unmatched", "timeout", "overflow", "refused"
+    "failed", "rejected", "undecodable", "unmatched", "timeout", "overflow", "refused", "crashed"
 ]
 
 
@@ -26,6 +27,27 @@ class Value(msgspec.Struct, frozen=True):
 
     def _replace(self, **changes: Any) -> Self:
         return msgspec.structs.replace(self, **changes)
+
+
+class Properties(Value, frozen=True, gc=False):
+    """The properties that few messages have."""
+
+    priority: int | None = None
+    type: str | None = None
+    app_id: str | None = None
+    user_id: str | None = None
+    """The login that the broker saw. A copy has it only if the bus has the same."""
+    native: bytes | None = None
+    """What only the protocol that it came by can express. Other protocols pass it on unread."""
+    due: float | None = None
+    """If it was published with a delay, when that ended, in seconds since the epoch."""
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return "NO_PROPERTIES" if self is NO_PROPERTIES else super().__reduce__()
+
+
+NO_PROPERTIES = Properties()
+"""Shared by all messages without any: hot paths test `properties is NO_PROPERTIES`."""
 
 
 class Message(Value, frozen=True, gc=False):
@@ -49,6 +71,7 @@ class Message(Value, frozen=True, gc=False):
     attempt: int = 0
     """0 for an original. A retry or a replay says here which attempt it is for."""
     content_encoding: str | None = None
+    properties: Properties = NO_PROPERTIES
 
 
 class ObjectMessage(Message, frozen=True, gc=True):
@@ -96,6 +119,11 @@ class QueueSpec(NamedTuple):
         """Whether it outlives its consumer, and hands out again what was not settled."""
         return self.kind in ("group", "queue")
 
+    @property
+    def rebinds(self) -> bool:
+        """Whether it opens with no bindings, and is bound to its subscription's `patterns`."""
+        return self.kind == "transient" and not self.bindings
+
 
 class ToTopic(NamedTuple):
     """A target: everything whose pattern matches the message's topic."""
@@ -105,7 +133,7 @@ class ToExchange(NamedTuple):
     """A target: a named exchange, with the message's topic as the routing key."""
 
     name: str
-    type: Literal["direct", "fanout", "topic", "headers"]
+    type: str
 
 
 class ToQueue(NamedTuple):
@@ -119,8 +147,13 @@ class ToRetry(NamedTuple):
 
     queue: QueueSpec
     delay: float
-    step: float
-    """The delay before jitter: one of `queue.delays`."""
+    step: float | None
+    """The delay before jitter: one of `queue.delays`. None if the handler has chosen the delay."""
+
+    @property
+    def deferred(self) -> bool:
+        """Whether the handler has asked for it, so that no queue is laid out for its delay."""
+        return self.step is None
 
 
 class ToDead(NamedTuple):
@@ -135,10 +168,26 @@ class ToReply(NamedTuple):
     address: str
 
 
-Target: TypeAlias = ToTopic | ToExchange | ToQueue | ToRetry | ToDead | ToReply
+class Delayed(NamedTuple):
+    """A target: another one, at a time in seconds since the epoch. It is routed only then."""
+
+    target: ToTopic | ToExchange | ToQueue
+    due: float
+    replace: bool = False
+    """Whether it removes the delayed events that have its id."""
+    scope: str = ""
+    """In a database, which buses can cancel or replace it."""
+
+
+Target: TypeAlias = ToTopic | ToExchange | ToQueue | ToRetry | ToDead | ToReply | Delayed
 """Tuples compare by content alone, so tell these apart by type."""
 
 TOPIC = ToTopic()
+
+
+def undelayed(target: Target) -> Target:
+    """Where an event goes in the end."""
+    return target.target if isinstance(target, Delayed) else target
 
 
 class Outgoing(Value, frozen=True):
@@ -152,13 +201,22 @@ class Outgoing(Value, frozen=True):
     """Whether it is written to the store, and safe once it is there, before any broker has it."""
 
 
+class Caught(NamedTuple):
+    """An exception from the application's code, for the log."""
+
+    exception: BaseException
+    variables: Context
+    """The context variables of its call, such as the trace. Only copies of it are entered."""
+
+
 class DeadLetterCause(NamedTuple):
-    """Why an event becomes a dead letter."""
+    """Why an attempt has failed, and so why its event may become a dead letter."""
 
     reason: Reason
     error: str
     error_type: str | None = None
     """The name of the exception's class, if one was raised."""
+    caught: Caught | None = None
 
 
 class Capabilities(NamedTuple):
@@ -176,6 +234,16 @@ class Capabilities(NamedTuple):
     """The broker to which retries and dead letters are published, and for which queue."""
     keyed: bool = False
     """The subscription orders events by key, so order matters more than a prompt start."""
+    manual: bool = False
+    """The application settles by hand."""
+    pulled: bool = False
+    """The application takes events when it likes, perhaps only after it has published them all."""
+    counts_returns: bool = False
+    """The broker gives up on a delivery that is handed back often, so a nack stays in memory."""
+    ack_span: int | None = None
+    """Where acks keep their order, how many deliveries come from the oldest unsettled one on."""
+    usual_spans: frozenset[int] = frozenset()
+    """The lower numbers at which its broker may stop without saying so."""
 
 
 class Origin(Value, frozen=True, eq=False):
@@ -195,8 +263,14 @@ class Origin(Value, frozen=True, eq=False):
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Origin) and self.channel is other.channel
 
+    def __ne__(self, other: object) -> bool:
+        return not self == other  # A struct's own would compare by identity.
+
     def __hash__(self) -> int:
         return id(self.channel)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return "NOWHERE" if self is NOWHERE else super().__reduce__()
 
 
 NOWHERE = Origin("", None, None)
@@ -211,6 +285,8 @@ class Delivery(Value, frozen=True):
     """Counts up from 1 on each channel."""
     message: Message
     redelivered: bool = False
+    exchange: str | None = None
+    """The exchange that the broker says it came through. The default one's name is empty."""
     retained: bool = False
     cause: DeadLetterCause | None = None
     """Set on what must go straight to the dead letters."""
@@ -218,6 +294,26 @@ class Delivery(Value, frozen=True):
     """What the subscription's `key` function returned for it."""
     unwrapped: Message | None = None
     """The message inside, where its id and reply address travel in an envelope."""
+    envelope: Message | None = None
+    """In an `Event`, the CloudEvent that `message` was taken out of."""
+
+    @property
+    def size(self) -> int:
+        """The bytes of its body. An object that is handed over by reference counts as none."""
+        body = self.message.body
+        return len(body) if type(body) is bytes else 0
+
+
+class MatchedDelivery(Delivery, frozen=True):
+    """A delivery from a broker that may send one copy for each pattern of a queue that rebinds."""
+
+    patterns: tuple[str, ...] = ()
+    """The patterns that this copy is for."""
+
+    @classmethod
+    def of(cls, delivery: Delivery, patterns: tuple[str, ...]) -> MatchedDelivery:
+        """The same delivery, for these patterns alone."""
+        return cls(**msgspec.structs.asdict(delivery), patterns=patterns)
 
 
 Job: TypeAlias = tuple[int, Delivery]
@@ -230,7 +326,7 @@ class Row(Value, frozen=True):
     seq: int
     message: Message
     target: Target | None = None
-    """`ToTopic`, `ToExchange` or `ToQueue`, for an event that waits for its broker."""
+    """Where the application has published an event that waits for its broker."""
     mandatory: bool = False
     due: float | None = None
     """For a parked retry, on `time.monotonic`."""
@@ -263,3 +359,7 @@ class TransportFeatures(NamedTuple):
     """Where there is a store, retries and dead letters are kept there."""
     in_process: bool = False
     """Its queues are in this process, and it routes events on the publisher's own thread."""
+    database: str | None = None
+    """If transactions can write to its queues, what tells its tables from any others."""
+    delays: bool = False
+    """It takes `Delayed`, with no database."""

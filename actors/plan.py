@@ -11,11 +11,19 @@ from typing import Literal, NamedTuple, TypeAlias
 from pyrsistent import PClass, field, pmap, pvector
 from pyrsistent.typing import PMap, PVector
 
-from actors.model import Capabilities, QueueSpec, Reason, TransportFeatures
+from actors.model import Binding, Capabilities, QueueSpec, Reason, TransportFeatures
 from actors.supervision import Backoff
 
 _JITTER = 0.2
 _SHORTEST_PARKED = 0.5
+
+
+class BreakerSpec(NamedTuple):
+    """Describes a subscription's circuit breaker."""
+
+    failures: int
+    pause: float
+    counts_timeouts: bool
 
 
 class Policy(NamedTuple):
@@ -30,6 +38,10 @@ class Policy(NamedTuple):
     batch_wait: float = 0.0
     rate: float | None = None
     prefetch: int | None = None
+    prefetch_shrinks: bool = False
+    """Whether the window is smaller than `prefetch` while bodies are large."""
+    pulled: bool = False
+    """Whether the application takes the events when it likes, as from a stream."""
     limit: int | None = None
     dedupe: bool = False
     """Whether one event may come from several brokers."""
@@ -37,6 +49,12 @@ class Policy(NamedTuple):
     """Whether any queue is on a broker, which refills the window while a worker runs."""
     refusal: Reason = "failed"
     """The reason of a dead letter whose handler published something that was refused."""
+    max_crashes: int | None = None
+    insists_on_counting: bool = False
+    """Whether `max_crashes` was asked for, so that it is an error if no count can be kept."""
+    on_dead: bool = False
+    """Whether the application is told of each dead letter before its event is settled."""
+    breaker: BreakerSpec | None = None
 
     def step(self, attempt: int) -> float:
         """The delay after this attempt has failed, before jitter."""
@@ -53,8 +71,9 @@ class Policy(NamedTuple):
 
     def delay(self, attempt: int, chance: float) -> float:
         """The jittered delay, for a `chance` from 0 to 1: up to a fifth more, within the cap."""
-        least = min(self.step(attempt), self.backoff.most / (1 + _JITTER))
-        return least * (1 + _JITTER * chance)
+        first, most = self.backoff.first, self.backoff.most
+        least = max(min(self.step(attempt), most / (1 + _JITTER)), first)
+        return min(least * (1 + _JITTER * chance), most)
 
 
 class BrokerSpec(NamedTuple):
@@ -75,20 +94,36 @@ class ConsumerSpec(NamedTuple):
     """The consumer whose queue holds its retries and dead letters, if that is another."""
 
 
+class CrashLogSpec(NamedTuple):
+    """Names a queue whose crashes are counted: in the store if there is one, else on its broker."""
+
+    broker: str
+    queue: str
+
+
 class SubscriptionSpec(NamedTuple):
     """Describes a subscription. A declaration has Channels, and no Subscription actor."""
 
     key: str
-    kind: Literal["handler", "forwarder", "replies", "declaration"]
+    kind: Literal["handler", "forwarder", "outbox", "replies", "declaration"]
     consumers: tuple[ConsumerSpec, ...]
     name: str = ""
     policy: Policy = Policy()
+    crash_log: CrashLogSpec | None = None
+    patterns: tuple[str, ...] = ()
+    """For a queue that rebinds, the dotted patterns that it should have now."""
+
+    def bound(self, queue: QueueSpec) -> QueueSpec:
+        """One of its queues, with the bindings that it should have now."""
+        if not queue.rebinds:
+            return queue
+        return queue._replace(bindings=tuple(map(Binding, self.patterns)))
 
 
 class ServiceSpec(NamedTuple):
     """Describes an actor that the whole bus shares."""
 
-    role: Literal["Store", "Tracer"]
+    role: Literal["Store", "Tracer", "Timers", "Scheduler"]
     shutdown: float = 30.0
     """How many seconds it gets to finish when the bus stops."""
 
@@ -124,11 +159,14 @@ class Plan(PClass):
         """This plan, less a subscription."""
         return self.set(subscriptions=self.subscriptions.discard(key))
 
-    def capabilities(self, consumer: ConsumerSpec, *, keyed: bool) -> Capabilities:
+    def capabilities(self, consumer: ConsumerSpec, policy: Policy) -> Capabilities:
         """What can be done with the deliveries of a consumer."""
-        queue = consumer.queue
-        basic = Capabilities(
-            queue.dedicated, self.brokers[consumer.broker].features.requeue, keyed=keyed
+        queue, own = consumer.queue, self.brokers[consumer.broker].features
+        basic = Capabilities(queue.dedicated, own.requeue)._replace(
+            keyed=policy.keyed,
+            manual=policy.manual,
+            pulled=policy.pulled,
+            ack_span=queue.prefetch if own.ordered_acks else None,
         )
         if not queue.dedicated:
             return basic

@@ -1,6 +1,6 @@
 """The ports that a transport must offer. The actors know it by these alone."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 from actors.messages import Acks, ChannelHandle
@@ -11,6 +11,9 @@ from actors.supervision import Backoff, Setback
 
 UNBOUNDED = 1 << 60
 """A `reserve` with which a producer accepts an event whatever room it has."""
+EVENT_BYTES = 5 << 10
+"""A producer's bound of N events is also one of N times this many bytes. So it need count the
+bytes of larger bodies only."""
 
 
 class Outage(Setback):
@@ -27,12 +30,17 @@ class Poisoned(Outage):
     """The broker hung up over something that was published. The publisher finds out what."""
 
     backoff = Backoff(first=0.002, most=2.0)
+    _is_progress = True
 
 
 class Refusal(Setback):
     """The broker said no: a password, a permission, a mismatched queue. Tried again slowly."""
 
     backoff = Backoff(first=4.0, most=15.0)
+
+
+class LoginRefusal(Refusal):
+    """The broker said no to the login itself: to its credentials, or to its virtual host."""
 
 
 class Wait(NamedTuple):
@@ -54,6 +62,9 @@ class DriverListener(Protocol):
 
     def dropped(self, count: int, reason: str) -> None:
         """Count events that the transport had to drop."""
+
+    def warn(self, counter: str, text: str) -> None:
+        """Log a warning about the broker, and count it in the connection's status."""
 
 
 class ConnectionDriver(Protocol):
@@ -94,6 +105,14 @@ class ConnectionDriver(Protocol):
         """Change how many unsettled deliveries the channel takes, as nearly as the protocol can.
 
         At 0 the broker keeps its events, or gives them to other members. The channel stays open.
+        While it holds more than a window above 0, a driver that finds other consumers on the
+        queue calls `handle.shared`, at least once a second.
+        """
+
+    def bind(self, handle: ChannelHandle, pattern: str, wanted: bool) -> None:
+        """Add or remove one pattern of an open queue that rebinds, and disturb none of the others.
+
+        Answered by `handle.bound`, before which there is no further call for that channel.
         """
 
     def close(self, handle: ChannelHandle, last_tag: int | None = None) -> None:
@@ -119,7 +138,7 @@ class ConnectionDriver(Protocol):
 class Producer(Protocol):
     """Takes the events that are published to one broker. Thread-safe.
 
-    The methods that do nothing here matter only where events wait for a remote broker.
+    The methods that do nothing here matter to only one kind of producer.
     """
 
     down: bool = False
@@ -132,7 +151,7 @@ class Producer(Protocol):
     def put(self, outgoing: Outgoing, reserve: int = 0) -> bool:
         """Accept it if there is room, and resolve its promise now or later. Never blocks.
 
-        `reserve` lets it go that many events past the usual bound.
+        `reserve` lets it go that many events past the usual bound. Only handlers have one.
         """
 
     def wait_for_room(self, outgoing: Outgoing, reserve: int, timeout: float) -> bool:
@@ -147,6 +166,10 @@ class Producer(Protocol):
     def expect(self, key: str, queue: QueueSpec, /) -> None:
         """Events accepted from now on must reach this consumer, whose channel has yet to open."""
 
+    def rebind(self, key: str, patterns: Sequence[str], /) -> None:
+        """That consumer's queue has these patterns now. Only a producer that routes needs this."""
+        return
+
     def admit(self, key: str) -> None:
         """That consumer is bound, or refused: there is no more reason to wait for it."""
         return
@@ -160,6 +183,10 @@ class Producer(Protocol):
 
     def shed(self) -> None:
         """Make room by dropping events that other brokers have confirmed."""
+        return
+
+    def recover(self) -> None:
+        """A signal handler has raised in a call on this thread. Free its locks, and wake actors."""
         return
 
     def open(self, store: StoreClient | None, /) -> None:
@@ -196,6 +223,23 @@ AdminOperation: TypeAlias = Delete | ListDead | MoveDead
 """Its queue may hold nothing but a name, if this bus never declared it."""
 
 
+class CrashLog(Protocol):
+    """Keeps counts for the events of dedicated queues, through the death of this process.
+
+    An event is named by a fingerprint of 32 hex digits. One actor uses a log. Its methods block,
+    for a few seconds at most, and raise a `Setback`: a `Refusal` if the queue has no place for it.
+    """
+
+    def read(self, queue: QueueSpec, /) -> Mapping[str, int]:
+        """The last count that any member has written for each event, where that is above 0."""
+
+    def write(self, queue: QueueSpec, counts: Mapping[str, int], /) -> None:
+        """Set these counts, after all earlier ones. They are safe from a crash on return."""
+
+    def close(self) -> None:
+        """Release what it holds open, as nothing has used it for a while. It may be used again."""
+
+
 class Transport(Protocol):
     """The protocol and settings of one broker. Making one does no I/O and starts no thread."""
 
@@ -225,6 +269,9 @@ class Transport(Protocol):
 
     def driver(self, listener: DriverListener, queue: QueueSpec | None, /) -> ConnectionDriver:
         """An unconnected driver: for publishing, or for the connection that consumes `queue`."""
+
+    def crash_log(self) -> CrashLog | None:
+        """A new log that is kept on the broker, if the protocol has a place for one. No I/O."""
 
     def perform(self, operation: AdminOperation) -> Sequence[Message] | int:
         """Do an operation on a connection of its own, blocking. Raises a `Setback` if it cannot."""

@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
-import os
+import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from time import monotonic
 from typing import Final, Generic, Literal, NamedTuple, TypeAlias, TypeVar
+
+from actors.supervision._clock import monotonic
 
 log = logging.getLogger("eventbus")
 
@@ -20,9 +21,13 @@ POLL_INTERVAL = 1.0
 """The longest that a caller blocks at once. Python does not act on a signal that comes just
 before a thread blocks, or that lands on another thread, until the main thread wakes."""
 
-_lock = threading.RLock()
-"""Held only to give a promise its list of callbacks. Nothing is called under it, so that a signal
-handler cannot run there and hold up the actors."""
+FREE_THREADED = "free-threading" in sys.version
+"""Otherwise threads switch only at calls and loops, so a test and an assignment are one step."""
+
+# Threads that race to set one of a promise's attributes agree on its value by `dict.setdefault`,
+# which is atomic with or without the GIL. A lock could be left held by Ctrl-C, or by a fork.
+_first_outcome: dict[Promise, Outcome] = {}
+_first_callbacks: dict[Promise, list[Callable[[], object]]] = {}
 
 
 class Failure(NamedTuple):
@@ -30,6 +35,8 @@ class Failure(NamedTuple):
 
     kind: Literal["refused", "unroutable", "too_large", "expired", "lost", "store", "closed"]
     text: str
+    unavailable: bool = False
+    """Whether its destination is at fault and the message is not: missing, forbidden or full."""
 
 
 Outcome: TypeAlias = Failure | Literal[True]
@@ -113,7 +120,10 @@ def failure(promise: Promise) -> Failure | None:
 def resolve(promise: Promise, result: Outcome = SAFE) -> None:
     """Give it its outcome, unless it has one. Callbacks run on this thread, the newest first."""
     if promise._outcome is None:
-        promise._outcome = result
+        if FREE_THREADED:
+            _set_outcome(promise, result)
+        else:
+            promise._outcome = result
         if promise._callbacks:
             _call_back(promise)
 
@@ -121,7 +131,9 @@ def resolve(promise: Promise, result: Outcome = SAFE) -> None:
 def resolve_deferred(pending: Sequence[Promise], result: Outcome) -> Callable[[], None]:
     """Resolve these for a caller that holds a lock. The function returned runs their callbacks."""
     for promise in pending:
-        if promise._outcome is None:
+        if FREE_THREADED:
+            _set_outcome(promise, result)
+        elif promise._outcome is None:
             promise._outcome = result
 
     def call_back() -> None:
@@ -134,10 +146,11 @@ def resolve_deferred(pending: Sequence[Promise], result: Outcome) -> Callable[[]
 
 def when_resolved(promise: Promise, callback: Callable[[], object]) -> None:
     """Call back exactly once, on the resolving thread or at once. The callback must not block."""
-    fresh: list[Callable[[], object]] = []
-    with _lock:
-        callbacks = promise._callbacks = fresh if promise._callbacks is None else promise._callbacks
-    callbacks.append(callback)
+    first = _first_callbacks.setdefault(promise, [])
+    if promise._callbacks is None:
+        promise._callbacks = first
+    promise._callbacks.append(callback)
+    _first_callbacks.pop(promise, None)
     if promise._outcome is not None:
         _call_back(promise)
 
@@ -194,6 +207,13 @@ def is_safe_elsewhere(promise: Promise) -> bool:
     return promise._combined is not None and promise._combined._outcome is SAFE
 
 
+def _set_outcome(promise: Promise, result: Outcome) -> None:
+    first = _first_outcome.setdefault(promise, result)
+    if promise._outcome is None:
+        promise._outcome = first
+    _first_outcome.pop(promise, None)
+
+
 def _call_back(promise: Promise) -> None:
     # Two threads can be here at once; `pop` gives each callback to one of them.
     while promise._callbacks:
@@ -205,13 +225,3 @@ def _call_back(promise: Promise) -> None:
             callback()
         except Exception:
             log.exception("A callback on a receipt failed")
-
-
-def _renew_lock() -> None:
-    """In a forked child, whichever thread held the lock is gone."""
-    global _lock  # noqa: PLW0603
-    _lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)

@@ -7,16 +7,28 @@ from typing import NamedTuple, Protocol
 
 from actors import promise as promises
 from actors.health import HealthRegistry, Readiness
-from actors.messages import Read, Write
+from actors.log import WarningLimiter
+from actors.messages import Read, Wake, Write
 from actors.model import Change, QueueSpec, Row
 from actors.promise import Failure, Promise, ValuePromise
+from actors.stall import CheckProgress, Stall, StallDetector
+from actors.supervision import Actor, Exit, Started
 from actors.supervision._actor import DurableActor, Run
 from actors.supervision._mailbox import Mailbox
+from actors.supervision._threads import release_if_held
 
 log = logging.getLogger("eventbus")
 
 _KEY = "store"
 _ROW_OVERHEAD = 128
+_LEAST_HEADROOM = 1 << 20
+_SHORT_QUEUE = 256 << 10
+_SHORT_QUEUES_ROOM = 64 << 20
+_SILENT = Stall("It has not answered a read or a write for 5 s. Check its disk.")
+_FULL = (
+    "The store is full, at max_bytes=%d, so new events wait or are refused. Consume its queues, "
+    "discard dead letters, or raise max_bytes."
+)
 
 
 class QueueStatistics(NamedTuple):
@@ -39,9 +51,13 @@ class Inventory(NamedTuple):
 class Storage(Protocol):
     """A store file. After `open`, only the Store actor uses it. Errors name the file and a fix."""
 
+    max_bytes: int
+    progress: int
+    """A count that rises with each step of a long commit."""
+
     @property
-    def room(self) -> int:
-        """How many bytes are left under its limit. Cheap, and thread-safe."""
+    def used(self) -> int:
+        """How many bytes it holds. Cheap, and thread-safe."""
 
     def open(self) -> Inventory:
         """Take the file for this process."""
@@ -68,32 +84,75 @@ class StoreClient:
         self.storage = storage
         self.inventory = storage.open()
         self.mailbox = Mailbox()
-        self._claimed = 0
-        self._lock = threading.Lock()
+        self.claimed = 0
+        """The bytes that are on their way to the file."""
+        self.answered = 0
+        """A count that rises whenever the Store actor has served a request."""
+        self.times_full = 0
+        """How often it has gone from having room to having none."""
+        self._full = False
+        self._warnings = WarningLimiter()
+        self._handler_limit = storage.max_bytes + max(storage.max_bytes // 8, _LEAST_HEADROOM)
+        self._last_limit = max(self._handler_limit, storage.used) + _SHORT_QUEUES_ROOM
+        self._lock = threading.RLock()
 
     def has_room(self, size: int) -> bool:
-        """Whether a body of this size fits, beside those that are claimed."""
-        return self._claimed + size + _ROW_OVERHEAD <= self.storage.room
+        """Whether a body of this size fits, beside those that are claimed. Reports it if not."""
+        if self.storage.used + self.claimed + size + _ROW_OVERHEAD <= self.storage.max_bytes:
+            self._full = False
+            return True
+        self.times_full += not self._full
+        self._full = True
+        self._warnings.warn("full", _FULL, self.storage.max_bytes)
+        return False
+
+    def has_room_for_handler(self, size: int, queued: int) -> bool:
+        """Whether a handler may add a body to a stored queue that holds `queued` events.
+
+        Its own event leaves the store only after that, so it may pass `max_bytes`. The first
+        handler of a chain can use up that headroom. The last one's queue then runs short, and a
+        short queue still takes events, so every handler in turn can go on.
+        """
+        size += _ROW_OVERHEAD
+        limit = self._last_limit if queued * size < _SHORT_QUEUE else self._handler_limit
+        return self.storage.used + self.claimed + size <= limit
 
     def claim(self, size: int) -> int:
         """Count a body as on its way to the store. Returns the amount to pass to `write`."""
-        with self._lock:
-            self._claimed += size + _ROW_OVERHEAD
-        return size + _ROW_OVERHEAD
+        claimed = 0
+        try:
+            with self._lock:
+                claimed = size + _ROW_OVERHEAD
+                self.claimed += claimed
+        except BaseException:  # From a signal handler.
+            self.release(claimed)
+            raise
+        return claimed
 
     def release(self, claimed: int) -> None:
         """Claimed bytes are in the file now, or never will be."""
         with self._lock:
-            self._claimed -= claimed
+            self.claimed -= claimed
 
     def write(
         self, change: Change, done: Callable[[Failure | None], None] | None, claimed: int = 0
     ) -> None:
         """Commit a change, in one transaction with whatever else is waiting."""
+        self.mailbox.put(self.write_request(change, done, claimed))
+
+    def write_request(
+        self, change: Change, done: Callable[[Failure | None], None] | None, claimed: int
+    ) -> Write:
+        """The message that `write` sends."""
         written = Promise()
         if done is not None:
             promises.when_resolved(written, lambda: done(promises.failure(written)))
-        self.mailbox.put(Write(change, claimed, written))
+        return Write(change, claimed, written)
+
+    def recover(self) -> None:
+        """As `Producer.recover`."""
+        release_if_held(self._lock)
+        self.mailbox.notify()
 
     def read(
         self,
@@ -109,6 +168,29 @@ class StoreClient:
         self.mailbox.put(Read(stored_queue, after, through, limit, rows))
 
 
+class _Watchdog(Actor):
+    """Reports a Store actor that is stuck in a call, which that actor cannot do for itself."""
+
+    hibernate_after = 1.0
+
+    def __init__(self, store: StoreClient, health: HealthRegistry) -> None:
+        super().__init__()
+        self.watching = False
+        """Whether it will look at the Store again without being told to."""
+        self._store = store
+        self._detector = StallDetector(self, _KEY, "The store", health, lambda: _SILENT)
+
+    def on_receive(self, message: object) -> None:
+        self.watching = False  # Before the look, so that no request goes unseen.
+        waiting = type(message) is Wake or self._store.mailbox.busy
+        progress = self._store.answered + self._store.storage.progress
+        self._detector.update(waiting=waiting, progress=progress)
+        if type(message) is CheckProgress:
+            self._detector.check()
+            self._detector.update(waiting=waiting, progress=progress)  # Sets the next timer.
+        self.watching = waiting
+
+
 class StoreActor(DurableActor):
     """Commits together all the writes that wait, and answers each after the sync."""
 
@@ -118,8 +200,21 @@ class StoreActor(DurableActor):
         super().__init__(store.mailbox)
         self._store = store
         self._health = health
+        self._watchdog = _Watchdog(store, health)
+
+    def on_start(self) -> None:
+        self._watchdog.spawn(self.ref)
+
+    def on_stop(self) -> None:
+        if self._watchdog.ref.is_alive():
+            self._watchdog.stop()
+            self._watchdog.join(1.0)
 
     def on_receive(self, message: object) -> None:
+        if isinstance(message, Started | Exit):
+            return
+        if not self._watchdog.watching:
+            self._watchdog.ref.tell(Wake())
         match message:
             case Run(writes):
                 self._commit(writes)
@@ -131,6 +226,7 @@ class StoreActor(DurableActor):
                     promises.resolve(rows, self._failed(error))
             case _:
                 raise TypeError(f"Store has no case for {message!r}")
+        self._store.answered += 1
 
     def _commit(self, writes: Sequence[Write]) -> None:
         failure = None
@@ -154,4 +250,5 @@ class StoreActor(DurableActor):
     def _failed(self, error: Exception) -> Failure:
         if self._health.set(_KEY, Readiness.DOWN, str(error)):
             log.error("%s", error)
-        return Failure("store", str(error))
+        unstorable = isinstance(error.__cause__, TypeError | ValueError | OverflowError)
+        return Failure("store", str(error), unavailable=not unstorable)

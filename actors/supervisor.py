@@ -1,7 +1,7 @@
 """The bus's supervisor: the whole tree of actors is built here, from the Plan.
 
 BusSupervisor
-├─ Store, Tracer
+├─ Store, Tracer, CrashCounter, Timers, Scheduler
 ├─ for each broker:        publisher → Connection → Channel
 │                          Connection → a Channel for each consumer
 └─ for each subscription:  Subscription → its Channels
@@ -16,10 +16,11 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from actors import promise as promises
-from actors.channel import ConsumeChannel, DeclareChannel, PublishChannel
+from actors.channel import ConsumeChannel, DeclareChannel, PublishChannel, RebindChannel
 from actors.connection import Connection
+from actors.crash_counter import CrashCounter
 from actors.health import ComponentState, HealthRegistry, Readiness
-from actors.messages import Apply, Down, RemoveBroker, RemoveSubscriptions
+from actors.messages import Apply, Down, Rebind, RemoveBroker, RemoveSubscriptions
 from actors.plan import (
     BrokerSpec,
     ConsumerSpec,
@@ -32,14 +33,22 @@ from actors.ports import BrokerClient, Refusal, TopologyLost
 from actors.promise import Promise
 from actors.publisher.actor import PublisherActor
 from actors.publisher.buffer import PublishBuffer
+from actors.stall import STALL_AFTER
+from actors.store import StoreClient
 from actors.subscription.actor import SubscriptionActor
 from actors.subscription.control import SubscriptionControl
 from actors.supervision import Actor, Child, Ref, Setback, Supervisor
+from actors.supervision._actor import RETRY_AFTER
+from actors.supervision._mailbox import Mailbox
 from actors.supervision._supervisor import Slot
 
 log = logging.getLogger("eventbus")
 
 _SHUTDOWN = 3.0
+KEYED_SHUTDOWN = 20.0
+"""To keep keys in order, a channel may have to fetch a long backlog before it closes."""
+_CRASH_COUNTER = "$crashes"
+_NO_THREAD = "No thread can be started for it. Raise the process's limit on threads or memory."
 
 
 @dataclass
@@ -52,6 +61,7 @@ class Resources:
     brokers: dict[str, BrokerClient] = field(default_factory=dict)
     controls: dict[str, SubscriptionControl] = field(default_factory=dict)
     services: dict[str, Callable[[], Actor]] = field(default_factory=dict)
+    store: StoreClient | None = None
 
 
 def outbound_components(broker: BrokerSpec) -> list[ComponentState]:
@@ -86,9 +96,12 @@ class BusSupervisor(Supervisor):
         self._removed: set[str] = set()
         """The children that the present message removes."""
         self._leaving: dict[str, list[tuple[set[str], Promise]]] = {}
-        """For each removed child, who waits for it, and for which others."""
+        """For each child whose end is awaited, who waits for it, and for which others."""
         self._unbound: set[str] = set()
         """The brokers on which an exchange was deleted."""
+        self._threadless: dict[str, str] = {}
+        """The children that are reported to have no thread, each with its earlier message."""
+        self._crash_counter = Mailbox()
 
     def on_start(self) -> None:
         for service in self._plan.services:
@@ -99,6 +112,9 @@ class BusSupervisor(Supervisor):
             self._change_subscription(None, subscription)
 
     def on_receive(self, message: object) -> None:
+        if isinstance(message, Rebind):
+            self._rebind(message)
+            return
         if not isinstance(message, Apply | RemoveBroker | RemoveSubscriptions):
             super().on_receive(message)
             return
@@ -138,9 +154,9 @@ class BusSupervisor(Supervisor):
         self._ended(str(self.error or "its supervisor was stopped from outside"))
 
     def on_child_started(self, name: str, ref: Ref) -> None:
-        # Connections and Channels say for themselves when they are ready.
+        # The others say for themselves when they are ready.
         component = self._health.components.get(name)
-        if component is not None and component.role not in ("Connection", "Channel"):
+        if component is not None and component.role in ("Store", "Tracer", "Timers", "Outbox"):
             self._health.set(name, Readiness.READY)
 
     def on_child_exit(self, name: str, error: BaseException | None, *, asked: bool) -> None:
@@ -153,6 +169,7 @@ class BusSupervisor(Supervisor):
                 broker.producer.mailbox.put(Down())
             if isinstance(error, TopologyLost) and not asked:
                 self._unbound.add(broker.name)
+        component.cause = type(error)
         state = Readiness.REFUSED if isinstance(error, Refusal) else Readiness.DOWN
         why = str(error) if isinstance(error, Setback) else repr(error) if error else "stopped"
         parent = self._health.components.get(component.parent or "")
@@ -218,23 +235,63 @@ class BusSupervisor(Supervisor):
             return
         if old is None and new.kind != "declaration":
             control, brokers = self._resources.controls[new.key], self._resources.brokers
-            self._keep(new.key, partial(SubscriptionActor, new, control, brokers, self._health))
+            counter, store = self._crash_counter, self._resources.store
+            if new.crash_log is not None and _CRASH_COUNTER not in self._slots:
+                self._keep(_CRASH_COUNTER, partial(CrashCounter, counter, brokers, store))
+            make = partial(SubscriptionActor, new, control, brokers, counter, self._health)
+            self._keep(new.key, make)
         for consumer in started:
             self._start_consumer(new, consumer)
+
+    def _retry_launch(self, child: Ref) -> None:
+        """Report a hibernating child that has long found no thread, and that it has one again."""
+        super()._retry_launch(child)
+        slot = self._by_ref.get(child)
+        if slot is None or (component := self._health.components.get(slot.spec.name)) is None:
+            return
+        key, tries = component.key, child.actor_inbox.failed_retries
+        if tries * RETRY_AFTER >= STALL_AFTER and component.ready:
+            self._threadless[key] = component.message
+            log.warning("%s is stalled: %s", key, _NO_THREAD)
+            self._health.set(key, Readiness.STALLED, _NO_THREAD)
+        elif not tries:
+            before = self._threadless.pop(key, None)
+            if before is not None and component.message == _NO_THREAD:
+                self._health.set(key, Readiness.READY, before)
+
+    def _rebind(self, message: Rebind) -> None:
+        spec = self._plan.subscriptions[message.key]._replace(patterns=message.patterns)
+        self._plan = self._plan.with_spec(spec)
+        shares = [promises.resolved()]
+        for consumer in spec.consumers:
+            # One that is yet to be made takes its patterns from the Plan.
+            if (slot := self._slots.get(consumer.key)) is not None and slot.actor is not None:
+                shares.append(share := Promise())
+                slot.actor.ref.tell(message._replace(done=share))
+                # It may end before it has read the message, and then its exit is the answer.
+                waiting = self._leaving.setdefault(consumer.key, [])
+                waiting[:] = [one for one in waiting if promises.outcome(one[1]) is None]
+                waiting.append(({consumer.key}, share))
+        promises.combine(message.done, shares, len(shares))
 
     def _start_consumer(self, spec: SubscriptionSpec, consumer: ConsumerSpec) -> None:
         broker, health = self._resources.brokers[consumer.broker], self._health
         control = self._resources.controls.get(spec.key)
         connection = self._join_connection(broker, consumer)
-        capabilities = self._plan.capabilities(consumer, keyed=spec.policy.keyed)
+        capabilities = self._plan.capabilities(consumer, spec.policy)
 
         def make(ref: Ref, *_: Ref) -> Actor:
             if control is None:
                 return DeclareChannel(consumer.key, broker, consumer.queue, ref, health)
-            return ConsumeChannel(consumer, broker, capabilities, ref, control, health)
+            arguments = consumer, broker, capabilities, ref, control, health
+            if consumer.queue.rebinds:
+                return RebindChannel(self._plan.subscriptions[spec.key].patterns, *arguments)
+            return ConsumeChannel(*arguments)
 
         needs = (connection.key,) if control is None else (connection.key, spec.key)
-        self._consumers[consumer.key] = consumer, self._keep(consumer.key, make, *needs)
+        shutdown = KEYED_SHUTDOWN if spec.policy.keyed and consumer.queue.dedicated else _SHUTDOWN
+        child = self._keep(consumer.key, make, *needs, shutdown=shutdown)
+        self._consumers[consumer.key] = consumer, child
         self._component(consumer_component(spec, consumer)).parent = connection.key
         if not (connection.ready or connection.starting):
             self._interrupt(consumer, connection.message, connection.state)

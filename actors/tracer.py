@@ -2,16 +2,17 @@
 
 import logging
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from time import monotonic, sleep
 from typing import Any, NamedTuple
 
 from actors.model import Value
-from actors.subscription.tracker import Kind
+from actors.subscription.effects import Kind
 from actors.supervision import Timer
 from actors.supervision._actor import DurableActor
+from actors.supervision._clock import monotonic
 from actors.supervision._mailbox import Mailbox
 
 log = logging.getLogger("eventbus")
@@ -86,15 +87,13 @@ class TraceBuffer:
             self.drop()
             return False
         if named is not None:
-            with self._lock:
-                self._named[id(named)] = named
+            self._named[id(named)] = named
         self.mailbox.put(message)
         return True
 
     def take(self, name: int) -> Any:
         """Remove and return the object that a message names."""
-        with self._lock:
-            return self._named.pop(name, None)
+        return self._named.pop(name, None)
 
     def drop(self) -> None:
         """Count something that will be missing from the traces."""
@@ -156,7 +155,7 @@ class Tracer(DurableActor):
 
     def _wait(self, timeout: float | None) -> bool:
         if super()._wait(timeout) and 0 < len(self._mailbox) < BEHIND:
-            sleep(_LINGER)
+            time.sleep(_LINGER)  # Looked up now, as gevent may have replaced it.
         return True
 
     def _attempt(self, call: Callable[..., object], *arguments: object) -> None:

@@ -1,8 +1,11 @@
 """An actor-based event bus: in this process, on RabbitMQ and on MQTT."""
 
-from eventbus._addresses import Exchange, Group, Queue
+from typing import TYPE_CHECKING
+
+from eventbus import _clash  # noqa: F401 (it must come first)
+from eventbus._addresses import Exchange, Group, Queue, topic
 from eventbus._broker import Broker, Will
-from eventbus._bus import Bus
+from eventbus._bus import Bus, current_bus
 from eventbus._codecs import Codec
 from eventbus._control_plane import ControlPlaneManager
 from eventbus._credentials import Secret, Tls
@@ -21,18 +24,23 @@ from eventbus._errors import (
     Unroutable,
     Unsent,
 )
-from eventbus._event import DeadLetter, Event, Receipt
-from eventbus._options import Batch, Retry
-from eventbus._runtime.subscribe import Subscription
+from eventbus._event import DeadLetter, Defer, Event, Receipt
+from eventbus._options import Batch, Breaker, Retry
+from eventbus._runtime.subscription import Subscription
+from eventbus._schedule import Schedule
 from eventbus._status import Status
 from eventbus._streams import Stream
 from eventbus.bridges import Address, Connector, Forwarder
 from eventbus.storage import Store
 from eventbus.telemetry import Telemetry
 
+if TYPE_CHECKING:
+    from eventbus._router import Router
+
 __all__ = [
     "Address",
     "Batch",
+    "Breaker",
     "Broker",
     "Bus",
     "BusError",
@@ -42,6 +50,7 @@ __all__ = [
     "Connector",
     "ControlPlaneManager",
     "DeadLetter",
+    "Defer",
     "EncodeError",
     "Event",
     "Exchange",
@@ -55,6 +64,8 @@ __all__ = [
     "Reject",
     "RemoteError",
     "Retry",
+    "Router",
+    "Schedule",
     "Secret",
     "Status",
     "Store",
@@ -67,4 +78,18 @@ __all__ = [
     "Unroutable",
     "Unsent",
     "Will",
+    "current_bus",
+    "topic",
 ]
+
+if not TYPE_CHECKING:  # Or type checkers would take any mistyped name for one of these.
+
+    def __getattr__(name: str) -> object:
+        if name != "Router":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from eventbus._router import Router
+
+        return Router
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,15 +1,85 @@
-"""`Queue`, `Group` and `Exchange`: the addresses other than topics."""
+"""The addresses other than text: `Queue`, `Group`, `Exchange`, and the classes with a `@topic`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
 
 from eventbus import _validation as checks
-from eventbus._errors import raise_problems
+from eventbus._errors import ConfigError, raise_problems
 from eventbus._headers import freeze
-from eventbus._topics import parse_pattern
+from eventbus._topics import parse_pattern, parse_topic
 
 GLOBAL_DLQ = "!!GLOBAL_DLQ"
+EXCHANGE_TYPES = ("direct", "fanout", "topic", "headers")
+_TOPIC = "__eventbus_topic__"
+
+Class = TypeVar("Class", bound=type)
+
+
+def topic(name: str) -> Callable[[Class], Class]:
+    """Give a class its topic, so that it stands for that address. Subclasses do not inherit it."""
+    if isinstance(name, type):
+        raise ConfigError("@topic needs a name: write @topic('orders.created').")
+    parse_topic(name)
+
+    def decorate(kind: Class) -> Class:
+        if not isinstance(kind, type) or issubclass(kind, str):
+            raise ConfigError(
+                f"@topic is for the class of an event's data, such as a dataclass, not {kind!r}."
+            )
+        if (own := vars(kind).get(_TOPIC, name)) != name:
+            raise ConfigError(f"{kind.__name__} has the topic {own!r} already. Give it just one.")
+        setattr(kind, _TOPIC, str.__str__(name))
+        return kind
+
+    return decorate
+
+
+def topic_of(kind: type) -> str:
+    """The topic of a class. Raises `ConfigError` if it has none of its own."""
+    if (name := vars(kind).get(_TOPIC)) is None:
+        why = ", and a subclass does not inherit one" * hasattr(kind, _TOPIC)
+        raise ConfigError(
+            f"The class {kind.__name__} has no topic{why}. Decorate it with @topic('its.name')."
+        )
+    return str(name)
+
+
+def addressed(address: object, data: object) -> tuple[object, object]:
+    """The address and the data to send, where a class or an instance may stand for its topic."""
+    if isinstance(address, type):
+        name = topic_of(address)
+        if data is None:
+            raise ConfigError(f"{address.__name__} is a class. Give an instance of it.")
+        return name, data
+    if not hasattr(kind := type(address), _TOPIC):
+        return address, data
+    if data is not None:
+        raise ConfigError(
+            f"An instance of {kind.__name__} is both address and data. Give it alone, and any "
+            "options by name."
+        )
+    return topic_of(kind), address
+
+
+def without_classes(address: object) -> tuple[object, dict[str, type]]:
+    """An address to subscribe to with topics in place of classes, and the class of each topic."""
+    if isinstance(address, Group):
+        return address, dict(address._classes)
+    several = isinstance(address, list | tuple)
+    given = list(address) if isinstance(address, list | tuple) else [address]
+    classes: dict[str, type] = {}
+    for kind in given:
+        if isinstance(kind, type) and classes.setdefault(topic_of(kind), kind) is not kind:
+            raise ConfigError(
+                f"{classes[topic_of(kind)].__name__} and {kind.__name__} have one topic, and an "
+                "event is decoded to one class. Subscribe to each by itself."
+            )
+    if not classes:
+        return address, classes
+    texts = tuple(topic_of(one) if isinstance(one, type) else one for one in given)
+    return texts if several else texts[0], classes
 
 
 @dataclass(frozen=True)
@@ -46,39 +116,66 @@ class Group:
     limit: int | None = None
     max_bytes: int | None = None
 
+    _classes: ClassVar[Mapping[str, type]] = {}
+    """An instance has its own if classes stood for some of its patterns."""
+
+    if TYPE_CHECKING:  # It takes classes, and keeps their topics.
+
+        def __init__(
+            self,
+            name: str,
+            pattern: str | type | Sequence[str | type],
+            limit: int | None = None,
+            max_bytes: int | None = None,
+        ) -> None: ...
+
     def __post_init__(self) -> None:
-        if isinstance(self.pattern, list):
-            object.__setattr__(self, "pattern", tuple(self.pattern))
+        given, classes = without_classes(self.pattern)
+        object.__setattr__(self, "pattern", tuple(given) if isinstance(given, list) else given)
+        if classes:
+            object.__setattr__(self, "_classes", classes)
         problems = checks.name("A Group's name", self.name) + _limit_problems(self)
         patterns = self.pattern if isinstance(self.pattern, tuple) else (self.pattern,)
-        for pattern in patterns or ("",):
-            # What follows a connector's name is spelled in its own way, so the bus checks that.
-            if not isinstance(pattern, str) or "/" not in pattern:
-                problems += checks.caught(lambda: parse_pattern(pattern))  # noqa: B023
-        raise_problems(problems)
+        raise_problems(problems + pattern_problems(patterns or ("",)))
 
 
 @dataclass(frozen=True)
 class Exchange:
-    """An AMQP exchange. `key` routes or binds; `match` binds to a headers exchange."""
+    """An AMQP exchange. `key` routes or binds; `match` binds to a headers exchange.
+
+    `type` is "direct", "fanout", "topic" or "headers". With a plugin's type, such as "x-random",
+    the exchange must exist, and `match` gives the arguments of the binding.
+    """
 
     name: str
-    type: Literal["direct", "fanout", "topic", "headers"]
+    type: str
     key: str = ""
     match: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         problems = checks.name("An Exchange's name", self.name)
-        problems += checks.choice("type", self.type, ("direct", "fanout", "topic", "headers"))
+        plugin = isinstance(self.type, str) and self.type.startswith("x-")
+        problems += [] if plugin else checks.choice("type", self.type, EXCHANGE_TYPES)
         key = self.key
         if not isinstance(key, str) or not key.isprintable() or len(key.encode()) > 255:
             problems.append(f"key must be printable text of at most 255 bytes, and is {key!r}.")
-        if self.match is not None and self.type != "headers":
+        if self.match is not None and self.type != "headers" and not plugin:
             problems.append(f"match needs a headers exchange. On a {self.type} exchange, use key.")
         raise_problems(problems + _table_problems("match", self.match))
         match = freeze(self.match)
         raise_problems(checks.choice("x-match", match.get("x-match", "all"), ("all", "any")))
         object.__setattr__(self, "match", match or None)
+
+
+UntypedAddress: TypeAlias = str | Sequence[str | type] | Queue | Group | Exchange
+"""An address to subscribe to that does not tell a type checker the class of its data."""
+SubscribeAddress: TypeAlias = UntypedAddress | type
+
+
+def pattern_problems(patterns: Sequence[object]) -> list[str]:
+    """What is wrong with these on any bus. One with a slash may name a connector, and is left."""
+    plain = (one for one in patterns if not isinstance(one, str) or "/" not in one)
+    return [problem for one in plain for problem in checks.caught(partial(parse_pattern, one))]
 
 
 def _table_problems(field: str, table: object) -> list[str]:

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any, Literal, NamedTuple
-from urllib.parse import quote, unquote
+from urllib.parse import quote
 
 from actors.model import Message
-from actors.ports import Transport
-from eventbus._codecs import resolve
+from actors.ports import Refusal, Transport
+from eventbus._codecs import REFERENCE, Format, resolve
 from eventbus._credentials import Secret, Tls, reveal
 from eventbus._errors import EncodeError, raise_problems
 from eventbus._topics import UNFIT, parse_topic
-from eventbus._validation import caught, choice, suggest
+from eventbus._url import Url, parameter, parse_url, scheme_of, split_urls
+from eventbus._validation import caught, choice, suggest, unquoted
 
 
 class Scheme(NamedTuple):
@@ -36,19 +40,38 @@ class Scheme(NamedTuple):
     """If not, the path is one name, such as a virtual host, and a slash in it is shown as %2F."""
     foreign_queues: bool = True
     """Whether it can use a queue without declaring it, as `Queue(declare=False)` asks."""
+    aliases: tuple[str, ...] = ()
+    """What other clients call `name`. One that several schemes claim is refused as ambiguous."""
+    tls_aliases: tuple[str, ...] = ()
+    passes_query: bool = False
+    """Whether the parts of a query that are no options of `Broker` are sent to the broker."""
+    parameters: tuple[str, ...] = ()
+    """The further options that its URLs may have."""
+    translate: Callable[[Sequence[tuple[str, str]], bool], tuple[dict[str, object], list[str]]] = (
+        lambda parameters, secure: ({}, [])
+    )
+    """Turns those options into attributes of a `Broker`, and lists their problems."""
+    advice: Mapping[str, str] = {}
+    """What to write in place of each option that only other clients take."""
+    any_hosts: bool = False
+    """Whether its URLs may have no host, or several. With a `port` of 0, none is assumed."""
+    resolve_path: Callable[[str], str] = str
+    """Makes the path of a URL independent of the current folder, if it names a file."""
+    has_transactions: bool = False
+    """Whether it can be a bus's `database`."""
 
 
 SCHEMES: dict[str, Scheme] = {}
 """Each scheme under both of its names, in the order in which error messages list them."""
 
 
+FINDERS: list[Callable[[str], Scheme | None]] = []
+"""Asked for a scheme that is not registered."""
+
+
 def register(scheme: Scheme) -> None:
     """Let `Broker` accept URLs of this scheme. `eventbus.transports` adds the built-in ones."""
     SCHEMES[scheme.name] = SCHEMES[scheme.tls_name] = scheme
-
-
-_URL = re.compile(r"([A-Za-z][\w+.-]{0,15})://([^/?#]*)([^?#]*)\??([^#]*)(#.*)?", re.DOTALL)
-_HOST = re.compile(r"(?:\[([0-9A-Fa-f:.]+(?:%[\w.-]+)?)\]|([\w.-]*))(?::(.*))?")
 
 
 class Endpoint(NamedTuple):
@@ -63,82 +86,52 @@ class Endpoint(NamedTuple):
     """Its URL, with no secret."""
 
 
-class Url(NamedTuple):
-    """The parts of a URL, decoded."""
-
-    scheme: str
-    host: str
-    port: int
-    path: str
-    username: str | None
-    password: str | None
-    query: tuple[tuple[str, str], ...]
-
-    def endpoint(self) -> Endpoint:
-        """The host that this URL names. Its scheme must be registered."""
-        scheme = SCHEMES[self.scheme]
-        host = f"[{self.host}]" if ":" in self.host else self.host
-        path = "/" + quote(self.path, safe="/" if scheme.path_has_segments else "")
-        label = f"{self.scheme}://{host}:{self.port}{path if self.path else ''}"
-        return Endpoint(self.host, self.port, self.path, self.scheme != scheme.name, label)
+def _endpoint(url: Url) -> Endpoint:
+    scheme = SCHEMES[url.scheme]
+    secure = url.scheme != scheme.name
+    port = url.port or (scheme.tls_port if secure else scheme.port)
+    host = f"[{url.host}]" if re.fullmatch(r"[\da-fA-F.]*:[^,]*:[^,\]]*", url.host) else url.host
+    path = url.path and scheme.resolve_path(url.path)
+    shown = "/" + quote(path, safe="/" if scheme.path_has_segments else "")
+    label = f"{url.scheme}://{host}{f':{port}' * bool(port)}{shown * bool(path)}"
+    return Endpoint(url.host, port, path, secure, label)
 
 
-def _parse_url(text: object, what: str) -> tuple[Url | None, list[str]]:
-    """A URL's parts and its problems. No parts if a password could be taken for another part."""
-    if not isinstance(text, str):
-        kind = type(text).__name__
-        return None, [f"{what} must be a str such as 'amqp://localhost', not {kind}."]
-    found = _URL.fullmatch(text.strip())
-    if found is None:
-        starts = ", ".join(f"{scheme}://" for scheme in SCHEMES)
-        return None, [f"{what} has no scheme. Start it with one of: {starts}."]
-    name, authority, path, query, fragment = found.groups()
-    name, default_port, problems = name.lower(), 0, []
-    if scheme := SCHEMES.get(name):
-        default_port = scheme.port if name == scheme.name else scheme.tls_port
-    else:
-        problems.append(f"{what} has the unknown scheme {name!r}. {suggest(name, SCHEMES)}")
-    if fragment or "@" in path or "@" in query or not found[0].isprintable():
-        problems.append(
-            f"{what} has a character out of place. In a user name, password, path or option, "
-            "percent-encode '/' as %2F, '?' as %3F, '#' as %23, '@' as %40 and control "
-            "characters likewise; or pass username= and password=."
-        )
+def _spellings() -> dict[str, list[str]]:
+    """Each way to write a scheme, with the registered names that it can stand for."""
+    found: dict[str, list[str]] = {}
+    for name, scheme in SCHEMES.items():
+        for alias in scheme.aliases if name == scheme.name else scheme.tls_aliases:
+            found.setdefault(alias, []).append(name)
+    return found | {name: [name] for name in SCHEMES}
+
+
+def _read_url(text: object, what: str) -> tuple[Url | None, list[str]]:
+    """A URL's parts, under the registered name of its scheme if it has one, and its problems."""
+    written = scheme_of(text)
+    if written is not None and written not in _spellings():
+        for plugin in filter(None, (find(written) for find in FINDERS)):
+            register(plugin)
+    any_hosts = any(SCHEMES[name].any_hosts for name in _spellings().get(written or "", ()))
+    url, problems = parse_url(text, what, SCHEMES, any_hosts=any_hosts)
+    if url is None:
         return None, problems
-    login, _, address = authority.rpartition("@")
-    username, colon, password = login.partition(":")
-    host, port, address_problems = _parse_address(address, what)
-    pairs = (pair.partition("=") for pair in query.split("&") if pair)
-    url = Url(
-        name,
-        host,
-        port or default_port,
-        unquote(path[1:]),
-        unquote(username) or None,
-        unquote(password) if colon else None,
-        tuple((unquote(option), unquote(value)) for option, _, value in pairs),
-    )
-    return url, problems + address_problems
+    match _spellings().get(url.scheme):
+        case [name]:
+            return url._replace(scheme=name), problems
+        case None:
+            cause = f"has the unknown scheme {url.scheme!r}. {suggest(url.scheme, SCHEMES)}"
+        case names:
+            fix = f"Write the one that the broker speaks: {', '.join(f'{n}://' for n in names)}."
+            cause = f"starts with {url.scheme}://, which does not tell the protocol. {fix}"
+    return url, [f"{what} {cause}", *problems]
 
 
-def _parse_address(address: str, what: str) -> tuple[str, int | None, list[str]]:
-    found = _HOST.fullmatch(address)
-    host, port = (found[1] or found[2].lower(), found[3]) if found else ("", None)
-    problems = []
-    if not all(0 < len(label) < 64 for label in host.removesuffix(".").split(".")):
-        problems.append(
-            f"{what} has no valid host. Give one name or address, such as 'localhost' or "
-            "'[::1]', and any others in failover=."
-        )
-    if port is not None and not (re.fullmatch("[0-9]{1,5}", port) and 0 < int(port) < 65536):
-        problems.append(
-            f"{what} has no valid port. Write host:port with a number from 1 to 65535, after "
-            "any user:password@."
-        )
-        port = None
-    return host.replace("%25", "%"), int(port) if port else None, problems
+class NotGiven(str):
+    """A default that reads as its value, but can be told from the same value when that is given."""
 
 
+_CLASSIC: Any = NotGiven("classic")
 _CHOICES = {
     "topology": ("declare", "verify", "assume"),
     "queue_type": ("classic", "quorum"),
@@ -149,13 +142,22 @@ _RANGES = {
     "max_frame_size": (512, 2**31 - 1, "bytes"),
     "max_size": (1, 2**31 - 1, "bytes"),
 }
-_NAMES = ("exchange", "client_id")
+_NAMES = ("exchange", "client_id", "private_prefix")
 _IN_QUERY = ("failover", *_RANGES, *_NAMES, *_CHOICES)
+
+
+def _passed_on(url: Url) -> tuple[str, ...]:
+    """The parts of a URL's query that are meant for the broker."""
+    passes = url.scheme in SCHEMES and SCHEMES[url.scheme].passes_query
+    return tuple(part for part in url.query if passes and parameter(part)[0] not in _IN_QUERY)
 
 
 @dataclass(frozen=True)
 class Will:
-    """What an MQTT broker publishes if this bus vanishes. `data` is JSON, or bytes as they are."""
+    """What an MQTT broker publishes if this bus vanishes.
+
+    `data` is encoded by the bus's codec, or as JSON if that cannot take it. Bytes go as they are.
+    """
 
     topic: str
     data: object = None
@@ -186,7 +188,8 @@ class Broker:
     """A broker's URL and options. Plain options also work in the URL's query: `?heartbeat=2`.
 
     Two are equal if they mean the same, however they were written. Making one does no I/O, and
-    raises one `ConfigError` that lists all that is wrong.
+    raises one `ConfigError` that lists all that is wrong. URLs that follow the first after a
+    semicolon are its `failover`.
     """
 
     url: str = field(compare=False)
@@ -201,10 +204,12 @@ class Broker:
     """Seconds; 0 turns heartbeats off."""
     exchange: str = "events"
     topology: Literal["declare", "verify", "assume"] = "declare"
-    queue_type: Literal["classic", "quorum"] = "classic"
+    queue_type: Literal["classic", "quorum"] = _CLASSIC
     mqtt_version: Literal["5", "3.1.1"] = "5"
     client_id: str | None = None
     will: Will | None = field(default=None, compare=False)
+    private_prefix: str = "$eventbus"
+    """On MQTT, the topic under which the bus keeps its locks, dead letters and replies."""
     max_frame_size: int | None = None
     max_size: int = 16 * 1024 * 1024
     """The largest body, in bytes."""
@@ -212,13 +217,21 @@ class Broker:
     _scheme: str = field(init=False)
     _endpoints: tuple[Endpoint, ...] = field(init=False)
     _logins: tuple[tuple[str | Secret | None, str | Secret | None], ...] = field(init=False)
+    _queries: tuple[str, ...] = field(init=False)
+    """For each endpoint, the query that is sent to it. It may hold a token, so it never shows."""
     _will: Message | None = field(init=False)
+    _wrap_will: Callable[[Message], Message] | None = field(init=False, default=None, compare=False)
+    # Only a URL can set these, through its scheme's `translate`.
+    _timeout_ms: int | None = field(init=False, default=None)
+    _channel_max: int | None = field(init=False, default=None)
+    _mechanisms: tuple[str, ...] = field(init=False, default=())
 
     def __post_init__(self) -> None:
-        url, problems = _parse_url(self.url, "The broker's URL")
+        first, *others = split_urls(self.url, _spellings())
+        url, problems = _read_url(first, "The broker's URL")
         self._normalise()
         if url is not None:
-            problems += self._merge(url)
+            problems += self._merge(url, tuple(others))
         problems += self._value_problems()
         if url is not None and url.scheme in SCHEMES:
             urls, failover_problems = self._with_failovers(url)
@@ -227,7 +240,8 @@ class Broker:
         assert url is not None
         logins = [(other.username or self.username, other.password) for other in urls]
         self._set("_scheme", url.scheme)
-        self._set("_endpoints", tuple(other.endpoint() for other in urls))
+        self._set("_endpoints", tuple(map(_endpoint, urls)))
+        self._set("_queries", tuple("&".join(_passed_on(one) or _passed_on(url)) for one in urls))
         self._set("_logins", tuple((u, self.password if p is None else p) for u, p in logins))
         self._set("_will", self.will._encoded() if self.will else None)
 
@@ -243,6 +257,66 @@ class Broker:
             None if username is None else reveal(username, "username"),
             None if password is None else reveal(password, "password"),
         )
+
+    def _url(self, endpoint: Endpoint) -> str:
+        """An endpoint's whole URL, with its credentials as they are now. Raises `Refusal`."""
+        username, password = self._credentials(endpoint)
+        login = quote(username or "", "") + ("" if password is None else f":{quote(password, '')}")
+        query = self._queries[self._endpoints.index(endpoint)]
+        url = endpoint.label.replace("://", f"://{login}@", 1) if login else endpoint.label
+        return f"{url}?{query}" if query else url
+
+    def _without_secrets(self, text: str) -> str:
+        """A library's error as one line, without the passwords and the queries of the URLs."""
+        secrets = [*self._queries]
+        for endpoint, query in zip(self._endpoints, self._queries, strict=True):
+            options = map(parameter, query.split("&"))
+            secrets += [value for name, value in options if re.search("pass|token|secret", name)]
+            with contextlib.suppress(Refusal):
+                secrets.append(self._credentials(endpoint)[1] or "")
+        for secret in filter(None, secrets):
+            text = text.replace(secret, "***").replace(quote(secret, ""), "***")
+        return " ".join(text.split())
+
+    def _login_hint(self, endpoint: Endpoint) -> str:
+        """What to add to a refused login's message, if the credentials look badly pasted."""
+        login = zip(("user name", "password"), self._credentials(endpoint), strict=True)
+        return "".join(
+            f" The {name} is sent as given, with the quotes, spaces or line break around it."
+            for name, text in login
+            if text and unquoted(text) != text
+        )
+
+    def _with_codec(self, codec: Format, bus_name: str | None) -> Broker:
+        """This broker, with its will as a bus with that codec sends it. It runs a user's codec."""
+        if self.will is None or self._will is None or codec.content_type == REFERENCE:
+            return self
+        try:
+            body, content_type = codec.encode(self.will.data)
+        except EncodeError:
+            return self
+        bound = copy.copy(self)
+        bound._set("_will", self._will._replace(body=body, content_type=content_type))
+        if wrap := codec.wrap:
+            bound._set(
+                "_wrap_will", lambda will: wrap(will._replace(id=os.urandom(16).hex()), bus_name)
+            )
+        return bound
+
+    def _without_access(self) -> Broker:
+        """This broker with no credential or will, for a bus that only checks and encodes events."""
+        bare, count = copy.copy(self), len(self._endpoints)
+        for name in ("username", "password", "tls", "will", "_will", "_wrap_will"):
+            bare._set(name, None)
+        bare._set("url", self._label)
+        bare._set("failover", ())
+        bare._set("_logins", ((None, None),) * count)
+        bare._set("_queries", ("",) * count)
+        return bare
+
+    def _next_will(self) -> Message | None:
+        """The will of a new connection. An envelope has a new id, or it would pass for a copy."""
+        return self._wrap_will(self._will) if self._will and self._wrap_will else self._will
 
     def __repr__(self) -> str:
         shown = {name: getattr(self, name) for name in _DEFAULTS if self._given(name)}
@@ -270,16 +344,20 @@ class Broker:
             if isinstance(value := getattr(self, name), float) and value.is_integer():
                 self._set(name, int(value))
 
-    def _merge(self, url: Url) -> list[str]:
+    def _merge(self, url: Url, failover: tuple[object, ...]) -> list[str]:
         """Take the credentials and options that are in the URL, and return their problems."""
-        found: dict[str, object] = {"username": url.username, "password": url.password}
-        problems = []
-        for name, text in url.query:
+        found: dict[str, object] = {"failover": failover} if failover else {}
+        scheme, passed = SCHEMES.get(url.scheme), _passed_on(url)
+        further, advice = (scheme.parameters, scheme.advice) if scheme else ((), {})
+        parameters, problems = [parameter(part) for part in url.query if part not in passed], []
+        for name, text in parameters:
+            if name in further or not (scheme or name in _IN_QUERY):
+                continue
             if name in ("username", "password", "tls", "will"):
                 fix = f"Pass it as Broker(url, {name}=...)."
                 problems.append(f"{name} cannot be in the URL's query. {fix}")
             elif name not in _IN_QUERY:
-                fix = suggest(name, _IN_QUERY)
+                fix = advice.get(name) or suggest(name, (*_IN_QUERY, *further))
                 problems.append(f"The URL has the unknown option {name!r}. {fix}")
             elif name in found:
                 problems.append(f"The URL gives {name} twice. Keep one.")
@@ -288,10 +366,16 @@ class Broker:
             else:
                 number = name in _RANGES and text.isascii() and text.isdigit() and len(text) < 20
                 found[name] = int(text) if number else text
-        for name, value in found.items():
+        if scheme is not None:
+            own = [pair for pair in parameters if pair[0] in further]
+            translated, own_problems = scheme.translate(own, url.scheme != scheme.name)
+            twice = [name for name in translated if name in found]
+            problems += own_problems + [f"The URL gives {name} twice. Keep one." for name in twice]
+            found |= translated
+        for name, value in (found | {"username": url.username, "password": url.password}).items():
             if value is None:
                 continue
-            if self._given(name) and getattr(self, name) != value:
+            if name in _DEFAULTS and self._given(name) and getattr(self, name) != value:
                 problems.append(f"{name} is given both in the URL and as an argument. Keep one.")
             else:
                 self._set(name, value)
@@ -325,16 +409,19 @@ class Broker:
     def _with_failovers(self, first: Url) -> tuple[list[Url], list[str]]:
         """The URLs of all hosts, in order, and the problems of those in `failover`."""
         urls, problems = [first], []
-        for index, text in enumerate(self.failover if isinstance(self.failover, tuple) else ()):
+        given = self.failover if isinstance(self.failover, tuple) else ()
+        texts = [text for one in given for text in split_urls(one, _spellings())]
+        for index, text in enumerate(texts):
             what = f"failover[{index}]"
             if isinstance(text, str) and "://" not in text:
-                text = f"{first.scheme}://{text.strip()}"
-            url, url_problems = _parse_url(text, what)
+                text = f"{first.scheme}://{text}"
+            url, url_problems = _read_url(text, what)
             problems += url_problems
             if url is None or url.scheme not in SCHEMES:
                 continue
-            if url.query:
-                problems.append(f"{what} has options, but all hosts share them. Move them to url.")
+            if set(url.query) - {*first.query, *_passed_on(url)}:
+                fix = "Move them to the first URL."
+                problems.append(f"{what} has options, but all hosts share them. {fix}")
             if SCHEMES[url.scheme] is SCHEMES[first.scheme]:
                 urls.append(url._replace(path=url.path or first.path))
             else:
@@ -352,7 +439,8 @@ class Broker:
                 problems.append(
                     f"{name} has no meaning for {urls[0].scheme}://, only for {fit}. Leave it out."
                 )
-        if self.tls is not None and any(url.scheme == scheme.name for url in urls):
+        plain = any(url.scheme != scheme.tls_name for url in urls)
+        if self.tls is not None and plain:
             fix = f"Use {scheme.tls_name}://."
             problems.append(f"tls is given, but {scheme.name}:// is not encrypted. {fix}")
         return problems + scheme.problems(self, urls)

@@ -2,33 +2,45 @@
 process.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from actors.messages import Decided
-from actors.model import Message, Target
+from actors.model import Message, Outgoing, Target
+from actors.ports import BrokerClient
 from actors.promise import SAFE, Promise
 from actors.subscription.control import SubscriptionControl
+from eventbus._errors import ConfigError
 from eventbus._event import Receipt
 
 
 class HandlerContext:
     """Ties what a handler publishes to the events that it is handling, and settles those events."""
 
-    __slots__ = ("calling", "control", "receipts")
+    __slots__ = ("calling", "control", "deadline", "receipts")
 
     def __init__(self, control: SubscriptionControl | None) -> None:
         self.control = control
         """None in a worker process, whose subscription is in its parent."""
         self.calling: tuple[int, ...] = ()
         """The serials of the running call; none between calls."""
+        self.deadline = math.inf
+        """When the running call times out, if it went through `Invoker.begin`."""
         self.receipts: list[Receipt] = []
         """What the running call has published that was not safe at once."""
 
     def pending_publishes(self) -> tuple[Receipt, ...]:
         """What must be safe before an ack. A failure that the handler has caught is its own."""
         return tuple(r for r in self.receipts.copy() if r._outcome is not SAFE and not r._told)
+
+    def told_of(self, unsent: Iterable[Outgoing]) -> None:
+        """The handler has stopped another bus, and gets these as `Unsent`."""
+        promises = {one.promise._combined or one.promise for one in unsent}
+        for receipt in self.receipts:
+            if receipt in promises:
+                receipt._told = True
 
     def decide(self, decision: Decided) -> None:
         """Send the Subscription a settlement. From any thread."""
@@ -40,6 +52,15 @@ class HandlerContext:
 
 current: ContextVar[HandlerContext | None] = ContextVar("eventbus_handler", default=None)
 
+emitting: ContextVar[tuple[object, HandlerContext | None] | None] = ContextVar(
+    "eventbus_emitting", default=None
+)
+"""Set during `emit`: the bus, and what `current` was then. If that has changed since, the code runs
+in the handler of a queue that has only inherited this."""
+
+in_lifespan: ContextVar[object] = ContextVar("eventbus_lifespan", default=None)
+"""The runtime whose lifespan is being entered or left by this code."""
+
 overfilled: ContextVar[dict[str, Callable[[], bool]] | None] = ContextVar(
     "eventbus_overfilled", default=None
 )
@@ -48,9 +69,42 @@ topic on which it has gone past the limit, a function that says whether there is
 
 
 def in_handler() -> bool:
-    """Whether this code runs under a handler, where waiting for handlers would never end."""
+    """Whether this code runs under a handler of any bus. See also `Runtime.in_own_handler`."""
     context = current.get()
     return context is not None and bool(context.calling)
+
+
+class OpenTransaction:
+    """The transaction in which a handler is being called."""
+
+    def __init__(self, given: object, database: str | None, *, locks: bool) -> None:
+        self.given = given
+        """The application's connection or session."""
+        self.database = database
+        self.locks = locks
+        """Whether it keeps all others from writing to that database, as on SQLite."""
+        self.is_open = True
+        """A task or a thread that the handler starts may outlive it."""
+        self.deferred: list[Callable[..., Any]] = []
+        """The writes that plain code could not await. They are made by the commit."""
+        self.after_commit: list[Callable[[], object]] = []
+
+
+in_transaction: ContextVar[OpenTransaction | None] = ContextVar(
+    "eventbus_transaction", default=None
+)
+
+
+def check_may_wait_for(brokers: Iterable[BrokerClient], what: str) -> None:
+    """Raise `ConfigError` if the caller's own transaction keeps one of these from writing."""
+    held = in_transaction.get()
+    if held is None or not (held.is_open and held.locks):
+        return
+    if any(one.transport.features.database == held.database for one in brokers):
+        raise ConfigError(
+            f"{what} would wait for ever: this handler's transaction holds SQLite's only write "
+            "lock. Do that in a handler with no transaction=, or use PostgreSQL."
+        )
 
 
 class RelayedEvent(NamedTuple):
@@ -69,6 +123,8 @@ class RelayingBus(Protocol):
 
     modules: tuple[str, ...]
     """In a worker process, the modules whose code made the bus."""
+    copier: Callable[[], Callable[[], object]]
+    """Gives a function that can be pickled, and makes a bus that encodes and routes alike."""
 
     @property
     def was_started(self) -> bool:
@@ -79,6 +135,9 @@ class RelayingBus(Protocol):
 
     def publish_relayed(self, event: RelayedEvent) -> Receipt:
         """Publish an event of a worker process. Raises as `publish` does."""
+
+    def cancel(self, id: str) -> bool:
+        """Do `Bus.cancel`, outside any transaction."""
 
 
 class BusBase:
@@ -91,9 +150,14 @@ class ParentProcess(Protocol):
     """The parent of a worker process, which publishes for the buses that do not run there."""
 
     context: HandlerContext
+    copy_bus: Callable[[], object]
+    """Gives the one unstarted copy of the `Bus` that runs this process's handler."""
 
     def publish(self, bus: RelayingBus, event: RelayedEvent, receipt: Promise) -> None:
         """Return once the parent has accepted the event. Its outcome resolves `receipt` later."""
+
+    def cancel(self, bus: RelayingBus, id: str) -> bool:
+        """Have the parent cancel delayed events."""
 
 
 class ThisProcess:

@@ -2,8 +2,8 @@
 
 import contextlib
 import json
-from collections.abc import Iterable, Sequence
-from typing import Any, Literal, TypeAlias, get_args
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal, TypeAlias, cast
 
 from actors import headers as reserved
 from actors import model
@@ -15,6 +15,7 @@ from actors.promise import Deadline, Failure, Promise, wait_for_all
 from actors.supervision import Setback
 from eventbus import _validation as checks
 from eventbus._addresses import Group, Queue
+from eventbus._context import check_may_wait_for
 from eventbus._errors import ConfigError, NotReady, Refused, StoreError, raise_problems
 from eventbus._event import DeadLetter
 from eventbus._executors.decode import Decoding, EventDecoder
@@ -32,12 +33,14 @@ _Location: TypeAlias = tuple[BrokerClient, QueueSpec]
 
 def dead_letter(local: BrokerClient, broker: str, outgoing: Outgoing, failure: Failure) -> Promise:
     """Keep in the store an event that the broker refused, with where it was going."""
-    target, message, stored = outgoing.target, outgoing.message, Promise()
+    target, message, stored = model.undelayed(outgoing.target), outgoing.message, Promise()
     address: list[object] = [broker]
     if isinstance(target, ToExchange):
         address += ["exchange", *target]
     elif isinstance(target, ToQueue):
         address += ["queue", target.queue.name]
+    if isinstance(delayed := outgoing.target, model.Delayed):
+        address[1:] = "delayed", delayed.due, delayed.scope, address[1:]
     cause = model.DeadLetterCause("refused", failure.text)
     letter = reserved.as_dead(message, OUTBOX.name, cause, 0)
     where = {_ADDRESS: json.dumps(address), _MANDATORY: outgoing.mandatory}
@@ -52,6 +55,8 @@ class DeadLetters:
     def __init__(self, core: Core) -> None:
         self._runtime = core.runtime
         self._subscriber = core.subscriber
+        self.outbox: Callable[[], Sequence[ResolvedQueue]] = tuple
+        """The outbox in the bus's database, if it has one. Its dead letters are `OUTBOX`'s too."""
         self._decoder = EventDecoder(Decoding(known=(core.runtime.codec,), lenient=True))
 
     def list(self, group: object, limit: int) -> Sequence[DeadLetter]:
@@ -71,11 +76,12 @@ class DeadLetters:
         wanted = None if ids is None else _ids(ids)
         name, found = self._find(group)
         retry_stores = self._retry_stores(name, found)
-        if name == OUTBOX.name and action == "replay":
-            return self._resend(wanted)
         moved = self._move_in_memory(name, wanted, action)
         for broker, queue in retry_stores:
-            moved += self._perform(broker, MoveDead(queue, action, wanted))
+            if queue == OUTBOX and action == "replay":
+                moved += self._resend(wanted)
+            else:
+                moved += self._perform(broker, MoveDead(queue, action, wanted))
         return moved
 
     def delete(self, address: object) -> None:
@@ -99,7 +105,7 @@ class DeadLetters:
             return group.name, subscriber.dedicated(group, "dead_letters")
         raise_problems(checks.name("group", group))
         if (name := str(group)) == OUTBOX.name:
-            return name, [ResolvedQueue((runtime.brokers.local,), OUTBOX)]
+            return name, [ResolvedQueue((runtime.brokers.local,), OUTBOX), *self.outbox()]
         found = [one for one in subscriber.registry.known.copy().values() if one.queue.name == name]
         if found or name in subscriber.dead_letters:
             return name, found
@@ -124,6 +130,8 @@ class DeadLetters:
         return tuple(found.values())
 
     def _perform(self, broker: BrokerClient, operation: AdminOperation) -> Any:
+        if not isinstance(operation, ListDead):
+            check_may_wait_for([broker], "This call")
         if broker.in_process and self._runtime.brokers.stored:
             self._runtime.started()
         try:
@@ -177,18 +185,13 @@ class DeadLetters:
 
     def _letter(self, group: str, message: Message, queues: Sequence[QueueSpec]) -> DeadLetter:
         has_topic = "/" in message.topic and _has_topic(message, queues)
-        event = self._decoder.detached(reserved.replayed(message), has_topic=has_topic)
-        claimed = message.headers.get(reserved.DEAD_REASON)
-        reason: Any = claimed if claimed in get_args(model.Reason) else "failed"
-        error = str(message.headers.get(reserved.DEAD_ERROR, ""))
-        attempts = reserved.count(message.headers.get(reserved.DEAD_ATTEMPTS))
-        return DeadLetter(event, group, reason, error, attempts)
+        return self._decoder.dead_letter(group, message, has_topic=has_topic)
 
 
 def _has_topic(letter: Message, queues: Sequence[QueueSpec]) -> bool:
     """Whether it went to a topic. A queue's name or an exchange's key is shown as it is."""
-    if OUTBOX in queues:
-        return _target(json.loads(letter.headers[_ADDRESS])[1:]) is TOPIC
+    if OUTBOX in queues and _ADDRESS in letter.headers:
+        return model.undelayed(_target(json.loads(letter.headers[_ADDRESS])[1:])) is TOPIC
     return not any(
         queue.name == letter.topic or any(binding.exchange for binding in queue.bindings)
         for queue in queues
@@ -213,4 +216,6 @@ def _target(address: Sequence[Any]) -> Target:
             return ToExchange(name, kind)
         case ["queue", name]:
             return ToQueue(QueueSpec("queue", name, owned=False))
+        case ["delayed", due, scope, final]:
+            return model.Delayed(cast(Any, _target(final)), due, scope=scope)
     return TOPIC

@@ -23,6 +23,10 @@ class ConfigError(BusError, ValueError):
         return "\n  - ".join((f"{len(self.problems)} problems:", *self.problems))
 
 
+class UnknownOption(ConfigError, TypeError):
+    """A call was given a keyword that it does not have, for which Python raises `TypeError`."""
+
+
 class EncodeError(BusError):
     """The data or a header cannot be encoded."""
 
@@ -33,6 +37,10 @@ class TooLarge(BusError):
 
 class Full(BusError):
     """There was no room for the event in time. It was not accepted."""
+
+
+class NoTransaction(Full):
+    """A handler's transaction could not begin. As with `Full`, its event is not to blame."""
 
 
 class Refused(BusError):

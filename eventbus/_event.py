@@ -2,27 +2,34 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol
 
 import msgspec
+from pyrsistent.typing import PMap
 
 from actors import promise as promises
 from actors.messages import Decided
+from actors.model import Delivery, Reason
 from actors.promise import Failure
-from eventbus._errors import BusError, error_for
-from eventbus._validation import seconds
+from eventbus._errors import BusError, NotReady, error_for
+from eventbus._validation import delay, seconds
 
 if TYPE_CHECKING:
-    from pyrsistent.typing import PMap
     from typing_extensions import TypeVar
-
-    from actors.model import Delivery, Reason
 
     T = TypeVar("T", default=Any)
 else:
     from typing import TypeVar
 
     T = TypeVar("T")
+
+
+NOT_STARTED = "The bus is not started. Call start(), or use `with bus:`."
+START_GRACE = 5.0
+"""How long a wait with no timeout gives another thread to start the bus."""
 
 
 class Settler(Protocol):
@@ -41,6 +48,13 @@ class Event(msgspec.Struct, Generic[T], frozen=True, eq=False):
     _delivery: Delivery
     _serial: int = 0
     _settler: Settler | None = None
+    subscription: str | None = None
+    """The name of the subscription that it is delivered to."""
+    _readings: tuple[tuple[str] | tuple[str, Any], ...] = ()
+    """In a router's group, its topic for each matching handler after the first, with its data if
+    that is of another type."""
+    transaction: Any = None
+    """With `subscribe(transaction=)`, the session or connection in which it is being handled."""
 
     @property
     def body(self) -> bytes:
@@ -79,6 +93,16 @@ class Event(msgspec.Struct, Generic[T], frozen=True, eq=False):
         return self._delivery.message.reply_to
 
     @property
+    def priority(self) -> int | None:
+        """From 0 to 255. It changes the order only in a broker's queue that has priorities."""
+        return self._delivery.message.properties.priority
+
+    @property
+    def type(self) -> str | None:
+        """What the publisher calls this kind of event."""
+        return self._delivery.message.properties.type
+
+    @property
     def attempt(self) -> int:
         """Counts from 1."""
         return self._delivery.message.attempt or 1
@@ -110,8 +134,8 @@ class Event(msgspec.Struct, Generic[T], frozen=True, eq=False):
     ) -> None:
         if self._settler is None:
             raise BusError(
-                "This event is not being delivered, so it cannot be settled. "
-                "For a dead letter, use bus.replay or bus.discard."
+                "This event is not being delivered from a queue, so it cannot be settled. In an "
+                "inline handler, return or raise. For a dead letter, use bus.replay or bus.discard."
             )
         self._settler.decide(Decided(self._serial, verb, bool(multiple), bool(requeue), reason))
 
@@ -120,6 +144,14 @@ class Event(msgspec.Struct, Generic[T], frozen=True, eq=False):
 
     def __rich_repr__(self) -> list[tuple[str, Any]]:
         return [("topic", self.topic), ("id", self.id), ("data", self.data)]
+
+
+class Defer(BusError):
+    """Raise this in a handler to have its event come again later, at no cost in attempts."""
+
+    def __init__(self, seconds: float | timedelta) -> None:
+        self.seconds = delay("Defer's delay", seconds)
+        super().__init__(self.seconds)
 
 
 class DeadLetter(msgspec.Struct, frozen=True):
@@ -139,6 +171,10 @@ class Receipt(promises.Promise):
     """The event's id."""
     _told = False
     """Whether a caller has been given its failure, and so answers for it."""
+    _unstarted: bool = False
+    """Whether the event waits for the first start of its bus."""
+    _check_wait: Callable[[], None] | None = None
+    """Raises if waiting for it could tell nothing, or would never end."""
 
     @property
     def done(self) -> bool:
@@ -149,17 +185,31 @@ class Receipt(promises.Promise):
         """Return once the event is confirmed by the broker, or committed to the store.
 
         Raises `Refused`, `Unroutable`, `StoreError`, or `Closed` if the bus stopped first. After
-        `TimeoutError` the event may still go out.
+        `TimeoutError` the event may still go out, as after `NotReady` from a bus that is not
+        started.
         """
-        outcome = self._outcome or promises.wait(self, seconds(timeout))
-        if outcome is None:
-            raise TimeoutError(
-                f"Event {self.id!r} is not safe after {timeout:g} s, and may still go out. "
-                "bus.status() says what it waits for."
-            )
-        if isinstance(outcome, Failure):
+        if self._check_wait is not None:
+            self._check_wait()
+        while self._outcome is None:
+            promises.wait(self, self._next_wait(timeout))
+            self._check_waited(timeout)
+        if isinstance(outcome := self._outcome, Failure):
             self._told = True
             raise error_for(outcome)
+
+    def _next_wait(self, timeout: float | None) -> float:
+        limit = seconds(timeout)
+        return START_GRACE if self._unstarted and limit == math.inf else limit
+
+    def _check_waited(self, timeout: float | None) -> None:
+        """Raise if there is no outcome after a wait of `_next_wait`, unless another is due."""
+        if self._outcome is None and seconds(timeout) < math.inf:
+            why = NOT_STARTED if self._unstarted else "bus.status() says what it waits for."
+            raise TimeoutError(
+                f"Event {self.id!r} is not safe after {timeout:g} s, and may still go out. {why}"
+            )
+        if self._outcome is None and self._unstarted:
+            raise NotReady(f"Event {self.id!r} cannot go out. {NOT_STARTED}")
 
     def __repr__(self) -> str:
         outcome = self._outcome

@@ -6,7 +6,7 @@ from typing import Any
 
 from pyrsistent import PMap, pmap
 
-from actors.headers import ATTEMPT, TOPIC
+from actors.headers import CONSUMED
 from actors.model import EMPTY
 from eventbus._errors import ConfigError, EncodeError, TooLarge
 from eventbus._topics import UNFIT
@@ -35,14 +35,14 @@ def freeze(headers: Mapping[str, Any] | None) -> PMap[str, Any]:
     if len(headers) > MAX_HEADERS:
         cause = f"There are {len(headers)} headers, and the limit is {MAX_HEADERS}."
         raise TooLarge(f"{cause} Put the rest in the data.")
-    if TOPIC in headers or ATTEMPT in headers:
-        name = TOPIC if TOPIC in headers else ATTEMPT
+    if not CONSUMED.isdisjoint(headers):
+        name = min(CONSUMED.intersection(headers))
         raise EncodeError(f"The header {name!r} is the bus's own. Choose another name.")
     return _table(headers, None, 0, MAX_BYTES)[0]
 
 
 def check_text(field: str, value: object) -> str:
-    """An id, correlation id or content type that every protocol can carry, or `ConfigError`."""
+    """An id, a type or a like property that every protocol can carry, or `ConfigError`."""
     if not isinstance(value, str):
         raise ConfigError(f"{field} must be a str, not {type(value).__name__}. Use str() on it.")
     if not value.isprintable() and (found := UNFIT.search(value)):

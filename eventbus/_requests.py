@@ -7,10 +7,11 @@ import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
-from time import monotonic, time
+from time import time
 from typing import Any, NamedTuple
 
 from actors import promise as promises
+from actors.log import log_event
 from actors.messages import Succeeded
 from actors.model import (
     EMPTY,
@@ -27,17 +28,17 @@ from actors.ports import UNBOUNDED, BrokerClient
 from actors.promise import Deadline, Promise
 from actors.subscription.control import Executor, Handler, Lease, SubscriptionControl
 from actors.supervision import Ref
+from actors.supervision._clock import monotonic
 from eventbus import _validation as checks
+from eventbus._addresses import addressed
 from eventbus._codecs import REFERENCE, resolve
-from eventbus._context import current, in_handler, parent_process
+from eventbus._context import check_may_wait_for, current, overfilled, parent_process
 from eventbus._errors import Closed, ConfigError, Full, RemoteError, error_for, raise_problems
 from eventbus._event import Event, Receipt
 from eventbus._executors.decode import Decoding, EventDecoder
 from eventbus._headers import freeze
 from eventbus._options import LONGEST_DELAY, PublishOptions
 from eventbus._runtime import Core
-
-log = logging.getLogger("eventbus")
 
 ERROR_HEADER = "eventbus-error"
 _WINDOW = 1000
@@ -64,8 +65,9 @@ class Responder:
         line = "".join(c if c.isprintable() else " " for c in text[:1000])
         try:
             self._send(request, line, freeze({ERROR_HEADER: line}))
-        except Exception:
-            log.exception("The error of request %r could not be sent back", request.message.id)
+        except Exception as error:
+            asked, text = request.message, "The error of request %r could not be sent back"
+            log_event(logging.ERROR, asked, None, text, asked.id, error=error)
 
     def _broker_of(self, request: Delivery) -> BrokerClient:
         brokers, origin = self._runtime.brokers, request.origin
@@ -168,6 +170,7 @@ class Requester:
         reply_type: object,
     ) -> Any:
         """Send a request, and block until its reply comes."""
+        address, data = addressed(address, data)
         deadline = self.deadline(timeout)
         pending = self.send(address, data, deadline, headers, reply_type, wait_for_room=True)
         try:
@@ -197,6 +200,7 @@ class Requester:
         """Publish a request. If there is no room for it, its reply fails with `Full`."""
         self._check_started()
         route, decoder = self._publisher.route(address), self._decoder(reply_type)
+        check_may_wait_for(route.brokers, "A request")
         queues, token = self._reply_queues(route.brokers), self._publisher.new_id()
         pending = self.waiting[token] = PendingRequest(Future(), decoder, queues, {})
         pending.reply.add_done_callback(lambda _: self.waiting.pop(token, None))
@@ -236,6 +240,8 @@ class Requester:
         unready = health.unready.copy().values() if health else ()
         cause = next((one.message for one in unready if not one.starting), None)
         hint = f"The bus is not ready: {cause}" if cause else "Its handler is slow, busy or away."
+        if overfilled.get() is not None and not cause:
+            hint += " If a coroutine made this call without await, it blocked the loop meanwhile."
         return TimeoutError(
             f"The request to {address!r} has no answer after {deadline.timeout:g} s. {hint}"
         )
@@ -246,7 +252,7 @@ class Requester:
                 "A handler with processes=True cannot make a request through its parent's bus. "
                 "Use threads, or start another Bus in the child."
             )
-        if not in_handler():
+        if not self._runtime.in_own_handler():
             self._runtime.check_open()
         self._runtime.started()
 

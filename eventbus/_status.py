@@ -7,21 +7,24 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any, NamedTuple, TypeAlias
 
 from pyrsistent import pmap
 
-from actors.health import ComponentState, Readiness, all_ready
+from actors.health import ComponentState, HealthRegistry, Readiness, all_ready
 from actors.model import EMPTY, TOPIC, Message, Outgoing
 from actors.plan import SubscriptionSpec
 from actors.ports import UNBOUNDED
 from actors.promise import Promise
 from eventbus._codecs import resolve
+from eventbus._executors.invoke import HandlerInvoker
 from eventbus._runtime import waiting
 from eventbus._runtime.brokers import SYSTEM
 from eventbus._runtime.runtime import BusState, Runtime
 from eventbus._runtime.waiting import shown
 from eventbus._validation import printable
+from eventbus.transports.memory._publisher import MemoryProducer
 
 Components: TypeAlias = Mapping[str, ComponentState]
 
@@ -67,6 +70,22 @@ class PartStatus:
 
 
 @dataclass(frozen=True)
+class ScheduleStatus:
+    """The status of one schedule. Its ticks are in UTC."""
+
+    ready: bool
+    message: str
+    last: datetime | None
+    """The last tick that this bus has published, or has left to a replica."""
+    next: datetime | None
+
+    def as_dict(self) -> dict[str, Any]:
+        """Plain values, ready for JSON."""
+        last, upcoming = (tick and tick.isoformat() for tick in (self.last, self.next))
+        return {"ready": self.ready, "message": self.message, "last": last, "next": upcoming}
+
+
+@dataclass(frozen=True)
 class Status:
     """How a bus is at one moment. `str` of it draws the actor tree."""
 
@@ -81,6 +100,7 @@ class Status:
     subscriptions: Mapping[str, PartStatus]
     connectors: Mapping[str, PartStatus]
     forwarders: Mapping[str, PartStatus]
+    schedules: Mapping[str, ScheduleStatus] = EMPTY
     _tree: tuple[Node, ...] = field(default=(), repr=False, compare=False)
 
     def as_dict(self) -> dict[str, Any]:
@@ -88,7 +108,7 @@ class Status:
         result: dict[str, Any] = {
             name: getattr(self, name) for name in ("ready", "live", "message", "pending")
         }
-        for section in ("connections", "subscriptions", "connectors", "forwarders"):
+        for section in ("connections", "subscriptions", "connectors", "forwarders", "schedules"):
             components = sorted(getattr(self, section).items())
             result[section] = {name: component.as_dict() for name, component in components}
         return result
@@ -119,7 +139,7 @@ class Forwarding:
     counters: dict[str, int]
 
 
-def status_of(runtime: Runtime) -> Status:
+def status_of(runtime: Runtime, schedules: Mapping[str, ScheduleStatus] = EMPTY) -> Status:
     """Read a bus's status. This takes no lock, so it is safe in a signal handler, and in
     trouble.
     """
@@ -137,11 +157,11 @@ def status_of(runtime: Runtime) -> Status:
         for component in components.values()
         if component.role == "Connection"
     }
-    if health is not None and health.failed_publishes:
+    if health is not None and (troubles := _local_counters(runtime, health)):
         # With no subscription yet, the in-process broker has no Connection to show them on.
         name = waiting.shown(f"{runtime.brokers.local.name}/in")
         local = connections.get(name) or _part(runtime, None, "connected to this process", {})
-        counters = {"reconnects": 0, **local.counters, "failed": health.failed_publishes}
+        counters = {"reconnects": 0, **local.counters, **troubles}
         connections[name] = local._replace(counters=counters)
     ready, message = waiting.readiness(runtime, components)
     return Status(
@@ -153,6 +173,7 @@ def status_of(runtime: Runtime) -> Status:
         subscriptions=_public(subscriptions),
         connectors=_public(connectors),
         forwarders=_public(forwarders),
+        schedules=schedules,
         _tree=(
             *_tree(runtime, components, connections, subscriptions),
             *(Node(f"Connector {name}: {one.message}") for name, one in connectors.items()),
@@ -160,8 +181,24 @@ def status_of(runtime: Runtime) -> Status:
                 Node(f"Forwarder {n}: {one.message}", (), one.counters)
                 for n, one in forwarders.items()
             ),
+            *(
+                Node(f"Schedule {n}: {one.message} (last {one.last or 'none'}, next {one.next})")
+                for n, one in sorted(schedules.items())
+            ),
         ),
     )
+
+
+def _local_counters(runtime: Runtime, health: HealthRegistry) -> dict[str, int]:
+    """What has gone wrong in this process's queues and store. Counters at 0 are left out."""
+    producer, store = runtime.brokers.local.producer, runtime.store
+    assert isinstance(producer, MemoryProducer)
+    counters = {
+        "failed": health.failed_publishes,
+        "overflowed": producer.overflowed,
+        "store_full": 0 if store is None else store.times_full,
+    }
+    return {name: count for name, count in counters.items() if count}
 
 
 def _public(parts: Mapping[str, _Part]) -> Mapping[str, PartStatus]:
@@ -183,7 +220,7 @@ def _subscription(runtime: Runtime, spec: SubscriptionSpec, components: Componen
     counters, message = Counter(dict.fromkeys((*_SUBSCRIPTION_COUNTERS, "workers"), 0)), "running"
     if (control := runtime.resources.controls.get(spec.key)) is not None:
         counters.update(dict(control.counters), workers=control.workers)
-        message = "paused" if control.paused else message
+        message = "paused" if control.paused else control.breaker_open or message
     unready = waiting.first_unready(waiting.subscription_keys(spec, components), components)
     return _part(runtime, unready, message, counters)
 
@@ -273,7 +310,7 @@ def _tree(
             node = Node(f"Channel {use}: {component.message}")
             channels.setdefault(component.parent, []).append(node)
     for key, component in components.items():
-        if component.role in ("Store", "Tracer"):
+        if component.role in ("Store", "Tracer", "Timers", "Scheduler"):
             yield Node(f"{component.role}: {component.message}")
         elif component.role == "Connection":
             status = connections[waiting.shown(key)]
@@ -300,6 +337,12 @@ class Announcer:
         self._ready = False
         runtime.on_change.append(self._changed)
         runtime.on_stopped += self._up.clear, self._bridges.clear
+
+    def follow(self, invoker: HandlerInvoker) -> None:
+        """Announce when a subscription's breaker opens or closes."""
+        invoker.announce_breaker = lambda name, text, opened: self._publish(
+            f"breaker.{'open' if opened else 'closed'}", name, True, text
+        )
 
     def _changed(self, component: ComponentState | None) -> None:
         runtime = self._runtime

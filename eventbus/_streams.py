@@ -10,22 +10,22 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Collection
 from contextvars import Context, copy_context
-from threading import Thread
-from time import monotonic
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Generic, Self
 
 from actors.model import DeadLetterCause
 from actors.promise import Deadline
 from actors.subscription.control import Executor, Lease, SubscriptionControl
 from actors.supervision import Ref
+from actors.supervision._clock import monotonic
+from actors.supervision._threads import Condition, Thread
 from eventbus._context import HandlerContext
 from eventbus._errors import BusError, Closed, ConfigError, Reject, raise_problems
-from eventbus._event import Event
+from eventbus._event import NOT_STARTED, Defer, Event, T
 from eventbus._executors.invoke import Call, Invoker
 from eventbus._options import SubscribeOptions, unknown_options
 from eventbus._runtime import Core
 from eventbus._runtime.runtime import BusState
-from eventbus._runtime.subscribe import Subscription
+from eventbus._runtime.subscription import Subscription
 from eventbus._validation import seconds
 
 if TYPE_CHECKING:
@@ -40,8 +40,17 @@ _PREFETCH_SECONDS = 0.1
 """How much work a subscription fetches ahead."""
 _IDLE_TIMEOUT, _BUSY_TIMEOUT = 0.25, 1.0
 """How long a stop waits for the next read, without a current event and with one."""
-_NOT_FOR_OBSERVERS = ("workers", "processes", "timeout")
-_NOT_FOR_STREAMS = (*_NOT_FOR_OBSERVERS, "batch")
+_NOT_FOR_OBSERVERS = (
+    "workers",
+    "processes",
+    "timeout",
+    "initializer",
+    "inline",
+    "once",
+    "weak",
+    "transaction",
+)
+_NOT_FOR_STREAMS = (*_NOT_FOR_OBSERVERS, "batch", "max_crashes", "middleware", "breaker")
 
 
 def _options(who: str, given: dict[str, Any], unfit: Collection[str], why: str) -> SubscribeOptions:
@@ -64,7 +73,7 @@ class StreamExecutor(Executor):
     """
 
     def __init__(self, core: Core, address: object, options: SubscribeOptions) -> None:
-        self.changed = threading.Condition()
+        self.changed = Condition()
         self.ended = False
         self.waiting: list[Callable[[], None]] = []
         """For each reader that waits for an event now, what wakes it."""
@@ -171,7 +180,7 @@ class StreamExecutor(Executor):
         retried = self._invoker.options.retry is not None
         if error is None:
             variables.run(call.returned)
-        elif isinstance(error, Reject) or (retried and isinstance(error, Exception)):
+        elif isinstance(error, Reject | Defer) or (retried and isinstance(error, Exception)):
             variables.run(call.raised, error)
         else:
             seen = error if isinstance(error, BaseException) else None
@@ -215,7 +224,10 @@ class StreamBase:
     """What plain and async streams have in common."""
 
     def __init__(self, core: Core, address: object, options: dict[str, Any]) -> None:
+        options = {n: v for n, v in options.items() if (n, v) != ("max_crashes", None)}
         checked = _options("A stream", options, _NOT_FOR_STREAMS, "its reader makes the calls")
+        # An event may wait for its reader when the process dies, so no crash can be blamed on it.
+        checked = dataclasses.replace(checked, max_crashes=None)
         self._executor = executor = StreamExecutor(core, address, checked)
         # `for event in bus.stream(...)` has no block to end.
         weakref.finalize(self, executor.abandon_later).atexit = False
@@ -226,7 +238,8 @@ class StreamBase:
         return self._executor.subscription.name
 
     def _timed_out(self, timeout: float | None) -> TimeoutError:
-        return TimeoutError(f"No event came to {self.name!r} within {timeout:g} s.")
+        why = f" {NOT_STARTED}" if self._executor._runtime.state is BusState.NEW else ""
+        return TimeoutError(f"No event came to {self.name!r} within {timeout:g} s.{why}")
 
     def _closed(self) -> Closed:
         return Closed(f"The stream {self.name!r} has ended: it was closed, or the bus stopped.")
@@ -235,7 +248,7 @@ class StreamBase:
         return f"<{type(self).__name__} {self.name!r}>"
 
 
-class Stream(StreamBase):
+class Stream(StreamBase, Generic[T]):
     """An iterator of events and a context manager, subscribed from the moment it is made.
 
     An event is acked when the next is asked for, or the block ends cleanly. It has one reader.
@@ -245,7 +258,7 @@ class Stream(StreamBase):
         """Wait until it receives on every broker. Raises `NotReady`, naming the cause."""
         self._executor.subscription.wait_ready(timeout)
 
-    def get(self, timeout: float | None = None) -> Event[Any]:
+    def get(self, timeout: float | None = None) -> Event[T]:
         """The next event. Raises `TimeoutError` if none comes, and `Closed` after the last."""
         if (event := self._next(timeout)) is None:
             raise self._closed()
@@ -258,7 +271,7 @@ class Stream(StreamBase):
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> Event[Any]:
+    def __next__(self) -> Event[T]:
         if (event := self._next(None)) is None:
             raise StopIteration
         return event

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable
+from datetime import timedelta
 
 from eventbus._errors import ConfigError
 
 _MAX_NAME = 200
+YEAR = 366 * 86_400
 
 
 def whole(field: str, value: object, most: int = 2**63 - 1) -> list[str]:
@@ -62,6 +64,16 @@ def seconds(timeout: float | None) -> float:
     return timeout
 
 
+def delay(field: str, value: float | timedelta) -> float:
+    """A wait of up to a year, in seconds. Raises `ConfigError`."""
+    wait = value.total_seconds() if isinstance(value, timedelta) else value
+    if problems := number(field, wait, 0):
+        raise ConfigError(*problems)
+    if wait > YEAR:
+        raise ConfigError(f"{field} is at most a year: {YEAR:,} seconds. Is {value!r} in seconds?")
+    return float(wait)
+
+
 def suggest(wrong: object, choices: Iterable[str]) -> str:
     """A sentence or two that name the nearest choice, if one is near, and all of them."""
     from difflib import get_close_matches
@@ -77,6 +89,13 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def unquoted(text: str) -> str:
+    """Pasted text, without a byte order mark and without the spaces and quotes around it."""
+    text = text.lstrip("\ufeff").strip()
+    quoted = text[:1] + text[-1:] in ('""', "''", "\u201c\u201d", "\u2018\u2019")
+    return text[1:-1].strip() if quoted else text
 
 
 def counted(count: int, noun: str) -> str:

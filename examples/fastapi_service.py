@@ -10,7 +10,7 @@ from fastapi import FastAPI, HTTPException
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 
-from eventbus import BusError, Event
+from eventbus import BusError, Closed, Event, Refused
 from eventbus.aio import AsyncBus
 
 
@@ -19,7 +19,13 @@ class Order(BaseModel):
     total: float
 
 
-bus = AsyncBus(os.environ.get("EVENTBUS_BROKER"), name="shop")
+PATIENCE = 5  # Seconds.
+
+# With no URL, a bus would keep its events in this process. So the variable has no default.
+if not (broker := os.environ.get("EVENTBUS_BROKER")):
+    raise RuntimeError("Set EVENTBUS_BROKER to the broker's URL, such as amqp://localhost.")
+
+bus = AsyncBus(broker, name="shop")
 invoices: dict[int, float] = {}
 
 
@@ -40,11 +46,18 @@ app = FastAPI(lifespan=lifespan)
 @app.post("/orders", status_code=202)
 async def create(order: Order):
     try:
-        receipt = await bus.publish("orders.created", order, timeout=5)
-        await receipt.wait(5)
-    except (BusError, TimeoutError) as error:
-        raise HTTPException(503, "The order is not confirmed. Try again.") from error
-    return {"event": receipt.id}
+        receipt = await bus.publish("orders.created", order, timeout=PATIENCE)
+    except BusError as error:
+        raise HTTPException(503, "The order was not accepted. Try again.") from error
+    try:
+        await receipt.wait(PATIENCE)
+    except Refused as error:
+        raise HTTPException(503, "The broker refused the order. Try again.") from error
+    except (TimeoutError, Closed):
+        # The event may have gone out, or still go, so a client that retried an error would order
+        # twice. It is lost if this process ends before the broker is back: `store=` prevents that.
+        return {"event": receipt.id, "confirmed": False}
+    return {"event": receipt.id, "confirmed": True}
 
 
 @app.get("/invoices")

@@ -10,7 +10,16 @@ import signal
 
 import pytest
 
-from tests.support import Certificates, MissingBroker, Mosquitto, ProtonBroker, Proxy, RabbitMQ
+from tests.support import (
+    Certificates,
+    MissingBroker,
+    Mosquitto,
+    PgBouncer,
+    Postgres,
+    ProtonBroker,
+    Proxy,
+    RabbitMQ,
+)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -127,6 +136,31 @@ def proton_broker(launch):
     return launch(ProtonBroker())
 
 
+@pytest.fixture(scope="session")
+def _postgres(certificates):
+    with Postgres(tls=certificates) as server:
+        yield server
+
+
+@pytest.fixture
+def postgres(_postgres):
+    """The shared PostgreSQL, which offers TLS."""
+    return _postgres.start()
+
+
+@pytest.fixture
+def pg(postgres):
+    """A fresh database on the shared PostgreSQL."""
+    with postgres.database() as fresh:
+        yield fresh
+
+
+@pytest.fixture
+def pgbouncer(postgres, launch):
+    """A PgBouncer in transaction mode for this test alone: `pgbouncer.url_for(pg)`."""
+    return launch(PgBouncer(postgres))
+
+
 @pytest.fixture
 def launch():
     """Start a broker for this test alone: `launch(Mosquitto(persistence=True))`."""
@@ -138,3 +172,9 @@ def launch():
 def proxy(launch):
     """Make proxies that close with the test: `link = proxy(amqp_url)`, then `Bus(link.url)`."""
     return lambda target: launch(Proxy(target))
+
+
+@pytest.fixture
+def prompt_reconnects(monkeypatch):
+    """For a test that cuts links in quick succession: the backoff does not grow from cut to cut."""
+    monkeypatch.setattr("actors.supervision._supervisor._LASTED", 0)

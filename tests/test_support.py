@@ -7,12 +7,14 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pika
 import psutil
+import psycopg
 import pytest
 
-from tests.support import Mosquitto, Process, RabbitCluster, install, wait_until
+from tests.support import Mosquitto, Postgres, Process, RabbitCluster, install, wait_until
 from tests.support.lowest import lowest
 from tests.support.ports import is_listening
 
@@ -43,6 +45,13 @@ def assert_quiet(end):
     with pytest.raises(TimeoutError):
         end.recv(1)
     end.settimeout(5)
+
+
+def is_dead(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def channel(url):
@@ -137,14 +146,7 @@ def test_broker_dies_with_a_killed_test_process(tmp_path):
     with Process([sys.executable, "-c", program], log=log, env=env):
         wait_until(lambda: log.read_text().endswith("\n"), 30)
         broker = psutil.Process(int(log.read_text()))
-
-    def is_dead():
-        try:
-            return broker.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    wait_until(is_dead)
+    wait_until(lambda: is_dead(broker))
 
 
 def test_virtual_host_shows_and_changes_what_the_broker_holds(vhost):
@@ -244,6 +246,71 @@ def test_proton_broker_carries_a_message(proton_broker):
     connection.create_sender("jobs").send(Message(body="hello"))
     assert connection.create_receiver("jobs").receive().body == "hello"
     connection.close()
+
+
+def test_postgres_wants_a_password_commits_to_disk_and_offers_tls(pg, certificates):
+    assert pg.query("SHOW fsync") == pg.query("SHOW synchronous_commit") == [("on",)]
+    with pytest.raises(psycopg.OperationalError, match="password authentication failed"):
+        pg.connect(password="wrong")
+    with psycopg.connect(pg.tls_url, sslmode="verify-full", sslrootcert=certificates.ca_cert) as c:
+        assert c.pgconn.ssl_in_use
+
+
+def test_database_ends_its_own_sessions_and_is_dropped_while_in_use(postgres, pg, launch):
+    bystander = launch(pg.connect(autocommit=True))
+    with postgres.database() as other, other.connect(autocommit=True) as victim:
+        assert other.terminate_backends() == 1
+        with pytest.raises(psycopg.errors.AdminShutdown):
+            victim.execute("SELECT 1")
+        assert other.terminate_backends() == 0
+        launch(other.connect())
+    bystander.execute("SELECT 1")
+    assert not postgres.query("SELECT 1 FROM pg_database WHERE datname = %s", [other.name])
+
+
+def test_killed_postgres_leaves_nothing_behind_and_recovers_its_commits(launch, certificates):
+    postgres = launch(
+        Postgres(tls=certificates, require_client_cert=True, settings={"work_mem": "5MB"})
+    )
+    pg = postgres.database()
+    with pytest.raises(psycopg.OperationalError, match="no encryption"):
+        pg.connect(sslmode="disable")
+    pg.query("CREATE TABLE t AS SELECT 'kept' AS word")
+    writer = pg.connect()
+    writer.execute("INSERT INTO t VALUES ('uncommitted')")
+    backend = psutil.Process(writer.info.backend_pid)
+    assert not [area for area in backend.memory_maps() if area.path.startswith("/dev/shm")]
+    segment = (postgres.folder / "data/postmaster.pid").read_text().splitlines()[6].split()[1]
+
+    postgres.kill()
+    writer.close()
+    assert not postgres.running and not is_listening(postgres.port)
+    wait_until(lambda: is_dead(backend))
+    segments = Path("/proc/sysvipc/shm").read_text().splitlines()
+    assert segment not in [line.split()[1] for line in segments]
+
+    postgres.start()
+    assert "automatic recovery in progress" in postgres.log()
+    assert pg.query("SELECT word FROM t") == [("kept",)]
+    with pg.connect(autocommit=True):
+        postgres.restart()
+    assert postgres.log().count("automatic recovery in progress") == 1
+    assert pg.query("SHOW work_mem") == [("5MB",)]
+
+
+def test_pgbouncer_lends_one_backend_to_two_clients_behind_a_proxy(pg, pgbouncer, proxy, launch):
+    link = proxy(pgbouncer.url_for(pg))
+    clients = [launch(psycopg.connect(link.url, autocommit=True)) for _ in range(2)]
+    assert len({client.execute("SELECT pg_backend_pid()").fetchone() for client in clients}) == 1
+    link.cut()
+    with pytest.raises(psycopg.OperationalError):
+        clients[0].execute("SELECT 1")
+
+
+def test_a_folder_without_postgres_in_the_environment_is_an_error(monkeypatch, tmp_path):
+    monkeypatch.setenv(install.POSTGRES_BIN, str(tmp_path))
+    with pytest.raises(ValueError, match="must name a folder with initdb"):
+        Postgres()
 
 
 SETUP_CFG = """

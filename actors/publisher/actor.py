@@ -2,18 +2,20 @@
 
 import logging
 from collections.abc import Sequence
-from time import monotonic
 from typing import Any, NamedTuple
 
 from actors import messages
 from actors import promise as promises
 from actors.health import HealthRegistry, Readiness
-from actors.model import Change, Outgoing, Row
-from actors.promise import Failure
+from actors.log import log_event
+from actors.model import Change, Outgoing, Row, ToQueue, ToRetry
+from actors.promise import Failure, ValuePromise
 from actors.publisher.backlog import WINDOW
-from actors.publisher.buffer import PublishBuffer
+from actors.publisher.buffer import CopyPromise, PublishBuffer
+from actors.stall import CheckProgress, Stall, StallDetector
 from actors.supervision import Ref
 from actors.supervision._actor import DurableActor, Run
+from actors.supervision._clock import monotonic
 
 log = logging.getLogger("eventbus")
 
@@ -22,10 +24,20 @@ _LOST = Failure("lost", "The connection ended, and an event with persist=False i
 _REREAD_AFTER = 5.0
 _ABSENT_AFTER = 1.0
 """A connected broker that answers sooner is only slow, and none of its events is shed."""
+_UNANSWERED = Stall(
+    "The broker is connected, but has confirmed no event for 5 s. Check its log, its disk and the "
+    "queues that the events go to, and the network."
+)
 
 
 class _Reread(NamedTuple):
     """A timer: try again to read from a store that has failed."""
+
+
+class _Measured(NamedTuple):
+    """The answer to `MeasureUnsent`."""
+
+    unsent: int | None
 
 
 class PublisherActor(DurableActor):
@@ -46,7 +58,14 @@ class PublisherActor(DurableActor):
         self._counters = health.counters(key)
         self._channel: Ref | None = None
         self._may_read = True
+        self._unparked: set[tuple[str, str]] = set()
+        """The queues for which a retry was refused, each with the reason."""
         self._stalled_since: float | None = None
+        subject = f"Publishing to {buffer.broker.removeprefix('$')}"
+        self._detector = StallDetector(self, key, subject, health, self._diagnose)
+        self._progress = 0
+        self._unsent: int | None = 0
+        """What the Connection last said about the bytes that have yet to reach the broker."""
 
     def on_start(self) -> None:
         self._rewind(None)
@@ -57,7 +76,10 @@ class PublisherActor(DurableActor):
                 self._accept(events)
             case messages.Answered(seqs, failure):
                 self._stalled_since = None
+                self._progress += 1
                 self._finish(seqs, failure)
+            case messages.Deferred(seqs):
+                self._backlog.defer(seqs)
             case messages.Committed(failure):
                 saved, keep = failure is None, not self._buffer.down
                 self._resolve(self._backlog.committed(saved=saved, keep_mandatory=keep), failure)
@@ -77,10 +99,15 @@ class PublisherActor(DurableActor):
                     self._rewind(blame)
             case messages.Down():
                 self._buffer.down = True
-                for seq in self._backlog.stored:
-                    promises.resolve(self._backlog.entries[seq].promise)
+                self._resolve(self._backlog.stop_deferring(), None)
             case messages.Shed():
                 self._shed()
+            case CheckProgress():
+                self._check_progress()
+            case _Measured(unsent):
+                # A large body on a slow link gets no answer for long, but is on its way.
+                self._progress += 0 < (unsent or 0) < (self._unsent or 0)
+                self._unsent = unsent
             case _Reread():
                 self._may_read = True
             case _:
@@ -92,9 +119,22 @@ class PublisherActor(DurableActor):
         self._buffer.update_room()
         if self._backlog.flushes:
             self._answer_flushes()
+        self._detector.update(waiting=self._backlog.in_flight > 0, progress=self._progress)
 
     def _take(self) -> list[Any]:
         return self._buffer.take(super()._take)
+
+    def _check_progress(self) -> None:
+        if self._detector.quiet_checks and self._channel is not None:
+            unsent: ValuePromise[int | None] = ValuePromise()
+            promises.when_resolved(unsent, lambda: self.ref.tell(_Measured(unsent.value)))
+            self._channel.tell(messages.MeasureUnsent(unsent))
+        self._detector.check()
+
+    def _diagnose(self) -> Stall | None:
+        reported = f"{self._buffer.broker}/out" in self._health.unready  # As in an alarm.
+        may_be_slow = self._unsent is None and self._backlog.sends_large_bodies
+        return None if reported or may_be_slow else _UNANSWERED
 
     def _shed(self) -> None:
         self._stalled_since = since = self._stalled_since or monotonic()
@@ -140,10 +180,12 @@ class PublisherActor(DurableActor):
         if isinstance(result, Failure):
             self._may_read = False
             self.after(_REREAD_AFTER, _Reread())
+            self._detector.report(None)
             self._health.set(self._key, Readiness.DOWN, result.text)
         elif asked is not None:
             self._backlog.fetched(asked, result)
-            self._health.set(self._key, Readiness.READY)
+            if self._detector.stall is None:
+                self._health.set(self._key, Readiness.READY)
 
     def _send(self) -> None:
         while self._channel is not None and (seqs := self._backlog.sendable()):
@@ -195,11 +237,20 @@ class PublisherActor(DurableActor):
         promises.when_resolved(letter, remove_row)
 
     def _resolve(self, entries: Sequence[Outgoing], failure: Failure | None) -> None:
-        if failure is not None and entries:
+        if failure and len(entries) == 1 and type(retry := entries[0].target) is ToRetry:
+            if (cause := (retry.queue.name, failure.text)) not in self._unparked:
+                self._unparked.add(cause)
+                log.warning("Retries of %r wait in memory: %s", *cause)
+        elif failure is not None and entries:
             self._counters["failed"] += len(entries)
             first = entries[0].message
             more = f" and {len(entries) - 1} more" if len(entries) > 1 else ""
-            log.warning(
+            # A forwarder decides what becomes of such a copy, and reports the cause once.
+            resent = type(entries[0].target) is ToQueue and failure.unavailable
+            reported = type(entries[0].promise) is CopyPromise
+            quiet = reported and (resent or failure.kind == "unroutable")
+            log_event(
+                *(logging.DEBUG if quiet else logging.WARNING, first, None),
                 "Event %r on %r%s did not reach %s: %s",
                 *(first.id, first.topic, more, self._buffer.broker, failure.text),
             )

@@ -2,15 +2,21 @@
 
 from collections import deque
 from collections.abc import Iterable, Sequence
+from itertools import chain, islice
 from typing import NamedTuple
 
 from actors import promise as promises
 from actors.messages import Flush
 from actors.model import Outgoing, Row, ToDead, ToReply, ToRetry
+from actors.ports import EVENT_BYTES
 from actors.store import QueueStatistics
 
 WINDOW = 1000
 """The most publishes that a broker has not answered."""
+_WINDOW_BYTES = 8 << 20
+_OUTSIDE_WINDOW_BYTES = 32 << 20
+_CACHE_BYTES = 8 << 20
+"""How much of what is in the store is also kept in memory."""
 _NEVER = 1 << 62
 _PRIORITY = frozenset((ToRetry, ToDead, ToReply))
 
@@ -20,6 +26,24 @@ class Gap(NamedTuple):
 
     after: int
     through: int
+
+
+class _LargeBodies:
+    """The sizes of the large bodies among some events. A bound on the count covers the others."""
+
+    def __init__(self) -> None:
+        self.sizes: dict[int, int] = {}
+        self.total = 0
+
+    def add(self, seqs: Iterable[int], entries: dict[int, Outgoing]) -> None:
+        for seq in seqs:
+            if (size := len(entries[seq].message.body)) > EVENT_BYTES and seq not in self.sizes:
+                self.sizes[seq] = size
+                self.total += size
+
+    def remove(self, seqs: Iterable[int]) -> None:
+        if self.sizes:
+            self.total -= sum(self.sizes.pop(seq, 0) for seq in seqs)
 
 
 class Backlog:
@@ -47,17 +71,40 @@ class Backlog:
         self._waiting: deque[int | Gap] = deque([Gap(0, stored.last)] if stored.rows else [])
         self._priority: deque[int] = deque()
         self._in_flight: dict[int, None] = {}
+        self._outside_window: set[int] = set()
+        """Events in flight that wait for their own address. Up to `cache` leave the window."""
         self._suspects: set[int] = set()
         """Events that were in flight when the broker hung up over one. They go one at a time."""
         self._covered: set[int] = set()
         """Unanswered events that other brokers have confirmed. The window bounds them."""
+        self._deferred: set[int] = set()
+        """Stored events whose receipts wait for the broker, so that they cannot leave memory."""
+        self._large_held = _LargeBodies()
+        self._large_cached = _LargeBodies()
+        self._large_in_flight = _LargeBodies()
+        self._large_outside_window = _LargeBodies()
         self._expected: dict[str, int] = {}
         self._holds: dict[str, int] = {}
 
     @property
     def held(self) -> int:
-        """How many events have no place but memory."""
-        return len(self.entries) - len(self.stored) - len(self._covered)
+        """How many events have to stay in memory."""
+        return len(self.entries) - len(self.stored) - len(self._covered) + len(self._deferred)
+
+    @property
+    def held_bytes(self) -> int:
+        """The size of the large bodies among those."""
+        return self._large_held.total
+
+    @property
+    def in_flight(self) -> int:
+        """How many events wait for the broker's answer."""
+        return len(self._in_flight)
+
+    @property
+    def sends_large_bodies(self) -> bool:
+        """Whether any of those is large."""
+        return bool(self._large_in_flight.sizes)
 
     @property
     def next_seq(self) -> int:
@@ -73,12 +120,15 @@ class Backlog:
             for entry in batch:
                 if type(entry.target) in _PRIORITY:
                     self.entries[self._next_priority] = entry
+                    self._large_held.add([self._next_priority], self.entries)
                     self._priority.append(self._next_priority)
                     self._next_priority -= 1
             batch = [entry for entry in batch if type(entry.target) not in _PRIORITY]
         seqs = range(self._next, self._next + len(batch))
         self._next = seqs.stop
         self.entries.update(zip(seqs, batch, strict=True))
+        if [entry for entry in batch if len(entry.message.body) > EVENT_BYTES]:
+            self._large_held.add(seqs, self.entries)
         if commit:
             self._committing.append(seqs)
         else:
@@ -91,18 +141,24 @@ class Backlog:
         They leave memory if they were not saved, or if too many wait already. With
         `keep_mandatory`, mandatory ones stay and are not returned: the broker has the last word.
         """
-        answered, waiting = [], self._waiting
+        answered, waiting, large = [], self._waiting, self._large_held.sizes
         for seq in self._committing.popleft():
             entry = self.entries[seq]
             if not entry.spool:
                 waiting.append(seq)
                 continue
-            deferred = saved and keep_mandatory and entry.mandatory
-            if not deferred:
+            if deferred := saved and keep_mandatory and entry.mandatory:
+                self._deferred.add(seq)
+            else:
                 answered.append(entry)
+            fits = len(self.stored) < self._cache
+            if seq in large and not deferred:
+                self._large_held.remove([seq])
+                if fits := fits and saved and self._large_cached.total < _CACHE_BYTES:
+                    self._large_cached.add([seq], self.entries)
             if not saved:
                 del self.entries[seq]
-            elif deferred or len(self.stored) < self._cache:
+            elif deferred or fits:
                 self.stored.add(seq)
                 waiting.append(seq)
             else:
@@ -114,6 +170,13 @@ class Backlog:
                 else:
                     waiting.append(Gap(seq - 1, seq))
         return answered
+
+    def stop_deferring(self) -> list[Outgoing]:
+        """The broker is away. Returns the stored events whose receipts waited for it."""
+        seqs, self._deferred = sorted(self._deferred), set()
+        self._large_held.remove(seqs)
+        self._large_cached.add(seqs, self.entries)
+        return [self.entries[seq] for seq in seqs]
 
     def gap(self) -> Gap | None:
         """What must be read from the store before more can be sent."""
@@ -135,6 +198,7 @@ class Backlog:
             self.stored.add(row.seq)
             self._waiting.appendleft(row.seq)
         self._waiting.rotate(at)
+        self._large_cached.add([row.seq for row in rows], self.entries)
         self.spilled -= len(rows)
 
     def hold(self, key: str, *, first: bool) -> None:
@@ -153,7 +217,10 @@ class Backlog:
 
     def sendable(self) -> list[int]:
         """The events to send now, which count as in flight from here on."""
-        room = (1 if self._suspects else WINDOW) - len(self._in_flight)
+        window = 1 if self._suspects else WINDOW + min(len(self._outside_window), self._cache)
+        room = window - len(self._in_flight)
+        if large := self._large_held.sizes or self._large_cached.sizes or self.sends_large_bodies:
+            room = self._room_in_bytes(room)
         seqs = [self._priority.popleft() for _ in range(min(room, len(self._priority)))]
         waiting = self._waiting
         if waiting and room > len(seqs):
@@ -165,7 +232,26 @@ class Backlog:
                     break
                 seqs.append(seq)
         self._in_flight.update(dict.fromkeys(seqs))
+        if large:
+            self._large_in_flight.add(seqs, self.entries)
         return seqs
+
+    def defer(self, seqs: Iterable[int]) -> None:
+        """Let other events be sent in the place of these, which stay in flight."""
+        seqs = [seq for seq in seqs if seq in self._in_flight]
+        self._outside_window.update(seqs)
+        self._large_outside_window.add(seqs, self.entries)
+
+    def _room_in_bytes(self, most: int) -> int:
+        """How many of the next events start within the window's bytes."""
+        outside = min(self._large_outside_window.total, _OUTSIDE_WINDOW_BYTES)
+        count, total = 0, self._large_in_flight.total - outside
+        for seq in islice(chain(self._priority, self._waiting), max(most, 0)):
+            if total >= _WINDOW_BYTES or isinstance(seq, Gap):
+                break
+            count += 1
+            total += len(self.entries[seq].message.body)
+        return count
 
     def finish(self, seqs: Iterable[int]) -> tuple[list[Outgoing], list[int]]:
         """Forget these. Returns them, and the numbers of those that have a row."""
@@ -174,15 +260,25 @@ class Backlog:
             self._in_flight.pop(seq, None)
         if self._suspects:
             self._suspects.difference_update(seqs)
+        if self._outside_window:
+            self._outside_window.difference_update(seqs)
+            self._large_outside_window.remove(seqs)
         if self._covered:
             self._covered.difference_update(seqs)
+        if self._deferred:
+            self._deferred.difference_update(seqs)
+        for large in (self._large_held, self._large_cached, self._large_in_flight):
+            large.remove(seqs)
         rows = [seq for seq in seqs if seq in self.stored] if self.stored else []
         self.stored.difference_update(rows)
         return list(map(self.entries.pop, seqs)), rows
 
     def rewind(self, *, blame: bool) -> tuple[list[int], list[int]]:
         """The channel has ended. Returns the culprit, if known, and what is never sent twice."""
+        self._large_held.add(self._covered, self.entries)
+        self._large_in_flight, self._large_outside_window = _LargeBodies(), _LargeBodies()
         in_flight, self._in_flight, self._covered = list(self._in_flight), {}, set()
+        self._outside_window.clear()
         if blame and len(in_flight) == 1 and in_flight[0] in self._suspects:
             return in_flight, []
         again = [seq for seq in in_flight if self.entries[seq].message.persist]
@@ -201,6 +297,7 @@ class Backlog:
         self._covered.update(
             seq for seq in unstored if promises.is_safe_elsewhere(self.entries[seq].promise)
         )
+        self._large_held.remove(self._covered)
         most += max(self.held - self._cache, 0)
         shed: list[int] = []
         kept: list[int | Gap] = []

@@ -3,20 +3,32 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from time import monotonic
 from typing import Any
 
 from actors import promise as promises
 from actors.messages import Committed, Flush, Hold, Release, Shed
 from actors.model import Outgoing, QueueSpec
-from actors.ports import UNBOUNDED, Producer
+from actors.ports import EVENT_BYTES, UNBOUNDED, Producer
 from actors.promise import Failure, Promise
 from actors.publisher.backlog import Backlog
 from actors.store import QueueStatistics, StoreClient
 from actors.supervision._actor import Run
+from actors.supervision._clock import monotonic
 from actors.supervision._mailbox import Mailbox
+from actors.supervision._threads import Condition, release_if_held
 
 _STORE_POLL = 0.05
+_LEAST_BYTES = 10_000 * EVENT_BYTES
+"""A `max_pending` below the default does not lower the bound in bytes."""
+_COMMIT_BYTES = 8 << 20
+"""How much may be on its way to the store, which makes copies of what it writes."""
+
+
+class CopyPromise(Promise):
+    """The promise of a forwarded copy. One that is unsent is not lost: its queue still has it."""
+
+    shares: "dict[str, CopyPromise] | None" = None
+    """With several brokers, the promise for each that was given the copy."""
 
 
 class PublishBuffer(Producer):
@@ -32,13 +44,14 @@ class PublishBuffer(Producer):
         self.broker = broker
         self.stored_queue = f"out:{broker}"
         self.limit = limit
+        self._byte_limit = max(limit * EVENT_BYTES, _LEAST_BYTES)
         self.dead_letter = dead_letter
         """Keeps an event that the broker refused after the store had called it safe."""
         self.store: StoreClient | None = None
         self.mailbox = Mailbox()
         self._moving = threading.RLock()
         """Held while events move from one place to the next, so that each is counted once."""
-        self._room = threading.Condition()
+        self._room = Condition()
         self._waiters = 0
         self._closed: Failure | None = None
         self._reset(QueueStatistics())
@@ -48,6 +61,10 @@ class PublishBuffer(Producer):
         self.down = False
         self._held = 0
         """How many events take up room outside the mailbox."""
+        self._held_bytes = 0
+        self._queued_bytes = 0
+        """Of large bodies: outside the mailbox, and in it. Threads that race may miscount, but the
+        actor sets both anew in every turn."""
         self._taken = 0
         """How many events have left the mailbox, and are not yet in the backlog."""
         self._claims: deque[int] = deque()
@@ -66,25 +83,33 @@ class PublishBuffer(Producer):
     def put(self, outgoing: Outgoing, reserve: int = 0) -> bool:
         if len(self.mailbox) + self._held >= self.limit + reserve:
             return False
+        size = len(outgoing.message.body)
+        if size > EVENT_BYTES and not self._has_bytes(reserve):
+            return False
         if outgoing.spool and self.store is not None:
-            size = len(outgoing.message.body)
-            if reserve < UNBOUNDED and not self.store.has_room(size):
+            if not self._store_has_room(self.store, size, reserve):
                 return False
-            self._claims.append(self.store.claim(size))
-        self.mailbox.put(outgoing)
+            # Python acts on a signal only at a call, so none can part a claim from its event.
+            claims = self._claims
+            claims += (self.store.claim(size),)
+        if size > EVENT_BYTES:
+            self._queued_bytes += size
+        self.mailbox.append(outgoing)
+        self.mailbox.wake()
         if self._closed is not None:
             self._fail_late(self._closed)
         return True
 
     def wait_for_room(self, outgoing: Outgoing, reserve: int, timeout: float) -> bool:
         deadline = monotonic() + timeout
-        store = self.store if outgoing.spool else None
+        store, size = self.store if outgoing.spool else None, len(outgoing.message.body)
         with self._room:
             self._waiters += 1
             try:
                 while self._closed is None:
-                    stored = store is None or store.has_room(len(outgoing.message.body))
-                    if stored and len(self.mailbox) + self._held < self.limit + reserve:
+                    stored = store is None or self._store_has_room(store, size, reserve)
+                    fits = size <= EVENT_BYTES or self._has_bytes(reserve)
+                    if stored and fits and len(self.mailbox) + self._held < self.limit + reserve:
                         break
                     if (left := deadline - monotonic()) <= 0:
                         return False
@@ -112,6 +137,10 @@ class PublishBuffer(Producer):
 
     def shed(self) -> None:
         self.mailbox.put(Shed())
+
+    def recover(self) -> None:
+        release_if_held(self._room, self._moving)
+        self.mailbox.notify()
 
     def open(self, store: StoreClient | None, /) -> None:
         stored = store.inventory.statistics if store else {}
@@ -143,6 +172,8 @@ class PublishBuffer(Producer):
         """For the actor: empty the mailbox with `take`, without its events losing their room."""
         with self._moving:
             self._held += len(self.mailbox)
+            self._held_bytes += self._queued_bytes
+            self._queued_bytes = 0
             items = take()
             self._taken = sum(len(item.messages) for item in items if type(item) is Run)
         return items
@@ -155,7 +186,7 @@ class PublishBuffer(Producer):
 
     def update_room(self) -> None:
         """For the actor: note how much room the backlog takes now, and wake those who wait."""
-        self._held = self.backlog.held
+        self._held, self._held_bytes = self.backlog.held, self.backlog.held_bytes
         if self._waiters:
             with self._room:
                 self._room.notify_all()
@@ -163,6 +194,20 @@ class PublishBuffer(Producer):
     def take_claim(self) -> int:
         """For the actor: how much of the store has been claimed since the last call."""
         return sum(self._claims.popleft() for _ in range(len(self._claims)))
+
+    def _has_bytes(self, reserve: int) -> bool:
+        return self._queued_bytes + self._held_bytes < self._byte_limit + reserve * EVENT_BYTES
+
+    def _store_has_room(self, store: StoreClient, size: int, reserve: int) -> bool:
+        if store.claimed >= _COMMIT_BYTES + reserve * EVENT_BYTES and self._unsaved():
+            return False
+        if store.has_room(size) or reserve >= UNBOUNDED:
+            return True
+        queued = self._unsaved() + len(self.backlog.stored) + self.backlog.spilled
+        return reserve > 0 and store.has_room_for_handler(size, queued)
+
+    def _unsaved(self) -> int:
+        return len(self.mailbox) + self._held
 
     def _fail_late(self, failure: Failure) -> None:
         with self._moving:

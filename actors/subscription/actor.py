@@ -1,39 +1,47 @@
 """The Subscription actor: it owns every unsettled delivery, and runs no handler or decoder."""
 
+import heapq
 import math
 import random
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from time import monotonic
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from pyrsistent import pmap
 
 from actors import messages
 from actors import promise as promises
-from actors.health import HealthRegistry
+from actors.health import HealthRegistry, Readiness
 from actors.model import NOWHERE, Delivery, Outgoing, ToRetry
 from actors.plan import SubscriptionSpec
 from actors.ports import UNBOUNDED, BrokerClient
 from actors.promise import Failure, Promise
+from actors.stall import CHECK_EVERY, CheckProgress
 from actors.subscription.control import IDLE_UNUSED, IDLE_USED, SubscriptionControl
+from actors.subscription.crashes import CrashGuard
 from actors.subscription.dispatch import Dispatcher
-from actors.subscription.tracker import (
-    DeliveryState,
-    DeliveryTracker,
-    GaveUp,
-    Republish,
-    Sleep,
-    Verdict,
-)
-from actors.subscription.worker import Classifier
+from actors.subscription.effects import Failed, GaveUp, Republish, Sleep, Verdict
+from actors.subscription.failure_log import FailureLog, SumUp
+from actors.subscription.progress import ProgressMonitor
+from actors.subscription.tracker import DeliveryState, DeliveryTracker
+from actors.subscription.worker import Classifier, DeadLetterWorker
 from actors.supervision import Exit, Ref, Started, Timer
 from actors.supervision._actor import DurableActor, Run
+from actors.supervision._clock import monotonic
+from actors.supervision._mailbox import Mailbox
 
 _BROKER_LAG = 0.25
-_CLASSIFIER_STOP = 0.5
+_HELPER_STOP = 0.5
 _MOST_CLASSIFIER_FAILURES = 3
+_FROZEN = CHECK_EVERY + 1.0
+"""While a call runs, turns are this far apart only if the whole process has stood still."""
+_VERIFY_AFTER = 1.0
 _CHANCE = random.SystemRandom().random
+
+
+class _Verify(NamedTuple):
+    """A timer: see again whether crashes can be counted."""
 
 
 class SubscriptionActor(DurableActor):
@@ -51,6 +59,7 @@ class SubscriptionActor(DurableActor):
         spec: SubscriptionSpec,
         control: SubscriptionControl,
         brokers: Mapping[str, BrokerClient],
+        crash_counter: Mailbox,
         health: HealthRegistry,
     ) -> None:
         super().__init__(control.mailbox)
@@ -61,29 +70,54 @@ class SubscriptionActor(DurableActor):
         self._tracker = DeliveryTracker(
             spec.name, spec.policy, control.serials, control.counters, _CHANCE
         )
-        self._dispatcher = Dispatcher(spec, control, self._tracker, self, health)
+        self._guard: CrashGuard | None = None
+        if spec.crash_log is not None:
+            self._guard = CrashGuard(spec, spec.crash_log, self._tracker, self.ref, crash_counter)
+        self._failures = FailureLog(spec.name, self)
+        self._dispatcher = Dispatcher(
+            spec, control, self._tracker, self, self._guard, self._failures
+        )
         self._windows: dict[messages.ChannelHandle, int] = {}
         """The live Channels, each with the prefetch window that it was last given."""
+        self._monitor = ProgressMonitor(
+            self,
+            spec,
+            control,
+            self._tracker,
+            self._dispatcher,
+            self._windows,
+            self._helper_obstacle,
+            health,
+        )
         self._classifier: Classifier | None = None
         self._classifier_failures = 0
         """How often in a row it has crashed."""
+        self._dead_letter_worker: DeadLetterWorker | None = None
         self._unclassified: deque[messages.Delivered] = deque()
         self._retries: dict[int, tuple[float, Timer]] = {}
         """For each delivery that waits in memory for a retry, when that is due, and its timer."""
+        self._retry_order: list[tuple[float, int]] = []
+        """A heap of those times, with their serials. It may hold some that are over."""
         self._parked_until = 0.0
         self._parked: Timer | None = None
-        self._turn_began = 0.0
+        self._turn_began = monotonic()
 
     def on_start(self) -> None:
         self._dispatcher.inherit_leases()
+        if self._guard is not None and self._guard.unverified:
+            self._guard.read()
+        else:
+            self._health.set(self._control.key, Readiness.READY)
 
     def on_receive(self, message: object) -> None:
         tracker, dispatcher = self._tracker, self._dispatcher
         match message:
             case Run(acks):
-                tracker.succeeded([ack.serial for ack in acks])
+                tracker.succeeded(succeeded := [ack.serial for ack in acks])
+                dispatcher.returned(succeeded)
             case messages.Delivered(deliveries):
                 self._control.counters["received"] += len(deliveries)
+                dispatcher.flow_control.measure(deliveries)
                 self._receive(message)
             case messages.Finished(lease, busy):
                 dispatcher.finish(lease, busy)
@@ -92,15 +126,15 @@ class SubscriptionActor(DurableActor):
                 self._classifier_failures = 0
                 origin = deliveries[0].origin
                 if origin in self._windows or not origin.capabilities.redelivers:
-                    tracker.receive(deliveries)
+                    self._hold(deliveries)
             case messages.PublishConfirmed(serials, failure):
                 tracker.confirmed(serials, failure)
             case messages.Returned(serials, publishes):
                 awaiting = tracker.returned(serials, len(publishes))
+                dispatcher.returned(serials)
                 self._await(publishes, lambda failure: messages.PublishConfirmed(awaiting, failure))
-            case messages.Raised(serials, cause, then):
-                own_fault = dispatcher.interrupted.isdisjoint(serials)
-                tracker.failed(serials, cause, then if own_fault else "requeue")
+            case messages.Raised(serials):
+                dispatcher.raised(message)
                 tracker.call_ended(serials)
             case messages.Decided(publishes=publishes):
                 unstarted = dispatcher.unstarted() if message.multiple else ()
@@ -111,7 +145,7 @@ class SubscriptionActor(DurableActor):
             case messages.Republished(serial, failure):
                 tracker.republished(serial, failure)
             case messages.Due(serial):
-                del self._retries[serial]
+                self._retries.pop(serial, None)
                 tracker.due(serial)
             case messages.Overdue(lease):
                 dispatcher.check(lease)
@@ -127,6 +161,32 @@ class SubscriptionActor(DurableActor):
                 self._recover(message)
             case Exit(ref, error):
                 self._child_ended(ref, error)
+            case _:
+                self._receive_rare(message)
+
+    def _receive_rare(self, message: object) -> None:
+        match message:
+            case CheckProgress():
+                self._monitor.check()
+            case SumUp():
+                self._failures.sum_up()
+            case messages.Notified(serial):
+                self._tracker.notified(serial)
+            case messages.Capped(handle, cap):
+                self._monitor.caps[handle] = cap
+            case messages.Shared(handle):
+                if window := self._windows.get(handle):
+                    self._tracker.share(handle, window)
+            case messages.NoWorker(_, why):
+                self._dispatcher.declined(why)
+            case messages.EarlierCallEnded(serials):
+                self._tracker.call_ended(serials)
+            case messages.CrashesRead() if self._guard is not None:
+                self._take_counts(self._guard, message)
+            case _Verify() if self._guard is not None:
+                self._guard.read()
+            case messages.CallCounted(lease):
+                self._dispatcher.counted(lease)
             case messages.Wake() | Started():
                 pass
             case _:
@@ -135,6 +195,9 @@ class SubscriptionActor(DurableActor):
     def on_turn(self) -> None:
         if self._control.closing and not self._tracker.draining:
             self._dispatcher.revoke_all()
+            if self._guard is not None:
+                self._guard.keep_counts()
+            self._dispatcher.warn_of_held_back()
             self._tracker.drain()
             self._dispatcher.executor.drain()
         self._dispatcher.dispatch()
@@ -143,21 +206,32 @@ class SubscriptionActor(DurableActor):
         self._send_settlements()
         if verdicts:
             self._handler.settled(verdicts, self._turn_began)
+        if self._guard is not None and self._guard.active:
+            self._guard.after_turn()
+        self._monitor.update(unclassified=bool(self._unclassified))
         self._report()
 
     def on_stop(self) -> None:
-        if self._classifier is not None:
-            self._classifier.stop()
-            self._classifier.join(_CLASSIFIER_STOP)
+        if self._guard is not None:
+            self._guard.end_all()
+        self._failures.sum_up()
+        for helper in filter(None, (self._classifier, self._dead_letter_worker)):
+            helper.stop()
+            helper.join(_HELPER_STOP)
         if self._mailbox.reader is not self.ref:  # The leases are another actor's by now.
             self._dispatcher.executor.close()
         else:
+            self._health.set_stuck(self._control.key, None)
             begun = self._dispatcher.close()
             self._inbound.extendleft(reversed(self._unclassified))
             self._inbound.appendleft(self._unreturnable(begun))
 
     def _take(self) -> list[Any]:
-        self._turn_began = monotonic()
+        before, self._turn_began = self._turn_began, monotonic()
+        self._tracker.now = self._turn_began
+        if self._turn_began - before > _FROZEN:  # Brokers may have dropped the connection.
+            leased = (serial for one in self._control.leases.values() for serial in one.serials)
+            self._tracker.doubtful.update(self._tracker.held.keys() & leased)
         self._tracker.observed = self._handler.observed()
         if len(self._mailbox) and self._health.busy.get(self._control.key) != 0:
             self._health.set_busy(self._control.key, 0.0)
@@ -170,7 +244,12 @@ class SubscriptionActor(DurableActor):
             self._unclassified.append(batch)
             self._classify(batch)
         else:
-            self._tracker.receive(batch.deliveries)
+            self._hold(batch.deliveries)
+
+    def _hold(self, deliveries: Sequence[Delivery]) -> None:
+        self._tracker.receive(deliveries)
+        if self._guard is not None:
+            self._guard.received(deliveries)
 
     def _classify(self, batch: messages.Delivered) -> None:
         if self._classifier is None:
@@ -189,12 +268,17 @@ class SubscriptionActor(DurableActor):
                 raise error  # So that the supervisor's budget applies.
             for batch in self._unclassified:
                 self._classify(batch)
+        elif self._dead_letter_worker is not None and ref is self._dead_letter_worker.ref:
+            raise error or RuntimeError("The DeadLetterWorker has ended.")
         else:
             self._dispatcher.executor.exited(ref)
 
     def _lose(self, handle: messages.ChannelHandle, failed: bool) -> None:
         self._windows.pop(handle, None)
+        self._monitor.caps.pop(handle, None)
         self._dispatcher.revoke_all()
+        if self._guard is not None:
+            self._guard.keep_counts()
         self._tracker.lost(handle, failed=failed)
         # A timer that is left would keep the bus from being idle.
         for serial in self._retries.keys() - self._tracker.states.keys():
@@ -210,7 +294,7 @@ class SubscriptionActor(DurableActor):
         deadlines = {s: due for s, (due, _) in self._retries.items() if s in jobs and s in states}
         manual = {serial for serial in jobs if states.get(serial) is DeliveryState.OPEN}
         awaiting = {s for s in jobs if states.get(s) is DeliveryState.AWAITING_CONFIRMS}
-        decided = awaiting | (jobs.keys() - held.keys())
+        decided = awaiting | (self._tracker.notifying & jobs.keys()) | (jobs.keys() - held.keys())
         return messages.Recovered(
             tuple(jobs.items()), pmap(deadlines), frozenset(manual), frozenset(decided)
         )
@@ -223,6 +307,7 @@ class SubscriptionActor(DurableActor):
     def _sleep(self, serial: int, delay: float) -> None:
         if self._tracker.states.get(serial) is DeliveryState.SLEEPING:
             self._retries[serial] = monotonic() + delay, self.after(delay, messages.Due(serial))
+            heapq.heappush(self._retry_order, (self._retries[serial][0], serial))
 
     def _await(
         self, publishes: Sequence[Promise], answer: Callable[[Failure | None], object]
@@ -236,8 +321,8 @@ class SubscriptionActor(DurableActor):
             promises.when_resolved(publish, resolved)
 
     def _resize(self) -> None:
-        control, waiting = self._control, len(self._tracker.states)
-        control.window = self._dispatcher.flow_control.window(control.workers, waiting)
+        control = self._control
+        control.window = self._dispatcher.window()
         window = control.window if control.open else 0
         for handle, last in self._windows.items():
             if last != window:
@@ -254,9 +339,16 @@ class SubscriptionActor(DurableActor):
                     self._republish(effect)
                 case messages.Delivered():
                     self._receive(effect)
-                case Sleep(serial, delay):
-                    self._sleep(serial, delay)
+                case Sleep(serial, delay, deferred):
+                    wake = partial(self._control.send, messages.Due(serial))
+                    if not (deferred and self._handler.keeps_time(delay, wake)):
+                        self._sleep(serial, delay)
+                case Failed():
+                    self._failures.failed(*effect)
+                case messages.Notify():
+                    self._notify(effect)
                 case GaveUp(delivery, cause, letter):
+                    self._failures.gave_up(delivery, cause)
                     if letter is not None:
                         letters = self._control.dead_letters
                         self._control.counters["dropped_letters"] += len(letters) == letters.maxlen
@@ -264,12 +356,23 @@ class SubscriptionActor(DurableActor):
                     self._handler.gave_up(delivery, cause)
         return verdicts
 
+    def _notify(self, message: messages.Notify) -> None:
+        if self._dead_letter_worker is None:
+            self._dead_letter_worker = DeadLetterWorker(self._control, self.ref)
+            self._dead_letter_worker.spawn(self.ref)
+        self._dead_letter_worker.ref.tell(message)
+
     def _republish(self, effect: Republish) -> None:
         broker, promise = self._brokers.get(effect.broker), Promise()
         self._await([promise], lambda failure: messages.Republished(effect.serial, failure))
         if broker is None:
             promises.resolve(promise, Failure("closed", "The connector was removed."))
             return
+        if isinstance(target := effect.target, ToRetry) and target.deferred:
+            back = Outgoing(target._replace(delay=0.0), effect.message, Promise())
+            if self._handler.keeps_time(target.delay, partial(broker.producer.put, back)):
+                promises.resolve(promise)
+                return
         broker.producer.put(Outgoing(effect.target, effect.message, promise), UNBOUNDED)
         if isinstance(effect.target, ToRetry) and not broker.in_process:
             # The retry is out of sight, but the bus is not idle before it is back.
@@ -294,19 +397,42 @@ class SubscriptionActor(DurableActor):
         tracker.requeues.clear()
         tracker.rejects.clear()
 
+    def _take_counts(self, guard: CrashGuard, answer: messages.CrashesRead) -> None:
+        verifying = guard.unverified
+        guard.take_counts(answer)
+        if verifying and not guard.unverified:
+            self._health.set(self._control.key, Readiness.READY)
+        elif verifying:
+            self.after(_VERIFY_AFTER, _Verify())
+            if answer.refusal is not None:
+                why = f"max_crashes needs a place for its counts. {answer.refusal}"
+                self._health.set(self._control.key, Readiness.REFUSED, why)
+
+    def _helper_obstacle(self) -> str | None:
+        helpers = filter(None, (self._classifier, self._dead_letter_worker))
+        return next(filter(None, (helper.obstacle() for helper in helpers)), None)
+
+    def _next_retry(self) -> float | None:
+        """When the next retry is due, of those in memory and those that are parked."""
+        order = self._retry_order
+        while order and order[0][1] not in self._retries:
+            heapq.heappop(order)
+        times = [order[0][0]] if order else []
+        return min(times + [self._parked_until] * (self._parked_until > monotonic()), default=None)
+
     def _report(self) -> None:
         """Tell the health registry when there is work next, for the sake of `wait_idle`."""
         tracker, control = self._tracker, self._control
         calling = self._dispatcher.calling or bool(self._unclassified)
         control.counters["in_flight"] = len(tracker.held)
-        due: float | None = None
-        if calling or (tracker.ready and control.open) or tracker.publishing():
+        due, next_call = self._next_retry(), self._dispatcher.next_call()
+        if calling or next_call == 0 or tracker.publishing() or tracker.notifying:
             due = 0.0
         elif tracker.draining:
             due = None
-        elif (wait := self._until_timer()) is not None:
-            due = monotonic() + wait
-        elif tracker.ready:
+        elif next_call is not None:
+            due = next_call
+        elif due is None and tracker.ready:
             due = math.inf
         self._health.set_busy(control.key, due, self._mailbox)
         if tracker.draining and not calling and not tracker.awaits_confirms():

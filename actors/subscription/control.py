@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from actors import promise as promises
 from actors.health import HealthRegistry
-from actors.messages import Finished, Wake
+from actors.messages import Finished, NoWorker, Wake
 from actors.model import DeadLetterCause, Delivery, Job, Message
 from actors.plan import SubscriptionSpec
 from actors.promise import Promise
-from actors.subscription.flow_control import FlowControl
-from actors.subscription.tracker import Verdict
+from actors.subscription.effects import Verdict
+from actors.subscription.flow_control import FlowControl, Held
 from actors.supervision import Ref
 from actors.supervision._mailbox import Mailbox
 
@@ -38,14 +40,18 @@ class SubscriptionControl:
         self.closing = False
         self.flushing_batches = False
         """Whether the bus is stopping, so that a batch is not worth waiting for."""
+        self.breaker_open: str | None = None
+        """While its circuit breaker is open, what to say of that."""
         self.drained = Promise()
         """Resolved once it is closed, and its running calls are settled."""
-        self.window = FlowControl(spec.policy).window(workers, 0)
+        self.window = FlowControl(spec.policy).window(workers, Held())
         """The prefetch window that a new Channel starts with."""
         self.counters: Counter[str] = Counter()
         self.dead_letters: deque[Message] = deque(maxlen=KEPT_LETTERS)
         """The dead letters that no broker keeps."""
         self.leases: dict[int, Lease] = {}
+        self.earlier_leases: list[Lease] = []
+        """Those of an earlier run, or of a subscription that this one replaces. They hold keys."""
         self.serials = itertools.count(1)
         """Numbers attempts and leases. None is used twice, so a late message names nothing."""
         self._health: HealthRegistry | None = None
@@ -59,8 +65,14 @@ class SubscriptionControl:
         """The bus starts, perhaps not for the first time."""
         self._health, self.drained = health, Promise()
         self.closing = self.flushing_batches = False
+        self.earlier_leases = self.unfinished_leases()
         self.leases.clear()
         self.mailbox.take()
+
+    def unfinished_leases(self) -> list[Lease]:
+        """The leases, earlier ones included, whose calls may still run."""
+        leases = (*self.earlier_leases, *self.leases.copy().values())
+        return [lease for lease in leases if lease.unfinished]
 
     def belongs_to(self, health: HealthRegistry | None) -> bool:
         """Whether it is part of the run of a bus that has this registry."""
@@ -91,8 +103,9 @@ class SubscriptionControl:
 
     def close(self) -> Promise:
         """Start no more calls, and give back the rest. Returns `drained`."""
-        self.closing = True
-        self.send(Wake())
+        if not self.closing:  # Waking an idle actor takes a thread, and a stop asks twice.
+            self.closing = True
+            self.send(Wake())
         return self.drained
 
 
@@ -103,7 +116,7 @@ class Lease:
     mailbox, and calls `finish` in the end.
     """
 
-    __slots__ = ("control", "granted", "id", "jobs", "running", "serials")
+    __slots__ = ("_left", "control", "ended", "granted", "id", "jobs", "running", "serials")
 
     def __init__(self, control: SubscriptionControl, jobs: Sequence[Job]) -> None:
         self.control = control
@@ -115,6 +128,19 @@ class Lease:
         """Those that have not been revoked."""
         self.running: tuple[tuple[int, ...], float] | None = None
         """The serials of the call that runs, and since when. It is needed for a timeout."""
+        self.ended = Promise()
+        self._left: Sequence[Job] = ()
+
+    @property
+    def unfinished(self) -> bool:
+        """Whether a call of it may run now."""
+        return bool(self.serials) and promises.outcome(self.ended) is None
+
+    def in_call(self) -> list[Job]:
+        """The jobs that may be in the running call."""
+        running = self.running
+        started = set(self.serials).difference(job[0] for job in self.jobs.copy())
+        return [job for job in self.granted if job[0] in (running[0] if running else started)]
 
     def take(self, every: bool) -> list[Job]:
         """For the worker: the next job, or with `every` all that are left; none unless open."""
@@ -141,9 +167,27 @@ class Lease:
             self.serials = [serial for serial in self.serials if serial not in revoked]
         return jobs[::-1]
 
+    def cut_short(self) -> None:
+        """For the worker: start no more of it, so that the Subscription decides what runs next."""
+        left = []
+        with contextlib.suppress(IndexError):
+            while True:
+                left.append(self.jobs.popleft())
+        self._left = left
+
     def finish(self, busy: float) -> None:
         """For the worker: nothing more will be started, and nothing runs."""
+        left, self._left = self._left, ()
+        self.jobs.extend(left)
         self.control.mailbox.put(Finished(self.id, busy))
+        promises.resolve(self.ended)
+
+    def decline(self, why: str) -> None:
+        """For an executor or a worker, before `finish`: the system has no room for this worker.
+
+        What it has not started costs no attempt, and fewer workers are used for a while.
+        """
+        self.control.mailbox.put(NoWorker(self.id, why))
 
 
 class Executor(Protocol):
@@ -157,8 +201,15 @@ class Executor(Protocol):
         return
 
     def abort(self, lease: Lease) -> bool:
-        """End its running call, which has timed out. Returns False if that cannot be done."""
+        """End its running call, which has timed out. Returns False if that cannot be done.
+
+        A lease that is not finished a second later counts as stuck all the same.
+        """
         return False
+
+    def obstacle(self) -> str | None:
+        """What keeps its leases from going on, as the cause of a stall. A running call is none."""
+        return None
 
     def exited(self, ref: Ref) -> None:
         """An actor that the executor started has ended."""
@@ -176,7 +227,8 @@ class Executor(Protocol):
 class Handler(Protocol):
     """The application's side of a subscription. Nothing here raises.
 
-    Only `classify` may run the application's code. The rest is called on the Subscription's thread.
+    Only `classify` and `on_dead` may run the application's code. The rest is called on the
+    Subscription's thread.
     """
 
     def executor(self, control: SubscriptionControl, parent: Ref) -> Executor:
@@ -192,6 +244,19 @@ class Handler(Protocol):
 
     def gave_up(self, delivery: Delivery, cause: DeadLetterCause) -> None:
         """An event has failed for the last time."""
+        return
+
+    def on_dead(self, control: SubscriptionControl, letter: Message) -> Sequence[Promise]:
+        """Give the application a dead letter, on a thread of its own. Returns what it published."""
+        return ()
+
+    def breaker_changed(self, message: str, *, opened: bool) -> None:
+        """The circuit breaker has opened or closed."""
+        return
+
+    def keeps_time(self, delay: float, then: Callable[[], object]) -> bool:
+        """Events are deferred. Returns True if a test's own clock will call `then` for them."""
+        return False
 
     def observed(self) -> bool:
         """Whether `settled` wants to be called."""

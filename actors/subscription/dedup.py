@@ -3,9 +3,22 @@
 from collections import deque
 from collections.abc import Callable, Hashable
 
-from actors.model import Delivery
+from actors.cloudevents import binary_attributes, envelope_source
+from actors.model import EMPTY, Delivery
 
 _REMEMBERED = 100_000
+
+
+def identity_of(delivery: Delivery) -> Hashable | None:
+    """What all copies of an event have in common, if it has an id.
+
+    A CloudEvent's id is unique only within its source.
+    """
+    message = delivery.message
+    if message.headers is not EMPTY and (attributes := binary_attributes(message.headers)):
+        return message.id or attributes["id"], message.topic, attributes["source"]
+    id = message.id or (delivery.unwrapped or message).id
+    return None if id is None else (id, message.topic, envelope_source(message))
 
 
 class Deduplicator:

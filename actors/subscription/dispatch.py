@@ -1,22 +1,39 @@
-"""Leases a subscription's ready events to its workers, and enforces their timeouts."""
+"""Leases a subscription's ready events to its workers, and enforces their timeouts and breaker."""
 
+import contextlib
 import logging
-from time import monotonic
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING
 
-from actors.health import HealthRegistry, Readiness
-from actors.messages import Overdue, Wake
+from actors import promise as promises
+from actors.messages import EarlierCallEnded, Overdue, Raised, Wake
 from actors.model import DeadLetterCause, Delivery
 from actors.plan import SubscriptionSpec
 from actors.subscription.control import Lease, SubscriptionControl
-from actors.subscription.flow_control import FlowControl
+from actors.subscription.crashes import CrashGuard
+from actors.subscription.failure_log import FailureLog
+from actors.subscription.flow_control import FlowControl, Held
 from actors.subscription.tracker import DeliveryTracker
 from actors.supervision import Actor, Timer
+from actors.supervision._clock import monotonic
+
+if TYPE_CHECKING:
+    from actors.subscription.breaker import CircuitBreaker
 
 log = logging.getLogger("eventbus")
 
 _SLOW = 0.02
 """After this long, what a worker has not started of its lease is taken back for others."""
 _MOST_STUCK = 32
+_ABORT_GRACE = 1.0
+_SHORTAGE_PAUSE = 1.0
+"""How long after a worker could not be started no other is tried."""
+_WAITS_TO_RUN_ALONE = (
+    "An event that may have killed the process must run alone, and waits for such a call of "
+    "another subscription. Give that subscription a timeout."
+)
 
 
 class Dispatcher:
@@ -28,31 +45,83 @@ class Dispatcher:
         control: SubscriptionControl,
         tracker: DeliveryTracker,
         actor: Actor,
-        health: HealthRegistry,
+        guard: CrashGuard | None,
+        failures: FailureLog,
     ) -> None:
         self.executor = control.handler.executor(control, actor.ref)
         self.flow_control = FlowControl(spec.policy)
         self.interrupted: set[int] = set()
         """Calls that ran when an earlier actor ended. A failure of theirs may not be their own."""
+        self.breaker: CircuitBreaker | None = None
         self._name = spec.name
         self._policy = spec.policy
         self._control = control
         self._tracker = tracker
         self._actor = actor
-        self._health = health
+        self._guard = guard
+        self._failures = failures
         self._leases = control.leases
         self._inherited: set[int] = set()
         """The leases of an earlier actor's executor."""
         self._stuck: set[int] = set()
         """The leases whose call has timed out, and could not be ended."""
+        self._aborted: set[int] = set()
+        self._timed_out: set[int] = set()
+        """The serials of the calls that have timed out, until their leases finish."""
+        self._uncounted: set[int] = set()
+        """The leases that wait for the CrashCounter."""
+        self._shortage: tuple[str, int, float] | None = None
+        """Why a worker could not be started, how many ran then, and when to try again."""
         self._timers: dict[int, Timer] = {}
         self._wake: Timer | None = None
         self._gathering_since: float | None = None
+        if (given := spec.policy.breaker) is not None:
+            from actors.subscription import breaker
+
+            prefetch = spec.policy.prefetch
+            self.breaker = breaker.CircuitBreaker(given, prefetch, tracker, self._switched)
+        if control.breaker_open is not None:  # An earlier actor's breaker was.
+            self._switched(None)
 
     @property
     def calling(self) -> bool:
         """Whether any call runs that is worth waiting for."""
         return len(self._leases) > len(self._stuck)
+
+    @property
+    def starving(self) -> bool:
+        """Whether a worker is idle, with no event ready for it."""
+        return self._free_workers() > 0 and not self._tracker.ready
+
+    def next_call(self) -> float | None:
+        """When a ready event can next be called, if it waits for nothing but that time."""
+        if not (self._tracker.ready and self._control.open):
+            return None
+        return 0.0 if self.breaker is None or self.breaker.closed else self.breaker.probe_at
+
+    def exhausted(self) -> str | None:
+        """Why no more calls are made, if so many have timed out and still run."""
+        if len(self._stuck) < max(_MOST_STUCK, 2 * self._control.workers):
+            return None
+        return f"{len(self._stuck)} handler calls of {self._name!r} have timed out and still run"
+
+    def obstacle(self) -> str | None:
+        """Why its leases cannot run, if they cannot."""
+        if self._shortage is not None:
+            why, running, retry_at = self._shortage
+            if not running and monotonic() < retry_at + _SHORTAGE_PAUSE:
+                return f"No worker can be started. {why}"
+        if self._uncounted and self._guard is not None and self._guard.exclusive:
+            return _WAITS_TO_RUN_ALONE
+        return self.executor.obstacle() if self.calling or self._tracker.publishing() else None
+
+    def window(self) -> int:
+        """The prefetch window to ask for."""
+        tracker, keys = self._tracker, self._tracker.keys
+        starving = bool(keys.behind) and self.starving
+        held_back = 0 if self.breaker is None else len(self.breaker.places)
+        held = Held(len(tracker.states) + held_back, keys.behind, keys.behind_bytes, starving)
+        return self.flow_control.window(self._control.workers, held)
 
     def inherit_leases(self) -> None:
         """Watch the calls that an earlier actor has left running. They still occupy workers."""
@@ -60,6 +129,10 @@ class Dispatcher:
             self._inherited.add(lease.id)
             self.interrupted.update(lease.serials)
             self._check_after(0, lease)
+        for lease in self._control.earlier_leases if self._policy.keyed else ():
+            if lease.unfinished:
+                ended = EarlierCallEnded(tuple(self._occupy(job[1]) for job in lease.in_call()))
+                promises.when_resolved(lease.ended, partial(self._actor.ref.tell, ended))
 
     def close(self) -> dict[int, Delivery]:
         """End what can be ended, as the actor stops. Returns the jobs that workers have begun."""
@@ -71,7 +144,6 @@ class Dispatcher:
             running = lease.running[0] if lease.running else ()
             kept = self._tracker.held.keys() & lease.serials | {*running}
             begun.update(job for job in lease.granted if job[0] in kept)
-        self._health.set_stuck(self._control.key, None)
         self.executor.close()
         return begun
 
@@ -81,21 +153,75 @@ class Dispatcher:
         if self._wake is not None:
             self._wake.cancel()
             self._wake = None
-        while ready and control.open and control.key not in self._health.stuck:
-            free = control.workers - len(self._leases) + len(self._stuck)
-            if free <= 0 or self._must_wait(len(ready)):
+        while ready and control.open and not (self._stuck and self.exhausted()):
+            free, available = self._free_workers(), self._tracker.available()
+            breaker = None if self.breaker is None or self.breaker.closed else self.breaker
+            if breaker is not None and (wait := breaker.wait()) > 0:
+                self._wake = None if wait == math.inf else self._actor.after(wait, Wake())
                 return
-            lease = Lease(control, self._tracker.take(self.flow_control.slice(len(ready), free)))
+            if free <= 0 or self._too_few_resources() or self._must_wait(available):
+                return
+            jobs = self._tracker.take(1 if breaker else self.flow_control.slice(available, free))
+            guard = self._guard if self._guard is not None and self._guard.active else None
+            if guard is not None:
+                if (admitted := guard.admit(jobs, others_run=self.calling)) is None:
+                    return
+                if not (jobs := admitted):
+                    continue
+            lease = Lease(control, jobs)
+            if breaker is not None:
+                breaker.probe(jobs[0], lease.id)
             self._leases[lease.id] = lease
-            if len(lease.serials) > 1 and self._policy.batch is None:
-                self._check_after(_SLOW, lease)
-            elif self._policy.timeout is not None:
-                self._check_after(self._policy.timeout, lease)
-            self.executor.run(lease)
+            if guard is not None and guard.begin(lease):
+                self._uncounted.add(lease.id)
+            else:
+                self._run(lease)
+
+    def returned(self, serials: Sequence[int]) -> None:
+        """The calls for these have returned."""
+        if self.breaker is not None and (in_time := set(serials) - self._timed_out):
+            self.breaker.succeeded(in_time)
+
+    def raised(self, outcome: Raised) -> None:
+        """A call has failed, though it may still run."""
+        serials, cause, then, counted, delay = outcome
+        tracker, breaker = self._tracker, self.breaker
+        timed_out = not self._timed_out.isdisjoint(serials)
+        if not self.interrupted.isdisjoint(serials):
+            then, counted = "requeue", False
+        if cause.caught is not None and tracker.is_decided(serials):
+            jobs = (job for lease in self._leases.values() for job in lease.granted)
+            if (job := next((one for one in jobs if one[0] in serials), None)) is not None:
+                self._failures.late(job[1], cause, timed_out=timed_out)
+        if breaker is not None and counted and not timed_out:
+            if breaker.failed(serials, cause):
+                return
+        elif breaker is not None:
+            breaker.ended(serials)
+        if then == "defer":
+            tracker.deferred(serials, delay)
+        else:
+            tracker.failed(serials, cause, then)
+
+    def counted(self, lease_id: int) -> None:
+        """The CrashCounter lets a lease run."""
+        if lease_id in self._uncounted:
+            self._uncounted.remove(lease_id)
+            self._run(self._leases[lease_id])
+
+    def declined(self, why: str) -> None:
+        """A lease has no worker, and is about to finish. Make do with the workers that run."""
+        if self._shortage is None:
+            log.warning("Subscription %r runs with fewer workers: %s", self._name, why)
+        running = max(len(self._leases) - len(self._stuck) - 1, 0)
+        self._shortage = why, running, monotonic() + _SHORTAGE_PAUSE
 
     def check(self, lease_id: int) -> None:
         """Take back the rest of a slow lease, and fail its call if that has timed out."""
         lease = self._leases[lease_id]
+        if lease_id in self._aborted:
+            self._give_up_on(lease)
+            return
         if self._policy.batch is None:
             self._tracker.put_back(lease.revoke(keep_first=True))
         if (timeout := self._policy.timeout) is None:
@@ -106,11 +232,14 @@ class Dispatcher:
             self._check_after(left, lease)
             return
         text = f"The handler ran for more than its timeout of {timeout:g} s."
-        log.error("Subscription %r: %s", self._name, text)
-        self._tracker.failed(running[0], DeadLetterCause("timeout", text), "retry")
-        if lease_id in self._inherited or not self.executor.abort(lease):
-            self._stuck.add(lease_id)
-            self._report_stuck()
+        counted = self._policy.breaker is not None and self._policy.breaker.counts_timeouts
+        self.raised(Raised(running[0], DeadLetterCause("timeout", text), "retry", counted))
+        self._timed_out.update(running[0])
+        if lease_id not in self._inherited and self.executor.abort(lease):
+            self._aborted.add(lease_id)
+            self._check_after(_ABORT_GRACE, lease)
+        else:
+            self._give_up_on(lease)
 
     def finish(self, lease_id: int, busy: float) -> None:
         """A worker is done with a lease, after so many seconds. Fail what it gave no outcome."""
@@ -120,11 +249,21 @@ class Dispatcher:
             timer.cancel()
         if lease_id in self._stuck:
             self._stuck.remove(lease_id)
-            self._report_stuck()
+            self._control.counters["stuck"] = len(self._stuck)
+        self._aborted.discard(lease_id)
+        if self._timed_out:
+            self._timed_out.difference_update(lease.serials)
+        if self.breaker is not None:
+            self.breaker.finished(lease_id)
+        if self._guard is not None:
+            self._guard.end(lease_id)
         tracker, inherited = self._tracker, lease_id in self._inherited
         tracker.put_back(lease.revoke())
         if lease.serials and busy:
             self.flow_control.observe(1 if self._policy.batch else len(lease.serials), busy)
+            if self._shortage is not None:  # It is no longer true that none can be started.
+                why, running, retry_at = self._shortage
+                self._shortage = why, max(running, 1), retry_at
         if silent := (tracker.held.keys() & lease.serials).difference(tracker.states):
             cause = DeadLetterCause("failed", "The worker ended.")
             tracker.failed(sorted(silent), cause, "requeue" if inherited else "retry")
@@ -135,6 +274,15 @@ class Dispatcher:
         else:
             self.executor.finished(lease)
 
+    def warn_of_held_back(self) -> None:
+        """The subscription ends. Say so if events wait only because its breaker is open."""
+        if self._control.breaker_open is not None and self._tracker.ready:
+            log.warning(
+                "Subscription %r ends with its breaker open, and its events unhandled. They are "
+                "lost if its queue is transient, or only in memory.",
+                self._name,
+            )
+
     def unstarted(self) -> list[int]:
         """The serials that are with workers, and that no handler has seen."""
         return [job[0] for lease in self._leases.values() for job in lease.jobs.copy()]
@@ -142,7 +290,63 @@ class Dispatcher:
     def revoke_all(self) -> None:
         """Take back all that workers have not started."""
         jobs = [job for lease in self._leases.values() for job in lease.revoke()]
-        self._tracker.put_back(sorted(jobs, key=lambda job: job[0]))
+        # The jobs of one key are in one lease, in their order, which a retry's serial is not.
+        self._tracker.put_back(jobs if self._policy.keyed else sorted(jobs, key=lambda job: job[0]))
+        for lease_id in list(self._uncounted):
+            self.counted(lease_id)  # It is empty, and ends at once.
+
+    def _run(self, lease: Lease) -> None:
+        if len(lease.serials) > 1 and self._policy.batch is None:
+            self._check_after(_SLOW, lease)
+        elif self._policy.timeout is not None:
+            self._check_after(self._policy.timeout, lease)
+        self.executor.run(lease)
+
+    def _switched(self, error: str | None) -> None:
+        """The breaker has opened for this error, or has closed."""
+        control, spec = self._control, self._policy.breaker
+        assert spec is not None
+        if error is None:
+            control.breaker_open = None
+            log.info("Subscription %r: its breaker has closed", self._name)
+        else:
+            self.revoke_all()
+            control.counters["breaker_opened"] += 1
+            control.breaker_open = (
+                f"breaker open after {spec.failures} failed in a row, the last with {error}; "
+                f"it tries one event every {spec.pause:g} s"
+            )
+            log.warning("Subscription %r: %s", self._name, control.breaker_open)
+        control.handler.breaker_changed(control.breaker_open or "running", opened=bool(error))
+
+    def _occupy(self, delivery: Delivery) -> int:
+        """Hold the key of an event that is in an earlier call. Returns a serial for it."""
+        keys, serial = self._tracker.keys, next(self._control.serials)
+        with contextlib.suppress(BaseException):  # Comparing keys runs the application's code.
+            keys.occupy(serial, delivery.key, calling=True)
+            keys.settled(serial)
+        return serial
+
+    def _give_up_on(self, lease: Lease) -> None:
+        """Its call has timed out and still runs, so another worker takes its place."""
+        self._stuck.add(lease.id)
+        self._control.counters["stuck"] = len(self._stuck)
+        self._tracker.put_back(lease.revoke())
+        if self._guard is not None:
+            self._guard.timed_out(lease.id)
+
+    def _free_workers(self) -> int:
+        return self._control.workers - len(self._leases) + len(self._stuck)
+
+    def _too_few_resources(self) -> bool:
+        """Whether as many workers run as the system had room for a moment ago."""
+        if self._shortage is None:
+            return False
+        _, running, retry_at = self._shortage
+        if len(self._leases) - len(self._stuck) < running or (wait := retry_at - monotonic()) <= 0:
+            return False
+        self._wake = self._actor.after(wait, Wake())
+        return True
 
     def _check_after(self, delay: float, lease: Lease) -> None:
         self._timers[lease.id] = self._actor.after(delay, Overdue(lease.id))
@@ -168,13 +372,3 @@ class Dispatcher:
             return False
         self._wake = self._actor.after(wait, Wake())
         return True
-
-    def _report_stuck(self) -> None:
-        control, count = self._control, len(self._stuck)
-        control.counters["stuck"] = count
-        if count >= max(_MOST_STUCK, 2 * control.workers):
-            why = f"{count} handler calls of {self._name!r} have timed out and still run"
-            self._health.set_stuck(control.key, why)
-            self._health.set(control.key, Readiness.DOWN, why)
-        elif self._health.set_stuck(control.key, None):
-            self._health.set(control.key, Readiness.READY)

@@ -4,6 +4,7 @@ state              input                      next               effect
 (new)              delivered                  Queued
 (new)              a copy of another          (settled)          ack, once the other is settled
 (new)              unreadable, key failed     as for "failed for the last time"
+(new)              a redelivery               as after the outcome that it had on a lost channel
 Queued             leased to a worker         Running
 Running            taken back, not begun      Queued
 Running            returned                   (settled)          ack
@@ -16,22 +17,27 @@ Running, Open      nack(), or interrupted     (settled)          requeue; or Que
 Running, Open      reject()                   as for "failed for the last time"
 Running, Open      failed, may retry          Sleeping           start the timer
 Running, Open      failed, long retry         Republishing       publish the retry
+Running, Open      deferred                   as for a retry, but with the same attempt
 Running, Open      failed for the last time   Republishing       publish the dead letter
 Running, Open      the same, other target     (settled)          keep the letter, or reject it
 Running, Open      the same, a dead letter    Sleeping           start the timer
+Running            failed, breaker is open    Queued
 Awaiting confirms  all are confirmed          (settled)          ack
 Awaiting confirms  one is refused             as for "failed"
 Republishing       confirmed                  (settled)          ack
 Republishing       refused                    Sleeping           start the timer
+Notifying          on_dead has returned       (settled)          ack, or reject
 Sleeping           due                        Queued             or publish a refused letter again
 Queued, Sleeping   draining                   (settled)          requeue
+Queued             other members are idle     (settled)          requeue, if it is past the window
 Queued, Sleeping,
 Open               channel lost               (forgotten)        the broker delivers it again
 any other          channel lost               the same, orphaned its redelivery takes its outcome
 
 While draining, and for an orphan, what would be Queued or Sleeping goes back to its queue instead.
 The channel's `dead_letter_target` says whether a dead letter is published to the retry store, or
-has another target: memory, or the queue's owner.
+has another target: memory, or the queue's owner. With `on_dead`, an event whose letter is kept is
+Notifying before it is settled.
 A transient queue delivers nothing again, so losing its channel changes no state.
 
 Each attempt has a serial, and is held from its arrival until it is settled, or renumbered for
@@ -41,18 +47,20 @@ first settlement wins.
 
 import enum
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import groupby, repeat
 from operator import attrgetter
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal
 
 from actors.headers import as_dead
-from actors.messages import Decided, Delivered, Recovered
+from actors.messages import Decided, Delivered, Notify, Recovered
 from actors.model import DeadLetterCause, Delivery, Job, Message, Origin, ToDead, ToRetry
 from actors.plan import Policy
 from actors.promise import Failure
-from actors.subscription.dedup import Deduplicator
+from actors.subscription.dedup import Deduplicator, identity_of
+from actors.subscription.effects import Effect, Failed, GaveUp, Kind, Republish, Sleep, Verdict
 from actors.subscription.ordering import KeyedQueues
+from actors.subscription.outcomes import Outcome, OutcomeMemory
 
 MOST_SLEEPERS = 10_000
 """How many transient retries may wait in memory without holding credit."""
@@ -62,46 +70,6 @@ REVISIT_AFTER = 30.0
 """How long a dead letter waits for another call, after its own handler has failed."""
 
 _ORIGIN = attrgetter("origin")
-
-Kind: TypeAlias = Literal[
-    "ack", "ackAll", "nack", "nackAll", "reject", "channelClose", "channelError"
-]
-
-
-class Republish(NamedTuple):
-    """An effect: publish this, and answer with `Republished`."""
-
-    serial: int
-    broker: str
-    target: ToRetry | ToDead
-    message: Message
-
-
-class Sleep(NamedTuple):
-    """An effect: answer with `Due` after the delay."""
-
-    serial: int
-    delay: float
-
-
-class GaveUp(NamedTuple):
-    """An effect: this event has failed for good. Keep `letter` in memory, if there is one."""
-
-    delivery: Delivery
-    cause: DeadLetterCause
-    letter: Message | None
-
-
-class Verdict(NamedTuple):
-    """An effect, for telemetry: how these events were settled."""
-
-    kind: Kind
-    jobs: tuple[Job, ...]
-    requeue: bool = False
-
-
-Effect: TypeAlias = Republish | Sleep | GaveUp | Verdict | Delivered
-"""A `Delivered` is to be received anew."""
 
 
 class DeliveryState(enum.Enum):
@@ -113,6 +81,8 @@ class DeliveryState(enum.Enum):
     """It will be acked when what its handler published is safe."""
     REPUBLISHING = enum.auto()
     """It will be acked when its retry or dead letter is safe."""
+    NOTIFYING = enum.auto()
+    """It is a dead letter, and will be settled when `on_dead` has had it."""
     SLEEPING = enum.auto()
     """It waits for its next attempt."""
 
@@ -143,21 +113,46 @@ class DeliveryTracker:
         self.observed = False
         """Whether to give a `Verdict` for each settlement."""
         self.draining = False
+        self.now = 0.0
+        """The time on `time.monotonic`, which the actor sets."""
+        self.progress = 0
+        """Rises when an event is settled; without keys, also when an attempt has an outcome."""
+        self.no_room: str | None = None
+        """Why a handler could not publish, if nothing has succeeded since."""
+        self.last_tags: dict[Origin, int] = {}
+        self.doubtful: set[int] = set()
+        """Held events whose ack may well be lost, so that a success is worth remembering."""
+        self.notifying: set[int] = set()
+        self.keys = KeyedQueues(self.ready)
         self._name = name
         self._policy = policy
         self._serials = serials
         self._chance = chance
-        self._keyed_queues = KeyedQueues(self.ready)
+        self._outcomes = OutcomeMemory()
+        self._repeated_keys: set[int] = set()
+        """The hashes of the keys of which an event is handled again, since a channel was lost."""
         self._deduplicator = Deduplicator(remember=policy.dedupe)
         self._publishes: dict[int, int] = {}
         """For each serial, how many of its handler's publishes are not yet confirmed."""
         self._republishes: dict[int, Republish] = {}
+        self._refusals: dict[int, str] = {}
+        """Why the dead letters of these were refused."""
+        self._deferred: set[int] = set()
+        """Those whose wait costs no attempt."""
         self._orphans: set[int] = set()
         """Held events whose channel has ended, and which the broker will send again."""
 
     def receive(self, deliveries: Sequence[Delivery]) -> None:
         """Hold new deliveries, in order."""
+        if deliveries:
+            self.last_tags[deliveries[-1].origin] = deliveries[-1].tag
         unusual = self._policy.keyed or self._policy.dedupe or self._orphans or self.draining
+        if (
+            deliveries
+            and not unusual
+            and (self._outcomes or deliveries[0].origin.holds_dead_letters)
+        ):
+            unusual = any(one.redelivered or one.message.attempt for one in deliveries)
         if unusual or [delivery for delivery in deliveries if delivery.cause]:
             for delivery in deliveries:
                 self._admit(delivery)
@@ -166,27 +161,49 @@ class DeliveryTracker:
             self.held.update(jobs)
             self.ready.extend(jobs)
 
+    def available(self) -> int:
+        """How many events `take` could give. A batch may hold several events of one key."""
+        ready, policy = len(self.ready), self._policy
+        fills = policy.keyed and policy.batch is not None and ready < policy.batch
+        return ready + self.keys.followers(self.ready) if fills else ready
+
     def take(self, count: int) -> list[Job]:
-        """Take the next ready events, for a worker."""
-        jobs = list(map(deque.popleft, repeat(self.ready, count)))
+        """Take the next events, for a worker."""
+        jobs = list(map(deque.popleft, repeat(self.ready, min(count, len(self.ready)))))
         if self._policy.keyed:
+            if self._policy.batch is not None:
+                jobs = self.keys.fill(jobs, count)
             for serial, _ in jobs:
-                self._keyed_queues.called(serial)
+                self.keys.called(serial)
         return jobs
 
     def put_back(self, jobs: Sequence[Job]) -> None:
         """These were taken, and no call for them has started."""
         for job in reversed(jobs):
             serial = job[0]
-            self._keyed_queues.returned(serial)
+            self.keys.returned(serial)
             if serial in self._orphans or self.draining:
                 self._release(serial)
-            elif serial in self.held:
+            elif serial in self.held and not self.keys.put_back(job):
                 self.ready.appendleft(job)
+
+    def share(self, origin: Origin, window: int) -> None:
+        """Give other members the newest events that wait, of those past a channel's window."""
+        capabilities = origin.capabilities
+        if self._policy.keyed or not (capabilities.redelivers and capabilities.requeue):
+            return
+        surplus = sum(one.origin == origin for one in self.held.values()) - window
+        spare = [
+            serial
+            for serial, one in reversed(self.ready)
+            if one.origin == origin
+            and not (one.message.attempt or (one.redelivered and capabilities.counts_returns))
+        ]
+        self._release_all(set(spare[: max(surplus, 0)]))
 
     def succeeded(self, serials: Sequence[int]) -> None:
         """The calls for these returned, and published nothing that is still unsafe."""
-        special = self._policy.manual or self._policy.keyed
+        special = self._policy.manual or self._policy.keyed or self.doubtful
         if special or self._deduplicator.owners or self._orphans or self._publishes:
             self.returned(serials, 0)
             return
@@ -195,12 +212,14 @@ class DeliveryTracker:
             self._report("ack", serials)
         done = list(filter(None, map(self.held.pop, serials, repeat(None))))
         self.counters["acked"] += len(done)
+        self._progressed()
         for origin, alike in groupby(done, _ORIGIN):
             self.acks[origin] += [delivery.tag for delivery in alike]
 
     def returned(self, serials: Sequence[int], publishes: int) -> tuple[int, ...]:
         """The call for these returned. Call `confirmed` with the result, once for each publish."""
         awaiting = self._await_publishes(serials, publishes)
+        self._progressed()
         if self._policy.manual:
             self.states.update(dict.fromkeys(self._undecided(serials), DeliveryState.OPEN))
         else:
@@ -212,7 +231,7 @@ class DeliveryTracker:
         """No call for these runs any more."""
         if self._policy.keyed:
             for serial in serials:
-                self._keyed_queues.returned(serial)
+                self.keys.returned(serial)
 
     def failed(
         self,
@@ -223,10 +242,40 @@ class DeliveryTracker:
         """The attempt for these has failed, though its call may still run."""
         for serial in self._undecided(serials):
             if then == "requeue":
+                # An exception that costs no attempt is one that `publish` has raised.
+                self.no_room = cause.error if cause.error_type else self.no_room
+                if cause.caught is not None:
+                    self.effects.append(Failed(self.held[serial], cause, None))
                 self._report("nack", [serial], requeue=True)
                 self._requeue(serial)
             else:
                 self._fail(serial, cause, retry=then == "retry")
+
+    def deferred(self, serials: Iterable[int], delay: float) -> None:
+        """The handler wants these again after a delay."""
+        for serial in self._undecided(serials):
+            self._publishes.pop(serial, None)
+            self._deferred.add(serial)
+            self.counters["deferred"] += 1
+            self._progressed()
+            self._report("nack", [serial], requeue=True)
+            self._wait(serial, delay, None)
+
+    def hold_back(self, serial: int, cause: DeadLetterCause) -> int | None:
+        """Its attempt has failed at no cost. Returns its new serial, if it is Queued here again."""
+        if not self._undecided([serial]):
+            return None
+        self.counters.update(("failed", "requeued"))
+        self.effects.append(Failed(self.held[serial], cause, None))
+        self._report("nack", [serial], requeue=True)
+        if self.draining or serial in self._orphans:
+            self._release(serial)
+            return None
+        return self._repeat(serial, self.held[serial]._replace(redelivered=True))
+
+    def is_decided(self, serials: Iterable[int]) -> bool:
+        """Whether it is too late for a call's outcome to change what becomes of these."""
+        return not self._undecided(serials)
 
     def expired(self, serial: int) -> None:
         """Its ttl has run out, so it is acked with no call."""
@@ -243,10 +292,17 @@ class DeliveryTracker:
         `publishes` and the result are as for `returned`.
         """
         serials = self._undecided([decision.serial])
+        self._progressed()
         if serials and decision.multiple:
-            unseen = {*unstarted, *(job[0] for job in self.ready), *self._keyed_queues.waiting()}
+            unseen = {*unstarted, *(job[0] for job in self.ready), *self.keys.waiting()}
             earlier = (s for s in self.held if s <= decision.serial and s not in unseen)
             serials = self._undecided(earlier)
+        if decision.verb == "duplicate":
+            self._report("ack", serials)
+            self.counters["duplicates"] += len(serials)
+            for serial in serials:
+                self._settle(serial, self.acks)
+            return ()
         if decision.verb == "ack":
             awaiting = self._await_publishes(serials, publishes)
             self._ack(serials, "ackAll" if decision.multiple else "ack")
@@ -277,15 +333,26 @@ class DeliveryTracker:
         """A `Republish` has its outcome. Until one is safe, the original stays unacked."""
         if (effect := self._republishes.get(serial)) is None:
             return
-        if failure is None:
+        copied = isinstance(effect.target, ToRetry) or self.held[serial].origin.holds_dead_letters
+        if failure is None and copied:
             self._settle(serial, self.acks)
+        elif failure is None:
+            self._letter_kept(serial, effect.message)
         elif self.draining or serial in self._orphans:
             self._release(serial)
         elif isinstance(effect.target, ToRetry):
             del self._republishes[serial]
             self._sleep(serial, effect.target.delay)
+        elif self.held[serial].origin.holds_dead_letters:  # Its copy was refused.
+            self._repeat(serial, self.held[serial])
         else:
+            self._refusals[serial] = failure.text
             self._sleep(serial, REPUBLISH_AFTER)
+
+    def notified(self, serial: int) -> None:
+        """A `Notify` is done."""
+        if serial in self.notifying:
+            self._settle_dead(serial)
 
     def due(self, serial: int) -> None:
         """A `Sleep` is over."""
@@ -294,7 +361,7 @@ class DeliveryTracker:
         if serial in self._republishes:
             self._republish(self._republishes[serial])
         else:
-            delivery = self.held[serial]._replace(message=_next_attempt(self.held[serial].message))
+            delivery = self.held[serial]._replace(message=self._next_attempt(serial))
             if isinstance(delivery.key, DeadLetterCause):  # Its key must be looked for again.
                 self._erase(serial)
                 self.effects.append(Delivered((delivery,)))
@@ -308,8 +375,11 @@ class DeliveryTracker:
         seen = self._undecided(serial for serial in mine if serial not in idle)
         if origin.capabilities.redelivers or self.draining:
             self._report("channelError" if failed else "channelClose", seen)
+        self.last_tags.pop(origin, None)
         if not origin.capabilities.redelivers:
             return
+        self._outcomes.lost(origin, {self.held[serial].tag for serial in mine}, self.now)
+        self._repeated_keys.clear()
         self._deduplicator.remove(lambda copy: copy.origin == origin)
         self._orphans.update(mine)
         for serial in mine:
@@ -321,7 +391,7 @@ class DeliveryTracker:
             {s for s in orphans if s in idle or self.states.get(s) is DeliveryState.OPEN}
         )
         for serial in self._orphans.intersection(mine):
-            self._deduplicator.claim(serial, _identity(self.held[serial]))
+            self._deduplicator.claim(serial, identity_of(self.held[serial]))
 
     def drain(self) -> None:
         """Give back all that has not started, and from now on whatever would have to wait."""
@@ -340,20 +410,20 @@ class DeliveryTracker:
             if serial not in begun and serial not in self.states:
                 queued.append((serial, delivery))
             elif self._policy.keyed:
-                self._keyed_queues.occupy(serial, delivery.key, calling=serial in begun)
+                self.keys.occupy(serial, delivery.key, calling=serial in begun)
         # A later attempt has a higher serial than the events behind it, and must stay ahead.
         queued.sort(key=lambda job: not (job[1].message.attempt > 1 or job[1].redelivered))
         for job in queued:
             self._enqueue(*job)
         for serial in recovered.decided:
             self._erase(serial)
-            self._keyed_queues.settled(serial)
+            self.keys.settled(serial)
         for origin in {delivery.origin for delivery in self.held.values()}:
             self.lost(origin, failed=False)
 
     def awaits_confirms(self) -> bool:
-        """Whether an ack that matters still waits for a publish."""
-        return any(
+        """Whether an ack that matters still waits for a publish, or any waits for `on_dead`."""
+        return bool(self.notifying) or any(
             state in (DeliveryState.AWAITING_CONFIRMS, DeliveryState.REPUBLISHING)
             and serial not in self._orphans
             and self.held[serial].origin.capabilities.redelivers
@@ -366,17 +436,25 @@ class DeliveryTracker:
             self.states[s] is DeliveryState.REPUBLISHING for s in self._republishes
         )
 
+    def refusal(self) -> str | None:
+        """Why the oldest dead letter that cannot be published was refused."""
+        return next(iter(self._refusals.values()), None)
+
+    def _progressed(self) -> None:
+        self.progress += not self._policy.keyed  # A key that keeps failing stays blocked.
+        self.no_room = None
+
     def _admit(self, delivery: Delivery) -> None:
         """Hold a delivery, unless it is a copy or a redelivery of one that is held or was."""
         if self.draining and delivery.cause is None:
             self._return_to_broker(delivery)
             return
         original = self._policy.dedupe and not delivery.message.attempt
-        identity = _identity(delivery) if original or self._orphans else None
+        identity = identity_of(delivery) if original or self._orphans else None
         owner = self._deduplicator.owners.get(identity)
         # If earlier events of its key have come again, it must be handled again after them.
         if owner in self._orphans and (
-            original or (delivery.redelivered and not self._keyed_queues.has_waiting(owner))
+            original or (delivery.redelivered and not self.keys.has_waiting(owner))
         ):
             self._adopt(owner, delivery)
         elif original and owner is not None:
@@ -388,7 +466,47 @@ class DeliveryTracker:
             self.held[serial] = delivery
             if original:
                 self._deduplicator.claim(serial, identity)
+            if delivery.redelivered or (self._outcomes and delivery.message.attempt):
+                self._resume(serial, delivery)
+            else:
+                self._enqueue(serial, delivery)
+
+    def _resume(self, serial: int, delivery: Delivery) -> None:
+        """Go on from the outcome that a delivery had on a channel that was lost, if it had one."""
+        outcome = self._outcomes.recall(delivery, self.now) if self._outcomes else None
+        if self._policy.keyed and delivery.redelivered:
+            # Once an event of a key is handled again, so are the later ones: the newest comes last.
+            key_hash = self.keys.hash(delivery.key)
+            if outcome is None or not outcome.succeeded:
+                self._repeated_keys.add(key_hash)
+            elif key_hash in self._repeated_keys:
+                outcome = None
+            if delivery.message.id is not None:
+                self.doubtful.add(serial)
+        origin = delivery.origin
+        counted = origin.holds_dead_letters and origin.capabilities.counts_returns
+        if counted and origin.queue and not (self._policy.keyed or (outcome and outcome.succeeded)):
+            # A broker's policy may drop a letter that has come back often. A copy starts anew.
+            self._republish(
+                Republish(serial, origin.broker, ToDead(origin.queue), delivery.message)
+            )
+        elif outcome is None:
             self._enqueue(serial, delivery)
+        elif outcome.succeeded:
+            self.counters["duplicates"] += 1
+            self._settle(serial, self.acks)
+        else:
+            delivery = delivery._replace(message=delivery.message._replace(attempt=outcome.attempt))
+            self.held[serial] = delivery
+            if outcome.deferred:
+                self._deferred.add(serial)
+            if self._policy.keyed and not self.keys.occupy_if_free(serial, delivery.key):
+                message = delivery.message if outcome.cause else self._next_attempt(serial)
+                self._repeat(serial, delivery._replace(message=message))
+            elif outcome.cause is not None:
+                self._give_up(serial, outcome.cause)
+            else:
+                self._sleep(serial, max((outcome.due or 0) - self.now, 0))
 
     def _enqueue(self, serial: int, delivery: Delivery) -> None:
         key = delivery.key if delivery.origin.holds_dead_letters else delivery.cause or delivery.key
@@ -396,7 +514,7 @@ class DeliveryTracker:
             self._give_up(serial, key)
         elif self._policy.keyed:
             try:
-                self._keyed_queues.add((serial, delivery), key)
+                self.keys.add((serial, delivery), key)
             except BaseException as error:  # Comparing keys runs the application's `__eq__`.
                 text = f"Its key cannot be compared: {type(error).__name__}"
                 self._give_up(serial, DeadLetterCause("failed", text))
@@ -414,7 +532,7 @@ class DeliveryTracker:
     def _idle(self) -> set[int]:
         """The serials that are Queued or Sleeping."""
         asleep = (s for s, state in self.states.items() if state is DeliveryState.SLEEPING)
-        return {*(job[0] for job in self.ready), *self._keyed_queues.waiting(), *asleep}
+        return {*(job[0] for job in self.ready), *self.keys.waiting(), *asleep}
 
     def _await_publishes(self, serials: Iterable[int], publishes: int) -> tuple[int, ...]:
         if not publishes:
@@ -433,14 +551,17 @@ class DeliveryTracker:
         self._report(kind, free)
         self.counters["acked"] += len(free)
         for serial in free:
+            if (orphan := serial in self._orphans) or serial in self.doubtful:
+                self._outcomes.note_success(self.held[serial], self.now, acked=not orphan)
             self._settle(serial, self.acks)
 
     def _fail(self, serial: int, cause: DeadLetterCause, *, retry: bool) -> None:
         """Decide between a retry and a dead letter."""
         self._publishes.pop(serial, None)
         self.counters["failed"] += 1
+        self._progressed()
         delivery = self.held[serial]
-        attempt, capabilities = delivery.message.attempt or 1, delivery.origin.capabilities
+        attempt = delivery.message.attempt or 1
         if not retry or attempt >= self._policy.attempts:
             self._report("reject", [serial])
             self._give_up(serial, cause)
@@ -448,18 +569,34 @@ class DeliveryTracker:
         self._report("nack", [serial], requeue=True)
         self.counters["retried"] += 1
         step, delay = self._policy.step(attempt), self._policy.delay(attempt, self._chance())
-        parks = capabilities.parking and self._policy.parks(step)
+        self.effects.append(Failed(delivery, cause, delay))
+        self._wait(serial, delay, step)
+
+    def _wait(self, serial: int, delay: float, step: float | None) -> None:
+        """Have it come again after a delay, for which it is parked if that can be done."""
+        delivery, deferred = self.held[serial], serial in self._deferred
+        attempt, capabilities = delivery.message.attempt or 1, delivery.origin.capabilities
+        self._outcomes.note(delivery, Outcome(attempt, self.now + delay, None, deferred), self.now)
+        parks = capabilities.parking and self._policy.parks(delay if step is None else step)
         if parks and capabilities.retry_store is not None and serial not in self._orphans:
             broker, queue = capabilities.retry_store
-            message = _next_attempt(delivery.message)._replace(persist=True, retain=False)
+            message = self._next_attempt(serial)._replace(persist=True, retain=False)
             self._republish(Republish(serial, broker, ToRetry(queue, delay, step), message))
         else:
             self._sleep(serial, delay)
 
+    def _next_attempt(self, serial: int) -> Message:
+        message = self.held[serial].message
+        return message._replace(attempt=(message.attempt or 1) + (serial not in self._deferred))
+
     def _give_up(self, serial: int, cause: DeadLetterCause) -> None:
         self._publishes.pop(serial, None)
         delivery = self.held[serial]
+        # A traceback holds its frames, and so is not remembered.
+        outcome = Outcome(delivery.message.attempt or 1, cause=cause._replace(caught=None))
+        self._outcomes.note(delivery, outcome, self.now)
         if serial in self._orphans or delivery.origin.holds_dead_letters:
+            self.effects.append(Failed(delivery, cause, None))
             self._sleep(serial, REVISIT_AFTER)
             return
         target = delivery.origin.capabilities.dead_letter_target
@@ -471,7 +608,21 @@ class DeliveryTracker:
         if target == "retry_store" and queue is not None:
             self._republish(Republish(serial, broker, ToDead(queue), letter))
         else:
-            self._settle(serial, self.rejects if target == "owner" else self.acks)
+            self._letter_kept(serial, letter)
+
+    def _letter_kept(self, serial: int, letter: Message) -> None:
+        if not self._policy.on_dead:
+            self._settle_dead(serial)
+            return
+        self._republishes.pop(serial, None)
+        self._refusals.pop(serial, None)
+        self.states[serial] = DeliveryState.NOTIFYING
+        self.notifying.add(serial)
+        self.effects.append(Notify(serial, letter))
+
+    def _settle_dead(self, serial: int) -> None:
+        target = self.held[serial].origin.capabilities.dead_letter_target
+        self._settle(serial, self.rejects if target == "owner" else self.acks)
 
     def _republish(self, effect: Republish) -> None:
         self.states[effect.serial] = DeliveryState.REPUBLISHING
@@ -488,31 +639,34 @@ class DeliveryTracker:
             self.acks[delivery.origin].append(delivery.tag)
             self.held[serial] = delivery._replace(tag=0)
         self.states[serial] = DeliveryState.SLEEPING
-        self.effects.append(Sleep(serial, delay))
+        self.effects.append(Sleep(serial, delay, serial in self._deferred))
 
     def _requeue(self, serial: int) -> None:
         delivery = self.held[serial]
         capabilities = delivery.origin.capabilities
         self.counters["requeued"] += 1
-        by_broker = capabilities.redelivers and capabilities.requeue and not self._policy.keyed
+        harmless = not (self._policy.keyed or capabilities.counts_returns)
+        by_broker = capabilities.redelivers and capabilities.requeue and harmless
         if by_broker or self.draining or serial in self._orphans:
             self._release(serial)
         else:
             self._repeat(serial, delivery._replace(redelivered=True))
 
-    def _repeat(self, serial: int, delivery: Delivery) -> None:
+    def _repeat(self, serial: int, delivery: Delivery) -> int:
         """Queue it again under a new serial, so that late word of the old attempt is ignored."""
         self._erase(serial)
         again = next(self._serials)
         self.held[again] = delivery
         self._deduplicator.renumber(serial, again)
-        if not self._keyed_queues.repeat(serial, (again, delivery)):
+        if not self.keys.repeat(serial, (again, delivery)):
             self._enqueue(again, delivery)
+        return again
 
     def _settle(self, serial: int, by: dict[Origin, list[int]]) -> None:
         delivery = self._erase(serial)
         by[delivery.origin].append(delivery.tag)
-        self._keyed_queues.settled(serial)
+        self.progress += 1
+        self.keys.settled(serial)
         if copies := self._deduplicator.release(serial, settled=True):
             self._settle_copies(copies)
 
@@ -525,7 +679,7 @@ class DeliveryTracker:
         ready = [job for job in self.ready if job[0] not in serials]
         self.ready.clear()
         self.ready.extend(ready)
-        self._keyed_queues.remove(serials)
+        self.keys.remove(serials)
         for serial in sorted(serials):
             self._release(serial)
 
@@ -537,7 +691,7 @@ class DeliveryTracker:
         delivery = self._erase(serial)
         if not orphan:
             self._return_to_broker(delivery)
-        self._keyed_queues.settled(serial)
+        self.keys.settled(serial)
         for copy in self._deduplicator.release(serial, settled=False):
             self._admit(copy)
 
@@ -551,19 +705,13 @@ class DeliveryTracker:
         self.states.pop(serial, None)
         self._publishes.pop(serial, None)
         self._republishes.pop(serial, None)
+        self._refusals.pop(serial, None)
         self._orphans.discard(serial)
+        self._deferred.discard(serial)
+        self.doubtful.discard(serial)
+        self.notifying.discard(serial)
         return self.held.pop(serial)
 
     def _report(self, kind: Kind, serials: Sequence[int], *, requeue: bool = False) -> None:
         if self.observed and serials:
             self.effects.append(Verdict(kind, tuple((s, self.held[s]) for s in serials), requeue))
-
-
-def _identity(delivery: Delivery) -> Hashable | None:
-    """What all copies of an event have in common, if it has an id."""
-    message = delivery.message if delivery.message.id else delivery.unwrapped or delivery.message
-    return None if message.id is None else (message.id, message.topic)
-
-
-def _next_attempt(message: Message) -> Message:
-    return message._replace(attempt=(message.attempt or 1) + 1)

@@ -8,9 +8,9 @@ import threading
 from collections import deque
 from collections.abc import Iterable
 from functools import partial
-from time import monotonic
 from typing import Any, NamedTuple
 
+from actors.supervision._clock import monotonic
 from actors.supervision._mailbox import Mailbox
 from actors.supervision._policy import Backoff
 from actors.supervision._pykka import Base, Envelope, Ref
@@ -19,7 +19,7 @@ from actors.supervision._threads import Thread, current_thread, on_spare
 log = logging.getLogger("actors")
 
 _LONGEST_WAIT = 86_400.0
-_RETRY_AFTER = 0.05
+RETRY_AFTER = 0.05
 
 
 class Setback(Exception):
@@ -27,6 +27,8 @@ class Setback(Exception):
 
     backoff: Backoff | None = None
     """Takes the place of the child's own."""
+    _is_progress = False
+    """Whether the run that it ends has done its work, however short it was."""
 
 
 class Started(NamedTuple):
@@ -183,8 +185,12 @@ class Actor(Base):
             self.error = error
         self._end()
 
+    def _retry_launch(self, child: Ref) -> None:
+        child.actor_inbox.retry()
+
     def _hibernate(self) -> None:
         assert self._parent is not None
+        self._thread = None  # From Python 3.13, a reference keeps an ended thread's stack.
         stuck = partial(self._parent.tell, _Stuck(self.ref))
         self.actor_inbox.hibernate(partial(self._launch, fresh=False), stuck)
 
@@ -204,7 +210,7 @@ class Actor(Base):
                 elif type(item.message) is Shutdown:
                     self.on_shutdown()
                 elif type(item.message) is _Stuck:
-                    self.after(_RETRY_AFTER, item.message)
+                    self.after(RETRY_AFTER, item.message)
                 elif not self._serve(item):
                     inbound.appendleft(item)  # Its asker is answered once we have ended.
                     self.on_turn()
@@ -253,7 +259,7 @@ class Actor(Base):
             else:
                 self._schedule(timer._interval, timer)
             if type(message := timer._message) is _Stuck:
-                message.ref.actor_inbox.retry()
+                self._retry_launch(message.ref)
             else:
                 self.on_receive(message)
 
@@ -271,7 +277,7 @@ class DurableActor(Actor):
     def __init__(self, mailbox: Mailbox) -> None:
         self._mailbox = mailbox
         super().__init__()
-        mailbox.reader = self.ref
+        mailbox.attach(self.ref)
         mailbox.put_first(self._sift_inbox())
         mailbox.notify()
 

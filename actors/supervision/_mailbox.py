@@ -5,7 +5,22 @@ from collections import deque
 from collections.abc import Callable, Reversible
 from itertools import repeat
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, TypeVar
+
+from actors.supervision._threads import simple_queue
+
+T = TypeVar("T")
+
+
+def get_within(queue: "SimpleQueue[T]", timeout: float | None) -> T:
+    """As `queue.get(timeout=timeout)`, but sure to end. Raises `Empty`."""
+    try:
+        # In Python 3.11, a `get` blocks for ever if its timeout runs out while it takes a lock
+        # that an earlier `put` left free. One that does not block takes that lock first.
+        return queue.get(block=timeout is None)
+    except Empty:
+        pass
+    return queue.get(timeout=timeout)
 
 
 class Mailbox:
@@ -17,7 +32,9 @@ class Mailbox:
 
     def __init__(self) -> None:
         self._items: deque[Any] = deque()
-        self._wakeups: SimpleQueue[None] = SimpleQueue()
+        self._wakeups: SimpleQueue[None] = simple_queue()
+        self.failed_retries = 0
+        """How often in a row `retry` has found no thread for a hibernating reader."""
         self._serving = False
         self._resume: Callable[[], None] | None = None
         self._stuck: Callable[[], None] | None = None
@@ -45,6 +62,11 @@ class Mailbox:
         if self._wakeups.empty() or self._resume is not None:
             self.notify()
 
+    def wake(self) -> None:
+        """Wake the reader for what was added with `append`."""
+        if self._wakeups.empty() or self._resume is not None:
+            self.notify()
+
     def notify(self) -> None:
         """Give the reader a turn, and a thread if it has none."""
         self._wakeups.put(None)
@@ -52,6 +74,12 @@ class Mailbox:
             self._resume_reader()
         elif (on_notify := self.on_notify) is not None:
             on_notify()
+
+    def attach(self, reader: object) -> None:
+        """Give it a new reader, which is a greenlet if gevent has patched since it was made."""
+        self.reader = reader
+        if type(wakeups := simple_queue()) is not type(self._wakeups):
+            self._wakeups = wakeups
 
     def put_first(self, items: Reversible[Any]) -> None:
         """Put messages ahead of all others, for the next reader."""
@@ -68,17 +96,12 @@ class Mailbox:
     def wait(self, timeout: float | None) -> bool:
         """Block the reader until it is notified. Returns False if the time runs out first."""
         self._serving = False
+        if timeout == 0 and self._wakeups.empty():
+            return False
         try:
-            # In Python 3.11, a `get` blocks for ever if its timeout runs out while it takes a
-            # lock that an earlier `put` left free. One that does not block takes that lock first.
-            self._wakeups.get(block=timeout is None)
+            get_within(self._wakeups, timeout)
         except Empty:
-            if timeout == 0:
-                return False
-            try:
-                self._wakeups.get(timeout=timeout)
-            except Empty:
-                return False
+            return False
         while not self._wakeups.empty():
             self._wakeups.get()
         return True
@@ -103,6 +126,7 @@ class Mailbox:
         """Try again to give a hibernating reader a thread."""
         self._awaits_retry = False
         self._resume_reader()
+        self.failed_retries = self.failed_retries + 1 if self._awaits_retry else 0
 
     def _resume_reader(self) -> None:
         with self._lock:

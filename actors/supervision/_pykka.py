@@ -6,20 +6,26 @@ loop to a subclass.
 """
 
 import itertools
-import os
 import threading
 from collections.abc import Iterable
+from types import TracebackType
 from typing import Any
 
 import pykka
+from pykka import _actor, _ref
 from pykka._envelope import Envelope
 from pykka.messages import _ActorStop
 
+from actors.supervision._fork import after_fork, check_fork
 from actors.supervision._mailbox import Mailbox
 
 __all__ = ["Base", "Envelope", "Ref"]
 
 _serials = itertools.count(1)
+
+# The annotations that our public classes inherit name what pykka imports only for type checkers.
+vars(_actor).update(Future=pykka.Future, TracebackType=TracebackType)
+vars(_ref).update(ActorInbox=_actor.ActorInbox, Event=threading.Event, Future=pykka.Future)
 
 
 class Ref(pykka.ActorRef[Any]):
@@ -42,6 +48,7 @@ class Base(pykka.ThreadingActor):
     actor_inbox: Mailbox  # type: ignore[assignment] # Its `get` would serve only pykka's own loop.
 
     def __init__(self) -> None:
+        check_fork()  # Or a later check would take this actor for one of the parent's.
         super().__init__()
         self.ref = self._actor_ref = Ref(self)
 
@@ -58,7 +65,8 @@ class Base(pykka.ThreadingActor):
     def _register(self) -> None:
         with pykka.ActorRegistry._actor_refs_lock:
             self.ref._serial = next(_serials)
-            pykka.ActorRegistry.register(self.ref)
+            # `register` would log, and so run a log handler under the lock.
+            pykka.ActorRegistry._actor_refs.append(self.ref)
 
     def _retire(self) -> None:
         """Leave the registry, and take no more messages."""
@@ -151,5 +159,4 @@ def _forget_the_parents_actors() -> None:
     registry._actor_refs[:] = [ref for ref in registry._actor_refs if not isinstance(ref, Ref)]
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_the_parents_actors)
+after_fork.append(_forget_the_parents_actors)

@@ -8,14 +8,19 @@ import itertools
 import logging
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
-from time import monotonic
 from typing import NamedTuple
 
 from actors.supervision._actor import Actor, Exit, Setback, Shutdown, Started, Timer
+from actors.supervision._clock import monotonic
 from actors.supervision._policy import Backoff, Budget, Restart, Strategy
 from actors.supervision._pykka import Ref
 
 log = logging.getLogger("actors")
+
+_LASTED = 1.0
+"""A child that has run for this many seconds has got over its setbacks."""
+_FREE_SHORT_RUNS = 4
+"""So many shorter runs in a row may be chance. Each further one lengthens the backoff."""
 
 
 class Child(NamedTuple):
@@ -268,7 +273,7 @@ class Supervisor(Actor):
         slot = self._by_ref.get(ref)
         if slot is not None and slot.state is ChildState.STARTING:
             slot.state = ChildState.RUNNING
-            slot.setbacks = 0
+            slot.setbacks, slot.started_at = 0, monotonic()
             self.on_child_started(slot.spec.name, ref)
             self._to_check.extend(self._dependants.get(slot.spec.name, ()))
 
@@ -286,6 +291,13 @@ class Supervisor(Actor):
             del self._by_ref[slot.actor.ref]
         if slot.timer is not None:
             slot.timer.cancel()
+        if slot.started_at is not None:
+            progress = isinstance(error, Setback) and error._is_progress
+            if monotonic() - slot.started_at >= _LASTED or progress:
+                slot.short_runs = 0
+            elif not asked:
+                slot.short_runs += 1
+            slot.started_at = None
         slot.state, slot.actor, slot.timer, slot.must_stop = ChildState.DOWN, None, None, False
         for need in spec.needs:
             self._slots[need].users.discard(spec.name)
@@ -302,7 +314,8 @@ class Supervisor(Actor):
         backoff = slot.spec.backoff
         if isinstance(error, Setback):
             slot.setbacks += 1
-            failures, backoff = slot.setbacks, error.backoff or backoff
+            failures = slot.setbacks + max(slot.short_runs - _FREE_SHORT_RUNS, 0)
+            backoff = error.backoff or backoff
         else:
             now = monotonic()
             slot.restarts.append(now)
@@ -388,7 +401,9 @@ class Slot:
         self.must_stop = False  # This incarnation must end.
         self.removed = False
         self.users: set[str] = set()  # Children that need it and are not down.
-        self.setbacks = 0
+        self.started_at: float | None = None
+        self.setbacks = 0  # Since its last start.
+        self.short_runs = 0
         self.restarts: deque[float] = deque()
 
     @property

@@ -11,7 +11,11 @@ CLOUDEVENTS = "application/cloudevents+json"
 REFERENCE = "application/x-eventbus-reference"
 
 _CHARSET = re.compile(r';\s*charset\s*=\s*"?([^\s";]+)', re.IGNORECASE)
-_CHARSETS = frozenset((*aliases.values(), "koi8_u", "cp874"))
+_CHARSETS = frozenset(
+    name
+    for name in (*aliases.values(), "koi8_u", "cp874")
+    if not name.endswith(("_codec", "rot_13"))
+)
 
 
 def media_type(content_type: str | None) -> str:
@@ -32,12 +36,17 @@ def is_pickle(media: str) -> bool:
 
 
 def charset(content_type: str | None) -> str | None:
-    """Python's name for the declared character set, UTF-8 if there is none, None if unknown.
+    """Python's name for the declared character set, UTF-8 if there is none, None if unknown."""
+    found = _CHARSET.search(content_type or "")
+    return known_charset(found[1]) if found else "utf_8"
+
+
+def known_charset(name: str) -> str | None:
+    """Python's name for a character set, or None if this is not one.
 
     The name comes from the network, so it must not reach codecs such as punycode, whose time is
     quadratic, nor Python's cache of failed look-ups, which has no bound.
     """
-    found = _CHARSET.search(content_type or "")
-    name = found[1].lower().replace("-", "_") if found else "utf_8"
+    name = name.strip().lower().replace("-", "_")
     name = aliases.get(name, name)
     return name if name in _CHARSETS else None

@@ -1,12 +1,16 @@
-"""Adds to msgspec: hooks for more types, the paths in error messages, and a nesting limit."""
+"""Adds to msgspec: more types to encode, paths in errors, looser JSON and a nesting limit."""
 
+import contextlib
 import dataclasses
+import json
 import re
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from functools import cache, partial
 from itertools import accumulate, islice
-from typing import Any, TypeAlias, TypeVar, get_origin
+from typing import Any, TypeAlias, TypeVar
+from weakref import WeakSet
 
 import msgspec
 import pyrsistent
@@ -25,6 +29,7 @@ _NOT_CONTAINERS = bytes((*range(0x80), *range(0xA0, 0xDC), *range(0xE0, 0x100)))
 # For msgpack's tags from 0xC4 to 0xDF: the width of a length field, and further bytes to skip.
 _WIDTHS = (1, 2, 4, 1, 2, 4, *[0] * 15, 1, 2, 4, 2, 4, 2, 4)
 _EXTRAS = (0, 0, 0, 1, 1, 1, 4, 8, 1, 2, 4, 8, 1, 2, 4, 8, 2, 3, 5, 9, 17, *[0] * 7)
+_published_models: WeakSet[type] = WeakSet()
 
 
 def is_model(kind: object) -> bool:
@@ -32,15 +37,29 @@ def is_model(kind: object) -> bool:
     return isinstance(kind, type) and hasattr(kind, "model_validate_json")
 
 
+@cache
+def pydantic_support() -> Any:
+    """The module that needs pydantic, which only a program that has such types must import."""
+    from eventbus._codecs import _pydantic
+
+    return _pydantic
+
+
 def plain(value: Any) -> object:
     """Turn a value that msgspec cannot encode into one that it can. This is its `enc_hook`."""
+    if type(value) in _published_models:
+        return value.model_dump(mode="json", by_alias=True)
     if isinstance(value, dict | list | tuple | frozenset):
         # msgspec knows these, and asks about one only where it is a key in JSON.
         raise TypeError("its keys must be strings or numbers")
     if isinstance(value, Mapping):
         return dict(value.items())
     if is_model(type(value)):
-        return value.model_dump(mode="json", by_alias=True)
+        dumped = value.model_dump(mode="json", by_alias=True)
+        _published_models.add(type(value))
+        with contextlib.suppress(Exception):  # A warning must not cost the event.
+            pydantic_support().warn_of_losses(value, dumped)
+        return dumped
     if isinstance(value, str):
         return str.__str__(value)
     if isinstance(value, Sequence | Set | deque | pyrsistent.PBag):
@@ -54,34 +73,6 @@ def plain(value: Any) -> object:
         f"the type {type(value).__name__} is not supported. Use JSON values, dataclasses, "
         "pyrsistent values, or msgspec or pydantic models"
     )
-
-
-def build(kind: Any, value: Any) -> object:
-    """Make a pydantic or pyrsistent value from decoded data. This is msgspec's `dec_hook`."""
-    kind = get_origin(kind) or kind
-    if isinstance(value, kind):
-        return value
-    if is_model(kind):
-        return kind.model_validate(value)
-    if issubclass(kind, pyrsistent.CheckedType):
-        return kind.create(value)
-    if kind.__module__.startswith("pyrsistent"):
-        frozen = pyrsistent.freeze(value)
-        if type(frozen).__name__.endswith(kind.__name__):
-            return frozen
-    raise TypeError(f"Expected `{kind.__name__}`, got `{type(value).__name__}`")
-
-
-def build_from_json(kind: Any, value: Any) -> object:
-    """The `dec_hook` for JSON. A strict pydantic model takes dates only from JSON text."""
-    if is_model(kind):
-        return kind.model_validate_json(msgspec.json.encode(value))
-    return build(kind, value)
-
-
-def build_from_msgpack(kind: Any, value: Any) -> object:
-    """The `dec_hook` for msgpack. Models are packed with dates as text, so it is not strict."""
-    return kind.model_validate(value, strict=False) if is_model(kind) else build(kind, value)
 
 
 def locate(data: object, encode: Callable[[object], bytes]) -> str:
@@ -111,6 +102,13 @@ def _parts(value: Any) -> Iterable[tuple[str, object]]:
     else:
         names = getattr(value, "__struct_fields__", [])
     return ((f".{name}", getattr(value, name, None)) for name in names)
+
+
+def loads(body: bytes) -> Any:
+    """Parse JSON as the standard library does, within msgspec's limits on nesting and digits."""
+    text = body.decode(json.detect_encoding(body), "surrogatepass")
+    parse = partial(json.loads, parse_int=msgspec.json.decode)
+    return guarded(parse, deep_json)(text.encode(errors="surrogatepass"))
 
 
 def guarded(decode: _Parser[T], too_deep: _Parser[bool]) -> _Parser[T]:

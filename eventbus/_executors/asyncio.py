@@ -10,21 +10,23 @@ from __future__ import annotations
 import asyncio
 import threading
 import types
-from collections.abc import Awaitable, Callable, Coroutine, Generator
-from contextvars import Context, ContextVar, copy_context
+from collections.abc import Callable, Coroutine, Generator
+from contextvars import Context, copy_context
 from functools import partial
 from inspect import isawaitable
 from queue import Empty, SimpleQueue
-from time import monotonic
-from typing import Any
+from typing import Any, cast
 
 from actors.messages import Raised
 from actors.model import DeadLetterCause
 from actors.subscription.control import Executor, Lease, SubscriptionControl
+from actors.subscription.worker import NoRoom
+from actors.supervision._clock import monotonic
+from actors.supervision._threads import simple_queue
 from eventbus._context import HandlerContext, current, overfilled
 from eventbus._errors import Closed
 from eventbus._executors.invoke import Invoker
-from eventbus._executors.loop import LoopCaller
+from eventbus._executors.loop import LoopCaller, LoopProvider, LoopWork, current_work
 
 _INTERRUPTED = DeadLetterCause("failed", "The handler was cancelled.")
 _ROOM_TIMEOUT = 5.0
@@ -34,8 +36,6 @@ _CHECK_LOOP_EVERY = 0.5
 _TURN = 0.01
 """How long calls that never suspend may keep the loop."""
 
-_blocking_call: ContextVar[BlockingCall] = ContextVar("eventbus_blocking_call")
-
 
 class TaskExecutor(Executor):
     """An `Executor` that runs each lease as a task, for layers that are all `async def`."""
@@ -44,69 +44,78 @@ class TaskExecutor(Executor):
         self,
         invoker: Invoker,
         handler: Callable[[Any], Any],
-        find_loop: Callable[[], LoopCaller],
+        loops: LoopProvider,
         variables: Context,
     ) -> None:
-        self._invoker = invoker
-        self._handler = handler
-        self._find_loop = find_loop
-        self._loop: LoopCaller | None = None
-        self._variables = variables
-        self._leases: set[Lease] = set()
-        self._tasks: dict[Lease, asyncio.Task[float]] = {}
-        """Those that have not been aborted. Only the loop touches it."""
-        self._paused_until = 0.0
+        self.invoker = invoker
+        self.handler = handler
+        self.variables = variables
+        self.paused_until = 0.0
+        self._loops = loops
+        self._works: dict[Lease, _LeaseWork] = {}
 
     def run(self, lease: Lease) -> None:
-        self._loop = loop = self._loop or self._find_loop()
-        self._leases.add(lease)
-        loop.call(self._start_task, loop, lease)
+        try:
+            caller = self._loops.caller()
+        except NoRoom as error:
+            lease.decline(str(error))
+            lease.finish(0.0)
+            return
+        self._works[lease] = work = _LeaseWork(self, lease)
+        caller.submit(work)
 
     def finished(self, lease: Lease) -> None:
-        self._leases.discard(lease)
+        self._works.pop(lease, None)
 
     def abort(self, lease: Lease) -> bool:
-        if self._loop is not None:
-            self._loop.call(self._cancel, lease)
+        if (work := self._works.get(lease)) is not None and not work.cancelled:
+            work.cancel()
         return True
 
+    def obstacle(self) -> str | None:
+        return self._loops.obstacle(self._works.values())
+
     def drain(self) -> None:
-        # Only a loop that has ended leaves leases waiting.
-        if self._loop is not None and self._loop.loop.is_closed():
-            for lease in self._leases:
+        for lease, work in self._works.items():
+            if work.caller.loop.is_closed():
                 lease.control.mailbox.put(Raised(tuple(lease.serials), _INTERRUPTED, "requeue"))
+                lease.finish(0.0)
+            elif not lease.serials:  # It has begun no call, and its loop may be blocked.
                 lease.finish(0.0)
 
     def close(self) -> None:
-        for lease in self._leases:
+        for lease in self._works:
             self.abort(lease)
 
-    def _start_task(self, loop: LoopCaller, lease: Lease) -> None:
-        if monotonic() < self._paused_until:
-            loop.loop.call_later(_PAUSE_AFTER_CANCEL, self._start_task, loop, lease)
-            return
-        self._tasks[lease] = task = loop.spawn(self._work(lease), self._variables.copy())
-        # Unlike `finally`, this also runs for a task that is cancelled before its first step.
-        task.add_done_callback(partial(self._task_done, lease))
 
-    def _task_done(self, lease: Lease, task: asyncio.Task[float]) -> None:
+class _LeaseWork(LoopWork):
+    """Makes the calls of one lease."""
+
+    def __init__(self, executor: TaskExecutor, lease: Lease) -> None:
+        self.invoker = executor.invoker
+        self._executor = executor
+        self._lease = lease
+
+    def start(self) -> None:
+        if monotonic() < self._executor.paused_until:
+            self.caller.loop.call_later(_PAUSE_AFTER_CANCEL, self.start)
+        else:
+            self.caller.spawn(self, self._work(self._lease), self._executor.variables.copy())
+
+    def ended(self, task: asyncio.Task[float]) -> None:
         if task.cancelled():
-            self._interrupted(lease)
-        self._tasks.pop(lease, None)
-        lease.finish(0.0 if task.cancelled() or task.exception() else task.result())
+            self._interrupted()
+        self._lease.finish(0.0 if task.cancelled() or task.exception() else task.result())
 
-    def _interrupted(self, lease: Lease) -> None:
-        if lease in self._tasks:
+    def _interrupted(self) -> None:
+        if not self.cancelled:
             # We did not cancel it: the loop is likely to be closing, and would destroy a new task.
-            self._paused_until = monotonic() + _PAUSE_AFTER_CANCEL
-
-    def _cancel(self, lease: Lease) -> None:
-        if (task := self._tasks.pop(lease, None)) is not None:
-            task.cancel()
+            self._executor.paused_until = monotonic() + _PAUSE_AFTER_CANCEL
 
     async def _work(self, lease: Lease) -> float:
-        """Make the calls of a lease. Returns the seconds that they took."""
-        task, control, began = self._tasks[lease], lease.control, monotonic()
+        """Returns the seconds that the calls took."""
+        task, control, began = self.task or asyncio.current_task(), lease.control, monotonic()
+        assert task is not None
         yield_at = began + _TURN
         full: dict[str, Callable[[], bool]] = {}
         overfilled.set(full)
@@ -128,10 +137,10 @@ class TaskExecutor(Executor):
 
     async def _call(self, lease: Lease, task: asyncio.Task[float]) -> None:
         current.set(context := HandlerContext(lease.control))
-        if (call := self._invoker.begin(lease, context)) is None:
+        if (call := self.invoker.begin(lease, context)) is None:
             return
         try:
-            value = await self._handler(call.argument)
+            value = await self._executor.handler(call.argument)
             while isinstance(value, types.CoroutineType):
                 value = await value
         except GeneratorExit:
@@ -140,7 +149,7 @@ class TaskExecutor(Executor):
             if not _is_interruption(error, task):
                 call.raised(error)
                 return
-            self._interrupted(lease)
+            self._interrupted()
             # After a timeout the Subscription has decided already, and ignores this.
             call.failed(_INTERRUPTED, "requeue", error)
             if isinstance(error, KeyboardInterrupt):
@@ -187,26 +196,29 @@ def _resumed(
             return
 
 
-class BlockingCall:
+class BlockingCall(LoopWork):
     """Blocks a worker's thread on one awaitable, and makes there the plain calls that it needs."""
 
-    def __init__(self, loop: LoopCaller, control: SubscriptionControl) -> None:
+    def __init__(self, invoker: Invoker, control: SubscriptionControl, value: object) -> None:
+        self.invoker = invoker
         self.waiting = False
         """Whether the thread is free, so that cancelling ends the wait."""
-        self._loop = loop
         self._control = control
-        self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._task: asyncio.Task[Any]
+        self._awaitable = value
+        self._variables = copy_context()
+        self._calls: SimpleQueue[Callable[[], None] | None] = simple_queue()
         self._result: tuple[object, BaseException | None] = (None, asyncio.CancelledError())
+        self._ended = self._interrupted = False
 
-    def wait(self, awaitable: Awaitable[object]) -> object:
+    def wait(self, caller: LoopCaller) -> object:
         """On the thread: the awaitable's result."""
         # The worker's context goes on to other calls, and a task of this one may outlive it.
-        own, variables = HandlerContext(self._control), copy_context()
+        own = HandlerContext(self._control)
         if (workers := current.get()) is not None:
             own.calling, own.receipts = workers.calling, workers.receipts
-        variables.run(current.set, own)
-        self._loop.call(self._begin, awaitable, variables)
+            own.deadline = workers.deadline
+        self._variables.run(current.set, own)
+        caller.submit(self)
         try:
             while (call := self._next_call()) is not None:
                 call()
@@ -215,17 +227,20 @@ class BlockingCall:
         value, error = self._result
         if error is None:
             return value
-        if isinstance(error, asyncio.CancelledError) and self._task.cancelling():
+        if isinstance(error, asyncio.CancelledError) and self._interrupted:
             self._control.mailbox.put(Raised(serials, _INTERRUPTED, "requeue"))
         raise error
 
-    def cancel(self) -> None:
-        """From any thread."""
-        self._loop.call(lambda: hasattr(self, "_task") and self._task.cancel())
+    def start(self) -> None:
+        self.caller.spawn(self, self._await(self._awaitable), self._variables.copy())
+
+    def ended(self, task: asyncio.Task[None]) -> None:
+        self._ended, self._interrupted = True, task.cancelling() > 0
+        self._calls.put(None)
 
     async def call(self, function: Callable[[Any], object], event: object) -> object:
         """On the loop: have the thread make a plain call."""
-        if self._task.done():
+        if self._ended:
             return await asyncio.to_thread(function, event)
         answer: asyncio.Future[tuple[object, BaseException | None]] = asyncio.Future()
         context = copy_context()
@@ -236,7 +251,7 @@ class BlockingCall:
                 result = context.run(function, event), None
             except BaseException as error:
                 result = None, error
-            self._loop.call(lambda: None if answer.done() else answer.set_result(result))
+            self.caller.call(lambda: None if answer.done() else answer.set_result(result))
 
         self._calls.put(call)
         value, error = await answer
@@ -248,22 +263,20 @@ class BlockingCall:
         self.waiting = True
         try:
             while True:
-                try:
-                    return self._calls.get(timeout=_CHECK_LOOP_EVERY)
-                except Empty:
-                    if self._loop.loop.is_closed() and self._control.closing:
-                        raise Closed("The event loop ended before the handler did.") from None
+                # Each timed `get` follows one that does not block, as `Mailbox.wait` explains.
+                for timeout in (0, _CHECK_LOOP_EVERY):
+                    try:
+                        return self._calls.get(timeout > 0, timeout)
+                    except Empty:
+                        pass
+                if self.caller.loop.is_closed() and self._control.closing:
+                    raise Closed("The event loop ended before the handler did.")
         finally:
             self.waiting = False
-
-    def _begin(self, awaitable: Awaitable[object], context: Context) -> None:
-        self._task = self._loop.spawn(self._await(awaitable), context)
-        self._task.add_done_callback(lambda _: self._calls.put(None))
 
     async def _await(self, value: object) -> None:
         full: dict[str, Callable[[], bool]] = {}
         overfilled.set(full)
-        _blocking_call.set(self)
         try:
             if isawaitable(value):
                 value = await value
@@ -281,4 +294,4 @@ def on_thread(function: Callable[[Any], object]) -> Callable[[Any], object]:
 
 
 async def _on_thread(function: Callable[[Any], object], event: object) -> object:
-    return await _blocking_call.get().call(function, event)
+    return await cast(BlockingCall, current_work.get()).call(function, event)

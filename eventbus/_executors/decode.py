@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
-import builtins
-import functools
-import inspect
-import re
-import sys
-import types
-import typing
-from collections import ChainMap, abc
-from collections.abc import Callable
-from time import monotonic
-from typing import Annotated, Any, NamedTuple, TypeVar, get_args, get_origin
+from collections.abc import Callable, Sequence
+from contextvars import Context
+from typing import Any, NamedTuple, get_args
 
 import msgspec
 
-from actors.model import EMPTY, NOWHERE, DeadLetterCause, Delivery, Message
-from eventbus._codecs import BYTES, Format, Reader
-from eventbus._errors import ConfigError
-from eventbus._event import Event, Settler
+from actors import headers as reserved
+from actors.cloudevents import VERSION_HEADERS
+from actors.model import EMPTY, NOWHERE, Caught, DeadLetterCause, Delivery, Message, Reason
+from actors.supervision._clock import monotonic
+from eventbus._codecs import Format, Reader
+from eventbus._codecs._media import known_charset
+from eventbus._event import DeadLetter, Event, Settler
 from eventbus._topics import matches, spelled
 
 _CACHED = 4096
 _PLAIN = frozenset(("", "identity", "binary", "utf-8", "utf8", "ascii", "us-ascii", "7bit", "8bit"))
+_AMQP_SECTIONS = (b"\x00\x53\x76", b"\x00\x53\x77")
+"""How a map or a list from an AMQP 1.0 client begins, by whichever protocol it has come."""
+_DESCRIBE_BODY = VERSION_HEADERS | {"compression"}
+"""The headers that change how a message is read."""
 
 
 class Pattern(NamedTuple):
@@ -31,6 +30,8 @@ class Pattern(NamedTuple):
 
     dotted: str
     slash: bool
+    text: str = ""
+    """As it was given, with the name of any connector."""
 
 
 class Decoding(NamedTuple):
@@ -54,14 +55,19 @@ class EventDecoder:
 
     def __init__(self, decoding: Decoding) -> None:
         self.decoding = decoding
+        self.subscription: str | None = None
         forced, known, data_type = decoding.forced, decoding.known, decoding.data_type
         self._reader = Reader(forced, known, data_type)
-        self._bare = Reader(forced or decoding.assumed, known, data_type)
-        self._raw = forced is not None and forced.content_type == BYTES
+        assumed = None if forced else decoding.assumed
+        self._bare = Reader(assumed, known, data_type) if assumed else self._reader
         self._topics: dict[str, str] = {}
         self._decoders: dict[str | None, Callable[[Any], Any]] = {}
         """For the content types that never are an envelope."""
         self._untyped = self._bare.decoder(None)
+
+    def name(self, subscription: str) -> None:
+        """Say which subscription its events are for."""
+        self.subscription = subscription
 
     def event(
         self, serial: int, delivery: Delivery, by: Settler | None
@@ -71,11 +77,14 @@ class EventDecoder:
         if message.headers is EMPTY and message.expires is None and not message.content_encoding:
             topic = self._topics.get(message.topic)
             decode = self._decoders.get(message.content_type)
+            if decode is None and message.content_type is None:  # As on MQTT 3.1.1.
+                decode = None if self._bare.wraps(None, message.body) else self._untyped
             if topic is not None and decode is not None:
                 try:
-                    return Event(topic, decode(message.body), delivery, serial, by)
+                    data = decode(message.body)
+                    return Event(topic, data, delivery, serial, by, self.subscription)
                 except Exception as error:
-                    return self._undecodable(topic, delivery, serial, by, error)
+                    return self._recovered(topic, delivery, serial, by, decode, error)
         return self._any_event(serial, delivery, by)
 
     def detached(self, message: Message, *, has_topic: bool = False) -> Event[Any]:
@@ -89,11 +98,21 @@ class EventDecoder:
             return msgspec.structs.replace(event, topic=spelled(message.topic, slash=False))
         return event
 
+    def dead_letter(self, group: str, message: Message, *, has_topic: bool) -> DeadLetter:
+        """The dead letter in a message that `as_dead` has made. The rest is as for `detached`."""
+        event = self.detached(reserved.replayed(message), has_topic=has_topic)
+        claimed = message.headers.get(reserved.DEAD_REASON)
+        reason: Any = claimed if claimed in get_args(Reason) else "failed"
+        error = str(message.headers.get(reserved.DEAD_ERROR, ""))
+        attempts = reserved.count(message.headers.get(reserved.DEAD_ATTEMPTS))
+        return DeadLetter(event, group, reason, error, attempts)
+
     def opened(self, message: Message) -> Message:
-        """The message inside, if this one is an envelope. Any exception means undecodable."""
-        reader = self._reader if message.content_type else self._bare
-        wrapped = reader.wraps(message.content_type, message.body)
-        return reader.unwrap(message) if wrapped else message
+        """The event inside, if this is a CloudEvent. Any exception means undecodable."""
+        return self._reader_for(message).opened(message)
+
+    def _reader_for(self, message: Message) -> Reader:
+        return self._reader if message.content_type else self._bare
 
     def _any_event(
         self, serial: int, delivery: Delivery, by: Settler | None
@@ -106,28 +125,74 @@ class EventDecoder:
             return DeadLetterCause(
                 "unmatched", f"{message.topic!r} matches none of the group's patterns."
             )
+        decode = self._decoders.get(message.content_type)
         try:
-            if not self._raw and (claim := _compression(message)):
-                raise ValueError(
-                    f"The body claims to be compressed ({claim}), and is not inflated."
-                )
-            decode = self._decoders.get(message.content_type)
-            if decode is None:
+            if (message.content_encoding and message.content_encoding.lower() not in _PLAIN) or (
+                message.headers is not EMPTY and not _DESCRIBE_BODY.isdisjoint(message.headers)
+            ):
+                opened, decode = self._described(message)
+            elif decode is None:
                 opened = self.opened(message)
                 decode = self._decoder(opened.content_type, remember=opened is message)
-                if opened is not message:
-                    delivery, message = delivery._replace(message=opened), opened
-            return Event(topic, decode(message.body), delivery, serial, by)
+            else:
+                opened = message
         except Exception as error:
             return self._undecodable(topic, delivery, serial, by, error)
+        if opened is not message:
+            delivery = delivery._replace(message=opened, envelope=message)
+        try:
+            return Event(topic, decode(opened.body), delivery, serial, by, self.subscription)
+        except Exception as error:
+            return self._recovered(topic, delivery, serial, by, decode, error)
+
+    def _described(self, message: Message) -> tuple[Message, Callable[[Any], Any]]:
+        """Open a message whose content encoding or headers say more, and choose its decoder."""
+        reader, content_type = self._reader_for(message), message.content_type
+        if claim := _compression(message):
+            if not reader.passes_on(content_type):
+                raise ValueError(
+                    f"The body claims to be compressed ({claim}), and is not inflated. To inflate "
+                    "it yourself, annotate the handler with Event[bytes], or give codec= a Codec."
+                )
+            return message, reader.decoder(content_type)
+        # Spring names the charset in the content encoding. One in the content type comes first.
+        encoding = (message.content_encoding or "").strip().lower()
+        charset = "" if encoding in _PLAIN else f"; charset={encoding}"
+        labelled = message._replace(content_type=f"{content_type or ''}{charset}" or None)
+        opened = reader.opened(labelled)
+        if opened.content_type != labelled.content_type:
+            return opened, self._decoder(opened.content_type, remember=False)
+        return opened._replace(content_type=content_type), reader.decoder(opened.content_type)
+
+    def _recovered(
+        self,
+        topic: str,
+        delivery: Delivery,
+        serial: int,
+        by: Settler | None,
+        decode: Callable[[Any], Any],
+        error: Exception,
+    ) -> Event[Any] | DeadLetterCause:
+        body = delivery.message.body
+        try:
+            if self.decoding.data_type and type(body) is bytes and body.startswith(_AMQP_SECTIONS):
+                from eventbus.transports.amqp1._values import body_value
+
+                data = self._reader.convert(body_value(body))
+            else:
+                data = self._reader.recover(decode, body, error)
+        except Exception as last:
+            return self._undecodable(topic, delivery, serial, by, last)
+        return Event(topic, data, delivery, serial, by, self.subscription)
 
     def _undecodable(
         self, topic: str, delivery: Delivery, serial: int, by: Settler | None, error: Exception
     ) -> Event[Any] | DeadLetterCause:
         if self.decoding.lenient:
-            return Event(topic, delivery.message.body, delivery, serial, by)
+            return Event(topic, delivery.message.body, delivery, serial, by, self.subscription)
         name = type(error).__name__
-        return DeadLetterCause("undecodable", f"{name}: {error}", name)
+        text = " - ".join((f"{name}: {error}", *getattr(error, "__notes__", ())))
+        return DeadLetterCause("undecodable", text, name, Caught(error, Context()))
 
     def _decoder(self, content_type: str | None, *, remember: bool) -> Callable[[Any], Any]:
         if not content_type or not content_type.strip():
@@ -136,6 +201,9 @@ class EventDecoder:
         if remember and len(self._decoders) < _CACHED:
             self._decoders[content_type] = decode
         return decode
+
+    def _reads(self, dotted: str) -> bool:
+        return any(matches(pattern.dotted, dotted) for pattern in self.decoding.patterns)
 
     def _shown_topic(self, dotted: str) -> str | None:
         patterns = self.decoding.patterns or (Pattern("#", slash=False),)
@@ -151,114 +219,55 @@ class EventDecoder:
         return topic
 
 
+class TopicDecoder(EventDecoder):
+    """Decodes each event for every handler that matches it, to the type for its topic.
+
+    It is given the decoders of each handler, of which the first that matches is used. All are
+    decoded before any handler runs. Those that want the first one's type need no decoding.
+    """
+
+    def __init__(self, decoding: Decoding, handlers: Sequence[Sequence[EventDecoder]]) -> None:
+        super().__init__(decoding)
+        self._handlers = handlers
+        self._matching: dict[str, tuple[EventDecoder, list[EventDecoder]]] = {}
+
+    def name(self, subscription: str) -> None:
+        for decoders in self._handlers:
+            for decoder in decoders:
+                decoder.name(subscription)
+
+    def event(
+        self, serial: int, delivery: Delivery, by: Settler | None
+    ) -> Event[Any] | DeadLetterCause | None:
+        topic = delivery.message.topic
+        first, others = self._matching.get(topic) or self._match(topic)
+        event = first.event(serial, delivery, by)
+        if not others or not isinstance(event, Event):
+            return event
+        readings: list[tuple[str] | tuple[str, Any]] = []
+        for decoder in others:
+            if decoder.decoding.data_type == first.decoding.data_type:
+                readings.append((decoder._shown_topic(topic) or topic,))
+            elif isinstance(other := decoder.event(serial, delivery, by), Event):
+                readings.append((other.topic, other.data))
+            else:
+                return other
+        return msgspec.structs.replace(event, _readings=tuple(readings))
+
+    def _match(self, topic: str) -> tuple[EventDecoder, list[EventDecoder]]:
+        each = (next((d for d in one if d._reads(topic)), None) for one in self._handlers)
+        # Any decoder says of an event that nobody matches that it is `unmatched`.
+        first, *others = list(filter(None, each)) or self._handlers[0][:1]
+        if len(self._matching) >= _CACHED:
+            self._matching.clear()
+        self._matching[topic] = first, others
+        return first, others
+
+
 def _compression(message: Message) -> str | None:
-    encoding = message.content_encoding
-    if encoding is not None and encoding.lower() not in _PLAIN:
+    encoding = message.content_encoding or ""
+    if encoding.strip().lower() not in _PLAIN and not known_charset(encoding):
         return repr(encoding[:40])
     claim = None if message.headers is EMPTY else message.headers.get("compression")
     # This is how kombu says so.
     return repr(claim[:40]) if isinstance(claim, str) and claim.startswith("application/") else None
-
-
-_UNIONS = (typing.Union, types.UnionType)
-_TYPED_EVENT = re.compile(r"\bEvent\s*\[")
-
-
-def data_type(handler: abc.Callable[..., object], *, batch: bool) -> object | None:
-    """The `T` of `Event[T]`, or of `list[Event[T]]` for a batch. None means plain data."""
-    annotation = _annotation(handler)
-    if annotation is None:
-        return None
-    function = _function(handler)
-    name = getattr(function, "__qualname__", type(handler).__name__)
-    try:
-        hint = _bare(_resolved(annotation, function))
-    except Exception as error:
-        if not _TYPED_EVENT.search(str(annotation)):
-            return None
-        raise ConfigError(
-            f"The handler {name} takes {annotation}, which cannot be resolved: {error}. Events "
-            "are decoded to that type, so define it at module level before subscribing, and "
-            "import it outside `if TYPE_CHECKING:`."
-        ) from None
-    origin, members = get_origin(hint), get_args(hint)
-    several = isinstance(origin, type) and issubclass(list, origin) and bool(members)
-    event = _bare(members[0]) if several else hint
-    if get_origin(event) is not Event:
-        return None
-    if several != batch:
-        fix = "Annotate it as list[Event[...]]" if batch else "Give batch=Batch(...)"
-        given = "a list of events" if batch else "one event"
-        raise ConfigError(f"The handler {name} takes {annotation}, but is given {given}. {fix}.")
-    (wanted,) = get_args(event)
-    return None if wanted is Any or isinstance(wanted, TypeVar) else wanted
-
-
-def _annotation(handler: abc.Callable[..., object]) -> object | None:
-    try:
-        first = next(iter(inspect.signature(handler).parameters.values()), None)
-    except (TypeError, ValueError):  # Many built-ins have no signature.
-        return None
-    return None if first is None or first.annotation is first.empty else first.annotation
-
-
-def _function(handler: Any) -> Any:
-    """The function in whose source the annotation stands."""
-    handler = inspect.unwrap(handler)
-    if isinstance(handler, functools.partial):
-        return _function(handler.func)
-    if isinstance(handler, types.MethodType):
-        return _function(handler.__func__)
-    if isinstance(handler, types.FunctionType):
-        return handler
-    call = inspect.getattr_static(
-        *((handler, "__init__") if isinstance(handler, type) else (type(handler), "__call__"))
-    )
-    return _function(call) if isinstance(call, types.FunctionType) else handler
-
-
-def _resolved(annotation: object, function: Any) -> object:
-    module = getattr(function, "__globals__", {})
-    names = ChainMap(*_enclosing(function, module), module, vars(builtins), _usual_names())
-    holder = types.SimpleNamespace(__annotations__={"event": annotation})
-    return typing.get_type_hints(holder, {}, names, include_extras=True)["event"]
-
-
-def _enclosing(function: Any, module: dict[str, Any]) -> list[dict[str, Any]]:
-    """The scopes around a function, as far as they still exist."""
-    if not isinstance(function, types.FunctionType):
-        return []
-    scopes = [{kind.__name__: kind for kind in getattr(function, "__type_params__", ())}]
-    path = function.__code__.co_qualname
-    owner = module.get(path.partition(".")[0])
-    if isinstance(owner, type):
-        scopes.append({k: v for k, v in vars(owner).items() if isinstance(v, type)})
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            scopes[0][name] = cell.cell_contents
-        except ValueError:  # It is not assigned yet.
-            pass
-    frame: types.FrameType | None = sys._getframe()
-    while frame is not None:
-        if frame.f_globals is module and path.startswith(f"{frame.f_code.co_qualname}."):
-            scopes.append(dict(frame.f_locals))
-        frame = frame.f_back
-    return scopes
-
-
-@functools.cache
-def _usual_names() -> dict[str, Any]:
-    """What programs import under TYPE_CHECKING, and can mean only one thing."""
-    collections = (abc.Sequence, abc.Iterable, abc.Collection, abc.Mapping)
-    names: dict[str, Any] = {kind.__name__: kind for kind in collections}
-    return names | {"Event": Event, "Any": Any, "eventbus": sys.modules["eventbus"]}
-
-
-def _bare(hint: Any) -> Any:
-    """Without what does not change the meaning: an alias, `Annotated`, `| None`."""
-    if type(hint).__name__ == "TypeAliasType":
-        return _bare(hint.__value__)
-    members = [member for member in get_args(hint) if member is not types.NoneType]
-    if get_origin(hint) is Annotated or (get_origin(hint) in _UNIONS and len(members) == 1):
-        return _bare(members[0])
-    return hint

@@ -12,29 +12,30 @@ The ending tells the Subscription the outcome, and its delivery tracker decides 
 from __future__ import annotations
 
 import contextlib
-import logging
 from collections.abc import Callable, Sequence
-from time import monotonic
+from contextvars import copy_context
 from typing import Any, Literal, Protocol, TypeAlias
 
 import msgspec
 
 from actors.messages import Expired, Raised, Returned, Succeeded
-from actors.model import DeadLetterCause, Delivery, Job
+from actors.model import Caught, DeadLetterCause, Delivery, Job, Message
+from actors.promise import Promise
 from actors.subscription.control import Executor, Handler, Lease, SubscriptionControl
-from actors.subscription.tracker import Verdict
+from actors.subscription.effects import Verdict
 from actors.supervision import Ref
+from actors.supervision._clock import monotonic
+from actors.supervision._threads import Lock
 from eventbus._codecs._media import JSON, REFERENCE
-from eventbus._context import HandlerContext
-from eventbus._errors import Closed, Full, Reject
-from eventbus._event import Event, Settler
+from eventbus._context import HandlerContext, current, overfilled
+from eventbus._errors import Closed, Full, NoTransaction, Reject
+from eventbus._event import Defer, Event, Settler
 from eventbus._executors.decode import EventDecoder
 from eventbus._options import SubscribeOptions
 
-log = logging.getLogger("eventbus")
-
 _BARE = frozenset({JSON, REFERENCE})
 """A message of these content types that has an id of its own needs none from an envelope."""
+_DEFERRED = DeadLetterCause("failed", "The handler has deferred it.")
 
 Decode: TypeAlias = Callable[[int, Delivery, Settler], Event[Any] | DeadLetterCause | None]
 ExecutorFactory: TypeAlias = Callable[["Invoker", SubscriptionControl, Ref], Executor]
@@ -103,9 +104,10 @@ class Call(msgspec.Struct, eq=False):
             self.lease.control.mailbox.append(Succeeded(context.calling[0]))
             context.calling = ()
 
-    def raised(self, error: BaseException, *, retryable: bool | None = None) -> None:
-        """The handler raised. `retryable` is for an error whose class is in another process."""
-        self._end(self.invoker.failure(self, error, retryable), error)
+    def raised(self, error: BaseException, is_a: Callable[[Any], bool] | None = None) -> None:
+        """The handler raised. `is_a` is `isinstance` for an error from another process."""
+        outcome = self.invoker.failure(self, error, is_a)
+        self._end(outcome, None if outcome.then == "defer" else error)
 
     def failed(
         self,
@@ -114,7 +116,8 @@ class Call(msgspec.Struct, eq=False):
         error: BaseException | None = None,
     ) -> None:
         """The call was cut short: it was cancelled, or its process died."""
-        self._end(Raised(self.context.calling, cause, then), error or cause)
+        counted = then == "retry" and self.invoker.counts_any_failure
+        self._end(Raised(self.context.calling, cause, then, counted), error or cause)
 
     def put_back(self, start: int = 0) -> None:
         """The events from `start` on were not handled, and return to the front of the lease.
@@ -133,6 +136,8 @@ class Call(msgspec.Struct, eq=False):
         lease.running = None
         if self.observer is not None:
             self.observer.end(error)
+        if type(outcome) is Raised and outcome.counted:
+            lease.cut_short()  # The breaker may open.
         if outcome is not None:
             # The end of the lease wakes the Subscription, once for all its outcomes.
             lease.control.mailbox.append(outcome)
@@ -155,6 +160,10 @@ class Invoker(Handler):
         self.decode = decode
         self.options = options
         self.batch = options.batch is not None
+        self.must_begin = self.batch or options.once or options.transaction is not None
+        """Whether each call must go through `begin`, even with no telemetry."""
+        self.counts_any_failure = options.breaker is not None and options.breaker.on is Exception
+        """Whether its breaker also counts a failure that has no exception, such as a crash."""
         self.replier = replier
         self.observer: Callable[[], SubscriptionObserver | None] = lambda: None
         """Gives None while telemetry is off."""
@@ -179,7 +188,8 @@ class Invoker(Handler):
                 context.calling = tuple(e._serial for e in events) if self.batch else (serial,)
                 argument = events.copy() if self.batch else events[0]
                 if self.options.timeout is not None:
-                    lease.running = context.calling, monotonic()
+                    lease.running = context.calling, (began := monotonic())
+                    context.deadline = began + self.options.timeout
                 return Call(self, lease, context, events, argument, observing)
             if observing is not None:
                 observing.end(None)
@@ -191,23 +201,26 @@ class Invoker(Handler):
             observer.skipped(serial, cause)
         lease.control.mailbox.put(Raised((serial,), cause, "give_up") if cause else Expired(serial))
 
-    def failure(self, call: Call, error: BaseException, retryable: bool | None = None) -> Raised:
-        """Log a handler's exception, and say whether its events may be retried."""
-        serials, first, retry = call.context.calling, call.events[0], self.options.retry
+    def failure(
+        self, call: Call, error: BaseException, is_a: Callable[[Any], bool] | None = None
+    ) -> Raised:
+        """Say whether an exception lets its events be retried, and whether a breaker counts it."""
+        serials, options = call.context.calling, self.options
+        if isinstance(error, Defer):
+            return Raised(serials, _DEFERRED, "defer", delay=error.seconds)
         if isinstance(error, Reject):
-            return Raised(serials, DeadLetterCause("rejected", str(error)), "give_up")
-        cause = DeadLetterCause("failed", describe(error), type(error).__name__)
+            cause = DeadLetterCause("rejected", text_of(error), caught=caught(error))
+            return Raised(serials, cause, "give_up")
+        cause = DeadLetterCause("failed", describe(error), type(error).__name__, caught(error))
         if isinstance(error, Full) or (isinstance(error, Closed) and call.lease.control.closing):
-            log.warning("Event %r of %r is put back: %s", first.id, self.name, error)
             return Raised(serials, cause, "requeue")
-        log.error(
-            "The handler of %r failed on event %r (%r, attempt %d)",
-            *(self.name, first.id, first.topic, first.attempt),
-            exc_info=error,
-        )
         # `sys.exit()` in a handler is a failure like any other, unless the filter is a narrow one.
-        again = retry and (retry.on is Exception or retryable or isinstance(error, retry.on))
-        return Raised(serials, cause, "retry" if again else "give_up")
+        again, counted = (
+            one is not None
+            and (one.on is Exception or isinstance(error, one.on) or bool(is_a and is_a(one.on)))
+            for one in (options.retry, options.breaker)
+        )
+        return Raised(serials, cause, "retry" if again else "give_up", counted)
 
     def executor(self, control: SubscriptionControl, parent: Ref) -> Executor:
         return self._make_executor(self, control, parent)
@@ -230,9 +243,17 @@ class HandlerInvoker(Invoker):
         options: SubscribeOptions,
         make_executor: ExecutorFactory,
         replier: Replier | None,
+        bus: object,
     ) -> None:
         super().__init__(name, decoder.event, options, make_executor, replier)
         self.decoder = decoder
+        self.bus = bus
+        """What `current_bus` gives its handler."""
+        self.notify_dead: Callable[[SubscriptionControl, Message], Sequence[Promise]] | None = None
+        self.on_dead_failed: Callable[[BaseException], None] = lambda _: None
+        self.announce_breaker: Callable[[str, str, bool], None] = lambda *_: None
+        """Takes the subscription's name, a message, and whether the breaker has opened."""
+        decoder.name(name)
 
     def needs_classifying(self, deliveries: Sequence[Delivery]) -> bool:
         if self.options.key is not None:
@@ -249,30 +270,59 @@ class HandlerInvoker(Invoker):
         try:
             event = self.decoder.event(0, delivery, None)
         except BaseException as error:  # Such as `sys.exit()` in a validator.
-            event = DeadLetterCause("undecodable", describe(error), type(error).__name__)
+            kind = type(error).__name__
+            event = DeadLetterCause("undecodable", describe(error), kind, caught(error))
         if not isinstance(event, Event):
             return delivery._replace(key=event)
         try:
             hash(key := self.options.key(event))
         except BaseException as error:
-            log.exception("The key function of %r failed on event %r", self.name, event.id)
-            key = DeadLetterCause("failed", f"The key function raised {describe(error)}")
+            text = f"The key function raised {describe(error)}"
+            return delivery._replace(key=DeadLetterCause("failed", text, caught=caught(error)))
         return delivery._replace(key=key)
 
     def gave_up(self, delivery: Delivery, cause: DeadLetterCause) -> None:
-        message = delivery.message
-        log.warning(
-            "Event %r on %r is a dead letter of %r (%s): %r",
-            *(message.id, message.topic, self.name, cause.reason, cause.error[:200]),
-        )
-        request = delivery.unwrapped or message
+        request = delivery.unwrapped or delivery.message
         if request.reply_to and self.replier is not None and cause.reason != "overflow":
             self.replier.reply_error(delivery._replace(message=request), cause.error)
+
+    def on_dead(self, control: SubscriptionControl, letter: Message) -> Sequence[Promise]:
+        return () if self.notify_dead is None else self.notify_dead(control, letter)
+
+    def breaker_changed(self, message: str, *, opened: bool) -> None:
+        self.announce_breaker(self.name, message, opened)
+
+
+class OnceInvoker(HandlerInvoker):
+    """Unsubscribes as its first call begins, so that no other worker begins a second."""
+
+    unsubscribe: Callable[[], object]
+
+    def __init__(self, *given: Any) -> None:
+        super().__init__(*given)
+        self._lock = Lock()
+
+    def begin(self, lease: Lease, context: HandlerContext) -> Call | None:
+        with self._lock:
+            if (call := super().begin(lease, context)) is not None:
+                self.unsubscribe()
+                lease.control.close()
+            return call
+
+
+def caught(error: BaseException) -> Caught:
+    """An exception with the context variables of now, so that its record is in the right trace."""
+    variables = copy_context()
+    for own in (current, overfilled):  # A log handler that publishes is no part of the call.
+        variables.run(own.set, None)
+    return Caught(error, variables)
 
 
 def describe(error: BaseException) -> str:
     """An exception as one line of a dead letter."""
     name, text = type(error).__name__, text_of(error)
+    if isinstance(error, NoTransaction):  # Its name is the bus's own affair.
+        return text
     return f"{name}: {text}" if text else name
 
 

@@ -5,23 +5,64 @@ Importing asyncio is slow, so this module does that only once a loop is needed.
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import logging
-import threading
+import socket
+import sys
 from collections import deque
-from collections.abc import Callable, Coroutine
-from contextvars import Context
+from collections.abc import Callable, Coroutine, Iterable
+from contextvars import Context, ContextVar
 from typing import TYPE_CHECKING, Any
 
-from actors.supervision._threads import Thread, current_thread
+from actors.log import DEFERRED
+from actors.subscription.worker import NoRoom
+from actors.supervision._clock import monotonic
+from actors.supervision._threads import Lock, Thread, current_thread
 
 if TYPE_CHECKING:
     import asyncio
+
+    from eventbus._executors.invoke import Invoker
 
 log = logging.getLogger("eventbus")
 
 _AT_ONCE = 256
 """How many calls to make before the loop gets to do something else."""
 _GRACE = 1.0
+_REPLACE_AFTER = 0.75
+"""How long an aborted call may block a loop. Its worker is replaced a little later."""
+_REPORT_AFTER = 3.0
+
+current_work: ContextVar[LoopWork] = ContextVar("eventbus_loop_work")
+"""The work that a task does, or that has started the task."""
+
+
+class LoopWork:
+    """What a subscription has a loop do in one task. Until it starts, it can go to another loop."""
+
+    invoker: Invoker
+    caller: LoopCaller
+    task: asyncio.Task[Any] | None = None
+    """Only while it runs."""
+    aborted_at: float | None = None
+    """When its call timed out, or its subscription ended."""
+    cancelled = False
+
+    def start(self) -> None:
+        """On the loop: have `caller` spawn the task."""
+        raise NotImplementedError
+
+    def ended(self, task: asyncio.Task[Any]) -> None:
+        """On the loop: the task is done, perhaps cancelled before its first step."""
+        raise NotImplementedError
+
+    def cancel(self) -> None:
+        """From any thread."""
+        self.aborted_at, self.cancelled = self.aborted_at or monotonic(), True
+        if (task := self.task) is not None:
+            self.caller.call(task.cancel)
+            self.caller.call(self.caller.probe)  # It may block the loop as it cleans up.
 
 
 class LoopCaller:
@@ -31,28 +72,76 @@ class LoopCaller:
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._tasks: dict[asyncio.Task[Any], LoopWork] = {}
+        self._unstarted: deque[LoopWork] = deque()
         self._calls: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
         self._notified = False
+        self._notified_at = 0.0
         self._context = Context()
 
     def call(self, function: Callable[..., object], *arguments: object) -> None:
         """Have it called on the loop, in order, from any thread. A closed loop calls nothing."""
         self._calls.append((function, arguments))
         if not self._notified:
-            self._notified = True
+            self._notified_at, self._notified = monotonic(), True
             try:
                 self.loop.call_soon_threadsafe(self._serve, context=self._context)
             except RuntimeError:
                 self._calls.clear()
                 self._notified = False
 
-    def spawn(self, work: Coroutine[Any, Any, Any], context: Context) -> asyncio.Task[Any]:
-        """On the loop: start a task that `wait_for_tasks` waits for."""
-        task = self.loop.create_task(work, name="eventbus-handler", context=context)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
+    def probe(self) -> None:
+        """Give the loop something to answer, which shows whether it is blocked."""
+        if not self._notified:
+            self.call(lambda: None)
+
+    def submit(self, work: LoopWork) -> None:
+        """Have it started on the loop, from any thread."""
+        work.caller = self
+        self._unstarted.append(work)
+        self.call(self._start_next)
+
+    def hand_over(self, other: LoopCaller) -> None:
+        """Move the work that has not started to another loop."""
+        with contextlib.suppress(IndexError):
+            while True:
+                other.submit(self._unstarted.popleft())
+
+    def spawn(self, work: LoopWork, steps: Coroutine[Any, Any, Any], context: Context) -> None:
+        """On the loop: start the task of some work. `wait_for_tasks` waits for it."""
+        context.run(current_work.set, work)
+        work.task = task = self.loop.create_task(steps, name="eventbus-handler", context=context)
+        self._tasks[task] = work
+        task.add_done_callback(self._task_done)
+        if work.cancelled:
+            task.cancel()
+
+    def is_blocked_by_aborted_call(self) -> bool:
+        """Whether the loop waits for a call that nobody else waits for any more."""
+        if not self._is_blocked_for(_REPLACE_AFTER) or (work := self._running_work()) is None:
+            return False
+        return work.aborted_at is not None and monotonic() - work.aborted_at > _REPLACE_AFTER
+
+    def obstacle(self, invoker: Invoker) -> str | None:
+        """Why the loop does nothing for a subscription, unless one of its own calls keeps it."""
+        self.probe()
+        blocked = self._is_blocked_for(_REPORT_AFTER)
+        if self.loop.is_closed() or (blocked and not self.loop.is_running()):
+            return (
+                "The event loop on which the AsyncBus was started no longer runs. "
+                "Keep that loop running until the bus has stopped."
+            )
+        if not blocked:
+            return None
+        if (work := self._running_work()) is None:
+            culprit = "code outside the bus's handler calls"
+        elif work.aborted_at is not None:
+            culprit = f"a timed-out call of {work.invoker.name!r}"
+        elif work.invoker is not invoker:
+            culprit = f"a call of {work.invoker.name!r}"
+        else:
+            return None
+        return f"The event loop is blocked by {culprit}. Run blocking code in asyncio.to_thread."
 
     async def wait_for_tasks(self) -> None:
         """Give the handlers that a stop has cancelled a moment to clean up."""
@@ -60,6 +149,34 @@ class LoopCaller:
 
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=_GRACE)
+
+    def _is_blocked_for(self, seconds: float) -> bool:
+        return self._notified and monotonic() - self._notified_at > seconds
+
+    def _running_work(self) -> LoopWork | None:
+        """From another thread: the unfinished work for which the loop runs a task just now."""
+        import asyncio
+
+        if (task := asyncio.current_task(self.loop)) is None:
+            return None
+        if sys.version_info >= (3, 12):
+            context = task.get_context()
+        else:
+            context = next((c for c in gc.get_referents(task) if type(c) is Context), Context())
+        work = context.get(current_work)
+        return None if work is None or work.task is None else work
+
+    def _start_next(self) -> None:
+        try:
+            work = self._unstarted.popleft()
+        except IndexError:  # It was handed over.
+            return
+        work.start()
+
+    def _task_done(self, task: asyncio.Task[Any]) -> None:
+        work = self._tasks.pop(task)
+        work.task = None
+        work.ended(task)
 
     def _serve(self) -> None:
         self._notified = False
@@ -70,26 +187,38 @@ class LoopCaller:
                 function(*arguments)
         finally:
             if calls and not self._notified:
-                self._notified = True
+                self._notified_at, self._notified = monotonic(), True
                 self.loop.call_soon(self._serve, context=self._context)
 
 
 class LoopThread:
-    """An event loop on a thread of its own."""
+    """An event loop on a thread of its own. Making one may raise `NoRoom`."""
 
     def __init__(self) -> None:
-        import asyncio
-
-        self.caller = LoopCaller(asyncio.new_event_loop())
         self._closing = False
         self._thread = Thread(target=self._run, name="eventbus-loop", daemon=True)
-        self._thread.start()
+        try:
+            import asyncio
 
-    def close(self) -> None:
+            # A loop needs three descriptors, and one that is half made prints an error later.
+            with socket.socket(), socket.socket(), socket.socket():
+                pass
+            self.caller = LoopCaller(asyncio.new_event_loop())
+            with contextlib.suppress(AttributeError):  # So that its timers outlast frozen time.
+                self.caller.loop.time = monotonic  # type: ignore[method-assign]
+        except OSError as error:
+            raise NoRoom(str(error)) from None
+        try:
+            self._thread.start()
+        except RuntimeError as error:
+            self.caller.loop.close()
+            raise NoRoom(str(error)) from None
+
+    def close(self, deadline: float) -> None:
         """Cancel what still runs, and end the thread."""
         self.caller.call(self._stop)
-        if current_thread() is not self._thread:
-            self._thread.join(2 * _GRACE)
+        if current_thread() is not self._thread and not self.caller.is_blocked_by_aborted_call():
+            self._thread.join(max(deadline - monotonic(), 0))
 
     def _stop(self) -> None:
         self._closing = True
@@ -122,7 +251,11 @@ class LoopThread:
 
 
 class LoopProvider:
-    """Gives the loop that an `AsyncBus` was started on, or else one that ends with the bus."""
+    """Gives the loop that an `AsyncBus` was started on, or else one that ends with the bus.
+
+    While a timed-out call blocks the bus's own loop, another takes its place. The first is used
+    again once it is free, since the application's clients may be bound to it.
+    """
 
     def __init__(self, check_started: Callable[[], object]) -> None:
         self.lent: LoopCaller | None = None
@@ -130,18 +263,62 @@ class LoopProvider:
         self.context = Context()
         """The context variables of the code that started an `AsyncBus`."""
         self._check_started = check_started
-        self._own: LoopThread | None = None
-        self._lock = threading.Lock()
+        self._own: tuple[LoopThread, ...] = ()
+        self._warned_of: LoopCaller | None = None
+        self._lock = Lock()
 
     def caller(self) -> LoopCaller:
-        """The way to the loop, from any thread."""
+        """The way to the loop, from any thread. Raises `NoRoom` if there is none to be had."""
         if self.lent is not None:
             return self.lent
+        if len(own := self._own) == 1 and not own[0].caller.is_blocked_by_aborted_call():
+            return own[0].caller
         with self._lock:
-            if self._own is None:
-                self._check_started()  # Nothing would end a loop that began after the stop.
-                self._own = LoopThread()
-            return self._own.caller
+            callers = [one.caller for one in self._own]
+            blocked = [one for one in callers if one.is_blocked_by_aborted_call()]
+            try:
+                free = next((one for one in callers if one not in blocked), None) or self._add()
+            except NoRoom:
+                if not blocked:
+                    raise
+                return blocked[0]  # `obstacle` reports it, and tries again.
+            for one in blocked:
+                one.hand_over(free)
+            return free
+
+    def before_start(self) -> LoopCaller:
+        """As `caller`, for a bus that is about to start. Call `close` if it then does not."""
+        self.forget_closed()
+        with self._lock:
+            if self.lent is None and not self._own:
+                self._own = (LoopThread(),)
+            return self.lent or self._own[0].caller
+
+    def forget_closed(self) -> None:
+        """The bus starts again, and not through the `AsyncBus` whose loop it had."""
+        if self.lent is not None and self.lent.loop.is_closed():
+            self.lent = None
+
+    def warn_if_closed(self) -> None:
+        """An `AsyncBus` that runs is being used. Say once if its loop has gone."""
+        lent = self.lent
+        if lent is not None and lent is not self._warned_of and lent.loop.is_closed():
+            self._warned_of = lent
+            log.warning(
+                "The event loop on which this AsyncBus was started has closed, so none of its "
+                "async def handlers can run. Start and stop it within one asyncio.run, as "
+                "`async with bus:` does; for a program with no lasting loop, use Bus.",
+                extra=DEFERRED,
+            )
+
+    def obstacle(self, works: Iterable[LoopWork]) -> str | None:
+        """Move these off a blocked loop if that can be done, or else say what holds them up."""
+        if not (waiting := [work for work in works if work.aborted_at is None]):
+            return None
+        if self._own:
+            self.caller()
+        callers = dict.fromkeys(work.caller for work in waiting)
+        return next(filter(None, (one.obstacle(waiting[0].invoker) for one in callers)), None)
 
     def variables(self, subscribed: Context, started: Context) -> Context:
         """A handler's context variables: those that it was subscribed with.
@@ -156,8 +333,14 @@ class LoopProvider:
         return merged
 
     def close(self) -> None:
-        """End the bus's own loop, if it has one."""
+        """End the bus's own loops, if it has any."""
         with self._lock:
-            own, self._own = self._own, None
-        if own is not None:
-            own.close()
+            own, self._own = self._own, ()
+        deadline = monotonic() + 2 * _GRACE
+        for one in own:
+            one.close(deadline)
+
+    def _add(self) -> LoopCaller:
+        self._check_started()  # Nothing would end a loop that began after the stop.
+        self._own += (LoopThread(),)
+        return self._own[-1].caller

@@ -1,6 +1,7 @@
 """A handler and its middleware, each of which may be plain or `async def`."""
 
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
@@ -25,11 +26,24 @@ def is_generator(function: object) -> bool:
     return _is(inspect.isgeneratorfunction, function) or _is(inspect.isasyncgenfunction, function)
 
 
+def signature_of(function: Callable[..., object], *, follow_wrapped: bool) -> inspect.Signature:
+    """As `inspect.signature`, with annotations as text if one names what does not exist."""
+    signature = partial(inspect.signature, function, follow_wrapped=follow_wrapped)
+    if sys.version_info >= (3, 14):  # Annotations are evaluated only now.
+        from annotationlib import Format
+
+        try:
+            return signature()
+        except Exception:
+            return signature(annotation_format=Format.STRING)
+    return signature()
+
+
 def takes_one_argument(handler: Function) -> bool:
     """False only if it surely cannot be called with just an event."""
     try:
         # A decorator may supply arguments, so what it wraps says nothing.
-        signature = inspect.signature(handler, follow_wrapped=False)
+        signature = signature_of(handler, follow_wrapped=False)
     except (TypeError, ValueError):  # Some built-ins do not tell.
         return True
     try:

@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextvars import Context
 from functools import partial
-from inspect import isawaitable
-from time import monotonic
+from inspect import isawaitable, iscoroutine
 from typing import TYPE_CHECKING, Any
 
 from actors.messages import Succeeded
+from actors.promise import Promise
 from actors.subscription.control import Lease, SubscriptionControl
-from actors.subscription.worker import Runner
+from actors.subscription.worker import NoRoom, Runner
+from actors.supervision._clock import monotonic
 from eventbus._context import HandlerContext, current, overfilled
 from eventbus._event import Event
+from eventbus._executors.handlers import Composite
 from eventbus._executors.invoke import Call, Invoker
 from eventbus._executors.loop import LoopProvider
 from eventbus._executors.middleware import Function, chained, is_async
@@ -40,26 +42,45 @@ class ThreadRunner(Runner):
         self._variables = variables
         self._context = HandlerContext(control)
         self._blocking_calls: list[BlockingCall] = []
+        self._aborted_at: float | None = None
         self._handler = self._layered(handler, middleware)
         variables.run(overfilled.set, None)  # Even if a coroutine subscribed it, a thread may wait.
         variables.run(current.set, self._context)
 
     def run(self, lease: Lease) -> None:
-        general = self._invoker.batch or self._invoker.observed()
+        self._aborted_at = None
+        general = self._invoker.must_begin or self._invoker.observed()
         self._variables.run(self._run if general else self._run_fast, lease)
+
+    def call(self, argument: object, failed: Callable[[BaseException], None]) -> Sequence[Promise]:
+        """Make a call that settles no event. Returns what it published that is not yet safe."""
+        context = self._context
+        context.calling = (0,)  # No attempt has this serial.
+        try:
+            self._variables.run(self._complete, self._handler, argument)
+        except BaseException as error:
+            failed(error)
+        context.calling = ()
+        return context.pending_publishes()
 
     def abort(self) -> bool:
         # A coroutine can be cancelled. Plain code cannot, and runs on.
-        blocking_calls = self._blocking_calls.copy()
+        self._aborted_at, blocking_calls = monotonic(), self._blocking_calls.copy()
         endable = bool(blocking_calls) and blocking_calls[-1].waiting
         for blocking_call in blocking_calls:
             blocking_call.cancel()
         return endable
 
+    def obstacle(self) -> str | None:
+        return self._loops.obstacle(one for one in self._blocking_calls[-1:] if one.waiting)
+
     def _run(self, lease: Lease) -> None:
         while (call := self._invoker.begin(lease, self._context)) is not None:
             try:
                 value = self._complete(self._handler, call.argument)
+            except NoRoom:
+                call.put_back()
+                raise
             except BaseException as error:
                 call.raised(error)
             else:
@@ -86,6 +107,9 @@ class ThreadRunner(Runner):
             try:
                 if (value := handler(event)) is not None:
                     value = self._awaited(value)
+            except NoRoom:
+                Call(invoker, lease, context, [event], event).put_back()
+                raise
             except BaseException as error:
                 Call(invoker, lease, context, [event], event).raised(error)
                 continue
@@ -97,6 +121,8 @@ class ThreadRunner(Runner):
 
     def _layered(self, inner: Function, middleware: Sequence[Callable[..., Any]]) -> Function:
         """Give each layer a `call_next` of its own kind. The result may return an awaitable."""
+        if isinstance(inner, Composite):
+            inner = inner.blocking(self._layered, self._awaited)
         awaits = is_async(inner)
         for layer in reversed(middleware):
             if not is_async(layer):
@@ -114,10 +140,17 @@ class ThreadRunner(Runner):
     def _awaited(self, value: object) -> object:
         if value is None or not isawaitable(value):
             return value
+        try:
+            caller = self._loops.caller()
+        except NoRoom:
+            if iscoroutine(value):
+                value.close()
+            raise
         from eventbus._executors.asyncio import BlockingCall
 
-        self._blocking_calls.append(blocking := BlockingCall(self._loops.caller(), self._control))
+        self._blocking_calls.append(blocking := BlockingCall(self._invoker, self._control, value))
+        blocking.aborted_at = self._aborted_at  # A plain layer may go on after its timeout.
         try:
-            return blocking.wait(value)
+            return blocking.wait(caller)
         finally:
             self._blocking_calls.remove(blocking)

@@ -3,11 +3,12 @@
 from typing import TypeAlias
 
 from actors import promise as promises
+from actors.log import in_log_handler
 from actors.model import Outgoing
 from actors.ports import UNBOUNDED, BrokerClient
 from actors.promise import Deadline, Promise
 from eventbus import _validation as checks
-from eventbus._context import in_handler, overfilled
+from eventbus._context import in_handler, in_lifespan, overfilled
 from eventbus._errors import Full
 from eventbus._runtime.runtime import BusState, Runtime
 
@@ -35,7 +36,9 @@ class Backpressure:
         """Hand over an event, waiting for room. Raises `Full` or `Closed` if it goes nowhere."""
         if (full := self.offer(copies)) is None:
             return
-        reserve = RESERVE if (inside := in_handler()) else 0
+        # A log handler holds a lock, which the subscriber that has to make room may be waiting for.
+        inside = in_handler() or (full[0].in_process and in_log_handler())
+        reserve = RESERVE if inside else 0
         if inside and timeout is None and len(copies) == 1 and _overdraw(*full):
             return
         deadline = Deadline(
@@ -45,7 +48,7 @@ class Backpressure:
             broker, outgoing = full
             wait = min(deadline.left(), _POLL)
             if not broker.producer.wait_for_room(outgoing, reserve, wait):
-                if not inside:
+                if not self._runtime.in_own_handler():
                     self._runtime.check_open()
                 if not deadline.left():
                     raise self._full(broker, outgoing)
@@ -56,12 +59,17 @@ class Backpressure:
         none.
         """
         runtime, inside = self._runtime, in_handler()
-        # The handlers that finish while the bus stops may still publish.
-        if not runtime.running and not (inside and runtime.state is BusState.STOPPING):
+        if not (runtime.running or self._may_publish_while_stopping()):
             runtime.check_open()
             if self._keep_until_start(copies):
                 return None
         return self._put(copies, RESERVE if inside else 0)
+
+    def _may_publish_while_stopping(self) -> bool:
+        """The handlers that finish meanwhile may, and so may the lifespan as it is left."""
+        runtime = self._runtime
+        own = runtime.in_own_handler() or in_lifespan.get() is runtime
+        return own and runtime.state is BusState.STOPPING
 
     def _put(self, copies: list[Copy], reserve: int) -> Copy | None:
         if len(copies) == 1:
@@ -95,7 +103,7 @@ class Backpressure:
                     f"The bus is not started, and max_pending={self._max_pending:,} is reached. "
                     "Call start() first, or raise max_pending."
                 )
-            runtime.early.append(self._with_shares(copies))
+            runtime.keep_until_start(self._with_shares(copies))
             return True
 
     def _full(self, broker: BrokerClient, outgoing: Outgoing) -> Full:

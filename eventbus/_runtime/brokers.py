@@ -4,10 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from actors.model import Outgoing, QueueSpec
-from actors.ports import BrokerClient
+from actors.ports import BrokerClient, Transport
 from actors.promise import Failure, Promise
 from actors.publisher.buffer import PublishBuffer
 from eventbus._broker import Broker
+from eventbus._codecs import Codec, resolve
 from eventbus._errors import ConfigError
 from eventbus.transports import transport_for
 from eventbus.transports.memory import MemoryTransport
@@ -64,8 +65,10 @@ class BrokerRegistry:
         dead_letter: Callable[[str, Outgoing, Failure], Promise],
         *,
         stored: bool,
+        codec: str | Codec = "json",
     ) -> None:
         self._name = name
+        self._codec = resolve(codec)
         self._max_pending = max_pending
         self._dead_letter = dead_letter
         self.stored = stored
@@ -81,16 +84,19 @@ class BrokerRegistry:
 
     def to_broker(self, name: str, broker: Broker) -> BrokerClient:
         """The client of a new remote broker."""
-        transport = transport_for(broker, self._name)
+        transport = self._transport(broker)
         buffer = PublishBuffer(name, self._max_pending, self._dead_letter)
         self.settings[name] = broker
         return BrokerClient(name, transport, buffer)
 
     def moved(self, client: BrokerClient, broker: Broker) -> BrokerClient:
         """A client with a new transport. Its producer stays, with all that is pending."""
-        client = client._replace(transport=transport_for(broker, self._name))
+        client = client._replace(transport=self._transport(broker))
         self.settings[client.name] = broker
         return client
+
+    def _transport(self, broker: Broker) -> Transport:
+        return transport_for(broker._with_codec(self._codec, self._name), self._name)
 
     def labels(self) -> tuple[str, ...]:
         """The URLs of the bus's own brokers, without secrets."""

@@ -5,10 +5,9 @@ import contextlib
 import logging
 import signal
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from queue import Empty, SimpleQueue
-from time import monotonic
 from typing import TypeVar
 
 from actors import log as actor_log
@@ -16,10 +15,15 @@ from actors import promise as promises
 from actors.health import HealthRegistry
 from actors.model import Outgoing
 from actors.plan import SubscriptionSpec
+from actors.ports import BrokerClient
 from actors.promise import POLL_INTERVAL, Deadline, Failure, Promise
-from actors.supervision._threads import Thread, release, reserve
-from eventbus._context import ThisProcess, current
+from actors.supervision._clock import monotonic
+from actors.supervision._mailbox import get_within
+from actors.supervision._threads import Thread, release, reserve, simple_queue
+from actors.supervisor import KEYED_SHUTDOWN
+from eventbus._context import ThisProcess
 from eventbus._errors import BusError, Closed, ConfigError
+from eventbus._runtime import host
 from eventbus._runtime.runtime import BusState, Runtime
 from eventbus._runtime.waiting import flush_each, until_idle
 from eventbus._validation import counted
@@ -37,6 +41,7 @@ _DELIVERY_SHARE = 0.8
 _ROUND_TRIP = 2.0
 """How long a stop waits for the bus's own events to come back, and for declarations."""
 _LAST_FLUSH = 0.5
+_LEAST_TO_LEAVE = 2.0
 
 
 def start(runtime: Runtime) -> None:
@@ -47,17 +52,47 @@ def start(runtime: Runtime) -> None:
             "Put the code that starts it under `if __name__ == '__main__':`."
         )
     # A stop waits for handlers, so a handler cannot wait for the stop.
-    if runtime.state in (BusState.STOPPING, BusState.STOPPED) and not _in_own_handler(runtime):
+    if runtime.state in (BusState.STOPPING, BusState.STOPPED) and not runtime.in_own_handler():
         promises.wait(runtime.stopped, None)
     if runtime.state is not BusState.STOPPED:
         runtime.check_open()
+    host.prepare_threads()
+    with runtime.starting:
+        if runtime.state in (BusState.NEW, BusState.STOPPED):
+            with _in_lifespan(runtime):
+                _open(runtime)
+    if (health := runtime.health) is not None:
+        host.settle_if_uwsgi_will_fork(health)
+
+
+@contextlib.contextmanager
+def _in_lifespan(runtime: Runtime) -> Iterator[None]:
+    """Enter the lifespan, and leave it again only if the block fails."""
+    if (lifespan := runtime.lifespan) is None:
+        yield
+        return
+    with runtime.lock:  # So that it can subscribe and publish, as before the first start.
+        runtime.state = BusState.NEW
+    lifespan.enter()
+    try:
+        if runtime.state is not BusState.NEW:
+            raise Closed("The bus was stopped while its lifespan was being entered.")
+        yield
+    except BaseException:
+        lifespan.leave(_OVERTIME)
+        if runtime.health is None:
+            runtime.announce_stopped()
+        raise
+
+
+def _open(runtime: Runtime) -> None:
     with runtime.lock:
-        if runtime.state not in (BusState.NEW, BusState.STOPPED):
-            return
         for callback in runtime.on_starting:
             callback()
         runtime.open()
-        runtime.at_exit = atexit.register(lambda: stop(runtime, _EXIT_FLUSH, wait=True))
+        at_exit = partial(stop, runtime, _EXIT_FLUSH, wait=True)
+        runtime.exit_hooks.callback(atexit.unregister, atexit.register(at_exit))
+        runtime.exit_hooks.callback(host.at_multiprocessing_exit(at_exit))
         reserve(runtime.health)
         runtime.start_actors()
 
@@ -93,12 +128,23 @@ def stop(runtime: Runtime, timeout: float, *, wait: bool) -> Sequence[Outgoing]:
 def run(runtime: Runtime, stop_bus: Callable[[], None]) -> None:
     """Start, block until a signal comes or the bus ends by itself, then stop."""
     check_main_thread()
-    ended: SimpleQueue[None] = SimpleQueue()  # Unlike an Event, it is safe in a signal handler.
+    ended: SimpleQueue[None] = simple_queue()  # Unlike an Event, it is safe in a signal handler.
 
-    def notify(*_: object) -> None:
+    def notify() -> None:
         ended.put(None)
 
-    before = {number: signal.signal(number, notify) for number in (signal.SIGTERM, signal.SIGINT)}
+    def restore_signals() -> None:
+        # From here on, a second signal does what it would have done without the bus.
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def signalled(*_: object) -> None:
+        notify()
+        restore_signals()  # At once, as a lifespan may keep `start` from returning.
+
+    before = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
+    for number in before:
+        signal.signal(number, signalled)
     runtime.on_stopping.append(notify)
     runtime.on_stopped.append(notify)
     try:
@@ -106,9 +152,7 @@ def run(runtime: Runtime, stop_bus: Callable[[], None]) -> None:
         health = runtime.health
         next_from(ended)
     finally:
-        # From here on, a second signal does what it would have done without the bus.
-        for number, handler in before.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        restore_signals()
         runtime.on_stopping.remove(notify)
         runtime.on_stopped.remove(notify)
     stop_bus()
@@ -126,7 +170,7 @@ def next_from(queue: SimpleQueue[T]) -> T:
     """Wait for an item. It polls, since a signal that lands on another thread wakes no other."""
     while True:
         with contextlib.suppress(Empty):
-            return queue.get(timeout=POLL_INTERVAL)
+            return get_within(queue, POLL_INTERVAL)
 
 
 def _stop_intake(runtime: Runtime, health: HealthRegistry) -> None:
@@ -138,7 +182,7 @@ def _stop_intake(runtime: Runtime, health: HealthRegistry) -> None:
     for spec in _subscriptions(runtime):
         if (control := runtime.resources.controls.get(spec.key)) is not None:
             queues = [consumer.queue for consumer in spec.consumers if consumer.broker in remote]
-            if any(queue.dedicated or not sending for queue in queues):
+            if spec.kind != "outbox" and any(queue.dedicated or not sending for queue in queues):
                 control.close()
             control.flush_batches()
     health.notify()
@@ -152,10 +196,12 @@ def _finish(runtime: Runtime, health: HealthRegistry, deadline: Deadline) -> Non
     grace = _LEAST_GRACE
     try:
         _deliver_what_was_published(runtime, health, deadline)
-        _let_calls_finish(runtime, deadline)
+        if _let_calls_finish(runtime, deadline) and _let_late_calls_end(runtime, deadline):
+            _leave_lifespan(runtime, deadline)  # Now, so that what it publishes is flushed.
         _flush(runtime, Deadline(max(deadline.left(), _LAST_FLUSH)))
         _let_declarations_bind(runtime, health, Deadline(min(deadline.left(), _ROUND_TRIP)))
-        grace = min(max(deadline.left(), _LEAST_GRACE), _MOST_GRACE)
+        keyed = any(spec.policy.keyed for spec in _subscriptions(runtime))
+        grace = min(max(deadline.left(), _LEAST_GRACE), KEYED_SHUTDOWN if keyed else _MOST_GRACE)
     finally:
         _end(runtime, health, grace, deadline)
 
@@ -173,22 +219,41 @@ def _deliver_what_was_published(
     names = {consumer.broker for spec in staying for consumer in spec.consumers}
     brokers = [broker for broker in runtime.clients() if broker.name in names]
     seconds = deadline.left() * _DELIVERY_SHARE
-    if not all(broker.in_process for broker in brokers):
-        seconds = min(seconds, _ROUND_TRIP)
-    until = Deadline(seconds)
+    until, local = Deadline(seconds), [broker for broker in brokers if broker.in_process]
+    if local != brokers:
+        _deliver(runtime, health, brokers, Deadline(min(seconds, _ROUND_TRIP)))
+    if local == brokers or runtime.brokers.main[0] in local:
+        _deliver(runtime, health, local, until)
 
+
+def _deliver(
+    runtime: Runtime, health: HealthRegistry, brokers: Sequence[BrokerClient], until: Deadline
+) -> None:
     def flushed() -> bool:
         return promises.wait_for_all(flush_each(brokers, final=True).values(), until) is True
 
     # A retry is worth waiting for only if it would be lost, and is due in time.
-    horizon = monotonic() + (0 if runtime.brokers.stored else min(seconds, 86_400))
+    horizon = monotonic() + (0 if runtime.brokers.stored else min(until.left(), 86_400))
     until_idle(health, brokers, flushed, until, horizon)
 
 
-def _let_calls_finish(runtime: Runtime, deadline: Deadline) -> None:
+def _let_calls_finish(runtime: Runtime, deadline: Deadline) -> bool:
     replies = {s.key for s in runtime.plan.subscriptions.values() if s.kind == "replies"}
     controls = runtime.resources.controls.copy().values()
-    promises.wait_for_all([one.close() for one in controls if one.key not in replies], deadline)
+    drained = [one.close() for one in controls if one.key not in replies]
+    return promises.wait_for_all(drained, deadline) is not None
+
+
+def _let_late_calls_end(runtime: Runtime, deadline: Deadline) -> bool:
+    """Calls that have timed out and run on may still use what the lifespan holds."""
+    controls = runtime.resources.controls.copy().values() if runtime.lifespan else ()
+    late = [lease.ended for control in controls for lease in control.unfinished_leases()]
+    return promises.wait_for_all(late, deadline) is not None
+
+
+def _leave_lifespan(runtime: Runtime, deadline: Deadline) -> None:
+    if runtime.lifespan is not None:
+        runtime.lifespan.leave(max(deadline.left(), _LEAST_TO_LEAVE))
 
 
 def _flush(runtime: Runtime, deadline: Deadline) -> None:
@@ -220,11 +285,13 @@ def _end(runtime: Runtime, health: HealthRegistry, grace: float, deadline: Deadl
             if not promises.is_safe_elsewhere(outgoing.promise)
         }
         if events:
-            count = counted(len(events), "event")
-            log.error("The bus stopped with %s neither confirmed nor stored", count)
+            # Not on this thread: a log handler that publishes would raise `Closed` out of `stop`.
+            text = "The bus stopped with %s neither confirmed nor stored"
+            log.error(text, counted(len(events), "event"), extra=actor_log.DEFERRED)
         runtime.unsent = list(events.values())
+        _leave_lifespan(runtime, deadline)  # If calls ran over: those that can be, are ended.
     finally:
-        atexit.unregister(runtime.at_exit)
+        runtime.exit_hooks.close()
         runtime.mark_stopped()
         try:
             runtime.announce_stopped()
@@ -236,6 +303,7 @@ def _end(runtime: Runtime, health: HealthRegistry, grace: float, deadline: Deadl
 
 def _stop_unstarted(runtime: Runtime) -> Sequence[Outgoing]:
     early, runtime.early, runtime.state = runtime.early, [], BusState.STOPPED
+    runtime.exit_hooks.close()
     promises.resolve(runtime.stopped)
     for _, outgoing in (copy for copies in early for copy in copies):
         promises.resolve(outgoing.promise, Failure("closed", "The bus was never started."))
@@ -246,9 +314,3 @@ def _stop_unstarted(runtime: Runtime) -> Sequence[Outgoing]:
 def _subscriptions(runtime: Runtime) -> list[SubscriptionSpec]:
     """All but those for replies, which stay to the end: handlers that finish may make requests."""
     return [spec for spec in runtime.plan.subscriptions.values() if spec.kind != "replies"]
-
-
-def _in_own_handler(runtime: Runtime) -> bool:
-    context = current.get()
-    control = context.control if context is not None and context.calling else None
-    return control is not None and control.belongs_to(runtime.health)

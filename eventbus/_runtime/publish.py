@@ -12,13 +12,17 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from sys import modules
-from time import monotonic, time
-from typing import Protocol
+from time import time
+from typing import Any, Protocol, cast
 
 from actors import promise as promises
+from actors.log import in_log_handler, log_event
 from actors.model import (
     EMPTY,
+    NO_PROPERTIES,
     TOPIC,
+    Delayed,
+    Delivery,
     Message,
     ObjectMessage,
     Outgoing,
@@ -26,13 +30,17 @@ from actors.model import (
     ToExchange,
     ToQueue,
     Value,
+    undelayed,
 )
 from actors.ports import BrokerClient
+from actors.supervision._clock import monotonic
+from actors.supervision._fork import check_fork, same_process
+from actors.supervision._threads import release_if_held
 from eventbus import _validation as checks
-from eventbus._addresses import GLOBAL_DLQ, Exchange, Queue
+from eventbus._addresses import GLOBAL_DLQ, Exchange, Queue, addressed
 from eventbus._codecs import REFERENCE, Format, resolve
 from eventbus._context import RelayedEvent, ThisProcess, current, parent_process
-from eventbus._errors import ConfigError, EncodeError, error_for, raise_problems
+from eventbus._errors import BusError, ConfigError, EncodeError, error_for, raise_problems
 from eventbus._event import Receipt
 from eventbus._headers import check_text, freeze
 from eventbus._options import LONGEST_DELAY, NO_OPTIONS, PublishOptions
@@ -43,10 +51,13 @@ from eventbus._runtime.runtime import BusState, Runtime
 from eventbus._topics import parse_topic
 from eventbus.transports.memory._publisher import MemoryProducer
 
-log = logging.getLogger("eventbus")
-
 _BYTES = tuple(f"{byte:02x}" for byte in range(256))
 _CACHED_ROUTES = 4096
+MOST_TOPICS = 4096
+NO_DATABASE = (
+    "This bus has no database. Use a postgresql:// or sqlite:// broker, or beside another broker "
+    "give Bus(database=URL)."
+)
 
 
 class ObservedPublish(Protocol):
@@ -70,6 +81,9 @@ class PublishObserver(Protocol):
         One that a worker process has `relayed` has its caller's context in its headers.
         """
 
+    def inline_call(self, name: str, delivery: Delivery) -> contextlib.AbstractContextManager[None]:
+        """Observe the block in which `emit` calls the handler of one inline subscription."""
+
 
 class Route(Value, frozen=True):
     """What an address to publish to stands for."""
@@ -83,13 +97,54 @@ class Route(Value, frozen=True):
     """For a topic in this process, what takes a message with no promise to resolve."""
 
 
+class TransactionWriter(Protocol):
+    """Writes events in the application's transactions, for a bus that has a database."""
+
+    def publish(
+        self, route: Route, message: Message, receipt: Receipt, options: PublishOptions
+    ) -> bool:
+        """Write a prepared event in its transaction. Returns False if it belongs in none."""
+
+    async def publish_async(
+        self, route: Route, message: Message, receipt: Receipt, options: PublishOptions
+    ) -> bool:
+        """As `publish`, on the async kinds of connection too."""
+
+    def cancel(self, id: str, transaction: object) -> bool | None:
+        """Remove delayed events in a transaction. Returns None if the call belongs in none."""
+
+    async def cancel_async(self, id: str, transaction: object) -> bool | None:
+        """As `cancel`, on the async kinds of connection too."""
+
+
+class Timers(Protocol):
+    """Where delayed events wait."""
+
+    def placed(self, copies: list[Copy]) -> list[Copy]:
+        """What to hand over, so that these `Delayed` copies wait. Raises `ConfigError`."""
+
+    def before_cancel(self, id: str, transaction: object) -> None:
+        """Wait until all that this bus has published with an id can be removed. It blocks."""
+
+    def cancel(self, id: str) -> bool:
+        """Remove the delayed events that have this id. Returns whether there were any."""
+
+
 class Publisher:
     """Encodes events on the caller's thread and queues them for each broker. Thread-safe."""
+
+    copier: Callable[[], Callable[[], object]]
+    timers: Callable[[], Timers]
 
     def __init__(self, runtime: Runtime, registry: QueueRegistry, max_pending: int) -> None:
         self.backpressure = Backpressure(runtime, max_pending)
         self.routes: dict[object, Route] = {}
         """The addresses in recent use. Clear it when one may mean something else."""
+        self.published: dict[tuple[str, Target], set[str]] = {}
+        """The topics so far, up to `MOST_TOPICS`, by the broker's name and the target."""
+        self.forwarded_to: set[str] = set()
+        """The names of the brokers to which forwarders publish, on topics that are not known."""
+        self.transactions: TransactionWriter | None = None
         self.observer: Callable[[], PublishObserver | None] = lambda: None
         """Gives None while telemetry is off, as it is until OpenTelemetry is imported."""
         frames = traceback.walk_stack(sys._getframe()) if ThisProcess.is_worker else ()
@@ -113,25 +168,57 @@ class Publisher:
 
     def new_id(self) -> str:
         """32 hex digits: random for this bus and process, then a count."""
+        if not same_process[0]:
+            check_fork()
         return next(self._ids)
 
     def publish(self, address: object, data: object, options: PublishOptions) -> Receipt:
         """Prepare an event and send it, blocking while there is no room."""
-        route, message, receipt = self.prepare(address, data, options)
-        if not self.send_fast(route, message, receipt, options):
+        try:
+            route, message, receipt = self.prepare(address, data, options)
+            if self.transactions and self.transactions.publish(route, message, receipt, options):
+                return receipt
+            if self.send_fast(route, message, receipt, options):
+                return receipt
             with self.sending(route, message, receipt, options) as copies:
                 if not self.relay(copies, options.timeout):
-                    self.backpressure.send(copies, options.timeout)
+                    self.backpressure.send(self.placed(copies), options.timeout)
+        except BusError:
+            raise
+        except BaseException:
+            while True:  # No call comes before this `try`, so a second Ctrl-C lands inside it.
+                try:
+                    self.recover()
+                    break
+                except KeyboardInterrupt:
+                    pass
+            raise
         return receipt
+
+    def recover(self) -> None:
+        """A signal handler has raised in the middle of sending: finish what others wait for."""
+        runtime = self._runtime
+        if runtime.state is BusState.FORKED:
+            return
+        release_if_held(runtime.lock)
+        if (health := runtime.health) is not None:
+            release_if_held(health.changed)
+        if (store := runtime.store) is not None:
+            store.recover()
+        for broker in runtime.clients():
+            broker.producer.recover()
 
     def prepare(
         self, address: object, data: object, options: PublishOptions
     ) -> tuple[Route, Message, Receipt]:
         """Resolve the address, encode the data and check the options. This runs for every event."""
+        if not same_process[0]:
+            check_fork()
         try:
             try:
                 route = self.routes[address]
             except (KeyError, TypeError):
+                address, data = addressed(address, data)
                 route = self.route(address)
             form = self._codec if options.codec is None else resolve(options.codec)
             try:
@@ -148,11 +235,19 @@ class Publisher:
             make = ObjectMessage if kind is REFERENCE else Message
             message = make(route.topic, body, kind, id, time())
             if options is not NO_OPTIONS:
+                if options.transaction is not None and self.transactions is None:
+                    raise ConfigError(NO_DATABASE)
                 message = _with_options(message, options)
                 receipt.id = message.id or id
         except ConfigError as error:
             raise ConfigError(*dict.fromkeys((*error.problems, *options.problems()))) from None
         return route, message, receipt
+
+    def repeat(self, message: Message, first: Receipt, id: str) -> tuple[Message, Receipt]:
+        """Another event like one that was prepared, with that receipt, and never sent."""
+        receipt = Receipt()
+        receipt.id = id
+        return message._replace(id=id, time=time()), receipt
 
     def send_fast(
         self, route: Route, message: Message, receipt: Receipt, options: PublishOptions
@@ -174,7 +269,7 @@ class Publisher:
         if not broker.producer.put(outgoing):
             return False
         if receipt._outcome is not None or current.get() is not None:
-            self._follow(route, receipt, message.persist)
+            self._follow(route, message, receipt, message.persist)
         return True
 
     @contextlib.contextmanager
@@ -190,7 +285,14 @@ class Publisher:
         explicit = options.id is not None or options.content_type is not None
         carrier = watch.carrier if watch else {}
         try:
-            yield [(b, self._traced(b, outgoing, form, explicit, carrier)) for b in route.brokers]
+            copies = [
+                (b, self._traced(b, outgoing, form, explicit, carrier)) for b in route.brokers
+            ]
+            if options.delayed:
+                due = cast(float, message.properties.due)
+                later = Delayed(cast(Any, route.target), due, bool(options.replace))
+                copies = [(broker, copy._replace(target=later)) for broker, copy in copies]
+            yield copies
         except BaseException as error:
             if watch:
                 watch.end(error)
@@ -198,7 +300,17 @@ class Publisher:
         if watch:
             promises.when_resolved(receipt, lambda: watch.end(receipt._outcome))
         # A worker process says for itself which publishes its ack must wait for.
-        self._follow(route, receipt, message.persist and not options.relayed)
+        self._follow(route, message, receipt, message.persist and not options.relayed)
+
+    def placed(self, copies: list[Copy]) -> list[Copy]:
+        """What to hand over for these copies. Those of a delayed event go to where it waits."""
+        return self.timers().placed(copies) if type(copies[0][1].target) is Delayed else copies
+
+    def cancel(self, id: str) -> bool:
+        """Do `Bus.cancel`, outside any transaction."""
+        if not self._runtime.running and (parent := parent_process()) is not None:
+            return parent.cancel(self, id)
+        return self.timers().cancel(id)
 
     def relay(self, copies: list[Copy], timeout: float | None) -> bool:
         """In a worker process, have the parent publish for a bus that does not run here."""
@@ -214,15 +326,18 @@ class Publisher:
 
     def publish_relayed(self, event: RelayedEvent) -> Receipt:
         """In the parent, publish an event of a worker process. Its span is made here."""
-        names, target, message, mandatory, timeout = event
+        names, given, message, mandatory, timeout = event
         brokers = self._runtime.brokers.main if names is None else tuple(map(self._client, names))
-        if isinstance(target, ToQueue):
+        if isinstance(target := undelayed(given), ToQueue):
             target = ToQueue(self.register_queue(ResolvedQueue(brokers, target.queue)).queue)
         message, receipt = message._replace(headers=message.headers or EMPTY), Receipt()
         receipt.id = message.id or ""
         options = PublishOptions(codec="bytes", mandatory=mandatory, relayed=True)
+        if isinstance(given, Delayed):
+            options = options._replace(delay=0, replace=given.replace)
+            message = message._replace(properties=message.properties._replace(due=given.due))
         with self.sending(Route(target, "", brokers), message, receipt, options) as copies:
-            self.backpressure.send(copies, timeout)
+            self.backpressure.send(self.placed(copies), timeout)
         return receipt
 
     def route(self, address: object) -> Route:
@@ -238,6 +353,10 @@ class Publisher:
             producer = route.brokers[0].producer
             if isinstance(producer, MemoryProducer) and route.target is TOPIC:
                 route = route._replace(offer=producer.offer)
+        for broker in route.brokers:
+            topics = self.published.setdefault((broker.name, route.target), set())
+            if len(topics) < MOST_TOPICS:
+                topics.add(route.topic)
         if len(self.routes) >= _CACHED_ROUTES:
             self.routes.clear()
         self.routes[address] = route
@@ -264,7 +383,9 @@ class Publisher:
         if form.wrap is not None:
             message = form.wrap(outgoing.message, self._runtime.name)
             if not transport.carries_properties:
-                message = message._replace(headers=EMPTY, correlation_id=None, reply_to=None)
+                message = message._replace(
+                    headers=EMPTY, correlation_id=None, reply_to=None, properties=NO_PROPERTIES
+                )
             outgoing = outgoing._replace(message=message)
         elif explicit and not transport.carries_properties:
             raise ConfigError(
@@ -292,14 +413,16 @@ class Publisher:
                 carrier = lighter if lighter != carrier else {}
         return self.adapt_for_broker(broker, outgoing, form, explicit)
 
-    def _follow(self, route: Route, receipt: Receipt, before_ack: bool) -> None:
+    def _follow(self, route: Route, message: Message, receipt: Receipt, before_ack: bool) -> None:
         """Report an event that failed at once, and have a handler's ack wait for it."""
         if (outcome := receipt._outcome) is True:
             return
         if outcome is not None and outcome.kind == "closed":
             raise error_for(outcome)
         if outcome is not None and route.brokers[0].in_process:
-            log.warning("Event %r was not accepted: %s", receipt.id, outcome.text)
+            if not in_log_handler():  # It would publish this record too, without end.
+                text = "Event %r was not accepted: %s"
+                log_event(logging.WARNING, message, None, text, receipt.id, outcome.text)
             if (health := self._runtime.health) is not None:
                 health.count_failed_publish()
         if before_ack and (context := current.get()) is not None and context.calling:
@@ -318,8 +441,9 @@ class Publisher:
             return Route(ToExchange(name, address.type), address.key, where)
         if not isinstance(address, str) or address == GLOBAL_DLQ:
             raise ConfigError(
-                "The address to publish to must be a topic such as 'orders.created', a Queue or "
-                f"an Exchange, and is {address!r}."
+                "The address to publish to must be a topic such as 'orders.created', a Queue, an "
+                f"Exchange or an instance of a class with a @topic, and is {address!r}. "
+                "For a TypedDict, give the class and then the data."
             )
         where, rest = brokers.locate(address)
         if is_system(topic := parse_topic(rest)):
@@ -332,24 +456,33 @@ class Publisher:
         return client
 
     def _seed(self) -> None:
-        # All in C, so that threads need no lock. Formatting a number takes twice as long.
-        self._ids = map("".join, itertools.product([os.urandom(10).hex()], *[_BYTES] * 6))
+        # All in C, so that threads need no lock. Formatting a count takes twice as long, but
+        # `product` is thread-safe only under the GIL.
+        prefix = os.urandom(10).hex()
+        if promises.FREE_THREADED:
+            self._ids = map(f"{prefix}%012x".__mod__, itertools.count())
+        else:
+            self._ids = map("".join, itertools.product([prefix], *[_BYTES] * 6))
 
 
 def _allow_fast_route(route: Route, options: PublishOptions) -> bool:
     """Whether the broker can take an event with these options as it is."""
     implicit = options.id is None and options.content_type is None
-    return options.codec is None and (implicit or route.brokers[0].transport.carries_properties)
+    carried = implicit or route.brokers[0].transport.carries_properties
+    return options.codec is None and carried and not options.delayed
 
 
 def _with_options(message: Message, options: PublishOptions) -> Message:
     """The message with the options of `publish`, checked."""
     kind, id, correlation_id, expires = message.content_type, message.id, None, None
+    properties, now = options.properties(), message.time or 0.0
+    if (due := options.due(now)) is not None:
+        properties = properties._replace(due=due)
     if options.ttl is not None:
         raise_problems(checks.number("ttl", options.ttl))
         if options.ttl > LONGEST_DELAY:
             raise ConfigError(f"ttl is at most 30 days: {LONGEST_DELAY:,} seconds.")
-        expires = monotonic() + options.ttl
+        expires = monotonic() + max((due or now) - now, 0) + options.ttl
     if options.content_type is not None and kind is not REFERENCE:
         kind = check_text("content_type", options.content_type)
     if options.id is not None:
@@ -366,12 +499,13 @@ def _with_options(message: Message, options: PublishOptions) -> Message:
         persist=bool(options.persist),
         expires=expires,
         retain=options.retain,
+        properties=properties,
     )
 
 
 def _with_context(message: Message, carrier: dict[str, str]) -> Message:
     """Add a trace context to the headers, in place of any that a handler has passed on."""
     if message.headers is not EMPTY:
-        stale = {*carrier, "tracestate"} if "traceparent" in carrier else carrier
+        stale = {*map(str.lower, carrier), *["tracestate"] * ("traceparent" in carrier)}
         carrier = {k: v for k, v in message.headers.items() if k.lower() not in stale} | carrier
     return message._replace(headers=freeze(carrier))

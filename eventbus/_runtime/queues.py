@@ -97,8 +97,8 @@ def _texts(address: object) -> list[str]:
     texts = list(address) if isinstance(address, list | tuple) else [address]
     if not texts or not all(isinstance(text, str) for text in texts):
         raise ConfigError(
-            "The address must be a pattern such as 'orders.#', a list of patterns, a Queue, "
-            f"a Group or an Exchange, and is {address!r}."
+            "The address must be a pattern such as 'orders.#', a class with a @topic, a list of "
+            f"those, a Queue, a Group or an Exchange, and is {address!r}."
         )
     if GLOBAL_DLQ in texts:
         raise ConfigError(f"{GLOBAL_DLQ!r} can only be subscribed to, by itself and with no group.")
@@ -117,7 +117,7 @@ def _bind(
         bindings = bound.setdefault((brokers.system,) if is_system(dotted) else where, [])
         if Binding(dotted) not in bindings:
             bindings.append(Binding(dotted))
-        patterns.append(Pattern(dotted, is_slashed(rest) or rest == "+"))
+        patterns.append(Pattern(dotted, is_slashed(rest) or rest == "+", text))
 
     raise_problems(p for text in texts for p in checks.caught(lambda: bind(text)))  # noqa: B023
     return bound, tuple(patterns)

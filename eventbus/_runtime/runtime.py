@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import enum
 import logging
-import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Protocol
 
 from actors import promise as promises
 from actors.health import ComponentState, HealthRegistry, Readiness
-from actors.messages import Apply, RemoveBroker, RemoveSubscriptions
+from actors.log import defer_libraries
+from actors.messages import Apply, Rebind, RemoveBroker, RemoveSubscriptions
 from actors.model import Outgoing
 from actors.plan import (
     BrokerSpec,
@@ -27,14 +30,24 @@ from actors.promise import Failure, Promise
 from actors.store import Storage, StoreActor, StoreClient
 from actors.subscription.control import SubscriptionControl
 from actors.supervision import Actor
+from actors.supervision._fork import after_fork, check_fork
+from actors.supervision._threads import uses_greenlets
 from actors.supervisor import BusSupervisor, Resources, consumer_component, outbound_components
 from eventbus._codecs import Format
+from eventbus._context import ThisProcess, current, in_lifespan
 from eventbus._errors import Closed, NotReady
+from eventbus._event import NOT_STARTED, Receipt
+from eventbus._runtime import host
 from eventbus._runtime.brokers import BrokerRegistry
+from eventbus._validation import counted
 
 log = logging.getLogger("eventbus")
 
 _FORCED_STOP = 3.0
+_ENTERING = (
+    "The bus starts only once its lifespan is entered, so that can subscribe and publish, but "
+    "cannot wait for the bus. Wait after start() has returned."
+)
 _RUNTIMES: weakref.WeakSet[Runtime] = weakref.WeakSet()
 """Only so that a forked child can tell each bus of the fork."""
 
@@ -47,6 +60,19 @@ class BusState(enum.StrEnum):
     STOPPING = enum.auto()
     STOPPED = enum.auto()
     FORKED = enum.auto()
+
+
+class Lifespan(Protocol):
+    """The application's context manager around each run of its bus."""
+
+    def enter(self) -> None:
+        """Enter it, unless it is entered. Raises what that raises."""
+
+    def abort(self) -> None:
+        """From another thread: cancel it if it is still being entered, and can be cancelled."""
+
+    def leave(self, timeout: float) -> None:
+        """Leave it, if it is entered. An error is logged."""
 
 
 class Runtime:
@@ -65,12 +91,13 @@ class Runtime:
         *,
         confirm_all: bool,
     ) -> None:
+        check_fork()
         self.name = name
         self.codec = codec
         self.brokers = brokers
         self.confirm_all = confirm_all
         self.lock = threading.RLock()
-        self.state = BusState.NEW
+        self._state = BusState.NEW
         self.running = False
         """Whether it is started and has not failed, so that anybody may publish."""
         self.plan = Plan()
@@ -83,10 +110,14 @@ class Runtime:
         self.stopped = Promise()
         self.unsent: Sequence[Outgoing] = ()
         """What the last stop left, until a caller has been given it."""
-        self.at_exit: Callable[[], object] = lambda: None
+        self.exit_hooks = contextlib.ExitStack()
+        """Closing it takes back what the end of the program would do for this bus."""
         self.on_change: list[Callable[[ComponentState | None], None]] = []
         """Told of each change of a component, and with None of the bus as a whole."""
         self.on_fork: list[Callable[[], None]] = []
+        self.lifespan: Lifespan | None = None
+        self.starting = threading.RLock()
+        """Held through `start`. Unlike `lock`, it is held while the lifespan is entered."""
         self.on_starting: list[Callable[[], object]] = []
         """Called under the lock, before the tree is made from the Plan."""
         self.on_stopping: list[Callable[[], None]] = []
@@ -94,6 +125,8 @@ class Runtime:
         self.on_stopped: list[Callable[[], None]] = []
         """Called when the bus has stopped or failed."""
         self._storage = storage
+        self._on_greenlets = False
+        self._why_failed: str | None = None
         self._supervisor: BusSupervisor | None = None
         self._supervised = False
         """Whether the supervisor still takes changes."""
@@ -103,9 +136,20 @@ class Runtime:
         _RUNTIMES.add(self)
 
     @property
+    def state(self) -> BusState:
+        """Where the bus is in its life. Every call but a plain `publish` sees a fork here."""
+        check_fork()
+        return self._state
+
+    @state.setter
+    def state(self, state: BusState) -> None:
+        self._state = state
+
+    @property
     def fatal(self) -> str | None:
         """Why the bus has failed for good, if it has."""
-        health = self.health
+        if (health := self.health) is not None and uses_greenlets() and not self._on_greenlets:
+            health.fatal = host.PATCHED_LATE
         return None if health is None else health.fatal
 
     @property
@@ -143,8 +187,21 @@ class Runtime:
         if self.state is not BusState.STOPPING or health is None or health.fatal:
             self.check_open()
         if health is None:
-            raise NotReady("The bus is not started. Call start(), or use `with bus:`.")
+            raise NotReady(_ENTERING if in_lifespan.get() is self else NOT_STARTED)
         return health
+
+    def in_own_handler(self) -> bool:
+        """Whether the caller is a handler of this bus, and so must not wait for its handlers."""
+        context = current.get()
+        control = context.control if context is not None and context.calling else None
+        return control is not None and control.belongs_to(self.health)
+
+    def keep_until_start(self, copies: list[tuple[BrokerClient, Outgoing]]) -> None:
+        """Add an event to `early`. Hold the lock."""
+        if not self.early and not ThisProcess.is_worker:
+            self.exit_hooks.callback(atexit.unregister, atexit.register(self._never_started))
+        _mark_unstarted(copies, True)
+        self.early.append(copies)
 
     def add_service(self, spec: ServiceSpec, make: Callable[[], Actor]) -> None:
         """Add an actor that the whole bus shares. A running bus stays ready while that starts."""
@@ -192,6 +249,16 @@ class Runtime:
             self._expect(self.health, old, spec)
             return self._send(Apply(spec, Promise()))
 
+    def rebind(self, key: str, patterns: tuple[str, ...]) -> Promise:
+        """Change the patterns of a subscription whose queue rebinds. See `Rebind`."""
+        with self.lock:
+            spec = self.plan.subscriptions[key]._replace(patterns=patterns)
+            self.plan = self.plan.with_spec(spec)
+            if self.health is None or not self._supervised:
+                return promises.resolved()
+            self._expect(self.health, spec, spec)
+            return self._send(Rebind(key, patterns, Promise()))
+
     def remove_subscription(self, key: str) -> Promise:
         """Let its running calls finish, then end a subscription."""
         controls, gone = self.resources.controls, Promise()
@@ -221,8 +288,10 @@ class Runtime:
 
     def open(self) -> None:
         """Begin a run: open the store and the producers, and make the supervisor. Hold the lock."""
+        defer_libraries()
         health, plan = HealthRegistry(self.announce), self.plan
         self.store = store = None if self._storage is None else StoreClient(self._storage())
+        self.resources.store = store
         if store is not None:
             plan = plan.with_spec(ServiceSpec("Store"))
             self.resources.services["store"] = partial(StoreActor, store, health)
@@ -232,7 +301,10 @@ class Runtime:
             self._expect(health, None, subscription)
         for broker in plan.brokers.values():
             self._open_broker(health, broker)
+        self.exit_hooks.close()
+        self._on_greenlets = uses_greenlets()
         for copies in self.early:
+            _mark_unstarted(copies, False)
             for client, outgoing in copies:
                 client.producer.put(outgoing, UNBOUNDED)
         self.stopped, self.unsent = Promise(), ()
@@ -263,6 +335,12 @@ class Runtime:
             self._close_producers("The bus was stopped before the event was safe.")
         return self._left_over
 
+    def fail(self, why: str) -> None:
+        """End a running bus for good, as when its supervisor gives up. From any thread."""
+        if (supervisor := self._supervisor) is not None and self.running:
+            self._why_failed = why
+            supervisor.stop()
+
     def mark_stopped(self) -> None:
         """Forget the run that is over: its queues for replies, and what it was unsubscribing."""
         with self.lock:
@@ -274,7 +352,8 @@ class Runtime:
             for key in self.resources.controls.keys() - self.plan.subscriptions.keys():
                 self.resources.controls.pop(key, None)
 
-    def _send(self, change: Apply | RemoveBroker | RemoveSubscriptions) -> Promise:
+    def _send(self, change: Apply | Rebind | RemoveBroker | RemoveSubscriptions) -> Promise:
+        defer_libraries()  # A change may have imported a transport or telemetry.
         if self._supervised and (supervisor := self._supervisor) is not None:
             supervisor.ref.tell(change)
         else:
@@ -301,6 +380,9 @@ class Runtime:
         for consumer in started:
             health.add(consumer_component(new, consumer))
             self.resources.brokers[consumer.broker].producer.expect(consumer.key, consumer.queue)
+        for consumer in new.consumers:
+            if consumer.queue.rebinds:
+                self.resources.brokers[consumer.broker].producer.rebind(consumer.key, new.patterns)
 
     def _forget(self, consumer: ConsumerSpec) -> None:
         if (broker := self.client(consumer.broker)) is not None:
@@ -312,6 +394,7 @@ class Runtime:
         if health is not self.health or not self._supervised:
             return
         self._supervised = self.running = False
+        why, self._why_failed = self._why_failed or why, None
         text = f"The bus has failed: {why}. Restart the process."
         health.fail(text)
         log.critical("%s", text)
@@ -330,12 +413,25 @@ class Runtime:
         if store is not None:
             store.storage.close()
 
+    def _never_started(self) -> None:
+        log.warning(
+            "The program ends with %s unsent, as the bus was never started. "
+            "Call start(), or use `with bus:`.",
+            counted(len(self.early), "event"),
+        )
+
     def _forked(self) -> None:
-        self.lock = threading.RLock()
-        if self.state in (BusState.RUNNING, BusState.STOPPING):
+        self.lock, self.starting = threading.RLock(), threading.RLock()
+        if self._state in (BusState.RUNNING, BusState.STOPPING):
             self.state, self.running, self._supervised = BusState.FORKED, False, False
         for callback in self.on_fork:
             callback()
+
+
+def _mark_unstarted(copies: list[tuple[BrokerClient, Outgoing]], unstarted: bool) -> None:
+    promise = copies[0][1].promise
+    if isinstance(receipt := promise._combined or promise, Receipt):
+        receipt._unstarted = unstarted
 
 
 def _after_fork() -> None:
@@ -343,5 +439,4 @@ def _after_fork() -> None:
         runtime._forked()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+after_fork.append(_after_fork)

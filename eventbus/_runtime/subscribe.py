@@ -1,96 +1,58 @@
 """From `subscribe`, `declare` and `delete` to changes in the Plan."""
 
 import itertools
+import logging
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal, Self
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 from actors import promise as promises
-from actors.model import Message
-from actors.plan import ConsumerSpec, Policy, SubscriptionSpec
+from actors.log import DEFERRED
+from actors.model import Message, QueueSpec
+from actors.plan import ConsumerSpec, CrashLogSpec, Policy, SubscriptionSpec
 from actors.promise import Deadline, Promise
-from actors.subscription.control import KEPT_LETTERS, Handler, SubscriptionControl
+from actors.subscription.control import KEPT_LETTERS, Handler, Lease, SubscriptionControl
 from actors.subscription.flow_control import largest_window
+from actors.supervision._threads import Thread
 from eventbus import _executors as executors
 from eventbus import _validation as checks
-from eventbus._addresses import GLOBAL_DLQ, Exchange, Group, Queue
+from eventbus._addresses import GLOBAL_DLQ, Exchange, Group, Queue, without_classes
 from eventbus._codecs import resolve
-from eventbus._context import RelayingBus, in_handler
+from eventbus._context import RelayingBus, check_may_wait_for
 from eventbus._errors import ConfigError, raise_problems
-from eventbus._executors.decode import Decoding, EventDecoder, data_type
-from eventbus._executors.invoke import ExecutorFactory, HandlerInvoker, Replier
+from eventbus._executors.annotations import function_of
+from eventbus._executors.decode import Decoding
+from eventbus._executors.handlers import (
+    Composite,
+    WeakHandler,
+    check_handler,
+    fit,
+    functions_of,
+    on_dead_problems,
+)
+from eventbus._executors.invoke import ExecutorFactory, HandlerInvoker, OnceInvoker, Replier
 from eventbus._executors.loop import LoopProvider
-from eventbus._options import MOST_WORKERS, SubscribeOptions
+from eventbus._executors.middleware import Function
+from eventbus._options import Middleware, OnDead, SubscribeOptions
+from eventbus._runtime import host
+from eventbus._runtime.publish import NO_DATABASE
 from eventbus._runtime.queues import Identity, QueueRegistry, ResolvedAddress, ResolvedQueue, locate
 from eventbus._runtime.runtime import BusState, Runtime
-from eventbus._runtime.waiting import wait_subscribed
+from eventbus._runtime.subscription import SubscribeCall, Subscription
+
+log = logging.getLogger("eventbus")
 
 _DECLARE_TIMEOUT = 5.0
-UNSUBSCRIBE_TIMEOUT = 5.0
 
 
-class Subscription:
-    """A handle on one subscription. Safe from any thread; as a context manager, it unsubscribes."""
+class HandlerDefaults(NamedTuple):
+    """What a bus gives all its handlers."""
 
-    def __init__(
-        self,
-        runtime: Runtime,
-        name: str,
-        control: SubscriptionControl,
-        cancel: Callable[[], Promise],
-    ) -> None:
-        self._runtime = runtime
-        self._name = name
-        self._control = control
-        self._cancel = cancel
-
-    @property
-    def name(self) -> str:
-        """Its name in `status()` and, if it is transient, for `dead_letters`."""
-        return self._name
-
-    def wait_ready(self, timeout: float | None = None) -> None:
-        """Wait until it receives on every broker. Raises `NotReady`, naming the cause."""
-        self._wait_ready(Deadline(checks.seconds(timeout)))
-
-    def pause(self) -> None:
-        """Start no more handler calls. Events wait in the queue."""
-        self._own_control().pause(True)
-
-    def resume(self) -> None:
-        """Undo `pause`."""
-        self._own_control().pause(False)
-
-    def resize(self, workers: int) -> None:
-        """Change how many handlers run at once. Running calls finish."""
-        raise_problems(checks.whole("workers", workers, MOST_WORKERS))
-        self._own_control().resize(workers)
-
-    def unsubscribe(self) -> None:
-        """No handler call starts after this. A dedicated queue stays, with its events.
-
-        Outside a handler, it waits up to 5 s for running calls to finish and be settled.
-        """
-        gone = self._cancel()
-        if not in_handler():
-            promises.wait(gone, UNSUBSCRIBE_TIMEOUT)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.unsubscribe()
-
-    def __repr__(self) -> str:
-        return f"<Subscription {self.name!r}>"
-
-    def _wait_ready(self, deadline: Deadline) -> None:
-        wait_subscribed(self._runtime, self._control.key, self._name, deadline)
-
-    def _own_control(self) -> SubscriptionControl:
-        if self._runtime.state is BusState.FORKED:
-            self._runtime.check_open()
-        return self._control
+    bus: object
+    middleware: Sequence[Middleware]
+    on_dead: OnDead | None
 
 
 class Subscriber:
@@ -101,56 +63,61 @@ class Subscriber:
         runtime: Runtime,
         registry: QueueRegistry,
         publisher: RelayingBus,
-        middleware: Sequence[Callable[..., Any]],
+        defaults: HandlerDefaults,
     ) -> None:
+        self.defaults = defaults
         self.registry = registry
         self.loops = LoopProvider(runtime.started)
         self.controls: dict[str, SubscriptionControl] = {}
         """Those of the application's subscriptions and forwarders, by name."""
+        self.subscribed: dict[str, SubscribeCall] = {}
+        """The subscriptions that have a handler, by name."""
+        self.declared: dict[Identity, Queue | Group] = {}
+        """The addresses that `declare` was given."""
         self.dead_letters: dict[str, deque[Message]] = {}
         """The dead letters of transient subscriptions, by name."""
+        self.inbox: Callable[[str, Function, SubscribeOptions], Middleware] | None = None
+        """With a database, makes the layer that calls a group's handler in a transaction."""
         self.on_invoker: list[Callable[[HandlerInvoker], None]] = []
         """Told of each new handler, before its first call."""
         self._runtime = runtime
         self._publisher = publisher
-        self._middleware = middleware
         self._keys = (f"${n}" for n in itertools.count(1))
         self._global_dlq: set[str] = set()
         """The keys of the subscriptions to all dead letters."""
         self._global_dlq_updates: list[Promise] = []
         """The promises of the last change to their consumers."""
         self._numbers: dict[str, int] = {}
+        self._unfinished: list[tuple[str, Lease]] = []
+        """The leases of ended subscriptions whose calls may still run, each with its label."""
         registry.on_change.append(self._update_global_dlq)
         runtime.on_stopped.append(self.loops.close)
+        runtime.on_starting.append(self.loops.forget_closed)
 
     def subscribe(
         self,
         address: object,
-        handler: Callable[[Any], object],
+        handler: Function,
         options: SubscribeOptions,
         replier: Replier | None = None,
         make_executor: ExecutorFactory | None = None,
     ) -> Subscription:
         """Check and add a subscription. `make_executor` is for a caller that makes the calls."""
-        runtime, problems, dead = self._runtime, options.problems(), address == GLOBAL_DLQ
+        runtime, dead = self._runtime, address == GLOBAL_DLQ
         runtime.check_open()
-        if not callable(handler):
-            problems.append(f"The handler must be a function of the event, and is {handler!r}.")
-        try:
-            resolved = self.locate(address, options)
-        except ConfigError as error:
-            raise ConfigError(*error.problems, *problems) from None
-        raise_problems(problems)
-        factory = make_executor or self._choose_executor(handler, options)
-        wanted = data_type(handler, batch=options.batch is not None)
-        decoding = self._decoding(resolved, options)._replace(data_type=wanted, lenient=dead)
-        decoder = EventDecoder(decoding)
-
-        def make_invoker(name: str) -> HandlerInvoker:
-            invoker = HandlerInvoker(name, decoder, options, factory, None if dead else replier)
-            for callback in self.on_invoker:
-                callback(invoker)
-            return invoker
+        resolved = self._checked(address, handler, options)
+        if options.on_dead is None:
+            options = replace(options, on_dead=self.defaults.on_dead)
+        decoding = self._decoding(resolved, options)._replace(lenient=dead)
+        layers = *self.defaults.middleware, *options.middleware
+        if options.transaction is not None and self.inbox is not None:
+            check_handler(handler, layers)
+            layers = *layers, self.inbox(resolved.label, handler, options)
+        decoder, called, layers = fit(address, handler, decoding, layers, batch=bool(options.batch))
+        if options.weak:
+            handler = called = WeakHandler.of(handler)
+        factory = make_executor or self._choose_executor(called, layers, options)
+        settings = decoder, options, factory, None if dead else replier, self.defaults.bus
 
         with runtime.lock:
             runtime.check_open()
@@ -159,12 +126,17 @@ class Subscriber:
                 dedupe=any(len(one.brokers) > 1 for one in queues),
                 remote=dead or not all(one.brokers[0].in_process for one in queues),
                 limit=min((one.queue.limit for one in queues if one.queue.limit), default=None),
-            )
-            return self.attach("handler", resolved.label, queues, policy, options, make_invoker)
+            )._replace(pulled=make_executor is not None)
+            make = partial(self._invoker, OnceInvoker if options.once else HandlerInvoker, settings)
+            subscription = self.attach("handler", resolved.label, queues, policy, options, make)
+            if make_executor is None:
+                groups = frozenset(one.identity for one in queues if one.queue.kind == "group")
+                self._note(SubscribeCall(address, handler, options, subscription, groups))
+            return subscription
 
     def attach(
         self,
-        kind: Literal["handler", "forwarder"],
+        kind: Literal["handler", "forwarder", "outbox"],
         label: str,
         queues: Sequence[ResolvedQueue],
         policy: Policy,
@@ -189,11 +161,13 @@ class Subscriber:
             ]
             consumers = self._consumers(key, tuned) if queues else self._dead_letter_consumers(key)
             spec = SubscriptionSpec(key, kind, tuple(consumers), name, policy)
+            spec = spec._replace(crash_log=self._crash_log(spec))
             control = SubscriptionControl(spec, make_handler(name), options.workers)
         except BaseException:
             self._leave(members)
             raise
         self.controls[name] = control
+        control.earlier_leases = [lease for own, lease in self._unfinished if own == label]
         if not shared:
             control.dead_letters = self.dead_letters.setdefault(name, deque(maxlen=KEPT_LETTERS))
         if not queues:
@@ -201,17 +175,31 @@ class Subscriber:
         self._runtime.set_subscription(spec, control)
         for one in shared:
             self.registry.note(one)
-        return Subscription(
-            self._runtime, name, control, lambda: self._cancel(name, control, members)
-        )
+        cancel = partial(self._cancel, name, label, control, members)
+        return Subscription(self._runtime, name, control, cancel)
 
-    def declare(self, addresses: Sequence[object]) -> Callable[[], object]:
+    def unbound(self, label: str) -> ResolvedAddress:
+        """The address of a transient queue on the bus's own brokers, for use with `rebind`."""
+        queue = ResolvedQueue(self._runtime.brokers.main, QueueSpec("transient", label))
+        return ResolvedAddress((queue,), (), label)
+
+    def rebind(self, subscription: Subscription, patterns: Iterable[str]) -> Callable[[], object]:
+        """Give a subscription to an `unbound` address these dotted patterns, and no others.
+
+        The function that it returns waits until later publishes will find the queue so bound.
+        """
+        if self._runtime.state is BusState.FORKED:
+            return lambda: None
+        done = self._runtime.rebind(subscription._control.key, tuple(patterns))
+        return partial(promises.wait, done, _DECLARE_TIMEOUT)
+
+    def declare(self, addresses: Sequence[Queue | Group]) -> Callable[[], object]:
         """Put declarations in the Plan. The function that it returns waits for the brokers."""
         runtime, keys = self._runtime, []
         runtime.check_open()
-        queues = [one for address in addresses for one in self.dedicated(address, "declare")]
+        queues = [(a, one) for a in addresses for one in self.dedicated(a, "declare")]
         with runtime.lock:
-            for given in queues:
+            for address, given in queues:
                 resolved = self.registry.agreed(given, subscribing=False)
                 unconsumed = resolved._replace(queue=resolved.queue._replace(consume=False))
                 unconsumed.check()
@@ -220,8 +208,12 @@ class Subscriber:
                     consumers = tuple(self._consumers(key, [unconsumed]))
                     runtime.set_subscription(SubscriptionSpec(key, "declaration", consumers))
                     self.registry.note(resolved)
+                    self.declared[resolved.identity] = address
                     keys += [consumer.key for consumer in consumers]
             health = runtime.health
+        brokers = [broker for _, one in queues for broker in one.brokers]
+        if checks.caught(partial(check_may_wait_for, brokers, "declare")):
+            return lambda: None  # They are declared once the caller's transaction has ended.
         # Others may publish as soon as the wait ends. Only an absent broker is not waited for.
         return lambda: (
             health
@@ -241,6 +233,7 @@ class Subscriber:
             key = self.registry.declared.pop(resolved.identity, None)
             ended = [self._runtime.remove_subscription(key)] if key else []
             self.registry.forget(resolved.identity)
+            self.declared.pop(resolved.identity, None)
             return ended + self._global_dlq_updates
 
     def dedicated(self, address: object, verb: str) -> tuple[ResolvedQueue, ...]:
@@ -252,8 +245,12 @@ class Subscriber:
 
     def locate(self, address: object, options: SubscribeOptions) -> ResolvedAddress:
         """Resolve an address to subscribe to. Raises `ConfigError`."""
+        if isinstance(address, ResolvedAddress):
+            return address
         if address != GLOBAL_DLQ:
-            return locate(address, options, self._runtime.brokers, self._runtime.name)
+            return locate(
+                without_classes(address)[0], options, self._runtime.brokers, self._runtime.name
+            )
         if options.group or options.persist or options.limit or options.overflow:
             raise ConfigError(
                 f"{GLOBAL_DLQ!r} takes dead letters from where they are kept already. "
@@ -261,13 +258,86 @@ class Subscriber:
             )
         return ResolvedAddress((), (), GLOBAL_DLQ)
 
-    def _choose_executor(
-        self, handler: Callable[[Any], object], options: SubscribeOptions
-    ) -> ExecutorFactory:
-        executors.check_handler(handler, self._middleware)
+    def _checked(
+        self, address: object, handler: Function, options: SubscribeOptions
+    ) -> ResolvedAddress:
+        """Resolve the address. Raises one `ConfigError` for it, the handler and the options."""
+        problems = options.problems() + on_dead_problems(options.on_dead)
         if options.processes:
-            return executors.in_worker_processes(handler, self._middleware, self._publisher)
-        return executors.in_this_process(handler, self._middleware, self.loops)
+            problems += host.needs_unix("processes=True", "Use threads, or run under WSL.")
+        if not callable(handler):
+            problems += checks.caught(partial(check_handler, handler, ()))
+        try:
+            resolved = self.locate(address, options)
+        except ConfigError as error:
+            raise ConfigError(*error.problems, *problems) from None
+        if not resolved.queues or resolved.queues[0].queue.dedicated:
+            problems += [
+                f"{name}=True is for transient and inline subscriptions, and {resolved.label!r} "
+                "would go on collecting events. Leave it out, and call unsubscribe."
+                for name in ("once", "weak")
+                if getattr(options, name)
+            ]
+        if options.transaction is not None and self.inbox is None:
+            problems.append(NO_DATABASE)
+        if options.transaction is not None and not any(q.queue.dedicated for q in resolved.queues):
+            problems.append(
+                "transaction= remembers what a group has handled. Give group=, or a Queue."
+            )
+        if isinstance(handler, Composite) and len(resolved.queues) > 1:
+            problems.append(
+                f"The router's group {resolved.label!r} is one queue, and its handlers' addresses "
+                "are on different connectors. Use a router for each."
+            )
+        raise_problems(problems)
+        return resolved
+
+    def _choose_executor(
+        self, handler: Function, layers: Sequence[Middleware], options: SubscribeOptions
+    ) -> ExecutorFactory:
+        if options.processes:
+            initializer = options.initializer
+            return executors.in_worker_processes(handler, layers, initializer, self._publisher)
+        return executors.in_this_process(handler, layers, self.loops)
+
+    def _invoker(
+        self, kind: type[HandlerInvoker], settings: tuple[Any, ...], name: str
+    ) -> HandlerInvoker:
+        invoker = kind(name, *settings)
+        if (on_dead := invoker.options.on_dead) is not None:
+            from eventbus._executors.on_dead import DeadLetterCaller
+
+            invoker.notify_dead = DeadLetterCaller(on_dead, invoker, self.loops)
+        if isinstance(invoker, OnceInvoker):
+            invoker.unsubscribe = partial(self._end_by_itself, name, invoker)
+        for callback in self.on_invoker:
+            callback(invoker)
+        return invoker
+
+    def _note(self, new: SubscribeCall) -> None:
+        """Remember a new subscription, and warn if it looks like a slip. Hold the lock."""
+        name, control = new.subscription.name, new.subscription._control
+        for other in self.subscribed.values() if new.groups else ():
+            if new.groups & other.groups and _code_of(new.handler) != _code_of(other.handler):
+                log.warning(
+                    "The subscriptions %r and %r have different handlers, and share the events of "
+                    "one group: each event reaches only one of them. To have both get every "
+                    "event, give each its own group, or put them on one Router with that group.",
+                    *(other.subscription.name, name),
+                    extra=DEFERRED,
+                )
+                break
+        self.subscribed[name] = new
+        if isinstance(new.handler, WeakHandler):
+            end = partial(self._end_by_itself, name, control.handler)
+            new.handler.on_collected = lambda: Thread(
+                target=end, name="eventbus-unsubscribe", daemon=True
+            ).start()
+
+    def _end_by_itself(self, name: str, handler: Handler) -> None:
+        with self._runtime.lock:  # `subscribe` may have yet to return.
+            if (one := self.subscribed.get(name)) and one.subscription._control.handler is handler:
+                one.subscription._cancel()
 
     def _decoding(self, resolved: ResolvedAddress, options: SubscribeOptions) -> Decoding:
         queues, own = resolved.queues, self._runtime.codec
@@ -297,6 +367,25 @@ class Subscriber:
                     f"{key}/{broker.name}", broker.name, queue, retries if apart else None
                 )
 
+    def _crash_log(self, spec: SubscriptionSpec) -> CrashLogSpec | None:
+        """Where a subscription's crashes are counted, if anywhere. Raises `ConfigError`."""
+        if spec.policy.max_crashes is None:
+            return None
+        brokers, stored = self._runtime.resources.brokers, self._runtime.brokers.stored
+        places = [
+            one
+            for one in spec.consumers
+            if stored or (one.queue.owned and brokers[one.broker].transport.crash_log())
+        ]
+        if not places and spec.policy.remote and spec.policy.insists_on_counting:
+            raise ConfigError(
+                f"max_crashes needs a place for its counts, and {spec.name!r} has none on its "
+                "broker. Use Bus(store=...), or leave out max_crashes."
+            )
+        # Other queues hand out nothing again after a crash, or hold dead letters already.
+        counted = (one for one in places if one.queue.dedicated and not one.queue.dead)
+        return next((CrashLogSpec(one.broker, one.queue.name) for one in counted), None)
+
     def _dead_letter_consumers(self, key: str) -> Iterator[ConsumerSpec]:
         consumers = {}
         for brokers, queue in self.registry.known.values():
@@ -325,7 +414,7 @@ class Subscriber:
         return name
 
     def _cancel(
-        self, name: str, control: SubscriptionControl, members: dict[Identity, int]
+        self, name: str, label: str, control: SubscriptionControl, members: dict[Identity, int]
     ) -> Promise:
         if self._runtime.state is BusState.FORKED:
             return promises.resolved()
@@ -333,9 +422,12 @@ class Subscriber:
             if self.controls.get(name) is not control:
                 return promises.resolved()
             del self.controls[name]
+            self.subscribed.pop(name, None)
             self._global_dlq.discard(control.key)
             self._leave(members)
             gone = self._runtime.remove_subscription(control.key)
+            self._unfinished = [entry for entry in self._unfinished if entry[1].unfinished]
+            self._unfinished += [(label, lease) for lease in control.leases.copy().values()]
             if not control.dead_letters and not control.counters["in_flight"]:
                 self.dead_letters.pop(name, None)
             return gone
@@ -343,6 +435,12 @@ class Subscriber:
     def _leave(self, members: dict[Identity, int]) -> None:
         for identity, member in members.items():
             self.registry.leave(identity, member)
+
+
+def _code_of(handler: Function) -> list[object]:
+    """What the closures, partials and bound methods of one function have in common."""
+    functions = map(function_of, functions_of(handler))
+    return [id(getattr(one, "__code__", type(one))) for one in functions]
 
 
 def _tuned(

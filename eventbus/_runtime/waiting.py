@@ -9,7 +9,7 @@ from actors.messages import Probe
 from actors.plan import SubscriptionSpec
 from actors.ports import BrokerClient
 from actors.promise import Deadline, Failure, Promise, ValuePromise
-from eventbus._context import in_handler
+from eventbus._context import check_may_wait_for
 from eventbus._errors import BusError, Closed, NotReady, error_for
 from eventbus._runtime.runtime import BusState, Runtime
 from eventbus._validation import counted
@@ -62,6 +62,7 @@ def flush(runtime: Runtime, deadline: Deadline) -> None:
 
 def begin_flush(runtime: Runtime) -> list[Promise]:
     """The promises that a flush waits for."""
+    check_may_wait_for((one for one in runtime.clients() if one.producer.pending), "flush")
     # Even of brokers with nothing pending, as they may be resolving their last receipts.
     pending, main = flush_each(runtime.clients()), runtime.brokers.main
     if not runtime.confirm_all:
@@ -91,16 +92,18 @@ def unflushed(runtime: Runtime, deadline: Deadline) -> TimeoutError:
 
 def wait_idle(runtime: Runtime, deadline: Deadline) -> None:
     """Block until nothing in this process is pending, running or waiting to retry."""
-    if in_handler():
+    if runtime.in_own_handler():
         raise BusError("wait_idle would wait for the handler that calls it. Call it from outside.")
     health = runtime.started()
     if not until_idle(health, runtime.clients(), lambda: _flushed(runtime, deadline), deadline):
         runtime.check_open()
         busy = [s.name for s in runtime.plan.subscriptions.values() if s.key in health.busy]
+        controls = runtime.resources.controls.copy().values()
+        opened = next((f" One has its {c.breaker_open}." for c in controls if c.breaker_open), "")
         raise TimeoutError(
             f"The bus is not idle after {deadline.timeout:g} s: it has "
             f"{counted(runtime.pending, 'unconfirmed event')}, "
-            f"and the busy or paused subscriptions are {busy[:10]}."
+            f"and the busy or paused subscriptions are {busy[:10]}.{opened}"
         )
 
 
@@ -210,7 +213,7 @@ def _next_due(
 ) -> float | None:
     """Ask these brokers' Connections when they next have something to deliver."""
     connections, names = health.consuming.copy(), {broker.name for broker in brokers}
-    local = {broker.name for broker in brokers if broker.in_process}
+    local = {one.name for one in brokers if one.in_process or one.transport.features.database}
     if _is_restarting(health, local, connections):
         return 0.0
     answers: list[ValuePromise[float | None]] = []
@@ -228,15 +231,15 @@ def _next_due(
 def _is_restarting(
     health: HealthRegistry, local: set[str], connections: Mapping[str, object]
 ) -> bool:
-    """Whether events may wait in this process for an actor that is starting or restarting.
+    """Whether events may wait, in this process or a database, for an actor that is starting.
 
-    On a remote broker, the flush has waited for the consumers that are still opening.
+    On any other broker, the flush has waited for the consumers that are still opening.
     """
     if any(f"{name}/in" in health.components and f"{name}/in" not in connections for name in local):
         return True
     with health.changed:
         return any(
-            (one.role == "Channel" and one.broker in local and one.state is not Readiness.REFUSED)
-            or (one.role == "Subscription" and one.key not in health.stuck)
+            (one.role == "Subscription" or (one.role == "Channel" and one.broker in local))
+            and one.state not in (Readiness.REFUSED, Readiness.STALLED)
             for one in health.unready.values()
         )

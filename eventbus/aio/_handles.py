@@ -3,13 +3,12 @@
 import asyncio
 from collections.abc import Awaitable, Generator
 from functools import partial
-from time import monotonic
-from typing import Any, Self
+from typing import Any, Generic, Self
 
-from eventbus._context import in_handler
-from eventbus._event import Event, Receipt
+from actors.supervision._clock import monotonic
+from eventbus._event import Event, Receipt, T
 from eventbus._runtime import Core
-from eventbus._runtime.subscribe import UNSUBSCRIBE_TIMEOUT, Subscription
+from eventbus._runtime.subscription import UNSUBSCRIBE_TIMEOUT, Subscription
 from eventbus._streams import StreamBase
 from eventbus._validation import seconds
 from eventbus.aio._waits import OptionalWait, Waits, Wakeup
@@ -36,13 +35,13 @@ class AsyncReceipt:
 
     async def wait(self, timeout: float | None = None) -> None:
         """Wait until the event is safe, as `Receipt.wait` does. Cancelled, it still goes out."""
-        await self._waits.promise(self._receipt, timeout)
-        if not self._receipt.done:
-            raise TimeoutError(
-                f"Event {self.id!r} is not safe after {timeout:g} s, and may still go out. "
-                "bus.status() says what it waits for."
-            )
-        self._receipt.wait()
+        receipt = self._receipt
+        if receipt._check_wait is not None:
+            receipt._check_wait()
+        while not receipt.done:
+            await self._waits.promise(receipt, receipt._next_wait(timeout))
+            receipt._check_waited(timeout)
+        receipt.wait()
 
     def __await__(self) -> Generator[Any, None, None]:
         return self.wait().__await__()
@@ -85,7 +84,7 @@ class AsyncSubscription:
     def unsubscribe(self) -> Awaitable[None]:
         """No handler call starts after this. Awaited, it waits up to 5 s for running calls."""
         gone = self._subscription._cancel()
-        if in_handler():
+        if self._subscription._runtime.in_own_handler():
             return OptionalWait()
         return OptionalWait(partial(self._waits.promise, gone, UNSUBSCRIBE_TIMEOUT))
 
@@ -109,7 +108,7 @@ class AsyncSubscription:
         return repr(self._subscription)
 
 
-class AsyncStream(StreamBase):
+class AsyncStream(StreamBase, Generic[T]):
     """A `Stream` for `async with` and `async for`. A cancelled read loses no event."""
 
     def __init__(self, core: Core, address: object, options: dict[str, Any], waits: Waits) -> None:
@@ -120,7 +119,7 @@ class AsyncStream(StreamBase):
         """Wait until it receives on every broker. Raises `NotReady`, naming the cause."""
         await self._waits.until_deadline(self._executor.subscription._wait_ready, timeout)
 
-    async def get(self, timeout: float | None = None) -> Event[Any]:
+    async def get(self, timeout: float | None = None) -> Event[T]:
         """The next event. Raises `TimeoutError` if none comes, and `Closed` after the last."""
         if (event := await self._next(timeout)) is None:
             raise self._closed()
@@ -135,7 +134,7 @@ class AsyncStream(StreamBase):
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> Event[Any]:
+    async def __anext__(self) -> Event[T]:
         if (event := await self._next(None)) is None:
             raise StopAsyncIteration
         return event

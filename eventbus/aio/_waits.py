@@ -1,22 +1,39 @@
 """Waiting on the loop for what happens on the bus's threads."""
 
 import asyncio
+import contextlib
 import math
+import sys
 import threading
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator
 from contextvars import copy_context
 from functools import partial
-from time import monotonic
+from types import BuiltinFunctionType
 from typing import Any, TypeVar
 
 from actors import promise as promises
 from actors.promise import Deadline
+from actors.supervision._clock import monotonic
+from eventbus._context import in_lifespan
 from eventbus._executors.loop import LoopCaller, LoopProvider
+from eventbus._runtime.runtime import Runtime
 from eventbus._validation import seconds
 
 T = TypeVar("T")
 
 _TIME_SLICE = 0.005
+
+
+def call_later(
+    caller: LoopCaller, delay: float, callback: Callable[[], object]
+) -> asyncio.TimerHandle | threading.Timer:
+    """As `loop.call_later`, but by real time if a test has frozen the loop's clock."""
+    if isinstance(sys.modules["time"].monotonic, BuiltinFunctionType):
+        return caller.loop.call_later(delay, callback)
+    timer = threading.Timer(delay, caller.call, (callback,))
+    timer.daemon = True
+    timer.start()
+    return timer
 
 
 class Wakeup:
@@ -31,7 +48,7 @@ class Wakeup:
 
     async def wait(self, timeout: float = math.inf) -> None:
         """Wait until it is called, or so many seconds have passed."""
-        timer = self._caller.loop.call_later(timeout, self) if timeout < 1e9 else None
+        timer = call_later(self._caller, timeout, self) if timeout < 1e9 else None
         try:
             await self._future
         finally:
@@ -42,11 +59,12 @@ class Wakeup:
 class Waits:
     """Awaits promises and blocking calls. Everything here may be cancelled at any await."""
 
-    def __init__(self, loops: LoopProvider) -> None:
+    def __init__(self, runtime: Runtime, loops: LoopProvider) -> None:
+        self._runtime = runtime
         self._loops = loops
         self._slice_began: float | None = None
         self.starting: asyncio.Future[None] | None = None
-        """A start that has to open a store, or to wait for a stop."""
+        """A start that has to open a store, to enter a lifespan, or to wait for a stop."""
         self.start_lock = threading.Lock()
         """Held through such a start, so that a stop comes after it."""
 
@@ -64,7 +82,8 @@ class Waits:
 
     async def started(self) -> None:
         """Wait for a start that is under way, and raise its error if it fails."""
-        if (starting := self.starting) is not None:
+        # The start waits for the lifespan, so that cannot wait for the start.
+        if (starting := self.starting) is not None and in_lifespan.get() is not self._runtime:
             try:
                 await asyncio.shield(starting)
             finally:
@@ -74,12 +93,21 @@ class Waits:
     def caller(self) -> LoopCaller:
         """The `LoopCaller` of the running loop, which nearly always is the bus's."""
         lent, loop = self._loops.lent, asyncio.get_running_loop()
-        return lent if lent is not None and lent.loop is loop else LoopCaller(loop)
+        if lent is not None and lent.loop is loop:
+            return lent
+        self.warn_if_loop_closed()
+        return LoopCaller(loop)
+
+    def warn_if_loop_closed(self) -> None:
+        """Warn once if the bus runs on, and the loop that started it has closed."""
+        if self._runtime.running:
+            self._loops.warn_if_closed()
 
     def should_yield(self) -> bool:
         """Whether calls that did not have to wait have kept the loop for a whole time slice."""
         if self._slice_began is None:
             self._slice_began = monotonic()
+            self.warn_if_loop_closed()
             asyncio.get_running_loop().call_soon(self.yielded)
             return False
         return monotonic() - self._slice_began > _TIME_SLICE
@@ -87,6 +115,25 @@ class Waits:
     def yielded(self) -> None:
         """Note that the loop has had a turn, which ends the time slice."""
         self._slice_began = None
+
+    async def sleep(self, delay: float) -> None:
+        """Let so many seconds of real time pass."""
+        await Wakeup(self.caller()).wait(delay)
+
+    @contextlib.asynccontextmanager
+    async def timeout(self, delay: float | None) -> AsyncIterator[None]:
+        """As `asyncio.timeout`, by real time."""
+
+        def expire() -> None:
+            with contextlib.suppress(RuntimeError):  # The block has just ended.
+                limit.reschedule(-math.inf)
+
+        async with asyncio.timeout(None) as limit:
+            timer = call_later(self.caller(), min(seconds(delay), 1e9), expire)
+            try:
+                yield
+            finally:
+                timer.cancel()
 
     async def promise(self, promise: promises.Promise, timeout: float | None) -> None:
         """Wait until the promise has an outcome, or the time is up."""

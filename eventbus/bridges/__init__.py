@@ -16,11 +16,19 @@ class Address:
     """A range of a connector's topics and queue names. Give either a pattern or a prefix.
 
     `pattern` matches whole words, with `*` and `#`. `prefix` is plain text that a name starts with.
+    With `expose`, every client of the bus's own broker can use its topics, under the connector's
+    name: to send ("out"), to receive ("in"), or for both.
     """
 
     name: str
     pattern: str | None = None
     prefix: str | None = None
+    expose: Literal["out", "in", "both"] | None = None
+
+    @property
+    def _topics(self) -> str:
+        """The dotted pattern that `expose` covers. Brokers route by whole words only."""
+        return dotted(self.pattern) if self.pattern else ".".join([*_words(self.prefix), "#"])
 
     def _covers(self, text: str) -> bool:
         if self.pattern is not None:
@@ -62,12 +70,21 @@ class Connector:
 
 @dataclass(frozen=True)
 class Forwarder:
-    """Moves events between a queue or group of this bus and an address on a connector."""
+    """Moves events between a queue or group of this bus and an address on a connector.
+
+    The topic of each copy loses the words of `strip_prefix`, and then gains those of `add_prefix`.
+    `remote` names topics as the remote broker sees them. `unroutable` says what to do when nobody
+    listens to a copy's topic, and `stamp` gives an event the id and the time that it lacks.
+    """
 
     name: str
     local: Queue | Group
     remote: str | Queue
     direction: Literal["in", "out"]
+    strip_prefix: str | None = None
+    add_prefix: str | None = None
+    unroutable: Literal["dead_letter", "wait", "drop"] = "dead_letter"
+    stamp: bool = False
 
     @property
     def _remote_text(self) -> str:
@@ -81,3 +98,37 @@ class Forwarder:
     def _remote_name(self) -> str:
         """What its remote end is called over there."""
         return self._remote_text.partition("/")[2]
+
+    @property
+    def _remote_patterns(self) -> Sequence[str]:
+        """The dotted patterns of its remote end. There are none if that is a queue."""
+        return [dotted(self._remote_name)] if isinstance(self.remote, str) else []
+
+    @property
+    def _consumed(self) -> Sequence[str]:
+        """The dotted patterns that it subscribes to. There are none if it consumes a queue."""
+        if self.direction == "in":
+            return self._remote_patterns
+        given = self.local.pattern if isinstance(self.local, Group) else ()
+        return [dotted(given)] if isinstance(given, str) else list(map(dotted, given))
+
+    @property
+    def _fixed_topic(self) -> str | None:
+        """A queue's events may have no topic, so a pattern with no wildcard gives them one."""
+        patterns = () if self._consumed else self._remote_patterns
+        return next((one for one in patterns if {"*", "#"}.isdisjoint(one.split("."))), None)
+
+    @property
+    def _prefixes(self) -> tuple[list[str], list[str]]:
+        """The words that it takes from a topic, and those that it adds."""
+        return _words(self.strip_prefix), _words(self.add_prefix)
+
+    @property
+    def _opposite(self) -> str | None:
+        """The name of the forwarder whose copies come back to this one as echoes."""
+        return None
+
+
+def _words(prefix: str | None) -> list[str]:
+    """The words of a prefix in either spelling, which may end in its separator."""
+    return dotted(prefix.removesuffix(".")).removesuffix(".").split(".") if prefix else []

@@ -1,5 +1,6 @@
 """`Bus.configure`: changes the connectors and forwarders of a bus, and loses no event."""
 
+import dataclasses
 import logging
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -10,8 +11,8 @@ from actors.health import ComponentState
 from actors.plan import SubscriptionSpec
 from actors.ports import BrokerClient
 from actors.promise import Failure, Promise, resolve, wait, wait_for_all, when_resolved
-from actors.publisher.buffer import PublishBuffer
-from actors.supervision._threads import Thread
+from actors.publisher.buffer import CopyPromise, PublishBuffer
+from actors.supervision._threads import Lock, Thread
 from eventbus._errors import ConfigError, raise_problems
 from eventbus._runtime import Core
 from eventbus._runtime.brokers import BrokerRegistry, ConnectorClient
@@ -19,7 +20,7 @@ from eventbus._runtime.queues import QueueRegistry
 from eventbus._runtime.waiting import flush_each
 from eventbus._validation import caught, counted
 from eventbus.bridges import Connector, Forwarder
-from eventbus.bridges._forwarder import CopyPromise, RunningForwarder
+from eventbus.bridges._forwarder import RunningForwarder
 from eventbus.bridges._rules import ResolvedForwarder, resolve_forwarders, with_connectors
 from eventbus.transports.memory._publisher import MemoryProducer
 
@@ -36,11 +37,12 @@ class Bridges:
         self._runtime = runtime = core.runtime
         self._brokers = runtime.brokers
         self._connectors: Sequence[Connector] = ()
+        self._forwarders: Sequence[Forwarder] = ()
         self._running: dict[str, RunningForwarder] = {}
         self._leaving: list[RunningForwarder] = []
         """Removed forwarders whose copies have yet to be confirmed or withdrawn."""
         self._following = threading.RLock()
-        self._changing = threading.Lock()
+        self._changing = Lock()
         """One change at a time. Unlike the runtime's lock, it is held while waiting."""
         runtime.on_change.insert(0, self._follow_targets)  # Before the change is announced.
         runtime.on_starting.append(self._starting)
@@ -60,7 +62,7 @@ class Bridges:
                 if connectors is None:
                     connectors = list(self._connectors)
                 if forwarders is None:
-                    forwarders = [one.forwarder for one in self._running.values()]
+                    forwarders = list(self._forwarders)
                 if connectors or forwarders or self._connectors:
                     self._change(connectors, forwarders)
 
@@ -68,6 +70,17 @@ class Bridges:
             change()
         else:
             _shielded(change)
+
+    def without_access(self) -> list[Connector]:
+        """The connectors with no credentials, and with nothing exposed."""
+        return [
+            Connector(
+                one.name,
+                self._brokers.settings[one.name]._without_access(),
+                [dataclasses.replace(address, expose=None) for address in one.addresses],
+            )
+            for one in self._connectors
+        ]
 
     def _holds_a_lock(self, health: threading.Condition) -> bool:
         """Whether this is a signal handler, over a call whose lock another thread would need."""
@@ -80,15 +93,17 @@ class Bridges:
         wanted = with_connectors(self._brokers, connectors, forwarders)
         removed = [one.broker for name, one in before.items() if name not in wanted.connectors]
         with runtime.lock:
-            self._resolve(wanted, forwarders)
+            self._resolve(wanted, connectors, forwarders)
         try:
             self._drain(removed)
             with runtime.lock:
                 runtime.check_open()
-                resolved = self._resolve(wanted, forwarders)  # Somebody may have subscribed since.
-                stale = [name for name, one in running.items() if one.forwarder not in forwarders]
+                # Somebody may have subscribed since.
+                resolved = self._resolve(wanted, connectors, forwarders)
+                staying = [one.forwarder for one in resolved.values()]
+                stale = [name for name, one in running.items() if one.forwarder not in staying]
                 ended = [*map(self._remove, stale), *self._connect(wanted)]
-                self._connectors = connectors
+                self._connectors, self._forwarders = connectors, forwarders
                 for name, kept in running.items():
                     kept.use_brokers(resolved[name].brokers)
         except BaseException:
@@ -105,7 +120,10 @@ class Bridges:
         self._core.publisher.routes.clear()  # A publisher may have been resolving an address.
 
     def _resolve(
-        self, wanted: BrokerRegistry, forwarders: Sequence[Forwarder]
+        self,
+        wanted: BrokerRegistry,
+        connectors: Sequence[Connector],
+        forwarders: Sequence[Forwarder],
     ) -> dict[str, ResolvedForwarder]:
         """Check the new set against all else that uses the bus."""
         specs = [one for one in self._runtime.plan.subscriptions.values() if one.kind == "handler"]
@@ -115,7 +133,7 @@ class Bridges:
         for consumer in (consumer for one in specs for consumer in one.consumers):
             if consumer.queue.dedicated and not consumer.queue.dead:
                 scratch.join((consumer.broker, consumer.queue.name))
-        return resolve_forwarders(forwarders, wanted, scratch, self._runtime.name)
+        return resolve_forwarders(connectors, forwarders, wanted, scratch, self._runtime.name)
 
     def _unserved(self, spec: SubscriptionSpec, wanted: BrokerRegistry) -> Iterator[str]:
         """Why the new connectors could not serve a subscription."""

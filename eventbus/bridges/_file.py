@@ -2,11 +2,13 @@
 
 import contextlib
 import json
+import math
 import os
 import re
 import tomllib
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
+from functools import partial
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 from actors.promise import Promise
@@ -41,7 +43,8 @@ _FIXED = ("name", "broker", "store", "listen", "codec", "max_pending", "confirm"
 _SECTIONS = ("connectors", "queues", "groups", "forwarders")
 _CODECS = ("json", "msgpack", "text", "bytes", "cloudevents")
 _BROKER = tuple(one.name for one in fields(Broker) if one.init)
-_KEYWORDS = ("confirm", "codec", "direction", "topology", "queue_type")
+_TLS = tuple(one.name for one in fields(Tls) if one.name != "context")
+_KEYWORDS = ("confirm", "codec", "direction", "topology", "queue_type", "unroutable", "expose")
 """The keys whose values are fixed words, which may be written in any case."""
 _KINDS = {str: "text", dict: "a table", list: "a list", bool: "true or false", int: "a number"}
 
@@ -67,10 +70,39 @@ class Settings(NamedTuple):
     groups: tuple[Group, ...] = ()
     forwarders: tuple[Forwarder, ...] = ()
 
+    def store_warnings(self) -> list[str]:
+        """A warning for each queue in which events wait for a forwarder in memory alone."""
+        exposed = [one for connector in self.connectors for one in _rules.exposures(connector)]
+        names = [one.local.name for one in self.forwarders]
+        names += (
+            f"{self.name or 'eventbus'}.{one.name}" for one in exposed if one.direction == "out"
+        )
+        return [
+            f"{name!r} is an in-process queue that forwards with no store, so the events that wait "
+            'in it are lost when the process ends. Add store = "events.db", or a broker.'
+            for name in dict.fromkeys(names)
+            if not self.broker and self.store is None
+        ]
+
     @property
     def declared(self) -> dict[str, Queue | Group]:
         """Its queues and groups, by name."""
         return {one.name: one for section in (self.queues, self.groups) for one in section}
+
+    def tls_warnings(self) -> list[str]:
+        """What is wrong with its certificate files here. They may be there where it is run."""
+        several = len(self.broker) > 1
+        brokers: dict[str, object] = {
+            f"broker[{n}]" if several else "broker": one for n, one in enumerate(self.broker)
+        }
+        for index, connector in enumerate(self.connectors):
+            brokers[place_of("connectors", index, connector.name)] = connector.broker
+        return [
+            warning
+            for place, broker in brokers.items()
+            if isinstance(broker, Broker) and broker.tls
+            for warning in at(f"{place}.tls", broker.tls._file_problems())
+        ]
 
 
 def load(path: str | os.PathLike[str]) -> Settings:
@@ -95,7 +127,8 @@ def load(path: str | os.PathLike[str]) -> Settings:
             else:
                 registry.note(queue)
                 registry.declared[queue.identity] = address.name
-    problems += caught(lambda: _rules.resolve_forwarders(forwarders, brokers, registry, name))
+    resolve = partial(_rules.resolve_forwarders, connectors, forwarders)
+    problems += caught(lambda: resolve(brokers, registry, name))
     raise_problems(problems)
     return settings
 
@@ -121,13 +154,22 @@ def reload(bus: ConfigurableBus, old: Settings, new: Settings) -> None:
     """Bring a bus that was built from `old` to `new`. A `ConfigError` means no change."""
     before, after = old.declared, new.declared
     changed = [key for key in _FIXED if getattr(old, key) != getattr(new, key)]
+    raised = {name: one for name, one in after.items() if _is_raised(before.get(name, one), one)}
     changed += [
         f"The {type(one).__name__.lower()} {name!r}"
         for name, one in before.items()
-        if after.get(name, one) != one
+        if after.get(name, one) != one and name not in raised
     ]
-    raise_problems(f"{what} has changed, which needs a restart." for what in changed)
     subscriber, brokers = bus._core.subscriber, bus._core.runtime.brokers
+    problems = [f"{what} has changed, which needs a restart." for what in changed]
+    for name, one in raised.items():
+        if not _rules.resolve_address(one, brokers, QueueRegistry()).brokers[0].in_process:
+            problems.append(
+                f"The limit of {name!r} cannot be raised, also by a restart: RabbitMQ fixes it "
+                "when the queue is made. Give the queue a new name, or drain and delete it first. "
+                "A limit that is set only by a policy can be changed at any time."
+            )
+    raise_problems(problems)
     added = [one for name, one in after.items() if name not in before]
     removed = [one for name, one in before.items() if name not in after]
     with bus._core.runtime.lock:
@@ -135,11 +177,34 @@ def reload(bus: ConfigurableBus, old: Settings, new: Settings) -> None:
         for address in added:
             _rules.resolve_address(address, wanted, subscriber.registry)
         dropped = [queue for one in removed for queue in subscriber.dedicated(one, "declare")]
-    bus.configure(connectors=new.connectors, forwarders=new.forwarders)
+    # A forwarder states its queue's limit whenever it adds to it, so those that do must end first.
+    meanwhile = [
+        replace(one, local=before[one.local.name]) if one.local.name in raised else one
+        for one in new.forwarders
+        if one.local.name not in raised or one.direction == "out"
+    ]
+    bus.configure(connectors=new.connectors, forwarders=meanwhile)
+    if raised:
+        with bus._core.runtime.lock:
+            for address in raised.values():
+                (queue,) = subscriber.dedicated(address, "declare")
+                bus._core.runtime.remove_subscription(
+                    subscriber.registry.declared.pop(queue.identity)
+                )
+                subscriber.registry.note(queue)
+        bus.declare(*raised.values())
+        bus.configure(forwarders=new.forwarders)
     bus.declare(*added)
     for queue in dropped:
         with contextlib.suppress(ConfigError):  # The program itself has subscribed to it.
             subscriber.undeclare(queue)
+
+
+def _is_raised(old: Queue | Group, new: Queue | Group) -> bool:
+    """Whether they differ only in limits that are higher now, or gone."""
+    pairs = (old.limit, new.limit), (old.max_bytes, new.max_bytes)
+    higher = all((after or math.inf) >= (before or math.inf) for before, after in pairs)
+    return old != new and higher and replace(old, limit=new.limit, max_bytes=new.max_bytes) == new
 
 
 def _read_toml(path: str) -> dict[str, Any]:
@@ -253,7 +318,8 @@ class TableReader:
             elif key in found:
                 self.note(place, f"the key {key!r} is given twice. Keep one.")
             else:
-                found[key] = value.lower() if key in _KEYWORDS and isinstance(value, str) else value
+                is_word = key in _KEYWORDS and isinstance(value, str)
+                found[key] = value.strip().lower() if is_word else value
         for key in needed:
             if key not in found:
                 found[key] = self.note(place, f"the key {key!r} is missing. Add it.")
@@ -285,7 +351,9 @@ class TableReader:
         """A path, where a relative one starts from the file's folder."""
         if not isinstance(value, str):
             return self.wrong(place, value, "a path")
-        if not value or "-----BEGIN" in value or not value.isprintable():
+        if "-----BEGIN" in value:
+            return self.note(place, 'is PEM text. Give the path of a file, or { env = "NAME" }.')
+        if not value or not value.isprintable():
             return self.note(place, "must be the path of a file, on one line.")
         text = os.path.expanduser(value.replace("\\", os.sep))
         return os.path.normpath(os.path.join(self._folder, text))
@@ -322,11 +390,12 @@ class TableReader:
     def _tls(self, place: str, value: object) -> Any:
         if not isinstance(value, dict):
             return self.wrong(place, value, 'a table, such as { ca_cert = "ca.pem" }')
-        files = {
-            key: (self.path if isinstance(one, str) else self.secret)(f"{place}.{key}", one)
-            for key, one in self.table(place, value, [one.name for one in fields(Tls)]).items()
-        }
-        return INVALID if INVALID in files.values() else self.make(place, Tls, **files)
+        options = self.table(place, value, _TLS)
+        for key, one in options.items():
+            if key not in ("server_name", "alpn"):
+                is_path = isinstance(one, str) and key != "key_password"
+                options[key] = (self.path if is_path else self.secret)(f"{place}.{key}", one)
+        return INVALID if INVALID in options.values() else self.make(place, Tls, **options)
 
     def _will(self, place: str, value: object) -> Any:
         if not isinstance(value, dict):
@@ -345,7 +414,7 @@ class TableReader:
         options = self.table(place, table, keys, "name", "url", "addresses")
         name, listed, before = options.pop("name"), options.pop("addresses"), len(self.problems)
         addresses = [
-            Address(**self.table(where, one, ("name", "pattern", "prefix"), "name"))
+            Address(**self.table(where, one, ("name", "pattern", "prefix", "expose"), "name"))
             for where, one in self.each(f"{place}.addresses", listed)
         ]
         unread = not addresses and (listed is INVALID or len(self.problems) > before)
@@ -372,8 +441,8 @@ class TableReader:
         return self.make(place, Group, options.pop("name"), options.pop("pattern"), **options)
 
     def forwarder(self, place: str, table: Mapping[str, Any]) -> Forwarder:
-        keys = ("name", "local", "remote", "direction")
-        options = self.table(place, table, keys, *keys)
+        keys = [one.name for one in fields(Forwarder)]
+        options = self.table(place, table, keys, "name", "local", "remote", "direction")
         local, remote, declared = options["local"], options["remote"], self._declared
         if not isinstance(local, str):
             local = self.wrong(f"{place}.local", local, "the name of a queue or a group")
@@ -387,4 +456,4 @@ class TableReader:
             remote = self.queue(f"{place}.remote", remote, "queue")
         elif not isinstance(remote, str):
             remote = self.wrong(f"{place}.remote", remote, 'a pattern or { queue = "east/jobs" }')
-        return Forwarder(options["name"], local, remote, options["direction"])
+        return Forwarder(**options | {"local": local, "remote": remote})

@@ -3,10 +3,13 @@
 import copy
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cache, partial
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+from actors.model import TOPIC, Binding, Message, Outgoing, QueueSpec, Target
 from actors.ports import BrokerClient
+from actors.promise import Promise
 from eventbus import _validation as checks
 from eventbus._addresses import Group, Queue
 from eventbus._broker import Broker
@@ -14,15 +17,65 @@ from eventbus._errors import ConfigError, raise_problems
 from eventbus._options import SubscribeOptions
 from eventbus._runtime.brokers import BrokerRegistry, ConnectorClient
 from eventbus._runtime.queues import QueueRegistry, ResolvedQueue, locate
-from eventbus._topics import dotted, parse_pattern, parse_topic
+from eventbus._topics import parse_pattern, parse_topic
 from eventbus.bridges import Address, Connector, Forwarder
 
 T = TypeVar("T")
 
 _NAME = re.compile("[A-Za-z0-9_-]{1,64}")
+_EXPOSE = ("out", "in", "both")
+_UNROUTABLE = ("dead_letter", "wait", "drop")
+_USE_5 = "Use mqtt_version='5'"
 
 INVALID: Any = object()
 """Stands for a value of a file whose problem has been reported already."""
+
+
+@dataclass(frozen=True)
+class Exposure(Forwarder):
+    """The forwarder that serves `expose` for one connector, in one direction.
+
+    It goes from topics to topics, so `local` and `remote` say only where those are.
+    """
+
+    patterns: tuple[str, ...] = ()
+    """Dotted, as the remote broker sees them."""
+
+    @property
+    def _remote_patterns(self) -> Sequence[str]:
+        return self.patterns
+
+    @property
+    def _consumed(self) -> Sequence[str]:
+        prefix = f"{self._connector}." if self.direction == "out" else ""
+        return [prefix + pattern for pattern in self.patterns]
+
+    @property
+    def _opposite(self) -> str:
+        return f"{self._connector}.{'in' if self.direction == 'out' else 'out'}"
+
+
+def exposures(connector: Connector) -> Iterator[Exposure]:
+    """The forwarders for a connector's addresses. One takes them all, as they may overlap."""
+    name = connector.name
+    ends = Group(f"{name}.#", f"{name}.#"), f"{name}/#"
+    if patterns := _exposed(connector, "out"):
+        yield Exposure(f"{name}.out", *ends, "out", strip_prefix=name, patterns=patterns)
+    if patterns := _exposed(connector, "in"):
+        yield Exposure(
+            f"{name}.in", *ends, "in", add_prefix=name, unroutable="drop", patterns=patterns
+        )
+
+
+def _exposed(connector: Connector, direction: str) -> tuple[str, ...]:
+    chosen = (one for one in connector.addresses if one.expose in (direction, "both"))
+    return tuple(sorted({one._topics for one in chosen}))
+
+
+def reports_unroutable(brokers: Iterable[BrokerClient], target: Target = TOPIC) -> bool:
+    """Whether all these brokers can say that nobody listens."""
+    probe = Outgoing(target, Message("probe", b""), Promise(), mandatory=True)
+    return not any(checks.caught(partial(to.transport.check, probe)) for to in brokers)
 
 
 def place_of(section: str, index: int, name: object) -> str:
@@ -40,7 +93,10 @@ def problems_of(
     connectors: Sequence[Connector], forwarders: Sequence[Forwarder], own: Sequence[Broker]
 ) -> list[str]:
     """All that is wrong with the set, for a bus whose own brokers are `own`."""
+    from eventbus.bridges._cycles import copies_of, cycle_problems
+
     problems: list[str] = []
+    valid: list[Forwarder] = []
     named: dict[str, Connector | None] = {}  # None where its addresses cannot be relied on.
     reaches: dict[str, object] = {}
     for place, connector in _each("connectors", connectors, Connector, problems):
@@ -50,15 +106,16 @@ def problems_of(
         if isinstance(name, str):
             usable = not ranges and addresses is not INVALID and all(map(_is_complete, addresses))
             named.setdefault(name, connector if usable else None)
+            valid += exposures(connector) if usable and _NAME.fullmatch(name) else ()
             reaches[name] = (name,) if found or broker is INVALID else _endpoint(_broker(broker))
-    valid = []
     for place, forwarder in _each("forwarders", forwarders, Forwarder, problems):
         found = [*_local_problems(forwarder, named), *_remote_problems(forwarder, named)]
+        found += _option_problems(forwarder)
         if not found and _is_complete(forwarder):
-            found += _match_problems(forwarder)
+            found += [] if copies_of(forwarder) else [_no_match(forwarder)]
             valid.append(forwarder)
         problems += at(place, found)
-    return problems + _cycle_problems(valid, reaches, set(map(_endpoint, own)) or {"here"})
+    return problems + cycle_problems(valid, reaches, set(map(_endpoint, own)) or {"here"})
 
 
 def _is_complete(item: Address | Forwarder) -> bool:
@@ -107,6 +164,8 @@ def _addresses_problems(connector: str, addresses: object) -> list[str]:
     if isinstance(addresses, tuple) and addresses:
         for place, address in _each(f"{connector}.addresses", addresses, Address, problems):
             problems += at(place, _address_problems(address.pattern, address.prefix))
+            if address.expose not in (None, INVALID):
+                problems += at(place, checks.choice("expose", address.expose, _EXPOSE))
     elif addresses is not INVALID:
         problems.append(
             f"{connector}: addresses must list what may be used there, each with a name and a "
@@ -125,9 +184,23 @@ def _address_problems(pattern: object, prefix: object) -> list[str]:
         return checks.caught(lambda: parse_pattern(pattern))
     if isinstance(prefix, str) and set(prefix) & set("*#+" if "/" in prefix else "*#"):
         return [f"the prefix {prefix!r} is plain text, with no wildcard. Give it as a pattern."]
+    return _prefix_problems("prefix", prefix)
+
+
+def _prefix_problems(field: str, prefix: object) -> list[str]:
     # A prefix may end where a word does.
     words = prefix.removesuffix(".") if isinstance(prefix, str) else prefix
-    return checks.caught(lambda: parse_topic(words, "prefix"))
+    return checks.caught(lambda: parse_topic(words, field))
+
+
+def _option_problems(forwarder: Forwarder) -> Iterator[str]:
+    for field in ("strip_prefix", "add_prefix"):
+        if (prefix := getattr(forwarder, field)) is not None:
+            yield from _prefix_problems(field, prefix)
+    yield from checks.choice("unroutable", forwarder.unroutable, _UNROUTABLE)
+    stamp: object = forwarder.stamp
+    if not isinstance(stamp, bool):
+        yield f"stamp must be true or false, with no quotes, and is {stamp!r}."
 
 
 def _local_problems(forwarder: Forwarder, connectors: Mapping[str, object]) -> Iterator[str]:
@@ -171,74 +244,20 @@ def _remote_problems(
         yield from checks.caught(lambda: connector._check(rest))
 
 
-def _match_problems(forwarder: Forwarder) -> Iterator[str]:
-    local, remote = forwarder.local, forwarder.remote
-    by_topic = isinstance(local, Group) and isinstance(remote, str)
-    if by_topic and not any(overlap(one, forwarder._remote_name) for one in _consumed(forwarder)):
-        yield (
-            f"an event keeps its topic, and none that the group {local.name!r} collects matches "
-            f"{remote!r}. Make the patterns agree, or forward to a queue."
+def _no_match(forwarder: Forwarder) -> str:
+    if any(forwarder._prefixes):
+        return (
+            f"after strip_prefix and add_prefix, no topic of {forwarder.local.name!r} fits "
+            f"{forwarder._remote_text!r}. remote must name topics as the remote broker sees them."
         )
-
-
-def _cycle_problems(
-    forwarders: Sequence[Forwarder], reaches: Mapping[str, object], own: set[object]
-) -> list[str]:
-    """`reaches` has the broker of each connector, and `own` has those of the bus itself."""
-    from graphlib import CycleError, TopologicalSorter
-
-    def feeds(first: Forwarder, second: Forwarder) -> bool:
-        sends_out, takes_in = first.direction == "out", second.direction == "in"
-        targets = {reaches[first._connector]} if sends_out else own
-        if targets.isdisjoint({reaches[second._connector]} if takes_in else own):
-            return False
-        if sends_out and isinstance(first.remote, str):
-            taken = [one for one in _consumed(second) if overlap(first._remote_name, one)]
-            return any(overlap(one, sent) for one in taken for sent in _consumed(first) or ["#"])
-        queue = first._remote_name if sends_out else first.local.name
-        if takes_in:
-            return isinstance(second.remote, Queue) and second._remote_name == queue
-        return second.local.name == queue
-
-    numbers = range(len(forwarders))
-    graph = {j: [i for i in numbers if feeds(forwarders[i], forwarders[j])] for j in numbers}
-    try:
-        TopologicalSorter(graph).prepare()
-    except CycleError as error:
-        *cycle, last = (forwarders[index] for index in error.args[1])
-        steps = "".join(
-            f"{one.name} (from {one._remote_text if one.direction == 'in' else one.local.name}) -> "
-            for one in cycle
-        )
-        fix = "Remove one, or keep their addresses apart."
-        return [f"forwarders: they form a cycle: {steps}{last.name}. {fix}"]
-    return []
+    return (
+        f"an event keeps its topic, and none that the group {forwarder.local.name!r} collects "
+        f"matches {forwarder.remote!r}. Make the patterns agree, or forward to a queue."
+    )
 
 
 def _patterns(group: Group) -> Sequence[str]:
     return (group.pattern,) if isinstance(group.pattern, str) else group.pattern
-
-
-def _consumed(forwarder: Forwarder) -> Sequence[str]:
-    """The patterns that it subscribes to. There are none if it consumes a queue."""
-    if forwarder.direction == "in":
-        return [forwarder._remote_name] if isinstance(forwarder.remote, str) else []
-    return _patterns(forwarder.local) if isinstance(forwarder.local, Group) else []
-
-
-def overlap(one: str, other: str) -> bool:
-    """Whether some topic matches both of two patterns."""
-    left, right = dotted(one).split("."), dotted(other).split(".")
-
-    @cache
-    def meet(i: int, j: int) -> bool:
-        if i == len(left) or j == len(right):
-            return all(word == "#" for word in (*left[i:], *right[j:]))
-        if "#" in (left[i], right[j]):
-            return meet(i + 1, j) or meet(i, j + 1)
-        return (left[i] == right[j] or "*" in (left[i], right[j])) and meet(i + 1, j + 1)
-
-    return meet(0, 0)
 
 
 class ResolvedForwarder(NamedTuple):
@@ -248,8 +267,7 @@ class ResolvedForwarder(NamedTuple):
     source: ResolvedQueue
     brokers: tuple[BrokerClient, ...]
     queue: ResolvedQueue | None
-    pattern: str | None
-    """With no queue, the dotted pattern that events are published under."""
+    """None if copies are published to their topics."""
 
 
 def with_connectors(
@@ -276,34 +294,80 @@ def with_connectors(
 
 
 def resolve_forwarders(
+    connectors: Sequence[Connector],
     forwarders: Sequence[Forwarder],
     brokers: BrokerRegistry,
     registry: QueueRegistry,
     bus_name: str | None,
 ) -> dict[str, ResolvedForwarder]:
-    """Enters each forwarder in `registry`, which is a scratch one. Raises `ConfigError`."""
+    """Resolve the forwarders, and those that the connectors' `expose` stands for.
+
+    Enters each in `registry`, which is a scratch one. Raises `ConfigError`.
+    """
+
+    def group_of(forwarder: Forwarder) -> str:
+        # The broker keeps this name, so it depends on nothing that may change.
+        group = f"{bus_name or 'eventbus'}.{forwarder.name}"
+        raise_problems(checks.name("The name of its group", group))
+        return group
+
+    def join(source: ResolvedQueue) -> ResolvedQueue:
+        member = source.queue._replace(member=registry.join(source.identity))
+        source._replace(queue=member).check()
+        registry.note(source)
+        return source
 
     def resolve(forwarder: Forwarder) -> ResolvedForwarder:
         local, remote, inward = forwarder.local, forwarder.remote, forwarder.direction == "in"
         origin, target = (remote, local) if inward else (local, remote)
         if isinstance(origin, str):
-            # The remote broker keeps this name, so it depends on nothing that may change.
-            group = f"{bus_name or 'eventbus'}.{forwarder.name}"
-            raise_problems(checks.name("The name of its group on the remote broker", group))
-            origin = Group(group, origin)
-        source = resolve_address(origin, brokers, registry)
-        member = source.queue._replace(member=registry.join(source.identity))
-        source._replace(queue=member).check()
-        registry.note(source)
+            origin = Group(group_of(forwarder), origin)
+        source, queue = join(resolve_address(origin, brokers, registry)), None
         if isinstance(target, str):
-            where, pattern = brokers.locate(target)
-            return ResolvedForwarder(forwarder, source, where, None, dotted(pattern))
-        queue = resolve_address(target, brokers, registry)
-        if inward:
-            registry.note(queue)
-        return ResolvedForwarder(forwarder, source, queue.brokers, queue, None)
+            where, _ = brokers.locate(target)
+        else:
+            where, _ = queue = resolve_address(target, brokers, registry)
+            if inward:
+                registry.note(queue)
+        resolved = ResolvedForwarder(forwarder, source, where, queue)
+        raise_problems(_target_problems(resolved))
+        return resolved
 
-    return _by_name("forwarders", forwarders, resolve)
+    def expose(connector: Connector) -> dict[str, ResolvedForwarder]:
+        remote, found = (brokers.connectors[connector.name].broker,), {}
+        raise_problems(_echo_problems(connector, (*remote, *brokers.main)))
+        for one in exposures(connector):
+            near, far = (brokers.main, remote) if one.direction == "out" else (remote, brokers.main)
+            spec = QueueSpec("group", group_of(one), tuple(map(Binding, one._consumed)))
+            source = join(registry.agreed(ResolvedQueue(near, spec), subscribing=True))
+            found[one.name] = ResolvedForwarder(one, source, far, None)
+        return found
+
+    resolved = _by_name("forwarders", forwarders, resolve)
+    for exposed in _by_name("connectors", connectors, expose).values():
+        resolved |= exposed
+    return resolved
+
+
+def _target_problems(resolved: ResolvedForwarder) -> Iterator[str]:
+    """The options that the brokers of its target cannot honour."""
+    forwarder, _, brokers, queue = resolved
+    if forwarder.stamp and not all(to.transport.carries_properties for to in brokers):
+        yield f"MQTT 3.1.1 carries no id or time. {_USE_5} for the target, or leave out stamp."
+    if forwarder.unroutable != "dead_letter" and queue is None and not reports_unroutable(brokers):
+        yield f"MQTT 3.1.1 does not say that nobody listens. {_USE_5}, or leave out unroutable."
+
+
+def _echo_problems(connector: Connector, brokers: Sequence[BrokerClient]) -> Iterator[str]:
+    from eventbus.bridges._cycles import overlap
+
+    sent, received = _exposed(connector, "out"), _exposed(connector, "in")
+    both = next((one for one in sent for other in received if overlap(one, other)), None)
+    if both and not all(one.transport.carries_properties for one in brokers):
+        yield (
+            f"{both!r} is exposed in both directions, and MQTT 3.1.1 has no header by which to "
+            f"know an echo. {_USE_5} on both brokers, or expose 'out' and 'in' for separate topics."
+        )
 
 
 def resolve_address(

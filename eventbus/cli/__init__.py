@@ -2,7 +2,7 @@
 
 import sys
 
-_EXTRA = ("click", "rich", "prometheus_client", "opentelemetry.exporter")
+_EXTRA = ("click", "rich", "prometheus_client", "opentelemetry.exporter", "watchfiles")
 
 
 def main() -> None:

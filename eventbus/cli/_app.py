@@ -8,6 +8,7 @@ import click
 from eventbus._errors import BusError, ConfigError
 from eventbus.cli._common import broker_option, complain, json_option, named_brokers, note
 from eventbus.cli._inspect import dead, status, tail
+from eventbus.cli._migrate import migrate
 from eventbus.cli._publish import publish
 from eventbus.cli._run import bridge, check, run, topology
 
@@ -34,7 +35,7 @@ def _version() -> str:
 
 @click.group(
     cls=_App,
-    commands=[publish, tail, dead, run, topology, status, bridge, check],
+    commands=[publish, tail, dead, run, topology, status, bridge, check, migrate],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @broker_option
@@ -52,5 +53,5 @@ def app() -> None:
     wrong.
     """
     context = click.get_current_context()
-    if named_brokers() and context.invoked_subcommand not in ("publish", "tail", "dead"):
+    if named_brokers() and context.invoked_subcommand not in ("publish", "tail", "dead", "migrate"):
         note(f"--broker means nothing to {context.invoked_subcommand}, and is not used.")

@@ -101,11 +101,39 @@ def as_json(value: object) -> str:
 
 def log_to_stderr(level: int) -> None:
     """Show the log, unless the user's program has arranged that itself."""
+    if not _log_is_arranged():
+        logging.basicConfig(handlers=[_log_handler()], level=max(level, logging.WARNING))
+        logging.getLogger("eventbus").setLevel(level)
+
+
+@contextlib.contextmanager
+def provisional_log(level: int) -> Iterator[None]:
+    """Show every logger's records during a block, which is still free to arrange the log itself.
+
+    It adds no handler, since `logging.basicConfig` does nothing once there is one.
+    """
+    root = logging.getLogger()
+    last_resort, before = logging.lastResort, root.level
+    ours = level - 1  # No program chooses this, so a level that the block sets can be told apart.
+    if not _log_is_arranged():
+        logging.lastResort = _log_handler()
+        root.setLevel(ours)
+    try:
+        yield
+    finally:
+        logging.lastResort = last_resort
+        if root.level == ours:
+            root.setLevel(before)
+
+
+def _log_is_arranged() -> bool:
+    return bool(logging.getLogger().handlers or logging.getLogger("eventbus").handlers)
+
+
+def _log_handler() -> logging.Handler:
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s"))
-    if not logging.getLogger().handlers and not logging.getLogger("eventbus").handlers:
-        logging.basicConfig(handlers=[handler], level=max(level, logging.WARNING))
-        logging.getLogger("eventbus").setLevel(level)
+    return handler
 
 
 class _Formatter(logging.Formatter):

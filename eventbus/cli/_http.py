@@ -25,11 +25,15 @@ class Metrics:
     def __init__(self) -> None:
         from opentelemetry.exporter.prometheus import PrometheusMetricReader
         from opentelemetry.sdk.metrics import MeterProvider
-        from prometheus_client import CollectorRegistry
+        from prometheus_client import REGISTRY, CollectorRegistry
 
         self._registry = CollectorRegistry()
         self._lock = threading.Lock()
-        self.provider = MeterProvider([PrometheusMetricReader(registry=self._registry)])
+        try:
+            reader = PrometheusMetricReader(registry=self._registry)
+        except TypeError:  # Older exporters know only the process's own registry.
+            reader, self._registry = PrometheusMetricReader(), REGISTRY
+        self.provider = MeterProvider([reader])
 
     def page(self) -> bytes:
         """The text of `/metrics`."""

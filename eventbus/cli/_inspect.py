@@ -17,6 +17,7 @@ import click
 import msgspec
 from pyrsistent import thaw
 
+from actors.supervision._clock import monotonic
 from eventbus._addresses import GLOBAL_DLQ, Queue
 from eventbus._bus import Bus
 from eventbus._errors import ConfigError, NotReady
@@ -93,6 +94,9 @@ def _describe(event: Event[Any]) -> dict[str, Any]:
         fields["data_base64"] = base64.b64encode(event.body).decode()
     for name in ("id", "time", "content_type", "correlation_id", "reply_to", "retained"):
         fields[name] = getattr(event, name)
+    for name in ("priority", "type"):
+        if (value := getattr(event, name)) is not None:
+            fields[name] = value
     return fields | {"headers": thaw(event.headers)}
 
 
@@ -213,7 +217,7 @@ def status(url: str, watch: bool, interval: float) -> None:
     with contextlib.suppress(KeyboardInterrupt), _screen() as show:
         while True:
             try:
-                report, now = _fetch(url), time.monotonic()
+                report, now = _fetch(url), monotonic()
                 text = draw_report(report, before, now - then)
                 before, then = report, now
             except NotReady as error:  # Watching goes on while the bus does not answer.

@@ -49,6 +49,7 @@ class Unreadable(Exception):
 @click.option("--mandatory", is_flag=True, help="Fail if nobody listens.")
 @click.option("--retain", is_flag=True, help="Have an MQTT broker keep it for later subscribers.")
 @click.option("--ttl", type=float, metavar="SECONDS", help="Drop it if it is not handled by then.")
+@click.option("--delay", type=float, metavar="SECONDS", help="Have it wait, on RabbitMQ or in SQL.")
 @cli.timeout_option
 @cli.broker_option
 @cli.json_option

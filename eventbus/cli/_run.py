@@ -5,11 +5,9 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
-import os
 import signal
 import sys
 import threading
-from importlib import import_module
 from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
@@ -20,10 +18,12 @@ from eventbus._errors import BusError, ConfigError
 from eventbus.bridges._file import Settings, build, load, parse_listen, reload
 from eventbus.cli import _common as cli
 from eventbus.cli._http import Metrics, serving
+from eventbus.cli._load import load_bus
+from eventbus.cli._reload import follow_watcher, watch
 from eventbus.telemetry import Telemetry
 
 if TYPE_CHECKING:
-    from eventbus.aio import AsyncBus
+    from asyncio import Runner
 
 log = logging.getLogger("eventbus")
 
@@ -37,64 +37,63 @@ stop_timeout_option = cli.seconds_option("--stop-timeout", default=25, help="How
 
 
 @click.command()
-@click.argument("target", metavar="MODULE:BUS")
+@click.argument("target", metavar="MODULE:NAME")
 @listen_option
 @stop_timeout_option
-def run(target: str, listen: tuple[str, int] | None, stop_timeout: float) -> None:
+@click.option(
+    "--reload",
+    "reloading",
+    is_flag=True,
+    help="Restart when a Python file under the current folder changes. For development.",
+)
+def run(target: str, listen: tuple[str, int] | None, stop_timeout: float, reloading: bool) -> None:
     """Run a module's Bus or AsyncBus until SIGTERM or Ctrl-C.
 
-    The module is looked for in the current folder too.
+    NAME is the bus, or a factory: a function, plain or async, that needs no arguments and returns
+    the bus. The module is looked for in the current folder too.
 
     \b
       eventbus run shop.worker:bus --listen 9464
+      eventbus run shop.worker:make_bus --reload
     """
-    bus = _load(target)
-    cli.log_to_stderr(logging.INFO)
-    with serving(listen, bus.status, _global_metrics()) if listen else contextlib.nullcontext():
-        if isinstance(bus, Bus):
-            bus.run(stop_timeout)
-        else:
-            import asyncio
-
-            asyncio.run(bus.run(stop_timeout))
+    if reloading and not follow_watcher():
+        cli.log_to_stderr(logging.INFO)
+        watch(stop_timeout)
+        return
+    with _runner() as runner:
+        bus = load_bus(target, runner)
+        cli.log_to_stderr(logging.INFO)
+        with serving(listen, bus.status, _global_metrics()) if listen else contextlib.nullcontext():
+            if isinstance(bus, Bus):
+                bus.run(stop_timeout)
+            else:
+                runner.run(bus.run(stop_timeout))
 
 
 @click.command()
-@click.argument("target", metavar="MODULE:BUS")
+@click.argument("target", metavar="MODULE:NAME")
 @cli.json_option
 def topology(target: str) -> None:
     """Print the RabbitMQ definitions that a module's bus needs.
 
-    They include its least permissions. It connects to nothing.
+    NAME is the bus or its factory, as for run. The definitions include its least permissions. It
+    connects to nothing.
 
     \b
       eventbus topology shop.worker:bus > definitions.json
       rabbitmqctl import_definitions definitions.json
     """
-    with contextlib.redirect_stdout(sys.stderr):  # What the module prints is no part of the JSON.
-        definitions = _load(target).topology()
+    # What the program prints is no part of the JSON.
+    with contextlib.redirect_stdout(sys.stderr), _runner() as runner:
+        definitions = load_bus(target, runner).topology()
     cli.say(cli.as_json(definitions) if cli.wants_json() else json.dumps(definitions, indent=2))
 
 
-def _load(target: str) -> Bus | AsyncBus:
-    path, _, name = target.partition(":")
-    module = path.removesuffix(".py").removeprefix("./").replace(os.sep, ".")
-    if not all(module.split(".")):
-        raise ConfigError(f"Name the bus as MODULE:BUS, such as shop.worker:bus, not {target!r}.")
-    sys.path.insert(0, os.getcwd())
-    try:
-        found = vars(import_module(module))
-    except ModuleNotFoundError as error:
-        if not f"{module}.".startswith(f"{error.name}."):
-            raise  # The module is there, and one of its own imports is not.
-        raise ConfigError(f"There is no module {module!r} here, or among the installed.") from None
-    aio = sys.modules.get("eventbus.aio")
-    kinds = (Bus,) if aio is None else (Bus, aio.AsyncBus)
-    buses: dict[str, Bus | AsyncBus] = {k: v for k, v in found.items() if isinstance(v, kinds)}
-    if (name := name or "bus") not in buses:
-        hint = f"It has: {', '.join(buses)}." if buses else "Make one at the top of the module."
-        raise ConfigError(f"{module!r} has no Bus or AsyncBus named {name!r}. {hint}")
-    return buses[name]
+def _runner() -> contextlib.closing[Runner]:
+    """A runner that makes its loop at first use, so after the program has set any loop policy."""
+    import asyncio
+
+    return contextlib.closing(asyncio.Runner())
 
 
 def _global_metrics() -> Metrics:
@@ -125,6 +124,8 @@ def bridge(file: str, listen: tuple[str, int] | None, stop_timeout: float) -> No
     if hasattr(signal, "SIGHUP"):
         signal.signal(signal.SIGHUP, lambda *_: hangups.put(True))
     settings = load(file)
+    for warning in settings.store_warnings():
+        log.warning("%s", warning)
     address = listen or settings.listen
     metrics = Metrics() if address else None
     telemetry = Telemetry(meter_provider=metrics.provider) if metrics else None
@@ -144,13 +145,16 @@ def bridge(file: str, listen: tuple[str, int] | None, stop_timeout: float) -> No
 def check(file: str) -> None:
     """Validate a bridge FILE, and list every problem. It connects to nothing."""
     try:
-        load(file)
+        settings = load(file)
     except ConfigError as error:
         if not cli.wants_json():
             raise
-        cli.say(cli.as_json({"valid": False, "problems": error.problems}))
+        cli.say(cli.as_json({"valid": False, "problems": error.problems, "warnings": []}))
         sys.exit(2)
-    cli.say_result({"valid": True, "problems": []}, f"{file} is valid.")
+    warnings = settings.tls_warnings() + settings.store_warnings()
+    for warning in () if cli.wants_json() else warnings:
+        cli.note(f"Warning: {warning}")
+    cli.say_result({"valid": True, "problems": [], "warnings": warnings}, f"{file} is valid.")
 
 
 def _reload(bus: Bus, file: str, settings: Settings, hangups: SimpleQueue[bool]) -> None:

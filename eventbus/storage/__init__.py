@@ -11,7 +11,8 @@ from eventbus._errors import raise_problems
 class Store:
     """A SQLite file in which pending events survive the process. One bus holds it at a time.
 
-    When it holds about `max_bytes`, `publish` waits until events have left it.
+    When it holds about `max_bytes`, `publish` waits until events have left it. Handlers may go
+    somewhat past it, since their publishes are what lets their own events leave.
     """
 
     path: str | os.PathLike[str]

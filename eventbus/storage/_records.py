@@ -6,12 +6,27 @@ A change to these layouts needs a new format version.
 import time
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import msgspec
 from pyrsistent import PMap, pmap
 
-from actors.model import EMPTY, TOPIC, Binding, Message, QueueSpec, Row, Target, ToExchange, ToQueue
+from actors import headers as reserved_headers
+from actors.model import (
+    EMPTY,
+    NO_PROPERTIES,
+    TOPIC,
+    Binding,
+    Delayed,
+    Message,
+    Properties,
+    QueueSpec,
+    Row,
+    Target,
+    ToExchange,
+    ToQueue,
+)
+from actors.supervision._clock import monotonic
 
 BLOCK = 60
 """How many consecutive row numbers share a mask, which must fit SQLite's signed 64 bits."""
@@ -33,13 +48,14 @@ _decode = msgspec.msgpack.Decoder().decode
 def _encode_rows(rows: Sequence[Row]) -> bytes:
     """The distinct targets, and then the rows, each with its target's index."""
     # The monotonic clock starts anew with the machine, so deadlines are kept as wall-clock times.
-    to_wall = time.time() - time.monotonic()
+    to_wall = time.time() - monotonic()
     targets: list[Target | None] = []
     records = []
     for row in rows:
         message, target = row.message, row.target
         if not targets or type(target) is not type(targets[-1]) or target != targets[-1]:
             targets.append(target)
+        headers = message.headers if message.properties is NO_PROPERTIES else _headers(message)
         record = (
             row.seq,
             len(targets) - 1,
@@ -50,7 +66,7 @@ def _encode_rows(rows: Sequence[Row]) -> bytes:
             message.content_type,
             message.id,
             message.time,
-            None if message.headers is EMPTY else message.headers,
+            None if headers is EMPTY else headers,
             message.correlation_id,
             message.reply_to,
             message.persist,
@@ -63,6 +79,33 @@ def _encode_rows(rows: Sequence[Row]) -> bytes:
     return _encode(([_target_record(target) for target in targets], records))
 
 
+def _headers(message: Message) -> dict[str, Any]:
+    """The headers, with the properties that have no field in a record among them."""
+    headers = dict(message.headers.items()) | reserved_headers.property_headers(message.properties)
+    if message.properties.user_id is not None:
+        headers[reserved_headers.USER_ID] = message.properties.user_id
+    return headers
+
+
+def _take_properties(headers: dict[str, Any]) -> Properties:
+    user_id = headers.get(reserved_headers.USER_ID)
+    known = Properties(user_id=user_id) if isinstance(user_id, str) else NO_PROPERTIES
+    return reserved_headers.take_properties(known, headers)
+
+
+def pack_value(value: object) -> bytes:
+    """MessagePack for a value that may hold immutable maps."""
+    return _encode(value)
+
+
+def encode_target(target: Target) -> bytes:
+    return _encode(_target_record(target))
+
+
+def decode_target(data: bytes) -> Target | None:
+    return _target(_decode(data))
+
+
 def encode_queue(spec: QueueSpec) -> bytes:
     return _encode(_queue_record(spec))
 
@@ -71,10 +114,11 @@ def decode_queue(data: bytes) -> QueueSpec:
     return _spec(_decode(data))
 
 
-def _frozen(value: Any) -> Any:
+def frozen(value: Any) -> Any:
+    """A decoded value, with immutable maps and tuples in place of its dicts and lists."""
     if isinstance(value, dict):
-        return pmap({name: _frozen(item) for name, item in value.items()}) if value else EMPTY
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+        return pmap({name: frozen(item) for name, item in value.items()}) if value else EMPTY
+    return tuple(map(frozen, value)) if isinstance(value, list) else value
 
 
 def _target_record(target: Target | None) -> Sequence[object] | None:
@@ -87,6 +131,8 @@ def _target_record(target: Target | None) -> Sequence[object] | None:
             return "exchange", name, kind
         case ToQueue(spec):
             return "queue", _queue_record(spec)
+        case Delayed(final, due, replace, scope):
+            return "delayed", _target_record(final), due, replace, scope
     raise TypeError(f"a {type(target).__name__} cannot be stored")
 
 
@@ -98,6 +144,8 @@ def _target(record: list[Any] | None) -> Target | None:
             return ToExchange(name, kind)
         case ["queue", spec]:
             return ToQueue(_spec(spec))
+        case ["delayed", final, due, replace, scope]:
+            return Delayed(cast(Any, _target(final)), due, replace, scope)
     return None
 
 
@@ -108,7 +156,7 @@ def _queue_record(spec: QueueSpec) -> dict[str, Any]:
 
 
 def _spec(record: dict[str, Any]) -> QueueSpec:
-    fields = {name: _frozen(value) for name, value in record.items()}
+    fields = {name: frozen(value) for name, value in record.items()}
     fields["bindings"] = tuple(
         Binding(key, None if exchange is None else ToExchange(*exchange), match)
         for key, exchange, match in fields.get("bindings", ())
@@ -152,7 +200,7 @@ class Pack(NamedTuple):
     def rows(self, after: int = 0, through: int | None = None) -> list[Row]:
         """Decode its live rows with `after < seq <= through`."""
         mask = self.live & span(self.block, after, self.last if through is None else through)
-        to_wall = time.time() - time.monotonic()
+        to_wall = time.time() - monotonic()
         target_records, records = _decode(self.data)
         targets = [_target(record) for record in target_records]
         rows = []
@@ -160,7 +208,9 @@ class Pack(NamedTuple):
             seq, target, mandatory, due = record[:4]
             if mask >> seq % BLOCK & 1:
                 headers, expires = record[9], record[13]
-                record[9] = _frozen(headers) if headers else EMPTY
+                if headers and not reserved_headers.CONSUMED.isdisjoint(headers):
+                    record.append(_take_properties(headers))
+                record[9] = frozen(headers) if headers else EMPTY
                 record[13] = None if expires is None else expires - to_wall
                 due = None if due is None else due - to_wall
                 rows.append(Row(seq, Message(*record[4:]), targets[target], mandatory, due))

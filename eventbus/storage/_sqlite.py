@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from actors.model import Change, Row
 from actors.store import Inventory, QueueStatistics
+from actors.supervision._fork import after_fork
 from eventbus._errors import StoreError
 from eventbus.storage import Store, _records
 from eventbus.storage._file import FileLock, ReservedSpace
@@ -82,6 +83,8 @@ _SESSION = """
     END;
 """
 _STEPS_AT_ONCE = 128
+_BYTES_AT_ONCE = 2 << 20
+"""SQLite holds several copies of a statement's data."""
 _READ = f"""{_SELECT_PACKS}
     WHERE shelf = :shelf AND block BETWEEN :first AND :last
         AND (block > :first OR live & :first_mask) AND (block < :last OR live & :last_mask)
@@ -90,14 +93,14 @@ _READ = f"""{_SELECT_PACKS}
 _READ_BYTES = 1 << 20
 _MAX_FREE_PAGES = 128
 _SHRINK_PAGES = 1024
-_SHRINK = "PRAGMA incremental_vacuum({pages}); PRAGMA wal_checkpoint(TRUNCATE)"
 
 
 class SqliteStorage:
     """The `Storage` of one file. It can be reopened, and every failure is a `StoreError`."""
 
     def __init__(self, store: Store) -> None:
-        self._max_bytes = store.max_bytes
+        self.max_bytes = store.max_bytes
+        self.progress = 0
         self._path = os.path.realpath(store._file)
         self._lock = FileLock(self._path)
         self._reserved = ReservedSpace(os.path.dirname(self._path))
@@ -106,8 +109,8 @@ class SqliteStorage:
         self._used = self._free = 0  # In pages.
 
     @property
-    def room(self) -> int:
-        return max(self._max_bytes - (self._used - _EMPTY_PAGES) * _PAGE_SIZE, 0)
+    def used(self) -> int:
+        return (self._used - _EMPTY_PAGES) * _PAGE_SIZE
 
     def open(self) -> Inventory:
         if self._db is not None:
@@ -152,7 +155,10 @@ class SqliteStorage:
                 # Shrinking the file moves pages that are in use, so it goes by steps.
                 pages = self._free if self._used <= _SHRINK_PAGES else _SHRINK_PAGES
                 self._reserved.release()
-                db.executescript(_SHRINK.format(pages=pages))
+                for _ in range(0, pages, _SHRINK_PAGES):
+                    db.executescript(f"PRAGMA incremental_vacuum({_SHRINK_PAGES})")
+                    self.progress += 1
+                db.executescript("PRAGMA wal_checkpoint(TRUNCATE)")
                 self._measure(db)
 
     def read(self, stored_queue: str, after: int, through: int, limit: int) -> Sequence[Row]:
@@ -195,14 +201,16 @@ class SqliteStorage:
         if added := sum(len(step[-1]) for step in steps if step[0] == "put"):
             whole = (self._used + self._free) * _PAGE_SIZE
             self._reserved.hold(max(whole - os.path.getsize(self._path), 0) + added + added // 4)
+        at_once = max(min(_STEPS_AT_ONCE, len(steps) * _BYTES_AT_ONCE // (added + 1)), 1)
         try:
             # A single statement is a transaction by itself.
-            if len(steps) > _STEPS_AT_ONCE:
+            if len(steps) > at_once:
                 db.execute("BEGIN")
-            for start in range(0, len(steps), _STEPS_AT_ONCE):
-                some = steps[start : start + _STEPS_AT_ONCE]
+            for start in range(0, len(steps), at_once):
+                some = steps[start : start + at_once]
                 places = ",".join(["(?,?,?,?,?,?,?)"] * len(some))
                 db.execute(f"INSERT INTO steps VALUES {places}", list(chain.from_iterable(some)))
+                self.progress += 1
             db.commit()
         finally:
             db.rollback()
@@ -376,5 +384,4 @@ def _after_fork() -> None:
 
 
 _OPEN: weakref.WeakSet[SqliteStorage] = weakref.WeakSet()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+after_fork.append(_after_fork)

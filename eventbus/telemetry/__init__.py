@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
+from eventbus import _lazy
 from eventbus import _validation as checks
 from eventbus._errors import raise_problems
-
-if TYPE_CHECKING:
-    from opentelemetry.metrics import MeterProvider
-    from opentelemetry.trace import TracerProvider
 
 
 @dataclass(frozen=True)
 class Telemetry:
     """Where a bus's spans and metrics go, and how its spans are shaped."""
 
-    tracer_provider: TracerProvider | None = None
+    tracer_provider: _lazy.TracerProvider | None = None
     """None stands for the global one, whenever that is set."""
-    meter_provider: MeterProvider | None = None
+    meter_provider: _lazy.MeterProvider | None = None
     """None stands for the global one, whenever that is set."""
     convention: Literal["links", "semconv"] = "links"
     parent: bool = False

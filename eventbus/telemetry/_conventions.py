@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 from opentelemetry.trace import Link, SpanContext
 
 from actors.model import (
+    Delivery,
     Message,
     Origin,
     QueueSpec,
@@ -19,16 +20,18 @@ from actors.model import (
     Value,
 )
 from actors.ports import BrokerClient
-from actors.subscription.tracker import Kind
+from actors.subscription.effects import Kind
 from eventbus._runtime import Core
 from eventbus._topics import slashed
 
 Attributes: TypeAlias = dict[str, Any]
 SpanSpec: TypeAlias = tuple[str, Attributes, Sequence[Link]]
 """A span's name, attributes and links. The caller may add to the attributes."""
+ExchangeAndTopic: TypeAlias = tuple[str, str]
 
 ERROR_TYPE = "error.type"
 LOST: tuple[Kind, ...] = ("channelClose", "channelError")
+_GROUP = "messaging.consumer.group.name"
 _TEMPORARY = "(temporary)"
 _SEND = {"messaging.operation": "send"}
 _DELIVER = {"messaging.operation": "deliver"}
@@ -59,9 +62,12 @@ class Site(NamedTuple):
     host: str = ""
     port: int = 0
     exchange: str = ""
+    """For a consumer, the one that all its bindings name, if there is such a one."""
     queue: str = ""
     destination: str = ""
     """Empty for the default exchange, which each convention names in its own way."""
+    group: str = ""
+    """Set where several groups can have one destination."""
 
 
 def publish_site(core: Core, broker: BrokerClient, target: Target) -> Site:
@@ -90,12 +96,17 @@ def consume_site(core: Core, subscription: str, origin: Origin) -> Site:
         keys = [binding.key for binding in bindings]
         if site.traits.topic_filters:
             keys = [slashed(key, pattern=True) for key in keys]
-        return site._replace(destination=",".join(keys) or queue, exchange="")
-    exchange = site.exchange if bindings else ""
-    if exchange and (named := bindings[0].exchange) is not None:
-        exchange = named.name
+        group = spec.name if spec.kind == "group" and keys else ""
+        return site._replace(destination=",".join(keys) or queue, exchange="", group=group)
+    exchanges = {one.exchange.name if one.exchange else site.exchange for one in bindings}
+    exchange = exchanges.pop() if len(exchanges) == 1 else ""
     queue = queue if spec.dedicated else ""
     return site._replace(destination=queue or _TEMPORARY, exchange=exchange, queue=queue)
+
+
+def inline_site(core: Core, subscription: str) -> Site:
+    """The site of an inline subscription."""
+    return _broker_site(core, core.runtime.brokers.local)._replace(destination=subscription)
 
 
 def _first_source(core: Core, subscription: str, origin: Origin) -> tuple[str, QueueSpec | None]:
@@ -123,6 +134,7 @@ class DeliveryRecord(Value, frozen=True):
     """All that is kept of a delivery for its settle span. It holds neither body nor span."""
 
     convention: Convention
+    exchange: str
     topic: str
     identity: Attributes
     published: SpanContext
@@ -140,12 +152,17 @@ class Convention(ABC):
         self.settles_all = site.traits.settles_all
         self._site = site
         self._template = site.destination or "amq.default"
-        self._server = _filled(
-            {"messaging.system": site.system, "server.address": site.host, "server.port": site.port}
-        )
+        server = {"server.address": site.host, "server.port": site.port}
+        self._common = _filled({"messaging.system": site.system, **server, _GROUP: site.group})
         self.common_labels = frozenset(
-            (*self._server.items(), ("messaging.destination.template", self._template))
+            (*self._common.items(), ("messaging.destination.template", self._template))
         )
+
+    def exchange_of(self, delivery: Delivery) -> str:
+        """The exchange that an event came through. The bus's own copy of it no longer tells."""
+        if delivery.exchange is None or (delivery.message.attempt and not delivery.exchange):
+            return self._site.exchange
+        return delivery.exchange
 
     def labels(self, operation: str, error: str | None, kind: str | None = None) -> Attributes:
         """The attributes of a metric point, which are the same under both conventions."""
@@ -153,7 +170,7 @@ class Convention(ABC):
         return labels | _filled({"messaging.operation.type": kind, ERROR_TYPE: error})
 
     @abstractmethod
-    def identity(self, message: Message, tag: int) -> Attributes:
+    def identity(self, message: Message, tag: int, exchange: str) -> Attributes:
         """The attributes that tell one message from another."""
 
     @abstractmethod
@@ -161,7 +178,9 @@ class Convention(ABC):
         """A publish span."""
 
     @abstractmethod
-    def deliver(self, topic: str, identity: Attributes, published: SpanContext) -> SpanSpec:
+    def deliver(
+        self, route: ExchangeAndTopic, identity: Attributes, published: SpanContext
+    ) -> SpanSpec:
         """A deliver span. `published` is invalid if no context came."""
 
     @abstractmethod
@@ -177,31 +196,33 @@ class LinkConvention(Convention):
     def __init__(self, site: Site) -> None:
         super().__init__(site)
         self._name = site.destination or "<default>"
-        base = {**self._server, "messaging.destination": self._name}
+        base = {**self._common, "messaging.destination": self._name}
         if site.destination == _TEMPORARY:
             base["messaging.temp_destination"] = True
         self._publishing = base | _SEND | {"messaging.destination_kind": "topic"}
         self._consuming = base | {"messaging.destination_kind": "queue"}
-        self._exchange, self._topic = "", "eventbus.topic"
-        if site.traits.routing_keys:
-            self._exchange, self._topic = site.exchange, "messaging.rabbitmq.routing_key"
+        self._rabbit = site.traits.routing_keys
+        self._topic = "messaging.rabbitmq.routing_key" if self._rabbit else "eventbus.topic"
 
-    def identity(self, message: Message, tag: int) -> Attributes:
+    def identity(self, message: Message, tag: int, exchange: str) -> Attributes:
         identity = {}
         if message.id:
             identity["messaging.message_id"] = message.id
         if message.correlation_id:
             identity["messaging.conversation_id"] = message.correlation_id
-        if self._exchange:
-            identity["messaging.rabbitmq.exchange_name"] = self._exchange
+        if exchange and self._rabbit:
+            identity["messaging.rabbitmq.exchange_name"] = exchange
         if message.topic:
             identity[self._topic] = message.topic
         return identity
 
     def publish(self, message: Message) -> SpanSpec:
-        return f"{self._name} publish", self._publishing | self.identity(message, 0), ()
+        identity = self.identity(message, 0, self._site.exchange)
+        return f"{self._name} publish", self._publishing | identity, ()
 
-    def deliver(self, topic: str, identity: Attributes, published: SpanContext) -> SpanSpec:
+    def deliver(
+        self, route: ExchangeAndTopic, identity: Attributes, published: SpanContext
+    ) -> SpanSpec:
         links = [Link(published, identity | _SEND)]
         return f"{self._name} deliver", self._consuming | _DELIVER, links
 
@@ -219,7 +240,7 @@ class SemanticConvention(Convention):
         super().__init__(site)
         self._suffix = f" {self._template}"
         self._base = {
-            **self._server,
+            **self._common,
             "messaging.system.name": site.system,
             "messaging.destination.template": self._template,
         }
@@ -227,7 +248,7 @@ class SemanticConvention(Convention):
             self._suffix = ""
             self._base["messaging.destination.temporary"] = True
 
-    def identity(self, message: Message, tag: int) -> Attributes:
+    def identity(self, message: Message, tag: int, exchange: str) -> Attributes:
         identity: Attributes = {
             "messaging.message.id": message.id,
             "messaging.message.conversation_id": message.correlation_id,
@@ -242,34 +263,45 @@ class SemanticConvention(Convention):
         return _filled(identity)
 
     def publish(self, message: Message) -> SpanSpec:
-        return self._span("publish", "send", message.topic, self.identity(message, 0), ())
+        route = self._site.exchange, message.topic
+        return self._span("publish", "send", route, self.identity(message, 0, route[0]), ())
 
-    def deliver(self, topic: str, identity: Attributes, published: SpanContext) -> SpanSpec:
+    def deliver(
+        self, route: ExchangeAndTopic, identity: Attributes, published: SpanContext
+    ) -> SpanSpec:
         links = [Link(published)] if published.is_valid else []
-        return self._span("process", "process", topic, identity, links)
+        return self._span("process", "process", route, identity, links)
 
     def settle(self, kind: Kind, records: Sequence[DeliveryRecord]) -> SpanSpec:
         linked = [one for one in records if one.published.is_valid]
         if len(records) > 1:
             links = [Link(one.published, one.identity) for one in linked]
-            return self._span(kind, "settle", "", {}, links)
+            exchanges = {one.exchange for one in records}
+            exchange = exchanges.pop() if len(exchanges) == 1 else ""
+            return self._span(kind, "settle", (exchange, ""), {}, links)
         links = [Link(one.published) for one in linked]
-        return self._span(kind, "settle", records[0].topic, records[0].identity, links)
+        route = records[0].exchange, records[0].topic
+        return self._span(kind, "settle", route, records[0].identity, links)
 
     def _span(
-        self, operation: str, kind: str, topic: str, identity: Attributes, links: Sequence[Link]
+        self,
+        operation: str,
+        kind: str,
+        route: ExchangeAndTopic,
+        identity: Attributes,
+        links: Sequence[Link],
     ) -> SpanSpec:
         attributes = self._base | identity
-        attributes["messaging.destination.name"] = self._destination(topic) or self._template
+        attributes["messaging.destination.name"] = self._destination(*route) or self._template
         attributes["messaging.operation.name"] = operation
         attributes["messaging.operation.type"] = kind
         return operation + self._suffix, attributes, links
 
-    def _destination(self, topic: str) -> str:
+    def _destination(self, exchange: str, topic: str) -> str:
         site = self._site
         if site.traits.routing_keys:
             queue = "" if site.queue == topic else site.queue
-            return ":".join(filter(None, (site.exchange, topic, queue)))
+            return ":".join(filter(None, (exchange, topic, queue)))
         return slashed(topic) if site.traits.topic_filters and topic else site.queue or topic
 
 

@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from opentelemetry.metrics import Meter, Observation
 
-from actors.subscription.tracker import Kind
+from actors.subscription.effects import Kind
 from actors.tracer import TraceBuffer
 from eventbus._runtime.runtime import BusState, Runtime
 from eventbus._status import status_of
@@ -174,6 +174,9 @@ _INSTRUMENTS = {
     "dead_letters": _counter("subscriptions", "dead", "Events that were given up."),
     "forwarder.forwarded": _counter("forwarders", "forwarded", "Events forwarded."),
     "forwarder.failed": _counter("forwarders", "failed", "Events that could not be forwarded."),
+    "forwarder.echoes": _counter("forwarders", "echoes", "Copies that came back, and were acked."),
+    "overflowed": _counter("connections", "overflowed", "Dead letters of full queues."),
+    "store.full": _counter("connections", "store_full", "Times it filled.", "counter", "{time}"),
     "actor.restarts": _Instrument("Actors that ended unasked.", _restarts, unit="{restart}"),
     "dropped": _Instrument("What was dropped, and why.", _dropped),
 }

@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from operator import itemgetter
-from time import monotonic, sleep, time_ns
+from time import sleep, time_ns
 from typing import Any, TypeAlias
 
 from opentelemetry import metrics, propagate, trace
@@ -20,7 +20,8 @@ from actors.model import EMPTY, DeadLetterCause, Delivery, Job, Origin, Outgoing
 from actors.plan import ServiceSpec
 from actors.ports import BrokerClient
 from actors.promise import Failure
-from actors.subscription.tracker import Verdict
+from actors.subscription.effects import Verdict
+from actors.supervision._clock import monotonic
 from actors.tracer import BEHIND, Settlement, SpanBegan, SpanEnded, TraceBuffer, Tracer, Unacked
 from eventbus._errors import error_for
 from eventbus._executors.invoke import HandlerInvoker
@@ -87,6 +88,32 @@ class Recorder:
             convention = self._conventions[key] = self.convention_for(site)
         return PublishSpan(self, convention, outgoing, relayed)
 
+    @contextlib.contextmanager
+    def inline_call(self, name: str, delivery: Delivery) -> Iterator[None]:
+        """Its span is a child of the caller's, and is ended here, as no Tracer need be running."""
+        convention = self.convention_for(_conventions.inline_site(self.core, name))
+        span: Span = INVALID_SPAN
+        message, began = delivery.message, monotonic()
+        try:
+            if self.tracer is not None:
+                caller = trace.get_current_span().get_span_context()
+                identity = convention.identity(message, 0, "")
+                title, attributes, links = convention.deliver(("", message.topic), identity, caller)
+                span = self.tracer.start_span(title, None, SpanKind.CONSUMER, attributes, links)
+        except Exception:
+            self.log_failure()
+        token = None if span is INVALID_SPAN else attach(set_span_in_context(span))
+        try:
+            yield
+        except BaseException as error:
+            self._end_inline_call(convention, span, began, error)
+            raise
+        else:
+            self._end_inline_call(convention, span, began, None)
+        finally:
+            if token is not None:
+                detach(token)
+
     def subscription(self, invoker: HandlerInvoker) -> SubscriptionRecorder:
         """A new observer for the calls of one handler."""
         return SubscriptionRecorder(self, invoker)
@@ -103,6 +130,19 @@ class Recorder:
         if not self._failure_logged:
             log.exception("Telemetry failed. Further failures are not logged.")  # noqa: LOG004
         self._failure_logged = True
+
+    def _end_inline_call(
+        self, convention: Convention, span: Span, began: float, error: BaseException | None
+    ) -> None:
+        try:
+            if self.metrics is not None:
+                kind = None if error is None else _error_type(error)
+                self.metrics.processed(convention, monotonic() - began, kind)
+            if error is not None and span.is_recording():
+                _record_error(span, error, time_ns())
+            span.end()
+        except Exception:
+            self.log_failure()
 
     def _end_last_spans(self) -> None:
         """Publishes that a stop has failed get their outcomes after the tree has ended."""
@@ -169,6 +209,9 @@ class ContextPropagator:
 
     def end(self, outcome: object) -> None:
         pass
+
+    def inline_call(self, name: str, delivery: Delivery) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
 
 class SubscriptionRecorder:
@@ -241,14 +284,15 @@ class SubscriptionRecorder:
         if published.is_valid and not settings.parent:
             # Samplers and processors may read the baggage, so only the span is taken out.
             parent = set_span_in_context(INVALID_SPAN, remote) if len(remote) > 1 else _NO_CONTEXT
-        identity, now = convention.identity(message, delivery.tag), time_ns()
-        name, attributes, links = convention.deliver(message.topic, identity, published)
+        route, now = (convention.exchange_of(delivery), message.topic), time_ns()
+        identity = convention.identity(message, delivery.tag, route[0])
+        name, attributes, links = convention.deliver(route, identity, published)
         attributes["eventbus.attempt"] = message.attempt or 1
         attributes["eventbus.redelivered"] = delivery.redelivered
         span = tracer.start_span(name, parent, SpanKind.CONSUMER, attributes, links, now)
         if span.is_recording() and (convention.settles_all or message.persist):
             delivered, deadline = span.get_span_context(), monotonic() + settings.settle_timeout
-            record = DeliveryRecord(convention, message.topic, identity, published, delivered, now)
+            record = DeliveryRecord(convention, *route, identity, published, delivered, now)
             sent = buffer.offer(SpanBegan(id(record), (self.number, serial), deadline), record)
             if sent and not serial % _YIELD_EVERY and len(buffer.mailbox) > BEHIND:
                 # The Tracer has more work for an event than a quick handler has, and would fall
@@ -379,17 +423,28 @@ def _inject(context: Context | None) -> dict[str, str]:
     return carrier
 
 
+class _Carrier(dict[str, str]):
+    """An event's headers as text, which a propagator may ask for by a name in any case."""
+
+    def __init__(self, headers: PMap[str, Any]) -> None:
+        self._folded: dict[str, str] = {}
+        for name, value in headers.iteritems():
+            if isinstance(value, bytes):
+                value = value.decode(errors="replace")
+            if isinstance(value, str):
+                self[name] = self._folded[name.lower()] = value
+                if name[:1].isupper():  # Some go through the names, for a prefix in lower case.
+                    self.setdefault(name.lower(), value)
+
+    def get(self, name: str, default: Any = None, /) -> Any:
+        return self[name] if name in self else self._folded.get(name.lower(), default)
+
+
 def _extract(headers: PMap[str, Any]) -> Context:
-    """The context that came with an event. Propagators take only text, under lower-case names."""
+    """The context that came with an event."""
     if headers is EMPTY:
         return _NO_CONTEXT
-    carrier = {}
-    for name, value in headers.iteritems():
-        if isinstance(value, str):
-            carrier[name.lower()] = value
-        elif isinstance(value, bytes):
-            carrier[name.lower()] = value.decode(errors="replace")
     try:
-        return propagate.extract(carrier, _NO_CONTEXT)
+        return propagate.extract(_Carrier(headers), _NO_CONTEXT)
     except Exception:  # Anybody may have written these headers.
         return _NO_CONTEXT

@@ -6,13 +6,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from eventbus.testing._aio import AsyncTestBus
     from eventbus.testing._bus import TestBus
+    from eventbus.testing._events import make_event
+    from eventbus.testing._override import override
     from eventbus.testing.conformance import Conformance, Features
 
-__all__ = ["Conformance", "Features", "TestBus"]
+__all__ = ["AsyncTestBus", "Conformance", "Features", "TestBus", "make_event", "override"]
 
 # The conformance suite needs pytest, and `TestBus` does not.
-_HOMES = {"Conformance": "conformance", "Features": "conformance", "TestBus": "_bus"}
+_HOMES = {
+    "AsyncTestBus": "_aio",
+    "Conformance": "conformance",
+    "Features": "conformance",
+    "TestBus": "_bus",
+    "make_event": "_events",
+    "override": "_override",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -4,7 +4,8 @@ An event may leave by one AMQP and come back by the other, so both must treat th
 """
 
 import socket
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from actors import headers as reserved_headers
@@ -28,13 +29,20 @@ MOST_DEPTH = 8
 DEATHS = "x-death"
 RETURNS = "x-delivery-count"
 LIFE_LEFT = "eventbus-ttl"
-"""The milliseconds that a retry may live once it is due. Its `expiration` holds its delay."""
+"""The milliseconds that a retry or a delayed event may live once it is due."""
+DELAY_BITS = tuple(f"eventbus-delay-{bit}" for bit in range(28))
+"""A delayed event has one of these for each level of its ladder in which it is to wait."""
 _COUNTS = (RETURNS, "x-acquired-count")
 _FIRST_DEATH = ("x-first-death-queue", "x-first-death-reason", "x-first-death-exchange")
 _LAST_DEATH = ("x-last-death-queue", "x-last-death-reason", "x-last-death-exchange")
 _HISTORY = (DEATHS, "x-opt-deaths", *_FIRST_DEATH, *_LAST_DEATH)
+BROKER_HEADERS = frozenset((*_COUNTS, *_HISTORY))
 # RabbitMQ also routes a message by the keys in these, which would send a retry to other queues.
-_ESCAPES = (("CC", "eventbus-cc"), ("BCC", "eventbus-bcc"))
+_ESCAPES = {"CC": "eventbus-cc", "BCC": "eventbus-bcc"}
+_ADDED = (reserved_headers.TOPIC, reserved_headers.ATTEMPT, reserved_headers.PATH)
+_ANNOTATIONS = {name: f"x-opt-{name}" for name in _ADDED}
+_ANNOTATIONS_BACK = {new: old for old, new in _ANNOTATIONS.items()}
+_RESTORED = {new: old for old, new in _ESCAPES.items()} | _ANNOTATIONS_BACK
 
 
 class Malformed(ValueError):
@@ -54,26 +62,44 @@ def check_sendable(message: Message, max_size: int) -> None:
 
 def escape(headers: dict[str, Any]) -> None:
     """Rename the headers that the broker would obey."""
-    for name, harmless in _ESCAPES:
-        if name in headers:
-            headers[harmless] = headers.pop(name)
+    _rename(headers, _ESCAPES)
+
+
+def to_annotations(headers: dict[str, Any]) -> None:
+    """Rename the headers that a copy adds, so that AMQP 1.0 sends them outside the bare message."""
+    _rename(headers, _ANNOTATIONS)
+
+
+def from_annotations(headers: dict[str, Any]) -> None:
+    """Undo `to_annotations`."""
+    _rename(headers, _ANNOTATIONS_BACK)
+
+
+def _rename(headers: dict[str, Any], names: Mapping[str, str]) -> None:
+    for old, new in names.items():
+        if old in headers:
+            headers[new] = headers.pop(old)
 
 
 def restore(headers: dict[str, Any]) -> float | None:
-    """Undo `escape` and remove the broker's counts, and from a retry its dead-letter history.
+    """Undo the renamings and remove the broker's counts, and the traces of a wait.
 
-    Returns how many seconds a retry has left to live, if it says.
+    Returns how many seconds a retry or a delayed event has left to live, if it says.
     """
     for name in _COUNTS:
         headers.pop(name, None)
-    for name, harmless in _ESCAPES:
-        if harmless in headers:
-            headers[name] = headers.pop(harmless)
-    if reserved_headers.ATTEMPT not in headers:
+    if not _RESTORED.keys().isdisjoint(headers):
+        _rename(headers, _RESTORED)
+    is_retry = reserved_headers.ATTEMPT in headers
+    if not (is_retry or reserved_headers.DUE in headers):
         return None
     forget_history(headers)
-    left = headers.pop(LIFE_LEFT, None)
-    return left / 1000 if isinstance(left, int) else None
+    for name in headers.keys() & DELAY_BITS:
+        del headers[name]
+    if not isinstance(left := headers.pop(LIFE_LEFT, None), int):
+        return None
+    due = None if is_retry else reserved_headers.moment(headers[reserved_headers.DUE])
+    return left / 1000 - (0 if due is None else max(time.time() - due, 0))
 
 
 def forget_history(headers: dict[str, Any]) -> None:
@@ -109,6 +135,10 @@ class AmqpDriverBase:
     def resize(self, handle: ChannelHandle, window: int) -> None:
         if consumer := self._consumers.get(handle):
             consumer.resize(window)
+
+    def bind(self, handle: ChannelHandle, pattern: str, wanted: bool) -> None:
+        if consumer := self._consumers.get(handle):
+            consumer.bind(pattern, wanted)
 
     def close(self, handle: ChannelHandle, last_tag: int | None = None) -> None:
         if channel := self._consumers.get(handle) or self._publishers.get(handle):

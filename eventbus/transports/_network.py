@@ -22,8 +22,14 @@ _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _SENDS_PER_TURN = 16
 _Selector = getattr(selectors, "PollSelector", selectors.DefaultSelector)
 _MIN_WAIT, _MAX_WAIT = 2.0, 10.0
+_LIKELY_SECONDS = 120
+"""A `connection_timeout` up to this was probably meant as seconds."""
 _CERTIFICATE_ALERTS = ("CERTIFICATE", "UNKNOWN_CA", "HANDSHAKE_FAILURE", "ACCESS_DENIED")
 _NOT_TLS = ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE", "UNKNOWN_PROTOCOL")
+_OUT_OF_DATE = "Have it renewed, or correct this machine's clock."
+_OTHER_NAME = "Put the certificate's name in the URL, or give it as Tls(server_name=...)."
+_VERIFY_FIXES = {9: _OUT_OF_DATE, 10: _OUT_OF_DATE, 62: _OTHER_NAME, 64: _OTHER_NAME}
+"""By OpenSSL's code: not yet valid, expired, for another host name, for another address."""
 
 
 class Dialer:
@@ -35,6 +41,8 @@ class Dialer:
         self._aborted = False
         self.timeout = min(max(2.0 * broker.heartbeat or _MAX_WAIT, _MIN_WAIT), _MAX_WAIT)
         """How long each step of connecting may take."""
+        if broker._timeout_ms:
+            self.timeout = broker._timeout_ms / 1000
 
     def first(self, attempt: Callable[[Endpoint], T]) -> T:
         """Try `attempt` on each host in order, and return its first result.
@@ -51,21 +59,26 @@ class Dialer:
             except OSError as error:
                 setbacks.append(setback_for(error, endpoint))
         setbacks.sort(key=lambda setback: not isinstance(setback, Refusal))
-        setbacks[0].args = (" ".join(dict.fromkeys(map(str, setbacks))),)
+        causes = list(dict.fromkeys(map(str, setbacks)))
+        if 0 < (self._broker._timeout_ms or 0) <= _LIKELY_SECONDS:
+            causes.append("The URL's connection_timeout is very short: it counts milliseconds.")
+        setbacks[0].args = (" ".join(causes),)
         raise setbacks[0]
 
     def dial(self, endpoint: Endpoint) -> socket.socket:
         """Connect, with TLS if the URL asks for it. The socket blocks for at most `timeout`."""
         self._check_aborted()
         try:
-            context = ssl_context(self._broker.tls) if endpoint.secure else None
+            tls = self._broker.tls
+            context = ssl_context(tls) if endpoint.secure else None
+            name = tls.server_name if tls and tls.server_name else endpoint.host
             sock = self._connect(endpoint)
             try:
                 sock.settimeout(self.timeout)
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 if context is not None:
                     self._socket = sock = context.wrap_socket(
-                        sock, server_hostname=endpoint.host, do_handshake_on_connect=False
+                        sock, server_hostname=name, do_handshake_on_connect=False
                     )
                     self._check_aborted()
                     sock.do_handshake()
@@ -132,10 +145,13 @@ def setback_for(error: OSError, endpoint: Endpoint) -> Setback:
     reason = str(getattr(error, "reason", ""))
     cause = explain(error)
     if reason == "CERTIFICATE_VERIFY_FAILED":
-        return Refusal(
-            f"The certificate of {endpoint.label} is not trusted: {cause}. Check the host name "
-            "in the URL, and give its authority as Tls(ca_cert=...)."
-        )
+        trust = "Give its authority as Tls(ca_cert=...)."
+        fix = _VERIFY_FIXES.get(getattr(error, "verify_code", 0), trust)
+        return Refusal(f"The certificate of {endpoint.label} is not trusted: {cause}. {fix}")
+    # Python 3.11 has no `reason` for the first of these alerts.
+    if "no application protocol" in cause or "UNRECOGNIZED_NAME" in reason:
+        fix = "Check Tls(alpn=...) and Tls(server_name=...)."
+        return Refusal(f"{endpoint.label} refused the TLS handshake: {cause}. {fix}")
     if any(alert in reason for alert in _CERTIFICATE_ALERTS):
         return Refusal(
             f"{endpoint.label} refused the TLS handshake: {cause}. It may want a client "

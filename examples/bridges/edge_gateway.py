@@ -3,8 +3,8 @@
     python examples/bridges/edge_gateway.py mqtt://localhost amqp://central.example.com edge.db
 
 A reading is acked to the MQTT broker once it is in the file, and leaves the file once RabbitMQ has
-confirmed it. So the link may be down, and this process may be killed, at any moment. Something at
-the centre must be bound to `sensors.#`: a reading that RabbitMQ returns becomes a dead letter.
+confirmed it. So the link may be down, and this process may be killed, at any moment. Readings
+also wait in the file while nothing at the centre is bound to them.
 """
 
 import sys
@@ -23,8 +23,8 @@ bus = Bus(
         Connector("central", Broker(central_url, heartbeat=5), sensors),
     ],
     forwarders=[
-        Forwarder("collect", readings, "field/sensors/#", "in"),
-        Forwarder("upload", readings, "central/sensors/#", "out"),
+        Forwarder("collect", readings, "field/sensors/#", "in", stamp=True),
+        Forwarder("upload", readings, "central/sensors/#", "out", unroutable="wait"),
     ],
 )
 

@@ -5,6 +5,7 @@ import pytest
 from eventbus.testing.conformance import Conformance
 from tests.aio.blocking import BlockingBus, Loop
 from tests.support import Mosquitto, wait_until
+from tests.support.cutting import CutByProxy
 
 
 @pytest.fixture(scope="module")
@@ -13,7 +14,9 @@ def server():
         yield mosquitto
 
 
-class ThroughAsyncBus(Conformance):
+class ThroughAsyncBus(CutByProxy, Conformance):
+    loop = None
+
     @pytest.fixture(scope="class", autouse=True)
     @classmethod
     def _loop(cls):
@@ -22,7 +25,8 @@ class ThroughAsyncBus(Conformance):
         cls.loop.close()
 
     def make_bus(self, broker, **options):
-        return BlockingBus(self.loop, broker, **options)
+        # The consumer that the suite kills runs in a process without fixtures.
+        return BlockingBus(self.loop or Loop(), broker, **options)
 
 
 class TestInProcess(ThroughAsyncBus):
@@ -34,8 +38,8 @@ class TestInProcess(ThroughAsyncBus):
 @pytest.mark.slow
 class TestMosquitto(ThroughAsyncBus):
     @pytest.fixture
-    def broker(self, server):
-        return server.url
+    def broker(self, server, cuttable):
+        return cuttable(server.url)
 
 
 @pytest.mark.slow
@@ -50,5 +54,5 @@ class TestRabbit4(ThroughAsyncBus):
             wait_until(lambda: not vhost.queues(), message=vhost.queues)
 
     @pytest.fixture
-    def broker(self, host):
-        return host.url
+    def broker(self, host, cuttable):
+        return cuttable(host.url)

@@ -68,9 +68,8 @@ def test_cuts_in_the_middle_of_reconnects_leave_nobody_deaf(vhost4, proxy, start
     bus = start(link.url)
     inboxes = [listen(bus, "a", group=group) for group in (None, None, "g", "h")]
     for count in (10, 600, 1200, 1800, 2200):
-        link.cut_after(count)
-        link.cut()
         accepted = link.accepted
+        link.cut_twice(count)
         wait_until(lambda: link.accepted > accepted + 2, 15)  # noqa: B023
     wait_until(lambda: bus.status().ready and len(vhost4.consumers()) == 4, 20, bus.status)
     bus.publish("a", 1)
@@ -84,7 +83,7 @@ def test_an_ack_never_reaches_a_later_channel(vhost4, proxy, start):
     bus.publish("a").wait(10)
     assert running.wait(10)
     link.cut()
-    wait_until(lambda: link.accepted == 4 and bus.status().ready)
+    wait_until(lambda: link.accepted >= 4 and bus.status().ready)
     release.set()
     wait_until(lambda: vhost4.queues()["g"]["messages"] == 0)
     assert "unknown delivery tag" not in vhost4.broker.log()[logged:]

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import sysconfig
 import threading
 
 import psutil
@@ -17,6 +18,7 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.usefixtures("prompt_reconnects")
 def test_no_event_is_lost_through_fifty_cuts_and_three_restarts(rabbit4, proxy, start):
     vhost, seen = rabbit4.vhost(), set()
     link = proxy(vhost.url)
@@ -37,6 +39,7 @@ def test_no_event_is_lost_through_fifty_cuts_and_three_restarts(rabbit4, proxy, 
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.usefixtures("prompt_reconnects")
 def test_a_thousand_reconnects_leave_nothing_behind(vhost4, proxy, start, caplog, monkeypatch):
     monkeypatch.setattr(Outage, "backoff", Backoff(first=0.001, most=0.01))  # Only to save time.
     caplog.set_level(logging.CRITICAL, "eventbus")
@@ -64,13 +67,19 @@ def test_a_thousand_subscriptions_open_recover_and_go(vhost4, proxy, start):
     link, inbox = proxy(vhost4.url), Inbox()
     bus = Bus(link.url)
     bus.declare(Group("g", "none"))
-    for n in range(1000):
+    # Free-threaded Python takes many times as long to start a thread.
+    count = 200 if sysconfig.get_config_var("Py_GIL_DISABLED") else 1000
+    for n in range(count):
         bus.subscribe(f"a.{n}", inbox)
     start(bus, patience=60)
     link.cut()
-    wait_until(lambda: link.accepted == 4 and bus.status().ready, 60)
-    for n in range(1000):
+    wait_until(
+        lambda: link.accepted == 4 and bus.status().ready,
+        60,
+        lambda: (link.accepted, bus.status().message),
+    )
+    for n in range(count):
         bus.publish(f"a.{n}", n)
-    assert sorted(inbox.wait(1000).data) == list(range(1000))
+    assert sorted(inbox.wait(count, 60).data) == list(range(count))
     bus.stop()
     wait_until(lambda: vhost4.queues().keys() == {"g", "g.dead"}, 30)

@@ -41,8 +41,11 @@ def test_the_bus_reads_what_pika_sends_or_leaves_out(vhost, start, peer):
         "application/json", headers={"a": [1]}, message_id="i", timestamp=1_700_000_000, priority=3
     )
     other.basic_publish("events", "a.b", b'{"id": 7}', full)
-    other.basic_publish("events", "c", b"\xff", Properties(expiration="0"))
-    first, second = inbox.wait(2)
+    (first,) = inbox.wait(1)
+    # "Now or never" is never, if it meets the moment in which the consumer's window changes.
+    now = Properties(expiration="0")
+    wait_until(lambda: other.basic_publish("events", "c", b"\xff", now) or len(inbox) > 1)
+    second = inbox[1]
     assert (first.topic, first.data, first.id) == ("a.b", {"id": 7}, "i")
     assert (first.time, dict(first.headers)) == (1_700_000_000, {"a": (1,)})
     assert (second.data, second.id, second.time, second.content_type) == (b"\xff", None, None, None)

@@ -14,7 +14,7 @@ from pyrsistent import pmap
 from actors.model import EMPTY, TOPIC, Message, Outgoing
 from actors.promise import Promise
 from eventbus.transports._amqp_common import Malformed
-from eventbus.transports.amqp import _frames
+from eventbus.transports.amqp import _frames, _properties
 from eventbus.transports.amqp._codec import AmqpDecoder, AmqpEncoder
 from eventbus.transports.amqp._frames import short
 from eventbus.transports.amqp._topology import RETRY_DELAYS_MS, retry_name, retry_names
@@ -99,9 +99,9 @@ def test_a_damaged_table_is_malformed_or_can_be_sent_again(table, changes, lengt
 @quick
 @given(messages, tables, damage, st.integers(0, 300))
 def test_damaged_properties_never_raise_and_cut_ones_say_so(message, headers, changes, length):
-    whole = _frames.encode_properties(message, headers, 1.5)
-    _frames.decode_properties(spoiled(whole, changes))
-    assert (_frames.decode_properties(whole[:length]).problem is None) == (length >= len(whole))
+    whole = _properties.encode_properties(message, headers, 1.5)
+    _properties.decode_properties(spoiled(whole, changes))
+    assert (_properties.decode_properties(whole[:length]).problem is None) == (length >= len(whole))
 
 
 @pytest.mark.parametrize(
@@ -143,24 +143,24 @@ def test_properties_written_by_pika_are_read():
         "price": 1.25,
         "more": pmap({"list": (1, -(2**40), None, b"\xff")}),
     }
-    assert _frames.decode_properties(b"".join(theirs.encode())) == (
-        ("text/plain", "gzip", plain, 2, "c", "r", "1000", "i", 77, None)
-    )
+    *usual, others = _properties.decode_properties(b"".join(theirs.encode()))
+    assert usual == ["text/plain", "gzip", plain, 2, "c", "r", "1000", "i", 77, None]
+    assert (others.priority, others.type, others.user_id, others.app_id) == (5, "t", "u", "a")
 
 
 def test_pika_reads_our_properties():
     headers = {"n": 2**40, "more": {"list": [True, None, "é", b"\xff"]}}
     message = Message("t", b"", "text/plain", "i", 77.9, EMPTY, "c", "r", persist=False)
     theirs = pika.BasicProperties()
-    theirs.decode(_frames.encode_properties(message, headers, 0.0101))
+    theirs.decode(_properties.encode_properties(message, headers, 0.0101))
     assert theirs == pika.BasicProperties(
         "text/plain", None, headers, 1, None, "c", "r", "11", "i", 77
     )
 
 
 def test_a_broken_property_spoils_only_itself():
-    whole = _frames.encode_properties(Message("t", b"", "text/plain", "ID"), {"a": 1}, None)
-    found = _frames.decode_properties(whole.replace(b"ID", b"\xff\xfe"))
+    whole = _properties.encode_properties(Message("t", b"", "text/plain", "ID"), {"a": 1}, None)
+    found = _properties.decode_properties(whole.replace(b"ID", b"\xff\xfe"))
     assert (found.content_type, found.headers, found.message_id) == ("text/plain", {"a": 1}, None)
     assert "message_id" in found.problem
 
@@ -186,7 +186,7 @@ def read_alike(batch, data):
     for tag, (message, changes, redelivered) in enumerate(batch, 1):
         body = message.body or b"x"
         properties = spoiled(
-            _frames.encode_properties(message, dict(message.headers), None), changes
+            _properties.encode_properties(message, dict(message.headers), None), changes
         )
         method = _frames.DELIVER + short("1") + struct.pack(">Q?", tag, redelivered)
         method += short("events") + short(message.topic)

@@ -1,6 +1,7 @@
 """A bus that runs with nothing but the definitions and rights that it asked for."""
 
 import json
+import re
 import secrets
 
 import pika
@@ -8,6 +9,7 @@ import pytest
 
 from eventbus import Broker, Bus, Exchange, Group, NotReady, Queue, Refused, Retry
 from tests.amqp.helpers import Inbox, as_user, dead_letters, fail, listen, says
+from tests.amqp.stand_in import GuardedLookups
 from tests.support import VirtualHost, wait_until
 
 
@@ -20,20 +22,23 @@ def fresh(rabbit):
 
 
 def provision(vhost, bus):
-    vhost.broker.import_definitions(json.loads(json.dumps(bus.topology())))
+    vhost.broker.import_definitions(json.loads(json.dumps(bus.topology(delays=False))))
 
 
 @pytest.mark.parametrize(("mode", "queue_type"), [("assume", "classic"), ("verify", "quorum")])
-def test_the_definitions_and_their_rights_are_enough(fresh, start, mode, queue_type):
-    broker = Broker(as_user(fresh, "svc", "pw"), topology=mode, queue_type=queue_type)
+def test_the_definitions_and_their_rights_are_enough(fresh, start, launch, mode, queue_type):
+    guard = launch(GuardedLookups(as_user(fresh, "svc", "pw")))
+    broker = Broker(guard.url, topology=mode, queue_type=queue_type)
     bus, inboxes = Bus(broker, name="shop (é)"), [Inbox() for _ in range(4)]
     bus.subscribe("orders.*", inboxes[0])
     bus.subscribe("orders.#", inboxes[1], limit=100, overflow="dead_letter")
     bus.subscribe(Queue("jobs", limit=10), inboxes[2])
     bus.subscribe(Exchange("tagged", "headers", match={"a": 1}), inboxes[3], group="tags")
     bus.subscribe("orders.*", fail, group="billing", retry=Retry(2, delay=0.5))
+    bus.subscribe(Exchange("amq.fanout", "fanout"), print, group="news")
     bus.declare(Group("audit", "#"))
     provision(fresh, bus)
+    (guard.permissions,) = bus.topology(delays=False)["permissions"]
     shared = set(fresh.queues())
 
     start(bus)
@@ -48,6 +53,20 @@ def test_the_definitions_and_their_rights_are_enough(fresh, start, mode, queue_t
     bus.stop()
     assert fresh.queues().keys() == shared
     assert [name for name in fresh.exchanges() if name.startswith("eventbus")] == []
+    assert guard.refused <= ({"audit", "audit.dead"} if mode == "assume" else set())
+
+
+@pytest.mark.parametrize("mode", ["declare", "verify"])
+def test_all_that_verify_looks_up_has_a_right_but_not_too_much(mode):
+    bus = Bus(Broker("amqp://127.0.0.1:1", topology=mode))
+    bus.subscribe("a", print, group="g", retry=Retry(9, delay=1, factor=4, max_delay=9000))
+    bus.declare(Group("audit", "#"))
+    bus.declare(Queue("theirs", declare=False))
+    definitions = bus.topology(delays=False)
+    (rights,) = definitions["permissions"]
+    for name in ("theirs", *(row["name"] for row in definitions["queues"])):
+        granted = [one for one in ("configure", "write", "read") if re.search(rights[one], name)]
+        assert granted == ["read" if name.startswith("g") else "write"], name
 
 
 def test_the_rights_allow_no_more(fresh, start, peer):
@@ -88,7 +107,7 @@ def test_requests_work_with_the_rights_of_a_bus_that_made_one(fresh, start):
     with fresh.broker.vhost() as trial:
         rehearsal = start(service(trial.url, "declare"))
         assert rehearsal.request("add", 1) == 2
-        text = json.dumps(rehearsal.topology())
+        text = json.dumps(rehearsal.topology(delays=False))
         rehearsal.stop()
     text = text.replace(trial.name, fresh.name).replace('"guest"', '"svc"')
     fresh.broker.import_definitions(json.loads(text))
@@ -123,3 +142,15 @@ def test_a_transient_subscription_binds_again_to_a_replaced_exchange(vhost4, sta
     other.exchange_delete("events")
     other.exchange_declare("events", "topic", durable=True)
     wait_until(vhost4.bindings, 8)
+
+
+def test_verify_does_without_the_look_ups_that_are_forbidden(fresh, start, launch, caplog):
+    guard, inbox = launch(GuardedLookups(as_user(fresh, "svc", "pw"))), Inbox()
+    bus = Bus(Broker(guard.url, topology="verify"))
+    bus.subscribe("a", inbox, group="g", retry=Retry(2, delay=0.5))
+    provision(fresh, bus)
+    guard.permissions = dict.fromkeys(("configure", "write", "read"), "^$")
+    start(bus).publish("a", 1)
+    assert inbox.wait(1).data == [1]
+    assert {"events", "g", "g.dead"} <= guard.refused
+    assert caplog.text.count("assumes that they do") == 1

@@ -7,6 +7,7 @@ from eventbus import Exchange, Group
 from eventbus._topics import dotted
 from eventbus.testing.conformance import Conformance, Features
 from tests.amqp1.helpers import as_amqp1, listen
+from tests.support.cutting import CutByProxy
 
 
 @pytest.fixture(scope="module")
@@ -15,7 +16,7 @@ def shared_vhost(_rabbit4):
         yield vhost
 
 
-class TestRabbitMQ(Conformance):
+class TestRabbitMQ(CutByProxy, Conformance):
     features = dataclasses.replace(
         Features.of("amqp1://localhost"),
         topics=True,
@@ -24,11 +25,11 @@ class TestRabbitMQ(Conformance):
     )
 
     @pytest.fixture
-    def broker(self, shared_vhost):
+    def broker(self, shared_vhost, cuttable):
         with pika.BlockingConnection(pika.URLParameters(f"{shared_vhost.url}?heartbeat=0")) as pipe:
             self.channel = pipe.channel()
             self.channel.exchange_declare("events", "topic", durable=True)
-            yield as_amqp1(shared_vhost.url)
+            yield as_amqp1(cuttable(shared_vhost.url))
 
     def provision(self, address):
         self.channel.queue_declare(address.name, durable=True)

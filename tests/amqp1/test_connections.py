@@ -59,8 +59,7 @@ def test_every_subscription_survives_cuts_in_the_middle_of_reconnecting(site, st
     bus = start(link.url)
     inboxes = [listen(bus, JOBS), listen(bus, "orders.#"), listen(bus, ["a", "orders.*"])]
     for budget in (10, 300, 1500, 2500):
-        link.cut_after(budget)
-        link.cut()
+        link.cut_twice(budget)
         wait_until(lambda: link._budget is None, PATIENCE)
     before = reconnects(bus)
     link.cut()
@@ -70,7 +69,7 @@ def test_every_subscription_survives_cuts_in_the_middle_of_reconnecting(site, st
     assert [inbox.wait() for inbox in inboxes] == [[1]] * 3
 
 
-def test_an_event_in_a_handler_comes_again_after_a_cut(site, start, proxy):
+def test_a_call_that_outlasts_a_cut_settles_its_redelivery(site, start, proxy):
     link, gate, seen = proxy(site.url), threading.Event(), []
     bus = start(link.url)
     bus.subscribe(JOBS, lambda event: (seen.append(event.redelivered), gate.wait(PATIENCE)))
@@ -80,12 +79,12 @@ def test_an_event_in_a_handler_comes_again_after_a_cut(site, start, proxy):
     link.cut()
     wait_until(lambda: not bus.status().subscriptions["jobs"].ready, PATIENCE, bus.status)
     gate.set()
-    # A redelivery that came while the call still ran would take its outcome, and make no call.
     wait_until(lambda: not bus.status().subscriptions["jobs"].counters["in_flight"], PATIENCE)
     link.accept()
-    wait_until(lambda: seen == [False, True], PATIENCE, lambda: seen)
+    wait_until(lambda: bus.status().subscriptions["jobs"].counters["received"] == 2, PATIENCE)
+    bus.wait_idle(PATIENCE)
     bus.stop()
-    assert site.waiting() == 0
+    assert (seen, site.waiting()) == ([False], 0)
 
 
 def test_a_transient_subscription_resumes_beside_its_dead_connection(site, start, proxy):

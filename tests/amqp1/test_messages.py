@@ -8,19 +8,19 @@ import proton
 import pytest
 from pyrsistent import pmap
 
-from actors.model import EMPTY, Message
-from eventbus.transports.amqp1._codec import decode, preamble
+from actors.model import EMPTY, NO_PROPERTIES, Message
+from eventbus.transports.amqp1._codec import decode, encode_message
 
 HEADERS = pmap({"a": (1, pmap({"b": b"\xff"}), ()), "f": 0.5, "x-opt-z": "é" * 300, "n": None})
 FULL = Message("t", b"body", "a/b", "id", 1.5e9, HEADERS, "c", "r", True, None, False, 3, "gzip")
 
 
 def encoded(message):
-    return preamble(message, "jobs", "jobs", rabbit=False) + message.body
+    return encode_message(message, "jobs", "jobs", rabbit=False)
 
 
 def read(data, address="jobs"):
-    message, _, cause = decode(bytes(data), address, rabbit=False)
+    message, _, cause, _ = decode(bytes(data), address, rabbit=False)
     assert cause is None
     return message
 
@@ -33,7 +33,8 @@ def test_a_message_survives_a_passage_through_proton():
 
 def test_a_bare_message_has_nothing_but_its_address():
     message = read(proton.Message().encode())
-    assert message == Message("jobs", b"", persist=False) and message.headers is EMPTY
+    assert message._replace(properties=NO_PROPERTIES) == Message("jobs", b"", persist=False)
+    assert message.headers is EMPTY
 
 
 def test_several_data_sections_are_one_body():
@@ -82,13 +83,13 @@ def test_an_absolute_expiry_time_outranks_the_ttl():
     ids=["no section", "endless descriptors", "cut short", "endless sections"],
 )
 def test_what_is_no_message_has_a_cause_and_keeps_its_bytes(data):
-    message, _, cause = decode(data, "jobs", rabbit=False)
+    message, _, cause, _ = decode(data, "jobs", rabbit=False)
     assert (message.body, cause.reason) == (data, "undecodable")
 
 
 def test_headers_of_four_billion_nulls_are_a_cause_and_the_body_is_kept():
     data = b"\0\x53\x74\xf0\0\0\0\5\xff\xff\xff\xff\x40" + b"\0\x53\x75\xa0\2ab"
-    message, _, cause = decode(data, "jobs", rabbit=False)
+    message, _, cause, _ = decode(data, "jobs", rabbit=False)
     assert (message.body, cause.reason) == (b"ab", "undecodable")
 
 
@@ -107,7 +108,9 @@ def nested(depth):
 )
 def test_headers_past_a_limit_are_a_cause_and_the_body_is_kept(most, more, words):
     assert read(encoded(Message("jobs", b"ab", headers=pmap(most)))).headers == most
-    message, _, cause = decode(encoded(Message("t", b"ab", headers=pmap(more))), "t", rabbit=False)
+    message, _, cause, _ = decode(
+        encoded(Message("t", b"ab", headers=pmap(more))), "t", rabbit=False
+    )
     assert message.body == b"ab" and words in cause.error
 
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from tests.benchmarks import pika_client
 from tests.benchmarks.comparison import Comparison
 from tests.benchmarks.pair import Pair
-from tests.support import Mosquitto, RabbitMQ, free_port, wait_until
+from tests.support import Mosquitto, Postgres, RabbitMQ, free_port, wait_until
 
 
 class Brokers(contextlib.ExitStack):
@@ -28,6 +28,11 @@ class Brokers(contextlib.ExitStack):
         shovelling = RabbitMQ(self._rabbitmq_version, plugins=["shovel"])
         return Pair(self.enter_context(shovelling), self._rabbitmq)
 
+    @cached_property
+    def _postgres(self) -> Postgres:
+        # Filling a backlog must not set off a checkpoint that runs on into the measurement.
+        return self.enter_context(Postgres(settings={"max_wal_size": "4GB"}))
+
     @contextlib.contextmanager
     def fresh(self, comparison: Comparison, events: int) -> Iterator[tuple[str | None, list[int]]]:
         """The URL of an empty broker for one measurement, and the ids of its processes."""
@@ -39,6 +44,9 @@ class Brokers(contextlib.ExitStack):
             case "mosquitto":
                 with Mosquitto(config=["max_queued_messages 0"]) as broker:
                     yield broker.url, [broker.pid]
+            case "postgres":
+                with self._postgres.database() as database:
+                    yield database.url, [self._postgres.pid]
             case "rabbitmq":
                 with self._rabbitmq.vhost() as vhost:
                     yield vhost.url, [self._rabbitmq.pid]

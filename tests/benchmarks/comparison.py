@@ -32,6 +32,7 @@ UNITS = {
     "resident": Unit(",.0f", " MB resident", "MB resident"),
     "peak": Unit(",.0f", " MB at peak", "MB at peak"),
     "load": Unit(".2f", "% of a core", "% of a core"),
+    "statements": Unit(".1f", " statements/s", "statements/s"),
     "seconds": Unit(",.3f", " s", "seconds"),
 }
 

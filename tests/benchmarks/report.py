@@ -41,6 +41,8 @@ def ratio(value: float) -> str:
 
 
 def _section(name: str, result: Result) -> str:
+    if any(verdict.against is None and verdict.figure == "median" for verdict in result.verdicts):
+        return "Latency from a commit"
     if any(verdict.against is None for verdict in result.verdicts):
         return "Memory, idle load and recovery"
     if any(verdict.figure == "median" for verdict in result.verdicts):
@@ -115,6 +117,7 @@ def _table(headings: list[str], rows: Iterable[list[str]]) -> Iterator[str]:
 _SECTIONS = {
     "Throughput": _in_columns,
     "Latency": _in_columns,
+    "Latency from a commit": _in_words,
     "Growth": _in_columns,
     "Memory, idle load and recovery": _in_words,
     "Throughput of other features": _in_columns,

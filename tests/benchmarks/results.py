@@ -26,7 +26,7 @@ class Verdict(NamedTuple):
 
     @property
     def bound(self) -> str:
-        return f"{'at least' if more_is_better(self.figure) else 'at most'} {self.goal:g}"
+        return f"{'at least' if more_is_better(self.figure) else 'at most'} {self.goal:,.10g}"
 
 
 class Result(NamedTuple):

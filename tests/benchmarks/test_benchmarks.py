@@ -25,12 +25,19 @@ LEFT_OUT = (
     "store.spool",
     "telemetry.off",
 )
-OF_THE_BENCH_EXTRA = {"blinker": "blinker", "aio-pika": "aio_pika", "FastStream": "faststream"}
+OF_THE_BENCH_EXTRA = {
+    "blinker": "blinker",
+    "aio-pika": "aio_pika",
+    "FastStream": "faststream",
+    "PgQueuer": "pgqueuer",
+    "Procrastinate": "procrastinate",
+}
+WITH_PEERS = (*HEADLINE, "sql.drain", "sql.snapshot", "sql.writers")
 CONTENDERS = [
     pytest.param(comparison, contender, id=f"{name}-{contender.label}")
     for name, comparison in COMPARISONS.items()
     if not name.startswith(LEFT_OUT)
-    for contender in (comparison.contenders if name in HEADLINE else [comparison.product])
+    for contender in (comparison.contenders if name in WITH_PEERS else [comparison.product])
 ]
 
 
@@ -57,12 +64,17 @@ def test_a_contender_does_its_work(comparison, contender, request, tmp_path, mon
     if "AMQP 1.0" in comparison.title:
         pytest.importorskip("proton")
     monkeypatch.setattr("tests.benchmarks.areas.scale.IDLE_SECONDS", 0.01)
-    fixture = {"rabbitmq": "vhost4", "mosquitto": "mosquitto"}.get(comparison.broker)
+    for name, value in {"IDLE_SECONDS": 0.01, "SETTLE_SECONDS": 0, "HISTORY": 20}.items():
+        monkeypatch.setattr(f"tests.benchmarks.areas.sql.{name}", value)
+    monkeypatch.setattr("tests.benchmarks.areas.time.DELAYS", (0.05, 0.2))
+    fixtures = {"rabbitmq": "vhost4", "mosquitto": "mosquitto", "postgres": "pg"}
+    fixture = fixtures.get(comparison.broker)
+    events = 2 if comparison.name.startswith("latency") else 20  # Each of those has a long rest.
     place = fixture and request.getfixturevalue(fixture)
-    figures = contender.measure(Setting(20, tmp_path, place and place.url))
+    figures = contender.measure(Setting(events, tmp_path, place and place.url))
     assert {target.figure for target in comparison.targets} <= figures.keys() <= UNITS.keys()
     if comparison.leaves is not None:
-        expected = comparison.leaves * 20
+        expected = comparison.leaves * events
         wait_until(lambda: sum(q["messages"] for q in place.queues().values()) == expected)
 
 

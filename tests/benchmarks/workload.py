@@ -1,6 +1,7 @@
 """The event, the handler and the meter that every contender shares."""
 
 import asyncio
+import contextlib
 import functools
 import itertools
 import json
@@ -61,6 +62,25 @@ class Meter:
     def _clocks(self) -> tuple[float, float, float]:
         ours = time.process_time() + sum(map(cpu_time, self._children))
         return time.perf_counter(), ours, sum(map(cpu_time, broker_pids))
+
+
+class ForkingMeter(Meter):
+    """For a broker that has a process for each connection, as PostgreSQL does."""
+
+    def _clocks(self) -> tuple[float, float, float]:
+        wall, ours, broker = super()._clocks()
+        return wall, ours, broker + sum(map(_cpu_time_of_children, broker_pids))
+
+
+def _cpu_time_of_children(pid: int) -> float:
+    """Of the living and of those that have ended. If one ends meanwhile, it counts again."""
+    parent = psutil.Process(pid)
+    while True:
+        with contextlib.suppress(OSError):
+            children = parent.children()
+            times = parent.cpu_times()
+            living = sum(cpu_time(child.pid) for child in children)
+            return living + times.children_user + times.children_system
 
 
 def cpu_time(pid: int) -> float:

@@ -39,3 +39,11 @@ def new_mosquitto(launch):
 @pytest.fixture
 def remote(new_mosquitto):
     return new_mosquitto()
+
+
+def points(reader, name):
+    """The labels and the value of each point of one of the bus's own metrics."""
+    collected = reader.get_metrics_data()
+    scopes = collected.resource_metrics[0].scope_metrics if collected else []
+    found = [one for scope in scopes for one in scope.metrics if one.name == f"eventbus.{name}"]
+    return [(dict(p.attributes), p.value) for one in found for p in one.data.data_points]

@@ -26,6 +26,12 @@ def test_an_example_prints_what_crossed(name, output, remote):
     assert subprocess.check_output(command, text=True, timeout=PATIENCE).startswith(output)
 
 
+def test_the_example_of_expose_prints_what_crossed(remote, mqtt_url):
+    command = [sys.executable, EXAMPLES / "expose.py", mqtt_url, remote.url]
+    output = subprocess.check_output(command, text=True, timeout=PATIENCE)
+    assert output == "orders.new {'id': 7}\neast.orders.shipped {'id': 7}\n"
+
+
 def test_the_gateway_keeps_readings_through_an_outage_and_a_kill(remote, vhost4, proxy, tmp_path):
     link, log = proxy(vhost4.url), tmp_path / "log"
     command = [sys.executable, EXAMPLES / "edge_gateway.py", remote.url, link.url, tmp_path / "db"]

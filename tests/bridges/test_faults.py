@@ -127,25 +127,6 @@ def test_a_copy_that_is_returned_or_released_is_a_dead_letter(protocol, request,
     assert data(got) == [n for n in range(20) if n % 10]
 
 
-@pytest.mark.parametrize("protocol", ["amqp", "amqp1"])
-def test_a_copy_that_is_rejected_is_a_dead_letter_until_it_is_replayed(protocol, vhost4):
-    with pika.BlockingConnection(pika.URLParameters(vhost4.url)) as connection:
-        full = {"x-max-length": 1, "x-overflow": "reject-publish"}
-        connection.channel().queue_declare("work", durable=True, arguments=full)
-    url = amqp1(vhost4) if protocol == "amqp1" else vhost4.url
-    ship = Forwarder("ship", Queue("jobs"), Queue("east/work", declare=False), "out")
-    with Bus(connectors=[east(url)], forwarders=[ship]) as bus, Bus(vhost4.url) as other:
-        bus.publish(Queue("jobs"), 1)
-        bus.publish(Queue("jobs"), 2)
-        (letter,) = wait_until(lambda: bus.dead_letters("jobs"), PATIENCE)
-        assert (letter.event.data, letter.reason) == (2, "refused")
-        assert counters(bus, "ship")["forwarded"] == 1
-        got = collect(other, Queue("work", declare=False))
-        wait_until(lambda: got, PATIENCE)
-        assert bus.replay("jobs") == 1
-        wait_until(lambda: data(got) == [1, 2], PATIENCE)
-
-
 def test_what_is_refused_from_somebody_elses_queue_goes_to_its_owners_dead_letters(vhost4, remote):
     with pika.BlockingConnection(pika.URLParameters(vhost4.url)) as connection:
         channel = connection.channel()

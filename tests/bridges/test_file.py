@@ -174,4 +174,4 @@ def test_the_files_in_the_manual_are_valid(read):
     page = (Path(__file__).parents[2] / "docs" / "bridges.md").read_text()
     samples = re.findall(r"(?ms)^```toml\n(.*?)^```", page)
     assert samples
-    assert all(read(sample).forwarders for sample in samples)
+    assert all(read(sample).connectors for sample in samples)

@@ -1,6 +1,7 @@
 """Run a fault campaign. The exit status is 1 if the checker finds a violation."""
 
 import argparse
+import contextlib
 import logging
 import shutil
 import sys
@@ -9,12 +10,20 @@ from functools import partial
 from pathlib import Path
 
 from tests.campaign import history
+from tests.campaign.bank import broken as bank_broken
+from tests.campaign.bank import checker as bank_checker
+from tests.campaign.bank import faults as bank_faults
+from tests.campaign.bank.conductor import BankCampaign
 from tests.campaign.broken import BROKEN
 from tests.campaign.checker import Checker
 from tests.campaign.conductor import Campaign
 from tests.campaign.faults import SHARES
+from tests.campaign.strikes import StrikeChecker
 from tests.campaign.summary import summary
-from tests.support import RabbitCluster, RabbitMQ
+from tests.campaign.timers import broken as time_broken
+from tests.campaign.timers.checker import TimeChecker
+from tests.campaign.timers.conductor import TimeCampaign, TimeFaults
+from tests.support import Postgres, RabbitCluster, RabbitMQ
 
 _PACE = 0.6
 """Seconds between faults, unless a length is given."""
@@ -28,11 +37,42 @@ def parse() -> argparse.Namespace:
     add("--events", type=int, help="safe events, at least; default: 1,000 a fault, or 100 a second")
     add("--minutes", type=float, help="spread them over this long; default: 1 for 100 faults")
     add("--cluster", action="store_true", help="three nodes with quorum queues")
-    add("--without", nargs="+", default=(), choices=SHARES, metavar="FAULT", help=", ".join(SHARES))
-    add("--broken", nargs="+", default=(), choices=BROKEN, help="break the bus, to see it caught")
+    add("--sql", choices=bank_faults.SHARES, help="move money in transactions, in this set-up")
+    add(
+        "--time", choices=TimeFaults.shares, help="delay, cancel and schedule events, in this place"
+    )
+    timed = TimeFaults.shares["postgres"] | TimeFaults.shares["rabbitmq"]
+    for option, purpose, *choices in (
+        ("--without", "faults to leave out", SHARES, bank_faults.SHARES["outbox"], timed),
+        (
+            "--broken",
+            "break the bus, to see it caught",
+            BROKEN,
+            bank_broken.BROKEN,
+            time_broken.BROKEN,
+        ),
+    ):
+        text = "{}: {}; with --sql: {}; with --time: {}".format(purpose, *map(", ".join, choices))
+        add(option, nargs="+", default=(), metavar="NAME", help=text)
     add("--keep", action="store_true", help="keep the histories and logs even if it passes")
     add("--judge", type=Path, metavar="FOLDER", help="only check the histories that a run has kept")
-    return parser.parse_args()
+    given = parser.parse_args()
+    if given.sql and (given.cluster or given.events):
+        parser.error("--sql takes neither --cluster nor --events")
+    if given.time and (given.sql or given.cluster or given.events):
+        parser.error("--time takes none of --sql, --cluster and --events")
+    faults, flaws = SHARES, BROKEN
+    if given.sql:
+        faults, flaws = bank_faults.SHARES[given.sql], bank_broken.BROKEN
+    elif given.time:
+        faults, flaws = TimeFaults.shares[given.time], time_broken.BROKEN
+    for option, names, known in (
+        ("--without", given.without, faults),
+        ("--broken", given.broken, flaws),
+    ):
+        if unknown := [name for name in names if name not in known]:
+            parser.error(f"{option} has no {unknown[0]!r} here. Choose from: {', '.join(known)}")
+    return given
 
 
 def plan(given: argparse.Namespace) -> Campaign:
@@ -47,24 +87,59 @@ def plan(given: argparse.Namespace) -> Campaign:
     return Campaign(given.seed, faults, events, seconds, tuple(given.broken), tuple(given.without))
 
 
-def run(given: argparse.Namespace) -> Checker:
+def run(given: argparse.Namespace) -> Checker | StrikeChecker:
     logging.disable()  # The beacons' own buses lose their brokers too.
     folder = Path(tempfile.mkdtemp(prefix="eventbus-campaign-"))
     print(f"Seed {given.seed}. Histories and logs are in {folder}", flush=True)
-    with RabbitCluster() if given.cluster else RabbitMQ() as rabbit:
-        nodes = rabbit.nodes if given.cluster else [rabbit]
-        checker = plan(given).run(nodes, folder, partial(print, flush=True))
-        for number, node in enumerate(nodes):
-            (folder / f"rabbit-{number}.log").write_text(node.log())
+    checker = (run_time if given.time else run_bank if given.sql else run_brokers)(given, folder)
     if not checker.violations and not given.keep:
         shutil.rmtree(folder)
     return checker
 
 
-def judge(folder: Path) -> Checker:
+def run_brokers(given: argparse.Namespace, folder: Path) -> Checker:
+    with RabbitCluster() if given.cluster else RabbitMQ() as rabbit:
+        nodes = rabbit.nodes if given.cluster else [rabbit]
+        checker = plan(given).run(nodes, folder, partial(print, flush=True))
+        for number, node in enumerate(nodes):
+            (folder / f"rabbit-{number}.log").write_text(node.log())
+    return checker
+
+
+def run_bank(given: argparse.Namespace, folder: Path) -> bank_checker.BankChecker:
+    size = plan(given)
+    campaign = BankCampaign(size.seed, size.faults, size.seconds, size.broken, size.without)
+    with contextlib.ExitStack() as stack:
+        servers = {}
+        if given.sql != "sqlite":
+            servers["postgres"] = stack.enter_context(Postgres())
+        if given.sql == "outbox":
+            servers["rabbit"] = stack.enter_context(RabbitMQ())
+        checker = campaign.run(folder, **servers, tell=partial(print, flush=True))
+        for name, server in servers.items():
+            (folder / f"{name}.log").write_text(server.log())
+    return checker
+
+
+def run_time(given: argparse.Namespace, folder: Path) -> TimeChecker:
+    size = plan(given)
+    campaign = TimeCampaign(size.seed, size.faults, size.seconds, size.broken, size.without)
+    kind = {"postgres": Postgres, "rabbitmq": RabbitMQ}.get(given.time, contextlib.nullcontext)
+    with kind() as server:
+        checker = campaign.run(folder, given.time, server, partial(print, flush=True))
+        if server:
+            (folder / f"{given.time}.log").write_text(server.log())
+    return checker
+
+
+def judge(folder: Path) -> Checker | StrikeChecker:
     if not (folder / "conductor.history").exists():
         sys.exit(f"{folder} holds no histories. Name the folder of a run with --keep.")
     checker = Checker()
+    if any(folder.glob("member-*.history")):
+        checker = bank_checker.BankChecker()
+    elif any(folder.glob("replica-*.history")):
+        checker = TimeChecker()
     for life, entry in history.replay(folder):
         checker.take(life, entry)
     checker.conclude()
@@ -74,7 +149,7 @@ def judge(folder: Path) -> Checker:
 def main() -> int:
     given = parse()
     checker = judge(given.judge) if given.judge else run(given)
-    print(summary(checker))
+    print(summary(checker) if isinstance(checker, Checker) else checker.summary())
     return 1 if checker.violations else 0
 
 

@@ -1,5 +1,6 @@
 """Buses that are broken on purpose, so that the checker can be seen to catch each."""
 
+import logging
 import threading
 from types import SimpleNamespace
 
@@ -26,9 +27,10 @@ class IgnoresKeys(Bus):
 
 class UnsubscribesLate(Bus):
     def subscribe(self, *arguments, **options):
-        later = threading.Timer(1, super().subscribe(*arguments, **options).unsubscribe)
+        subscription = super().subscribe(*arguments, **options)
+        later = threading.Timer(1, subscription.unsubscribe)
         later.daemon = True
-        return SimpleNamespace(unsubscribe=later.start)
+        return SimpleNamespace(name=subscription.name, unsubscribe=later.start)
 
 
 class ReadyButDeaf(Bus):
@@ -41,11 +43,40 @@ class ReadyButDeaf(Bus):
         return subscription
 
 
+class StallsOneKey(Bus):
+    """Never gets through the events of one key, while it stays ready and the others go on."""
+
+    def subscribe(self, address, handler, *, key=None, **options):
+        if key is None:
+            return super().subscribe(address, handler, **options)
+
+        def skip_one_key(event):
+            if key(event) != ("publisher.1", 3):
+                handler(event)
+                event.ack()
+
+        return super().subscribe(address, skip_one_key, key=key, settle="manual", **options)
+
+
+class ReportsFalseStall(Bus):
+    def run(self):
+        logging.getLogger("eventbus").warning("The bus is stalled: for no reason")
+        super().run()
+
+
+class CountsNoCrashes(Bus):
+    def subscribe(self, *arguments, **options):
+        return super().subscribe(*arguments, **options | {"max_crashes": None})
+
+
 BROKEN = {
     "acks": (AcksEarly, ("plain-1", "plain-2")),
     "keys": (IgnoresKeys, ("keyed",)),
     "unsubscribe": (UnsubscribesLate, ("plain-1", "plain-2", "keyed")),
     "ready": (ReadyButDeaf, ("sensor",)),
+    "progress": (StallsOneKey, ("quorum",)),
+    "stalls": (ReportsFalseStall, ("local",)),
+    "crashes": (CountsNoCrashes, ("keyed", "quorum", "local")),
 }
 """Each with the roles that get it."""
 

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from tests.campaign import usage
 from tests.campaign.cast import HEARTBEAT, KEYED, TICK, role_of
 from tests.campaign.order import Order
+from tests.campaign.progress import Progress
 
 DEAF_TICKS = int((3 * HEARTBEAT + 3) / TICK)
 """How long `ready` may be true with nothing heard: three heartbeats, and slack for a busy host."""
-_SAFE, _HANDLED, _DEAD, _ORDERED = 1, 2, 4, 8
+_SAFE, _HANDLED, _DEAD, _ORDERED, _REJECTED = 1, 2, 4, 8, 16
 _FATE = _SAFE | _HANDLED | _DEAD
 
 
@@ -21,7 +22,11 @@ class Life:
     message: str = "no report yet"
     finished: bool = False
     doomed: bool = False
-    """Its supervisor was crashed, so it should end."""
+    """Its supervisor was crashed, or an event kills it, so it should end."""
+    stopping: bool = False
+    stalls: int = 0
+    listings: int = 0
+    """How often it has tried to list dead letters."""
     deaf_ticks: Counter[str] = field(default_factory=Counter)
     """For each source, the reports of `ready` in a row between which it missed something."""
     confirmed: dict[str, int] = field(default_factory=dict)
@@ -43,6 +48,13 @@ class Checker:
         self.reasons: Counter[str] = Counter()
         self.violations: dict[str, list[str]] = defaultdict(list)
         self.order = Order(self._flag)
+        self.progress = Progress(self._flag)
+        self.bursts: set[str] = set()
+        """Those that are published to their end."""
+        self.fatal: dict[tuple[str, str, int], bool] = {}
+        """The events that have killed a process, and whether each may do so again."""
+        self._stopping: set[str] = set()
+        """The roles that are in a clean stop."""
         self.owed = 0
         """Safe events that are neither handled nor dead-lettered so far."""
         self._confirmed: Counter[str] = Counter()
@@ -59,6 +71,9 @@ class Checker:
             for n, fate in enumerate(fates):
                 if fate & _FATE == _SAFE:
                     self._flag("lost", f"{stream} event {n} of {source}")
+        for (stream, source, n), at_large in self.fatal.items():
+            if at_large:
+                self._flag("crash loop", f"{stream} event {n} of {source} is no dead letter")
         for name, life in self.lives.items():
             if life.age >= usage.SHORTEST_LIFE:
                 for growth in usage.growth(life.samples):
@@ -77,18 +92,45 @@ class Checker:
         self.owed += (fates[n] & _FATE == _SAFE) - (before & _FATE == _SAFE)
         return not before & bit
 
-    def _on_safe(self, life, time, streams):
+    def _has(self, stream: str, source: str, n: int, bits: int) -> bool:
+        fates = self._fates[stream, source]
+        return n < len(fates) and bool(fates[n] & bits)
+
+    def _on_safe(self, life, time, streams, burst=None):
+        source = burst or life
         for stream, numbers in streams.items():
             self.counts["safe"] += len(numbers)
-            self._confirmed[stream] += not role_of(life).store
+            self._confirmed[stream] += not (role_of(life).store or burst)
             for n in numbers:
-                self._mark(stream, life, n, _SAFE)
+                self._mark(stream, source, n, _SAFE)
+                if not self._has(stream, source, n, _HANDLED | _DEAD | _REJECTED):
+                    self.progress.waits(time, stream, source, n)
+
+    def _on_published(self, life, time, burst, full):
+        self.bursts.add(burst)
+        self.counts["stores filled"] += full
+
+    def _on_hung(self, life, time, burst, hangs):
+        self.progress.hung(burst, hangs)
+
+    def _on_fatal(self, life, time, stream, source, n):
+        self.lives[life].doomed = True
+        self.counts["deaths by an event"] += 1
+        self.fatal.setdefault((stream, source, n), True)
+
+    def _on_spared(self, life, time, stream, source, n, deaths):
+        self.fatal[stream, source, n] = False
+        self._flag("crash loop", f"{stream} event {n} of {source} ran again after {deaths} deaths")
 
     def _on_called(self, life, time, stream, source, n, outcome, redelivered, subscription, began):
         self._on_tapped(life, time, subscription, began)
         self.lives[life].deaf_ticks[stream] = 0
         if outcome == "handled":
             self.counts["handled" if self._mark(stream, source, n, _HANDLED) else "repeated"] += 1
+            self.progress.done(stream, source, n)
+        elif outcome == "rejected" and not self._has(stream, source, n, _REJECTED | _DEAD):
+            self._mark(stream, source, n, _REJECTED)
+            self.progress.rejected(time, stream, source, n)
         if stream not in KEYED:
             return
         self.order.called(life, stream, source, n, began, time)
@@ -98,14 +140,18 @@ class Checker:
         else:
             self.order.again(stream, source, n, redelivered)
 
-    def _on_sent(self, life, time, connection, events):
+    def _on_sent(self, life, time, connection, events, stream="keyed"):
         for source, n in events:
-            fates = self._fates["keyed", source]
-            if n >= len(fates) or not fates[n] & _ORDERED:
-                self.order.sent(time, connection, source, n)
+            if not self._has(stream, source, n, _ORDERED):
+                self.order.sent(time, connection, stream, source, n)
 
-    def _on_closed(self, life, time, connection):
-        self.order.closed(time, connection)
+    def _on_closed(self, life, time, connection, closer=None):
+        """`closer` is the role whose connection it was, unless a fault has cut it."""
+        self.order.closed(time, connection, closer in self._stopping)
+
+    def _on_stopping(self, _, time, life):
+        self.lives[life].stopping = True
+        self._stopping.add(role_of(life).name)
 
     def _on_tapped(self, life, time, subscription, began):
         ended = self.lives[life].unsubscribed.get(subscription)
@@ -117,15 +163,35 @@ class Checker:
 
     def _on_dead(self, life, time, stream, source, n, reason):
         self.reasons[reason] += self._mark(stream, source, n, _DEAD)
+        self.progress.dead(stream, source, n)
+        name, at_large = f"{stream} event {n} of {source}", self.fatal.get((stream, source, n))
+        if at_large is None:
+            if reason == "crashed":
+                self._flag("blamed", f"{name} killed no process, and is dead as crashed")
+            return
+        self.fatal[stream, source, n] = False
+        if reason != "crashed":
+            self._flag("crash loop", f"{name} killed its process, and is dead as {reason}")
+
+    def _on_listed(self, life, time):
+        self.lives[life].listings += 1
+
+    def _on_stalled(self, life, time, text):
+        self.lives[life].stalls += 1
+        self.progress.reported(time, life, text)
 
     def _on_beacon(self, life, time, broker):
         self._confirmed[broker] += 1
+        self.progress.beacon(time, broker)
 
     def _on_heard(self, life, time):
         self.lives[life].deaf_ticks[role_of(life).broker] = 0
 
-    def _on_status(self, name, time, ready, live, message):
+    def _on_status(self, name, time, ready, live, message, parts=(), cpu=1):
         life, role = self.lives[name], role_of(name)
+        if life.born is None:
+            self._stopping.discard(role.name)
+        self.progress.status(time, role, () if life.born is None else parts, cpu)
         if not live and not life.doomed and message != life.message:
             self._flag("not live", f"{name} at {time:.3f}: {message}")
         life.ready, life.message = ready, message
@@ -133,7 +199,9 @@ class Checker:
         life.age = time - life.born
         # A pool's other streams come by way of a bridge or a child process, which may be away.
         for source in (role.broker, *role.streams[: role.job == "pool"]):
-            life.deaf_ticks[source] += life.confirmed.get(source, 0) < self._confirmed[source]
+            life.deaf_ticks[source] += cpu * (
+                life.confirmed.get(source, 0) < self._confirmed[source]
+            )
             life.confirmed[source] = self._confirmed[source]
             lied = ready and life.deaf_ticks[source] > DEAF_TICKS
             if lied:
@@ -159,3 +227,7 @@ class Checker:
 
     def _on_fault(self, life, time, kind, victim):
         self.faults[kind] += 1
+        self.progress.fault(time, kind, victim)
+
+    def _on_mended(self, life, time, kind, victim):
+        self.progress.mended(time, kind, victim)

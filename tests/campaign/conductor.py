@@ -8,6 +8,8 @@ from pathlib import Path
 from tests.campaign.cast import CAST
 from tests.campaign.checker import Checker
 from tests.campaign.faults import Faults
+from tests.campaign.injector import Injector
+from tests.campaign.processes import Processes
 from tests.campaign.stage import Stage
 from tests.support import RabbitMQ
 
@@ -40,13 +42,15 @@ class Campaign:
             try:
                 for publishers in (False, True):  # Groups must exist before their first event.
                     for role in CAST:
-                        if (role.job == "publisher") == publishers:
+                        if bool(role.share) == publishers:
                             stage.start(role)
-                    if not _await_ready(stage, faults):
+                    if not await_ready(stage, faults):
                         break
                 else:
                     self._harm(stage, faults, tell)
                     self._settle(stage, faults)
+                    if len(stage.checker.progress.beacons) < 2:
+                        stage.flag("campaign broke off", "a broker confirmed no beacon")
             except Exception as error:  # A long run is worth its summary even so.
                 stage.flag("campaign broke off", repr(error))
             stage.stop()
@@ -74,26 +78,28 @@ class Campaign:
             enough = not faults.deck and checker.counts["safe"] >= self.events
             return enough and now >= began + self.seconds and self.until(checker)
 
-        if not _until(stage, faults, over, 2 * self.seconds + 240):
+        if not tend_until(stage, faults, over, 2 * self.seconds + 240):
             stage.flag("stalled", f"{len(faults.deck)} faults were left, or too few events safe")
 
     def _settle(self, stage: Stage, faults: Faults) -> None:
         checker = stage.checker
-        _until(stage, faults, lambda: faults.mended, 180)
-        _await_ready(stage, faults)
-        publishers = [role for role in CAST if role.job == "publisher"]
+        tend_until(stage, faults, lambda: faults.mended, 240)
+        await_ready(stage, faults)
+        publishers = [role for role in CAST if role.share]
         for role in publishers:
             stage.order(role, "finish")
-        if not _until(stage, faults, lambda: all(stage.life(r).finished for r in publishers), 90):
+        if not tend_until(
+            stage, faults, lambda: all(stage.life(r).finished for r in publishers), 90
+        ):
             stage.flag("stalled", "receipts were still pending 90 s after the last fault")
         while owed := checker.owed:
-            if not _until(stage, faults, lambda: checker.owed < owed, self.patience):
+            if not tend_until(stage, faults, lambda: checker.owed < owed, self.patience):
                 stage.dump_stacks()
                 break
 
 
-def _await_ready(stage: Stage, faults: Faults) -> bool:
-    if _until(stage, faults, lambda: all(stage.life(role).ready for role in stage.running), 90):
+def await_ready(stage: Processes, faults: Injector) -> bool:
+    if tend_until(stage, faults, lambda: all(stage.life(role).ready for role in stage.running), 90):
         return True
     for role in stage.running:
         if not stage.life(role).ready:
@@ -101,7 +107,9 @@ def _await_ready(stage: Stage, faults: Faults) -> bool:
     return False
 
 
-def _until(stage: Stage, faults: Faults, condition: Callable[[], bool], timeout: float) -> bool:
+def tend_until(
+    stage: Processes, faults: Injector, condition: Callable[[], bool], timeout: float
+) -> bool:
     deadline = time.monotonic() + timeout
     while time.monotonic() < deadline:
         stage.tend()

@@ -1,91 +1,53 @@
-"""The faults. Each is a generator: it does its harm, yields how long that lasts, and mends it.
-
-It first yields the name of its victim, or ends at once if there is none just now.
-"""
+"""All kinds of fault with their shares, and those that break links, processes and brokers."""
 
 import contextlib
-import random
-import subprocess
 import time
 
 from tests.campaign.cast import HEARTBEAT
-from tests.campaign.history import record
+from tests.campaign.holdups import Holdups
+from tests.campaign.injector import BROKER_TROUBLE
 from tests.campaign.stage import Stage
 from tests.support.ports import is_listening
 
 SHARES = {
-    "cut": 16,
+    "cut": 13.7,
     "cut_mid_frame": 8,
     "cut_one_side": 3,
     "outage": 6,
-    "delay": 8,
+    "delay": 7,
     "silence": 6,
     "long_silence": 1,
-    "crash_actor": 25,
+    "crash_actor": 21,
     "crash_supervisor": 1,
     "kill_process": 5,
     "resubscribe": 7,
-    "tap": 7,
+    "tap": 6,
     "delete_queue": 4,
     "memory_alarm": 1.5,
     "restart_mosquitto": 1,
     "kill_rabbit": 0.5,
+    "hung_key": 0.4,
+    "hot_key": 0.4,
+    "crowded_key": 0.2,
+    "full_store": 1,
+    "fatal_event": 0.8,
+    "suspend": 2,
+    "clean_restart": 1.5,
+    "consumer_timeout": 0.5,
+    "delivery_limit": 0.3,
+    "expires": 0.4,
+    "reject_publish": 0.4,
+    "mqtt_acl": 0.4,
 }
 """Of a hundred faults."""
-_BROKER_TROUBLE = (RuntimeError, AssertionError, KeyError, subprocess.TimeoutExpired)
 
 
-class Faults:
-    """The seed fixes the deck of faults. Their victims also depend on what is busy at the time."""
-
+class Faults(Holdups):
     def __init__(self, stage: Stage, seed: int, count: int, without=()) -> None:
-        self.early = True
-        self._stage = stage
-        self._random = random.Random(seed)
-        self._busy: set[object] = set()
-        self._active: dict[object, float] = {}
-        kinds = [kind for kind in SHARES if kind not in without]
-        shares = {**SHARES, "kill_rabbit": 3} if len(stage.nodes) > 1 else SHARES
-        weights = [shares[kind] for kind in kinds]
-        self.deck = kinds + self._random.choices(kinds, weights, k=max(count - len(kinds), 0))
-        self._random.shuffle(self.deck)
-        del self.deck[count:]
-
-    @property
-    def mended(self) -> bool:
-        return not self._active
-
-    def inject(self) -> None:
-        """Begin the first fault of the deck that has a victim."""
-        for at, kind in enumerate(self.deck):
-            fault = getattr(self, kind)()
-            if (victim := next(fault, None)) is not None:
-                del self.deck[at]
-                record(self._stage.history, "fault", kind, victim)
-                self._advance(fault)
-                return
-
-    def mend(self) -> None:
-        for fault, due in list(self._active.items()):
-            if due <= time.monotonic():
-                self._advance(fault)
-
-    def _advance(self, fault) -> None:
-        self._active.pop(fault, None)
-        if (wait := next(fault, None)) is not None:
-            self._active[fault] = time.monotonic() + wait
-
-    @contextlib.contextmanager
-    def _claim(self, victim):
-        self._busy.add(victim)
-        try:
-            yield
-        finally:
-            self._busy.discard(victim)
-
-    def _pick(self, candidates):
-        free = [one for one in candidates if one not in self._busy]
-        return self._random.choice(free) if free else None
+        shares = SHARES
+        if len(stage.nodes) > 1:  # It has no classic queue that could expire.
+            shares, without = {**SHARES, "kill_rabbit": 3}, (*without, "expires")
+        super().__init__(stage, seed, count, {k: v for k, v in shares.items() if k not in without})
 
     def _on_link(self, harm, lasts=(0, 0), mend=lambda link: None):
         links = self._stage.links
@@ -125,15 +87,6 @@ class Faults:
     def long_silence(self):
         """Long enough for the checker to catch a bus that stays ready through it."""
         return self.silence((3 * HEARTBEAT + 4, 3 * HEARTBEAT + 6))
-
-    def _roles(self, fits=lambda role: True):
-        stage = self._stage
-        return [
-            r for r in stage.running if fits(r) and stage.life(r).age and not stage.life(r).doomed
-        ]
-
-    def _mortal(self, role) -> bool:
-        return role.killed == "always" or (role.killed == "early" and self.early)
 
     def _order(self, fits, *order):
         if role := self._pick(self._roles(fits)):
@@ -176,7 +129,7 @@ class Faults:
     def delete_queue(self):
         if self._pick(["rabbit"]):
             vhost, name = self._stage.vhost, None
-            with contextlib.suppress(*_BROKER_TROUBLE):  # A queue may go by itself meanwhile.
+            with contextlib.suppress(*BROKER_TROUBLE):  # A queue may go by itself meanwhile.
                 queues = sorted(vhost.queues().items())
                 chosen = self._pick(
                     n for n, row in queues if row["exclusive"] or row["auto_delete"]
@@ -184,12 +137,12 @@ class Faults:
                 vhost.delete_queue(chosen or "")
                 name = chosen
             if name:
-                yield name
+                yield f"rabbit {name}"
 
     def memory_alarm(self):
         if self._pick(["rabbit"]):
             node = self._random.choice(self._stage.nodes)
-            yield node.node
+            yield f"rabbit {node.node}"
             with self._claim("rabbit"):
                 node.memory_alarm(True)
                 yield self._random.uniform(0.3, 2)
@@ -207,14 +160,14 @@ class Faults:
     def kill_rabbit(self):
         """In a cluster, the node that leads one of the quorum queues."""
         stage = self._stage
-        node = stage.nodes[0] if self._pick(["rabbit"]) else None
+        node = stage.nodes[0] if self._pick(["rabbit"]) and self._rabbit_may_go() else None
         if node and len(stage.nodes) > 1:
             node, queue = None, self._random.choice(("keyed", "plain"))
-            with contextlib.suppress(*_BROKER_TROUBLE):
+            with contextlib.suppress(*BROKER_TROUBLE):
                 leader = stage.vhost.queues()[queue]["leader"]
                 node = next((one for one in stage.nodes if one.node == leader), None)
         if node:
-            yield node.node
+            yield f"rabbit {node.node}"
             with self._claim("rabbit"):
                 node.kill()
                 yield self._random.uniform(0, 2)
@@ -222,4 +175,5 @@ class Faults:
                 while node.running and not is_listening(node.port):
                     yield 0.5
                 node.start()
+                stage.quicken(node)
                 yield 3

@@ -1,7 +1,7 @@
 """Judges the order of keyed events: each is first handled after all earlier ones of its key.
 
 One thing excuses an event that is overtaken: the broker had given that very event to an older
-connection, and sent the later one on the new connection without it.
+connection, which was then lost, and sent the later one on the new connection without it.
 """
 
 import itertools
@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tests.campaign.cast import KEYS
+from tests.campaign.cast import KEYS, TAPPED
 
 HELD = "while the broker kept them for a lost connection"
 REQUEUED = "as the broker took them back from a lost connection"
@@ -29,20 +29,24 @@ class Order:
         self.excused: Counter[str] = Counter()
         self._flag = flag
         self._places = itertools.count()
-        self._sendings: dict[tuple[str, int], list[_Sending]] = defaultdict(list)
+        self._sendings: dict[tuple[str, str, int], list[_Sending]] = defaultdict(list)
         """Of events that are not handled yet."""
         self._closed: dict[int, float] = {}
+        self._clean: set[int] = set()
+        """The connections that a clean stop has closed."""
         self._latest: dict[tuple[str, str, int], int] = {}
         self._overtakers: dict[tuple[str, str, int], tuple[int, _Sending | None]] = {}
         """For each event that was passed over, the first that passed it, and how that one came."""
         self._unproven: dict[tuple[str, str, int], str] = {}
         self._calls: dict[tuple[str, str, str, int], tuple[float, float, int]] = {}
 
-    def sent(self, time: float, connection: int, source: str, n: int) -> None:
-        self._sendings[source, n].append(_Sending(connection, next(self._places), time))
+    def sent(self, time: float, connection: int, stream: str, source: str, n: int) -> None:
+        self._sendings[stream, source, n].append(_Sending(connection, next(self._places), time))
 
-    def closed(self, time: float, connection: int) -> None:
+    def closed(self, time: float, connection: int, clean: bool) -> None:
         self._closed[connection] = time
+        if clean:
+            self._clean.add(connection)
 
     def called(self, life: str, stream: str, source: str, n: int, began: float, ended: float):
         """Any call, whatever its outcome."""
@@ -54,7 +58,7 @@ class Order:
 
     def first(self, stream: str, source: str, n: int, redelivered: bool, began: float) -> None:
         """The first call for this event that did not ask for a retry."""
-        sendings = self._sendings.pop((source, n), []) if stream == "keyed" else []
+        sendings = self._sendings.pop((stream, source, n), []) if stream in TAPPED else []
         latest = self._latest.get(key := (stream, source, n % KEYS), n % KEYS - KEYS)
         if n > latest:
             self._latest[key] = n
@@ -73,9 +77,11 @@ class Order:
             for one in sendings
             if one.connection < way.connection and one.place > max(ahead, default=-1)
         ]
-        if older:
-            held = self._closed.get(older[-1], math.inf) > way.time
+        if lost := [connection for connection in older if connection not in self._clean]:
+            held = self._closed.get(lost[-1], math.inf) > way.time
             self.excused[HELD if held else REQUEUED] += 1
+        elif older:
+            self._flag("order", f"{detail}, after a clean stop")
         elif ahead:
             self._flag("order", f"{detail}, though the broker sent it first")
         else:

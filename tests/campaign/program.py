@@ -1,5 +1,6 @@
-"""One process of a campaign: a publisher, a pool or a bridge, which obeys a file of orders."""
+"""One process of a campaign: it plays a role of the cast, and obeys a file of orders."""
 
+import contextlib
 import faulthandler
 import itertools
 import json
@@ -15,13 +16,29 @@ from pathlib import Path
 import pykka
 
 import eventbus
-from eventbus import Broker, BusError, Closed, Full, Group, Retry
+from eventbus import Broker, BusError, Closed, Full, Group, Queue, Retry, Store
 from tests.campaign import handlers, usage
 from tests.campaign.broken import bus_for
-from tests.campaign.cast import HEARTBEAT, KEYED, TICK, role_of
+from tests.campaign.cast import HEARTBEAT, KEYED, KEYS, MAX_CRASHES, PARKED, TAPPED, TICK, role_of
 from tests.campaign.history import Tail, record
+from tests.campaign.starvation import Starvation
 
 _PADDING = "x" * 200
+_BULK = "x" * 50_000
+_STORE_BYTES = 8 << 20
+_FIRST, _SECOND = Queue("first"), Queue("second")
+
+
+class StallRecorder(logging.Handler):
+    """A stall is told from other reasons not to be ready by its warning."""
+
+    def __init__(self, history):
+        super().__init__(logging.WARNING)
+        self.history = history
+
+    def emit(self, entry):
+        if " is stalled: " in (text := entry.getMessage()):
+            record(self.history, "stalled", text)
 
 
 class Program:
@@ -36,17 +53,20 @@ class Program:
         self.finishing = threading.Event()
         self.numbers = itertools.count()
         self.subscriptions = {}
+        logging.getLogger().addHandler(StallRecorder(self.history))
         self.bus = bus_for(role.name, settings["broken"])(
-            self.broker(role.broker),
+            role.broker and self.broker(role.broker),
             name=role.name,
-            store=folder / f"{role.name}.db" if role.store else None,
+            store=Store(folder / f"{role.name}.db", _STORE_BYTES) if role.store else None,
             telemetry=telemetry() if role.traced else None,
             **(self.bridge() if role.job == "bridge" else {}),
         )
 
     def broker(self, kind):
         url, *failover = self.settings["urls"][kind]
-        options = {"queue_type": "quorum", "failover": failover} if failover else {}
+        options = {"failover": failover} if failover else {}
+        if failover or self.role.quorum:
+            options["queue_type"] = "quorum"
         return Broker(url, heartbeat=HEARTBEAT, **options)
 
     def bridge(self):
@@ -59,19 +79,23 @@ class Program:
 
     def run(self):
         self.bus.subscribe("beacon", lambda event: self.record("heard"))
-        chores = [self.report, self.obey]
-        if self.role.job == "publisher":
-            chores.append(self.publish)
-            if self.role.broker == "rabbit":
-                self.bus.declare(Group("plain", "work.plain"))
-        else:
-            self.bus.subscribe("!!GLOBAL_DLQ", partial(handlers.bury, self.history))
-        for stream in self.role.streams if self.role.job == "pool" else ():
+        chores = [self.report, self.obey] + [self.publish] * bool(self.role.share)
+        if self.role.job != "publisher":
+            self.on_take_dead(True)
+        elif self.role.broker == "rabbit":
+            self.bus.declare(Group("plain", "work.plain"))
+        if self.role.job == "local":
+            relay = partial(handlers.relay, self.bus, _SECOND)
+            self.subscriptions["relay"] = None, self.bus.subscribe(_FIRST, relay)
+        for stream in self.role.streams if self.role.job in ("pool", "local") else ():
             self.subscribe(stream)
         self.bus.start()
         for chore in chores:
-            threading.Thread(target=self.guarded, args=(chore,), daemon=True).start()
+            self.begin(chore)
         self.bus.run()
+
+    def begin(self, chore):
+        threading.Thread(target=self.guarded, args=(chore,), daemon=True).start()
 
     def guarded(self, chore):
         try:
@@ -85,13 +109,15 @@ class Program:
     def subscribe(self, stream):
         number = next(self.numbers)
         subscription = self.bus.subscribe(
-            f"work.{stream}",
+            _SECOND if stream == "local" else f"work.{stream}",
             partial(handlers.work, self.history, number),
-            group=stream,
+            group=None if stream == "local" else stream,
             workers=2 if stream == "forked" else 4,
             processes=stream == "forked",
             key=handlers.key if stream in KEYED else None,
-            retry=Retry(attempts=3, delay=0.05),
+            retry=Retry(attempts=3, delay=2 if stream in PARKED else 0.05),
+            timeout=2 if stream in TAPPED else None,
+            max_crashes=5 if self.role.broker == "mosquitto" else MAX_CRASHES,
         )
         self.subscriptions[stream] = number, subscription
 
@@ -101,12 +127,27 @@ class Program:
         self.record("unsubscribed", number)
 
     def report(self):
+        starvation, cpu = Starvation(), 1
         for tick in itertools.count():
+            cpu = starvation.cpu() if tick % 4 == 3 else cpu
             status = self.bus.status()
-            self.record("status", status.ready, status.live, status.message)
+            parts = self.ready_parts(status)
+            self.record("status", status.ready, status.live, status.message, parts, cpu)
             if tick % 40 == 19 and status.ready:  # Between connections it holds less.
                 self.record("usage", *usage.measure())
             time.sleep(TICK)
+
+    def ready_parts(self, status):
+        ready = {
+            name
+            for name, (_, subscription) in self.subscriptions.copy().items()
+            if (part := status.subscriptions.get(subscription.name)) and part.ready
+        }
+        if self.role.job == "local" and "relay" not in ready:
+            ready.discard("local")
+        if self.role.job == "bridge" and status.forwarders["ship"].ready:
+            ready.add("bridged")
+        return sorted(ready) + ["bus"] * status.ready
 
     def obey(self):
         while True:
@@ -131,6 +172,22 @@ class Program:
         time.sleep(pause)
         self.unsubscribe("tap")
 
+    def on_take_dead(self, take):
+        if take:
+            bury = partial(handlers.bury, self.history)
+            self.subscriptions["dead"] = None, self.bus.subscribe("!!GLOBAL_DLQ", bury)
+        else:
+            self.subscriptions.pop("dead")[1].unsubscribe()
+
+    def on_list_dead(self, stream, times):
+        for _ in range(times):
+            with contextlib.suppress(BusError, TimeoutError):
+                self.bus.dead_letters(stream)
+            self.record("listed")
+
+    def on_burst(self, *arguments):
+        self.begin(partial(self.burst, *arguments))
+
     def on_crash(self, dice, root, so_far):
         """An actor of the kind least crashed so far fails on a message that it has no case for."""
         kinds = {}
@@ -154,7 +211,7 @@ class Program:
                 stream = next(streams)
                 data = {"stream": stream, "source": self.life, "n": counts[stream], "_": _PADDING}
                 try:
-                    receipt = self.bus.publish(f"work.{stream}", data, timeout=0.2)
+                    receipt = self.send(data, timeout=0.2)
                 except Full:
                     break
                 waiting.append((receipt, stream, counts[stream]))
@@ -166,7 +223,29 @@ class Program:
             time.sleep(pause)
         self.record("finished")
 
-    def note_safe(self, waiting):
+    def burst(self, source, stream, act, count):
+        """Publish events of one key. Those that fill a store end when it is full."""
+        waiting, full = deque(), False
+        padding, timeout = (_BULK, 0) if act == "fill" else ("", None)
+        for n in range(0, count * KEYS, KEYS):
+            data = {"stream": stream, "source": source, "n": n, "act": act, "_": padding}
+            try:
+                waiting.append((self.send(data, timeout), stream, n))
+            except Full:
+                full = True
+                break
+            if n % (100 * KEYS) == 0:
+                self.note_safe(waiting, source)
+        while waiting:
+            time.sleep(0.02)
+            self.note_safe(waiting, source)
+        self.record("published", source, full)
+
+    def send(self, data, timeout):
+        address = _FIRST if self.role.job == "local" else f"work.{data['stream']}"
+        return self.bus.publish(address, data, timeout=timeout)
+
+    def note_safe(self, waiting, burst=None):
         safe = {}
         while waiting and waiting[0][0].done:
             receipt, stream, n = waiting.popleft()
@@ -177,7 +256,7 @@ class Program:
             else:
                 safe.setdefault(stream, []).append(n)
         if safe:
-            self.record("safe", safe)
+            self.record("safe", safe, burst)
 
 
 def telemetry():

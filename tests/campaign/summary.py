@@ -8,16 +8,23 @@ _ROW = "{:<14}{:>8}{:>14}{:>14}{:>20}{:>10}{:>10}  {}"
 
 def summary(checker: Checker) -> str:
     lines = [
-        f"{checker.faults.total():,} faults: {_listed(checker.faults)}",
-        f"Actors crashed: {_listed(checker.crashes)}",
-        f"Events: {_listed(checker.counts)}",
-        f"Dead letters: {_listed(checker.reasons)}",
-        f"Keyed events overtaken: {_listed(checker.order.excused)}",
+        f"{checker.faults.total():,} faults: {listed(checker.faults)}",
+        f"Actors crashed: {listed(checker.crashes)}",
+        f"Events: {listed(checker.counts)}",
+        f"Dead letters: {listed(checker.reasons)}",
+        f"Keyed events overtaken: {listed(checker.order.excused)}",
+        f"Stalls reported: {listed(checker.progress.reports)}",
         *_usage(checker),
     ]
-    for kind, details in checker.violations.items():
-        lines.append(f"VIOLATION, {kind} ({len(details):,}): {'; '.join(details[:4])}")
-    return "\n".join([*lines, "FAILED" if checker.violations else "PASSED"])
+    return "\n".join(lines + verdict_of(checker.violations))
+
+
+def verdict_of(violations: dict[str, list[str]]) -> list[str]:
+    lines = [
+        f"VIOLATION, {kind} ({len(details):,}): {'; '.join(details[:4])}"
+        for kind, details in violations.items()
+    ]
+    return [*lines, "FAILED" if violations else "PASSED"]
 
 
 def _usage(checker: Checker) -> list[str]:
@@ -37,5 +44,5 @@ def _usage(checker: Checker) -> list[str]:
     return [heading, *(row for age, row in rows if age >= long_lived)] if rows else []
 
 
-def _listed(counts) -> str:
-    return ", ".join(f"{count:,} {name}" for name, count in counts.most_common()) or "none"
+def listed(counts) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in counts.most_common() if count) or "none"

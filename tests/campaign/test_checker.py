@@ -81,6 +81,24 @@ def test_an_event_may_be_overtaken_if_a_lost_connection_had_it(entries, cause):
     assert (checker.violations, checker.order.excused) == ({}, {cause: 1})
 
 
+@pytest.mark.parametrize(("closer", "found"), [("keyed", {"order"}), (None, set())])
+def test_a_clean_stop_excuses_nothing_unless_its_link_was_cut(closer, found):
+    stop = ("stopping", "keyed.1"), ("closed", 1, closer)
+    assert verdict(sent(1, 0, 8), *stop, sent(2, 8, 0), call(8), call(0, again=True)) == found
+
+
+def test_an_event_that_kills_its_process_must_end_as_crashed_and_no_other_may():
+    def dead(n, reason):
+        return "dead", "keyed", SOURCE, n, reason
+
+    fatal = "fatal", "keyed", SOURCE, 0
+    assert not verdict(fatal, fatal, dead(0, "crashed"), dead(0, "crashed"))
+    assert verdict(fatal) == {"crash loop"}
+    assert verdict(fatal, dead(0, "failed")) == {"crash loop"}
+    assert verdict(fatal, ("spared", "keyed", SOURCE, 0, 8), call(0)) == {"crash loop"}
+    assert verdict(fatal, dead(0, "crashed"), dead(1, "crashed")) == {"blamed"}
+
+
 def test_calls_of_one_key_must_not_overlap():
     assert verdict(call(0), call(8, took=1.5)) == {"overlap"}
     assert verdict(call(0), call(0, took=1.5)) == {"overlap"}

@@ -8,15 +8,17 @@ from pathlib import Path
 from tests.campaign.history import record
 from tests.support import Proxy
 
-_EVENT = re.compile(rb'"stream":"keyed","source":"([\w.]+)","n":(\d+),')
-_LONGEST = 80
+_EVENT = re.compile(rb'"stream":"(?:keyed|quorum)","source":"([\w.]+)","n":(\d+),')
+_LONGEST = 90
 _numbers = itertools.count(1)
 
 
 class Wiretap(Proxy):
     """Connections are numbered as they open, across all wiretaps."""
 
-    def __init__(self, target: str, history: Path) -> None:
+    def __init__(self, target: str, history: Path, stream: str) -> None:
+        self._stream = stream
+        self._was_cut = weakref.WeakSet()
         self._history = history
         self._taps = weakref.WeakKeyDictionary()
         super().__init__(target)
@@ -37,8 +39,13 @@ class Wiretap(Proxy):
             self._taps[flow] = number, data[found[-1].end() if found else 0 :][-_LONGEST:]
             if found:
                 events = [(match[1].decode(), int(match[2])) for match in found]
-                record(self._history, "sent", number, events)
+                record(self._history, "sent", number, events, self._stream)
+
+    def _cut(self, *arguments, **options) -> None:
+        self._was_cut.update(self._links)
+        super()._cut(*arguments, **options)
 
     def _drop(self, link, reset: bool) -> None:
         super()._drop(link, reset)
-        record(self._history, "closed", self._taps[link.down][0])
+        closer = None if link in self._was_cut else self._stream
+        record(self._history, "closed", self._taps[link.down][0], closer)

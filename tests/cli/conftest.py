@@ -17,11 +17,11 @@ ROOT = str(Path(__file__).parents[2])
 class Running:
     """A command in the background, whose output goes to files."""
 
-    def __init__(self, arguments, folder, number):
+    def __init__(self, command, folder, number, **options):
         self._out, self._err = folder / f"{number}.out", folder / f"{number}.err"
         with self._out.open("w") as out, self._err.open("w") as err:
             self.process = subprocess.Popen(
-                [*COMMAND, *arguments], cwd=folder, stdin=subprocess.DEVNULL, stdout=out, stderr=err
+                command, cwd=folder, stdin=subprocess.DEVNULL, stdout=out, stderr=err, **options
             )
 
     @property
@@ -32,8 +32,11 @@ class Running:
     def err(self):
         return self._err.read_text()
 
-    def says(self, text):
-        wait_until(lambda: text in self.out + self.err, 60, lambda: self.out + self.err)
+    def says(self, text, times=1):
+        def said():
+            return self.out + self.err
+
+        wait_until(lambda: said().count(text) >= times, 60, said)
 
     @property
     def url(self):
@@ -75,8 +78,8 @@ def spawn(tmp_path):
     """Start commands that end with the test."""
     running = []
 
-    def spawn(*arguments):
-        running.append(Running(arguments, tmp_path, len(running)))
+    def spawn(*arguments, command=COMMAND, **options):
+        running.append(Running([*command, *arguments], tmp_path, len(running), **options))
         return running[-1]
 
     yield spawn

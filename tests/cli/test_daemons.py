@@ -170,3 +170,17 @@ def test_listening_is_on_loopback_unless_a_host_is_given():
     assert parse_listen("[::1]:80") == ("::1", 80)
     with pytest.raises(ConfigError, match="HOST:PORT"):
         parse_listen("localhost")
+
+
+def test_a_queue_that_forwards_from_memory_is_reported_and_is_no_error(cli, spawn, tmp_path):
+    text = BRIDGE.format(local="", remote=f"mqtt://127.0.0.1:{free_port()}", port=0, target="jobs")
+    (tmp_path / "memory.toml").write_text(text.replace('broker = ""', ""))
+    (tmp_path / "stored.toml").write_text(text.replace('broker = ""', 'store = "edge.db"'))
+    warning = "'jobs' is an in-process queue that forwards with no store"
+    done = cli("check", "memory.toml")
+    assert (done.returncode, done.stdout) == (0, "memory.toml is valid.\n")
+    assert done.stderr.startswith(f"Warning: {warning}")
+    report = json.loads(cli("check", "memory.toml", "--json").stdout)
+    assert report["valid"] and [warning in one for one in report["warnings"]] == [True]
+    assert cli("check", "stored.toml").stderr == ""
+    spawn("bridge", "memory.toml").says(warning)

@@ -229,7 +229,7 @@ def test_a_restarted_subscription_keeps_nothing_of_a_spoiled_tracker(group, make
     counters = lambda: bus.status().subscriptions[sub.name].counters  # noqa: E731
     wait_until(lambda: got and counters()["in_flight"] == 5, LONG)
     # As a bug might leave it: the events behind the key are held, and nothing would start them.
-    actors("SubscriptionActor")[-1]._actor_weakref()._tracker._keyed_queues._behind["one"].clear()
+    actors("SubscriptionActor")[-1]._actor_weakref()._tracker.keys._keys["one"].waiting.clear()
     end("SubscriptionActor")
     wait_until(lambda: counters()["restarts"] == 1 and bus.status().ready, LONG)
     wait_until(lambda: counters()["in_flight"] == 5, LONG)

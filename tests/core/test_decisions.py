@@ -4,12 +4,12 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from actors.channel import AckFolder
-from actors.model import TOPIC, Message, Outgoing, Row, ToReply
+from actors.model import NOWHERE, TOPIC, Delivery, Message, Outgoing, Row, ToReply
 from actors.plan import Policy
 from actors.promise import Promise
 from actors.publisher.backlog import WINDOW, Backlog
 from actors.store import QueueStatistics
-from actors.subscription.flow_control import FlowControl, largest_window
+from actors.subscription.flow_control import FlowControl, Held, largest_window
 from actors.supervision import Backoff
 
 quick = settings(deadline=None, suppress_health_check=list(HealthCheck))
@@ -145,12 +145,28 @@ policies = st.builds(
 )
 def test_the_window_feeds_every_worker_and_stays_in_bounds(policy, workers, calls, ready):
     flow_control = FlowControl(policy)
+    flow_control.measure([Delivery(NOWHERE, 1, Message("a", b"small"))])
     for busy, resting in calls:
         flow_control.observe(1, busy)
-        window = flow_control.window(workers, resting)
+        window = flow_control.window(workers, Held(resting))
         assert window >= (policy.prefetch or workers * (policy.batch or 1))
         assert window <= largest_window(policy._replace(limit=None) if resting else policy, workers)
         assert 1 <= flow_control.slice(ready, workers) <= min(ready, policy.batch or ready)
+
+
+@quick
+@given(policy=policies, workers=st.integers(1, 8), size=st.integers(50_000, 2_000_000))
+def test_the_window_is_bounded_in_bytes_however_much_waits(policy, workers, size):
+    policy = policy._replace(prefetch=None, manual=False)
+    flow_control, one_call_each = FlowControl(policy), workers * (policy.batch or 1)
+    assert flow_control.window(workers, Held()) <= max(32, one_call_each)
+    flow_control.measure([Delivery(NOWHERE, 1, Message("a", bytes(size)))])
+    flow_control.observe(1, 1e-6)
+    window = 1
+    for _ in range(100):  # All that comes waits behind a key, or for a retry.
+        held = Held(0, window, window * size, True) if policy.keyed else Held(window)
+        window = flow_control.window(workers, held)
+        assert window * size <= max(64 << 20, 4 * one_call_each * size)
 
 
 @quick
@@ -176,5 +192,22 @@ def test_a_retry_waits_about_its_step_on_a_step_that_was_declared(backoff, attem
     policy = Policy(keyed=keyed, attempts=attempt + 1, backoff=backoff)
     step, delay = policy.step(attempt), policy.delay(attempt, chance)
     assert step / 1.21 <= delay <= min(step * 1.21, backoff.most * 1.0001) + 1e-300
+    assert delay >= min(backoff.first, backoff.most)
     assert policy.parks(step) == (step in policy.parked_steps())
     assert not (keyed and policy.parks(step))
+
+
+def test_large_bodies_that_wait_for_their_address_make_room_for_others():
+    backlog, large = Backlog(QueueStatistics(), 100), Message("t", bytes(1 << 20))
+    backlog.accept([event(n)._replace(message=large) for n in range(60)], commit=False)
+    sent = []
+    while seqs := backlog.sendable():
+        assert len(seqs) == 8
+        backlog.defer(seqs)
+        sent += seqs
+    assert sent == list(range(1, 41))
+
+
+def test_an_origin_with_other_capabilities_is_the_same_channel():
+    changed = NOWHERE._replace(capabilities=NOWHERE.capabilities._replace(requeue=True))
+    assert (changed == NOWHERE, changed != NOWHERE) == (True, False)

@@ -81,7 +81,9 @@ def test_the_backoff_of_an_event_that_went_back_does_not_keep_the_bus_busy(make_
     bus.start()
     bus.publish("t")
     wait_until(lambda: bus.status().subscriptions[sub.name].counters["retried"], LONG)
+    sub.pause()
     end("ConsumeChannel")
+    bus.subscribe("t", handle, group="g")
     bus.wait_idle(LONG)
     assert len(calls) == 2
 

@@ -50,12 +50,13 @@ def test_a_blocked_log_handler_does_not_hold_up_a_restart(handler, make_bus):
     assert handler.lines.count(("SubscriptionActor failed", "eventbus-log")) == 2
 
 
-def test_a_handler_s_failure_is_logged_on_its_own_thread(handler, make_bus):
+def test_a_handler_s_failure_is_logged_on_the_log_thread(handler, make_bus):
     handler.release_records.set()
     with make_bus() as bus:
         bus.subscribe("t", lambda event: 1 / 0, retry=None)
         bus.publish("t", 1)
-    assert [thread for line, thread in handler.lines if "failed on event" in line] == ["Worker"]
+    threads = [thread for line, thread in handler.lines if "failed on event" in line]
+    assert threads == ["eventbus-log"]
 
 
 def test_records_past_the_limit_are_dropped_and_counted(handler, monkeypatch):
@@ -116,4 +117,4 @@ def test_a_handler_that_raises_with_stderr_closed_costs_only_its_own_record():
             for number in range(3):
                 bus.publish("t", number)
     """)
-    assert lines == ["WARNING"] * 3
+    assert lines == ["ERROR"] * 3

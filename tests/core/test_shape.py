@@ -7,6 +7,7 @@ import enum
 import threading
 import types
 import typing
+from contextvars import Context
 from typing import Any, NamedTuple
 
 import msgspec
@@ -30,8 +31,9 @@ from tests.core.helpers import LONG, ROOT, end
 from tests.core.helpers import actors as running
 from tests.support import wait_until
 
-ATOMS = (type(None), bool, int, float, str, bytes, enum.Enum, Ref, Promise, BaseException)
-"""A promise is how a caller waits, and an exception is the reason why something has stopped."""
+ATOMS = (type(None), bool, int, float, str, bytes, enum.Enum, Ref, Promise, BaseException, Context)
+"""A promise is how a caller waits, and an exception is the reason why something has stopped. A
+context cannot change unless it is entered, and of one in a message only copies are."""
 CONTAINERS = (tuple, frozenset, pyrsistent.PMap, pyrsistent.PVector)
 TYPED_CONTAINERS = (pyrsistent.typing.PMap, pyrsistent.typing.PVector)
 APPLICATIONS = {"Message.body", "Message.headers", "Delivery.key", "QueueSpec.arguments"}

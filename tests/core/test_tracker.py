@@ -12,7 +12,8 @@ from actors.messages import Decided
 from actors.model import Capabilities, DeadLetterCause, Delivery, Message, Origin, QueueSpec, ToDead
 from actors.plan import Policy
 from actors.promise import Failure
-from actors.subscription.tracker import DeliveryTracker, Republish, Sleep
+from actors.subscription.effects import Republish, Sleep
+from actors.subscription.tracker import DeliveryTracker
 from actors.supervision import Backoff
 
 SOURCE = QueueSpec("group", "g")
@@ -235,7 +236,7 @@ class Settlement(RuleBasedStateMachine):
             assert self.with_brokers(n) or self.dead[n] or self.approved(n)
 
     def teardown(self):
-        if not hasattr(self, "ledger"):
+        if not hasattr(self, "tracker"):
             return
         tracker = self.tracker
         for _ in range(200):
@@ -387,3 +388,29 @@ def test_a_dead_letter_whose_key_function_fails_is_looked_at_again():
     [(again,)] = tracker.effects.pop()
     tracker.receive([again._replace(key="k")])
     assert handle_all(tracker) == [7]
+
+
+def test_an_event_with_no_id_does_not_take_the_failure_of_an_earlier_one_like_it():
+    tracker, old, new = new_tracker(Policy()), new_handle(None, "owner"), new_handle(None, "owner")
+    message = Message("door", b"open")
+    tracker.receive([Delivery(old, 1, message)])
+    tracker.failed([tracker.take(1)[0][0]], FAILED, "retry")
+    tracker.now = 300
+    tracker.receive([Delivery(old, 2, message)])
+    tracker.lost(old, failed=True)
+    tracker.receive([Delivery(new, 1, message, True)])
+    assert len(tracker.ready) == 1 and not tracker.rejects[new]
+
+
+def test_a_dead_letter_that_is_sent_again_after_a_lost_channel_keeps_its_key():
+    tracker, old, new = new_tracker(Policy(keyed=True)), new_handle(), new_handle()
+    tracker.receive(deliveries(old, [0, 1]))
+    [(serial, _)] = tracker.take(1)
+    tracker.failed([serial], FAILED, "retry")
+    tracker.call_ended([serial])
+    tracker.lost(old, failed=True)
+    tracker.republished(serial, REFUSED)
+    tracker.receive(deliveries(new, [0, 1], redelivered=True))
+    assert not tracker.ready
+    tracker.republished(tracker.effects[-1].serial, None)
+    assert handle_all(tracker) == [1]

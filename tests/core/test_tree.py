@@ -89,7 +89,7 @@ def test_a_claim_on_the_store_is_handed_over_once_however_threads_interleave():
         return size
 
     buffer = PublishBuffer("east", 100, None)
-    buffer.open(mock.Mock(inventory=Inventory({}, {}), claim=claim))
+    buffer.open(mock.Mock(inventory=Inventory({}, {}), claim=claim, claimed=0))
     first, second = (Outgoing(TOPIC, Message("t", b), Promise(), spool=True) for b in (b"1", b"22"))
     buffer.put(first)
     put = in_background(buffer.put, second)

@@ -73,7 +73,7 @@ CASES = {
     "a long pattern": (lambda: Bus().subscribe("#/" * (HUGE // 2), print), "255"),
     "a long id": (lambda: publish(id="a" * HUGE), "255"),
     "a large body": (lambda: publish(data=bytes(HUGE + 1)), "TooLarge"),
-    "deep data": (lambda: publish(data=nested(100_000, lambda one: [one], 0)), "EncodeError"),
+    "deep data": (lambda: publish(data=nested(400_000, lambda one: [one], 0)), "EncodeError"),
     "many headers": (lambda: publish(headers=dict.fromkeys(map(str, range(10**5)))), "128"),
     "a large header": (lambda: publish(headers={"a": "a" * HUGE}), "64 KiB"),
     "a wide header": (lambda: publish(headers={"a": nested(8, lambda x: [x] * 99, 0)}), "64 KiB"),

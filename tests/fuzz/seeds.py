@@ -6,6 +6,7 @@ from actors.model import EMPTY, Message
 from eventbus._codecs import _cloudevents
 from eventbus._headers import freeze
 from eventbus.transports.amqp import _frames
+from eventbus.transports.amqp import _properties as amqp_properties
 from eventbus.transports.amqp1 import _codec
 from eventbus.transports.mqtt import _packets
 from eventbus.transports.mqtt import _properties as mqtt_properties
@@ -82,13 +83,13 @@ def _publish(rest, first=0x32):
 def _delivery(n):
     message = _PLAIN._replace(id=f"{n:032}", body=b"b" * n)
     method = _frames.DELIVER + b"\1c" + n.to_bytes(8) + b"\0\1x\1k"
-    header = b"\0\x3c\0\0" + n.to_bytes(8) + _frames.encode_properties(message, EMPTY, None)
+    header = b"\0\x3c\0\0" + n.to_bytes(8) + amqp_properties.encode_properties(message, EMPTY, None)
     parts = enumerate((method, header, message.body), 1)
     return b"".join(_frames.frame(kind, 2, payload) for kind, payload in parts)
 
 
 def _amqp1(message, rabbit):
-    return _codec.preamble(message, "a.b", "", rabbit=rabbit) + message.body
+    return _codec.encode_message(message, "a.b", "", rabbit=rabbit)
 
 
 SEEDS = {
@@ -116,9 +117,9 @@ SEEDS = {
         + _frames.frame(1, 0, _frames.CONNECTION_CLOSE_OK),
     ],
     "amqp_properties": [
-        b"a.b\n" + _frames.encode_properties(_PLAIN, EMPTY, None),
+        b"a.b\n" + amqp_properties.encode_properties(_PLAIN, EMPTY, None),
         *(
-            b"a\n" + _frames.encode_properties(_FULL, one, 1.5)
+            b"a\n" + amqp_properties.encode_properties(_FULL, one, 1.5)
             for one in (_HEADERS, _DEATH, _RETRY)
         ),
     ],

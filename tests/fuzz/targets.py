@@ -140,9 +140,9 @@ def amqp_tables(data):
 def amqp1(data):
     amqp1_codec.answer(data)
     for rabbit in (False, True):
-        message, _, cause = amqp1_codec.decode(data, "/queues/a.*", rabbit=rabbit)
+        message, _, cause, _ = amqp1_codec.decode(data, "/queues/a.*", rabbit=rabbit)
         assert cause is None or cause.reason == "undecodable"
-        amqp1_codec.preamble(message, "to", "", rabbit=rabbit)
+        amqp1_codec.encode_message(message, "to", "", rabbit=rabbit)
     with contextlib.suppress(amqp1_codec.Malformed):
         amqp1_codec.ValueReader(data).value()
 

@@ -18,11 +18,13 @@ import pytest
 
 from eventbus import Bus, Queue, Reject
 from tests.benchmarks import __main__ as benchmarks
+from tests.manual.conftest import Terminal
 from tests.manual.samples import ROOT, SAMPLES, each
 from tests.support import install, wait_until
 
 KINDS = {
-    "eventbus": r"(jq .*\| )?eventbus ",
+    "eventbus": r"(jq .*\| )?eventbus (?!migrate)",
+    "migrate": r"eventbus migrate ",
     "mosquitto": r"mosquitto_[ps]ub ",
     "pip": r"(\S*/)?pip install ",
     "tool": r"(\S*/)?python -m tests\.",
@@ -65,6 +67,9 @@ def test_an_eventbus_command_works(line, terminal):
     command = re.search(r"eventbus (\w+)", line)[1]
     if command in ("check", "bridge"):
         terminal.write_bridge_file(next(s.text for s in SAMPLES if "[[forwarders]]" in s.text))
+    if "make_bus" in line:
+        with (terminal.folder / "shop/worker.py").open("a") as program:
+            program.write("def make_bus():\n    return bus\n")
     if command == "status":
         terminal.wait_for("/ready", terminal.start("eventbus run billing:bus --listen 9464")[1])
     with Bus(terminal.vhost.url) as bus:
@@ -93,6 +98,15 @@ def test_an_eventbus_command_works(line, terminal):
         if "--count" not in line:
             process.signal(signal.SIGINT)
         assert process.wait(60) == 0, output()
+
+
+@each_line("migrate")
+def test_a_migrate_command_makes_or_prints_the_tables(line, pg, tmp_path, certificates):
+    with Terminal(tmp_path, pg, certificates) as terminal:
+        terminal.run(line.replace("postgresql://localhost/shop", '"$EVENTBUS_BROKER"'))
+    if "--sql" in line:
+        pg.query((tmp_path / line.rpartition("> ")[2]).read_text())
+    assert pg.query("SELECT count(*) FROM eventbus.version") == [(1,)]
 
 
 def _leave_a_dead_letter(bus):

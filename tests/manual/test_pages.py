@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tests.manual.samples import PAGES, ROOT, SAMPLES, blocks
+from tests.manual.samples import PAGES, ROOT, SAMPLES, TESTED_APART, blocks, file_named
 
 # In test_samples, test_commands and test_settings. A `text` block is a picture or some output.
 TESTED = {"python", "sh", "toml", "ini", "yaml", "conf", "text"}
@@ -10,7 +10,8 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
 def test_every_sample_is_in_a_language_that_is_tested():
-    assert [(s.name, s.language) for s in SAMPLES if s.language not in TESTED] == []
+    others = [s for s in SAMPLES if s.text not in map(file_named, TESTED_APART)]
+    assert [(s.name, s.language) for s in others if s.language not in TESTED] == []
 
 
 @each_page

@@ -4,19 +4,9 @@ import re
 import subprocess
 import sys
 
-from tests.manual.samples import SAMPLES, each
+import pytest
 
-FORKING_SERVER = """
-import os
-from service import bus, heard
-
-if worker := os.fork():
-    raise SystemExit(os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1]))
-post_fork(None, None)
-bus.publish("a", 1)
-worker_exit(None, None)
-print([event.data for event in heard], bus.status().ready)
-"""
+from tests.manual.samples import each
 
 
 def run(code, folder, *runner):
@@ -35,6 +25,8 @@ def run(code, folder, *runner):
 
 @each("python")
 def test_a_sample_runs(text, request, tmp_path):
+    if "import uwsgi" in text:
+        pytest.skip("It runs only inside uWSGI, as it does in tests/hosts.")
     assert not re.search(r"://(localhost:|127\.)|(s|ws)://localhost", text), "Not a private broker."
     if "amqp://localhost" in text or "amqp1://localhost" in text:
         url = request.getfixturevalue("vhost4").url
@@ -42,6 +34,10 @@ def test_a_sample_runs(text, request, tmp_path):
         text = text.replace("amqp1://localhost", url.replace("amqp:", "amqp1:"))
     if "mqtt://localhost" in text:
         text = text.replace("mqtt://localhost", request.getfixturevalue("mqtt_url"))
+    if re.search(r"postgres[\w+]*://", text):
+        address = request.getfixturevalue("pg").url.partition("://")[2]
+        text = re.sub(r"(postgres[\w+]*://)localhost/shop\b", rf"\g<1>{address}", text)
+        assert set(re.findall(r"postgres[\w+]*://([^\"?]*)", text)) == {address}, "Not private."
     runner = []
     if re.search(r"(?m)^((async )?def test_|class Test)", text):
         runner = ["-m", "pytest", "-q", "-p", "no:eventbus", "-p", "eventbus.testing._plugin"]
@@ -51,11 +47,3 @@ def test_a_sample_runs(text, request, tmp_path):
     logged = re.findall(r"Traceback .*\n(?: .*\n)+(?:\w+\.)*(\w+)", done.stderr)
     planned = re.findall(r"raise (\w+)", text) + ["ZeroDivisionError"] * ("Divider" in text)
     assert set(logged) <= set(planned), done.stderr
-
-
-def test_the_hooks_for_gunicorn_start_and_stop_a_bus_in_a_forked_worker(tmp_path):
-    (hooks,) = (sample.text for sample in SAMPLES if "def post_fork" in sample.text)
-    (tmp_path / "service.py").write_text(
-        "from eventbus import Bus\nbus, heard = Bus(), []\nbus.subscribe('a', heard.append)\n"
-    )
-    assert run(hooks + FORKING_SERVER, tmp_path).stdout == "[1] False\n"

@@ -1,6 +1,7 @@
 """The in-process transport with no actor around it, so that a test decides what happens when."""
 
 from collections import Counter, deque
+from types import SimpleNamespace
 
 from actors.messages import Acks, Delivered
 from actors.model import TOPIC, Binding, Message, Outgoing, QueueSpec
@@ -23,6 +24,7 @@ class SteppedStore:
         self.storage = storage
         self.inventory = storage.open()
         self.requests = deque()
+        self.mailbox = SimpleNamespace(append=self.requests.append, wake=lambda: None)
         self.roomy = True
 
     def has_room(self, size):
@@ -31,7 +33,10 @@ class SteppedStore:
     def claim(self, size):
         return size
 
-    def write(self, change, done, claimed=0):
+    def write(self, change, done):
+        self.requests.append(self.write_request(change, done, 0))
+
+    def write_request(self, change, done, claimed):
         def serve(fail):
             fail = fail and change.put
             if not fail:
@@ -39,7 +44,7 @@ class SteppedStore:
             if done is not None:
                 done(DISK_FULL if fail else None)
 
-        self.requests.append(serve)
+        return serve
 
     def read(self, stored_queue, after, through, limit, done):
         self.requests.append(lambda _: done(self.storage.read(stored_queue, after, through, limit)))

@@ -165,6 +165,7 @@ def test_a_connection_that_the_broker_still_holds_delays_nothing(connect, any_ur
     assert restarts(bus) == 3
 
 
+@pytest.mark.usefixtures("prompt_reconnects")
 def test_ready_is_never_true_while_deaf_after_cuts_in_mid_reconnect(
     connect, mosquitto, proxy, version
 ):
@@ -173,8 +174,7 @@ def test_ready_is_never_true_while_deaf_after_cuts_in_mid_reconnect(
     group, transient = listen(bus, "a.#", group="g"), listen(bus, "a.#")
     for number in range(8):
         before = restarts(bus)
-        link.cut_after(chance.randrange(1, 700))
-        link.cut()
+        link.cut_twice(chance.randrange(1, 700))
         wait_until(lambda before=before: restarts(bus) >= before + 4)
         wait_until(lambda: link.connections == 3 and bus.status().ready, 20, bus.status)
         send(publisher, "a.x", [number])
@@ -220,6 +220,7 @@ def test_a_transient_subscription_stays_gone_after_a_reconnect(connect, mosquitt
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("prompt_reconnects")
 def test_no_event_is_lost_through_50_cuts_and_3_restarts(connect, launch, proxy, version):
     broker = launch(Mosquitto(persistence=True, config=["max_queued_messages 0"]))
     link, got, total = proxy(broker.url), set(), 50_000
@@ -265,6 +266,7 @@ def test_reconnects_and_subscriptions_leave_nothing_behind(connect, mosquitto, p
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("prompt_reconnects")
 def test_a_thousand_reconnects_leave_nothing_behind(connect, mosquitto, proxy, caplog):
     caplog.set_level(logging.ERROR, "eventbus")  # A kept record would keep its connection.
     link, process = proxy(mosquitto.url), psutil.Process()

@@ -119,6 +119,15 @@ def test_listing_a_full_session_loses_nothing(connect, launch, filled_while):
     assert sorted(listed(bus, "g")) == held
 
 
+def test_listing_the_first_few_takes_no_room_in_the_session(connect, launch):
+    bus = connect(launch(Mosquitto(config=["max_queued_messages 30"])).url, "3.1.1")
+    bury(bus, "a", "a", range(25), "g")
+    for _ in range(6):
+        assert listed(bus, "g", 2) == [0, 1]
+    bury(bus, "a", "a", range(25, 30), "g")
+    assert listed(bus, "g") == list(range(30))
+
+
 def test_with_a_store_no_session_is_made_for_dead_letters(connect, mosquitto, version, tmp_path):
     bus = connect(mosquitto.url, version, store=tmp_path / "bus.db")
     bury(bus, "a", "a", [1], "g")
@@ -138,7 +147,7 @@ def test_asking_after_an_unknown_group_leaves_nothing_on_the_broker(connect, lau
     assert b"biling" not in saved
 
 
-@pytest.mark.parametrize(("version", "lost"), [("5", ["dead", "home"]), ("3.1.1", ["dead"])])
+@pytest.mark.parametrize("lost", [["dead", "home"], ["dead"]])
 def test_dead_letters_are_found_though_their_mark_is_gone(connect, mosquitto, version, lost):
     bus = connect(mosquitto.url, version)
     bury(bus, "a", "a", [1, 2], "g")

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import logging
 import os
 import signal
 import sys
@@ -110,3 +111,20 @@ async def async_layer(event, call_next):
         return await call_next(event)
     finally:
         layers.reset(token)
+
+
+def log(event):
+    logger = logging.getLogger("shop.orders")
+    logger.debug("debug %s", event.data)
+    logger.info("info %s", event.data, extra={"order": Order(7), "lock": threading.Lock()})
+    logger.info("%d", "not a number")
+    try:
+        raise Awkward("this", "that")
+    except Awkward:
+        logger.exception({"structured": True})
+    if event.data == "kill":
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def fail_to_set_up():
+    raise AttributeError("no settings")

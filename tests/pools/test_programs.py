@@ -1,10 +1,7 @@
 """Whole programs with worker processes."""
 
-import contextlib
 import os
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -12,34 +9,6 @@ import pytest
 from tests.support import wait_until
 
 ROOT = Path(__file__).parents[2]
-HEAD = """
-import os, sys, time
-from eventbus import Bus
-bus = Bus()
-"""
-
-
-@pytest.fixture
-def run(tmp_path):
-    with contextlib.ExitStack() as stack:
-
-        def start(program):
-            if isinstance(program, str):
-                (path := tmp_path / "program.py").write_text(HEAD + program)
-                program = path
-            process = subprocess.Popen(
-                [sys.executable, program],
-                stdout=subprocess.PIPE,
-                text=True,
-                start_new_session=True,
-                cwd=tmp_path,
-                env={**os.environ, "PYTHONPATH": str(ROOT)},
-            )
-            stack.enter_context(process)
-            stack.callback(process.kill)
-            return process
-
-        yield start
 
 
 def running(pid):

@@ -1,3 +1,4 @@
+import contextvars
 import sys
 import threading
 
@@ -47,3 +48,13 @@ def test_too_many_timed_out_threads_turn_live_false_until_they_end(release):
         assert "timed out and still run" in bus.status().message
         release.set()
         wait_until(lambda: bus.status().live and bus.status().ready, 30, bus.status)
+
+
+def test_the_threads_of_a_bus_do_not_inherit_the_context_of_whoever_starts_them():
+    # They would on a free-threaded Python, and so would take an actor for a handler.
+    who, seen = contextvars.ContextVar("who", default=None), []
+    who.set("publisher")
+    with Bus() as bus:
+        bus.subscribe("job", lambda event: None, key=lambda event: seen.append(who.get()))
+        bus.publish("job")
+    assert seen == [None]

@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from actors.model import Change, Message, Row
 from eventbus import Bus, Exchange, Full, Group, Queue, Reject, Retry, Store, StoreError
+from eventbus.storage._sqlite import SqliteStorage
 from tests.store import sample
 from tests.support import wait_until
 
@@ -232,3 +234,14 @@ def test_a_path_means_one_file_wherever_the_program_goes(path, tmp_path, monkeyp
         bus.subscribe(JOBS, lambda event: got.append(event.data))
         bus.wait_idle(30)
     assert (got, list(elsewhere.iterdir())) == ([1], [])
+
+
+def test_deleting_a_queue_forgets_its_crash_counts(store):
+    storage = SqliteStorage(Store(store))
+    storage.open()
+    storage.commit([Change(put=(("crashes:jobs", (Row(1, Message("", b"{}")),)),))])
+    storage.close()
+    with Bus(store=store) as bus:
+        bus.delete(Queue("jobs"))
+    assert storage.open().statistics == {}
+    storage.close()

@@ -127,7 +127,7 @@ def test_a_full_disk_fails_receipts_and_loses_nothing_that_was_safe(absent, tmp_
     assert filled["errors"]
     assert all("events.db" in error and "disk" in error for error in filled["errors"])
     assert not filled["ready"]
-    assert len(filled["safe"]) > 1000
+    assert len(filled["safe"]) > 100  # How many fit depends on how many share a commit.
     assert filled["safe"][-1] == -1, "it works again once there is room"
     assert handled == filled["safe"]
 

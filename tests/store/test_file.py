@@ -165,19 +165,19 @@ def test_deadlines_survive_a_restart_of_the_monotonic_clock(path, monkeypatch):
         row = Row(1, Message("t", b"", expires=now + 100), due=now + 50)
         storage.commit([Change(put=(("s", (row,)),))])
     with opened(path) as (storage, _), monkeypatch.context() as patch:
-        patch.setattr(time, "monotonic", lambda: 7.0)
+        patch.setattr("eventbus.storage._records.monotonic", lambda: 7.0)
         (row,) = read_all(storage)
     assert (row.due, row.message.expires) == pytest.approx((57, 107), abs=10)
 
 
 def test_removals_work_past_the_limit_and_give_the_space_back(path):
     with opened(path, max_bytes=8 << 20) as (storage, _):
-        assert storage.room == 8 << 20
+        assert storage.used == 0
         storage.commit(put(range(1, 40_001)))
-        assert storage.room == 0
+        assert storage.used >= 8 << 20
         for first in range(1, 40_001, 1000):
             storage.commit(remove(range(first, first + 1000)))
-        assert storage.room == 8 << 20
+        assert storage.used == 0
         assert sum(map(len, contents(path.parent).values())) < 1 << 20
 
 

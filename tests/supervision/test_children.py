@@ -2,6 +2,7 @@
 
 import random
 import sys
+import sysconfig
 import threading
 
 import pykka
@@ -284,9 +285,11 @@ def test_twenty_thousand_children_stop_without_a_scan_of_the_registry(stage, mon
     monkeypatch.setattr(
         pykka.ActorRegistry, "unregister", lambda ref: (scans.append(ref), unregister(ref))
     )
-    supervisor = stage.supervise(*(Child(str(n), Light) for n in range(20_000)))
-    wait_until(lambda: len(supervisor.started) == 20_000, 100)
+    # Free-threaded Python takes many times as long to start a thread.
+    count = 2000 if sysconfig.get_config_var("Py_GIL_DISABLED") else 20_000
+    supervisor = stage.supervise(*(Child(str(n), Light) for n in range(count)))
+    wait_until(lambda: len(supervisor.started) == count, 100)
     assert supervisor.shutdown(100)
-    assert len(supervisor.removed) == 20_000
+    assert len(supervisor.removed) == count
     assert not [ref for ref in scans if ref.actor_class is Light]
     assert not pykka.ActorRegistry.get_by_class(Light)

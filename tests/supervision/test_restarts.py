@@ -1,3 +1,4 @@
+import math
 import random
 import sys
 import time
@@ -154,6 +155,20 @@ def test_setbacks_spend_no_budget_and_their_count_ends_with_a_start(stage):
     supervisor.child("a").tell(Setback())
     stage.expect("-a -a -a +a -a +a")
     assert counts == [1, 2, 3, 1]
+
+
+def test_the_backoff_grows_with_short_runs_until_one_has_lasted(stage, monkeypatch):
+    def end_a_run(error):
+        before = len(counts)
+        wait_until(lambda: supervisor.child("a"), PATIENCE).tell(error)
+        wait_until(lambda: len(counts) > before, PATIENCE)
+
+    counts = []
+    supervisor = stage.supervise(stage.child("a", backoff=recording(counts)))
+    for lasted in [math.inf] * 7 + [0, math.inf]:
+        monkeypatch.setattr("actors.supervision._supervisor._LASTED", lasted)
+        end_a_run(Setback())
+    assert counts == [1, 1, 1, 1, 2, 3, 4, 1, 1]
 
 
 def test_a_setback_may_bring_its_own_backoff(stage):

@@ -11,6 +11,8 @@ from pathlib import Path
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "eventbus-tests"
 APT_INSTALL = Path(__file__).with_name("apt-install")
+AEDES = "1.2.0"
+POSTGRES_BIN = "EVENTBUS_TEST_POSTGRES_BIN"
 
 
 class MissingBroker(Exception):
@@ -42,11 +44,47 @@ def mosquitto(program: str = "mosquitto") -> Path:
     return _from_debian(package, lambda: _file(shutil.which(program, path=path)))
 
 
+def nats() -> Path:
+    path = os.pathsep.join([*os.get_exec_path(), "/usr/sbin"])
+    return _from_debian("nats-server", lambda: _file(shutil.which("nats-server", path=path)))
+
+
+def aedes() -> Path:
+    """The folder whose `node_modules` has aedes. It is outside the repository."""
+    prefix = CACHE / f"aedes-{AEDES}"
+    command = ("npm", "install", "--no-save", "--ignore-scripts", "--prefix", str(prefix))
+    _require(
+        lambda: _file(prefix / "node_modules/.package-lock.json"),  # npm writes this one last.
+        (*command, f"aedes@{AEDES}"),
+        f"aedes is missing. Install Node.js 20 or later, then: {' '.join(command)} aedes@{AEDES}",
+    )
+    return prefix
+
+
 def proton_broker() -> Path:
     return _from_debian(
         "libqpid-proton11-dev-examples",
         lambda: _file("/usr/share/proton/examples/python/broker.py"),
     )
+
+
+def postgres() -> Path:
+    """The folder of `postgres`, `initdb` and `psql`: the one in the environment, or Debian's."""
+    if folder := os.environ.get(POSTGRES_BIN):
+        if not _file(Path(folder, "initdb")):
+            # Not a MissingBroker: a run that asked for this build must not pass by skipping.
+            raise ValueError(f"{POSTGRES_BIN} must name a folder with initdb, not {folder!r}.")
+        return Path(folder).absolute()
+
+    def oldest() -> Path | None:
+        return min(Path("/usr/lib/postgresql").glob("[1-9][0-9]/bin/initdb"), default=None)
+
+    return _from_debian("postgresql", oldest).parent
+
+
+def pgbouncer() -> Path:
+    path = os.pathsep.join([*os.get_exec_path(), "/usr/sbin"])
+    return _from_debian("pgbouncer", lambda: _file(shutil.which("pgbouncer", path=path)))
 
 
 def jq() -> Path:
@@ -100,7 +138,11 @@ def main() -> None:
         lambda: rabbitmq(4),
         mosquitto,
         lambda: mosquitto("mosquitto_pub"),
+        nats,
+        aedes,
         proton_broker,
+        postgres,
+        pgbouncer,
         jq,
     ):
         try:

@@ -17,6 +17,7 @@ class Mosquitto(Server):
     "autosave_on_changes true" to `config` for them to survive `kill`. `users` maps names to
     passwords and shuts out anonymous clients. `acl` is the text of an ACL file. `tls` adds a TLS
     listener, `websockets` a WebSocket one, and the two together a secure WebSocket one as well.
+    The lines in `listener` follow each of them.
     """
 
     def __init__(
@@ -29,6 +30,7 @@ class Mosquitto(Server):
         require_client_cert: bool = False,
         websockets: bool = False,
         config: Sequence[str] = (),
+        listener: Sequence[str] = (),
     ) -> None:
         self._program = install.mosquitto()
         super().__init__()
@@ -48,7 +50,7 @@ class Mosquitto(Server):
         if acl is not None:
             lines.append(f"acl_file {self._write('acl', acl)}")
         for port in self._ports:
-            lines.append(f"listener {port} {self.host}")
+            lines += [f"listener {port} {self.host}", *listener]
             if port in (self.ws_port, self.wss_port):
                 lines += ["protocol websockets", "socket_domain ipv4"]
             if port in (self.tls_port, self.wss_port):

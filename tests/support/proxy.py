@@ -96,6 +96,15 @@ class Proxy:
 
         self._call(arm)
 
+    def cut_twice(self, count: int) -> None:
+        """Cut now, and again once `count` bytes of the new links are forwarded."""
+
+        def cut() -> None:
+            self._cut()
+            self._budget, self._budget_direction = count, "both"
+
+        self._call(cut)
+
     def refuse(self) -> None:
         """Refuse new connections. Open ones go on: follow with `cut` for an outage."""
         self._call(self._stop_listening)

@@ -51,7 +51,7 @@ class RabbitMQ(Server):
     """One node of RabbitMQ 3 (Debian's) or 4 (conda-forge's), with the user guest:guest.
 
     `tls` adds a TLS listener. `plugins` takes names such as "mqtt" and "shovel". `config` holds
-    extra lines of rabbitmq.conf, which override ours.
+    extra lines of rabbitmq.conf, which override ours. `advanced` is advanced.config's text.
     """
 
     def __init__(
@@ -62,6 +62,7 @@ class RabbitMQ(Server):
         require_client_cert: bool = False,
         plugins: Sequence[str] = (),
         config: Sequence[str] = (),
+        advanced: str = "[].",
         sibling_of: "RabbitMQ | None" = None,
     ) -> None:
         self._script = install.rabbitmq(version)
@@ -85,6 +86,7 @@ class RabbitMQ(Server):
         (self.folder / ".erlang.cookie").chmod(0o400)
 
         self._write("enabled_plugins", f"[{','.join(plugins)}].")
+        self._write("advanced.config", advanced)
         self._settings: dict[str, str] = {}
         self.configure(*self._own_config(tls, require_client_cert), *config)
         self.env = self._environment()
@@ -339,6 +341,19 @@ class VirtualHost:
     def delete_exchange(self, name: str) -> None:
         resource = self._resource("exchange", name)
         self.broker.eval(f'ok = rabbit_exchange:delete({resource}, false, <<"tests">>)')
+
+    def set_policy(self, pattern: str, definition: Mapping[str, Any]) -> None:
+        """Set the one policy for the queues whose names match."""
+        policy = {"vhost": self.name, "name": "policy", "apply-to": "queues", "priority": 0}
+        self.broker.import_definitions(
+            {"policies": [policy | {"pattern": pattern, "definition": definition}]}
+        )
+
+    def set_default_queue_type(self, kind: str) -> None:
+        metadata = f"#{{default_queue_type => {_binary(kind)}}}"
+        self.broker.eval(
+            f'ok = rabbit_vhost:update_metadata({self._name}, {metadata}, <<"tests">>)'
+        )
 
     def grant(self, user: str, configure: str = ".*", write: str = ".*", read: str = ".*") -> None:
         self.broker.eval(_grant(user, self.name, configure, write, read))

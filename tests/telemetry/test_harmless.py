@@ -140,6 +140,7 @@ def test_100_000_unsettled_deliveries_are_forgotten_after_the_timeout(monkeypatc
 
 def test_a_running_bus_keeps_nothing_for_tracing_of_what_is_never_settled(otel):
     def kept():
+        gc.collect()  # Without the GIL, what an idle thread has made is freed only by a collection.
         return sum(type(one) is DeliveryRecord and one.topic == "never" for one in gc.get_objects())
 
     counts = []
@@ -164,6 +165,7 @@ def test_100_000_deliveries_that_a_bus_never_settles_leave_nothing_for_tracing(c
             self.ended += span.name == "many deliver"
 
     def kept():
+        gc.collect()  # Without the GIL, what an idle thread has made is freed only by a collection.
         return sum(type(one) is DeliveryRecord and one.topic == "many" for one in gc.get_objects())
 
     provider = TracerProvider(shutdown_on_exit=False)

@@ -12,7 +12,7 @@ import pydantic
 import pytest
 
 from eventbus import Batch, Bus, ConfigError, Event
-from eventbus._executors.decode import data_type
+from eventbus._executors.annotations import parameter_of
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -101,7 +101,7 @@ class Service:
     ],
 )
 def test_the_type_is_found_in_every_kind_of_callable(handler):
-    assert data_type(handler, batch=False) is Order
+    assert parameter_of(handler, batch=False).data_type is Order
 
 
 def bare(event: Event): ...
@@ -114,7 +114,7 @@ def hidden(event: Hidden): ...
     "handler", [bare, anything, generic, hidden, print, [].append, Mock(), lambda event: None]
 )
 def test_other_handlers_get_plain_data(handler):
-    assert data_type(handler, batch=False) is None
+    assert parameter_of(handler, batch=False).data_type is None
 
 
 def test_event_and_sequence_may_be_imported_for_type_checkers_only():
@@ -122,8 +122,8 @@ def test_event_and_sequence_may_be_imported_for_type_checkers_only():
 
     module = {"Order": Order}
     exec("def handle(event: 'Event[Order]'): ...", module)
-    assert data_type(module["handle"], batch=False) is Order
-    assert data_type(several, batch=True) is Order
+    assert parameter_of(module["handle"], batch=False).data_type is Order
+    assert parameter_of(several, batch=True).data_type is Order
 
 
 def test_a_local_class_is_found_while_it_can_be():
@@ -135,11 +135,11 @@ def test_a_local_class_is_found_while_it_can_be():
 
         def names(event: Event[Local]): ...
 
-        assert data_type(names, batch=False) is Local
+        assert parameter_of(names, batch=False).data_type is Local
         return uses, names
 
     uses, names = make()
-    assert data_type(uses, batch=False) is uses(None)
+    assert parameter_of(uses, batch=False).data_type is uses(None)
     with pytest.raises(ConfigError, match=r"names takes Event\[Local\].*module level"):
         Bus().subscribe("a", names)
 

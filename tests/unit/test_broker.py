@@ -294,5 +294,8 @@ def test_only_its_own_transport_compares_against_a_scheme():
     for path in (*ROOT.glob("eventbus/**/*.py"), *ROOT.glob("actors/**/*.py")):
         package = ".".join(path.relative_to(ROOT).parts[:3])
         foreign = {name for name, one in SCHEMES.items() if one.create.__module__ != package}
+        if package.startswith("eventbus._transactions."):
+            # There these words are the vendors of the application's own connections.
+            foreign -= {name for name, one in SCHEMES.items() if one.has_transactions}
         found += [f"{path}:{line}" for line in scheme_tests(path.read_bytes(), foreign)]
     assert not found

@@ -156,7 +156,7 @@ def test_data_that_cannot_be_encoded_is_named(codec, data, complaint):
 def test_cycles_and_deep_nesting_cannot_be_encoded(codec):
     loop, deep = [], []
     loop.append(pyrsistent.m(a=loop))
-    for _ in range(100_000):
+    for _ in range(1_000_000):  # From Python 3.14 only the size of the stack limits it.
         deep = [deep]
     for data in (loop, deep):
         with pytest.raises(EncodeError, match="holds itself, or is nested too deep"):
@@ -303,7 +303,9 @@ def main():
 sys.setrecursionlimit(int(sys.argv[1]))
 resource.setrlimit(resource.RLIMIT_CPU, (10, 10))
 if sys.platform == "linux":
-    resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))
+    with open("/proc/self/statm") as sizes:  # Free-threaded Python reserves 1 GiB at its start.
+        most = int(sizes.read().split()[0]) * resource.getpagesize() + (1 << 30)
+    resource.setrlimit(resource.RLIMIT_AS, (most, most))
 threading.Thread(target=main).start()
 """
 

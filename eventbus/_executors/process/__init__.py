@@ -1,5 +1,5 @@
 """Runs a handler in worker processes, one for each Worker actor.
 
 `parent` starts a process, makes calls in it and serves its requests. `child` is the program that
-runs there. `protocol` is what goes between them.
+runs there. `protocol` is what goes between them, and `logs` carries log records.
 """

@@ -16,20 +16,24 @@ import sys
 import threading
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import cache, partial
+from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from actors import promise as promises
 from actors.messages import Decided
-from actors.model import NOWHERE, Delivery
 from actors.promise import Promise, ValuePromise
+from actors.subscription.worker import NoRoom
 from eventbus._context import HandlerContext, RelayedEvent, RelayingBus, ThisProcess, current
-from eventbus._errors import EncodeError
+from eventbus._errors import Closed, ConfigError, EncodeError
 from eventbus._event import Event
+from eventbus._executors.handlers import Composite, functions_of
+from eventbus._executors.invoke import describe
 from eventbus._executors.loop import LoopThread
 from eventbus._executors.middleware import Function, chained, is_async
-from eventbus._executors.process import protocol
+from eventbus._executors.process import logs, protocol
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -37,6 +41,7 @@ if TYPE_CHECKING:
 
 def main(calls_fd: int, requests_fd: int, lifeline: int, parent_pid: int) -> None:
     """Serve until the parent hangs up."""
+    _ignore_stop_signals()
     _tie_to_parent(lifeline)
     pipes = [protocol.Pipe(socket.socket(fileno=fd)) for fd in (calls_fd, requests_fd)]
     for fd in (calls_fd, requests_fd, lifeline):
@@ -47,10 +52,39 @@ def main(calls_fd: int, requests_fd: int, lifeline: int, parent_pid: int) -> Non
         _serve(pipes[0], Parent(pipes[1], parent_pid))
 
 
+def _ignore_stop_signals() -> None:
+    """A service manager may signal every process of a service. The parent decides when we end.
+
+    The processes that a handler starts get the usual behaviour back: `exec` resets a signal that
+    has a handler, and a fork is reset here.
+    """
+    usual: dict[int, Any] = {
+        signal.SIGINT: signal.default_int_handler,
+        signal.SIGTERM: signal.SIG_DFL,
+    }
+    forking = threading.local()
+
+    def ignore(*_: object) -> None:
+        pass
+
+    def block() -> None:  # Or a signal that is sent straight after the fork would be ignored.
+        forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, usual)
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, forking.mask)
+
+    def reset() -> None:
+        for number, handler in usual.items():
+            if signal.getsignal(number) is ignore:
+                signal.signal(number, handler)
+        unblock()
+
+    for number in usual:
+        signal.signal(number, ignore)
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=reset)
+
+
 def _tie_to_parent(lifeline: int) -> None:
-    # A service manager may signal every process of a service. The parent decides when we end.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: None)
     if sys.platform == "linux":
         # The kernel kills our group when the pipe closes, even if a handler never frees the GIL.
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
@@ -62,23 +96,28 @@ def _serve(pipe: protocol.Pipe, parent: Parent) -> None:
     setup = protocol.unpack(pipe.receive())
     sys.argv, loader, context = setup.argv, Loader(setup), parent.context
     ThisProcess.is_worker = True
+    records = logs.RecordSender(setup.logging, parent.log)
     try:
-        handler, *middleware = loader.load(setup.callables)
-        chain = as_plain(handler, middleware)
+        parent.listen()
+        chain = _load(loader, setup)
     except BaseException as error:
-        pipe.send(protocol.pack(protocol.Thrown.of(error)))
+        pipe.send(protocol.pack(error if isinstance(error, NoRoom) else protocol.Thrown.of(error)))
         return
     current.set(context)
+    parent.copy_bus = cache(partial(_copy_of_bus, loader, setup.bus))
     ThisProcess.parent = parent
     pipe.send(protocol.pack(None))
     while True:
         frame = pipe.receive()
         pipe.send(b"")
         try:
-            answer = _call(chain, loader.load(frame), parent, batch=setup.batch)
+            request = loader.load(frame)
+            if request.logging is not None:
+                records.follow(request.logging)
+            answer = _call(chain, request, parent, setup)
         except BaseException as error:
             answer = protocol.pack(protocol.Thrown.of(error))
-        context.calling = ()
+        context.calling, request = (), None
         context.receipts.clear()
         for stream in (sys.stdout, sys.stderr):  # Or a later kill would lose what was printed.
             with contextlib.suppress(Exception):
@@ -86,13 +125,46 @@ def _serve(pipe: protocol.Pipe, parent: Parent) -> None:
         pipe.send(answer)
 
 
+def _load(loader: Loader, setup: protocol.Setup) -> Function:
+    """Call the initializer, import the handler, and start the threads that its calls will need."""
+    if (initializer := loader.load(setup.initializer)) is not None:
+        try:
+            with _importing_handler():
+                _completed(lambda _: initializer(), None)
+        except NoRoom:
+            raise
+        except BaseException as error:
+            raise RuntimeError(f"The initializer raised {describe(error)}") from error
+    handler, *middleware = loader.load(setup.callables)
+    layers = functions_of(handler, middleware)
+    if any(map(is_async, layers)):
+        _loop()
+    if any(map(is_async, layers[1:])) and not all(map(is_async, layers)):
+        try:
+            _completed(partial(_awaited, id), None)  # The loop keeps that thread for plain layers.
+        except RuntimeError as error:
+            raise NoRoom(str(error)) from None
+    return as_plain(handler, middleware)
+
+
+def _copy_of_bus(loader: Loader, copier: bytes | str) -> object:
+    if isinstance(copier, str):
+        raise ConfigError(
+            f"current_bus() needs the bus's codec in the worker process, and it cannot be pickled "
+            f"({copier}). {protocol.FIX}"
+        )
+    return loader.load(copier)()
+
+
 def _call(
-    chain: Callable[[Any], object], call: protocol.CallRequest, parent: Parent, *, batch: bool
+    chain: Callable[[Any], object],
+    call: protocol.CallRequest,
+    parent: Parent,
+    setup: protocol.Setup,
 ) -> bytes:
-    events = [
-        Event(topic, data, Delivery(NOWHERE, 0, message, redelivered, retained), serial, parent)
-        for topic, data, message, redelivered, retained, serial in call.events
-    ]
+    events, batch = [], setup.batch
+    for topic, data, delivery, serial, readings in call.events:
+        events.append(Event(topic, data, delivery, serial, parent, setup.subscription, readings))
     parent.context.calling = tuple(event._serial for event in events)
     with _traced(call.carrier):
         value = chain(events if batch else events[0])
@@ -123,6 +195,8 @@ def as_plain(handler: Function, middleware: Sequence[Callable[..., Any]]) -> Fun
     """A handler and its middleware as one plain function. Each layer gets a `call_next` of its
     kind.
     """
+    if isinstance(handler, Composite):
+        handler = handler.blocking(as_plain, partial(_completed, lambda value: value))
     for layer in reversed(middleware):
         if is_async(layer):
             handler = partial(_through_async, layer, partial(_awaited, handler))
@@ -176,34 +250,56 @@ def _loop() -> AbstractEventLoop:
 
 
 class Parent:
-    """The parent, as the worker sees it: it takes publishes and settlements from any thread.
+    """The parent, as the worker sees it: any thread may have it publish, settle or log.
 
     A request returns once the parent has acted, so their order holds.
     """
+
+    copy_bus: Callable[[], object]
 
     def __init__(self, pipe: protocol.Pipe, pid: int) -> None:
         self.context = HandlerContext(None)
         self._pipe = pipe
         self._pid = pid
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._numbers = itertools.count()
-        self._asked: dict[int, ValuePromise[Exception | None]] = {}
+        self._asked: dict[int, ValuePromise[protocol.Answer]] = {}
         self._pending: dict[int, Promise] = {}
         self._relayed: WeakKeyDictionary[Promise, int] = WeakKeyDictionary()
         self._names: WeakKeyDictionary[RelayingBus, protocol.BusName] = WeakKeyDictionary()
-        threading.Thread(target=self._listen, name="Parent", daemon=True).start()
+        self._listener = threading.Thread(target=self._listen, name="Parent", daemon=True)
+        self._sender: threading.Thread | None = None
+        self._own_pid = os.getpid()
+
+    def listen(self) -> None:
+        """Start taking its answers. Raises `NoRoom`."""
+        try:
+            self._listener.start()
+        except RuntimeError as error:
+            raise NoRoom(str(error)) from None
+
+    def log(self, request: protocol.LogRequest) -> bool:
+        """Have the parent handle a record. Returns False where it cannot be asked."""
+        # A signal handler or a finaliser may log on a thread that the answer depends on.
+        needed = threading.current_thread() in (self._listener, self._sender)
+        if needed or sys.is_finalizing() or not self._listener.is_alive():
+            return False
+        self._ask(next(self._numbers), request)
+        return True
 
     def publish(self, bus: RelayingBus, event: RelayedEvent, receipt: Promise) -> None:
         """Have the parent publish an event, as `ParentProcess.publish` says."""
-        if bus not in self._names:
-            self._names[bus] = protocol.name_of(bus)
         number = self._relayed[receipt] = next(self._numbers)
         self._pending[number] = receipt
         try:
-            self._ask(number, protocol.PublishRequest(self._names[bus], event))
+            self._ask(number, protocol.PublishRequest(self._name_of(bus), event))
         except BaseException:
             self._pending.pop(number, None)
             raise
+
+    def cancel(self, bus: RelayingBus, id: str) -> bool:
+        """Have the parent cancel delayed events."""
+        return self._ask(next(self._numbers), protocol.CancelRequest(self._name_of(bus), id))
 
     def decide(self, decision: Decided) -> None:
         """Have the parent settle an event."""
@@ -220,25 +316,37 @@ class Parent:
                 numbers.append(number)
         return tuple(numbers)
 
-    def _ask(self, number: int, request: protocol.PublishRequest | protocol.SettleRequest) -> None:
+    def _name_of(self, bus: RelayingBus) -> protocol.BusName:
+        if bus not in self._names:
+            self._names[bus] = protocol.name_of(bus)
+        return self._names[bus]
+
+    def _ask(self, number: int, request: object) -> bool:
+        if os.getpid() != self._own_pid:
+            raise Closed("A fork of a worker process cannot use the bus. Do that in the handler.")
         try:
             frame = number.to_bytes(8) + protocol.pack(request)
         except Exception as error:
             raise EncodeError(f"The data cannot be pickled for the parent: {error}") from error
         answer = self._asked[number] = ValuePromise()
         with self._lock:
-            self._pipe.send(frame)
+            self._sender = threading.current_thread()
+            try:
+                self._pipe.send(frame)
+            finally:
+                self._sender = None
         promises.wait(answer, None)
-        if answer.value is not None:
-            raise answer.value
+        if answer.value.error is not None:
+            raise answer.value.error
+        return answer.value.cancelled
 
     def _listen(self) -> None:
         # A fork of the parent may keep the pipes open after the parent has gone.
         with contextlib.suppress(EOFError):
             while os.getppid() == self._pid:
                 match protocol.unpack(self._pipe.receive()) if self._pipe.wait(1) else None:
-                    case protocol.Answer(number, error):
-                        self._asked.pop(number).fulfil(error)
+                    case protocol.Answer(number) as answer:
+                        self._asked.pop(number).fulfil(answer)
                     case protocol.Resolved(number, failure):
                         promises.resolve(self._pending.pop(number, Promise()), failure or True)
         os.killpg(0, signal.SIGKILL)
@@ -286,6 +394,9 @@ class _FromParent(pickle.Unpickler):
 def _execute(names: Sequence[str], path: str, package: str | None) -> None:
     module = ModuleType(names[0])
     module.__file__, module.__package__ = path, package
+    if package and (stem := Path(path).stem) not in ("__main__", "__init__"):
+        # `multiprocessing` imports it by this name, so that its relative imports work.
+        module.__spec__ = ModuleSpec(f"{package}.{stem}", None, origin=path)
     sys.modules.update(dict.fromkeys(names, module))
     with open(path, "rb") as source:
         code = compile(source.read(), path, "exec", dont_inherit=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import logging
+import errno
 import os
 import signal
 import socket
@@ -12,27 +12,27 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from queue import SimpleQueue
-from time import monotonic
 from typing import Any
 
 from actors import promise as promises
 from actors.messages import Decided, Raised
 from actors.model import DeadLetterCause
 from actors.subscription.control import Lease, SubscriptionControl
-from actors.subscription.worker import Runner
-from actors.supervision._threads import Thread
+from actors.subscription.worker import NoRoom, Runner
+from actors.supervision._clock import monotonic
+from actors.supervision._threads import Thread, simple_queue
 from eventbus._context import HandlerContext, RelayingBus, current
-from eventbus._errors import BusError, Closed, EncodeError, Full, Reject
+from eventbus._errors import BusError, EncodeError
 from eventbus._event import Receipt
-from eventbus._executors.invoke import Call, Invoker, describe
-from eventbus._executors.process import protocol
+from eventbus._executors.invoke import Call, Invoker, caught, describe
+from eventbus._executors.process import logs, protocol
 from eventbus._executors.process.protocol import FIX
 
-log = logging.getLogger("eventbus")
-
+_SLOW_START = 8.0
 _LONGEST_START = 120.0
 _GRACE = 1.5
 _MOST_FALSE_STARTS = 3
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM)
 
 
 class _Unstartable(Exception):
@@ -60,7 +60,9 @@ class ProcessRunner(Runner):
         self._bus = bus
         self._context = HandlerContext(control)
         self._server: RequestServer | None = None
+        self._log_settings = logs.SettingsWatcher()
         self._aborted = False
+        self._starting_since: float | None = None
 
     def run(self, lease: Lease) -> None:
         current.set(self._context)
@@ -76,11 +78,13 @@ class ProcessRunner(Runner):
             except _NotBegun:
                 how = self._end_child()
                 if (false_starts := false_starts + 1) == _MOST_FALSE_STARTS:
-                    self._fail_unstarted(lease, f"It {how}, {false_starts} times in a row.")
+                    self._fail_unstarted(
+                        lease, _Unstartable(f"It {how}, {false_starts} times in a row.")
+                    )
                     return
             except _Unstartable as error:
                 self._end_child()
-                self._fail_unstarted(lease, str(error), *getattr(error, "__notes__", ()))
+                self._fail_unstarted(lease, error)
         if self._aborted:
             self._end_child()
 
@@ -90,6 +94,11 @@ class ProcessRunner(Runner):
             server.process.kill()
         return True
 
+    def obstacle(self) -> str | None:
+        if (since := self._starting_since) is not None and monotonic() - since > _SLOW_START:
+            return "A worker process is still in its initializer, or still imports the handler."
+        return None
+
     def close(self) -> None:
         self._end_child(_GRACE)
 
@@ -98,12 +107,16 @@ class ProcessRunner(Runner):
         try:
             process = ChildProcess()
         except OSError as error:
+            if error.errno in _SHORTAGES:
+                raise NoRoom(str(error)) from None
             raise _Unstartable(describe(error)) from None
         self._server = server = RequestServer(process, self._control, self._context, self._bus)
         try:
-            setup = protocol.setup_for(self._callables, batch=self._invoker.batch)
+            log_settings = self._log_settings.read()
+            setup = protocol.setup_for(self._callables, self._invoker, self._bus, log_settings)
         except Exception as error:
             raise _Unstartable(f"{describe(error)}. Give it a name of its own. {FIX}") from None
+        self._starting_since = monotonic()
         try:
             process.calls.send(protocol.pack(setup))
             while not process.calls.wait(0.1):
@@ -111,11 +124,18 @@ class ProcessRunner(Runner):
                     raise _NotBegun
                 if monotonic() > deadline:
                     raise _Unstartable(f"Importing the handler took over {_LONGEST_START:g} s.")
-            thrown: protocol.Thrown | None = protocol.unpack(process.calls.receive())
+            thrown: protocol.Thrown | NoRoom | None = protocol.unpack(process.calls.receive())
         except EOFError:
             raise _NotBegun from None
+        finally:
+            self._starting_since = None
+        if isinstance(thrown, NoRoom):
+            self._end_child()
+            raise thrown
         if thrown is not None:
             hint = f". Is the handler importable? {FIX}" if thrown.is_a(AttributeError) else ""
+            if not hint and self._invoker.options.initializer is None:
+                hint = " If its module needs setting up first, give subscribe an initializer."
             failure = _Unstartable(f"{thrown.lineage[0][1]}: {thrown.text}{hint}")
             failure.add_note(thrown.trace)
             raise failure
@@ -126,22 +146,23 @@ class ProcessRunner(Runner):
         server, self._server = self._server, None
         return "ended" if server is None else _describe_exit(server.close(grace))
 
-    def _fail_unstarted(self, lease: Lease, why: str, trace: str = "") -> None:
+    def _fail_unstarted(self, lease: Lease, error: _Unstartable) -> None:
         if jobs := lease.take(every=self._invoker.batch):
-            text = f"The worker process could not start. {why}"
-            log.error("Subscription %r: %s%s", self._invoker.name, text, trace and f"\n{trace}")
-            serials, cause = tuple(job[0] for job in jobs), DeadLetterCause("failed", text)
-            self._control.mailbox.put(Raised(serials, cause, "retry"))
+            text = f"The worker process could not start. {error}"
+            cause = DeadLetterCause("failed", text, caught=caught(error))
+            serials, counted = tuple(job[0] for job in jobs), self._invoker.counts_any_failure
+            self._control.mailbox.put(Raised(serials, cause, "retry", counted))
+            if counted:
+                lease.cut_short()
 
     def _call(self, server: RequestServer, call: Call) -> None:
         pipe, serials, options = server.process.calls, call.context.calling, self._invoker.options
+        carrier = call.observer.carrier() if call.observer else {}
+        request = protocol.CallRequest.of(call.events, carrier, self._log_settings.changed())
         try:
-            frame = protocol.pack(
-                protocol.CallRequest.of(
-                    call.events, call.observer.carrier() if call.observer else {}
-                )
-            )
+            frame = protocol.pack(request)
         except Exception as cause:
+            self._log_settings = logs.SettingsWatcher()  # The child has not been told.
             call.raised(EncodeError(f"The event cannot be pickled for a worker process: {cause}"))
             return
         server.receipts.clear()
@@ -166,36 +187,24 @@ class ProcessRunner(Runner):
             call.returned(answer.value)
         else:
             server.unsettled.difference_update(serials)
-            retryable = options.retry is not None and answer.is_a(options.retry.on)
-            call.raised(_as_exception(answer), retryable=retryable)
+            call.raised(answer.as_exception(), answer.is_a)
 
     def _died(self, call: Call, status: int) -> None:
         if self._aborted:  # A timeout has been decided already, and a stop costs no attempt.
             text = "The worker process was killed, as its call took too long."
             call.failed(DeadLetterCause("timeout", text), "requeue")
             return
-        first, text = call.events[0], f"The worker process {_describe_exit(status)}."
-        log.error(
-            "The handler of %r failed on event %r (%r, attempt %d): %s",
-            *(self._invoker.name, first.id, first.topic, first.attempt, text),
-        )
+        text = f"The worker process {_describe_exit(status)}."
         call.failed(DeadLetterCause("failed", text), "retry")
 
 
-def _as_exception(thrown: protocol.Thrown) -> BaseException:
-    """An exception with the name, the text and the traceback of the child's."""
-    base = next((kind for kind in (Reject, Full, Closed) if thrown.is_a(kind)), Exception)
-    module, name = thrown.lineage[0]
-    kind = type(name.rpartition(".")[2], (base,), {"__module__": module, "__qualname__": name})
-    error: BaseException = kind(thrown.text)
-    error.add_note(f"In the worker process:\n{thrown.trace}")
-    return error
-
-
 _PROGRAM = (
-    "import sys; ours, sys.path[:] = sys.argv[1:5], sys.argv[5:]; "
+    "import sys; sys.path[:] = sys.argv[5:6]; import actors; "
+    "ours, sys.path[:] = sys.argv[1:5], sys.argv[6:]; "
     "from eventbus._executors.process.child import main; main(*map(int, ours))"
 )
+_ACTORS_HOME = os.path.dirname(os.path.dirname(promises.__file__))
+"""Where this process found `actors`. By now its path may lead to the application's own first."""
 
 
 class ChildProcess:
@@ -218,7 +227,7 @@ class ChildProcess:
             fds.append(lifeline)
             python = [sys.executable, *["-O"] * sys.flags.optimize, "-c", _PROGRAM]
             self._child = subprocess.Popen(
-                [*python, *map(str, (*fds, os.getpid(), *sys.path))],
+                [*python, *map(str, (*fds, os.getpid(), _ACTORS_HOME, *sys.path))],
                 stdin=subprocess.DEVNULL,
                 pass_fds=fds,
                 start_new_session=True,
@@ -260,9 +269,10 @@ def _describe_exit(status: int) -> str:
 
 
 class RequestServer:
-    """Does in the parent what a worker process asks for: it publishes, and settles events.
+    """Does in the parent what a worker process asks for: it publishes, settles events and logs.
 
-    It has a thread of its own, since the process may settle an event long after its call.
+    It has threads of its own, since the process may settle an event long after its call. If they
+    cannot start, it ends the process and raises `NoRoom`.
     """
 
     def __init__(
@@ -280,10 +290,19 @@ class RequestServer:
         self._control = control
         self._context = context
         self._bus = bus
-        self._outgoing: SimpleQueue[protocol.Answer | protocol.Resolved | None] = SimpleQueue()
-        self._writer: Thread | None = None
+        self._outgoing: SimpleQueue[protocol.Answer | protocol.Resolved | None] = simple_queue()
+        # Receipts resolve on the actors' threads, which must never wait for a process.
+        self._writer = Thread(target=self._write, name="RequestServer", daemon=True)
         self._reader = Thread(target=self._serve, name="RequestServer", daemon=True)
-        self._reader.start()
+        try:
+            self._writer.start()
+            self._reader.start()
+        except RuntimeError as error:
+            self._outgoing.put(None)
+            process.reap()
+            process.calls.close()
+            process.requests.close()
+            raise NoRoom(str(error)) from None
 
     def receipts_of(self, numbers: Iterable[int]) -> tuple[Receipt, ...]:
         """The receipts of these requests, unless they were safe at once."""
@@ -311,25 +330,25 @@ class RequestServer:
             if not self._context.calling:  # Otherwise the Worker fails its call first.
                 self._give_back()
             self._outgoing.put(None)
-            if self._writer is not None:
-                self._writer.join()
+            self._writer.join()
             self.process.requests.close()
 
     def _answer(self, number: int, frame: bytes) -> None:
-        if self._writer is None:
-            # Receipts resolve on the actors' threads, which must never wait for a process.
-            self._writer = Thread(target=self._write, name="RequestServer", daemon=True)
-            self._writer.start()
         failure: BusError | None = None
+        cancelled = False
         try:
             match protocol.unpack(frame):
                 case protocol.PublishRequest(bus, event):
                     self._follow(number, protocol.find_bus(bus, self._bus).publish_relayed(event))
+                case protocol.CancelRequest(bus, id):
+                    cancelled = protocol.find_bus(bus, self._bus).cancel(id)
                 case protocol.SettleRequest(decision, publishes):
                     self._settle(decision._replace(publishes=self.receipts_of(publishes)))
+                case protocol.LogRequest() as request:
+                    logs.handle(request)
         except Exception as error:
             failure = error if isinstance(error, BusError) else BusError(describe(error))
-        self._outgoing.put(protocol.Answer(number, failure))
+        self._outgoing.put(protocol.Answer(number, failure, cancelled))
 
     def _write(self) -> None:
         with contextlib.suppress(EOFError):

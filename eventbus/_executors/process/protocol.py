@@ -20,43 +20,59 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from actors.messages import Decided
-from actors.model import Message
+from actors.model import NOWHERE, Delivery
 from actors.promise import Failure
 from eventbus._context import BusBase, RelayedEvent, RelayingBus
-from eventbus._errors import Closed
-from eventbus._event import Event
-from eventbus._executors.invoke import text_of
+from eventbus._errors import Closed, Full, Reject
+from eventbus._event import Defer, Event
+from eventbus._executors.handlers import functions_of
+from eventbus._executors.invoke import Invoker, describe, text_of
 
 CHILD_MAIN = "__mp_main__"
 """What the parent's script is called in a child, as it is under `multiprocessing`."""
 
 
+class LogSettings(NamedTuple):
+    """What a child must know of its parent's logging."""
+
+    levels: dict[str, int]
+    """The level of each logger that has one. The root's name is empty."""
+    handlers: frozenset[tuple[str, str, str]]
+    """The logger, class and destination of each handler."""
+
+
 class Setup(NamedTuple):
-    """The first message to a child, which answers with None or a `Thrown`."""
+    """The first message to a child, which answers with None, a `Thrown` or a `NoRoom`."""
 
     argv: list[str]
     files: dict[str, tuple[str, str | None]]
     """The file and package of modules that an import may not find."""
     callables: bytes
     """The handler and its middleware. Unpickling them runs the application's imports."""
+    initializer: bytes
     batch: bool
+    logging: LogSettings
+    subscription: str
+    bus: bytes | str
+    """A function that makes a copy of the bus, for `current_bus`; or why there is none."""
 
 
 class CallRequest(NamedTuple):
     """Asks for a call. The child answers with an empty frame at once, then `Done` or `Thrown`."""
 
-    events: list[tuple[str, Any, Message, bool, bool, int]]
-    """Topic, data, message, redelivered, retained and serial."""
+    events: list[tuple[str, Any, Delivery, int, Any]]
+    """Topic, data, delivery, serial, and the readings of other handlers."""
     carrier: dict[str, str]
+    logging: LogSettings | None
+    """Only if they have changed."""
 
     @classmethod
-    def of(cls, events: Sequence[Event[Any]], carrier: dict[str, str]) -> CallRequest:
+    def of(
+        cls, events: Sequence[Event[Any]], carrier: dict[str, str], logging: LogSettings | None
+    ) -> CallRequest:
         """The request to handle these events, in the trace context of `carrier`."""
-        fields = [
-            (e.topic, e.data, e._delivery.message, e.redelivered, e.retained, e._serial)
-            for e in events
-        ]
-        return cls(fields, carrier)
+        fields = [(e.topic, e.data, _portable(e._delivery), e._serial, e._readings) for e in events]
+        return cls(fields, carrier, logging)
 
 
 class Done(NamedTuple):
@@ -74,17 +90,31 @@ class Thrown(NamedTuple):
     """The module and name of its class, then of each base."""
     text: str
     trace: str
+    defers: float | None = None
+    """The seconds of a `Defer`."""
 
     @classmethod
     def of(cls, error: BaseException) -> Thrown:
         """What there is to tell about an exception."""
         trace = "".join(traceback.format_exception(error)).rstrip()
-        return cls(tuple(map(_named, type(error).__mro__)), text_of(error), trace)
+        defers = error.seconds if isinstance(error, Defer) else None
+        return cls(tuple(map(_named, type(error).__mro__)), text_of(error), trace, defers)
 
     def is_a(self, kinds: type | tuple[type, ...]) -> bool:
         """`isinstance`, by name."""
         kinds = kinds if isinstance(kinds, tuple) else (kinds,)
         return any(_named(kind) in self.lineage for kind in kinds)
+
+    def as_exception(self) -> BaseException:
+        """An exception with the name, the text and the traceback of the child's."""
+        if self.defers is not None:
+            return Defer(self.defers)
+        base = next((kind for kind in (Reject, Full, Closed) if self.is_a(kind)), Exception)
+        module, name = self.lineage[0]
+        kind = type(name.rpartition(".")[2], (base,), {"__module__": module, "__qualname__": name})
+        error: BaseException = kind(self.text)
+        error.add_note(f"In the worker process:\n{self.trace}")
+        return error
 
 
 class BusName(NamedTuple):
@@ -102,6 +132,13 @@ class PublishRequest(NamedTuple):
     event: RelayedEvent
 
 
+class CancelRequest(NamedTuple):
+    """Asks the parent to cancel delayed events."""
+
+    bus: BusName
+    id: str
+
+
 class SettleRequest(NamedTuple):
     """Asks the parent to settle an event, once these of its `PublishRequest`s are safe."""
 
@@ -109,11 +146,25 @@ class SettleRequest(NamedTuple):
     publishes: tuple[int, ...]
 
 
+class LogRequest(NamedTuple):
+    """Asks the parent to handle a log record."""
+
+    attributes: dict[str, object]
+    """Those of the record. One that is not a simple value is given as its `repr`."""
+    pickled: dict[str, bytes]
+    """The real values of those, as far as they can be pickled."""
+    thrown: Thrown | None
+    handled: bool
+    """Whether a handler that only the child has took the record too."""
+
+
 class Answer(NamedTuple):
     """The answer to the request that came with this number."""
 
     number: int
     error: Exception | None
+    cancelled: bool = False
+    """What a `CancelRequest` has returned."""
 
 
 class Resolved(NamedTuple):
@@ -193,6 +244,12 @@ def parents_name(module: str) -> str:
     return "__main__" if module == CHILD_MAIN else module
 
 
+def _portable(delivery: Delivery) -> Delivery:
+    """What a child's `Event` shows of a delivery."""
+    shown = Delivery(NOWHERE, 0, delivery.message, delivery.redelivered, None, delivery.retained)
+    return shown if delivery.envelope is None else shown._replace(envelope=delivery.envelope)
+
+
 def _named(kind: type) -> tuple[str, str]:
     return parents_name(kind.__module__), kind.__qualname__
 
@@ -221,11 +278,22 @@ def import_problems(role: str, function: Callable[..., Any]) -> list[str]:
     return [f"With processes=True the {role} {name!r} must be importable, but {why}. {FIX}"]
 
 
-def setup_for(callables: Sequence[Callable[..., Any]], *, batch: bool) -> Setup:
+def setup_for(
+    callables: Sequence[Callable[..., Any]],
+    invoker: Invoker,
+    bus: RelayingBus,
+    logging: LogSettings,
+) -> Setup:
     """What a child needs to load a handler and its middleware."""
-    names = {"__main__", *(getattr(one, "__module__", "") for one in callables)}
+    initializer, functions = invoker.options.initializer, functions_of(callables[0], callables[1:])
+    names = {"__main__", *(getattr(one, "__module__", "") for one in (*functions, initializer))}
     files = {name: file for name in names if (file := file_of(name))}
-    return Setup(sys.argv, files, pack(callables), batch)
+    try:
+        copier: bytes | str = pack(bus.copier())
+    except Exception as error:
+        copier = describe(error)
+    layers = pack(callables), pack(initializer)
+    return Setup(sys.argv, files, *layers, invoker.batch, logging, invoker.name, copier)
 
 
 def file_of(name: str) -> tuple[str, str | None] | None:

@@ -15,7 +15,9 @@ from typing import Any, TypeAlias, TypeVar
 
 import pytest
 
+from actors.supervision._clock import monotonic
 from eventbus import Broker, Bus, DeadLetter, Event, Group, Queue, Receipt, Subscription
+from eventbus._topics import parse_topic, slashed
 from eventbus.testing.conformance._features import GUARANTEES, Features
 
 T = TypeVar("T")
@@ -26,13 +28,16 @@ TIMEOUT = 30.0
 """How long anything may take. Only a failing test waits this long."""
 
 
-def until(condition: Callable[[], T], why: Callable[[], object] = str) -> T:
+def until(
+    condition: Callable[[], T], why: Callable[[], object] = str, timeout: float | None = None
+) -> T:
     """Poll `condition()` until it is true, and return its value."""
     __tracebackhide__ = True
-    deadline, pause = time.monotonic() + TIMEOUT, 0.001
+    timeout = timeout or TIMEOUT
+    deadline, pause = monotonic() + timeout, 0.001
     while not (value := condition()):
-        if time.monotonic() > deadline:
-            raise AssertionError(f"Gave up after {TIMEOUT:g} s. {why()}")
+        if monotonic() > deadline:
+            raise AssertionError(f"Gave up after {timeout:g} s. {why()}")
         time.sleep(pause)
         pause = min(pause * 1.5, 0.05)
     return value
@@ -75,7 +80,10 @@ class Rig:
     def __init__(self, suite: ConformanceBase, broker: str | Broker | None, store: object) -> None:
         self.features = suite.features or Features.of(broker, store=store is not None)
         self.word = f"conformance-{uuid.uuid4().hex[:12]}"
-        """The first word of this test's topics and names."""
+        """The first word of this test's names, and of its topics after `prefix`."""
+        prefix = suite.topic_prefix.strip().rstrip("/.")
+        self.prefix = f"{parse_topic(prefix, 'topic_prefix')}." if prefix else ""
+        """Empty, or the dotted start of every topic."""
         self._make_bus = partial(suite.make_bus, broker)
         self._provision = suite.provision
         self._store = store
@@ -128,7 +136,8 @@ class Rig:
 
     def topic(self, rest: str) -> str:
         self.need("topics", *(["wildcards"] if set(rest) & set("*#+") else []))
-        return f"{self.word}{'/' if '/' in rest else '.'}{rest}"
+        start = f"{self.prefix}{self.word}."
+        return (slashed(start) if "/" in rest else start) + rest
 
     def queue(self, name: str = "jobs", **options: Any) -> Queue:
         self.need("queues")
@@ -270,6 +279,8 @@ class ConformanceBase:
 
     features: Features | None = None
     """What the transport can do. None stands for `Features.of(broker)`."""
+    topic_prefix: str = ""
+    """Every topic that the suite uses is under this one, so that an ACL can allow them all."""
 
     def make_bus(self, broker: str | Broker | None, **options: Any) -> Bus:
         """A bus that is not started, or anything with the same blocking methods."""
@@ -277,6 +288,13 @@ class ConformanceBase:
 
     def provision(self, address: Queue | Group) -> None:
         """Make a queue or a group before a test uses it, where the bus cannot declare it."""
+
+    def cut_connections(self, broker: str | Broker | None) -> None:
+        """Break every connection that the test's buses have to `broker`, and then return.
+
+        The broker must keep its data and accept new connections. This may be called on any thread.
+        """
+        pytest.skip("Override cut_connections(broker) to have lost connections tested.")
 
     @pytest.fixture
     def store(self) -> Path | None:

@@ -130,14 +130,15 @@ class RoutingTests(ConformanceBase):
 
     def test_direct_and_topic_exchanges_route_by_key(self, rig: Rig, bus: Bus) -> None:
         rig.need("exchanges")
-        direct = rig.listen(Exchange("amq.direct", "direct", f"{rig.word}.a"))
-        topic = rig.listen(Exchange("amq.topic", "topic", f"{rig.word}.*"))
+        start = rig.prefix + rig.word
+        direct = rig.listen(Exchange("amq.direct", "direct", f"{start}.a"))
+        topic = rig.listen(Exchange("amq.topic", "topic", f"{start}.*"))
         bus.publish(rig.topic("a"), "the bus's own")
         for key in ("b.c", "b", "a"):
-            bus.publish(Exchange("amq.direct", "direct", f"{rig.word}.{key}"), f"direct {key}")
-            bus.publish(Exchange("amq.topic", "topic", f"{rig.word}.{key}"), f"topic {key}")
+            bus.publish(Exchange("amq.direct", "direct", f"{start}.{key}"), f"direct {key}")
+            bus.publish(Exchange("amq.topic", "topic", f"{start}.{key}"), f"topic {key}")
         assert (direct.wait(), topic.wait(2)) == (["direct a"], ["topic b", "topic a"])
-        assert direct.first().topic == f"{rig.word}.a"
+        assert direct.first().topic == f"{start}.a"
 
     def test_a_fanout_exchange_reaches_transient_queues_and_groups(self, rig: Rig) -> None:
         rig.need("exchanges")
@@ -194,6 +195,8 @@ class RoutingTests(ConformanceBase):
         assert [event.topic for event in slashes.events] == topics * 2
 
     def test_the_first_word_may_be_empty(self, rig: Rig, bus: Bus) -> None:
+        if rig.prefix:
+            pytest.skip("Such a topic is outside the topic_prefix.")
         inbox = rig.listen("/" + rig.topic("home/+"))
         bus.publish(rig.topic("home/door"), "without")
         bus.publish("/" + rig.topic("home/door"), "with")
@@ -208,7 +211,7 @@ class RoutingTests(ConformanceBase):
     def test_changes_of_state_are_events_that_a_hash_does_not_match(self, rig: Rig) -> None:
         rig.need("topics", "wildcards")
         bus = rig.bus = rig.new_bus()
-        changes, everything = rig.listen("$bus.#"), rig.listen("#")
+        changes, everything = rig.listen("$bus.#"), rig.listen(f"{rig.prefix}#")
         bus.start()
         bus.wait_ready(TIMEOUT)
         later = bus.subscribe(rig.topic("orders"), print)

@@ -4,11 +4,12 @@ import json
 from collections.abc import Callable
 from threading import Barrier
 from threading import Event as Gate
-from time import monotonic, sleep
+from time import sleep
 from typing import Any
 
 import pytest
 
+from actors.supervision._clock import monotonic
 from eventbus import Batch, Bus, Closed, ConfigError, Event, Exchange, Full, NotReady, Queue, Retry
 from eventbus.testing.conformance._fixtures import TIMEOUT, ConformanceBase, Inbox, Lane, Rig, fail
 

@@ -2,9 +2,9 @@
 
 import sys
 from itertools import pairwise
-from time import monotonic
 from typing import Any
 
+from actors.supervision._clock import monotonic
 from eventbus import Bus, Event, Reject, Retry
 from eventbus.testing.conformance._fixtures import TIMEOUT, ConformanceBase, Inbox, Lane, Rig, fail
 
@@ -230,6 +230,22 @@ class SettlementTests(ConformanceBase):
         )
         assert original == listed == replayed
         assert inbox.events[1].attempt == 1
+
+    def test_priority_and_type_survive_a_retry_a_dead_letter_and_a_replay(
+        self, durable: Lane
+    ) -> None:
+        durable.rig.need("properties")
+        retry = Retry(attempts=2, delay=_LONG)
+        inbox = durable.listen(lambda event: len(inbox.events) > 2 or 1 / 0, retry=retry)
+        durable.publish(7, priority=9, type="OrderPlaced")
+        inbox.wait(2)
+        events = inbox.events[:2]
+        if durable.rig.has("dead_letters"):
+            (letter,) = durable.letters()
+            durable.bus.replay(durable.name)
+            inbox.wait(3)
+            events += [letter.event, inbox.events[2]]
+        assert {(event.priority, event.type) for event in events} == {(9, "OrderPlaced")}
 
     def test_replay_reaches_that_subscription_alone(self, rig: Rig, either: Lane) -> None:
         watcher = rig.listen(either.target) if isinstance(either.target, str) else Inbox()

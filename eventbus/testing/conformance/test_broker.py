@@ -8,6 +8,8 @@ from eventbus.testing.conformance import Conformance
 
 
 class TestBroker(Conformance):
+    topic_prefix = os.environ.get("EVENTBUS_TOPIC_PREFIX", "")
+
     @pytest.fixture
     def broker(self) -> str | None:
         return os.environ.get("EVENTBUS_BROKER") or None

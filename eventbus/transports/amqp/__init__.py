@@ -6,7 +6,9 @@ This module describes the scheme and imports no library. Start reading at `_tran
 from collections.abc import Sequence
 
 from actors.ports import Transport
-from eventbus._broker import Broker, Scheme, Url
+from eventbus._broker import Broker, Scheme
+from eventbus._url import Url
+from eventbus.transports import _amqp_url
 
 _LEAST_FRAME_SIZE = 8192
 
@@ -20,7 +22,9 @@ def create(broker: Broker, bus_name: str | None) -> Transport:
 
 def _frame_size_problems(broker: Broker, urls: Sequence[Url]) -> list[str]:
     if isinstance(broker.max_frame_size, int) and broker.max_frame_size < _LEAST_FRAME_SIZE:
-        return [f"RabbitMQ refuses a max_frame_size under {_LEAST_FRAME_SIZE}. Raise it."]
+        return [
+            f"RabbitMQ refuses a max_frame_size or frame_max under {_LEAST_FRAME_SIZE}. Raise it."
+        ]
     return []
 
 
@@ -32,4 +36,9 @@ AMQP = Scheme(
     options=("exchange", "topology", "max_frame_size", "queue_type"),
     create=create,
     problems=_frame_size_problems,
+    aliases=("pyamqp", "librabbitmq", "tcp"),
+    tls_aliases=("amqp+ssl", "ssl", "tls"),
+    parameters=(*_amqp_url.PARAMETERS, "channel_max", "auth_mechanism"),
+    translate=_amqp_url.translate,
+    advice=_amqp_url.ADVICE | {"login_method": "Write auth_mechanism=."},
 )

@@ -10,30 +10,34 @@ Deleting goes through kombu's `Queue`. Dead letters do not, because kombu would 
 
 from __future__ import annotations
 
-import contextlib
-import time
-from collections.abc import Sequence
-from typing import cast
+import re
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from functools import cached_property
 
 from actors import headers as reserved_headers
-from actors.messages import ChannelHandle, Confirmed, Declined, Ended
-from actors.model import Message, Outgoing, QueueSpec, ToQueue
-from actors.ports import AdminOperation, Delete, ListDead, Outage, Refusal
-from actors.promise import Promise
-from actors.supervision import Ref, Setback
+from actors.model import Message, QueueSpec, ToDead, ToQueue, ToReply
+from actors.ports import AdminOperation, Delete, ListDead, Refusal
+from actors.supervision import Setback
+from actors.supervision._clock import monotonic
 from eventbus._broker import Broker
-from eventbus.transports._amqp_common import CLOSE_TIMEOUT, RETURNS
+from eventbus.transports._amqp_common import RETURNS
 from eventbus.transports._network import Dialer
-from eventbus.transports.amqp import _codec, _frames, _kombu
-from eventbus.transports.amqp._connection import AmqpConnection, AmqpSession, Listener
+from eventbus.transports.amqp import _blocking, _codec, _frames, _kombu
+from eventbus.transports.amqp._connection import AmqpConnection, Listener
 from eventbus.transports.amqp._frames import CloseReason
-from eventbus.transports.amqp._publisher import AmqpPublisher
-from eventbus.transports.amqp._topology import Topology, dead_name, retry_names
+from eventbus.transports.amqp._topology import Topology, crash_queue, dead_name, retry_names
 
-_BATCH = 50
-# A quorum queue's client reorders its commands once 32 of them are unanswered.
+# A quorum queue's client holds back its commands once 32 of them are unanswered. It then reorders
+# them, or drops them if the channel closes.
+_BATCH = 30
 _REQUEUES_AT_ONCE = 16
 _MOST_POLLS = 200
+_QUIET, _MOST_QUIET_WAITS = 0.25, 12
+_MOST_COPIED = 2000
+"""To keep their order, a listing copies all the letters of a queue that has no more than these."""
+_DOWN = re.compile("home node|process is stopped|has crashed|failed to perform")
+"""RabbitMQ's words for a queue that is down, to which it gives the reply code of a missing one."""
 
 
 def perform(
@@ -43,66 +47,111 @@ def perform(
     spec = operation.queue
     if isinstance(operation, Delete):
         queues = [spec.name, dead_name(spec.name)] if spec.owned else [spec.name]
-        # A user's rights may name only the retry queues that are in use.
-        _kombu.delete_queues(broker, name, queues, retry_names(spec.name) if spec.owned else [])
+        # A user's rights may name only those of these that are in use.
+        others = [*retry_names(spec.name), crash_queue(spec).name] if spec.owned else []
+        _kombu.delete_queues(broker, name, queues, others)
         return 0
-    connection = AmqpConnection(_kombu.connect(broker, Dialer(broker), name), _raise_if_blocked)
-    try:
-        letters = _DeadLetterQueue(connection, spec.name)
+    with ExitStack() as stack:
+
+        def connect() -> AmqpConnection:
+            connection = _blocking.connect(broker, Dialer(broker), name)
+            stack.callback(_blocking.disconnect, connection)
+            return connection
+
+        connection = connect()
+        spec = spec._replace(owned=False)  # Only its name may be known, so nothing is declared.
+        letters = _DeadLetterQueue(connection, spec.name, _Copier(connect, topology, spec))
         if isinstance(operation, ListDead):
             return letters.peek(operation.limit)
-        replayer = _Replayer(connection, topology, spec) if operation.action == "replay" else None
-        return letters.remove(operation.ids, replayer)
-    finally:
-        with contextlib.closing(connection), contextlib.suppress(Setback):
-            connection.close_gracefully(time.monotonic() + CLOSE_TIMEOUT)
+        if operation.action == "discard":
+            return letters.remove(operation.ids, lambda _: {})
+        publisher = _blocking.BlockingPublisher(connection, topology, connection.wait_for)
+        return letters.remove(
+            operation.ids,
+            lambda chosen: publisher.send(ToQueue(spec), [*map(reserved_headers.replayed, chosen)]),
+        )
 
 
-def _raise_if_blocked(why: str | None) -> None:
-    if why:
-        raise Outage(why)
+class _Copier:
+    """Publishes dead letters to the back of their queue, if the broker lets it.
+
+    It has a connection of its own, so that an alarm does not stop the reading.
+    """
+
+    def __init__(
+        self, connect: Callable[[], AmqpConnection], topology: Topology, spec: QueueSpec
+    ) -> None:
+        self._connect, self._topology, self._target = connect, topology, ToDead(spec)
+
+    @cached_property
+    def publisher(self) -> _blocking.BlockingPublisher | None:
+        """None under an alarm, or without the right to write."""
+        with suppress(Setback):
+            connection = self._connect()
+            publisher = _blocking.BlockingPublisher(connection, self._topology, connection.wait_for)
+            # A letter that met an alarm would arrive later, as a duplicate. This goes nowhere.
+            if not publisher.send(ToReply(""), [Message("", b"", persist=False)]):
+                return publisher
+        return None
+
+    def copy(self, letters: dict[int, Message]) -> list[int]:
+        """Return the tags of the letters whose copy is confirmed."""
+        if self.publisher is None:
+            return []
+        failures = self.publisher.send(self._target, list(letters.values()))
+        return [tag for index, tag in enumerate(letters) if index not in failures]
 
 
 class _DeadLetterQueue(Listener):
     """Goes once through the dead letters that a group has now.
 
     After a failure, those that were not acked go back when the connection ends.
+
+    A quorum queue counts each requeue, and a `delivery-limit` policy, which no client can see, then
+    drops the letter. So from the first letter that was requeued before, those that are to stay are
+    replaced by copies.
     """
 
-    def __init__(self, connection: AmqpConnection, group: str) -> None:
-        self._connection, self._group = connection, group
+    def __init__(self, connection: AmqpConnection, group: str, copier: _Copier) -> None:
+        self._connection, self._group, self._copier = connection, group, copier
+        self._copying = False
         self._name = dead_name(group)
         self._fetched: dict[int, Message] = {}
         self._held: dict[int, None] = {}
         """The tags that are not acked, in order."""
         self._last_was_requeued = False
         self._found = 0
-        if (channel := connection.open(self)) is None:
-            raise Refusal("The broker allows too few channels. Raise its channel_max.")
-        self._channel = channel
+        self._channel = _blocking.open_channel(connection, self)
         self._left = self._found = self._count()
 
     def peek(self, limit: int) -> list[Message]:
         """Return the oldest letters, and leave all in their order."""
         found: list[Message] = []
         # A quorum queue puts what is requeued behind what was requeued earlier: fetch all of that.
-        while self._left and (len(found) < limit or self._last_was_requeued):
+        while self._left and (len(found) < limit or self._last_was_requeued or self._copies_all()):
             wanted = limit - len(found)
-            found += list(self._fetch(wanted or _BATCH).values())[:wanted]
+            was_copying, letters = self._copying, self._fetch(wanted or _BATCH)
+            if not was_copying and self._copies_all():
+                self._wait_for_quiet()
+            found += list(letters.values())[:wanted]
+            self._keep(letters)
         self._requeue_held()
         return found
 
-    def remove(self, ids: frozenset[str] | None, replayer: _Replayer | None) -> int:
-        """Ack the letters with these ids, or all; with a replayer, once each copy is confirmed."""
+    def remove(
+        self, ids: frozenset[str] | None, send: Callable[[list[Message]], dict[int, str]]
+    ) -> int:
+        """Ack the letters with these ids, or all, but for those that `send` says have failed."""
         removed = 0
         while self._left:
             letters = self._fetch(_BATCH)
             chosen = {tag: one for tag, one in letters.items() if ids is None or one.id in ids}
-            failures = replayer.send(list(chosen.values())) if replayer else {}
+            failures = send(list(chosen.values()))
             for index, tag in enumerate(chosen):
                 if index not in failures:
                     self._ack(tag)
                     removed += 1
+            self._keep({tag: one for tag, one in letters.items() if tag in self._held})
             if failures:
                 why = next(iter(failures.values()))
                 raise Refusal(f"Replay stopped after {removed} events. {why}")
@@ -110,9 +159,10 @@ class _DeadLetterQueue(Listener):
         return removed
 
     def on_content(self, method: bytes, properties: bytes, body: bytes) -> None:
-        _, tag, _, key = _codec.envelope(method)
+        _, tag, _, _, key = _codec.envelope(method)
         message, headers, cause = _codec.parse(key, properties, body)
         self._last_was_requeued = bool(headers.get(RETURNS))
+        self._copying |= self._last_was_requeued
         self._held[tag] = None
         if letter := _codec.dead_letter(message, headers, cause, self._group):
             self._fetched[tag] = letter
@@ -120,8 +170,8 @@ class _DeadLetterQueue(Listener):
             self._ack(tag)  # It merely expired.
 
     def on_closed(self, reason: CloseReason | None) -> None:
-        # A missing queue holds no letters. Its reply code is that of a queue whose node is down.
-        if reason and (self._found or "no queue" not in reason.text):
+        # A missing queue holds no letters.
+        if reason and (self._found or not reason.is_not_found() or _DOWN.search(reason.text)):
             raise Refusal(f"The broker refused it: {reason.text}")
 
     def _fetch(self, most: int) -> dict[int, Message]:
@@ -132,6 +182,23 @@ class _DeadLetterQueue(Listener):
         self._connection.wait_for(lambda: len(replies) == count)
         self._left = self._left - count if replies[-1][:4] == _frames.GET_OK else 0
         return self._fetched
+
+    def _copies_all(self) -> bool:
+        return self._copying and self._found <= _MOST_COPIED and bool(self._copier.publisher)
+
+    def _wait_for_quiet(self) -> None:
+        """Let a burst of new letters end and include it, or it would land among the copies."""
+        for _ in range(_MOST_QUIET_WAITS):
+            self._connection.run_until(lambda: False, monotonic() + _QUIET)
+            before, self._left = self._left, self._count()
+            if self._left == before:
+                return
+
+    def _keep(self, letters: dict[int, Message]) -> None:
+        """Replace these by copies if that is due. Those that are still held are requeued later."""
+        if self._copying and letters:
+            for tag in self._copier.copy(letters):
+                self._ack(tag)
 
     def _ack(self, tag: int) -> None:
         del self._held[tag]
@@ -155,33 +222,3 @@ class _DeadLetterQueue(Listener):
         replies = self._channel.call([_frames.find_queue(self._name)])
         self._connection.wait_for(lambda: replies or self._channel.closing)
         return _frames.ready_count(replies)
-
-
-class _Replayer:
-    """Publishes dead letters to their queue. It never declares that: only its name may be known."""
-
-    def __init__(self, connection: AmqpConnection, topology: Topology, spec: QueueSpec) -> None:
-        self._connection = connection
-        self._target = ToQueue(spec._replace(owned=False))
-        self._outcomes: dict[int, str | None] = {}
-        session = AmqpSession(connection, topology, lambda _: None)
-        # No Channel actor takes the confirms here, so this object stands in for its reference.
-        self._publisher = AmqpPublisher(session, ChannelHandle("", None, cast("Ref", self)))
-        self._publisher.open_channel()
-
-    def send(self, letters: list[Message]) -> dict[int, str]:
-        """Publish a copy of each, and wait for all confirms. Returns why some failed, by index."""
-        self._outcomes.clear()
-        copies = map(reserved_headers.replayed, letters)
-        self._publisher.publish(0, [Outgoing(self._target, copy, Promise()) for copy in copies])
-        self._connection.wait_for(lambda: len(self._outcomes) == len(letters))
-        return {index: text for index, text in self._outcomes.items() if text}
-
-    def tell(self, message: object) -> None:
-        """Take what the publisher has to say to its Channel."""
-        if isinstance(message, Confirmed):
-            self._outcomes.update(dict.fromkeys(message.numbers))
-        elif isinstance(message, Declined):
-            self._outcomes[message.number] = message.failure.text
-        elif isinstance(message, Ended) and message.reason:
-            raise message.reason

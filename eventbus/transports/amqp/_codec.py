@@ -18,7 +18,9 @@ from actors import headers as reserved_headers
 from actors.messages import ChannelHandle
 from actors.model import (
     EMPTY,
+    NO_PROPERTIES,
     DeadLetterCause,
+    Delayed,
     Delivery,
     Message,
     Outgoing,
@@ -28,10 +30,19 @@ from actors.model import (
     ToRetry,
     ToTopic,
 )
-from eventbus.transports._amqp_common import DEATHS, LIFE_LEFT, escape, forget_history, restore
+from actors.supervision._clock import monotonic
+from eventbus.transports._amqp_common import (
+    DEATHS,
+    LIFE_LEFT,
+    RETURNS,
+    escape,
+    forget_history,
+    restore,
+)
 from eventbus.transports._network import Chunk
-from eventbus.transports.amqp import _frames
+from eventbus.transports.amqp import _frames, _ladder, _properties
 from eventbus.transports.amqp._frames import BODY, END, HEAD, HEADER, METHOD, OVERHEAD, short
+from eventbus.transports.amqp._properties import YEAR_5000
 from eventbus.transports.amqp._topology import QueueTarget
 
 _BROKER_CAUSES: dict[object, tuple[Reason, str]] = {
@@ -59,7 +70,7 @@ def outbound(message: Message, routed_as: str, *, copy: bool) -> dict[str, Any]:
 def inbound(message: Message, headers: dict[str, Any]) -> Message:
     """Return a received message with the headers, topic and attempt that it was sent with."""
     if (life := restore(headers)) is not None:
-        message = message._replace(expires=time.monotonic() + life)
+        message = message._replace(expires=monotonic() + life)
     return reserved_headers.from_wire(message, headers)
 
 
@@ -121,8 +132,9 @@ _CAUSE_HEADERS = (
 class AmqpEncoder:
     """Frames the publishes of one channel."""
 
-    def __init__(self, channel: int, frame_size: int) -> None:
+    def __init__(self, channel: int, frame_size: int, user: str | None = None) -> None:
         self._channel = channel
+        self._user = user
         self._most = frame_size - OVERHEAD
         self._shapes: dict[tuple[str, str | None, bool], _Shape] = {}
         """By topic, content type and persist."""
@@ -142,6 +154,7 @@ class AmqpEncoder:
                 and message.headers is EMPTY
                 and message.correlation_id is message.reply_to is message.content_encoding is None
                 and message.expires is None
+                and message.properties is NO_PROPERTIES
                 and not (outgoing.mandatory or message.attempt)
                 and 0 < size <= _SMALL
                 and id_
@@ -168,7 +181,7 @@ class AmqpEncoder:
         before = _frames.frame(METHOD, self._channel, method)
         before += _CONTENT.pack(HEADER, self._channel, 12 + len(properties), 60, 0, len(body))
         # At most a content type and a mode come before the id and the timestamp.
-        plain = properties[0] & 0x7F == 0x10 and _frames.ends_with_stamp(properties)
+        plain = properties[0] & 0x7F == 0x10 and _properties.ends_with_stamp(properties)
         regular = plain and len((message.id or "").encode()) == 32
         if regular and cache and not mandatory and type(outgoing.target) is ToTopic:
             self._cache_shape(message, before[:-8], properties[:-_STAMP_SIZE])
@@ -183,11 +196,20 @@ class AmqpEncoder:
 
     def _properties(self, outgoing: Outgoing, key: str) -> bytes:
         target, message = outgoing.target, outgoing.message
-        ttl = None if message.expires is None else message.expires - time.monotonic()
+        ttl = None if message.expires is None else message.expires - monotonic()
         routed_as = message.topic if isinstance(target, ToReply) else key
-        headers = outbound(message, routed_as, copy=isinstance(target, QueueTarget))
-        if isinstance(target, ToRetry):
-            if ttl is not None and ttl < _frames.LONGEST_TTL:
+        headers = outbound(message, routed_as, copy=isinstance(target, QueueTarget | Delayed))
+        if isinstance(target, Delayed | ToRetry) and (levels := _ladder.levels_for(outgoing)):
+            wait = _ladder.seconds_left(target)
+            to_queue = isinstance(_ladder.final_target(target), QueueTarget)
+            headers |= _ladder.headers_for(wait, levels, to_queue=to_queue)
+            if ttl is not None and ttl - wait < _properties.LONGEST_TTL:
+                # If it is overdue, its reader takes off the time since it was due.
+                late = max(time.time() - target.due, 0) if isinstance(target, Delayed) else 0
+                headers[LIFE_LEFT] = round((ttl - wait + late) * 1000)
+            ttl = None  # An expiration would cut a level short.
+        elif isinstance(target, ToRetry):
+            if ttl is not None and ttl < _properties.LONGEST_TTL:
                 headers[LIFE_LEFT] = round((ttl - target.delay) * 1000)
             ttl = target.delay
             headers[reserved_headers.TOPIC] = message.topic  # It comes back under yet another key.
@@ -198,10 +220,10 @@ class AmqpEncoder:
                 raise
         # Better a dead letter without its headers than an event that can never be settled.
         cause = {name: headers[name] for name in _CAUSE_HEADERS if name in headers}
-        return self._encode(message, cause, ttl)
+        return self._encode(message._replace(properties=NO_PROPERTIES), cause, ttl)
 
     def _encode(self, message: Message, headers: dict[str, Any], ttl: float | None) -> bytes:
-        properties = _frames.encode_properties(message, headers, ttl)
+        properties = _properties.encode_properties(message, headers, ttl, self._user)
         if 12 + len(properties) > self._most:
             raise ValueError(
                 f"its headers take {len(properties)} bytes, and the broker's frames hold "
@@ -219,7 +241,6 @@ class AmqpEncoder:
 # Decoding
 
 _LONGEST_CACHED = 512
-_YEAR_5000 = 10**11
 _RUN = 2
 """After so many repeats of a topic, what follows is likely to repeat it too."""
 
@@ -232,7 +253,7 @@ def parse(
     key: bytes, properties: bytes, body: bytes
 ) -> tuple[Message, dict[str, Any], DeadLetterCause | None]:
     """Return a message without its headers, the raw headers, and why it is undecodable if so."""
-    found = _frames.decode_properties(properties)
+    found = _properties.decode_properties(properties)
     problem = found.problem
     try:
         topic = key.decode()
@@ -251,34 +272,36 @@ def parse(
         correlation_id=found.correlation_id,
         reply_to=found.reply_to,
         persist=found.delivery_mode == 2,
-        expires=time.monotonic() + ttl / 1000 if ttl else None,
+        expires=monotonic() + ttl / 1000 if ttl else None,
         content_encoding=found.content_encoding,
+        properties=found.others,
     )
     cause = DeadLetterCause("undecodable", problem) if problem else None
     return message, found.headers or {}, cause
 
 
-def envelope(method: bytes) -> tuple[bytes, int, bool, bytes]:
-    """The consumer, tag, redelivered flag and routing key of a basic.deliver or basic.get-ok."""
+def envelope(method: bytes) -> tuple[bytes, int, bool, str, bytes]:
+    """The consumer, tag, redelivered flag, exchange and routing key of a deliver or a get-ok."""
     consumer = _frames.short_strings(method, 4, 1)[0] if method[:4] == _frames.DELIVER else None
     at = 4 if consumer is None else 5 + len(consumer)
-    key = _frames.short_strings(method, at + 9, 2)[1]
-    return consumer or b"", int.from_bytes(method[at : at + 8]), bool(method[at + 8] & 1), key
+    exchange, key = _frames.short_strings(method, at + 9, 2)
+    tag, redelivered = int.from_bytes(method[at : at + 8]), bool(method[at + 8] & 1)
+    return consumer or b"", tag, redelivered, exchange.decode(errors="replace"), key
 
 
 def _seconds(timestamp: int | None) -> float | None:
-    if timestamp is None or timestamp >= _YEAR_5000 * 1000:
+    if timestamp is None or timestamp >= YEAR_5000 * 1000:
         return None
     # Some clients count in milliseconds.
-    return float(timestamp) if timestamp < _YEAR_5000 else timestamp / 1000
+    return float(timestamp) if timestamp < YEAR_5000 else timestamp / 1000
 
 
 class AmqpDecoder:
     """Decodes one connection's deliveries, and caches the bytes that they have in common."""
 
     def __init__(self) -> None:
-        self._routes: dict[bytes, tuple[str, bool]] = {}
-        """The topic and the redelivered flag, by the bytes of a method from that flag on."""
+        self._routes: dict[bytes, tuple[str, bool, str]] = {}
+        """The topic, redelivered flag and exchange, by the bytes of a method from that flag on."""
         self._shapes: dict[bytes, tuple[str | None, PMap[str, Any], bool]] = {}
         """Content type, headers and persist, by the properties before a final id and timestamp."""
 
@@ -286,19 +309,22 @@ class AmqpDecoder:
         self, handle: ChannelHandle, tag: int, method: bytes, properties: bytes, body: bytes
     ) -> Delivery:
         """Decode any delivery."""
-        consumer, _, redelivered, key = envelope(method)
+        consumer, _, redelivered, exchange, key = envelope(method)
         message, headers, cause = parse(key, properties, body)
-        plain = cause is None and reserved_headers.TOPIC not in headers
+        plain, routed_as = cause is None, message.topic
+        if redelivered and RETURNS in headers:  # Only a quorum queue counts returns.
+            plain, handle = False, _counting_returns(handle)
         if headers:
             message = inbound(message, headers)
-        if plain and _is_regular(message, properties):
+        if plain and message.topic is routed_as and _is_regular(message, properties):
             for cache in (self._routes, self._shapes):
                 if len(cache) >= _MOST_CACHED:
                     cache.clear()
-            self._routes[method[13 + len(consumer) :]] = message.topic, redelivered
+            self._routes[method[13 + len(consumer) :]] = message.topic, redelivered, exchange
             shape = message.content_type, message.headers, message.persist
             self._shapes[properties[:-_STAMP_SIZE]] = shape
-        return Delivery(handle, tag, message, redelivered, False, cause)
+        exchange = _ladder.final_exchange(exchange)
+        return Delivery(handle, tag, message, redelivered, exchange, False, cause)
 
     def many(
         self, handle: ChannelHandle, tag: int, data: bytes, at: int, out: list[Delivery]
@@ -328,14 +354,14 @@ class AmqpDecoder:
                 body = data[header_end + 8 : end]
                 route = routes.get(data[at + 20 + skip : method_end])
                 shape = shapes.get(data[method_end + 20 : header_end - _STAMP_SIZE])
-                if route and shape and stamp < _YEAR_5000 and id_.isascii():
-                    topic, redelivered = route
+                if route and shape and stamp < YEAR_5000 and id_.isascii():
+                    topic, redelivered, exchange = route
                     content_type, headers, persist = shape
                     message = Message(
                         topic, body, content_type, id_.decode(), float(stamp), headers,
                         None, None, persist,
                     )  # fmt: skip
-                    out.append(Delivery(handle, tag, message, redelivered))
+                    out.append(Delivery(handle, tag, message, redelivered, exchange))
                     repeats, previous = repeats + 1 if route is previous else 0, route
                     if repeats == _RUN:
                         layout = _layout(skip, method_end - at, header_end - method_end)
@@ -349,6 +375,12 @@ class AmqpDecoder:
                 at = end + 1
         except (struct.error, IndexError):  # The data ends within this delivery.
             return at
+
+
+def _counting_returns(handle: ChannelHandle) -> ChannelHandle:
+    if handle.capabilities.counts_returns or not handle.capabilities.redelivers:
+        return handle
+    return handle._replace(capabilities=handle.capabilities._replace(counts_returns=True))
 
 
 @lru_cache(256)
@@ -365,7 +397,7 @@ def _take_run(layout: struct.Struct, data: bytes, at: int, end: int, out: list[D
     through `end`. Returns the `end` of the last one taken.
     """
     last, like = out[-1], out[-1].message
-    handle, tag, redelivered = last.origin, last.tag, last.redelivered
+    handle, tag, redelivered, exchange = last.origin, last.tag, last.redelivered, last.exchange
     topic, kind, stamp, headers = like.topic, like.content_type, like.time, like.headers
     unpack, step = layout.unpack_from, 1 + layout.size
     first, second, _, third, _, fourth, _ = unpack(data, at)
@@ -382,7 +414,7 @@ def _take_run(layout: struct.Struct, data: bytes, at: int, end: int, out: list[D
             message = Message(
                 topic, body, kind, id_.decode(), stamp, headers, None, None, like.persist
             )
-            out.append(Delivery(handle, tag, message, redelivered))
+            out.append(Delivery(handle, tag, message, redelivered, exchange))
             end = stop
     return end
 
@@ -394,8 +426,9 @@ def _is_regular(message: Message, properties: bytes) -> bool:
         and len(message.id) == 32
         and message.id.isascii()
         and len(properties) <= _LONGEST_CACHED
-        and _frames.ends_with_stamp(properties)
+        and _properties.ends_with_stamp(properties)
         and message.correlation_id is message.reply_to is message.content_encoding is None
         and message.expires is None
+        and message.properties is NO_PROPERTIES
         and not message.attempt
     )

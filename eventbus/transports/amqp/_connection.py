@@ -1,26 +1,19 @@
-"""One logged-in connection: splits what arrives into frames, and passes them to its channels.
-
-`AmqpSession` adds what its publishers and consumers share: admin channels, and timers.
-"""
+"""One logged-in connection: splits what arrives into frames, and passes them to its channels."""
 
 from __future__ import annotations
 
-import bisect
 import contextlib
 import socket
-import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from actors.messages import ChannelHandle
 from actors.ports import Outage, Wait
+from actors.supervision._clock import monotonic
 from eventbus.transports._amqp_common import FRAME_SIZE, LARGEST_BODY, Malformed
 from eventbus.transports._network import BULK, Chunk, SocketStream, lost, silent
 from eventbus.transports.amqp import _frames
-from eventbus.transports.amqp._codec import AmqpDecoder
 from eventbus.transports.amqp._frames import BEAT, BODY, HEAD, HEADER, METHOD, AmqpCall, CloseReason
-from eventbus.transports.amqp._topology import Topology
 
 # A header frame can be over the agreed size, as the broker adds to it and never splits it.
 # What is past this is skipped, which spoils that one message and not the connection.
@@ -39,9 +32,6 @@ MIN_WINDOW = 256
 """The broker could fill a narrower window during the delay, and would then idle."""
 
 OnReplies: TypeAlias = Callable[[list[bytes]], object]
-AdminResult: TypeAlias = list[bytes] | CloseReason
-"""The replies to a job's calls, or the refusal that stopped it."""
-_Forget: TypeAlias = Callable[[ChannelHandle], None]
 
 
 class Login(NamedTuple):
@@ -52,6 +42,7 @@ class Login(NamedTuple):
     heartbeat: int
     frame_size: int
     channel_max: int
+    user: str | None = None
 
 
 class ConnectionClosed(Outage):
@@ -95,6 +86,7 @@ class AmqpChannel:
         self.listener = listener
         self.closing = False
         self._out, self._release = connection.out, connection._release
+        self._on_refusal = connection.on_refusal
         self._batches: deque[tuple[int, list[bytes], OnReplies | None]] = deque()
         """For calls that were sent together: how many replies are due, those so far, and `done`."""
         self._method = b""
@@ -149,7 +141,8 @@ class AmqpChannel:
             self.listener.flush()  # It may write, which after the close-ok would be an error.
             self._out.append(_frames.frame(METHOD, self.number, _frames.CHANNEL_CLOSE_OK))
             if not self.closing:  # If two closes have crossed, ours is still answered.
-                self._end(CloseReason.of(method))
+                self._on_refusal(reason := CloseReason.of(method))
+                self._end(reason)
         elif code == _frames.CHANNEL_CLOSE_OK:
             self.listener.flush()
             self._end(None)
@@ -206,8 +199,15 @@ class ReadCoalescer:
 class AmqpConnection:
     """Drives the socket and its channels. Only the methods that use `run_until` block."""
 
-    def __init__(self, login: Login, set_blocked: Callable[[str | None], None]) -> None:
+    def __init__(
+        self,
+        login: Login,
+        set_blocked: Callable[[str | None], None],
+        on_refusal: Callable[[CloseReason], None] = lambda _: None,
+    ) -> None:
         self.login = login
+        self.on_refusal = on_refusal
+        """Hears first why the broker has closed a channel, and may raise a `Setback`."""
         self.out: deque[Chunk] = deque()
         """What waits to be written."""
         self.channels: dict[int, AmqpChannel] = {}
@@ -219,7 +219,7 @@ class AmqpConnection:
         self._set_blocked = set_blocked
         self.coalescer = ReadCoalescer()
         self._stream = SocketStream(login.sock)
-        self._last_sent = self._last_received = self._last_read = time.monotonic()
+        self._last_sent = self._last_received = self._last_read = monotonic()
         self._has_read = False
         """Whether the last turn read. Writes put reading off for one turn at most."""
         self._partial = b""
@@ -242,7 +242,7 @@ class AmqpConnection:
     def exchange(self) -> None:
         """Write what is queued, take in what has arrived, and write what that led to."""
         # A turn with something to write was not caused by the socket, which will cause its own.
-        early = (self.out and self._has_read) or time.monotonic() < self.coalescer.next_read
+        early = (self.out and self._has_read) or monotonic() < self.coalescer.next_read
         self._has_read = self._stream.unread or not early
         try:
             self._write()
@@ -255,7 +255,7 @@ class AmqpConnection:
 
     def wait(self, due: float | None) -> Wait:
         """Keep the heartbeat, and say how long to wait: until `due` at the latest."""
-        now, stream = time.monotonic(), self._stream
+        now, stream = monotonic(), self._stream
         if period := self.login.heartbeat:
             # RabbitMQ goes on sending heartbeats while an alarm stops it from reading, so only
             # silence counts. Time in which this process did not read is no silence.
@@ -277,7 +277,7 @@ class AmqpConnection:
         """Block, and go on exchanging, until `done` or the deadline. Returns whether it is done."""
         self.exchange()
         while not done():
-            if time.monotonic() >= deadline:
+            if monotonic() >= deadline:
                 return False
             self._stream.block(self.wait(deadline))
             self.exchange()
@@ -285,7 +285,7 @@ class AmqpConnection:
 
     def wait_for(self, reply: Callable[[], object]) -> None:
         """Do `run_until` for an admin operation. Raises `Outage` after `REPLY_TIMEOUT`."""
-        if not self.run_until(reply, time.monotonic() + REPLY_TIMEOUT):
+        if not self.run_until(reply, monotonic() + REPLY_TIMEOUT):
             raise unanswered(self.login.label)
 
     def close_gracefully(self, deadline: float) -> None:
@@ -311,7 +311,7 @@ class AmqpConnection:
 
     def _write(self) -> None:
         if self.out or self._stream.unwritten:
-            self._last_sent = time.monotonic()
+            self._last_sent = monotonic()
             try:
                 self._stream.write(self._gather)
             except OSError as error:
@@ -325,7 +325,7 @@ class AmqpConnection:
         return chunks[0] if len(chunks) == 1 else b"".join(chunks)
 
     def _receive(self) -> None:
-        self._last_read = time.monotonic()
+        self._last_read = monotonic()
         try:
             fresh = self._stream.read()
         except OSError as error:
@@ -381,95 +381,3 @@ class AmqpConnection:
             self._set_blocked(f"Publishing is blocked by an alarm on the broker: {why}.")
         elif code == _frames.UNBLOCKED:
             self._set_blocked(None)
-
-
-class AmqpSession(Listener):
-    """A connection, with its topology, decoder, timers and admin channels.
-
-    Declarations run on channels of their own, since a refusal closes its channel. The session is
-    the listener of each such channel that has no job.
-    """
-
-    def __init__(self, connection: AmqpConnection, topology: Topology, forget: _Forget) -> None:
-        self.connection = connection
-        self.topology = topology
-        self.forget = forget
-        """Tells the session's owner that a publisher or a consumer has ended."""
-        self.decoder = AmqpDecoder()
-        self._timers: list[tuple[float, Callable[[], None]]] = []
-        self._jobs: deque[_AdminJob] = deque()
-        self._idle: AmqpChannel | None = None
-
-    def after(self, delay: float, action: Callable[[], None]) -> None:
-        """Run the action in the first turn after this many seconds."""
-        bisect.insort(self._timers, (time.monotonic() + delay, action), key=lambda timer: timer[0])
-
-    def turn(self) -> Wait:
-        """Run the timers that are due, then write and read. Returns what to wait for."""
-        timers = self._timers
-        while timers and timers[0][0] <= time.monotonic():
-            timers.pop(0)[1]()
-        self.connection.exchange()
-        return self.connection.wait(timers[0][0] if timers else None)
-
-    def ask(self, calls: Sequence[AmqpCall], done: Callable[[AdminResult], None]) -> None:
-        """Make the calls as one job: they go out together, and take effect in order.
-
-        Jobs run side by side. With no calls, `done` is called at once.
-        """
-        if calls:
-            calls = [*calls, _frames.SYNC] if calls[-1].nowait else calls
-            self._jobs.append(_AdminJob(self, calls, done))
-            self._assign()
-        else:
-            done([])
-
-    def on_closed(self, reason: CloseReason | None) -> None:
-        if self._idle and self._idle.closing:
-            self._idle = None
-        self._assign()
-
-    def _assign(self) -> None:
-        while self._jobs and (channel := self._idle or self.connection.open(self, reserved=True)):
-            self._idle = None
-            self._jobs.popleft().start(channel)
-
-    def _release(self, channel: AmqpChannel) -> None:
-        channel.listener = self
-        if self._idle:
-            channel.close()
-        else:
-            self._idle = channel
-            self._assign()
-
-
-class _AdminJob(Listener):
-    """Calls that share a channel. After a tolerated refusal, the rest go on with another."""
-
-    def __init__(
-        self, session: AmqpSession, calls: Sequence[AmqpCall], done: Callable[[AdminResult], None]
-    ) -> None:
-        self._session, self._calls, self._done = session, calls, done
-        self._earlier: list[bytes] = []
-        """The replies from channels that the broker has closed."""
-        self._replies: list[bytes] = []
-
-    def start(self, channel: AmqpChannel) -> None:
-        def finish(replies: list[bytes]) -> None:
-            self._session._release(channel)
-            self._done(self._earlier + replies)
-
-        channel.listener = self
-        self._replies = channel.call(self._calls, finish)
-
-    def on_closed(self, reason: CloseReason | None) -> None:
-        if reason:
-            self._earlier += self._replies
-            refused, *self._calls = self._calls[len(self._replies) :]
-            if not (refused.tolerates and refused.tolerates(reason)):
-                self._done(reason)
-            elif self._calls:
-                self._session._jobs.appendleft(self)
-            else:
-                self._done(self._earlier)
-        self._session._assign()

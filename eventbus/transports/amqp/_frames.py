@@ -1,18 +1,18 @@
-"""Encodes and decodes AMQP 0-9-1's field tables, frames, methods and properties. No I/O."""
+"""Encodes and decodes AMQP 0-9-1's field tables, frames and methods. No I/O."""
 
 from __future__ import annotations
 
-import math
+import contextlib
 import struct
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Generator, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 from amqp import spec
 from amqp.serialization import dumps
 from pyrsistent import pmap
 
-from actors.model import Message
-from eventbus.transports._amqp_common import MOST_DEPTH, MOST_HEADERS, Malformed
+from actors.model import EMPTY
+from eventbus.transports._amqp_common import BROKER_HEADERS, MOST_DEPTH, MOST_HEADERS, Malformed
 
 # Field tables
 
@@ -25,34 +25,39 @@ _NUMBERS = {
     for kind, code in zip("tbBsUuIilLfdT", "?bBhhHiIqqfdQ", strict=True)
 }
 _TEXT, _BYTES, _ARRAY, _TABLE, _VOID, _FIXED_POINT = b"SxAFVD"
+_AS_WRITTEN = frozenset(b"tIdVx")
+"""The types that `_encoded` surely gives back to the values that they are read as."""
 
 
-def _check_size(size: int) -> None:
+def check_size(size: int) -> None:
+    """Raise `Malformed` if a message's headers may not take so many bytes."""
     if size > _MOST_BYTES:
         raise Malformed(f"they take {size} bytes, and the limit is {_MOST_BYTES}")
 
 
-def decode_table(data: bytes) -> dict[str, Any]:
+def decode_table(data: bytes, retyped: dict[str, bytes] | None = None) -> dict[str, Any]:
     """Decode a table that is given without its length. Raises only `Malformed`.
 
     Arrays become tuples, tables pmaps, decimals floats and timestamps ints. Text that is not UTF-8
-    stays bytes, since some clients send bytes that way.
+    stays bytes, since some clients send bytes that way. `retyped` is given the encoded value of
+    each entry that `encode_table` would write as another type.
     """
-    _check_size(len(data))
+    check_size(len(data))
     try:
-        return _entries(data, 0)
+        return _entries(data, 0, retyped)
     except (IndexError, struct.error):
         raise Malformed("a value is cut short") from None
     except UnicodeDecodeError:
         raise Malformed("a name is not UTF-8") from None
 
 
-def encode_table(table: Mapping[str, Any]) -> bytes:
+def encode_table(table: Mapping[str, Any], retyped: Mapping[str, bytes] = EMPTY) -> bytes:
     """Encode a table without its length. Raises `ValueError`, naming an entry it cannot send."""
     parts: list[bytes] = []
     for name, value in table.items():
         try:
-            parts += short(name), _encoded(value)
+            as_read = retyped is not EMPTY and _encodes(retyped.get(name), value)
+            parts += short(name), retyped[name] if as_read else _encoded(value)
         except ValueError as error:
             raise ValueError(f"{name!r} cannot be sent: {error}") from None
     return b"".join(parts)
@@ -66,16 +71,36 @@ def short(text: str) -> bytes:
     return len(data).to_bytes() + data
 
 
-def _entries(data: bytes, depth: int) -> dict[str, Any]:
+def _entries(data: bytes, depth: int, retyped: dict[str, bytes] | None = None) -> dict[str, Any]:
     table: dict[str, Any] = {}
     at = 0
     while at < len(data):
         end = at + 1 + data[at]
         name = data[at + 1 : end].decode()
-        table[name], at = _value(data, end, depth)
+        value, at = _value(data, end, depth)
+        table[name] = value
+        if (
+            retyped is not None
+            and type(value) is not str
+            and _is_retyped(name, value, data[end:at])
+        ):
+            retyped[name] = data[end:at]
         if len(table) > MOST_HEADERS and not depth:
             raise Malformed(f"there are too many, and the limit is {MOST_HEADERS}")
     return table
+
+
+def _is_retyped(name: str, value: object, data: bytes) -> bool:
+    if data[0] in _AS_WRITTEN or name in BROKER_HEADERS:
+        return False
+    # The bytes are sorted, since a table inside may be written in another order.
+    return sorted(_encoded(value)) != sorted(data)
+
+
+def _encodes(data: bytes | None, value: object) -> bool:
+    with contextlib.suppress(ValueError, IndexError, struct.error):
+        return data is not None and _value(data, 0, 0) == (value, len(data))
+    return False
 
 
 def _value(data: bytes, at: int, depth: int) -> tuple[Any, int]:
@@ -165,7 +190,9 @@ BLOCKED = _code(spec.Connection.Blocked)
 UNBLOCKED = _code(spec.Connection.Unblocked)
 CHANNEL_CLOSE = _code(spec.Channel.Close)
 CHANNEL_CLOSE_OK = _code(spec.Channel.CloseOk)
+EXCHANGE_DECLARE = _code(spec.Exchange.Declare)
 QUEUE_DECLARE_OK = _code(spec.Queue.DeclareOk)
+CONSUME = _code(spec.Basic.Consume)
 PUBLISH = _code(spec.Basic.Publish)
 DELIVER = _code(spec.Basic.Deliver)
 RETURN = _code(spec.Basic.Return)
@@ -176,24 +203,34 @@ CANCEL = _code(spec.Basic.Cancel)
 
 
 class CloseReason(NamedTuple):
-    """The reply code and text with which the broker closed a channel or a connection."""
+    """Why the broker closed a channel or a connection. Each broker has its own texts."""
 
     code: int
     text: str
+    method: bytes = b""
+    """The method that it refused: its first four bytes, or all of it if an admin job sent it."""
 
     @classmethod
     def of(cls, method: bytes) -> CloseReason:
         """Read it from a close method."""
         text = short_strings(method, 6, 1)[0].decode(errors="replace")
-        return cls(int.from_bytes(method[4:6]), text)
+        return cls(int.from_bytes(method[4:6]), text, method[-4:])
+
+    def is_forbidden(self) -> bool:
+        """Whether the user lacks a permission, or a queue has an exclusive consumer."""
+        return self.code == 403
 
     def is_not_found(self) -> bool:
         """Whether a queue or an exchange is missing, or its node is down."""
         return self.code == 404
 
     def is_mismatch(self) -> bool:
-        """Whether a declaration differs from what exists. Its reply code has other causes too."""
-        return "inequivalent arg" in self.text
+        """Whether a call is invalid, or a declaration differs from what exists."""
+        return self.code == 406
+
+
+Comparison: TypeAlias = Generator["AmqpCall", CloseReason | None, CloseReason | None]
+"""Yields calls, and is sent the refusal of each or None. Returns None if what exists will do."""
 
 
 class AmqpCall(NamedTuple):
@@ -203,7 +240,9 @@ class AmqpCall(NamedTuple):
     tolerates: Callable[[CloseReason], bool] | None = None
     """Tells whether a refusal does no harm, so that an admin job goes on to the next call."""
     nowait: bool = False
-    """The broker sends no reply. A call with a reply must follow, and none that `tolerates`."""
+    """The broker sends no reply. A call with a reply must follow."""
+    compare: Callable[[CloseReason], Comparison] | None = None
+    """Decides in place of `tolerates` if the refusal is a mismatch."""
 
 
 def frame(kind: int, channel: int, payload: bytes) -> bytes:
@@ -225,6 +264,11 @@ def short_strings(method: bytes, at: int, count: int) -> list[bytes]:
 def ready_count(replies: list[bytes]) -> int:
     """Add up the ready messages that the queue.declare-ok methods among the replies report."""
     return sum(int.from_bytes(reply[-8:-4]) for reply in replies if reply[:4] == QUEUE_DECLARE_OK)
+
+
+def consumer_count(reply: bytes) -> int:
+    """Read how many consumers a queue.declare-ok reports."""
+    return int.from_bytes(reply[-4:])
 
 
 def ack(channel: int, tag: int, *, multiple: bool = False) -> bytes:
@@ -250,16 +294,24 @@ SYNC = _call(spec.Basic.Qos, "lBb", 0, 1, False)
 """A call whose reply shows that all earlier calls are done. Existing consumers are unaffected."""
 
 
-def declare_exchange(name: str, kind: str) -> AmqpCall:
-    """Declare a durable exchange."""
-    return _call(spec.Exchange.Declare, "Bssox", 0, name, kind, _DURABLE, b"")
+def declare_exchange(
+    name: str, kind: str, *, durable: bool = True, arguments: Mapping[str, Any] = EMPTY
+) -> AmqpCall:
+    """Declare an exchange."""
+    table = encode_table(arguments)
+    return _call(spec.Exchange.Declare, "Bssox", 0, name, kind, _DURABLE * durable, table)
+
+
+def bind_exchange(destination: str, source: str) -> AmqpCall:
+    """Have one exchange pass on to another all that it routes with an empty key."""
+    return _call(spec.Exchange.Bind, "Bsssbx", 0, destination, source, "", False, b"")
 
 
 def declare_canary(name: str, exchange: str) -> list[AmqpCall]:
     """Declare an internal exchange that is deleted with its one binding, to `exchange`."""
     flags = _DURABLE | _AUTO_DELETE | _INTERNAL
     declare = _call(spec.Exchange.Declare, "Bssox", 0, name, "fanout", flags, b"")
-    return [declare, _call(spec.Exchange.Bind, "Bsssbx", 0, exchange, name, "", False, b"")]
+    return [declare, bind_exchange(exchange, name)]
 
 
 def find_exchange(name: str) -> AmqpCall:
@@ -289,6 +341,11 @@ def bind_queue(queue: str, exchange: str, key: str, arguments: Mapping[str, Any]
     return AmqpCall(call.method, nowait=True)
 
 
+def unbind_queue(queue: str, exchange: str, key: str) -> AmqpCall:
+    """Remove a binding that has no arguments."""
+    return _call(spec.Queue.Unbind, "Bsssx", 0, queue, exchange, key, encode_table({}))
+
+
 def delete_queue(name: str) -> AmqpCall:
     """Delete a queue with its messages. RabbitMQ does not mind if it is missing."""
     return _call(spec.Queue.Delete, "Bso", 0, name, 0)
@@ -309,113 +366,11 @@ def cancel(tag: str) -> AmqpCall:
     return _call(spec.Basic.Cancel, "sb", tag, False)
 
 
+def consume_exclusively(queue: str) -> AmqpCall:
+    """Start a consumer with manual acks, which is refused unless it is the queue's only one."""
+    return _call(spec.Basic.Consume, "Bssbbbbx", 0, queue, "", False, False, True, False, b"")
+
+
 def get(queue: str) -> AmqpCall:
     """Fetch one message, with a manual ack."""
     return _call(spec.Basic.Get, "Bsb", 0, queue, False)
-
-
-# Message properties
-
-LONGEST_TTL = 10 * 365 * 86_400  # RabbitMQ closes the channel for more.
-
-# Each property has a flag, and they follow each other from the highest flag down.
-_TYPE, _ENCODING, _HEADERS, _MODE, _PRIORITY = 0x8000, 0x4000, 0x2000, 0x1000, 0x0800
-_CORRELATION, _REPLY_TO, _EXPIRATION, _ID, _TIMESTAMP = 0x0400, 0x0200, 0x0100, 0x0080, 0x0040
-_FIELDS = (
-    (_TYPE, "content_type"),
-    (_ENCODING, "content_encoding"),
-    (_HEADERS, "headers"),
-    (_MODE, "delivery_mode"),
-    (_PRIORITY, None),
-    (_CORRELATION, "correlation_id"),
-    (_REPLY_TO, "reply_to"),
-    (_EXPIRATION, "expiration"),
-    (_ID, "message_id"),
-    (_TIMESTAMP, "timestamp"),
-    *((flag, None) for flag in (0x20, 0x10, 0x08, 0x04)),  # The type, user, app and cluster.
-)
-_WIDTHS = {_MODE: 1, _PRIORITY: 1, _TIMESTAMP: 8}
-
-
-class AmqpProperties(NamedTuple):
-    """The basic properties that the bus has a use for."""
-
-    content_type: str | None = None
-    content_encoding: str | None = None
-    headers: dict[str, Any] | None = None
-    delivery_mode: int = 1
-    correlation_id: str | None = None
-    reply_to: str | None = None
-    expiration: str | None = None
-    message_id: str | None = None
-    timestamp: int | None = None
-    problem: str | None = None
-    """Why some properties could not be read."""
-
-
-def decode_properties(data: bytes) -> AmqpProperties:
-    """Decode all that can be read. Never raises: a broken property spoils only itself."""
-    found: dict[str, Any] = {}
-    flags = int.from_bytes(data[:2])
-    end = 2
-    for flag, name in _FIELDS:
-        if not flags & flag:
-            continue
-        width = _WIDTHS.get(flag)
-        start = end if width else end + (4 if flag == _HEADERS else 1)
-        end = start + (width or int.from_bytes(data[end:start]))
-        field = data[start:end]
-        try:
-            if flag == _HEADERS:
-                _check_size(end - start)
-            if name is None or end > len(data):
-                continue
-            if width:
-                found[name] = int.from_bytes(field)
-            else:
-                found[name] = decode_table(field) if flag == _HEADERS else field.decode()
-        except UnicodeDecodeError:
-            found["problem"] = f"Its {name} {field!r} is not UTF-8."
-        except Malformed as error:
-            found["problem"] = f"Its headers cannot be read: {error}."
-    if end != len(data) or flags & 3:
-        found.setdefault("problem", "Its properties do not match their flags.")
-    return AmqpProperties(**found)
-
-
-def encode_properties(message: Message, headers: Mapping[str, Any], ttl: float | None) -> bytes:
-    """Encode a message's properties. Raises `ValueError` for what AMQP cannot carry."""
-    flags = _MODE
-    parts = []
-    if message.content_type is not None:
-        flags |= _TYPE
-        parts.append(short(message.content_type))
-    if message.content_encoding is not None:
-        flags |= _ENCODING
-        parts.append(short(message.content_encoding))
-    if headers:
-        flags |= _HEADERS
-        table = encode_table(headers)
-        parts += len(table).to_bytes(4), table
-    parts.append(b"\2" if message.persist else b"\1")
-    if message.correlation_id is not None:
-        flags |= _CORRELATION
-        parts.append(short(message.correlation_id))
-    if message.reply_to is not None:
-        flags |= _REPLY_TO
-        parts.append(short(message.reply_to))
-    if ttl is not None:
-        flags |= _EXPIRATION
-        parts.append(short(str(max(math.ceil(min(ttl, LONGEST_TTL) * 1000), 1))))
-    if message.id is not None:
-        flags |= _ID
-        parts.append(short(message.id))
-    if message.time is not None and 0 <= message.time < 2**63:
-        flags |= _TIMESTAMP
-        parts.append(int(message.time).to_bytes(8))
-    return flags.to_bytes(2) + b"".join(parts)
-
-
-def ends_with_stamp(data: bytes) -> bool:
-    """Whether the last two properties are an id and a timestamp."""
-    return len(data) > 1 and data[1] == _ID | _TIMESTAMP

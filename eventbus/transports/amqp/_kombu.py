@@ -2,7 +2,6 @@
 
 import socket
 import struct
-import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -15,7 +14,8 @@ from kombu.connection import Connection
 from kombu.entity import Queue
 from kombu.transport import pyamqp
 
-from actors.ports import Outage, Refusal
+from actors.ports import LoginRefusal, Outage, Refusal
+from actors.supervision._clock import monotonic
 from eventbus._broker import Broker, Endpoint
 from eventbus.transports._amqp_common import CLOSE_TIMEOUT, FRAME_SIZE
 from eventbus.transports._network import Dialer, lost, silent
@@ -64,8 +64,19 @@ class _KombuConnection(pyamqp.Connection):
     def Transport(self, *_: object, **__: object) -> _SocketTransport:
         return _SocketTransport(self.dialled)
 
+    def _on_start(self, major: int, minor: int, about: Any, offered: Any, locales: Any) -> None:
+        # py-amqp's own error has no reply code, so it would pass for an outage.
+        names = (offered if isinstance(offered, str) else offered.decode()).split()
+        if not any(one.mechanism.decode() in names for one in self.authentication):
+            raise LoginRefusal(
+                f"{self.label} offers only these ways to log in: {', '.join(names)}. Check the "
+                "URL's auth_mechanism. EXTERNAL needs a client certificate, and no user name."
+            )
+        super()._on_start(major, minor, about, offered, locales)
+
     def _on_tune(self, channel_max: int, frame_max: int, heartbeat: int) -> None:
-        # py-amqp takes the broker's frame size even if ours is smaller.
+        # py-amqp takes the broker's limits even if ours are smaller.
+        channel_max = min(channel_max or self.channel_max, self.channel_max)
         super()._on_tune(channel_max, min(frame_max or self.frame_max, self.frame_max), heartbeat)
 
     def drain_events(self, timeout: float | None = None) -> None:
@@ -73,8 +84,8 @@ class _KombuConnection(pyamqp.Connection):
             super().drain_events(timeout)
             return
         # py-amqp would wait for a reply for ever, and send no heartbeat meanwhile.
-        deadline = time.monotonic() + self.reply_timeout
-        while time.monotonic() < deadline:
+        deadline = monotonic() + self.reply_timeout
+        while monotonic() < deadline:
             with suppress(TimeoutError):
                 if self.blocking_read(_HEARTBEAT_POLL):
                     return
@@ -105,7 +116,10 @@ def connect(broker: Broker, dialer: Dialer, name: str) -> Login:
     """
     login = dialer.first(partial(_log_in, broker, dialer, name))
     login.collect()
-    return Login(login.dialled, login.label, login.heartbeat, login.frame_max, login.channel_max)
+    agreed = login.heartbeat, login.frame_max, login.channel_max
+    first = login.authentication[0]
+    user = first.username if isinstance(first, sasl.PLAIN) else None
+    return Login(login.dialled, login.label, *agreed, user)
 
 
 def delete_queues(broker: Broker, name: str, queues: list[str], if_permitted: list[str]) -> None:
@@ -161,6 +175,7 @@ def _log_in(broker: Broker, dialer: Dialer, name: str, endpoint: Endpoint) -> _K
                 "label": label,
                 "authentication": mechanisms,
                 "frame_max": broker.max_frame_size or FRAME_SIZE,
+                "channel_max": broker._channel_max,
                 "client_properties": {"connection_name": name, "product": "eventbus"},
             },
         )
@@ -172,7 +187,8 @@ def _log_in(broker: Broker, dialer: Dialer, name: str, endpoint: Endpoint) -> _K
         except amqp.AMQPError as error:
             words = str(error.reply_text or error).rstrip(".")
             if hint := _REFUSALS.get(error.reply_code):
-                raise Refusal(f"{label} refused the login: {words}. {hint}") from None
+                hint += broker._login_hint(endpoint)
+                raise LoginRefusal(f"{label} refused the login: {words}. {hint}") from None
             raise Outage(f"Cannot connect to {label}: {words}.") from None
         undo.pop_all()
     return connection
@@ -180,7 +196,11 @@ def _log_in(broker: Broker, dialer: Dialer, name: str, endpoint: Endpoint) -> _K
 
 def _mechanisms(broker: Broker, endpoint: Endpoint) -> tuple[object, ...]:
     username, password = broker._credentials(endpoint)
-    if username is not None:
-        return (sasl.PLAIN(username, password or ""),)
-    guest = sasl.PLAIN("guest", "guest" if password is None else password)
-    return (sasl.EXTERNAL(), guest) if broker.tls and broker.tls.client_cert else (guest,)
+    names = broker._mechanisms or ("PLAIN",)
+    if username is None:
+        username, password = "guest", "guest" if password is None else password
+        if not broker._mechanisms and broker.tls and broker.tls._may_identify:
+            names = ("EXTERNAL", "PLAIN")
+    login = (username, password or "")
+    ways = (sasl.PLAIN(*login), sasl.AMQPLAIN(*login), sasl.EXTERNAL())
+    return tuple(way for name in names for way in ways if way.mechanism == name.encode())

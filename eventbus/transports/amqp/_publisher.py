@@ -1,25 +1,30 @@
 """The publishing channel: declares what each target needs, and pipelines confirms."""
 
 import itertools
+import math
 import re
 from collections import deque
 from collections.abc import Sequence
 from functools import partial
 
 from actors.messages import ChannelHandle
-from actors.model import TOPIC, Message, Outgoing, Target, ToExchange, ToQueue
+from actors.model import TOPIC, Message, Outgoing, Target, ToExchange, ToQueue, undelayed
 from actors.ports import Outage, Poisoned, Refusal, TopologyLost
 from actors.promise import Failure, Promise
 from actors.supervision import Setback
-from eventbus.transports.amqp import _frames
+from actors.supervision._clock import monotonic
+from eventbus.transports.amqp import _frames, _ladder, _properties
 from eventbus.transports.amqp._codec import AmqpEncoder, NumberedPublish
-from eventbus.transports.amqp._connection import AdminResult, AmqpChannel, AmqpSession, Listener
+from eventbus.transports.amqp._connection import AmqpChannel, Listener
 from eventbus.transports.amqp._frames import AmqpCall, CloseReason
+from eventbus.transports.amqp._session import AdminResult, AmqpSession
 from eventbus.transports.amqp._topology import QueueTarget
 
 _MOST_RETURNS = 3
 _MOST_REMEMBERED = 4096
-_TOO_LARGE = re.compile(r"message size (\d+) is larger")
+_LADDER_TRUSTED = 1.0
+"""A ladder that has lost a queue or its last binding still confirms, so it is declared anew."""
+_TOO_LARGE = re.compile(r"message size (\d+)")
 _BARRIER: NumberedPublish = (0, Outgoing(TOPIC, Message("", b""), Promise()))
 """A marker in the backlog: nothing behind it is sent until all before it is answered."""
 
@@ -46,6 +51,7 @@ class AmqpPublisher(Listener):
         self._returns: dict[int, int] = {}
         """How often the broker has returned each publish, by its number."""
         self._declared: set[tuple[object, ...]] = {session.topology.exchange}
+        self._ladders_until = math.inf
         self._suspects: set[tuple[str, str]] = set()
         """Routes over which the broker has closed a channel."""
         self._confirmed: list[int] = []
@@ -69,12 +75,16 @@ class AmqpPublisher(Listener):
             self._end(Refusal("The broker allows too few channels. Raise its channel_max."))
             return
         self._channel.call([_frames.CONFIRM], None if again else lambda _: self._handle.opened())
-        self._encoder = AmqpEncoder(self._channel.number, self._connection.login.frame_size)
+        login = self._connection.login
+        self._encoder = AmqpEncoder(self._channel.number, login.frame_size, login.user)
         self._count = self._answered = 0
         self._busy = False
         self._send_backlog()
 
     def publish(self, first: int, batch: Sequence[Outgoing]) -> None:
+        if self._ladders_until != math.inf and self._ladders_until <= monotonic():
+            self._declared = {one for one in self._declared if not _has_ladder(one)}
+            self._ladders_until = math.inf
         self._backlog.extend(enumerate(batch, first))
         self._send_backlog()
 
@@ -122,11 +132,10 @@ class AmqpPublisher(Listener):
     def _send_first(self) -> bool:
         """Send the front of the backlog. Returns False if it has to wait."""
         number, outgoing = entry = self._backlog[0]
-        target = outgoing.target
-        exchange, key = route = self._topology.route(target, outgoing.message.topic)
-        declaration = _declaration_key(target, key)
+        exchange, key = route = self._route(outgoing)
+        declaration = self._declaration_key(outgoing)
         if declaration and declaration not in self._declared:
-            if calls := self._calls_for(target):
+            if calls := self._calls_for(outgoing):
                 self._busy = True
                 self._session.ask(calls, partial(self._on_declared, declaration))
                 return False
@@ -138,7 +147,7 @@ class AmqpPublisher(Listener):
             return False
         if self._backlog.popleft() is _BARRIER:
             return True
-        mandatory = outgoing.mandatory or isinstance(target, QueueTarget)
+        mandatory = outgoing.mandatory or isinstance(undelayed(outgoing.target), QueueTarget)
         try:
             frames = self._encoder.one(outgoing, *route, mandatory=mandatory, cache=not suspect)
         except ValueError as error:
@@ -150,39 +159,55 @@ class AmqpPublisher(Listener):
         self._sent[self._count] = entry
         if mandatory:
             self._mandatory[self._count] = exchange.encode(), key.encode()
-        self._suspects.discard(route)
+        if suspect:
+            self._suspects.remove(route)
+            self._backlog.appendleft(_BARRIER)
         return True
 
-    def _calls_for(self, target: Target) -> list[AmqpCall]:
-        topology = self._topology
+    def _ladder_of(self, outgoing: Outgoing) -> _ladder.Ladder | None:
+        if not (levels := _ladder.levels_for(outgoing)):
+            return None
+        target = _ladder.final_target(outgoing.target)
+        return _ladder.Ladder(self._topology.route(target, "")[0], levels)
+
+    def _route(self, outgoing: Outgoing) -> tuple[str, str]:
+        """The exchange and the routing key of a publish."""
+        target, ladder = _ladder.final_target(outgoing.target), self._ladder_of(outgoing)
+        exchange, key = self._topology.route(target, outgoing.message.topic)
+        return exchange if ladder is None else ladder.top, key
+
+    def _declaration_key(self, outgoing: Outgoing) -> tuple[object, ...]:
+        """Identify what must be declared for a publish. The key is empty if nothing must."""
+        own = _declaration_key(undelayed(outgoing.target), self._route(outgoing)[1])
+        return own if (ladder := self._ladder_of(outgoing)) is None else (ladder, *own)
+
+    def _calls_for(self, outgoing: Outgoing) -> list[AmqpCall]:
+        topology, target = self._topology, _ladder.final_target(outgoing.target)
+        ladder, calls = self._ladder_of(outgoing), []
         if isinstance(target, ToExchange):
-            return topology.ensure_exchanges([target])
-        if not isinstance(target, QueueTarget):
-            return []
-        layout = topology.of_target(target)
-        if not topology.declares(layout):
-            return []  # If it is missing, the broker returns the message.
-        calls = topology.ensure(layout)
-        spec = target.queue
-        if spec.limit is spec.max_bytes is None and not (spec.arguments or spec.bindings):
-            # A publisher that asks nothing of a queue takes it as its consumers made it.
-            return [call._replace(tolerates=CloseReason.is_mismatch) for call in calls]
-        return calls
+            calls = topology.ensure_exchanges([target])
+        elif isinstance(target, QueueTarget):
+            layout = topology.of_target(target)
+            # If it is missing, the broker returns the message; but not from the end of a ladder.
+            calls = topology.ensure(layout) if ladder or topology.declares(layout) else []
+        return calls if ladder is None else calls + ladder.ensure(topology.mode)
 
     def _remember(self, declaration: tuple[object, ...]) -> None:
         if len(self._declared) >= _MOST_REMEMBERED:
             self._declared = {self._topology.exchange}
         self._declared.add(declaration)
+        if _has_ladder(declaration) and self._topology.mode != "assume":
+            self._ladders_until = min(self._ladders_until, monotonic() + _LADDER_TRUSTED)
 
     def _on_declared(self, declaration: tuple[object, ...], result: AdminResult) -> None:
         if self._channel is None or self._channel.closing:
             return
         self._busy = False
         if isinstance(result, CloseReason):
-            failure = Failure("refused", f"The broker refused the event's address: {result.text}")
+            text = f"The broker refused the event's address: {_with_fix(result)}"
+            failure = Failure("refused", text, unavailable=True)
             for number, outgoing in list(self._backlog):
-                key = self._topology.route(outgoing.target, outgoing.message.topic)[1]
-                if _declaration_key(outgoing.target, key) != declaration:
+                if self._declaration_key(outgoing) != declaration:
                     break
                 self._backlog.popleft()
                 self._handle.decline(number, failure)
@@ -214,12 +239,12 @@ class AmqpPublisher(Listener):
             return
         text = "The broker did not take the event: a queue that it goes to is full or down."
         for number in numbers:
-            self._handle.decline(number, Failure("refused", text))
+            self._handle.decline(number, Failure("refused", text, unavailable=True))
 
     def on_content(self, method: bytes, properties: bytes, body: bytes) -> None:
         # A return has no tag, but it comes before its ack, and in the order of publishing.
         route = tuple(_frames.short_strings(method, 6, 3)[1:])
-        id_ = _frames.decode_properties(properties).message_id
+        id_ = _properties.decode_properties(properties).message_id
         for tag, candidate in self._mandatory.items():
             message = self._sent[tag][1].message
             if candidate == route and message.id == id_ and message.body == body:
@@ -229,19 +254,18 @@ class AmqpPublisher(Listener):
 
     def _on_returned(self, entry: NumberedPublish) -> None:
         number, outgoing = entry
-        target, message = outgoing.target, outgoing.message
-        exchange, key = self._topology.route(target, message.topic)
+        target, (exchange, key) = undelayed(outgoing.target), self._route(outgoing)
         text = f"Nobody listens to {key!r} on the exchange {exchange!r}."
         if isinstance(target, QueueTarget):
             text = f"The queue {key!r} does not exist. Have its owner declare it."
             returns = self._returns[number] = self._returns.get(number, 0) + 1
             layout = self._topology.of_target(target)
             if self._topology.declares(layout) and returns <= _MOST_RETURNS:
-                self._declared.discard(_declaration_key(target, key))
+                self._declared.discard(self._declaration_key(outgoing))
                 self._resend.append(entry)
                 return
             del self._returns[number]
-        self._handle.decline(number, Failure("unroutable", text))
+        self._handle.decline(number, Failure("unroutable", text, unavailable=True))
 
     def flush(self) -> None:
         if self._confirmed:
@@ -256,18 +280,28 @@ class AmqpPublisher(Listener):
             self._end(None)
             return
         sent = list(self._sent.values())
-        index = next((i for i, (_, one) in enumerate(sent) if self._caused(one, reason)), None)
-        if index is None:
+        if sent and reason.is_not_found() and self._topology.mode != "assume":
+            raise TopologyLost(f"An exchange was deleted: {reason.text}")
+        if (index := self._culprit([outgoing for _, outgoing in sent], reason)) is None:
             text = f"The broker closed the channel: {reason.text}"
             self._end(Poisoned(text) if sent else Outage(text))
         else:
             self._recover(sent, index, reason)
 
-    def _caused(self, outgoing: Outgoing, reason: CloseReason) -> bool:
-        """Whether the channel was closed over this publish, which only the broker's text tells."""
+    def _culprit(self, sent: list[Outgoing], reason: CloseReason) -> int | None:
+        """Find the publish over which the channel was closed.
+
+        No reply code tells several apart. Unless the text names one, they are sent again singly.
+        """
+        routes = set(map(self._route, sent))
+        if len(routes) == 1 and (reason.is_forbidden() or reason.is_not_found()):
+            return 0
+        return next((i for i, one in enumerate(sent) if self._is_named(one, reason)), None)
+
+    def _is_named(self, outgoing: Outgoing, reason: CloseReason) -> bool:
         if size := _TOO_LARGE.search(reason.text):
             return len(outgoing.message.body) == int(size[1])
-        exchange, key = self._topology.route(outgoing.target, outgoing.message.topic)
+        exchange, key = self._route(outgoing)
         exchange = f"exchange '{exchange or 'amq.default'}' in vhost"
         causes = (
             f"access to topic '{key}' in {exchange}",
@@ -282,23 +316,30 @@ class AmqpPublisher(Listener):
         The broker routed what came before it, and ignored what came after.
         """
         number, culprit = sent[index]
-        if reason.is_not_found() and self._topology.mode != "assume":
-            raise TopologyLost(f"An exchange was deleted: {reason.text}")
-        self._handle.decline(number, Failure("refused", f"The broker refused it: {reason.text}"))
+        text, unavailable = f"The broker refused it: {_with_fix(reason)}", reason.code in (403, 404)
+        self._handle.decline(number, Failure("refused", text, unavailable))
         self._handle.confirm([n for n, one in sent[:index] if not one.message.persist])
         unsafe = [entry for entry in sent[:index] if entry[1].message.persist]
         self._backlog.extendleft(reversed([*self._resend, *unsafe, _BARRIER, *sent[index + 1 :]]))
         if len(self._suspects) >= _MOST_REMEMBERED:
             self._suspects.clear()
-        self._suspects.add(self._topology.route(culprit.target, culprit.message.topic))
+        self._suspects.add(self._route(culprit))
         self._sent.clear()
         self._mandatory.clear()
         self._resend.clear()
         self.open_channel(again=True)
 
 
+def _with_fix(reason: CloseReason) -> str:
+    return f"{reason.text}. {_ladder.MISSING}" if _ladder.PREFIX in reason.text else reason.text
+
+
+def _has_ladder(declaration: tuple[object, ...]) -> bool:
+    return isinstance(declaration[0], _ladder.Ladder)
+
+
 def _declaration_key(target: Target, key: str) -> tuple[object, ...]:
-    """Identify what must be declared for a target. The key is empty if nothing must."""
+    """Identify what must be declared for a target, apart from any ladder."""
     if isinstance(target, ToExchange):
         return target
     if isinstance(target, ToQueue):

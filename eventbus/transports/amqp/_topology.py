@@ -5,44 +5,50 @@ Brokers store these names and arguments and refuse any that differ, so they neve
 
 import bisect
 import hashlib
+import itertools
+import logging
 import math
-import re
 import secrets
-import time
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
-from pyrsistent import thaw
+from pyrsistent import pmap
 
 from actors.model import EMPTY, QueueSpec, Target, ToDead, ToExchange, ToQueue, ToReply, ToRetry
 from actors.ports import Outage, Refusal
-from eventbus._broker import Broker
+from actors.supervision._clock import monotonic
+from eventbus._addresses import EXCHANGE_TYPES
+from eventbus._broker import Broker, NotGiven
 from eventbus.transports.amqp import _frames
-from eventbus.transports.amqp._frames import AmqpCall, CloseReason
+from eventbus.transports.amqp._frames import AmqpCall, CloseReason, Comparison
+
+log = logging.getLogger("eventbus")
 
 RETRY_DELAYS_MS = (125, 250, 375, 500, 750, *(ms << n for n in range(23) for ms in (1000, 1500)))
 """The delays that have a retry queue. They are fixed, so that `delete` knows every name."""
 LONGEST_NAME = 255 - len(f".retry.{RETRY_DELAYS_MS[-1]}ms")
-_OVERFLOW = ".overflow"
+OVERFLOW = ".overflow"
 
-_CLASSIC, _QUORUM = {"x-queue-type": "classic"}, {"x-queue-type": "quorum"}
+_TYPE = "x-queue-type"
+_CLASSIC, QUORUM, STREAM = {_TYPE: "classic"}, {_TYPE: "quorum"}, {_TYPE: "stream"}
 # No limit is -1 on RabbitMQ 4 but no argument on 3, and one declaration has to suit both.
 _NO_DELIVERY_LIMIT = {"x-delivery-limit": 2**31 - 1}
 # A quorum queue holds a dead letter until its target has it, but only if it never drops its head.
-_AT_LEAST_ONCE = {"x-dead-letter-strategy": "at-least-once", "x-overflow": "reject-publish"}
+AT_LEAST_ONCE = {"x-dead-letter-strategy": "at-least-once", "x-overflow": "reject-publish"}
 _LIMITS = frozenset({"x-max-length", "x-max-length-bytes", "x-overflow"})
+_LONGEST_REQUIRED_DELAY = 300
+"""A longer retry can do without its queue, which definitions that are in use may lack."""
 _REPLIES_EXPIRY_MS = 120_000
-_NOT_THE_TYPE = re.compile(r"inequivalent arg '(?!type')")  # Only the text names the argument.
-_RESOURCE_LOCKED = 405
+RESOURCE_LOCKED = 405
 _LONGEST_LOCK_WAIT = 60.0
-_DEFAULT_EXCHANGE = re.escape("amq.default")
-_ANY = ".*"
 _DEAD_EXCHANGE, _DEAD_KEY = "x-dead-letter-exchange", "x-dead-letter-routing-key"
 
 QueueTarget: TypeAlias = ToQueue | ToRetry | ToDead
 _Queues: TypeAlias = dict[str, dict[str, Any]]
 _Bindings: TypeAlias = tuple[tuple[ToExchange, str, Mapping[str, Any]], ...]
+_OnFound: TypeAlias = Callable[[str, Mapping[str, Any]], None]
+"""Hears the name of a queue that differs from its declaration, and the arguments that it has."""
 
 
 class Layout(NamedTuple):
@@ -57,10 +63,18 @@ class Layout(NamedTuple):
     private: bool = False
     """Whether its queues are this process's own, which no operator can provide."""
     exclusive: bool = False
+    optional: frozenset[str] = frozenset()
+    """The queues that may be missing or forbidden."""
+    alternatives: Mapping[str, Sequence[Mapping[str, Any]]] | None = EMPTY
+    """The other arguments with which each queue may exist already. None allows any."""
+    rebinds_to: ToExchange | None = None
+    """The exchange of a queue whose bindings change, and may be none."""
 
     @property
     def exchanges(self) -> tuple[ToExchange, ...]:
         """The exchanges that `queue` is bound to."""
+        if self.rebinds_to is not None:
+            return (self.rebinds_to,)
         return tuple(dict.fromkeys(exchange for exchange, _, _ in self.bindings))
 
     @property
@@ -73,6 +87,11 @@ class Layout(NamedTuple):
 def dead_name(name: str) -> str:
     """Name the queue that holds the dead letters of this one."""
     return f"{name}.dead"
+
+
+def crash_queue(spec: QueueSpec) -> QueueSpec:
+    """Describe the queue in which the crashes of this one's handlers are counted."""
+    return QueueSpec("queue", f"{spec.name}.crashes", arguments=pmap(_CLASSIC))
 
 
 def retry_name(name: str, step: float) -> str:
@@ -91,10 +110,21 @@ def retry_names(name: str) -> list[str]:
 
 def canary_name(exchange: str) -> str:
     """Name the exchange that the broker deletes together with this one."""
-    return f"eventbus.canary.{_shortened(exchange, 200)}"
+    return f"eventbus.canary.{shortened(exchange, 200)}"
 
 
-def _shortened(name: str, most: int) -> str:
+def is_declarable(name: str, kind: str) -> bool:
+    """Whether the bus may create this exchange. A plugin's can need arguments that it lacks."""
+    return kind in EXCHANGE_TYPES and not name.startswith("amq.")
+
+
+def can_drop(arguments: Mapping[str, Any]) -> bool:
+    """Whether a queue with these arguments discards events at a delivery limit."""
+    unlimited = arguments.get("x-delivery-limit") in (-1, *_NO_DELIVERY_LIMIT.values())
+    return arguments.get(_TYPE) == "quorum" and not (unlimited or _DEAD_EXCHANGE in arguments)
+
+
+def shortened(name: str, most: int) -> str:
     return name if len(name.encode()) <= most else hashlib.sha256(name.encode()).hexdigest()
 
 
@@ -104,40 +134,72 @@ class Topology:
     def __init__(self, broker: Broker, bus_name: str | None) -> None:
         self.mode = broker.topology
         self.exchange = ToExchange(broker.exchange, "topic")
-        self.prefix = f"eventbus.{_shortened(bus_name, 100)}." if bus_name else "eventbus."
+        self.prefix = f"eventbus.{shortened(bus_name, 100)}." if bus_name else "eventbus."
         """What the names of private queues start with."""
         self.lock = ConsumerLock(self.prefix, broker.heartbeat)
-        self._queue_type = broker.queue_type
+        self._queue_type = str(broker.queue_type)
+        self._takes_either_type = isinstance(broker.queue_type, NotGiven)
+        self._priorities = itertools.count(1)
+        self._warned_of_look_ups = False
+
+    def next_priority(self) -> int:
+        """Return a consumer priority above all earlier ones. LavinMQ allows it 32 bits."""
+        return min(next(self._priorities), 2**31 - 1)
 
     def of_queue(self, spec: QueueSpec) -> Layout:
         """Lay out a subscription's queues.
 
         A transient one gets new names each time, since a dead connection may hold the old ones.
         """
+        return self._with_alternatives(spec, self._of_queue)
+
+    def of_target(self, target: QueueTarget) -> Layout:
+        """Lay out only the queues that a publish to this target can end up in."""
+        spec = target.queue
+        if spec.limit is spec.max_bytes is None and not (spec.arguments or spec.bindings):
+            # A publisher that asks nothing of a queue takes it as its consumers made it.
+            return self._of_target(target)._replace(alternatives=None)
+        return self._with_alternatives(spec, lambda q: self._of_target(target._replace(queue=q)))
+
+    def _with_alternatives(self, spec: QueueSpec, lay_out: Callable[[QueueSpec], Layout]) -> Layout:
+        """Where no type is asked for, allow the queues that other buses and clients declare."""
+        layout = lay_out(spec)
+        if layout.private or not self._takes_either_type or _TYPE in spec.arguments:
+            return layout
+        quorum = lay_out(spec._replace(arguments=spec.arguments.update(QUORUM))).queues
+        alternatives = {}
+        for name, arguments in layout.queues.items():
+            # LavinMQ tells a queue that was given no type from a classic one.
+            untyped = {key: value for key, value in arguments.items() if key != _TYPE}
+            alternatives[name] = quorum[name], untyped | QUORUM, untyped
+        return layout._replace(alternatives=alternatives)
+
+    def _of_queue(self, spec: QueueSpec) -> Layout:
         if spec.kind == "replies":
             # Not exclusive, so that it outlives a connection; RabbitMQ 4.3 then wants it durable.
-            arguments = {"x-queue-type": self._queue_type, "x-expires": _REPLIES_EXPIRY_MS}
+            arguments = {_TYPE: self._queue_type, "x-expires": _REPLIES_EXPIRY_MS}
             return Layout(spec.name, {spec.name: arguments}, private=True)
         if spec.kind == "transient":
             return self._transient(spec)
         if spec.dead:
-            return self.of_target(ToDead(spec))
+            return self._of_target(ToDead(spec))
         if not spec.owned:
             return Layout(spec.name)
         queues = self._dead(spec) | {spec.name: self._arguments(spec)}
         for step in spec.delays if spec.consume else ():
             queues |= self._retry(spec, step)
-        return Layout(spec.name, queues, self._bindings(spec))
+        required = (retry_name(spec.name, s) for s in spec.delays if s <= _LONGEST_REQUIRED_DELAY)
+        optional = frozenset(queues).difference(required, [spec.name, dead_name(spec.name)])
+        return Layout(spec.name, queues, self._bindings(spec), optional=optional)
 
-    def of_target(self, target: QueueTarget) -> Layout:
-        """Lay out only the queues that a publish to this target can end up in."""
+    def _of_target(self, target: QueueTarget) -> Layout:
         spec, name = target.queue, target.queue.name
         if not spec.owned:
             return Layout(dead_name(name) if isinstance(target, ToDead) else name)
         if isinstance(target, ToDead):
             return Layout(dead_name(name), self._dead(spec))
-        if isinstance(target, ToRetry):
-            return Layout(retry_name(name, target.step), self._retry(spec, target.step))
+        if isinstance(target, ToRetry) and (step := target.step) is not None:
+            return Layout(retry_name(name, step), self._retry(spec, step))
         arguments = self._arguments(spec)
         dead = self._dead(spec) if arguments.get(_DEAD_KEY) == dead_name(name) else {}
         return Layout(name, dead | {name: arguments}, self._bindings(spec))
@@ -147,7 +209,7 @@ class Topology:
         if isinstance(target, ToQueue):
             return "", target.queue.name
         if isinstance(target, ToRetry):
-            return "", retry_name(target.queue.name, target.step)
+            return "", retry_name(target.queue.name, target.step or target.delay)
         if isinstance(target, ToDead):
             return "", dead_name(target.queue.name)
         if isinstance(target, ToReply):
@@ -155,23 +217,34 @@ class Topology:
         return target.name if isinstance(target, ToExchange) else self.exchange.name, topic
 
     def is_quorum(self, spec: QueueSpec) -> bool:
-        """Whether a dedicated queue, with its retry and dead-letter queues, is a quorum queue."""
-        return bool(spec.arguments.get("x-queue-type", self._queue_type) == "quorum")
+        """Whether a dedicated queue, with its retry and dead-letter queues, is to be quorum."""
+        return bool(spec.arguments.get(_TYPE, self._queue_type) == "quorum")
+
+    def drops_retries(self, spec: QueueSpec) -> bool:
+        """Whether a retry that the broker returns to this queue is lost if that is full."""
+        rejects = str(spec.arguments.get("x-overflow")).startswith("reject-publish")
+        return rejects and not self.is_quorum(spec)
 
     def declares(self, layout: Layout) -> bool:
         """Whether the bus declares the layout's queues and bindings."""
         return bool(layout.queues) and (layout.private or self.mode == "declare")
 
-    def ensure(self, layout: Layout) -> list[AmqpCall]:
+    def ensure(self, layout: Layout, found: _OnFound | None = None) -> list[AmqpCall]:
         """Return the calls that declare a layout, or that check that it exists."""
         calls = self.ensure_exchanges(layout.exchanges)
+        if self.declares(layout) or self.mode != "assume":
+            names = layout.queues or [layout.queue]
+            calls += (self.ensure_queue(layout, name, found) for name in names)
+        return calls + self.bind(layout)
+
+    def ensure_queue(self, layout: Layout, name: str, found: _OnFound | None = None) -> AmqpCall:
+        """Return the call that declares one queue of a layout, or that checks that it exists."""
         if self.declares(layout):
-            for name, arguments in layout.queues.items():
-                calls.append(_frames.declare_queue(name, arguments, exclusive=layout.exclusive))
-            calls += self.bind(layout)
-        elif self.mode != "assume":
-            calls += map(_frames.find_queue, layout.queues or [layout.queue])
-        return calls
+            call = _frames.declare_queue(name, layout.queues[name], exclusive=layout.exclusive)
+            call = call._replace(compare=partial(_compare_queue, layout, name, found))
+        else:
+            call = self._unless_forbidden(_frames.find_queue(name))
+        return call._replace(tolerates=lambda _: True) if name in layout.optional else call
 
     def ensure_exchanges(self, exchanges: Iterable[ToExchange]) -> list[AmqpCall]:
         """Return the calls that declare exchanges, or that check that they exist."""
@@ -185,14 +258,27 @@ class Topology:
             if only in (None, exchange) and self.declares(layout)
         ]
 
+    def _unless_forbidden(self, look_up: AmqpCall) -> AmqpCall:
+        """From RabbitMQ 4.2.6 a look-up needs a permission, which the bus can do without."""
+
+        def tolerates(reason: CloseReason) -> bool:
+            if reason.is_forbidden() and not self._warned_of_look_ups:
+                self._warned_of_look_ups = True
+                log.warning(
+                    "The bus may not check that its queues and exchanges exist, and assumes that "
+                    "they do: %s. Grant the permissions of bus.topology(). RabbitMQ 4.2.6 and "
+                    "4.3.0 also want `configure`.",
+                    reason.text,
+                )
+            return reason.is_forbidden()
+
+        return look_up._replace(tolerates=tolerates)
+
     def _ensure_exchange(self, exchange: ToExchange) -> AmqpCall:
-        if self.mode == "verify" or exchange.name.startswith("amq."):
-            return _frames.find_exchange(exchange.name)
+        if self.mode == "verify" or not is_declarable(*exchange):
+            return self._unless_forbidden(_frames.find_exchange(exchange.name))
         call = _frames.declare_exchange(*exchange)
-        if exchange.name == self.exchange.name:
-            return call
-        # An `Exchange` says nothing but the type, so one that differs in something else will do.
-        return call._replace(tolerates=lambda reason: bool(_NOT_THE_TYPE.search(reason.text)))
+        return call._replace(compare=partial(_compare_exchange, exchange))
 
     def _bindings(self, spec: QueueSpec) -> _Bindings:
         return tuple((bound or self.exchange, key, match) for key, bound, match in spec.bindings)
@@ -201,30 +287,61 @@ class Topology:
         name, limits = self.prefix + secrets.token_hex(16), _limits(spec)
         queues = {name: limits}
         if limits and spec.overflow == "dead_letter":
-            queues = {name + _OVERFLOW: {}, name: limits | _dead_letters_to(name + _OVERFLOW)}
-        return Layout(name, queues, self._bindings(spec), private=True, exclusive=True)
+            queues = {name + OVERFLOW: {}, name: limits | _dead_letters_to(name + OVERFLOW)}
+        layout = Layout(name, queues, self._bindings(spec), private=True, exclusive=True)
+        return layout._replace(rebinds_to=self.exchange) if spec.rebinds else layout
 
     def _arguments(self, spec: QueueSpec) -> dict[str, Any]:
         # The type is explicit, or a virtual host's default could bring a delivery limit with it.
         limits = _limits(spec)
-        arguments: dict[str, Any] = {"x-queue-type": self._queue_type, **limits}
+        arguments: dict[str, Any] = {_TYPE: self._queue_type, **limits}
         quorum = self.is_quorum(spec)
         if limits and spec.overflow == "drop_oldest":
             arguments |= _NO_DELIVERY_LIMIT if quorum else {}
         elif (limits or quorum) and _DEAD_EXCHANGE not in spec.arguments:
             arguments |= _dead_letters_to(dead_name(spec.name))
             if not limits and _LIMITS.isdisjoint(spec.arguments):
-                arguments |= _AT_LEAST_ONCE
+                arguments |= AT_LEAST_ONCE
         return arguments | dict(spec.arguments.items())
 
     def _dead(self, spec: QueueSpec) -> _Queues:
-        arguments = _QUORUM | _NO_DELIVERY_LIMIT if self.is_quorum(spec) else _CLASSIC
+        arguments = QUORUM | _NO_DELIVERY_LIMIT if self.is_quorum(spec) else _CLASSIC
         return {dead_name(spec.name): arguments}
 
     def _retry(self, spec: QueueSpec, step: float) -> _Queues:
         back = _dead_letters_to(spec.name)
-        arguments = _QUORUM | back | _AT_LEAST_ONCE if self.is_quorum(spec) else _CLASSIC | back
+        arguments = QUORUM | back | AT_LEAST_ONCE if self.is_quorum(spec) else _CLASSIC | back
         return {retry_name(spec.name, step): arguments}
+
+
+def _compare_queue(
+    layout: Layout, name: str, found: _OnFound | None, reason: CloseReason
+) -> Comparison:
+    """AMQP cannot describe a queue, but a declaration succeeds only if it matches."""
+    if (yield _frames.find_queue(name)):  # It is missing, and no alternative may create it.
+        return None if name in layout.optional else reason
+    if layout.alternatives is None:
+        return None
+    also = ""
+    for arguments in (*layout.alternatives.get(name, ()), STREAM):
+        if (refusal := (yield _frames.declare_queue(name, arguments, exclusive=False))) is None:
+            if found:
+                found(name, arguments)
+            return reason if arguments is STREAM else None
+        if arguments.get(_TYPE) == "quorum":
+            also = f". As a quorum queue: {refusal.text}" if refusal.text != reason.text else ""
+    return reason._replace(text=reason.text + also)
+
+
+def _compare_exchange(exchange: ToExchange, reason: CloseReason) -> Comparison:
+    """An exchange that exists will do, unless it proves to be of another standard type."""
+    if (yield _frames.find_exchange(exchange.name)):
+        return reason
+    for durable, kind in itertools.product((True, False), EXCHANGE_TYPES):
+        if (yield _frames.declare_exchange(exchange.name, kind, durable=durable)) is None:
+            return None if kind == exchange.type else reason
+    log.info("The exchange %r differs, and is used as it is: %s", exchange.name, reason.text)
+    return None
 
 
 def _limits(spec: QueueSpec) -> dict[str, Any]:
@@ -248,7 +365,7 @@ class LockHeld(Refusal):
 
 def _goes_without_lock(reason: CloseReason) -> bool:
     """After any other refusal, such as a missing permission, the subscription starts unlocked."""
-    return reason.code != _RESOURCE_LOCKED
+    return reason.code != RESOURCE_LOCKED
 
 
 class ConsumerLock:
@@ -267,7 +384,7 @@ class ConsumerLock:
 
     def call(self) -> AmqpCall:
         """Return the call that takes the lock. It fails while an earlier connection holds it."""
-        if self._since is not None and time.monotonic() - self._since > self._timeout:
+        if self._since is not None and monotonic() - self._since > self._timeout:
             # The node that holds it may be gone for good.
             self._name, self._since = self._prefix + secrets.token_hex(16), None
         call = _frames.declare_queue(self._name, {}, exclusive=True)
@@ -279,108 +396,7 @@ class ConsumerLock:
 
     def blocks(self, reason: CloseReason) -> bool:
         """Whether this refusal means that the lock is held. The first such starts the timeout."""
-        locked = reason.code == _RESOURCE_LOCKED and self._name in reason.text
+        locked = reason.code == RESOURCE_LOCKED and self._name.encode() in reason.method
         if locked and self._since is None:
-            self._since = time.monotonic()
+            self._since = monotonic()
         return locked
-
-
-class Definitions:
-    """Collects what an operator must provide for a bus. Rights are sets of regular expressions."""
-
-    def __init__(self, topology: Topology) -> None:
-        self._topology = topology
-        self._exchanges = {topology.exchange.name: topology.exchange.type}
-        self._queues: dict[str, dict[str, Any]] = {}
-        self._bindings: dict[object, dict[str, Any]] = {}
-        self._configure: set[str] = set()
-        self._write = {re.escape(topology.exchange.name)}
-        self._read: set[str] = set()
-        self._topics_read: defaultdict[str, set[str]] = defaultdict(set)
-        self._topics_written: defaultdict[str, set[str]] = defaultdict(set)
-
-    def add_consumer(self, spec: QueueSpec) -> None:
-        layout = self._topology.of_queue(spec)
-        self._exchanges.update(layout.exchanges)
-        if spec.consume and spec.kind != "replies":
-            self._write.add(_DEFAULT_EXCHANGE)  # For answers, retries and dead letters.
-        if layout.private:
-            self._add_private(spec, layout)
-            return
-        self._add_shared(layout)
-        if spec.consume:
-            self._read.add(re.escape(layout.queue))
-            if spec.owned:
-                self._read.add(re.escape(dead_name(spec.name)))
-
-    def add_publish(self, target: Target, topic: str) -> None:
-        if isinstance(target, QueueTarget):
-            self._add_shared(self._topology.of_target(target))
-        if isinstance(target, QueueTarget | ToReply):
-            self._write.add(_DEFAULT_EXCHANGE)
-        else:
-            name, kind = target if isinstance(target, ToExchange) else self._topology.exchange
-            self._exchanges[name] = kind
-            self._write.add(re.escape(name))
-            self._topics_written[name].add(re.escape(topic))
-
-    def export(self, vhost: str, user: str) -> dict[str, Any]:
-        """Return what `rabbitmqctl import_definitions` takes. The user must exist already."""
-        written, read = self._topics_written, self._topics_read
-        # Definitions are mostly drawn up before the first publish, when no topic is known.
-        written.setdefault(self._topology.exchange.name, {_ANY})
-        who = {"user": user, "vhost": vhost}
-        rights = {"configure": self._configure, "write": self._write, "read": self._read}
-        lasting = {"vhost": vhost, "durable": True, "auto_delete": False}
-        return {
-            "vhosts": [{"name": vhost}],
-            "exchanges": [
-                {"name": name, "type": kind, **lasting, "internal": False, "arguments": {}}
-                for name, kind in self._exchanges.items()
-                if not name.startswith("amq.")
-            ],
-            "queues": [
-                {"name": name, **lasting, "arguments": arguments}
-                for name, arguments in self._queues.items()
-            ],
-            "bindings": [{"vhost": vhost, **binding} for binding in self._bindings.values()],
-            "permissions": [who | {right: _any_of(names) for right, names in rights.items()}],
-            "topic_permissions": [
-                dict(who, exchange=name, write=_any_of(written[name]), read=_any_of(read[name]))
-                for name, kind in self._exchanges.items()
-                if kind == "topic"
-            ],
-        }
-
-    def _add_shared(self, layout: Layout) -> None:
-        self._exchanges.update(layout.exchanges)
-        for name, arguments in layout.queues.items():
-            self._queues.setdefault(name, thaw(dict(arguments)))
-        for exchange, key, arguments in layout.bindings:
-            self._bindings[layout.queue, exchange, key, arguments] = {
-                "source": exchange.name,
-                "destination": layout.queue,
-                "destination_type": "queue",
-                "routing_key": key,
-                "arguments": thaw(arguments),
-            }
-
-    def _add_private(self, spec: QueueSpec, layout: Layout) -> None:
-        prefix = re.escape(self._topology.prefix)
-        if spec.kind == "replies":
-            name = rf"{prefix}replies\..+"
-        else:
-            name = rf"{prefix}[0-9a-f]{{32}}({re.escape(_OVERFLOW)})?"
-            self._write.add(name)  # Binding a queue counts as writing to it.
-        self._configure.add(name)
-        self._read.add(name)
-        for exchange, key, _ in layout.bindings:
-            self._read.add(re.escape(exchange.name))
-            self._topics_read[exchange.name].add(re.escape(key))
-
-
-def _any_of(patterns: Iterable[str]) -> str:
-    ordered = sorted(patterns)
-    if _ANY in ordered:
-        return _ANY
-    return f"^({'|'.join(ordered)})$" if ordered else "^$"

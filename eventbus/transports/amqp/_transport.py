@@ -1,8 +1,8 @@
 """Implements the transport ports for one RabbitMQ broker."""
 
 import contextlib
-import time
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from actors.messages import ChannelHandle
@@ -12,12 +12,22 @@ from actors.model import (
     Outgoing,
     QueueSpec,
     Target,
+    ToExchange,
     ToQueue,
     ToTopic,
     TransportFeatures,
 )
-from actors.ports import AdminOperation, ConnectionDriver, DriverListener, Poisoned, Refusal, Wait
+from actors.ports import (
+    AdminOperation,
+    ConnectionDriver,
+    DriverListener,
+    Outage,
+    Poisoned,
+    Refusal,
+    Wait,
+)
 from actors.supervision import Setback
+from actors.supervision._clock import monotonic
 from eventbus._broker import Broker
 from eventbus._credentials import reveal
 from eventbus._errors import ConfigError, EncodeError, TooLarge, raise_problems
@@ -27,11 +37,19 @@ from eventbus.transports._amqp_common import (
     AmqpDriverBase,
     check_sendable,
 )
-from eventbus.transports.amqp import _admin, _codec, _frames, _kombu
-from eventbus.transports.amqp._connection import AmqpConnection, AmqpSession, ConnectionClosed
-from eventbus.transports.amqp._consumer import AmqpConsumer, TopologyWatcher, consumer_class
+from eventbus.transports.amqp import _admin, _codec, _frames, _kombu, _properties
+from eventbus.transports.amqp._connection import AmqpConnection, ConnectionClosed
+from eventbus.transports.amqp._consumer import AmqpConsumer, consumer_class, stream_problem
+from eventbus.transports.amqp._crashes import AmqpCrashLog
+from eventbus.transports.amqp._definitions import Definitions
+from eventbus.transports.amqp._election import AmqpElection
+from eventbus.transports.amqp._frames import CloseReason
 from eventbus.transports.amqp._publisher import AmqpPublisher
-from eventbus.transports.amqp._topology import LONGEST_NAME, Definitions, QueueTarget, Topology
+from eventbus.transports.amqp._session import AmqpSession
+from eventbus.transports.amqp._topology import LONGEST_NAME, Layout, QueueTarget, Topology, can_drop
+from eventbus.transports.amqp._watcher import TopologyWatcher
+
+log = logging.getLogger("eventbus")
 
 _ROOM_FOR_RESERVED = 2048  # In a header frame, for what a retry adds.
 _SURELY_SHORT = 63  # Characters that take at most 255 bytes.
@@ -42,7 +60,7 @@ _NOT_ALLOWED = 530
 class AmqpTransport:
     """The `Transport` for AMQP 0-9-1. Its checks run on the caller's thread."""
 
-    features = TransportFeatures("rabbitmq")
+    features = TransportFeatures("rabbitmq", delays=True)
     carries_properties = True
 
     def __init__(self, broker: Broker, bus_name: str | None) -> None:
@@ -51,13 +69,23 @@ class AmqpTransport:
         self._topology = Topology(broker, bus_name)
         self._max_size = broker.max_size
         self._frame_size = min(broker.max_frame_size or FRAME_SIZE, FRAME_SIZE)
+        self._may_warn = bool(broker.failover)
+        self._lossy: set[str] = set()
+        """The queues of whose delivery limit it has warned."""
 
     def connection_name(self, spec: QueueSpec) -> str:
         return ""
 
     def driver(self, listener: DriverListener, spec: QueueSpec | None) -> ConnectionDriver:
-        role = "publish" if spec is None else "consume"
-        return AmqpDriver(self._broker, self._topology, f"{self._name} ({role})", listener)
+        name = f"{self._name} ({'publish' if spec is None else 'consume'})"
+        return AmqpDriver(self._broker, self._topology, name, listener, self._warn_of_losses)
+
+    def crash_log(self) -> AmqpCrashLog:
+        return AmqpCrashLog(self._broker, self._topology, f"{self._name} (crashes)")
+
+    def election(self) -> AmqpElection:
+        """Do `Elects.election`."""
+        return AmqpElection(self._broker, self._topology, f"{self._name} (schedules)")
 
     def perform(self, operation: AdminOperation) -> Sequence[Message] | int:
         return _admin.perform(self._broker, self._topology, f"{self._name} (errand)", operation)
@@ -66,7 +94,8 @@ class AmqpTransport:
         return f"{self._topology.prefix}replies.{token}"
 
     def queue_problems(self, spec: QueueSpec) -> list[str]:
-        return list(self._problems(spec))
+        stream = spec.consume and spec.arguments.get("x-queue-type") == "stream"
+        return [*self._problems(spec), *[stream_problem(spec.name)] * stream]
 
     def check(self, outgoing: Outgoing) -> None:
         target, message = outgoing.target, outgoing.message
@@ -78,9 +107,18 @@ class AmqpTransport:
             self._check_headers(message)
 
     def definitions(
-        self, specs: Sequence[QueueSpec], published: Sequence[tuple[Target, str]], requests: bool
+        self,
+        specs: Sequence[QueueSpec],
+        published: Mapping[Target, Iterable[str] | None],
+        *,
+        defers: bool,
+        delays: bool,
     ) -> dict[str, Any]:
-        """What `bus.topology()` returns, given what the bus takes and has sent so far."""
+        """What `bus.topology()` returns, given what the bus takes and the topics that it has sent.
+
+        None stands for too many topics to list. With `defers` it covers `Defer`, and with `delays`
+        also delayed events and schedules.
+        """
         # Only the user name is read: the password need not be at hand where this is drawn up.
         user = self._broker._logins[0][0] or "guest"
         try:
@@ -90,11 +128,40 @@ class AmqpTransport:
         definitions = Definitions(self._topology)
         for spec in specs:
             definitions.add_consumer(spec)
-        for target, topic in published:
-            definitions.add_publish(target, topic)
-        if requests:
-            definitions.add_consumer(QueueSpec("replies", ""))
+        for target, topics in published.items():
+            definitions.add_publish(target, topics)
+        if defers:
+            definitions.add_ladder("")
+        if delays:
+            for target in (self._topology.exchange, *published):
+                if isinstance(target, ToExchange):
+                    definitions.add_ladder(target.name)
+            definitions.add_elections()
+        # Definitions are mostly drawn up before the first request.
+        definitions.add_consumer(QueueSpec("replies", ""))
         return definitions.export(self._broker._endpoints[0].path or "/", user)
+
+    def _warn_of_losses(self, spec: QueueSpec, layout: Layout) -> None:
+        """Warn, once, of how the queues that were found or declared can lose events."""
+        if can_drop(layout.queues[layout.queue]) and not spec.dead and spec.name not in self._lossy:
+            self._lossy.add(spec.name)
+            log.warning(
+                "%r exists as a quorum queue with no dead-letter exchange, so the broker drops an "
+                "event that reaches its delivery limit: 20 on RabbitMQ 4, and each lost connection "
+                "counts. Give it a dead-letter-exchange policy, or remove it and its retry and "
+                'dead-letter queues with bus.delete, and use Broker(queue_type="quorum").',
+                spec.name,
+            )
+        types = {name: one.get("x-queue-type") for name, one in layout.queues.items()}
+        classic = [name for name, kind in types.items() if kind != "quorum"]
+        if self._may_warn and classic:
+            self._may_warn = False
+            log.warning(
+                "The broker has failover hosts, but %r is a classic queue, which lives on one "
+                "node. While that node is down, its events wait and new ones can be lost. On a "
+                'cluster, use Broker(queue_type="quorum").',
+                min(classic, key=len),
+            )
 
     def _problems(self, spec: QueueSpec) -> Iterator[str]:
         if spec.overflow == "block":
@@ -135,7 +202,7 @@ class AmqpTransport:
     def _check_headers(self, message: Message) -> None:
         headers = _codec.outbound(message, message.topic, copy=False)
         try:
-            size = len(_frames.encode_properties(message, headers, None))
+            size = len(_properties.encode_properties(message, headers, None))
         except ValueError as error:
             raise EncodeError(f"The header {error}.") from None
         if size > (most := self._frame_size - _ROOM_FOR_RESERVED):
@@ -154,14 +221,21 @@ class AmqpDriver(AmqpDriverBase):
     _consumers: dict[ChannelHandle, AmqpConsumer]
 
     def __init__(
-        self, broker: Broker, topology: Topology, name: str, listener: DriverListener
+        self,
+        broker: Broker,
+        topology: Topology,
+        name: str,
+        listener: DriverListener,
+        on_queue: Callable[[QueueSpec, Layout], None],
     ) -> None:
         super().__init__(broker, name, listener)
-        self._topology = topology
+        self._topology, self._on_queue = topology, on_queue
+        self._logged_in_with: int | None = None
 
     def connect(self) -> str:
+        self._logged_in_with = self._credentials_hash()
         login = _kombu.connect(self._broker, self._dialer, self._name)
-        connection = AmqpConnection(login, self._listener.set_blocked)
+        connection = AmqpConnection(login, self._listener.set_blocked, self._check_login)
         self._session = AmqpSession(connection, self._topology, self._forget)
         self._watcher = TopologyWatcher(self._session, self._consumers.values())
         self._socket = login.sock
@@ -183,8 +257,10 @@ class AmqpDriver(AmqpDriverBase):
             self._publishers[handle] = AmqpPublisher(self._session, handle)
             self._publishers[handle].open()
         else:
+            if self._topology.drops_retries(spec):
+                handle = handle._replace(capabilities=handle.capabilities._replace(parking=False))
             kind = consumer_class(self._topology, spec)
-            consumer = self._consumers[handle] = kind(self._session, handle, spec)
+            consumer = self._consumers[handle] = kind(self._session, handle, spec, self._on_queue)
             self._watcher.add(consumer)
             consumer.open()
 
@@ -193,7 +269,23 @@ class AmqpDriver(AmqpDriverBase):
             self._socket = None
             with contextlib.closing(self._session.connection), contextlib.suppress(Setback):
                 if graceful:
-                    self._close_gracefully(time.monotonic() + CLOSE_TIMEOUT)
+                    self._close_gracefully(monotonic() + CLOSE_TIMEOUT)
+
+    def _check_login(self, reason: CloseReason) -> None:
+        """End the connection if a channel was refused something that a new login may be allowed.
+
+        Up to 4.2.5, RabbitMQ keeps a connection whose token has expired, and refuses all it does.
+        The reply code is that of a missing permission, so until the renewal only the text tells.
+        """
+        if reason.is_forbidden():
+            renewed = self._credentials_hash() not in (None, self._logged_in_with)
+            if renewed or "token has expired" in reason.text:
+                raise Outage(f"The credentials are out of date: {reason.text}")
+
+    def _credentials_hash(self) -> int | None:
+        with contextlib.suppress(Refusal):
+            return hash(tuple(map(self._broker._credentials, self._broker._endpoints)))
+        return None
 
     def _close_gracefully(self, deadline: float) -> None:
         connection = self._session.connection

@@ -8,6 +8,7 @@ from importlib import import_module
 from actors.ports import Transport
 from eventbus._broker import Broker, Scheme
 from eventbus._errors import ConfigError
+from eventbus.transports import _amqp_url
 
 
 def create(broker: Broker, bus_name: str | None) -> Transport:
@@ -37,4 +38,9 @@ AMQP1 = Scheme(
     options=("exchange", "topology", "max_frame_size"),
     create=create,
     conformance=_conformance,
+    aliases=("tcp",),
+    tls_aliases=("amqp+ssl", "ssl", "tls"),
+    parameters=_amqp_url.PARAMETERS,
+    translate=_amqp_url.translate,
+    advice=_amqp_url.ADVICE,
 )

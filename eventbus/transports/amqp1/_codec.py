@@ -1,4 +1,4 @@
-"""Encodes and decodes AMQP 1.0 values, and then whole messages. No I/O.
+"""Encodes and decodes AMQP 1.0 messages. No I/O.
 
 Proton's `Message` keeps only the last of several data sections and bounds neither depth nor size,
 so messages are read and written here.
@@ -9,172 +9,32 @@ import math
 import re
 import struct
 import time
-from collections.abc import Mapping
-from functools import partial
-from typing import Any
-from uuid import UUID
-
-from pyrsistent import pmap
+from typing import Any, NamedTuple
 
 from actors import headers as reserved_headers
-from actors.model import DeadLetterCause, Message
-from eventbus.transports._amqp_common import MOST_DEPTH, MOST_HEADERS, Malformed, escape, restore
+from actors.model import NO_PROPERTIES, DeadLetterCause, Message, Properties
+from actors.supervision._clock import monotonic
+from eventbus.transports._amqp_common import (
+    MOST_HEADERS,
+    Malformed,
+    escape,
+    from_annotations,
+    restore,
+    to_annotations,
+)
+from eventbus.transports._native import Native, unpacked
 from eventbus.transports.amqp1._topology import of_reply, queue_name
-
-NULL, TRUE, FALSE = b"\x40", b"\x41", b"\x42"
-_MOST_VALUES = 65_536
-
-_CONSTANTS: dict[int, Any] = {0x40: None, 0x41: True, 0x42: False, 0x43: 0, 0x44: 0, 0x45: ()}
-_NUMBERS = {
-    code: struct.Struct(f">{form}")
-    for code, form in zip(
-        b"\x50\x51\x52\x53\x54\x55\x56\x60\x61\x70\x71\x72\x80\x81\x82\x83",
-        "BbBBbb?HhIifQqdq",
-        strict=True,
-    )
-}
-_FIXED_WIDTHS = {0x4: 0, 0x5: 1, 0x6: 2, 0x7: 4, 0x8: 8, 0x9: 16}
-_BINARY, _TEXT = (0xA0, 0xB0), (0xA1, 0xB1, 0xA3, 0xB3)
-_LIST, _MAP, _ARRAY = (0xC0, 0xD0), (0xC1, 0xD1), (0xE0, 0xF0)
-_CHAR, _UUID = 0x73, 0x98
-_DECIMALS = (0x74, 0x84, 0x94)
-
-
-class ValueReader:
-    """Reads one value after another. Raises only `Malformed`.
-
-    Lists and arrays become tuples, maps pmaps, UUIDs their URNs and timestamps milliseconds.
-    Decimals stay bytes, and a described value loses its descriptor.
-    """
-
-    __slots__ = ("_data", "_left", "at")
-
-    def __init__(self, data: bytes) -> None:
-        self._data = data
-        self._left = _MOST_VALUES
-        self.at = 0
-
-    def section(self) -> Any:
-        """The descriptor of the section that starts here. Its value comes next."""
-        if self._take(1) != b"\0":
-            raise Malformed("it has something other than a section")
-        return self.value()
-
-    def value(self, depth: int = 0) -> Any:
-        """The next value. At depth 0 a map is a dict."""
-        code = self._code(depth)
-        return _CONSTANTS[code] if code in _CONSTANTS else self._of(code, depth)
-
-    def skip(self) -> None:
-        """Pass over the next value, however deep or large."""
-        code = self._code(0)
-        width = _FIXED_WIDTHS.get(code >> 4)
-        self._take(self._size(code) if width is None else width)
-
-    def _code(self, depth: int) -> int:
-        while not (code := self._take(1)[0]):
-            self._descend(depth, 1)
-            self.value(depth + 1)
-        return code
-
-    def _of(self, code: int, depth: int) -> Any:
-        if code in _TEXT:
-            try:
-                return self._take(self._size(code)).decode()
-            except UnicodeDecodeError:
-                raise Malformed("a string is not UTF-8") from None
-        if code in _BINARY:
-            return self._take(self._size(code))
-        if number := _NUMBERS.get(code):
-            return number.unpack(self._take(number.size))[0]
-        if code in _LIST or code in _MAP or code in _ARRAY:
-            return self._compound(code, depth)
-        if code in _CONSTANTS:
-            return _CONSTANTS[code]
-        if code == _UUID:
-            return UUID(bytes=self._take(16)).urn
-        if code == _CHAR:
-            return self._take(4).decode("utf-32-be", "replace")
-        if code in _DECIMALS:
-            return self._take(_FIXED_WIDTHS[code >> 4])
-        raise Malformed(f"a value has the unknown type {code:#04x}")
-
-    def _compound(self, code: int, depth: int) -> Any:
-        end = self._size(code) + self.at
-        count = self._size(code)
-        self._descend(depth, count)
-        if code in _ARRAY:
-            kind = self._code(depth) if self.at < end else 0
-            items = [self._of(kind, depth + 1) for _ in range(count)]
-        else:
-            items = [self.value(depth + 1) for _ in range(count)]
-        if self.at != end or (code in _MAP and count % 2):
-            raise Malformed("a list or a map is not as long as it says")
-        if code not in _MAP:
-            return tuple(items)
-        table = dict(zip(map(str, items[::2]), items[1::2], strict=True))
-        return pmap(table) if depth else table
-
-    def _descend(self, depth: int, count: int) -> None:
-        self._left -= count
-        if depth > MOST_DEPTH:  # The section itself is at depth 0.
-            raise Malformed(f"a value is nested more than {MOST_DEPTH} deep")
-        if self._left < 0:
-            raise Malformed(f"it has over {_MOST_VALUES} values beside its body")
-
-    def _size(self, code: int) -> int:
-        return int.from_bytes(self._take(4 if code & 0x10 else 1))
-
-    def _take(self, size: int) -> bytes:
-        start = self.at
-        self.at = end = start + size
-        if end > len(self._data):
-            raise Malformed("a value is cut short")
-        return self._data[start:end]
-
-
-def encode(value: object) -> bytes:
-    """Encode any value that a header may have. Raises `ValueError` for others."""
-    if isinstance(value, str):
-        return _sized(0xA1, value.encode())
-    if value is None:
-        return NULL
-    if isinstance(value, bool):
-        return TRUE if value else FALSE
-    if isinstance(value, int):
-        if not -(2**63) <= value < 2**64:
-            raise ValueError("AMQP's integers have 64 bits")
-        return struct.pack(">Bq", 0x81, value) if value < 2**63 else b"\x80" + value.to_bytes(8)
-    if isinstance(value, float):
-        return struct.pack(">Bd", 0x82, value)
-    if isinstance(value, bytes):
-        return _sized(0xA0, value)
-    if isinstance(value, tuple | list):
-        return list_of([encode(item) for item in value])
-    if isinstance(value, Mapping):
-        return map_of([encode(part) for entry in value.items() for part in entry])
-    raise ValueError(f"AMQP has no place for a {type(value).__name__}")
-
-
-def symbol(text: str | None) -> bytes:
-    """A name from a fixed vocabulary, such as a content type."""
-    return NULL if text is None else _sized(0xA3, text.encode())
-
-
-def _counted(code: int, items: list[bytes]) -> bytes:
-    data = b"".join(items)
-    return struct.pack(">BII", code, len(data) + 4, len(items)) + data
-
-
-# Each takes values that are encoded already: for a map, its keys and values in turn.
-list_of, map_of = partial(_counted, 0xD0), partial(_counted, 0xD1)
-
-
-def _sized(code: int, data: bytes) -> bytes:
-    if len(data) < 256:
-        return bytes((code, len(data))) + data
-    return struct.pack(">BI", code | 0x10, len(data)) + data
-
+from eventbus.transports.amqp1._values import (
+    FALSE,
+    NULL,
+    TRUE,
+    ValueReader,
+    decoded,
+    encode,
+    list_of,
+    map_of,
+    symbol,
+)
 
 # The sections of a message. A descriptor is a number, or else one of these symbols.
 _HEADER, _DELIVERY_ANNOTATIONS, _ANNOTATIONS, _PROPERTIES, _APPLICATION = range(0x70, 0x75)
@@ -195,18 +55,53 @@ _METADATA_TYPES = {_HEADER: tuple, _ANNOTATIONS: dict, _PROPERTIES: tuple, _APPL
 _PLAIN_VALUES = b"\x40\xa0\xb0\xa1\xb1"  # Null, binary and string.
 _MOST_SECTIONS = 65_536
 _MOST_METADATA = 128 * 1024
-_ABSENT = (None,) * 10  # Pads a list whose last fields are left out.
+_ABSENT = (None,) * 13  # Pads a list whose last fields are left out.
 _BROKER_ANNOTATIONS = ("x-cc", "x-exchange", "x-routing-key", "x-basic-", "x-opt-deaths")
 _UUID_URN = re.compile(r"urn:uuid:[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _LONGEST_TTL = (2**32 - 1) / 1000
 
 
-def preamble(message: Message, to: str, routed_as: str, *, rabbit: bool) -> bytes:
-    """Encode a message up to its body's bytes. Raises `ValueError` for what cannot be sent."""
+_TYPE_ANNOTATION = "x-basic-type"  # Where RabbitMQ has the type of AMQP 0-9-1.
+_ID, _USER, _TO, _SUBJECT, _REPLY_TO, _CORRELATION = range(6)  # The fields of the properties.
+_DEADLINE, _CREATED, _GROUP, _GROUP_SEQUENCE, _REPLY_GROUP = range(8, 13)
+_RARE = (_SUBJECT, _DEADLINE, _GROUP, _GROUP_SEQUENCE, _REPLY_GROUP)
+_KEPT = (_ID, _REPLY_TO, _CORRELATION, *_RARE)
+
+_Layout = list[tuple[bytes, int]]
+"""For each section of a body, the bytes that open it, and how many of the body's come next."""
+
+
+class _Amqp1Fields(Native, frozen=True, tag="amqp1"):
+    """The parts of a message that would not be written again as they came, still encoded."""
+
+    properties: dict[int, bytes]
+    application: dict[str, bytes]
+    annotations: dict[str, bytes]
+    layout: _Layout | None = None
+    """None for one data section."""
+
+
+_NO_NATIVE = _Amqp1Fields({}, {}, {})
+
+
+class _Section(NamedTuple):
+    """A section other than the body."""
+
+    value: Any
+    retyped: dict[Any, bytes]
+
+
+def encode_message(
+    message: Message, to: str, routed_as: str, *, rabbit: bool, user: str | None = None
+) -> bytes:
+    """Encode a message. Raises `ValueError` for what cannot be sent.
+
+    `user` is the connection's login. Brokers refuse a message with another user id.
+    """
     headers = reserved_headers.wire_headers(message, routed_as)
-    annotations, application = _split_headers(headers, rabbit=rabbit)
-    stamp, reply_to = message.time, message.reply_to
-    header = [TRUE if message.persist else FALSE, NULL, _ttl(message.expires)]
+    stamp, reply_to, others = message.time, message.reply_to, message.properties
+    priority = NULL if others.priority is None else bytes((0x50, others.priority))
+    header = [TRUE if message.persist else FALSE, priority, _ttl(message.expires)]
     properties = [
         _id(message.id),
         NULL,
@@ -219,14 +114,74 @@ def preamble(message: Message, to: str, routed_as: str, *, rabbit: bool) -> byte
         NULL,
         struct.pack(">Bq", 0x83, round(stamp * 1000)) if stamp and 0 < stamp < 1e15 else NULL,
     ]
+    native = _NO_NATIVE
+    annotations: list[bytes] = []
+    if others is not NO_PROPERTIES:
+        native = unpacked(others, _Amqp1Fields) or native
+        properties += NULL, NULL, NULL
+        if user is not None and others.user_id == user:
+            properties[_USER] = encode(user.encode())
+        if native is _NO_NATIVE:
+            _place_properties(others, properties, headers, rabbit=rabbit)
+        else:
+            _restore_properties(native, message, properties, headers, rabbit=rabbit)
+        if rabbit and others.type is not None:
+            annotations += symbol(_TYPE_ANNOTATION), encode(others.type)
+    more, application = _split_headers(headers, native, rabbit=rabbit)
+    annotations += more
     parts = (
         _START[_HEADER] + list_of(header),
         _START[_ANNOTATIONS] + map_of(annotations) if annotations else b"",
         _START[_PROPERTIES] + list_of(properties),
         _START[_APPLICATION] + map_of(application) if application else b"",
-        _START[_DATA] + b"\xb0" + len(message.body).to_bytes(4),
+        # RabbitMQ refuses a message with no body.
+        *_body_sections(message.body, (native.layout or None) if rabbit else native.layout),
     )
     return b"".join(parts)
+
+
+def _place_properties(
+    others: Properties, fields: list[bytes], headers: dict[str, Any], *, rabbit: bool
+) -> None:
+    """Give their places to the properties of a message that did not come over AMQP 1.0."""
+    fields[_SUBJECT] = encode(others.type)
+    if rabbit:  # On other brokers, a group id ties messages to one consumer.
+        fields[_GROUP] = encode(others.app_id)
+    rest = Properties(app_id=None if rabbit else others.app_id, native=others.native)
+    headers |= reserved_headers.property_headers(rest)
+
+
+def _restore_properties(
+    native: _Amqp1Fields,
+    message: Message,
+    fields: list[bytes],
+    headers: dict[str, Any],
+    *,
+    rabbit: bool,
+) -> None:
+    """Put back the fields that a message came with, and keep the bus's headers out of its way."""
+    to_annotations(headers)
+    kept, others = native.properties, message.properties
+    kind = None if rabbit or _SUBJECT in kept else others.type
+    rest = Properties(type=kind, app_id=None if _GROUP in kept else others.app_id)
+    headers |= reserved_headers.property_headers(rest)
+    for index in kept.keys() & _KEPT:
+        # A dead letter does not expire.
+        if decoded(kept[index]) is not None and (index != _DEADLINE or message.expires):
+            fields[index] = kept[index]
+
+
+def _body_sections(body: bytes, layout: _Layout | None) -> list[bytes]:
+    if layout is not None:
+        parts: list[bytes] = []
+        at = 0
+        for opening, size in layout:
+            parts += opening, body[at : at + size]
+            at += size
+        with contextlib.suppress(Malformed):
+            if _split(sections := b"".join(parts)) == ({}, body, layout):
+                return [sections]
+    return [_START[_DATA] + b"\xb0" + len(body).to_bytes(4), body]
 
 
 def call(number: int, method: str, path: str, body: object) -> bytes:
@@ -235,7 +190,9 @@ def call(number: int, method: str, path: str, body: object) -> bytes:
     return _START[_PROPERTIES] + list_of(properties) + _START[_VALUE] + encode(body)
 
 
-def _split_headers(headers: dict[str, Any], *, rabbit: bool) -> tuple[list[bytes], list[bytes]]:
+def _split_headers(
+    headers: dict[str, Any], native: _Amqp1Fields, *, rabbit: bool
+) -> tuple[list[bytes], list[bytes]]:
     annotations: list[bytes] = []
     application: list[bytes] = []
     if rabbit:
@@ -243,10 +200,13 @@ def _split_headers(headers: dict[str, Any], *, rabbit: bool) -> tuple[list[bytes
     # Other brokers may hang up over an annotation that they do not know, unless it is optional.
     prefix = "x-" if rabbit else "x-opt-"
     for name, value in headers.items():
-        if name.startswith(prefix) and name.isascii() and not name.startswith(_BROKER_ANNOTATIONS):
-            annotations += symbol(name), encode(value)
+        kept = native.application.get(name) or native.annotations.get(name)
+        data = kept if kept and decoded(kept) == value and value is not None else encode(value)
+        fits = name.isascii() and not name.startswith(_BROKER_ANNOTATIONS)
+        if name.startswith(prefix) and fits and name not in native.application:
+            annotations += symbol(name), data
         else:
-            application += encode(name), encode(value)
+            application += encode(name), data
     return annotations, application
 
 
@@ -257,44 +217,51 @@ def _id(text: str | None) -> bytes:
 
 
 def _ttl(expires: float | None) -> bytes:
-    if expires is None or (left := expires - time.monotonic()) >= _LONGEST_TTL:
+    if expires is None or (left := expires - monotonic()) >= _LONGEST_TTL:
         return NULL
     return struct.pack(">BI", 0x70, max(math.ceil(left * 1000), 1))
 
 
 def decode(
     data: bytes, address: str, *, rabbit: bool
-) -> tuple[Message, bool, DeadLetterCause | None]:
-    """The message, whether it is redelivered, and what is wrong with it.
+) -> tuple[Message, bool, DeadLetterCause | None, str | None]:
+    """The message, whether it is redelivered, what is wrong with it, and RabbitMQ's exchange.
 
     If even the body cannot be found, all of `data` takes its place.
     """
     body = data
     try:
-        spans, body = _split(data)
-        message, redelivered = _message(_read_metadata(spans), body, address, rabbit=rabbit)
+        spans, body, layout = _split(data)
+        sections = _read_metadata(spans)
+        exchange = _text(sections[_ANNOTATIONS].value.pop("x-exchange", None)) if rabbit else None
+        message, redelivered = _message(sections, body, layout, address, rabbit=rabbit)
     except Malformed as error:
         message = Message(queue_name(address) if rabbit else address, body)
         why = f"It cannot be read as an AMQP 1.0 message: {error}."
-        return message, False, DeadLetterCause("undecodable", why)
-    return message, redelivered, None
+        return message, False, DeadLetterCause("undecodable", why), None
+    return message, redelivered, None, exchange
 
 
-def answer(data: bytes) -> tuple[str, str]:
-    """The status and the text in an answer from RabbitMQ's management node."""
+def answer(data: bytes) -> tuple[str, str, dict[Any, Any]]:
+    """The status in an answer from RabbitMQ's management node, and its body as text and as map."""
     try:
-        spans, body = _split(data)
-        sections = _read_metadata(spans)
+        spans, body, _ = _split(data)
+        status = str((*_read_metadata(spans)[_PROPERTIES].value, *_ABSENT)[_SUBJECT])
     except Malformed as error:
-        return "", str(error)
-    return str((*sections.get(_PROPERTIES, ()), *_ABSENT)[3]), body.decode(errors="replace")
+        return "", str(error), {}
+    value = None
+    with contextlib.suppress(Malformed):
+        (reader := ValueReader(body)).section()
+        value = reader.value()
+    return status, body.decode(errors="replace"), value if isinstance(value, dict) else {}
 
 
-def _split(data: bytes) -> tuple[dict[int, bytes], bytes]:
-    """Split a message into its metadata sections, still encoded, and its body."""
+def _split(data: bytes) -> tuple[dict[int, bytes], bytes, _Layout]:
+    """Split a message into its metadata sections, still encoded, its body and that one's layout."""
     reader = ValueReader(data)
     spans: dict[int, bytes] = {}
     body: list[bytes] = []
+    layout: _Layout = []
     count = 0
     while (start := reader.at) < len(data):
         if (count := count + 1) > _MOST_SECTIONS:
@@ -306,44 +273,50 @@ def _split(data: bytes) -> tuple[dict[int, bytes], bytes]:
         if kind in (_DATA, _VALUE) and data[inside : inside + 1] in _PLAIN_VALUES:
             value = reader.value()
             body.append(value.encode() if isinstance(value, str) else value or b"")
+            layout.append((data[start : reader.at - len(body[-1])], len(body[-1])))
             continue
         reader.skip()
         if kind in _METADATA_TYPES:
             spans[kind] = data[inside : reader.at]
         elif kind in (_VALUE, _SEQUENCE):
             body.append(data[start : reader.at])
+            layout.append((b"", reader.at - start))
         elif kind not in (_DELIVERY_ANNOTATIONS, _FOOTER):
             raise Malformed("it has a section of an unknown kind")
-    return spans, b"".join(body)
+    return spans, b"".join(body), layout
 
 
-def _read_metadata(spans: dict[int, bytes]) -> dict[int, Any]:
+def _read_metadata(spans: dict[int, bytes]) -> dict[int, _Section]:
     if (size := sum(map(len, spans.values()))) > _MOST_METADATA:
         raise Malformed(f"its headers take {size} bytes, and the limit is {_MOST_METADATA}")
-    sections: dict[int, Any] = {}
-    for kind, span in spans.items():
-        if value := ValueReader(span).value():
-            if not isinstance(value, _METADATA_TYPES[kind]):
-                raise Malformed("a section holds the wrong type")
-            sections[kind] = value
+    sections: dict[int, _Section] = {}
+    for kind, wanted in _METADATA_TYPES.items():
+        if kind not in spans or not (value := (reader := ValueReader(spans[kind])).value()):
+            sections[kind] = _Section(wanted(), {})
+        elif isinstance(value, wanted):
+            sections[kind] = _Section(value, reader.retyped)
+        else:
+            raise Malformed("a section holds the wrong type")
     return sections
 
 
 def _message(
-    sections: dict[int, Any], body: bytes, address: str, *, rabbit: bool
+    sections: dict[int, _Section], body: bytes, layout: _Layout, address: str, *, rabbit: bool
 ) -> tuple[Message, bool]:
-    durable, _, ttl, first, failures = (*sections.get(_HEADER, ()), *_ABSENT)[:5]
-    properties = (*sections.get(_PROPERTIES, ()), *_ABSENT)[:10]
-    id_, _, to, subject, reply_to, correlation_id, kind, encoding, deadline, created = properties
-    headers = sections.get(_ANNOTATIONS, {})
+    durable, priority, ttl, first, failures = (*sections[_HEADER].value, *_ABSENT)[:5]
+    fields = (*sections[_PROPERTIES].value, *_ABSENT)
+    id_, user, to, subject, reply_to, correlation_id, kind, encoding, deadline, created = fields[
+        :10
+    ]
+    headers = sections[_ANNOTATIONS].value
     topic = address
     if rabbit:
         topic = headers.pop("x-routing-key", "")
-        headers.pop("x-exchange", None)
+        subject = headers.pop(_TYPE_ANNOTATION, subject)
         reply_to = queue_name(reply_to) if isinstance(reply_to, str) else reply_to
     elif "*" in address or "#" in address:
         topic = to or subject or address
-    headers.update(sections.get(_APPLICATION, ()))
+    headers.update(sections[_APPLICATION].value)
     if len(headers) > MOST_HEADERS:
         raise Malformed(f"it has {len(headers)} headers, and the limit is {MOST_HEADERS}")
     life = ttl / 1000 if ttl and isinstance(ttl, int) else None
@@ -354,6 +327,17 @@ def _message(
             life = left
         if to is None:  # It was published over AMQP 0-9-1.
             _restore_long_strings(headers)
+    elif headers:
+        from_annotations(headers)
+    native, others = _native(sections, fields, layout, headers), NO_PROPERTIES
+    if not priority is subject is user is native is None:
+        others = Properties(
+            priority=priority if type(priority) is int and 0 <= priority < 256 else None,
+            type=_short(subject),
+            app_id=_short(fields[_GROUP]) if rabbit else None,
+            user_id=user.decode(errors="replace") if isinstance(user, bytes) else None,
+            native=native,
+        )
     message = Message(
         _text(topic) or "",
         body,
@@ -363,12 +347,44 @@ def _message(
         correlation_id=_text(correlation_id),
         reply_to=_text(reply_to),
         persist=durable is True,
-        expires=None if life is None else time.monotonic() + life,
+        expires=None if life is None else monotonic() + life,
         content_encoding=_text(encoding),
+        properties=others,
     )
     # Only RabbitMQ can be relied on to mark a first delivery.
     redelivered = bool(failures) or (rabbit and not first)
     return reserved_headers.from_wire(message, headers) if headers else message, redelivered
+
+
+def _native(
+    sections: dict[int, _Section], fields: tuple[Any, ...], layout: _Layout, headers: dict[str, Any]
+) -> bytes | None:
+    """What a copy needs to have the same bare message. `headers` are those that it will have."""
+    retyped = sections[_PROPERTIES].retyped
+    one_data = len(layout) == 1 and layout[0][0].startswith(_START[_DATA])
+    staying = headers.keys() - reserved_headers.CONSUMED
+    application, annotations = (
+        {name: data for name, data in sections[kind].retyped.items() if name in staying}
+        for kind in (_APPLICATION, _ANNOTATIONS)
+    )
+
+    def as_sent(index: int) -> bytes:
+        return retyped.get(index) or encode(fields[index])
+
+    odd = not one_data or application or annotations or any(fields[i] is not None for i in _RARE)
+    ids = (index for index in (_ID, _CORRELATION) if fields[index] is not None)
+    if not odd and all(as_sent(index) == _id(_text(fields[index])) for index in ids):
+        return None
+    for name, value in sections[_APPLICATION].value.items():
+        if name.startswith("x-"):  # It would become an annotation.
+            application.setdefault(name, encode(value))
+    properties = {index: as_sent(index) for index in _KEPT if fields[index] is not None}
+    return _Amqp1Fields(properties, application, annotations, None if one_data else layout).packed()
+
+
+def _short(value: object) -> str | None:
+    """The value, if it is text that AMQP 0-9-1 could carry as a property too."""
+    return value if isinstance(value, str) and len(value.encode()) < 256 else None
 
 
 def _restore_long_strings(headers: dict[str, Any]) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import secrets
 import socket
-import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -13,8 +12,9 @@ from typing import Any, NamedTuple
 import proton
 from proton import Event, symbol
 
-from actors.ports import Outage, Refusal, Wait
+from actors.ports import LoginRefusal, Outage, Refusal, Wait
 from actors.supervision import Setback
+from actors.supervision._clock import monotonic
 from eventbus._broker import Broker, Endpoint
 from eventbus.transports._amqp_common import FRAME_SIZE, LARGEST_BODY
 from eventbus.transports._network import Dialer, SocketStream, lost, setback_for, silent
@@ -22,6 +22,10 @@ from eventbus.transports._network import Dialer, SocketStream, lost, setback_for
 NOT_FOUND, UNAUTHORIZED = "amqp:not-found", "amqp:unauthorized-access"
 REFUSALS = (NOT_FOUND, UNAUTHORIZED, "amqp:invalid-field", "amqp:not-allowed")
 """The errors that trying again at once will not cure."""
+ILLEGAL_STATE = "amqp:illegal-state"
+"""How Artemis refuses a queue at a topic's address. Otherwise it may pass."""
+SERVER_BUSY = "com.microsoft:server-busy"
+"""How Azure Service Bus throttles."""
 NO_SESSIONS = "The broker allows no more sessions on this connection."
 
 _PROTOCOL_HEADERS = (b"AMQP\3\1\0\0", b"AMQP\0\1\0\0")
@@ -63,6 +67,21 @@ def settle_with(delivery: Any, outcome: int) -> None:
     delivery.settle()
 
 
+def ask_for(node: Any, *capabilities: str) -> None:
+    """Say what kind of node a link's source or target is to be."""
+    undescribed: Any = proton.UNDESCRIBED  # Proton's own hints do not allow for it.
+    symbols = proton.Array(undescribed, proton.Data.SYMBOL, *map(symbol, capabilities))
+    node.capabilities.put_object(symbols)
+
+
+def end(link: Any) -> None:
+    """End a link. One to a durable subscription is only detached, since a close deletes that."""
+    if link.source.durability == proton.Terminus.NONDURABLE:
+        link.close()
+    else:
+        link.detach()
+
+
 class Amqp1Connection:
     """Moves bytes between a socket and Proton's engine, and hands link events to their owners.
 
@@ -74,6 +93,11 @@ class Amqp1Connection:
         self.stream = SocketStream(sock)
         self.rabbit = False
         """Whether the broker's open frame says that it is RabbitMQ."""
+        self.user: str | None = None
+        self.artemis = False
+        """Whether it says that it is Artemis."""
+        self.allows_lookups = True
+        """False once the broker has ended a session over a question about a queue."""
         self.link_names = (f"link-{number}" for number in itertools.count(1))
         self._amqp, self._transport = proton.Connection(), proton.Transport()
         self._events: Any = proton.Collector()
@@ -125,10 +149,10 @@ class Amqp1Connection:
         # TLS is done beneath Proton, which takes every connection for a plain one.
         sasl.allow_insecure_mechs = True
         if username is not None or password is not None:
-            self._amqp.user = "guest" if username is None else username
+            self._amqp.user = self.user = "guest" if username is None else username
             self._amqp.password = password or ""
             sasl.allowed_mechs("PLAIN")
-        elif self.broker.tls and self.broker.tls.client_cert:
+        elif self.broker.tls and self.broker.tls._may_identify:
             sasl.allowed_mechs("EXTERNAL ANONYMOUS")
         else:
             sasl.allowed_mechs("ANONYMOUS")
@@ -140,6 +164,7 @@ class Amqp1Connection:
         self._exchange_until(lambda: self._amqp.state & _ANSWERED, deadline)
         about = self._amqp.remote_properties or {}
         self.rabbit = about.get("product") == "RabbitMQ"
+        self.artemis = "artemis" in str(about.get("product")).lower()
         if needs_rabbit and not self.rabbit:
             # RabbitMQ's open frame does not always name the product.
             container = self._amqp.remote_container
@@ -180,7 +205,7 @@ class Amqp1Connection:
             self.write()
             self.read()
             self.write()
-            if done() or self.ended or time.monotonic() >= deadline:
+            if done() or self.ended or monotonic() >= deadline:
                 return
             self.stream.block(self.wait([deadline]))
 
@@ -189,13 +214,13 @@ class Amqp1Connection:
         if not any(header.startswith(self._first_bytes) for header in _PROTOCOL_HEADERS):
             return Refusal(f"{label} does not speak AMQP 1.0. Check the scheme and port.")
         if refusal.name in REFUSALS:
-            return Refusal(
+            return LoginRefusal(
                 f"{label} refused the connection: {refusal.text}. Check the virtual host, and the "
                 "user's permissions in it."
             )
         if (failure := ErrorCondition.of(self._transport.condition)).name == UNAUTHORIZED:
-            hint = "Check the user name and password."
-            return Refusal(f"{label} refused the login: {failure.text}. {hint}")
+            hint = f"Check the user name and password.{self.broker._login_hint(self.endpoint)}"
+            return LoginRefusal(f"{label} refused the login: {failure.text}. {hint}")
         if self._amqp.remote_condition is None and self._socket_error is not None:
             if self._transport.sasl().outcome != proton.SASL.OK:
                 return setback_for(self._socket_error, self.endpoint)
@@ -219,7 +244,7 @@ class Amqp1Connection:
         while data and (room := self._transport.capacity()) > 0:
             self._transport.push(bytes(data[:room]))
             data = data[room:]
-        self._tick_due = self._transport.tick(time.monotonic())
+        self._tick_due = self._transport.tick(monotonic())
 
     def write(self) -> None:
         """Write as much of the engine's output as the socket takes."""
@@ -233,7 +258,7 @@ class Amqp1Connection:
         """What to wait for, until the engine's deadline or the earliest of these. 0 means now."""
         dues = [due for due in (*deadlines, self._tick_due or None) if due is not None]
         # The engine counts whole milliseconds, and must find its deadline past.
-        timeout = max(min(dues) - time.monotonic() + 0.001, 0) if dues else None
+        timeout = max(min(dues) - monotonic() + 0.001, 0) if dues else None
         return Wait(0 if self.stream.unread else timeout, True, bool(self.stream.unwritten))
 
     def _output(self) -> bytes:
@@ -268,7 +293,7 @@ class Amqp1Connection:
     def begin_deadline(self) -> float | None:
         """When the broker must have answered the oldest begin. Raises `Outage` after that."""
         due = next(iter(self._begin_deadlines.values()), None)
-        if due is not None and time.monotonic() > due:
+        if due is not None and monotonic() > due:
             raise Outage(f"{self.endpoint.label} did not begin a session in {_BEGIN_TIMEOUT:g} s.")
         return due
 
@@ -328,7 +353,7 @@ class Amqp1Connection:
         session = self._amqp.session()
         session.open()
         self._sessions[session] = {}
-        self._begin_deadlines[session] = time.monotonic() + _BEGIN_TIMEOUT
+        self._begin_deadlines[session] = monotonic() + _BEGIN_TIMEOUT
         return session
 
     def _notify(self, active: dict[Any, None]) -> None:
@@ -348,7 +373,7 @@ class Amqp1Connection:
         self._owners.pop(link).on_detached(link, error)
         while link.is_receiver and (delivery := link.current) is not None:
             settle_with(delivery, proton.Delivery.RELEASED)
-        link.close()
+        end(link)
         link.free()
 
     def _on_end(self, session: Any) -> None:
@@ -373,7 +398,7 @@ def log_in(
     with ExitStack() as undo:
         undo.callback(connection.release)
         connection.open(name, prefix + (endpoint.path or endpoint.host), login)
-        if connection.wait_open(time.monotonic() + dialer.timeout, needs_rabbit=bool(prefix)):
+        if connection.wait_open(monotonic() + dialer.timeout, needs_rabbit=bool(prefix)):
             undo.pop_all()
             return connection
     return log_in(broker, dialer, name, endpoint, try_rabbit=False)

@@ -1,7 +1,7 @@
 """The channel that consumes a queue: its links, their credit, and its deliveries' outcomes."""
 
-from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable
+from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,22 +12,28 @@ from actors.model import Delivery, QueueSpec
 from actors.ports import Outage, Refusal
 from actors.promise import Failure
 from actors.supervision import Setback
+from actors.supervision._clock import monotonic
 from eventbus.transports.amqp1 import _codec, _topology
 from eventbus.transports.amqp1._connection import (
+    ILLEGAL_STATE,
     NO_SESSIONS,
     NOT_FOUND,
+    SERVER_BUSY,
     UNAUTHORIZED,
     Amqp1Connection,
     ErrorCondition,
     LinkOwner,
+    ask_for,
+    end,
     settle_with,
 )
+from eventbus.transports.amqp1._management import ManagementClient, ManagementResult
 
 _ACCEPTED, _REJECTED = proton.Delivery.ACCEPTED, proton.Delivery.REJECTED
 _RELEASED = proton.Delivery.RELEASED
-_UNDESCRIBED: Any = proton.UNDESCRIBED  # Proton's own hints do not allow for it.
-_TEMPORARY_QUEUE = proton.Array(_UNDESCRIBED, proton.Data.SYMBOL, proton.symbol("temporary-queue"))
-_TRANSIENT_ERRORS = ("", "amqp:internal-error", "amqp:link:detach-forced", "amqp:illegal-state")
+_TRANSIENT_ERRORS = ("", "amqp:internal-error", "amqp:link:detach-forced", ILLEGAL_STATE)
+_LOOKUP_PERIOD = 0.9
+_LEAST_FETCH = 32
 
 
 @dataclass(slots=True)
@@ -60,7 +66,9 @@ class Amqp1Consumer(LinkOwner):
         self._unsettled: OrderedDict[int, tuple[Any, _ReceivingLink]] = OrderedDict()
         self._tag = 0
         self._reply_to = ""
-        self._opened = self._closing = False
+        self._opened = self._closing = self._looking_up = False
+        self._returned_may_wait = self._fetching = False
+        self._next_lookup = 0.0
         self._cause: Setback | None = None
         self._drains: list[tuple[int, Callable[[float | None], None]]] = []
         """The probes that wait for a drain: the last tag when each began, and its `answer`."""
@@ -73,7 +81,7 @@ class Amqp1Consumer(LinkOwner):
             self.close(Outage(NO_SESSIONS))
         elif self._rabbit and not spec.consume:
             # A consumer that comes and goes would be the end of an auto-delete queue.
-            lookup = ("GET", _topology.queue(spec.name), None)
+            lookup = _topology.lookup_call(spec.name)
             ManagementClient(self._connection, session, [lookup], self._on_ready)
         else:
             for address in _topology.of_queue(spec, rabbit=self._rabbit):
@@ -96,8 +104,27 @@ class Amqp1Consumer(LinkOwner):
         self._window = window
         self._update_credit()
 
+    def tick(self) -> float | None:
+        """Keep up the lookups of the queue. Returns when to call again, or None until a resize."""
+        if self._closing or not (self._looking_up or self._can_look_up()):
+            return None
+        credit = sum(link.credit for link in self._receivers)
+        if self._opened and not 0 < self._window < len(self._unsettled) + credit:
+            return None
+        if (now := monotonic()) >= self._next_lookup:
+            self._next_lookup = now + _LOOKUP_PERIOD
+            if self._looking_up and not self._opened:
+                self._on_ready({})  # In an alarm RabbitMQ takes no question, and must be drained.
+            elif self._has_surplus() and not self._looking_up:
+                self._look_up()
+        return self._next_lookup
+
     def close(self, cause: Setback | None = None) -> None:
         """Detach, and end the channel once no link is left. Unsettled deliveries go back."""
+        if self._returned_may_wait and cause is None and not (self._closing or self._fetching):
+            self._fetching, self._window = True, 0
+            self._fetch_returned(0.0)
+            return
         if not self._closing:  # The first cause stands.
             self._closing, self._cause = True, cause
             self._withdraw_reply_node()
@@ -107,7 +134,7 @@ class Amqp1Consumer(LinkOwner):
             for tag in () if self._rabbit else list(self._unsettled):
                 self._settle(tag, _RELEASED)
             for link in self._receivers:
-                link.close()
+                end(link)
             self._update_credit()
         if not self._receivers:
             self._on_ended(self._handle)
@@ -136,10 +163,12 @@ class Amqp1Consumer(LinkOwner):
             name = _topology.queue_name(receiver.address)
             calls = _topology.binding_calls(name, spec, self._exchange)
             ManagementClient(self._connection, link.session, calls, self._on_ready)
+        elif self._can_look_up():
+            self._look_up()
         elif all(receiver.attached for receiver in self._receivers.values()):
             if spec.kind == "replies":
                 self._replies[spec.name] = self._reply_to = receiver.address
-            self._on_ready(None)
+            self._on_ready({})
 
     def on_activity(self, link: Any) -> None:
         if self._closing:
@@ -150,41 +179,101 @@ class Amqp1Consumer(LinkOwner):
             transfer, data = received
             self._tag += 1
             self._unsettled[self._tag] = transfer, receiver
-            message, redelivered, cause = _codec.decode(data, receiver.address, rabbit=rabbit)
-            deliveries.append(Delivery(handle, self._tag, message, redelivered, False, cause))
+            message, again, cause, exchange = _codec.decode(data, receiver.address, rabbit=rabbit)
+            deliveries.append(Delivery(handle, self._tag, message, again, exchange, False, cause))
         if deliveries:
             receiver.unsettled += len(deliveries)
-            handle.deliver(deliveries)
+            self._returned_may_wait = deliveries[-1].redelivered and not handle.capabilities.requeue
+            if not self._fetching:
+                self._deliver(deliveries, receiver.address)
         self._update_credit()
 
     def on_detached(self, link: Any, error: ErrorCondition) -> None:
-        receiver = self._receivers.pop(link)
-        for tag in [tag for tag, (_, its) in self._unsettled.items() if its is receiver]:
-            self._settle(tag, _RELEASED)
+        self._drop(link)
+        if self._looking_up and error.name == UNAUTHORIZED:
+            self._connection.allows_lookups = False
         # A channel that only checks its queue detaches once it has opened, and stays open.
         if self._closing or self._spec.consume or not self._opened:
             self.close(self._setback(error))
 
+    def _deliver(self, deliveries: list[Delivery], address: str) -> None:
+        self._handle.deliver(deliveries)
+
+    def _drop(self, link: Any) -> None:
+        receiver = self._receivers.pop(link)
+        for tag in [tag for tag, (_, its) in self._unsettled.items() if its is receiver]:
+            self._settle(tag, _RELEASED)
+
     def _attach(self, session: Any, address: str | None) -> None:
-        link = session.receiver(next(self._connection.link_names))
+        spec, name = self._spec, next(self._connection.link_names)
+        # Artemis would give each member of a group a copy, and keep nothing while none listens.
+        if shared := self._connection.artemis and spec.kind == "group":
+            name = f"{_topology.subscription_name(spec.name, address or '')}|{name}"
+        link = session.receiver(name)
         link.snd_settle_mode = proton.Link.SND_UNSETTLED
         node = link.source
         if address is None:
             node.dynamic = True
             node.expiry_policy = node.EXPIRE_WITH_LINK
-            node.capabilities.put_object(_TEMPORARY_QUEUE)
+            ask_for(node, "temporary-queue")
         else:
             node.address = address
-            if self._spec.dedicated:
+            if spec.dedicated:
                 node.distribution_mode = node.DIST_MODE_MOVE
+            if shared:
+                node.durability, node.expiry_policy = node.DELIVERIES, node.EXPIRE_NEVER
+                ask_for(node, "shared", "global")
+            elif spec.kind == "queue" and not self._rabbit:
+                ask_for(node, "queue")
         self._receivers[link] = _ReceivingLink(address or "")
         self._connection.attach(link, self)
 
-    def _on_ready(self, error: ErrorCondition | None) -> None:
+    def _fetch_returned(self, more: float | None) -> None:
+        """Close once it holds all that was returned earlier, which would otherwise go first."""
+        if more is None or self._closing or not self._returned_may_wait:
+            self.close()
+            return
+        for link in self._receivers:
+            link.flow(max(len(self._unsettled) // 4, _LEAST_FETCH))
+        self.probe(self._fetch_returned)
+
+    def _can_look_up(self) -> bool:
+        allowed = self._rabbit and self._connection.allows_lookups
+        return allowed and self._spec.dedicated and self._spec.consume and not self._closing
+
+    def _has_surplus(self) -> bool:
+        return 0 < self._window < len(self._unsettled)
+
+    def _look_up(self) -> None:
+        self._looking_up, self._next_lookup = True, monotonic() + _LOOKUP_PERIOD
+        call, session = _topology.lookup_call(self._spec.name), next(iter(self._receivers)).session
+        ManagementClient(self._connection, session, [call], self._on_looked_up)
+
+    def _on_looked_up(self, result: ManagementResult) -> None:
+        """Act on RabbitMQ's description of the queue. Consuming can do without one."""
+        self._looking_up = False
         if self._closing:
             return
-        if error is not None:
-            self.close(self._setback(error))
+        queue = result if isinstance(result, dict) else {}
+        if queue.get("type") == "stream":
+            problem = f"{self._spec.name!r} is a stream, whose events a reconnect would skip."
+            self.close(Refusal(f"{problem} Streams are not supported: use a queue."))
+            return
+        if queue.get("type") == "quorum":
+            # It hands out returned events in the order of their return, so keys return together.
+            given = self._handle.capabilities
+            capabilities = given._replace(counts_returns=True, requeue=not given.keyed)
+            self._handle = self._handle._replace(capabilities=capabilities)
+        if not self._opened:
+            self._on_ready(queue)
+        elif self._has_surplus() and queue.get("consumer_count", 1) != 1:
+            self._handle.shared()
+
+    def _on_ready(self, result: ManagementResult) -> None:
+        if self._closing:
+            return
+        if isinstance(result, ErrorCondition):
+            self.close(self._setback(result))
             return
         self._opened = True
         self._handle.opened()
@@ -192,7 +281,7 @@ class Amqp1Consumer(LinkOwner):
             self._update_credit()
         else:
             for link in self._receivers:
-                link.close()
+                end(link)
 
     def _update_credit(self) -> None:
         """Share the window among the links, and answer the drains that have finished."""
@@ -219,7 +308,14 @@ class Amqp1Consumer(LinkOwner):
 
     def _setback(self, error: ErrorCondition) -> Setback:
         spec = self._spec
-        if self._opened or error.name in _TRANSIENT_ERRORS:
+        if (
+            error.name == ILLEGAL_STATE
+            and spec.kind == "queue"
+            and not (self._opened or self._rabbit)
+        ):
+            hint = "A Queue needs an anycast address: change that one, or use another name."
+            return Refusal(f"The broker refused {spec.name!r}: {error.text}. {hint}")
+        if self._opened or error.name in (*_TRANSIENT_ERRORS, SERVER_BUSY) or self._looking_up:
             return Outage(f"The broker ended the link to {spec.name!r}: {error.text}.")
         hint = ""
         if error.name == UNAUTHORIZED:
@@ -235,54 +331,3 @@ class Amqp1Consumer(LinkOwner):
     def _withdraw_reply_node(self) -> None:
         if self._replies.get(self._spec.name) == self._reply_to:
             self._replies[self._spec.name] = ""
-
-
-class ManagementClient(LinkOwner):
-    """Calls RabbitMQ's management node in turn, up to the first error."""
-
-    def __init__(
-        self,
-        connection: Amqp1Connection,
-        session: Any,
-        calls: Iterable[_topology.ManagementCall],
-        done: Callable[[ErrorCondition | None], None],
-    ) -> None:
-        self._connection = connection
-        self._calls = deque(calls)
-        self._done: Callable[[ErrorCondition | None], None] | None = done
-        self._awaiting_answer = False
-        name = next(connection.link_names)
-        self._sender, self._receiver = session.sender(name), session.receiver(name)
-        for link in (self._sender, self._receiver):
-            link.source.address = link.target.address = "/management"
-            link.snd_settle_mode = proton.Link.SND_SETTLED
-            link.properties = {proton.symbol("paired"): True}
-            connection.attach(link, self)
-        self._receiver.flow(len(self._calls))
-
-    def on_activity(self, link: Any) -> None:
-        while self._done and (received := self._connection.receive(self._receiver)):
-            received[0].settle()
-            self._awaiting_answer = False
-            status, text = _codec.answer(received[1])
-            if not status.startswith("2"):
-                self._finish(ErrorCondition(NOT_FOUND if status == "404" else status, text))
-            elif not self._calls:
-                self._finish(None)
-        if self._done and not self._awaiting_answer and self._sender.credit > 0:
-            self._awaiting_answer = True
-            delivery = self._sender.delivery(str(len(self._calls)))
-            self._sender.stream(_codec.call(len(self._calls), *self._calls.popleft()))
-            self._sender.advance()
-            delivery.settle()
-
-    def on_detached(self, link: Any, error: ErrorCondition) -> None:
-        self._finish(error)
-
-    def _finish(self, error: ErrorCondition | None) -> None:
-        done, self._done = self._done, None
-        if done is not None:
-            self._sender.close()
-            self._receiver.close()
-            del self._sender, self._receiver
-            done(error)

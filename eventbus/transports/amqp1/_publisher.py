@@ -1,10 +1,10 @@
 """The channel that publishes: sends as credit allows, and answers each publish by its outcome."""
 
-import time
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import proton
 
@@ -13,20 +13,40 @@ from actors.model import Outgoing, ToQueue, ToReply
 from actors.ports import DriverListener, Outage, Poisoned, Refusal
 from actors.promise import Failure
 from actors.supervision import Setback
+from actors.supervision._clock import monotonic
+from eventbus.transports._throttle import Throttle
 from eventbus.transports.amqp1 import _codec, _topology
 from eventbus.transports.amqp1._connection import (
+    ILLEGAL_STATE,
     NO_SESSIONS,
     NOT_FOUND,
     REFUSALS,
+    SERVER_BUSY,
+    UNAUTHORIZED,
     Amqp1Connection,
     ErrorCondition,
     LinkOwner,
+    ask_for,
 )
 
-_ANONYMOUS = ""
-"""The address of the anonymous relay: a link with no target, on which each message names one."""
+
+class _Destination(NamedTuple):
+    """The target of a link. A topic and a `Queue` of one name do not share a link."""
+
+    address: str
+    is_queue: bool = False
+
+
+_ANONYMOUS = _Destination("")
+"""The anonymous relay: a link with no target, on which each message names one."""
 _MOST_LINKS = 64
+_MOST_DEFERRED = 128
+"""How many more links there may be, for addresses whose events are deferred."""
+_DEFER_AFTER = 0.5
+"""For so many seconds an event without credit holds up those for other addresses too."""
 _MOST_BUFFERED = 1024 * 1024
+_UNAVAILABLE = (NOT_FOUND, UNAUTHORIZED, "amqp:resource-deleted", "amqp:resource-limit-exceeded")
+"""The errors that are about an address, and not about an event."""
 _BLOCKED_AFTER = 2.0  # Seconds without credit or outcomes.
 _POLL_INTERVAL = 0.05
 _ACCEPTED, _REJECTED = proton.Delivery.ACCEPTED, proton.Delivery.REJECTED
@@ -37,7 +57,7 @@ _RELEASED, _MODIFIED = proton.Delivery.RELEASED, proton.Delivery.MODIFIED
 class _SendingLink:
     """One of Proton's senders, with its unsettled deliveries by their publish numbers."""
 
-    address: str
+    node: _Destination
     link: Any
     opened_for: int
     """The number of the publish that fails if the broker refuses the link."""
@@ -46,8 +66,20 @@ class _SendingLink:
     unsettled: dict[int, tuple[Any, Outgoing]] = field(default_factory=dict)
 
 
+@dataclass(slots=True)
+class _WaitingAddress:
+    """The events for an address that has had no credit `since` that time, in order."""
+
+    since: float
+    events: deque[tuple[int, Outgoing]] = field(default_factory=deque)
+
+
 class Amqp1Publisher(LinkOwner):
-    """Publishes over one link on RabbitMQ, and elsewhere over one for each address."""
+    """Publishes over one link on RabbitMQ, and elsewhere over one for each address.
+
+    Events go out in order. Only when an address stays without credit are its events deferred, so
+    that those for other addresses can pass.
+    """
 
     def __init__(
         self,
@@ -60,58 +92,77 @@ class Amqp1Publisher(LinkOwner):
         self._replies, self._listener = replies, listener
         self._rabbit, self._exchange = connection.rabbit, connection.broker.exchange
         self._session: Any = None
-        self._senders: dict[str, _SendingLink] = {}
-        """By address, the least recently used first."""
+        self._senders: dict[_Destination, _SendingLink] = {}
+        """By target, the least recently used first."""
         self._by_link: dict[Any, _SendingLink] = {}
         """This also holds the evicted links, until the broker has detached them."""
         self._backlog: deque[tuple[int, Outgoing]] = deque()
         self._requests: list[tuple[int, Outgoing]] = []
         """The requests that wait for the broker to name the node for their replies."""
+        self._deferred: dict[_Destination, _WaitingAddress] = {}
+        self._first_waiting = (0, 0.0)
+        """The number of the latest event that had to wait in `_backlog`, and since when."""
+        self._throttle = Throttle()
+        self._send_at: float | None = None
+        """When a timer lets `send_backlog` go on."""
         self._stalled_since: float | None = None
-        self._blocked = self._opened = self._closed = False
+        self._blocked: str | None = None
+        self._out_of_space = self._opened = self._closed = False
 
     def open(self) -> None:
         """Attach on RabbitMQ. Elsewhere that waits until an event names an address."""
         if not self._rabbit:
             self._set_opened()
         elif self._sender_for(_ANONYMOUS) and self._connection.broker.topology == "verify":
-            self._sender_for(_topology.of_exchange(self._exchange, ""))
+            self._sender_for(_Destination(_topology.of_exchange(self._exchange, "")))
 
     def publish(self, first: int, batch: Sequence[Outgoing]) -> None:
         self._backlog.extend(enumerate(batch, first))
 
     def send_backlog(self) -> None:
         """Send, in order, until the next has to wait."""
-        backlog = self._backlog
+        backlog, self._send_at, self._out_of_space = self._backlog, None, False
         if self._requests:
             backlog.extendleft(reversed(self._requests))
             self._requests.clear()
-        while backlog and not self._closed and self._try_send(*backlog[0]):
-            backlog.popleft()
+        if self._throttle.active:
+            self._send_at = self._throttle.resend(self._try_send, self._has_unsettled)
+            if self._throttle.active:
+                return
+        if self._deferred:
+            self._send_deferred()
+        numbers = []
+        while backlog:
+            if self._deferred and (deferred := self._deferred.get(self._node(backlog[0]))):
+                numbers.append(backlog[0][0])
+                deferred.events.append(backlog.popleft())
+            elif self._try_send(*backlog[0]):
+                backlog.popleft()
+            elif not self._start_deferring(backlog[0]):
+                break
+        if numbers and not self._closed:
+            self._handle.defer(numbers)
 
     def due(self) -> float | None:
         """When to send again, now that the socket has taken what it can."""
-        now = time.monotonic()
-        waiting = self._backlog or (self._session and self._session.outgoing_bytes)
-        if self._closed or not waiting or self._connection.stream.unwritten:
-            self._unblock()
-            return now + _POLL_INTERVAL if self._requests else None
-        if self._backlog:
-            address = _ANONYMOUS if self._rabbit else self._address(self._backlog[0][1])[0]
-            if (sender := self._senders.get(address)) and self._can_send(sender):
-                return 0
-        self._stalled_since = self._stalled_since or now
-        if now - self._stalled_since >= _BLOCKED_AFTER and not self._blocked:
-            self._blocked = True
-            why = "Publishing is blocked: the broker gives no credit, as in an alarm."
-            self._listener.set_blocked(why)
-        return now + (_POLL_INTERVAL if self._requests else _BLOCKED_AFTER)
+        if self._closed:
+            return None
+        now, unwritten = monotonic(), self._connection.stream.unwritten
+        buffered = self._session.outgoing_bytes if self._session else 0
+        if self._out_of_space and buffered < _MOST_BUFFERED and not unwritten:
+            return 0
+        waiting = (self._backlog or buffered or self._throttle.active) and not unwritten
+        self._stalled_since = (self._stalled_since or now) if waiting else None
+        self._set_blocked(self._obstacle(now))
+        if self._requests:
+            return now + _POLL_INTERVAL
+        return self._send_at or (now + _BLOCKED_AFTER if waiting or self._deferred else None)
 
     def close(self, cause: Setback | None = None) -> None:
         """Detach all links. The publisher actor sends again what is unanswered."""
         if not self._closed:
             self._closed = True
-            self._unblock()
+            self._set_blocked(None)
             for link in self._by_link:
                 link.close()
             self.release()
@@ -132,20 +183,24 @@ class Amqp1Publisher(LinkOwner):
     def on_activity(self, link: Any) -> None:
         if (sender := self._by_link.get(link)) is None:
             return
-        confirmed = []
+        confirmed, throttle = [], self._throttle
         for number, (delivery, outgoing) in list(sender.unsettled.items()):
             outcome = delivery.remote_state
             if outcome == _ACCEPTED:
                 confirmed.append(number)
+                if throttle.since is not None:
+                    throttle.accepted(outgoing)
             elif outcome not in (_REJECTED, _RELEASED, _MODIFIED) and not delivery.settled:
                 continue
+            elif (why := _throttled(delivery)) and throttle.hold(number, outgoing, why):
+                pass
             elif failure := self._failure(delivery, outgoing):
                 self._handle.decline(number, failure)
             else:
                 confirmed.append(number)
             delivery.settle()
             del sender.unsettled[number]
-            self._unblock()
+            self._stalled_since = None
         if confirmed:
             self._handle.confirm(confirmed)
 
@@ -154,46 +209,104 @@ class Amqp1Publisher(LinkOwner):
             return
         if not self._by_link:
             self._session = None
-        if self._senders.get(sender.address) is not sender:
+        if self._senders.get(sender.node) is not sender:
             return
-        del self._senders[sender.address]
+        del self._senders[sender.node]
         text = f"The broker ended the link for publishing: {error.text}."
-        if not self._opened and error.name in REFUSALS:
+        deferred = self._deferred.get(sender.node)
+        waiting = deferred.events if deferred else self._backlog
+        addresses = {self._address(outgoing)[0] for _, outgoing in sender.unsettled.values()}
+        refused = error.name in REFUSALS or (sender.node.is_queue and error.name == ILLEGAL_STATE)
+        if not self._opened and refused:
             self.close(Refusal(f"The broker refused publishing: {error.text}."))
+        elif error.name in _UNAVAILABLE and len(addresses) == 1:
+            for number, (_, outgoing) in sender.unsettled.items():
+                self._answer(number, _refusal(outgoing, error))
         elif sender.unsettled:
-            over_content = error.name and "forced" not in error.name
+            over_content = error.name not in ("", SERVER_BUSY) and "forced" not in error.name
             self.close(Poisoned(text) if over_content else Outage(text))
-        elif sender.address == _ANONYMOUS or not (sender.attached or error.name in REFUSALS):
+        elif sender.node == _ANONYMOUS or not (sender.attached or refused):
             self.close(Outage(text))
-        elif not sender.attached and self._backlog and self._backlog[0][0] == sender.opened_for:
-            number, outgoing = self._backlog.popleft()
-            if failure := _refusal(outgoing, error):
-                self._handle.decline(number, failure)
-            else:
-                self._handle.confirm([number])
+        elif not sender.attached and waiting and waiting[0][0] == sender.opened_for:
+            number, outgoing = waiting.popleft()
+            self._answer(number, _refusal(outgoing, error))
+
+    def _answer(self, number: int, failure: Failure | None) -> None:
+        if failure is None:
+            self._handle.confirm([number])
+        else:
+            self._handle.decline(number, failure)
 
     def _set_opened(self) -> None:
         self._opened = True
         self._handle.opened()
 
-    def _unblock(self) -> None:
-        self._stalled_since = None
-        if self._blocked:
-            self._blocked = False
-            self._listener.set_blocked(None)
+    def _obstacle(self, now: float) -> str | None:
+        """Why events have been waiting for long, if they have."""
+        if cause := self._throttle.cause:
+            return cause
+        for (address, _), deferred in self._deferred.items():
+            if now - deferred.since >= _BLOCKED_AFTER:
+                return (
+                    f"The broker gives no credit for {address!r}, so the events for it wait. Check "
+                    "that it has a consumer, and that neither it nor the broker is full."
+                )
+        if self._stalled_since and now - self._stalled_since >= _BLOCKED_AFTER:
+            return "Publishing is blocked: the broker gives no credit, as in an alarm."
+        return None
+
+    def _set_blocked(self, why: str | None) -> None:
+        if why != self._blocked:
+            self._blocked = why
+            self._listener.set_blocked(why)
+
+    def _has_unsettled(self) -> bool:
+        return any(sender.unsettled for sender in self._senders.values())
+
+    def _start_deferring(self, event: tuple[int, Outgoing]) -> bool:
+        """Whether the event that cannot be sent has held up the others for long enough."""
+        node, now = self._node(event), monotonic()
+        if self._rabbit or self._out_of_space or node not in self._senders:
+            return False
+        if self._first_waiting[0] != event[0]:
+            self._first_waiting = event[0], now
+        since = self._first_waiting[1]
+        if now < since + _DEFER_AFTER:
+            self._send_at = since + _DEFER_AFTER
+        elif len(self._deferred) < _MOST_DEFERRED:
+            self._deferred[node] = _WaitingAddress(since)
+        return node in self._deferred
+
+    def _send_deferred(self) -> None:
+        for node, deferred in list(self._deferred.items()):
+            while deferred.events and self._try_send(*deferred.events[0]):
+                deferred.events.popleft()
+                deferred.since = monotonic()
+            if not deferred.events:
+                del self._deferred[node]
+
+    def _node(self, event: tuple[int, Outgoing]) -> _Destination:
+        """The target of an event's link, on brokers other than RabbitMQ, if it has an address."""
+        with suppress(ValueError):
+            return _Destination(self._address(event[1])[0], isinstance(event[1].target, ToQueue))
+        return _ANONYMOUS
 
     def _address(self, outgoing: Outgoing) -> tuple[str, str]:
         target, topic = outgoing.target, outgoing.message.topic
         return _topology.of_target(target, topic, self._exchange, rabbit=self._rabbit)
 
     def _can_send(self, sender: _SendingLink) -> bool:
-        has_credit = sender.attached and sender.link.credit > 0
-        return bool(has_credit and self._session.outgoing_bytes < _MOST_BUFFERED)
+        if not (sender.attached and sender.link.credit > 0):
+            return False
+        self._out_of_space = self._session.outgoing_bytes >= _MOST_BUFFERED
+        return not self._out_of_space
 
     def _try_send(self, number: int, outgoing: Outgoing) -> bool:
         """Send an event, fail it or set it aside. Returns False if it has to wait."""
+        if self._closed:
+            return False
         message, rabbit = outgoing.message, self._rabbit
-        if message.expires is not None and message.expires <= time.monotonic():
+        if message.expires is not None and message.expires <= monotonic():
             return self._fail(number, Failure("expired", "Its ttl ran out before it was sent."))
         if message.reply_to and (reply_to := self._replies.get(message.reply_to)) is not None:
             if isinstance(reply_to, Failure):
@@ -204,40 +317,49 @@ class Amqp1Publisher(LinkOwner):
             message = message._replace(reply_to=reply_to)
         try:
             address, routed_as = self._address(outgoing)
-            sender = self._sender_for(_ANONYMOUS if rabbit else address, number)
+            node = (
+                _ANONYMOUS
+                if rabbit
+                else _Destination(address, isinstance(outgoing.target, ToQueue))
+            )
+            sender = self._sender_for(node, number)
             if not (sender and self._can_send(sender)):
                 return False
-            preamble = _codec.preamble(message, address, routed_as, rabbit=rabbit)
+            user = self._connection.user
+            data = _codec.encode_message(message, address, routed_as, rabbit=rabbit, user=user)
         except ValueError as error:
             return self._fail(number, Failure("refused", f"The event cannot be sent: {error}."))
-        if 0 < sender.max_size < (size := len(preamble) + len(message.body)):
+        if 0 < sender.max_size < (size := len(data)):
             text = f"The event has {size} bytes, and the broker takes {sender.max_size}. Send less."
             return self._fail(number, Failure("too_large", text))
         link = sender.link
         sender.unsettled[number] = link.delivery(str(number)), outgoing
-        link.stream(preamble + message.body)
+        link.stream(data)
         link.advance()
         return True
 
-    def _sender_for(self, address: str, number: int = 0) -> _SendingLink | None:
-        """The link to an address, attached if need be. None if there is no room for one."""
+    def _sender_for(self, node: _Destination, number: int = 0) -> _SendingLink | None:
+        """The link to a target, attached if need be. None if there is no room for one."""
         senders = self._senders
-        if (sender := senders.pop(address, None)) is None:
-            if len(senders) >= _MOST_LINKS:
-                idle = next((one for one in senders.values() if not one.unsettled), None)
+        if (sender := senders.pop(node, None)) is None:
+            if len(senders) >= _MOST_LINKS + len(self._deferred):
+                others = (one for one in senders.values() if one.node not in self._deferred)
+                idle = next((one for one in others if not one.unsettled), None)
                 if idle is None:
                     return None
-                senders.pop(idle.address).link.close()
+                senders.pop(idle.node).link.close()
             self._session = self._session or self._connection.session()
             if self._session is None:
                 self.close(Outage(NO_SESSIONS))
                 return None
             link = self._session.sender(next(self._connection.link_names))
             link.snd_settle_mode = proton.Link.SND_UNSETTLED
-            link.target.address = address or None
-            sender = self._by_link[link] = _SendingLink(address, link, number)
+            link.target.address = node.address or None
+            if node.is_queue:  # Or Artemis makes a topic, and accepts events that it then drops.
+                ask_for(link.target, "queue")
+            sender = self._by_link[link] = _SendingLink(node, link, number)
             self._connection.attach(link, self)
-        senders[address] = sender
+        senders[node] = sender
         return sender
 
     def _fail(self, number: int, failure: Failure) -> bool:
@@ -250,17 +372,25 @@ class Amqp1Publisher(LinkOwner):
         if outcome == _REJECTED:
             if condition := delivery.remote.condition:
                 return _refusal(outgoing, ErrorCondition.of(condition))
-            return Failure("refused", "The broker rejected it: a queue may be full or down.")
+            text = "The broker rejected it: a queue may be full or down."
+            return Failure("refused", text, unavailable=True)
         if outcome == _RELEASED and isinstance(target, ToReply):
             return None
         if outcome != _RELEASED or not self._rabbit:
             return Failure("refused", "The broker handed it back without accepting it.")
         if isinstance(target, ToQueue):
             fix = _topology.what_to_provision(target.queue, self._exchange)
-            return Failure("unroutable", f"The broker has no such queue. {fix}")
+            return Failure("unroutable", f"The broker has no such queue. {fix}", unavailable=True)
         if outgoing.mandatory:
             return Failure("unroutable", f"No queue is bound for {outgoing.message.topic!r}.")
         return None
+
+
+def _throttled(delivery: Any) -> str | None:
+    """The broker's words, if it has rejected this delivery only because it is busy."""
+    rejected = delivery.remote_state == _REJECTED
+    error = ErrorCondition.of(delivery.remote.condition if rejected else None)
+    return error.text if error.name == SERVER_BUSY else None
 
 
 def _refusal(outgoing: Outgoing, error: ErrorCondition) -> Failure | None:
@@ -268,4 +398,6 @@ def _refusal(outgoing: Outgoing, error: ErrorCondition) -> Failure | None:
     if error.name == NOT_FOUND and isinstance(outgoing.target, ToReply):
         return None
     hint = f" {_topology.CREATE_IT}" if error.name == NOT_FOUND else ""
-    return Failure("refused", f"The broker refused it: {error.text}.{hint}")
+    return Failure(
+        "refused", f"The broker refused it: {error.text}.{hint}", error.name in _UNAVAILABLE
+    )

@@ -73,6 +73,16 @@ def of_queue(spec: QueueSpec, *, rabbit: bool) -> list[str | None]:
     return [binding.key for binding in spec.bindings] or [spec.name]
 
 
+def subscription_name(group: str, pattern: str) -> str:
+    """The name of a group's durable subscription to one pattern, which Artemis stores."""
+    return f"{_quoted(group)}:{_quoted(pattern)}"
+
+
+def lookup_call(name: str) -> ManagementCall:
+    """The call that describes a queue."""
+    return "GET", queue(name), None
+
+
 def binding_calls(name: str, spec: QueueSpec, exchange: str) -> list[ManagementCall]:
     """The calls that give the queue `name` its bindings. The broker reports a missing exchange."""
     calls: list[ManagementCall] = []
@@ -80,6 +90,12 @@ def binding_calls(name: str, spec: QueueSpec, exchange: str) -> list[ManagementC
         ends = {"source": bound.name if bound else exchange, "destination_queue": name}
         calls.append(("POST", "/bindings", {**ends, "binding_key": key, "arguments": match}))
     return calls
+
+
+def unbinding_call(name: str, key: str, exchange: str) -> ManagementCall:
+    """The call that removes a binding of the queue `name`, which has no arguments."""
+    ends = f"src={_quoted(exchange)};dstq={_quoted(name)}"
+    return "DELETE", f"/bindings/{ends};key={_quoted(key)};args=", None
 
 
 def what_to_provision(spec: QueueSpec, exchange: str) -> str:

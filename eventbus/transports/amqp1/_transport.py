@@ -1,7 +1,6 @@
 """The AMQP 1.0 transport, and the driver of each of its connections."""
 
 import contextlib
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -10,12 +9,14 @@ import proton
 from actors.messages import ChannelHandle
 from actors.model import Message, Outgoing, QueueSpec, ToQueue, TransportFeatures
 from actors.ports import AdminOperation, ConnectionDriver, Delete, DriverListener, Poisoned, Wait
+from actors.supervision._clock import monotonic
 from eventbus._broker import Broker
 from eventbus._errors import ConfigError, raise_problems
 from eventbus.transports._amqp_common import CLOSE_TIMEOUT, AmqpDriverBase, check_sendable
 from eventbus.transports.amqp1._connection import Amqp1Connection, log_in
 from eventbus.transports.amqp1._consumer import Amqp1Consumer
 from eventbus.transports.amqp1._publisher import Amqp1Publisher
+from eventbus.transports.amqp1._rebinding import RebindingConsumer
 from eventbus.transports.amqp1._topology import ReplyNodes
 
 _CONTENT_ERRORS = ("amqp:decode-error", "amqp:link:message-size-exceeded")
@@ -38,6 +39,9 @@ class Amqp1Transport:
     def driver(self, listener: DriverListener, spec: QueueSpec | None) -> ConnectionDriver:
         role = "publish" if spec is None else "consume"
         return Amqp1Driver(self._broker, self._replies, f"{self._name} ({role})", listener)
+
+    def crash_log(self) -> None:
+        return None
 
     def perform(self, operation: AdminOperation) -> Sequence[Message] | int:
         name = operation.queue.name
@@ -80,6 +84,8 @@ class Amqp1Driver(AmqpDriverBase):
     ) -> None:
         super().__init__(broker, name, listener)
         self._replies = replies
+        self._ticking: set[Amqp1Consumer] = set()
+        """The consumers that are opening, or may hold more than their windows."""
 
     def connect(self) -> str:
         attempt = partial(log_in, self._broker, self._dialer, self._name)
@@ -93,13 +99,15 @@ class Amqp1Driver(AmqpDriverBase):
         connection.dispatch()
         for publisher in publishers:
             publisher.send_backlog()
+        dues = [self._tick(consumer) for consumer in tuple(self._ticking)]
         connection.write()
         if connection.ended:
             connection.dispatch()
             if publishers and connection.close_error.name in _CONTENT_ERRORS:
                 raise Poisoned(str(connection.outage()))
             raise connection.outage()
-        return connection.wait([connection.begin_deadline(), *(one.due() for one in publishers)])
+        dues += [publisher.due() for publisher in publishers]
+        return connection.wait([connection.begin_deadline(), *dues])
 
     def open(self, handle: ChannelHandle) -> None:
         connection, replies = self._connection, self._replies
@@ -107,9 +115,16 @@ class Amqp1Driver(AmqpDriverBase):
             self._publishers[handle] = Amqp1Publisher(connection, handle, replies, self._listener)
             self._publishers[handle].open()
         else:
-            consumer = Amqp1Consumer(connection, handle, replies, self._consumers.pop)
+            kind = RebindingConsumer if handle.queue.rebinds else Amqp1Consumer
+            consumer = kind(connection, handle, replies, self._consumers.pop)
             self._consumers[handle] = consumer
+            self._ticking.add(consumer)
             consumer.open()
+
+    def resize(self, handle: ChannelHandle, window: int) -> None:
+        if consumer := self._consumers.get(handle):
+            consumer.resize(window)
+            self._ticking.add(consumer)
 
     def close(self, handle: ChannelHandle, last_tag: int | None = None) -> None:
         if publisher := self._publishers.pop(handle, None):
@@ -129,7 +144,7 @@ class Amqp1Driver(AmqpDriverBase):
             return
         self._socket = None
         if graceful:
-            deadline = time.monotonic() + CLOSE_TIMEOUT
+            deadline = monotonic() + CLOSE_TIMEOUT
             with contextlib.suppress(proton.ProtonException, OSError):
                 for publisher in self._publishers.values():
                     publisher.send_backlog()
@@ -139,3 +154,8 @@ class Amqp1Driver(AmqpDriverBase):
                 channel.release()
             channels.clear()
         self._connection.release()
+
+    def _tick(self, consumer: Amqp1Consumer) -> float | None:
+        if (due := consumer.tick()) is None:
+            self._ticking.remove(consumer)
+        return due

@@ -1,12 +1,12 @@
 """Deleting queues, and listing and moving dead letters. These run on the caller's thread."""
 
-import threading
 from collections.abc import Iterator, Sequence
 
 from actors.headers import replayed
 from actors.model import Message, Row
 from actors.ports import AdminOperation, Delete, ListDead, MoveDead, Refusal
 from actors.promise import Failure, Promise, ValuePromise, wait
+from actors.supervision._threads import Lock
 from eventbus.transports.memory._backlog import PAGE, StoredQueue
 from eventbus.transports.memory._journal import Journal, Page
 from eventbus.transports.memory._queue import MemoryQueue
@@ -22,7 +22,7 @@ class MemoryAdmin:
         self._broker = broker
         self._monitor = broker.monitor
         # A page of dead letters stays true only while no other admin operation moves them.
-        self._one_at_a_time = threading.Lock()
+        self._one_at_a_time = Lock()
 
     def perform(self, operation: AdminOperation) -> Sequence[Message] | int:
         with self._one_at_a_time:

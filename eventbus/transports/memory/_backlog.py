@@ -2,15 +2,16 @@
 
 import heapq
 import math
-import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import chain, islice, repeat
 
 from actors.model import Message, Row
+from actors.ports import EVENT_BYTES
 from actors.promise import Failure
 from actors.store import QueueStatistics
+from actors.supervision._clock import monotonic
 from eventbus.transports.memory._consumer import Numbered
 from eventbus.transports.memory._journal import Journal, Monitor, Page
 
@@ -18,6 +19,8 @@ PAGE = 1000
 _HEAD_ROWS = 4 * PAGE
 _HEAD_BYTES = 4 << 20
 _MAX_READS = 64
+_BYTES_A_READ = 64 << 10
+"""A larger retry counts as several reads."""
 _REREAD_AFTER = 5.0
 """Seconds until a failed read is tried again."""
 
@@ -41,6 +44,8 @@ class MemoryBacklog:
         self.size = 0
         """The bodies' bytes. Counting costs time, so this is right only if `tracks_size`."""
         self.tracks_size = False
+        self.large_bytes = 0
+        """The sum of `large_size` over its events."""
         self._last = 0
 
     def __len__(self) -> int:
@@ -51,9 +56,15 @@ class MemoryBacklog:
             self.tracks_size = True
             self.size = sum(map(body_size, self.oldest(len(self))))
 
+    def large_size(self, message: Message) -> int:
+        """The bytes of a large body that would wait in memory alone, and 0 for any other."""
+        return size if (size := body_size(message)) > EVENT_BYTES else 0
+
     def append(self, message: Message) -> None:
+        self.size += (size := body_size(message))
+        if size > EVENT_BYTES:
+            self.large_bytes += size
         self.fresh.append(message)
-        self.size += body_size(message)
 
     def peek(self) -> Message | None:
         """The event that `take` would give first."""
@@ -71,12 +82,15 @@ class MemoryBacklog:
         if self.tracks_size:
             # An event that was being offered as `track_size` began was never counted.
             self.size = max(self.size - sum(map(body_size, messages)), 0)
+        if self.large_bytes:
+            self.large_bytes -= sum(map(self.large_size, messages))
         return seqs, messages, redelivered
 
     def requeue(self, entries: Iterable[Numbered]) -> None:
         for entry in entries:
             heapq.heappush(self.requeued, entry)
             self.size += body_size(entry[1])
+            self.large_bytes += self.large_size(entry[1])
 
     def finish(self, entries: Iterable[Numbered], *, moved: bool = False) -> None:
         """Forget taken events, which are done with or have just been `moved` to another queue."""
@@ -92,6 +106,7 @@ class MemoryBacklog:
         self.requeued = sorted(entry for entry in self.requeued if not wanted(entry[1]))
         self.fresh = deque(message for message in self.fresh if not wanted(message))
         self.size -= sum(map(body_size, found))
+        self.large_bytes -= sum(map(self.large_size, found))
         return found
 
     def _peek_fresh(self) -> Message | None:
@@ -147,18 +162,24 @@ class StoredQueue(MemoryBacklog):
         self.last_committed = self._last = max(self._last, statistics.last)
         self._monitor.report_read(self.name)
 
+    def large_size(self, message: Message) -> int:
+        return 0 if message.persist else super().large_size(message)
+
     def append(self, message: Message) -> None:
         self._last = seq = self._last + 1
         size = body_size(message)
-        self.size += size
         if self._journal is None or not is_storable(message):
+            self.size += size
             self.unstored.append((seq, message))
+            self.large_bytes += self.large_size(message)
             return
-        self._journal.put(self, Row(seq, message))
-        if self._spilled or len(self._head) >= _HEAD_ROWS or self._head_bytes >= _HEAD_BYTES:
+        spills = self._spilled or len(self._head) >= _HEAD_ROWS or self._head_bytes >= _HEAD_BYTES
+        self._journal.put(self, Row(seq, message))  # The last call: see `Journal`.
+        self.size += size
+        if spills:
             self._spilled += 1
         else:
-            self._head.append((seq, message))
+            self._head += ((seq, message),)
             self._head_bytes += size
             self._loaded = seq
 
@@ -172,6 +193,7 @@ class StoredQueue(MemoryBacklog):
     def requeue(self, entries: Iterable[Numbered]) -> None:
         for entry in entries:
             self.size += body_size(entry[1])
+            self.large_bytes += self.large_size(entry[1])
             if entry[0] > self._loaded and is_storable(entry[1]):
                 self._spilled += 1
             else:
@@ -256,7 +278,7 @@ class StoredQueue(MemoryBacklog):
             return
         self._monitor.report_read(self.name, rows)
         if isinstance(rows, Failure):
-            self._monitor.call_at(time.monotonic() + _REREAD_AFTER, partial(self._reread, reading))
+            self._monitor.call_at(monotonic() + _REREAD_AFTER, partial(self._reread, reading))
             return
         self._reading = None
         self._head.extend((row.seq, row.message) for row in rows)
@@ -274,7 +296,7 @@ class StoredQueue(MemoryBacklog):
 class ParkedRetries:
     """Holds a queue's retries, and calls `release` with each when it is due.
 
-    Of a stored retry, only its number and its time stay in memory.
+    Of a stored retry, only its number, its time and its weight as a read stay in memory.
     """
 
     def __init__(self, name: str, monitor: Monitor, release: Callable[[Message], None]) -> None:
@@ -282,7 +304,7 @@ class ParkedRetries:
         self._monitor = monitor
         self._release = release
         self._journal: Journal | None = None
-        self._heap: list[tuple[float, int, Message | None]] = []
+        self._heap: list[tuple[float, int, Message | int]] = []
         self._last = 0
         self._uncommitted = 0
         self._reads = 0
@@ -298,7 +320,7 @@ class ParkedRetries:
     def attach(self, journal: Journal | None, statistics: QueueStatistics) -> None:
         """Start again from what the store holds, or with None let go of it."""
         self._journal = journal
-        self._heap = sorted(parked for parked in self._heap if parked[2] is not None)
+        self._heap = sorted(parked for parked in self._heap if isinstance(parked[2], Message))
         self._last = max(self._last, statistics.last)
         self._reads = self._uncommitted = 0
         self._monitor.report_read(self.name)
@@ -309,7 +331,7 @@ class ParkedRetries:
         self._heap.clear()
 
     def park(self, message: Message, delay: float) -> None:
-        due = time.monotonic() + delay
+        due = monotonic() + delay
         self._last += 1
         if self._journal is not None and is_storable(message):
             self._uncommitted += 1
@@ -321,10 +343,13 @@ class ParkedRetries:
         if self._journal is not None:
             self._uncommitted -= len(rows)
             for row in rows if failure is None else ():
-                self._push(row.due or 0, row.seq)
+                self._push_row(row)
 
-    def _push(self, due: float, seq: int, message: Message | None = None) -> None:
-        heapq.heappush(self._heap, (due, seq, message))
+    def _push_row(self, row: Row) -> None:
+        self._push(row.due or 0, row.seq, 1 + len(row.message.body) // _BYTES_A_READ)
+
+    def _push(self, due: float, seq: int, retry: Message | int) -> None:
+        heapq.heappush(self._heap, (due, seq, retry))
         self._set_timer()
 
     def _set_timer(self) -> None:
@@ -336,33 +361,33 @@ class ParkedRetries:
         if timer != self._timer:
             return
         self._timer = math.inf
-        now = time.monotonic()
+        now = monotonic()
         while self._heap and self._heap[0][0] <= now:
             if self._reads >= _MAX_READS:
                 return  # The next answer sets the timer again.
-            _, seq, message = heapq.heappop(self._heap)
-            if message is not None:
-                self._release(message)
+            _, seq, retry = heapq.heappop(self._heap)
+            if isinstance(retry, Message):
+                self._release(retry)
             elif self._journal is not None:
-                self._reads += 1
-                self._journal.read(self.name, seq - 1, seq, 1, partial(self._on_row, seq))
+                self._reads += retry
+                self._journal.read(self.name, seq - 1, seq, 1, partial(self._on_row, seq, retry))
         self._set_timer()
 
-    def _on_row(self, seq: int, rows: Page) -> None:
+    def _on_row(self, seq: int, weight: int, rows: Page) -> None:
         if self._journal is None:
             return
-        self._reads -= 1
+        self._reads -= weight
         if rows:
             self._monitor.report_read(self.name, rows)
         if isinstance(rows, Failure):
-            self._postpone(seq)
+            self._postpone(seq, weight)
         elif rows:
             self._release(rows[0].message)
-            self._journal.move(self.name, (seq,), partial(self._postpone, seq))
+            self._journal.move(self.name, (seq,), partial(self._postpone, seq, weight))
         self._set_timer()
 
-    def _postpone(self, seq: int) -> None:
-        self._push(time.monotonic() + _REREAD_AFTER, seq)
+    def _postpone(self, seq: int, weight: int) -> None:
+        self._push(monotonic() + _REREAD_AFTER, seq, weight)
 
     def _scan(self, journal: Journal, after: int, through: int) -> None:
         """Learn when the retries of an earlier run are due."""
@@ -374,10 +399,10 @@ class ParkedRetries:
             self._monitor.report_read(self.name, rows)
             if isinstance(rows, Failure):
                 again = partial(self._scan, journal, after, through)
-                self._monitor.call_at(time.monotonic() + _REREAD_AFTER, again)
+                self._monitor.call_at(monotonic() + _REREAD_AFTER, again)
                 return
             for row in rows:
-                self._push(row.due or 0, row.seq)
+                self._push_row(row)
             if rows and rows[-1].seq < through:
                 self._scan(journal, rows[-1].seq, through)
 

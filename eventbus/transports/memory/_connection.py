@@ -1,13 +1,13 @@
 """Consuming in this process: each turn of the driver dispatches the queues that have changed."""
 
 import math
-import time
 from collections.abc import Callable, Sequence
 
 from actors.messages import Acks, ChannelHandle
 from actors.model import Delivery, Outgoing, QueueSpec
 from actors.ports import DriverListener, Outage, Refusal, Wait
 from actors.promise import Failure
+from actors.supervision._clock import monotonic
 from eventbus.transports.memory._consumer import MemoryConsumer
 from eventbus.transports.memory._queue import MemoryQueue
 from eventbus.transports.memory._topology import MemoryBroker, no_such_queue
@@ -44,12 +44,15 @@ class MemoryDriver:
         probes, self._probes = self._probes, []
         batches: list[tuple[ChannelHandle, list[Delivery]]] = []
         deleted: list[ChannelHandle] = []
+        shared: list[ChannelHandle] = []
         with monitor:
             monitor.turn_coming = True
             monitor.run_timers()
             changed, monitor.changed = monitor.changed, {}
             for queue in changed:
                 batches += queue.dispatch()
+                if len(queue.consumers) > 1:
+                    shared += queue.holders_of_surplus()
                 if len(queue.backlog) or queue.overflowed or queue.retries.due is not None:
                     self._broker.nonempty.add(queue)
                 else:
@@ -65,6 +68,8 @@ class MemoryDriver:
             monitor.turn_coming = False
         for handle, deliveries in batches:
             handle.deliver(deliveries)
+        for handle in shared:
+            handle.shared()
         for handle in deleted:
             self._end(handle, Outage("Its queue was deleted."), last_tag=None)
         for reason, count in drops.items():
@@ -74,7 +79,7 @@ class MemoryDriver:
             self._listener.set_blocked(read_error)
         for answer in probes:
             answer(due)
-        return Wait(None if next_turn is None else max(next_turn - time.monotonic(), 0))
+        return Wait(None if next_turn is None else max(next_turn - monotonic(), 0))
 
     def open(self, handle: ChannelHandle) -> None:
         spec = handle.queue
@@ -111,6 +116,9 @@ class MemoryDriver:
             with self._monitor:
                 consumer.window = window
                 self._schedule(queue)
+
+    def bind(self, handle: ChannelHandle, pattern: str, wanted: bool) -> None:
+        handle.bound()  # The producer has done it, on the caller's thread.
 
     def close(self, handle: ChannelHandle, last_tag: int | None = None) -> None:
         # A transient queue goes when it is forgotten, so it outlasts a restart of its Channel.

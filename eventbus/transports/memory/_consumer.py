@@ -25,6 +25,10 @@ class MemoryConsumer:
         self._older: dict[int, Numbered] = {}
 
     @property
+    def held(self) -> int:
+        return len(self._seqs) + len(self._older)
+
+    @property
     def room(self) -> int:
         return self.window - len(self._seqs) - len(self._older)
 

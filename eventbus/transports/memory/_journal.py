@@ -4,18 +4,18 @@ import heapq
 import itertools
 import logging
 import threading
-import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Protocol, TypeAlias
 
+from actors.log import WarningLimiter, log_event
 from actors.model import Change, Outgoing, QueueSpec, Row
-from actors.ports import DriverListener
+from actors.ports import EVENT_BYTES, DriverListener
 from actors.promise import SAFE, Failure, Outcome, Promise, resolve, resolve_deferred
 from actors.store import StoreClient
-
-log = logging.getLogger("eventbus")
+from actors.supervision._clock import monotonic
+from actors.supervision._threads import Condition
 
 Page: TypeAlias = Sequence[Row] | Failure
 """The store's answer to a read."""
@@ -34,12 +34,15 @@ class Monitor:
     def __init__(self) -> None:
         # Re-entrant, since a signal handler or a finalizer may publish in the middle of a publish.
         self.lock = threading.RLock()
-        self.room = threading.Condition(self.lock)
+        self.room = Condition(self.lock)
         self.journal: Journal | None = None
         self.listener: DriverListener | None = None
         self.changed: dict[Any, None] = {}
         """The queues that the next turn dispatches, as an ordered set."""
         self.drops: Counter[str] = Counter()
+        self.overflowed = 0
+        """How many events full queues have moved to their dead letters in this run."""
+        self.warnings = WarningLimiter()
         self.read_errors: dict[str, str] = {}
         """Why a stored queue cannot be read, by its name."""
         self.turn_coming = False
@@ -84,7 +87,7 @@ class Monitor:
         heapq.heappush(self.timers, (due, next(self._serial), action))
 
     def run_timers(self) -> None:
-        now = time.monotonic()
+        now = monotonic()
         while self.timers and self.timers[0][0] <= now:
             heapq.heappop(self.timers)[2]()
 
@@ -117,6 +120,9 @@ class Journal:
     """Writes to the store for one run of the bus. Used only under the monitor's lock.
 
     A batch grows for as long as the one before it is being written.
+
+    Publishers call it, and Python can raise `KeyboardInterrupt` at any call. So no call comes
+    between changes that belong together: `+=` stands for `append`.
     """
 
     def __init__(self, monitor: Monitor, store: StoreClient) -> None:
@@ -128,21 +134,21 @@ class Journal:
         self._sent: deque[_GroupCommit] = deque()
         self._unsaved_notes: dict[str, QueueSpec | None] = {}
 
-    def has_room(self, size: int, reserve: int) -> bool:
+    def has_room(self, reserve: int) -> bool:
+        """Whether another event may wait for a commit."""
         return (
             self.pending < _MAX_PENDING + reserve
-            and self._claimed < _MAX_PENDING_BYTES + reserve * size
-            and self.store.has_room(size)
+            and self._claimed < _MAX_PENDING_BYTES + reserve * EVENT_BYTES
         )
 
     def put(self, owner: RowOwner, row: Row) -> None:
-        (self._growing or self._begin()).put[owner].append(row)
+        (self._growing or self._begin()).put[owner] += (row,)
 
     def confirm_on_commit(self, outgoing: Outgoing, size: int) -> None:
         """Resolve the event's promise with the commit of the rows that were just put."""
         batch = self._growing or self._begin()
         claimed = self.store.claim(size)
-        batch.events.append(outgoing)
+        batch.events += (outgoing,)
         batch.claimed += claimed
         self._claimed += claimed
         self.pending += 1
@@ -208,16 +214,20 @@ class Journal:
         return self._growing
 
     def _send(self) -> None:
-        batch, self._growing = self._growing, None
-        if batch is not None:
+        if (batch := self._growing) is not None:
             change = Change(
                 batch.clear,
                 tuple((owner.name, tuple(rows)) for owner, rows in batch.put.items()),
                 tuple((stored_queue, tuple(seqs)) for stored_queue, seqs in batch.remove.items()),
                 tuple(batch.notes.items()),
             )
-            self._sent.append(batch)
-            self.store.write(change, partial(self._on_written, batch), batch.claimed)
+            done = partial(self._on_written, batch)
+            request = self.store.write_request(change, done, batch.claimed)
+            if self._growing is batch:  # Unless a signal handler has published, and sent it.
+                self._growing = None
+                self._sent += (batch,)
+                self.store.mailbox.append(request)
+                self.store.mailbox.wake()
 
     def _on_written(self, batch: _GroupCommit, failure: Failure | None) -> None:
         result: Outcome = failure or SAFE
@@ -237,7 +247,8 @@ class Journal:
         if failure is not None and batch.events:
             first, why = batch.events[0].message, failure.text
             more = f" and {len(batch.events) - 1} more" if len(batch.events) > 1 else ""
-            log.warning("Event %r on %r%s was not stored: %s", first.id, first.topic, more, why)
+            text = "Event %r on %r%s was not stored: %s"
+            log_event(logging.WARNING, first, None, text, first.id, first.topic, more, why)
         run_callbacks()
         for promise in batch.watchers:
             resolve(promise, result)

@@ -1,12 +1,13 @@
 """Publishing in this process: events are routed into queues on the publisher's own thread."""
 
-import time
 from collections.abc import Sequence
 
 from actors.model import TOPIC, Message, Outgoing, QueueSpec, ToDead, ToReply, ToRetry
-from actors.ports import UNBOUNDED, Producer
+from actors.ports import EVENT_BYTES, UNBOUNDED, Producer
 from actors.promise import SAFE, Failure, Outcome, Promise, resolve
 from actors.store import StoreClient
+from actors.supervision._clock import monotonic
+from actors.supervision._threads import release_if_held
 from eventbus.transports.memory._backlog import body_size, is_storable
 from eventbus.transports.memory._queue import MemoryQueue
 from eventbus.transports.memory._topology import MemoryBroker
@@ -39,23 +40,28 @@ class MemoryProducer(Producer):
             journal = self._monitor.journal
             return 0 if journal is None else journal.pending
 
+    @property
+    def overflowed(self) -> int:
+        """How many events full queues have moved to their dead letters. It takes no lock."""
+        return self._monitor.overflowed
+
     def offer(self, message: Message) -> bool:
-        """Accept an event for a recent topic whose queues are all in memory and have room.
+        """Accept a small event for a recent topic whose queues are all in memory and have room.
 
         If True, the event is safe; otherwise use `put`. This is the hottest path of the library.
         """
         queues = self._broker.routes.get(message.topic)
-        if not queues:
+        if not queues or (type(message.body) is bytes and len(message.body) > EVENT_BYTES):
             return False
         if len(queues) > 1:
             return self._offer_to_all(message, queues)
         # A deque is thread-safe, and a lock here makes several publishers form a convoy that is
         # many times slower. So threads that race for a queue's last place may each get it.
         queue = queues[0]
-        backlog = queue.backlog
-        if len(backlog.fresh) + len(backlog.requeued) >= queue.offer_limit:
+        fresh = queue.backlog.fresh
+        if len(fresh) >= queue.offer_limit:
             return False
-        backlog.fresh.append(message)
+        fresh.append(message)
         if not queue.scheduled:
             with self._monitor:
                 queue.schedule()
@@ -78,7 +84,7 @@ class MemoryProducer(Producer):
         return True
 
     def wait_for_room(self, outgoing: Outgoing, reserve: int, timeout: float) -> bool:
-        message, deadline = outgoing.message, time.monotonic() + timeout
+        message, deadline = outgoing.message, monotonic() + timeout
         while True:
             with self._monitor:
                 queues = self._closed or self._broker.route(outgoing.target, message)
@@ -86,9 +92,11 @@ class MemoryProducer(Producer):
                     return True
                 if self._has_room(outgoing, queues, _stored_copies(message, queues), reserve):
                     return True
-                if (left := deadline - time.monotonic()) <= 0:
+                if (left := deadline - monotonic()) <= 0:
                     return False
                 full = [queue for queue in queues if not queue.has_room(message, reserve)]
+                if reserve and not full:  # In a full store, it waits for its queues to run short.
+                    full = list(queues)
                 for queue in full:
                     queue.blocked_publishers += 1
                 try:
@@ -107,13 +115,25 @@ class MemoryProducer(Producer):
         with self._monitor:
             self._broker.expect(key, spec)
 
+    def rebind(self, key: str, patterns: Sequence[str]) -> None:
+        with self._monitor:
+            self._broker.rebind(key, patterns)
+
     def forget(self, key: str) -> None:
         with self._monitor:
             self._broker.forget(key)
 
+    def recover(self) -> None:
+        release_if_held(self.lock)
+        with self._monitor:
+            for queue in self._broker.queues():
+                if len(queue.backlog):
+                    queue.schedule()
+        self._monitor.wake()
+
     def open(self, store: StoreClient | None) -> None:
         with self._monitor:
-            self._closed = None
+            self._closed, self._monitor.overflowed = None, 0
             if store is not None:
                 self._broker.open(store)
 
@@ -131,7 +151,7 @@ class MemoryProducer(Producer):
         # In one step, or what one queue's handler publishes could overtake it in another.
         with self.lock:
             for queue in queues:
-                if len(queue.backlog.fresh) + len(queue.backlog.requeued) >= queue.offer_limit:
+                if len(queue.backlog.fresh) >= queue.offer_limit:
                     return False
             for queue in queues:
                 queue.backlog.fresh.append(message)
@@ -152,7 +172,12 @@ class MemoryProducer(Producer):
                 return False
         if not copies or journal is None:
             return True
-        return journal.has_room(copies * body_size(message), reserve)
+        if not journal.has_room(reserve):
+            return False
+        if journal.store.has_room(size := copies * body_size(message)):
+            return True
+        longest = max(queue.unsettled for queue in queues if queue.durable)
+        return reserve > 0 and journal.store.has_room_for_handler(size, longest)
 
     def _enqueue(
         self, outgoing: Outgoing, queues: Sequence[MemoryQueue], copies: int

@@ -4,25 +4,33 @@ All of it is used under the monitor's lock, except where `MemoryProducer.offer` 
 """
 
 import math
-import time
 from collections.abc import Callable, Iterator, Mapping
 from itertools import chain, count, repeat
 
 from actors.headers import as_dead
 from actors.messages import Acks, ChannelHandle
 from actors.model import DeadLetterCause, Delivery, Message, QueueSpec
-from actors.ports import UNBOUNDED
+from actors.ports import EVENT_BYTES, UNBOUNDED
 from actors.store import QueueStatistics
+from actors.supervision._clock import monotonic
 from eventbus.transports.memory._backlog import MemoryBacklog, ParkedRetries, StoredQueue, body_size
 from eventbus.transports.memory._consumer import MemoryConsumer, Numbered
 from eventbus.transports.memory._journal import Journal, Monitor
 
-LIVE, DEAD, RETRY = "queue:", "dead:", "retry:"
+LIVE, DEAD, RETRY, CRASHES = "queue:", "dead:", "retry:", "crashes:"
 """What the names of stored queues start with. They are in store files, so they never change."""
 
 _DEFAULT_LIMIT = 10_000
+_HANDLER_WAIT = 2.0
+"""How long the default bound in bytes holds up handlers while the queue settles nothing. It may
+be waiting for one of them."""
+_SHARE_EVERY = 0.5
 _OVERFLOWED = -1
 """The sequence number of an event that is delivered only to become a dead letter."""
+_OVERFLOWS = (
+    "A queue overflows: %s, so its oldest events become dead letters. Consume it or raise its "
+    "limit, and then replay them."
+)
 _REJECTED = DeadLetterCause("rejected", "A subscription that does not own the queue gave up on it")
 
 
@@ -47,7 +55,15 @@ class MemoryQueue:
         self.durable = False
         self.removed = False
         self._monitor = monitor
+        self._full_since: float | None = None
+        """When the default bound in bytes first held up a handler, since the last settlement."""
+        self._shared_lately = False
         self.configure(spec)
+
+    @property
+    def unsettled(self) -> int:
+        """How many events wait in it, or are with its consumers."""
+        return len(self.backlog) + sum(consumer.held for consumer in self.consumers)
 
     def configure(self, spec: QueueSpec) -> None:
         """Apply these bindings and limits."""
@@ -62,8 +78,8 @@ class MemoryQueue:
         self._unbounded = self._limit == self._max_bytes == UNBOUNDED
         if spec.max_bytes is not None:
             self.backlog.track_size()
-        self.offer_limit = 0 if self.backlog.tracks_size else self._limit
-        """Below this length, appending to `backlog.fresh` stores an event just as `add` does."""
+        self._bounds_bytes = self._blocks and spec.limit is spec.max_bytes is None and not spec.dead
+        self._set_offer_limit()
         self._trim()
         self._wake_publishers()
 
@@ -135,12 +151,29 @@ class MemoryQueue:
                 consumers.remove(consumer)
                 consumers.append(consumer)
                 yield consumer.handle, deliveries
+        self._set_offer_limit()
         self._wake_publishers()
         if len(self.backlog) and (self.durable or all(one.room <= 0 for one in consumers)):
             # It waits for the store or for a settlement, and either brings the driver back.
             self.scheduled = True
 
+    def holders_of_surplus(self) -> list[ChannelHandle]:
+        """The channels to tell now that they hold more than their windows, beside other members."""
+        taking = [consumer for consumer in self.consumers if consumer.window]
+        handles = [consumer.handle for consumer in taking if consumer.room < 0]
+        if not handles or len(taking) < 2 or self._shared_lately:
+            return []
+
+        def look_again() -> None:
+            self._shared_lately = False
+            self.schedule()
+
+        self._shared_lately = True
+        self._monitor.call_at(monotonic() + _SHARE_EVERY, look_again)
+        return handles
+
     def settle(self, consumer: MemoryConsumer, acks: Acks) -> None:
+        self._full_since = None
         self._requeue(consumer.pop(acks.requeues))
         for entry in consumer.pop(acks.rejects):
             self._dead_letter([entry], _REJECTED, max(entry[1].attempt, 1))
@@ -182,6 +215,7 @@ class MemoryQueue:
     def _requeue(self, entries: list[Numbered]) -> None:
         if entries and not self.removed:
             self.backlog.requeue(entries)
+            self._set_offer_limit()
             self.schedule()
 
     def _dead_letter(self, entries: list[Numbered], why: DeadLetterCause, attempts: int) -> None:
@@ -202,6 +236,11 @@ class MemoryQueue:
             self._monitor.drops[reason] += len(entries)
             self._monitor.request_turn()
 
+    def _set_offer_limit(self) -> None:
+        slow = self.backlog.tracks_size or self.removed
+        self.offer_limit = 0 if slow else self._limit - len(self.backlog.requeued)
+        """Below this length, appending to `backlog.fresh` stores an event just as `add` does."""
+
     def _wake_publishers(self) -> None:
         # Waking a publisher for every free place would cost a thread switch for every event.
         if self.blocked_publishers and len(self.backlog) <= self._limit - self._limit // 8:
@@ -216,12 +255,28 @@ class MemoryQueue:
             and len(backlog.unstored) >= _DEFAULT_LIMIT + reserve
         ):
             return False
+        if (
+            backlog.large_bytes >= (_DEFAULT_LIMIT + reserve) * EVENT_BYTES
+            and backlog.large_size(message)
+            and self._holds_up_large_events(reserve)
+        ):
+            return False
         if not self._blocks or not (waiting := len(backlog)):
             return True
         return waiting < self._limit + reserve and (
             self._max_bytes == UNBOUNDED
             or backlog.size + (1 - reserve) * body_size(message) <= self._max_bytes
         )
+
+    def _holds_up_large_events(self, reserve: int) -> bool:
+        """Whether the default bound in bytes applies: only while a handler is there to end it."""
+        handled = any(one.window and not one.handle.capabilities.pulled for one in self.consumers)
+        if not (self._bounds_bytes and handled):
+            return False
+        if not reserve:
+            return True
+        self._full_since = self._full_since or monotonic()
+        return monotonic() - self._full_since < _HANDLER_WAIT
 
     def _is_over(self) -> bool:
         return len(self.backlog) > self._limit or self.backlog.size > self._max_bytes
@@ -236,7 +291,9 @@ class MemoryQueue:
         if self.spec.overflow == "drop_oldest":
             self._discard(entries, "overflow")
         elif self.dead is not None:
-            self._dead_letter(entries, self._overflow_cause(), 0)
+            self._dead_letter(entries, cause := self._overflow_cause(), 0)
+            self._monitor.overflowed += len(entries)
+            self._monitor.warnings.warn(self.stored_name, _OVERFLOWS, cause.error)
         else:
             self.overflowed.extend(message for _, message in entries)
             self.schedule()
@@ -261,4 +318,4 @@ class MemoryQueue:
 
 
 def _has_expired(message: Message) -> bool:
-    return message.expires is not None and message.expires <= time.monotonic()
+    return message.expires is not None and message.expires <= monotonic()

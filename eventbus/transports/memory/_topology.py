@@ -7,6 +7,7 @@ from typing import Any
 
 from actors.model import (
     Binding,
+    Delayed,
     Message,
     QueueSpec,
     Target,
@@ -20,7 +21,7 @@ from actors.promise import Failure
 from actors.store import StoreClient
 from eventbus._topics import Trie
 from eventbus.transports.memory._journal import Journal, Monitor
-from eventbus.transports.memory._queue import DEAD, LIVE, RETRY, MemoryQueue
+from eventbus.transports.memory._queue import CRASHES, DEAD, LIVE, RETRY, MemoryQueue
 
 _CACHED_TOPICS = 4096
 
@@ -44,6 +45,9 @@ class MemoryBroker:
         self._topics = MemoryExchange("topic")
         self._exchanges: dict[str, MemoryExchange] = {}
 
+    def queues(self) -> list[MemoryQueue]:
+        return [*self.dedicated.values(), *self._transient.values()]
+
     def expect(self, key: str, spec: QueueSpec) -> None:
         if self.expected.get(key, spec) is not spec:
             self.forget(key)
@@ -55,6 +59,13 @@ class MemoryBroker:
                 self._replies[spec.name] = created
         if (queue := self.declare(spec)) is not None and spec.consume:
             queue.expected.add(id(spec))
+
+    def rebind(self, key: str, patterns: Iterable[str]) -> None:
+        if key in self.expected and (queue := self._find(self.expected[key])) is not None:
+            old, new = set(queue.spec.bindings), set(map(Binding, patterns))
+            self._set_bound(queue, old - new, bound=False)
+            self._set_bound(queue, new - old, bound=True)
+            queue.configure(queue.spec._replace(bindings=tuple(new)))
 
     def forget(self, key: str) -> None:
         spec = self.expected.pop(key, None)
@@ -86,12 +97,15 @@ class MemoryBroker:
             self._remove(queue)
         if self.monitor.journal is not None:
             stored = (LIVE + name, DEAD + name, RETRY + LIVE + name, RETRY + DEAD + name)
-            self.monitor.journal.delete(name, stored)
+            self.monitor.journal.delete(name, (*stored, CRASHES + name))
 
     def exchange(self, named: ToExchange | None) -> MemoryExchange | Failure:
         """Declare an exchange, which keeps its first type. None is the bus's own topic space."""
         if named is None:
             return self._topics
+        if named.type.startswith("x-"):
+            text = f"Only a broker's plugin has {named.type} exchanges. Use a standard type here."
+            return Failure("refused", text)
         if (known := self._exchanges.get(named.name)) is None:
             known = self._exchanges[named.name] = MemoryExchange(named.type)
         if known.type == named.type:
@@ -118,9 +132,10 @@ class MemoryBroker:
             return exchange if isinstance(exchange, Failure) else tuple(exchange.route(message))
         if isinstance(target, ToReply):
             return (self._replies[target.address],) if target.address in self._replies else ()
+        assert not isinstance(target, Delayed)
         queue = self.declare(target.queue, implicit=True)
         if queue is None:
-            return Failure("unroutable", no_such_queue(target.queue))
+            return Failure("unroutable", no_such_queue(target.queue), unavailable=True)
         queue.declared_by = target.queue
         return (queue.dead or queue,) if isinstance(target, ToDead) else (queue,)
 
@@ -167,10 +182,11 @@ class MemoryBroker:
         """Create a dedicated queue if need be, add these bindings, and perhaps set these limits."""
         journal = self.monitor.journal
         if new := spec.name not in self.dedicated:
-            self.dedicated[spec.name] = MemoryQueue(self.monitor, QueueSpec(spec.kind, spec.name))
+            queue = MemoryQueue(self.monitor, QueueSpec(spec.kind, spec.name))
+            if journal is not None:  # First, or Ctrl-C could leave a queue that is not stored.
+                queue.attach(journal, {})
+            self.dedicated[spec.name] = queue
         queue = self.dedicated[spec.name]
-        if new and journal is not None:
-            queue.attach(journal, {})
         old = queue.spec
         added = [binding for binding in spec.bindings if binding not in old.bindings]
         limit, max_bytes, overflow = stated = _limits(spec if limits else old)

@@ -28,6 +28,9 @@ class MemoryTransport:
     def driver(self, listener: DriverListener, spec: QueueSpec | None) -> ConnectionDriver:
         return MemoryDriver(self._broker, listener)
 
+    def crash_log(self) -> None:
+        return None
+
     def perform(self, operation: AdminOperation) -> Sequence[Message] | int:
         return self._admin.perform(operation)
 

@@ -3,12 +3,16 @@
 A session is a queue that shows only its first few events until they are acked. To see further, or
 to remove one behind another that stays, those that stay are published to its end again. One full
 rotation leaves them in their order.
+
+An empty event marks their end. It is put into the session before the reader connects, since some
+brokers, such as aedes, let what is published later overtake a session's backlog.
 """
 
 import itertools
-import secrets
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from secrets import token_hex
 from typing import NamedTuple
 
 from actors import headers as reserved_headers
@@ -37,36 +41,60 @@ def perform(host: MqttHost, operation: AdminOperation) -> list[Message] | int:
         try:
             _sessions.delete(host, operation.queue)
         finally:
-            host.state.declared.clear()
+            host.state.clear_declared()
         return 0
-    if (client := _sessions.open_dead_letters(host, operation.queue, _WINDOW)) is None:
-        return [] if isinstance(operation, ListDead) else 0
-    with client:
-        scan = _Scan(client, operation.queue.name)
+    spec = operation.queue
+    if isinstance(operation, ListDead):
+        # With no end marker at first: behind more letters than are wanted, it would stay there.
+        with _scan(host, spec, marked=False) as scan:
+            if scan is None:
+                return []
+            if scan.has_at_once(operation.limit):
+                return scan.oldest(operation.limit)
+    with _scan(host, spec, marked=True) as scan:
         if isinstance(operation, ListDead):
-            return scan.oldest(operation.limit)
-        return scan.move(operation)
+            return scan.oldest(operation.limit) if scan else []
+        return scan.move(operation) if scan else 0
+
+
+@contextmanager
+def _scan(host: MqttHost, spec: QueueSpec, *, marked: bool) -> Iterator["_Scan | None"]:
+    """Connect to the dead letters of a group or a queue. None if the broker has no such session."""
+    marker = f"{host.state.private.dead(spec.name).direct_topic}{_topology.END}{token_hex(8)}"
+    client = _sessions.open_dead_letters(host, spec, _WINDOW, marker if marked else None)
+    with client or nullcontext():
+        yield _Scan(client, spec.name, marker) if client else None
 
 
 class _Scan:
     """One pass over the dead letters that were in the session when it began.
 
-    It has seen them all when its own end marker, or one of its own copies, comes back.
+    It has seen them all when the end `marker` comes. A full session drops that, so a second marker
+    or one of its own copies counts too, if the first does not follow soon.
     """
 
-    def __init__(self, client: MqttClient, name: str) -> None:
+    def __init__(self, client: MqttClient, name: str, marker: str) -> None:
         self._unacked: deque[_DeadLetterPacket] = deque()
         self._client = client
         self._name = name
-        direct_topic, scan_id = _topology.dead(name).direct_topic, secrets.token_hex(8)
+        direct_topic = client.host.state.private.dead(name).direct_topic
+        scan_id = token_hex(8)
         self._end_topic = f"{direct_topic}{_topology.END}{scan_id}"
         self._copy_topic = f"{direct_topic}/{scan_id}{_topology.WRAPPED}"
+        self._marker = marker
         self._seen_all = False
+        resumed = client.connack.session_present
+        self._overtaken: list[_DeadLetterPacket] | None = [] if resumed else None
+        """The letters since `_seen_all`, which count if `marker` follows. None once it cannot."""
         self._ids = itertools.cycle(range(1, 65_536))
         self._unconfirmed = 0
         self._end_ids: list[int] = []
         self._missing: Counter[bytes] | None = None
         """The copies of the first step that have yet to come back. None before that step."""
+
+    def has_at_once(self, count: int) -> bool:
+        """Whether so many letters come without anything being sent."""
+        return self._wait(lambda: len(self._unacked) >= count, _QUIET / 4)
 
     def oldest(self, limit: int) -> list[Message]:
         """Return the oldest dead letters, and leave all of them in their order."""
@@ -113,10 +141,11 @@ class _Scan:
         def satisfied() -> bool:
             return self._seen_all or (enough is not None and len(self._unacked) >= enough)
 
-        if enough is None or not self._wait(satisfied, _QUIET / 4):
+        if not self._wait(satisfied, _QUIET / 4):
             self._send(self._end_topic, b"")
             self._confirm()
             self._wait(lambda: self._seen_all, _QUIET)
+            self._await_marker()
         # These acks are out of order. A broker that minds leaves the markers for the next reader.
         self._ack_ends()
         return satisfied()
@@ -125,6 +154,8 @@ class _Scan:
         """Yield all the letters, a few at a time. Call `_advance` for each step."""
         timeout = self._client.host.dialer.timeout / 2
         while self._wait(lambda: self._unacked or self._seen_all or self._end_ids, timeout):
+            if not self._unacked:
+                self._await_marker()
             self._ack_ends()
             if self._unacked:
                 yield [self._unacked.popleft() for _ in range(min(len(self._unacked), _STEP))]
@@ -138,6 +169,14 @@ class _Scan:
             self._send(self._copy_topic, payload)
         self._confirm()
         self._ack_ends()
+
+    def _await_marker(self) -> None:
+        """Give letters that were overtaken the time to come, and longer if none has come at all."""
+        if self._seen_all and self._overtaken is not None:
+            some = self._unacked or self._missing is not None
+            timeout = 10 * _QUIET if some else self._client.host.dialer.timeout / 2
+            self._wait(lambda: self._overtaken is None, timeout)
+            self._overtaken = None
 
     def _advance(self, letters: list[_DeadLetterPacket], stay: list[_DeadLetterPacket]) -> None:
         """Republish those that `stay`, wait until all is confirmed, and then ack `letters`."""
@@ -200,7 +239,12 @@ class _Scan:
             if self._missing:
                 self._missing -= Counter([payload])
         elif _topology.is_end(topic):
-            self._seen_all |= topic == self._end_topic
+            self._seen_all |= topic in (self._marker, self._end_topic)
+            if topic == self._marker:
+                self._unacked += self._overtaken or ()
+                self._overtaken = None
             self._end_ids.append(packet_id)
         elif not self._seen_all:
             self._unacked.append(_DeadLetterPacket(packet_id, payload))
+        elif self._overtaken is not None:
+            self._overtaken.append(_DeadLetterPacket(packet_id, payload))

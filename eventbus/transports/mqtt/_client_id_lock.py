@@ -8,7 +8,6 @@ if its holder publishes it again when asked.
 
 from collections import deque
 from collections.abc import Callable
-from time import monotonic
 from typing import Literal
 
 import msgspec
@@ -17,14 +16,18 @@ from msgspec.structs import replace
 from actors.model import Message
 from actors.ports import Outage, Refusal
 from actors.supervision import Backoff
+from actors.supervision._clock import monotonic
 from eventbus.transports.mqtt import _packets, _topology
 from eventbus.transports.mqtt._connection import Hangup, MqttClient, MqttHost
 from eventbus.transports.mqtt._paho import NEVER, ConnectOptions, Filter
 
 _ANSWER_SECONDS = 1.5
+_PUBACK_SECONDS = 2.0
 _CLAIM_SECONDS = 5.0
 _CONFLICT_SECONDS = 5.5  # Longer than the other process waits between tries.
 _NOT_AUTHORIZED = 0x87
+_THROTTLED_CLAIMS = 8
+"""After so many in a row, the private topics count as forbidden."""
 
 
 class ClientIdInUse(Refusal):
@@ -86,7 +89,10 @@ class LockReader(MqttClient):
 
     def watch(self, *filters: str) -> None:
         """Fill `locks`, and keep it up to date."""
-        codes = self.subscribe([Filter(text, qos=0) for text in filters])
+        try:
+            codes = self.subscribe([Filter(text, qos=0) for text in filters])
+        except Hangup as hangup:
+            raise Outage(self._blame(f"{hangup} That was at a subscription to")) from None
         self.denied = any(code >= _packets.FIRST_FAILURE for code in codes)
         if not self.denied:
             self.round_trip()
@@ -136,9 +142,26 @@ class LockReader(MqttClient):
 
     def connect(self, options: ConnectOptions, topic: str, mine: ClientIdLock) -> MqttClient:
         """Connect to a claimed session, as the holder of its lock if the broker allows locks."""
-        if self.denied:
-            return MqttClient(self.host, options)
-        return LockHolder(self, options, topic, mine)
+        if not self.denied:
+            return LockHolder(self, options, topic, mine)
+        client, private = MqttClient(self.host, options), self.host.state.private
+        client.remark = f", which refuses '{private.root}#'. Allow that, or set a private_prefix"
+        return client
+
+    def publish_confirmed(self, topic: str, payload: bytes, *, retain: bool = False) -> None:
+        """Publish, and wait for any PUBACK. A broker that bans the topic may send none."""
+        state, codes = self.host.state, self._puback_codes
+        codes.clear()
+        self.publish(topic, payload, self.connack.qos, retain=retain)
+        # The first wait is short, so that the status soon has the likely cause.
+        again = state.count_unechoed(0) > 0
+        timeout = self.host.dialer.timeout if again else _PUBACK_SECONDS
+        if self.connack.qos and not self.until(lambda: codes, timeout):
+            self.round_trip()
+            if not codes:
+                state.count_unechoed(1)
+                text = self._blame(f"{self.label} answers pings, but confirms no publish to")
+                raise (Refusal if again else Outage)(text)
 
     def _publish_claim(self, topic: str, mine: ClientIdLock) -> ClientIdLock | None:
         """Claim a lock, and return the last one by another that the broker put before the claim."""
@@ -146,25 +169,32 @@ class LockReader(MqttClient):
         claim = replace(mine, state="claimed", filters=self.locks.get(topic, mine).filters)
         before = None
         self._updates.clear()
-        codes.clear()
-        self.publish(topic, claim.encode(), connack.qos, retain=connack.retains)
         try:
-            self.expect(lambda: codes or not connack.qos)
+            self.publish_confirmed(topic, claim.encode(), retain=connack.retains)
             refused = any(code >= _packets.FIRST_FAILURE for code in codes)
-            timeout = 0.0 if refused else 0.1 if state.unechoed else _ANSWER_SECONDS
+            throttled = any(map(connack.is_throttling, codes))
+            if throttled and state.count_unechoed(1) <= _THROTTLED_CLAIMS:
+                raise Outage(f"{self.label} is throttling publishes. Raise its limit or quota.")
+            timeout = 0.0 if refused else 0.1 if state.count_unechoed(0) else _ANSWER_SECONDS
             while (lock := self._next(topic, timeout) or self._delayed(topic)) is not None:
                 if lock == claim:
-                    state.unechoed = 0
+                    state.count_unechoed(None)
                     return before
                 before = before if lock.token == mine.token else lock
         except Hangup as hangup:
             # Some brokers say no by hanging up, which on 3.1.1 only repetition tells from a cut.
-            state.unechoed += hangup.orderly
-            if hangup.code != _NOT_AUTHORIZED and not (hangup.orderly and state.unechoed > 3):
-                raise Outage(str(hangup)) from None
-        state.unechoed += 1
+            unechoed = state.count_unechoed(hangup.orderly)
+            if hangup.code != _NOT_AUTHORIZED and not (hangup.orderly and unechoed > 3):
+                raise Outage(self._blame(f"{hangup} That was at a publish to")) from None
+        state.count_unechoed(1)
         self.denied = True
         return None
+
+    def _blame(self, what: str) -> str:
+        """End a sentence with the private topics, and say what helps if the broker bans them."""
+        private = self.host.state.private
+        dollar = ", as some do with all that start with '$'" if private.root[0] == "$" else ""
+        return f"{what} '{private.root}#'. It may forbid these topics{dollar}. {private.advice}"
 
     def _delayed(self, topic: str) -> ClientIdLock | None:
         """Look again after a round trip, since a slow link may have held the lock back."""
@@ -229,9 +259,13 @@ class LockHolder(MqttClient):
     def _start_sharing(self) -> None:
         """Replace plain filters by shared ones. Subscribing first leaves no gap between them."""
         before = self._lock.filters
-        after = tuple(_topology.shared(text, self._share) for text in before)
+        direct = f"{self._topic}/"
+        after = tuple(
+            text if text.startswith(direct) else _topology.shared(text, self._share)
+            for text in before
+        )
         if plain := [text for text in before if text not in after]:
             added = [Filter(text, retained=NEVER) for text in after if text not in before]
-            self._unawaited = self._paho.subscribe(added)
+            self._unawaited.append(self._paho.subscribe(added))
             self.unsubscribe(plain, wait=False)
             self._lock = replace(self._lock, filters=after)

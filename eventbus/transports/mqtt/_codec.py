@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
-from time import monotonic
 from typing import Literal, TypeAlias
 
 from actors.model import (
@@ -20,11 +19,13 @@ from actors.model import (
     ToTopic,
 )
 from actors.promise import Failure
+from actors.supervision._clock import monotonic
 from eventbus._errors import BusError, TooLarge
 from eventbus._topics import UNFIT, Trie, from_slashed, slashed
 from eventbus.transports.mqtt import _packets, _properties, _topology
 from eventbus.transports.mqtt._packets import MalformedPacket, counted, payload_at, two_bytes
 from eventbus.transports.mqtt._paho import Connack
+from eventbus.transports.mqtt._topology import PrivateTopics
 
 Numbered: TypeAlias = tuple[int, Outgoing]
 """An event and its number in its channel. The number is 0 once that channel has ended."""
@@ -36,8 +37,14 @@ properties may name the topic that it was published to."""
 class Unsendable(Exception):
     """This one event fails, and the connection goes on."""
 
-    def __init__(self, text: str, kind: Literal["refused", "too_large", "expired"] = "refused"):
-        self.failure = Failure(kind, text)
+    def __init__(
+        self,
+        text: str,
+        kind: Literal["refused", "too_large", "expired"] = "refused",
+        *,
+        unavailable: bool = False,
+    ):
+        self.failure = Failure(kind, text, unavailable)
 
 
 class MqttEncoder:
@@ -47,11 +54,18 @@ class MqttEncoder:
     """
 
     def __init__(
-        self, label: str, connack: Connack, topic_of: Callable[[QueueSpec], str | None], *, v5: bool
+        self,
+        label: str,
+        connack: Connack,
+        topic_of: Callable[[QueueSpec], str | None],
+        private: PrivateTopics = _topology.DEFAULT,
+        *,
+        v5: bool,
     ) -> None:
         self._label = label
         self._connack = connack
         self._topic_of = topic_of
+        self._private = private
         self._v5 = v5
         self._format = lru_cache(maxsize=1024)(self._make_format)
         self._start = lru_cache(maxsize=1024)(self._make_start)
@@ -138,7 +152,7 @@ class MqttEncoder:
         target, message, v5 = outgoing.target, outgoing.message, self._v5
         if isinstance(target, ToReply):
             block = _properties.write(message, message.topic) if v5 else b""
-            return _reply_topic(target.address), block, message.body
+            return _reply_topic(target.address, self._private), block, message.body
         if not isinstance(target, ToQueue | ToDead):
             raise Unsendable("MQTT has no exchanges. Publish to a topic.")
         spec = target.queue._replace(dead=isinstance(target, ToDead))
@@ -159,10 +173,10 @@ def _event_topic(topic: str) -> bytes:
     return counted(slashed(topic).encode())
 
 
-def _reply_topic(address: str) -> bytes:
+def _reply_topic(address: str, private: PrivateTopics) -> bytes:
     """Check and encode a reply_to: another client chose it, and brokers hang up over a bad one."""
-    private = address.startswith((_topology.PRIVATE, _topology.QUEUES, "$share/"))
-    allowed = not private or address.startswith(_topology.REPLIES)
+    reserved = private.split(address) or _topology.is_shared(address)
+    allowed = not reserved or address.startswith((private.replies, _topology.DEFAULT.replies))
     fit = "+" not in address and "#" not in address and not UNFIT.search(address)
     if allowed and fit and 0 < len(address.encode()) <= _packets.LARGEST_FIELD:
         return counted(address.encode())
@@ -172,11 +186,20 @@ def _reply_topic(address: str) -> bytes:
 class MqttDecoder:
     """Decodes the deliveries of one subscription, and drops those that it did not ask for."""
 
-    def __init__(self, spec: QueueSpec, *, v5: bool, max_size: int) -> None:
+    def __init__(
+        self,
+        spec: QueueSpec,
+        private: PrivateTopics = _topology.DEFAULT,
+        *,
+        v5: bool,
+        max_size: int,
+    ) -> None:
         self._spec = spec
-        self._v5 = v5
+        self._private = private
+        self.v5 = v5
         self._max_size = max_size
         self._filters = _topology.cover(binding.key for binding in spec.bindings)
+        self._wild = [text for text in self._filters if text.startswith(("#", "+"))]
         self._patterns: Trie[bool] = Trie()
         for binding in spec.bindings:
             self._patterns.add(binding.key, True)
@@ -193,8 +216,8 @@ class MqttDecoder:
         persist = bool(first & 6)
         try:
             if form == "wrapped":
-                message = _properties.unwrap(body, payload_at(body, at, self._v5))
-            elif self._v5:
+                message = _properties.unwrap(body, payload_at(body, at, self.v5))
+            elif self.v5:
                 message = _properties.read(topic, body, at, persist)
                 if message.topic is not topic and form == "event":
                     message = message._replace(topic=topic)  # The one that the broker authorised.
@@ -203,7 +226,7 @@ class MqttDecoder:
         except MalformedPacket as error:
             cause = DeadLetterCause("undecodable", f"The event cannot be read: {error}.")
             with suppress(MalformedPacket):
-                at = payload_at(body, at, self._v5)
+                at = payload_at(body, at, self.v5)
             return Message(topic, body[at:], persist=persist), cause
         if first & _packets.CLIPPED:
             text = f"The event is over max_size, {self._max_size} bytes, so its body was dropped."
@@ -214,21 +237,24 @@ class MqttDecoder:
         spec, text = self._spec, raw.decode(errors="replace")
         if spec.kind == "replies":
             return "", "direct"
-        if text.startswith((_topology.PRIVATE, _topology.QUEUES)):
-            if not self._is_for_us(text):
+        if private := self._private.split(text):
+            of_queue, words = private
+            if not self._is_for_us(of_queue, words) or _topology.is_end(text):
                 return "", "unwanted"
-            wrapped = text.count("/") > 1 and text.endswith(_topology.WRAPPED)
+            wrapped = len(words) > 1 and text.endswith(_topology.WRAPPED)
             return spec.name, "wrapped" if wrapped else "direct"
         topic = from_slashed(text)
         # What passes no filter came by an earlier pattern, and is the subscription's to judge.
         widened = any(_topology.overlap(text, wide) for wide in self._filters)
+        if not widened and any(_topology.overlap(f"_{text}", wide) for wide in self._wild):
+            return "", "unwanted"  # NATS and RabbitMQ let a wildcard match a first word with a `$`.
         return topic, "unwanted" if widened and not self._patterns.match(topic) else "event"
 
-    def _is_for_us(self, topic: str) -> bool:
-        """Whether a private topic is ours. Wildcards match queues' too, and on RabbitMQ all."""
-        spec, words = self._spec, topic.split("/")
-        if not spec.dedicated or words[1] != _topology.word(spec.name) or _topology.is_end(topic):
+    def _is_for_us(self, of_queue: bool, words: list[str]) -> bool:
+        """Whether a private topic is ours. A wildcard can bring those of any other group too."""
+        spec = self._spec
+        if not spec.dedicated or words[0] != _topology.word(spec.name):
             return False
-        if topic.startswith(_topology.QUEUES):
+        if of_queue:
             return not spec.dead
-        return words[3:4] == ["in"] and (words[2] == "dead") == spec.dead
+        return words[2:3] == ["in"] and (words[1] == "dead") == spec.dead

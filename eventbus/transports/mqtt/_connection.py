@@ -1,26 +1,26 @@
 """One connection to a broker: its handshake, its packets and its keepalive."""
 
 import contextlib
-import os
-import secrets
 import socket
 import ssl
+import string
 from collections.abc import Callable, Iterator, Sequence
-from time import monotonic
 from typing import NamedTuple, Self, cast
 from urllib.parse import quote
 
-from actors.model import QueueSpec
-from actors.ports import Outage, Refusal, Wait
+from actors.ports import DriverListener, LoginRefusal, Outage, Refusal, Wait
 from actors.supervision import Setback
-from eventbus._broker import Broker, Endpoint
+from actors.supervision._clock import monotonic
+from eventbus._broker import Endpoint
 from eventbus._credentials import explain
 from eventbus.transports._network import BULK, ClosedByBroker, Dialer, SocketStream, setback_for
-from eventbus.transports.mqtt import _packets, _topology
+from eventbus.transports.mqtt import _packets
 from eventbus.transports.mqtt._packets import PUBACK, PUBLISH, MalformedPacket, Packet
 from eventbus.transports.mqtt._paho import ConnectOptions, Filter, PahoProtocol, WebSocket
+from eventbus.transports.mqtt._state import MqttState
 
 _READ_SIZE = 64 * 1024  # A larger buffer is mapped and unmapped for every read.
+_MOST_BEFORE_ANSWER = 16 * 1024 * 1024
 _PINGRESP = 0xD0
 _BUSY = (0x88, 0x89, 0x97, 0x9F)
 _SILENCE = "The link is down, or the broker has stopped reading, as RabbitMQ does in an alarm."
@@ -32,44 +32,14 @@ _FIXES = {
 }
 
 
-class MqttState:
-    """What a bus remembers about one broker from one connection to the next.
-
-    Threads share it without a lock: each item has one writer, or may be lost without harm.
-    """
-
-    def __init__(self, broker: Broker, bus_name: str | None) -> None:
-        self.broker = broker
-        self.v5 = broker.mqtt_version == "5"
-        self.opened: dict[str, QueueSpec] = {}
-        """By connection name, the subscriptions that have had their retained events."""
-        self.declared: dict[tuple[str, bool], tuple[str, float]] = {}
-        """By name and `dead`, a declared session's direct topic, and until when to trust it."""
-        self.unechoed = 0
-        """How many claims of a client id lock in a row the broker has not delivered back."""
-        self.stalls: tuple[object, int] = (None, 0)
-        """The oldest unconfirmed event at the last hang-up, and at how many in a row it was."""
-        self.takeovers: dict[str, list[float]] = {}
-        """By client id, the times of the recent hang-ups that may have been session takeovers."""
-        self._prefix = broker.client_id or f"eventbus:~{_topology.word(bus_name or '')}"
-        self._random = secrets.token_hex(6)
-
-    @property
-    def token(self) -> str:
-        """Tells this bus from all others, including its copies in forked processes."""
-        return f"{self._random}-{os.getpid()}"
-
-    def client_id(self, suffix: str | None = None) -> str:
-        """An id for a connection with a clean session: a new one, unless `suffix` is given."""
-        return f"{self._prefix}:{suffix or secrets.token_hex(8)}"
-
-
 class MqttHost(NamedTuple):
     """One of a broker's hosts, with what it takes to connect there."""
 
     state: MqttState
     dialer: Dialer
     endpoint: Endpoint
+    listener: DriverListener | None = None
+    """The Connection that hears of warnings. An admin operation has none."""
 
 
 class Hangup(Outage):
@@ -93,6 +63,8 @@ class MqttClient:
         self.options = options or ConnectOptions(host.state.client_id())
         self.label = host.endpoint.label
         self.v5 = host.state.v5
+        self.remark = ""
+        """What the status says about this connection, after its label."""
         self.infer_takeovers = False
         """Whether a plain close may mean that another client has taken over the session."""
         self.inbound: list[Packet] = []
@@ -108,8 +80,10 @@ class MqttClient:
         """The number of the last ping that was answered. Answers come in order."""
         self._pinged_at = 0.0
         """When the first ping of the latest silence was sent."""
-        self._unawaited = 0
-        """The packet id of a SUBSCRIBE that nobody waits for. Its refusal ends the connection."""
+        self._unawaited: list[int] = []
+        """The ids of the SUBSCRIBEs that nobody waits for. A refusal ends the connection."""
+        self._untaken = 0
+        """How many bytes have been read since the last `take`."""
         self._failure: Setback | None = None
         self._paho = PahoProtocol(self.outbound, self.options, v5=self.v5)
         login = broker._credentials(host.endpoint)
@@ -118,13 +92,15 @@ class MqttClient:
             websocket = broker._scheme in ("ws", "wss")
             self._stream = SocketStream(self._open_websocket() if websocket else self.socket)
             self._heard_at = self.sent_at = monotonic()
+            self._number = host.state.count_connect()
             self._paho.connect(broker.heartbeat, login)
             self.expect(lambda: self._paho.connack)
             assert self._paho.connack is not None
             self.connack = connack = self._paho.connack
             if connack.code:
-                kind = Outage if connack.code in _BUSY else Refusal
+                kind = Outage if connack.code in _BUSY else LoginRefusal
                 fix = _FIXES.get(connack.code, "")
+                fix += broker._login_hint(host.endpoint) if connack.code in (0x86, 0x87) else ""
                 raise kind(f"{self.label} refused the connection: {connack.text}. {fix}".rstrip())
 
     def __enter__(self) -> Self:
@@ -149,9 +125,14 @@ class MqttClient:
         """How many bytes the socket has yet to take."""
         return len(self.outbound) + len(self._stream.unwritten)
 
+    @property
+    def protocol(self) -> PahoProtocol:
+        """For a request whose answer is looked for in later turns."""
+        return self._paho
+
     def take(self) -> list[Packet]:
         """Empty `inbound`, and return what it held."""
-        packets, self.inbound = self.inbound, []
+        packets, self.inbound, self._untaken = self.inbound, [], 0
         return packets
 
     def publish(self, topic: str, payload: bytes, packet_id: int = 0, retain: bool = False) -> None:
@@ -179,7 +160,8 @@ class MqttClient:
             return len(chunk)
 
         try:
-            if self._stream.drain(receive, _READ_SIZE):
+            if size := self._stream.drain(receive, _READ_SIZE):
+                self._untaken += size
                 self._heard_at = monotonic()
                 self._dispatch(self._splitter.feed(b"".join(chunks)))
         except MalformedPacket as error:
@@ -253,8 +235,15 @@ class MqttClient:
         self.expect(lambda: self.pongs >= number)
 
     def subscribe(self, filters: Sequence[Filter]) -> list[int]:
-        """Subscribe, and return for each filter the QoS that was granted or a reason code."""
-        return self._await_answer(self._paho.subscribe(filters)) if filters else []
+        """Subscribe, and return for each filter the QoS that was granted or a reason code.
+
+        It returns none if the answer is behind a large backlog.
+        """
+        if not filters:
+            return []
+        if (codes := self._await_answer(packet_id := self._paho.subscribe(filters))) is None:
+            self._unawaited.append(packet_id)
+        return codes or []
 
     def unsubscribe(self, filters: Sequence[str], *, wait: bool = True) -> None:
         """Remove these filters from the session."""
@@ -289,10 +278,17 @@ class MqttClient:
         self._intercept = self._failure = None
 
     def _open_websocket(self) -> socket.socket:
-        endpoint = self.host.endpoint
+        endpoint, broker = self.host.endpoint, self.host.state.broker
         path = "/" + quote(endpoint.path or "mqtt")
+        query = quote(broker._queries[broker._endpoints.index(endpoint)], string.punctuation)
         try:
-            return cast("socket.socket", WebSocket(self.socket, endpoint, path))
+            target = f"{path}?{query}" if query else path
+            return cast("socket.socket", WebSocket(self.socket, endpoint, target))
+        except PermissionError as error:
+            raise Refusal(
+                f"{self.label} refused the WebSocket with {error}. Check the path, and that any "
+                "token or signature in the URL's query is right and has not expired."
+            ) from None
         except (ssl.SSLError, TimeoutError) as error:
             raise setback_for(error, endpoint) from None
         except (OSError, ValueError, IndexError):
@@ -300,9 +296,11 @@ class MqttClient:
                 f"{self.label} did not accept a WebSocket at {path}. Check the port and the path."
             ) from None
 
-    def _await_answer(self, packet_id: int) -> list[int]:
-        self.expect(lambda: packet_id in self._paho.answers)
-        return self._paho.answers.pop(packet_id)
+    def _await_answer(self, packet_id: int) -> list[int] | None:
+        # A resumed session sends its whole window first, which may not fit in memory.
+        self.flush()
+        self.expect(lambda: packet_id in self._paho.answers or self._untaken > _MOST_BEFORE_ANSWER)
+        return self._paho.answers.pop(packet_id, None)
 
     def _next_chunk(self) -> memoryview:
         chunk = memoryview(self.outbound[:BULK])
@@ -336,8 +334,10 @@ class MqttClient:
                 self.pongs = min(self.pongs + 1, self._pings)
             elif not self.disconnecting:
                 self._paho.feed(_packets.frame(first, packet[1]))
-                if max(self._paho.answers.get(self._unawaited) or [0]) >= _packets.FIRST_FAILURE:
-                    self._failure = Outage(f"{self.label} refused a shared subscription.")
+                answers = self._paho.answers
+                codes = [code for one in self._unawaited for code in answers.get(one, ())]
+                if max(codes, default=0) >= _packets.FIRST_FAILURE:
+                    self._failure = Outage(f"{self.label} refused a subscription.")
                 if reason := self._paho.disconnect_reason:
                     self._failure = self._hangup(f"hung up: {reason[1]}", code=reason[0])
                     return
@@ -350,7 +350,40 @@ class MqttClient:
         return self._hangup(f"dropped the connection: {explain(error)}", orderly=False)
 
     def _hangup(self, what: str, *, code: int | None = None, orderly: bool = True) -> Hangup:
+        if self._paho.connack and not self.disconnecting:
+            self.host.state.count_eviction(self._number)
         hint = "" if self._paho.connack else " Check the scheme, the port and mqtt_version."
         hangup = Hangup(f"{self.label} {what}.{hint}")
         hangup.code, hangup.orderly = code, orderly
         return hangup
+
+
+def require_several_connections(host: MqttHost, *, subscribes: bool) -> None:
+    """Refuse a broker that ends one connection of this bus whenever another is made. Blocks.
+
+    It is tried out only once that has seemed to happen. A connection that publishes may be the
+    only one that the bus needs, so an earlier result does not count against it.
+    """
+    state = host.state
+    if state.take_eviction_test(again=subscribes):
+        state.evicts = _evicts(host)
+    elif not subscribes:
+        return
+    if state.evicts:
+        raise Refusal(
+            f"{host.endpoint.label} ends one connection of this user whenever another is made, as "
+            "Mosquitto does with use_username_as_clientid. The bus needs several, each with its "
+            "own client id. Turn that setting off, or use a listener without it."
+        )
+
+
+def _evicts(host: MqttHost) -> bool:
+    with MqttClient(host) as first:
+        first.round_trip()
+        with MqttClient(host) as second:
+            try:
+                first.round_trip()
+            except Hangup:
+                second.round_trip()
+                return True
+    return False

@@ -2,24 +2,63 @@
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from time import monotonic
 
 from actors.messages import Acks, ChannelHandle
 from actors.model import Delivery, QueueSpec
 from actors.ports import DriverListener, Outage, Wait
 from actors.supervision import Setback
-from eventbus.transports.mqtt import _sessions, _topology
+from actors.supervision._clock import monotonic
+from eventbus.transports.mqtt import _sessions
 from eventbus.transports.mqtt._codec import MqttDecoder
-from eventbus.transports.mqtt._connection import MqttClient, MqttHost, MqttState
+from eventbus.transports.mqtt._connection import MqttClient, MqttHost
 from eventbus.transports.mqtt._driver import BaseDriver
 from eventbus.transports.mqtt._packets import DUP, PUBACK, RETAIN, Packet, puback, read_publish
+from eventbus.transports.mqtt._state import MqttState
 
 MOST_HELD = 32 * 1024 * 1024
 """How many bytes may wait beyond the window. Then QoS 0 is dropped, or reading stops."""
 _OVERHEAD = 160
 _CLOSE_SECONDS = 1.0
+_CROSSING_SECONDS = 5.0
+_USUAL_WINDOWS = frozenset({10, 20, 32, 100, 1000})
+"""On 3.1.1 a broker does not say how many unacked events it sends. These are common."""
+_RABBITMQ_WINDOWS = frozenset({10})
+"""RabbitMQ, which shares no subscriptions, has a limit of its own on version 5 too."""
+
+
+class ResendFilter:
+    """Drops the copies that some 3.1.1 brokers send of an event whose PUBACK is slow to come.
+
+    A copy has the DUP flag and the packet id of its original, whose PUBACK answers both.
+    """
+
+    def __init__(self, unacked: Iterable[int]) -> None:
+        self.found = False
+        """Whether the broker has sent a copy on this connection."""
+        self._in_use_until = dict.fromkeys(unacked, math.inf)
+
+    def originals(self, packets: list[Packet]) -> list[Packet]:
+        """These packets, less the copies. Raises `MalformedPacket`."""
+        kept, now = [], monotonic()
+        for packet in packets:
+            packet_id = _packet_id(packet)
+            if packet_id and packet[0] & DUP and now < self._in_use_until.get(packet_id, 0.0):
+                self.found = True
+            else:
+                self._in_use_until[packet_id] = math.inf
+                kept.append(packet)
+        return kept
+
+    def acked(self, packet_ids: list[int]) -> None:
+        """Free these ids. Where the broker resends, a copy may still cross the PUBACK."""
+        until = monotonic() + _CROSSING_SECONDS if self.found else 0.0
+        self._in_use_until.update(dict.fromkeys(packet_ids, until))
+
+
+def _packet_id(packet: Packet) -> int:
+    return 0 if packet[0] == PUBACK else read_publish(*packet)[1]
 
 
 class ReceiveWindow:
@@ -32,6 +71,7 @@ class ReceiveWindow:
         self._held_bytes = 0
         self._may_shed = False
         self._decoder = decoder
+        self._decode = decoder.decode
         repeats = (RETAIN,) if replayed else ()
         self._unwanted_flags = repeats if retained else (RETAIN, RETAIN | DUP)
         self._tag = 0
@@ -39,6 +79,8 @@ class ReceiveWindow:
         self._settled_early: set[int] = set()
         self._unacked: deque[tuple[int, int]] = deque()
         """Tags and their packet ids. A packet that was not wanted has the tag of the one before."""
+        self._resends: ResendFilter | None = None
+        """It looks at every packet, so there is one only while packets come with the DUP flag."""
 
     @property
     def is_full(self) -> bool:
@@ -46,9 +88,19 @@ class ReceiveWindow:
         return self._held_bytes > MOST_HELD
 
     def hold(self, packets: list[Packet]) -> None:
-        """Keep what was read for `release`."""
+        """Keep what was read for `release`. Raises `MalformedPacket`."""
+        flags = {first for first, _ in packets}
+        resends = self._resends
+        repeats = not self._decoder.v5 and any(first & DUP for first in flags)
+        if repeats or (resends and resends.found):
+            self._resends = resends = resends or ResendFilter(
+                [*(packet_id for _, packet_id in self._unacked), *map(_packet_id, self.held)]
+            )
+            packets = resends.originals(packets)
+        else:
+            self._resends = None
         self.held.extend(packets)
-        self._may_shed = self._may_shed or not all(first & 6 for first, _ in packets)
+        self._may_shed = self._may_shed or not all(first & 6 for first in flags)
         self._held_bytes += sum([len(body) for _, body in packets]) + _OVERHEAD * len(packets)
 
     def shed(self) -> int:
@@ -68,7 +120,7 @@ class ReceiveWindow:
     def release(self, handle: ChannelHandle) -> list[Delivery]:
         """The deliveries that fit in the window. Raises `MalformedPacket`."""
         held, unacked, unwanted = self.held, self._unacked, self._unwanted_flags
-        decode = self._decoder.decode
+        decode = self._decode
         tag, last = self._tag, self._through + len(self._settled_early) + self.size
         deliveries, freed = [], 0
         while held and tag < last:
@@ -82,7 +134,7 @@ class ReceiveWindow:
                 if message is not None:
                     tag += 1
                     again, retained = first & DUP > 0, first & RETAIN > 0
-                    deliveries.append(Delivery(handle, tag, message, again, retained, cause))
+                    deliveries.append(Delivery(handle, tag, message, again, None, retained, cause))
             if packet_id:
                 unacked.append((tag, packet_id))
         self._tag = tag
@@ -102,10 +154,12 @@ class ReceiveWindow:
 
     def due_acks(self) -> bytes:
         """The PUBACKs that may go out now."""
-        unacked, through, acks = self._unacked, self._through, []
+        unacked, through, packet_ids = self._unacked, self._through, []
         while unacked and unacked[0][0] <= through:
-            acks.append(puback(unacked.popleft()[1]))
-        return b"".join(acks)
+            packet_ids.append(unacked.popleft()[1])
+        if self._resends is not None:
+            self._resends.acked(packet_ids)
+        return b"".join(map(puback, packet_ids))
 
 
 class ConsumingDriver(BaseDriver):
@@ -129,20 +183,23 @@ class ConsumingDriver(BaseDriver):
     def open(self, handle: ChannelHandle) -> None:
         if self._used or handle.queue != self._spec:
             raise Outage("MQTT gives back unacked events only to a new connection.")
+        if not self._client.connack.shares:
+            spans = _RABBITMQ_WINDOWS if self._state.v5 else _USUAL_WINDOWS
+            handle = handle._replace(capabilities=handle.capabilities._replace(usual_spans=spans))
         self._handle, self._used, self._window.size = handle, True, handle.window
-        self._state.opened[self._connection_name] = self._spec
+        self._state.set_opened(self._connection_name, self._spec)
         handle.opened()
 
     def settle(self, handle: ChannelHandle, acks: Acks) -> None:
-        if handle is self._handle:
+        if handle == self._handle:
             self._window.settle(acks)
 
     def resize(self, handle: ChannelHandle, window: int) -> None:
-        if handle is self._handle:
+        if handle == self._handle:
             self._window.size = window
 
     def close(self, handle: ChannelHandle, last_tag: int | None = None) -> None:
-        if handle is not self._handle:
+        if handle != self._handle:
             handle.ended()
             return
         client = self._client
@@ -150,9 +207,9 @@ class ConsumingDriver(BaseDriver):
         # A dedicated session must go on collecting. RabbitMQ deletes any other's queue only after
         # it has hung up, and meanwhile refuses the publishes that are routed there.
         if self._spec.kind == "transient" and not client.disconnecting:
-            client.unsubscribe(_topology.filters_of(self._spec), wait=False)
+            client.unsubscribe(self._state.private.filters_of(self._spec), wait=False)
         client.queue_disconnect()
-        self._state.opened.pop(self._connection_name, None)
+        self._state.set_opened(self._connection_name, None)
         self._handle, self._closing = None, (handle, monotonic() + _CLOSE_SECONDS)
 
     def probe(self, answer: Callable[[float | None], None]) -> None:
@@ -169,17 +226,20 @@ class ConsumingDriver(BaseDriver):
 
     def _connect(self, host: MqttHost) -> MqttClient:
         spec, state = self._spec, self._state
-        seen = state.opened.get(self._connection_name) is spec
+        seen = state.was_opened(self._connection_name, spec)
         if spec.dedicated:
             client = _sessions.open_dedicated(host, spec, self._connection_name)
             seen = seen and client.connack.session_present
         else:
             client = _sessions.open_transient(host, spec, retained=spec.retained and not seen)
-        decoder = MqttDecoder(spec, v5=state.v5, max_size=state.broker.max_size)
+        decoder = MqttDecoder(spec, state.private, v5=state.v5, max_size=state.broker.max_size)
         # Only version 5 can ask the broker not to send retained events again.
         replayed = seen and not state.v5
-        self._window = ReceiveWindow(decoder, retained=spec.retained, replayed=replayed)
+        self._window = self._make_window(decoder, replayed)
         return client
+
+    def _make_window(self, decoder: MqttDecoder, replayed: bool) -> ReceiveWindow:
+        return ReceiveWindow(decoder, retained=self._spec.retained, replayed=replayed)
 
     def _turn(self) -> Wait:
         client, window, handle = self._client, self._window, self._handle

@@ -3,23 +3,35 @@
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
-from time import monotonic
 
 from actors.messages import Acks, ChannelHandle
 from actors.model import Outgoing, QueueSpec
-from actors.ports import DriverListener, Refusal, Wait
+from actors.ports import DriverListener, Outage, Refusal, Wait
 from actors.supervision import Setback
+from actors.supervision._clock import monotonic
 from actors.supervision._threads import Thread
+from eventbus._broker import Endpoint
 from eventbus.transports._network import Dialer
 from eventbus.transports.mqtt import _sessions
 from eventbus.transports.mqtt._client_id_lock import ClientIdInUse, LockHolder
-from eventbus.transports.mqtt._connection import Hangup, MqttClient, MqttHost, MqttState
+from eventbus.transports.mqtt._connection import (
+    Hangup,
+    MqttClient,
+    MqttHost,
+    require_several_connections,
+)
 from eventbus.transports.mqtt._packets import MalformedPacket
+from eventbus.transports.mqtt._state import MqttState
 
 _TAKEN_OVER = 0x8E
-_TAKEOVER_SECONDS = 15.0
 _INFERRED_TAKEOVERS = 4
-"""So many plain closes within `_TAKEOVER_SECONDS` are taken for a conflict over the client id."""
+"""So many plain closes in a short time are taken for a conflict over the client id."""
+
+
+def no_later_than(wait: Wait, deadline: float) -> Wait:
+    """The same wait, which ends at a time on `time.monotonic` if not before."""
+    left = max(deadline - monotonic(), 0.0)
+    return wait._replace(timeout=left) if wait.timeout is None or left < wait.timeout else wait
 
 
 class Declaration:
@@ -40,7 +52,10 @@ class Declaration:
             listener.wake()
 
         self._thread = Thread(target=run, name="Declaration", daemon=True)
-        self._thread.start()
+        try:
+            self._thread.start()
+        except RuntimeError as error:
+            raise Outage(f"No thread is left to declare {spec.name!r}: {error}.") from None
 
     def result(self) -> str | Refusal | None:
         """The topic that reaches the session, a refusal, or None so far. Raises any other error."""
@@ -58,6 +73,7 @@ class BaseDriver(ABC):
     """Implements `ConnectionDriver`. A subclass overrides the calls that its channels make."""
 
     _client: MqttClient
+    _subscribes = True
 
     def __init__(self, state: MqttState, listener: DriverListener) -> None:
         self._state = state
@@ -65,13 +81,19 @@ class BaseDriver(ABC):
         self._dialer = Dialer(state.broker)
         self._declaration: Declaration | None = None
         self._connected = False
-        self._in_conflict = False
+        self._obstacle: str | None = None
+        """Why a subclass cannot go on, though it is connected."""
+        self._blocked: str | None = None
 
     def connect(self) -> str:
-        state, dialer = self._state, self._dialer
-        self._client = dialer.first(lambda where: self._connect(MqttHost(state, dialer, where)))
+        def attempt(endpoint: Endpoint) -> MqttClient:
+            host = MqttHost(self._state, self._dialer, endpoint, self._listener)
+            require_several_connections(host, subscribes=self._subscribes)
+            return self._connect(host)
+
+        self._client = self._dialer.first(attempt)
         self._connected = True
-        return self._client.label
+        return self._client.label + self._client.remark
 
     def abort(self) -> None:
         self._dialer.abort()
@@ -87,14 +109,13 @@ class BaseDriver(ABC):
             raise client.protocol_error(error) from None
         except Hangup as hangup:
             raise self._classify(hangup) from None
-        if not (isinstance(client, LockHolder) and client.conflict_until):
-            return wait
-        left = max(client.conflict_until - monotonic(), 0.0)
-        if self._in_conflict != bool(left):
-            self._in_conflict = bool(left)
-            self._listener.set_blocked(self._conflict_text() if left else None)
-        if left and (wait.timeout is None or left < wait.timeout):
-            return wait._replace(timeout=left)
+        why = self._obstacle
+        until = client.conflict_until if isinstance(client, LockHolder) else 0.0
+        if until and monotonic() < until:
+            why, wait = self._conflict_text(), no_later_than(wait, until)
+        if why != self._blocked:
+            self._blocked = why
+            self._listener.set_blocked(why)
         return wait
 
     def publish(self, handle: ChannelHandle, first: int, batch: Sequence[Outgoing]) -> None:
@@ -105,6 +126,9 @@ class BaseDriver(ABC):
 
     def resize(self, handle: ChannelHandle, window: int) -> None:
         raise TypeError(f"{type(self).__name__} delivers nothing")
+
+    def bind(self, handle: ChannelHandle, pattern: str, wanted: bool) -> None:
+        raise TypeError(f"{type(self).__name__} has no queue that rebinds")
 
     def probe(self, answer: Callable[[float | None], None]) -> None:
         answer(None)
@@ -134,15 +158,10 @@ class BaseDriver(ABC):
 
         Most brokers just close the older connection, so with `infer` such closes may count too.
         """
-        client_id, takeovers = self._client.options.client_id, self._state.takeovers
-        told, now = hangup.code == _TAKEN_OVER, monotonic()
+        client_id, told = self._client.options.client_id, hangup.code == _TAKEN_OVER
         inferred = infer and self._client.infer_takeovers and hangup.orderly and hangup.code is None
-        if not told and not inferred:
-            takeovers.pop(client_id, None)
-            return hangup
-        recent = [at for at in takeovers.get(client_id, ()) if at > now - _TAKEOVER_SECONDS]
-        takeovers[client_id] = recent = [*recent[-_INFERRED_TAKEOVERS:], now]
-        if len(recent) < (2 if told else _INFERRED_TAKEOVERS):
+        takeovers = self._state.count_takeover(client_id, suspected=told or inferred)
+        if takeovers < (2 if told else _INFERRED_TAKEOVERS):
             return hangup
         return ClientIdInUse(
             f"{hangup} That keeps happening, so another client {'is' if told else 'seems to be'} "

@@ -33,7 +33,7 @@ RESPONSE_TOPIC = 0x08
 CORRELATION = 0x09
 USER = 0x26
 _REASON = 0x1F
-_SUBSCRIPTION_ID = 0x0B
+SUBSCRIPTION_ID = 0x0B
 _FIXED_SIZES = {0x01: 1, EXPIRY: 4, 0x23: 2}
 _COUNTED = (CONTENT_TYPE, RESPONSE_TOPIC, CORRELATION, _REASON)
 
@@ -190,8 +190,9 @@ def read_properties(
         elif kind in _FIXED_SIZES:
             start, at = at + 1, at + 1 + _FIXED_SIZES[kind]
             known[kind] = data[start:at]
-        elif kind == _SUBSCRIPTION_ID:
-            _, at = read_varint(data, at + 1)
+        elif kind == SUBSCRIPTION_ID:  # It may repeat, so its numbers are kept in a row.
+            start, at = at + 1, read_varint(data, at + 1)[1]
+            known[kind] = known.get(kind, b"") + data[start:at]
         else:
             raise MalformedPacket(f"property {kind} is unknown")
     if at < end:

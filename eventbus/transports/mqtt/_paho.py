@@ -23,6 +23,7 @@ from eventbus.transports.mqtt._packets import LARGEST_PACKET, MalformedPacket
 
 _LONGEST_HANDSHAKE = 16 * 1024
 _NEVER_EXPIRES = 0xFFFFFFFF
+_IMPLEMENTATION_ERROR, _QUOTA_EXCEEDED = 0x83, 0x97
 
 ALWAYS, IF_NEW, NEVER = range(3)
 """Version 5's Retain Handling: when a subscription is sent the retained events."""
@@ -51,6 +52,16 @@ class Connack(NamedTuple):
     qos: int = 0
     retains: bool = False
     shares: bool = False
+    session_expiry: int | None = None
+    """For how many seconds it keeps a session without a client, if it says and not for ever."""
+    identifies: bool = False
+    """Whether it says with each event which subscriptions it is for."""
+
+    def is_throttling(self, code: int) -> bool:
+        """Whether a PUBACK code says that this broker is busy, and may take the event later."""
+        # 0x83 is VerneMQ's overload. RabbitMQ, which shares no subscriptions, gives it when one
+        # queue is full, and sending again would repeat the event in all the others.
+        return code == _QUOTA_EXCEEDED or (code == _IMPLEMENTATION_ERROR and self.shares)
 
 
 class Filter(NamedTuple):
@@ -115,13 +126,14 @@ class PahoProtocol:
             ),
         )
 
-    def subscribe(self, filters: Sequence[Filter]) -> int:
+    def subscribe(self, filters: Sequence[Filter], identifier: int | None = None) -> int:
         """Write SUBSCRIBE, and return its packet id."""
         asked: list[Any] = [
             (text, SubscribeOptions(qos, retainHandling=retained) if self._v5 else qos)
             for text, qos, retained in filters
         ]
-        self._asked.add(packet_id := self._client.subscribe(asked)[1] or 0)
+        named = self._properties(PacketTypes.SUBSCRIBE, SubscriptionIdentifier=identifier)
+        self._asked.add(packet_id := self._client.subscribe(asked, properties=named)[1] or 0)
         return packet_id
 
     def unsubscribe(self, filters: Sequence[str]) -> int:
@@ -169,6 +181,7 @@ class PahoProtocol:
     def _on_connect(
         self, client: paho.Client, _: object, flags: paho.ConnectFlags, code: ReasonCode, props: Any
     ) -> None:
+        expiry = getattr(props, "SessionExpiryInterval", _NEVER_EXPIRES)
         self.connack = Connack(
             code.value,
             reason_text(code, getattr(props, "ReasonString", "")),
@@ -179,6 +192,8 @@ class PahoProtocol:
             qos=min(getattr(props, "MaximumQoS", 1), 1),
             retains=bool(getattr(props, "RetainAvailable", True)),
             shares=self._v5 and bool(getattr(props, "SharedSubscriptionAvailable", True)),
+            session_expiry=None if expiry == _NEVER_EXPIRES else expiry,
+            identifies=self._v5 and bool(getattr(props, "SubscriptionIdentifierAvailable", True)),
         )
 
     def _on_answer(self, _c: object, _: object, mid: int, codes: list[ReasonCode], _p: Any) -> None:
@@ -206,16 +221,22 @@ def reason_text(name: object, detail: str) -> str:
 
 
 class _HandshakeSocket:
-    """Limits the size of the answer to a WebSocket handshake, which paho would read without end."""
+    """Limits the size of the answer to a WebSocket handshake, which paho would read without end.
+
+    It raises `PermissionError` over an HTTP status that denies access, which paho would not tell.
+    """
 
     def __init__(self, sock: socket.socket) -> None:
-        self.send = sock.send
+        self.send = sock.sendall
         self._socket = sock
-        self._left = _LONGEST_HANDSHAKE
+        self._answer = bytearray()
 
     def recv(self, size: int) -> bytes:
-        self._left -= size
-        return self._socket.recv(size) if self._left >= 0 else b""
+        data = self._socket.recv(size) if len(self._answer) < _LONGEST_HANDSHAKE else b""
+        self._answer += data
+        if self._answer.startswith((b" 401", b" 403"), len("HTTP/1.1")):
+            raise PermissionError(f"HTTP status {self._answer[9:12].decode()}")
+        return data
 
 
 class WebSocket(paho._WebsocketWrapper):

@@ -11,19 +11,22 @@ import base64
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
-from time import monotonic
 from typing import Any
 
 import msgspec
 from pyrsistent import pmap
 
 from actors import headers as reserved_headers
-from actors.model import EMPTY, Message
+from actors.model import EMPTY, NO_PROPERTIES, Message, Properties
+from actors.supervision._clock import monotonic
 from eventbus._errors import EncodeError, TooLarge
+from eventbus._headers import MAX_HEADERS
 from eventbus._topics import UNFIT
+from eventbus.transports._native import Native, unpacked
 from eventbus.transports.mqtt import _packets
 from eventbus.transports.mqtt._packets import CONTENT_TYPE, CORRELATION, EXPIRY, RESPONSE_TOPIC
 
@@ -33,6 +36,7 @@ ENCODING = "eventbus-content-encoding"
 TYPES = "eventbus-types"
 RESERVED = frozenset((ID, TIME, ENCODING, TYPES))
 
+_PAYLOAD_FORMAT = 0x01
 _ENVELOPE_1 = b"EVB\x01"
 _BINARY = "eventbus-hex:"
 _DEEPEST = 8
@@ -48,6 +52,15 @@ _usual = re.compile(
 ).fullmatch
 
 
+class _MqttFields(Native, frozen=True, tag="mqtt"):
+    """What only MQTT 5 can say of a message."""
+
+    is_text: bool = False
+    """Its payload format indicator."""
+    repeated: tuple[str, ...] = ()
+    """The names that several user properties have."""
+
+
 def is_usual(message: Message) -> bool:
     """Whether a message has only what the bus gives every event, and so takes the fast path."""
     id_, time = message.id, message.time
@@ -55,6 +68,7 @@ def is_usual(message: Message) -> bool:
         message.headers is EMPTY
         and message.correlation_id is message.reply_to is message.content_encoding is None
         and message.expires is None
+        and message.properties is NO_PROPERTIES
         and not message.attempt
         and id_ is not None
         and len(id_) == 32
@@ -94,6 +108,10 @@ def read(topic: str, data: bytes, at: int, persist: bool) -> Message:
         return Message(topic, data[end:], persist=persist)
     known, user = _packets.read_properties(data, at, end)
     headers = from_pairs([(_decoded(name), _decoded(value)) for name, value in user])
+    is_text, properties = known.get(_PAYLOAD_FORMAT) == b"\1", NO_PROPERTIES
+    repeated = _repeated(user) if len(headers) < len(user) <= MAX_HEADERS else ()
+    if is_text or repeated:
+        properties = Properties(native=_MqttFields(is_text, repeated).packed())
     id_, time, encoding = (headers.pop(name, None) for name in (ID, TIME, ENCODING))
     message = Message(
         topic,
@@ -107,6 +125,7 @@ def read(topic: str, data: bytes, at: int, persist: bool) -> Message:
         # Brokers count in whole seconds, so 0 means that the last one is still running.
         expires=monotonic() + (int.from_bytes(known[EXPIRY]) or 1) if EXPIRY in known else None,
         content_encoding=encoding if isinstance(encoding, str) else None,
+        properties=properties,
     )
     return reserved_headers.from_wire(message, headers)
 
@@ -140,10 +159,17 @@ def _each_property(message: Message, routed_as: str | None) -> Iterator[bytes]:
     headers = reserved_headers.wire_headers(message, routed_as or "")
     if message.attempt:
         headers[reserved_headers.ATTEMPT] = str(message.attempt)
+    repeated: Collection[str] = ()
+    if (properties := message.properties) is not NO_PROPERTIES:
+        headers |= reserved_headers.property_headers(properties)
+        if native := unpacked(properties, _MqttFields):
+            del headers[reserved_headers.NATIVE]
+            repeated = native.repeated
+            yield bytes((_PAYLOAD_FORMAT, 1)) * native.is_text
     time = None if message.time is None else f"{message.time:.6f}"
     own = {ID: message.id, TIME: time, ENCODING: message.content_encoding}
     headers.update((name, value) for name, value in own.items() if value is not None)
-    for name, value in to_pairs(headers):
+    for name, value in to_pairs(headers, repeated):
         what = f"header {name[:40]!r}"
         yield _packets.USER.to_bytes() + _field(name.encode(), what) + _field(value.encode(), what)
 
@@ -191,12 +217,29 @@ def _correlation_data(text: str) -> bytes:
     return text.encode(errors="replace")
 
 
-def to_pairs(headers: Mapping[str, Any]) -> list[tuple[str, str]]:
+def _repeated(pairs: list[tuple[bytes, bytes]]) -> tuple[str, ...]:
+    return tuple(
+        _decoded(name) for name, count in Counter(name for name, _ in pairs).items() if count > 1
+    )
+
+
+def _are_texts(value: object) -> bool:
+    """Whether a header's value can be sent as a user property for each of its items."""
+    if not (isinstance(value, tuple) and 1 < len(value) <= MAX_HEADERS):
+        return False
+    return all(isinstance(item, str) and not UNFIT.search(item) for item in value)
+
+
+def to_pairs(headers: Mapping[str, Any], repeated: Collection[str] = ()) -> list[tuple[str, str]]:
     """The user properties for these headers. Raises `EncodeError`."""
-    pairs, types = [], {}
+    pairs: list[tuple[str, str]] = []
+    types = {}
     for name, value in headers.items():
         if UNFIT.search(name):
             raise EncodeError(f"The header name {name!r} {_HAS_CONTROL}")
+        if name in repeated and _are_texts(value):
+            pairs += ((name, item) for item in value)
+            continue
         if not isinstance(value, str) or UNFIT.search(value):
             types[name], value = _as_text(name, value)
         pairs.append((name, value))

@@ -3,33 +3,33 @@
 from collections import deque
 from collections.abc import Sequence
 from itertools import chain, filterfalse, repeat
-from time import monotonic
 
 from actors.messages import ChannelHandle
 from actors.model import Outgoing, QueueSpec, ToDead, ToQueue, ToReply
 from actors.ports import DriverListener, Poisoned, Refusal, Wait
 from actors.promise import Failure
 from actors.supervision import Setback
+from actors.supervision._clock import monotonic
 from eventbus._topics import slashed
+from eventbus.transports._throttle import Throttle
 from eventbus.transports.mqtt import _sessions
 from eventbus.transports.mqtt._codec import MqttEncoder, Numbered, Unsendable
-from eventbus.transports.mqtt._connection import Hangup, MqttClient, MqttHost, MqttState
-from eventbus.transports.mqtt._driver import BaseDriver, Declaration
+from eventbus.transports.mqtt._connection import Hangup, MqttClient, MqttHost
+from eventbus.transports.mqtt._driver import BaseDriver, Declaration, no_later_than
 from eventbus.transports.mqtt._packets import FIRST_FAILURE, NO_SUBSCRIBERS, PUBACK, read_puback
 from eventbus.transports.mqtt._paho import ConnectOptions, reason_name, reason_text
+from eventbus.transports.mqtt._state import MqttState
 
 _IDS = range(1, 65_536)
-_TRUST_SECONDS = 30.0
-"""How long a declared session is taken to exist. On 3.1.1 nothing tells that it was deleted."""
 _MOST_BUFFERED = 1024 * 1024
 _AHEAD = 40
 """How many packets are encoded ahead. More would leave the broker idle while they are encoded."""
 _REPORT_SIZE = 400
 _REPORT_SECONDS = 0.01
-_TOO_LARGE = 0x95
+_NOT_AUTHORIZED, _TOO_LARGE = 0x87, 0x95
 _BLAMES = (0x80, 0x81, 0x82, 0x83, 0x87, 0x90, _TOO_LARGE, 0x99, 0x9A, 0x9B)
 """The reasons for a DISCONNECT that a PUBLISH can be to blame for."""
-_STALLS_FOR_BLAME = {False: 5, True: 25}
+_HANGUPS_FOR_BLAME = {False: 5, True: 25}
 """After so many hang-ups at one event, it is blamed. The key is `v5`: there a broker can give its
 reason, so a hang-up without one is far more likely a cut link."""
 
@@ -66,10 +66,16 @@ class SendWindow:
         self.ready_bytes -= len(going)
         return going
 
+    def recall(self) -> list[Numbered]:
+        """Take back the events whose packets have not been released."""
+        events = [event for _, event in self._events]
+        self.ready, self.ready_bytes, self._events = [], 0, []
+        return events
+
     def abandon(self) -> None:
         """Forget a channel that has ended. What it sent keeps its place until its PUBACK."""
         self.unanswered.update([(key, (0, event)) for key, (_, event) in self.unanswered.items()])
-        self.ready, self.ready_bytes, self._events = [], 0, []
+        self.recall()
 
 
 class PublishingDriver(BaseDriver):
@@ -77,6 +83,7 @@ class PublishingDriver(BaseDriver):
 
     _window: SendWindow
     _encoder: MqttEncoder
+    _subscribes = False
 
     def __init__(self, state: MqttState, listener: DriverListener) -> None:
         super().__init__(state, listener)
@@ -92,11 +99,12 @@ class PublishingDriver(BaseDriver):
         self._unrouted: list[Numbered] = []
         """Events for a queue that reached no session. They go again once it has been declared."""
         self._resent: set[int] = set()
-        self._refusal: tuple[str, str, float] | None = None
+        self._refusal: tuple[QueueSpec, str, float] | None = None
         """The queue whose declaration was last refused, why, and when to try it again."""
+        self._throttle = Throttle()
 
     def open(self, handle: ChannelHandle) -> None:
-        self._state.declared.clear()
+        self._state.clear_declared()
         self._handle = handle
         handle.opened()
 
@@ -114,7 +122,7 @@ class PublishingDriver(BaseDriver):
     def close(self, handle: ChannelHandle, last_tag: int | None = None) -> None:
         if handle is self._handle:
             self._report()
-            self._handle = None
+            self._handle, self._throttle = None, Throttle()
             self._abort_declaration()
             self._window.abandon()
             for pending in (self._waiting, self._buffered, self._unrouted, self._resent):
@@ -122,7 +130,7 @@ class PublishingDriver(BaseDriver):
         handle.ended()
 
     def _connect(self, host: MqttHost) -> MqttClient:
-        state, will = self._state, self._state.broker._will
+        state, will = self._state, self._state.broker._next_will()
         if will is not None:
             will = will._replace(topic=slashed(will.topic))
         if (client_id := state.broker.client_id) is not None:
@@ -131,7 +139,9 @@ class PublishingDriver(BaseDriver):
             # With the same id each time, a new connection ends a dead one before its will is due.
             client = MqttClient(host, ConnectOptions(state.client_id(state.token), will=will))
         self._window = SendWindow(client.connack.window)
-        self._encoder = MqttEncoder(client.label, client.connack, self._topic_of, v5=state.v5)
+        self._encoder = MqttEncoder(
+            client.label, client.connack, self._topic_of, state.private, v5=state.v5
+        )
         return client
 
     def _turn(self) -> Wait:
@@ -142,6 +152,8 @@ class PublishingDriver(BaseDriver):
         # often here already, and reporting every few confirms costs more than sending events.
         while window.ready and not self._is_report_due() and self._exchange():
             pass
+        resend_at = self._resend_throttled() if self._throttle.active else None
+        self._obstacle = self._throttle.cause
         wait = client.finish_turn()
         if self._buffered and not client.unwritten:
             self._confirmed += self._buffered
@@ -150,7 +162,15 @@ class PublishingDriver(BaseDriver):
             self._report()
         else:
             wait = Wait(0 if wait.timeout == 0 else _REPORT_SECONDS, True, wait.write)
+        if resend_at is not None:
+            return no_later_than(wait, resend_at)
         return Wait(0) if self._out_of_space and window.room > 0 and not client.unwritten else wait
+
+    def _resend_throttled(self) -> float | None:
+        """Returns when to take the next turn, if no answer from the broker will cause one."""
+        throttle, unanswered = self._throttle, self._window.unanswered
+        due = throttle.resend(lambda *event: self._send_one(event), lambda: unanswered)
+        return due if throttle.active else 0.0
 
     def _exchange(self) -> bool:
         """Read answers, and fill the room that they make. Returns whether there were any."""
@@ -164,7 +184,7 @@ class PublishingDriver(BaseDriver):
             self._waiting.extendleft(reversed(self._unrouted))
             self._unrouted.clear()
         self._out_of_space = False
-        if self._waiting and not self._unrouted:
+        if self._waiting and not (self._unrouted or self._throttle.active):
             self._encode()
             self._send_ready()
         if answered and self._window.unanswered and client.sent_at == last_write:
@@ -214,25 +234,24 @@ class PublishingDriver(BaseDriver):
 
     def _topic_of(self, spec: QueueSpec) -> str | None:
         """The topic that reaches a queue, or None while it is declared. Raises `Unsendable`."""
-        declared, now = self._state.declared, monotonic()
         if (running := self._declaration) is not None:
             if (result := running.result()) is None:
                 return None
             if isinstance(result, Refusal):
-                self._refusal = running.spec.name, str(result), now + 1
+                self._refusal = running.spec, str(result), monotonic() + 1
             else:
-                declared[running.spec.name, running.spec.dead] = result, now + _TRUST_SECONDS
+                self._state.set_declared(running.spec, result)
             self._declaration = None
-        topic, until = declared.get((spec.name, spec.dead), ("", 0.0))
-        if now < until:
+        if topic := self._state.declared_topic(spec):
             return topic
-        if self._refusal and self._refusal[0] == spec.name and now < self._refusal[2]:
-            raise Unsendable(self._refusal[1])
+        if self._refusal and self._refusal[0] == spec and monotonic() < self._refusal[2]:
+            raise Unsendable(self._refusal[1], unavailable=True)
         self._declaration = Declaration(self._client.host, self._listener, spec, private=True)
         return None
 
     def _read_answers(self) -> None:
         confirmed, pop = self._confirmed, self._window.unanswered.pop
+        usual = 0 if self._throttle.since is None else None  # The code that needs no closer look.
         for first, body in self._client.take():
             if first != PUBACK:
                 continue
@@ -241,7 +260,7 @@ class PublishingDriver(BaseDriver):
             else:
                 packet_id, code, detail = read_puback(body)
             sent = pop(packet_id, None)
-            if sent and sent[0] and (not code or self._is_safe(*sent, code, detail)):
+            if sent and sent[0] and (code == usual or self._is_safe(*sent, code, detail)):
                 confirmed.append(sent[0])
         if self._resent:
             self._resent.difference_update(confirmed)
@@ -249,20 +268,31 @@ class PublishingDriver(BaseDriver):
     def _is_safe(self, number: int, outgoing: Outgoing, code: int, detail: str) -> bool:
         """Whether an event with this PUBACK code is confirmed. If not, resend or decline it."""
         target, label = outgoing.target, self._client.label
+        if code < FIRST_FAILURE:
+            self._throttle.accepted(outgoing)
         if code >= FIRST_FAILURE:
             why = reason_text(reason_name(code), detail)
+            throttled = self._client.connack.is_throttling(code)
+            if throttled and self._throttle.hold(number, outgoing, why):
+                self._waiting.extendleft(reversed(self._window.recall()))
+                return False
             text = f"{label} refused the event on {outgoing.message.topic!r}: {why}."
-            failure = Failure("too_large" if code == _TOO_LARGE else "refused", text)
+            if isinstance(target, ToDead):
+                cures = _sessions.dead_letter_cures(self._state)
+                text = f"{label} refused a dead letter: {why}. {cures}"
+            unavailable = code == _NOT_AUTHORIZED or throttled
+            failure = Failure("too_large" if code == _TOO_LARGE else "refused", text, unavailable)
         elif code != NO_SUBSCRIBERS:
             return True
         elif isinstance(target, ToQueue | ToDead):
             if number not in self._resent:
-                self._state.declared.pop((target.queue.name, isinstance(target, ToDead)), None)
+                spec = target.queue._replace(dead=isinstance(target, ToDead))
+                self._state.set_declared(spec, None)
                 self._resent.add(number)
                 self._unrouted.append((number, outgoing))
                 return False
             text = f"No session on {label} collects for {target.queue.name!r}."
-            failure = Failure("refused", text)
+            failure = Failure("refused", text, unavailable=True)
         elif outgoing.mandatory and not isinstance(target, ToReply):
             failure = Failure("unroutable", f"Nobody listens to {outgoing.message.topic!r}.")
         else:
@@ -286,14 +316,12 @@ class PublishingDriver(BaseDriver):
     def _classify(self, hangup: Hangup, *, infer: bool = True) -> Setback:
         """Also blame an event that the broker keeps hanging up over, which is how 3.1.1 refuses."""
         oldest = next((sent.promise for _, sent in self._window.unanswered.values()), None)
-        last, stalls = self._state.stalls
-        stalls = stalls + 1 if oldest is not None and oldest is last else 1
-        self._state.stalls = oldest, stalls
-        stuck = stalls >= _STALLS_FOR_BLAME[self._state.v5]
+        hangups = self._state.count_hangup(oldest)
+        stuck = hangups >= _HANGUPS_FOR_BLAME[self._state.v5]
         if oldest is not None and (hangup.code in _BLAMES or stuck):
             return Poisoned(
                 f"{hangup} It does so over this event: check its size, and whether this user may "
                 "publish on its topic."
             )
         # Hang-ups that keep coming at the same event are not session takeovers.
-        return super()._classify(hangup, infer=infer and stalls == 1)
+        return super()._classify(hangup, infer=infer and hangups == 1)

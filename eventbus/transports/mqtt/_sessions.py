@@ -1,5 +1,6 @@
 """Finding, declaring, opening and deleting the sessions on one host. All of it blocks."""
 
+import logging
 import secrets
 from collections.abc import Sequence
 
@@ -15,7 +16,7 @@ from eventbus.transports.mqtt._client_id_lock import (
     LockReader,
 )
 from eventbus.transports.mqtt._connection import MqttClient, MqttHost
-from eventbus.transports.mqtt._packets import FIRST_FAILURE
+from eventbus.transports.mqtt._packets import FIRST_FAILURE, PUBACK
 from eventbus.transports.mqtt._paho import (
     ALWAYS,
     IF_NEW,
@@ -24,14 +25,18 @@ from eventbus.transports.mqtt._paho import (
     Filter,
     reason_name,
 )
+from eventbus.transports.mqtt._state import MqttState
 from eventbus.transports.mqtt._topology import MqttSession
 
+log = logging.getLogger("eventbus")
+
 _LARGEST_WINDOW = 65_535
+_RESEND_SECONDS = 1.0
 
 
 def open_publisher(host: MqttHost, options: ConnectOptions) -> MqttClient:
     """Connect for publishing, under a client id that the user chose."""
-    session = _topology.publisher(options.client_id)
+    session = host.state.private.publisher(options.client_id)
     mine = ClientIdLock("held", host.state.token, "")
     with LockReader(host) as reader:
         reader.watch(session.lock)
@@ -48,8 +53,9 @@ def open_transient(host: MqttHost, spec: QueueSpec, *, retained: bool) -> MqttCl
     """Connect and subscribe with a clean session, which ends with its connection."""
     options = ConnectOptions(host.state.client_id(), window=_window(spec))
     when = ALWAYS if retained else NEVER
+    filters = [Filter(text, retained=when) for text in host.state.private.filters_of(spec)]
     with MqttClient(host, options).closed_on_error() as client:
-        _subscribe(client, [Filter(text, retained=when) for text in _topology.filters_of(spec)])
+        _subscribe(client, filters)
     return client
 
 
@@ -61,13 +67,18 @@ def open_dedicated(host: MqttHost, spec: QueueSpec, connection_name: str) -> Mqt
         if spec.dead:
             session = sessions.claim_dead(mine)
         else:
-            mine = replace(mine, member=sessions.member_id if sessions.connack.shares else "")
+            mine = replace(mine, member=sessions.member_id if sessions.shares else "")
             session = sessions.claim_for_member(mine)
         return sessions.resume(session, mine, _window(spec))
 
 
-def open_dead_letters(host: MqttHost, spec: QueueSpec, window: int) -> MqttClient | None:
-    """Connect briefly to the session that keeps dead letters. None if the name is unknown."""
+def open_dead_letters(
+    host: MqttHost, spec: QueueSpec, window: int, marker: str | None
+) -> MqttClient | None:
+    """Connect briefly to the session that keeps dead letters. None if the name is unknown.
+
+    An empty event goes to the topic `marker` first.
+    """
     mine = ClientIdLock("visited", secrets.token_hex(8))
     with _Sessions(host, spec._replace(dead=True)) as sessions:
         sessions.watch(sessions.dead.lock, sessions.primary.lock)
@@ -78,6 +89,10 @@ def open_dead_letters(host: MqttHost, spec: QueueSpec, window: int) -> MqttClien
             sessions.erase(session)
             sessions.publish(session.lock, ClientIdLock().encode())
             return None
+        if not (host.state.v5 or host.state.resends):
+            _require_resending(host, sessions.private.member(spec.name, "test"))
+        if marker:
+            sessions.publish_confirmed(marker, b"")
     return sessions.resume(session, mine, window)
 
 
@@ -90,9 +105,9 @@ def declare(host: MqttHost, spec: QueueSpec, *, private: bool) -> str:
     with _Sessions(host, spec) as sessions:
         sessions.read_locks()
         session = sessions.dead if spec.dead else sessions.best()
-        if spec.kind == "queue" and not all(map(_is_own, sessions.filters(session))):
+        if spec.kind == "queue" and sessions.has_patterns(session):
             spec = sessions.spec = spec._replace(kind="group")  # As on AMQP, a group is a queue.
-        wanted = set(sessions.wanted_filters(session))
+        wanted = set(sessions.plan_filters(session, sessions.filters(session))[0])
         user = sessions.claim(session, mine, lambda it: it.is_held() or wanted <= set(it.filters))
     if private or spec.kind == "queue":
         sessions.require_private_topics()
@@ -100,7 +115,7 @@ def declare(host: MqttHost, spec: QueueSpec, *, private: bool) -> str:
         with sessions.resume(session, mine, window=1):
             pass
     is_queue = spec.kind == "queue" and not spec.dead
-    return _topology.queue(spec.name) if is_queue else session.direct_topic
+    return sessions.private.queue(spec.name) if is_queue else session.direct_topic
 
 
 def lacks(host: MqttHost, spec: QueueSpec) -> bool:
@@ -113,12 +128,12 @@ def lacks(host: MqttHost, spec: QueueSpec) -> bool:
 def delete(host: MqttHost, spec: QueueSpec) -> None:
     """Remove every session of a group or a queue, with all that it holds."""
     with _Sessions(host, spec) as sessions:
-        sessions.watch(_topology.all_locks(spec.name))
-        members = _topology.members(spec.name, sessions.locks)
+        sessions.watch(sessions.private.all_locks(spec.name))
+        members = sessions.private.members(spec.name, sessions.locks)
         for session in {sessions.primary, sessions.dead, sessions.own, *members}:
-            with MqttClient(host, ConnectOptions(session.id)):
-                pass  # A clean start discards the session.
+            _discard(host, session)
             sessions.erase(session)
+            host.state.set_session(session.id, exists=False)
 
 
 def in_use(client_id: str) -> str:
@@ -131,11 +146,19 @@ def in_use(client_id: str) -> str:
 
 def no_sharing(spec: QueueSpec) -> str:
     """What both members of a group report when it can have only one."""
-    client_id = _topology.primary(spec.name).id
+    client_id = _topology.DEFAULT.primary(spec.name).id
+    also = " A queue's private_prefix must not start with '$'." if spec.kind == "queue" else ""
     return (
         f"Another subscription uses the client id {client_id!r}, and one would "
         f"take over the other's session: {spec.name!r} can have only one member without shared "
-        "subscriptions. Use workers=, or mqtt_version='5' on a broker that has them."
+        f"subscriptions. Use workers=, or mqtt_version='5' on a broker that has them.{also}"
+    )
+
+
+def dead_letter_cures(state: MqttState) -> str:
+    """What to do about a broker that takes no dead letters."""
+    return (
+        f"Give the bus a store, which then keeps the dead letters. Or else: {state.private.advice}"
     )
 
 
@@ -144,24 +167,29 @@ class _Sessions(LockReader):
 
     def __init__(self, host: MqttHost, spec: QueueSpec) -> None:
         self.spec = spec
+        self.private = private = host.state.private
         self.member_id = f"{_topology.word(host.state.broker.client_id or '')}:{spec.member}"
-        self.primary = _topology.primary(spec.name)
-        self.dead = _topology.dead(spec.name)
-        self.own = _topology.member(spec.name, self.member_id)
+        self.primary = private.primary(spec.name)
+        self.dead = private.dead(spec.name)
+        self.own = private.member(spec.name, self.member_id)
         self._share = _topology.word(spec.name)
         super().__init__(host)
+        # Each member of a queue whose topic starts with a dollar would get a copy of every event.
+        self.shares = self.connack.shares and not (
+            spec.kind == "queue" and private.queues.startswith("$")
+        )
 
     def read_locks(self) -> None:
         if self.spec.dead:
             self.watch(self.dead.lock)
         elif self.connack.shares:
-            self.watch(_topology.all_locks(self.spec.name))
+            self.watch(self.private.all_locks(self.spec.name))
         else:  # RabbitMQ shares nothing, and finds no retained message by a wildcard.
             self.watch(self.primary.lock)
 
     def best(self) -> MqttSession:
         """A session that is in use, or else one that exists. The primary one is preferred."""
-        members = _topology.members(self.spec.name, self.locks)
+        members = self.private.members(self.spec.name, self.locks)
         known = [one for one in (self.primary, *members) if one.lock in self.locks]
         return min(known, key=lambda one: not self.locks[one.lock].is_held(), default=self.primary)
 
@@ -169,30 +197,51 @@ class _Sessions(LockReader):
         """What a session may be subscribed to, as its lock tells."""
         return self.locks.get(session.lock, ClientIdLock()).filters
 
-    def wanted_filters(self, session: MqttSession) -> list[str]:
-        """The filters that a session should have.
+    def has_patterns(self, session: MqttSession) -> bool:
+        """Whether a session has a filter for other topics than the bus's own, as only groups do."""
+        return not all(map(self.private.split, map(_topology.unshared, self.filters(session))))
+
+    def plan_filters(self, session: MqttSession, old: Sequence[str]) -> tuple[list[str], list[str]]:
+        """The filters to give a session, and those of its `old` ones that it keeps beside them.
 
         They are shared only once there is a second member: shared filters bring no retained events,
         and Mosquitto does not save them when it stops.
         """
-        filters = _topology.filters_of(self.spec)
-        if session != self.primary or _topology.members(self.spec.name, self.locks):
-            filters = [_topology.shared(text, self._share) for text in filters]
-        return filters if self.denied else [*filters, f"{session.direct_topic}/#"]
+        wanted, direct = self.private.filters_of(self.spec), f"{session.direct_topic}/#"
+        if session != self.primary or self.private.members(self.spec.name, self.locks):
+            wanted = [_topology.shared(text, self._share) for text in wanted]
+        # An older filter stays, as an older binding does, unless it would bring second copies.
+        others = (text for text in old if text != direct)
+        kept = [text for text in others if not any(_topology.overlap(text, new) for new in wanted)]
+        # So would the direct filter, where a wildcard of the group covers the private prefix.
+        replays = session.direct_topic + _topology.WRAPPED
+        covering = [text for text in (*wanted, *kept) if _topology.overlap(text, replays)]
+        if self.denied:
+            return wanted, [*kept, direct] if direct in old else kept
+        renewed = filter(_topology.is_shared, covering) if covering else [direct]
+        wanted = list(dict.fromkeys((*wanted, *renewed)))
+        return wanted, [text for text in kept if text not in wanted]
 
     def may_exist(self, session: MqttSession) -> bool:
-        """Whether a claimed session with no lock may exist. Only version 5 can ask and undo it."""
-        if not self.v5:
-            return not self.reliable
+        """Whether a claimed session with no lock may exist. Asking leaves none behind."""
+        if not (self.v5 or self.reliable):
+            return True  # Removing what the question makes could remove another bus's session.
         with MqttClient(self.host, ConnectOptions(session.id, durable=True, window=1)) as client:
             client.queue_disconnect(forget=not client.connack.session_present)
+        if not (self.v5 or client.connack.session_present):
+            _discard(self.host, session)
         return client.connack.session_present
 
     def require_private_topics(self) -> None:
+        if self.denied and self.spec.dead:
+            raise Refusal(
+                f"{self.label} does not let this user keep dead letters there. "
+                + dead_letter_cures(self.host.state)
+            )
         if self.denied:
             raise Refusal(
-                "The broker does not let this user publish and subscribe on the topics that hold "
-                f"queues and dead letters. Allow '{_topology.PRIVATE}#' and '{_topology.QUEUES}#'."
+                f"{self.label} does not let this user use '{self.private.root}#', which queues (on "
+                f"'{self.private.queues}#') and dead letters need. {self.private.advice}"
             )
 
     def claim_dead(self, mine: ClientIdLock) -> MqttSession:
@@ -209,10 +258,10 @@ class _Sessions(LockReader):
 
         A declaration creates the primary one, so the first consumer finds what it has collected.
         """
-        spec, shares = self.spec, self.connack.shares
+        spec, shares = self.spec, self.shares
         if spec.member and not shares:
             raise Refusal(no_sharing(spec))
-        if not (shares and self.own.lock in self.locks):
+        if not (shares and self._has_own_session()):
             holder = self.claim(self.primary, mine)
             if spec.kind == "queue":
                 self.require_private_topics()
@@ -222,7 +271,7 @@ class _Sessions(LockReader):
                 if self.host.state.broker.client_id is None:
                     raise Refusal(
                         f"A second member of {spec.name!r} needs a client_id here, as the "
-                        f"broker retains nothing for this user on '{_topology.PRIVATE}#'."
+                        f"broker retains nothing for this user on '{self.private.root}#'."
                     )
                 return self.own
             if not shares or not holder.member:
@@ -234,22 +283,53 @@ class _Sessions(LockReader):
         self._share_primary(mine)
         return self.own
 
+    def _has_own_session(self) -> bool:
+        if self.own.lock in self.locks:
+            return True
+        # Its lock may be under the prefix that the group had before.
+        moved = self.private.root != _topology.DEFAULT.root
+        return moved and self.may_exist(self.own)
+
     def resume(self, session: MqttSession, mine: ClientIdLock, window: int) -> MqttClient:
         """Connect to a session that has been claimed, and bring its filters up to date."""
-        wanted, old = self.wanted_filters(session), self.filters(session)
+        old = self.filters(session)
+        wanted, kept = self.plan_filters(session, old)
         mine = replace(mine, filters=tuple(dict.fromkeys((*wanted, *old))))
         options = ConnectOptions(session.id, durable=True, window=window)
         with self.connect(options, session.lock, mine).closed_on_error() as client:
             client.infer_takeovers = not self.reliable
-            kept = self._update_filters(client, wanted, old)
+            if not client.connack.session_present:
+                wanted, kept = self.plan_filters(session, ())
+            self._update_filters(client, wanted, kept, old)
+            self._warn_of_loss(client, had_filters=bool(old))
             if isinstance(client, LockHolder):
                 client.announce(self if mine.is_held() else client, (*wanted, *kept), self._share)
         return client
 
+    def _warn_of_loss(self, client: MqttClient, *, had_filters: bool) -> None:
+        """Say if the broker has lost the session that was just subscribed, or may let it expire."""
+        state, listener, client_id = self.host.state, self.host.listener, client.options.client_id
+        warn = listener.warn if listener else lambda _, text: log.warning("%s", text)
+        existed = state.set_session(client_id, exists=True) or had_filters
+        if existed and not client.connack.session_present:
+            warn(
+                "sessions_lost",
+                f"{client.label} no longer has the session {client_id!r}, so the events that it "
+                "held or has missed are lost. Unless it was deleted on purpose, turn on the "
+                "broker's persistence, and check how long it keeps sessions.",
+            )
+        if state.set_expiry(seconds := client.connack.session_expiry) and seconds is not None:
+            warn(
+                "session_expiry_lowered",
+                f"{client.label} keeps a session for only {seconds} s without a client, so a group "
+                "or queue that is away for longer loses its events, and dead letters last no "
+                "longer. Raise the broker's limit on session expiry.",
+            )
+
     def _share_primary(self, mine: ClientIdLock) -> None:
         """Give the primary session shared filters, or it would go on getting every event."""
         primary = self.primary
-        plain = {text for text in _topology.filters_of(self.spec) if not text.startswith("$")}
+        plain = {text for text in self.private.filters_of(self.spec) if not text.startswith("$")}
         if plain.isdisjoint(self.filters(primary)):
             return
         # Its holder shares as soon as another member asks. If it has none, that is done from here.
@@ -261,9 +341,9 @@ class _Sessions(LockReader):
             raise ClientIdInUse(no_sharing(self.spec))
 
     def _update_filters(
-        self, client: MqttClient, wanted: list[str], old: Sequence[str]
-    ) -> list[str]:
-        """Subscribe a session that may have the `old` filters, and return those that it keeps."""
+        self, client: MqttClient, wanted: list[str], kept: list[str], old: Sequence[str]
+    ) -> None:
+        """Subscribe a session that may have the `old` filters, and remove those not `kept`."""
         plain = IF_NEW if self.spec.retained else NEVER
         asked = [Filter(text, 1, NEVER if _topology.is_shared(text) else plain) for text in wanted]
         if 0 in _subscribe(client, asked):
@@ -272,33 +352,56 @@ class _Sessions(LockReader):
                 f"{self.spec.name!r}. Allow QoS 1 there."
             )
         if not client.connack.session_present:
-            return []
-        # An older filter stays, as an older binding does, unless it would bring second copies.
-        kept = [text for text in old if not any(_topology.overlap(text, new) for new in wanted)]
+            return
         # The lock may be out of date, so remove each filter's other form even if it is not listed.
-        forms = _topology.filters_of(self.spec)
+        forms = self.private.filters_of(self.spec)
         if client.connack.shares:
             forms += [_topology.shared(text, self._share) for text in forms]
         gone = [text for text in dict.fromkeys((*old, *forms)) if text not in (*wanted, *kept)]
         client.unsubscribe(gone)
-        return kept
+
+
+def _require_resending(host: MqttHost, session: MqttSession) -> None:
+    """Refuse a broker that hides unacked events from the next reader. It is tried in `session`."""
+    options = ConnectOptions(session.id, durable=True)
+    topic = session.direct_topic + _topology.END  # A group whose wildcard gets it skips it.
+
+    def delivered() -> bool:
+        return any(first != PUBACK for first, _ in client.inbound)
+
+    with MqttClient(host, options) as client:
+        _subscribe(client, [Filter(topic)])
+        client.publish(topic, b"", 1)
+        client.expect(delivered)
+    with MqttClient(host, options) as client:
+        client.round_trip()
+        host.state.resends = client.until(delivered, _RESEND_SECONDS)
+    _discard(host, session)
+    if not host.state.resends:
+        raise Refusal(
+            f"{client.label} sends unacked events again only after a delay, as NATS does, so "
+            "reading dead letters would hide them. Give the bus a store, which then keeps them, "
+            "and take those that are on the broker by subscribing to '!!GLOBAL_DLQ'."
+        )
+
+
+def _discard(host: MqttHost, session: MqttSession) -> None:
+    with MqttClient(host, ConnectOptions(session.id)):
+        pass  # A clean start discards the session.
 
 
 def _subscribe(client: MqttClient, filters: Sequence[Filter]) -> list[int]:
     codes = client.subscribe(filters)
     for asked, code in zip(filters, codes, strict=False):
         if code >= FIRST_FAILURE:
+            private = client.host.state.private
+            own = asked.text.startswith(private.root)
             raise Refusal(
                 f"{client.label} refused the subscription to {asked.text!r}: {reason_name(code)}. "
-                "Check what this user may read."
+                + (private.advice if own else "Check what this user may read.")
             )
     return codes
 
 
 def _window(spec: QueueSpec) -> int:
     return min(max(spec.prefetch, 1), _LARGEST_WINDOW)
-
-
-def _is_own(text: str) -> bool:
-    """Whether a filter is for the bus's own topics. Only a group has any other."""
-    return text.startswith(_topology.PRIVATE) or _topology.QUEUES in text

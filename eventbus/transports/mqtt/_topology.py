@@ -9,12 +9,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from actors.model import QueueSpec
-from eventbus._topics import slashed
+from eventbus._topics import from_slashed, slashed
 
-PRIVATE = "$eventbus/"
-REPLIES = "$eventbus/~replies/"
-QUEUES = "eventbus-queue/"
-"""Outside `$eventbus`, because Mosquitto cannot share a topic that starts with a dollar."""
 WRAPPED = "/wrapped"
 """Ends the topic of an event that is in an envelope."""
 END = "/end-"
@@ -45,55 +41,85 @@ def word(name: str) -> str:
     return f"{text[: _LONGEST_WORD - 25]}~{hashlib.sha256(name.encode()).hexdigest()[:24]}"
 
 
-def primary(name: str) -> MqttSession:
-    """The first session of a group or a queue."""
-    return MqttSession(f"eventbus:{word(name)}", f"{PRIVATE}{word(name)}/home")
+class PrivateTopics:
+    """Names the sessions, and the topics that the bus keeps for itself under a `private_prefix`.
+
+    Client ids leave the prefix out, so a group keeps its session and its events when that changes.
+    """
+
+    def __init__(self, prefix: str) -> None:
+        self.root = f"{prefix}/"
+        self.replies = f"{prefix}/~replies/"
+        # By default they are outside, because Mosquitto shares no topic that starts with a dollar.
+        self.queues = "eventbus-queue/" if prefix == "$eventbus" else f"{prefix}/~queues/"
+        self.reserved = ("$eventbus", "$share", "eventbus-queue", from_slashed(prefix))
+        """The dotted topics at and under which nobody may publish or subscribe."""
+        needed = [f"{self.root}#"] + [f"{self.queues}#"] * (not self.queues.startswith(self.root))
+        self.advice = (
+            f"Allow {' and '.join(map(repr, needed))} for this user (in Mosquitto's acl_file: "
+            f"{' and '.join(f'topic readwrite {one}' for one in needed)}), or give every bus a "
+            "private_prefix that the broker allows, such as "
+            "Broker(url, private_prefix='myapp/eventbus')."
+        )
+        """What to do about a broker that refuses these topics."""
+
+    def primary(self, name: str) -> MqttSession:
+        """The first session of a group or a queue."""
+        return MqttSession(f"eventbus:{word(name)}", f"{self.root}{word(name)}/home")
+
+    def member(self, name: str, who: str) -> MqttSession:
+        """The session of a member that found the primary one taken. `who` holds a colon."""
+        return MqttSession(f"eventbus:{word(name)}:{who}", f"{self.root}{word(name)}/{who}")
+
+    def dead(self, name: str) -> MqttSession:
+        """The session that keeps the dead letters of a group or a queue."""
+        return self.member(name, "dead")
+
+    def all_locks(self, name: str) -> str:
+        """The filter that matches the locks of all the sessions of a group or a queue."""
+        return f"{self.root}{word(name)}/+"
+
+    def members(self, name: str, locks: Iterable[str]) -> list[MqttSession]:
+        """The members' sessions, other than the primary one, that have these lock topics."""
+        last_words = (lock.split("/")[-1] for lock in sorted(locks))
+        return [self.member(name, who) for who in last_words if ":" in who]
+
+    def publisher(self, client_id: str) -> MqttSession:
+        """The session of the connection that publishes, where the user has chosen its client id."""
+        return MqttSession(client_id, f"{self.root}~clients/{word(client_id)}")
+
+    def queue(self, name: str) -> str:
+        """The topic of a queue's events."""
+        return self.queues + word(name)
+
+    def filters_of(self, spec: QueueSpec) -> list[str]:
+        """The filters that bring a subscription's events, before any sharing."""
+        if spec.dead:
+            return []
+        if spec.kind == "replies":
+            return [spec.name]
+        if spec.kind == "queue":
+            return [f"{self.queue(spec.name)}/#"]
+        return cover(binding.key for binding in spec.bindings)
+
+    def split(self, topic: str) -> tuple[bool, list[str]] | None:
+        """Whether a private topic is a queue's, and its words after the prefix. Else None.
+
+        The default topics always count: other buses use them, and a session may hold older events.
+        """
+        for start in (self.queues, self.root, DEFAULT.queues, DEFAULT.root):
+            if topic.startswith(start):
+                return start in (self.queues, DEFAULT.queues), topic[len(start) :].split("/")
+        return None
 
 
-def member(name: str, who: str) -> MqttSession:
-    """The session of a member that found the primary one taken. `who` holds a colon."""
-    return MqttSession(f"eventbus:{word(name)}:{who}", f"{PRIVATE}{word(name)}/{who}")
-
-
-def dead(name: str) -> MqttSession:
-    """The session that keeps the dead letters of a group or a queue."""
-    return member(name, "dead")
-
-
-def all_locks(name: str) -> str:
-    """The filter that matches the locks of all the sessions of a group or a queue."""
-    return f"{PRIVATE}{word(name)}/+"
-
-
-def members(name: str, locks: Iterable[str]) -> list[MqttSession]:
-    """The members' sessions, other than the primary one, that have these lock topics."""
-    return [member(name, who) for lock in sorted(locks) if ":" in (who := lock.split("/")[-1])]
-
-
-def publisher(client_id: str) -> MqttSession:
-    """The session of the connection that publishes, where the user has chosen its client id."""
-    return MqttSession(client_id, f"{PRIVATE}~clients/{word(client_id)}")
-
-
-def queue(name: str) -> str:
-    """The topic of a queue's events."""
-    return QUEUES + word(name)
+DEFAULT = PrivateTopics("$eventbus")
 
 
 def is_end(topic: str) -> bool:
     """Whether this is the topic of an event that only shows where the dead letters end."""
-    return f"/in{END}" in topic
-
-
-def filters_of(spec: QueueSpec) -> list[str]:
-    """The filters that bring a subscription's events, before any sharing."""
-    if spec.dead:
-        return []
-    if spec.kind == "replies":
-        return [spec.name]
-    if spec.kind == "queue":
-        return [f"{queue(spec.name)}/#"]
-    return cover(binding.key for binding in spec.bindings)
+    _, found, scan_id = topic.rpartition(f"/in{END}")
+    return bool(found) and "/" not in scan_id
 
 
 def cover(patterns: Iterable[str]) -> list[str]:
@@ -116,7 +142,7 @@ def cover(patterns: Iterable[str]) -> list[str]:
 
 def overlap(one: str, other: str) -> bool:
     """Whether some topic passes both filters, shared or not. A topic is a filter too."""
-    return _overlap(_words(one), _words(other))
+    return _overlap(unshared(one).split("/"), unshared(other).split("/"))
 
 
 def shared(text: str, share: str) -> str:
@@ -129,9 +155,9 @@ def is_shared(text: str) -> bool:
     return text.startswith("$share/")
 
 
-def _words(text: str) -> list[str]:
-    words = text.split("/")
-    return words[2:] if is_shared(text) and len(words) > 2 else words
+def unshared(text: str) -> str:
+    """A filter without the words that make it a shared subscription."""
+    return text.split("/", 2)[-1] if is_shared(text) else text
 
 
 def _overlap(one: list[str], other: list[str]) -> bool:

@@ -16,15 +16,17 @@ from actors.model import (
 from actors.ports import AdminOperation, ConnectionDriver, DriverListener
 from eventbus._broker import Broker, Endpoint
 from eventbus._errors import ConfigError, EncodeError, raise_problems
+from eventbus._topics import slashed
 from eventbus.transports._network import Dialer
 from eventbus.transports.mqtt import _admin, _properties, _sessions, _topology
-from eventbus.transports.mqtt._connection import MqttClient, MqttHost, MqttState
+from eventbus.transports.mqtt._connection import MqttClient, MqttHost, require_several_connections
 from eventbus.transports.mqtt._consumer import ConsumingDriver
 from eventbus.transports.mqtt._driver import DeclaringDriver
 from eventbus.transports.mqtt._packets import LARGEST_FIELD
 from eventbus.transports.mqtt._publisher import PublishingDriver
+from eventbus.transports.mqtt._rebinding import RebindingDriver
+from eventbus.transports.mqtt._state import MqttState
 
-_RESERVED = ("$eventbus", "$share", "eventbus-queue")
 _NO_EXCHANGES = "MQTT has no exchanges. Use a topic, or an AMQP broker."
 _USE_5 = "Use mqtt_version='5'"
 
@@ -37,10 +39,11 @@ class MqttTransport:
     )
 
     def __init__(self, broker: Broker, bus_name: str | None) -> None:
-        if broker._will is not None and (size := len(broker._will.body)) > LARGEST_FIELD:
+        if (will := broker._next_will()) and (size := len(will.body)) > LARGEST_FIELD:
             raise ConfigError(f"The will has {size} bytes, and MQTT allows {LARGEST_FIELD}.")
         self._state = MqttState(broker, bus_name)
         self.carries_properties = self._state.v5
+        self._reserved = self._state.private.reserved
 
     def connection_name(self, spec: QueueSpec) -> str:
         if not spec.consume:
@@ -55,14 +58,20 @@ class MqttTransport:
             return PublishingDriver(self._state, listener)
         if not spec.consume:
             return DeclaringDriver(self._state, listener)
-        return ConsumingDriver(self._state, listener, spec, self.connection_name(spec))
+        kind = RebindingDriver if spec.rebinds else ConsumingDriver
+        return kind(self._state, listener, spec, self.connection_name(spec))
+
+    def crash_log(self) -> None:
+        return None
 
     def perform(self, operation: AdminOperation) -> Sequence[Message] | int:
         dialer = Dialer(self._state.broker)
 
         def reach(endpoint: Endpoint) -> MqttHost:
-            with MqttClient(MqttHost(self._state, dialer, endpoint)) as client:
-                return client.host
+            host = MqttHost(self._state, dialer, endpoint)
+            require_several_connections(host, subscribes=True)
+            with MqttClient(host):
+                return host
 
         # Hosts need not share sessions, so a failure halfway must not move on to the next.
         return _admin.perform(dialer.first(reach), operation)
@@ -73,7 +82,7 @@ class MqttTransport:
         return dialer.first(lambda where: _sessions.lacks(MqttHost(state, dialer, where), spec))
 
     def reply_address(self, token: str) -> str:
-        return _topology.REPLIES + _topology.word(token)
+        return self._state.private.replies + _topology.word(token)
 
     def queue_problems(self, spec: QueueSpec) -> list[str]:
         return list(self._queue_problems(spec))
@@ -82,7 +91,7 @@ class MqttTransport:
         target, message = outgoing.target, outgoing.message
         v5, usual = self.carries_properties, _properties.is_usual(message)
         may_need_v5 = not v5 and (outgoing.mandatory or not usual)
-        if may_need_v5 or type(target) is not ToTopic or message.topic.startswith(_RESERVED):
+        if may_need_v5 or type(target) is not ToTopic or message.topic.startswith(self._reserved):
             raise_problems(self._outgoing_problems(outgoing))
         if v5 and not usual:
             for name in _properties.RESERVED:
@@ -95,7 +104,7 @@ class MqttTransport:
         if any(binding.exchange is not None for binding in spec.bindings):
             yield _NO_EXCHANGES
         for binding in spec.bindings:
-            yield from _reserved(binding.key)
+            yield from self._topic_problems(binding.key)
         if (spec.limit, spec.max_bytes, spec.overflow) != (None, None, None):
             yield (
                 f"MQTT cannot set a limit or an overflow for {name!r}. Leave them out, and set "
@@ -120,7 +129,7 @@ class MqttTransport:
         if isinstance(target, ToExchange):
             yield _NO_EXCHANGES
         elif isinstance(target, ToTopic):
-            yield from _reserved(message.topic)
+            yield from self._topic_problems(message.topic)
         elif isinstance(target, ToQueue):
             yield from self._queue_problems(target.queue)
         if message.retain and isinstance(target, ToQueue | ToReply):
@@ -131,6 +140,8 @@ class MqttTransport:
         for field, given, other in (
             ("headers", message.headers is not EMPTY, in_body),
             ("correlation_id", message.correlation_id is not None, in_body),
+            ("priority", message.properties.priority is not None, in_body),
+            ("type", message.properties.type is not None, in_body),
             ("reply_to", message.reply_to is not None, ""),
             ("ttl", message.expires is not None, ""),
             ("mandatory", outgoing.mandatory, ""),
@@ -138,7 +149,11 @@ class MqttTransport:
             if given:
                 yield f"MQTT 3.1.1 has no place for {field}. {_USE_5}{other}."
 
-
-def _reserved(topic: str) -> Iterator[str]:
-    if (first := topic.partition(".")[0]) in _RESERVED:
-        yield f"On MQTT, topics that start with the word {first!r} are reserved. Choose another."
+    def _topic_problems(self, topic: str) -> Iterator[str]:
+        for start in dict.fromkeys(self._reserved):
+            if f"{topic}.".startswith(f"{start}."):
+                why = "" if start in _topology.DEFAULT.reserved else " by private_prefix"
+                yield (
+                    f"On MQTT, topics that start with {slashed(start)!r} are reserved{why}. "
+                    "Choose another."
+                )

@@ -1,0 +1,57 @@
+"""What the delivery tracker asks its Subscription to do."""
+
+from typing import Literal, NamedTuple, TypeAlias
+
+from actors.messages import Delivered, Notify
+from actors.model import DeadLetterCause, Delivery, Job, Message, ToDead, ToRetry
+
+Kind: TypeAlias = Literal[
+    "ack", "ackAll", "nack", "nackAll", "reject", "channelClose", "channelError"
+]
+
+
+class Republish(NamedTuple):
+    """An effect: publish this, and answer with `Republished`."""
+
+    serial: int
+    broker: str
+    target: ToRetry | ToDead
+    message: Message
+
+
+class Sleep(NamedTuple):
+    """An effect: answer with `Due` after the delay."""
+
+    serial: int
+    delay: float
+    deferred: bool = False
+    """Whether the handler has asked for this wait."""
+
+
+class Failed(NamedTuple):
+    """An effect, for the log: this attempt has failed, and its event will run again."""
+
+    delivery: Delivery
+    cause: DeadLetterCause
+    delay: float | None
+    """The wait before its retry. None if it is put back, at no cost in attempts."""
+
+
+class GaveUp(NamedTuple):
+    """An effect: this event has failed for good. Keep `letter` in memory, if there is one."""
+
+    delivery: Delivery
+    cause: DeadLetterCause
+    letter: Message | None
+
+
+class Verdict(NamedTuple):
+    """An effect, for telemetry: how these events were settled."""
+
+    kind: Kind
+    jobs: tuple[Job, ...]
+    requeue: bool = False
+
+
+Effect: TypeAlias = Republish | Sleep | Failed | GaveUp | Notify | Verdict | Delivered
+"""A `Delivered` is to be received anew."""

@@ -1,0 +1,106 @@
+"""Remembers what became of deliveries whose channel ends before the broker has heard of it."""
+
+import hashlib
+from collections import OrderedDict
+from collections.abc import Collection
+from typing import NamedTuple
+
+from actors.model import DeadLetterCause, Delivery, Origin
+
+_MOST = 20_000
+_KEPT_FOR = 600.0
+_ACK_LAG = 1.0
+"""An ack is taken for lost if its channel ends within this many seconds."""
+
+
+class Outcome(NamedTuple):
+    """How an attempt ended: with a retry that is `due`, with a dead letter's `cause`, or well."""
+
+    attempt: int
+    due: float | None = None
+    cause: DeadLetterCause | None = None
+    deferred: bool = False
+    """Whether what is due is the same attempt again."""
+
+    @property
+    def succeeded(self) -> bool:
+        """Whether the event is handled."""
+        return self.due is None and self.cause is None
+
+
+class _Entry(NamedTuple):
+    outcome: Outcome
+    origin: Origin
+    """The channel that it was reached on."""
+    noted: float
+    tag: int | None
+    """Only for the failure of an event with no id."""
+
+
+def fingerprint(delivery: Delivery) -> str:
+    """What an event has in common with its redeliveries, even if it has no id."""
+    message = delivery.message
+    digest = hashlib.blake2b(ascii((message.id, message.topic)).encode(), digest_size=16)
+    digest.update(delivery.message.body if delivery.size else b"")
+    return digest.hexdigest()
+
+
+class OutcomeMemory:
+    """The last outcomes of one subscription's events. Times are on `time.monotonic`.
+
+    Without it, a call or a retry that outlasts its channel would begin again for ever. Two events
+    with no id can be alike in all, so the outcome of one counts only if its ack is lost, and a
+    success only once.
+    """
+
+    def __init__(self) -> None:
+        self._known: OrderedDict[str, _Entry] = OrderedDict()
+        self._last_acks: list[tuple[Delivery, float]] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._known)
+
+    def note(self, delivery: Delivery, outcome: Outcome, now: float) -> None:
+        """Remember an outcome, if the delivery's queue could hand it out again."""
+        if not delivery.origin.capabilities.redelivers or delivery.origin.holds_dead_letters:
+            return
+        known, name = self._known, fingerprint(delivery)
+        tag = delivery.tag if delivery.message.id is None and not outcome.succeeded else None
+        known[name] = _Entry(outcome, delivery.origin, now, tag)
+        known.move_to_end(name)
+        if len(known) > _MOST:
+            known.popitem(last=False)
+
+    def note_success(self, delivery: Delivery, now: float, *, acked: bool) -> None:
+        """Remember a call that has succeeded. If it is `acked`, the broker may have heard."""
+        if acked and delivery.message.id is None:
+            self._last_acks = [ack for ack in self._last_acks if now - ack[1] < _ACK_LAG]
+            self._last_acks.append((delivery, now))
+        else:
+            self.note(delivery, Outcome(delivery.message.attempt or 1), now)
+
+    def lost(self, origin: Origin, unsettled: Collection[int], now: float) -> None:
+        """A channel has ended, with these tags unsettled."""
+        for name, entry in list(self._known.items()):
+            settled = entry.tag is not None and entry.tag not in unsettled
+            if settled and entry.origin == origin and now - entry.noted >= _ACK_LAG:
+                del self._known[name]
+        for delivery, acked in self._last_acks:
+            if delivery.origin == origin and now - acked < _ACK_LAG:
+                self.note_success(delivery, now, acked=False)
+
+    def recall(self, delivery: Delivery, now: float) -> Outcome | None:
+        """The outcome that a delivery had on an earlier channel."""
+        name = fingerprint(delivery)
+        if name not in self._known:
+            return None
+        outcome, origin, noted, tag = entry = self._known.pop(name)
+        attempt, until = delivery.message.attempt or 1, (outcome.due or noted) + _KEPT_FOR
+        # What comes for the first time is a retry or a replay, and what is known is out of date.
+        if not delivery.redelivered or now > until or attempt > outcome.attempt:
+            return None
+        if delivery.message.id is not None:
+            self._known[name] = entry  # This channel may end as well.
+        elif tag is not None:
+            self._known[name] = entry._replace(origin=delivery.origin, tag=delivery.tag)
+        return None if origin == delivery.origin else outcome

@@ -1,0 +1,125 @@
+"""Names the cause when a subscription makes no progress. Without one, it is not stalled.
+
+A pause, a call that has not timed out, and waiting for the rate, a batch, a retry, a manual ack,
+an open breaker or a stream's reader have no cause here. Nor has a busy key, until the events behind
+it stop others.
+"""
+
+from collections.abc import Callable, Mapping
+
+from actors.health import HealthRegistry
+from actors.messages import ChannelHandle
+from actors.plan import SubscriptionSpec
+from actors.stall import CHECK_EVERY, Stall, StallDetector
+from actors.subscription.control import SubscriptionControl
+from actors.subscription.dispatch import Dispatcher
+from actors.subscription.tracker import DeliveryTracker
+from actors.supervision import Actor
+
+_BLOCKED_KEY = (
+    "The events behind a blocked key fill its prefetch window, so other keys get none. That key's "
+    "call hangs or is slow, or waits for a retry or an ack. Fix that, or raise prefetch; on MQTT, "
+    "raise the broker's limit of unacknowledged messages too."
+)
+
+
+class ProgressMonitor:
+    """Tells the `StallDetector` of one Subscription what it needs to know, on that actor's thread.
+
+    `windows` is a live view of its channels. `helpers` says what holds up its Classifier or its
+    DeadLetterWorker.
+    """
+
+    def __init__(
+        self,
+        actor: Actor,
+        spec: SubscriptionSpec,
+        control: SubscriptionControl,
+        tracker: DeliveryTracker,
+        dispatcher: Dispatcher,
+        windows: Mapping[ChannelHandle, int],
+        helpers: Callable[[], str | None],
+        health: HealthRegistry,
+    ) -> None:
+        self.caps: dict[ChannelHandle, int] = {}
+        """The windows of the channels that cannot follow what they are given."""
+        subject = f"Subscription {spec.name!r}"
+        self._detector = StallDetector(actor, spec.key, subject, health, self._diagnose)
+        self._control = control
+        self._tracker = tracker
+        self._dispatcher = dispatcher
+        self._windows = windows
+        self._helpers = helpers
+        self._health = health
+        self._keyed = spec.policy.keyed
+        self._progress = 0
+
+    def update(self, *, unclassified: bool) -> None:
+        """Call this after each turn."""
+        tracker, dispatcher, detector = self._tracker, self._dispatcher, self._detector
+        if why := dispatcher.exhausted():
+            detector.report(Stall(why, needs_restart=True))
+            return
+        if detector.stall is not None and detector.stall.needs_restart:
+            detector.report(None)
+        queued = tracker.ready or tracker.keys.behind or unclassified or tracker.no_room
+        begun = dispatcher.calling or tracker.publishing() or tracker.refusal() or tracker.notifying
+        held = self._keyed and tracker.held
+        waiting = bool(begun or ((queued or held) and self._control.open))
+        # A slow key that moves under a hundredth of its backlog still keeps other keys out.
+        least = tracker.keys.behind // 100
+        if not least or tracker.progress - self._progress >= least or tracker.ready:
+            self._progress = tracker.progress
+        detector.update(waiting=waiting, progress=self._progress)
+
+    def check(self) -> None:
+        """Call this for `CheckProgress`."""
+        tracker, detector = self._tracker, self._detector
+        if not tracker.held:  # Another member has the event that was put back.
+            tracker.no_room = None
+        detector.check()
+        # The window must not wait for the end of a slow call to learn that calls are slow.
+        if detector.quiet_checks == 2 and tracker.ready and self._dispatcher.calling:
+            self._dispatcher.flow_control.observe(1, CHECK_EVERY)
+
+    def _diagnose(self) -> Stall | None:
+        if why := self._dispatcher.exhausted():
+            return Stall(why, needs_restart=True)
+        return Stall(cause) if self._control.open and (cause := self._cause()) else None
+
+    def _cause(self) -> str | None:
+        tracker, dispatcher = self._tracker, self._dispatcher
+        if obstacle := self._helpers() or dispatcher.obstacle():
+            return obstacle
+        if refusal := tracker.refusal():
+            return f"A dead letter cannot be kept, so its event stays unsettled. {refusal}"
+        if tracker.publishing() and (away := self._absent_destination()):
+            return f"Its acks wait for what it has published, which {away} does not confirm."
+        if tracker.no_room is not None:
+            return f"Its handler cannot go on, so its events are put back. {tracker.no_room}"
+        blocked = self._keyed and dispatcher.starving
+        return _BLOCKED_KEY if blocked and any(map(self._is_full, self._windows)) else None
+
+    def _absent_destination(self) -> str | None:
+        """The store or a broker, if publishing to it is reported as not working."""
+        for component in self._health.unready.copy().values():
+            if component.role == "Store":
+                return "the store"
+            if component.key.startswith(f"{component.broker}/out"):
+                return repr(str(component.broker).removeprefix("$"))
+        return None
+
+    def _is_full(self, handle: ChannelHandle) -> bool:
+        """Whether a key keeps a channel from delivering more."""
+        tracker = self._tracker
+        held = [one for one in tracker.held.values() if one.origin == handle and one.tag]
+        if not held:
+            return False
+        if tracker.keys.behind and len(held) >= self.caps.get(handle, self._windows[handle]):
+            return True
+        # Where acks keep their order, the broker also counts all that was settled after the oldest.
+        oldest = min(held, key=lambda one: one.tag)
+        limits, counted = oldest.origin.capabilities, tracker.last_tags[handle] - oldest.tag + 1
+        if limits.ack_span is None or (counted == len(held) and not tracker.keys.behind):
+            return False
+        return counted >= limits.ack_span or counted in limits.usual_spans

@@ -1,0 +1,75 @@
+"""Delayed events that wait in a database: the bus's own, or the file beside its store."""
+
+from functools import partial
+
+from actors import promise as promises
+from actors.model import Delayed, Outgoing
+from actors.promise import Promise
+from actors.publisher.buffer import PublishBuffer
+from actors.supervision import Setback
+from eventbus._context import check_may_wait_for
+from eventbus._errors import NotReady
+from eventbus._event import NOT_STARTED
+from eventbus._runtime.backpressure import Copy
+from eventbus._runtime.runtime import BusState, Runtime
+from eventbus._transactions import links
+from eventbus._transactions.assembly import AttachedDatabase
+from eventbus.transports.sql._transport import KeptConnection
+
+_TIMEOUT = 10.0
+_STARTED = BusState.RUNNING, BusState.STOPPING
+
+
+class DatabaseTimers:
+    """The `Timers` of a database. Its connections route the events that fall due. Thread-safe."""
+
+    def __init__(self, runtime: Runtime, attached: AttachedDatabase, *, spools: bool) -> None:
+        self.attached = attached
+        self._runtime = runtime
+        self._spools = spools
+        """Whether an event goes to the bus's store first, if there is one."""
+        self.connection = KeptConnection(attached.database.transport, _TIMEOUT)
+        runtime.on_stopped.append(self.connection.close)
+
+    def placed(self, copies: list[Copy]) -> list[Copy]:
+        """Do `Timers.placed`."""
+        outgoing = self.attached.writer.delayed(copies)
+        return [(self.attached.client, outgoing._replace(spool=outgoing.spool and self._spools))]
+
+    def wait_until_written(self, id: str) -> None:
+        """Wait for what this bus has published with an id to be in the database, or `NotReady`."""
+        client, written = self.attached.client, Promise()
+        buffer = client.producer
+        assert isinstance(buffer, PublishBuffer)
+        started = self._runtime.state in _STARTED
+        if not started and self._spools and self._runtime.brokers.stored:
+            raise NotReady(f"Its store may hold {id!r}, which is in no database yet. {NOT_STARTED}")
+        if not started or not buffer.pending:
+            return
+        if buffer.backlog.spilled or any(is_delayed(one, id) for one in buffer.in_memory()):
+            check_may_wait_for([client], "Removing an event that is yet to be written")
+            buffer.flush(written)
+            if not promises.wait(written, _TIMEOUT):
+                raise NotReady(
+                    f"{id!r} cannot be removed, as it has yet to reach the database. "
+                    "bus.status() says why. If it waits for your own transaction, as on SQLite, "
+                    "publish it with transaction= too."
+                )
+
+    def cancel(self, id: str) -> bool:
+        """Do `Timers.cancel`. Raises `NotReady` if the database is away."""
+        check_may_wait_for([self.attached.client], "cancel")
+        database = self.attached.database
+        work = partial(database.cancel, id=id, scope=self.attached.writer.scope)
+        try:
+            return self.connection.use(lambda own: links.run_on(database.link_to(own), work))
+        except Setback as setback:
+            raise NotReady(f"{id!r} may not be cancelled: {setback}") from None
+        finally:
+            if not self._runtime.running:
+                self.connection.close()
+
+
+def is_delayed(outgoing: Outgoing, id: str) -> bool:
+    """Whether it is a delayed event with this id."""
+    return isinstance(outgoing.target, Delayed) and outgoing.message.id == id

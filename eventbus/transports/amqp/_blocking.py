@@ -1,0 +1,76 @@
+"""What the operations that block on a connection of their own have in common."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import cast
+
+from actors.messages import ChannelHandle, Confirmed, Declined, Ended
+from actors.model import Message, Outgoing, Target
+from actors.ports import Outage, Refusal
+from actors.promise import Promise
+from actors.supervision import Ref, Setback
+from actors.supervision._clock import monotonic
+from eventbus._broker import Broker
+from eventbus.transports._amqp_common import CLOSE_TIMEOUT
+from eventbus.transports._network import Dialer
+from eventbus.transports.amqp import _kombu
+from eventbus.transports.amqp._connection import AmqpChannel, AmqpConnection, Listener
+from eventbus.transports.amqp._publisher import AmqpPublisher
+from eventbus.transports.amqp._session import AmqpSession
+from eventbus.transports.amqp._topology import Topology
+
+
+def connect(broker: Broker, dialer: Dialer, name: str) -> AmqpConnection:
+    """Open a connection on which an alarm of the broker raises `Outage`."""
+    return AmqpConnection(_kombu.connect(broker, dialer, name), _raise_if_blocked)
+
+
+def _raise_if_blocked(why: str | None) -> None:
+    if why:
+        raise Outage(why)
+
+
+def disconnect(connection: AmqpConnection) -> None:
+    """Close a connection, properly if the broker answers. Never raises."""
+    with contextlib.closing(connection), contextlib.suppress(Setback):
+        connection.close_gracefully(monotonic() + CLOSE_TIMEOUT)
+
+
+def open_channel(connection: AmqpConnection, listener: Listener) -> AmqpChannel:
+    """Open a channel, or raise `Refusal`."""
+    if (channel := connection.open(listener)) is None:
+        raise Refusal("The broker allows too few channels. Raise its channel_max.")
+    return channel
+
+
+class BlockingPublisher:
+    """Publishes, and waits for the confirms. `wait` blocks until its argument returns true."""
+
+    def __init__(
+        self,
+        connection: AmqpConnection,
+        topology: Topology,
+        wait: Callable[[Callable[[], object]], None],
+    ) -> None:
+        self._wait = wait
+        self._outcomes: dict[int, str | None] = {}
+        session = AmqpSession(connection, topology, lambda _: None)
+        # No Channel actor takes the confirms here, so this object stands in for its reference.
+        self._publisher = AmqpPublisher(session, ChannelHandle("", None, cast("Ref", self)))
+        self._publisher.open_channel()
+
+    def send(self, target: Target, messages: Sequence[Message]) -> dict[int, str]:
+        """Publish them in order. Returns why some failed, by index."""
+        self._outcomes.clear()
+        self._publisher.publish(0, [Outgoing(target, one, Promise()) for one in messages])
+        self._wait(lambda: len(self._outcomes) == len(messages))
+        return {index: text for index, text in self._outcomes.items() if text}
+
+    def tell(self, message: object) -> None:
+        """Take what the publisher has to say to its Channel."""
+        if isinstance(message, Confirmed):
+            self._outcomes.update(dict.fromkeys(message.numbers))
+        elif isinstance(message, Declined):
+            self._outcomes[message.number] = message.failure.text
+        elif isinstance(message, Ended) and message.reason:
+            raise message.reason

@@ -1,0 +1,382 @@
+"""Keeps the prefetch of one channel at the window that its subscription asks for.
+
+RabbitMQ fixes a consumer's prefetch when it starts, and 4.3 refuses a channel's global prefetch.
+So the window changes by cancelling the consumer, and starting one for the room that is left beside
+what earlier consumers hold. Three kinds of queue need more care:
+
+- A quorum queue takes back what is on its way to a cancelled consumer, and hands it out again out
+  of order. So its consumer is cancelled when it is full, or else when no event waits.
+- A single-active-consumer queue would pass to another client. So its window never changes.
+- A private queue would get back what `consumer_timeout` finds unsettled, though the subscription
+  keeps that. So what is held for long is acked early, and goes on counting towards the window.
+"""
+
+import bisect
+import enum
+import itertools
+import logging
+from collections.abc import Callable
+from functools import partial
+
+from actors.messages import Acks, ChannelHandle
+from actors.model import QueueSpec
+from actors.supervision._clock import monotonic
+from eventbus.transports.amqp import _frames
+from eventbus.transports.amqp._connection import AmqpChannel
+from eventbus.transports.amqp._frames import AmqpCall
+from eventbus.transports.amqp._session import AmqpSession
+from eventbus.transports.amqp._topology import Layout
+
+log = logging.getLogger("eventbus")
+
+_REVIEW_EVERY = 0.25
+_GRACE = 0.5
+"""How long a quorum queue's consumer outlasts a pause, and the next waits for what went back."""
+_FIXED_WINDOW = 100
+_FIXED_MANUAL_WINDOW = 1000
+"""An application that settles by hand may need many events before it settles any."""
+_EXACT_REFILLS = 2
+"""After so many, a consumer gets the whole window. Or under a backlog they would never end."""
+_LEAST_FETCH = 32
+_STAYS_NARROW = (
+    "%r has a single active consumer, so its prefetch stays at %d. If that is slow, give the "
+    "subscription a larger prefetch."
+)
+
+
+class _Dealing(enum.Enum):
+    """How a queue deals its events to its consumers."""
+
+    IN_TURN = enum.auto()
+    TO_ONE = enum.auto()
+    UNKNOWN = enum.auto()
+
+
+class Unsettled:
+    """The tags of one channel that are not settled. Acks in order cost nothing for each tag."""
+
+    def __init__(self) -> None:
+        self.last = 0
+        """The latest delivery's tag."""
+        self.earlier: set[int] = set()
+        """Those of cancelled consumers."""
+        self._open: set[int] = set()
+        self._listed = 0
+        """The tags after this one are all unsettled, and are in neither set."""
+        self._through = 0
+        self._ends: list[int] = []
+        """The last tag of each cancelled consumer that may hold some."""
+
+    def __len__(self) -> int:
+        return len(self.earlier) + len(self._open) + self.last - self._listed
+
+    def remove(self, acks: Acks) -> None:
+        """Take out those that are settled."""
+        if acks.through > self._through:
+            for tags in filter(None, (self.earlier, self._open)):
+                tags.difference_update(range(self._through, min(acks.through, self._listed) + 1))
+            self._through, self._listed = acks.through, max(acks.through, self._listed)
+        if settled := acks.singles + acks.requeues + acks.rejects:
+            self._list(max(settled))
+            self._open.difference_update(settled)
+            self.earlier.difference_update(settled)
+
+    def retire(self) -> None:
+        """Count them all as those of cancelled consumers."""
+        self._ends = [*self.holders(), self.last]
+        self._list(self.last)
+        self.earlier |= self._open
+        self._open.clear()
+
+    def holders(self) -> list[int]:
+        """The last tag of each cancelled consumer that still holds any."""
+        ends = self._ends
+        return sorted({ends[bisect.bisect_left(ends, tag)] for tag in self.earlier})
+
+    def any_in(self, after: int, last: int) -> bool:
+        """Whether any is unsettled after one tag, and up to another."""
+        listed = itertools.chain(self._open, self.earlier)
+        return max(after, self._listed) < last or any(after < tag <= last for tag in listed)
+
+    def _list(self, last: int) -> None:
+        self._open.update(range(self._listed + 1, last + 1))
+        self._listed = max(self._listed, last)
+
+
+class Window:
+    """Starts and cancels the consumers of one queue on one channel, and passes on its acks."""
+
+    def __init__(
+        self,
+        session: AmqpSession,
+        channel: AmqpChannel,
+        handle: ChannelHandle,
+        spec: QueueSpec,
+        layout: Layout,
+        send: Callable[[Acks], None],
+    ) -> None:
+        self.size = 0
+        """How many unsettled deliveries the channel is to take."""
+        self.granted = 0
+        """The prefetch of the consumer that the broker has; 0 if it has none."""
+        self.quorum = handle.capabilities.counts_returns
+        self.more_returned = False
+        """Whether the queue may have events that were handed back to it."""
+        self._session, self._channel, self._handle, self._send = session, channel, handle, send
+        self._spec, self._queue, self._private = spec, layout.queue, layout.private
+        self._keyed = spec.dedicated and handle.capabilities.keyed
+        self._dealing = _Dealing.IN_TURN
+        if spec.arguments.get("x-single-active-consumer") and not spec.dead:
+            self._dealing = _Dealing.TO_ONE
+        elif not (session.topology.declares(layout) or spec.dead):
+            self._dealing = _Dealing.UNKNOWN
+        self._unsettled = Unsettled()
+        self._consumers: list[str] = []
+        self._started = 0
+        self._sized_for = 0
+        """What `size` was when the present consumer started."""
+        self._refills = 0
+        """How often the consumer was replaced at this size, as earlier ones made room."""
+        self._busy = 0
+        """How many changes of consumer the broker has yet to answer."""
+        self._ending = self._reviewing = self._tried = False
+        self._withheld: list[Acks] | None = None
+        """The settlements that wait while a second consumer is tried."""
+        self._grace_ends = 0.0
+        self._reviewed = self._acked_early = 0
+        """The latest tag at the last review, and the latest that was acked early."""
+
+    def resize(self, size: int) -> None:
+        """Do as `ConnectionDriver.resize` says."""
+        if self.quorum and self.size and self.granted and not size:
+            self._grace_ends = monotonic() + _GRACE
+        self.size, self._refills = size, 0
+        self._adjust()
+        self._review_soon()
+
+    def delivered(self, last: int) -> None:
+        """Note that deliveries have come, up to this tag."""
+        self._unsettled.last = last
+        self._adjust()
+        self._review_soon()
+
+    def settle(self, acks: Acks) -> None:
+        """Pass on settlements, but for those that were acked early."""
+        if self._withheld is not None:
+            self._withheld.append(acks)
+            return
+        if acks.requeues and self._too_wide():
+            self._cancel()  # Or they would come straight back.
+        self._unsettled.remove(acks)
+        if early := self._acked_early:
+            requeues, rejects, singles = (
+                tuple(tag for tag in tags if tag > early)
+                for tags in (acks.requeues, acks.rejects, acks.singles)
+            )
+            acks = Acks(requeues, rejects, acks.through if acks.through > early else 0, singles)
+        self._send(acks)
+        self._adjust()
+
+    def count(self, queues: list[str], done: Callable[[int, int], None]) -> None:
+        """Give how many events wait and how many consumers there are, after what is on its way."""
+        if self._channel.closing:
+            return
+        calls = [_frames.find_queue(name) for name in queues]
+
+        # A channel answers before it passes on what the queue gave it meanwhile, so ask twice.
+        def finish(first: list[bytes], second: list[bytes]) -> None:
+            done(_frames.ready_count(first + second), _frames.consumer_count(second[0]))
+
+        self._channel.call(calls, lambda first: self._channel.call(calls, partial(finish, first)))
+
+    def close(self) -> None:
+        """Close the channel, so that what is unsettled goes back in order.
+
+        A quorum queue puts that behind what was handed back earlier, so first fetch all of that.
+        """
+        self._ending = True
+        if self._withheld is not None:  # The trial of a second consumer calls this again.
+            return
+
+        def fetch(before: int, ready: int, _: int) -> None:
+            last = self._unsettled.last
+            # What a cancelled consumer has just handed back may not be counted yet.
+            waiting = ready or not (before or self.granted)
+            if not (waiting and self.more_returned and self._unsettled and last > before):
+                self._channel.close()
+                return
+            self._channel.call(self._consume(max(len(self._unsettled) // 4, _LEAST_FETCH)))
+            self.count([self._queue], partial(fetch, last))
+
+        if self._keyed and self._careful and self._started:
+            self.count([self._queue], partial(fetch, 0))
+        else:
+            self._channel.close()
+
+    @property
+    def _careful(self) -> bool:
+        """Whether it must keep a quorum queue's order, or that of a queue which may be one."""
+        return self.quorum or not self._handle.capabilities.requeue
+
+    @property
+    def _full(self) -> bool:
+        """Whether nothing can be on its way to the present consumer."""
+        return len(self._unsettled) - len(self._unsettled.earlier) >= self.granted
+
+    def _adjust(self) -> None:
+        """Take the next step towards `size`, if one is needed and safe now."""
+        if self.size == self._sized_for == self.granted or self._busy or self._ending:
+            return
+        earlier = len(self._unsettled.earlier)
+        room = self.size - earlier
+        if not self.granted:
+            if room > 0 and monotonic() >= self._grace_ends:
+                self._start(room)
+        elif not self.size:
+            if self._too_wide() and (self._full or not self._careful):
+                self._cancel()
+        elif self._dealing is _Dealing.UNKNOWN:
+            if self.size != self.granted and self._full and not self._tried:
+                self._try_second_consumer()
+        elif self._dealing is _Dealing.IN_TURN and (self._full or not self._careful):
+            refill = self.size == self._sized_for
+            has_room = room >= 2 * self.granted or (self._full and room > self.granted)
+            if not refill or has_room or not earlier:
+                self._refills += refill
+                self._cancel()
+
+    def _too_wide(self) -> bool:
+        """Whether the consumer takes more than is wanted, and may be cancelled for that."""
+        if self.size >= self.granted:
+            return False
+        if self._dealing is _Dealing.IN_TURN:
+            return True
+        # Only for a pause, and not if another client could overtake the keys that it holds.
+        holds_keys = self._dealing is _Dealing.TO_ONE and self._keyed and self._unsettled
+        return not (self.size or holds_keys)
+
+    def _start(self, room: int) -> None:
+        if self._dealing is _Dealing.TO_ONE:
+            fixed = _FIXED_MANUAL_WINDOW if self._handle.capabilities.manual else _FIXED_WINDOW
+            room = max(self.size, min(fixed, self._spec.prefetch))
+            self._handle.capped(room)
+        elif self._dealing is _Dealing.UNKNOWN:
+            # It cannot shrink before there is a backlog, so only a given prefetch starts wide.
+            room = self.size if self.size == self._spec.prefetch else min(self.size, _FIXED_WINDOW)
+        elif self._refills > _EXACT_REFILLS:
+            room = self.size
+        self.granted, self._sized_for = room, self.size
+        self._call(self._consume(room))
+
+    def _consume(self, prefetch: int) -> list[AmqpCall]:
+        # A quorum queue of RabbitMQ 3 takes back a channel's events in the order of these tags.
+        self._started += 1
+        self._consumers.append(tag := f"{len(str(self._started)):x}{self._started}")
+        # A reply consumer outranks that of a lost connection which the broker has not missed yet.
+        # Others name the usual priority, since only a stream refuses that.
+        priority = self._session.topology.next_priority() if self._spec.kind == "replies" else 0
+        return [_frames.qos(prefetch), _frames.consume(self._queue, tag, {"x-priority": priority})]
+
+    def _cancel(self) -> None:
+        takes_back = self._careful and not self._full
+
+        def on_cancelled() -> None:
+            self._unsettled.retire()
+            self.more_returned |= takes_back
+
+        self._grace_ends = monotonic() + _GRACE if takes_back and self.quorum else 0.0
+        self._review_soon()
+        # The next consumer waits for the reply, or it could be given later events first.
+        calls = [_frames.cancel(tag) for tag in reversed(self._consumers)]
+        self.granted, self._consumers = 0, []
+        self._call(calls, on_cancelled)
+
+    def _call(self, calls: list[AmqpCall], then: Callable[[], None] = lambda: None) -> None:
+        def done(_: list[bytes]) -> None:
+            then()
+            self._busy -= 1
+            self._adjust()
+
+        self._busy += 1
+        self._channel.call(calls, done)
+
+    def _try_second_consumer(self) -> None:
+        """Find out how the queue deals. No ack goes out meanwhile, so the first stays full."""
+
+        def on_backlog(ready: int, _: int) -> None:
+            if ready and not self._ending:
+                self._channel.call(self._consume(1))
+                self.count([self._queue], partial(on_result, False))
+            else:
+                finish()
+
+        def on_result(waited: bool, ready: int, consumers: int) -> None:
+            if len(self._unsettled) - len(self._unsettled.earlier) > self.granted:
+                self._dealing = _Dealing.IN_TURN
+                self._cancel()
+            elif not waited:  # In a cluster, a delivery can lag behind the count.
+                again = partial(self.count, [self._queue], partial(on_result, True))
+                self._session.after(_REVIEW_EVERY, again)
+                return
+            elif ready and (consumers == 2 or self._handle.capabilities.manual):
+                # Two consumers mean a classic queue on which no other client waits.
+                self._dealing = _Dealing.TO_ONE
+                self._cancel()
+            else:
+                self._channel.call([_frames.cancel(self._consumers.pop())])
+                if ready:
+                    self._dealing = _Dealing.TO_ONE
+                    self._handle.capped(self.granted)
+                    log.warning(_STAYS_NARROW, self._queue, self.granted)
+            finish()
+
+        def finish() -> None:
+            withheld, self._withheld = self._withheld or [], None
+            self._busy -= 1
+            for acks in withheld:
+                self.settle(acks)
+            self.close() if self._ending else self._adjust()
+
+        self._busy, self._tried, self._withheld = 1, True, []
+        self.count([self._queue], on_backlog)
+
+    def _review_soon(self) -> None:
+        if not self._reviewing:
+            self._reviewing = True
+            self._session.after(_REVIEW_EVERY, self._review)
+
+    def _review(self) -> None:
+        """Do what waits for time to pass. This runs only while there may be something."""
+        self._reviewing = self._tried = False
+        if self._ending or self._channel.closing:
+            return
+        unsettled, reviewed, self._reviewed = self._unsettled, self._reviewed, self._unsettled.last
+        self._adjust()
+        surplus = 0 < self.size < len(unsettled)
+        pausing = not self.size and self._too_wide()
+        if self._private and not self._busy and unsettled.any_in(self._acked_early, reviewed):
+            self._ack_early()
+        elif self._spec.dedicated and not self._busy and (surplus or pausing):
+            self.count([self._queue], self._on_counted)
+        unacked = self._private and unsettled.any_in(self._acked_early, unsettled.last)
+        waiting = bool(self.size and not self.granted and self._grace_ends)
+        untried = self._dealing is _Dealing.UNKNOWN and self.size > self.granted > 0 and self._full
+        if unacked or pausing or waiting or untried or (surplus and not self._private):
+            self._review_soon()
+
+    def _on_counted(self, ready: int, consumers: int) -> None:
+        if self._busy or self._ending:
+            return
+        # A quorum queue counts a cancelled consumer until all that it holds is settled.
+        own = len(self._consumers) + self.quorum * len(self._unsettled.holders())
+        if consumers > own and self.size and self._dealing is not _Dealing.TO_ONE:
+            self._handle.shared()
+        if self._too_wide() and not ready and monotonic() >= self._grace_ends:
+            self._cancel()
+
+    def _ack_early(self) -> None:
+        if self.granted:
+            self._cancel()
+        self._unsettled.retire()
+        self._acked_early, self._refills = max(self._unsettled.earlier), 0
+        self._send(Acks((), (), self._acked_early, ()))

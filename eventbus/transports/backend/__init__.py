@@ -1,0 +1,148 @@
+"""The public port for transports that may block, such as databases.
+
+A `Backend` needs to know nothing of actors. The adapter in `_transport` runs it on them.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from typing import ClassVar
+
+import msgspec
+
+from eventbus._topics import matches
+
+
+class BackendQueue(msgspec.Struct, frozen=True):
+    """A queue to declare."""
+
+    name: str
+    patterns: tuple[str, ...] = ()
+    """The topics that it collects, in the dotted spelling."""
+    transient: bool = False
+    """Whether it goes, with its events, when the backend that declared it closes or dies."""
+    limit: int | None = None
+    """The most events that may wait in it. None leaves a limit that it has as it is."""
+    max_bytes: int | None = None
+    overflow_to: str | None = None
+    """The queue to which its oldest events move past a limit. With None, they are dropped."""
+
+    def collects(self, topic: str) -> bool:
+        """Whether any of its patterns matches a topic."""
+        return any(matches(pattern, topic) for pattern in self.patterns)
+
+
+class BackendEvent(msgspec.Struct, frozen=True, gc=False):
+    """An event to keep. All its fields up to `properties` must come back as they are."""
+
+    topic: str
+    body: bytes
+    id: str | None = None
+    content_type: str | None = None
+    time: float | None = None
+    properties: str | None = None
+    """Its headers and all else, as text that only the bus reads."""
+    ttl: float | None = None
+    """The seconds that it has left to live. When it is fetched, give what is left by then."""
+    queue: str | None = None
+    """The one queue that it is for, declared or not. With None, it is for all that collect it."""
+    delay: float = 0.0
+    """How many seconds must pass before it can be fetched. Only an event for one queue has one."""
+
+
+class Claim(msgspec.Struct, frozen=True, gc=False):
+    """An event that one backend has fetched, and that no other gets until it is settled."""
+
+    queue: str
+    number: int
+    """Whatever the backend needs to find the event again."""
+    event: BackendEvent
+    redelivered: bool = False
+    """Whether it has been claimed before."""
+
+
+class Backend(ABC):
+    """One connection to whatever keeps the queues. Its methods block, and one thread calls them.
+
+    A bus has several at once, and makes a new one after any exception. A `PermissionError` means
+    that it was refused, and is tried again slowly. A `ValueError` from `send` means that one of
+    the events can never be kept; the bus finds out which.
+    """
+
+    keeps_limits: ClassVar[bool] = False
+    """Whether it heeds a queue's `limit` and `max_bytes`. If not, the bus refuses them."""
+    poll_interval: float = 0.1
+    """How often an idle consumer calls `fetch`."""
+
+    def __init__(self, url: str) -> None:
+        self.url = url
+        """The broker's URL, with its credentials, and without the options of `Broker`."""
+
+    @abstractmethod
+    def connect(self) -> None:
+        """Open the connection."""
+
+    @abstractmethod
+    def declare(self, queues: Sequence[BackendQueue]) -> None:
+        """Make these unless they exist. It is called again every few seconds.
+
+        A transient queue has just the given patterns afterwards. Any other keeps its old ones too.
+        """
+
+    @abstractmethod
+    def delete(self, queue: str) -> None:
+        """Remove a queue, if it exists, and all events for it."""
+
+    @abstractmethod
+    def send(self, events: Sequence[BackendEvent]) -> Collection[int]:
+        """Keep these for good, in order. Returns the indexes of those that no queue collects."""
+
+    @abstractmethod
+    def fetch(self, wanted: Mapping[str, int]) -> Sequence[Claim]:
+        """Claim up to so many of the oldest events of each queue, in order. Never waits for any.
+
+        What a backend has claimed must return to its place when it closes, or its process dies.
+        """
+
+    @abstractmethod
+    def settle(self, done: Sequence[Claim], returned: Sequence[Claim]) -> None:
+        """Remove the events that are `done`, and put the `returned` back in their places."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Release everything, also after an exception in any method."""
+
+    def peek(self, queue: str, count: int) -> Sequence[BackendEvent]:
+        """The oldest events that wait in a queue. By default, it claims them and puts them back."""
+        claims = self.fetch({queue: count})
+        self.settle((), claims)
+        return [claim.event for claim in claims]
+
+    def has_waiting(self, queue: str) -> bool:
+        """Whether events wait in a queue, if it can tell. `wait_idle` asks."""
+        return False
+
+    def has_other_consumers(self, queue: str) -> bool:
+        """Whether another backend wants events of a queue, so that a surplus is worth returning."""
+        return False
+
+    def maintain(self) -> float:
+        """Do periodic work, such as a heartbeat. Returns the seconds until it is next due."""
+        return 3600.0
+
+    def fileno(self) -> int | None:
+        """A socket that is readable when `notified` has something to read, if there is one."""
+        return None
+
+    def notified(self) -> bool:
+        """Read what has come, without waiting. Returns whether `fetch` may now find events."""
+        return False
+
+    def obstacle(self) -> str | None:
+        """From another thread: why a call takes long. None if that is nothing to report."""
+        return "It does not answer."
+
+    def abort(self) -> None:
+        """From another thread: make the running call raise."""
+        return

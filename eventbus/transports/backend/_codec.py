@@ -1,0 +1,157 @@
+"""A backend's names for queues, and its form of a message. Both are stored, so neither changes."""
+
+import os
+from typing import Any
+
+import msgspec
+from pyrsistent import PMap
+
+from actors import headers as reserved
+from actors.model import (
+    EMPTY,
+    NO_PROPERTIES,
+    DeadLetterCause,
+    Delayed,
+    Message,
+    Outgoing,
+    Properties,
+    QueueSpec,
+    ToQueue,
+)
+from actors.supervision._clock import monotonic
+from eventbus.storage._records import frozen, pack_value
+from eventbus.transports.backend import BackendEvent, BackendQueue
+
+TRANSIENT = "transient:"
+OVERFLOW = DeadLetterCause("overflow", "The queue was over its limit.")
+_SCALARS = (str, int, bool, type(None))
+
+
+class DelayedEvent(BackendEvent, frozen=True, gc=False):
+    """An event that a database routes only after its delay, and that can be cancelled till then."""
+
+    scope: str = ""
+    replaces: bool = False
+
+
+class QueueNames:
+    """Names the queues of one bus on one backend."""
+
+    def __init__(self) -> None:
+        self._token = os.urandom(8).hex()
+
+    def of(self, spec: QueueSpec) -> str:
+        """The queue that a spec consumes. The name of a transient one is known before it opens."""
+        if spec.dedicated:
+            return dead_letters_of(spec) if spec.dead else f"queue:{spec.name}"
+        if spec.kind == "replies":
+            return TRANSIENT + spec.name
+        return f"{TRANSIENT}{self._token}.{os.getpid()}/{spec.name}"
+
+    def declarations(self, spec: QueueSpec) -> list[BackendQueue]:
+        """What must exist for a spec: its queue, and for a transient one that of its overflow."""
+        if spec.dead:
+            return []
+        name, patterns = self.of(spec), tuple(binding.key for binding in spec.bindings)
+        overflow = None
+        if spec.overflow == "dead_letter":
+            overflow = dead_letters_of(spec) if spec.dedicated else f"{name}\toverflow"
+        own = BackendQueue(name, patterns, not spec.dedicated, spec.limit, spec.max_bytes, overflow)
+        if overflow is None or spec.dedicated:
+            return [own]
+        return [own, BackendQueue(overflow, transient=True)]
+
+
+def dead_letters_of(spec: QueueSpec) -> str:
+    """The queue in which a dedicated queue's dead letters wait."""
+    return f"dead:{spec.name}"
+
+
+class _Rest(msgspec.Struct, omit_defaults=True):
+    """What few messages have. As JSON, so that people and other languages can read it."""
+
+    headers: dict[str, Any] | None = None
+    packed_headers: bytes | None = None
+    """MessagePack, in place of `headers` that JSON might change."""
+    correlation_id: str | None = None
+    reply_to: str | None = None
+    content_encoding: str | None = None
+    attempt: int = 0
+    persist: bool = True
+    retain: bool = False
+    priority: int | None = None
+    type: str | None = None
+    app_id: str | None = None
+    native: bytes | None = None
+    due: float | None = None
+
+
+_NOTHING = _Rest()
+_write = msgspec.json.Encoder().encode
+_read = msgspec.json.Decoder(_Rest).decode
+
+
+def encode(message: Message, queue: str | None = None, delay: float = 0.0) -> BackendEvent:
+    """A message as a backend keeps it."""
+    rest = _Rest(None, None, message.correlation_id, message.reply_to, message.content_encoding)
+    rest.attempt, rest.persist, rest.retain = message.attempt, message.persist, message.retain
+    if (headers := message.headers) is not EMPTY:
+        if all(type(value) in _SCALARS for value in headers.values()):
+            rest.headers = dict(headers.items())
+        else:
+            rest.packed_headers = pack_value(headers)
+    if (own := message.properties) is not NO_PROPERTIES:
+        rest.priority, rest.type, rest.app_id = own.priority, own.type, own.app_id
+        rest.native, rest.due = own.native, own.due
+    return BackendEvent(
+        *(message.topic, message.body, message.id, message.content_type, message.time),
+        properties=None if rest == _NOTHING else _write(rest).decode(),
+        ttl=None if message.expires is None else message.expires - monotonic(),
+        queue=queue,
+        delay=delay,
+    )
+
+
+def delayed(outgoing: Outgoing, names: QueueNames, now: float) -> DelayedEvent:
+    """A `Delayed` event. It keeps a delay and not a time, as the database's clock may differ."""
+    assert isinstance(outgoing.target, Delayed)
+    target, due, replaces, scope = outgoing.target
+    queue = names.of(target.queue) if isinstance(target, ToQueue) else None
+    event = encode(outgoing.message, queue, max(due - now, 0))
+    return DelayedEvent(*msgspec.structs.astuple(event), scope, replaces)  # type: ignore[call-arg]
+
+
+def decode(event: BackendEvent) -> tuple[Message, DeadLetterCause | None]:
+    """Undo `encode`. If somebody else has written properties that cannot be read, says why."""
+    message = Message(event.topic, event.body, event.content_type, event.id, event.time)
+    if event.ttl is not None:
+        message = message._replace(expires=monotonic() + event.ttl)
+    if event.properties is None:
+        return message, None
+    try:
+        rest = _read(event.properties)
+        packed = rest.packed_headers
+        headers = frozen(msgspec.msgpack.decode(packed) if packed else rest.headers or {})
+        if not isinstance(headers, PMap):
+            raise ValueError("the headers are no mapping")
+    except (ValueError, RecursionError) as error:
+        return message, DeadLetterCause("undecodable", f"Its properties are unreadable: {error}")
+    properties = Properties(rest.priority, rest.type, rest.app_id, None, rest.native, rest.due)
+    return message._replace(
+        headers=headers,
+        correlation_id=rest.correlation_id,
+        reply_to=rest.reply_to,
+        persist=rest.persist,
+        retain=rest.retain,
+        attempt=rest.attempt,
+        content_encoding=rest.content_encoding,
+        properties=NO_PROPERTIES if properties == NO_PROPERTIES else properties,
+    ), None
+
+
+def decode_letter(event: BackendEvent, spec: QueueSpec) -> Message:
+    """A dead letter. One that does not say why was moved there by the backend, past a limit."""
+    message, _ = decode(event)
+    if reserved.DEAD_REASON in message.headers:
+        return message
+    return reserved.as_dead(message, spec.name, OVERFLOW, 0)

@@ -1,0 +1,61 @@
+"""What differs between the SQL of the two databases, for one schema."""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import msgspec
+
+from eventbus._broker import Broker
+from eventbus._url import parameter
+from eventbus.transports.sql import DEFAULT_SCHEMA, _schema
+
+COLUMNS = "topic, body, id, content_type, time, properties"
+"""The columns of an event that are kept as they are, in the order of `BackendEvent`'s fields."""
+
+
+class Dialect(NamedTuple):
+    """Fills in statements, in which parameters are written `:name` and lists are JSON."""
+
+    vendor: str
+    schema: str
+    """Checked to be a plain word. It is the only text that is ever put into a statement."""
+    table: str
+    now: str
+    each: str
+    """A query for the members of a JSON array, where `@` stands for the array."""
+    migrations: Sequence[str]
+
+    @lru_cache(maxsize=1024)  # noqa: B019 (dialects are few, and hold no resource)
+    def sql(self, template: str) -> str:
+        """A statement with `{t}`, `{schema}`, `{now}` and `{each :name}` filled in."""
+        text = re.sub(r"\{each (:\w+)}", lambda found: self.each.replace("@", found[1]), template)
+        text = text.replace("{now}", self.now).replace("{t}", self.table)
+        return text.replace("{schema}", f'"{self.schema}"')
+
+    def script(self, installed: int = 0) -> str:
+        """The statements that bring the tables from a version to the newest."""
+        return "\n".join(map(self.sql, self.migrations[installed:])).strip()
+
+
+def dialect_of(broker: Broker) -> Dialect:
+    """The dialect for a broker's scheme and `?schema=`."""
+    schema = dict(map(parameter, broker._queries[0].split("&"))).get("schema", DEFAULT_SCHEMA)
+    if broker._scheme == "sqlite":
+        now, each = "((julianday('now') - 2440587.5) * 86400)", "SELECT value FROM json_each(@)"
+        return Dialect("sqlite", schema, f"{schema}_", now, each, _schema.SQLITE)
+    now = "date_part('epoch', statement_timestamp())"
+    each = "SELECT json_array_elements_text(CAST(@ AS json)) AS value"
+    return Dialect("postgresql", schema, f'"{schema}".', now, each, _schema.POSTGRESQL)
+
+
+@lru_cache(maxsize=1024)
+def pyformat(sql: str) -> str:
+    """A statement with `%(name)s` in place of `:name`, as psycopg and Django take it."""
+    return re.sub(r"(?<![:\w]):(\w+)", r"%(\1)s", sql)
+
+
+def as_json(value: object) -> str:
+    """A list as one parameter."""
+    return msgspec.json.encode(value).decode()

@@ -1,0 +1,40 @@
+"""The statements that add and cancel delayed events, for the bus's connections and for others'."""
+
+from typing import Any, TypeAlias
+
+from eventbus.transports.backend._codec import DelayedEvent
+from eventbus.transports.sql._dialect import COLUMNS, Dialect
+
+CLOCK_STEP = 0.002
+"""SQLite's clock counts milliseconds, and nothing may be early."""
+_KEPT = f"queue, due, expires, {COLUMNS}".split(", ")
+# Two transactions may replace one id at once, and neither can see or remove the other's row.
+_ADD = f"""INSERT INTO {{t}}timers (scope, replaces, {", ".join(_KEPT)}) VALUES (
+    :scope, :replaces, :queue, {{now}} + CAST(:delay AS double precision),
+    {{now}} + CAST(:ttl AS double precision), :topic, :body, :id, :content_type, :time, :properties
+) ON CONFLICT (id, scope) WHERE replaces
+DO UPDATE SET {", ".join(f"{name} = excluded.{name}" for name in _KEPT)}"""
+
+Template: TypeAlias = tuple[str, dict[str, Any]]
+
+
+def cancelling(id: str, scope: str) -> Template:
+    """Gives a row for each event that it removes. It waits for one that is being routed."""
+    return "DELETE FROM {t}timers WHERE id = :id AND scope = :scope RETURNING 1", {
+        "id": id,
+        "scope": scope,
+    }
+
+
+def adding(event: DelayedEvent, dialect: Dialect) -> list[Template]:
+    """To be run in order, in one transaction."""
+    values = {name: getattr(event, name) for name in event.__struct_fields__}
+    if dialect.vendor == "sqlite":
+        values |= {"time": event.time and repr(event.time), "delay": padded(event.delay)}
+    before = [cancelling(event.id or "", event.scope)] if event.replaces else []
+    return [*before, (_ADD, values)]
+
+
+def padded(delay: float) -> float:
+    """A delay for SQLite's clock."""
+    return delay and delay + CLOCK_STEP
