@@ -1,0 +1,1 @@
+"""The web console, and the HTTP routes for health, queues and dead letters."""
