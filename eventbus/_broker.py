@@ -21,6 +21,16 @@ from eventbus._url import Url, parameter, parse_url, scheme_of, split_urls
 from eventbus._validation import caught, choice, suggest, unquoted
 
 
+class WireProtocol(NamedTuple):
+    """How other clients speak to a broker, in AsyncAPI's terms."""
+
+    name: str = ""
+    """Empty where the URL's scheme says it."""
+    version: str = ""
+    queue_topic: Callable[[str], str] | None = None
+    """Only where topics are spelled with slashes: gives the topic that stands for a queue."""
+
+
 class Scheme(NamedTuple):
     """Describes a URL scheme and its TLS variant. Each transport registers its own."""
 
@@ -59,6 +69,7 @@ class Scheme(NamedTuple):
     """Makes the path of a URL independent of the current folder, if it names a file."""
     has_transactions: bool = False
     """Whether it can be a bus's `database`."""
+    protocol: Callable[[Broker], WireProtocol] = lambda broker: WireProtocol()
 
 
 SCHEMES: dict[str, Scheme] = {}

@@ -522,6 +522,12 @@ class Bus(BusBase):
         """Remove a queue or a group, with its events, retries and dead letters."""
         self._dead_letters.delete(address)
 
+    def asyncapi(self) -> dict[str, Any]:
+        """An AsyncAPI 3 document of the events that this bus handles. It needs no start."""
+        from eventbus._asyncapi import document_of
+
+        return document_of(self._core)
+
     def topology(self, *, delays: bool = True) -> dict[str, Any]:
         """The RabbitMQ definitions and least permissions that `topology="assume"` needs.
 

@@ -479,6 +479,10 @@ class AsyncBus(BusBase):
         """Remove a queue or a group, with its events, retries and dead letters."""
         await self._call(self._bus.delete, address)
 
+    def asyncapi(self) -> dict[str, Any]:
+        """An AsyncAPI 3 document of the events that this bus handles. It needs no start."""
+        return self._bus.asyncapi()
+
     def topology(self, *, delays: bool = True) -> dict[str, Any]:
         """The RabbitMQ definitions and least permissions that `topology="assume"` needs."""
         return self._bus.topology(delays=delays)

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from eventbus._errors import BusError, ConfigError
+from eventbus.cli._asyncapi import asyncapi
 from eventbus.cli._common import broker_option, complain, json_option, named_brokers, note
 from eventbus.cli._inspect import dead, status, tail
 from eventbus.cli._migrate import migrate
@@ -35,7 +36,7 @@ def _version() -> str:
 
 @click.group(
     cls=_App,
-    commands=[publish, tail, dead, run, topology, status, bridge, check, migrate],
+    commands=[publish, tail, dead, run, topology, asyncapi, status, bridge, check, migrate],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @broker_option

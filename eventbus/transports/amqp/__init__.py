@@ -6,7 +6,7 @@ This module describes the scheme and imports no library. Start reading at `_tran
 from collections.abc import Sequence
 
 from actors.ports import Transport
-from eventbus._broker import Broker, Scheme
+from eventbus._broker import Broker, Scheme, WireProtocol
 from eventbus._url import Url
 from eventbus.transports import _amqp_url
 
@@ -36,6 +36,7 @@ AMQP = Scheme(
     options=("exchange", "topology", "max_frame_size", "queue_type"),
     create=create,
     problems=_frame_size_problems,
+    protocol=lambda broker: WireProtocol("amqp", "0.9.1"),
     aliases=("pyamqp", "librabbitmq", "tcp"),
     tls_aliases=("amqp+ssl", "ssl", "tls"),
     parameters=(*_amqp_url.PARAMETERS, "channel_max", "auth_mechanism"),

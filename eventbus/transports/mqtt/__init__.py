@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from actors.ports import Transport
-from eventbus._broker import Broker, Scheme, Will
+from eventbus._broker import Broker, Scheme, Will, WireProtocol
 from eventbus._topics import dotted, parse_topic, slashed
 from eventbus._url import Url
 from eventbus._validation import caught
@@ -34,6 +34,12 @@ def _conformance(broker: Broker, has_store: bool) -> dict[str, Any]:
 def private_prefix(broker: Broker) -> str:
     """The broker's `private_prefix`, spelled with slashes. Raises `ConfigError`."""
     return slashed(parse_topic(broker.private_prefix.strip().rstrip("/"), "private_prefix"))
+
+
+def _protocol(broker: Broker) -> WireProtocol:
+    from eventbus.transports.mqtt._topology import PrivateTopics
+
+    return WireProtocol("mqtt", broker.mqtt_version, PrivateTopics(private_prefix(broker)).queue)
 
 
 def _prefix_problems(broker: Broker, urls: Sequence[Url]) -> list[str]:
@@ -69,6 +75,7 @@ WEBSOCKET = Scheme(
     path_has_segments=True,
     foreign_queues=False,
     passes_query=True,
+    protocol=_protocol,
 )
 MQTT = WEBSOCKET._replace(
     name="mqtt",
