@@ -6,11 +6,13 @@ These names are stored on brokers and in store files, so they never change.
 
 import contextlib
 import math
-from typing import Any
+import time
+from typing import Any, get_args
+from urllib.parse import quote, unquote
 
 from pyrsistent import pmap
 
-from actors.model import EMPTY, DeadLetterCause, Message, Properties
+from actors.model import EMPTY, DeadLetterCause, Message, Properties, Reason
 
 TOPIC = "eventbus-topic"
 ATTEMPT = "eventbus-attempt"
@@ -18,6 +20,9 @@ DEAD_GROUP = "eventbus-dead-group"
 DEAD_REASON = "eventbus-dead-reason"
 DEAD_ERROR = "eventbus-dead-error"
 DEAD_ATTEMPTS = "eventbus-dead-attempts"
+DEAD_TIME = "eventbus-dead-time"
+DEAD_TRACEBACK = "eventbus-dead-traceback"
+"""Percent-encoded, so that it is printable ASCII."""
 PRIORITY = "eventbus-priority"
 TYPE = "eventbus-type"
 APP_ID = "eventbus-app-id"
@@ -30,8 +35,13 @@ PATH = "eventbus-path"
 CONSUMED = frozenset((TOPIC, ATTEMPT, PRIORITY, TYPE, APP_ID, USER_ID, NATIVE, DUE))
 """Those that a received message loses, so that an application cannot use their names."""
 MOST_PRIORITY = 255
+REASONS: tuple[Reason, ...] = get_args(Reason)
 _CAUSE = (DEAD_GROUP, DEAD_REASON, DEAD_ERROR, DEAD_ATTEMPTS)
+_DETAILS = (DEAD_TIME, DEAD_TRACEBACK)
+"""The part of the cause that older releases do not know, and so leave on an event at its replay."""
 _MAX_ERROR = 1000
+_TRACEBACK_START, _TRACEBACK_END = 2000, 6000
+_UNQUOTED = "".join(map(chr, range(32, 127))).replace("%", "")
 
 
 def wire_headers(message: Message, routed_as: str) -> dict[str, Any]:
@@ -83,6 +93,9 @@ def from_wire(message: Message, headers: dict[str, Any]) -> Message:
         return message._replace(headers=pmap(headers) if headers else EMPTY)
     topic = headers.pop(TOPIC, None)
     attempt = count(headers.pop(ATTEMPT, 0))
+    if attempt and DEAD_REASON not in headers:
+        for name in _DETAILS:
+            headers.pop(name, None)
     properties = take_properties(message.properties, headers)
     return message._replace(
         topic=topic if isinstance(topic, str) else message.topic,
@@ -93,18 +106,61 @@ def from_wire(message: Message, headers: dict[str, Any]) -> Message:
 
 
 def as_dead(message: Message, group: str, dead_cause: DeadLetterCause, attempts: int) -> Message:
-    """The dead letter for a message: it says why, and no longer expires."""
+    """The dead letter for a message that is given up now: it says why, and no longer expires."""
+    return dead_since(time.time(), message, group, dead_cause, attempts)
+
+
+def dead_since(
+    at: float | None, message: Message, group: str, dead_cause: DeadLetterCause, attempts: int
+) -> Message:
+    """As `as_dead`, for a message that was given up at that time, or at an unknown one."""
     # MQTT brokers disconnect a client for a control character in a property.
     error = "".join(c if c.isprintable() else " " for c in dead_cause.error[:_MAX_ERROR])
-    cause = dict(zip(_CAUSE, (group, dead_cause.reason, error, attempts), strict=True))
+    headers = {name: value for name, value in message.headers.items() if name not in _DETAILS}
+    headers.update(zip(_CAUSE, (group, dead_cause.reason, error, attempts), strict=True))
+    if at is not None:
+        headers[DEAD_TIME] = repr(float(at))
+    if dead_cause.traceback:
+        text = quote(shortened(dead_cause.traceback), _UNQUOTED, errors="replace")
+        headers[DEAD_TRACEBACK] = shortened(text)
     return message._replace(
-        headers=message.headers.update(cause), persist=True, expires=None, retain=False, attempt=0
+        headers=pmap(headers), persist=True, expires=None, retain=False, attempt=0
     )
+
+
+def shortened(traceback: str) -> str:
+    """A traceback of at most 8,000 characters: of a longer one, the start and the end."""
+    if len(traceback) <= _TRACEBACK_START + _TRACEBACK_END:
+        return traceback
+    return f"{traceback[:_TRACEBACK_START]} [...] {traceback[7 - _TRACEBACK_END :]}"
+
+
+def reason_of(letter: Message) -> Reason:
+    """Why a dead letter was given up."""
+    claimed = letter.headers.get(DEAD_REASON)
+    return next((reason for reason in REASONS if reason == claimed), "failed")
+
+
+def error_of(letter: Message) -> str:
+    """The line that describes a dead letter's error."""
+    return str(letter.headers.get(DEAD_ERROR, ""))
+
+
+def time_of(letter: Message) -> float | None:
+    """When a dead letter was given up, if it says so."""
+    return moment(letter.headers.get(DEAD_TIME))
+
+
+def traceback_of(letter: Message) -> str | None:
+    """The traceback of a dead letter, if it has one."""
+    text = letter.headers.get(DEAD_TRACEBACK)
+    return unquote(text) if isinstance(text, str) else None
 
 
 def replayed(message: Message) -> Message:
     """A dead letter as the event that it was, ready for a first attempt."""
-    headers = {name: value for name, value in message.headers.items() if name not in _CAUSE}
+    own = _CAUSE + _DETAILS
+    headers = {name: value for name, value in message.headers.items() if name not in own}
     return message._replace(headers=pmap(headers) if headers else EMPTY, attempt=1)
 
 

@@ -217,6 +217,8 @@ class DeadLetterCause(NamedTuple):
     error_type: str | None = None
     """The name of the exception's class, if one was raised."""
     caught: Caught | None = None
+    traceback: str | None = None
+    """Only after a last attempt. A worker formats it, since that runs the application's code."""
 
 
 class Capabilities(NamedTuple):

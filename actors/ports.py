@@ -1,8 +1,11 @@
 """The ports that a transport must offer. The actors know it by these alone."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
+import msgspec
+
+from actors import headers
 from actors.messages import Acks, ChannelHandle
 from actors.model import Message, Outgoing, QueueSpec, TransportFeatures
 from actors.promise import Failure, Promise
@@ -202,11 +205,38 @@ class Delete(NamedTuple):
     queue: QueueSpec
 
 
+class LetterFilter(NamedTuple):
+    """Chooses the dead letters that meet all of its conditions. By default it has none."""
+
+    ids: frozenset[str] | None = None
+    reason: str | None = None
+    error: str | None = None
+    """Text that the error contains."""
+    since: float | None = None
+    """In seconds since the epoch. A letter that does not tell its time is not chosen."""
+
+    def matches(self, letter: Message) -> bool:
+        """Whether it chooses a message that `headers.as_dead` has made."""
+        return (
+            (self.ids is None or letter.id in self.ids)
+            and (self.reason is None or self.reason == headers.reason_of(letter))
+            and (self.error is None or self.error in headers.error_of(letter))
+            and (
+                self.since is None
+                or ((at := headers.time_of(letter)) is not None and at >= self.since)
+            )
+        )
+
+
+ALL_LETTERS = LetterFilter()
+
+
 class ListDead(NamedTuple):
     """Gives the oldest dead letters, as `headers.as_dead` makes them, and leaves them in order."""
 
     queue: QueueSpec
     limit: int
+    only: LetterFilter = ALL_LETTERS
 
 
 class MoveDead(NamedTuple):
@@ -216,11 +246,59 @@ class MoveDead(NamedTuple):
 
     queue: QueueSpec
     action: Literal["replay", "discard"]
-    ids: frozenset[str] | None
+    only: LetterFilter
 
 
-AdminOperation: TypeAlias = Delete | ListDead | MoveDead
+class Unbind(NamedTuple):
+    """Stop a dedicated queue collecting a dotted pattern, if it does. Gives 0.
+
+    Raises `LookupError` if there is no such queue.
+    """
+
+    queue: QueueSpec
+    pattern: str
+
+
+class QueueInfo(msgspec.Struct, frozen=True):
+    """What a group or a queue holds at one moment. What its broker cannot tell is None."""
+
+    name: str
+    waiting: int | None = None
+    """The events that no consumer has been handed yet."""
+    retrying: int | None = None
+    """The events that are parked until their next attempt."""
+    dead: int | None = None
+    consumers: int | None = None
+    patterns: tuple[str, ...] | None = None
+    """The patterns that it collects, sorted and in the dotted spelling."""
+    oldest: float | None = None
+    """The age in seconds of the first event that waits. None if none does."""
+
+    def as_dict(self) -> dict[str, Any]:
+        """Plain values, ready for JSON."""
+        patterns = None if self.patterns is None else list(self.patterns)
+        return msgspec.structs.asdict(self) | {"patterns": patterns}
+
+
+class Inspect(NamedTuple):
+    """Gives a `QueueInfo` for each of these dedicated queues, but for those that surely do not
+    exist. It changes nothing, and uses one connection however many they are.
+    """
+
+    queues: tuple[QueueSpec, ...]
+    """One that this bus consumes has `consume` set, and the `delays` of its retries."""
+    survey: bool = False
+    """Whether to add all others that the broker can list. A survey is repeated often, so it may
+    rely on what an earlier one has found out about the layout."""
+
+
+class CountDelayed(NamedTuple):
+    """Gives how many delayed events wait in a broker whose features have `delays`."""
+
+
+AdminOperation: TypeAlias = Delete | ListDead | MoveDead | Unbind | Inspect | CountDelayed
 """Its queue may hold nothing but a name, if this bus never declared it."""
+AdminResult: TypeAlias = Sequence[Message] | Sequence[QueueInfo] | int
 
 
 class CrashLog(Protocol):
@@ -273,7 +351,7 @@ class Transport(Protocol):
     def crash_log(self) -> CrashLog | None:
         """A new log that is kept on the broker, if the protocol has a place for one. No I/O."""
 
-    def perform(self, operation: AdminOperation) -> Sequence[Message] | int:
+    def perform(self, operation: AdminOperation) -> AdminResult:
         """Do an operation on a connection of its own, blocking. Raises a `Setback` if it cannot."""
 
 

@@ -24,7 +24,7 @@ from eventbus._errors import (
     Unroutable,
     Unsent,
 )
-from eventbus._event import DeadLetter, Defer, Event, Receipt
+from eventbus._event import DeadLetter, Defer, Event, QueueInfo, Receipt
 from eventbus._options import Batch, Breaker, Retry
 from eventbus._runtime.subscription import Subscription
 from eventbus._schedule import Schedule
@@ -59,6 +59,7 @@ __all__ = [
     "Group",
     "NotReady",
     "Queue",
+    "QueueInfo",
     "Receipt",
     "Refused",
     "Reject",

@@ -21,7 +21,8 @@ from typing import (
     overload,
 )
 
-from actors.model import EMPTY, TOPIC, Overflow, undelayed
+from actors.model import EMPTY, TOPIC, Overflow, Reason, undelayed
+from actors.ports import QueueInfo
 from actors.promise import Deadline
 from eventbus import _lazy
 from eventbus import _validation as checks
@@ -29,7 +30,7 @@ from eventbus._addresses import Group, Queue, SubscribeAddress, UntypedAddress
 from eventbus._broker import SCHEMES, Broker
 from eventbus._codecs import Codec, resolve
 from eventbus._context import BusBase, current, emitting, parent_process
-from eventbus._dead_letters import OUTBOX, DeadLetters, dead_letter
+from eventbus._dead_letters import OUTBOX, DeadLetters, dead_letter, letter_filter
 from eventbus._definitions import definitions_of
 from eventbus._errors import BusError, ConfigError, Unsent, raise_problems
 from eventbus._event import DeadLetter, Event, Receipt
@@ -78,6 +79,7 @@ from eventbus.telemetry._switch import install
 
 if TYPE_CHECKING:
     from eventbus._emit import Emitter
+    from eventbus._queues import QueueAdmin
     from eventbus._timing.assembly import Timing
     from eventbus._transactions.assembly import Transactions
 
@@ -535,17 +537,59 @@ class Bus(BusBase):
         """
         return definitions_of(self._core, delays=delays)
 
-    def dead_letters(self, group: str | Queue | Group, limit: int = 100) -> list[DeadLetter]:
-        """The oldest dead letters of a group, a queue or a transient subscription. They stay."""
-        return list(self._dead_letters.list(group, limit))
+    def inspect(self, group: str | Queue | Group) -> QueueInfo:
+        """Ask the broker what a group or a queue holds. Raises `LookupError` if it is unknown."""
+        return self._queues.inspect(group)
 
-    def replay(self, group: str | Queue | Group, ids: Iterable[str] | None = None) -> int:
-        """Hand dead letters back to that group alone. Returns how many."""
-        return self._dead_letters.move(group, ids, "replay")
+    def queues(self) -> list[QueueInfo]:
+        """`inspect` for all that this bus knows, or that its store or database holds, by name."""
+        return self._queues.survey()
 
-    def discard(self, group: str | Queue | Group, ids: Iterable[str] | None = None) -> int:
-        """Remove dead letters. Returns how many."""
-        return self._dead_letters.move(group, ids, "discard")
+    def unbind(self, group: str | Group, pattern: str | type) -> None:
+        """Stop a group collecting a pattern. The events that it has collected stay."""
+        self._queues.unbind(group, pattern)
+
+    def dead_letters(
+        self,
+        group: str | Queue | Group,
+        limit: int = 100,
+        *,
+        reason: Reason | None = None,
+        error: str | None = None,
+        since: datetime | None = None,
+    ) -> list[DeadLetter]:
+        """The oldest dead letters of a group, a queue or a transient subscription. They stay.
+
+        The filters choose those with that `reason`, with the text `error` in their error, and
+        given up `since` that time.
+        """
+        return list(
+            self._dead_letters.list(group, limit, letter_filter(None, reason, error, since))
+        )
+
+    def replay(
+        self,
+        group: str | Queue | Group,
+        ids: Iterable[str] | None = None,
+        *,
+        reason: Reason | None = None,
+        error: str | None = None,
+        since: datetime | None = None,
+    ) -> int:
+        """Hand the dead letters that are chosen back to that group alone. Returns how many."""
+        return self._dead_letters.move(group, letter_filter(ids, reason, error, since), "replay")
+
+    def discard(
+        self,
+        group: str | Queue | Group,
+        ids: Iterable[str] | None = None,
+        *,
+        reason: Reason | None = None,
+        error: str | None = None,
+        since: datetime | None = None,
+    ) -> int:
+        """Remove the dead letters that are chosen. Returns how many."""
+        return self._dead_letters.move(group, letter_filter(ids, reason, error, since), "discard")
 
     def __enter__(self) -> Self:
         self.start()
@@ -564,6 +608,12 @@ class Bus(BusBase):
 
         made: Emitter = vars(self).setdefault("_emitter", Emitter(self._core))  # One, in a race.
         return made
+
+    @property
+    def _queues(self) -> QueueAdmin:
+        from eventbus._queues import QueueAdmin
+
+        return QueueAdmin(self._core, self._dead_letters)
 
     @cached_property
     def _timing(self) -> Timing:

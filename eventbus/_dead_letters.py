@@ -3,6 +3,7 @@
 import contextlib
 import json
 from collections.abc import Callable, Iterable, Sequence
+from datetime import datetime
 from typing import Any, Literal, TypeAlias, cast
 
 from actors import headers as reserved
@@ -10,7 +11,16 @@ from actors import model
 from actors.connection import AdminConnection
 from actors.messages import Replayed
 from actors.model import TOPIC, Message, Outgoing, QueueSpec, Target, ToDead, ToExchange, ToQueue
-from actors.ports import UNBOUNDED, AdminOperation, BrokerClient, Delete, ListDead, MoveDead
+from actors.ports import (
+    UNBOUNDED,
+    AdminOperation,
+    BrokerClient,
+    Delete,
+    LetterFilter,
+    ListDead,
+    MoveDead,
+    Unbind,
+)
 from actors.promise import Deadline, Failure, Promise, wait_for_all
 from actors.supervision import Setback
 from eventbus import _validation as checks
@@ -49,6 +59,24 @@ def dead_letter(local: BrokerClient, broker: str, outgoing: Outgoing, failure: F
     return stored
 
 
+def letter_filter(ids: object, reason: Any, error: Any, since: object) -> LetterFilter:
+    """Check the arguments that choose dead letters. Raises `ConfigError`."""
+    problems = [] if reason is None else checks.choice("reason", reason, reserved.REASONS)
+    if not isinstance(error, str | None):
+        problems.append(f"error must be text that the error contains, and is {error!r}.")
+    if not isinstance(since, datetime | None):
+        problems.append(
+            "since must be a datetime, such as datetime.now(UTC) - timedelta(hours=1), "
+            f"and is {since!r}."
+        )
+    raise_problems(problems)
+    try:
+        moment = since.timestamp() if isinstance(since, datetime) else None
+    except (ValueError, OverflowError):
+        raise ConfigError(f"since is out of range: {since!r}. Give it a time zone.") from None
+    return LetterFilter(None if ids is None else _ids(ids), reason, error, moment)
+
+
 class DeadLetters:
     """Performs a bus's operations on dead letters. Each blocks until the brokers answer."""
 
@@ -59,29 +87,26 @@ class DeadLetters:
         """The outbox in the bus's database, if it has one. Its dead letters are `OUTBOX`'s too."""
         self._decoder = EventDecoder(Decoding(known=(core.runtime.codec,), lenient=True))
 
-    def list(self, group: object, limit: int) -> Sequence[DeadLetter]:
+    def list(self, group: object, limit: int, only: LetterFilter) -> Sequence[DeadLetter]:
         """The oldest dead letters of a group: those in memory, then those in its retry stores."""
         raise_problems(checks.whole("limit", limit))
-        name, found = self._find(group)
-        letters = [*self._subscriber.dead_letters.get(name, ())]
+        name, found = self.find(group)
+        letters = [*filter(only.matches, [*self._subscriber.dead_letters.get(name, ())])]
         for broker, queue in self._retry_stores(name, found):
-            letters += self._perform(broker, ListDead(queue, limit))
+            letters += self.perform(broker, ListDead(queue, limit, only))
         queues = [resolved.queue for resolved in found] or self._queues_of(name)
         return [self._letter(name, message, queues) for message in letters[:limit]]
 
-    def move(
-        self, group: object, ids: Iterable[str] | None, action: Literal["replay", "discard"]
-    ) -> int:
-        """Replay or discard the dead letters with these ids, or all. Returns how many."""
-        wanted = None if ids is None else _ids(ids)
-        name, found = self._find(group)
+    def move(self, group: object, only: LetterFilter, action: Literal["replay", "discard"]) -> int:
+        """Replay or discard the chosen dead letters. Returns how many."""
+        name, found = self.find(group)
         retry_stores = self._retry_stores(name, found)
-        moved = self._move_in_memory(name, wanted, action)
+        moved = self._move_in_memory(name, only, action)
         for broker, queue in retry_stores:
             if queue == OUTBOX and action == "replay":
-                moved += self._resend(wanted)
+                moved += self._resend(only)
             else:
-                moved += self._perform(broker, MoveDead(queue, action, wanted))
+                moved += self.perform(broker, MoveDead(queue, action, only))
         return moved
 
     def delete(self, address: object) -> None:
@@ -94,9 +119,9 @@ class DeadLetters:
             queues = dict.fromkeys(resolved.brokers, resolved.queue)
             queues.update(self._retry_queues(resolved))
             for broker, queue in queues.items():
-                self._perform(broker, Delete(queue))
+                self.perform(broker, Delete(queue))
 
-    def _find(self, group: object) -> tuple[str, Sequence[ResolvedQueue]]:
+    def find(self, group: object) -> tuple[str, Sequence[ResolvedQueue]]:
         """A group's name and queues. A transient subscription has none."""
         runtime, subscriber = self._runtime, self._subscriber
         if runtime.state is not BusState.STOPPING:
@@ -129,8 +154,9 @@ class DeadLetters:
                 raise ConfigError(f"The dead letters of {name!r} are with its owner. Look there.")
         return tuple(found.values())
 
-    def _perform(self, broker: BrokerClient, operation: AdminOperation) -> Any:
-        if not isinstance(operation, ListDead):
+    def perform(self, broker: BrokerClient, operation: AdminOperation) -> Any:
+        """Do an operation, and wait for its result. Raises `NotReady` or `StoreError`."""
+        if isinstance(operation, Delete | MoveDead | Unbind):
             check_may_wait_for([broker], "This call")
         if broker.in_process and self._runtime.brokers.stored:
             self._runtime.started()
@@ -140,9 +166,11 @@ class DeadLetters:
             if broker.in_process:
                 self._runtime.check_open()
                 raise StoreError(str(setback)) from None
-            raise NotReady(f"{operation.queue.name!r} cannot be reached: {setback}") from None
+            queue = getattr(operation, "queue", None)
+            what = "The queues" if queue is None else repr(queue.name)
+            raise NotReady(f"{what} cannot be reached: {setback}") from None
 
-    def _move_in_memory(self, name: str, ids: frozenset[str] | None, action: str) -> int:
+    def _move_in_memory(self, name: str, only: LetterFilter, action: str) -> int:
         if not (letters := self._subscriber.dead_letters.get(name)):
             return 0
         control = self._subscriber.controls.get(name)
@@ -150,7 +178,8 @@ class DeadLetters:
             raise ConfigError(f"{name!r} was unsubscribed, so nothing can take its dead letters.")
         moved = []
         for message in letters.copy():
-            if ids is None or self._decoder.detached(message).id in ids:
+            id = None if only.ids is None else self._decoder.detached(message).id
+            if only.matches(message._replace(id=id)):
                 with contextlib.suppress(ValueError):
                     letters.remove(message)
                     moved.append(reserved.replayed(message))
@@ -158,13 +187,13 @@ class DeadLetters:
             control.send(Replayed(tuple(moved)))
         return len(moved)
 
-    def _resend(self, ids: frozenset[str] | None) -> int:
+    def _resend(self, only: LetterFilter) -> int:
         """Publish the outbox's dead letters again, and discard those that a broker confirms."""
         local, sent = self._runtime.brokers.local, {}
-        for letter in self._perform(local, ListDead(OUTBOX, UNBOUNDED)):
+        for letter in self.perform(local, ListDead(OUTBOX, UNBOUNDED, only)):
             name, *address = json.loads(letter.headers[_ADDRESS])
             broker = self._runtime.client(name)
-            if broker is not None and (ids is None or letter.id in ids):
+            if broker is not None:
                 headers = letter.headers.remove(_ADDRESS).discard(_MANDATORY)
                 message = reserved.replayed(letter._replace(headers=headers))._replace(attempt=0)
                 mandatory = bool(letter.headers.get(_MANDATORY))
@@ -174,8 +203,8 @@ class DeadLetters:
         deadline = Deadline(_TIMEOUT)
         outcomes = [(id, wait_for_all([promise], deadline)) for promise, id in sent.items()]
         failed = {id: outcome for id, outcome in outcomes if outcome is not True}
-        safe = frozenset(sent.values()) - failed.keys()
-        moved = int(self._perform(local, MoveDead(OUTBOX, "discard", safe)))
+        safe = frozenset(id for id in sent.values() if id is not None and id not in failed)
+        moved = int(self.perform(local, MoveDead(OUTBOX, "discard", only._replace(ids=safe))))
         if failed:
             why = next(iter(failed.values()))
             text = why.text if isinstance(why, Failure) else "the broker is away"

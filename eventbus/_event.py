@@ -13,6 +13,7 @@ from pyrsistent.typing import PMap
 from actors import promise as promises
 from actors.messages import Decided
 from actors.model import Delivery, Reason
+from actors.ports import QueueInfo as QueueInfo
 from actors.promise import Failure
 from eventbus._errors import BusError, NotReady, error_for
 from eventbus._validation import delay, seconds
@@ -162,6 +163,10 @@ class DeadLetter(msgspec.Struct, frozen=True):
     reason: Reason
     error: str
     attempts: int
+    time: float | None = None
+    """When it was given up, in seconds since the epoch. None if that was not recorded."""
+    traceback: str | None = None
+    """That of the exception, if there was one. The middle of a very long one is left out."""
 
 
 class Receipt(promises.Promise):

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextvars import Context
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import msgspec
 
 from actors import headers as reserved
 from actors.cloudevents import VERSION_HEADERS
-from actors.model import EMPTY, NOWHERE, Caught, DeadLetterCause, Delivery, Message, Reason
+from actors.model import EMPTY, NOWHERE, Caught, DeadLetterCause, Delivery, Message
 from actors.supervision._clock import monotonic
 from eventbus._codecs import Format, Reader
 from eventbus._codecs._media import known_charset
 from eventbus._event import DeadLetter, Event, Settler
+from eventbus._executors.tracebacks import formatted
 from eventbus._topics import matches, spelled
 
 _CACHED = 4096
@@ -101,11 +102,10 @@ class EventDecoder:
     def dead_letter(self, group: str, message: Message, *, has_topic: bool) -> DeadLetter:
         """The dead letter in a message that `as_dead` has made. The rest is as for `detached`."""
         event = self.detached(reserved.replayed(message), has_topic=has_topic)
-        claimed = message.headers.get(reserved.DEAD_REASON)
-        reason: Any = claimed if claimed in get_args(Reason) else "failed"
-        error = str(message.headers.get(reserved.DEAD_ERROR, ""))
+        reason, error = reserved.reason_of(message), reserved.error_of(message)
         attempts = reserved.count(message.headers.get(reserved.DEAD_ATTEMPTS))
-        return DeadLetter(event, group, reason, error, attempts)
+        time, traceback = reserved.time_of(message), reserved.traceback_of(message)
+        return DeadLetter(event, group, reason, error, attempts, time, traceback)
 
     def opened(self, message: Message) -> Message:
         """The event inside, if this is a CloudEvent. Any exception means undecodable."""
@@ -192,7 +192,8 @@ class EventDecoder:
             return Event(topic, delivery.message.body, delivery, serial, by, self.subscription)
         name = type(error).__name__
         text = " - ".join((f"{name}: {error}", *getattr(error, "__notes__", ())))
-        return DeadLetterCause("undecodable", text, name, Caught(error, Context()))
+        caught = Caught(error, Context())
+        return DeadLetterCause("undecodable", text, name, caught, formatted(error))
 
     def _decoder(self, content_type: str | None, *, remember: bool) -> Callable[[Any], Any]:
         if not content_type or not content_type.strip():

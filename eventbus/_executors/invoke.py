@@ -31,6 +31,7 @@ from eventbus._context import HandlerContext, current, overfilled
 from eventbus._errors import Closed, Full, NoTransaction, Reject
 from eventbus._event import Defer, Event, Settler
 from eventbus._executors.decode import EventDecoder
+from eventbus._executors.tracebacks import formatted
 from eventbus._options import SubscribeOptions
 
 _BARE = frozenset({JSON, REFERENCE})
@@ -209,17 +210,22 @@ class Invoker(Handler):
         if isinstance(error, Defer):
             return Raised(serials, _DEFERRED, "defer", delay=error.seconds)
         if isinstance(error, Reject):
-            cause = DeadLetterCause("rejected", text_of(error), caught=caught(error))
+            cause = DeadLetterCause(
+                "rejected", text_of(error), None, caught(error), formatted(error)
+            )
             return Raised(serials, cause, "give_up")
-        cause = DeadLetterCause("failed", describe(error), type(error).__name__, caught(error))
-        if isinstance(error, Full) or (isinstance(error, Closed) and call.lease.control.closing):
-            return Raised(serials, cause, "requeue")
         # `sys.exit()` in a handler is a failure like any other, unless the filter is a narrow one.
         again, counted = (
             one is not None
             and (one.on is Exception or isinstance(error, one.on) or bool(is_a and is_a(one.on)))
             for one in (options.retry, options.breaker)
         )
+        attempts = options.retry.attempts if again and options.retry else 1
+        final = any(event.attempt >= attempts for event in call.events)
+        kind, trace = type(error).__name__, formatted(error) if final else None
+        cause = DeadLetterCause("failed", describe(error), kind, caught(error), trace)
+        if isinstance(error, Full) or (isinstance(error, Closed) and call.lease.control.closing):
+            return Raised(serials, cause, "requeue")
         return Raised(serials, cause, "retry" if again else "give_up", counted)
 
     def executor(self, control: SubscriptionControl, parent: Ref) -> Executor:
@@ -271,14 +277,17 @@ class HandlerInvoker(Invoker):
             event = self.decoder.event(0, delivery, None)
         except BaseException as error:  # Such as `sys.exit()` in a validator.
             kind = type(error).__name__
-            event = DeadLetterCause("undecodable", describe(error), kind, caught(error))
+            event = DeadLetterCause(
+                "undecodable", describe(error), kind, caught(error), formatted(error)
+            )
         if not isinstance(event, Event):
             return delivery._replace(key=event)
         try:
             hash(key := self.options.key(event))
         except BaseException as error:
             text = f"The key function raised {describe(error)}"
-            return delivery._replace(key=DeadLetterCause("failed", text, caught=caught(error)))
+            cause = DeadLetterCause("failed", text, None, caught(error), formatted(error))
+            return delivery._replace(key=cause)
         return delivery._replace(key=key)
 
     def gave_up(self, delivery: Delivery, cause: DeadLetterCause) -> None:

@@ -14,7 +14,8 @@ from functools import partial
 from typing import Any, Literal, Never, Self, TypeVar, Unpack, overload
 
 from actors.log import WarningLimiter
-from actors.model import Overflow
+from actors.model import Overflow, Reason
+from actors.ports import QueueInfo
 from actors.promise import Deadline, failure, outcome
 from eventbus import _lazy
 from eventbus._addresses import Group, Queue, SubscribeAddress, UntypedAddress, addressed
@@ -487,17 +488,63 @@ class AsyncBus(BusBase):
         """The RabbitMQ definitions and least permissions that `topology="assume"` needs."""
         return self._bus.topology(delays=delays)
 
-    async def dead_letters(self, group: str | Queue | Group, limit: int = 100) -> list[DeadLetter]:
-        """The oldest dead letters of a group, a queue or a transient subscription. They stay."""
-        return await self._call(self._bus.dead_letters, group, limit)
+    async def inspect(self, group: str | Queue | Group) -> QueueInfo:
+        """Ask the broker what a group or a queue holds. Raises `LookupError` if it is unknown."""
+        return await self._call(self._bus.inspect, group)
 
-    async def replay(self, group: str | Queue | Group, ids: Iterable[str] | None = None) -> int:
-        """Hand dead letters back to that group alone. Returns how many."""
-        return await self._call(self._bus.replay, group, ids)
+    async def queues(self) -> list[QueueInfo]:
+        """`inspect` for all that this bus knows, or that its store or database holds, by name."""
+        return await self._call(self._bus.queues)
 
-    async def discard(self, group: str | Queue | Group, ids: Iterable[str] | None = None) -> int:
-        """Remove dead letters. Returns how many."""
-        return await self._call(self._bus.discard, group, ids)
+    async def unbind(self, group: str | Group, pattern: str | type) -> None:
+        """Stop a group collecting a pattern. The events that it has collected stay."""
+        await self._call(self._bus.unbind, group, pattern)
+
+    async def dead_letters(
+        self,
+        group: str | Queue | Group,
+        limit: int = 100,
+        *,
+        reason: Reason | None = None,
+        error: str | None = None,
+        since: datetime | None = None,
+    ) -> list[DeadLetter]:
+        """The oldest dead letters of a group, a queue or a transient subscription. They stay.
+
+        The filters choose those with that `reason`, with the text `error` in their error, and
+        given up `since` that time.
+        """
+        return await self._call(
+            self._bus.dead_letters, group, limit, reason=reason, error=error, since=since
+        )
+
+    async def replay(
+        self,
+        group: str | Queue | Group,
+        ids: Iterable[str] | None = None,
+        *,
+        reason: Reason | None = None,
+        error: str | None = None,
+        since: datetime | None = None,
+    ) -> int:
+        """Hand the dead letters that are chosen back to that group alone. Returns how many."""
+        return await self._call(
+            self._bus.replay, group, ids, reason=reason, error=error, since=since
+        )
+
+    async def discard(
+        self,
+        group: str | Queue | Group,
+        ids: Iterable[str] | None = None,
+        *,
+        reason: Reason | None = None,
+        error: str | None = None,
+        since: datetime | None = None,
+    ) -> int:
+        """Remove the dead letters that are chosen. Returns how many."""
+        return await self._call(
+            self._bus.discard, group, ids, reason=reason, error=error, since=since
+        )
 
     async def __aenter__(self) -> Self:
         try:

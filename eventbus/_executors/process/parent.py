@@ -27,6 +27,7 @@ from eventbus._event import Receipt
 from eventbus._executors.invoke import Call, Invoker, caught, describe
 from eventbus._executors.process import logs, protocol
 from eventbus._executors.process.protocol import FIX
+from eventbus._executors.tracebacks import formatted
 
 _SLOW_START = 8.0
 _LONGEST_START = 120.0
@@ -149,7 +150,7 @@ class ProcessRunner(Runner):
     def _fail_unstarted(self, lease: Lease, error: _Unstartable) -> None:
         if jobs := lease.take(every=self._invoker.batch):
             text = f"The worker process could not start. {error}"
-            cause = DeadLetterCause("failed", text, caught=caught(error))
+            cause = DeadLetterCause("failed", text, None, caught(error), formatted(error))
             serials, counted = tuple(job[0] for job in jobs), self._invoker.counts_any_failure
             self._control.mailbox.put(Raised(serials, cause, "retry", counted))
             if counted:

@@ -10,20 +10,29 @@ Deleting goes through kombu's `Queue`. Dead letters do not, because kombu would 
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import cached_property
 
 from actors import headers as reserved_headers
 from actors.model import Message, QueueSpec, ToDead, ToQueue, ToReply
-from actors.ports import AdminOperation, Delete, ListDead, Refusal
+from actors.ports import (
+    AdminOperation,
+    AdminResult,
+    CountDelayed,
+    Delete,
+    Inspect,
+    LetterFilter,
+    ListDead,
+    Refusal,
+    Unbind,
+)
 from actors.supervision import Setback
 from actors.supervision._clock import monotonic
 from eventbus._broker import Broker
 from eventbus.transports._amqp_common import RETURNS
 from eventbus.transports._network import Dialer
-from eventbus.transports.amqp import _blocking, _codec, _frames, _kombu
+from eventbus.transports.amqp import _blocking, _codec, _frames, _inspection, _kombu
 from eventbus.transports.amqp._connection import AmqpConnection, Listener
 from eventbus.transports.amqp._frames import CloseReason
 from eventbus.transports.amqp._topology import Topology, crash_queue, dead_name, retry_names
@@ -36,16 +45,18 @@ _MOST_POLLS = 200
 _QUIET, _MOST_QUIET_WAITS = 0.25, 12
 _MOST_COPIED = 2000
 """To keep their order, a listing copies all the letters of a queue that has no more than these."""
-_DOWN = re.compile("home node|process is stopped|has crashed|failed to perform")
-"""RabbitMQ's words for a queue that is down, to which it gives the reply code of a missing one."""
 
 
 def perform(
-    broker: Broker, topology: Topology, name: str, operation: AdminOperation
-) -> Sequence[Message] | int:
+    broker: Broker,
+    topology: Topology,
+    inspector: _inspection.AmqpInspector,
+    name: str,
+    operation: AdminOperation,
+) -> AdminResult:
     """Do what `Transport.perform` does, on a new connection of this name."""
-    spec = operation.queue
     if isinstance(operation, Delete):
+        spec = operation.queue
         queues = [spec.name, dead_name(spec.name)] if spec.owned else [spec.name]
         # A user's rights may name only those of these that are in use.
         others = [*retry_names(spec.name), crash_queue(spec).name] if spec.owned else []
@@ -59,17 +70,42 @@ def perform(
             return connection
 
         connection = connect()
-        spec = spec._replace(owned=False)  # Only its name may be known, so nothing is declared.
+        if isinstance(operation, Inspect):
+            return inspector.inspect(connection, operation)
+        if isinstance(operation, CountDelayed):
+            return _inspection.count_delayed(connection, topology.exchange.name)
+        if isinstance(operation, Unbind):
+            return _unbind(connection, topology.exchange.name, operation)
+        # Only its name may be known, so nothing is declared.
+        spec = operation.queue._replace(owned=False)
         letters = _DeadLetterQueue(connection, spec.name, _Copier(connect, topology, spec))
         if isinstance(operation, ListDead):
-            return letters.peek(operation.limit)
+            return letters.peek(operation.limit, operation.only)
         if operation.action == "discard":
-            return letters.remove(operation.ids, lambda _: {})
+            return letters.remove(operation.only, lambda _: {})
         publisher = _blocking.BlockingPublisher(connection, topology, connection.wait_for)
         return letters.remove(
-            operation.ids,
+            operation.only,
             lambda chosen: publisher.send(ToQueue(spec), [*map(reserved_headers.replayed, chosen)]),
         )
+
+
+def _unbind(connection: AmqpConnection, exchange: str, operation: Unbind) -> int:
+    name = operation.queue.name
+    if _inspection.is_missing(_inspection.look_up(connection, [name])[name]):
+        raise LookupError(name)
+    channel = _blocking.open_channel(connection, _Refusable())
+    replies = channel.call([_frames.unbind_queue(name, exchange, operation.pattern)])
+    connection.wait_for(lambda: replies)
+    return 0
+
+
+class _Refusable(Listener):
+    """Raises the refusal that closes its channel."""
+
+    def on_closed(self, reason: CloseReason | None) -> None:
+        if reason:
+            raise Refusal(f"The broker refused it: {reason.text}")
 
 
 class _Copier:
@@ -124,7 +160,7 @@ class _DeadLetterQueue(Listener):
         self._channel = _blocking.open_channel(connection, self)
         self._left = self._found = self._count()
 
-    def peek(self, limit: int) -> list[Message]:
+    def peek(self, limit: int, only: LetterFilter) -> list[Message]:
         """Return the oldest letters, and leave all in their order."""
         found: list[Message] = []
         # A quorum queue puts what is requeued behind what was requeued earlier: fetch all of that.
@@ -133,19 +169,17 @@ class _DeadLetterQueue(Listener):
             was_copying, letters = self._copying, self._fetch(wanted or _BATCH)
             if not was_copying and self._copies_all():
                 self._wait_for_quiet()
-            found += list(letters.values())[:wanted]
+            found += list(filter(only.matches, letters.values()))[:wanted]
             self._keep(letters)
         self._requeue_held()
         return found
 
-    def remove(
-        self, ids: frozenset[str] | None, send: Callable[[list[Message]], dict[int, str]]
-    ) -> int:
-        """Ack the letters with these ids, or all, but for those that `send` says have failed."""
+    def remove(self, only: LetterFilter, send: Callable[[list[Message]], dict[int, str]]) -> int:
+        """Ack the chosen letters, but for those that `send` says have failed."""
         removed = 0
         while self._left:
             letters = self._fetch(_BATCH)
-            chosen = {tag: one for tag, one in letters.items() if ids is None or one.id in ids}
+            chosen = {tag: one for tag, one in letters.items() if only.matches(one)}
             failures = send(list(chosen.values()))
             for index, tag in enumerate(chosen):
                 if index not in failures:
@@ -171,7 +205,7 @@ class _DeadLetterQueue(Listener):
 
     def on_closed(self, reason: CloseReason | None) -> None:
         # A missing queue holds no letters.
-        if reason and (self._found or not reason.is_not_found() or _DOWN.search(reason.text)):
+        if reason and (self._found or not _blocking.is_missing(reason)):
             raise Refusal(f"The broker refused it: {reason.text}")
 
     def _fetch(self, most: int) -> dict[int, Message]:

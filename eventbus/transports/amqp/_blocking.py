@@ -1,6 +1,7 @@
 """What the operations that block on a connection of their own have in common."""
 
 import contextlib
+import re
 from collections.abc import Callable, Sequence
 from typing import cast
 
@@ -15,9 +16,18 @@ from eventbus.transports._amqp_common import CLOSE_TIMEOUT
 from eventbus.transports._network import Dialer
 from eventbus.transports.amqp import _kombu
 from eventbus.transports.amqp._connection import AmqpChannel, AmqpConnection, Listener
+from eventbus.transports.amqp._frames import CloseReason
 from eventbus.transports.amqp._publisher import AmqpPublisher
 from eventbus.transports.amqp._session import AmqpSession
 from eventbus.transports.amqp._topology import Topology
+
+_DOWN = re.compile("home node|process is stopped|has crashed|failed to perform")
+"""RabbitMQ's words for a queue that is down, to which it gives the reply code of a missing one."""
+
+
+def is_missing(reason: CloseReason) -> bool:
+    """Whether a refusal says that a queue does not exist."""
+    return reason.is_not_found() and not _DOWN.search(reason.text)
 
 
 def connect(broker: Broker, dialer: Dialer, name: str) -> AmqpConnection:

@@ -101,12 +101,16 @@ def dead_letter(
     message: Message, headers: dict[str, Any], parse_cause: DeadLetterCause | None, group: str
 ) -> Message | None:
     """As `from_dead_queue`, but in the form of `reserved_headers.as_dead`, whoever sent it."""
+    deaths = headers.get(DEATHS)
+    death = deaths[0] if isinstance(deaths, tuple) and deaths else None
+    at = death.get("time") if isinstance(death, Mapping) else None
     if (found := from_dead_queue(message, headers)) is None:
         return None
     message, cause, attempts = found
     if cause is None and reserved_headers.DEAD_REASON in message.headers:
         return message
-    return reserved_headers.as_dead(message, group, cause or parse_cause or _UNEXPLAINED, attempts)
+    at, cause = at if type(at) is int else None, cause or parse_cause or _UNEXPLAINED
+    return reserved_headers.dead_since(at, message, group, cause, attempts)
 
 
 # Encoding
@@ -126,6 +130,7 @@ _CAUSE_HEADERS = (
     reserved_headers.DEAD_REASON,
     reserved_headers.DEAD_ERROR,
     reserved_headers.DEAD_ATTEMPTS,
+    reserved_headers.DEAD_TIME,
 )
 
 
@@ -218,6 +223,9 @@ class AmqpEncoder:
         except ValueError:
             if not isinstance(target, ToDead):
                 raise
+        headers.pop(reserved_headers.DEAD_TRACEBACK, None)
+        with contextlib.suppress(ValueError):
+            return self._encode(message, headers, ttl)
         # Better a dead letter without its headers than an event that can never be settled.
         cause = {name: headers[name] for name in _CAUSE_HEADERS if name in headers}
         return self._encode(message._replace(properties=NO_PROPERTIES), cause, ttl)

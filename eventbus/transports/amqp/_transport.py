@@ -19,6 +19,7 @@ from actors.model import (
 )
 from actors.ports import (
     AdminOperation,
+    AdminResult,
     ConnectionDriver,
     DriverListener,
     Outage,
@@ -44,6 +45,7 @@ from eventbus.transports.amqp._crashes import AmqpCrashLog
 from eventbus.transports.amqp._definitions import Definitions
 from eventbus.transports.amqp._election import AmqpElection
 from eventbus.transports.amqp._frames import CloseReason
+from eventbus.transports.amqp._inspection import AmqpInspector
 from eventbus.transports.amqp._publisher import AmqpPublisher
 from eventbus.transports.amqp._session import AmqpSession
 from eventbus.transports.amqp._topology import LONGEST_NAME, Layout, QueueTarget, Topology, can_drop
@@ -67,6 +69,7 @@ class AmqpTransport:
         self._broker = broker
         self._name = bus_name or "eventbus"
         self._topology = Topology(broker, bus_name)
+        self._inspector = AmqpInspector()
         self._max_size = broker.max_size
         self._frame_size = min(broker.max_frame_size or FRAME_SIZE, FRAME_SIZE)
         self._may_warn = bool(broker.failover)
@@ -87,8 +90,9 @@ class AmqpTransport:
         """Do `Elects.election`."""
         return AmqpElection(self._broker, self._topology, f"{self._name} (schedules)")
 
-    def perform(self, operation: AdminOperation) -> Sequence[Message] | int:
-        return _admin.perform(self._broker, self._topology, f"{self._name} (errand)", operation)
+    def perform(self, operation: AdminOperation) -> AdminResult:
+        name = f"{self._name} (errand)"
+        return _admin.perform(self._broker, self._topology, self._inspector, name, operation)
 
     def reply_address(self, token: str) -> str:
         return f"{self._topology.prefix}replies.{token}"

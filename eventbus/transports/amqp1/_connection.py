@@ -161,7 +161,7 @@ class Amqp1Connection:
 
     def wait_open(self, deadline: float, *, needs_rabbit: bool) -> bool:
         """Block until the broker opens, or raise a `Setback`. False if it fails `needs_rabbit`."""
-        self._exchange_until(lambda: self._amqp.state & _ANSWERED, deadline)
+        self.exchange_until(lambda: self._amqp.state & _ANSWERED, deadline)
         about = self._amqp.remote_properties or {}
         self.rabbit = about.get("product") == "RabbitMQ"
         self.artemis = "artemis" in str(about.get("product")).lower()
@@ -187,9 +187,9 @@ class Amqp1Connection:
         for session, links in self._sessions.items():
             links.clear()
             session.close()
-        self._exchange_until(sessions_ended, deadline)
+        self.exchange_until(sessions_ended, deadline)
         self._amqp.close()
-        self._exchange_until(lambda: self.ended, deadline)
+        self.exchange_until(lambda: self.ended, deadline)
 
     def release(self) -> None:
         """Free the socket and Proton's objects now, on this thread."""
@@ -200,7 +200,8 @@ class Amqp1Connection:
         self._transport.unbind()
         del self._events, self._transport, self._amqp
 
-    def _exchange_until(self, done: Callable[[], object], deadline: float) -> None:
+    def exchange_until(self, done: Callable[[], object], deadline: float) -> None:
+        """Block, and go on reading and writing, until `done`, the end or the deadline."""
         while True:
             self.write()
             self.read()

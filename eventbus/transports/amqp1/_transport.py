@@ -1,18 +1,30 @@
 """The AMQP 1.0 transport, and the driver of each of its connections."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import proton
 
 from actors.messages import ChannelHandle
-from actors.model import Message, Outgoing, QueueSpec, ToQueue, TransportFeatures
-from actors.ports import AdminOperation, ConnectionDriver, Delete, DriverListener, Poisoned, Wait
+from actors.model import Outgoing, QueueSpec, ToQueue, TransportFeatures
+from actors.ports import (
+    AdminOperation,
+    AdminResult,
+    ConnectionDriver,
+    CountDelayed,
+    Delete,
+    DriverListener,
+    Inspect,
+    Poisoned,
+    Unbind,
+    Wait,
+)
 from actors.supervision._clock import monotonic
 from eventbus._broker import Broker
 from eventbus._errors import ConfigError, raise_problems
 from eventbus.transports._amqp_common import CLOSE_TIMEOUT, AmqpDriverBase, check_sendable
+from eventbus.transports.amqp1 import _admin
 from eventbus.transports.amqp1._connection import Amqp1Connection, log_in
 from eventbus.transports.amqp1._consumer import Amqp1Consumer
 from eventbus.transports.amqp1._publisher import Amqp1Publisher
@@ -43,8 +55,13 @@ class Amqp1Transport:
     def crash_log(self) -> None:
         return None
 
-    def perform(self, operation: AdminOperation) -> Sequence[Message] | int:
+    def perform(self, operation: AdminOperation) -> AdminResult:
+        assert not isinstance(operation, CountDelayed)
+        if isinstance(operation, Inspect):
+            return _admin.inspect(self._broker, f"{self._name} (admin)", operation)
         name = operation.queue.name
+        if isinstance(operation, Unbind):
+            raise ConfigError(f"AMQP 1.0 cannot unbind {name!r}. Remove its binding on the broker.")
         if isinstance(operation, Delete):
             raise ConfigError(f"AMQP 1.0 cannot delete {name!r}. Remove it on the broker.")
         raise ConfigError(

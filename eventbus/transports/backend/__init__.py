@@ -11,6 +11,7 @@ from typing import ClassVar
 
 import msgspec
 
+from actors.ports import QueueInfo
 from eventbus._topics import matches
 
 
@@ -118,6 +119,18 @@ class Backend(ABC):
         claims = self.fetch({queue: count})
         self.settle((), claims)
         return [claim.event for claim in claims]
+
+    def inspect(self, queues: Collection[str] | None) -> Sequence[QueueInfo] | None:
+        """Describe those of these queues that exist, or with None all. None if it cannot tell.
+
+        A queue exists if it was declared or has events. Those whose `delay` has not passed are
+        `retrying`. Leave out `dead`: dead letters wait in a queue of their own.
+        """
+        return None
+
+    def unbind(self, queue: str, pattern: str) -> bool:
+        """Stop a queue collecting a pattern, if it does. Returns False if it has no way to."""
+        return False
 
     def has_waiting(self, queue: str) -> bool:
         """Whether events wait in a queue, if it can tell. `wait_idle` asks."""

@@ -67,6 +67,12 @@ def dead_letters_of(spec: QueueSpec) -> str:
     return f"dead:{spec.name}"
 
 
+def spec_of(name: str) -> QueueSpec | None:
+    """The dedicated queue whose events or dead letters are in a backend's queue, if any."""
+    kind, _, own = name.partition(":")
+    return QueueSpec("queue", own) if kind in ("queue", "dead") else None
+
+
 class _Rest(msgspec.Struct, omit_defaults=True):
     """What few messages have. As JSON, so that people and other languages can read it."""
 
@@ -154,4 +160,4 @@ def decode_letter(event: BackendEvent, spec: QueueSpec) -> Message:
     message, _ = decode(event)
     if reserved.DEAD_REASON in message.headers:
         return message
-    return reserved.as_dead(message, spec.name, OVERFLOW, 0)
+    return reserved.dead_since(None, message, spec.name, OVERFLOW, 0)

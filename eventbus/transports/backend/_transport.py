@@ -5,11 +5,9 @@ import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from actors import headers as reserved
 from actors.messages import Acks, ChannelHandle
 from actors.model import (
     Delayed,
-    Message,
     Outgoing,
     QueueSpec,
     ToDead,
@@ -21,12 +19,10 @@ from actors.model import (
 )
 from actors.ports import (
     AdminOperation,
+    AdminResult,
     ConnectionDriver,
     CrashLog,
-    Delete,
     DriverListener,
-    ListDead,
-    MoveDead,
     Poisoned,
     Wait,
 )
@@ -36,14 +32,14 @@ from actors.supervision._clock import monotonic
 from eventbus._broker import Broker
 from eventbus._errors import ConfigError, EncodeError, TooLarge, raise_problems
 from eventbus._topics import UNFIT
-from eventbus.transports.backend import Backend, BackendEvent, Claim, _codec
+from eventbus.transports.backend import Backend, BackendEvent, _codec
+from eventbus.transports.backend._admin import BackendAdmin
 from eventbus.transports.backend._connection import BackendConnection
 from eventbus.transports.backend._consumer import BackendConsumer
 
 _UNROUTABLE = Failure("unroutable", "No group or subscription listens to its topic.")
 _CLOSE_TIMEOUT = 1.0
 _ADMIN_TIMEOUT = 280.0
-_MOVED_AT_ONCE = 200
 _WAKE_WITHIN = 60.0
 """An event that is due later than this is left for polling to find."""
 
@@ -122,19 +118,9 @@ class BackendTransport:
         if not text.isprintable() and UNFIT.search(text):
             raise EncodeError("Its topic, id or content type holds a character that is not text.")
 
-    def perform(self, operation: AdminOperation) -> Sequence[Message] | int:
-        spec, letters = operation.queue, _codec.dead_letters_of(operation.queue)
+    def perform(self, operation: AdminOperation) -> AdminResult:
         with self.connected(_ADMIN_TIMEOUT) as connection:
-            if isinstance(operation, MoveDead):
-                return self._move(connection, operation)
-            with connection.calling() as backend:
-                if isinstance(operation, ListDead):
-                    found = backend.peek(letters, operation.limit)
-                    return [_codec.decode_letter(event, spec) for event in found]
-                assert isinstance(operation, Delete)
-                backend.delete(self.names.of(spec))
-                backend.delete(letters)
-                return 0
+            return BackendAdmin(connection, self.names, self.expect).perform(operation)
 
     @contextlib.contextmanager
     def connected(self, timeout: float) -> Iterator[BackendConnection]:
@@ -145,36 +131,6 @@ class BackendTransport:
             yield connection
         finally:
             connection.close(self.timeout)
-
-    def _move(self, connection: BackendConnection, operation: MoveDead) -> int:
-        """All are claimed first, so that a replay which fails again is not replayed again."""
-        spec, action, ids = operation
-        name, chosen, others = self.names.of(spec), list[Claim](), list[Claim]()
-        while True:
-            with connection.calling() as backend:
-                backend.maintain()
-                if not (claims := backend.fetch({_codec.dead_letters_of(spec): _MOVED_AT_ONCE})):
-                    break
-            for claim in claims:
-                wanted = ids is None or claim.event.id in ids
-                kept = wanted and action == "replay"  # Only these still need their bodies.
-                bare = Claim(claim.queue, claim.number, claim.event if kept else _NO_EVENT)
-                (chosen if wanted else others).append(bare)
-        with connection.calling() as backend:
-            backend.settle((), others)
-        for start in range(0, len(chosen), _MOVED_AT_ONCE):
-            part = chosen[start : start + _MOVED_AT_ONCE]
-            with connection.calling() as backend:
-                backend.maintain()
-                if action == "replay":
-                    letters = (_codec.decode_letter(claim.event, spec) for claim in part)
-                    backend.send([_codec.encode(reserved.replayed(one), name) for one in letters])
-                backend.settle(part, ())
-            self.expect()
-        return len(chosen)
-
-
-_NO_EVENT = BackendEvent("", b"")
 
 
 class BackendDriver:

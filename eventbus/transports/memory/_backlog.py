@@ -209,6 +209,13 @@ class StoredQueue(MemoryBacklog):
         else:
             self._journal.remove(self.name, seqs)
 
+    def first(self) -> Message | tuple[int, int] | None:
+        """The first event that waits; or, if that is not read yet, the range of rows it is in."""
+        if self.requeued or self._head or not self._spilled:
+            firsts = [*self.requeued[:1], *islice(self._head, 1), *islice(self.unstored, 1)]
+            return min(firsts)[1] if firsts else None
+        return self._loaded, self.last_committed
+
     def waiting_among(self, rows: Sequence[Row]) -> list[Numbered]:
         """Those of these stored rows that no consumer has."""
         here = {seq for seq, _ in (*self._head, *self.requeued)}
@@ -309,6 +316,9 @@ class ParkedRetries:
         self._uncommitted = 0
         self._reads = 0
         self._timer = math.inf
+
+    def __len__(self) -> int:
+        return len(self._heap) + self._uncommitted
 
     @property
     def due(self) -> float | None:

@@ -1,9 +1,7 @@
 """The entry point of the in-process transport, which ties its broker to the bus's ports."""
 
-from collections.abc import Sequence
-
-from actors.model import Message, Outgoing, QueueSpec, TransportFeatures
-from actors.ports import AdminOperation, ConnectionDriver, DriverListener
+from actors.model import Outgoing, QueueSpec, TransportFeatures
+from actors.ports import AdminOperation, AdminResult, ConnectionDriver, DriverListener
 from eventbus._errors import ConfigError
 from eventbus.transports.memory._admin import MemoryAdmin
 from eventbus.transports.memory._connection import MemoryDriver
@@ -31,7 +29,7 @@ class MemoryTransport:
     def crash_log(self) -> None:
         return None
 
-    def perform(self, operation: AdminOperation) -> Sequence[Message] | int:
+    def perform(self, operation: AdminOperation) -> AdminResult:
         return self._admin.perform(operation)
 
     def queue_problems(self, spec: QueueSpec) -> list[str]:

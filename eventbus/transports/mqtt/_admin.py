@@ -10,15 +10,28 @@ brokers, such as aedes, let what is published later overtake a session's backlog
 
 import itertools
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from secrets import token_hex
 from typing import NamedTuple
 
 from actors import headers as reserved_headers
 from actors.model import DeadLetterCause, Message, QueueSpec
-from actors.ports import AdminOperation, Delete, ListDead, MoveDead, Outage, Refusal
-from eventbus.transports.mqtt import _packets, _properties, _sessions, _topology
+from actors.ports import (
+    ALL_LETTERS,
+    AdminOperation,
+    AdminResult,
+    CountDelayed,
+    Delete,
+    Inspect,
+    LetterFilter,
+    ListDead,
+    MoveDead,
+    Outage,
+    Refusal,
+    Unbind,
+)
+from eventbus.transports.mqtt import _inspection, _packets, _properties, _sessions, _topology
 from eventbus.transports.mqtt._connection import MqttClient, MqttHost
 from eventbus.transports.mqtt._paho import reason_name
 
@@ -36,7 +49,13 @@ class _DeadLetterPacket(NamedTuple):
     payload: bytes
 
 
-def perform(host: MqttHost, operation: AdminOperation) -> list[Message] | int:
+def perform(host: MqttHost, operation: AdminOperation) -> AdminResult:
+    assert not isinstance(operation, CountDelayed)
+    if isinstance(operation, Inspect):
+        return _inspection.inspect(host, operation.queues)
+    if isinstance(operation, Unbind):
+        _sessions.unbind(host, *operation)
+        return 0
     if isinstance(operation, Delete):
         try:
             _sessions.delete(host, operation.queue)
@@ -44,16 +63,16 @@ def perform(host: MqttHost, operation: AdminOperation) -> list[Message] | int:
             host.state.clear_declared()
         return 0
     spec = operation.queue
-    if isinstance(operation, ListDead):
+    if isinstance(operation, ListDead) and operation.only == ALL_LETTERS:
         # With no end marker at first: behind more letters than are wanted, it would stay there.
         with _scan(host, spec, marked=False) as scan:
             if scan is None:
                 return []
             if scan.has_at_once(operation.limit):
-                return scan.oldest(operation.limit)
+                return scan.oldest(operation.limit, ALL_LETTERS)
     with _scan(host, spec, marked=True) as scan:
         if isinstance(operation, ListDead):
-            return scan.oldest(operation.limit) if scan else []
+            return scan.oldest(operation.limit, operation.only) if scan else []
         return scan.move(operation) if scan else 0
 
 
@@ -96,13 +115,17 @@ class _Scan:
         """Whether so many letters come without anything being sent."""
         return self._wait(lambda: len(self._unacked) >= count, _QUIET / 4)
 
-    def oldest(self, limit: int) -> list[Message]:
-        """Return the oldest dead letters, and leave all of them in their order."""
-        if self._peek(limit):
-            return [self._decode(letter) for letter in itertools.islice(self._unacked, limit)]
+    def oldest(self, limit: int, only: LetterFilter) -> list[Message]:
+        """Return the oldest of the chosen dead letters, and leave all in their order."""
+
+        def first(letters: Iterable[_DeadLetterPacket], count: int) -> list[Message]:
+            return list(itertools.islice(filter(only.matches, map(self._decode, letters)), count))
+
+        if self._peek(limit if only == ALL_LETTERS else None):
+            return first(self._unacked, limit)
         found: list[Message] = []
         for letters in self._steps():
-            found += map(self._decode, letters[: limit - len(found)])
+            found += first(letters, limit - len(found))
             self._advance(letters, stay=letters)
         return found
 
@@ -110,7 +133,7 @@ class _Scan:
         """Replay or discard the chosen dead letters, and return how many there were."""
 
         def chosen(letter: _DeadLetterPacket) -> bool:
-            return operation.ids is None or self._decode(letter).id in operation.ids
+            return operation.only == ALL_LETTERS or operation.only.matches(self._decode(letter))
 
         if self._peek(None) and not any(map(chosen, self._unacked)):
             return 0
@@ -133,7 +156,7 @@ class _Scan:
         except _packets.MalformedPacket as error:
             cause = DeadLetterCause("undecodable", f"The dead letter cannot be read: {error}.")
             message = Message(self._name, letter.payload)
-            return reserved_headers.as_dead(message, self._name, cause, 0)
+            return reserved_headers.dead_since(None, message, self._name, cause, 0)
 
     def _peek(self, enough: int | None) -> bool:
         """Fill `_unacked` without changing anything. Returns whether that is all, or enough."""

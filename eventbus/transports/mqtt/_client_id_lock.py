@@ -7,7 +7,7 @@ if its holder publishes it again when asked.
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Literal
 
 import msgspec
@@ -23,6 +23,7 @@ from eventbus.transports.mqtt._paho import NEVER, ConnectOptions, Filter
 
 _ANSWER_SECONDS = 1.5
 _PUBACK_SECONDS = 2.0
+_RETAINED_SECONDS = 0.25
 _CLAIM_SECONDS = 5.0
 _CONFLICT_SECONDS = 5.5  # Longer than the other process waits between tries.
 _NOT_AUTHORIZED = 0x87
@@ -96,6 +97,11 @@ class LockReader(MqttClient):
         self.denied = any(code >= _packets.FIRST_FAILURE for code in codes)
         if not self.denied:
             self.round_trip()
+
+    def await_locks(self, sessions: Iterable[_topology.MqttSession]) -> None:
+        """Give watched locks a moment to come: aedes lets a round trip overtake what it retains."""
+        topics = {session.lock for session in sessions}
+        self.until(lambda: topics <= self.locks.keys(), _RETAINED_SECONDS)
 
     def read(self) -> None:
         super().read()

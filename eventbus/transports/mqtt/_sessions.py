@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from actors.model import QueueSpec
 from actors.ports import Refusal
+from eventbus._errors import ConfigError
 from eventbus.transports.mqtt import _topology
 from eventbus.transports.mqtt._client_id_lock import (
     ClientIdInUse,
@@ -134,6 +135,38 @@ def delete(host: MqttHost, spec: QueueSpec) -> None:
             _discard(host, session)
             sessions.erase(session)
             host.state.set_session(session.id, exists=False)
+
+
+def unbind(host: MqttHost, spec: QueueSpec, pattern: str) -> None:
+    """Remove a pattern's filter from every session of a group."""
+    mine, (plain,) = ClientIdLock("visited", secrets.token_hex(8)), _topology.cover([pattern])
+    with _Sessions(host, spec._replace(bindings=())) as sessions:
+        sessions.read_locks()
+        if not sessions.reliable:
+            raise ConfigError(
+                f"{sessions.label} retains nothing for this user on '{sessions.private.root}#', so "
+                f"the sessions of {spec.name!r} cannot be found. {sessions.private.advice}"
+            )
+        sessions.await_locks([sessions.primary])
+        members = sessions.private.members(spec.name, sessions.locks)
+        if not (
+            known := [one for one in (sessions.primary, *members) if one.lock in sessions.locks]
+        ):
+            raise LookupError(spec.name)
+        for session in known:
+            old = sessions.filters(session)
+            if not (gone := [text for text in old if _topology.unshared(text) == plain]):
+                continue
+            if sessions.claim(session, mine):
+                raise ConfigError(
+                    f"On MQTT only a session's own client can change its filters, and a member of "
+                    f"{spec.name!r} is using {session.id!r}. Stop its members, and unbind again."
+                )
+            options = ConnectOptions(session.id, durable=True, window=1)
+            with sessions.connect(options, session.lock, replace(mine, filters=old)) as client:
+                client.unsubscribe(gone)
+                if isinstance(client, LockHolder):
+                    client.announce(client, tuple(text for text in old if text not in gone))
 
 
 def in_use(client_id: str) -> str:

@@ -1,10 +1,9 @@
 """The MQTT transport: what it can promise, and which driver serves which connection."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from actors.model import (
     EMPTY,
-    Message,
     Outgoing,
     QueueSpec,
     ToExchange,
@@ -13,7 +12,7 @@ from actors.model import (
     ToTopic,
     TransportFeatures,
 )
-from actors.ports import AdminOperation, ConnectionDriver, DriverListener
+from actors.ports import AdminOperation, AdminResult, ConnectionDriver, DriverListener
 from eventbus._broker import Broker, Endpoint
 from eventbus._errors import ConfigError, EncodeError, raise_problems
 from eventbus._topics import slashed
@@ -64,7 +63,7 @@ class MqttTransport:
     def crash_log(self) -> None:
         return None
 
-    def perform(self, operation: AdminOperation) -> Sequence[Message] | int:
+    def perform(self, operation: AdminOperation) -> AdminResult:
         dialer = Dialer(self._state.broker)
 
         def reach(endpoint: Endpoint) -> MqttHost:

@@ -9,12 +9,12 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
-from actors.ports import Outage, Refusal
+from actors.ports import Outage, QueueInfo, Refusal
 from actors.supervision._clock import monotonic
 from eventbus._broker import Broker
 from eventbus.transports.backend import Backend, BackendEvent, BackendQueue, Claim
 from eventbus.transports.backend._codec import TRANSIENT, DelayedEvent
-from eventbus.transports.sql import _timers
+from eventbus.transports.sql import _inspection, _timers
 from eventbus.transports.sql._dialect import COLUMNS, Dialect, as_json
 from eventbus.transports.sql._schema import VERSION
 
@@ -234,6 +234,15 @@ class SqlBackend(Backend):
             BackendEvent(topic, body, id, kind, sent and float(sent), rest)
             for topic, body, id, kind, sent, rest in rows
         ]
+
+    def inspect(self, queues: Collection[str] | None) -> Sequence[QueueInfo]:
+        return _inspection.inspect(self.run, queues, {*self._dead_members()})
+
+    def unbind(self, queue: str, pattern: str) -> bool:
+        binding = "WHERE queue = :queue AND pattern = :pattern"
+        with self.writing():
+            self.run(f"DELETE FROM {{t}}bindings {binding}", queue=queue, pattern=pattern)
+        return True
 
     def has_waiting(self, queue: str) -> bool:
         waiting = "SELECT 1 FROM {t}deliveries WHERE queue = :queue AND owner IS NULL LIMIT 1"

@@ -1,0 +1,186 @@
+"""Asking the brokers what their groups and queues hold, and removing a group's pattern."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple, cast
+
+from actors.model import Binding, QueueSpec
+from actors.ports import BrokerClient, Inspect, QueueInfo, Unbind
+from actors.promise import wait_for_all
+from eventbus._addresses import Group
+from eventbus._dead_letters import OUTBOX, DeadLetters
+from eventbus._errors import BusError, ConfigError
+from eventbus._options import SubscribeOptions
+from eventbus._runtime import Core
+from eventbus._runtime.queues import ResolvedQueue
+from eventbus._topics import parse_pattern
+
+_Answers = dict[BrokerClient, dict[str, QueueInfo] | BusError | TimeoutError]
+"""What each broker has said of its queues, by their names there; or why it has not."""
+
+
+class _Place(NamedTuple):
+    """One queue on one broker."""
+
+    broker: BrokerClient
+    queue: QueueSpec
+
+
+class QueueAdmin:
+    """Performs a bus's operations on whole queues. Each blocks until the brokers answer."""
+
+    def __init__(self, core: Core, dead_letters: DeadLetters) -> None:
+        self._runtime = core.runtime
+        self._subscriber = core.subscriber
+        self._dead_letters = dead_letters
+
+    def inspect(self, group: object) -> QueueInfo:
+        """Do `Bus.inspect`."""
+        name, found = self._dead_letters.find(group)
+        if not found:  # A transient subscription, of which only the dead letters are kept by name.
+            return QueueInfo(name, dead=len(self._subscriber.dead_letters.get(name, ())))
+        places = _places(found)
+        answers = self._ask(places, survey=False)
+        _raise_failure(answers.values())
+        if (info := self._combine(name, places, answers)) is not None:
+            return info
+        if name == OUTBOX.name:
+            return QueueInfo(name, 0, 0, 0, 0, ())
+        raise LookupError(_unknown(name))
+
+    def survey(self, *, partial: bool = False) -> list[QueueInfo]:
+        """Do `Bus.queues`. If `partial`, it raises for no broker that is away."""
+        brokers, known = self._runtime.brokers, dict[str, list[_Place]]()
+        outboxes = self._dead_letters.find(OUTBOX.name)[1]
+        for resolved in self._subscriber.registry.known.copy().values():
+            if resolved not in outboxes:
+                known.setdefault(resolved.queue.name, []).extend(_places([resolved]))
+        known[OUTBOX.name] = _places(outboxes)
+        places = [place for each in known.values() for place in each]
+        answers = self._ask(places, survey=True)
+        if not partial:
+            _raise_failure(answers[broker] for broker in brokers.main)
+        # What a store or a database holds besides goes by the name that `dead_letters` takes.
+        seen = {(one.broker, one.queue.name) for one in (*places, *map(self._retry_store, places))}
+        for main in brokers.main:
+            listed = self._retry_store(_Place(main, OUTBOX)).broker
+            for name in held if isinstance(held := answers[listed], dict) else ():
+                if (listed, name) not in seen:
+                    known.setdefault(name, []).append(_Place(main, QueueSpec("group", name)))
+        found = (self._combine(name, known[name], answers) or QueueInfo(name) for name in known)
+        shown = (i for i in found if i.waiting or i.dead or not i.name.startswith(OUTBOX.name))
+        return sorted(shown, key=lambda info: info.name)
+
+    def unbind(self, group: object, pattern: object) -> None:
+        """Do `Bus.unbind`."""
+        self._runtime.check_open()
+        if not isinstance(pattern, str | type):
+            raise ConfigError(f"unbind takes one pattern, such as 'orders.#', not {pattern!r}.")
+        name, _ = self._dead_letters.find(group)
+        (resolved,) = self._subscriber.locate(pattern, SubscribeOptions(group=name)).queues
+        (binding,) = resolved.queue.bindings
+        with self._runtime.lock:
+            known = self._subscriber.registry.known.get(resolved.identity)
+            if known is None or binding not in known.queue.bindings:
+                known = None
+            elif self._subscriber.registry.in_use(resolved.identity):
+                raise ConfigError(
+                    f"A subscription of this bus to {name!r} has the pattern {binding.key!r}, and "
+                    "would bind it again at a reconnect. Subscribe without it first."
+                )
+        if known is not None:
+            self._forget(known, binding)
+        for broker in resolved.brokers:
+            try:
+                self._dead_letters.perform(broker, Unbind(resolved.queue, binding.key))
+            except LookupError:
+                raise LookupError(_unknown(name)) from None
+
+    def _forget(self, known: ResolvedQueue, binding: Binding) -> None:
+        """Take a binding out of what this bus remembers and declares, or it would come back."""
+        subscriber, locate = self._subscriber, self._runtime.brokers.locate
+        declared = cast(Group | None, subscriber.declared.get(known.identity))
+        wait_for_all(subscriber.undeclare(known), 5)
+        rest = tuple(one for one in known.queue.bindings if one != binding)
+        with self._runtime.lock:
+            subscriber.registry.note(known._replace(queue=known.queue._replace(bindings=rest)))
+        if declared is not None:
+            texts = [declared.pattern] if isinstance(declared.pattern, str) else declared.pattern
+            gone = known.brokers, binding.key
+            kept = [t for t in texts if (locate(t)[0], parse_pattern(locate(t)[1])) != gone]
+            if kept:
+                subscriber.declare([replace(declared, pattern=kept)])()
+
+    def _retry_store(self, place: _Place) -> _Place:
+        return _Place(*self._runtime.brokers.retry_queue(*place))
+
+    def _ask(self, places: Sequence[_Place], *, survey: bool) -> _Answers:
+        """Ask each broker once, about all that it has of these queues."""
+        brokers = self._runtime.brokers
+        delays: dict[tuple[str, str], set[float]] = {}
+        for spec in self._runtime.plan.subscriptions.values():
+            for one in spec.consumers:
+                if one.queue.dedicated and one.queue.consume and not one.queue.dead:
+                    delays.setdefault((one.broker, one.queue.name), set()).update(one.queue.delays)
+        listed = (self._retry_store(_Place(main, OUTBOX)).broker for main in brokers.main)
+        asked: dict[BrokerClient, dict[str, QueueSpec]]
+        asked = {broker: {} for broker in (*brokers.main, *listed) if survey}
+        for broker, queue in (*places, *map(self._retry_store, places)):
+            own = delays.get((broker.name, queue.name))
+            queue = queue._replace(consume=own is not None, delays=tuple(own or ()))
+            asked.setdefault(broker, {})[queue.name] = queue
+        answers: _Answers = {}
+        for broker, queues in asked.items():
+            operation = Inspect(tuple(queues.values()), survey)
+            try:
+                found = self._dead_letters.perform(broker, operation)
+                answers[broker] = {info.name: info for info in found}
+            except (BusError, TimeoutError) as error:
+                answers[broker] = error
+        return answers
+
+    def _combine(self, name: str, places: Iterable[_Place], answers: _Answers) -> QueueInfo | None:
+        """Add up what the brokers have said of one name. None if none of them has it."""
+        parts, stores = [], {}
+        for place in places:
+            store = self._retry_store(place)
+            if (info := _answer(place, answers)) is not None:
+                parts.append(info)
+            if (kept := _answer(store, answers)) is not None:
+                stores[store.broker, store.queue.name] = kept
+        if not parts and not stores:
+            return None
+        patterns = [info.patterns for info in parts if info.patterns is not None]
+        return QueueInfo(
+            name,
+            waiting=_total(info.waiting for info in parts),
+            retrying=_total(info.retrying for info in stores.values()),
+            dead=_total(info.dead for info in stores.values()),
+            consumers=_total(info.consumers for info in parts),
+            patterns=tuple(sorted(set[str]().union(*patterns))) if patterns else None,
+            oldest=max((info.oldest for info in parts if info.oldest is not None), default=None),
+        )
+
+
+def _places(queues: Iterable[ResolvedQueue]) -> list[_Place]:
+    return [_Place(broker, one.queue) for one in queues for broker in one.brokers]
+
+
+def _answer(place: _Place, answers: _Answers) -> QueueInfo | None:
+    found = answers[place.broker]
+    return found.get(place.queue.name) if isinstance(found, dict) else None
+
+
+def _raise_failure(answers: Iterable[object]) -> None:
+    for answer in answers:
+        if isinstance(answer, Exception):
+            raise answer
+
+
+def _total(counts: Iterable[int | None]) -> int | None:
+    told = [count for count in counts if count is not None]
+    return sum(told) if told else None
+
+
+def _unknown(name: str) -> str:
+    return f"There is no group or queue named {name!r}. Check the name, and the broker's URL."

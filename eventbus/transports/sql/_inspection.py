@@ -1,0 +1,51 @@
+"""The queries that tell what the queues hold. None of them writes, or locks a row."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection
+from typing import Any
+
+import msgspec
+
+from actors.ports import QueueInfo
+from eventbus.transports.sql._dialect import as_json
+
+
+def inspect(
+    run: Callable[..., list[Any]], queues: Collection[str] | None, dead_members: Collection[str]
+) -> list[QueueInfo]:
+    """Do `Backend.inspect`. A consumer is a member that asks for a queue's events, or has some."""
+
+    def select(query: str, column: str = "queue") -> list[Any]:
+        chosen = "true" if queues is None else f"{column} IN ({{each :names}})"
+        return run(query.replace("{chosen}", chosen), names=as_json([*(queues or ())]))
+
+    patterns: dict[str, list[str]] = defaultdict(list)
+    bound = "SELECT name, pattern FROM {t}queues LEFT JOIN {t}bindings ON queue = name"
+    for name, pattern in select(bound + " WHERE {chosen}", "name"):
+        patterns[name] += [] if pattern is None else [pattern]
+    consumers: dict[str, set[str]] = defaultdict(set)
+    for member, wants in run("SELECT id, wants FROM {t}members"):
+        for name in msgspec.json.decode(wants):
+            consumers[name].add(member)
+    waiting, ages = Counter[str](), dict[str, float]()
+    for name, owner, count, age in select(
+        """SELECT queue, owner, count(*), {now} - min(created) FROM {t}deliveries
+        WHERE {chosen} AND (expires IS NULL OR expires > {now}) GROUP BY queue, owner"""
+    ):
+        if owner is None:
+            waiting[name], ages[name] = count, max(age, 0.0)
+        else:
+            consumers[name].add(owner)
+    parked = "SELECT queue, count(*) FROM {t}timers WHERE scope IS NULL AND queue IS NOT NULL"
+    retrying = Counter(dict(select(parked + " AND {chosen} GROUP BY queue")))
+    return [
+        QueueInfo(
+            name,
+            waiting[name],
+            retrying[name],
+            consumers=len(consumers[name].difference(dead_members)),
+            patterns=tuple(patterns[name]),
+            oldest=ages.get(name),
+        )
+        for name in {*patterns, *waiting, *retrying}
+    ]
