@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
+import os
 import signal
 import sys
 import threading
@@ -17,13 +18,16 @@ from eventbus._bus import Bus
 from eventbus._errors import BusError, ConfigError
 from eventbus.bridges._file import Settings, build, load, parse_listen, reload
 from eventbus.cli import _common as cli
-from eventbus.cli._http import Metrics, serving
 from eventbus.cli._load import load_bus
 from eventbus.cli._reload import follow_watcher, watch
 from eventbus.telemetry import Telemetry
+from eventbus.web import _require
 
 if TYPE_CHECKING:
     from asyncio import Runner
+
+    from eventbus.web._prometheus import Metrics
+    from eventbus.web._server import WebServer
 
 log = logging.getLogger("eventbus")
 
@@ -31,7 +35,8 @@ listen_option = click.option(
     "--listen",
     metavar="[HOST:]PORT",
     callback=lambda _, __, text: None if text is None else parse_listen(text),
-    help="Serve /metrics, /status, /ready and /live. With no HOST, on loopback.",
+    help="Serve the console, /metrics, /status, /ready, /live and /queues; with $EVENTBUS_TOKEN, "
+    "also /dead. With no HOST, on loopback.",
 )
 stop_timeout_option = cli.seconds_option("--stop-timeout", default=25, help="How long to drain.")
 
@@ -63,7 +68,7 @@ def run(target: str, listen: tuple[str, int] | None, stop_timeout: float, reload
     with _runner() as runner:
         bus = load_bus(target, runner)
         cli.log_to_stderr(logging.INFO)
-        with serving(listen, bus.status, _global_metrics()) if listen else contextlib.nullcontext():
+        with _serve(bus, listen, _global_metrics()) if listen else contextlib.nullcontext():
             if isinstance(bus, Bus):
                 bus.run(stop_timeout)
             else:
@@ -96,12 +101,27 @@ def _runner() -> contextlib.closing[Runner]:
     return contextlib.closing(asyncio.Runner())
 
 
+def _serve(bus: object, listen: tuple[str, int], metrics: Metrics) -> WebServer:
+    _require("starlette", "uvicorn")
+    from eventbus.web._app import WebRoutes
+    from eventbus.web._server import WebServer
+
+    token = os.environ.get("EVENTBUS_TOKEN", "").strip()
+    return WebServer(WebRoutes(bus, token, metrics), listen)
+
+
+def _new_metrics() -> Metrics:
+    from eventbus.web._prometheus import Metrics
+
+    return Metrics()
+
+
 def _global_metrics() -> Metrics:
     """Measure through the global provider, since the program has already made its bus."""
     from opentelemetry.metrics import get_meter_provider, set_meter_provider
     from opentelemetry.sdk.metrics import MeterProvider
 
-    metrics = Metrics()
+    metrics = _new_metrics()
     if isinstance(get_meter_provider(), MeterProvider):
         log.warning("/metrics is empty: the program sends its metrics to a provider of its own.")
     else:
@@ -127,12 +147,12 @@ def bridge(file: str, listen: tuple[str, int] | None, stop_timeout: float) -> No
     for warning in settings.store_warnings():
         log.warning("%s", warning)
     address = listen or settings.listen
-    metrics = Metrics() if address else None
+    metrics = _new_metrics() if address else None
     telemetry = Telemetry(meter_provider=metrics.provider) if metrics else None
     bus = build(Bus, settings, telemetry)
     with contextlib.ExitStack() as stack:
         if address and metrics:
-            stack.enter_context(serving(address, bus.status, metrics))
+            stack.enter_context(_serve(bus, address, metrics))
         args = (bus, file, settings, hangups)
         threading.Thread(target=_reload, args=args, name="eventbus-reload", daemon=True).start()
         stack.callback(hangups.put, False)

@@ -30,9 +30,10 @@ def event_as_dict(event: Event[Any]) -> dict[str, Any]:
 
 
 def letter_as_dict(letter: DeadLetter) -> dict[str, Any]:
-    """A dead letter as plain values: those of its event, and then why it was given up."""
-    cause = {name: getattr(letter, name) for name in ("group", "reason", "error", "attempts")}
-    return event_as_dict(letter.event) | cause
+    """A dead letter as plain values. `time` is its event's, and `dead_at` is the letter's own."""
+    names = "group", "reason", "error", "attempts", "traceback"
+    cause = {name: getattr(letter, name) for name in names}
+    return event_as_dict(letter.event) | cause | {"dead_at": letter.time}
 
 
 def status_as_dict(status: Status) -> dict[str, Any]:

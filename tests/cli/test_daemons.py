@@ -51,7 +51,8 @@ def samples(daemon):
 
 
 @pytest.mark.parametrize("kind", ["Bus", "AsyncBus"])
-def test_run_serves_its_routes_and_drains_on_sigterm(spawn, bus, tmp_path, kind):
+def test_run_serves_its_routes_and_drains_on_sigterm(spawn, bus, tmp_path, kind, monkeypatch):
+    monkeypatch.setenv("EVENTBUS_TOKEN", "sesame\n" if kind == "Bus" else "")
     (tmp_path / "shop.py").write_text(PROGRAM.format(kind=kind))
     daemon = spawn("run", "shop:bus", "--listen", "0")
     daemon.wait_ready()
@@ -62,6 +63,8 @@ def test_run_serves_its_routes_and_drains_on_sigterm(spawn, bus, tmp_path, kind)
         message=lambda: daemon.get("/metrics"),
     )
     assert daemon.get("/other")[0] == 404
+    assert "<title>eventbus</title>" in daemon.get("/")[1]
+    assert daemon.get("/dead/workers")[0] == (401 if kind == "Bus" else 403)
     bus.publish("work", "slow")
     daemon.says("working on slow")
     daemon.process.send_signal(signal.SIGTERM)
@@ -69,7 +72,7 @@ def test_run_serves_its_routes_and_drains_on_sigterm(spawn, bus, tmp_path, kind)
     assert daemon.get("/live")[0] == 200
     (tmp_path / "go").touch()
     assert daemon.process.wait(30) == 0
-    assert "finished slow" in daemon.out
+    assert "finished slow" in daemon.out and "sesame" not in daemon.err
 
 
 def test_status_draws_the_tree_and_its_rates(spawn, cli, bus, mosquitto, tmp_path):

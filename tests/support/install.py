@@ -92,6 +92,11 @@ def jq() -> Path:
     return _from_debian("jq", lambda: _file(shutil.which("jq")))
 
 
+def chromium() -> Path:
+    """The console's tests and its screenshot use it."""
+    return _from_debian("chromium", lambda: _file(shutil.which("chromium")))
+
+
 def _file(path: str | Path | None) -> Path | None:
     return Path(path) if path and Path(path).is_file() else None
 
@@ -144,6 +149,7 @@ def main() -> None:
         postgres,
         pgbouncer,
         jq,
+        chromium,
     ):
         try:
             find()

@@ -1,0 +1,219 @@
+"""What the page shows, read once for all the pages that are open."""
+
+import threading
+import time
+from collections import deque
+from concurrent.futures import Future
+from typing import Any, TypeAlias
+
+from actors.supervision._clock import monotonic
+from eventbus._bus import Bus
+from eventbus._runtime.waiting import components_of
+from eventbus._status import Node, Status
+
+INTERVAL = 2.0
+"""The seconds between two points of a chart."""
+_POINTS = 300
+_MOST_REST = 20.0
+_Plain: TypeAlias = dict[str, Any]
+_Point: TypeAlias = tuple[float, dict[str, float]]
+
+
+class QueueReader:
+    """Reads the queues from the brokers, one reading at a time however many ask. Thread-safe."""
+
+    def __init__(self, bus: Bus) -> None:
+        self._bus = bus
+        self._lock = threading.Lock()
+        self._running: Future[list[_Plain]] | None = None
+        self._due = 0.0
+        self._queues: list[_Plain] | None = None
+        self._error: str | None = None
+        self._began = self._read_at = 0.0
+        self.depths: deque[_Point] = deque(maxlen=_POINTS)
+
+    def read(self) -> Future[list[_Plain]]:
+        """The reading that is under way, or else a new one."""
+        with self._lock:
+            if self._running is None:
+                reading: Future[list[_Plain]] = Future()
+                reading.set_running_or_notify_cancel()  # So that no one client can cancel it.
+                threading.Thread(
+                    target=self._read, args=(reading,), name="eventbus-queues", daemon=True
+                ).start()
+                self._running, self._began, self._due = reading, monotonic(), float("inf")
+            return self._running
+
+    def latest(self) -> _Plain:
+        """The last reading, with no wait. It begins the next, if that is due."""
+        if monotonic() >= self._due:
+            self.read()
+        with self._lock:
+            now = monotonic()
+            return {
+                "rows": self._queues,
+                "error": self._error,
+                "age": None if self._queues is None else now - self._read_at,
+                "waited": 0 if self._running is None else now - self._began,
+            }
+
+    def expire(self) -> None:
+        """The queues have changed, so the next reading is due now."""
+        with self._lock:
+            self._due = 0.0
+
+    def _read(self, reading: Future[list[_Plain]]) -> None:
+        try:
+            queues = [queue.as_dict() for queue in self._bus.queues()]
+        except Exception as error:
+            self._finish(None, str(error))
+            reading.set_exception(error)
+        else:
+            self._finish(queues, None)
+            reading.set_result(queues)
+
+    def _finish(self, queues: list[_Plain] | None, error: str | None) -> None:
+        with self._lock:
+            now = monotonic()
+            # A broker that needs long to answer is asked less often.
+            rest = INTERVAL if queues is None else min(50 * (now - self._began), _MOST_REST)
+            self._due = min(self._due, now + max(rest, INTERVAL - 0.5))
+            self._running, self._error = None, error
+            if queues is not None:
+                self._queues, self._read_at = queues, now
+                if not self.depths or now - self.depths[-1][0] >= INTERVAL / 2:
+                    self.depths.append((now, _totals(queues)))
+
+
+def _totals(queues: list[_Plain]) -> dict[str, float]:
+    known = {
+        name: [queue[name] for queue in queues if queue[name] is not None]
+        for name in ("waiting", "retrying")
+    }
+    return {name: sum(counts) for name, counts in known.items() if counts}
+
+
+class RateHistory:
+    """The bus's rates, and its events in flight, over the last minutes. Thread-safe."""
+
+    def __init__(self, bus: Bus) -> None:
+        self._runtime = bus._runtime
+        self._lock = threading.Lock()
+        self._last: tuple[float, dict[tuple[str, str], int]] | None = None
+        self.points: deque[_Point] = deque(maxlen=_POINTS)
+
+    def sample(self) -> None:
+        """Add a point, unless the last one is recent."""
+        with self._lock:
+            now = monotonic()
+            then, before = self._last or (None, {})
+            if then is not None and now - then < 0.9 * INTERVAL:
+                return
+            self._last = now, (counts := self._counts())
+            if then is None or now - then > 3 * _MOST_REST:
+                return
+            rates = dict.fromkeys(("acked", "failed", "dead", "in_flight"), 0.0)
+            for (part, name), count in counts.items():
+                gain = max(count - before.get((part, name), 0), 0) / (now - then)
+                rates[name] = rates.get(name, 0) + (count if name == "in_flight" else gain)
+            self.points.append((now, rates))
+
+    def _counts(self) -> dict[tuple[str, str], int]:
+        """This is much cheaper than `status()`, and runs while nobody watches."""
+        runtime, counts = self._runtime, {}
+        for key, spec in runtime.plan.subscriptions.items():
+            control = runtime.resources.controls.get(key)
+            if control is not None and spec.kind in ("handler", "forwarder"):
+                for name in ("acked", "failed", "dead", "in_flight"):
+                    counts[key, name] = control.counters[name]
+        for key, component in components_of(runtime).items():
+            if component.role == "Outbox":
+                counts[key, "published"] = component.counters["published"]
+        return counts
+
+
+class Overview:
+    """All that the page shows without the token. Thread-safe."""
+
+    def __init__(self, bus: Bus) -> None:
+        self._bus = bus
+        self._lock = threading.Lock()
+        self._status: _Plain = {}
+        self._due = self._read_at = 0.0
+        self.queues = QueueReader(bus)
+        self.rates = RateHistory(bus)
+
+    def read(self) -> _Plain:
+        """Plain values, ready for JSON. It never waits for a broker."""
+        self.rates.sample()
+        with self._lock:
+            if monotonic() >= self._due:
+                began = time.thread_time()
+                self._status = self._read_status()
+                # With a thousand subscriptions, this holds the status to 1% of a core.
+                rest = min(100 * (time.thread_time() - began), _MOST_REST)
+                self._read_at = monotonic()
+                self._due = self._read_at + max(rest, INTERVAL / 2)
+        in_memory = self._bus._subscriber.dead_letters.copy()
+        return self._status | {
+            "age": monotonic() - self._read_at,
+            "queues": self.queues.latest(),
+            "dead_in_memory": [[name, len(kept)] for name, kept in in_memory.items() if kept],
+            "rates": _by_age(self.rates.points),
+            "depths": _by_age(self.queues.depths),
+        }
+
+    def _read_status(self) -> _Plain:
+        status = self._bus.status()
+        plain, states = status.as_dict(), self._states(status)
+        actors = status._tree[: len(status._tree) - len(status.schedules)]
+        return {
+            **{name: plain[name] for name in ("ready", "live", "message", "pending", "schedules")},
+            "name": self._bus.name,
+            "tree": [_actor(node, states) for node in actors],
+            "partitions": {
+                name: one["partitions"]
+                for name, one in plain["subscriptions"].items()
+                if "partitions" in one
+            },
+        }
+
+    def _states(self, status: Status) -> dict[str, str]:
+        """The state that goes with each message. The tree's nodes have only the messages."""
+        runtime = self._bus._runtime
+        sections = status.connections, status.subscriptions, status.connectors, status.forwarders
+        states = {
+            part.message: "ready" if part.ready else "down"
+            for section in sections
+            for part in section.values()
+        }
+        for component in components_of(runtime).values():
+            states[component.message] = component.state.name.lower()
+        for control in runtime.resources.controls.copy().values():
+            if message := control.breaker_open:
+                states[message] = "breaker"
+        return states | {"paused": "paused"}
+
+
+def _actor(node: Node, states: dict[str, str]) -> _Plain:
+    """A node's text is its label and its message, and either may hold the colon between them."""
+    parts = node.text.split(": ")
+    at = next((at for at in range(1, len(parts)) if ": ".join(parts[at:]) in states), 1)
+    message = ": ".join(parts[at:])
+    return {
+        "label": ": ".join(parts[:at]),
+        "message": message,
+        "state": states.get(message),
+        "counters": {name: count for name, count in node.counters.items() if count},
+        "children": [_actor(child, states) for child in node.children],
+    }
+
+
+def _by_age(points: deque[_Point]) -> list[_Plain]:
+    """Ages in place of times, so that the browser's clock does not matter."""
+    now = monotonic()
+    return [
+        {"age": round(now - at, 1), **{name: round(value, 2) for name, value in values.items()}}
+        for at, values in points.copy()
+        if now - at <= _POINTS * INTERVAL
+    ]
