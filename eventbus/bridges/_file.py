@@ -163,11 +163,18 @@ def reload(bus: ConfigurableBus, old: Settings, new: Settings) -> None:
     subscriber, brokers = bus._core.subscriber, bus._core.runtime.brokers
     problems = [f"{what} has changed, which needs a restart." for what in changed]
     for name, one in raised.items():
-        if not _rules.resolve_address(one, brokers, QueueRegistry()).brokers[0].in_process:
+        broker = _rules.resolve_address(one, brokers, QueueRegistry()).brokers[0]
+        if broker.transport.features.database is not None:
+            problems.append(
+                f"The limit of {name!r} has changed, which needs a restart. A database keeps a "
+                "limit that is left out, so to lift one, give a very high one."
+            )
+        elif not broker.in_process:
             problems.append(
                 f"The limit of {name!r} cannot be raised, also by a restart: RabbitMQ fixes it "
-                "when the queue is made. Give the queue a new name, or drain and delete it first. "
-                "A limit that is set only by a policy can be changed at any time."
+                "when the queue is made. Give the queue a new name and drain the old one, as "
+                "'Changing a group' in the manual shows: deleting it would lose every event that "
+                "waits in it. A limit that is set only by a policy can be changed at any time."
             )
     raise_problems(problems)
     added = [one for name, one in after.items() if name not in before]

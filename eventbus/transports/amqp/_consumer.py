@@ -23,6 +23,16 @@ _OVERFLOW_WINDOW = 1000
 _RETRY_POLL = 0.05
 _REMOVAL_WAIT = 0.5
 """How long a close waits until a transient queue is deleted. It goes with the connection anyway."""
+_OTHER_QUEUE = (
+    ". RabbitMQ fixes a queue's type, limits and arguments when it makes the queue, so if it "
+    "exists, ask for what it has. To change them and keep the backlog, use a new name and drain "
+    "the old queue, as 'Changing a group' in the manual shows. Deleting the queue would lose every "
+    "event that waits in it."
+)
+_OTHER_EXCHANGE = (
+    ". If it exists, ask for what it has, or use another name. Deleting the exchange would lose "
+    "all its bindings, those of other programs too."
+)
 
 
 class AmqpConsumer(Listener):
@@ -221,7 +231,7 @@ class AmqpConsumer(Listener):
         elif reason.is_not_found():
             advice = ". The bus may not create it: have its owner do so, as bus.topology() shows."
         elif reason.is_mismatch():
-            advice = ". If it exists, ask for what it has, or delete it to have it declared anew."
+            advice = _OTHER_EXCHANGE if provided else _OTHER_QUEUE
         return Refusal(f"The broker refused it: {reason.text}{advice}")
 
     def _no_channel(self) -> Setback:

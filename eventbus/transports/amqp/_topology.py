@@ -65,8 +65,10 @@ class Layout(NamedTuple):
     exclusive: bool = False
     optional: frozenset[str] = frozenset()
     """The queues that may be missing or forbidden."""
-    alternatives: Mapping[str, Sequence[Mapping[str, Any]]] | None = EMPTY
-    """The other arguments with which each queue may exist already. None allows any."""
+    alternatives: Mapping[str, Sequence[Mapping[str, Any]]] = EMPTY
+    """The other arguments with which each queue may exist already."""
+    taken_as_found: frozenset[str] = frozenset()
+    """The queues that may exist already with any arguments."""
     rebinds_to: ToExchange | None = None
     """The exchange of a queue whose bindings change, and may be none."""
 
@@ -151,14 +153,19 @@ class Topology:
 
         A transient one gets new names each time, since a dead connection may hold the old ones.
         """
-        return self._with_alternatives(spec, self._of_queue)
+        layout = self._with_alternatives(spec, self._of_queue)
+        if spec.consume or spec.dead or not _asks_nothing(spec):
+            return layout
+        # Its limits are its consumers' to set. Its dead-letter queue still shows a wrong type.
+        return layout._replace(taken_as_found=frozenset([layout.queue]))
 
     def of_target(self, target: QueueTarget) -> Layout:
         """Lay out only the queues that a publish to this target can end up in."""
         spec = target.queue
-        if spec.limit is spec.max_bytes is None and not (spec.arguments or spec.bindings):
+        if _asks_nothing(spec) and not spec.bindings:
             # A publisher that asks nothing of a queue takes it as its consumers made it.
-            return self._of_target(target)._replace(alternatives=None)
+            layout = self._of_target(target)
+            return layout._replace(taken_as_found=frozenset(layout.queues))
         return self._with_alternatives(spec, lambda q: self._of_target(target._replace(queue=q)))
 
     def _with_alternatives(self, spec: QueueSpec, lay_out: Callable[[QueueSpec], Layout]) -> Layout:
@@ -320,7 +327,7 @@ def _compare_queue(
     """AMQP cannot describe a queue, but a declaration succeeds only if it matches."""
     if (yield _frames.find_queue(name)):  # It is missing, and no alternative may create it.
         return None if name in layout.optional else reason
-    if layout.alternatives is None:
+    if name in layout.taken_as_found and name not in layout.alternatives:
         return None
     also = ""
     for arguments in (*layout.alternatives.get(name, ()), STREAM):
@@ -330,7 +337,7 @@ def _compare_queue(
             return reason if arguments is STREAM else None
         if arguments.get(_TYPE) == "quorum":
             also = f". As a quorum queue: {refusal.text}" if refusal.text != reason.text else ""
-    return reason._replace(text=reason.text + also)
+    return None if name in layout.taken_as_found else reason._replace(text=reason.text + also)
 
 
 def _compare_exchange(exchange: ToExchange, reason: CloseReason) -> Comparison:
@@ -342,6 +349,10 @@ def _compare_exchange(exchange: ToExchange, reason: CloseReason) -> Comparison:
             return None if kind == exchange.type else reason
     log.info("The exchange %r differs, and is used as it is: %s", exchange.name, reason.text)
     return None
+
+
+def _asks_nothing(spec: QueueSpec) -> bool:
+    return spec.limit is spec.max_bytes is None and not spec.arguments
 
 
 def _limits(spec: QueueSpec) -> dict[str, Any]:
