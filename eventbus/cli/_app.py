@@ -8,10 +8,14 @@ import click
 from eventbus._errors import BusError, ConfigError
 from eventbus.cli._asyncapi import asyncapi
 from eventbus.cli._common import broker_option, complain, json_option, named_brokers, note
-from eventbus.cli._inspect import dead, status, tail
+from eventbus.cli._dead import dead
+from eventbus.cli._inspect import status, tail
 from eventbus.cli._migrate import migrate
 from eventbus.cli._publish import publish
+from eventbus.cli._queues import queues, unbind
 from eventbus.cli._run import bridge, check, run, topology
+
+_ON_A_BROKER = (publish, tail, queues, dead, unbind, migrate)
 
 
 class _App(click.Group):
@@ -36,7 +40,7 @@ def _version() -> str:
 
 @click.group(
     cls=_App,
-    commands=[publish, tail, dead, run, topology, asyncapi, status, bridge, check, migrate],
+    commands=[*_ON_A_BROKER, run, topology, asyncapi, status, bridge, check],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @broker_option
@@ -54,5 +58,5 @@ def app() -> None:
     wrong.
     """
     context = click.get_current_context()
-    if named_brokers() and context.invoked_subcommand not in ("publish", "tail", "dead", "migrate"):
+    if named_brokers() and context.invoked_subcommand not in [c.name for c in _ON_A_BROKER]:
         note(f"--broker means nothing to {context.invoked_subcommand}, and is not used.")

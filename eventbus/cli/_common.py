@@ -92,7 +92,10 @@ def complain(error: object) -> None:
 
 def as_json(value: object) -> str:
     """One line of JSON, in which even the control characters that JSON allows are escaped."""
-    text = msgspec.json.encode(value).decode()
+    try:
+        text = msgspec.json.encode(value).decode()
+    except UnicodeError:  # UTF-8 has no lone surrogates, but JSON can escape them.
+        text = json.dumps(msgspec.to_builtins(value, str_keys=True), separators=(",", ":"))
     takes_unicode = (sys.stdout.encoding or "").lower().startswith("utf")
     if text.isprintable() and (text.isascii() or takes_unicode):
         return text

@@ -40,7 +40,9 @@ class FileLock:
                     holder = f"another bus in this {holder}"
                 raise StoreError(
                     f"The store {self._store} is held by {holder or 'another process'}. "
-                    "Stop that one first, or give each bus a store of its own."
+                    "Stop that one first, or give each bus a store of its own. To see its queues "
+                    "and dead letters while it runs, use the routes of its --listen or "
+                    "eventbus.web: eventbus dead list GROUP --url HOST:PORT"
                 ) from None
             if not os.fstat(fd).st_nlink:
                 # The last holder removed this file between our opening and our locking it.

@@ -76,7 +76,7 @@ def test_an_eventbus_command_works(line, terminal):
         if "--queue" in line:
             bus.declare(Queue("jobs"))
         bus.wait_ready(30)
-        if command == "dead":
+        if command in ("dead", "unbind"):
             line = line.replace("ID...", _leave_a_dead_letter(bus))
         if command not in ("tail", "run", "bridge") and "--watch" not in line:
             terminal.run(line)
