@@ -23,13 +23,16 @@ HIDE_FOLDERS = """(folders) => {
 
 def run_shop(bus, seconds):
     """Publish orders for this long. For the last part, no card can be charged."""
-    outage = time.monotonic() + 0.6 * seconds
+    end = time.monotonic() + seconds
+    outage = end - 0.4 * seconds
 
     def charge(event):
         if time.monotonic() > outage:
             raise ConnectionError("payments.example.com does not answer")
 
     def ship(event):
+        if time.monotonic() > end - 10:  # The counts of dead letters get time to agree.
+            return None
         if event.data["order"] % 331 == 0:
             event.reject("The parcel is over 30 kg.")
         return CUSTOMERS[event.data["customer"]]
@@ -40,7 +43,7 @@ def run_shop(bus, seconds):
     bus.subscribe("orders.#", lambda event: None, group="audit")
     bus.schedule("reports.due", name="daily-report", cron="0 6 * * *")
     bus.schedule("shop.alive", name="heartbeat", every=10)
-    order, end = 7000, time.monotonic() + seconds
+    order = 7000
     while (now := time.monotonic()) < end:
         order += 1
         bus.publish("orders.created", {"order": order, "customer": f"c-{100 + order % 100}"})
