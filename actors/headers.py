@@ -5,6 +5,7 @@ These names are stored on brokers and in store files, so they never change.
 """
 
 import contextlib
+import hashlib
 import math
 import time
 from typing import Any, get_args
@@ -30,18 +31,34 @@ USER_ID = "eventbus-user-id"
 """Only in a store. On a broker, nobody would vouch for it."""
 NATIVE = "eventbus-native"
 DUE = "eventbus-due"
+KEY = "eventbus-key"
+HASH_BITS = tuple(f"eventbus-hash-{bit}" for bit in range(8))
+"""On RabbitMQ, each has one bit of `key_hash`, as "0" or "1", by which an exchange can route."""
 PATH = "eventbus-path"
 """Lists the forwarders that an event has passed, with commas."""
-CONSUMED = frozenset((TOPIC, ATTEMPT, PRIORITY, TYPE, APP_ID, USER_ID, NATIVE, DUE))
+CONSUMED = frozenset(
+    (TOPIC, ATTEMPT, PRIORITY, TYPE, APP_ID, USER_ID, NATIVE, DUE, KEY, *HASH_BITS)
+)
 """Those that a received message loses, so that an application cannot use their names."""
 MOST_PRIORITY = 255
 REASONS: tuple[Reason, ...] = get_args(Reason)
+MOST_PARTITIONS = 1 << len(HASH_BITS)
 _CAUSE = (DEAD_GROUP, DEAD_REASON, DEAD_ERROR, DEAD_ATTEMPTS)
 _DETAILS = (DEAD_TIME, DEAD_TRACEBACK)
 """The part of the cause that older releases do not know, and so leave on an event at its replay."""
 _MAX_ERROR = 1000
 _TRACEBACK_START, _TRACEBACK_END = 2000, 6000
 _UNQUOTED = "".join(map(chr, range(32, 127))).replace("%", "")
+
+
+def key_hash(key: str) -> int:
+    """The first byte of a key's SHA-256. Its partition is this, modulo the group's count."""
+    return hashlib.sha256(key.encode()).digest()[0]
+
+
+def hash_headers(number: int, bits: int = len(HASH_BITS)) -> dict[str, str]:
+    """The headers for the lowest bits of a hash, or of a partition's number."""
+    return {name: "01"[number >> bit & 1] for bit, name in enumerate(HASH_BITS[:bits])}
 
 
 def wire_headers(message: Message, routed_as: str) -> dict[str, Any]:
@@ -53,6 +70,8 @@ def wire_headers(message: Message, routed_as: str) -> dict[str, Any]:
         headers[ATTEMPT] = message.attempt
     if message.properties.due is not None:
         headers[DUE] = repr(message.properties.due)
+    if message.properties.key is not None:
+        headers[KEY] = message.properties.key
     return headers
 
 
@@ -65,6 +84,7 @@ def property_headers(properties: Properties) -> dict[str, Any]:
         APP_ID: properties.app_id,
         NATIVE: properties.native,
         DUE: None if properties.due is None else repr(properties.due),
+        KEY: properties.key,
     }
     return {name: value for name, value in found.items() if value is not None}
 
@@ -73,6 +93,10 @@ def take_properties(properties: Properties, headers: dict[str, Any]) -> Properti
     """Undo `property_headers`: remove those headers, and add what they say to `properties`."""
     found: dict[str, Any] = {}
     headers.pop(USER_ID, None)
+    for name in HASH_BITS if HASH_BITS[0] in headers else ():
+        headers.pop(name, None)
+    if type(headers.get(KEY)) is int:  # Another client may send one as a number.
+        headers[KEY] = str(headers[KEY])
     if PRIORITY in headers:
         found["priority"] = min(count(headers.pop(PRIORITY)), MOST_PRIORITY)
     if (due := moment(headers.pop(DUE, None))) is not None:
@@ -81,6 +105,7 @@ def take_properties(properties: Properties, headers: dict[str, Any]) -> Properti
         (TYPE, "type", str),
         (APP_ID, "app_id", str),
         (NATIVE, "native", bytes),
+        (KEY, "key", str),
     ):
         if isinstance(value := headers.pop(name, None), kind):
             found[field] = value

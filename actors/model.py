@@ -41,6 +41,8 @@ class Properties(Value, frozen=True, gc=False):
     """What only the protocol that it came by can express. Other protocols pass it on unread."""
     due: float | None = None
     """If it was published with a delay, when that ended, in seconds since the epoch."""
+    key: str | None = None
+    """What a partitioned group keeps its order by."""
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         return "NO_PROPERTIES" if self is NO_PROPERTIES else super().__reduce__()
@@ -113,6 +115,10 @@ class QueueSpec(NamedTuple):
     """Tells apart the subscriptions of one bus that share a group: 0, 1, 2 and so on."""
     delays: tuple[float, ...] = ()
     """Every `ToRetry.step` that may be used with it."""
+    partitions: int | None = None
+    """How many partitions a group has."""
+    partition: int | None = None
+    """The one of those to take from. With None, a channel is that of a member of the group."""
 
     @property
     def dedicated(self) -> bool:
@@ -298,6 +304,8 @@ class Delivery(Value, frozen=True):
     """The message inside, where its id and reply address travel in an envelope."""
     envelope: Message | None = None
     """In an `Event`, the CloudEvent that `message` was taken out of."""
+    fence: str | None = None
+    """In a database, names the lock on its partition, without which its handler cannot commit."""
 
     @property
     def size(self) -> int:
@@ -365,3 +373,5 @@ class TransportFeatures(NamedTuple):
     """If transactions can write to its queues, what tells its tables from any others."""
     delays: bool = False
     """It takes `Delayed`, with no database."""
+    partitions: bool = False
+    """It has partitioned groups."""

@@ -31,6 +31,10 @@ class Policy(NamedTuple):
 
     manual: bool = False
     keyed: bool = False
+    partitioned: bool = False
+    """Whether its group has partitions, so that the keys are those of the events themselves."""
+    doubly_keyed: bool = False
+    """Whether it keeps the order of its own `key` function beside those."""
     attempts: int = 1
     backoff: Backoff = Backoff(first=0.0)
     timeout: float | None = None

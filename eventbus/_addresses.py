@@ -1,27 +1,36 @@
 """The addresses other than text: `Queue`, `Group`, `Exchange`, and the classes with a `@topic`."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
+from uuid import UUID
 
 from eventbus import _validation as checks
 from eventbus._errors import ConfigError, raise_problems
-from eventbus._headers import freeze
+from eventbus._headers import check_key, freeze
 from eventbus._topics import parse_pattern, parse_topic
 
 GLOBAL_DLQ = "!!GLOBAL_DLQ"
 EXCHANGE_TYPES = ("direct", "fanout", "topic", "headers")
 _TOPIC = "__eventbus_topic__"
+KEY_FIELD = "__eventbus_key__"
 
 Class = TypeVar("Class", bound=type)
 
 
-def topic(name: str) -> Callable[[Class], Class]:
-    """Give a class its topic, so that it stands for that address. Subclasses do not inherit it."""
+def topic(name: str, key: str | None = None) -> Callable[[Class], Class]:
+    """Give a class its topic, so that it stands for that address. Subclasses do not inherit it.
+
+    `key` names the field whose value is each event's key.
+    """
     if isinstance(name, type):
         raise ConfigError("@topic needs a name: write @topic('orders.created').")
     parse_topic(name)
+    if key is not None and not isinstance(key, str):
+        raise ConfigError(f"@topic's key is the name of a field, as in key='id', not {key!r}.")
 
     def decorate(kind: Class) -> Class:
         if not isinstance(kind, type) or issubclass(kind, str):
@@ -30,6 +39,9 @@ def topic(name: str) -> Callable[[Class], Class]:
             )
         if (own := vars(kind).get(_TOPIC, name)) != name:
             raise ConfigError(f"{kind.__name__} has the topic {own!r} already. Give it just one.")
+        if key is not None:
+            _check_field(kind, key)
+            setattr(kind, KEY_FIELD, key)
         setattr(kind, _TOPIC, str.__str__(name))
         return kind
 
@@ -44,6 +56,32 @@ def topic_of(kind: type) -> str:
             f"The class {kind.__name__} has no topic{why}. Decorate it with @topic('its.name')."
         )
     return str(name)
+
+
+def key_of(address: object, data: object) -> str | None:
+    """The key in an event's data, if its class names one. The arguments are those of `publish`."""
+    data = address if data is None else data
+    kind = address if isinstance(address, type) else type(data)
+    if data is kind or (field := vars(kind).get(KEY_FIELD)) is None:
+        return None
+    try:
+        value = data.get(field) if isinstance(data, Mapping) else getattr(data, field)
+    except AttributeError:
+        raise ConfigError(f"This {kind.__name__} has no {field!r}, which is its key.") from None
+    value = value.value if isinstance(value, Enum) else value
+    value = str(value) if isinstance(value, UUID) else value
+    return None if value is None else check_key(f"The key {kind.__name__}.{field}", value)
+
+
+def _check_field(kind: type, field: str) -> None:
+    try:
+        fields = [name for base in kind.__mro__ for name in inspect.get_annotations(base)]
+    except NameError:  # From Python 3.14 on, reading them evaluates forward references.
+        return
+    if fields and field not in fields and not hasattr(kind, field):
+        raise ConfigError(
+            f"{kind.__name__} has no field {field!r} to be its key. {checks.suggest(field, fields)}"
+        )
 
 
 def addressed(address: object, data: object) -> tuple[object, object]:
@@ -115,6 +153,7 @@ class Group:
     pattern: str | Sequence[str]
     limit: int | None = None
     max_bytes: int | None = None
+    partitions: int | None = None
 
     _classes: ClassVar[Mapping[str, type]] = {}
     """An instance has its own if classes stood for some of its patterns."""
@@ -127,6 +166,7 @@ class Group:
             pattern: str | type | Sequence[str | type],
             limit: int | None = None,
             max_bytes: int | None = None,
+            partitions: int | None = None,
         ) -> None: ...
 
     def __post_init__(self) -> None:
@@ -135,6 +175,8 @@ class Group:
         if classes:
             object.__setattr__(self, "_classes", classes)
         problems = checks.name("A Group's name", self.name) + _limit_problems(self)
+        if self.partitions is not None:
+            problems += checks.partitions("partitions", self.partitions)
         patterns = self.pattern if isinstance(self.pattern, tuple) else (self.pattern,)
         raise_problems(problems + pattern_problems(patterns or ("",)))
 

@@ -271,6 +271,7 @@ class Bus(BusBase):
         delay: float | timedelta | None = None,
         at: datetime | None = None,
         replace: bool = False,
+        key: str | int | None = None,
         **unknown: Never,
     ) -> Receipt:
         """Encode `data` now, and send it in the background. The receipt says when it is safe.
@@ -285,7 +286,7 @@ class Bus(BusBase):
             plain
             and id is correlation_id is content_type is type is codec is None
             and priority is transaction is headers is None
-            and delay is None
+            and delay is key is None
             and at is None
         ):
             return self._publisher.publish(address, data, NO_OPTIONS)
@@ -306,6 +307,7 @@ class Bus(BusBase):
             delay=delay,
             at=at,
             replace=replace,
+            key=key,
         )
         return self._publisher.publish(address, data, options)
 
@@ -393,6 +395,7 @@ class Bus(BusBase):
         on_dead: OnDead | None = None,
         breaker: Breaker | None = None,
         transaction: Begin | None = None,
+        partitions: int | None = None,
         **unknown: Any,
     ) -> Subscription:
         """Have `handler` called with each event, on a worker. Returning acks; raising fails.
@@ -405,7 +408,7 @@ class Bus(BusBase):
         return self._subscribe(address, handler, SubscribeOptions(
             group, persist, workers, processes, key, retry, timeout, batch, rate, prefetch, settle,
             limit, overflow, codec, retained, max_crashes, initializer, layers_of(middleware),
-            inline, once, weak, on_dead, breaker, transaction,
+            inline, once, weak, on_dead, breaker, transaction, partitions,
         ))
         # fmt: on
 

@@ -104,6 +104,11 @@ class Event(msgspec.Struct, Generic[T], frozen=True, eq=False):
         return self._delivery.message.properties.type
 
     @property
+    def key(self) -> str | None:
+        """The text of the key that it was published with, by which partitions keep order."""
+        return self._delivery.message.properties.key
+
+    @property
     def attempt(self) -> int:
         """Counts from 1."""
         return self._delivery.message.attempt or 1

@@ -54,6 +54,18 @@ def check_text(field: str, value: object) -> str:
     return str.__str__(value)
 
 
+def check_key(field: str, key: object) -> str:
+    """The text of an event's key, or `ConfigError`."""
+    if isinstance(key, int) and not isinstance(key, bool):
+        if key.bit_length() > 512:
+            raise ConfigError(f"{field} is an int of over 512 bits. Use a shorter one.")
+        return int.__repr__(key)
+    if not isinstance(key, str):
+        kind = type(key).__name__
+        raise ConfigError(f"{field} must be a str or an int, not {kind}. Use str() on it.")
+    return check_text(field, key)
+
+
 def _table(
     table: Mapping[Any, Any], header: str | None, depth: int, room: int
 ) -> tuple[PMap[str, Any], int]:

@@ -16,7 +16,7 @@ from eventbus import _validation as checks
 from eventbus._codecs import Codec, resolve
 from eventbus._errors import ConfigError, UnknownOption, raise_problems
 from eventbus._event import DeadLetter, Event
-from eventbus._headers import check_text
+from eventbus._headers import check_key, check_text
 from eventbus._validation import suggest
 
 MOST_WORKERS = 10_000
@@ -60,6 +60,7 @@ class PublishOptions(Value, frozen=True, gc=False):
     delay: float | timedelta | None = None
     at: datetime | None = None
     replace: bool = False
+    key: str | int | None = None
     reply_to: str | None = None
     relayed: bool = False
     """Whether a worker process has encoded and wrapped the event already."""
@@ -102,10 +103,10 @@ class PublishOptions(Value, frozen=True, gc=False):
         return at.timestamp()
 
     def properties(self) -> Properties:
-        """The priority and the type, checked. Raises `ConfigError`."""
+        """The priority, the type and the key, checked. Raises `ConfigError`."""
         priority, kind = self.priority, self.type
         if priority is None and kind is None:
-            return NO_PROPERTIES
+            return NO_PROPERTIES if self.key is None else Properties(key=check_key("key", self.key))
         problems = [] if kind is None else checks.caught(partial(check_text, "type", kind))
         whole = isinstance(priority, int) and not isinstance(priority, bool)
         if priority is not None and not (whole and 0 <= priority <= MOST_PRIORITY):
@@ -113,7 +114,11 @@ class PublishOptions(Value, frozen=True, gc=False):
             problems.append(f"priority must be {wanted}, not {priority!r}.")
         raise_problems(problems)
         # An enum's member becomes its value.
-        return Properties(None if priority is None else int(priority), kind and str.__str__(kind))
+        return Properties(
+            None if priority is None else int(priority),
+            kind and str.__str__(kind),
+            key=None if self.key is None else check_key("key", self.key),
+        )
 
 
 NO_OPTIONS = PublishOptions()
@@ -214,6 +219,7 @@ class SubscribeKeywords(TypedDict, total=False):
     on_dead: OnDead | None
     breaker: Breaker | None
     transaction: Begin | None
+    partitions: int | None
 
 
 class Includable(ABC):
@@ -256,6 +262,7 @@ class SubscribeOptions:
     on_dead: OnDead | None = None
     breaker: Breaker | None = None
     transaction: Begin | None = None
+    partitions: int | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "middleware", layers_of(self.middleware))
@@ -275,6 +282,7 @@ class SubscribeOptions:
             "prefetch": checks.whole,
             "limit": checks.whole,
             "max_crashes": checks.whole,
+            "partitions": checks.partitions,
             "overflow": lambda f, v: checks.choice(f, v, ("block", "drop_oldest", "dead_letter")),
             "codec": lambda _, codec: checks.caught(lambda: resolve(codec)),
             "retry": lambda f, v: _instance(f, v, Retry, "Retry(attempts=5)"),
@@ -312,14 +320,18 @@ class SubscribeOptions:
             ]
         return problems
 
-    def policy(self, *, dedupe: bool, remote: bool, limit: int | None) -> Policy:
+    def policy(
+        self, *, dedupe: bool, remote: bool, limit: int | None, partitioned: bool = False
+    ) -> Policy:
         """What the actors need to know."""
         retry, batch, breaker = self.retry or Retry(attempts=1), self.batch, None
         if (given := self.breaker) is not None:
             breaker = BreakerSpec(given.failures, given.pause, issubclass(TimeoutError, given.on))
         return Policy(
             manual=self.settle == "manual",
-            keyed=self.key is not None,
+            keyed=self.key is not None or partitioned,
+            partitioned=partitioned,
+            doubly_keyed=self.key is not None and partitioned,
             attempts=retry.attempts,
             backoff=Backoff(float(retry.delay), retry._cap, float(retry.factor)),
             timeout=self.timeout,

@@ -30,7 +30,7 @@ from actors.subscription.control import Executor, Handler, Lease, SubscriptionCo
 from actors.supervision import Ref
 from actors.supervision._clock import monotonic
 from eventbus import _validation as checks
-from eventbus._addresses import addressed
+from eventbus._addresses import addressed, key_of
 from eventbus._codecs import REFERENCE, resolve
 from eventbus._context import check_may_wait_for, current, overfilled, parent_process
 from eventbus._errors import Closed, ConfigError, Full, RemoteError, error_for, raise_problems
@@ -170,13 +170,12 @@ class Requester:
         reply_type: object,
     ) -> Any:
         """Send a request, and block until its reply comes."""
-        address, data = addressed(address, data)
         deadline = self.deadline(timeout)
         pending = self.send(address, data, deadline, headers, reply_type, wait_for_room=True)
         try:
             pending.reply.exception(deadline.left())
         except TimeoutError:
-            raise self.timed_out(address, deadline) from None
+            raise self.timed_out(address, data, deadline) from None
         finally:
             pending.reply.cancel()
         return pending.result()
@@ -198,6 +197,7 @@ class Requester:
         wait_for_room: bool,
     ) -> PendingRequest:
         """Publish a request. If there is no room for it, its reply fails with `Full`."""
+        key, (address, data) = key_of(address, data), addressed(address, data)
         self._check_started()
         route, decoder = self._publisher.route(address), self._decoder(reply_type)
         check_may_wait_for(route.brokers, "A request")
@@ -222,6 +222,7 @@ class Requester:
                     mandatory=True,
                     ttl=None if left > LONGEST_DELAY else left,
                     timeout=room_timeout if wait_for_room and alone else 0,
+                    key=key,
                     reply_to=queue.address,
                 )
                 try:
@@ -234,9 +235,9 @@ class Requester:
             raise
         return pending
 
-    def timed_out(self, address: object, deadline: Deadline) -> TimeoutError:
+    def timed_out(self, address: object, data: object, deadline: Deadline) -> TimeoutError:
         """The error for a request that nobody answered, with the cause if one is known."""
-        health = self._runtime.health
+        health, (address, _) = self._runtime.health, addressed(address, data)
         unready = health.unready.copy().values() if health else ()
         cause = next((one.message for one in unready if not one.starting), None)
         hint = f"The bus is not ready: {cause}" if cause else "Its handler is slow, busy or away."

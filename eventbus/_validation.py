@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Collection, Iterable
 from datetime import timedelta
 
+from actors.headers import MOST_PARTITIONS
 from eventbus._errors import ConfigError
 
 _MAX_NAME = 200
@@ -16,6 +17,15 @@ def whole(field: str, value: object, most: int = 2**63 - 1) -> list[str]:
         return []
     bound = "at least 1" if most >= 2**63 - 1 else f"from 1 to {most:,}"
     return [f"{field} must be a whole number, {bound}, and is {value!r}."]
+
+
+def partitions(field: str, value: object) -> list[str]:
+    """A group's number of partitions."""
+    if type(value) is int and 1 <= value <= MOST_PARTITIONS and value.bit_count() == 1:
+        return []
+    return [
+        f"{field} must be a power of two up to {MOST_PARTITIONS}, such as 16, and is {value!r}."
+    ]
 
 
 def number(field: str, value: object, least: float | None = None) -> list[str]:

@@ -37,7 +37,7 @@ from actors.supervision._clock import monotonic
 from actors.supervision._fork import check_fork, same_process
 from actors.supervision._threads import release_if_held
 from eventbus import _validation as checks
-from eventbus._addresses import GLOBAL_DLQ, Exchange, Queue, addressed
+from eventbus._addresses import GLOBAL_DLQ, KEY_FIELD, Exchange, Queue, addressed, key_of
 from eventbus._codecs import REFERENCE, Format, resolve
 from eventbus._context import RelayedEvent, ThisProcess, current, parent_process
 from eventbus._errors import BusError, ConfigError, EncodeError, error_for, raise_problems
@@ -218,15 +218,18 @@ class Publisher:
             try:
                 route = self.routes[address]
             except (KeyError, TypeError):
-                address, data = addressed(address, data)
+                given, (address, data) = address, addressed(address, data)
                 route = self.route(address)
+                options = _keyed(options, given, data) if isinstance(given, type) else options
             form = self._codec if options.codec is None else resolve(options.codec)
             try:
                 if type(data) is dict and (fast := form.fast) is not None:
                     body, kind = fast(data), form.content_type
                 else:
                     body, kind = form.encode(data)
-            except EncodeError:
+                    if hasattr(type(data), KEY_FIELD):
+                        options = _keyed(options, address, data)
+            except (EncodeError, ConfigError):
                 raise
             except Exception:
                 body, kind = form.encode(data)  # It says what is wrong, and where.
@@ -470,6 +473,12 @@ def _allow_fast_route(route: Route, options: PublishOptions) -> bool:
     implicit = options.id is None and options.content_type is None
     carried = implicit or route.brokers[0].transport.carries_properties
     return options.codec is None and carried and not options.delayed
+
+
+def _keyed(options: PublishOptions, address: object, data: object) -> PublishOptions:
+    """The options with the key that the data's class names, unless they have one."""
+    key = key_of(address, data) if options.key is None else None
+    return options if key is None else options._replace(key=key)
 
 
 def _with_options(message: Message, options: PublishOptions) -> Message:

@@ -18,7 +18,7 @@ from actors.model import Overflow, Reason
 from actors.ports import QueueInfo
 from actors.promise import Deadline, failure, outcome
 from eventbus import _lazy
-from eventbus._addresses import Group, Queue, SubscribeAddress, UntypedAddress, addressed
+from eventbus._addresses import Group, Queue, SubscribeAddress, UntypedAddress
 from eventbus._broker import Broker
 from eventbus._bus import _HASTY_STOP, AnyContextManager, Bus
 from eventbus._codecs import Codec
@@ -232,6 +232,7 @@ class AsyncBus(BusBase):
         delay: float | timedelta | None = None,
         at: datetime | None = None,
         replace: bool = False,
+        key: str | int | None = None,
         **unknown: Never,
     ) -> AsyncReceipt:
         """Encode `data` now, and send it in the background. Await the receipt to know it is safe.
@@ -250,7 +251,7 @@ class AsyncBus(BusBase):
             plain
             and id is correlation_id is content_type is type is codec is None
             and priority is transaction is headers is None
-            and delay is None
+            and delay is key is None
             and at is None
         ):
             options = PublishOptions(
@@ -270,6 +271,7 @@ class AsyncBus(BusBase):
                 delay=delay,
                 at=at,
                 replace=replace,
+                key=key,
             )
         try:
             route, message, receipt = publisher.prepare(address, data, options)
@@ -365,6 +367,7 @@ class AsyncBus(BusBase):
         on_dead: OnDead | None = None,
         breaker: Breaker | None = None,
         transaction: Begin | None = None,
+        partitions: int | None = None,
         **unknown: Any,
     ) -> AsyncSubscription:
         """Have `handler` called with each event, on a thread if it is plain. Needs no await."""
@@ -376,7 +379,7 @@ class AsyncBus(BusBase):
             settle=settle, limit=limit, overflow=overflow, codec=codec, retained=retained,
             max_crashes=max_crashes, initializer=initializer, middleware=middleware, inline=inline,
             once=once, weak=weak, on_dead=on_dead, breaker=breaker, transaction=transaction,
-            **unknown,
+            partitions=partitions, **unknown,
         )
         # fmt: on
         return AsyncSubscription(subscription, self._waits)
@@ -440,7 +443,7 @@ class AsyncBus(BusBase):
     ) -> Any:
         """Send a request, and return the first handler's answer. Raises as `Bus.request` does."""
         await self._waits.started()
-        requester, (address, data) = self._bus._requester, addressed(address, data)
+        requester = self._bus._requester
         deadline = requester.deadline(timeout)
         send = partial(requester.send, address, data, deadline, headers, reply_type)
         while True:
@@ -456,7 +459,7 @@ class AsyncBus(BusBase):
         finally:
             unanswered = pending.reply.cancel()
         if unanswered:
-            raise requester.timed_out(address, deadline)
+            raise requester.timed_out(address, data, deadline)
         return pending.result()
 
     async def configure(

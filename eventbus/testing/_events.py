@@ -7,7 +7,7 @@ from typing import Any
 
 from actors.messages import Decided
 from actors.model import NOWHERE, Delivery, ObjectMessage
-from eventbus._addresses import addressed
+from eventbus._addresses import addressed, key_of
 from eventbus._codecs import resolve
 from eventbus._errors import EncodeError, raise_problems
 from eventbus._event import Event
@@ -17,7 +17,7 @@ from eventbus._topics import parse_topic
 
 _FIELDS = (
     *("body", "content_type", "id", "time", "headers", "correlation_id", "reply_to", "priority"),
-    *("type", "attempt", "redelivered", "retained", "subscription", "transaction"),
+    *("type", "attempt", "redelivered", "retained", "subscription", "transaction", "key"),
 )
 
 
@@ -36,6 +36,7 @@ def make_event(topic: object, data: object = None, **fields: Any) -> Event[Any]:
     raise_problems(unknown_options("make_event", fields, known=_FIELDS))
     name: Any
     name, data = addressed(topic, data)
+    key = fields["key"] if "key" in fields else key_of(topic, data)
     body, content_type = b"", None
     with contextlib.suppress(EncodeError):
         body, content_type = resolve("json").encode(data)
@@ -50,7 +51,9 @@ def make_event(topic: object, data: object = None, **fields: Any) -> Event[Any]:
         field("correlation_id"),
         field("reply_to"),
         attempt=field("attempt", 1),
-        properties=PublishOptions(priority=field("priority"), type=field("type")).properties(),
+        properties=PublishOptions(
+            priority=field("priority"), type=field("type"), key=key
+        ).properties(),
     )
     delivery = Delivery(NOWHERE, 0, message, field("redelivered", False))
     delivery = delivery._replace(retained=field("retained", False))

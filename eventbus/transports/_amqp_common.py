@@ -32,6 +32,8 @@ LIFE_LEFT = "eventbus-ttl"
 """The milliseconds that a retry or a delayed event may live once it is due."""
 DELAY_BITS = tuple(f"eventbus-delay-{bit}" for bit in range(28))
 """A delayed event has one of these for each level of its ladder in which it is to wait."""
+ROUTING_HEADERS = frozenset((*DELAY_BITS, *reserved_headers.HASH_BITS))
+"""These do not count towards `MOST_HEADERS`."""
 _COUNTS = (RETURNS, "x-acquired-count")
 _FIRST_DEATH = ("x-first-death-queue", "x-first-death-reason", "x-first-death-exchange")
 _LAST_DEATH = ("x-last-death-queue", "x-last-death-reason", "x-last-death-exchange")
@@ -63,6 +65,12 @@ def check_sendable(message: Message, max_size: int) -> None:
 def escape(headers: dict[str, Any]) -> None:
     """Rename the headers that the broker would obey."""
     _rename(headers, _ESCAPES)
+
+
+def stamp_hash(headers: dict[str, Any]) -> None:
+    """Add the headers by which RabbitMQ finds the partition of an event that has a key."""
+    if (key := headers.get(reserved_headers.KEY)) is not None:
+        headers |= reserved_headers.hash_headers(reserved_headers.key_hash(key))
 
 
 def to_annotations(headers: dict[str, Any]) -> None:

@@ -38,6 +38,7 @@ from eventbus.transports._amqp_common import (
     escape,
     forget_history,
     restore,
+    stamp_hash,
 )
 from eventbus.transports._network import Chunk
 from eventbus.transports.amqp import _frames, _ladder, _properties
@@ -61,6 +62,7 @@ def outbound(message: Message, routed_as: str, *, copy: bool) -> dict[str, Any]:
     headers = reserved_headers.wire_headers(message, routed_as)
     if headers:
         escape(headers)
+        stamp_hash(headers)
         if copy:
             # The broker drops a message whose history makes a retry look like a cycle.
             forget_history(headers)

@@ -12,7 +12,13 @@ from amqp.serialization import dumps
 from pyrsistent import pmap
 
 from actors.model import EMPTY
-from eventbus.transports._amqp_common import BROKER_HEADERS, MOST_DEPTH, MOST_HEADERS, Malformed
+from eventbus.transports._amqp_common import (
+    BROKER_HEADERS,
+    MOST_DEPTH,
+    MOST_HEADERS,
+    ROUTING_HEADERS,
+    Malformed,
+)
 
 # Field tables
 
@@ -85,7 +91,11 @@ def _entries(data: bytes, depth: int, retyped: dict[str, bytes] | None = None) -
             and _is_retyped(name, value, data[end:at])
         ):
             retyped[name] = data[end:at]
-        if len(table) > MOST_HEADERS and not depth:
+        if (
+            len(table) > MOST_HEADERS
+            and not depth
+            and len(table.keys() - ROUTING_HEADERS) > MOST_HEADERS
+        ):
             raise Malformed(f"there are too many, and the limit is {MOST_HEADERS}")
     return table
 

@@ -20,6 +20,7 @@ from eventbus.transports._amqp_common import (
     escape,
     from_annotations,
     restore,
+    stamp_hash,
     to_annotations,
 )
 from eventbus.transports._native import Native, unpacked
@@ -99,6 +100,8 @@ def encode_message(
     `user` is the connection's login. Brokers refuse a message with another user id.
     """
     headers = reserved_headers.wire_headers(message, routed_as)
+    if rabbit:
+        stamp_hash(headers)
     stamp, reply_to, others = message.time, message.reply_to, message.properties
     priority = NULL if others.priority is None else bytes((0x50, others.priority))
     header = [TRUE if message.persist else FALSE, priority, _ttl(message.expires)]

@@ -76,6 +76,9 @@ def spec_of(name: str) -> QueueSpec | None:
 class _Rest(msgspec.Struct, omit_defaults=True):
     """What few messages have. As JSON, so that people and other languages can read it."""
 
+    hash: int | None = None
+    """That of `key`. It comes first, where a database finds it without parsing the rest."""
+    key: str | None = None
     headers: dict[str, Any] | None = None
     packed_headers: bytes | None = None
     """MessagePack, in place of `headers` that JSON might change."""
@@ -99,7 +102,8 @@ _read = msgspec.json.Decoder(_Rest).decode
 
 def encode(message: Message, queue: str | None = None, delay: float = 0.0) -> BackendEvent:
     """A message as a backend keeps it."""
-    rest = _Rest(None, None, message.correlation_id, message.reply_to, message.content_encoding)
+    rest = _Rest(correlation_id=message.correlation_id, reply_to=message.reply_to)
+    rest.content_encoding = message.content_encoding
     rest.attempt, rest.persist, rest.retain = message.attempt, message.persist, message.retain
     if (headers := message.headers) is not EMPTY:
         if all(type(value) in _SCALARS for value in headers.values()):
@@ -108,7 +112,8 @@ def encode(message: Message, queue: str | None = None, delay: float = 0.0) -> Ba
             rest.packed_headers = pack_value(headers)
     if (own := message.properties) is not NO_PROPERTIES:
         rest.priority, rest.type, rest.app_id = own.priority, own.type, own.app_id
-        rest.native, rest.due = own.native, own.due
+        rest.native, rest.due, rest.key = own.native, own.due, own.key
+        rest.hash = None if own.key is None else reserved.key_hash(own.key)
     return BackendEvent(
         *(message.topic, message.body, message.id, message.content_type, message.time),
         properties=None if rest == _NOTHING else _write(rest).decode(),
@@ -142,7 +147,9 @@ def decode(event: BackendEvent) -> tuple[Message, DeadLetterCause | None]:
             raise ValueError("the headers are no mapping")
     except (ValueError, RecursionError) as error:
         return message, DeadLetterCause("undecodable", f"Its properties are unreadable: {error}")
-    properties = Properties(rest.priority, rest.type, rest.app_id, None, rest.native, rest.due)
+    properties = Properties(
+        rest.priority, rest.type, rest.app_id, None, rest.native, rest.due, rest.key
+    )
     return message._replace(
         headers=headers,
         correlation_id=rest.correlation_id,

@@ -141,6 +141,7 @@ class MqttTransport:
             ("correlation_id", message.correlation_id is not None, in_body),
             ("priority", message.properties.priority is not None, in_body),
             ("type", message.properties.type is not None, in_body),
+            ("key", message.properties.key is not None, in_body),
             ("reply_to", message.reply_to is not None, ""),
             ("ttl", message.expires is not None, ""),
             ("mandatory", outgoing.mandatory, ""),
