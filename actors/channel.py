@@ -58,6 +58,9 @@ class Channel(Actor):
 
     def on_shutdown(self) -> None:
         self.on_turn()
+        self._close()
+
+    def _close(self) -> None:
         if not self._closing:
             self._closing = True
             self._connection.tell(messages.Close(self._handle))

@@ -14,6 +14,7 @@ from actors.model import (
     DeadLetterCause,
     Delivery,
     Job,
+    Member,
     Message,
     Origin,
     Outgoing,
@@ -218,6 +219,25 @@ class Shared(NamedTuple):
     handle: "ChannelHandle"
 
 
+class Members(NamedTuple):
+    """These are the members of a partitioned group, by name, and `me` is this Channel's."""
+
+    me: str
+    members: tuple[Member, ...]
+    until: float
+    """Before this time on `time.monotonic`, no other member starts on this one's partitions."""
+
+
+class HandOver(NamedTuple):
+    """Give up a partition. Its Channel adds its handle, and passes this to the Subscription."""
+
+    handle: "ChannelHandle | None"
+
+
+class HandedOver(NamedTuple):
+    """The answer to `HandOver`: all that had begun is settled, and the Channel may close."""
+
+
 class Ended(NamedTuple):
     """The channel is over: as it asked, or for this reason."""
 
@@ -261,6 +281,10 @@ class ChannelHandle(Origin, frozen=True):
     def capped(self, window: int) -> None:
         """Its window cannot grow past this."""
         self.channel.tell(Capped(self, window))
+
+    def members(self, me: str, members: Iterable[Member], until: float) -> None:
+        """For a member of a partitioned group, say what `Members` does. Say it at each change."""
+        self.channel.tell(Members(me, tuple(sorted(members)), until))
 
     def confirm(self, numbers: Iterable[int]) -> None:
         """These publishes are safe, or were handed over if they do not persist."""

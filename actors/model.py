@@ -330,6 +330,16 @@ Job: TypeAlias = tuple[int, Delivery]
 """One attempt at a delivery, with the serial that its subscription knows the attempt by."""
 
 
+class Member(NamedTuple):
+    """One subscription to a partitioned group, as its broker tells the others of it."""
+
+    name: str
+    active: bool = True
+    """Whether it takes a share. One that is paused or stopping does not."""
+    held: frozenset[int] = frozenset()
+    """The partitions whose locks it has."""
+
+
 class Row(Value, frozen=True):
     """A stored event. The owner of a stored queue numbers its rows, upwards from 1."""
 

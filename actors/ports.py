@@ -36,6 +36,10 @@ class Poisoned(Outage):
     _is_progress = True
 
 
+class PartitionTaken(Outage):
+    """Another member has the lock of the partition that a channel was to take from."""
+
+
 class Refusal(Setback):
     """The broker said no: a password, a permission, a mismatched queue. Tried again slowly."""
 
@@ -91,7 +95,12 @@ class ConnectionDriver(Protocol):
         """Read what is there, keep the heartbeat, and write what the calls below have queued."""
 
     def open(self, handle: ChannelHandle) -> None:
-        """Open a channel. Answered by `handle.opened` or `handle.ended`."""
+        """Open a channel. Answered by `handle.opened` or `handle.ended`.
+
+        For a partitioned group, the channel with no `partition` joins as a member, active unless
+        its window is 0, and is told `handle.members`. One with a `partition` has that partition's
+        lock until it is closed, and gets first, in order, what an earlier owner left unsettled.
+        """
 
     def publish(self, handle: ChannelHandle, first: int, batch: Sequence[Outgoing]) -> None:
         """Send these in order, numbered from `first`, each once what it needs is declared.

@@ -5,6 +5,7 @@ BusSupervisor
 ├─ for each broker:        publisher → Connection → Channel
 │                          Connection → a Channel for each consumer
 └─ for each subscription:  Subscription → its Channels
+                           in a partitioned group, that Channel starts one for each partition
 
 An arrow is a child's `needs`: when an actor ends, those to its right are stopped, and all are made
 afresh. The first connect and every reconnect are that one path.
@@ -284,6 +285,10 @@ class BusSupervisor(Supervisor):
             if control is None:
                 return DeclareChannel(consumer.key, broker, consumer.queue, ref, health)
             arguments = consumer, broker, capabilities, ref, control, health
+            if consumer.queue.partitions is not None:
+                from actors.partitions.channels import MemberChannel
+
+                return MemberChannel(*arguments)
             if consumer.queue.rebinds:
                 return RebindChannel(self._plan.subscriptions[spec.key].patterns, *arguments)
             return ConsumeChannel(*arguments)

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
+from itertools import groupby
 from typing import Any, NamedTuple, TypeAlias
 
 from pyrsistent import pmap
@@ -56,17 +57,42 @@ def _lines(node: Node, first: str, rest: str) -> Iterator[str]:
 
 
 @dataclass(frozen=True)
+class PartitionStatus:
+    """Who holds which partitions of a group, as one of its members has last heard."""
+
+    count: int
+    member: str
+    """This member's name: its host, its process id and a number."""
+    members: Mapping[str, tuple[int, ...]]
+    """The partitions of each member, this one included."""
+
+    @property
+    def held(self) -> tuple[int, ...]:
+        """This member's partitions."""
+        return self.members.get(self.member, ())
+
+    def as_dict(self) -> dict[str, Any]:
+        """Plain values, ready for JSON."""
+        members = {name: list(held) for name, held in sorted(self.members.items())}
+        own = {"member": self.member, "held": list(self.held)}
+        return {"count": self.count, **own, "members": members}
+
+
+@dataclass(frozen=True)
 class PartStatus:
     """The status of one connection, subscription, connector or forwarder."""
 
     ready: bool
     message: str
     counters: Mapping[str, int] = EMPTY
+    partitions: PartitionStatus | None = None
+    """For a member of a partitioned group, while it is connected."""
 
     def as_dict(self) -> dict[str, Any]:
         """Plain values, ready for JSON."""
         counters = dict(sorted(self.counters.items()))
-        return {"ready": self.ready, "message": self.message, "counters": counters}
+        plain = {"ready": self.ready, "message": self.message, "counters": counters}
+        return plain | ({"partitions": self.partitions.as_dict()} if self.partitions else {})
 
 
 @dataclass(frozen=True)
@@ -123,6 +149,7 @@ class _Part(NamedTuple):
     state: Readiness
     message: str
     counters: Mapping[str, int]
+    partitions: PartitionStatus | None = None
 
     @property
     def ready(self) -> bool:
@@ -202,7 +229,12 @@ def _local_counters(runtime: Runtime, health: HealthRegistry) -> dict[str, int]:
 
 
 def _public(parts: Mapping[str, _Part]) -> Mapping[str, PartStatus]:
-    return pmap({k: PartStatus(v.ready, v.message, pmap(v.counters)) for k, v in parts.items()})
+    return pmap(
+        {
+            k: PartStatus(v.ready, v.message, pmap(v.counters), v.partitions)
+            for k, v in parts.items()
+        }
+    )
 
 
 def _part(
@@ -218,11 +250,17 @@ def _part(
 
 def _subscription(runtime: Runtime, spec: SubscriptionSpec, components: Components) -> _Part:
     counters, message = Counter(dict.fromkeys((*_SUBSCRIPTION_COUNTERS, "workers"), 0)), "running"
+    partitions = None
     if (control := runtime.resources.controls.get(spec.key)) is not None:
         counters.update(dict(control.counters), workers=control.workers)
+        if (view := control.members) is not None:
+            members = pmap({one.name: tuple(sorted(one.held)) for one in view.members})
+            partitions = PartitionStatus(spec.consumers[0].queue.partitions or 0, view.me, members)
+            message = f"running, with {len(partitions.held)} of {partitions.count} partitions"
+            message = message if partitions.held else "stands by, with no partition of its own"
         message = "paused" if control.paused else control.breaker_open or message
     unready = waiting.first_unready(waiting.subscription_keys(spec, components), components)
-    return _part(runtime, unready, message, counters)
+    return _part(runtime, unready, message, counters)._replace(partitions=partitions)
 
 
 def _connection(runtime: Runtime, component: ComponentState, components: Components) -> _Part:
@@ -321,7 +359,16 @@ def _tree(
     for name, status in subscriptions.items():
         workers = Node(f"Workers: up to {status.counters['workers']}")
         counters = {k: v for k, v in status.counters.items() if k != "workers"}
-        yield Node(f"Subscription {name!r}: {status.message}", (workers,), counters)
+        children = workers, *(_members(status.partitions) if status.partitions else ())
+        yield Node(f"Subscription {name!r}: {status.message}", children, counters)
+
+
+def _members(partitions: PartitionStatus) -> Iterator[Node]:
+    for name, held in sorted(partitions.members.items()):
+        runs = ([n for _, n in run] for _, run in groupby(enumerate(held), lambda x: x[1] - x[0]))
+        text = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+        own = " (this one)" * (name == partitions.member)
+        yield Node(f"Member {name}{own}: {f'partitions {text}' if held else 'stands by'}")
 
 
 class Announcer:

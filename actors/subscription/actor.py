@@ -6,7 +6,7 @@ import random
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pyrsistent import pmap
 
@@ -30,6 +30,9 @@ from actors.supervision import Exit, Ref, Started, Timer
 from actors.supervision._actor import DurableActor, Run
 from actors.supervision._clock import monotonic
 from actors.supervision._mailbox import Mailbox
+
+if TYPE_CHECKING:
+    from actors.subscription.partitions import PartitionIntake
 
 _BROKER_LAG = 0.25
 _HELPER_STOP = 0.5
@@ -89,6 +92,12 @@ class SubscriptionActor(DurableActor):
             self._helper_obstacle,
             health,
         )
+        self._partitions: PartitionIntake | None = None
+        if spec.policy.partitioned:
+            from actors.subscription import partitions
+
+            parts = control, self._tracker, self._dispatcher, self
+            self._partitions = partitions.PartitionIntake(spec.policy, *parts)
         self._classifier: Classifier | None = None
         self._classifier_failures = 0
         """How often in a row it has crashed."""
@@ -118,6 +127,8 @@ class SubscriptionActor(DurableActor):
             case messages.Delivered(deliveries):
                 self._control.counters["received"] += len(deliveries)
                 dispatcher.flow_control.measure(deliveries)
+                if self._partitions is not None:
+                    self._partitions.unsettled[deliveries[0].origin] += len(deliveries)
                 self._receive(message)
             case messages.Finished(lease, busy):
                 dispatcher.finish(lease, busy)
@@ -155,6 +166,8 @@ class SubscriptionActor(DurableActor):
                 )
             case messages.Joined(handle):
                 self._windows[handle] = handle.window
+                if self._partitions is not None:
+                    self._windows[handle] = self._partitions.joined(handle)
             case messages.Lost(handle, failed):
                 self._lose(handle, failed)
             case messages.Recovered():
@@ -177,6 +190,8 @@ class SubscriptionActor(DurableActor):
             case messages.Shared(handle):
                 if window := self._windows.get(handle):
                     self._tracker.share(handle, window)
+            case messages.HandOver(messages.ChannelHandle() as handle) if self._partitions:
+                self._partitions.hand_over(handle)
             case messages.NoWorker(_, why):
                 self._dispatcher.declined(why)
             case messages.EarlierCallEnded(serials):
@@ -204,6 +219,8 @@ class SubscriptionActor(DurableActor):
         self._resize()
         verdicts = self._perform_effects()
         self._send_settlements()
+        for handle in self._partitions.handed_over() if self._partitions else ():
+            handle.channel.tell(messages.HandedOver())
         if verdicts:
             self._handler.settled(verdicts, self._turn_began)
         if self._guard is not None and self._guard.active:
@@ -247,6 +264,8 @@ class SubscriptionActor(DurableActor):
             self._hold(batch.deliveries)
 
     def _hold(self, deliveries: Sequence[Delivery]) -> None:
+        if self._partitions is not None:
+            deliveries = self._partitions.keyed(deliveries)
         self._tracker.receive(deliveries)
         if self._guard is not None:
             self._guard.received(deliveries)
@@ -276,6 +295,8 @@ class SubscriptionActor(DurableActor):
     def _lose(self, handle: messages.ChannelHandle, failed: bool) -> None:
         self._windows.pop(handle, None)
         self._monitor.caps.pop(handle, None)
+        if self._partitions is not None:
+            self._partitions.lost(handle)
         self._dispatcher.revoke_all()
         if self._guard is not None:
             self._guard.keep_counts()
@@ -323,9 +344,13 @@ class SubscriptionActor(DurableActor):
     def _resize(self) -> None:
         control = self._control
         control.window = self._dispatcher.window()
-        window = control.window if control.open else 0
-        for handle, last in self._windows.items():
-            if last != window:
+        total = control.window if control.open else 0
+        if self._partitions is None:
+            windows = dict.fromkeys(self._windows, total)
+        else:
+            windows = self._partitions.windows(total, self._windows)
+        for handle, window in windows.items():
+            if self._windows[handle] != window:
                 self._windows[handle] = window
                 handle.channel.tell(messages.Resize(handle, window))
 
@@ -391,6 +416,8 @@ class SubscriptionActor(DurableActor):
             acks = tracker.acks.get(handle, ())
             acks = [tag for tag in acks if tag] if 0 in acks else acks  # 0 was acked before.
             requeues, rejects = tracker.requeues.get(handle, ()), tracker.rejects.get(handle, ())
+            if acks and self._partitions is not None:
+                self._partitions.unsettled[handle] -= len(acks)
             if acks or requeues or rejects:
                 handle.channel.tell(messages.Settled(tuple(acks), tuple(requeues), tuple(rejects)))
         tracker.acks.clear()

@@ -10,13 +10,14 @@ from typing import Protocol
 
 from actors import promise as promises
 from actors.health import HealthRegistry
-from actors.messages import Finished, NoWorker, Wake
+from actors.messages import Finished, Members, NoWorker, Wake
 from actors.model import DeadLetterCause, Delivery, Job, Message
 from actors.plan import SubscriptionSpec
 from actors.promise import Promise
 from actors.subscription.effects import Verdict
 from actors.subscription.flow_control import FlowControl, Held
 from actors.supervision import Ref
+from actors.supervision._clock import monotonic
 from actors.supervision._mailbox import Mailbox
 
 KEPT_LETTERS = 1000
@@ -42,6 +43,10 @@ class SubscriptionControl:
         """Whether the bus is stopping, so that a batch is not worth waiting for."""
         self.breaker_open: str | None = None
         """While its circuit breaker is open, what to say of that."""
+        self.owns_until = 0.0 if spec.policy.partitioned else None
+        """In a partitioned group, from when on `time.monotonic` its partitions may be another's."""
+        self.members: Members | None = None
+        """In a partitioned group, what its broker last said of the members."""
         self.drained = Promise()
         """Resolved once it is closed, and its running calls are settled."""
         self.window = FlowControl(spec.policy).window(workers, Held())
@@ -58,8 +63,14 @@ class SubscriptionControl:
 
     @property
     def open(self) -> bool:
-        """Whether a call may start. Workers ask before each one."""
+        """Whether it takes events."""
         return not (self.paused or self.closing)
+
+    @property
+    def may_call(self) -> bool:
+        """Whether a call may start. Workers ask before each one."""
+        until = self.owns_until
+        return not (self.paused or self.closing) and (until is None or monotonic() < until)
 
     def begin(self, health: HealthRegistry) -> None:
         """The bus starts, perhaps not for the first time."""
@@ -112,8 +123,8 @@ class SubscriptionControl:
 class Lease:
     """A slice of jobs for one worker. It takes them from the left; the rest can be revoked.
 
-    The worker takes a job only while the control is open, sends the outcome of each call to its
-    mailbox, and calls `finish` in the end.
+    The worker takes a job only while the control allows a call, sends the outcome of each call to
+    its mailbox, and calls `finish` in the end.
     """
 
     __slots__ = ("_left", "control", "ended", "granted", "id", "jobs", "running", "serials")
@@ -143,10 +154,10 @@ class Lease:
         return [job for job in self.granted if job[0] in (running[0] if running else started)]
 
     def take(self, every: bool) -> list[Job]:
-        """For the worker: the next job, or with `every` all that are left; none unless open."""
+        """For the worker: the next job, or with `every` all that are left; none unless allowed."""
         control, jobs = self.control, []
         try:
-            while not (control.paused or control.closing):
+            while control.may_call:
                 if not every:
                     return [self.jobs.popleft()]
                 jobs.append(self.jobs.popleft())

@@ -52,6 +52,8 @@ class Dispatcher:
         self.flow_control = FlowControl(spec.policy)
         self.interrupted: set[int] = set()
         """Calls that ran when an earlier actor ended. A failure of theirs may not be their own."""
+        self.timed_out: set[int] = set()
+        """The serials of the calls that have timed out, until their leases finish."""
         self.breaker: CircuitBreaker | None = None
         self._name = spec.name
         self._policy = spec.policy
@@ -66,8 +68,6 @@ class Dispatcher:
         self._stuck: set[int] = set()
         """The leases whose call has timed out, and could not be ended."""
         self._aborted: set[int] = set()
-        self._timed_out: set[int] = set()
-        """The serials of the calls that have timed out, until their leases finish."""
         self._uncounted: set[int] = set()
         """The leases that wait for the CrashCounter."""
         self._shortage: tuple[str, int, float] | None = None
@@ -153,7 +153,7 @@ class Dispatcher:
         if self._wake is not None:
             self._wake.cancel()
             self._wake = None
-        while ready and control.open and not (self._stuck and self.exhausted()):
+        while ready and control.may_call and not (self._stuck and self.exhausted()):
             free, available = self._free_workers(), self._tracker.available()
             breaker = None if self.breaker is None or self.breaker.closed else self.breaker
             if breaker is not None and (wait := breaker.wait()) > 0:
@@ -179,14 +179,14 @@ class Dispatcher:
 
     def returned(self, serials: Sequence[int]) -> None:
         """The calls for these have returned."""
-        if self.breaker is not None and (in_time := set(serials) - self._timed_out):
+        if self.breaker is not None and (in_time := set(serials) - self.timed_out):
             self.breaker.succeeded(in_time)
 
     def raised(self, outcome: Raised) -> None:
         """A call has failed, though it may still run."""
         serials, cause, then, counted, delay = outcome
         tracker, breaker = self._tracker, self.breaker
-        timed_out = not self._timed_out.isdisjoint(serials)
+        timed_out = not self.timed_out.isdisjoint(serials)
         if not self.interrupted.isdisjoint(serials):
             then, counted = "requeue", False
         if cause.caught is not None and tracker.is_decided(serials):
@@ -234,7 +234,7 @@ class Dispatcher:
         text = f"The handler ran for more than its timeout of {timeout:g} s."
         counted = self._policy.breaker is not None and self._policy.breaker.counts_timeouts
         self.raised(Raised(running[0], DeadLetterCause("timeout", text), "retry", counted))
-        self._timed_out.update(running[0])
+        self.timed_out.update(running[0])
         if lease_id not in self._inherited and self.executor.abort(lease):
             self._aborted.add(lease_id)
             self._check_after(_ABORT_GRACE, lease)
@@ -251,8 +251,8 @@ class Dispatcher:
             self._stuck.remove(lease_id)
             self._control.counters["stuck"] = len(self._stuck)
         self._aborted.discard(lease_id)
-        if self._timed_out:
-            self._timed_out.difference_update(lease.serials)
+        if self.timed_out:
+            self.timed_out.difference_update(lease.serials)
         if self.breaker is not None:
             self.breaker.finished(lease_id)
         if self._guard is not None:

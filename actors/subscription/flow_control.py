@@ -60,6 +60,8 @@ class FlowControl:
     """
 
     def __init__(self, policy: Policy) -> None:
+        self.working = 0
+        """How much of the last window was to keep the workers busy."""
         self._policy = policy
         self._call: float | None = None
         self._size: float | None = None
@@ -94,7 +96,8 @@ class FlowControl:
         # An application that settles by hand may need many events before it settles any.
         resting = held.resting if policy.manual else min(held.resting, fit)
         most = _largest_working(policy, workers, resting)
-        wanted = min(min(self._needed(workers), fit) + resting, most)
+        self.working = min(self._needed(workers), fit, most)
+        wanted = min(self.working + resting, most)
         self._blocked = min(held.behind, _most_blocked(policy) if held.starving else self._blocked)
         most = min(most + _most_blocked(policy) * bool(self._blocked), 65_535)
         wanted = min(wanted + self._blocked, most)

@@ -3,8 +3,8 @@
 import contextlib
 import heapq
 import itertools
-from collections import deque
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import cast
 
 from actors.model import Job
 
@@ -29,14 +29,22 @@ class KeyedQueues:
     Events keep their key until they are settled and their call has ended.
     """
 
-    def __init__(self, ready: deque[Job]) -> None:
-        self.behind = 0
-        """How many events wait for their keys."""
-        self.behind_bytes = 0
+    def __init__(self, ready: Callable[[Job], None]) -> None:
+        self._behind = self._behind_bytes = 0
         self._ready = ready
         self._keys: dict[Hashable, _Key] = {}
         self._holders: dict[int, _Key] = {}
         self._places = itertools.count()
+
+    @property
+    def behind(self) -> int:
+        """How many events wait for their keys."""
+        return self._behind
+
+    @property
+    def behind_bytes(self) -> int:
+        """The size of their bodies."""
+        return self._behind_bytes
 
     def add(self, job: Job, value: Hashable) -> None:
         """Make a job ready, or queue it behind its key. Raises what comparing keys raises."""
@@ -45,7 +53,7 @@ class KeyedQueues:
             self._push(key, next(self._places), job)
         else:
             self._hold(key, next(self._places), job[0])
-            self._ready.append(job)
+            self._ready(job)
 
     def occupy(self, serial: int, value: Hashable, *, calling: bool) -> None:
         """Give a key to an event that is not to be ready: its call runs, or its retry waits."""
@@ -99,6 +107,10 @@ class KeyedQueues:
         shared = key is not None and (len(key.unsettled) > 1 or bool(key.calling))
         return shared and self.repeat(job[0], job)
 
+    def holds(self, serial: int) -> bool:
+        """Whether this event has its key: it is unsettled, or its call runs."""
+        return serial in self._holders
+
     def has_waiting(self, serial: int) -> bool:
         """Whether anything waits for the key of this event."""
         return serial in self._holders and bool(self._holders[serial].waiting)
@@ -127,7 +139,7 @@ class KeyedQueues:
 
     def remove(self, serials: set[int]) -> None:
         """Take these out of their queues."""
-        self.behind = self.behind_bytes = 0
+        self._behind = self._behind_bytes = 0
         for key in self._keys.values():
             waiting, key.waiting = key.waiting, []
             for place, job in waiting:
@@ -143,13 +155,13 @@ class KeyedQueues:
 
     def _push(self, key: _Key, place: int, job: Job) -> None:
         heapq.heappush(key.waiting, (place, job))
-        self.behind += 1
-        self.behind_bytes += job[1].size
+        self._behind += 1
+        self._behind_bytes += job[1].size
 
     def _pop(self, key: _Key) -> Job:
         place, job = heapq.heappop(key.waiting)
-        self.behind -= 1
-        self.behind_bytes -= job[1].size
+        self._behind -= 1
+        self._behind_bytes -= job[1].size
         self._hold(key, place, job[0])
         return job
 
@@ -158,8 +170,91 @@ class KeyedQueues:
         if key.unsettled or key.calling:
             return
         if key.waiting:
-            self._ready.append(self._pop(key))
+            self._ready(self._pop(key))
         else:
             # This runs the application's `__eq__`. A key that is left is free all the same.
             with contextlib.suppress(BaseException):
                 del self._keys[key.value]
+
+
+class DoublyKeyedQueues(KeyedQueues):
+    """For keys that are pairs: an event is ready when it is at the head of the queues of both.
+
+    Its own queues are for the second of each pair, whose comparison may raise. A batch takes only
+    events that are ready.
+    """
+
+    def __init__(self, ready: Callable[[Job], None]) -> None:
+        super().__init__(self._at_head)
+        self._others = KeyedQueues(self._at_head)
+        self._halfway: dict[int, Job] = {}
+        """Those that are at the head of one queue."""
+        self._both_ready = ready
+
+    def add(self, job: Job, value: Hashable) -> None:
+        first, second = _pair(value)
+        super().add(job, second)
+        self._others.add(job, first)
+
+    def occupy(self, serial: int, value: Hashable, *, calling: bool) -> None:
+        first, second = _pair(value)
+        self._others.occupy(serial, first, calling=False)
+        super().occupy(serial, second, calling=calling)
+
+    def occupy_if_free(self, serial: int, value: Hashable) -> bool:
+        first, second = _pair(value)
+        with contextlib.suppress(BaseException):
+            if first not in self._others._keys and second not in self._keys:
+                self.occupy(serial, value, calling=False)
+        return self.holds(serial)
+
+    def followers(self, heads: Iterable[Job]) -> int:
+        return 0
+
+    def fill(self, heads: list[Job], size: int) -> list[Job]:
+        return heads
+
+    def repeat(self, serial: int, job: Job) -> bool:
+        return self._others.repeat(serial, job) and super().repeat(serial, job)
+
+    def has_waiting(self, serial: int) -> bool:
+        return super().has_waiting(serial) or self._others.has_waiting(serial)
+
+    def called(self, serial: int) -> None:
+        super().called(serial)
+        self._others.called(serial)
+
+    def returned(self, serial: int) -> None:
+        super().returned(serial)
+        self._others.returned(serial)
+
+    def settled(self, serial: int) -> None:
+        super().settled(serial)
+        self._others.settled(serial)
+
+    def waiting(self) -> Iterator[int]:
+        return iter({*super().waiting(), *self._others.waiting()})
+
+    def remove(self, serials: set[int]) -> None:
+        super().remove(serials)
+        self._others.remove(serials)
+        self._halfway = {s: job for s, job in self._halfway.items() if s not in serials}
+
+    @property
+    def behind(self) -> int:
+        return (self._behind + self._others.behind + len(self._halfway)) // 2
+
+    @property
+    def behind_bytes(self) -> int:
+        return max(self._behind_bytes, self._others.behind_bytes)
+
+    def _at_head(self, job: Job) -> None:
+        if self._halfway.pop(job[0], None) is None:
+            self._halfway[job[0]] = job
+        else:
+            self._both_ready(job)
+
+
+def _pair(value: Hashable) -> tuple[Hashable, Hashable]:
+    """A delivery whose key function has failed has no pair, and is ordered with no other."""
+    return cast(tuple[Hashable, Hashable], value) if type(value) is tuple else (object(), object())

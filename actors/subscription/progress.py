@@ -21,6 +21,10 @@ _BLOCKED_KEY = (
     "call hangs or is slow, or waits for a retry or an ack. Fix that, or raise prefetch; on MQTT, "
     "raise the broker's limit of unacknowledged messages too."
 )
+_NOT_RENEWED = (
+    "Its broker has not confirmed for some time that its partitions are still its own, so it "
+    "starts no call. Check the network, and the broker's load."
+)
 
 
 class ProgressMonitor:
@@ -89,6 +93,8 @@ class ProgressMonitor:
 
     def _cause(self) -> str | None:
         tracker, dispatcher = self._tracker, self._dispatcher
+        if not self._control.may_call:
+            return _NOT_RENEWED
         if obstacle := self._helpers() or dispatcher.obstacle():
             return obstacle
         if refusal := tracker.refusal():

@@ -28,13 +28,14 @@ Republishing       confirmed                  (settled)          ack
 Republishing       refused                    Sleeping           start the timer
 Notifying          on_dead has returned       (settled)          ack, or reject
 Sleeping           due                        Queued             or publish a refused letter again
-Queued, Sleeping   draining                   (settled)          requeue
+Queued, Sleeping   draining, withdrawn        (settled)          requeue
 Queued             other members are idle     (settled)          requeue, if it is past the window
 Queued, Sleeping,
 Open               channel lost               (forgotten)        the broker delivers it again
 any other          channel lost               the same, orphaned its redelivery takes its outcome
 
-While draining, and for an orphan, what would be Queued or Sleeping goes back to its queue instead.
+While draining, for an orphan, and on a channel that is withdrawn for a hand-over, what would be
+Queued or Sleeping goes back to its queue instead.
 The channel's `dead_letter_target` says whether a dead letter is published to the retry store, or
 has another target: memory, or the queue's owner. With `on_dead`, an event whose letter is kept is
 Notifying before it is settled.
@@ -59,7 +60,7 @@ from actors.plan import Policy
 from actors.promise import Failure
 from actors.subscription.dedup import Deduplicator, identity_of
 from actors.subscription.effects import Effect, Failed, GaveUp, Kind, Republish, Sleep, Verdict
-from actors.subscription.ordering import KeyedQueues
+from actors.subscription.ordering import DoublyKeyedQueues, KeyedQueues
 from actors.subscription.outcomes import Outcome, OutcomeMemory
 
 MOST_SLEEPERS = 10_000
@@ -123,7 +124,9 @@ class DeliveryTracker:
         self.doubtful: set[int] = set()
         """Held events whose ack may well be lost, so that a success is worth remembering."""
         self.notifying: set[int] = set()
-        self.keys = KeyedQueues(self.ready)
+        self.withdrawn: set[Origin] = set()
+        """The channels whose partitions are being handed over."""
+        self.keys = (DoublyKeyedQueues if policy.doubly_keyed else KeyedQueues)(self.ready.append)
         self._name = name
         self._policy = policy
         self._serials = serials
@@ -182,7 +185,7 @@ class DeliveryTracker:
         for job in reversed(jobs):
             serial = job[0]
             self.keys.returned(serial)
-            if serial in self._orphans or self.draining:
+            if self._goes_back(serial):
                 self._release(serial)
             elif serial in self.held and not self.keys.put_back(job):
                 self.ready.appendleft(job)
@@ -268,7 +271,7 @@ class DeliveryTracker:
         self.counters.update(("failed", "requeued"))
         self.effects.append(Failed(self.held[serial], cause, None))
         self._report("nack", [serial], requeue=True)
-        if self.draining or serial in self._orphans:
+        if self._goes_back(serial):
             self._release(serial)
             return None
         return self._repeat(serial, self.held[serial]._replace(redelivered=True))
@@ -338,7 +341,7 @@ class DeliveryTracker:
             self._settle(serial, self.acks)
         elif failure is None:
             self._letter_kept(serial, effect.message)
-        elif self.draining or serial in self._orphans:
+        elif self._goes_back(serial):
             self._release(serial)
         elif isinstance(effect.target, ToRetry):
             del self._republishes[serial]
@@ -376,6 +379,7 @@ class DeliveryTracker:
         if origin.capabilities.redelivers or self.draining:
             self._report("channelError" if failed else "channelClose", seen)
         self.last_tags.pop(origin, None)
+        self.withdrawn.discard(origin)
         if not origin.capabilities.redelivers:
             return
         self._outcomes.lost(origin, {self.held[serial].tag for serial in mine}, self.now)
@@ -399,6 +403,11 @@ class DeliveryTracker:
         for copy in self._deduplicator.remove(lambda _: True):
             self._return_to_broker(copy)
         self._release_all(self._idle())
+
+    def withdraw(self, origin: Origin) -> None:
+        """As `drain`, for one channel. What workers have not started must be put back first."""
+        self.withdrawn.add(origin)
+        self._release_all({s for s in self._idle() if self.held[s].origin == origin})
 
     def recover(self, recovered: Recovered, begun: Collection[int]) -> None:
         """Hold what an earlier actor could not give back. `begun` are still with its workers."""
@@ -444,9 +453,17 @@ class DeliveryTracker:
         self.progress += not self._policy.keyed  # A key that keeps failing stays blocked.
         self.no_room = None
 
+    def _goes_back(self, serial: int) -> bool:
+        """Whether it returns to its queue, where another would wait here."""
+        if self.draining or serial in self._orphans:
+            return True
+        delivery = self.held.get(serial) if self.withdrawn else None
+        return delivery is not None and delivery.origin in self.withdrawn
+
     def _admit(self, delivery: Delivery) -> None:
         """Hold a delivery, unless it is a copy or a redelivery of one that is held or was."""
-        if self.draining and delivery.cause is None:
+        withdrawn = self.withdrawn and delivery.origin in self.withdrawn
+        if withdrawn or (self.draining and delivery.cause is None):
             self._return_to_broker(delivery)
             return
         original = self._policy.dedupe and not delivery.message.attempt
@@ -630,7 +647,7 @@ class DeliveryTracker:
         self.effects.append(effect)
 
     def _sleep(self, serial: int, delay: float) -> None:
-        if self.draining or serial in self._orphans:
+        if self._goes_back(serial):
             self._release(serial)
             return
         delivery = self.held[serial]
@@ -647,7 +664,7 @@ class DeliveryTracker:
         self.counters["requeued"] += 1
         harmless = not (self._policy.keyed or capabilities.counts_returns)
         by_broker = capabilities.redelivers and capabilities.requeue and harmless
-        if by_broker or self.draining or serial in self._orphans:
+        if by_broker or self._goes_back(serial):
             self._release(serial)
         else:
             self._repeat(serial, delivery._replace(redelivered=True))

@@ -119,7 +119,7 @@ class _LeaseWork(LoopWork):
         yield_at = began + _TURN
         full: dict[str, Callable[[], bool]] = {}
         overfilled.set(full)
-        while lease.jobs and not (control.paused or control.closing or task.cancelling()):
+        while lease.jobs and control.may_call and not task.cancelling():
             # Each call has its own context, as if it were a task, which would cost far more.
             steps, context = self._call(lease, task), copy_context()
             try:

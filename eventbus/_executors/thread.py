@@ -92,7 +92,8 @@ class ThreadRunner(Runner):
         take, decode, handler = lease.jobs.popleft, invoker.decode, self._handler
         send, receipts = control.mailbox.append, context.receipts
         timed = invoker.options.timeout is not None
-        while not (control.paused or control.closing):
+        partitioned = control.owns_until is not None  # Otherwise `may_call` is not worth a call.
+        while control.may_call if partitioned else not (control.paused or control.closing):
             try:
                 serial, delivery = take()
             except IndexError:

@@ -31,7 +31,23 @@ class ResolvedQueue(NamedTuple):
 
     def check(self) -> None:
         """Raise `ConfigError` for what its brokers cannot promise about it."""
-        raise_problems(p for one in self.brokers for p in one.transport.queue_problems(self.queue))
+        problems = [p for one in self.brokers for p in one.transport.queue_problems(self.queue)]
+        raise_problems(problems + (self._partition_problems() if self.queue.partitions else []))
+
+    def _partition_problems(self) -> list[str]:
+        queue, features = self.queue, self.brokers[0].transport.features
+        wrong = {
+            f"{queue.name!r} cannot have partitions: its broker has nothing that locks one for a "
+            "member. They work on RabbitMQ over amqp://, on PostgreSQL, on SQLite and in this "
+            "process. Here, use one member with key=.": not features.partitions,
+            f"{queue.name!r} cannot have partitions on several brokers, as each would choose its "
+            "own owners. Use one, with failover hosts.": len(self.brokers) > 1,
+            f"{queue.name!r} cannot have both partitions and a limit, which would take events out "
+            "of the middle of a key's order. Leave out limit, max_bytes and overflow.": (
+                queue.limit or queue.max_bytes or queue.overflow
+            ),
+        }
+        return [problem for problem, found in wrong.items() if found]
 
 
 class ResolvedAddress(NamedTuple):
@@ -67,9 +83,11 @@ def locate(
             f"A {type(address).__name__} is dedicated, and has a name of its own. "
             "Leave out group and persist."
         )
-    if isinstance(address, Queue):
+    if isinstance(address, Queue) and options.partitions is None:
         limited = _limited(resolve_queue(address, brokers), options)
         return ResolvedAddress((limited,), (), address.name)
+    if isinstance(address, Queue):
+        raise ConfigError("Only a group has partitions. Subscribe to a topic, with group=.")
     if isinstance(address, Exchange):
         where, name = brokers.locate(address.name)
         match = EMPTY.update(address.match) if address.match else EMPTY
@@ -89,6 +107,12 @@ def locate(
         queue = queue._replace(
             limit=address.limit, max_bytes=address.max_bytes, overflow="dead_letter"
         )
+    if (partitions := _partitions(address, options)) is not None:
+        if not group:
+            raise ConfigError("The members of a group share its partitions. Give group= as well.")
+        if len(bound) > 1:
+            raise ConfigError("A partitioned group is on one broker. Give each connector its own.")
+        queue = queue._replace(partitions=partitions)
     queues = (ResolvedQueue(where, queue._replace(bindings=tuple(b))) for where, b in bound.items())
     return ResolvedAddress(tuple(_limited(one, options) for one in queues), patterns, queue.name)
 
@@ -137,6 +161,13 @@ def _group_name(
         )
     raise_problems(checks.name("The group name made for persist=True", f"{bus_name}.{label}"))
     return f"{bus_name}.{label}"
+
+
+def _partitions(address: object, options: SubscribeOptions) -> int | None:
+    own = address.partitions if isinstance(address, Group) else None
+    if own and options.partitions not in (None, own):
+        raise ConfigError(f"The Group has partitions={own} already. Give just one count.")
+    return own or options.partitions
 
 
 def _limited(resolved: ResolvedQueue, options: SubscribeOptions) -> ResolvedQueue:
@@ -189,12 +220,18 @@ class QueueRegistry:
         inherits = (in_use and not shared) or identity in self.declared or queue.kind == "queue"
         if inherits and queue.owned and _limits(queue) == _limits(QueueSpec(*queue[:2])):
             queue = queue._replace(**_limits(known))
+        if identity in self.declared and queue.kind == "group" and queue.partitions is None:
+            queue = queue._replace(partitions=known.partitions)
         if in_use or identity in self.declared:
             differences = [
                 f"{field}={value!r} here and {_limits(known)[field]!r} there"
                 for field, value in _limits(queue).items()
                 if value != _limits(known)[field] and queue.owned and known.owned
             ]
+            if (subscribing or queue.kind == "group") and queue.partitions != known.partitions:
+                differences.append(
+                    f"partitions={queue.partitions} here and {known.partitions} there"
+                )
             if queue.kind == known.kind and set(queue.bindings) != set(known.bindings):
                 here, there = ([b.key for b in one.bindings] for one in (queue, known))
                 differences.append(f"the patterns are {here} here and {there} there")

@@ -126,6 +126,7 @@ class Subscriber:
                 dedupe=any(len(one.brokers) > 1 for one in queues),
                 remote=dead or not all(one.brokers[0].in_process for one in queues),
                 limit=min((one.queue.limit for one in queues if one.queue.limit), default=None),
+                partitioned=any(one.queue.partitions for one in queues),
             )._replace(pulled=make_executor is not None)
             make = partial(self._invoker, OnceInvoker if options.once else HandlerInvoker, settings)
             subscription = self.attach("handler", resolved.label, queues, policy, options, make)
@@ -251,10 +252,16 @@ class Subscriber:
             return locate(
                 without_classes(address)[0], options, self._runtime.brokers, self._runtime.name
             )
-        if options.group or options.persist or options.limit or options.overflow:
+        if (
+            options.group
+            or options.persist
+            or options.limit
+            or options.overflow
+            or options.partitions
+        ):
             raise ConfigError(
                 f"{GLOBAL_DLQ!r} takes dead letters from where they are kept already. "
-                "Leave out group, persist, limit and overflow."
+                "Leave out group, persist, limit and overflow, and partitions."
             )
         return ResolvedAddress((), (), GLOBAL_DLQ)
 
@@ -392,7 +399,9 @@ class Subscriber:
             for store, there in (self._runtime.brokers.retry_queue(b, queue) for b in brokers):
                 if queue.owned and store.transport.features.dead_letters:
                     own = f"{key}/{store.name}/{there.name}"
-                    consumers[own] = ConsumerSpec(own, store.name, there._replace(dead=True))
+                    consumers[own] = ConsumerSpec(
+                        own, store.name, there._replace(dead=True, partitions=None)
+                    )
         return iter(consumers.values())
 
     def _update_global_dlq(self) -> None:

@@ -68,7 +68,7 @@ class ProcessRunner(Runner):
     def run(self, lease: Lease) -> None:
         current.set(self._context)
         self._aborted, false_starts = False, 0
-        while self._control.open and lease.jobs and not self._aborted:
+        while self._control.may_call and lease.jobs and not self._aborted:
             try:
                 server = self._server or self._start()
                 if (call := self._invoker.begin(lease, self._context)) is not None:

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 
 from actors.messages import Acks, ChannelHandle
 from actors.model import Delivery, Outgoing, QueueSpec
-from actors.ports import DriverListener, Outage, Refusal, Wait
+from actors.ports import DriverListener, Outage, PartitionTaken, Refusal, Wait
 from actors.promise import Failure
+from actors.supervision import Setback
 from actors.supervision._clock import monotonic
 from eventbus.transports.memory._consumer import MemoryConsumer
 from eventbus.transports.memory._queue import MemoryQueue
@@ -51,9 +52,9 @@ class MemoryDriver:
             changed, monitor.changed = monitor.changed, {}
             for queue in changed:
                 batches += queue.dispatch()
-                if len(queue.consumers) > 1:
+                if len(queue.consumers) > 1 and queue.partitions is None:
                     shared += queue.holders_of_surplus()
-                if len(queue.backlog) or queue.overflowed or queue.retries.due is not None:
+                if queue.waiting or queue.overflowed or queue.retries.due is not None:
                     self._broker.nonempty.add(queue)
                 else:
                     self._broker.nonempty.discard(queue)
@@ -92,13 +93,13 @@ class MemoryDriver:
             if queue is not None:
                 queue.expected.discard(id(spec))
                 if problem is None and spec.consume:
-                    queue.consumers.append(consumer := MemoryConsumer(handle, handle.window))
+                    queue.consume(consumer := MemoryConsumer(handle, handle.window), spec)
                     self._channels[handle] = queue, consumer
                     self._schedule(queue)
         if problem is None:
             handle.opened()
         else:
-            handle.ended(Refusal(problem))
+            handle.ended(problem)
 
     def publish(self, handle: ChannelHandle, first: int, batch: Sequence[Outgoing]) -> None:
         raise TypeError(_CONSUMES_ONLY)
@@ -114,7 +115,10 @@ class MemoryDriver:
         if consuming := self._channels.get(handle):
             queue, consumer = consuming
             with self._monitor:
-                consumer.window = window
+                if queue.partitions is None:
+                    consumer.window = window
+                else:
+                    queue.partitions.resize(consumer, window)
                 self._schedule(queue)
 
     def bind(self, handle: ChannelHandle, pattern: str, wanted: bool) -> None:
@@ -139,11 +143,17 @@ class MemoryDriver:
                     queue.expected.add(spec_id)
             self._channels.clear()
 
-    def _problem(self, spec: QueueSpec, queue: MemoryQueue | None) -> str | None:
+    def _problem(self, spec: QueueSpec, queue: MemoryQueue | None) -> Setback | None:
         if queue is None and spec.dedicated:
-            return no_such_queue(spec)
+            return Refusal(no_such_queue(spec))
+        if queue is not None and queue.consumers and spec.consume:
+            partitions = queue.partitions
+            if spec.partitions != (partitions and partitions.count):
+                return Outage("It waits for the end of a member with another count of partitions.")
+            if partitions is not None and spec.partition in partitions.owners:
+                return PartitionTaken("Another member has it.")
         exchanges = (self._broker.exchange(binding.exchange) for binding in spec.bindings)
-        return next((found.text for found in exchanges if isinstance(found, Failure)), None)
+        return next((Refusal(one.text) for one in exchanges if isinstance(one, Failure)), None)
 
     def _schedule(self, queue: MemoryQueue) -> None:
         # A turn follows every call, so the driver need not wake itself.
@@ -164,7 +174,7 @@ class MemoryDriver:
             if not (queue.consumers or queue.expected):
                 continue
             queue.expire()
-            due = 0 if len(queue.backlog) or queue.overflowed else queue.retries.due
+            due = 0 if queue.waiting or queue.overflowed else queue.retries.due
             if due is not None:
                 taking = queue.expected or any(consumer.window for consumer in queue.consumers)
                 unreadable = queue.stored_name in self._monitor.read_errors

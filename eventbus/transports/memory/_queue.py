@@ -6,6 +6,7 @@ All of it is used under the monitor's lock, except where `MemoryProducer.offer` 
 import math
 from collections.abc import Callable, Iterator, Mapping
 from itertools import chain, count, repeat
+from typing import TYPE_CHECKING
 
 from actors.headers import as_dead
 from actors.messages import Acks, ChannelHandle
@@ -16,6 +17,9 @@ from actors.supervision._clock import monotonic
 from eventbus.transports.memory._backlog import MemoryBacklog, ParkedRetries, StoredQueue, body_size
 from eventbus.transports.memory._consumer import MemoryConsumer, Numbered
 from eventbus.transports.memory._journal import Journal, Monitor
+
+if TYPE_CHECKING:
+    from eventbus.transports.memory._partitions import MemoryPartitions
 
 LIVE, DEAD, RETRY, CRASHES = "queue:", "dead:", "retry:", "crashes:"
 """What the names of stored queues start with. They are in store files, so they never change."""
@@ -47,6 +51,8 @@ class MemoryQueue:
         self.overflowed: list[Message] = []
         """What a transient subscription has yet to be given for its own dead letters."""
         self.consumers: list[MemoryConsumer] = []
+        self.partitions: MemoryPartitions | None = None
+        """While its consumers are those of a partitioned group."""
         self.expected: set[int] = set()
         """The identities of the specs whose channel has yet to open."""
         self.blocked_publishers = 0
@@ -61,9 +67,14 @@ class MemoryQueue:
         self.configure(spec)
 
     @property
+    def waiting(self) -> int:
+        """How many events wait in it."""
+        return len(self.backlog) + (self.partitions.waiting if self.partitions else 0)
+
+    @property
     def unsettled(self) -> int:
         """How many events wait in it, or are with its consumers."""
-        return len(self.backlog) + sum(consumer.held for consumer in self.consumers)
+        return self.waiting + sum(consumer.held for consumer in self.consumers)
 
     def configure(self, spec: QueueSpec) -> None:
         """Apply these bindings and limits."""
@@ -138,6 +149,9 @@ class MemoryQueue:
         self.scheduled = False
         consumers = self.consumers
         ready = [consumer for consumer in consumers if consumer.room > 0]
+        if self.partitions is not None:
+            ready = []
+            yield from self.partitions.dispatch(self.backlog)
         if self.overflowed and consumers:
             messages, self.overflowed = self.overflowed, []
             handle, cause = consumers[0].handle, self._overflow_cause()
@@ -179,6 +193,16 @@ class MemoryQueue:
             self._dead_letter([entry], _REJECTED, max(entry[1].attempt, 1))
         self.backlog.finish(chain(consumer.pop_through(acks.through), consumer.pop(acks.singles)))
 
+    def consume(self, consumer: MemoryConsumer, spec: QueueSpec) -> None:
+        """Add a consumer. All must agree on the count of partitions."""
+        self.consumers.append(consumer)
+        if spec.partitions is not None:
+            from eventbus.transports.memory._partitions import MemoryPartitions
+
+            arguments = spec.name, spec.partitions, self._monitor, self.schedule
+            self.partitions = self.partitions or MemoryPartitions(*arguments)
+            self.partitions.add(consumer)
+
     def cancel(self, consumer: MemoryConsumer, last_tag: int | None = None) -> None:
         """Remove a consumer, and requeue what it has not settled."""
         if consumer in self.consumers:
@@ -187,6 +211,10 @@ class MemoryQueue:
                 # Its Subscription keeps all that has reached it, or still can.
                 consumer.pop_through(consumer.last if last_tag is None else last_tag)
             entries = list(consumer.pop_through(consumer.last))
+            if self.partitions is not None:
+                self.partitions.remove(consumer, entries)
+                entries = [] if self.consumers else self.partitions.close()
+                self.partitions = self.partitions if self.consumers else None
             self._requeue([entry for entry in entries if entry[0] != _OVERFLOWED])
             self.overflowed[:0] = [message for seq, message in entries if seq == _OVERFLOWED]
 

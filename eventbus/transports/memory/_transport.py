@@ -12,7 +12,7 @@ from eventbus.transports.memory._topology import MemoryBroker
 class MemoryTransport:
     """The `Transport` of a bus with no broker. It outlasts a stop, and publishes by `producer`."""
 
-    features = TransportFeatures(system="eventbus", in_process=True)
+    features = TransportFeatures(system="eventbus", in_process=True, partitions=True)
     carries_properties = True
 
     def __init__(self) -> None:
