@@ -261,6 +261,8 @@ class ChannelHandle(Origin, frozen=True):
     channel: Ref
     window: int = 0
     """How many unsettled deliveries it takes at first. It may be 0."""
+    member: Ref | None = None
+    """If it takes from a partition, the Channel of the member whose that is."""
 
     def opened(self) -> None:
         """All that it needs is declared and bound, and the broker has said so."""

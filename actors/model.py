@@ -304,8 +304,8 @@ class Delivery(Value, frozen=True):
     """The message inside, where its id and reply address travel in an envelope."""
     envelope: Message | None = None
     """In an `Event`, the CloudEvent that `message` was taken out of."""
-    fence: str | None = None
-    """In a database, names the lock on its partition, without which its handler cannot commit."""
+    fence: tuple[str | None, str] | None = None
+    """Its database, and the token of the lease on its partition there, which a commit needs."""
 
     @property
     def size(self) -> int:

@@ -62,7 +62,7 @@ class PartitionStatus:
 
     count: int
     member: str
-    """This member's name: its host, its process id and a number."""
+    """This member's name: its host, its process id and some random digits."""
     members: Mapping[str, tuple[int, ...]]
     """The partitions of each member, this one included."""
 

@@ -40,6 +40,7 @@ class PartitionChannel(ConsumeChannel):
     def __init__(
         self,
         partition: int,
+        member: Ref,
         spec: ConsumerSpec,
         broker: BrokerClient,
         capabilities: Capabilities,
@@ -54,9 +55,8 @@ class PartitionChannel(ConsumeChannel):
         in_order = capabilities._replace(requeue=False)
         super().__init__(own, broker, in_order, connection, control, health)
         self.partition = partition
-        self._handle = self._handle._replace(
-            window=1 + control.window // (own.queue.partitions or 1)
-        )
+        window = 1 + control.window // (own.queue.partitions or 1)
+        self._handle = self._handle._replace(window=window, member=member)
 
     def on_receive(self, message: object) -> None:
         match message:
@@ -68,8 +68,8 @@ class PartitionChannel(ConsumeChannel):
                 super().on_receive(message)
 
     def _opened(self) -> None:
-        assert self._parent is not None
-        self._parent.tell(_Acquired(self.partition))
+        assert self._handle.member is not None
+        self._handle.member.tell(_Acquired(self.partition))
 
 
 class MemberChannel(ConsumeChannel):
@@ -161,7 +161,7 @@ class MemberChannel(ConsumeChannel):
     def _move(self) -> None:
         acquire, release = self._ownership.moves()
         for partition in acquire:
-            channel = PartitionChannel(partition, *self._arguments)
+            channel = PartitionChannel(partition, self.ref, *self._arguments)
             try:
                 self._channels[channel.spawn(self.ref)] = channel
             except RuntimeError as error:

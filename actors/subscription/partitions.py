@@ -121,4 +121,4 @@ class PartitionIntake:
 
 
 def _is_partition(handle: ChannelHandle) -> bool:
-    return handle.queue is not None and handle.queue.partition is not None
+    return handle.member is not None

@@ -65,6 +65,10 @@ class InboxStore(Protocol):
         It raises in a transaction that could only roll back.
         """
 
+    def hold_leases(self, link: Link, tokens: Collection[str]) -> Steps[None]:
+        """Keep these leases on partitions until the commit. Raises `RollBack` if one has ended."""
+        yield from ()
+
     def has_committed(self, queue: str, event: str) -> bool | None:
         """Whether others can see that an event is handled. None if that cannot be told. Blocks."""
         return None
@@ -140,6 +144,15 @@ class Database(InboxStore):
         if len(rows) < len(events):  # The handler has rolled back, and another call has won since.
             raise RollBack
 
+    def hold_leases(self, link: Link, tokens: Collection[str]) -> Steps[None]:
+        rows = yield self._statement(self._holding_leases(), tokens=as_json(sorted(tokens)))
+        if len(rows) < len(tokens):
+            raise RollBack
+
+    def _holding_leases(self) -> str:
+        """Where the transaction has the only write lock, a look will do."""
+        return "SELECT 1 FROM {t}leases WHERE token IN ({each :tokens})"
+
     def has_committed(self, queue: str, event: str) -> bool | None:
         query = "SELECT 1 FROM {t}inbox WHERE queue = :queue AND event = :event AND expires > 0"
         rows = self._look(query, queue=queue, event=event)
@@ -185,6 +198,13 @@ class _PostgresDatabase(Database):
         )
         cast(Any, self.transport).watch(int(transaction))
         return int(copies)
+
+    def _holding_leases(self) -> str:
+        # Nobody takes the partitions of a member whose row is locked, so that must not last.
+        limit = round(2000 * self.transport.broker.heartbeat)
+        return f"""SELECT set_config('idle_in_transaction_session_timeout', '{limit}', true)
+            FROM {{t}}members JOIN {{t}}leases ON member = id
+            WHERE token IN ({{each :tokens}}) FOR KEY SHARE"""
 
     def _verify(self, link: Link) -> Steps[None]:
         if self.key in (notes := link.notes):
@@ -232,11 +252,13 @@ class _SqliteDatabase(Database):
         yield from self._verify(link)
         rows = yield self._statement(
             f"""INSERT INTO {{t}}deliveries (queue, expires, {COLUMNS})
-            SELECT queue, {{now}} + :ttl, :topic, :body, :id, :content_type, :time, :properties
+            SELECT queue || {{partition}}, {{now}} + :ttl, :topic, :body, :id, :content_type, :time,
+                properties
             FROM (
                 SELECT value AS queue FROM json_each(:queues)
                 UNION SELECT queue FROM ({ROUTE}) WHERE :routed
-            ) RETURNING 1""",
+            ) CROSS JOIN (SELECT :properties AS properties) LEFT JOIN {{t}}queues ON name = queue
+            RETURNING 1""",
             **_values(event, queues, routed) | {"time": event.time and repr(event.time)},
         )
         self.transport.expect()

@@ -4,6 +4,7 @@
                                                     the id is there: a duplicate, with no call
     call the handler, whose publishes join in       it raises, nacks or rejects: roll back
     date the note, and commit                       the call has timed out: roll back
+                                                    its partition is another member's: roll back
     the first time, see that it has committed       it has not: the attempt has failed
 
 Only then does the layer return, and so have the event acked.
@@ -238,6 +239,9 @@ class _TransactionalCall:
         if names := self.events.keys():
             noted = yield from layer.database.commit_inbox(link, layer.group, names, layer.ttl)
             self._held.after_commit += filter(None, [noted])
+        fences = filter(None, (event._delivery.fence for event in self.events.values()))
+        if tokens := {token for database, token in fences if database == layer.database.key}:
+            yield from layer.database.hold_leases(link, tokens)
         if monotonic() >= self._deadline:
             raise TimeoutError("The call has timed out, so its transaction is rolled back.")
         self._complete = True

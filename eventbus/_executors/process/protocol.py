@@ -247,7 +247,9 @@ def parents_name(module: str) -> str:
 def _portable(delivery: Delivery) -> Delivery:
     """What a child's `Event` shows of a delivery."""
     shown = Delivery(NOWHERE, 0, delivery.message, delivery.redelivered, None, delivery.retained)
-    return shown if delivery.envelope is None else shown._replace(envelope=delivery.envelope)
+    if delivery.envelope is None and delivery.fence is None:
+        return shown
+    return shown._replace(envelope=delivery.envelope, fence=delivery.fence)
 
 
 def _named(kind: type) -> tuple[str, str]:

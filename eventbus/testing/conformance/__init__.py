@@ -16,6 +16,7 @@ pytest.register_assert_rewrite(*(f"{__name__}.{m.name}" for m in pkgutil.iter_mo
 from eventbus.testing.conformance._faults import FaultTests
 from eventbus.testing.conformance._features import Features
 from eventbus.testing.conformance._operating import OperatingTests
+from eventbus.testing.conformance._partitions import PartitionTests
 from eventbus.testing.conformance._routing import RoutingTests
 from eventbus.testing.conformance._running import RunningTests
 from eventbus.testing.conformance._settlement import SettlementTests
@@ -23,7 +24,9 @@ from eventbus.testing.conformance._settlement import SettlementTests
 __all__ = ["Conformance", "Features"]
 
 
-class Conformance(FaultTests, RoutingTests, SettlementTests, RunningTests, OperatingTests):
+class Conformance(
+    FaultTests, PartitionTests, RoutingTests, SettlementTests, RunningTests, OperatingTests
+):
     """Subclass this as `TestSomething`, with a `broker` fixture and the transport's `features`.
 
     The `store` fixture, `make_bus`, `provision` and `cut_connections` can be overridden too; its

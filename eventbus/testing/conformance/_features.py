@@ -53,3 +53,4 @@ class Features:
 
 GUARANTEES = {one.name: one.metadata["meaning"] for one in fields(Features) if one.metadata}
 GUARANTEES["remote"] = "a broker that several buses reach"
+GUARANTEES["partitions"] = "groups whose members share partitions"

@@ -19,6 +19,7 @@ from actors.supervision._clock import monotonic
 from eventbus import Broker, Bus, DeadLetter, Event, Group, Queue, Receipt, Subscription
 from eventbus._topics import parse_topic, slashed
 from eventbus.testing.conformance._features import GUARANTEES, Features
+from eventbus.transports import transport_for
 
 T = TypeVar("T")
 _Dedicated = TypeVar("_Dedicated", Queue, Group)
@@ -86,7 +87,7 @@ class Rig:
         """Empty, or the dotted start of every topic."""
         self._make_bus = partial(suite.make_bus, broker)
         self._provision = suite.provision
-        self._store = store
+        self._broker, self._store = broker, store
         self._buses: list[Bus] = []
         self._made: list[Queue | Group] = []
 
@@ -102,6 +103,9 @@ class Rig:
             pytest.skip(f"The transport has {GUARANTEES[guarantee]}, so it has nothing to refuse.")
 
     def has(self, name: str) -> bool:
+        if name == "partitions":  # Only the bus's own transports can have them.
+            broker = Broker(self._broker) if isinstance(self._broker, str) else self._broker
+            return broker is None or transport_for(broker, None).features.partitions
         return not self.features.in_process if name == "remote" else getattr(self.features, name)
 
     def new_bus(self, **options: Any) -> Bus:

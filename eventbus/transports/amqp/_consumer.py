@@ -59,6 +59,7 @@ class AmqpConsumer(Listener):
         self._overflow_queues = self.layout.dead_letter_queues if self.layout.private else []
         """Where a transient queue's overflow goes, if it is kept. It is consumed as well."""
         locked = handle.capabilities.keyed and spec.dedicated and session.topology.mode == "declare"
+        locked = locked and spec.partitions is None  # Partitions have locks of their own.
         self._lock = session.topology.lock if locked else None
         self._channel: AmqpChannel | None = None
         self._window: Window | None = None
@@ -218,6 +219,8 @@ class AmqpConsumer(Listener):
             self._session.connection.out.append(b"".join(frames))
 
     def _setback(self, reason: CloseReason) -> Setback:
+        if not reason.code:  # The words are ours.
+            return Refusal(reason.text)
         if self._lock and self._lock.blocks(reason):
             return LockHeld("To keep keys in order, it waits for the broker to drop a lost link.")
         if _is_stream(reason) or self.layout.queues.get(self.layout.queue) is STREAM:
@@ -281,8 +284,11 @@ class AmqpConsumer(Listener):
         window.more_returned = window.quorum and batch[-1].redelivered
         self._session.connection.coalescer.note(len(batch), window.granted, monotonic())
         if not self._closing:
-            self.handle.deliver(batch)
+            self._deliver(batch)
         window.delivered(self._tag)
+
+    def _deliver(self, batch: list[Delivery]) -> None:
+        self.handle.deliver(batch)
 
     def on_closed(self, reason: CloseReason | None) -> None:
         self._channel = self._window = None

@@ -2,13 +2,14 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from pyrsistent import thaw
+from pyrsistent import pmap, thaw
 
 from actors.model import QueueSpec, Target, ToExchange, ToQueue, ToReply
 from eventbus.transports.amqp import _election, _ladder
+from eventbus.transports.amqp._router import PartitionRouter
 from eventbus.transports.amqp._topology import (
     OVERFLOW,
     Layout,
@@ -46,6 +47,8 @@ class Definitions:
             self._add_private(spec, layout)
             return
         self._add_shared(layout)
+        if layout.router is not None and spec.consume:
+            self._add_member(layout.router)
         # From RabbitMQ 4.2.6, even a look-up needs a permission on that queue or exchange.
         queues = map(re.escape, layout.queues or [layout.queue])
         verifies = self._topology.mode != "assume"
@@ -116,14 +119,33 @@ class Definitions:
         self._exchanges.update(layout.exchanges)
         for name, arguments in layout.queues.items():
             self._queues.setdefault(name, thaw(dict(arguments)))
+        to, kind = layout.queue, "queue"
+        if (router := layout.router) is not None:
+            to, kind = router.exchange, "exchange"
+            for name, type, arguments in router.exchanges():
+                self._exchanges[name], self._exchange_arguments[name] = type, arguments
+            for queue, source, match in router.bindings():
+                self._add_binding(source, queue, "queue", "", pmap(match))
         for exchange, key, arguments in layout.bindings:
-            self._bindings[layout.queue, exchange, key, arguments] = {
-                "source": exchange.name,
-                "destination": layout.queue,
-                "destination_type": "queue",
-                "routing_key": key,
-                "arguments": thaw(arguments),
-            }
+            self._add_binding(exchange.name, to, kind, key, arguments)
+
+    def _add_binding(
+        self, source: str, destination: str, kind: str, key: str, arguments: Mapping[str, Any]
+    ) -> None:
+        self._bindings[destination, source, key, arguments] = {
+            "source": source,
+            "destination": destination,
+            "destination_type": kind,
+            "routing_key": key,
+            "arguments": thaw(arguments),
+        }
+
+    def _add_member(self, router: PartitionRouter) -> None:
+        """Allow a member its locks, and its queue for the announcements of the others."""
+        inbox = rf"{re.escape(self._topology.prefix)}[0-9a-f]{{32}}"
+        self._configure.update((inbox, rf"{re.escape(router.group)}\.lock\.[0-9.]+"))
+        self._write.update((inbox, re.escape(router.members), re.escape(router.exchange)))
+        self._read.update((inbox, re.escape(router.members)))
 
     def _add_private(self, spec: QueueSpec, layout: Layout) -> None:
         prefix = re.escape(self._topology.prefix)

@@ -187,6 +187,7 @@ HEARTBEAT = HEAD.pack(BEAT, 0, 0) + END
 
 _SETTLEMENT = struct.Struct(">BHIHHQBc")
 _PASSIVE, _DURABLE, _EXCLUSIVE = 1, 2, 4  # The flags of queue.declare.
+_NO_ACK = 2
 _AUTO_DELETE, _INTERNAL = 4, 8  # Those of exchange.declare, after the same first two.
 
 
@@ -312,9 +313,12 @@ def declare_exchange(
     return _call(spec.Exchange.Declare, "Bssox", 0, name, kind, _DURABLE * durable, table)
 
 
-def bind_exchange(destination: str, source: str) -> AmqpCall:
-    """Have one exchange pass on to another all that it routes with an empty key."""
-    return _call(spec.Exchange.Bind, "Bsssbx", 0, destination, source, "", False, b"")
+def bind_exchange(
+    destination: str, source: str, key: str = "", arguments: Mapping[str, Any] = EMPTY
+) -> AmqpCall:
+    """Have one exchange pass on to another what it routes by a key."""
+    table = encode_table(arguments)
+    return _call(spec.Exchange.Bind, "Bsssbx", 0, destination, source, key, False, table)
 
 
 def declare_canary(name: str, exchange: str) -> list[AmqpCall]:
@@ -366,9 +370,10 @@ def qos(window: int) -> AmqpCall:
     return _call(spec.Basic.Qos, "lBb", 0, min(window, 65535), False)
 
 
-def consume(queue: str, tag: str, arguments: Mapping[str, Any]) -> AmqpCall:
-    """Start a consumer with manual acks."""
-    return _call(spec.Basic.Consume, "Bssox", 0, queue, tag, 0, encode_table(arguments))
+def consume(queue: str, tag: str, arguments: Mapping[str, Any], *, acks: bool = True) -> AmqpCall:
+    """Start a consumer, with manual acks or with none."""
+    flags = 0 if acks else _NO_ACK
+    return _call(spec.Basic.Consume, "Bssox", 0, queue, tag, flags, encode_table(arguments))
 
 
 def cancel(tag: str) -> AmqpCall:

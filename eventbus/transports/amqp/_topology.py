@@ -20,8 +20,10 @@ from actors.ports import Outage, Refusal
 from actors.supervision._clock import monotonic
 from eventbus._addresses import EXCHANGE_TYPES
 from eventbus._broker import Broker, NotGiven
+from eventbus.transports._members import other_count
 from eventbus.transports.amqp import _frames
 from eventbus.transports.amqp._frames import AmqpCall, CloseReason, Comparison
+from eventbus.transports.amqp._router import PartitionRouter, existing_count
 
 log = logging.getLogger("eventbus")
 
@@ -71,6 +73,10 @@ class Layout(NamedTuple):
     """The queues that may exist already with any arguments."""
     rebinds_to: ToExchange | None = None
     """The exchange of a queue whose bindings change, and may be none."""
+    router: PartitionRouter | None = None
+    """That of a partitioned group. Then the `bindings` are those of its exchange."""
+    partition: int | None = None
+    """The partition whose queue `queue` is."""
 
     @property
     def exchanges(self) -> tuple[ToExchange, ...]:
@@ -192,12 +198,28 @@ class Topology:
             return self._of_target(ToDead(spec))
         if not spec.owned:
             return Layout(spec.name)
+        if spec.partitions is not None:
+            return self._partitioned(spec, PartitionRouter(spec.name, spec.partitions))
         queues = self._dead(spec) | {spec.name: self._arguments(spec)}
         for step in spec.delays if spec.consume else ():
             queues |= self._retry(spec, step)
         required = (retry_name(spec.name, s) for s in spec.delays if s <= _LONGEST_REQUIRED_DELAY)
         optional = frozenset(queues).difference(required, [spec.name, dead_name(spec.name)])
         return Layout(spec.name, queues, self._bindings(spec), optional=optional)
+
+    def _partitioned(self, spec: QueueSpec, router: PartitionRouter) -> Layout:
+        quorum = self.is_quorum(spec)
+        # Each hand-over returns events that no handler has seen, which must not count against them.
+        each = self._arguments(spec) | (_NO_DELIVERY_LIMIT if quorum else {})
+        if (partition := spec.partition) is not None:
+            name = router.queue(partition)
+            return Layout(name, {name: each}, router=router, partition=partition)
+        # Only a quorum queue keeps what it passes on until that is safe. It comes first, so that a
+        # member with another count declares nothing.
+        passes_on = QUORUM | AT_LEAST_ONCE | {"x-message-ttl": 0, _DEAD_EXCHANGE: router.exchange}
+        queues = {spec.name: passes_on} | self._dead(spec) | dict.fromkeys(router.queues(), each)
+        queues[router.members] = QUORUM if quorum else _CLASSIC
+        return Layout(spec.name, queues, self._bindings(spec), router=router)
 
     def _of_target(self, target: QueueTarget) -> Layout:
         spec, name = target.queue, target.queue.name
@@ -242,6 +264,8 @@ class Topology:
         if self.declares(layout) or self.mode != "assume":
             names = layout.queues or [layout.queue]
             calls += (self.ensure_queue(layout, name, found) for name in names)
+        if layout.router is not None and self.declares(layout):
+            calls += layout.router.declare(layout.partition)
         return calls + self.bind(layout)
 
     def ensure_queue(self, layout: Layout, name: str, found: _OnFound | None = None) -> AmqpCall:
@@ -261,6 +285,8 @@ class Topology:
         """Return the calls for the bindings that the bus may make, to any exchange or to one."""
         return [
             _frames.bind_queue(layout.queue, exchange.name, key, arguments)
+            if layout.router is None
+            else _frames.bind_exchange(layout.router.exchange, exchange.name, key, arguments)
             for exchange, key, arguments in layout.bindings
             if only in (None, exchange) and self.declares(layout)
         ]
@@ -327,7 +353,7 @@ def _compare_queue(
     """AMQP cannot describe a queue, but a declaration succeeds only if it matches."""
     if (yield _frames.find_queue(name)):  # It is missing, and no alternative may create it.
         return None if name in layout.optional else reason
-    if name in layout.taken_as_found and name not in layout.alternatives:
+    if name in layout.taken_as_found and not (name in layout.alternatives or layout.bindings):
         return None
     also = ""
     for arguments in (*layout.alternatives.get(name, ()), STREAM):
@@ -337,6 +363,10 @@ def _compare_queue(
             return reason if arguments is STREAM else None
         if arguments.get(_TYPE) == "quorum":
             also = f". As a quorum queue: {refusal.text}" if refusal.text != reason.text else ""
+    if name == layout.queue and layout.partition is None and not layout.private:
+        wanted = None if layout.router is None else layout.router.partitions
+        if (count := (yield from existing_count(name))) != wanted:
+            return CloseReason(0, other_count(name, count, wanted))
     return None if name in layout.taken_as_found else reason._replace(text=reason.text + also)
 
 
@@ -352,7 +382,7 @@ def _compare_exchange(exchange: ToExchange, reason: CloseReason) -> Comparison:
 
 
 def _asks_nothing(spec: QueueSpec) -> bool:
-    return spec.limit is spec.max_bytes is None and not spec.arguments
+    return spec.limit is spec.max_bytes is spec.partitions is None and not spec.arguments
 
 
 def _limits(spec: QueueSpec) -> dict[str, Any]:

@@ -46,7 +46,9 @@ from eventbus.transports.amqp._definitions import Definitions
 from eventbus.transports.amqp._election import AmqpElection
 from eventbus.transports.amqp._frames import CloseReason
 from eventbus.transports.amqp._inspection import AmqpInspector
+from eventbus.transports.amqp._partitions import PartitionedGroups
 from eventbus.transports.amqp._publisher import AmqpPublisher
+from eventbus.transports.amqp._roster import Announcements
 from eventbus.transports.amqp._session import AmqpSession
 from eventbus.transports.amqp._topology import LONGEST_NAME, Layout, QueueTarget, Topology, can_drop
 from eventbus.transports.amqp._watcher import TopologyWatcher
@@ -62,7 +64,7 @@ _NOT_ALLOWED = 530
 class AmqpTransport:
     """The `Transport` for AMQP 0-9-1. Its checks run on the caller's thread."""
 
-    features = TransportFeatures("rabbitmq", delays=True)
+    features = TransportFeatures("rabbitmq", delays=True, partitions=True)
     carries_properties = True
 
     def __init__(self, broker: Broker, bus_name: str | None) -> None:
@@ -73,6 +75,7 @@ class AmqpTransport:
         self._max_size = broker.max_size
         self._frame_size = min(broker.max_frame_size or FRAME_SIZE, FRAME_SIZE)
         self._may_warn = bool(broker.failover)
+        self._announcements = Announcements()
         self._lossy: set[str] = set()
         """The queues of whose delivery limit it has warned."""
 
@@ -81,7 +84,11 @@ class AmqpTransport:
 
     def driver(self, listener: DriverListener, spec: QueueSpec | None) -> ConnectionDriver:
         name = f"{self._name} ({'publish' if spec is None else 'consume'})"
-        return AmqpDriver(self._broker, self._topology, name, listener, self._warn_of_losses)
+        if spec is None:
+            self._announcements.wake = listener.wake
+        return AmqpDriver(
+            self._broker, self._topology, name, listener, self._warn_of_losses, self._announcements
+        )
 
     def crash_log(self) -> AmqpCrashLog:
         return AmqpCrashLog(self._broker, self._topology, f"{self._name} (crashes)")
@@ -221,6 +228,7 @@ class AmqpDriver(AmqpDriverBase):
 
     _session: AmqpSession
     _watcher: TopologyWatcher
+    _groups: PartitionedGroups
     _publishers: dict[ChannelHandle, AmqpPublisher]
     _consumers: dict[ChannelHandle, AmqpConsumer]
 
@@ -231,9 +239,11 @@ class AmqpDriver(AmqpDriverBase):
         name: str,
         listener: DriverListener,
         on_queue: Callable[[QueueSpec, Layout], None],
+        announcements: Announcements,
     ) -> None:
         super().__init__(broker, name, listener)
         self._topology, self._on_queue = topology, on_queue
+        self._announcements = announcements
         self._logged_in_with: int | None = None
 
     def connect(self) -> str:
@@ -242,10 +252,13 @@ class AmqpDriver(AmqpDriverBase):
         connection = AmqpConnection(login, self._listener.set_blocked, self._check_login)
         self._session = AmqpSession(connection, self._topology, self._forget)
         self._watcher = TopologyWatcher(self._session, self._consumers.values())
+        self._groups = PartitionedGroups(self._session, self._announcements)
         self._socket = login.sock
         return login.label
 
     def turn(self) -> Wait:
+        if self._announcements.waiting and self._publishers:
+            self._announcements.publish(self._session.connection)
         try:
             return self._session.turn()
         except ConnectionClosed as closed:
@@ -263,8 +276,12 @@ class AmqpDriver(AmqpDriverBase):
         else:
             if self._topology.drops_retries(spec):
                 handle = handle._replace(capabilities=handle.capabilities._replace(parking=False))
-            kind = consumer_class(self._topology, spec)
-            consumer = self._consumers[handle] = kind(self._session, handle, spec, self._on_queue)
+            if spec.partitions is not None and spec.consume:
+                consumer = self._groups.consumer(handle, spec, self._on_queue)
+            else:
+                kind = consumer_class(self._topology, spec)
+                consumer = kind(self._session, handle, spec, self._on_queue)
+            self._consumers[handle] = consumer
             self._watcher.add(consumer)
             consumer.open()
 

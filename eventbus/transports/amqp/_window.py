@@ -38,6 +38,7 @@ _FIXED_MANUAL_WINDOW = 1000
 _EXACT_REFILLS = 2
 """After so many, a consumer gets the whole window. Or under a backlog they would never end."""
 _LEAST_FETCH = 32
+_MOST_HOLDERS = 30
 _STAYS_NARROW = (
     "%r has a single active consumer, so its prefetch stays at %d. If that is slow, give the "
     "subscription a larger prefetch."
@@ -125,10 +126,12 @@ class Window:
         self._session, self._channel, self._handle, self._send = session, channel, handle, send
         self._spec, self._queue, self._private = spec, layout.queue, layout.private
         self._keyed = spec.dedicated and handle.capabilities.keyed
+        self._alone = spec.partition is not None
+        """Whether it is the queue's only consumer, which has fetched all that was handed back."""
         self._dealing = _Dealing.IN_TURN
         if spec.arguments.get("x-single-active-consumer") and not spec.dead:
             self._dealing = _Dealing.TO_ONE
-        elif not (session.topology.declares(layout) or spec.dead):
+        elif not (session.topology.declares(layout) or spec.dead or self._alone):
             self._dealing = _Dealing.UNKNOWN
         self._unsettled = Unsettled()
         self._consumers: list[str] = []
@@ -208,7 +211,7 @@ class Window:
             self._channel.call(self._consume(max(len(self._unsettled) // 4, _LEAST_FETCH)))
             self.count([self._queue], partial(fetch, last))
 
-        if self._keyed and self._careful and self._started:
+        if self._keyed and self._careful and self._started and not self._alone:
             self.count([self._queue], partial(fetch, 0))
         else:
             self._channel.close()
@@ -230,8 +233,9 @@ class Window:
         earlier = len(self._unsettled.earlier)
         room = self.size - earlier
         if not self.granted:
-            if room > 0 and monotonic() >= self._grace_ends:
-                self._start(room)
+            # The next owner of a partition tells by its consumers that it has events out.
+            if (room > 0 or self._alone) and monotonic() >= self._grace_ends:
+                self._start(max(room, 1))
         elif not self.size:
             if self._too_wide() and (self._full or not self._careful):
                 self._cancel()
@@ -241,9 +245,13 @@ class Window:
         elif self._dealing is _Dealing.IN_TURN and (self._full or not self._careful):
             refill = self.size == self._sized_for
             has_room = room >= 2 * self.granted or (self._full and room > self.granted)
-            if not refill or has_room or not earlier:
+            if (not refill or has_room or not earlier) and not self._too_many_holders():
                 self._refills += refill
                 self._cancel()
+
+    def _too_many_holders(self) -> bool:
+        """A quorum queue takes back in order only what at most 32 consumers hold."""
+        return self._alone and self.quorum and len(self._unsettled.holders()) >= _MOST_HOLDERS
 
     def _too_wide(self) -> bool:
         """Whether the consumer takes more than is wanted, and may be cancelled for that."""
@@ -352,7 +360,7 @@ class Window:
             return
         unsettled, reviewed, self._reviewed = self._unsettled, self._reviewed, self._unsettled.last
         self._adjust()
-        surplus = 0 < self.size < len(unsettled)
+        surplus = 0 < self.size < len(unsettled) and not self._alone
         pausing = not self.size and self._too_wide()
         if self._private and not self._busy and unsettled.any_in(self._acked_early, reviewed):
             self._ack_early()

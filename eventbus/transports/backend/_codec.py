@@ -43,14 +43,15 @@ class QueueNames:
     def of(self, spec: QueueSpec) -> str:
         """The queue that a spec consumes. The name of a transient one is known before it opens."""
         if spec.dedicated:
-            return dead_letters_of(spec) if spec.dead else f"queue:{spec.name}"
+            name = dead_letters_of(spec) if spec.dead else f"queue:{spec.name}"
+            return name if spec.partition is None else partition_name(name, spec.partition)
         if spec.kind == "replies":
             return TRANSIENT + spec.name
         return f"{TRANSIENT}{self._token}.{os.getpid()}/{spec.name}"
 
     def declarations(self, spec: QueueSpec) -> list[BackendQueue]:
         """What must exist for a spec: its queue, and for a transient one that of its overflow."""
-        if spec.dead:
+        if spec.dead or spec.partition is not None:
             return []
         name, patterns = self.of(spec), tuple(binding.key for binding in spec.bindings)
         overflow = None
@@ -60,6 +61,11 @@ class QueueNames:
         if overflow is None or spec.dedicated:
             return [own]
         return [own, BackendQueue(overflow, transient=True)]
+
+
+def partition_name(queue: str, partition: int) -> str:
+    """The name under which one partition of a queue has its events."""
+    return f"{queue}\t{partition}"
 
 
 def dead_letters_of(spec: QueueSpec) -> str:
@@ -121,6 +127,12 @@ def encode(message: Message, queue: str | None = None, delay: float = 0.0) -> Ba
         queue=queue,
         delay=delay,
     )
+
+
+def hash_of(event: BackendEvent) -> int | None:
+    """The hash of an event's key, if it has one."""
+    rest = (properties := event.properties or "").removeprefix('{"hash":')
+    return None if rest == properties else int(rest[: rest.index(",")])
 
 
 def delayed(outgoing: Outgoing, names: QueueNames, now: float) -> DelayedEvent:

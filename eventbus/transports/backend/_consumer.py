@@ -10,9 +10,13 @@ import msgspec
 
 from actors.messages import Acks, ChannelHandle
 from actors.model import Delivery, QueueSpec
+from actors.ports import PartitionTaken, Refusal
+from actors.supervision import Setback
 from actors.supervision._clock import monotonic
+from eventbus.transports._members import other_count
 from eventbus.transports.backend import BackendQueue, Claim, _codec
 from eventbus.transports.backend._connection import BackendConnection
+from eventbus.transports.backend._partitions import BackendMembers, PartitionLeases
 
 _FIRST_POLL = 0.002
 _DECLARE_EVERY = 5.0
@@ -32,12 +36,18 @@ class _BackendChannel:
         """Its queue, and that of a transient queue's overflow."""
         self.window = handle.window if spec.consume else 0
         self.held: dict[int, Claim] = {}
+        self.is_member = spec.consume and spec.partitions is not None and spec.partition is None
+        """Whether it is that of a member of a partitioned group, and so takes no events."""
+        self.fence: tuple[str | None, str] | None = None
+        """As `Delivery.fence`, while it has a partition."""
+        self.cause: Setback | None = None
+        """Why it is closing, unless it was asked to."""
         self._last_tag = 0
 
     @property
     def room(self) -> int:
         """How many more deliveries it takes."""
-        return self.window - len(self.held)
+        return 0 if self.is_member else self.window - len(self.held)
 
     def deliver(self, claims: Sequence[Claim]) -> None:
         """Hand these to its Channel."""
@@ -49,7 +59,8 @@ class _BackendChannel:
             else:
                 message, cause = decode(claim.event)
             cause = cause if claim.queue == self.name else _codec.OVERFLOW
-            deliveries.append(Delivery(handle, tag, message, claim.redelivered, cause=cause))
+            again = claim.redelivered
+            deliveries.append(Delivery(handle, tag, message, again, cause=cause, fence=self.fence))
         self._last_tag += len(claims)
         handle.deliver(deliveries)
 
@@ -57,11 +68,15 @@ class _BackendChannel:
 class BackendConsumer:
     """Gathers what the channels ask for, and does it in a few calls of the backend at each turn."""
 
-    def __init__(self, connection: BackendConnection, names: _codec.QueueNames) -> None:
+    def __init__(
+        self, connection: BackendConnection, names: _codec.QueueNames, database: str | None
+    ) -> None:
         self.expected: deque[float] = deque()
         """From other threads: the times at which events that this process has sent can be had."""
         self._connection = connection
         self._names = names
+        self._database = database
+        self._members = BackendMembers(connection)
         self._channels: dict[ChannelHandle, _BackendChannel] = {}
         self._opening: list[_BackendChannel] = []
         self._closing: list[_BackendChannel] = []
@@ -103,6 +118,8 @@ class BackendConsumer:
     def resize(self, handle: ChannelHandle, window: int) -> None:
         if (channel := self._channels.get(handle)) is not None:
             channel.window, self._demand = window, None
+            if channel.is_member and channel not in self._opening:
+                self._members.join(handle, channel.name, window)
             if channel.name not in self._drained:
                 self._fetch_at = 0.0
 
@@ -113,8 +130,9 @@ class BackendConsumer:
             channel.declarations = [msgspec.structs.replace(own, patterns=patterns), *others]
             self._binding.append(channel)
 
-    def close(self, handle: ChannelHandle) -> None:
+    def close(self, handle: ChannelHandle, cause: Setback | None = None) -> None:
         if (channel := self._channels.pop(handle, None)) is not None:
+            channel.cause = cause
             self._closing.append(channel)
             self._returned += channel.held.values() if channel.spec.dedicated else ()
             self._fetch_at, self._demand = 0.0, None
@@ -138,12 +156,17 @@ class BackendConsumer:
             for name in () if channel.spec.dedicated else channel.sources:
                 with self._connection.calling() as backend:
                     backend.delete(name)
-            channel.handle.ended()
+            if channel.is_member:
+                self._members.leave(channel.handle)
+            elif channel.fence is not None and channel.spec.partition is not None:
+                self._members.release(channel.handle, channel.spec.partition, channel.fence[1])
+            channel.handle.ended(channel.cause)
 
     def turn(self) -> float:
         """Do all that is due. Returns when more is."""
         self.flush()
         self._declare()
+        self.flush()
         while self.expected:
             heapq.heappush(self._times, self.expected.popleft())
         while self._times and self._times[0] <= monotonic():
@@ -151,7 +174,8 @@ class BackendConsumer:
             self.notify()
         if self._fetch_at <= monotonic():
             self._answer_probes(self._fetch())
-        return min(self._fetch_at, self._declare_at, self._share(), *self._times[:1])
+        dues = self._fetch_at, self._declare_at, self._share(), self._members.look()
+        return min(*dues, *self._times[:1])
 
     def abandon(self) -> None:
         """The connection has ended. Nobody is to wait for its answers."""
@@ -163,15 +187,41 @@ class BackendConsumer:
         channels = [one for one in (*opening, *binding) if one.handle in self._channels]
         if self._declare_at <= monotonic():
             channels, self._declare_at = [*self._channels.values()], monotonic() + _DECLARE_EVERY
+        self._check_counts(channels)
+        channels = [one for one in channels if one.handle in self._channels]
         queues: list[BackendQueue] = [queue for one in channels for queue in one.declarations]
         if queues:
             with self._connection.calling() as backend:
                 backend.declare(queues)
         for channel in opening:
-            channel.handle.opened()
+            if channel.spec.partitions is not None and channel.handle in self._channels:
+                self._join(channel)
+            if channel.cause is None:
+                channel.handle.opened()
             self._fetch_at = 0.0
         for channel in binding:
             channel.handle.bound()
+
+    def _check_counts(self, channels: list[_BackendChannel]) -> None:
+        """Refuse those whose queues exist with another count of partitions."""
+        own = [one for one in channels if one.spec.dedicated and one.declarations]
+        for count in {one.spec.partitions for one in own}:
+            alike = [one for one in own if one.spec.partitions == count]
+            with self._connection.calling() as backend:
+                if not isinstance(backend, PartitionLeases):
+                    return
+                found = backend.agree_on_counts({one.name: count for one in alike})
+            for one in (one for one in alike if one.name in found):
+                self.close(one.handle, Refusal(other_count(one.spec.name, found[one.name], count)))
+
+    def _join(self, channel: _BackendChannel) -> None:
+        if channel.is_member:
+            self._members.join(channel.handle, channel.name, channel.window)
+        elif channel.spec.partition is not None:
+            if (token := self._members.acquire(channel.handle, channel.spec.partition)) is None:
+                self.close(channel.handle, PartitionTaken("Another member has it."))
+            else:
+                channel.fence = self._database, token
 
     def _fetch(self) -> bool:
         """Returns whether it found any."""
@@ -202,7 +252,7 @@ class BackendConsumer:
             return
         dues = [0.0] * found
         for channel in () if found else self._channels.values():
-            if channel.spec.consume and channel.room <= 0:
+            if channel.spec.consume and channel.room <= 0 and not channel.is_member:
                 with self._connection.calling() as backend:
                     if backend.has_waiting(channel.name):
                         dues.append(0.0 if channel.window else math.inf)

@@ -155,7 +155,9 @@ class BackendDriver:
         self._connection = BackendConnection(backend, transport.broker, transport.timeout, report)
         self._connection.open()
         if self._consumes:
-            self._consumer = BackendConsumer(self._connection, transport.names)
+            self._consumer = BackendConsumer(
+                self._connection, transport.names, transport.features.database
+            )
         transport.drivers[self._consumes] = self
         return transport.label_of(backend)
 

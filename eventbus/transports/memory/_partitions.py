@@ -124,16 +124,15 @@ class MemoryPartitions:
 
     def _announce(self) -> None:
         members = {
-            handle: member._replace(held=frozenset(self._held_by(handle)))
+            handle: member._replace(held=self._held_by(handle))
             for handle, member in self._members.items()
         }
         for handle, member in members.items():
             handle.members(member.name, members.values(), math.inf)
 
-    def _held_by(self, member: ChannelHandle) -> Iterator[int]:
-        for partition, owner in self.owners.items():
-            if (queue := owner.handle.queue) and queue._replace(partition=None) == member.queue:
-                yield partition
+    def _held_by(self, member: ChannelHandle) -> frozenset[int]:
+        owners = self.owners.items()
+        return frozenset(at for at, owner in owners if owner.handle.member is member.channel)
 
 
 def partition_of(handle: ChannelHandle) -> int | None:

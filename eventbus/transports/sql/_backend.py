@@ -13,9 +13,10 @@ from actors.ports import Outage, QueueInfo, Refusal
 from actors.supervision._clock import monotonic
 from eventbus._broker import Broker
 from eventbus.transports.backend import Backend, BackendEvent, BackendQueue, Claim
-from eventbus.transports.backend._codec import TRANSIENT, DelayedEvent
+from eventbus.transports.backend._codec import TRANSIENT, DelayedEvent, hash_of, partition_name
 from eventbus.transports.sql import _inspection, _timers
 from eventbus.transports.sql._dialect import COLUMNS, Dialect, as_json
+from eventbus.transports.sql._leases import SqlLeases
 from eventbus.transports.sql._schema import VERSION
 
 OUTBOXES = "queue:$outbox."
@@ -29,6 +30,8 @@ _LEAST_POLL = 0.01
 """Timers that are due close together share one look."""
 _NOTIFY_WITHIN = 1.0
 """Polling finds a timer that is due later than this."""
+_SPECIAL_QUEUES = """SELECT name, max_events, max_bytes, overflow_to, partitions FROM {t}queues
+    WHERE coalesce(max_events, max_bytes, partitions) IS NOT NULL ORDER BY name"""
 
 Rows: TypeAlias = list[Any]
 
@@ -44,7 +47,7 @@ class SqlSite(NamedTuple):
     """While any of these returns true, the timers that are due are left to wait."""
 
 
-class SqlBackend(Backend):
+class SqlBackend(Backend, SqlLeases):
     """One connection. It becomes a member when it first claims rows or owns a queue."""
 
     keeps_limits = True
@@ -74,14 +77,6 @@ class SqlBackend(Backend):
     @abstractmethod
     def disconnect(self) -> None:
         """Close the connection, in whatever state it is."""
-
-    @abstractmethod
-    def run(self, template: str, **parameters: object) -> Rows:
-        """Execute one statement."""
-
-    @abstractmethod
-    def writing(self) -> contextlib.AbstractContextManager[object]:
-        """A transaction."""
 
     @abstractmethod
     def installed_version(self) -> int:
@@ -189,8 +184,11 @@ class SqlBackend(Backend):
                 else:
                     unrouted.append(index)
             if now := [row for row in rows if not row[1].delay]:
-                self._insert("deliveries", now)
-                self._trim({queue for queue, _ in now})
+                special = self.run(_SPECIAL_QUEUES)
+                counts = {row[0]: row[-1] for row in special if row[-1]}
+                self._insert("deliveries", _in_partitions(now, counts) if counts else now)
+                written = {queue for queue, _ in now}
+                self._trim([row for row in special if row[0] in written])
             if later := [row for row in rows if row[1].delay]:
                 self._insert("timers", later)
             self._delay(delayed)
@@ -305,6 +303,8 @@ class SqlBackend(Backend):
                 if owns_rows:
                     give_back = "SET owner = NULL, returned_to = queue WHERE owner = :id"
                     self.run(f"UPDATE {{t}}deliveries {give_back}", id=member)
+                for table in ("leases", "group_members"):
+                    self.run(f"DELETE FROM {{t}}{table} WHERE member = :id", id=member)
                 self.run("DELETE FROM {t}members WHERE id = :id", id=member)
         if not only_if_dead:
             self.site.abandoned.discard(member)
@@ -352,7 +352,10 @@ class SqlBackend(Backend):
             )
 
     def _delete(self, queue: str) -> None:
-        self.run("DELETE FROM {t}queues WHERE name = :name", name=queue)
+        gone = self.run("DELETE FROM {t}queues WHERE name = :name RETURNING partitions", name=queue)
+        if gone and gone[0][0]:
+            names = as_json([partition_name(queue, partition) for partition in range(gone[0][0])])
+            self.run("DELETE FROM {t}deliveries WHERE queue IN ({each :names})", names=names)
         # Timers have no index by queue, and a transient queue has no timers.
         timers = [] if queue.startswith(TRANSIENT) else ["timers"]
         for table in ("bindings", "deliveries", "crashes", *timers):
@@ -368,14 +371,10 @@ class SqlBackend(Backend):
             take = f"UPDATE {{t}}queues SET member = :id {free} RETURNING name"
             self._outboxes.update(name for (name,) in self.run(take, id=self.member, names=names))
 
-    def _trim(self, queues: Collection[str] | None = None) -> None:
-        """Move or drop the oldest events of those queues, or of all, that are over a limit."""
-        limited = self.run(
-            "SELECT name, max_events, max_bytes, overflow_to FROM {t}queues "
-            "WHERE max_events IS NOT NULL OR max_bytes IS NOT NULL ORDER BY name"
-        )
-        for name, events, size, overflow in limited:
-            if queues is not None and name not in queues:
+    def _trim(self, special: Rows) -> None:
+        """Move or drop the oldest events of those `_SPECIAL_QUEUES` that are over a limit."""
+        for name, events, size, overflow, _ in special:
+            if events is size is None:
                 continue
             waiting = "WHERE queue = :name AND owner IS NULL"
             newest_over = self.run(
@@ -398,7 +397,9 @@ class SqlBackend(Backend):
         self.remove_dead(self._dead_members())
         if self._may_release:
             self._release_timers()
-        self._trim()  # What a transaction publishes is not counted at once.
+        self._trim(
+            self.run(_SPECIAL_QUEUES)
+        )  # What a transaction publishes is not counted at once.
         old, deadline = "FROM {t}inbox WHERE expires < {now}", monotonic() + _INBOX_SECONDS
         while monotonic() < deadline and self.run(f"SELECT 1 {old} LIMIT 1"):
             batch = f"SELECT queue, event {old} LIMIT {_INBOX_BATCH} {self.skip_locked}"
@@ -431,6 +432,18 @@ def check_still_member(rows: Rows) -> None:
     """Raise unless a query for this member has found it."""
     if not rows:
         raise Outage(EXPIRED)
+
+
+def _in_partitions(
+    rows: list[tuple[str, BackendEvent]], counts: Mapping[str, int]
+) -> list[tuple[str, BackendEvent]]:
+    """The rows, with a partition in place of each queue that has some. `{partition}` does that."""
+
+    def place(queue: str, event: BackendEvent) -> str:
+        number = os.urandom(1)[0] if (own := hash_of(event)) is None else own
+        return partition_name(queue, number % counts[queue])
+
+    return [(place(queue, event) if queue in counts else queue, event) for queue, event in rows]
 
 
 def _matcher(pattern: str) -> dict[str, str | None]:

@@ -13,6 +13,13 @@ from eventbus.transports.sql import DEFAULT_SCHEMA, _schema
 
 COLUMNS = "topic, body, id, content_type, time, properties"
 """The columns of an event that are kept as they are, in the order of `BackendEvent`'s fields."""
+# An event with a key has its hash at the start of its properties. Any other goes to any partition.
+_POSTGRESQL_PARTITION = """CASE WHEN partitions IS NULL THEN '' ELSE chr(9) || (coalesce(
+    CAST(substring(properties FROM '^."hash".([0-9]+)') AS integer), CAST(random() * 1e6 AS integer)
+) & (partitions - 1)) END"""
+_SQLITE_PARTITION = """CASE WHEN partitions IS NULL THEN '' ELSE char(9) || (iif(
+    properties GLOB '?"hash"*', CAST(substr(properties, 9) AS INTEGER), random()
+) & (partitions - 1)) END"""
 
 
 class Dialect(NamedTuple):
@@ -25,13 +32,16 @@ class Dialect(NamedTuple):
     now: str
     each: str
     """A query for the members of a JSON array, where `@` stands for the array."""
+    partition: str
+    """What to add to a queue's name, given its `partitions` and an event's `properties`."""
     migrations: Sequence[str]
 
     @lru_cache(maxsize=1024)  # noqa: B019 (dialects are few, and hold no resource)
     def sql(self, template: str) -> str:
-        """A statement with `{t}`, `{schema}`, `{now}` and `{each :name}` filled in."""
+        """Fill in `{t}`, `{schema}`, `{now}`, `{partition}` and `{each :name}`."""
         text = re.sub(r"\{each (:\w+)}", lambda found: self.each.replace("@", found[1]), template)
         text = text.replace("{now}", self.now).replace("{t}", self.table)
+        text = text.replace("{partition}", self.partition)
         return text.replace("{schema}", f'"{self.schema}"')
 
     def script(self, installed: int = 0) -> str:
@@ -44,10 +54,12 @@ def dialect_of(broker: Broker) -> Dialect:
     schema = dict(map(parameter, broker._queries[0].split("&"))).get("schema", DEFAULT_SCHEMA)
     if broker._scheme == "sqlite":
         now, each = "((julianday('now') - 2440587.5) * 86400)", "SELECT value FROM json_each(@)"
-        return Dialect("sqlite", schema, f"{schema}_", now, each, _schema.SQLITE)
+        return Dialect("sqlite", schema, f"{schema}_", now, each, _SQLITE_PARTITION, _schema.SQLITE)
     now = "date_part('epoch', statement_timestamp())"
     each = "SELECT json_array_elements_text(CAST(@ AS json)) AS value"
-    return Dialect("postgresql", schema, f'"{schema}".', now, each, _schema.POSTGRESQL)
+    return Dialect(
+        "postgresql", schema, f'"{schema}".', now, each, _POSTGRESQL_PARTITION, _schema.POSTGRESQL
+    )
 
 
 @lru_cache(maxsize=1024)

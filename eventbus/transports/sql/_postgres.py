@@ -32,6 +32,8 @@ _PROBE_TIMEOUT = 0.25
 _POOLED_POLL = 0.3
 """With its heartbeats and chores, an idle bus stays under five statements a second."""
 _NEVER = 3600.0
+_SURELY_ALIVE = 1.8
+"""Of a member's two heartbeats, how many it relies on. The server's clock may run faster."""
 _COMMIT_POLL, _BUSY_COMMIT_POLL, _SLOWEST_COMMIT_POLL = 0.003, 0.025, 0.1
 _TYPES = ["text", "float8", "text", "bytea", "text", "text", "float8", "text"]
 
@@ -198,7 +200,7 @@ class PostgresBackend(SqlBackend):
 
     def _renew(self) -> None:
         heartbeat = self.site.broker.heartbeat
-        self._renew_at = monotonic() + heartbeat / 2
+        self._renew_at = (began := monotonic()) + heartbeat / 2
         rows = self.run(
             """UPDATE {t}members SET expires = {now} + :life, wants = :wants WHERE id = :id
             RETURNING ARRAY(SELECT id FROM {t}members WHERE expires < {now})""",
@@ -207,10 +209,12 @@ class PostgresBackend(SqlBackend):
             id=self.member,
         )
         check_still_member(rows)
+        self.alive_until = began + _SURELY_ALIVE * heartbeat
         self.remove_dead(rows[0][0])
 
     def _enrol(self, member: str) -> None:
         life = 2 * self.site.broker.heartbeat
+        self.alive_until = monotonic() + _SURELY_ALIVE * self.site.broker.heartbeat
         self.run("INSERT INTO {t}members VALUES (:id, {now} + :life)", id=member, life=life)
 
     def _dead_members(self) -> Iterable[str]:

@@ -4,9 +4,12 @@ deliveries   one row for each event and queue, with its own body, removed at the
 timers       retries and delayed events that are not due. With no queue, one is routed by its
              topic; with a scope, it can be cancelled
 schedules    how far each has come
-queues       limits; and the member that owns a transient queue, or forwards an outbox
+queues       limits, partitions; and the member that owns a transient queue, or forwards an outbox
 bindings     the patterns of each queue
 members      one row for each connection that claims rows
+group_members, leases
+             the subscriptions to partitioned groups, and which has which partition. A partition's
+             deliveries have its number after their queue's name and a tab
 inbox        the events that each group has committed
 crashes      how often a process has died in the call of an event
 version      one row
@@ -38,7 +41,25 @@ CREATE TABLE {t}queues (
     member text COLLATE "C" REFERENCES {t}members,
     max_events bigint,
     max_bytes bigint,
-    overflow_to text
+    overflow_to text,
+    partitions integer
+);
+
+CREATE TABLE {t}group_members (
+    queue text COLLATE "C" NOT NULL,
+    name text COLLATE "C" NOT NULL,
+    member text COLLATE "C" NOT NULL REFERENCES {t}members,
+    active boolean NOT NULL,
+    PRIMARY KEY (queue, name)
+);
+
+CREATE TABLE {t}leases (
+    queue text COLLATE "C" NOT NULL,
+    partition integer NOT NULL,
+    name text COLLATE "C" NOT NULL,
+    member text COLLATE "C" NOT NULL REFERENCES {t}members,
+    token text COLLATE "C" NOT NULL UNIQUE,
+    PRIMARY KEY (queue, partition)
 );
 
 CREATE TABLE {t}bindings (
@@ -129,12 +150,12 @@ DECLARE
     copies integer;
 BEGIN
     INSERT INTO {t}deliveries (queue, topic, body, id, content_type, time, properties, expires)
-    SELECT queue, topic, body, id, content_type, sent, properties, {t}now() + ttl
+    SELECT queue || {partition}, topic, body, id, content_type, sent, properties, {t}now() + ttl
     FROM (
         SELECT json_array_elements_text(queues) COLLATE "C" AS queue
         UNION
         SELECT queue FROM {t}route(topic) AS queue WHERE routed
-    ) AS queues;
+    ) AS targets LEFT JOIN {t}queues AS known ON known.name = queue;
     GET DIAGNOSTICS copies = ROW_COUNT;
     RETURN copies;
 END
@@ -142,7 +163,7 @@ $$;
 
 CREATE FUNCTION {t}publish(
     topic text, data jsonb DEFAULT NULL, headers jsonb DEFAULT NULL, id text DEFAULT NULL,
-    outbox text DEFAULT NULL
+    outbox text DEFAULT NULL, key text DEFAULT NULL
 ) RETURNS text LANGUAGE plpgsql AS $$
 BEGIN
     IF topic IS NULL OR topic ~ '[/*#[.NUL.]-[.US.][.DEL.]]'
@@ -155,7 +176,7 @@ BEGIN
         RAISE invalid_parameter_value
             USING MESSAGE = 'The headers must be a JSON object of at most 64 KiB.';
     END IF;
-    IF EXISTS (SELECT FROM jsonb_object_keys(headers) AS key WHERE key ^@ 'eventbus-') THEN
+    IF EXISTS (SELECT FROM jsonb_object_keys(headers) AS name WHERE name ^@ 'eventbus-') THEN
         RAISE invalid_parameter_value
             USING MESSAGE = 'The headers whose names start with eventbus- belong to the bus.';
     END IF;
@@ -164,9 +185,16 @@ BEGIN
         RAISE invalid_parameter_value
             USING MESSAGE = 'The id must have 1 to 255 bytes, and no control character.';
     END IF;
+    IF octet_length(key) NOT BETWEEN 1 AND 255 OR key ~ '[[.NUL.]-[.US.][.DEL.]]' THEN
+        RAISE invalid_parameter_value
+            USING MESSAGE = 'The key must have 1 to 255 bytes, and no control character.';
+    END IF;
     PERFORM {t}enqueue(
         topic, convert_to(coalesce(CAST(data AS text), 'null'), 'UTF8'), id, 'application/json',
-        {t}now(), '{"headers": ' || CAST(headers AS text) || '}', NULL,
+        {t}now(), '{' || nullif(concat_ws(
+            ',', '"hash":' || get_byte(sha256(convert_to(key, 'UTF8')), 0),
+            '"key":' || CAST(to_json(key) AS text), '"headers": ' || CAST(headers AS text)
+        ), '') || '}', NULL,
         CASE WHEN outbox IS NULL THEN '[]' ELSE json_build_array('queue:$outbox.' || outbox) END,
         outbox IS NULL
     );
@@ -194,11 +222,12 @@ BEGIN
         )) RETURNING *
     )
     INSERT INTO {t}deliveries (queue, topic, body, id, content_type, time, properties, expires)
-    SELECT target, topic, body, id, content_type, time, properties, expires FROM ripe, LATERAL (
+    SELECT target || {partition}, topic, body, id, content_type, time, properties, expires
+    FROM ripe CROSS JOIN LATERAL (
         SELECT queue WHERE queue IS NOT NULL
         UNION ALL
         SELECT routed COLLATE "C" FROM {t}route(topic) AS routed WHERE queue IS NULL
-    ) AS targets (target)
+    ) AS targets (target) LEFT JOIN {t}queues ON name = target
     ORDER BY due, seq;
     IF FOUND THEN
         NOTIFY {schema};
@@ -275,7 +304,25 @@ CREATE TABLE {t}queues (
     member TEXT,
     max_events INTEGER,
     max_bytes INTEGER,
-    overflow_to TEXT
+    overflow_to TEXT,
+    partitions INTEGER
+);
+
+CREATE TABLE {t}group_members (
+    queue TEXT NOT NULL,
+    name TEXT NOT NULL,
+    member TEXT NOT NULL,
+    active INTEGER NOT NULL,
+    PRIMARY KEY (queue, name)
+);
+
+CREATE TABLE {t}leases (
+    queue TEXT NOT NULL,
+    partition INTEGER NOT NULL,
+    name TEXT NOT NULL,
+    member TEXT NOT NULL,
+    token TEXT NOT NULL UNIQUE,
+    PRIMARY KEY (queue, partition)
 );
 
 CREATE TABLE {t}bindings (

@@ -250,11 +250,11 @@ class SqliteBackend(SqlBackend):
                 routes[topic].append(queue)
             self.run(
                 f"""INSERT INTO {{t}}deliveries (queue, expires, {COLUMNS})
-                SELECT target, expires, {COLUMNS} FROM (
+                SELECT target || {{partition}}, expires, {COLUMNS} FROM (
                     SELECT json_extract(value, '$[0]') AS timer,
                         json_extract(value, '$[1]') AS target
                     FROM json_each(:copies)
-                ) CROSS JOIN {{t}}timers ON seq = timer""",
+                ) CROSS JOIN {{t}}timers ON seq = timer LEFT JOIN {{t}}queues ON name = target""",
                 copies=as_json(
                     [(seq, to) for seq, own, t in timers for to in ([own] if own else routes[t])]
                 ),

@@ -36,7 +36,7 @@ class SqlTransport(BackendTransport, ABC):
         self.site = SqlSite(broker, dialect_of(broker), set(), [])
         place = [part for part in broker._queries[0].split("&") if parameter(part)[0] in _PLACE]
         key = " ".join([broker._label, *sorted(place), self.site.dialect.schema])
-        self.features = self.features._replace(database=key)
+        self.features = self.features._replace(database=key, partitions=True)
 
     @abstractmethod
     def backend(self, *, listens: bool) -> SqlBackend: ...

@@ -1,0 +1,291 @@
+"""The consuming channels of a partitioned group: one for the member, and one for each partition.
+
+A partition's lock is an exclusive queue, which lasts as long as the connection that declared it.
+The broker may drop that connection before its member knows. So a member starts calls only for
+`LEASE` seconds after it has asked something that the broker then answered, and whoever gets events
+from an owner that has not said goodbye waits as long.
+"""
+
+import contextlib
+import secrets
+from collections.abc import Callable
+from functools import partial
+from typing import Any, cast
+
+import msgspec
+from pyrsistent import pmap
+
+from actors.messages import ChannelHandle
+from actors.model import EMPTY, Delivery, Member, QueueSpec
+from actors.ports import Outage, PartitionTaken
+from actors.supervision import Ref
+from actors.supervision._clock import monotonic
+from eventbus.transports._amqp_common import RETURNS, forget_history
+from eventbus.transports._members import new_member_name
+from eventbus.transports.amqp import _codec, _frames
+from eventbus.transports.amqp._consumer import AmqpConsumer
+from eventbus.transports.amqp._frames import CloseReason
+from eventbus.transports.amqp._roster import Announcement, Announcements, Roster
+from eventbus.transports.amqp._router import PartitionRouter
+from eventbus.transports.amqp._session import AdminResult, AmqpSession
+from eventbus.transports.amqp._topology import RESOURCE_LOCKED, Layout
+
+LEASE = 1.5
+_RENEW_EVERY = 0.2
+_LOOK_EVERY = 0.05
+_LONGEST_WAIT_FOR_CONSUMERS = 5.0
+_INBOX = {"x-max-length": 10_000}
+
+
+class PartitionedGroups:
+    """Makes the consumers of the partitioned groups on one connection, and ties them together."""
+
+    def __init__(self, session: AmqpSession, announcements: Announcements) -> None:
+        self.announcements = announcements
+        self.members: dict[Ref | None, MemberConsumer] = {}
+        self.locked: set[str] = set()
+        """The queues whose locks this connection has or asks for. It could declare those again."""
+        self._session = session
+
+    def consumer(
+        self, handle: ChannelHandle, spec: QueueSpec, on_queue: Callable[[QueueSpec, Layout], None]
+    ) -> AmqpConsumer:
+        """The consumer for a member, or for one of its partitions."""
+        kind = MemberConsumer if spec.partition is None else PartitionConsumer
+        return kind(self, self._session, handle, spec, on_queue)
+
+
+class MemberConsumer(AmqpConsumer):
+    """Declares the group, counts as one of its members, and hears of the others."""
+
+    def __init__(self, groups: PartitionedGroups, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._groups = groups
+        self._router = cast(PartitionRouter, self.layout.router)
+        self.roster = Roster(Member(new_member_name(), self.window > 0), self._router.partitions)
+        self._inbox = self._session.topology.prefix + secrets.token_hex(16)
+        self._until = 0.0
+        groups.members[self.handle.channel] = self
+
+    def resize(self, window: int) -> None:
+        if self.roster.me.active != (window > 0):
+            self.roster.me = self.roster.me._replace(active=window > 0)
+            self.changed()
+
+    def probe(self, answer: Callable[[float | None], None]) -> None:
+        answer(None)
+
+    def changed(self) -> None:
+        """Tell the other members, and this one's Channel, what it holds now."""
+        if self.is_open:
+            self._announce(self.roster.announcement())
+            self._report()
+
+    def _consume(self) -> None:
+        if (channel := self._session.connection.open(self)) is None:
+            self.close(self._no_channel())
+            return
+        self._channel = channel
+        calls = [
+            _frames.declare_queue(self._inbox, _INBOX, exclusive=True),
+            _frames.bind_queue(self._inbox, self._router.members, "", EMPTY),
+            _frames.consume(self._inbox, "announcements", EMPTY, acks=False),
+            _frames.consume(self._router.members, "member", EMPTY),
+        ]
+        channel.call(calls, self._on_opened)
+
+    def _on_opened(self, replies: list[bytes]) -> None:
+        super()._on_opened(replies)
+        self._renew()
+
+    def _renew(self) -> None:
+        if self.is_open and self._channel is not None:
+            count = _frames.find_queue(self._router.members)
+            self._channel.call([count], partial(self._on_counted, monotonic()))
+
+    def _on_counted(self, asked: float, replies: list[bytes]) -> None:
+        self._until = asked + LEASE
+        if announcement := self.roster.counted(_frames.consumer_count(replies[0]), monotonic()):
+            self._announce(announcement)
+        self._report()
+        self._session.after(asked + _RENEW_EVERY - monotonic(), self._renew)
+
+    def _announce(self, announcement: Announcement) -> None:
+        # Alone, it has nobody to tell. One that joins will ask.
+        if announcement.asks or len(self.roster.members) > 1:
+            self._groups.announcements.put(self._router.members, announcement)
+
+    def _report(self) -> None:
+        if self.roster.complete and self.is_open:
+            self.handle.members(self.roster.me.name, self.roster.members, self._until)
+
+    def _clean_up(self) -> None:
+        self._groups.members.pop(self.handle.channel, None)
+        self._announce(self.roster.announcement(leaves=True))
+        self._session.ask([_frames.delete_queue(self._inbox)], self._end)
+
+    def on_bulk(self, data: bytes, at: int) -> int:
+        return at
+
+    def on_content(self, method: bytes, properties: bytes, body: bytes) -> None:
+        with contextlib.suppress(ValueError, RecursionError):  # It is no member's.
+            news = msgspec.json.decode(body, type=Announcement)
+            if self.roster.hear(news, monotonic()):
+                self._announce(self.roster.announcement())
+            self._report()
+
+
+class PartitionConsumer(AmqpConsumer):
+    """Takes a partition's lock, waits until no earlier owner has a consumer, and consumes it.
+
+    A quorum queue hands out returned events in the order of their return. If an owner dies before
+    it has fetched all that the one before it returned, that is not their order. But of two events
+    the earlier has been returned at least as often, and is ahead if they are level. So all returned
+    events are fetched before any is delivered, and are sorted by that count.
+    """
+
+    def __init__(self, groups: PartitionedGroups, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._groups = groups
+        self._router = cast(PartitionRouter, self.layout.router)
+        self._partition = cast(int, self.spec.partition)
+        self._member = groups.members.get(self.handle.member)
+        self._lock_name: str | None = None
+        self._locked_at = 0.0
+        self._reserved = False
+        self._wanted = max(self.window, 1)
+        self._gathered: list[Delivery] | None = None
+        """The first deliveries, until it is sure of their order and of their last owner."""
+        self._returns: dict[int, int] = {}
+        self._expected = 0
+
+    def open(self) -> None:
+        if self._member is None or self.layout.queue in self._groups.locked:
+            self._declaring = False
+            self.close(PartitionTaken("Another member on this connection has it."))
+            return
+        self._groups.locked.add(self.layout.queue)
+        self._reserved = True
+        name = self._router.lock(self._partition, self._member.roster.generation)
+        take = _frames.declare_queue(name, EMPTY, exclusive=True)
+        self._session.ask([take], partial(self._on_locked, self._member, name))
+
+    def resize(self, window: int) -> None:
+        """At 0 it only stops being settled: a quorum queue would reorder what it takes back."""
+        self.window, self._wanted = window, window or self._wanted
+        if self._window and self._gathered is None and window:
+            self._window.resize(window)
+
+    def _on_locked(self, member: MemberConsumer, name: str, result: AdminResult) -> None:
+        if not isinstance(result, CloseReason):
+            self._lock_name, self._locked_at = name, monotonic()
+            member.roster.acquired(self._partition)
+            member.changed()
+            super().open()
+        elif result.code == RESOURCE_LOCKED or result.is_not_found():
+            member.roster.refused(self._partition, monotonic())
+            self._cause = self._cause if self._closing else PartitionTaken(result.text)
+            self._declaring, self._closing = False, True
+            self._clean_up()
+        else:
+            self._on_declared(result)
+
+    def _consume(self) -> None:
+        if not self._closing:
+            self._session.ask([_frames.find_queue(self.layout.queue)], self._on_looked)
+
+    def _on_looked(self, result: AdminResult) -> None:
+        if self._closing:
+            return
+        if isinstance(result, CloseReason):
+            self.close(self._setback(result))
+        elif not _frames.consumer_count(result[0]):
+            self._expected = _frames.ready_count(result)
+            self._gathered = [] if self._expected else None
+            window, self.window = self.window, self._wanted
+            super()._consume()
+            self.window = window
+        elif monotonic() - self._locked_at < _LONGEST_WAIT_FOR_CONSUMERS:
+            self._session.after(_LOOK_EVERY, self._consume)
+        else:
+            why = f"{self.layout.queue!r} has a consumer that is no member of the group. Stop that."
+            self.close(Outage(why))
+
+    def _on_opened(self, replies: list[bytes]) -> None:
+        if self._gathered is None:
+            super()._on_opened(replies)
+        else:
+            self._check_gathered(0, 1, 0)
+
+    def _check_gathered(self, before: int, ready: int, _: int) -> None:
+        """Some of those that it expects may have expired, so it also looks whether more wait."""
+        gathered, window = self._gathered, self._window
+        if gathered is None or window is None or self._closing:
+            return
+        returned = bool(gathered) and gathered[0].redelivered
+        if self._has_all(gathered) or (not ready and len(gathered) == before):
+            roster = cast(MemberConsumer, self._member).roster
+            if not returned or roster.was_handed_over(self._partition, self._locked_at):
+                self._finish_gathering(gathered)
+            else:
+                wait = self._locked_at + LEASE - monotonic()
+                self._session.after(wait, partial(self._finish_gathering, gathered))
+            return
+        check = partial(self._check_gathered, len(gathered))
+        self._session.after(_LOOK_EVERY, partial(window.count, [self.layout.queue], check))
+
+    def _has_all(self, gathered: list[Delivery]) -> bool:
+        """Whether no returned event is still to come that may belong ahead of these."""
+        if not gathered:
+            return False
+        return len(gathered) >= self._expected or gathered[-1].tag not in self._returns
+
+    def _finish_gathering(self, gathered: list[Delivery]) -> None:
+        if self._closing or self._window is None:
+            return
+        self._gathered = None
+        gathered.sort(key=lambda one: -self._returns.get(one.tag, 0))
+        self._returns.clear()
+        if gathered:
+            self._deliver(gathered)
+        self._window.resize(self._wanted)
+        super()._on_opened([])
+
+    def _deliver(self, batch: list[Delivery]) -> None:
+        if (gathered := self._gathered) is None:
+            router = self._router.exchange
+            self.handle.deliver([_as_sent(one) if one.exchange == router else one for one in batch])
+            return
+        gathered += batch
+        if self._window and len(gathered) >= self._window.size and not self._has_all(gathered):
+            self._window.resize(2 * len(gathered) + 32)
+
+    def _clean_up(self) -> None:
+        calls = [_frames.delete_queue(self._lock_name)] if self._lock_name else []
+        self._session.ask(calls, self._on_unlocked)
+
+    def _on_unlocked(self, _: AdminResult) -> None:
+        if self._reserved:
+            self._groups.locked.discard(self.layout.queue)
+        if self._lock_name is not None and self._member is not None:
+            self._member.roster.released(self._partition, monotonic())
+            self._member.changed()
+        self._lock_name, self._reserved = None, False
+        self._end()
+
+    def on_bulk(self, data: bytes, at: int) -> int:
+        return super().on_bulk(data, at) if self._gathered is None else at
+
+    def on_content(self, method: bytes, properties: bytes, body: bytes) -> None:
+        super().on_content(method, properties, body)
+        if self._gathered is not None and self._batch[-1].redelivered:
+            returns = _codec.parse(b"", properties, b"")[1].get(RETURNS)
+            if isinstance(returns, int):  # Only a quorum queue counts them.
+                self._returns[self._tag] = returns
+
+
+def _as_sent(delivery: Delivery) -> Delivery:
+    """A delivery without the traces of having been passed on by the queue with the group's name."""
+    forget_history(headers := dict(delivery.message.headers.items()))
+    message = delivery.message._replace(headers=pmap(headers) if headers else EMPTY)
+    return delivery._replace(message=message, exchange="")
