@@ -78,11 +78,13 @@ class StallDetector:
         if stall == self.stall:
             return
         self.stall = stall
-        self._health.set_stuck(self._key, stall.cause if stall and stall.needs_restart else None)
         if stall is None:
+            self._health.set_stuck(self._key, None)
             self._health.set(self._key, Readiness.READY)
             return
         if stall != self._logged:
             self._logged = stall
             log.warning("%s is stalled: %s", self._subject, stall.cause)
         self._health.set(self._key, Readiness.STALLED, stall.cause)
+        # After that, so that whoever finds the bus not live can read why.
+        self._health.set_stuck(self._key, stall.cause if stall.needs_restart else None)

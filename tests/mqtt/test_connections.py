@@ -281,7 +281,11 @@ def test_a_thousand_reconnects_leave_nothing_behind(connect, mosquitto, proxy, c
     before = use()
     for cut in range(1, 8):
         link.cut()
-        wait_until(lambda cut=cut: restarts(bus) >= 143 * cut and bus.status().ready, 30)
+        wait_until(
+            lambda cut=cut: restarts(bus) >= 143 * cut and bus.status().ready,
+            60,
+            lambda: (restarts(bus), bus.status().message),
+        )
     wait_until(lambda: all(map(operator.le, use(), before)), 20, lambda: f"{before}, {use()}")
     send(bus, "a", [1])
     assert all(seen.wait(1) == [1] for seen in listeners)

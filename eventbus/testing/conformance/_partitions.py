@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from eventbus import Bus, ConfigError, Event, Group, Queue, Reject, Retry, Subscription
+from eventbus import Bus, ConfigError, Event, Group, Queue, Reject, Retry, Subscription, Unroutable
 from eventbus.testing.conformance._fixtures import TIMEOUT, ConformanceBase, Inbox, Rig, fail, until
 
 _KEYS = 24
@@ -201,6 +201,22 @@ class PartitionTests(ConformanceBase):
         assert sorted((e.data, e.key) for e in inbox.events[_KEYS:]) == [
             (key, str(key)) for key in range(_KEYS)
         ]
+
+    def test_it_is_inspected_and_unbound_as_one_group(self, rig: Rig, group: Group) -> None:
+        rig.bus.declare(group)
+        for key in range(_KEYS):
+            rig.bus.publish(group.pattern, key, key=key)
+        rig.bus.flush(TIMEOUT)
+        operator = rig.bus if rig.features.in_process else rig.started_bus()
+        until(lambda: operator.inspect(group.name).waiting == _KEYS)
+        _shares(members := [_Member(rig, group, Inbox()), _Member(rig, group, Inbox())], 4, 4)
+        until(lambda: operator.inspect(group.name).waiting == 0)
+        assert operator.inspect(group.name).consumers == 2
+        for member in members:
+            member.subscription.unsubscribe()
+        rig.bus.unbind(group.name, str(group.pattern))
+        with pytest.raises(Unroutable):
+            rig.bus.publish(group.pattern, key=1, mandatory=True).wait(TIMEOUT)
 
     @pytest.mark.parametrize(("has", "asks"), [(None, 4), (8, 4), (8, None)])
     def test_a_group_with_another_count_is_not_ready(

@@ -15,7 +15,7 @@ from contextlib import ExitStack, suppress
 from functools import cached_property
 
 from actors import headers as reserved_headers
-from actors.model import Message, QueueSpec, ToDead, ToQueue, ToReply
+from actors.model import Message, QueueSpec, ToDead, ToExchange, ToQueue, ToReply
 from actors.ports import (
     AdminOperation,
     AdminResult,
@@ -55,13 +55,6 @@ def perform(
     operation: AdminOperation,
 ) -> AdminResult:
     """Do what `Transport.perform` does, on a new connection of this name."""
-    if isinstance(operation, Delete):
-        spec = operation.queue
-        queues = [spec.name, dead_name(spec.name)] if spec.owned else [spec.name]
-        # A user's rights may name only those of these that are in use.
-        others = [*retry_names(spec.name), crash_queue(spec).name] if spec.owned else []
-        _kombu.delete_queues(broker, name, queues, others)
-        return 0
     with ExitStack() as stack:
 
         def connect() -> AmqpConnection:
@@ -70,6 +63,8 @@ def perform(
             return connection
 
         connection = connect()
+        if isinstance(operation, Delete):
+            return _delete(broker, name, connection, operation.queue)
         if isinstance(operation, Inspect):
             return inspector.inspect(connection, operation)
         if isinstance(operation, CountDelayed):
@@ -84,10 +79,25 @@ def perform(
         if operation.action == "discard":
             return letters.remove(operation.only, lambda _: {})
         publisher = _blocking.BlockingPublisher(connection, topology, connection.wait_for)
+        router = _inspection.router_of(connection, spec)
+        target = ToQueue(spec) if router is None else ToExchange(router.exchange, "headers")
         return letters.remove(
             operation.only,
-            lambda chosen: publisher.send(ToQueue(spec), [*map(reserved_headers.replayed, chosen)]),
+            lambda chosen: publisher.send(target, [*map(reserved_headers.replayed, chosen)]),
         )
+
+
+def _delete(broker: Broker, name: str, connection: AmqpConnection, spec: QueueSpec) -> int:
+    queues, exchanges = [spec.name, dead_name(spec.name)] if spec.owned else [spec.name], []
+    # What the broker has counts, and not what this bus would declare.
+    if router := _inspection.router_of(connection, spec._replace(bindings=())):
+        # Those by which it is found go last, so that a second try finishes the first.
+        queues += [*reversed(router.queues()), router.members]
+        exchanges = [exchange for exchange, _, _ in router.exchanges()]
+    # A user's rights may name only those of these that are in use.
+    others = [*retry_names(spec.name), crash_queue(spec).name] if spec.owned else []
+    _kombu.delete_queues(broker, name, queues, others, exchanges)
+    return 0
 
 
 def _unbind(connection: AmqpConnection, exchange: str, operation: Unbind) -> int:
@@ -95,7 +105,10 @@ def _unbind(connection: AmqpConnection, exchange: str, operation: Unbind) -> int
     if _inspection.is_missing(_inspection.look_up(connection, [name])[name]):
         raise LookupError(name)
     channel = _blocking.open_channel(connection, _Refusable())
-    replies = channel.call([_frames.unbind_queue(name, exchange, operation.pattern)])
+    call = _frames.unbind_queue(name, exchange, operation.pattern)
+    if router := _inspection.router_of(connection, operation.queue._replace(bindings=())):
+        call = _frames.unbind_exchange(router.exchange, exchange, operation.pattern)
+    replies = channel.call([call])
     connection.wait_for(lambda: replies)
     return 0
 

@@ -360,6 +360,11 @@ def unbind_queue(queue: str, exchange: str, key: str) -> AmqpCall:
     return _call(spec.Queue.Unbind, "Bsssx", 0, queue, exchange, key, encode_table({}))
 
 
+def unbind_exchange(destination: str, source: str, key: str) -> AmqpCall:
+    """Remove a binding between exchanges that has no arguments."""
+    return _call(spec.Exchange.Unbind, "Bsssbx", 0, destination, source, key, False, b"")
+
+
 def delete_queue(name: str) -> AmqpCall:
     """Delete a queue with its messages. RabbitMQ does not mind if it is missing."""
     return _call(spec.Queue.Delete, "Bso", 0, name, 0)

@@ -16,6 +16,7 @@ from eventbus.transports.amqp import _blocking, _frames
 from eventbus.transports.amqp._connection import AmqpConnection, Listener
 from eventbus.transports.amqp._frames import CloseReason
 from eventbus.transports.amqp._ladder import SINK, Ladder
+from eventbus.transports.amqp._router import COUNTS, PartitionRouter
 from eventbus.transports.amqp._topology import dead_name, retry_name, retry_names
 
 _CHANNELS = 32
@@ -52,6 +53,11 @@ class AmqpInspector:
         specs = [spec for spec in operation.queues if not is_missing(found[spec.name])]
         counts = {s.name: one for s in specs if isinstance(one := found[s.name], _Counts)}
         owned = [spec for spec in specs if spec.owned and spec.name in counts]
+        for spec in owned:
+            if (spec.partitions or not operation.survey) and (
+                router := router_of(connection, spec)
+            ):
+                counts[spec.name] = _partitions_together(connection, router, counts[spec.name])
         searches = {name: one for name, one in self._searches.items() if name in counts}
         searched = [spec.name for spec in owned if not spec.consume]
         if operation.survey:
@@ -88,6 +94,27 @@ def count_delayed(connection: AmqpConnection, exchange: str) -> int:
                 break
             total += counts.ready * (name != SINK)
     return total
+
+
+def router_of(connection: AmqpConnection, spec: QueueSpec) -> PartitionRouter | None:
+    """That of a partitioned group. The broker is asked only if the spec is no more than a name."""
+    if spec.bindings:
+        return None if spec.partitions is None else PartitionRouter(spec.name, spec.partitions)
+    routers = [PartitionRouter(spec.name, count) for count in COUNTS]
+    if not isinstance(look_up(connection, [members := routers[0].members])[members], _Counts):
+        return None
+    found = look_up(connection, [router.queue(0) for router in routers])
+    return next((one for one in routers if isinstance(found[one.queue(0)], _Counts)), None)
+
+
+def _partitions_together(
+    connection: AmqpConnection, router: PartitionRouter, own: _Counts
+) -> _Counts:
+    """The events of all partitions, and the members."""
+    found = look_up(connection, [router.members, *router.queues()])
+    members = found[router.members]
+    consumers = members.consumers if isinstance(members, _Counts) else 0
+    return _Counts(own.ready + _ready(found, router.queues()), consumers)
 
 
 def is_missing(answer: object) -> bool:

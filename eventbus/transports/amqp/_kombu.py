@@ -2,7 +2,7 @@
 
 import socket
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ import amqp
 from amqp import sasl, spec
 from amqp.transport import TCPTransport
 from kombu.connection import Connection
-from kombu.entity import Queue
+from kombu.entity import Exchange, Queue
 from kombu.transport import pyamqp
 
 from actors.ports import LoginRefusal, Outage, Refusal
@@ -122,12 +122,21 @@ def connect(broker: Broker, dialer: Dialer, name: str) -> Login:
     return Login(login.dialled, login.label, *agreed, user)
 
 
-def delete_queues(broker: Broker, name: str, queues: list[str], if_permitted: list[str]) -> None:
-    """Delete queues on a connection of this name, blocking. Raises a `Setback`."""
+def delete_queues(
+    broker: Broker,
+    name: str,
+    queues: list[str],
+    if_permitted: list[str],
+    exchanges: Sequence[str] = (),
+) -> None:
+    """Delete exchanges and queues on a connection of this name, blocking. Raises a `Setback`."""
     dialer = Dialer(broker)
     connection = dialer.first(partial(_log_in, broker, dialer, name))
     try:
-        _delete(connection.channel(), queues, if_permitted)
+        channel = connection.channel()
+        for exchange in exchanges:
+            Exchange(exchange, channel=channel).delete()  # type: ignore[no-untyped-call]
+        _delete(channel, queues, if_permitted)
     except amqp.ChannelError as error:
         raise Refusal(f"The broker refused it: {error.reply_text}") from None
     except _GARBLED as error:

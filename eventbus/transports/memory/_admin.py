@@ -67,8 +67,9 @@ class MemoryAdmin:
         with self._monitor:
             backlog, spec = queue.backlog, queue.spec
             first = backlog.first() if isinstance(backlog, StoredQueue) else backlog.peek()
-            counts = len(backlog), len(queue.retries), queue.dead.unsettled if queue.dead else 0
-            consumers = len(queue.consumers)
+            counts = queue.waiting, len(queue.retries), queue.dead.unsettled if queue.dead else 0
+            consumers = sum(one.handle.member is None for one in queue.consumers)
+            first = (queue.partitions and queue.partitions.first()) or first
         if isinstance(first, tuple):
             first = next((row.message for row in self._read(queue.stored_name, *first, 1)), None)
         since = None if first is None else first.properties.due or first.time

@@ -6,6 +6,7 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
+from operator import itemgetter
 
 from actors.headers import key_hash
 from actors.messages import ChannelHandle
@@ -70,6 +71,11 @@ class MemoryPartitions:
             self.waiting += len(unsettled)
             self._bytes += sum(body_size(message) for _, message in unsettled)
         self._announce()
+
+    def first(self) -> Message | None:
+        """The oldest of the sorted events."""
+        heads = [events[0] for events in self._sorted if events]
+        return min(heads, key=itemgetter(0))[1] if heads else None
 
     def close(self) -> list[Numbered]:
         """Returns the sorted events, which are to go back to the queue."""

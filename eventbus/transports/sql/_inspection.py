@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from actors.ports import QueueInfo
+from eventbus.transports.backend._codec import partition_name
 from eventbus.transports.sql._dialect import as_json
 
 
@@ -17,7 +18,13 @@ def inspect(
 
     def select(query: str, column: str = "queue") -> list[Any]:
         chosen = "true" if queues is None else f"{column} IN ({{each :names}})"
-        return run(query.replace("{chosen}", chosen), names=as_json([*(queues or ())]))
+        return run(query.replace("{chosen}", chosen), names=as_json([*(queues or ()), *groups]))
+
+    groups: dict[str, str] = {}
+    """The queue that each partition belongs to."""
+    counts = "SELECT name, partitions FROM {t}queues WHERE {chosen} AND partitions IS NOT NULL"
+    for name, count in select(counts, "name"):
+        groups.update({partition_name(name, partition): name for partition in range(count)})
 
     patterns: dict[str, list[str]] = defaultdict(list)
     bound = "SELECT name, pattern FROM {t}queues LEFT JOIN {t}bindings ON queue = name"
@@ -33,9 +40,15 @@ def inspect(
         WHERE {chosen} AND (expires IS NULL OR expires > {now}) GROUP BY queue, owner"""
     ):
         if owner is None:
-            waiting[name], ages[name] = count, max(age, 0.0)
+            name = groups.get(name, name)
+            waiting[name] += count
+            ages[name] = max(age, ages.get(name, 0.0))
         else:
             consumers[name].add(owner)
+    for name, own, member in select(
+        "SELECT queue, name, member FROM {t}group_members WHERE {chosen}"
+    ):
+        consumers[name].update([own] * (member not in dead_members))
     parked = "SELECT queue, count(*) FROM {t}timers WHERE scope IS NULL AND queue IS NOT NULL"
     retrying = Counter(dict(select(parked + " AND {chosen} GROUP BY queue")))
     return [

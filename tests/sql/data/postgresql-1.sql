@@ -75,12 +75,14 @@ DECLARE
     copies integer;
 BEGIN
     INSERT INTO "eventbus".deliveries (queue, topic, body, id, content_type, time, properties, expires)
-    SELECT queue, topic, body, id, content_type, sent, properties, "eventbus".now() + ttl
+    SELECT queue || CASE WHEN partitions IS NULL THEN '' ELSE chr(9) || (coalesce(
+    CAST(substring(properties FROM '^."hash".([0-9]+)') AS integer), CAST(random() * 1e6 AS integer)
+) & (partitions - 1)) END, topic, body, id, content_type, sent, properties, "eventbus".now() + ttl
     FROM (
         SELECT json_array_elements_text(queues) COLLATE "C" AS queue
         UNION
         SELECT queue FROM "eventbus".route(topic) AS queue WHERE routed
-    ) AS queues;
+    ) AS targets LEFT JOIN "eventbus".queues AS known ON known.name = queue;
     GET DIAGNOSTICS copies = ROW_COUNT;
     RETURN copies;
 END
@@ -95,7 +97,7 @@ BEGIN
     RETURN (SELECT min(due) FROM "eventbus".timers) - "eventbus".now();
 END
 $$;
-CREATE FUNCTION eventbus.publish(topic text, data jsonb DEFAULT NULL::jsonb, headers jsonb DEFAULT NULL::jsonb, id text DEFAULT NULL::text, outbox text DEFAULT NULL::text) RETURNS text
+CREATE FUNCTION eventbus.publish(topic text, data jsonb DEFAULT NULL::jsonb, headers jsonb DEFAULT NULL::jsonb, id text DEFAULT NULL::text, outbox text DEFAULT NULL::text, key text DEFAULT NULL::text) RETURNS text
     LANGUAGE plpgsql
     AS $_$
 BEGIN
@@ -109,7 +111,7 @@ BEGIN
         RAISE invalid_parameter_value
             USING MESSAGE = 'The headers must be a JSON object of at most 64 KiB.';
     END IF;
-    IF EXISTS (SELECT FROM jsonb_object_keys(headers) AS key WHERE key ^@ 'eventbus-') THEN
+    IF EXISTS (SELECT FROM jsonb_object_keys(headers) AS name WHERE name ^@ 'eventbus-') THEN
         RAISE invalid_parameter_value
             USING MESSAGE = 'The headers whose names start with eventbus- belong to the bus.';
     END IF;
@@ -118,9 +120,16 @@ BEGIN
         RAISE invalid_parameter_value
             USING MESSAGE = 'The id must have 1 to 255 bytes, and no control character.';
     END IF;
+    IF octet_length(key) NOT BETWEEN 1 AND 255 OR key ~ '[[.NUL.]-[.US.][.DEL.]]' THEN
+        RAISE invalid_parameter_value
+            USING MESSAGE = 'The key must have 1 to 255 bytes, and no control character.';
+    END IF;
     PERFORM "eventbus".enqueue(
         topic, convert_to(coalesce(CAST(data AS text), 'null'), 'UTF8'), id, 'application/json',
-        "eventbus".now(), '{"headers": ' || CAST(headers AS text) || '}', NULL,
+        "eventbus".now(), '{' || nullif(concat_ws(
+            ',', '"hash":' || get_byte(sha256(convert_to(key, 'UTF8')), 0),
+            '"key":' || CAST(to_json(key) AS text), '"headers": ' || CAST(headers AS text)
+        ), '') || '}', NULL,
         CASE WHEN outbox IS NULL THEN '[]' ELSE json_build_array('queue:$outbox.' || outbox) END,
         outbox IS NULL
     );
@@ -143,11 +152,14 @@ BEGIN
         )) RETURNING *
     )
     INSERT INTO "eventbus".deliveries (queue, topic, body, id, content_type, time, properties, expires)
-    SELECT target, topic, body, id, content_type, time, properties, expires FROM ripe, LATERAL (
+    SELECT target || CASE WHEN partitions IS NULL THEN '' ELSE chr(9) || (coalesce(
+    CAST(substring(properties FROM '^."hash".([0-9]+)') AS integer), CAST(random() * 1e6 AS integer)
+) & (partitions - 1)) END, topic, body, id, content_type, time, properties, expires
+    FROM ripe CROSS JOIN LATERAL (
         SELECT queue WHERE queue IS NOT NULL
         UNION ALL
         SELECT routed COLLATE "C" FROM "eventbus".route(topic) AS routed WHERE queue IS NULL
-    ) AS targets (target)
+    ) AS targets (target) LEFT JOIN "eventbus".queues ON name = target
     ORDER BY due, seq;
     IF FOUND THEN
         NOTIFY "eventbus";
@@ -199,10 +211,23 @@ CREATE TABLE eventbus.crashes (
     crashes integer NOT NULL,
     expires double precision NOT NULL
 );
+CREATE TABLE eventbus.group_members (
+    queue text NOT NULL COLLATE pg_catalog."C",
+    name text NOT NULL COLLATE pg_catalog."C",
+    member text NOT NULL COLLATE pg_catalog."C",
+    active boolean NOT NULL
+);
 CREATE TABLE eventbus.inbox (
     queue text NOT NULL COLLATE pg_catalog."C",
     event text NOT NULL COLLATE pg_catalog."C",
     expires double precision NOT NULL
+);
+CREATE TABLE eventbus.leases (
+    queue text NOT NULL COLLATE pg_catalog."C",
+    partition integer NOT NULL,
+    name text NOT NULL COLLATE pg_catalog."C",
+    member text NOT NULL COLLATE pg_catalog."C",
+    token text NOT NULL COLLATE pg_catalog."C"
 );
 CREATE TABLE eventbus.members (
     id text NOT NULL COLLATE pg_catalog."C",
@@ -215,7 +240,8 @@ CREATE TABLE eventbus.queues (
     member text COLLATE pg_catalog."C",
     max_events bigint,
     max_bytes bigint,
-    overflow_to text
+    overflow_to text,
+    partitions integer
 );
 CREATE TABLE eventbus.schedules (
     scope text NOT NULL COLLATE pg_catalog."C",
@@ -244,14 +270,14 @@ CREATE TABLE eventbus.version (
     version integer NOT NULL
 );
 INSERT INTO eventbus.bindings (pattern, queue, prefix, regex) VALUES ('orders.#', 'queue:billing', 'orders', '^\.orders(\.[^.]*)*$');
-INSERT INTO eventbus.deliveries (seq, created, "time", expires, queue, owner, returned_to, topic, id, content_type, properties, body) VALUES (5, 1798753022.141885, 1798753021.2398875, NULL, 'dead:billing', NULL, NULL, 'orders.new', 'order-4', 'application/json', '{"headers":{"eventbus-dead-group":"billing","eventbus-dead-reason":"rejected","eventbus-dead-attempts":1,"eventbus-dead-error":"no stock"}}', '\x7b226964223a347d');
-INSERT INTO eventbus.deliveries (seq, created, "time", expires, queue, owner, returned_to, topic, id, content_type, properties, body) VALUES (6, 1798753023.270986, 1798753023.2196848, NULL, 'queue:billing', NULL, NULL, 'orders.new', 'order-5', 'application/json', NULL, '\x7b226964223a357d');
-INSERT INTO eventbus.deliveries (seq, created, "time", expires, queue, owner, returned_to, topic, id, content_type, properties, body) VALUES (7, 1798753023.27104, 1798753023.2301595, NULL, 'queue:billing', NULL, NULL, 'orders.new', 'order-1', 'application/json', '{"headers":{"n":1,"text":"é"}}', '\x7b226964223a317d');
-INSERT INTO eventbus.deliveries (seq, created, "time", expires, queue, owner, returned_to, topic, id, content_type, properties, body) VALUES (8, 1798753023.271045, 1798753023.230316, NULL, 'queue:billing', NULL, NULL, 'orders.new', 'order-2', 'application/json', '{"packed_headers":"gqRsaXN0kss/+AAAAAAAAMClYnl0ZXPEAgD/","correlation_id":"c","priority":3}', '\x7b226964223a327d');
-INSERT INTO eventbus.deliveries (seq, created, "time", expires, queue, owner, returned_to, topic, id, content_type, properties, body) VALUES (9, 1798753024.046421, 1798753023.8010626, NULL, 'queue:$outbox.shop', NULL, NULL, 'orders.new', 'order-6', 'application/json', NULL, '\x7b226964223a367d');
+INSERT INTO eventbus.deliveries (seq, created, "time", expires, queue, owner, returned_to, topic, id, content_type, properties, body) VALUES (5, 1798760551.55717, 1798760551.4625099, NULL, 'dead:billing', NULL, NULL, 'orders.new', 'order-4', 'application/json', '{"headers":{"eventbus-dead-group":"billing","eventbus-dead-error":"no stock","eventbus-dead-attempts":1,"eventbus-dead-traceback":"Traceback (most recent call last):%0A  File \"/tmp/wt/me/eventbus/_executors/thread.py\", line 80, in _run%0A    value = self._complete(self._handler, call.argument)%0A            ^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^%0A  File \"/tmp/wt/me/eventbus/_executors/thread.py\", line 139, in _complete%0A    return self._awaited(function(event))%0A                         ^^^^^^^^^^^^^^^%0A  File \"/tmp/wt/me/eventbus/_executors/middleware.py\", line 57, in _through%0A    return layer(event, inner)%0A           ^^^^^^^^^^^^^^^^^^^%0A  File \"/tmp/wt/me/eventbus/_transactions/inbox.py\", line 108, in __call__%0A    value = call_next(argument) if call.events else None%0A            ^^^^^^^^^^^^^^^^^^^%0A  File \"/tmp/wt/me/eventbus/_executors/thread.py\", line 139, in _complete%0A    return self._awaited(function(event))%0A                         ^^^^^^^^^^^^^^^%0A  File \"/tmp/wt/me/tests/sql/make_dumps.py\", line 28, in bill%0A    raise Reject(\"no stock\")%0Aeventbus._errors.Reject: no stock","eventbus-dead-reason":"rejected","eventbus-dead-time":"1798760551.5412807"}}', '\x7b226964223a347d');
+INSERT INTO eventbus.deliveries (seq, created, "time", expires, queue, owner, returned_to, topic, id, content_type, properties, body) VALUES (6, 1798760551.624138, 1798760551.6213982, NULL, 'queue:billing', NULL, NULL, 'orders.new', 'order-5', 'application/json', NULL, '\x7b226964223a357d');
+INSERT INTO eventbus.deliveries (seq, created, "time", expires, queue, owner, returned_to, topic, id, content_type, properties, body) VALUES (7, 1798760551.624194, 1798760551.6214619, NULL, 'queue:billing', NULL, NULL, 'orders.new', 'order-1', 'application/json', '{"headers":{"text":"é","n":1}}', '\x7b226964223a317d');
+INSERT INTO eventbus.deliveries (seq, created, "time", expires, queue, owner, returned_to, topic, id, content_type, properties, body) VALUES (8, 1798760551.624199, 1798760551.6215155, NULL, 'queue:billing', NULL, NULL, 'orders.new', 'order-2', 'application/json', '{"packed_headers":"gqRsaXN0kss/+AAAAAAAAMClYnl0ZXPEAgD/","correlation_id":"c","priority":3}', '\x7b226964223a327d');
+INSERT INTO eventbus.deliveries (seq, created, "time", expires, queue, owner, returned_to, topic, id, content_type, properties, body) VALUES (9, 1798760551.67832, 1798760551.6558251, NULL, 'queue:$outbox.shop', NULL, NULL, 'orders.new', 'order-6', 'application/json', NULL, '\x7b226964223a367d');
 INSERT INTO eventbus.inbox (queue, event, expires) VALUES ('billing', 'af95788807ba906d71f49e1cbcc01e0d', 32000000000);
-INSERT INTO eventbus.queues (name, transient, member, max_events, max_bytes, overflow_to) VALUES ('queue:billing', false, NULL, NULL, NULL, NULL);
-INSERT INTO eventbus.timers (due, seq, "time", expires, replaces, queue, scope, topic, id, content_type, properties, body) VALUES (1700000000, 4, 1798753021.1198676, NULL, false, 'queue:billing', NULL, 'orders.new', 'order-3', 'application/json', '{"attempt":2}', '\x7b226964223a337d');
+INSERT INTO eventbus.queues (name, transient, member, max_events, max_bytes, overflow_to, partitions) VALUES ('queue:billing', false, NULL, NULL, NULL, NULL, NULL);
+INSERT INTO eventbus.timers (due, seq, "time", expires, replaces, queue, scope, topic, id, content_type, properties, body) VALUES (1700000000, 4, 1798760551.4468746, NULL, false, 'queue:billing', NULL, 'orders.new', 'order-3', 'application/json', '{"attempt":2}', '\x7b226964223a337d');
 INSERT INTO eventbus.version (version) VALUES (1);
 SELECT pg_catalog.setval('eventbus.deliveries_seq', 9, true);
 ALTER TABLE ONLY eventbus.bindings
@@ -260,8 +286,14 @@ ALTER TABLE ONLY eventbus.crashes
     ADD CONSTRAINT crashes_pkey PRIMARY KEY (queue, event);
 ALTER TABLE ONLY eventbus.deliveries
     ADD CONSTRAINT deliveries_pkey PRIMARY KEY (queue, seq);
+ALTER TABLE ONLY eventbus.group_members
+    ADD CONSTRAINT group_members_pkey PRIMARY KEY (queue, name);
 ALTER TABLE ONLY eventbus.inbox
     ADD CONSTRAINT inbox_pkey PRIMARY KEY (queue, event);
+ALTER TABLE ONLY eventbus.leases
+    ADD CONSTRAINT leases_pkey PRIMARY KEY (queue, partition);
+ALTER TABLE ONLY eventbus.leases
+    ADD CONSTRAINT leases_token_key UNIQUE (token);
 ALTER TABLE ONLY eventbus.members
     ADD CONSTRAINT members_pkey PRIMARY KEY (id);
 ALTER TABLE ONLY eventbus.queues
@@ -274,5 +306,9 @@ CREATE INDEX deliveries_returned ON eventbus.deliveries USING btree (returned_to
 CREATE INDEX inbox_expires ON eventbus.inbox USING btree (expires);
 CREATE INDEX timers_id ON eventbus.timers USING btree (id, scope) WHERE (scope IS NOT NULL);
 CREATE UNIQUE INDEX timers_replaces ON eventbus.timers USING btree (id, scope) WHERE replaces;
+ALTER TABLE ONLY eventbus.group_members
+    ADD CONSTRAINT group_members_member_fkey FOREIGN KEY (member) REFERENCES eventbus.members(id);
+ALTER TABLE ONLY eventbus.leases
+    ADD CONSTRAINT leases_member_fkey FOREIGN KEY (member) REFERENCES eventbus.members(id);
 ALTER TABLE ONLY eventbus.queues
     ADD CONSTRAINT queues_member_fkey FOREIGN KEY (member) REFERENCES eventbus.members(id);
