@@ -13,8 +13,8 @@ from actors.model import (
     Change,
     DeadLetterCause,
     Delivery,
+    GroupMember,
     Job,
-    Member,
     Message,
     Origin,
     Outgoing,
@@ -223,7 +223,7 @@ class Members(NamedTuple):
     """These are the members of a partitioned group, by name, and `me` is this Channel's."""
 
     me: str
-    members: tuple[Member, ...]
+    members: tuple[GroupMember, ...]
     until: float
     """Before this time on `time.monotonic`, no other member starts on this one's partitions."""
 
@@ -284,7 +284,7 @@ class ChannelHandle(Origin, frozen=True):
         """Its window cannot grow past this."""
         self.channel.tell(Capped(self, window))
 
-    def members(self, me: str, members: Iterable[Member], until: float) -> None:
+    def members(self, me: str, members: Iterable[GroupMember], until: float) -> None:
         """For a member of a partitioned group, say what `Members` does. Say it at each change."""
         self.channel.tell(Members(me, tuple(sorted(members)), until))
 

@@ -330,7 +330,7 @@ Job: TypeAlias = tuple[int, Delivery]
 """One attempt at a delivery, with the serial that its subscription knows the attempt by."""
 
 
-class Member(NamedTuple):
+class GroupMember(NamedTuple):
     """One subscription to a partitioned group, as its broker tells the others of it."""
 
     name: str

@@ -31,10 +31,6 @@ class Policy(NamedTuple):
 
     manual: bool = False
     keyed: bool = False
-    partitioned: bool = False
-    """Whether its group has partitions, so that the keys are those of the events themselves."""
-    doubly_keyed: bool = False
-    """Whether it keeps the order of its own `key` function beside those."""
     attempts: int = 1
     backoff: Backoff = Backoff(first=0.0)
     timeout: float | None = None
@@ -59,6 +55,10 @@ class Policy(NamedTuple):
     on_dead: bool = False
     """Whether the application is told of each dead letter before its event is settled."""
     breaker: BreakerSpec | None = None
+    partitioned: bool = False
+    """Whether its group has partitions, so that the keys are those of the events themselves."""
+    doubly_keyed: bool = False
+    """Whether it keeps the order of its own `key` function beside those."""
 
     def step(self, attempt: int) -> float:
         """The delay after this attempt has failed, before jitter."""

@@ -17,7 +17,7 @@ import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from actors.model import Member
+from actors.model import GroupMember
 
 
 class PartitionState(enum.Enum):
@@ -37,7 +37,7 @@ class Moves(NamedTuple):
     release: list[int]
 
 
-def assignment(count: int, members: Iterable[Member]) -> dict[str, frozenset[int]]:
+def assignment(count: int, members: Iterable[GroupMember]) -> dict[str, frozenset[int]]:
     """Even shares that move as few partitions as can be, by the names of the members.
 
     It stays the same while the members carry it out, in whatever order they do.
@@ -71,7 +71,7 @@ class Ownership:
         self._taken: frozenset[int] = frozenset()
         """Those that other members hold."""
 
-    def observe(self, me: str, members: Iterable[Member]) -> None:
+    def observe(self, me: str, members: Iterable[GroupMember]) -> None:
         """These are the members now, this one among them."""
         members = tuple(members)
         self.wanted = assignment(self._count, members).get(me, frozenset())

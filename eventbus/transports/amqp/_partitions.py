@@ -16,7 +16,7 @@ import msgspec
 from pyrsistent import pmap
 
 from actors.messages import ChannelHandle
-from actors.model import EMPTY, Delivery, Member, QueueSpec
+from actors.model import EMPTY, Delivery, GroupMember, QueueSpec
 from actors.ports import Outage, PartitionTaken
 from actors.supervision import Ref
 from actors.supervision._clock import monotonic
@@ -62,7 +62,9 @@ class MemberConsumer(AmqpConsumer):
         super().__init__(*arguments)
         self._groups = groups
         self._router = cast(PartitionRouter, self.layout.router)
-        self.roster = Roster(Member(new_member_name(), self.window > 0), self._router.partitions)
+        self.roster = Roster(
+            GroupMember(new_member_name(), self.window > 0), self._router.partitions
+        )
         self._inbox = self._session.topology.prefix + secrets.token_hex(16)
         self._until = 0.0
         groups.members[self.handle.channel] = self

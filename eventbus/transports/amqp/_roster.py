@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from actors.model import TOPIC, Member, Message, Outgoing
+from actors.model import TOPIC, GroupMember, Message, Outgoing
 from actors.partitions.ownership import assignment
 from actors.promise import Promise
 from actors.supervision._threads import Lock
@@ -39,14 +39,14 @@ class Announcement(msgspec.Struct, frozen=True):
 class Roster:
     """The members of one group, as one of them knows them. It has no I/O, thread or clock."""
 
-    def __init__(self, me: Member, partitions: int) -> None:
+    def __init__(self, me: GroupMember, partitions: int) -> None:
         self.me = me
         self.generation = 0
         """Part of each lock's name. It rises when a lock has outlasted its owner."""
         self.complete = False
         """Whether it has heard from all, or has waited long enough for them."""
         self._partitions = partitions
-        self._others: dict[str, tuple[Member, float]] = {}
+        self._others: dict[str, tuple[GroupMember, float]] = {}
         """Each with the time at which it was last heard."""
         self._count = 0
         self._differs_since: float | None = None
@@ -55,7 +55,7 @@ class Roster:
         self._refused_since: dict[int, float] = {}
 
     @property
-    def members(self) -> list[Member]:
+    def members(self) -> list[GroupMember]:
         """All of them, this one included."""
         return [self.me, *(member for member, _ in self._others.values())]
 
@@ -71,12 +71,12 @@ class Roster:
         if news.member == self.me.name:
             return False
         is_new = news.member not in self._others and not news.leaves
-        before, _ = self._others.pop(news.member, (Member(news.member), now))
+        before, _ = self._others.pop(news.member, (GroupMember(news.member), now))
         self._handed_over.update(dict.fromkeys(before.held - news.held, now))
         for partition in news.held:
             self._refused_since.pop(partition, None)
         if not news.leaves:
-            self._others[news.member] = Member(news.member, news.active, news.held), now
+            self._others[news.member] = GroupMember(news.member, news.active, news.held), now
         self.generation = max(self.generation, news.generation % _GENERATIONS)
         self._owes_answer |= news.asks
         self.complete |= self._count == 1 + len(self._others)

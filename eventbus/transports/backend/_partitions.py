@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import cast
 
 from actors.messages import ChannelHandle
-from actors.model import Member
+from actors.model import GroupMember
 from actors.ports import Outage
 from actors.supervision import Ref
 from actors.supervision._clock import monotonic
@@ -32,7 +32,7 @@ class PartitionLeases(ABC):
         """Add or change a member of a queue, or with None remove it."""
 
     @abstractmethod
-    def members(self, queues: Collection[str]) -> Mapping[str, list[Member]]:
+    def members(self, queues: Collection[str]) -> Mapping[str, list[GroupMember]]:
         """The members of each of these queues."""
 
     @abstractmethod
@@ -45,10 +45,10 @@ class PartitionLeases(ABC):
 
 
 @dataclass
-class _Joined:
+class _Enrolled:
     handle: ChannelHandle
     queue: str
-    member: Member
+    member: GroupMember
 
 
 class BackendMembers:
@@ -57,12 +57,12 @@ class BackendMembers:
     def __init__(self, connection: BackendConnection) -> None:
         self._connection = connection
         self._leases = cast(PartitionLeases, connection.backend)
-        self._joined: dict[Ref | None, _Joined] = {}
+        self._joined: dict[Ref | None, _Enrolled] = {}
         self._look_at = math.inf
 
     def join(self, handle: ChannelHandle, queue: str, window: int) -> None:
         """Add a member, or change one. It takes a share unless its window is 0."""
-        new = _Joined(handle, queue, Member(new_member_name(), active=not window))
+        new = _Enrolled(handle, queue, GroupMember(new_member_name(), active=not window))
         joined = self._joined.setdefault(handle.channel, new)
         if joined.member.active != (window > 0):
             joined.member, self._look_at = joined.member._replace(active=window > 0), 0.0

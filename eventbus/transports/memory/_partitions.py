@@ -10,7 +10,7 @@ from operator import itemgetter
 
 from actors.headers import key_hash
 from actors.messages import ChannelHandle
-from actors.model import Delivery, Member, Message
+from actors.model import Delivery, GroupMember, Message
 from actors.stall import STALL_AFTER
 from actors.supervision._clock import monotonic
 from eventbus.transports._members import new_member_name
@@ -39,7 +39,7 @@ class MemoryPartitions:
         self._sorted: list[deque[tuple[int, Message, bool]]] = [deque() for _ in range(count)]
         """For each partition, its events with their numbers and `redelivered`."""
         self._bytes = 0
-        self._members: dict[ChannelHandle, Member] = {}
+        self._members: dict[ChannelHandle, GroupMember] = {}
         self._in_turn = itertools.count()
         self._blocked_since: float | None = None
 
@@ -47,7 +47,7 @@ class MemoryPartitions:
         """Take a member's channel, or that of a partition which has no owner."""
         handle = consumer.handle
         if (partition := partition_of(handle)) is None:
-            self._members[handle] = Member(new_member_name(), consumer.window > 0)
+            self._members[handle] = GroupMember(new_member_name(), consumer.window > 0)
             consumer.window = 0
         else:
             self.owners[partition] = consumer

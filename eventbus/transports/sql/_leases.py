@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from actors.model import Member
+from actors.model import GroupMember
 from eventbus.transports.backend._partitions import PartitionLeases
 from eventbus.transports.sql._dialect import as_json
 
@@ -56,7 +56,7 @@ class SqlLeases(PartitionLeases):
             active=active,
         )
 
-    def members(self, queues: Collection[str]) -> Mapping[str, list[Member]]:
+    def members(self, queues: Collection[str]) -> Mapping[str, list[GroupMember]]:
         held: defaultdict[tuple[str, str, bool], set[int]] = defaultdict(set)
         for queue, name, active, partition in self.run(
             """SELECT queue, name, active, partition
@@ -67,7 +67,7 @@ class SqlLeases(PartitionLeases):
             held[queue, name, bool(active)].update([partition] * (partition is not None))
         members = defaultdict(list)
         for (queue, name, active), partitions in held.items():
-            members[queue].append(Member(name, active, frozenset(partitions)))
+            members[queue].append(GroupMember(name, active, frozenset(partitions)))
         return members
 
     def acquire(self, queue: str, partition: int, name: str) -> str | None:
