@@ -24,8 +24,8 @@ if __name__ == "__main__":
     kind = sys.argv[1]
     _threads._SPARES = 12  # With `refuse`, any Python acts as 3.12 does.
     bus = Bus()
-    bus.start()
     lifecycle._EXIT_FLUSH = 30
+    bus.start()
 
     @atexit.register  # It runs before the bus's own.
     def last_words():

@@ -14,7 +14,7 @@ from eventbus.testing.conformance._fixtures import TIMEOUT, ConformanceBase, Inb
 _KEYS = 24
 
 
-class _Member:
+class _Replica:
     """One subscription to a partitioned group: on a bus of its own, unless that is the broker."""
 
     def __init__(self, rig: Rig, group: Group, handler: Any, **options: Any) -> None:
@@ -28,7 +28,7 @@ class _Member:
         return set(partitions.held if partitions else ())
 
 
-def _shares(members: list[_Member], *sizes: int) -> list[set[int]]:
+def _shares(members: list[_Replica], *sizes: int) -> list[set[int]]:
     """The partitions of each member, once they have these many, in any order."""
     __tracebackhide__ = True
     until(
@@ -89,11 +89,11 @@ class PartitionTests(ConformanceBase):
                 for key in range(_KEYS):
                     rig.bus.publish(group.pattern, number, key=key)
 
-        members = [_Member(rig, group, calls, workers=3)]
+        members = [_Replica(rig, group, calls, workers=3)]
         before = _shares(members, 8)
         for sizes in ((4, 4), (3, 3, 2)):
             send()
-            members.append(_Member(rig, group, calls, workers=3))
+            members.append(_Replica(rig, group, calls, workers=3))
             send()
             after = _shares(members, *sizes)
             assert all(now <= then for now, then in zip(after, before, strict=False))
@@ -115,11 +115,11 @@ class PartitionTests(ConformanceBase):
         group = rig.group(partitions=2)
         kept, moved = "b", "e"  # Their hashes are 62 and 63.
         old = Inbox(lambda event: event.data == "slow" and gate.wait(TIMEOUT))
-        first = _Member(rig, group, old, workers=2)
+        first = _Replica(rig, group, old, workers=2)
         for data in ("slow", "next"):
             rig.bus.publish(group.pattern, data, key=moved)
         old.wait(1)
-        second = _Member(rig, group, new := Inbox())
+        second = _Replica(rig, group, new := Inbox())
         status = second.bus.status().subscriptions[second.subscription.name]
         assert status.ready
         assert "stands by" in status.message
@@ -141,7 +141,7 @@ class PartitionTests(ConformanceBase):
                 raise ValueError("not yet")
             done.append(event.data)
 
-        _Member(rig, group, handle, retry=Retry(10_000, delay=0.02, factor=1))
+        _Replica(rig, group, handle, retry=Retry(10_000, delay=0.02, factor=1))
         with rig.quiet():
             for data in ("a1", *["a2"] * 200, "b1"):
                 rig.bus.publish(group.pattern, data, key=data[0])
@@ -151,7 +151,7 @@ class PartitionTests(ConformanceBase):
         assert done == ["b1", "a1", *["a2"] * 200]
 
     def test_a_paused_member_gives_up_its_partitions(self, rig: Rig, group: Group) -> None:
-        members = [_Member(rig, group, fail), _Member(rig, group, fail)]
+        members = [_Replica(rig, group, fail), _Replica(rig, group, fail)]
         _shares(members, 4, 4)
         members[0].subscription.pause()
         assert _shares(members, 0, 8)[0] == set()
@@ -165,7 +165,7 @@ class PartitionTests(ConformanceBase):
         for number in range(20):
             bus.publish(group.pattern, number, key=number % 2 or None)
         bus.flush(TIMEOUT)
-        member = _Member(rig, group, inbox := Inbox())
+        member = _Replica(rig, group, inbox := Inbox())
         member.bus.wait_idle(TIMEOUT)
         assert sorted(inbox.data) == list(range(20))
 
@@ -174,7 +174,7 @@ class PartitionTests(ConformanceBase):
     ) -> None:
         group = replace(group, pattern=[str(group.pattern), group.name])
         inboxes = Inbox(), Inbox()
-        _shares([_Member(rig, group, inbox) for inbox in inboxes], 4, 4)
+        _shares([_Replica(rig, group, inbox) for inbox in inboxes], 4, 4)
         for key in range(_KEYS):
             rig.bus.publish(group.pattern[0], "topic", key=key)
             rig.bus.publish(Queue(group.name), "queue", key=key)
@@ -190,7 +190,7 @@ class PartitionTests(ConformanceBase):
                 raise Reject("not yet")
 
         mended, inbox = Gate(), Inbox(handle)
-        member = _Member(rig, group, inbox)
+        member = _Replica(rig, group, inbox)
         with rig.quiet():
             for key in range(_KEYS):
                 member.bus.publish(group.pattern, key, key=key)
@@ -209,7 +209,7 @@ class PartitionTests(ConformanceBase):
         rig.bus.flush(TIMEOUT)
         operator = rig.bus if rig.features.in_process else rig.started_bus()
         until(lambda: operator.inspect(group.name).waiting == _KEYS)
-        _shares(members := [_Member(rig, group, Inbox()), _Member(rig, group, Inbox())], 4, 4)
+        _shares(members := [_Replica(rig, group, Inbox()), _Replica(rig, group, Inbox())], 4, 4)
         until(lambda: operator.inspect(group.name).waiting == 0)
         assert operator.inspect(group.name).consumers == 2
         for member in members:
