@@ -69,7 +69,8 @@ def _received(spec: SubscriptionSpec) -> Iterator[Operation]:
         if one.key not in retries and one.broker != SYSTEM and not one.queue.dead:
             brokers.setdefault(spec.bound(one.queue), []).append(one.broker)
     for queue, names in brokers.items():
-        group = {"group": queue.name} if queue.kind == "group" else {}
+        group: dict[str, object] = {"group": queue.name} if queue.kind == "group" else {}
+        group |= {"partitions": queue.partitions} if queue.partitions else {}
         for source in _sources(queue):
             yield Operation("receive", names, source, extensions=group)
 

@@ -39,6 +39,9 @@ class Unreadable(Exception):
 @click.argument("data", required=False)
 @click.option("-f", "--file", type=click.File("rb"), help="Read JSON Lines from this file, or -.")
 @click.option("-H", "--header", "headers", multiple=True, metavar="NAME=TEXT", help="Repeatable.")
+@click.option(
+    "--key", metavar="TEXT", help="Events of one key stay in order in a partitioned group."
+)
 @click.option("--queue", is_flag=True, help="TOPIC is the name of a queue that exists.")
 @click.option(
     "--codec",

@@ -105,6 +105,12 @@ def test_each_handler_of_a_router_is_an_operation(checked, kind):
     assert tick["x-eventbus-schedule"] == {"name": "fee", "ticks": "cron 0 3 * * * Europe/Berlin"}
 
 
+def test_a_partitioned_group_is_one_operation(checked):
+    (bus := Bus(AMQP)).subscribe(Created, bill, group="billing", partitions=4)
+    (operation,) = checked(bus)["operations"].values()
+    assert (operation["x-eventbus-group"], operation["x-eventbus-partitions"]) == ("billing", 4)
+
+
 def test_the_document_follows_subscriptions_and_not_traffic(checked):
     bus = Bus()
     bus.subscribe(Created, bill, weak=True)

@@ -23,6 +23,11 @@ def test_one_event_goes_out_as_typed(cli, heard):
     assert (result.returncode, json.loads(result.stdout)["id"]) == (0, event.id)
 
 
+def test_every_line_gets_the_key(cli, heard):
+    assert cli("publish", "a", "--key", "007", input="1\n2\n").returncode == 0
+    wait_until(lambda: [event.key for event in heard] == ["007", "007"])
+
+
 def test_words_are_a_string_and_broken_json_is_refused(cli, heard):
     broken = cli("publish", "a", "{id: 7}")
     assert broken.returncode == 2 and "not JSON" in broken.stderr
