@@ -48,7 +48,7 @@ _DETAILS = (DEAD_TIME, DEAD_TRACEBACK)
 """The part of the cause that older releases do not know, and so leave on an event at its replay."""
 _MAX_ERROR = 1000
 _TRACEBACK_START, _TRACEBACK_END = 2000, 6000
-_UNQUOTED = "".join(map(chr, range(32, 127))).replace("%", "")
+_PRINTABLE = "".join(map(chr, range(32, 127)))
 
 
 def key_hash(key: str) -> int:
@@ -146,7 +146,9 @@ def dead_since(
     if at is not None:
         headers[DEAD_TIME] = repr(float(at))
     if dead_cause.traceback:
-        text = quote(shortened(dead_cause.traceback), _UNQUOTED, errors="replace")
+        text = dead_cause.traceback.replace("%", "%25").replace("\n", "%0A")
+        if not (text.isascii() and text.isprintable()):
+            text = quote(text, _PRINTABLE, errors="replace")
         headers[DEAD_TRACEBACK] = shortened(text)
     return message._replace(
         headers=pmap(headers), persist=True, expires=None, retain=False, attempt=0

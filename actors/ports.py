@@ -217,7 +217,7 @@ class Delete(NamedTuple):
 class LetterFilter(NamedTuple):
     """Chooses the dead letters that meet all of its conditions. By default it has none."""
 
-    ids: frozenset[str] | None = None
+    ids: frozenset[str | None] | None = None
     reason: str | None = None
     error: str | None = None
     """Text that the error contains."""

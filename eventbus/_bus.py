@@ -82,6 +82,7 @@ if TYPE_CHECKING:
     from eventbus._queues import QueueAdmin
     from eventbus._timing.assembly import Timing
     from eventbus._transactions.assembly import Transactions
+    from eventbus.telemetry._depth import Depth
 
 log = logging.getLogger("eventbus")
 
@@ -177,7 +178,7 @@ class Bus(BusBase):
             runtime.lifespan = ContextLifespan(lambda: function(self._owner), core)
         if file is not None and broker is not None:
             self._publisher.register_queue(ResolvedQueue((brokers.local,), OUTBOX))
-        install(telemetry, core)
+        install(telemetry, core, self._depth)
         self._bridges = Bridges(core)
         self._transactions: Transactions | None = None
         if database is not None or any(one.transport.features.database for one in brokers.main):
@@ -629,6 +630,12 @@ class Bus(BusBase):
         from eventbus._timing.assembly import Timing
 
         return Timing(self._core, self._dead_letters, self._transactions, self._timers_file)
+
+    def _depth(self) -> Depth:
+        from eventbus.telemetry._depth import Depth
+
+        timed = "_timing" in vars(self) or self._transactions is not None
+        return Depth(self._queues.survey(partial=True), self._timing.count() if timed else None)
 
     def _resume_timers(self) -> None:
         """At a start, take up the delayed events that an earlier process has left in the store."""

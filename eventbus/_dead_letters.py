@@ -203,7 +203,7 @@ class DeadLetters:
         deadline = Deadline(_TIMEOUT)
         outcomes = [(id, wait_for_all([promise], deadline)) for promise, id in sent.items()]
         failed = {id: outcome for id, outcome in outcomes if outcome is not True}
-        safe = frozenset(id for id in sent.values() if id is not None and id not in failed)
+        safe = frozenset(sent.values()) - failed.keys()
         moved = int(self.perform(local, MoveDead(OUTBOX, "discard", only._replace(ids=safe))))
         if failed:
             why = next(iter(failed.values()))

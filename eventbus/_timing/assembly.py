@@ -9,6 +9,8 @@ from pyrsistent import pmap
 
 from actors import promise as promises
 from actors.model import Delayed
+from actors.ports import CountDelayed
+from actors.supervision import Setback
 from eventbus._broker import Broker
 from eventbus._dead_letters import DeadLetters
 from eventbus._errors import ConfigError, NotReady, StoreError
@@ -98,6 +100,17 @@ class Timing:
         if isinstance(place, DatabaseTimers):
             place.wait_until_written(id)
         return place.cancel(id) or unsent
+
+    def count(self) -> int | None:
+        """How many delayed events wait in the bus's places. None if one of those is away."""
+        main, count = self._runtime.brokers.main, 0
+        try:
+            if self.database is None and self._broker_delays:
+                count = max(self._dead_letters.perform(one, CountDelayed()) for one in main)
+            places = (self.database, self._store, self._memory)
+            return count + sum(place.count() for place in places if place is not None)
+        except (NotReady, Setback, TimeoutError):
+            return None
 
     def schedule(self, spec: ScheduleSpec) -> Schedule:
         """Do `Bus.schedule`."""

@@ -56,6 +56,16 @@ class DatabaseTimers:
                     "publish it with transaction= too."
                 )
 
+    def count(self) -> int:
+        """How many events of this bus and its replicas wait. Raises a `Setback`."""
+        query, scope = (
+            "SELECT count(*) FROM {t}timers WHERE scope = :scope",
+            self.attached.writer.scope,
+        )
+        # Not on the kept connection, where it would hold up `cancel`.
+        with self.attached.database.transport.opened(_TIMEOUT) as backend:
+            return int(backend.run(query, scope=scope)[0][0])
+
     def cancel(self, id: str) -> bool:
         """Do `Timers.cancel`. Raises `NotReady` if the database is away."""
         check_may_wait_for([self.attached.client], "cancel")

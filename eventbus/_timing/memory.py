@@ -72,6 +72,10 @@ class MemoryTimers(Producer):
         message = outbox.addressed(copies, self._runtime.brokers.main)
         return [(self._client, outgoing._replace(message=message))]
 
+    def count(self) -> int:
+        """How many events wait."""
+        return len(self._events)
+
     def holds(self, id: str) -> bool:
         """Whether an event with this id waits."""
         return id in self._by_id

@@ -1,4 +1,4 @@
-"""The standard messaging instruments, and the bus's own, which are read from its status.
+"""The standard instruments, and the bus's own, which are read from its status and queues.
 
 A point costs the SDK more than an event costs the bus. So the two standard counters are kept here
 and observed at each collection; a histogram can only be given its points one by one.
@@ -7,7 +7,7 @@ and observed at each collection; a histogram can only be given its points one by
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, TypeAlias
@@ -20,11 +20,13 @@ from actors.tracer import TraceBuffer
 from eventbus._runtime.runtime import BusState, Runtime
 from eventbus._status import status_of
 from eventbus.telemetry._conventions import LOST, Attributes, Convention
+from eventbus.telemetry._depth import DepthReader
 
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
 _MESSAGES = "{message}"
+_RUNNING = BusState.RUNNING, BusState.STOPPING
 
-Readings: TypeAlias = Iterator[tuple[dict[str, str], int]]
+Readings: TypeAlias = Iterator[tuple[dict[str, str], float]]
 """The values of one instrument on one bus, each with its labels."""
 
 
@@ -68,7 +70,10 @@ _SHARED = WeakKeyDictionary()
 class BusMetrics:
     """The metrics of one bus. Thread-safe. Recording involves no exporter, and drops nothing."""
 
-    def __init__(self, meter: Meter, runtime: Runtime, buffer: TraceBuffer) -> None:
+    def __init__(
+        self, meter: Meter, runtime: Runtime, buffer: TraceBuffer, depth: DepthReader
+    ) -> None:
+        self.depth = depth
         self.runtime = runtime
         self.buffer = buffer
         histogram = partial(meter.create_histogram, explicit_bucket_boundaries_advisory=_BUCKETS)
@@ -114,16 +119,22 @@ class _Instrument(NamedTuple):
     read: Callable[[BusMetrics], Readings]
     kind: str = "counter"
     unit: str = _MESSAGES
+    combine: Callable[[Sequence[float]], float] = sum
+    """Makes one value of those that several buses have for one set of labels."""
+    begin: Callable[[BusMetrics], None] | None = None
+    """Called for all the buses before any is read."""
 
     def observe(self, buses: WeakSet[BusMetrics], _options: object) -> list[Observation]:
-        """Components of one name in several buses are added up, or are ready if all are."""
-        found: dict[tuple[tuple[str, str], ...], list[int]] = {}
-        for bus in buses.copy():
-            if bus.runtime.state in (BusState.RUNNING, BusState.STOPPING):
-                for labels, value in self.read(bus):
-                    found.setdefault(tuple(labels.items()), []).append(value)
-        combine = min if self.kind == "gauge" else sum
-        return [Observation(combine(values), dict(labels)) for labels, values in found.items()]
+        """Read it on all the buses that run."""
+        found: dict[tuple[tuple[str, str], ...], list[float]] = {}
+        running = [bus for bus in buses.copy() if bus.runtime.state in _RUNNING]
+        for bus in running:
+            if self.begin is not None:
+                self.begin(bus)
+        for bus in running:
+            for labels, value in self.read(bus):
+                found.setdefault(tuple(labels.items()), []).append(value)
+        return [Observation(self.combine(values), dict(labels)) for labels, values in found.items()]
 
 
 def _gauge(component: str) -> _Instrument:
@@ -131,16 +142,18 @@ def _gauge(component: str) -> _Instrument:
         for name, status in getattr(status_of(bus.runtime), f"{component}s").items():
             yield {"name": name}, int(status.ready)
 
-    return _Instrument(f"Whether a {component} is ready.", read, "gauge", "")
+    return _Instrument(f"Whether a {component} is ready.", read, "gauge", "", min)
 
 
-def _counter(section: str, counter: str, description: str, *kind_and_unit: str) -> _Instrument:
+def _counter(
+    section: str, counter: str, description: str, kind: str = "counter", unit: str = _MESSAGES
+) -> _Instrument:
     def read(bus: BusMetrics) -> Readings:
         for name, status in getattr(status_of(bus.runtime), section).items():
             if counter in status.counters:
                 yield {"name": name}, status.counters[counter]
 
-    return _Instrument(description, read, *kind_and_unit)
+    return _Instrument(description, read, kind, unit)
 
 
 def _restarts(bus: BusMetrics) -> Readings:
@@ -158,6 +171,36 @@ def _dropped(bus: BusMetrics) -> Readings:
                     yield {"name": name, "reason": counter.removeprefix("dropped_")}, count
     if bus.buffer.dropped:
         yield {"name": "Tracer", "reason": "overflow"}, bus.buffer.dropped
+
+
+def _queue(field: str, description: str) -> _Instrument:
+    def read(bus: BusMetrics) -> Readings:
+        for info in bus.depth.latest().queues:
+            if (value := getattr(info, field)) is not None:
+                yield {"name": info.name}, value
+
+    # Buses that share a queue each see all of it.
+    return _Instrument(description, read, "gauge", combine=max)
+
+
+def _oldest(bus: BusMetrics) -> Readings:
+    """An empty queue has the age 0, so that an alert on it ends."""
+    for info in bus.depth.latest().queues:
+        if info.oldest is not None or info.waiting == 0:
+            yield {"name": info.name}, info.oldest or 0.0
+
+
+def _delayed(bus: BusMetrics) -> Readings:
+    if (count := bus.depth.latest().delayed) is not None:
+        yield {"name": bus.runtime.name or ""}, count
+
+
+def _store(field: str, description: str) -> _Instrument:
+    def read(bus: BusMetrics) -> Readings:
+        if (store := bus.runtime.store) is not None:
+            yield {"name": bus.runtime.name or ""}, getattr(store.storage, field)
+
+    return _Instrument(description, read, "gauge", "By")
 
 
 _LEVEL = "up_down_counter"
@@ -179,4 +222,14 @@ _INSTRUMENTS = {
     "store.full": _counter("connections", "store_full", "Times it filled.", "counter", "{time}"),
     "actor.restarts": _Instrument("Actors that ended unasked.", _restarts, unit="{restart}"),
     "dropped": _Instrument("What was dropped, and why.", _dropped),
+    # Instruments are collected in this order, so the first begins the reading that all share.
+    "queue.waiting": _queue("waiting", "Events that wait for a consumer.")._replace(
+        begin=lambda bus: bus.depth.begin()
+    ),
+    "queue.retrying": _queue("retrying", "Events that are parked until their next attempt."),
+    "queue.dead": _queue("dead", "Dead letters that are kept."),
+    "queue.oldest_age": _Instrument("The age of the first that waits.", _oldest, "gauge", "s", max),
+    "delayed": _Instrument("Delayed events that are not due.", _delayed, "gauge", combine=max),
+    "store.used": _store("used", "What the store holds."),
+    "store.limit": _store("max_bytes", "The store's max_bytes."),
 }

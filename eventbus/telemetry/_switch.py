@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from eventbus._context import parent_process
@@ -13,15 +14,16 @@ from eventbus.telemetry import Telemetry
 from eventbus.telemetry._globals import load_from_environment, providers, unless_proxy
 
 if TYPE_CHECKING:
+    from eventbus.telemetry._depth import Depth
     from eventbus.telemetry._recorder import Recorder
 
 log = logging.getLogger("eventbus")
 
 
-def install(telemetry: Telemetry | None, core: Core) -> None:
-    """Give a new bus its telemetry."""
+def install(telemetry: Telemetry | None, core: Core, depth: Callable[[], Depth]) -> None:
+    """Give a new bus its telemetry. `depth` blocks, and is called when metrics are collected."""
     load_from_environment()
-    switch = Switch(telemetry or Telemetry(), core)
+    switch = Switch(telemetry or Telemetry(), core, depth)
     core.publisher.observer = switch.publish_observer
     core.subscriber.on_invoker.append(switch.observe)
     core.runtime.on_starting.append(switch.recorder)
@@ -31,7 +33,8 @@ def install(telemetry: Telemetry | None, core: Core) -> None:
 class Switch:
     """Gives out a bus's `Recorder` from the moment that there is a provider. Thread-safe."""
 
-    def __init__(self, settings: Telemetry, core: Core) -> None:
+    def __init__(self, settings: Telemetry, core: Core, depth: Callable[[], Depth]) -> None:
+        self._depth = depth
         self._settings = settings
         self._core = core
         self._runtime = core.runtime
@@ -75,7 +78,7 @@ class Switch:
         settings = self._settings
         with self._runtime.lock:
             tracing, metering = seen = providers()
-            recorder = self._made = self._made or Recorder(settings, self._core)
+            recorder = self._made = self._made or Recorder(settings, self._core, self._depth)
             try:
                 recorder.use(
                     unless_proxy(settings.tracer_provider) or tracing,

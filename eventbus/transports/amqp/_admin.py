@@ -1,4 +1,4 @@
-"""The blocking admin operations: delete a queue, and list, replay or discard its dead letters.
+"""The blocking admin operations, above all listing, replaying and discarding dead letters.
 
 Deleting goes through kombu's `Queue`. Dead letters do not, because kombu would lose guarantees:
 
@@ -10,13 +10,16 @@ Deleting goes through kombu's `Queue`. Dead letters do not, because kombu would 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
 from functools import cached_property
+from itertools import islice
+from typing import TypeAlias
 
 from actors import headers as reserved_headers
 from actors.model import Message, QueueSpec, ToDead, ToExchange, ToQueue, ToReply
 from actors.ports import (
+    ALL_LETTERS,
     AdminOperation,
     AdminResult,
     CountDelayed,
@@ -33,18 +36,22 @@ from eventbus._broker import Broker
 from eventbus.transports._amqp_common import RETURNS
 from eventbus.transports._network import Dialer
 from eventbus.transports.amqp import _blocking, _codec, _frames, _inspection, _kombu
-from eventbus.transports.amqp._connection import AmqpConnection, Listener
+from eventbus.transports.amqp._connection import REPLY_TIMEOUT, AmqpConnection, Listener, unanswered
 from eventbus.transports.amqp._frames import CloseReason
 from eventbus.transports.amqp._topology import Topology, crash_queue, dead_name, retry_names
 
-# A quorum queue's client holds back its commands once 32 of them are unanswered. It then reorders
-# them, or drops them if the channel closes.
-_BATCH = 30
-_REQUEUES_AT_ONCE = 16
-_MOST_POLLS = 200
+_FIRST_BATCH, _LARGEST_BATCH, _BATCH_BYTES = 30, 1000, 32 << 20
+_SENT_AT_ONCE = 500
+"""How many letters a lost connection can leave beside their copies."""
+_FEW_ACKS = 24
+_POLL, _REQUEUE_TIMEOUT = 0.05, 5.0
 _QUIET, _MOST_QUIET_WAITS = 0.25, 12
+_CONSUMER = "admin"
 _MOST_COPIED = 2000
 """To keep their order, a listing copies all the letters of a queue that has no more than these."""
+
+_Send: TypeAlias = Callable[[list[Message]], dict[int, str]]
+"""Passes letters on, and returns why some have failed, by index."""
 
 
 def perform(
@@ -145,13 +152,95 @@ class _Copier:
 
     def copy(self, letters: dict[int, Message]) -> list[int]:
         """Return the tags of the letters whose copy is confirmed."""
-        if self.publisher is None:
+        if not letters or self.publisher is None:
             return []
         failures = self.publisher.send(self._target, list(letters.values()))
         return [tag for index, tag in enumerate(letters) if index not in failures]
 
 
-class _DeadLetterQueue(Listener):
+class _Batch(Listener):
+    """Consecutive dead letters, held on a channel of their own.
+
+    The broker's work for an ack grows with what its channel holds. And a channel that closes puts
+    back its consumer's letters in their order, which on RabbitMQ 3 a nack of many does not.
+    """
+
+    def __init__(self, connection: AmqpConnection, group: str) -> None:
+        self.letters: dict[int, Message | None] = {}
+        """By tag. None stands for an event that has merely expired."""
+        self.held: dict[int, None] = {}
+        """The tags that are not acked, in order."""
+        self.bytes = self.single_acks = 0
+        self.any_requeued = self.last_requeued = False
+        """Whether a quorum queue has had letters back before."""
+        self._connection, self._group, self._name = connection, group, dead_name(group)
+        self._open, self._may_be_missing = True, True
+        self._channel = _blocking.open_channel(connection, self)
+
+    def count(self) -> tuple[int, int]:
+        """Count the ready letters and the consumers, after all that was sent on its channel."""
+        replies = self._channel.call([_frames.find_queue(self._name)])
+        self._connection.wait_for(lambda: replies or not self._open)
+        return _frames.ready_count(replies), _frames.consumer_count(replies[0]) if replies else 0
+
+    def fetch(self, most: int) -> None:
+        """Take so many letters, or fewer if the queue runs out."""
+        connection, held, self._may_be_missing = self._connection, self.held, False
+        replies = self._channel.call(
+            [_frames.qos(most), _frames.consume(self._name, _CONSUMER, {})]
+        )
+        connection.wait_for(lambda: len(replies) == 2)  # A later reply could overtake these.
+        seen, since = 0, monotonic()
+        while not connection.run_until(lambda: len(held) == most, monotonic() + _POLL):
+            if len(held) > seen:
+                seen, since = len(held), monotonic()
+            elif not self.count()[0]:
+                break
+            elif monotonic() - since > REPLY_TIMEOUT:
+                raise unanswered(connection.login.label)
+        cancelled = self._channel.call([_frames.cancel(_CONSUMER)])
+        connection.wait_for(lambda: cancelled)
+        if len(held) < most:
+            self.count()  # A quorum queue's last deliveries can follow the cancel-ok.
+
+    def ack(self, tags: Collection[int]) -> None:
+        """Remove these letters from the queue."""
+        number, out = self._channel.number, self._connection.out
+        if tags and set(islice(self.held, len(tags))) == set(tags):
+            out.append(_frames.ack(number, max(tags), multiple=True))
+        else:
+            self.single_acks += len(tags)
+            out.extend(_frames.ack(number, tag) for tag in tags)
+        for tag in tags:
+            del self.held[tag]
+
+    def requeue_first(self) -> None:
+        """Put back the first letter that it holds."""
+        del self.held[tag := next(iter(self.held))]
+        self._connection.out.append(_frames.reject(self._channel.number, tag, requeue=True))
+
+    def close(self) -> None:
+        """Put back all that it holds."""
+        self._channel.close()
+        self._connection.wait_for(lambda: not self._open)
+
+    def on_content(self, method: bytes, properties: bytes, body: bytes) -> None:
+        _, tag, _, _, key = _codec.envelope(method)
+        message, headers, cause = _codec.parse(key, properties, body)
+        self.last_requeued = bool(headers.get(RETURNS))
+        self.any_requeued |= self.last_requeued
+        self.bytes += len(properties) + len(body)
+        self.held[tag] = None
+        self.letters[tag] = _codec.dead_letter(message, headers, cause, self._group)
+
+    def on_closed(self, reason: CloseReason | None) -> None:
+        self._open = False
+        # A missing queue holds no letters.
+        if reason and not (self._may_be_missing and _blocking.is_missing(reason)):
+            raise Refusal(f"The broker refused it: {reason.text}")
+
+
+class _DeadLetterQueue:
     """Goes once through the dead letters that a group has now.
 
     After a failure, those that were not acked go back when the connection ends.
@@ -164,71 +253,84 @@ class _DeadLetterQueue(Listener):
     def __init__(self, connection: AmqpConnection, group: str, copier: _Copier) -> None:
         self._connection, self._group, self._copier = connection, group, copier
         self._copying = False
-        self._name = dead_name(group)
-        self._fetched: dict[int, Message] = {}
-        self._held: dict[int, None] = {}
-        """The tags that are not acked, in order."""
-        self._last_was_requeued = False
-        self._found = 0
-        self._channel = _blocking.open_channel(connection, self)
-        self._left = self._found = self._count()
+        self._batches: list[_Batch] = []
+        """Those that hold letters, in order."""
+        self._count = _Batch(connection, group).count
+        self._left = self._found = self._count()[0]
+        # All the batches together must leave channels to spare.
+        self._size = self._least = max(
+            _FIRST_BATCH, 3 * self._found // connection.login.channel_max
+        )
 
     def peek(self, limit: int, only: LetterFilter) -> list[Message]:
-        """Return the oldest letters, and leave all in their order."""
+        """Return the oldest of the chosen letters, and leave all in their order."""
         found: list[Message] = []
+        requeued = False
         # A quorum queue puts what is requeued behind what was requeued earlier: fetch all of that.
-        while self._left and (len(found) < limit or self._last_was_requeued or self._copies_all()):
-            wanted = limit - len(found)
-            was_copying, letters = self._copying, self._fetch(wanted or _BATCH)
+        while self._left and (len(found) < limit or requeued or self._copies_all()):
+            wanted, was_copying = limit - len(found), self._copying
+            batch = self._fetch(wanted if wanted and only == ALL_LETTERS else self._left)
             if not was_copying and self._copies_all():
                 self._wait_for_quiet()
-            found += list(filter(only.matches, letters.values()))[:wanted]
-            self._keep(letters)
+            found += islice(filter(only.matches, filter(None, batch.letters.values())), wanted)
+            if wanted and len(found) == limit:
+                self._size = self._least
+            requeued = batch.last_requeued
+            self._settle(batch, lambda _: False, lambda _: {})
         self._requeue_held()
         return found
 
-    def remove(self, only: LetterFilter, send: Callable[[list[Message]], dict[int, str]]) -> int:
+    def remove(self, only: LetterFilter, send: _Send) -> int:
         """Ack the chosen letters, but for those that `send` says have failed."""
-        removed = 0
-        while self._left:
-            letters = self._fetch(_BATCH)
-            chosen = {tag: one for tag, one in letters.items() if only.matches(one)}
-            failures = send(list(chosen.values()))
-            for index, tag in enumerate(chosen):
-                if index not in failures:
-                    self._ack(tag)
-                    removed += 1
-            self._keep({tag: one for tag, one in letters.items() if tag in self._held})
-            if failures:
-                why = next(iter(failures.values()))
-                raise Refusal(f"Replay stopped after {removed} events. {why}")
+        removed, failure = 0, None
+        while self._left and failure is None:
+            count, failure = self._settle(self._fetch(self._left), only.matches, send)
+            removed += count
         self._requeue_held()
+        if failure is not None:
+            raise Refusal(f"Replay stopped after {removed} events. {failure}")
         return removed
 
-    def on_content(self, method: bytes, properties: bytes, body: bytes) -> None:
-        _, tag, _, _, key = _codec.envelope(method)
-        message, headers, cause = _codec.parse(key, properties, body)
-        self._last_was_requeued = bool(headers.get(RETURNS))
-        self._copying |= self._last_was_requeued
-        self._held[tag] = None
-        if letter := _codec.dead_letter(message, headers, cause, self._group):
-            self._fetched[tag] = letter
+    def _fetch(self, most: int) -> _Batch:
+        """Get the next letters. Batches grow, as far as the size of the letters allows."""
+        batch, most = (
+            _Batch(self._connection, self._group),
+            min(most, self._left, self._size, 65_535),
+        )
+        batch.fetch(most)
+        self._left = self._left - most if len(batch.held) == most else 0
+        self._copying |= batch.any_requeued
+        fitting = _BATCH_BYTES * most // (batch.bytes + 1)
+        self._size = max(min(4 * self._size, fitting, _LARGEST_BATCH), self._least)
+        return batch
+
+    def _settle(
+        self, batch: _Batch, wanted: Callable[[Message], bool], send: _Send
+    ) -> tuple[int, str | None]:
+        """Remove the wanted letters once they are sent, and copy the others if that is due.
+
+        Returns how many were removed, and why one could not be sent.
+        """
+        letters, removed, failures = iter(batch.letters.items()), 0, dict[int, str]()
+        while part := dict(islice(letters, _SENT_AT_ONCE)):
+            real = {tag: one for tag, one in part.items() if one is not None}
+            chosen = [] if failures else [tag for tag, one in real.items() if wanted(one)]
+            if chosen:
+                failures = send([real[tag] for tag in chosen])
+            sent = {tag for index, tag in enumerate(chosen) if index not in failures}
+            done, removed = [*part.keys() - real.keys(), *sent], removed + len(sent)
+            try:
+                if self._copying:
+                    done += self._copier.copy({t: one for t, one in real.items() if t not in sent})
+            finally:
+                batch.ack(done)
+            self._connection.exchange()
+        batch.letters = {}
+        if batch.held:
+            self._batches.append(batch)
         else:
-            self._ack(tag)  # It merely expired.
-
-    def on_closed(self, reason: CloseReason | None) -> None:
-        # A missing queue holds no letters.
-        if reason and (self._found or not _blocking.is_missing(reason)):
-            raise Refusal(f"The broker refused it: {reason.text}")
-
-    def _fetch(self, most: int) -> dict[int, Message]:
-        """Get the next letters, by tag. There may be none although some are left."""
-        count = min(most, self._left, _BATCH)
-        self._fetched = {}
-        replies = self._channel.call([_frames.get(self._name)] * count)
-        self._connection.wait_for(lambda: len(replies) == count)
-        self._left = self._left - count if replies[-1][:4] == _frames.GET_OK else 0
-        return self._fetched
+            batch.close()
+        return removed, next(iter(failures.values()), None)
 
     def _copies_all(self) -> bool:
         return self._copying and self._found <= _MOST_COPIED and bool(self._copier.publisher)
@@ -237,35 +339,32 @@ class _DeadLetterQueue(Listener):
         """Let a burst of new letters end and include it, or it would land among the copies."""
         for _ in range(_MOST_QUIET_WAITS):
             self._connection.run_until(lambda: False, monotonic() + _QUIET)
-            before, self._left = self._left, self._count()
+            before, self._left = self._left, self._count()[0]
             if self._left == before:
                 return
 
-    def _keep(self, letters: dict[int, Message]) -> None:
-        """Replace these by copies if that is due. Those that are still held are requeued later."""
-        if self._copying and letters:
-            for tag in self._copier.copy(letters):
-                self._ack(tag)
-
-    def _ack(self, tag: int) -> None:
-        del self._held[tag]
-        self._connection.out.append(_frames.ack(self._channel.number, tag))
-
     def _requeue_held(self) -> None:
-        """Requeue them in order, and wait until the broker has done so."""
-        if not self._found:
-            return
-        ready, held = self._count(), list(self._held)
-        for start in range(0, len(held), _REQUEUES_AT_ONCE):
-            tags = held[start : start + _REQUEUES_AT_ONCE]
-            frames = [_frames.reject(self._channel.number, tag, requeue=True) for tag in tags]
-            self._connection.out.extend(frames)
-            wanted = ready + len(tags)
-            if not any((ready := self._count()) >= wanted for _ in range(_MOST_POLLS)):
-                return  # Somebody else takes them, so their order is not ours to keep.
+        """Requeue them in order, and wait until the broker has done so.
 
-    def _count(self) -> int:
-        """Count the ready letters on the channel of the acks and rejects, and so after those."""
-        replies = self._channel.call([_frames.find_queue(self._name)])
-        self._connection.wait_for(lambda: replies or self._channel.closing)
-        return _frames.ready_count(replies)
+        A quorum queue's client holds back acks once 32 are unanswered, and drops them if the
+        channel closes. They are through when a letter that was requeued after them is back.
+        """
+        waits = True
+        for batch in self._batches:
+            ready, held = self._count()[0], len(batch.held)
+            if batch.single_acks > _FEW_ACKS:
+                batch.requeue_first()
+                waits = waits and self._reaches(ready + 1)
+            batch.close()
+            waits = waits and self._reaches(ready + held)
+
+    def _reaches(self, wanted: int) -> bool:
+        """Wait for so many ready letters. False if somebody else takes them."""
+        deadline, pause = monotonic() + _REQUEUE_TIMEOUT, _POLL / 64
+        while (counts := self._count())[0] < wanted:
+            if counts[1] or monotonic() > deadline:
+                return False
+            self._connection.run_until(
+                lambda: False, monotonic() + (pause := min(2 * pause, _POLL))
+            )
+        return True
