@@ -383,5 +383,7 @@ class TransportFeatures(NamedTuple):
     """If transactions can write to its queues, what tells its tables from any others."""
     delays: bool = False
     """It takes `Delayed`, with no database."""
+    counts: bool = True
+    """Its broker may be able to tell how many events wait."""
     partitions: bool = False
     """It has partitioned groups."""

@@ -635,7 +635,7 @@ class Bus(BusBase):
         from eventbus.telemetry._depth import Depth
 
         timed = "_timing" in vars(self) or self._transactions is not None
-        return Depth(self._queues.survey(partial=True), self._timing.count() if timed else None)
+        return Depth(self._queues.survey(counts_only=True), self._timing.count() if timed else None)
 
     def _resume_timers(self) -> None:
         """At a start, take up the delayed events that an earlier process has left in the store."""

@@ -48,8 +48,8 @@ class QueueAdmin:
             return QueueInfo(name, 0, 0, 0, 0, ())
         raise LookupError(_unknown(name))
 
-    def survey(self, *, partial: bool = False) -> list[QueueInfo]:
-        """Do `Bus.queues`. If `partial`, it raises for no broker that is away."""
+    def survey(self, *, counts_only: bool = False) -> list[QueueInfo]:
+        """Do `Bus.queues`. With `counts_only`, brokers that are away or have none are left out."""
         brokers, known = self._runtime.brokers, dict[str, list[_Place]]()
         outboxes = self._dead_letters.find(OUTBOX.name)[1]
         for resolved in self._subscriber.registry.known.copy().values():
@@ -57,8 +57,8 @@ class QueueAdmin:
                 known.setdefault(resolved.queue.name, []).extend(_places([resolved]))
         known[OUTBOX.name] = _places(outboxes)
         places = [place for each in known.values() for place in each]
-        answers = self._ask(places, survey=True)
-        if not partial:
+        answers = self._ask(places, survey=True, counts_only=counts_only)
+        if not counts_only:
             _raise_failure(answers[broker] for broker in brokers.main)
         # What a store or a database holds besides goes by the name that `dead_letters` takes.
         seen = {(one.broker, one.queue.name) for one in (*places, *map(self._retry_store, places))}
@@ -114,7 +114,9 @@ class QueueAdmin:
     def _retry_store(self, place: _Place) -> _Place:
         return _Place(*self._runtime.brokers.retry_queue(*place))
 
-    def _ask(self, places: Sequence[_Place], *, survey: bool) -> _Answers:
+    def _ask(
+        self, places: Sequence[_Place], *, survey: bool, counts_only: bool = False
+    ) -> _Answers:
         """Ask each broker once, about all that it has of these queues."""
         brokers = self._runtime.brokers
         delays: dict[tuple[str, str], set[float]] = {}
@@ -131,6 +133,10 @@ class QueueAdmin:
             asked.setdefault(broker, {})[queue.name] = queue
         answers: _Answers = {}
         for broker, queues in asked.items():
+            features, answers[broker] = broker.transport.features, {}
+            lists = features.in_process or features.database
+            if counts_only and not (features.counts and (queues or lists)):
+                continue
             operation = Inspect(tuple(queues.values()), survey)
             try:
                 found = self._dead_letters.perform(broker, operation)

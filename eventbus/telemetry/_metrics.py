@@ -173,21 +173,14 @@ def _dropped(bus: BusMetrics) -> Readings:
         yield {"name": "Tracer", "reason": "overflow"}, bus.buffer.dropped
 
 
-def _queue(field: str, description: str) -> _Instrument:
+def _queue(field: str, description: str, unit: str = _MESSAGES) -> _Instrument:
     def read(bus: BusMetrics) -> Readings:
         for info in bus.depth.latest().queues:
             if (value := getattr(info, field)) is not None:
                 yield {"name": info.name}, value
 
     # Buses that share a queue each see all of it.
-    return _Instrument(description, read, "gauge", combine=max)
-
-
-def _oldest(bus: BusMetrics) -> Readings:
-    """An empty queue has the age 0, so that an alert on it ends."""
-    for info in bus.depth.latest().queues:
-        if info.oldest is not None or info.waiting == 0:
-            yield {"name": info.name}, info.oldest or 0.0
+    return _Instrument(description, read, "gauge", unit, max)
 
 
 def _delayed(bus: BusMetrics) -> Readings:
@@ -228,7 +221,7 @@ _INSTRUMENTS = {
     ),
     "queue.retrying": _queue("retrying", "Events that are parked until their next attempt."),
     "queue.dead": _queue("dead", "Dead letters that are kept."),
-    "queue.oldest_age": _Instrument("The age of the first that waits.", _oldest, "gauge", "s", max),
+    "queue.oldest_age": _queue("oldest", "The age of the first event that waits.", "s"),
     "delayed": _Instrument("Delayed events that are not due.", _delayed, "gauge", combine=max),
     "store.used": _store("used", "What the store holds."),
     "store.limit": _store("max_bytes", "The store's max_bytes."),

@@ -19,6 +19,8 @@ TESTED_APART = (
     "shop/migrations/0002_eventbus.py",
     "grants.sql",
     "trigger.sql",
+    # In tests/operating.
+    "alerts.yml",
 )
 
 

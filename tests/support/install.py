@@ -97,6 +97,11 @@ def chromium() -> Path:
     return _from_debian("chromium", lambda: _file(shutil.which("chromium")))
 
 
+def promtool() -> Path:
+    """It checks the manual's alert rules."""
+    return _from_debian("prometheus", lambda: _file(shutil.which("promtool")))
+
+
 def _file(path: str | Path | None) -> Path | None:
     return Path(path) if path and Path(path).is_file() else None
 
@@ -149,6 +154,7 @@ def main() -> None:
         postgres,
         pgbouncer,
         jq,
+        promtool,
         chromium,
     ):
         try:

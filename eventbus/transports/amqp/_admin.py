@@ -158,7 +158,7 @@ class _Copier:
         return [tag for index, tag in enumerate(letters) if index not in failures]
 
 
-class _Batch(Listener):
+class _LetterBatch(Listener):
     """Consecutive dead letters, held on a channel of their own.
 
     The broker's work for an ack grows with what its channel holds. And a channel that closes puts
@@ -253,10 +253,11 @@ class _DeadLetterQueue:
     def __init__(self, connection: AmqpConnection, group: str, copier: _Copier) -> None:
         self._connection, self._group, self._copier = connection, group, copier
         self._copying = False
-        self._batches: list[_Batch] = []
+        self._batches: list[_LetterBatch] = []
         """Those that hold letters, in order."""
-        self._count = _Batch(connection, group).count
-        self._left = self._found = self._count()[0]
+        self._count = _LetterBatch(connection, group).count
+        self._found, consumers = self._count()
+        self._left, self._shared = self._found, consumers > 0
         # All the batches together must leave channels to spare.
         self._size = self._least = max(
             _FIRST_BATCH, 3 * self._found // connection.login.channel_max
@@ -291,10 +292,10 @@ class _DeadLetterQueue:
             raise Refusal(f"Replay stopped after {removed} events. {failure}")
         return removed
 
-    def _fetch(self, most: int) -> _Batch:
+    def _fetch(self, most: int) -> _LetterBatch:
         """Get the next letters. Batches grow, as far as the size of the letters allows."""
         batch, most = (
-            _Batch(self._connection, self._group),
+            _LetterBatch(self._connection, self._group),
             min(most, self._left, self._size, 65_535),
         )
         batch.fetch(most)
@@ -305,7 +306,7 @@ class _DeadLetterQueue:
         return batch
 
     def _settle(
-        self, batch: _Batch, wanted: Callable[[Message], bool], send: _Send
+        self, batch: _LetterBatch, wanted: Callable[[Message], bool], send: _Send
     ) -> tuple[int, str | None]:
         """Remove the wanted letters once they are sent, and copy the others if that is due.
 
@@ -349,22 +350,21 @@ class _DeadLetterQueue:
         A quorum queue's client holds back acks once 32 are unanswered, and drops them if the
         channel closes. They are through when a letter that was requeued after them is back.
         """
-        waits = True
         for batch in self._batches:
             ready, held = self._count()[0], len(batch.held)
             if batch.single_acks > _FEW_ACKS:
                 batch.requeue_first()
-                waits = waits and self._reaches(ready + 1)
+                self._wait_for_ready(ready + 1)
             batch.close()
-            waits = waits and self._reaches(ready + held)
+            self._wait_for_ready(ready + held)
 
-    def _reaches(self, wanted: int) -> bool:
-        """Wait for so many ready letters. False if somebody else takes them."""
-        deadline, pause = monotonic() + _REQUEUE_TIMEOUT, _POLL / 64
-        while (counts := self._count())[0] < wanted:
-            if counts[1] or monotonic() > deadline:
-                return False
-            self._connection.run_until(
-                lambda: False, monotonic() + (pause := min(2 * pause, _POLL))
-            )
-        return True
+    def _wait_for_ready(self, wanted: int) -> None:
+        """Wait for so many ready letters, but only briefly if somebody else may take them."""
+        deadline = monotonic() + (_QUIET if self._shared else _REQUEUE_TIMEOUT)
+        pause = _POLL / 64
+        while self._count()[0] < wanted:
+            if monotonic() > deadline:
+                self._shared = True
+                return
+            pause = min(2 * pause, _POLL)
+            self._connection.run_until(lambda: False, monotonic() + pause)

@@ -140,6 +140,10 @@ class Backend(ABC):
         """Whether another backend wants events of a queue, so that a surplus is worth returning."""
         return False
 
+    def _note_consumers(self, queues: Sequence[str]) -> bool:
+        """These are consumed from now on, once for each mention. False to be told again later."""
+        return True
+
     def maintain(self) -> float:
         """Do periodic work, such as a heartbeat. Returns the seconds until it is next due."""
         return 3600.0

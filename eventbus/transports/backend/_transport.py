@@ -146,6 +146,9 @@ class BackendDriver:
         self._consumer: BackendConsumer | None = None
         self._sending: dict[ChannelHandle, list[tuple[int, Outgoing]]] = {}
         self._declared: set[QueueSpec] = set()
+        self._consumed: dict[ChannelHandle, str] = {}
+        """The dedicated queue of each channel that consumes one."""
+        self._consumers_noted = True
         self._maintain_at = 0.0
         self._maintain_now = False
 
@@ -186,6 +189,9 @@ class BackendDriver:
             self._maintain_now = False
             with connection.calling() as backend:
                 self._maintain_at = monotonic() + backend.maintain()
+        if not self._consumers_noted:
+            with connection.calling() as backend:
+                self._consumers_noted = backend._note_consumers([*self._consumed.values()])
         for handle in self._sending:
             self._send(connection, handle)
         self._read_notifications(connection)
@@ -195,7 +201,10 @@ class BackendDriver:
 
     def open(self, handle: ChannelHandle) -> None:
         if self._consumer is not None and handle.queue is not None:
-            self._consumer.open(handle, handle.queue)
+            self._consumer.open(handle, spec := handle.queue)
+            if spec.dedicated and spec.consume and not spec.dead:
+                self._consumed[handle] = self._transport.names.of(spec)
+                self._consumers_noted = False
         else:
             self._sending[handle] = []
             handle.opened()
@@ -219,6 +228,7 @@ class BackendDriver:
     def close(self, handle: ChannelHandle, last_tag: int | None = None) -> None:
         if self._consumer is not None:
             self._consumer.close(handle)
+            self._consumers_noted &= self._consumed.pop(handle, None) is None
         elif self._sending.pop(handle, None) is not None:
             handle.ended()
 

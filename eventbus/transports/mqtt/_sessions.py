@@ -153,6 +153,13 @@ def unbind(host: MqttHost, spec: QueueSpec, pattern: str) -> None:
             known := [one for one in (sessions.primary, *members) if one.lock in sessions.locks]
         ):
             raise LookupError(spec.name)
+        held = {_topology.unshared(text) for one in known for text in sessions.filters(one)}
+        wider = [text for text in held if _topology.overlap(text, plain)]
+        if wider and (plain not in held or "#" in pattern.split(".")[:-1]):
+            raise ConfigError(
+                f"On MQTT, {spec.name!r} collects {pattern!r} by the filter {min(wider)!r}, which "
+                "other patterns may share. To remove that filter, unbind it as it is written here."
+            )
         for session in known:
             old = sessions.filters(session)
             if not (gone := [text for text in old if _topology.unshared(text) == plain]):

@@ -34,7 +34,7 @@ class MqttTransport:
     """Implements `Transport` for one MQTT broker."""
 
     features = TransportFeatures(
-        "mqtt", requeue=False, ordered_acks=True, parking=False, prefers_store=True
+        "mqtt", requeue=False, ordered_acks=True, parking=False, prefers_store=True, counts=False
     )
 
     def __init__(self, broker: Broker, bus_name: str | None) -> None:

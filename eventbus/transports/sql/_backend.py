@@ -63,6 +63,8 @@ class SqlBackend(Backend, SqlLeases):
         self.member: str | None = None
         self.wants: Collection[str] = ()
         """The queues of its last fetch."""
+        self.consumers: Sequence[str] = ()
+        """An entry for each of its subscriptions, which is stored beside `wants`."""
         self._listens = listens
         self._claimed = 0
         """At least as many as the rows that it owns."""
@@ -117,6 +119,10 @@ class SqlBackend(Backend, SqlLeases):
     @abstractmethod
     def _is_dead(self, member: str) -> bool:
         """In a transaction that has locked its row, whether a member is still dead."""
+
+    @abstractmethod
+    def _save_wants(self) -> bool:
+        """Write `wants` and `consumers` to its member's row. False if that must wait."""
 
     def _wake_others(self) -> None:
         """Rows have become free to claim."""
@@ -241,6 +247,11 @@ class SqlBackend(Backend, SqlLeases):
         with self.writing():
             self.run(f"DELETE FROM {{t}}bindings {binding}", queue=queue, pattern=pattern)
         return True
+
+    def _note_consumers(self, queues: Sequence[str]) -> bool:
+        self.consumers = [_inspection.CONSUMER + name for name in queues]
+        self.join()
+        return self._save_wants()
 
     def has_waiting(self, queue: str) -> bool:
         waiting = "SELECT 1 FROM {t}deliveries WHERE queue = :queue AND owner IS NULL LIMIT 1"

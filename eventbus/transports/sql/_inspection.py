@@ -10,11 +10,14 @@ from actors.ports import QueueInfo
 from eventbus.transports.backend._codec import partition_name
 from eventbus.transports.sql._dialect import as_json
 
+CONSUMER = "consumer:"
+"""In a member's `wants`, this comes before the name of a queue for each subscription to it."""
+
 
 def inspect(
     run: Callable[..., list[Any]], queues: Collection[str] | None, dead_members: Collection[str]
 ) -> list[QueueInfo]:
-    """Do `Backend.inspect`. A consumer is a member that asks for a queue's events, or has some."""
+    """Do `Backend.inspect`."""
 
     def select(query: str, column: str = "queue") -> list[Any]:
         chosen = "true" if queues is None else f"{column} IN ({{each :names}})"
@@ -30,25 +33,15 @@ def inspect(
     bound = "SELECT name, pattern FROM {t}queues LEFT JOIN {t}bindings ON queue = name"
     for name, pattern in select(bound + " WHERE {chosen}", "name"):
         patterns[name] += [] if pattern is None else [pattern]
-    consumers: dict[str, set[str]] = defaultdict(set)
+    consumers = Counter[str]()
     for member, wants in run("SELECT id, wants FROM {t}members"):
-        for name in msgspec.json.decode(wants):
-            consumers[name].add(member)
+        consumers.update(() if member in dead_members else msgspec.json.decode(wants))
     waiting, ages = Counter[str](), dict[str, float]()
-    for name, owner, count, age in select(
-        """SELECT queue, owner, count(*), {now} - min(created) FROM {t}deliveries
-        WHERE {chosen} AND (expires IS NULL OR expires > {now}) GROUP BY queue, owner"""
+    for name, count, age in select(
+        """SELECT queue, count(*), {now} - min(created) FROM {t}deliveries
+        WHERE {chosen} AND owner IS NULL AND (expires IS NULL OR expires > {now}) GROUP BY queue"""
     ):
-        if owner is None:
-            name = groups.get(name, name)
-            waiting[name] += count
-            ages[name] = max(age, ages.get(name, 0.0))
-        else:
-            consumers[name].add(owner)
-    for name, own, member in select(
-        "SELECT queue, name, member FROM {t}group_members WHERE {chosen}"
-    ):
-        consumers[name].update([own] * (member not in dead_members))
+        waiting[name], ages[name] = count, max(age, 0.0)
     parked = "SELECT queue, count(*) FROM {t}timers WHERE scope IS NULL AND queue IS NOT NULL"
     retrying = Counter(dict(select(parked + " AND {chosen} GROUP BY queue")))
     return [
@@ -56,7 +49,7 @@ def inspect(
             name,
             waiting[name],
             retrying[name],
-            consumers=len(consumers[name].difference(dead_members)),
+            consumers=consumers[CONSUMER + name],
             patterns=tuple(patterns[name]),
             oldest=ages.get(name),
         )

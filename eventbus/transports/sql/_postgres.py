@@ -205,12 +205,16 @@ class PostgresBackend(SqlBackend):
             """UPDATE {t}members SET expires = {now} + :life, wants = :wants WHERE id = :id
             RETURNING ARRAY(SELECT id FROM {t}members WHERE expires < {now})""",
             life=2 * heartbeat,
-            wants=as_json([*self.wants]),
+            wants=as_json([*self.wants, *self.consumers]),
             id=self.member,
         )
         check_still_member(rows)
         self.alive_until = began + _SURELY_ALIVE * heartbeat
         self.remove_dead(rows[0][0])
+
+    def _save_wants(self) -> bool:
+        self._renew()
+        return True
 
     def _enrol(self, member: str) -> None:
         life = 2 * self.site.broker.heartbeat

@@ -279,14 +279,19 @@ class SqliteBackend(SqlBackend):
             self._check_member()
             return [claim for name in names for claim in self._claim_from(name, wanted[name])]
 
-    def _note_wants(self, queues: Collection[str]) -> None:
+    def _save_wants(self) -> bool:
+        return self._note_wants(self.wants)
+
+    def _note_wants(self, queues: Collection[str]) -> bool:
         """Tell the others, unless that must wait for the write lock. The next fetch tries again."""
         assert self._connection is not None
-        wants = as_json([name for name in queues if name.startswith("queue:")])
+        wants = as_json([*(name for name in queues if name.startswith("queue:")), *self.consumers])
         update = self.site.dialect.sql("UPDATE {t}members SET wants = ? WHERE id = ?")
         with contextlib.suppress(sqlite3.OperationalError):
             self._connection.execute(update, (wants, self.member))
             self.wants = queues
+            return True
+        return False
 
     def _claim_from(self, queue: str, room: int) -> list[Claim]:
         oldest = (
