@@ -7,8 +7,12 @@ at every publish.
 import os
 from sys import modules
 from typing import Any
+from weakref import WeakKeyDictionary, WeakMethod
 
 _TRACE, _METRICS = "opentelemetry.trace", "opentelemetry.metrics._internal"
+
+depth_methods: WeakKeyDictionary[object, WeakMethod[Any]] = WeakKeyDictionary()
+"""By its runtime, the method that reads each bus's queues, for whatever makes its metrics."""
 
 
 def load_from_environment() -> None:

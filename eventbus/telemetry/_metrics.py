@@ -20,7 +20,8 @@ from actors.tracer import TraceBuffer
 from eventbus._runtime.runtime import BusState, Runtime
 from eventbus._status import status_of
 from eventbus.telemetry._conventions import LOST, Attributes, Convention
-from eventbus.telemetry._depth import DepthReader
+from eventbus.telemetry._depth import Depth, DepthReader
+from eventbus.telemetry._globals import depth_methods
 
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
 _MESSAGES = "{message}"
@@ -70,10 +71,8 @@ _SHARED = WeakKeyDictionary()
 class BusMetrics:
     """The metrics of one bus. Thread-safe. Recording involves no exporter, and drops nothing."""
 
-    def __init__(
-        self, meter: Meter, runtime: Runtime, buffer: TraceBuffer, depth: DepthReader
-    ) -> None:
-        self.depth = depth
+    def __init__(self, meter: Meter, runtime: Runtime, buffer: TraceBuffer) -> None:
+        self.depth = DepthReader(depth_methods[runtime]() or Depth)
         self.runtime = runtime
         self.buffer = buffer
         histogram = partial(meter.create_histogram, explicit_bucket_boundaries_advisory=_BUCKETS)

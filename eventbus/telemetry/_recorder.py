@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from operator import itemgetter
 from time import sleep, time_ns
@@ -30,7 +30,6 @@ from eventbus._runtime.brokers import SYSTEM
 from eventbus._runtime.runtime import BusState
 from eventbus.telemetry import Telemetry, _conventions
 from eventbus.telemetry._conventions import ERROR_TYPE, Convention, DeliveryRecord
-from eventbus.telemetry._depth import Depth, DepthReader
 from eventbus.telemetry._metrics import BusMetrics
 
 log = logging.getLogger("eventbus")
@@ -53,8 +52,7 @@ Observed: TypeAlias = tuple[int, Convention, Span, Context | None]
 class Recorder:
     """One bus's `PublishObserver`. Thread-safe. `tracer` and `metrics` may each come later."""
 
-    def __init__(self, settings: Telemetry, core: Core, depth: Callable[[], Depth]) -> None:
-        self._depth = DepthReader(depth)
+    def __init__(self, settings: Telemetry, core: Core) -> None:
         self.settings = settings
         self.core = core
         self.tracer: trace.Tracer | None = None
@@ -79,7 +77,7 @@ class Recorder:
         if self.metrics is None and metering is not None:
             meter = metering.get_meter("eventbus")
             if not isinstance(meter, metrics.NoOpMeter):
-                self.metrics = BusMetrics(meter, runtime, self.buffer, self._depth)
+                self.metrics = BusMetrics(meter, runtime, self.buffer)
 
     def begin(self, broker: BrokerClient, outgoing: Outgoing, relayed: bool) -> PublishSpan:
         key = broker, outgoing.target

@@ -5,13 +5,19 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING
+from weakref import WeakMethod
 
 from eventbus._context import parent_process
 from eventbus._executors.invoke import HandlerInvoker, SubscriptionObserver
 from eventbus._runtime import Core
 from eventbus._runtime.publish import PublishObserver
 from eventbus.telemetry import Telemetry
-from eventbus.telemetry._globals import load_from_environment, providers, unless_proxy
+from eventbus.telemetry._globals import (
+    depth_methods,
+    load_from_environment,
+    providers,
+    unless_proxy,
+)
 
 if TYPE_CHECKING:
     from eventbus.telemetry._depth import Depth
@@ -21,9 +27,10 @@ log = logging.getLogger("eventbus")
 
 
 def install(telemetry: Telemetry | None, core: Core, depth: Callable[[], Depth]) -> None:
-    """Give a new bus its telemetry. `depth` blocks, and is called when metrics are collected."""
+    """Give a new bus its telemetry. `depth` is a method that blocks, and reads its queues."""
+    depth_methods[core.runtime] = WeakMethod(depth)
     load_from_environment()
-    switch = Switch(telemetry or Telemetry(), core, depth)
+    switch = Switch(telemetry or Telemetry(), core)
     core.publisher.observer = switch.publish_observer
     core.subscriber.on_invoker.append(switch.observe)
     core.runtime.on_starting.append(switch.recorder)
@@ -33,8 +40,7 @@ def install(telemetry: Telemetry | None, core: Core, depth: Callable[[], Depth])
 class Switch:
     """Gives out a bus's `Recorder` from the moment that there is a provider. Thread-safe."""
 
-    def __init__(self, settings: Telemetry, core: Core, depth: Callable[[], Depth]) -> None:
-        self._depth = depth
+    def __init__(self, settings: Telemetry, core: Core) -> None:
         self._settings = settings
         self._core = core
         self._runtime = core.runtime
@@ -78,7 +84,7 @@ class Switch:
         settings = self._settings
         with self._runtime.lock:
             tracing, metering = seen = providers()
-            recorder = self._made = self._made or Recorder(settings, self._core, self._depth)
+            recorder = self._made = self._made or Recorder(settings, self._core)
             try:
                 recorder.use(
                     unless_proxy(settings.tracer_provider) or tracing,

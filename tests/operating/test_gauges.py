@@ -1,19 +1,20 @@
 """The gauges of depth, and the manual's alert rules."""
 
+import contextlib
 import re
 import socket
 import subprocess
 import threading
+from http.client import HTTPConnection
 
 import pytest
 import yaml
-from opentelemetry.sdk.metrics import MeterProvider
 
-from eventbus import Bus, Store, Telemetry, Unsent
+from eventbus import Bus, Store, Unsent, web
 from eventbus.telemetry._depth import Depth, DepthReader
 from tests.manual.samples import file_named
 from tests.operating.test_depth import BILLING, fill, place
-from tests.support import install, wait_until
+from tests.support import free_port, install, wait_until
 
 __all__ = ["place"]
 
@@ -85,18 +86,19 @@ def test_a_slow_reading_is_shown_by_the_next_collection(monkeypatch):
     turns.release()
 
 
-def test_each_alert_of_the_manual_fires_on_metrics_that_exist(tmp_path):
-    exporter = pytest.importorskip("opentelemetry.exporter.prometheus")
-    from prometheus_client import REGISTRY
-
-    rules, provider = file_named("alerts.yml"), MeterProvider([exporter.PrometheusMetricReader()])
+def test_each_alert_of_the_manual_fires_on_metrics_that_are_served(tmp_path):
+    rules, port = file_named("alerts.yml"), free_port()
     wanted = set(re.findall(r"eventbus_\w+", rules))
-    with Bus(store=tmp_path / "events.db", telemetry=Telemetry(meter_provider=provider)) as bus:
+
+    def served():
+        with contextlib.closing(HTTPConnection("127.0.0.1", port, timeout=30)) as client:
+            client.request("GET", "/metrics")
+            return set(re.findall(r"(?m)^(\w+){", client.getresponse().read().decode()))
+
+    with Bus(store=tmp_path / "events.db") as bus, web.serve(bus, port):
         fill(bus)
-        try:
-            wait_until(lambda: wanted <= {family.name for family in REGISTRY.collect()})
-        finally:
-            provider.shutdown()
+        bus.subscribe("news", print)
+        wait_until(lambda: wanted <= served(), 30, lambda: wanted - served())
 
     (tmp_path / "alerts.yml").write_text(rules)
     alerts = [rule["alert"] for rule in yaml.safe_load(rules)["groups"][0]["rules"]]
