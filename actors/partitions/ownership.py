@@ -70,17 +70,21 @@ class Ownership:
         self._count = count
         self._taken: frozenset[int] = frozenset()
         """Those that other members hold."""
+        self._surplus: frozenset[int] = frozenset()
+        """Those that this one is seen to hold, and that are assigned to others all the same."""
 
     def observe(self, me: str, members: Iterable[GroupMember]) -> None:
         """These are the members now, this one among them."""
         members = tuple(members)
         self.wanted = assignment(self._count, members).get(me, frozenset())
         self._taken = frozenset().union(*(one.held for one in members if one.name != me))
+        own = next((one.held for one in members if one.name == me), frozenset())
+        self._surplus = own - self.wanted
 
     def moves(self) -> Moves:
         """What to begin now. Call it after each input."""
         acquire = sorted(self.wanted - self._taken - self.states.keys())
-        release = sorted(self.being(PartitionState.HELD) - self.wanted)
+        release = sorted(self.being(PartitionState.HELD) & self._surplus)
         self.states.update(dict.fromkeys(acquire, PartitionState.ACQUIRING))
         self.states.update(dict.fromkeys(release, PartitionState.RELEASING))
         return Moves(acquire, release)
