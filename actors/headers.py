@@ -8,6 +8,7 @@ import contextlib
 import hashlib
 import math
 import time
+from functools import lru_cache
 from typing import Any, get_args
 from urllib.parse import quote, unquote
 
@@ -51,6 +52,7 @@ _TRACEBACK_START, _TRACEBACK_END = 2000, 6000
 _PRINTABLE = "".join(map(chr, range(32, 127)))
 
 
+@lru_cache(4096)
 def key_hash(key: str) -> int:
     """The first byte of a key's SHA-256. Its partition is this, modulo the group's count."""
     return hashlib.sha256(key.encode()).digest()[0]

@@ -55,6 +55,18 @@ class KeyedQueues:
             self._hold(key, next(self._places), job[0])
             self._ready(job)
 
+    def add_all(self, jobs: Iterable[Job]) -> None:
+        """Do `add` for each, with its delivery's key. Comparing those must not raise."""
+        keys, holders, places = self._keys, self._holders, self._places
+        for job in jobs:
+            serial, value = job[0], job[1].key
+            if value in keys:
+                self.add(job, value)
+            else:
+                key = keys[value] = holders[serial] = _Key(value)
+                key.unsettled[serial] = next(places)
+                self._ready(job)
+
     def occupy(self, serial: int, value: Hashable, *, calling: bool) -> None:
         """Give a key to an event that is not to be ready: its call runs, or its retry waits."""
         self._hold(self._key(value), next(self._places), serial)
@@ -133,6 +145,14 @@ class KeyedQueues:
             if serial not in key.calling:
                 self._let_go(key, serial)
 
+    def finished(self, serials: Iterable[int]) -> None:
+        """Do `returned` and `settled` for each."""
+        for serial in serials:
+            if (key := self._holders.get(serial)) is not None:
+                key.calling.discard(serial)
+                key.unsettled.pop(serial, None)
+                self._let_go(key, serial)
+
     def waiting(self) -> Iterator[int]:
         """The serials that wait behind a key."""
         return (job[0] for key in self._keys.values() for _, job in key.waiting)
@@ -172,9 +192,10 @@ class KeyedQueues:
         if key.waiting:
             self._ready(self._pop(key))
         else:
-            # This runs the application's `__eq__`. A key that is left is free all the same.
-            with contextlib.suppress(BaseException):
+            try:
                 del self._keys[key.value]
+            except BaseException:  # It runs the application's `__eq__`. The key is free anyway.
+                pass
 
 
 class DoublyKeyedQueues(KeyedQueues):
@@ -231,6 +252,10 @@ class DoublyKeyedQueues(KeyedQueues):
     def settled(self, serial: int) -> None:
         super().settled(serial)
         self._others.settled(serial)
+
+    def finished(self, serials: Iterable[int]) -> None:
+        super().finished(serials := list(serials))
+        self._others.finished(serials)
 
     def waiting(self) -> Iterator[int]:
         return iter({*super().waiting(), *self._others.waiting()})

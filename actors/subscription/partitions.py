@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from actors.messages import ChannelHandle, Wake
 from actors.model import DeadLetterCause, Delivery, Origin
 from actors.plan import Policy
@@ -46,11 +48,11 @@ class PartitionIntake:
     def keyed(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
         """The deliveries with the keys that order them. An event with none waits for no other."""
         if not self._policy.doubly_keyed:
-            return [one._replace(key=one.message.properties.key or object()) for one in deliveries]
+            return [replace(one, key=one.message.properties.key or object()) for one in deliveries]
         return [
             one
             if isinstance(one.key, DeadLetterCause)
-            else one._replace(key=(one.message.properties.key or object(), one.key))
+            else replace(one, key=(one.message.properties.key or object(), one.key))
             for one in deliveries
         ]
 

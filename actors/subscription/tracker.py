@@ -149,11 +149,14 @@ class DeliveryTracker:
         """Hold new deliveries, in order."""
         if deliveries:
             self.last_tags[deliveries[-1].origin] = deliveries[-1].tag
-        unusual = self._policy.keyed or self._policy.dedupe or self._orphans or self.draining
+        policy = self._policy
+        # The keys of partitions are text, whose comparison cannot raise.
+        own_keys = policy.doubly_keyed or (policy.keyed and not policy.partitioned)
+        unusual = own_keys or policy.dedupe or self._orphans or self.draining or self.withdrawn
         if (
             deliveries
             and not unusual
-            and (self._outcomes or deliveries[0].origin.holds_dead_letters)
+            and (self._outcomes or policy.keyed or deliveries[0].origin.holds_dead_letters)
         ):
             unusual = any(one.redelivered or one.message.attempt for one in deliveries)
         if unusual or [delivery for delivery in deliveries if delivery.cause]:
@@ -162,7 +165,7 @@ class DeliveryTracker:
         else:
             jobs = list(zip(self._serials, deliveries))  # noqa: B905 (the serials never end)
             self.held.update(jobs)
-            self.ready.extend(jobs)
+            self.keys.add_all(jobs) if policy.keyed else self.ready.extend(jobs)
 
     def available(self) -> int:
         """How many events `take` could give. A batch may hold several events of one key."""
@@ -206,15 +209,18 @@ class DeliveryTracker:
 
     def succeeded(self, serials: Sequence[int]) -> None:
         """The calls for these returned, and published nothing that is still unsafe."""
-        special = self._policy.manual or self._policy.keyed or self.doubtful
+        special = self._policy.manual or self.doubtful or (self._policy.keyed and self.states)
         if special or self._deduplicator.owners or self._orphans or self._publishes:
             self.returned(serials, 0)
             return
+        if self._policy.keyed:
+            self.keys.finished(serials)
         if self.states or self.observed:
             serials = self._undecided(serials)
             self._report("ack", serials)
         done = list(filter(None, map(self.held.pop, serials, repeat(None))))
         self.counters["acked"] += len(done)
+        self.progress += len(done)
         self._progressed()
         for origin, alike in groupby(done, _ORIGIN):
             self.acks[origin] += [delivery.tag for delivery in alike]

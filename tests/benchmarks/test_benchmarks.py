@@ -19,6 +19,7 @@ COMPARISONS = discover()
 # These wait for seconds, need brokers of their own, or patch the bus.
 LEFT_OUT = (
     "bridges.",
+    "partitions.kill",
     "pools.processes",
     "rabbitmq.idle",
     "scale.import",

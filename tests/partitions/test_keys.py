@@ -108,7 +108,7 @@ def test_each_way_to_rabbitmq_brings_a_key_to_the_partition_that_the_manual_stat
     vhost4, mosquitto, start, tmp_path
 ):
     number = hashlib.sha256("é7".encode()).digest()[0]
-    forwarder = Forwarder("edge", "in", "orders")
+    forwarder = Forwarder("down", Group("g", "orders", partitions=16), "edge/orders", "in")
     bus = start(vhost4.url, connectors=[Connector("edge", mosquitto.url)], forwarders=[forwarder])
     bus.declare(group := Group("g", "orders", partitions=16))
     send(bus, ["plain"], key="é7")

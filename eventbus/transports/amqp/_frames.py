@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import struct
 from collections.abc import Callable, Generator, Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -11,6 +12,7 @@ from amqp import spec
 from amqp.serialization import dumps
 from pyrsistent import pmap
 
+from actors.headers import HASH_BITS
 from actors.model import EMPTY
 from eventbus.transports._amqp_common import (
     BROKER_HEADERS,
@@ -33,6 +35,10 @@ _NUMBERS = {
 _TEXT, _BYTES, _ARRAY, _TABLE, _VOID, _FIXED_POINT = b"SxAFVD"
 _AS_WRITTEN = frozenset(b"tIdVx")
 """The types that `_encoded` surely gives back to the values that they are read as."""
+_HASH_BIT_NAMES = [len(name).to_bytes() + name.encode() for name in HASH_BITS]
+_FIRST_HASH_BIT = _HASH_BIT_NAMES[0]
+_HASH_BITS = re.compile(b"".join(name + b"S\0\0\0\1[01]" for name in _HASH_BIT_NAMES)).match
+_HASH_BITS_SIZE = sum(len(name) + 6 for name in _HASH_BIT_NAMES)
 
 
 def check_size(size: int) -> None:
@@ -81,6 +87,9 @@ def _entries(data: bytes, depth: int, retyped: dict[str, bytes] | None = None) -
     table: dict[str, Any] = {}
     at = 0
     while at < len(data):
+        if not depth and data.startswith(_FIRST_HASH_BIT, at) and _HASH_BITS(data, at):
+            at += _HASH_BITS_SIZE  # They are only for the broker, and most of what a key costs.
+            continue
         end = at + 1 + data[at]
         name = data[at + 1 : end].decode()
         value, at = _value(data, end, depth)
