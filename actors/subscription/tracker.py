@@ -152,7 +152,8 @@ class DeliveryTracker:
         policy = self._policy
         # The keys of partitions are text, whose comparison cannot raise.
         own_keys = policy.doubly_keyed or (policy.keyed and not policy.partitioned)
-        unusual = own_keys or policy.dedupe or self._orphans or self.draining or self.withdrawn
+        ending = self.draining or self.withdrawn
+        unusual = bool(own_keys or policy.dedupe or self._orphans or ending)
         if (
             deliveries
             and not unusual

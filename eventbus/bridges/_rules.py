@@ -378,6 +378,11 @@ def resolve_address(
     if others or first.brokers == (brokers.system,):
         raise ConfigError(f"The patterns of {address.name!r} must all be on one broker.")
     found = registry.agreed(first, subscribing=isinstance(address, Group))
+    if found.queue.partitions is not None:
+        raise ConfigError(
+            f"A forwarder cannot share the partitions of {address.name!r}. Give it a group with "
+            "none: it forwards in order, and events keep their keys."
+        )
     found.check()
     return found
 

@@ -23,7 +23,7 @@ def event_as_dict(event: Event[Any]) -> dict[str, Any]:
         fields["data_base64"] = base64.b64encode(event.body).decode()
     for name in ("id", "time", "content_type", "correlation_id", "reply_to", "retained"):
         fields[name] = getattr(event, name)
-    for name in ("priority", "type"):
+    for name in ("priority", "type", "key"):
         if (value := getattr(event, name)) is not None:
             fields[name] = value
     return fields | {"headers": thaw(event.headers)}

@@ -10,7 +10,17 @@ from typing import TypedDict
 import pika
 import pytest
 
-from eventbus import Bus, ConfigError, Connector, EncodeError, Forwarder, Group, topic
+from eventbus import (
+    Address,
+    Bus,
+    ConfigError,
+    Connector,
+    EncodeError,
+    Forwarder,
+    Group,
+    Queue,
+    topic,
+)
 from eventbus.aio import AsyncBus
 from eventbus.testing import TestBus, make_event
 from tests.partitions.helpers import LONG, send
@@ -108,9 +118,11 @@ def test_each_way_to_rabbitmq_brings_a_key_to_the_partition_that_the_manual_stat
     vhost4, mosquitto, start, tmp_path
 ):
     number = hashlib.sha256("é7".encode()).digest()[0]
-    forwarder = Forwarder("down", Group("g", "orders", partitions=16), "edge/orders", "in")
-    bus = start(vhost4.url, connectors=[Connector("edge", mosquitto.url)], forwarders=[forwarder])
+    forwarder = Forwarder("down", Queue("g"), "edge/orders", "in")
+    edge = Connector("edge", mosquitto.url, [Address("all", "#")])
+    bus = start(vhost4.url)
     bus.declare(group := Group("g", "orders", partitions=16))
+    start(vhost4.url, connectors=[edge], forwarders=[forwarder])
     send(bus, ["plain"], key="é7")
     send(bus, ["delayed"], key="é7", delay=0.2)
     send(start(mosquitto.url), ["forwarded"], key="é7")
@@ -121,7 +133,7 @@ def test_each_way_to_rabbitmq_brings_a_key_to_the_partition_that_the_manual_stat
     headers = {f"eventbus-hash-{bit}": str(number >> bit & 1) for bit in range(8)}
     with pika.BlockingConnection(pika.URLParameters(vhost4.url)) as connection:
         properties = pika.BasicProperties(headers={"eventbus-key": "é7", **headers})
-        connection.channel().basic_publish("eventbus", "orders", b'"pika"', properties)
+        connection.channel().basic_publish("events", "orders", b'"pika"', properties)
 
     with bus.stream(group) as events:
         came = [events.get(LONG) for _ in range(6)]

@@ -10,7 +10,19 @@ from dataclasses import dataclass
 
 import pytest
 
-from eventbus import Batch, Bus, ConfigError, Group, Queue, Retry, Router, topic
+from eventbus import (
+    Address,
+    Batch,
+    Bus,
+    ConfigError,
+    Connector,
+    Forwarder,
+    Group,
+    Queue,
+    Retry,
+    Router,
+    topic,
+)
 from eventbus.aio import AsyncBus
 from eventbus.testing import TestBus
 from tests.partitions.helpers import LONG, holds, key_in, send
@@ -49,6 +61,13 @@ def test_partitions_on_several_brokers_are_refused(tmp_path):
     bus = Bus([f"sqlite:///{tmp_path}/a.db", f"sqlite:///{tmp_path}/b.db"])
     with pytest.raises(ConfigError, match="several brokers"):
         bus.subscribe("orders", print, group="g", partitions=4)
+
+
+def test_a_forwarder_is_no_member(tmp_path):
+    east = Connector("east", f"sqlite:///{tmp_path}/east.db", [Address("all", "#")])
+    forwarder = Forwarder("up", Group("g", "orders", partitions=4), "east/orders", "out")
+    with pytest.raises(ConfigError, match="cannot share the partitions"):
+        Bus(connectors=[east], forwarders=[forwarder])
 
 
 def test_members_in_one_bus_must_agree_and_take_the_count_of_a_declaration(start):
