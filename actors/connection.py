@@ -14,6 +14,7 @@ from actors.messages import (
     Bind,
     ChannelHandle,
     Close,
+    CountMembers,
     MeasureUnsent,
     Open,
     Probe,
@@ -147,6 +148,8 @@ class Connection(Actor):
                 self._driver.open(handle)
             case Bind(handle, pattern, wanted):
                 self._driver.bind(handle, pattern, wanted)
+            case CountMembers(handle):
+                self._driver.count_members(handle)
             case Close(handle, last_tag):
                 self._handles.discard(handle)
                 self._closing.append(handle)

@@ -37,6 +37,8 @@ HASH_BITS = tuple(f"eventbus-hash-{bit}" for bit in range(8))
 """On RabbitMQ, each has one bit of `key_hash`, as "0" or "1", by which an exchange can route."""
 PATH = "eventbus-path"
 """Lists the forwarders that an event has passed, with commas."""
+HANDED_BACK = "eventbus-handed-back"
+"""When members without its pattern first and last gave an event back to their group."""
 CONSUMED = frozenset(
     (TOPIC, ATTEMPT, PRIORITY, TYPE, APP_ID, USER_ID, NATIVE, DUE, KEY, *HASH_BITS)
 )
@@ -188,7 +190,7 @@ def traceback_of(letter: Message) -> str | None:
 
 def replayed(message: Message) -> Message:
     """A dead letter as the event that it was, ready for a first attempt."""
-    own = _CAUSE + _DETAILS
+    own = (*_CAUSE, *_DETAILS, HANDED_BACK)
     headers = {name: value for name, value in message.headers.items() if name not in own}
     return message._replace(headers=pmap(headers) if headers else EMPTY, attempt=1)
 

@@ -219,6 +219,19 @@ class Shared(NamedTuple):
     handle: "ChannelHandle"
 
 
+class CountMembers(NamedTuple):
+    """Ask whether this Channel's queue has other consumers. It passes the message on."""
+
+    handle: "ChannelHandle"
+
+
+class Counted(NamedTuple):
+    """The answer to `CountMembers`. The Channel passes the message on to its Subscription."""
+
+    handle: "ChannelHandle"
+    others: bool
+
+
 class Members(NamedTuple):
     """These are the members of a partitioned group, by name, and `me` is this Channel's."""
 
@@ -279,6 +292,10 @@ class ChannelHandle(Origin, frozen=True):
     def shared(self) -> None:
         """It holds more than its window, and its queue has other consumers."""
         self.channel.tell(Shared(self))
+
+    def counted(self, *, others: bool) -> None:
+        """Its queue has other consumers; or it has none, or the broker does not say."""
+        self.channel.tell(Counted(self, others))
 
     def capped(self, window: int) -> None:
         """Its window cannot grow past this."""

@@ -121,6 +121,9 @@ class ConnectionDriver(Protocol):
         queue calls `handle.shared`, at least once a second.
         """
 
+    def count_members(self, handle: ChannelHandle) -> None:
+        """Look for other consumers of an open channel's queue. Answered by `handle.counted`."""
+
     def bind(self, handle: ChannelHandle, pattern: str, wanted: bool) -> None:
         """Add or remove one pattern of an open queue that rebinds, and disturb none of the others.
 

@@ -144,6 +144,10 @@ class AmqpDriverBase:
         if consumer := self._consumers.get(handle):
             consumer.resize(window)
 
+    def count_members(self, handle: ChannelHandle) -> None:
+        if consumer := self._consumers.get(handle):
+            consumer.count_members()
+
     def bind(self, handle: ChannelHandle, pattern: str, wanted: bool) -> None:
         if consumer := self._consumers.get(handle):
             consumer.bind(pattern, wanted)

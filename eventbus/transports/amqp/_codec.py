@@ -215,7 +215,7 @@ class AmqpEncoder:
                 late = max(time.time() - target.due, 0) if isinstance(target, Delayed) else 0
                 headers[LIFE_LEFT] = round((ttl - wait + late) * 1000)
             ttl = None  # An expiration would cut a level short.
-        elif isinstance(target, ToRetry):
+        elif isinstance(target, ToRetry) and not target.deferred:
             if ttl is not None and ttl < _properties.LONGEST_TTL:
                 headers[LIFE_LEFT] = round((ttl - target.delay) * 1000)
             ttl = target.delay

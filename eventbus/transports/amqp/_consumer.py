@@ -90,6 +90,22 @@ class AmqpConsumer(Listener):
         if self._window:
             self._window.resize(window)
 
+    def count_members(self) -> None:
+        """Ask on an admin channel, since the broker closes the one on which it refuses."""
+        if (window := self._window) is None or self._closing:
+            return
+        own = window.own_consumers
+
+        def on_answer(result: AdminResult) -> None:
+            if isinstance(result, CloseReason):
+                self.handle.counted(others=False)
+            elif own is None or own != window.own_consumers:
+                self._session.after(_RETRY_POLL, self.count_members)
+            else:
+                self.handle.counted(others=_frames.consumer_count(result[0]) > own)
+
+        self._session.ask([_frames.find_queue(self.layout.queue)], on_answer)
+
     def bind(self, pattern: str, wanted: bool) -> None:
         """Change one binding. The layout has only those that stand, as the watcher renews them."""
         queue, exchange = self.layout.queue, self._session.topology.exchange

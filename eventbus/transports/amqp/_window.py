@@ -217,6 +217,13 @@ class Window:
             self._channel.close()
 
     @property
+    def own_consumers(self) -> int | None:
+        """How many of the queue's consumers are this channel's. None while that changes."""
+        # A quorum queue counts a cancelled consumer until all that it holds is settled.
+        own = len(self._consumers) + self.quorum * len(self._unsettled.holders())
+        return None if self._busy else own
+
+    @property
     def _careful(self) -> bool:
         """Whether it must keep a quorum queue's order, or that of a queue which may be one."""
         return self.quorum or not self._handle.capabilities.requeue
@@ -373,10 +380,8 @@ class Window:
             self._review_soon()
 
     def _on_counted(self, ready: int, consumers: int) -> None:
-        if self._busy or self._ending:
+        if (own := self.own_consumers) is None or self._ending:
             return
-        # A quorum queue counts a cancelled consumer until all that it holds is settled.
-        own = len(self._consumers) + self.quorum * len(self._unsettled.holders())
         if consumers > own and self.size and self._dealing is not _Dealing.TO_ONE:
             self._handle.shared()
         if self._too_wide() and not ready and monotonic() >= self._grace_ends:

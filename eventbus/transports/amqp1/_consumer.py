@@ -104,6 +104,19 @@ class Amqp1Consumer(LinkOwner):
         self._window = window
         self._update_credit()
 
+    def count_members(self) -> None:
+        """Only RabbitMQ can be asked. Elsewhere each pattern has a link, and so its own members."""
+
+        def on_answer(result: ManagementResult) -> None:
+            count = result.get("consumer_count", 1) if isinstance(result, dict) else 1
+            self._handle.counted(others=isinstance(count, int) and count > 1)
+
+        if self._can_look_up() and self._receivers:
+            call, link = _topology.lookup_call(self._spec.name), next(iter(self._receivers))
+            ManagementClient(self._connection, link.session, [call], on_answer)
+        else:
+            self._handle.counted(others=False)
+
     def tick(self) -> float | None:
         """Keep up the lookups of the queue. Returns when to call again, or None until a resize."""
         if self._closing or not (self._looking_up or self._can_look_up()):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import proton
 
 from actors.messages import ChannelHandle
-from actors.model import Outgoing, ToQueue, ToReply
+from actors.model import Outgoing, ToQueue, ToReply, ToRetry
 from actors.ports import DriverListener, Outage, Poisoned, Refusal
 from actors.promise import Failure
 from actors.supervision import Setback
@@ -378,7 +378,7 @@ class Amqp1Publisher(LinkOwner):
             return None
         if outcome != _RELEASED or not self._rabbit:
             return Failure("refused", "The broker handed it back without accepting it.")
-        if isinstance(target, ToQueue):
+        if isinstance(target, ToQueue | ToRetry):
             fix = _topology.what_to_provision(target.queue, self._exchange)
             return Failure("unroutable", f"The broker has no such queue. {fix}", unavailable=True)
         if outgoing.mandatory:

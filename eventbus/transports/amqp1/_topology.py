@@ -4,7 +4,7 @@ from functools import lru_cache
 from typing import TypeAlias
 from urllib.parse import quote, unquote
 
-from actors.model import QueueSpec, Target, ToExchange, ToQueue, ToReply
+from actors.model import QueueSpec, Target, ToExchange, ToQueue, ToReply, ToRetry
 from actors.promise import Failure
 
 NO_EXCHANGES = "Over AMQP 1.0 only RabbitMQ has exchanges. Use a topic or a Queue."
@@ -48,7 +48,7 @@ def of_exchange(name: str, key: str) -> str:
 
 def of_target(target: Target, topic: str, exchange: str, *, rabbit: bool) -> tuple[str, str]:
     """The address, and the topic that a receiver will infer. Raises `ValueError` if it has none."""
-    if isinstance(target, ToQueue):
+    if isinstance(target, ToQueue | ToRetry):  # Nothing is parked here, so a retry has no delay.
         name = target.queue.name
         return queue(name) if rabbit else name, name
     if isinstance(target, ToReply):

@@ -137,7 +137,7 @@ class Backend(ABC):
         return False
 
     def has_other_consumers(self, queue: str) -> bool:
-        """Whether another backend wants events of a queue, so that a surplus is worth returning."""
+        """Whether another backend wants events of a queue, so that some are worth returning."""
         return False
 
     def _note_consumers(self, queues: Sequence[str]) -> bool:

@@ -22,6 +22,9 @@ _FIRST_POLL = 0.002
 _DECLARE_EVERY = 5.0
 """Another process may delete a queue, which would leave its consumers ready and deaf."""
 _SHARE_EVERY = 0.5
+_HEAD_START, _HEAD_START_FOR = 0.05, 20.0
+"""A member that hands events back knows best when they are due, and would always get them again.
+So for a while it looks a little later than the others."""
 
 
 class _BackendChannel:
@@ -94,6 +97,9 @@ class BackendConsumer:
         """Which channels have room for each queue, and how much. An idle bus looks often."""
         self._drained: set[str] = set()
         """The queues that had no more at the last look."""
+        self._handing_back: dict[str, float] = {}
+        """Until when the other members of each of these queues get a head start."""
+        self._held_until = 0.0
 
     def open(self, handle: ChannelHandle, spec: QueueSpec) -> None:
         """Do `ConnectionDriver.open`, as the next methods do their namesakes."""
@@ -122,6 +128,14 @@ class BackendConsumer:
                 self._members.join(handle, channel.name, window)
             if channel.name not in self._drained:
                 self._fetch_at = 0.0
+
+    def count_members(self, handle: ChannelHandle) -> None:
+        if (channel := self._channels.get(handle)) is not None:
+            with self._connection.calling() as backend:
+                others = backend.has_other_consumers(channel.name)
+            if others:
+                self._handing_back[channel.name] = monotonic() + _HEAD_START_FOR
+            handle.counted(others=others)
 
     def bind(self, handle: ChannelHandle, pattern: str, wanted: bool) -> None:
         if (channel := self._channels.get(handle)) is not None:
@@ -172,15 +186,26 @@ class BackendConsumer:
         while self._times and self._times[0] <= monotonic():
             heapq.heappop(self._times)
             self.notify()
-        if self._fetch_at <= monotonic():
+        if self._handing_back:
+            self._give_head_start()
+        if max(self._fetch_at, self._held_until) <= monotonic():
+            self._held_until = 0.0
             self._answer_probes(self._fetch())
-        dues = self._fetch_at, self._declare_at, self._share(), self._members.look()
+        fetch_at = max(self._fetch_at, self._held_until)
+        dues = fetch_at, self._declare_at, self._share(), self._members.look()
         return min(*dues, *self._times[:1])
 
     def abandon(self) -> None:
         """The connection has ended. Nobody is to wait for its answers."""
         while self._probes:
             self._probes.pop()(0.0)
+
+    def _give_head_start(self) -> None:
+        """Put off a fetch that is due, unless the last one has left events behind."""
+        now = monotonic()
+        self._handing_back = {name: end for name, end in self._handing_back.items() if end > now}
+        if self._fetch_at <= now and not self._drained.isdisjoint(self._handing_back):
+            self._held_until = self._held_until or now + _HEAD_START
 
     def _declare(self) -> None:
         opening, binding, self._opening, self._binding = self._opening, self._binding, [], []

@@ -221,6 +221,10 @@ class BackendDriver:
         if self._consumer is not None:
             self._consumer.resize(handle, window)
 
+    def count_members(self, handle: ChannelHandle) -> None:
+        if self._consumer is not None:
+            self._consumer.count_members(handle)
+
     def bind(self, handle: ChannelHandle, pattern: str, wanted: bool) -> None:
         if self._consumer is not None:
             self._consumer.bind(handle, pattern, wanted)

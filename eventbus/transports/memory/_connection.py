@@ -121,6 +121,9 @@ class MemoryDriver:
                     queue.partitions.resize(consumer, window)
                 self._schedule(queue)
 
+    def count_members(self, handle: ChannelHandle) -> None:
+        handle.counted(others=False)  # No other bus can reach these queues.
+
     def bind(self, handle: ChannelHandle, pattern: str, wanted: bool) -> None:
         handle.bound()  # The producer has done it, on the caller's thread.
 

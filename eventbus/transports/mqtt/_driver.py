@@ -127,6 +127,9 @@ class BaseDriver(ABC):
     def resize(self, handle: ChannelHandle, window: int) -> None:
         raise TypeError(f"{type(self).__name__} delivers nothing")
 
+    def count_members(self, handle: ChannelHandle) -> None:
+        handle.counted(others=False)  # Each member has a session of its own.
+
     def bind(self, handle: ChannelHandle, pattern: str, wanted: bool) -> None:
         raise TypeError(f"{type(self).__name__} has no queue that rebinds")
 

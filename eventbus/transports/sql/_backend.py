@@ -198,7 +198,8 @@ class SqlBackend(Backend, SqlLeases):
             if later := [row for row in rows if row[1].delay]:
                 self._insert("timers", later)
             self._delay(delayed)
-        if now or any(event.delay < _NOTIFY_WITHIN for event in delayed):
+        timers = (*delayed, *(event for _, event in later))
+        if now or any(event.delay < _NOTIFY_WITHIN for event in timers):
             self._wake_others()
         return unrouted
 
@@ -250,6 +251,7 @@ class SqlBackend(Backend, SqlLeases):
 
     def _note_consumers(self, queues: Sequence[str]) -> bool:
         self.consumers = [_inspection.CONSUMER + name for name in queues]
+        self.wants = {*self.wants}.intersection(queues)
         self.join()
         return self._save_wants()
 
@@ -259,7 +261,9 @@ class SqlBackend(Backend, SqlLeases):
 
     def has_other_consumers(self, queue: str) -> bool:
         others = self.run("SELECT wants FROM {t}members WHERE id <> :id", id=self.member or "")
-        return not queue.startswith(OUTBOXES) and any(as_json(queue) in row[0] for row in others)
+        names = as_json(queue), as_json(_inspection.CONSUMER + queue)
+        found = any(name in wants for (wants,) in others for name in names)
+        return found and not queue.startswith(OUTBOXES)
 
     def maintain(self) -> float:
         if not self._listens and self._chores_at <= monotonic():
