@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from actors import messages
 from actors import promise as promises
+from actors.headers import HANDED_BACK
 from actors.health import HealthRegistry, Readiness
 from actors.model import Capabilities, QueueSpec
 from actors.plan import ConsumerSpec
@@ -154,6 +155,7 @@ class ConsumeChannel(DeclareChannel):
         self._handle = self._handle._replace(capabilities=capabilities, window=window)
         self._folder = AckFolder(ordered=broker.transport.features.ordered_acks)
         self._settled: list[messages.Settled] = []
+        self._is_group = spec.queue.kind == "group"
 
     def on_start(self) -> None:
         self._control.mailbox.put(messages.Joined(self._handle))
@@ -164,13 +166,13 @@ class ConsumeChannel(DeclareChannel):
             case messages.Delivered(deliveries):
                 self.hibernate_after = IDLE_USED
                 if deliveries:
-                    self._control.send(message)
+                    self._control.send(_unmarked(message) if self._is_group else message)
                     self._last_tag = deliveries[-1].tag
-            case messages.Shared() | messages.Capped():
+            case messages.Shared() | messages.Capped() | messages.Counted():
                 self._control.send(message)
             case messages.Settled():
                 self._settled.append(message)
-            case messages.Resize():
+            case messages.Resize() | messages.CountMembers():
                 self._connection.tell(message)
             case _:
                 super().on_receive(message)
@@ -190,6 +192,15 @@ class ConsumeChannel(DeclareChannel):
 
     def _report_end(self) -> None:
         self._control.send(messages.Lost(self._handle, failed=self.error is not None))
+
+
+def _unmarked(batch: messages.Delivered) -> messages.Delivered:
+    """The batch, without the header by which members hand events back to their group."""
+    if not [d for d in batch.deliveries if d.message.attempt and HANDED_BACK in d.message.headers]:
+        return batch
+    from actors.subscription.unmatched import without_marks
+
+    return without_marks(batch)
 
 
 class _BindAgain(NamedTuple):

@@ -5,7 +5,7 @@ import math
 import random
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pyrsistent import pmap
@@ -21,7 +21,7 @@ from actors.stall import CHECK_EVERY, CheckProgress
 from actors.subscription.control import IDLE_UNUSED, IDLE_USED, SubscriptionControl
 from actors.subscription.crashes import CrashGuard
 from actors.subscription.dispatch import Dispatcher
-from actors.subscription.effects import Failed, GaveUp, Republish, Sleep, Verdict
+from actors.subscription.effects import Failed, GaveUp, Republish, Sleep, Unmatched, Verdict
 from actors.subscription.failure_log import FailureLog, SumUp
 from actors.subscription.progress import ProgressMonitor
 from actors.subscription.tracker import DeliveryState, DeliveryTracker
@@ -33,6 +33,7 @@ from actors.supervision._mailbox import Mailbox
 
 if TYPE_CHECKING:
     from actors.subscription.partitions import PartitionIntake
+    from actors.subscription.unmatched import UnmatchedEvents
 
 _BROKER_LAG = 0.25
 _HELPER_STOP = 0.5
@@ -66,6 +67,7 @@ class SubscriptionActor(DurableActor):
         health: HealthRegistry,
     ) -> None:
         super().__init__(control.mailbox)
+        self._name = spec.name
         self._control = control
         self._handler = control.handler
         self._brokers = brokers
@@ -110,6 +112,13 @@ class SubscriptionActor(DurableActor):
         self._parked_until = 0.0
         self._parked: Timer | None = None
         self._turn_began = monotonic()
+
+    @cached_property
+    def _unmatched(self) -> "UnmatchedEvents":
+        from actors.subscription.unmatched import UnmatchedEvents
+
+        given = self._name, self._handler, self._tracker, self._brokers
+        return UnmatchedEvents(*given, self, _CHANCE)
 
     def on_start(self) -> None:
         self._dispatcher.inherit_leases()
@@ -192,6 +201,10 @@ class SubscriptionActor(DurableActor):
                     self._tracker.share(handle, window)
             case messages.HandOver(messages.ChannelHandle() as handle) if self._partitions:
                 self._partitions.hand_over(handle)
+            case messages.CountMembers():
+                self._unmatched.count(message)
+            case messages.Counted():
+                self._unmatched.counted(message)
             case messages.NoWorker(_, why):
                 self._dispatcher.declined(why)
             case messages.EarlierCallEnded(serials):
@@ -362,6 +375,8 @@ class SubscriptionActor(DurableActor):
                     verdicts.append(effect)
                 case Republish():
                     self._republish(effect)
+                case Unmatched():
+                    self._unmatched.decide(effect)
                 case messages.Delivered():
                     self._receive(effect)
                 case Sleep(serial, delay, deferred):
@@ -453,7 +468,8 @@ class SubscriptionActor(DurableActor):
         calling = self._dispatcher.calling or bool(self._unclassified)
         control.counters["in_flight"] = len(tracker.held)
         due, next_call = self._next_retry(), self._dispatcher.next_call()
-        if calling or next_call == 0 or tracker.publishing() or tracker.notifying:
+        settling = tracker.publishing() or tracker.notifying or tracker.set_aside
+        if calling or next_call == 0 or settling:
             due = 0.0
         elif tracker.draining:
             due = None

@@ -253,6 +253,10 @@ class Handler(Protocol):
         """The delivery with its `key` and `unwrapped`. This runs on the classifier's thread."""
         return delivery
 
+    def lacks_pattern(self, delivery: Delivery) -> bool:
+        """Whether an `unmatched` event is so for want of a pattern, which others may have."""
+        return True
+
     def gave_up(self, delivery: Delivery, cause: DeadLetterCause) -> None:
         """An event has failed for the last time."""
         return

@@ -17,6 +17,17 @@ class Republish(NamedTuple):
     broker: str
     target: ToRetry | ToDead
     message: Message
+    unmatched: DeadLetterCause | None = None
+    """Set on the copy by which an `Unmatched` event goes back to its group."""
+
+
+class Unmatched(NamedTuple):
+    """An effect: this member has no pattern for this event. Hand it back, or give it up."""
+
+    serial: int
+    cause: DeadLetterCause
+    refused: ToRetry | None = None
+    """Where the broker has just refused its copy."""
 
 
 class Sleep(NamedTuple):
@@ -53,5 +64,5 @@ class Verdict(NamedTuple):
     requeue: bool = False
 
 
-Effect: TypeAlias = Republish | Sleep | Failed | GaveUp | Notify | Verdict | Delivered
+Effect: TypeAlias = Republish | Unmatched | Sleep | Failed | GaveUp | Notify | Verdict | Delivered
 """A `Delivered` is to be received anew."""

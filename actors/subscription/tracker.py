@@ -11,6 +11,7 @@ Running            returned                   (settled)          ack
 Running            returned, has published    Awaiting confirms
 Running            returned, settle="manual"  Open
 Running            undecodable                as for "failed for the last time"
+Running            unmatched, in a group      Sleeping           `unmatched.py` decides
 Running            ttl ran out                (settled)          ack
 Running, Open      ack()                      as for "returned", with settle="auto"
 Running, Open      nack(), or interrupted     (settled)          requeue; or Queued, in memory
@@ -59,7 +60,16 @@ from actors.model import DeadLetterCause, Delivery, Job, Message, Origin, ToDead
 from actors.plan import Policy
 from actors.promise import Failure
 from actors.subscription.dedup import Deduplicator, identity_of
-from actors.subscription.effects import Effect, Failed, GaveUp, Kind, Republish, Sleep, Verdict
+from actors.subscription.effects import (
+    Effect,
+    Failed,
+    GaveUp,
+    Kind,
+    Republish,
+    Sleep,
+    Unmatched,
+    Verdict,
+)
 from actors.subscription.ordering import DoublyKeyedQueues, KeyedQueues
 from actors.subscription.outcomes import Outcome, OutcomeMemory
 
@@ -124,6 +134,8 @@ class DeliveryTracker:
         self.doubtful: set[int] = set()
         """Held events whose ack may well be lost, so that a success is worth remembering."""
         self.notifying: set[int] = set()
+        self.set_aside: set[int] = set()
+        """The Sleeping events that have no timer, and wait for the answer to an `Unmatched`."""
         self.withdrawn: set[Origin] = set()
         """The channels whose partitions are being handed over."""
         self.keys = (DoublyKeyedQueues if policy.doubly_keyed else KeyedQueues)(self.ready.append)
@@ -258,8 +270,23 @@ class DeliveryTracker:
                     self.effects.append(Failed(self.held[serial], cause, None))
                 self._report("nack", [serial], requeue=True)
                 self._requeue(serial)
-            else:
+            elif not self._set_aside(Unmatched(serial, cause)):
                 self._fail(serial, cause, retry=then == "retry")
+
+    def hand_back(self, copy: Republish, delay: float) -> None:
+        """Answer an `Unmatched`: after a delay, a copy takes the event's place."""
+        self.set_aside.remove(copy.serial)
+        self._republishes[copy.serial] = copy
+        self._report("nack", [copy.serial], requeue=True)
+        self._sleep(copy.serial, delay) if delay else self._republish(copy)
+
+    def give_up_unmatched(self, event: Unmatched) -> None:
+        """Answer an `Unmatched`: the event is a dead letter."""
+        self.set_aside.remove(event.serial)
+        if isinstance(self.held[event.serial].key, DeadLetterCause):  # It was never leased.
+            self._give_up(event.serial, event.cause)
+        else:
+            self._fail(event.serial, event.cause, retry=False)
 
     def deferred(self, serials: Iterable[int], delay: float) -> None:
         """The handler wants these again after a delay."""
@@ -345,6 +372,8 @@ class DeliveryTracker:
             return
         copied = isinstance(effect.target, ToRetry) or self.held[serial].origin.holds_dead_letters
         if failure is None and copied:
+            if effect.unmatched is not None:
+                self.counters["requeued"] += 1
             self._settle(serial, self.acks)
         elif failure is None:
             self._letter_kept(serial, effect.message)
@@ -352,7 +381,10 @@ class DeliveryTracker:
             self._release(serial)
         elif isinstance(effect.target, ToRetry):
             del self._republishes[serial]
-            self._sleep(serial, effect.target.delay)
+            if effect.unmatched is None:
+                self._sleep(serial, effect.target.delay)
+            else:
+                self._set_aside(Unmatched(serial, effect.unmatched, effect.target))
         elif self.held[serial].origin.holds_dead_letters:  # Its copy was refused.
             self._repeat(serial, self.held[serial])
         else:
@@ -535,7 +567,8 @@ class DeliveryTracker:
     def _enqueue(self, serial: int, delivery: Delivery) -> None:
         key = delivery.key if delivery.origin.holds_dead_letters else delivery.cause or delivery.key
         if isinstance(key, DeadLetterCause):
-            self._give_up(serial, key)
+            if not self._set_aside(Unmatched(serial, key)):
+                self._give_up(serial, key)
         elif self._policy.keyed:
             try:
                 self.keys.add((serial, delivery), key)
@@ -544,6 +577,19 @@ class DeliveryTracker:
                 self._give_up(serial, DeadLetterCause("failed", text))
         else:
             self.ready.append((serial, delivery))
+
+    def _set_aside(self, event: Unmatched) -> bool:
+        """Returns whether its cause and queue are such that another member may want it."""
+        queue = self.held[event.serial].origin.queue
+        if event.cause.reason != "unmatched" or queue is None or queue.kind != "group":
+            return False
+        if self._goes_back(event.serial):
+            self._release(event.serial)
+        else:
+            self.states[event.serial] = DeliveryState.SLEEPING
+            self.set_aside.add(event.serial)
+            self.effects.append(event)
+        return True
 
     def _adopt(self, serial: int, delivery: Delivery) -> None:
         self._orphans.discard(serial)
@@ -734,6 +780,7 @@ class DeliveryTracker:
         self._deferred.discard(serial)
         self.doubtful.discard(serial)
         self.notifying.discard(serial)
+        self.set_aside.discard(serial)
         return self.held.pop(serial)
 
     def _report(self, kind: Kind, serials: Sequence[int], *, requeue: bool = False) -> None:

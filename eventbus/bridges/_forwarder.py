@@ -225,6 +225,9 @@ class RunningForwarder(Invoker, Forwarding, Runner):
         id = message.id or (binary_attributes(message.headers) or {}).get("id") or self._new_id()
         return delivery._replace(message=message._replace(id=id, time=when))
 
+    def lacks_pattern(self, delivery: Delivery) -> bool:
+        return self._lacks_pattern(delivery.message.topic)
+
     def gave_up(self, delivery: Delivery, cause: DeadLetterCause) -> None:
         self._count("looped" if cause.reason == "rejected" else "failed")
 
@@ -298,8 +301,11 @@ class RunningForwarder(Invoker, Forwarding, Runner):
             hop, echo = (_exposed_hop(self._runtime, n, remote) for n in (self.name, opposite))
         return topic, hop, EMPTY.set(PATH, hop), echo
 
+    def _lacks_pattern(self, topic: str) -> bool:
+        return bool(self._collects) and not any(matches(one, topic) for one in self._collects)
+
     def _mismatch(self, given: str, topic: str) -> str | None:
-        if self._collects and not any(matches(pattern, given) for pattern in self._collects):
+        if self._lacks_pattern(given):
             return f"matches none of {self._collects}"
         becomes = f"becomes {topic!r}, which " * (topic != given)
         if becomes and not 0 < len(topic.encode(errors="replace")) <= MAX_BYTES:

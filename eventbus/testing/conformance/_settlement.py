@@ -4,8 +4,10 @@ import sys
 from itertools import pairwise
 from typing import Any
 
+import pytest
+
 from actors.supervision._clock import monotonic
-from eventbus import Bus, Event, Reject, Retry
+from eventbus import Bus, Event, Group, Reject, Retry
 from eventbus.testing.conformance._fixtures import TIMEOUT, ConformanceBase, Inbox, Lane, Rig, fail
 
 _LONG = 0.5
@@ -302,6 +304,22 @@ class SettlementTests(ConformanceBase):
         inbox = rig.listen(rig.topic("refunds"), group=old.name)
         assert [(one.reason, one.event.data) for one in old.letters()] == [("unmatched", "stray")]
         assert inbox.data == []
+
+    def test_an_event_that_only_another_member_matches_reaches_that_one(self, rig: Rig) -> None:
+        # Where acks keep their order, as on MQTT, each bus would need a client id of its own.
+        rig.need("groups", "remote", "sharing", "free_acks")
+        orders, refunds = rig.topic("orders"), rig.topic("refunds")
+        group = rig.own(Group(f"{rig.word}-billing", [orders, refunds]))
+        old = rig.lane(rig.bus, "transient", "refunds")
+        old.subscription = rig.bus.subscribe(orders, fail, group=group.name)
+        old.subscription.wait_ready(TIMEOUT)
+        if rig.bus.inspect(group.name).consumers is None:
+            pytest.skip("The transport cannot count the members of a group.")
+        rig.started_bus().subscribe(group, inbox := Inbox()).wait_ready(TIMEOUT)
+        old.send(range(10))
+        assert sorted(inbox.wait(10)) == list(range(10))
+        assert {(event.attempt, len(event.headers)) for event in inbox.events} == {(1, 0)}
+        assert old.count("dead") == 0
 
     def test_the_global_queue_takes_all_dead_letters_with_their_cause(self, rig: Rig) -> None:
         rig.need("dead_letters")
