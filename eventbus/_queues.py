@@ -46,6 +46,10 @@ class QueueAdmin:
             return info
         if name == OUTBOX.name:
             return QueueInfo(name, 0, 0, 0, 0, ())
+        if any(one.identity in self._subscriber.registry.known for one in found) and all(
+            place.broker.in_process for place in places
+        ):
+            self._runtime.started()  # Its queue is made when the bus starts.
         raise LookupError(_unknown(name))
 
     def survey(self, *, counts_only: bool = False) -> list[QueueInfo]:

@@ -146,6 +146,13 @@ def test_an_absent_broker_is_an_error_and_an_absent_connector_is_not():
         ]
 
 
+def test_a_group_of_a_bus_that_is_not_started_is_not_called_unknown():
+    bus = Bus()
+    bus.declare(BILLING)
+    with pytest.raises(NotReady, match="not started"):
+        bus.inspect("billing")
+
+
 def test_a_transient_subscription_has_only_dead_letters_and_is_not_listed():
     with Bus() as bus:
         name = bus.subscribe("news", give_up).name
