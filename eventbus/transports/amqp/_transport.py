@@ -3,7 +3,8 @@
 import contextlib
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from actors.messages import ChannelHandle
 from actors.model import (
@@ -46,12 +47,14 @@ from eventbus.transports.amqp._definitions import Definitions
 from eventbus.transports.amqp._election import AmqpElection
 from eventbus.transports.amqp._frames import CloseReason
 from eventbus.transports.amqp._inspection import AmqpInspector
-from eventbus.transports.amqp._partitions import PartitionedGroups
 from eventbus.transports.amqp._publisher import AmqpPublisher
-from eventbus.transports.amqp._roster import Announcements
 from eventbus.transports.amqp._session import AmqpSession
 from eventbus.transports.amqp._topology import LONGEST_NAME, Layout, QueueTarget, Topology, can_drop
 from eventbus.transports.amqp._watcher import TopologyWatcher
+
+if TYPE_CHECKING:
+    from eventbus.transports.amqp._partitions import PartitionedGroups
+    from eventbus.transports.amqp._roster import Announcements
 
 log = logging.getLogger("eventbus")
 
@@ -59,6 +62,14 @@ _ROOM_FOR_RESERVED = 2048  # In a header frame, for what a retry adds.
 _SURELY_SHORT = 63  # Characters that take at most 255 bytes.
 _CONTENT_ERRORS = (501, 502, 505, 541)  # Frame, syntax, unexpected frame and internal errors.
 _NOT_ALLOWED = 530
+
+
+class _LazyAnnouncements:
+    """Lets a bus's two connections share `Announcements`, which only a partitioned group makes."""
+
+    def __init__(self) -> None:
+        self.made: Announcements | None = None
+        self.wake: Callable[[], None] = lambda: None
 
 
 class AmqpTransport:
@@ -75,7 +86,7 @@ class AmqpTransport:
         self._max_size = broker.max_size
         self._frame_size = min(broker.max_frame_size or FRAME_SIZE, FRAME_SIZE)
         self._may_warn = bool(broker.failover)
-        self._announcements = Announcements()
+        self._announcements = _LazyAnnouncements()
         self._lossy: set[str] = set()
         """The queues of whose delivery limit it has warned."""
 
@@ -228,7 +239,6 @@ class AmqpDriver(AmqpDriverBase):
 
     _session: AmqpSession
     _watcher: TopologyWatcher
-    _groups: PartitionedGroups
     _publishers: dict[ChannelHandle, AmqpPublisher]
     _consumers: dict[ChannelHandle, AmqpConsumer]
 
@@ -239,7 +249,7 @@ class AmqpDriver(AmqpDriverBase):
         name: str,
         listener: DriverListener,
         on_queue: Callable[[QueueSpec, Layout], None],
-        announcements: Announcements,
+        announcements: _LazyAnnouncements,
     ) -> None:
         super().__init__(broker, name, listener)
         self._topology, self._on_queue = topology, on_queue
@@ -252,13 +262,12 @@ class AmqpDriver(AmqpDriverBase):
         connection = AmqpConnection(login, self._listener.set_blocked, self._check_login)
         self._session = AmqpSession(connection, self._topology, self._forget)
         self._watcher = TopologyWatcher(self._session, self._consumers.values())
-        self._groups = PartitionedGroups(self._session, self._announcements)
         self._socket = login.sock
         return login.label
 
     def turn(self) -> Wait:
-        if self._announcements.waiting and self._publishers:
-            self._announcements.publish(self._session.connection)
+        if (made := self._announcements.made) is not None and made.waiting and self._publishers:
+            made.publish(self._session.connection)
         try:
             return self._session.turn()
         except ConnectionClosed as closed:
@@ -291,6 +300,17 @@ class AmqpDriver(AmqpDriverBase):
             with contextlib.closing(self._session.connection), contextlib.suppress(Setback):
                 if graceful:
                     self._close_gracefully(monotonic() + CLOSE_TIMEOUT)
+
+    @cached_property
+    def _groups(self) -> "PartitionedGroups":
+        from eventbus.transports.amqp import _partitions, _roster
+
+        shared = self._announcements
+        if shared.made is None:
+            made = _roster.Announcements()
+            made.wake = lambda: shared.wake()  # noqa: PLW0108 (each connection sets its own)
+            shared.made = made
+        return _partitions.PartitionedGroups(self._session, shared.made)
 
     def _check_login(self, reason: CloseReason) -> None:
         """End the connection if a channel was refused something that a new login may be allowed.
