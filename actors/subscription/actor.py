@@ -117,7 +117,7 @@ class SubscriptionActor(DurableActor):
     def _unmatched(self) -> "UnmatchedEvents":
         from actors.subscription.unmatched import UnmatchedEvents
 
-        given = self._name, self._handler, self._tracker, self._brokers
+        given = self._name, self._control, self._tracker, self._brokers
         return UnmatchedEvents(*given, self, _CHANCE)
 
     def on_start(self) -> None:

@@ -280,6 +280,13 @@ class DeliveryTracker:
         self._report("nack", [copy.serial], requeue=True)
         self._sleep(copy.serial, delay) if delay else self._republish(copy)
 
+    def keep_unmatched(self, event: Unmatched, delay: float) -> None:
+        """Answer an `Unmatched`: the event keeps its place, and is tried again at no cost."""
+        self.set_aside.remove(event.serial)
+        self._deferred.add(event.serial)
+        self._report("nack", [event.serial], requeue=True)
+        self._sleep(event.serial, delay)
+
     def give_up_unmatched(self, event: Unmatched) -> None:
         """Answer an `Unmatched`: the event is a dead letter."""
         self.set_aside.remove(event.serial)

@@ -5,7 +5,8 @@ growing delay. It is a dead letter if this member is alone, or if nobody takes i
 
 It goes back as a copy, like a parked retry: a requeue would come straight back, and would count
 towards a quorum queue's delivery limit. The copy carries its times in a header, so that they
-outlast any one member.
+outlast any one member. In a partitioned group a copy would only come back to its partition, so the
+event waits with its owner, until a hand-over takes it to another.
 """
 
 import logging
@@ -21,7 +22,7 @@ from actors.headers import HANDED_BACK, moment
 from actors.messages import ChannelHandle, Counted, CountMembers, Delivered
 from actors.model import EMPTY, Delivery, Origin, ToRetry
 from actors.ports import BrokerClient
-from actors.subscription.control import Handler
+from actors.subscription.control import SubscriptionControl
 from actors.subscription.effects import Republish, Unmatched
 from actors.subscription.tracker import DeliveryTracker
 from actors.supervision import Actor
@@ -36,6 +37,7 @@ _LONGEST_IN_MEMORY = 4.0
 _ALONE_AFTER = 1.5
 """A member binds its patterns before it consumes, so one count that misses it proves nothing."""
 _COUNT_EVERY = 0.5
+_TOPICS = 4096
 _WARN_AFTER, _WARN_EVERY = 4.0, 600.0
 
 
@@ -82,30 +84,34 @@ class UnmatchedEvents:
     def __init__(
         self,
         name: str,
-        handler: Handler,
+        control: SubscriptionControl,
         tracker: DeliveryTracker,
         brokers: Mapping[str, BrokerClient],
         actor: Actor,
         chance: Callable[[], float],
     ) -> None:
         self._name = name
-        self._handler = handler
+        self._control = control
         self._tracker = tracker
         self._brokers = brokers
         self._actor = actor
         self._chance = chance
         self._channels: dict[ChannelHandle, _Membership] = {}
         self._warned_at = -math.inf
+        self._first_seen: dict[str, float] = {}
+        """In a partitioned group, since when it has had events that it cannot match, by topic."""
 
     def decide(self, event: Unmatched) -> None:
         """Hand an event back or give it up, now or once the members are counted."""
         if event.serial not in self._tracker.set_aside:
             return
         delivery = self._tracker.held[event.serial]
-        if not self._handler.lacks_pattern(delivery):
+        if not self._control.handler.lacks_pattern(delivery):
             self._tracker.give_up_unmatched(event)
         elif not self._can_move(delivery.origin) or _age(delivery) >= GIVE_UP_AFTER:
             self._give_up(event)
+        elif delivery.origin.queue is not None and delivery.origin.queue.partitions is not None:
+            self._await_hand_over(event, delivery)
         elif event.refused is not None and not event.refused.delay:
             error = f"{event.cause.error} The broker refused the copy for the other members."
             self._give_up(event._replace(cause=event.cause._replace(error=error)))
@@ -164,12 +170,22 @@ class UnmatchedEvents:
         """Whether a copy could reach a member with other patterns.
 
         The members in one bus must agree on theirs. A broker that takes nothing back, as on MQTT,
-        keeps a queue for each member. A partition has one owner.
+        keeps a queue for each member.
         """
-        if origin.queue is None or origin.queue.partitions is not None:
-            return False
         broker = self._brokers.get(origin.broker)
         return broker is not None and broker.transport.features.requeue and not broker.in_process
+
+    def _await_hand_over(self, event: Unmatched, delivery: Delivery) -> None:
+        """The time counts for its topic, or each event behind it would block its key as long."""
+        seen, view, topic = self._first_seen, self._control.members, delivery.message.topic
+        age = monotonic() - seen.setdefault(topic if len(seen) < _TOPICS else "", monotonic())
+        alone = view is not None and len(view.members) == 1
+        if age >= (_ALONE_AFTER if alone else GIVE_UP_AFTER):
+            self._give_up(event)
+            return
+        if age >= _WARN_AFTER:
+            self._warn(delivery)
+        self._tracker.keep_unmatched(event, min(_step(age), _LONGEST_IN_MEMORY))
 
     def _hand_back(self, event: Unmatched, members: _Membership) -> None:
         delivery, now = self._tracker.held[event.serial], time.time()
@@ -177,7 +193,7 @@ class UnmatchedEvents:
         assert origin.queue is not None
         if age >= _WARN_AFTER:
             self._warn(delivery)
-        step = max(one for one in _STEPS if one <= max(age / 4, _STEPS[0]))
+        step = _step(age)
         # Without jitter, members that are dealt events in turn could get the same ones each time.
         delay, wait = step * (1 - self._chance() / 5), 0.0
         target = ToRetry(origin.queue, delay, step)
@@ -211,6 +227,10 @@ class UnmatchedEvents:
             "bus.unbind(%r, PATTERN).",
             *(self._name, delivery.message.topic, shlex.quote(queue.name), queue.name),
         )
+
+
+def _step(age: float) -> float:
+    return max(one for one in _STEPS if one <= max(age / 4, _STEPS[0]))
 
 
 def _age(delivery: Delivery) -> float:

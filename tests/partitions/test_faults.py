@@ -208,3 +208,21 @@ def test_members_work_with_the_definitions_and_permissions_of_topology(rabbit, v
             buses[0].publish("orders", key=key)
         wait_until(lambda: len(seen) == 40, LONG, buses[0].status)
         assert len({event._delivery.origin.queue.partition for event in seen}) == 4
+
+
+@pytest.mark.parametrize("replaced", [True, False])
+def test_an_event_of_a_new_pattern_waits_in_its_place_for_a_new_owner(on_sqlite, start, replaced):
+    old, new, seen = start(on_sqlite.url), start(on_sqlite.url), []
+    options = {"group": "g", "partitions": 1}
+    leaving = old.subscribe("orders", seen.append, **options)
+    holds(old, 1)
+    joining = new.subscribe(["orders", "refunds"], seen.append, **options)
+    wait_until(lambda: len(old.status().subscriptions["g"].partitions.members) == 2, LONG)
+    new.publish("refunds", "refund", key="a")
+    send(new, ["behind it"], key="a")
+    send(new, ["other key"], key="b")
+    wait_until(lambda: seen, LONG, old.status)
+    (leaving if replaced else joining).unsubscribe()
+    wait_until(lambda: seen[-1].data == "behind it", LONG, old.status)
+    assert [(e.data, e.attempt) for e in seen[1:-1]] == [("refund", 1)] * replaced
+    assert [letter.reason for letter in old.dead_letters("g")] == ["unmatched"] * (not replaced)

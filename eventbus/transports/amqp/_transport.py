@@ -170,8 +170,9 @@ class AmqpTransport:
             log.warning(
                 "%r exists as a quorum queue with no dead-letter exchange, so the broker drops an "
                 "event that reaches its delivery limit: 20 on RabbitMQ 4, and each lost connection "
-                "counts. Give it a dead-letter-exchange policy, or remove it and its retry and "
-                'dead-letter queues with bus.delete, and use Broker(queue_type="quorum").',
+                "counts. Give it a dead-letter-exchange policy. Or drain it, remove it with "
+                "bus.delete, which loses any events, retries and dead letters that are left, and "
+                'use Broker(queue_type="quorum").',
                 spec.name,
             )
         types = {name: one.get("x-queue-type") for name, one in layout.queues.items()}

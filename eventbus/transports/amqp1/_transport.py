@@ -63,7 +63,10 @@ class Amqp1Transport:
         if isinstance(operation, Unbind):
             raise ConfigError(f"AMQP 1.0 cannot unbind {name!r}. Remove its binding on the broker.")
         if isinstance(operation, Delete):
-            raise ConfigError(f"AMQP 1.0 cannot delete {name!r}. Remove it on the broker.")
+            raise ConfigError(
+                f"AMQP 1.0 cannot delete {name!r}. Remove it on the broker, which loses every "
+                "event that waits in it."
+            )
         raise ConfigError(
             f"Over AMQP 1.0 the dead letters of {name!r} are rejected to the broker. To keep "
             "them in the bus, give it a store."
