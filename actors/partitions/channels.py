@@ -55,7 +55,7 @@ class PartitionChannel(ConsumeChannel):
         in_order = capabilities._replace(requeue=False)
         super().__init__(own, broker, in_order, connection, control, health)
         self.partition = partition
-        window = 1 + control.window // (own.queue.partitions or 1)
+        window = -(-control.window // (own.queue.partitions or 1))
         self._handle = self._handle._replace(window=window, member=member)
 
     def on_receive(self, message: object) -> None:

@@ -137,7 +137,7 @@ class SubscriptionActor(DurableActor):
                 self._control.counters["received"] += len(deliveries)
                 dispatcher.flow_control.measure(deliveries)
                 if self._partitions is not None:
-                    self._partitions.unsettled[deliveries[0].origin] += len(deliveries)
+                    self._partitions.windows.delivered(deliveries[0].origin, len(deliveries))
                 self._receive(message)
             case messages.Finished(lease, busy):
                 dispatcher.finish(lease, busy)
@@ -229,16 +229,20 @@ class SubscriptionActor(DurableActor):
             self._tracker.drain()
             self._dispatcher.executor.drain()
         self._dispatcher.dispatch()
-        self._resize()
+        if self._partitions is None:
+            self._resize()
         verdicts = self._perform_effects()
         self._send_settlements()
-        for handle in self._partitions.handed_over() if self._partitions else ():
-            handle.channel.tell(messages.HandedOver())
+        if self._partitions is not None:
+            self._resize()
+            for handle in self._partitions.handed_over():
+                handle.channel.tell(messages.HandedOver())
         if verdicts:
             self._handler.settled(verdicts, self._turn_began)
         if self._guard is not None and self._guard.active:
             self._guard.after_turn()
-        self._monitor.update(unclassified=bool(self._unclassified))
+        blocked = self._partitions is not None and self._partitions.windows.blocked
+        self._monitor.update(unclassified=bool(self._unclassified), blocked=blocked)
         self._report()
 
     def on_stop(self) -> None:
@@ -357,11 +361,10 @@ class SubscriptionActor(DurableActor):
     def _resize(self) -> None:
         control = self._control
         control.window = self._dispatcher.window()
-        total = control.window if control.open else 0
         if self._partitions is None:
-            windows = dict.fromkeys(self._windows, total)
+            windows = dict.fromkeys(self._windows, control.window if control.open else 0)
         else:
-            windows = self._partitions.windows(total, self._windows)
+            windows = self._partitions.resized(self._windows)
         for handle, window in windows.items():
             if self._windows[handle] != window:
                 self._windows[handle] = window
@@ -432,7 +435,7 @@ class SubscriptionActor(DurableActor):
             acks = [tag for tag in acks if tag] if 0 in acks else acks  # 0 was acked before.
             requeues, rejects = tracker.requeues.get(handle, ()), tracker.rejects.get(handle, ())
             if acks and self._partitions is not None:
-                self._partitions.unsettled[handle] -= len(acks)
+                self._partitions.windows.settled(handle, len(acks))
             if acks or requeues or rejects:
                 handle.channel.tell(messages.Settled(tuple(acks), tuple(requeues), tuple(rejects)))
         tracker.acks.clear()

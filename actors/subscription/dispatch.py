@@ -93,6 +93,11 @@ class Dispatcher:
         """Whether a worker is idle, with no event ready for it."""
         return self._free_workers() > 0 and not self._tracker.ready
 
+    @property
+    def lacks_events(self) -> bool:
+        """Whether a worker is idle, with less than a whole batch ready for it."""
+        return self._free_workers() > 0 and self._tracker.available() < (self._policy.batch or 1)
+
     def next_call(self) -> float | None:
         """When a ready event can next be called, if it waits for nothing but that time."""
         if not (self._tracker.ready and self._control.open):

@@ -109,6 +109,17 @@ class FlowControl:
             self._window = min(wanted + slack, most)
         return self._window
 
+    def partition_bounds(self, workers: int, partitions: int) -> tuple[int, int]:
+        """Each partition's even share of the last window, and how much more all may take."""
+        if self._policy.prefetch is not None:
+            return self._policy.prefetch, 0
+        size, partitions = self._size or 0, partitions or 1
+        # With a second one, the next event is there when the first is settled.
+        share = -(-self.working // partitions) + (0 < size * partitions < _MOST_BYTES // 2)
+        fit = max(int(_MOST_BLOCKED_BYTES / (size + 1)), workers * (self._policy.batch or 1))
+        most = min(fit, largest_window(self._policy, workers) - self.working)
+        return max(share, 1), max(most, _MOST * self._policy.manual)
+
     def slice(self, ready: int, free: int) -> int:
         """How many of the ready events to give to one of the free workers."""
         if self._policy.batch is not None:

@@ -1,8 +1,7 @@
 """A Subscription's part in a partitioned group: events' keys, windows, and hand-overs."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
+from typing import NamedTuple, cast
 
 from msgspec.structs import replace
 
@@ -12,6 +11,7 @@ from actors.plan import Policy
 from actors.subscription.control import SubscriptionControl
 from actors.subscription.dispatch import Dispatcher
 from actors.subscription.tracker import DeliveryState, DeliveryTracker
+from actors.subscription.windows import PartitionWindows
 from actors.supervision import Actor
 
 LONGEST_HAND_OVER = 10.0
@@ -35,15 +35,15 @@ class PartitionIntake:
         dispatcher: Dispatcher,
         actor: Actor,
     ) -> None:
-        self.unsettled: Counter[Origin] = Counter()
-        """How many deliveries each channel has brought that it has not been told to settle."""
+        self.windows = PartitionWindows[Origin]()
         self._policy = policy
         self._control = control
         self._tracker = tracker
         self._dispatcher = dispatcher
         self._actor = actor
         self._handing_over: dict[ChannelHandle, _HandingOver] = {}
-        self._sized_for: object = None
+        self._was_open: bool | None = None
+        """Whether the subscription took events when all its channels were last given windows."""
 
     def keyed(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
         """The deliveries with the keys that order them. An event with none waits for no other."""
@@ -66,7 +66,8 @@ class PartitionIntake:
         serials = {serial for serial, one in jobs if one.origin.queue == handle.queue}
         self._handing_over[handle] = _HandingOver(serials, self._tracker.now + LONGEST_HAND_OVER)
         self._actor.after(LONGEST_HAND_OVER, Wake())
-        self._sized_for = None
+        self.windows.remove(handle)
+        self._was_open = None
 
     def handed_over(self) -> list[ChannelHandle]:
         """The channels whose last begun event has just been settled, and is out of its call."""
@@ -77,41 +78,30 @@ class PartitionIntake:
 
     def joined(self, handle: ChannelHandle) -> int:
         """A Channel has started. Returns its window; -1 for the member's, which awaits one."""
-        self._sized_for = None
-        return handle.window if _is_partition(handle) else -1
+        self._was_open = None
+        if handle.member is None:
+            return -1
+        self.windows.add(handle, handle.window)
+        return handle.window
 
     def lost(self, handle: ChannelHandle) -> None:
         """A Channel has ended."""
         self._handing_over.pop(handle, None)
-        self.unsettled.pop(handle, None)
-        self._sized_for = None
+        self.windows.remove(handle)
 
-    def windows(self, total: int, live: Mapping[ChannelHandle, int]) -> dict[ChannelHandle, int]:
-        """Share out a window, and return the channels whose share may have changed.
-
-        What keeps the workers busy is shared evenly. The rest is for events that wait behind keys
-        or for acks, and goes to the partitions that hold those.
-        """
-        tracker, dispatcher, unsettled = self._tracker, self._dispatcher, self.unsettled
-        blocked = tracker.keys.behind and dispatcher.starving
-        if (unchanged := total == self._sized_for) and not blocked:
-            return {}
-        self._sized_for = total
-        taking = [one for one in live if _is_partition(one) and one not in tracker.withdrawn]
-        shares = {one: int(total > 0 and not _is_partition(one)) for one in live}
-        if total and self._policy.prefetch is not None:
-            shares.update(dict.fromkeys(taking, total))
-        elif total and taking:
-            working = min(dispatcher.flow_control.working, total)
-            least = min(working, self._control.workers * (self._policy.batch or 1))
-            even, held = 1 + max(working // len(taking), least), unsettled.total() or 1
-            shares.update(
-                {one: even + (total - working) * unsettled[one] // held for one in taking}
-            )
-        # Each change costs the broker a round trip, so make none for a small difference.
-        if unchanged and not any(shares[one] > live[one] <= unsettled[one] for one in taking):
-            return {}
-        return {one: n for one, n in shares.items() if not 0 < n <= live[one] <= 2 * n}
+    def resized(self, live: Collection[ChannelHandle]) -> dict[ChannelHandle, int]:
+        """After a turn's settlements, the channels whose windows may have changed."""
+        windows, flow, is_open = self.windows, self._dispatcher.flow_control, self._control.open
+        share, most = flow.partition_bounds(self._control.workers, len(windows))
+        windows.set_share(share)
+        if is_open and self._dispatcher.lacks_events:
+            windows.grow(most)
+        windows.review(self._tracker.now, surplus=len(self._tracker.ready) > flow.working)
+        changed, windows.changed = windows.changed, {}
+        if is_open is self._was_open:
+            return cast(dict[ChannelHandle, int], changed) if is_open else {}
+        self._was_open = is_open
+        return {one: is_open * (windows.window(one) if one.member else 1) for one in live}
 
     def _waits_for_any(self, handing_over: _HandingOver) -> bool:
         tracker, (serials, deadline) = self._tracker, handing_over
@@ -120,7 +110,3 @@ class PartitionIntake:
             return bool(serials)
         by_hand = {s for s in serials if tracker.states.get(s) is DeliveryState.OPEN}
         return bool(serials - by_hand - self._dispatcher.timed_out)
-
-
-def _is_partition(handle: ChannelHandle) -> bool:
-    return handle.member is not None

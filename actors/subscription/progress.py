@@ -58,8 +58,8 @@ class ProgressMonitor:
         self._keyed = spec.policy.keyed
         self._progress = 0
 
-    def update(self, *, unclassified: bool) -> None:
-        """Call this after each turn."""
+    def update(self, *, unclassified: bool, blocked: bool) -> None:
+        """Call this after each turn. With a `blocked` partition, no progress counts."""
         tracker, dispatcher, detector = self._tracker, self._dispatcher, self._detector
         if why := dispatcher.exhausted():
             detector.report(Stall(why, needs_restart=True))
@@ -72,7 +72,9 @@ class ProgressMonitor:
         waiting = bool(begun or ((queued or held) and self._control.open))
         # A slow key that moves under a hundredth of its backlog still keeps other keys out.
         least = tracker.keys.behind // 100
-        if not least or tracker.progress - self._progress >= least or tracker.ready:
+        if not blocked and (
+            not least or tracker.progress - self._progress >= least or tracker.ready
+        ):
             self._progress = tracker.progress
         detector.update(waiting=waiting, progress=self._progress)
 

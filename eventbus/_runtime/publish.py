@@ -227,12 +227,12 @@ class Publisher:
                     body, kind = fast(data), form.content_type
                 else:
                     body, kind = form.encode(data)
-                    if hasattr(type(data), KEY_FIELD):
-                        options = _keyed(options, address, data)
-            except (EncodeError, ConfigError):
+            except EncodeError:
                 raise
             except Exception:
                 body, kind = form.encode(data)  # It says what is wrong, and where.
+            if type(data) is not dict and hasattr(type(data), KEY_FIELD):
+                options = _keyed(options, address, data)
             receipt = Receipt()
             receipt.id = id = next(self._ids)
             make = ObjectMessage if kind is REFERENCE else Message

@@ -42,6 +42,8 @@ class ResolvedQueue(NamedTuple):
             "process. Here, use one member with key=.": not features.partitions,
             f"{queue.name!r} cannot have partitions on several brokers, as each would choose its "
             "own owners. Use one, with failover hosts.": len(self.brokers) > 1,
+            f"{queue.name!r} cannot have partitions, as they need queues of the bus's own making. "
+            "Leave out declare=False and arguments.": not queue.owned or queue.arguments,
             f"{queue.name!r} cannot have both partitions and a limit, which would take events out "
             "of the middle of a key's order. Leave out limit, max_bytes and overflow.": (
                 queue.limit or queue.max_bytes or queue.overflow
@@ -83,11 +85,12 @@ def locate(
             f"A {type(address).__name__} is dedicated, and has a name of its own. "
             "Leave out group and persist."
         )
-    if isinstance(address, Queue) and options.partitions is None:
-        limited = _limited(resolve_queue(address, brokers), options)
-        return ResolvedAddress((limited,), (), address.name)
     if isinstance(address, Queue):
-        raise ConfigError("Only a group has partitions. Subscribe to a topic, with group=.")
+        where, queue = resolve_queue(address, brokers)
+        limited = _limited(
+            ResolvedQueue(where, queue._replace(partitions=options.partitions)), options
+        )
+        return ResolvedAddress((limited,), (), address.name)
     if isinstance(address, Exchange):
         where, name = brokers.locate(address.name)
         match = EMPTY.update(address.match) if address.match else EMPTY

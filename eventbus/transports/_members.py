@@ -14,7 +14,6 @@ def other_count(group: str, found: int | None, wanted: int | None) -> str:
     has = f"{found} partitions" if found else "no partitions"
     return (
         f"The group {group!r} exists with {has}, and this bus asks for {wanted or 'none'}. Give "
-        f"partitions={found}. To change the count, declare a group with a new name, unbind this "
-        "one's patterns, let its members finish its events, and then start the new one's. See "
-        '"Changing the count" in docs/partitions.md.'
+        f"partitions={found}. To change the count, move to a group with a new name while this "
+        "one is drained, as 'Changing the count' in the manual's page on partitions shows."
     )

@@ -7,7 +7,7 @@ import threading
 import pika
 import pytest
 
-from eventbus import Broker, Bus, Group
+from eventbus import Broker, Bus, Group, Queue
 from tests.partitions.helpers import LONG, held, holds, send
 from tests.support import wait_until
 
@@ -226,3 +226,19 @@ def test_an_event_of_a_new_pattern_waits_in_its_place_for_a_new_owner(on_sqlite,
     wait_until(lambda: seen[-1].data == "behind it", LONG, old.status)
     assert [(e.data, e.attempt) for e in seen[1:-1]] == [("refund", 1)] * replaced
     assert [letter.reason for letter in old.dead_letters("g")] == ["unmatched"] * (not replaced)
+
+
+@pytest.mark.parametrize("count", [None, 2])
+def test_the_manual_s_steps_change_the_count_and_lose_nothing(server, start, count):
+    bus, old, new = start(server.url), [], []
+    with Bus(server.url) as earlier:
+        earlier.declare(Group("old", "orders", partitions=count))
+        send(earlier, ["before"], key="a")
+    bus.subscribe(Queue("old"), lambda event: old.append(event.data), partitions=count)
+    bus.declare(group := Group("new", "orders", partitions=4))
+    bus.unbind("old", "orders")
+    send(bus, ["after"], key="a")
+    bus.subscribe(group, lambda event: new.append(event.data))
+    wait_until(lambda: old and new, LONG, bus.status)
+    bus.wait_idle(LONG)
+    assert (old, new) == (["before"], ["after"])

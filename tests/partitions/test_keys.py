@@ -82,6 +82,18 @@ def test_a_key_that_cannot_travel_is_refused(key):
         Bus().publish(Order(key), codec="reference")
 
 
+def test_an_error_in_reading_the_key_is_not_swallowed():
+    @topic("orders", key="customer")
+    @dataclass
+    class Lazy:
+        @property
+        def customer(self):
+            raise KeyError("customer")
+
+    with pytest.raises(KeyError):
+        Bus().publish(Lazy())
+
+
 def test_a_mistyped_field_is_refused_with_the_nearest():
     with pytest.raises(ConfigError, match="Did you mean 'customer'"):
         topic("orders", key="costumer")(Order)

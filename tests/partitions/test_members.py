@@ -10,13 +10,16 @@ from dataclasses import dataclass
 
 import pytest
 
+from actors.headers import key_hash
 from eventbus import (
     Address,
     Batch,
     Bus,
     ConfigError,
     Connector,
+    Defer,
     Forwarder,
+    Full,
     Group,
     Queue,
     Retry,
@@ -48,7 +51,7 @@ def key_and_data(event):
         ("orders", {"partitions": 4}, "Give group="),
         ("orders", {"inline": True, "partitions": 4}, "Leave out partitions"),
         ("orders", {"group": "g", "partitions": 4, "limit": 5}, "partitions and a limit"),
-        (Queue("jobs"), {"partitions": 4}, "Only a group"),
+        (Queue("jobs", declare=False), {"partitions": 4}, "Leave out declare=False"),
         (Group("g", "orders", partitions=8), {"partitions": 4}, "partitions=8 already"),
     ],
 )
@@ -142,6 +145,66 @@ def test_other_keys_run_beside_a_slow_one_with_thousands_behind_it(start):
     send(bus, ["other"], key=other)
     wait_until(lambda: others, LONG, bus.status)
     gate.set()
+
+
+def test_deferred_events_do_not_fill_the_window_of_their_partition(start):
+    bus, handled = start(), []
+
+    def handle(event):
+        if event.data == "later":
+            raise Defer(600)
+        handled.append(event.data)
+
+    bus.subscribe("orders", handle, group="g", partitions=64)
+    send(bus, range(2000))
+    keys = (key for key in itertools.count() if key_hash(str(key)) % 64 == 0)
+    for key in itertools.islice(keys, 300):
+        bus.publish("orders", "later", key=key)
+    bus.publish("orders", "now", key=next(keys))
+    wait_until(lambda: "now" in handled, LONG, bus.status)
+
+
+def test_a_handler_can_gather_many_events_of_one_partition_before_it_acks(start):
+    bus, events = start(), []
+
+    def handle(event):
+        events.append(event)
+        if len(events) % 150 == 0:
+            event.ack(multiple=True)
+
+    bus.subscribe("orders", handle, group="g", partitions=16, settle="manual")
+    keys = (key for key in itertools.count() if key_hash(str(key)) % 16 == 0)
+    for key in itertools.islice(keys, 300):
+        bus.publish("orders", key=key)
+    wait_until(lambda: bus.status().subscriptions["g"].counters["acked"] == 300, LONG, bus.status)
+
+
+def test_large_bodies_keep_the_windows_of_all_partitions_small(start):
+    bus, gate, body = start(), threading.Event(), bytes(1 << 20)
+    bus.subscribe("orders", lambda event: gate.wait(LONG), group="g", partitions=16, workers=8)
+    holds(bus, 16)
+    with pytest.raises(Full):
+        for key in range(1000):
+            bus.publish("orders", body, key=key, timeout=0.5)
+    assert bus.status().subscriptions["g"].counters["in_flight"] <= 48 + 3 * 16
+    gate.set()
+
+
+def test_a_blocked_partition_is_a_stall_though_the_others_go_on(start, monkeypatch):
+    monkeypatch.setattr("actors.subscription.progress.CHECK_EVERY", 0.1)
+    monkeypatch.setattr("actors.stall.CHECK_EVERY", 0.1)
+    bus, gate = start(), threading.Event()
+    options = {"group": "g", "partitions": 2, "workers": 3, "prefetch": 5}
+    bus.subscribe("orders", lambda event: event.data and gate.wait(LONG), **options)
+    send(bus, [True] * 10, key=key_in(0, 2))
+
+    def stalled():
+        bus.publish("orders", False, key=key_in(1, 2))
+        return "blocked key" in bus.status().message
+
+    wait_until(stalled, LONG, bus.status)
+    gate.set()
+    wait_until(lambda: bus.status().ready, LONG, bus.status)
 
 
 def test_a_partition_that_keeps_the_others_in_the_queue_is_a_stall(start, monkeypatch):
