@@ -71,7 +71,7 @@ class KeyedQueues:
         """Give a key to an event that is not to be ready: its call runs, or its retry waits."""
         self._hold(self._key(value), next(self._places), serial)
         if calling:
-            self.called(serial)
+            self._holders[serial].calling.add(serial)
 
     def occupy_if_free(self, serial: int, value: Hashable) -> bool:
         """Do `occupy` with no call, unless an event has the key. Returns whether it did."""
@@ -119,17 +119,18 @@ class KeyedQueues:
         shared = key is not None and (len(key.unsettled) > 1 or bool(key.calling))
         return shared and self.repeat(job[0], job)
 
-    def holds(self, serial: int) -> bool:
-        """Whether this event has its key: it is unsettled, or its call runs."""
-        return serial in self._holders
+    def holders_among(self, serials: Iterable[int]) -> list[int]:
+        """Those that have their keys: they are unsettled, or their calls run."""
+        return [serial for serial in serials if serial in self._holders]
 
     def has_waiting(self, serial: int) -> bool:
         """Whether anything waits for the key of this event."""
         return serial in self._holders and bool(self._holders[serial].waiting)
 
-    def called(self, serial: int) -> None:
-        """A worker has been given this event."""
-        self._holders[serial].calling.add(serial)
+    def called(self, jobs: Iterable[Job]) -> None:
+        """A worker has been given these."""
+        for serial, _ in jobs:
+            self._holders[serial].calling.add(serial)
 
     def returned(self, serial: int) -> None:
         """No call for this event runs or will."""
@@ -219,7 +220,7 @@ class DoublyKeyedQueues(KeyedQueues):
 
     def occupy(self, serial: int, value: Hashable, *, calling: bool) -> None:
         first, second = _pair(value)
-        self._others.occupy(serial, first, calling=False)
+        self._others.occupy(serial, first, calling=calling)
         super().occupy(serial, second, calling=calling)
 
     def occupy_if_free(self, serial: int, value: Hashable) -> bool:
@@ -227,7 +228,7 @@ class DoublyKeyedQueues(KeyedQueues):
         with contextlib.suppress(BaseException):
             if first not in self._others._keys and second not in self._keys:
                 self.occupy(serial, value, calling=False)
-        return self.holds(serial)
+        return serial in self._holders
 
     def followers(self, heads: Iterable[Job]) -> int:
         return 0
@@ -241,9 +242,9 @@ class DoublyKeyedQueues(KeyedQueues):
     def has_waiting(self, serial: int) -> bool:
         return super().has_waiting(serial) or self._others.has_waiting(serial)
 
-    def called(self, serial: int) -> None:
-        super().called(serial)
-        self._others.called(serial)
+    def called(self, jobs: Iterable[Job]) -> None:
+        super().called(jobs := list(jobs))
+        self._others.called(jobs)
 
     def returned(self, serial: int) -> None:
         super().returned(serial)

@@ -105,7 +105,7 @@ class PartitionIntake:
 
     def _waits_for_any(self, handing_over: _HandingOver) -> bool:
         tracker, (serials, deadline) = self._tracker, handing_over
-        serials -= {s for s in serials if s not in tracker.held and not tracker.keys.holds(s)}
+        serials &= {*tracker.keys.holders_among(serials), *(serials & tracker.held.keys())}
         if tracker.now < deadline:
             return bool(serials)
         by_hand = {s for s in serials if tracker.states.get(s) is DeliveryState.OPEN}

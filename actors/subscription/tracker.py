@@ -192,8 +192,7 @@ class DeliveryTracker:
         if self._policy.keyed:
             if self._policy.batch is not None:
                 jobs = self.keys.fill(jobs, count)
-            for serial, _ in jobs:
-                self.keys.called(serial)
+            self.keys.called(jobs)
         return jobs
 
     def put_back(self, jobs: Sequence[Job]) -> None:
@@ -252,7 +251,7 @@ class DeliveryTracker:
     def call_ended(self, serials: Iterable[int]) -> None:
         """No call for these runs any more."""
         if self._policy.keyed:
-            for serial in serials:
+            for serial in self.keys.holders_among(serials):
                 self.keys.returned(serial)
 
     def failed(

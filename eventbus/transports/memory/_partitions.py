@@ -5,7 +5,7 @@ are taken. So the store keeps nothing about partitions, and their count may chan
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from operator import itemgetter
 
 from actors.headers import key_hash
@@ -14,7 +14,7 @@ from actors.model import Delivery, GroupMember, Message
 from actors.stall import STALL_AFTER
 from actors.supervision._clock import monotonic
 from eventbus.transports._members import new_member_name
-from eventbus.transports.memory._backlog import MemoryBacklog, body_size
+from eventbus.transports.memory._backlog import MemoryBacklog
 from eventbus.transports.memory._consumer import MemoryConsumer, Numbered
 from eventbus.transports.memory._journal import Monitor
 
@@ -69,7 +69,7 @@ class MemoryPartitions:
             del self.owners[partition]
             self._sorted[partition].extendleft((*entry, True) for entry in reversed(unsettled))
             self.waiting += len(unsettled)
-            self._bytes += sum(body_size(message) for _, message in unsettled)
+            self._bytes += _size([message for _, message in unsettled])
         self._announce()
 
     def first(self) -> Message | None:
@@ -90,9 +90,9 @@ class MemoryPartitions:
         for partition, owner in self.owners.items():
             events = self._sorted[partition]
             if (count := min(owner.room, len(events))) > 0:
-                seqs, messages, again = zip(*(events.popleft() for _ in range(count)), strict=True)
+                seqs, messages, again = zip(*[events.popleft() for _ in range(count)], strict=True)
                 self.waiting -= count
-                self._bytes -= sum(map(body_size, messages))
+                self._bytes -= _size(messages)
                 handles, tags = [owner.handle] * count, itertools.count(owner.add(seqs, messages))
                 yield owner.handle, list(map(Delivery, handles, tags, messages, again))
                 moved = True
@@ -114,7 +114,7 @@ class MemoryPartitions:
             number = next(self._in_turn) if key is None else key_hash(key)
             self._sorted[number % self.count].append((seq, message, redelivered))
         self.waiting += len(messages)
-        self._bytes += sum(map(body_size, messages))
+        self._bytes += _size(messages)
         return bool(messages)
 
     def _note_blocked(self, *, blocked: bool) -> None:
@@ -139,6 +139,10 @@ class MemoryPartitions:
     def _held_by(self, member: ChannelHandle) -> frozenset[int]:
         owners = self.owners.items()
         return frozenset(at for at, owner in owners if owner.handle.member is member.channel)
+
+
+def _size(messages: Iterable[Message]) -> int:
+    return sum([len(message.body) for message in messages if type(message.body) is bytes])
 
 
 def partition_of(handle: ChannelHandle) -> int | None:
