@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
-from eventbus import Breaker, Bus, Group, Retry, Status, web
+from eventbus import Breaker, Bus, Group, Retry, web
 from tests.support import free_port, wait_until
 from tests.web.helpers import LONG, TOKEN, Billing, chromium
 
@@ -53,18 +53,11 @@ def press(page, name, role="button"):
     raise AssertionError(f"The Tab key does not reach {name}.")
 
 
-def test_causes_queues_charts_schedules_and_partitions_show(page, bus, server, monkeypatch):
-    def with_partitions(status, as_dict=Status.as_dict):
-        plain, members = as_dict(status), {"here:1": [0, 1, 2], "there:1": [3, 5]}
-        partitions = {"count": 8, "held": [0, 1, 2], "members": members, "member": "here:1"}
-        plain["subscriptions"]["mail: eu"]["partitions"] = partitions
-        return plain
-
+def test_causes_queues_charts_and_schedules_show(page, bus, server):
     bus.subscribe("ok", print, group="fine")
     bus.subscribe("mail", print, group="mail: eu").pause()
     bus.subscribe("pay", lambda event: 1 / 0, group="pay", retry=Retry(9), breaker=Breaker(1, 600))
     bus.schedule("report", name="nightly", cron="0 3 * * *")
-    monkeypatch.setattr(Status, "as_dict", with_partitions)
     for topic in ["pay"] + ["mail"] * 1200:
         bus.publish(topic)
     page.goto(server.url)
@@ -77,15 +70,58 @@ def test_causes_queues_charts_schedules_and_partitions_show(page, bus, server, m
         "Depth over the last 1 min: at most 1,200 events in all queues"
     )
     expect(page.locator("#schedules")).to_contain_text("nightly")
-    expect(page.locator("#partitions li")).to_have_text(
-        ["here:1 (this process)0\u20132", "there:13, 5", "no known owner4, 6\u20137"]
-    )
+    expect(page.locator("#partitions")).to_be_hidden()
 
     def rate_shows():
         bus.publish("ok")
         return page.get_by_label("Rate", exact=True).locator("b").inner_text() not in "0?"
 
     wait_until(rate_shows, LONG)
+
+
+def test_the_members_of_a_partitioned_group_show_with_their_partitions(page, serve, tmp_path):
+    url = f"sqlite:///{tmp_path}/events.db"
+    here, there = Bus(url), Bus(url)
+    here.subscribe("b", print, group="idle", partitions=4).pause()
+    with here, there:
+        members = [
+            bus.subscribe("a", print, group="ledger", partitions=16) for bus in (here, there)
+        ]
+
+        def status(bus):
+            return bus.status().subscriptions["ledger"].partitions
+
+        def shared():
+            return all((one := status(bus)) and len(one.held) == 8 for bus in (here, there))
+
+        def listed(row):
+            runs = (run.split("\u2013") for run in row.locator(".muted").inner_text().split(", "))
+            return tuple(n for run in runs for n in range(int(run[0]), int(run[-1]) + 1))
+
+        wait_until(shared, LONG, here.status)
+        page.goto(serve(here).url)
+        idle, ledger = (page.locator(f".partitions[data-key={key}]") for key in ("idle", "ledger"))
+        expect(idle.locator("li").last).to_have_text("no known owner0\u20133")
+        expect(ledger.locator(".title")).to_have_text("ledger8 of 16 in this process")
+        expect(ledger.locator(".cells .elsewhere")).to_have_count(8)
+        rows = ledger.locator("li")
+        expect(rows).to_contain_text(
+            [f"{status(here).member} (this process)", status(there).member]
+        )
+        assert [*map(listed, rows.all())] == [status(here).held, status(there).held]
+        members[1].pause()
+        expect(rows.locator(".muted")).to_have_text(["0\u201315", "none"])
+
+
+def test_a_long_error_is_not_cut_within_a_character(page, bus, server):
+    (billing := Billing(bus)).give_up(a1={"reject": "x" * 199 + "\N{GRINNING FACE}"})
+    page.goto(server.url)
+    unlock(page)
+    page.locator("summary").click()
+    page.get_by_role("button", name="Discard this one").click()
+    page.get_by_role("dialog").get_by_role("button", name="Discard").click()
+    expect(page.locator("#outcome")).to_have_text("Discarded 1 dead letter of billing.")
+    assert billing.dead() == []
 
 
 def test_letters_are_replayed_and_discarded_by_keyboard_under_a_path(page, bus, billing, request):

@@ -146,7 +146,7 @@ function byError(letters) {
 
 /** The text with which all of these letters' errors begin. */
 function commonStart(letters) {
-  const start = [...letters[0].error.split("\n")[0].slice(0, 200)];
+  const start = [...letters[0].error.split("\n")[0]].slice(0, 200); // Whole characters.
   while (!letters.every(({ error }) => error.startsWith(start.join("")))) start.pop();
   return start.join("");
 }
