@@ -62,7 +62,7 @@ def dead_letter(local: BrokerClient, broker: str, outgoing: Outgoing, failure: F
 def letter_filter(ids: object, reason: Any, error: Any, since: object) -> LetterFilter:
     """Check the arguments that choose dead letters. Raises `ConfigError`."""
     problems = [] if reason is None else checks.choice("reason", reason, reserved.REASONS)
-    if not isinstance(error, str | None):
+    if not isinstance(error, str | None) or error == "":  # An empty one would choose all.
         problems.append(f"error must be text that the error contains, and is {error!r}.")
     if not isinstance(since, datetime | None):
         problems.append(

@@ -38,6 +38,7 @@ _ALONE_AFTER = 1.5
 """A member binds its patterns before it consumes, so one count that misses it proves nothing."""
 _COUNT_EVERY = 0.5
 _TOPICS = 4096
+_NEW_DEPLOY_AFTER = 60.0
 _WARN_AFTER, _WARN_EVERY = 4.0, 600.0
 
 
@@ -98,8 +99,8 @@ class UnmatchedEvents:
         self._chance = chance
         self._channels: dict[ChannelHandle, _Membership] = {}
         self._warned_at = -math.inf
-        self._first_seen: dict[str, float] = {}
-        """In a partitioned group, since when it has had events that it cannot match, by topic."""
+        self._seen: dict[str, tuple[float, float]] = {}
+        """In a partitioned group, when each topic that it lacks first came, and last."""
 
     def decide(self, event: Unmatched) -> None:
         """Hand an event back or give it up, now or once the members are counted."""
@@ -177,8 +178,11 @@ class UnmatchedEvents:
 
     def _await_hand_over(self, event: Unmatched, delivery: Delivery) -> None:
         """The time counts for its topic, or each event behind it would block its key as long."""
-        seen, view, topic = self._first_seen, self._control.members, delivery.message.topic
-        age = monotonic() - seen.setdefault(topic if len(seen) < _TOPICS else "", monotonic())
+        seen, view, now = self._seen, self._control.members, monotonic()
+        topic = delivery.message.topic if len(seen) < _TOPICS else ""
+        first, last = seen.get(topic, (now, now))
+        age = now - first if now - last < _NEW_DEPLOY_AFTER else 0.0
+        seen[topic] = now - age, now
         alone = view is not None and len(view.members) == 1
         if age >= (_ALONE_AFTER if alone else GIVE_UP_AFTER):
             self._give_up(event)

@@ -81,7 +81,7 @@ def test_a_small_frame_costs_the_traceback_and_not_the_headers(vhost4):
 
 
 @pytest.mark.parametrize(
-    "wrong", [{"reason": "fail"}, {"error": 1}, {"since": 0}, {"since": "yesterday"}]
+    "wrong", [{"reason": "fail"}, {"error": 1}, {"error": ""}, {"since": 0}, {"since": "yesterday"}]
 )
 def test_a_wrong_filter_is_refused(wrong):
     with pytest.raises(ConfigError, match=next(iter(wrong))):

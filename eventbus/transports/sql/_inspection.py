@@ -41,7 +41,9 @@ def inspect(
         """SELECT queue, count(*), {now} - min(created) FROM {t}deliveries
         WHERE {chosen} AND owner IS NULL AND (expires IS NULL OR expires > {now}) GROUP BY queue"""
     ):
-        waiting[name], ages[name] = count, max(age, 0.0)
+        queue = groups.get(name, name)
+        waiting[queue] += count
+        ages[queue] = max(age, ages.get(queue, 0.0))
     parked = "SELECT queue, count(*) FROM {t}timers WHERE scope IS NULL AND queue IS NOT NULL"
     retrying = Counter(dict(select(parked + " AND {chosen} GROUP BY queue")))
     return [
