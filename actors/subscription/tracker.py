@@ -668,8 +668,9 @@ class DeliveryTracker:
     def _give_up(self, serial: int, cause: DeadLetterCause) -> None:
         self._publishes.pop(serial, None)
         delivery = self.held[serial]
-        # A traceback holds its frames, and so is not remembered.
-        outcome = Outcome(delivery.message.attempt or 1, cause=cause._replace(caught=None))
+        # A traceback holds its frames, and its text is long, so neither is remembered.
+        remembered = cause._replace(caught=None, traceback=None)
+        outcome = Outcome(delivery.message.attempt or 1, cause=remembered)
         self._outcomes.note(delivery, outcome, self.now)
         if serial in self._orphans or delivery.origin.holds_dead_letters:
             self.effects.append(Failed(delivery, cause, None))

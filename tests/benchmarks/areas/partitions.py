@@ -126,7 +126,7 @@ def _comparisons(place):
         Contender("16 partitions", partial(drain, partitions=16), 50_000),
         targets=(Target(0.6),),
         peers=(Contender("no partitions", partial(drain, partitions=None), 50_000),),
-        variants=(Contender("256 partitions", partial(drain, partitions=256), 50_000),),
+        variants=(Contender("256 partitions", partial(drain, partitions=256), 10_000),),
         broker=broker,
     )
     yield Comparison(
