@@ -18,6 +18,10 @@ from tests.campaign.broken import BROKEN
 from tests.campaign.checker import Checker
 from tests.campaign.conductor import Campaign
 from tests.campaign.faults import SHARES
+from tests.campaign.partitions import broken as partition_broken
+from tests.campaign.partitions.checker import PartitionChecker
+from tests.campaign.partitions.conductor import PartitionCampaign
+from tests.campaign.partitions.faults import PartitionFaults
 from tests.campaign.strikes import StrikeChecker
 from tests.campaign.summary import summary
 from tests.campaign.timers import broken as time_broken
@@ -41,18 +45,23 @@ def parse() -> argparse.Namespace:
     add(
         "--time", choices=TimeFaults.shares, help="delay, cancel and schedule events, in this place"
     )
+    add("--partitions", choices=PartitionFaults.shares, help="harm a partitioned group, on this")
+    add("--rabbitmq", type=int, choices=(3, 4), help="its version, with --partitions; default: 4")
+    parted = {kind: None for shares in PartitionFaults.shares.values() for kind in shares}
     timed = TimeFaults.shares["postgres"] | TimeFaults.shares["rabbitmq"]
     for option, purpose, *choices in (
-        ("--without", "faults to leave out", SHARES, bank_faults.SHARES["outbox"], timed),
+        ("--without", "faults to leave out", SHARES, bank_faults.SHARES["outbox"], timed, parted),
         (
             "--broken",
             "break the bus, to see it caught",
             BROKEN,
             bank_broken.BROKEN,
             time_broken.BROKEN,
+            partition_broken.BROKEN,
         ),
     ):
-        text = "{}: {}; with --sql: {}; with --time: {}".format(purpose, *map(", ".join, choices))
+        text = "{}: {}; with --sql: {}; with --time: {}; with --partitions: {}"
+        text = text.format(purpose, *map(", ".join, choices))
         add(option, nargs="+", default=(), metavar="NAME", help=text)
     add("--keep", action="store_true", help="keep the histories and logs even if it passes")
     add("--judge", type=Path, metavar="FOLDER", help="only check the histories that a run has kept")
@@ -61,11 +70,17 @@ def parse() -> argparse.Namespace:
         parser.error("--sql takes neither --cluster nor --events")
     if given.time and (given.sql or given.cluster or given.events):
         parser.error("--time takes none of --sql, --cluster and --events")
+    if given.partitions and (given.time or given.sql or given.cluster or given.events):
+        parser.error("--partitions takes none of --time, --sql, --cluster and --events")
+    if given.rabbitmq and given.partitions not in ("classic", "quorum", "cluster"):
+        parser.error("--rabbitmq needs --partitions classic, quorum or cluster")
     faults, flaws = SHARES, BROKEN
     if given.sql:
         faults, flaws = bank_faults.SHARES[given.sql], bank_broken.BROKEN
     elif given.time:
         faults, flaws = TimeFaults.shares[given.time], time_broken.BROKEN
+    elif given.partitions:
+        faults, flaws = PartitionFaults.shares[given.partitions], partition_broken.BROKEN
     for option, names, known in (
         ("--without", given.without, faults),
         ("--broken", given.broken, flaws),
@@ -91,7 +106,8 @@ def run(given: argparse.Namespace) -> Checker | StrikeChecker:
     logging.disable()  # The beacons' own buses lose their brokers too.
     folder = Path(tempfile.mkdtemp(prefix="eventbus-campaign-"))
     print(f"Seed {given.seed}. Histories and logs are in {folder}", flush=True)
-    checker = (run_time if given.time else run_bank if given.sql else run_brokers)(given, folder)
+    chosen = {run_partitions: given.partitions, run_time: given.time, run_bank: given.sql}
+    checker = next(filter(chosen.get, chosen), run_brokers)(given, folder)
     if not checker.violations and not given.keep:
         shutil.rmtree(folder)
     return checker
@@ -132,6 +148,23 @@ def run_time(given: argparse.Namespace, folder: Path) -> TimeChecker:
     return checker
 
 
+def run_partitions(given: argparse.Namespace, folder: Path) -> PartitionChecker:
+    size, setup, version = plan(given), given.partitions, given.rabbitmq or 4
+    campaign = PartitionCampaign(size.seed, size.faults, size.seconds, size.broken, size.without)
+    with contextlib.ExitStack() as stack:
+        servers = []
+        if setup == "cluster":
+            servers = stack.enter_context(RabbitCluster(version)).nodes
+        elif setup != "sqlite":
+            servers = [
+                stack.enter_context(Postgres() if setup == "postgres" else RabbitMQ(version))
+            ]
+        checker = campaign.run(folder, setup, servers, partial(print, flush=True))
+        for number, server in enumerate(servers):
+            (folder / f"server-{number}.log").write_text(server.log())
+    return checker
+
+
 def judge(folder: Path) -> Checker | StrikeChecker:
     if not (folder / "conductor.history").exists():
         sys.exit(f"{folder} holds no histories. Name the folder of a run with --keep.")
@@ -140,6 +173,8 @@ def judge(folder: Path) -> Checker | StrikeChecker:
         checker = bank_checker.BankChecker()
     elif any(folder.glob("replica-*.history")):
         checker = TimeChecker()
+    elif any(folder.glob("owner-*.history")):
+        checker = PartitionChecker()
     for life, entry in history.replay(folder):
         checker.take(life, entry)
     checker.conclude()

@@ -34,9 +34,9 @@ class Injector:
     def mended(self) -> bool:
         return not self._active
 
-    def inject(self) -> None:
-        """Begin the first fault of the deck that has a victim."""
-        for kind in dict.fromkeys(self.deck):
+    def inject(self, among: list[str] | None = None) -> None:
+        """Begin the first fault that has a victim: of the deck, or of this part of it."""
+        for kind in dict.fromkeys(among or self.deck):
             fault = getattr(self, kind)()
             if (victim := next(fault, None)) is not None:
                 self.deck.remove(kind)

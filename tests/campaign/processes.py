@@ -77,6 +77,9 @@ class Processes(contextlib.ExitStack):
         for life, entry in entries[: len(entries) - len(self._unread)]:
             self.checker.take(life, entry)
 
+    def record_end(self) -> None:
+        """Record what the checker must know of the servers, once the programs have stopped."""
+
     def dump_stacks(self) -> None:
         for _, process in self.running.values():
             process.signal(signal.SIGUSR1)

@@ -1,4 +1,4 @@
-"""What the checkers of `bank` and `timers` share. It has no I/O."""
+"""What the checkers of `bank`, `timers` and `partitions` share. It has no I/O."""
 
 from collections import Counter, defaultdict
 

@@ -96,8 +96,8 @@ class BankFaults(Injector):
     def suspend_publisher(self):
         return self._suspend("suspend_publisher")
 
-    def _suspend(self, kind: str):
-        """On PostgreSQL, often for long enough to be taken for dead."""
+    def _suspend(self, kind: str, *seconds: float):
+        """For a time in this range. By default PostgreSQL often takes it for dead."""
         if role := self._victim(kind):
             yield role.name
             with self._claim(role):
@@ -107,7 +107,7 @@ class BankFaults(Injector):
                 yield from self._await(lambda: status() == psutil.STATUS_STOPPED, 5)
                 if status() == psutil.STATUS_STOPPED:
                     self._struck(kind)
-                yield self._random.uniform(0.2, 5 if self._stage.postgres else 2.5)
+                yield self._random.uniform(*(seconds or (0.2, 5 if self._stage.postgres else 2.5)))
                 process.signal(signal.SIGCONT)
 
     def kill_postgres(self):

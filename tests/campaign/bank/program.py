@@ -1,24 +1,20 @@
 """One publisher of transfers, or one member of both groups. It obeys a file of orders."""
 
 import contextlib
-import faulthandler
 import itertools
-import json
 import logging
 import os
 import random
 import signal
-import sys
 import threading
 import time
 from functools import partial
-from pathlib import Path
 
-from eventbus import Broker, Closed, Retry
+from eventbus import Broker, Retry
 from tests.campaign.bank.broken import bus_for
 from tests.campaign.bank.ledger import ACCOUNTS, REBATE, Ledger
-from tests.campaign.cast import HEARTBEAT, TICK
-from tests.campaign.history import Tail, record
+from tests.campaign.cast import HEARTBEAT
+from tests.campaign.chores import Chores
 
 _WRITERS = 2
 """Threads in a publisher, so that events commit in another order than they were written in."""
@@ -31,13 +27,10 @@ class RollBack(Exception):
     """Ends a transaction on purpose."""
 
 
-class Program:
+class Program(Chores):
     def __init__(self, settings):
-        self.life, self.seed = settings["life"], settings["seed"]
-        self.job = self.life.partition("-")[0]
-        folder = Path(settings["folder"])
-        self.record = partial(record, folder / f"{self.life}.history")
-        self.orders = Tail(folder / f"{self.life}.orders")
+        super().__init__(settings)
+        self.seed = settings["seed"]
         self.finishing = threading.Event()
         self.writers = []
         self.calls = itertools.count()
@@ -66,32 +59,6 @@ class Program:
         self.begin(self.report)
         self.begin(self.obey)
         self.bus.run()
-
-    def begin(self, chore, *arguments):
-        def guarded():
-            try:
-                chore(*arguments)
-            except Closed:
-                pass
-            except Exception as error:
-                logging.getLogger("campaign").exception("A chore failed")
-                self.record("violation", "error", f"{self.life}: {error!r}")
-
-        thread = threading.Thread(target=guarded, daemon=True)
-        thread.start()
-        return thread
-
-    def report(self):
-        while True:
-            status = self.bus.status()
-            self.record("status", status.ready, status.message)
-            time.sleep(TICK)
-
-    def obey(self):
-        while True:
-            for order, _, *arguments in self.orders.read():
-                getattr(self, f"on_{order}")(*arguments)
-            time.sleep(0.05)
 
     def on_die(self, fault):
         self.fatal = fault
@@ -183,8 +150,5 @@ class Program:
 
 
 if __name__ == "__main__":
-    logging.Formatter.formatTime = lambda *_: f"{time.monotonic():.3f}"
     logging.Formatter.formatException = lambda _, error: repr(error[1])
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    faulthandler.register(signal.SIGUSR1)
-    Program(json.loads(sys.argv[1])).run()
+    Program.main()

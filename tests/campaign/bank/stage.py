@@ -59,10 +59,9 @@ class BankStage(Processes):
                     left[name] += row["messages"]
         return +left
 
-    def record_tables(self) -> None:
+    def record_end(self) -> None:
         tables = [
             self.ledger.query(f"SELECT * FROM {name}")
             for name in ("accounts", "transfers", "effects")
         ]
         record(self.history, "tables", *tables, self.left())
-        self.read()

@@ -4,9 +4,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from tests.campaign.bank.conductor import StrikeCampaign
 from tests.campaign.bank.faults import BankFaults
-from tests.campaign.conductor import await_ready, tend_until
+from tests.campaign.conductor import StrikeCampaign, tend_until
 from tests.campaign.history import record
 from tests.campaign.timers.checker import LONGEST_DELAY, TimeChecker
 from tests.campaign.timers.stage import TimeStage
@@ -39,34 +38,11 @@ class TimeCampaign(StrikeCampaign):
         with TimeStage(folder, setup, server, {"seed": self.seed, "broken": self.broken}) as stage:
             stage.open()
             faults = TimeFaults(stage, self.seed, self.faults, self.without)
-            record(stage.history, "planned", faults.deck)
-            try:
-                for roles in (stage.replicas, stage.publishers):  # The group must exist first.
-                    for role in roles:
-                        if role not in stage.running:
-                            stage.start(role)
-                    if not await_ready(stage, faults):
-                        break
-                else:
-                    self._harm(stage, faults, tell)
-                    self._settle(stage, faults)
-                stage.stop()
-                stage.record_ticks()
-            except Exception as error:  # A long run is worth its summary even so.
-                stage.flag("campaign broke off", repr(error))
-                stage.read()
-        stage.checker.conclude()
-        return stage.checker
+            # The group must exist before its first event.
+            return self._conduct(stage, faults, (stage.replicas, stage.publishers), tell)
 
     def _settle(self, stage: TimeStage, faults: TimeFaults) -> None:
-        tend_until(stage, faults, lambda: faults.mended, 240)
-        await_ready(stage, faults)
-        for role in stage.publishers:
-            stage.order(role, "finish")
-        if not tend_until(
-            stage, faults, lambda: all(stage.life(role).finished for role in stage.publishers), 60
-        ):
-            stage.flag("stalled", "a publisher was still busy 60 s after the last fault")
+        self._finish(stage, faults, stage.publishers)
         record(stage.history, "settling", time.time())
         # By then the last event that was cancelled has had its time to come all the same.
         quiet = time.monotonic() + LONGEST_DELAY

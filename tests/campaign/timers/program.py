@@ -1,23 +1,16 @@
 """One publisher of delayed events, or one replica that handles them. With a store it is both."""
 
 import contextlib
-import faulthandler
 import heapq
 import itertools
-import json
-import logging
 import random
-import signal
-import sys
-import threading
 import time
 from datetime import UTC, datetime
 from functools import partial
-from pathlib import Path
 
-from eventbus import Broker, Closed, NotReady
-from tests.campaign.cast import HEARTBEAT, TICK
-from tests.campaign.history import Tail, record
+from eventbus import Broker, NotReady
+from tests.campaign.cast import HEARTBEAT
+from tests.campaign.chores import Chores
 from tests.campaign.timers.broken import bus_for
 from tests.campaign.timers.checker import EVERY, LONGEST_DELAY
 
@@ -27,19 +20,16 @@ _RACE = 0.03
 """Half of the cancels come this close to the due time."""
 
 
-class Program:
+class Program(Chores):
     def __init__(self, settings):
-        self.life, self.setup = settings["life"], settings["setup"]
-        self.job = self.life.partition("-")[0]
+        super().__init__(settings)
+        self.setup = settings["setup"]
         self.dice = random.Random(f"{settings['seed']} {self.life}")
-        folder = Path(settings["folder"])
-        self.record = partial(record, folder / f"{self.life}.history")
-        self.orders = Tail(folder / f"{self.life}.orders")
         self.to_cancel = []
         """A heap of times, each with the id to cancel then."""
         make = partial(bus_for(settings["broken"]), name=self.job)
         if self.setup == "store":
-            self.bus = make(store=folder / "store.db")
+            self.bus = make(store=self.folder / "store.db")
         else:
             self.bus = make(Broker(settings["url"], heartbeat=HEARTBEAT))
 
@@ -55,24 +45,6 @@ class Program:
         if self.job == "publisher" or self.setup == "store":
             self.begin(self.write)
         self.bus.run()
-
-    def begin(self, chore):
-        def guarded():
-            try:
-                chore()
-            except Closed:
-                pass
-            except Exception as error:
-                logging.getLogger("campaign").exception("A chore failed")
-                self.record("violation", "error", f"{self.life}: {error!r}")
-
-        threading.Thread(target=guarded, daemon=True).start()
-
-    def report(self):
-        while True:
-            status = self.bus.status()
-            self.record("status", status.ready, status.message)
-            time.sleep(TICK)
 
     def arrive(self, event):
         self.record("arrived", event.id, event.data, time.time())
@@ -113,7 +85,4 @@ class Program:
 
 
 if __name__ == "__main__":
-    logging.Formatter.formatTime = lambda *_: f"{time.monotonic():.3f}"
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    faulthandler.register(signal.SIGUSR1)
-    Program(json.loads(sys.argv[1])).run()
+    Program.main()

@@ -51,8 +51,7 @@ class TimeStage(Processes):
         self.links = {role: {} for role in self.replicas + self.publishers}
         self.callback(lambda: [process.kill() for _, process in self.running.values()])
 
-    def record_ticks(self) -> None:
+    def record_end(self) -> None:
         if self.setup in _TRIGGERS:
             rows = self.ledger.query("SELECT id FROM written")
             record(self.history, "written", [id for (id,) in rows])
-        self.read()
