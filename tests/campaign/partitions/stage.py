@@ -62,7 +62,7 @@ class PartitionStage(Processes):
 
     def kill(self, role: Role) -> None:
         life, process = self.running[role]
-        if process.running:
+        if process.running or process.wait():
             record(self.history, "killed", life)
         super().kill(role)
 
