@@ -7,6 +7,7 @@ from an owner that has not said goodbye waits as long.
 """
 
 import contextlib
+import random
 import secrets
 from collections.abc import Callable
 from functools import partial
@@ -33,6 +34,7 @@ from eventbus.transports.amqp._topology import RESOURCE_LOCKED, Layout
 LEASE = 1.5
 _RENEW_EVERY = 0.2
 _LOOK_EVERY = 0.05
+_SAMPLE_EVERY = 0.5
 _LONGEST_WAIT_FOR_CONSUMERS = 5.0
 _INBOX = {"x-max-length": 10_000}
 
@@ -99,6 +101,8 @@ class MemberConsumer(AmqpConsumer):
     def _on_opened(self, replies: list[bytes]) -> None:
         super()._on_opened(replies)
         self._renew()
+        if self.handle.capabilities.counts_returns:
+            self._look()
 
     def _renew(self) -> None:
         if self.is_open and self._channel is not None:
@@ -106,11 +110,31 @@ class MemberConsumer(AmqpConsumer):
             self._channel.call([count], partial(self._on_counted, monotonic()))
 
     def _on_counted(self, asked: float, replies: list[bytes]) -> None:
-        self._until = asked + LEASE
-        if announcement := self.roster.counted(_frames.consumer_count(replies[0]), monotonic()):
-            self._announce(announcement)
-        self._report()
+        # It is a consumer itself, so 0 is what a quorum queue says when it has no leader.
+        if count := _frames.consumer_count(replies[0]):
+            self._until = asked + LEASE
+            if announcement := self.roster.counted(count, monotonic()):
+                self._announce(announcement)
+            self._report()
         self._session.after(asked + _RENEW_EVERY - monotonic(), self._renew)
+
+    def _look(self) -> None:
+        """See whether one of the others' partitions has a consumer. If not, keep to that one."""
+        roster = self.roster
+        others = [*set(range(self._router.partitions)) - roster.me.held]
+        if not self.is_open:
+            return
+        if not (others and roster.me.active and len(roster.members) > 1):
+            roster.unconsumed = None
+            self._session.after(_SAMPLE_EVERY, self._look)
+            return
+        partition = roster.unconsumed if roster.unconsumed in others else random.choice(others)
+
+        def on_looked(result: AdminResult) -> None:
+            roster.unconsumed = partition if _has_no_consumer(result) else None
+            self._session.after(_SAMPLE_EVERY, self._look)
+
+        self._session.ask([_frames.find_queue(self._router.queue(partition))], on_looked)
 
     def _announce(self, announcement: Announcement) -> None:
         # Alone, it has nobody to tell. One that joins will ask.
@@ -185,12 +209,16 @@ class PartitionConsumer(AmqpConsumer):
             member.changed()
             super().open()
         elif result.code == RESOURCE_LOCKED or result.is_not_found():
-            member.roster.refused(self._partition, monotonic())
-            self._cause = self._cause if self._closing else PartitionTaken(result.text)
-            self._declaring, self._closing = False, True
-            self._clean_up()
+            look = _frames.find_queue(self.layout.queue)
+            self._session.ask([look], partial(self._on_refused, member, result))
         else:
             self._on_declared(result)
+
+    def _on_refused(self, member: MemberConsumer, why: CloseReason, looked: AdminResult) -> None:
+        member.roster.refused(self._partition, monotonic(), consumed=not _has_no_consumer(looked))
+        self._cause = self._cause if self._closing else PartitionTaken(why.text)
+        self._declaring, self._closing = False, True
+        self._clean_up()
 
     def _consume(self) -> None:
         if not self._closing:
@@ -284,6 +312,10 @@ class PartitionConsumer(AmqpConsumer):
             returns = _codec.parse(b"", properties, b"")[1].get(RETURNS)
             if isinstance(returns, int):  # Only a quorum queue counts them.
                 self._returns[self._tag] = returns
+
+
+def _has_no_consumer(looked: AdminResult) -> bool:
+    return not (isinstance(looked, CloseReason) or _frames.consumer_count(looked[0]))
 
 
 def _as_sent(delivery: Delivery) -> Delivery:

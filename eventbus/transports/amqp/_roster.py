@@ -3,6 +3,9 @@
 The broker says how many members there are, and each announces what it holds when that changes. If
 the number differs from those that are known, a member asks all to announce themselves, and forgets
 those that do not. So a group in which nothing changes publishes nothing.
+
+A cluster goes on counting the members of a node that is down. So all are also asked while a
+partition has no consumer, and those that stay silent for longer are forgotten whatever the count.
 """
 
 from collections.abc import Callable
@@ -19,6 +22,7 @@ from eventbus.transports.amqp._frames import CloseReason
 
 ROLL_CALL = 0.6
 """How many seconds the members get to answer."""
+_SILENT_FOR = 3.0
 _HANDED_OVER_FOR = 2.0
 _LOCK_LOST_AFTER = 5.0
 _GENERATIONS = 1000
@@ -45,6 +49,8 @@ class Roster:
         """Part of each lock's name. It rises when a lock has outlasted its owner."""
         self.complete = False
         """Whether it has heard from all, or has waited long enough for them."""
+        self.unconsumed: int | None = None
+        """A partition that is not its own, and that had no consumer at the last look."""
         self._partitions = partitions
         self._others: dict[str, tuple[GroupMember, float]] = {}
         """Each with the time at which it was last heard."""
@@ -85,15 +91,16 @@ class Roster:
     def counted(self, count: int, now: float) -> Announcement | None:
         """The broker has so many members. Returns what to announce, if anything."""
         self._count = count
-        if count == 1 + len(self._others):
+        if count == 1 + len(self._others) and self.unconsumed is None:
             self._differs_since, self.complete = None, True
         elif self._differs_since is None:
             self._differs_since = now
         elif now - self._differs_since >= ROLL_CALL:
             self.complete = True
-            if count <= len(self._others):
+            wait = ROLL_CALL if count <= len(self._others) else _SILENT_FOR
+            if now - self._differs_since >= wait:
                 heard = self._others.items()
-                self._others = {name: one for name, one in heard if now - one[1] < ROLL_CALL}
+                self._others = {name: one for name, one in heard if now - one[1] < wait}
         # If it lacks its share, an announcement may have been lost.
         lacks = assignment(self._partitions, self.members)[self.me.name] - self.me.held
         asks = self._differs_since is not None or bool(lacks and self._others)
@@ -113,14 +120,14 @@ class Roster:
         self._handed_over[partition] = now
         self.me = self.me._replace(held=self.me.held - {partition})
 
-    def refused(self, partition: int, now: float) -> None:
+    def refused(self, partition: int, now: float, *, consumed: bool) -> None:
         """The broker has refused a lock that no known member claims.
 
-        If that lasts while all members are known, the lock is on a node that is down, and may stay
-        until that is back. Then all go on to locks with other names.
+        If that lasts while the partition has no consumer, the lock is on a node that is down, and
+        may stay until that is back. Then all go on to locks with other names.
         """
-        if self._differs_since is not None:
-            self._refused_since.clear()
+        if consumed:
+            self._refused_since.pop(partition, None)
         elif now - self._refused_since.setdefault(partition, now) >= _LOCK_LOST_AFTER:
             self._refused_since.clear()
             self.generation = (self.generation + 1) % _GENERATIONS
