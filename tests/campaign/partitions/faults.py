@@ -25,7 +25,7 @@ _RABBIT = {**_MEMBERS, **_LINKS, "kill_rabbit": 1, "restart_rabbit": 0.5}
 _SHARES = {
     "classic": _RABBIT,
     "quorum": _RABBIT,
-    "cluster": {**_MEMBERS, **_LINKS, "lose_node": 2, "lose_busiest_node": 2},
+    "cluster": {**_MEMBERS, **_LINKS, "lose_node": 0.5, "lose_busiest_node": 1.5},
     "postgres": {**_MEMBERS, **_LINKS, "kill_postgres": 2, "terminate_backend": 3},
     "sqlite": _MEMBERS,
 }

@@ -58,10 +58,7 @@ class Program(Chores):
             time.sleep(TICK)
 
     def on_join(self):
-        # Kills are so frequent that five could hit one event.
-        self.subscription = self.bus.subscribe(
-            GROUP, self.handle, workers=WORKERS, retry=_RETRY, max_crashes=1000
-        )
+        self.subscription = self.bus.subscribe(GROUP, self.handle, workers=WORKERS, retry=_RETRY)
 
     def on_leave(self):
         self.subscription.unsubscribe()
