@@ -231,7 +231,9 @@ class PartitionConsumer(AmqpConsumer):
             self.close(self._setback(result))
         elif not _frames.consumer_count(result[0]):
             self._expected = _frames.ready_count(result)
-            self._gathered = [] if self._expected else None
+            # A quorum queue that has no leader says that it is empty.
+            may_hold = self._expected or self.handle.capabilities.counts_returns
+            self._gathered = [] if may_hold else None
             window, self.window = self.window, self._wanted
             super()._consume()
             self.window = window
@@ -247,13 +249,13 @@ class PartitionConsumer(AmqpConsumer):
         else:
             self._check_gathered(0, 1, 0)
 
-    def _check_gathered(self, before: int, ready: int, _: int) -> None:
+    def _check_gathered(self, before: int, ready: int, consumers: int) -> None:
         """Some of those that it expects may have expired, so it also looks whether more wait."""
         gathered, window = self._gathered, self._window
         if gathered is None or window is None or self._closing:
             return
         returned = bool(gathered) and gathered[0].redelivered
-        if self._has_all(gathered) or (not ready and len(gathered) == before):
+        if self._has_all(gathered) or (consumers and not ready and len(gathered) == before):
             roster = cast(MemberConsumer, self._member).roster
             if not returned or roster.was_handed_over(self._partition, self._locked_at):
                 self._finish_gathering(gathered)
@@ -268,7 +270,7 @@ class PartitionConsumer(AmqpConsumer):
         """Whether no returned event is still to come that may belong ahead of these."""
         if not gathered:
             return False
-        return len(gathered) >= self._expected or gathered[-1].tag not in self._returns
+        return 0 < self._expected <= len(gathered) or gathered[-1].tag not in self._returns
 
     def _finish_gathering(self, gathered: list[Delivery]) -> None:
         if self._closing or self._window is None:

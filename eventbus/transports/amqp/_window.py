@@ -254,7 +254,17 @@ class Window:
             has_room = room >= 2 * self.granted or (self._full and room > self.granted)
             if (not refill or has_room or not earlier) and not self._too_many_holders():
                 self._refills += refill
-                self._cancel()
+                self._replace() if self._alone and self.quorum else self._cancel()
+
+    def _replace(self) -> None:
+        """Start the next consumer before cancelling one that is full.
+
+        When a lost node returns, a queue with no other consumer deals events to the node's old one.
+        """
+        cancels = [_frames.cancel(tag) for tag in reversed(self._consumers)]
+        self._consumers = []
+        self._unsettled.retire()
+        self._start(max(self.size - len(self._unsettled.earlier), 1), *cancels)
 
     def _too_many_holders(self) -> bool:
         """A quorum queue takes back in order only what at most 32 consumers hold."""
@@ -270,7 +280,7 @@ class Window:
         holds_keys = self._dealing is _Dealing.TO_ONE and self._keyed and self._unsettled
         return not (self.size or holds_keys)
 
-    def _start(self, room: int) -> None:
+    def _start(self, room: int, *then: AmqpCall) -> None:
         if self._dealing is _Dealing.TO_ONE:
             fixed = _FIXED_MANUAL_WINDOW if self._handle.capabilities.manual else _FIXED_WINDOW
             room = max(self.size, min(fixed, self._spec.prefetch))
@@ -281,7 +291,7 @@ class Window:
         elif self._refills > _EXACT_REFILLS:
             room = self.size
         self.granted, self._sized_for = room, self.size
-        self._call(self._consume(room))
+        self._call([*self._consume(room), *then])
 
     def _consume(self, prefetch: int) -> list[AmqpCall]:
         # A quorum queue of RabbitMQ 3 takes back a channel's events in the order of these tags.
