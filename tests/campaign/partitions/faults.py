@@ -1,11 +1,13 @@
 """The faults of a partitioned group: some of those of `bank`, and more. They come in rounds."""
 
+import contextlib
 import os
 import signal
 
 from tests.campaign.bank.faults import BankFaults
 from tests.campaign.history import record
-from tests.campaign.partitions.checker import CLEAN, RECOVERY
+from tests.campaign.injector import BROKER_TROUBLE
+from tests.campaign.partitions.checker import CLEAN, GROUP, PARTITIONS, RECOVERY
 from tests.campaign.partitions.stage import MEMBERS, PartitionStage
 from tests.support.ports import is_listening
 
@@ -21,16 +23,23 @@ _MEMBERS = {
 }
 _LINKS = {"cut": 8, "cut_mid_frame": 5, "cut_one_side": 3, "outage": 4, "silence": 4}
 _LINKS |= {"silence_long": 3}
-_RABBIT = {**_MEMBERS, **_LINKS, "kill_rabbit": 1, "restart_rabbit": 0.5}
+_AMQP = {**_MEMBERS, **_LINKS, "close_channel": 6}
+_RABBIT = {**_AMQP, "kill_rabbit": 1, "restart_rabbit": 0.5}
 _SHARES = {
     "classic": _RABBIT,
     "quorum": _RABBIT,
-    "cluster": {**_MEMBERS, **_LINKS, "lose_node": 0.5, "lose_busiest_node": 1.5},
+    "cluster": {**_AMQP, "lose_node": 0.5, "lose_busiest_node": 1.5},
     "postgres": {**_MEMBERS, **_LINKS, "kill_postgres": 2, "terminate_backend": 3},
     "sqlite": _MEMBERS,
 }
 _LONG = 5, 7.5
 """Seconds in which a broker misses a member's heartbeats."""
+_CLOSE_CHANNEL = """length([
+    rabbit_channel:do(proplists:get_value(channel_pid, C), {{'basic.ack', 1000000000, false}})
+    || C <- rabbit_amqqueue:consumers_all(<<"{}">>),
+    element(4, proplists:get_value(queue_name, C)) =:= <<"{}">>
+])"""
+"""An ack for no delivery makes RabbitMQ close that channel, and leave its connection open."""
 
 
 class PartitionFaults(BankFaults):
@@ -164,6 +173,15 @@ class PartitionFaults(BankFaults):
         return self._on_link("silence_long", harm)
 
     # Servers.
+
+    def close_channel(self):
+        stage = self._stage
+        if name := self._pick(stage.nodes):
+            yield f"{name} channel"
+            queue = f"{GROUP.name}.partition.{self._random.randrange(PARTITIONS)}of{PARTITIONS}"
+            with contextlib.suppress(*BROKER_TROUBLE):
+                if stage.nodes[name].eval(_CLOSE_CHANNEL.format(stage.vhost.name, queue), 5):
+                    self._struck("close_channel")
 
     def restart_rabbit(self):
         if self._pick(["rabbit"]):

@@ -38,10 +38,10 @@ class PartitionStage(Processes):
             self.ledger = Ledger(self.database.url)
             urls = {"postgres": self.database.url}
         elif self.servers:
-            name = self.enter_context(self.servers[0].vhost()).name
+            self.vhost = self.enter_context(self.servers[0].vhost())
             names = ["rabbit"] if self.rabbit else [f"node-{n}" for n in range(len(self.servers))]
             self.nodes = dict(zip(names, self.servers, strict=True))
-            urls = {kind: VirtualHost(node, name).url for kind, node in self.nodes.items()}
+            urls = {kind: VirtualHost(one, self.vhost.name).url for kind, one in self.nodes.items()}
         for number, role in enumerate(MEMBERS):
             first = number % max(len(urls), 1)
             kinds = [*urls][first:] + [*urls][:first]
