@@ -130,7 +130,8 @@ class PartitionChecker(StrikeChecker):
     # Events.
 
     def _on_sent(self, life: Life, events: list) -> None:
-        self._sent.update(dict.fromkeys(map(tuple, events), self._now))
+        for key, n in events:
+            self._sent.setdefault((key, n), self._now)
 
     def _on_safe(self, life: Life, events: list) -> None:
         for key, n in events:

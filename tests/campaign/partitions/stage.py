@@ -4,7 +4,7 @@ import threading
 from collections import Counter
 from pathlib import Path
 
-from eventbus import Broker, Bus
+from eventbus import Broker, Bus, Refused
 from tests.campaign.bank.ledger import Ledger
 from tests.campaign.cast import HEARTBEAT, Role
 from tests.campaign.history import record
@@ -74,9 +74,18 @@ class PartitionStage(Processes):
                 due = [(k, sent[k]) for k in KEYS if sent[k] < self.checker.next[k] + _BACKLOG]
                 if due:
                     record(self.history, "sent", due)
-                    for receipt in [bus.publish(GROUP.pattern, n, key=key) for key, n in due]:
-                        receipt.wait(300)
-                    record(self.history, "safe", due)
-                    sent.update(key for key, _ in due)
+                    receipts = {(k, n): bus.publish(GROUP.pattern, n, key=k) for k, n in due}
+                    safe = [event for event, receipt in receipts.items() if _is_safe(receipt)]
+                    record(self.history, "safe", safe)
+                    sent.update(key for key, _ in safe)
         except Exception as error:
             self.flag("error", f"the publisher: {error!r}")
+
+
+def _is_safe(receipt) -> bool:
+    """A cluster of RabbitMQ 3 refuses some events as it loses a node. Those are sent again."""
+    try:
+        receipt.wait(300)
+    except Refused:
+        return False
+    return True
