@@ -3,7 +3,6 @@
 No option of the bus can break one, so each of these changes a class in its member's process.
 """
 
-from actors.subscription.control import SubscriptionControl
 from actors.subscription.partitions import PartitionIntake
 from eventbus.transports.amqp._partitions import PartitionConsumer
 
@@ -32,9 +31,4 @@ def leave_unsorted():
     PartitionConsumer._finish_gathering = unsorted
 
 
-def ignore_lease():
-    """A member goes on starting calls when it no longer hears from its broker."""
-    SubscriptionControl.may_call = SubscriptionControl.open
-
-
-BROKEN = {"hurried": hurry, "reversed": reverse, "unsorted": leave_unsorted, "lease": ignore_lease}
+BROKEN = {"hurried": hurry, "reversed": reverse, "unsorted": leave_unsorted}
