@@ -210,7 +210,9 @@ class Topology:
     def _partitioned(self, spec: QueueSpec, router: PartitionRouter) -> Layout:
         quorum = self.is_quorum(spec)
         # Each hand-over returns events that no handler has seen, which must not count against them.
-        each = self._arguments(spec) | (_NO_DELIVERY_LIMIT if quorum else {})
+        # Only with a single active consumer does it take back all that a lost node's clients held.
+        single = {"x-single-active-consumer": True}
+        each = self._arguments(spec) | (_NO_DELIVERY_LIMIT | single if quorum else {})
         if (partition := spec.partition) is not None:
             name = router.queue(partition)
             return Layout(name, {name: each}, router=router, partition=partition)
