@@ -452,6 +452,9 @@ class SubscriptionActor(DurableActor):
             if answer.refusal is not None:
                 why = f"max_crashes needs a place for its counts. {answer.refusal}"
                 self._health.set(self._control.key, Readiness.REFUSED, why)
+            else:
+                why = "max_crashes cannot read its counts, as their broker or its node is away."
+                self._health.set(self._control.key, Readiness.DOWN, why)
 
     def _helper_obstacle(self) -> str | None:
         helpers = filter(None, (self._classifier, self._dead_letter_worker))

@@ -174,6 +174,19 @@ def test_a_number_is_refused_where_no_count_can_be_kept(url, address, tmp_path):
         Bus(url, name="n").subscribe(address, print, max_crashes=2)
 
 
+def test_a_subscription_that_cannot_read_its_counts_says_so(make_bus, proxy, vhost4):
+    link = proxy(vhost4.url)
+    bus = make_bus(link.url)
+    bus.subscribe("other", print)
+    bus.start()
+    bus.wait_ready(LONG)
+    link.refuse()
+    bus.subscribe("jobs", print, group="g", max_crashes=3)
+    wait_until(lambda: "cannot read its counts" in bus.status().message, LONG, bus.status)
+    link.accept()
+    bus.wait_ready(LONG)
+
+
 def test_a_number_is_refused_by_a_topology_with_no_place_for_it(make_bus, vhost4):
     with Bus(vhost4.url) as owner:
         owner.declare(Group("g", "a"))
