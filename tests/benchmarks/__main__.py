@@ -30,7 +30,7 @@ def parse(comparisons: dict[str, Comparison]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m tests.benchmarks",
         description=__doc__,
-        epilog="comparisons:\n" + "\n".join(f"  {n:<22}{c.title}" for n, c in comparisons.items()),
+        epilog="comparisons:\n" + "\n".join(f"  {n:<26}{c.title}" for n, c in comparisons.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument(
