@@ -81,7 +81,8 @@ def test_a_router_and_a_forwarder_hand_it_back(start, url):
 
 
 @on("sqlite")
-def test_a_partition_has_no_other_member_to_hand_it_to(start):
+def test_a_partition_has_no_other_member_to_hand_it_to(start, monkeypatch):
+    monkeypatch.setattr(unmatched, "GIVE_UP_AFTER", 1.0)
     (bus := start()).declare(Group("billing", NEW, partitions=2))
     members = [Member(start(), OLD, partitions=2) for _ in range(2)]
     send(bus, "refunds.made", [7], key="ada")

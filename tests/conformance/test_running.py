@@ -82,7 +82,7 @@ def test_pyargs_takes_a_topic_prefix_from_the_environment(tmp_path, launch):
 def test_a_transport_that_breaks_a_promise_fails_with_the_values_shown(tmp_path):
     (tmp_path / "test_forgetful.py").write_text(BROKEN)
     result = run_pytest(tmp_path, "-k", "ttl_counts or drop_oldest or keep_their_order")
-    assert "1 failed, 2 passed, 2 skipped" in result.stdout, result.stdout
+    assert "1 failed, 5 passed, 2 skipped" in result.stdout, result.stdout
     assert "assert ['stale'" in result.stdout
 
 

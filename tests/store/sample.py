@@ -75,6 +75,7 @@ def stored_queues(deadline):
     dead = as_dead(
         order(200), "billing", DeadLetterCause("failed", "ValueError: no such customer"), 5
     )
+    dead = dead._replace(headers=dead.headers.remove("eventbus-dead-time"))  # Optional in format 1.
     return {
         "queue:billing": tuple(Row(n, order(n)) for n in range(1, 101)),
         "dead:billing": (Row(1, dead),),
