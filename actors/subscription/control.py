@@ -43,8 +43,7 @@ class SubscriptionControl:
         """Whether the bus is stopping, so that a batch is not worth waiting for."""
         self.breaker_open: str | None = None
         """While its circuit breaker is open, what to say of that."""
-        self.owns_until = 0.0 if spec.policy.partitioned else None
-        """In a partitioned group, from when on `time.monotonic` its partitions may be another's."""
+        self._owns_until = 0.0 if spec.policy.partitioned else None
         self.members: Members | None = None
         """In a partitioned group, what its broker last said of the members."""
         self.drained = Promise()
@@ -67,9 +66,20 @@ class SubscriptionControl:
         return not (self.paused or self.closing)
 
     @property
+    def owns_until(self) -> float | None:
+        """In a partitioned group, from when on `time.monotonic` its partitions may be another's."""
+        return self._owns_until
+
+    @owns_until.setter
+    def owns_until(self, until: float) -> None:
+        before, self._owns_until = self._owns_until, until
+        if before is None or until < before:
+            self._stop_loans()
+
+    @property
     def may_call(self) -> bool:
         """Whether a call may start. Workers ask before each one."""
-        until = self.owns_until
+        until = self._owns_until
         return not (self.paused or self.closing) and (until is None or monotonic() < until)
 
     def begin(self, health: HealthRegistry) -> None:
@@ -99,6 +109,8 @@ class SubscriptionControl:
     def pause(self, paused: bool) -> None:
         """Start no more calls, or start them again."""
         self.paused = paused
+        if paused:
+            self._stop_loans()
         self.send(Wake())
 
     def resize(self, workers: int) -> None:
@@ -117,7 +129,23 @@ class SubscriptionControl:
         if not self.closing:  # Waking an idle actor takes a thread, and a stop asks twice.
             self.closing = True
             self.send(Wake())
+        self._stop_loans()
         return self.drained
+
+    def _stop_loans(self) -> None:
+        for lease in self.leases.copy().values():
+            if (loan := lease.loan) is not None:
+                loan.stop()
+
+
+class Loan(Protocol):
+    """Jobs that a worker has passed on to a process, which cannot ask `may_call` before each."""
+
+    def stop(self) -> None:
+        """Let no more of them start. From any thread, without waiting for that process."""
+
+    def recall(self) -> None:
+        """Stop, return the unstarted jobs to their lease, and send the outcomes that are known."""
 
 
 class Lease:
@@ -127,7 +155,18 @@ class Lease:
     its mailbox, and calls `finish` in the end.
     """
 
-    __slots__ = ("_left", "control", "ended", "granted", "id", "jobs", "running", "serials")
+    __slots__ = (
+        "_left",
+        "control",
+        "ended",
+        "granted",
+        "id",
+        "jobs",
+        "loan",
+        "recalled",
+        "running",
+        "serials",
+    )
 
     def __init__(self, control: SubscriptionControl, jobs: Sequence[Job]) -> None:
         self.control = control
@@ -139,6 +178,10 @@ class Lease:
         """Those that have not been revoked."""
         self.running: tuple[tuple[int, ...], float] | None = None
         """The serials of the call that runs, and since when. It is needed for a timeout."""
+        self.loan: Loan | None = None
+        """Its worker's latest. Those jobs are not among `jobs` until they are recalled."""
+        self.recalled = False
+        """Whether the Subscription has needed `jobs` to be whole, so that no more may be lent."""
         self.ended = Promise()
         self._left: Sequence[Job] = ()
 
@@ -165,8 +208,16 @@ class Lease:
             pass
         return jobs
 
+    def recall(self) -> deque[Job]:
+        """For the Subscription: `jobs`, with any that were lent and have not been started."""
+        self.recalled = True
+        if (loan := self.loan) is not None:
+            loan.recall()
+        return self.jobs
+
     def revoke(self, *, keep_first: bool = False) -> list[Job]:
         """For the Subscription: take back the jobs that have not been started."""
+        self.recall()
         jobs: list[Job] = []
         try:
             while len(self.serials) - len(jobs) > keep_first:
@@ -188,7 +239,7 @@ class Lease:
 
     def finish(self, busy: float) -> None:
         """For the worker: nothing more will be started, and nothing runs."""
-        left, self._left = self._left, ()
+        left, self._left, self.loan = self._left, (), None
         self.jobs.extend(left)
         self.control.mailbox.put(Finished(self.id, busy))
         promises.resolve(self.ended)

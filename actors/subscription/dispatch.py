@@ -290,7 +290,7 @@ class Dispatcher:
 
     def unstarted(self) -> list[int]:
         """The serials that are with workers, and that no handler has seen."""
-        return [job[0] for lease in self._leases.values() for job in lease.jobs.copy()]
+        return [job[0] for lease in self._leases.values() for job in lease.recall().copy()]
 
     def revoke_all(self) -> None:
         """Take back all that workers have not started."""

@@ -128,3 +128,24 @@ def log(event):
 
 def fail_to_set_up():
     raise AttributeError("no settings")
+
+
+def note(event):
+    """Tells of its call in a file, since a publish would end its slice."""
+    if event.data is None:
+        return None
+    folder, job = Path(event.data[0]), event.data[1]
+    with open(folder / "calls", "a") as calls:
+        print(job, event.attempt, file=calls)
+    match job:
+        case "wait":
+            wait_until((folder / "go").exists, 60)
+        case "nack-all" if not event.redelivered:
+            event.nack(multiple=True)
+        case "exit" | "kill" | "hang" | "awkward" if event.attempt == 1:
+            obey(Event(event.topic, job, event._delivery))
+        case "publish":
+            bus.publish("nobody.listens", mandatory=True)
+        case "change":
+            event.data[1] = "changed"
+    return job

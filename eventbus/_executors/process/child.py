@@ -26,9 +26,9 @@ from actors import promise as promises
 from actors.messages import Decided
 from actors.promise import Promise, ValuePromise
 from actors.subscription.worker import NoRoom
+from actors.supervision._clock import monotonic
 from eventbus._context import HandlerContext, RelayedEvent, RelayingBus, ThisProcess, current
 from eventbus._errors import Closed, ConfigError, EncodeError
-from eventbus._event import Event
 from eventbus._executors.handlers import Composite, functions_of
 from eventbus._executors.invoke import describe
 from eventbus._executors.loop import LoopThread
@@ -39,17 +39,17 @@ if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
 
-def main(calls_fd: int, requests_fd: int, lifeline: int, parent_pid: int) -> None:
+def main(calls_fd: int, requests_fd: int, lifeline: int, permits: int, parent_pid: int) -> None:
     """Serve until the parent hangs up."""
     _ignore_stop_signals()
     _tie_to_parent(lifeline)
     pipes = [protocol.Pipe(socket.socket(fileno=fd)) for fd in (calls_fd, requests_fd)]
-    for fd in (calls_fd, requests_fd, lifeline):
+    for fd in (calls_fd, requests_fd, lifeline, permits):
         os.set_inheritable(fd, False)
     for pipe in pipes:  # The parent learns of our death when these close.
         os.register_at_fork(after_in_child=pipe.close)
     with contextlib.suppress(EOFError):
-        _serve(pipes[0], Parent(pipes[1], parent_pid))
+        _serve(pipes[0], permits, Parent(pipes[1], parent_pid))
 
 
 def _ignore_stop_signals() -> None:
@@ -92,7 +92,7 @@ def _tie_to_parent(lifeline: int) -> None:
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
 
-def _serve(pipe: protocol.Pipe, parent: Parent) -> None:
+def _serve(pipe: protocol.Pipe, permits: int, parent: Parent) -> None:
     setup = protocol.unpack(pipe.receive())
     sys.argv, loader, context = setup.argv, Loader(setup), parent.context
     ThisProcess.is_worker = True
@@ -107,22 +107,25 @@ def _serve(pipe: protocol.Pipe, parent: Parent) -> None:
     parent.copy_bus = cache(partial(_copy_of_bus, loader, setup.bus))
     ThisProcess.parent = parent
     pipe.send(protocol.pack(None))
+    call = partial(_call, chain, loader, parent, setup)
     while True:
-        frame = pipe.receive()
+        request: protocol.CallRequest = pickle.loads(pipe.receive())
         pipe.send(b"")
-        try:
-            request = loader.load(frame)
-            if request.logging is not None:
-                records.follow(request.logging)
-            answer = _call(chain, request, parent, setup)
-        except BaseException as error:
-            answer = protocol.pack(protocol.Thrown.of(error))
-        context.calling, request = (), None
-        context.receipts.clear()
-        for stream in (sys.stdout, sys.stderr):  # Or a later kill would lose what was printed.
-            with contextlib.suppress(Exception):
-                stream.flush()
-        pipe.send(answer)
+        if request.logging is not None:
+            records.follow(request.logging)
+        answer = call(request.events, request.carrier)
+        for event in request.following:
+            if answer is not None or not _take_permit(permits, request.until):
+                break
+            answer = call([event], {})
+        pipe.send(answer or b"")
+
+
+def _take_permit(permits: int, until: float | None) -> bool:
+    try:
+        return (until is None or monotonic() < until) and bool(os.read(permits, 1))
+    except BlockingIOError:
+        return False
 
 
 def _load(loader: Loader, setup: protocol.Setup) -> Function:
@@ -157,36 +160,46 @@ def _copy_of_bus(loader: Loader, copier: bytes | str) -> object:
 
 
 def _call(
-    chain: Callable[[Any], object],
-    call: protocol.CallRequest,
+    chain: Function,
+    loader: Loader,
     parent: Parent,
     setup: protocol.Setup,
-) -> bytes:
-    events, batch = [], setup.batch
-    for topic, data, delivery, serial, readings in call.events:
-        events.append(Event(topic, data, delivery, serial, parent, setup.subscription, readings))
-    parent.context.calling = tuple(event._serial for event in events)
-    with _traced(call.carrier):
-        value = chain(events if batch else events[0])
-    done = protocol.Done(
-        value if not batch and events[0].reply_to else None, parent.pending_publishes()
-    )
+    frames: list[bytes],
+    carrier: dict[str, str],
+) -> bytes | None:
+    """Make one call. Returns a packed `Done` or `Thrown`, unless there is nothing to tell."""
+    context = parent.context
     try:
-        return protocol.pack(done)
-    except Exception as error:
-        raise EncodeError(f"The answer cannot be pickled for the parent: {error}") from error
+        events = [protocol.event_of(loader.load(one), parent, setup.subscription) for one in frames]
+        context.calling = tuple([event._serial for event in events])
+        argument = events if setup.batch else events[0]
+        value = _traced(chain, argument, carrier) if carrier else chain(argument)
+        replies = not setup.batch and events[0].reply_to
+        if not (replies or context.receipts):
+            return None
+        done = protocol.Done(value if replies else None, parent.pending_publishes())
+        try:
+            return protocol.pack(done)
+        except Exception as error:
+            raise EncodeError(f"The answer cannot be pickled for the parent: {error}") from error
+    except BaseException as error:
+        return protocol.pack(protocol.Thrown.of(error))
+    finally:
+        context.calling = ()
+        context.receipts.clear()
+        for stream in (sys.stdout, sys.stderr):  # Or a later kill would lose what was printed.
+            try:
+                stream.flush()
+            except Exception:
+                pass
 
 
-@contextlib.contextmanager
-def _traced(carrier: dict[str, str]) -> Iterator[None]:
-    if not carrier:
-        yield
-        return
+def _traced(chain: Function, argument: object, carrier: dict[str, str]) -> object:
     from opentelemetry import context, propagate
 
     token = context.attach(propagate.extract(carrier))
     try:
-        yield
+        return chain(argument)
     finally:
         context.detach(token)
 
@@ -211,7 +224,7 @@ async def _through_async(layer: Callable[..., Any], inner: object, event: object
 
 def _completed(function: Callable[[Any], object], event: object) -> object:
     value = function(event)
-    if not inspect.isawaitable(value):
+    if value is None or not inspect.isawaitable(value):
         return value
     import asyncio
 

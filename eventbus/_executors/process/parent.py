@@ -27,6 +27,7 @@ from eventbus._event import Receipt
 from eventbus._executors.invoke import Call, Invoker, caught, describe
 from eventbus._executors.process import logs, protocol
 from eventbus._executors.process.protocol import FIX
+from eventbus._executors.process.slices import MOST_JOBS, Slice
 from eventbus._executors.tracebacks import formatted
 
 _SLOW_START = 8.0
@@ -64,6 +65,8 @@ class ProcessRunner(Runner):
         self._log_settings = logs.SettingsWatcher()
         self._aborted = False
         self._starting_since: float | None = None
+        self._ahead = 0
+        """How many jobs to send behind a call. It grows while calls need nothing of the parent."""
 
     def run(self, lease: Lease) -> None:
         current.set(self._context)
@@ -71,8 +74,9 @@ class ProcessRunner(Runner):
         while self._control.may_call and lease.jobs and not self._aborted:
             try:
                 server = self._server or self._start()
+                following = self._slice(lease)
                 if (call := self._invoker.begin(lease, self._context)) is not None:
-                    self._call(server, call)
+                    self._call(server, call, following)
                     false_starts = 0
                 if server.process.ended.is_set():
                     self._end_child()
@@ -156,24 +160,39 @@ class ProcessRunner(Runner):
             if counted:
                 lease.cut_short()
 
-    def _call(self, server: RequestServer, call: Call) -> None:
+    def _slice(self, lease: Lease) -> Slice:
+        invoker = self._invoker
+        singly = invoker.must_begin or invoker.observed() or invoker.options.settle == "manual"
+        return Slice(invoker, lease, self._context, 0 if singly or lease.recalled else self._ahead)
+
+    def _call(self, server: RequestServer, call: Call, following: Slice) -> None:
         pipe, serials, options = server.process.calls, call.context.calling, self._invoker.options
-        carrier = call.observer.carrier() if call.observer else {}
-        request = protocol.CallRequest.of(call.events, carrier, self._log_settings.changed())
+        ahead, self._ahead = self._ahead, 0
         try:
-            frame = protocol.pack(request)
+            events = [protocol.pack_event(event) for event in call.events]
         except Exception as cause:
-            self._log_settings = logs.SettingsWatcher()  # The child has not been told.
             call.raised(EncodeError(f"The event cannot be pickled for a worker process: {cause}"))
             return
         server.receipts.clear()
         if options.settle == "manual":
             server.unsettled.update(serials)
+        carrier = call.observer.carrier() if call.observer else {}
+        server.loan, log_settings = following, self._log_settings.changed()
+        lent = following.lend(call, server.process.permits)
+        request = protocol.CallRequest(
+            events, carrier, log_settings, lent, self._control.owns_until
+        )
         begun = False
         try:
-            pipe.send(frame)
-            begun = not pipe.receive()
-            answer: protocol.Done | protocol.Thrown = protocol.unpack(pipe.receive())
+            try:
+                pipe.send(protocol.pack(request))
+                begun = not pipe.receive()
+                if not (frame := pipe.receive()) and server.loan is following:
+                    self._ahead = min(2 * ahead + 1, MOST_JOBS)
+            finally:
+                following.recall()  # From here on, `call` is the last one that has begun.
+                server.loan = None
+            answer = protocol.unpack(frame) if frame else protocol.Done(None, ())
         except EOFError:
             server.unsettled.difference_update(serials)
             if not begun and not self._aborted:
@@ -200,8 +219,8 @@ class ProcessRunner(Runner):
 
 
 _PROGRAM = (
-    "import sys; sys.path[:] = sys.argv[5:6]; import actors; "
-    "ours, sys.path[:] = sys.argv[1:5], sys.argv[6:]; "
+    "import sys; sys.path[:] = sys.argv[6:7]; import actors; "
+    "ours, sys.path[:] = sys.argv[1:6], sys.argv[7:]; "
     "from eventbus._executors.process.child import main; main(*map(int, ours))"
 )
 _ACTORS_HOME = os.path.dirname(os.path.dirname(promises.__file__))
@@ -225,7 +244,12 @@ class ChildProcess:
             lifeline, self._lifeline = os.pipe()
             theirs.callback(os.close, lifeline)
             ours.callback(os.close, self._lifeline)
-            fds.append(lifeline)
+            self.permits = os.pipe()
+            """The pipe that `slices` describes. Both processes read from it."""
+            for fd in self.permits:
+                ours.callback(os.close, fd)
+            os.set_blocking(self.permits[0], False)
+            fds += lifeline, self.permits[0]
             python = [sys.executable, *["-O"] * sys.flags.optimize, "-c", _PROGRAM]
             self._child = subprocess.Popen(
                 [*python, *map(str, (*fds, os.getpid(), _ACTORS_HOME, *sys.path))],
@@ -258,6 +282,12 @@ class ChildProcess:
         self.ended.set()
         return status
 
+    def close_calls(self) -> None:
+        """Give up the descriptors that calls are made with."""
+        self.calls.close()
+        for fd in self.permits:
+            os.close(fd)
+
 
 def _describe_exit(status: int) -> str:
     """An exit status in words."""
@@ -288,6 +318,8 @@ class RequestServer:
         """What the running call has published, by the number of its request."""
         self.unsettled: set[int] = set()
         """The serials that only this process can settle."""
+        self.loan: Slice | None = None
+        """The jobs behind the running call, until the process asks for something."""
         self._control = control
         self._context = context
         self._bus = bus
@@ -301,7 +333,7 @@ class RequestServer:
         except RuntimeError as error:
             self._outgoing.put(None)
             process.reap()
-            process.calls.close()
+            process.close_calls()
             process.requests.close()
             raise NoRoom(str(error)) from None
 
@@ -314,7 +346,7 @@ class RequestServer:
         self.process.calls.shut()
         self.process.ended.wait(grace)
         status = self.process.reap()
-        self.process.calls.close()
+        self.process.close_calls()
         self._reader.join(1)
         self._give_back()
         return status
@@ -337,6 +369,9 @@ class RequestServer:
     def _answer(self, number: int, frame: bytes) -> None:
         failure: BusError | None = None
         cancelled = False
+        if (loan := self.loan) is not None:
+            loan.recall()  # The calls before this one are over, and no settlement may include them.
+            self.loan = None
         try:
             match protocol.unpack(frame):
                 case protocol.PublishRequest(bus, event):

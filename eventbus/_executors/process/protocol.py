@@ -19,17 +19,21 @@ from collections.abc import Callable, Sequence
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from msgspec.structs import astuple
+
 from actors.messages import Decided
-from actors.model import NOWHERE, Delivery
+from actors.model import NOWHERE, Delivery, Message
 from actors.promise import Failure
 from eventbus._context import BusBase, RelayedEvent, RelayingBus
 from eventbus._errors import Closed, Full, Reject
-from eventbus._event import Defer, Event
+from eventbus._event import Defer, Event, Settler
 from eventbus._executors.handlers import functions_of
 from eventbus._executors.invoke import Invoker, describe, text_of
 
 CHILD_MAIN = "__mp_main__"
 """What the parent's script is called in a child, as it is under `multiprocessing`."""
+_USUAL = astuple(Message("", b""))[5:]
+"""What most messages have after their topic, body, content type, id and time."""
 
 
 class LogSettings(NamedTuple):
@@ -58,21 +62,20 @@ class Setup(NamedTuple):
 
 
 class CallRequest(NamedTuple):
-    """Asks for a call. The child answers with an empty frame at once, then `Done` or `Thrown`."""
+    """Asks for a call. The child answers with an empty frame at once.
 
-    events: list[tuple[str, Any, Delivery, int, Any]]
-    """Topic, data, delivery, serial, and the readings of other handlers."""
+    Then comes `Done` or `Thrown`, or another empty frame if it has returned with nothing to tell.
+    """
+
+    events: list[bytes]
+    """Each from `pack_event`."""
     carrier: dict[str, str]
     logging: LogSettings | None
     """Only if they have changed."""
-
-    @classmethod
-    def of(
-        cls, events: Sequence[Event[Any]], carrier: dict[str, str], logging: LogSettings | None
-    ) -> CallRequest:
-        """The request to handle these events, in the trace context of `carrier`."""
-        fields = [(e.topic, e.data, _portable(e._delivery), e._serial, e._readings) for e in events]
-        return cls(fields, carrier, logging)
+    following: list[bytes]
+    """The events of further calls, as `slices` describes. The answer is about the last call."""
+    until: float | None
+    """From when on `time.monotonic` none of those may start."""
 
 
 class Done(NamedTuple):
@@ -244,12 +247,25 @@ def parents_name(module: str) -> str:
     return "__main__" if module == CHILD_MAIN else module
 
 
-def _portable(delivery: Delivery) -> Delivery:
-    """What a child's `Event` shows of a delivery."""
-    shown = Delivery(NOWHERE, 0, delivery.message, delivery.redelivered, None, delivery.retained)
-    if delivery.envelope is None and delivery.fence is None:
-        return shown
-    return shown._replace(envelope=delivery.envelope, fence=delivery.fence)
+def pack_event(event: Event[Any]) -> bytes:
+    """What a child's `Event` shows. It is mostly built-in types, which pickle quickest."""
+    delivery = event._delivery
+    fields = astuple(message := delivery.message)
+    usual = type(message) is Message and fields[5:] == _USUAL
+    shown = delivery.redelivered, delivery.retained, delivery.envelope, delivery.fence
+    own = event.topic, event.data, event._serial, event._readings
+    return pack((*own, fields[:5] if usual else message, *shown))
+
+
+def event_of(fields: tuple[Any, ...], settler: Settler, subscription: str) -> Event[Any]:
+    """In the child: the event, from what `pack_event` has packed."""
+    topic, data, serial, readings, message, redelivered, retained, envelope, fence = fields
+    if type(message) is tuple:
+        message = Message(*message)
+    delivery = Delivery(
+        NOWHERE, 0, message, redelivered, retained=retained, envelope=envelope, fence=fence
+    )
+    return Event(topic, data, delivery, serial, settler, subscription, readings)
 
 
 def _named(kind: type) -> tuple[str, str]:

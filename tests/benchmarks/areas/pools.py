@@ -1,6 +1,8 @@
 """Worker pools: threads, processes, and jobs through RabbitMQ."""
 
+import sysconfig
 import time
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 from tests.benchmarks import pika_client
@@ -8,6 +10,8 @@ from tests.benchmarks.areas.rabbitmq import bus_consume
 from tests.benchmarks.comparison import Comparison, Contender, Target
 from tests.benchmarks.pika_client import QUEUE
 from tests.benchmarks.workload import EVENT, PATIENCE, PATTERN, PREFETCH, TOPIC, Meter, Tally
+
+_HAS_GIL = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 
 def sleep_10_ms(event):
@@ -19,6 +23,18 @@ def compute_5_ms(event):
     until = time.thread_time() + 0.005
     while time.thread_time() < until:
         sum(range(2_000))
+
+
+def do_nothing(event):
+    pass
+
+
+def standard_pool(setting):
+    with ProcessPoolExecutor(2) as pool:
+        list(pool.map(do_nothing, [EVENT] * 2_000))
+        meter = Meter(children=True)
+        list(pool.map(do_nothing, [EVENT] * setting.events, chunksize=1))
+        return meter.read(setting.events)
 
 
 def bus_pool(setting, handler, warm_up, **options):
@@ -99,6 +115,8 @@ def _dramatiq(backlog, events):
 
 _threads = partial(bus_pool, handler=sleep_10_ms, warm_up=64, workers=16)
 _processes = partial(bus_pool, handler=compute_5_ms, warm_up=200, processes=True)
+_small_jobs = partial(bus_pool, handler=do_nothing, warm_up=2_000, processes=True, workers=2)
+_computing = partial(bus_pool, handler=compute_5_ms, warm_up=20)
 
 COMPARISONS = [
     Comparison(
@@ -113,6 +131,21 @@ COMPARISONS = [
         Contender("2 processes", partial(_processes, workers=2), 1_000),
         targets=(Target(1.7),),
         peers=(Contender("1 process", partial(_processes, workers=1), 500),),
+    ),
+    Comparison(
+        "small-jobs",
+        "no-op jobs in two child processes",
+        Contender("eventbus", _small_jobs, 100_000),
+        targets=(Target(5),),
+        peers=(Contender("ProcessPoolExecutor.map, one job a call", standard_pool, 20_000),),
+    ),
+    Comparison(
+        "free-threads",
+        "CPU-bound 5 ms handlers on threads, on free-threaded Python",
+        Contender("2 threads", partial(_computing, workers=2), 1_000),
+        # With the GIL, two threads cannot compute at once, so the ratio is only reported.
+        targets=() if _HAS_GIL else (Target(1.7),),
+        peers=(Contender("1 thread", partial(_computing, workers=1), 500),),
     ),
     Comparison(
         "jobs",

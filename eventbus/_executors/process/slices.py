@@ -1,0 +1,114 @@
+"""Lets a worker process go on from one call to the next of a lease, with no word to its parent.
+
+The parent begins one call as usual, and sends the next jobs of the lease along with it. For each
+of those it writes one byte, a permit, to a pipe from which both processes can read. The child
+reads a permit before it starts a job, and the parent stops the slice by reading all that are left.
+Each byte goes to one reader, so the parent knows which jobs have begun, even if the child is dead.
+
+The child goes on only after a call that has returned and has left nothing to tell. So all the
+calls that have begun have succeeded, but for the last, which the child's answer is about.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from itertools import islice
+from typing import Any
+
+from actors.messages import Succeeded
+from actors.model import Job
+from actors.subscription.control import Lease, Loan
+from actors.supervision._clock import monotonic
+from eventbus._context import HandlerContext
+from eventbus._event import Event
+from eventbus._executors.invoke import Call, Invoker
+from eventbus._executors.process import protocol
+
+MOST_JOBS = 512
+"""Every POSIX pipe takes so many bytes in one write."""
+_MOST_BYTES = 256 << 10
+_PERMIT = b"\1"
+
+
+class Slice(Loan):
+    """The jobs that go to a worker process behind one call.
+
+    They are the next of the lease after its first: at most `most`, and as far as nothing about
+    them has to be decided at the moment of their call.
+    """
+
+    def __init__(self, invoker: Invoker, lease: Lease, context: HandlerContext, most: int) -> None:
+        self._jobs: list[Job] = []
+        self._events: list[Event[Any]] = []
+        self._frames: list[bytes] = []
+        self._lock = threading.RLock()
+        self._lent: tuple[Call, int] | None = None
+        """While the child may take permits: the call, and the end of the pipe to read."""
+        self._unused = bytearray()
+        """The permits that the parent has read are written over its zeros."""
+        room = _MOST_BYTES
+        for job in islice(lease.jobs.copy(), 1, most + 1) if most else ():
+            serial, delivery = job
+            if delivery.message.expires is not None or delivery.size > room:
+                break
+            try:
+                if not isinstance(event := invoker.decode(serial, delivery, context), Event):
+                    break
+                frame = protocol.pack_event(event)
+            except BaseException:  # That fails its own call, when it is the first.
+                break
+            self._jobs.append(job)
+            self._events.append(event)
+            self._frames.append(frame)
+            if (room := room - len(frame)) <= 0:
+                break
+
+    def lend(self, call: Call, permits: tuple[int, int]) -> list[bytes]:
+        """Take the jobs out of the lease, to follow this call. Returns their events, packed."""
+        lease = call.lease
+        if not self._jobs or call.observer is not None:
+            return []
+        with self._lock:
+            lease.loan = self  # Whoever forbids calls after the next line will find it.
+            if lease.recalled or not lease.control.may_call:
+                return []
+            # `Invoker.begin` may have skipped the first job, and taken one of these.
+            if list(islice(lease.jobs, len(self._jobs))) != self._jobs:
+                return []
+            for _ in self._jobs:
+                lease.jobs.popleft()
+            self._lent, self._unused = (call, permits[0]), bytearray(len(self._jobs))
+            os.write(permits[1], _PERMIT * len(self._jobs))
+        return self._frames
+
+    def stop(self) -> None:
+        # Reading into a buffer keeps the count, even if a `KeyboardInterrupt` follows.
+        with self._lock, contextlib.suppress(BlockingIOError):
+            if self._lent is not None:
+                os.readv(self._lent[1], [self._unused])
+
+    def recall(self) -> None:
+        with self._lock:
+            if self._lent is None:
+                return
+            self.stop()
+            call, self._lent = self._lent[0], None
+            begun = self._unused.count(0)
+            call.lease.jobs.extendleft(reversed(self._jobs[begun:]))
+            if begun:
+                self._advance(call, self._events[:begun])
+
+    @staticmethod
+    def _advance(call: Call, begun: list[Event[Any]]) -> None:
+        """Make the call that of the last event to have begun. Those before it have succeeded."""
+        lease, last = call.lease, begun.pop()
+        mailbox = lease.control.mailbox
+        for event in (*call.events, *begun):
+            mailbox.append(Succeeded(event._serial))
+        call.events, call.argument, call.context.calling = [last], last, (last._serial,)
+        if lease.running is not None:
+            # It began a little earlier: the Subscription recalls any lease that is slow.
+            lease.running = call.context.calling, monotonic()
+        mailbox.wake()

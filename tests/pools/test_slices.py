@@ -1,0 +1,185 @@
+"""A child that is given many jobs at once keeps the guarantees of one that is given each alone."""
+
+import threading
+import time
+
+import pytest
+
+from actors.subscription import dispatch, flow_control
+from eventbus import Breaker, Bus, Queue, Retry
+from eventbus._executors.process.slices import Slice
+from tests.pools import handlers
+from tests.support import wait_until
+
+AGAIN = Retry(attempts=2, delay=0)
+
+
+class Pool:
+    """A subscription whose child is warm, and gets the jobs of each `give` in one slice."""
+
+    def __init__(self, bus, folder, lent):
+        self.bus, self.folder, self.lent = bus, folder, lent
+
+    def start(self, **options):
+        self.subscription = self.bus.subscribe(
+            "job", handlers.note, processes=True, prefetch=100, **options
+        )
+        self.control = self.subscription._control
+        for _ in range(100):
+            self.bus.publish("job")
+        self.bus.wait_idle(60)
+
+    def give(self, *jobs, publish=None):
+        self.control.workers = 0  # So that all are ready before the first is leased.
+        before = self.control.counters["received"]
+        for job in jobs:
+            (publish or self.publish)(job)
+        wait_until(lambda: self.control.counters["received"] == before + len(jobs), 30)
+        self.lent.clear()
+        self.subscription.resize(1)
+        wait_until(lambda: self.lent, 30)
+        return self.lent[0] + 1
+
+    def publish(self, job, **options):
+        self.bus.publish("job", [str(self.folder), job], **options)
+
+    def calls(self):
+        path = self.folder / "calls"
+        return path.read_text().splitlines() if path.exists() else []
+
+    def in_waiting_call(self):
+        assert self.give("a", "b", "wait", "c", "d") == 5
+        wait_until(lambda: "wait 1" in self.calls(), 30)
+
+    def end_waiting_call(self):
+        (self.folder / "go").touch()
+        wait_until(lambda: not self.control.leases, 30)
+
+
+@pytest.fixture
+def pool(monkeypatch, tmp_path):
+    lent = []
+
+    def lend(*given, really=Slice.lend):
+        lent.append(len(frames := really(*given)))
+        return frames
+
+    monkeypatch.setattr(Slice, "lend", lend)
+    monkeypatch.setattr(flow_control, "_SLICE", 1e6)
+    monkeypatch.setattr(dispatch, "_SLOW", 60)
+    with Bus() as bus:
+        yield Pool(bus, tmp_path, lent)
+        (tmp_path / "go").touch()
+
+
+@pytest.mark.parametrize(
+    ("failure", "place"), [("exit", 0), ("kill", 2), ("exit", 4), ("awkward", 2), ("publish", 2)]
+)
+def test_a_failure_costs_only_its_own_event_an_attempt(pool, failure, place):
+    pool.start(retry=AGAIN)
+    jobs = list("abcd")
+    jobs.insert(place, failure)
+    assert pool.give(*jobs) == 5
+    pool.bus.wait_idle(60)
+    assert [call for call in pool.calls() if call != f"{failure} 2"] == [f"{j} 1" for j in jobs]
+    assert pool.calls().count(f"{failure} 2") == 1
+
+
+def test_a_timeout_costs_only_the_running_event_an_attempt(pool, monkeypatch):
+    pool.start(retry=AGAIN, timeout=2)
+    monkeypatch.setattr(dispatch, "_SLOW", 1)
+    assert pool.give("a", "b", "hang", "c") == 4
+    pool.bus.wait_idle(60)
+    assert sorted(pool.calls()) == ["a 1", "b 1", "c 1", "hang 1", "hang 2"]
+
+
+def test_a_slow_call_holds_up_neither_the_acks_before_it_nor_the_jobs_behind_it(pool, monkeypatch):
+    pool.start()
+    monkeypatch.setattr(dispatch, "_SLOW", 1)
+    pool.in_waiting_call()
+    pool.subscription.resize(2)
+    wait_until(lambda: pool.control.counters["acked"] == 104, 60)
+    pool.end_waiting_call()
+    assert pool.calls() == ["a 1", "b 1", "wait 1", "c 1", "d 1"]
+
+
+def test_no_call_starts_after_pause(pool):
+    pool.start()
+    pool.in_waiting_call()
+    pool.subscription.pause()
+    pool.end_waiting_call()
+    assert pool.calls() == ["a 1", "b 1", "wait 1"]
+    pool.subscription.resume()
+    pool.bus.wait_idle(60)
+    assert pool.calls() == ["a 1", "b 1", "wait 1", "c 1", "d 1"]
+
+
+def test_no_call_starts_once_the_subscription_is_closing(pool, monkeypatch):
+    pool.start()
+    pool.in_waiting_call()
+    monkeypatch.setattr(dispatch.Dispatcher, "revoke_all", lambda _: None)  # As if it came late.
+    pool.control.close()  # As `unsubscribe` and `stop` do, before they wait.
+    pool.end_waiting_call()
+    assert pool.calls() == ["a 1", "b 1", "wait 1"]
+
+
+@pytest.mark.parametrize("how", ["runs out", "is withdrawn"])
+def test_no_call_starts_once_the_partitions_may_be_anothers(pool, how):
+    pool.start()
+    pool.control.owns_until = time.monotonic() + (3 if how == "runs out" else 600)
+    pool.in_waiting_call()
+    if how == "is withdrawn":
+        pool.control.owns_until = 0.0
+    wait_until(lambda: not pool.control.may_call, 30)
+    pool.end_waiting_call()
+    assert pool.calls() == ["a 1", "b 1", "wait 1"]
+    pool.control.owns_until = time.monotonic() + 600
+    pool.subscription.resume()
+
+
+def test_a_failure_that_opens_the_breaker_ends_the_slice(pool):
+    pool.start(breaker=Breaker(failures=1, pause=600))
+    assert pool.give("a", "awkward", "b") == 3
+    wait_until(lambda: pool.control.breaker_open and not pool.control.leases, 30)
+    assert pool.calls() == ["a 1", "awkward 1"]
+    pool.subscription.unsubscribe()
+
+
+def test_settling_many_leaves_out_the_finished_and_the_unstarted(pool):
+    pool.start()
+    assert pool.give("a", "b", "nack-all", "c") == 4
+    pool.bus.wait_idle(60)
+    assert sorted(pool.calls()) == ["a 1", "b 1", "c 1", "nack-all 1", "nack-all 1"]
+
+
+def test_a_request_in_a_slice_gets_its_own_answer(pool):
+    answers = []
+    pool.bus.subscribe(Queue("answers"), lambda event: answers.append(event.data))
+    pool.start()
+
+    def publish(job):
+        pool.publish(job, reply_to="answers" if job == "ask" else None)
+
+    assert pool.give("a", "ask", "b", publish=publish) == 3
+    pool.bus.wait_idle(60)
+    assert answers == ["ask"]
+
+
+def test_an_event_whose_ttl_runs_out_behind_a_slow_call_is_not_handled(pool):
+    pool.start()
+    pool.give("wait", "b", publish=lambda job: pool.publish(job, ttl=2 if job == "b" else None))
+    expired = time.monotonic() + 2
+    wait_until(lambda: time.monotonic() > expired, 30)
+    pool.end_waiting_call()
+    assert pool.calls() == ["wait 1"]
+
+
+@pytest.mark.parametrize("pickles", [True, False])
+def test_each_event_is_pickled_by_itself(pool, pickles):
+    shared = [str(pool.folder), "change"]
+    pool.start()
+    jobs = shared, shared, shared if pickles else threading.Lock(), shared
+    pool.give(*jobs, publish=lambda job: pool.bus.publish("job", job, codec="reference"))
+    pool.bus.wait_idle(60)
+    assert pool.calls() == ["change 1"] * (3 + pickles)
+    assert len(pool.bus.dead_letters(pool.subscription.name)) == (not pickles)
