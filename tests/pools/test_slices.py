@@ -6,7 +6,7 @@ import time
 import pytest
 
 from actors.subscription import dispatch, flow_control
-from eventbus import Breaker, Bus, Queue, Retry
+from eventbus import Breaker, Bus, Retry
 from eventbus._executors.process.slices import Slice
 from tests.pools import handlers
 from tests.support import wait_until
@@ -154,14 +154,20 @@ def test_settling_many_leaves_out_the_finished_and_the_unstarted(pool):
 
 def test_a_request_in_a_slice_gets_its_own_answer(pool):
     answers = []
-    pool.bus.subscribe(Queue("answers"), lambda event: answers.append(event.data))
-    pool.start()
+
+    def ask():  # With a timeout it would have a ttl, and go alone.
+        answers.append(pool.bus.request("job", [str(pool.folder), "ask"], timeout=None))
 
     def publish(job):
-        pool.publish(job, reply_to="answers" if job == "ask" else None)
+        if job == "ask":
+            threading.Thread(target=ask, daemon=True).start()
+            wait_until(lambda: pool.control.counters["received"] == 102, 30)
+        else:
+            pool.publish(job)
 
+    pool.start()
     assert pool.give("a", "ask", "b", publish=publish) == 3
-    pool.bus.wait_idle(60)
+    wait_until(lambda: answers, 30)
     assert answers == ["ask"]
 
 
