@@ -177,7 +177,7 @@ class ProcessRunner(Runner):
         if options.settle == "manual":
             server.unsettled.update(serials)
         carrier = call.observer.carrier() if call.observer else {}
-        server.loan, log_settings = following, self._log_settings.changed()
+        server.loan, server.asked, log_settings = following, False, self._log_settings.changed()
         lent = following.lend(call, server.process.permits)
         request = protocol.CallRequest(
             events, carrier, log_settings, lent, self._control.owns_until
@@ -187,7 +187,7 @@ class ProcessRunner(Runner):
             try:
                 pipe.send(protocol.pack(request))
                 begun = not pipe.receive()
-                if not (frame := pipe.receive()) and server.loan is following:
+                if not (frame := pipe.receive()) and not server.asked:
                     self._ahead = min(2 * ahead + 1, MOST_JOBS)
             finally:
                 following.recall()  # From here on, `call` is the last one that has begun.
@@ -319,7 +319,9 @@ class RequestServer:
         self.unsettled: set[int] = set()
         """The serials that only this process can settle."""
         self.loan: Slice | None = None
-        """The jobs behind the running call, until the process asks for something."""
+        """The jobs behind the running call."""
+        self.asked = False
+        """Whether the process has made a request since that call was sent."""
         self._control = control
         self._context = context
         self._bus = bus
@@ -371,7 +373,7 @@ class RequestServer:
         cancelled = False
         if (loan := self.loan) is not None:
             loan.recall()  # The calls before this one are over, and no settlement may include them.
-            self.loan = None
+        self.asked = True
         try:
             match protocol.unpack(frame):
                 case protocol.PublishRequest(bus, event):
