@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 _HOMES = {
     "MeterProvider": "opentelemetry.metrics",
+    "MetricProducer": "opentelemetry.sdk.metrics.export",
     "Observable": "reactivex",
     "SSLContext": "ssl",
     "TracerProvider": "opentelemetry.trace",
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from ssl import SSLContext as SSLContext
 
     from opentelemetry.metrics import MeterProvider as MeterProvider
+    from opentelemetry.sdk.metrics.export import MetricProducer as MetricProducer
     from opentelemetry.trace import TracerProvider as TracerProvider
     from reactivex import Observable as Observable
 else:
@@ -27,5 +29,5 @@ else:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         try:
             return getattr(import_module(_HOMES[name]), name)
-        except ImportError:  # An extra that is not installed has no instances to describe.
+        except (ImportError, AttributeError):  # What is not installed has no instances to describe.
             return type(name, (), {"__class_getitem__": classmethod(GenericAlias)})

@@ -792,4 +792,5 @@ class DeliveryTracker:
 
     def _report(self, kind: Kind, serials: Sequence[int], *, requeue: bool = False) -> None:
         if self.observed and serials:
-            self.effects.append(Verdict(kind, tuple((s, self.held[s]) for s in serials), requeue))
+            jobs = zip(serials, map(self.held.__getitem__, serials), strict=True)
+            self.effects.append(Verdict(kind, tuple(jobs), requeue))

@@ -19,7 +19,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 import msgspec
 
 from actors.messages import Expired, Raised, Returned, Succeeded
-from actors.model import Caught, DeadLetterCause, Delivery, Job, Message
+from actors.model import Caught, DeadLetterCause, Delivery, Job, Message, Origin
 from actors.promise import Promise
 from actors.subscription.control import Executor, Handler, Lease, SubscriptionControl
 from actors.subscription.effects import Verdict
@@ -65,8 +65,15 @@ class CallObserver(Protocol):
 class SubscriptionObserver(Protocol):
     """Telemetry's view of one subscription. Nothing here blocks or raises."""
 
-    def begin(self, jobs: Sequence[Job]) -> CallObserver | None:
-        """These are about to be decoded and handled, on this thread or task."""
+    @property
+    def traces(self) -> bool:
+        """Whether calls have spans. If not, a call may be reported when it is over."""
+
+    def begin(self, jobs: Sequence[Job], began: float | None = None) -> CallObserver | None:
+        """These are decoded and handled on this thread or task: from now, or since `began`."""
+
+    def handled(self, origin: Origin, began: float) -> None:
+        """A call with no span has succeeded. It is a cheaper form of `begin` and `end`."""
 
     def skipped(self, serial: int, cause: DeadLetterCause) -> None:
         """One event of an observed call never reaches the handler."""

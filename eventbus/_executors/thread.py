@@ -16,7 +16,7 @@ from actors.supervision._clock import monotonic
 from eventbus._context import HandlerContext, current, overfilled
 from eventbus._event import Event
 from eventbus._executors.handlers import Composite
-from eventbus._executors.invoke import Call, Invoker
+from eventbus._executors.invoke import Call, CallObserver, Invoker
 from eventbus._executors.loop import LoopProvider
 from eventbus._executors.middleware import Function, chained, is_async
 
@@ -49,8 +49,7 @@ class ThreadRunner(Runner):
 
     def run(self, lease: Lease) -> None:
         self._aborted_at = None
-        general = self._invoker.must_begin or self._invoker.observed()
-        self._variables.run(self._run if general else self._run_fast, lease)
+        self._variables.run(self._run if self._invoker.must_begin else self._run_fast, lease)
 
     def call(self, argument: object, failed: Callable[[BaseException], None]) -> Sequence[Promise]:
         """Make a call that settles no event. Returns what it published that is not yet safe."""
@@ -87,20 +86,34 @@ class ThreadRunner(Runner):
                 call.returned(value)
 
     def _run_fast(self, lease: Lease) -> None:
-        """As `_run`, for single events with no telemetry. It makes no `Call` for a plain ack."""
+        """As `_run`, for single events. It makes no `Call` for a plain ack."""
         invoker, control, context = self._invoker, self._control, self._context
         take, decode, handler = lease.jobs.popleft, invoker.decode, self._handler
         send, receipts = control.mailbox.append, context.receipts
         timed = invoker.options.timeout is not None
         partitioned = control.owns_until is not None  # Otherwise `may_call` is not worth a call.
+        observer, observing, began = invoker.observer(), None, 0.0
+        traces = observer is not None and observer.traces
+
+        def observed() -> CallObserver | None:
+            return observer.begin([(serial, delivery)], began) if observer and began else observing
+
         while control.may_call if partitioned else not (control.paused or control.closing):
             try:
                 serial, delivery = take()
             except IndexError:
                 return
+            if observer is not None:
+                if traces:
+                    observing = observer.begin(((serial, delivery),))
+                else:
+                    began = monotonic()
             event = decode(serial, delivery, context)
             if not isinstance(event, Event):
+                skipped = observed()
                 invoker.skip(lease, serial, event)
+                if skipped is not None:
+                    skipped.end(None)
                 continue
             context.calling = (serial,)
             if timed:
@@ -109,15 +122,19 @@ class ThreadRunner(Runner):
                 if (value := handler(event)) is not None:
                     value = self._awaited(value)
             except NoRoom:
-                Call(invoker, lease, context, [event], event).put_back()
+                Call(invoker, lease, context, [event], event, observed()).put_back()
                 raise
             except BaseException as error:
-                Call(invoker, lease, context, [event], event).raised(error)
+                Call(invoker, lease, context, [event], event, observed()).raised(error)
                 continue
             if receipts or event._delivery.message.reply_to:
-                Call(invoker, lease, context, [event], event).returned(value)
+                Call(invoker, lease, context, [event], event, observed()).returned(value)
             else:
                 lease.running, context.calling = None, ()
+                if observing is not None:
+                    observing.end(None)
+                elif observer is not None and not traces:
+                    observer.handled(delivery.origin, began)
                 send(Succeeded(serial))
 
     def _layered(self, inner: Function, middleware: Sequence[Callable[..., Any]]) -> Function:

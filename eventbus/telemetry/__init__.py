@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, cast
 
 from eventbus import _lazy
 from eventbus import _validation as checks
-from eventbus._errors import raise_problems
+from eventbus._errors import ConfigError, raise_problems
 
 
 @dataclass(frozen=True)
@@ -36,3 +36,22 @@ class Telemetry:
                     f"not {type(provider).__name__}."
                 )
         raise_problems(problems)
+
+
+def metric_producer() -> _lazy.MetricProducer:
+    """A source of the bus's duration histograms, for a reader's `metric_producers`.
+
+    The buses that use that reader's `MeterProvider` then count durations in their own buckets,
+    and make no call of the SDK for an event. Each reader of the provider needs one.
+    """
+    from eventbus.telemetry._histograms import DurationProducer
+
+    try:
+        from opentelemetry.sdk.metrics.export import MetricProducer
+    except ImportError:
+        raise ConfigError(
+            "metric_producer() needs an OpenTelemetry SDK whose readers take metric_producers. "
+            "Run: pip install --upgrade opentelemetry-sdk"
+        ) from None
+    MetricProducer.register(DurationProducer)
+    return cast("MetricProducer", DurationProducer())

@@ -178,10 +178,12 @@ class Convention(ABC):
         """A publish span."""
 
     @abstractmethod
-    def deliver(
-        self, route: ExchangeAndTopic, identity: Attributes, published: SpanContext
-    ) -> SpanSpec:
-        """A deliver span. `published` is invalid if no context came."""
+    def deliver(self, message: Message, tag: int, exchange: str) -> tuple[str, Attributes]:
+        """A deliver span's name and attributes. The caller may add to the attributes."""
+
+    @abstractmethod
+    def deliver_links(self, identity: Attributes, published: SpanContext) -> list[Link]:
+        """A deliver span's links. `published` is invalid if no context came."""
 
     @abstractmethod
     def settle(self, kind: Kind, records: Sequence[DeliveryRecord]) -> SpanSpec:
@@ -220,11 +222,11 @@ class LinkConvention(Convention):
         identity = self.identity(message, 0, self._site.exchange)
         return f"{self._name} publish", self._publishing | identity, ()
 
-    def deliver(
-        self, route: ExchangeAndTopic, identity: Attributes, published: SpanContext
-    ) -> SpanSpec:
-        links = [Link(published, identity | _SEND)]
-        return f"{self._name} deliver", self._consuming | _DELIVER, links
+    def deliver(self, message: Message, tag: int, exchange: str) -> tuple[str, Attributes]:
+        return f"{self._name} deliver", self._consuming | _DELIVER
+
+    def deliver_links(self, identity: Attributes, published: SpanContext) -> list[Link]:
+        return [Link(published, identity | _SEND)]
 
     def settle(self, kind: Kind, records: Sequence[DeliveryRecord]) -> SpanSpec:
         links: list[Link] = []
@@ -266,11 +268,12 @@ class SemanticConvention(Convention):
         route = self._site.exchange, message.topic
         return self._span("publish", "send", route, self.identity(message, 0, route[0]), ())
 
-    def deliver(
-        self, route: ExchangeAndTopic, identity: Attributes, published: SpanContext
-    ) -> SpanSpec:
-        links = [Link(published)] if published.is_valid else []
-        return self._span("process", "process", route, identity, links)
+    def deliver(self, message: Message, tag: int, exchange: str) -> tuple[str, Attributes]:
+        identity = self.identity(message, tag, exchange)
+        return self._span("process", "process", (exchange, message.topic), identity, ())[:2]
+
+    def deliver_links(self, identity: Attributes, published: SpanContext) -> list[Link]:
+        return [Link(published)] if published.is_valid else []
 
     def settle(self, kind: Kind, records: Sequence[DeliveryRecord]) -> SpanSpec:
         linked = [one for one in records if one.published.is_valid]

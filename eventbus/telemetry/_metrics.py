@@ -1,14 +1,13 @@
 """The standard instruments, and the bus's own, which are read from its status and queues.
 
-A point costs the SDK more than an event costs the bus. So the two standard counters are kept here
-and observed at each collection; a histogram can only be given its points one by one.
+A point costs the SDK more than an event costs the bus. So the two standard counters are observed
+at each collection, from the number of durations that the histograms have.
 """
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary, WeakSet
@@ -19,11 +18,11 @@ from actors.subscription.effects import Kind
 from actors.tracer import TraceBuffer
 from eventbus._runtime.runtime import BusState, Runtime
 from eventbus._status import status_of
-from eventbus.telemetry._conventions import LOST, Attributes, Convention
+from eventbus.telemetry._conventions import LOST, Convention
 from eventbus.telemetry._depth import Depth, DepthReader
 from eventbus.telemetry._globals import depth_methods
+from eventbus.telemetry._histograms import DurationProducer, Durations, Series
 
-_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
 _MESSAGES = "{message}"
 _RUNNING = BusState.RUNNING, BusState.STOPPING
 
@@ -31,84 +30,81 @@ Readings: TypeAlias = Iterator[tuple[dict[str, str], float]]
 """The values of one instrument on one bus, each with its labels."""
 
 
-@dataclass(slots=True)
-class _Series:
-    """One set of labels on a counter, and on the histogram that goes with it."""
+class _MeterMetrics:
+    """The instruments of one meter. It ignores a second callback, so each reports all its buses."""
 
-    counted: Attributes
-    timed: Attributes
-    count: int = 0
-
-
-class _Counter:
-    """One of the two standard counters."""
-
-    def __init__(self, operation: str, kind: str | None) -> None:
-        self._operation = operation
-        self._kind = kind
-        self._lock = threading.Lock()
-        self._series: dict[object, _Series] = {}
-
-    def add(self, convention: Convention, error: str | None) -> Attributes:
-        """Count one message. Returns the labels for its duration."""
-        key = convention.common_labels, error
-        if (series := self._series.get(key)) is None:
-            labels = partial(convention.labels, self._operation, error)
-            series = self._series.setdefault(key, _Series(labels(), labels(self._kind)))
-        with self._lock:
-            series.count += 1
-        return series.timed
-
-    def observe(self, _options: object) -> list[Observation]:
-        return [Observation(one.count, one.counted) for one in self._series.copy().values()]
+    def __init__(self, meter: Meter, producers: Sequence[DurationProducer]) -> None:
+        self.buses: WeakSet[BusMetrics] = WeakSet()
+        histogram = partial(Durations, meter=meter, producers=producers)
+        self.operation = histogram(
+            "messaging.client.operation.duration", "How long a publish or settlement took."
+        )
+        self.process = histogram("messaging.process.duration", "How long a handler took.")
+        for verb, durations, operation, description in (
+            ("sent", self.operation, "publish", "Finished attempts to send a message."),
+            ("consumed", self.process, "process", "Messages delivered to a handler."),
+        ):
+            name, count = f"messaging.client.{verb}.messages", partial(_count, durations, operation)
+            meter.create_observable_counter(name, [count], _MESSAGES, description)
+        for name, one in _INSTRUMENTS.items():
+            create = getattr(meter, f"create_observable_{one.kind}")
+            observe = partial(one.observe, self.buses)
+            create(f"eventbus.{name}", [observe], one.unit, one.description)
 
 
-_SHARED: WeakKeyDictionary[Meter, tuple[_Counter, _Counter, WeakSet[BusMetrics]]]
-_SHARED = WeakKeyDictionary()
-"""A meter ignores a second callback under one name, so each callback reports all its buses."""
+def _count(durations: Durations, operation: str, _options: object) -> list[Observation]:
+    found = []
+    for series in durations.series.copy().values():
+        labels = series.labels.copy()
+        labels.pop("messaging.operation.type", None)
+        if labels["messaging.operation.name"] == operation and (count := series.count()):
+            found.append(Observation(count, labels))
+    return found
+
+
+_SHARED: WeakKeyDictionary[Meter, _MeterMetrics] = WeakKeyDictionary()
+_SHARED_LOCK = threading.Lock()
 
 
 class BusMetrics:
     """The metrics of one bus. Thread-safe. Recording involves no exporter, and drops nothing."""
 
-    def __init__(self, meter: Meter, runtime: Runtime, buffer: TraceBuffer) -> None:
+    def __init__(
+        self,
+        meter: Meter,
+        runtime: Runtime,
+        buffer: TraceBuffer,
+        producers: Sequence[DurationProducer] = (),
+    ) -> None:
         self.depth = DepthReader(depth_methods[runtime]() or Depth)
         self.runtime = runtime
         self.buffer = buffer
-        histogram = partial(meter.create_histogram, explicit_bucket_boundaries_advisory=_BUCKETS)
-        self._operation = histogram(
-            "messaging.client.operation.duration", "s", "How long a publish or settlement took."
+        with _SHARED_LOCK:
+            if (shared := _SHARED.get(meter)) is None:
+                shared = _SHARED[meter] = _MeterMetrics(meter, producers)
+        self._operation, self._process = shared.operation, shared.process
+        shared.buses.add(self)
+
+    def published(self, convention: Convention, error: str | None) -> Series:
+        """The durations of the publishes that have this outcome."""
+        key = convention.common_labels, "publish", error
+        return self._operation.series.get(key) or self._operation.new_series(
+            key, convention.labels("publish", error, "send")
         )
-        self._process = histogram("messaging.process.duration", "s", "How long a handler took.")
-        buses: WeakSet[BusMetrics] = WeakSet()
-        fresh = _Counter("publish", "send"), _Counter("process", None), buses
-        self._sent, self._consumed, buses = shared = _SHARED.setdefault(meter, fresh)
-        buses.add(self)
-        if shared is not fresh:
-            return
-        for verb, counter, description in (
-            ("sent", self._sent, "Finished attempts to send a message."),
-            ("consumed", self._consumed, "Messages delivered to a handler."),
-        ):
-            name = f"messaging.client.{verb}.messages"
-            meter.create_observable_counter(name, [counter.observe], _MESSAGES, description)
-        for name, one in _INSTRUMENTS.items():
-            create = getattr(meter, f"create_observable_{one.kind}")
-            create(f"eventbus.{name}", [partial(one.observe, buses)], one.unit, one.description)
 
-    def published(self, convention: Convention, seconds: float, error: str | None) -> None:
-        """A publish has its outcome."""
-        self._operation.record(seconds, self._sent.add(convention, error))
+    def processed(self, convention: Convention, error: str | None) -> Series:
+        """The durations of the calls that have this outcome, one for each delivery."""
+        key = convention.common_labels, error
+        return self._process.series.get(key) or self._process.new_series(
+            key, convention.labels("process", error)
+        )
 
-    def processed(self, convention: Convention, seconds: float, error: str | None) -> None:
-        """A handler is done with one delivery."""
-        self._process.record(seconds, self._consumed.add(convention, error))
-
-    def settled(self, convention: Convention, seconds: float, kind: Kind, times: int) -> None:
-        """So many settlements were handed to the transport."""
-        labels = convention.labels(kind, kind if kind in LOST else None, "settle")
-        for _ in range(times):
-            self._operation.record(seconds, labels)
+    def settled(self, convention: Convention, kind: Kind) -> Series:
+        """The durations of the settlements of one kind."""
+        key = convention.common_labels, kind
+        return self._operation.series.get(key) or self._operation.new_series(
+            key, convention.labels(kind, kind if kind in LOST else None, "settle")
+        )
 
 
 class _Instrument(NamedTuple):

@@ -7,14 +7,13 @@ import itertools
 import logging
 from collections.abc import Iterator, Sequence
 from functools import partial
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from time import sleep, time_ns
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
-from opentelemetry import metrics, propagate, trace
+from opentelemetry import metrics, trace
 from opentelemetry.context import Context, attach, detach
 from opentelemetry.trace import INVALID_SPAN, Span, SpanKind, StatusCode, set_span_in_context
-from pyrsistent.typing import PMap
 
 from actors.model import EMPTY, DeadLetterCause, Delivery, Job, Origin, Outgoing, Target
 from actors.plan import ServiceSpec
@@ -30,12 +29,19 @@ from eventbus._runtime.brokers import SYSTEM
 from eventbus._runtime.runtime import BusState
 from eventbus.telemetry import Telemetry, _conventions
 from eventbus.telemetry._conventions import ERROR_TYPE, Convention, DeliveryRecord
+from eventbus.telemetry._histograms import Series, producers_of
 from eventbus.telemetry._metrics import BusMetrics
+from eventbus.telemetry._propagation import (
+    NO_CONTEXT,
+    DeliverLinks,
+    extract,
+    holds_only_a_span,
+    inject,
+)
 
 log = logging.getLogger("eventbus")
 
 _CONVENTIONS = {"links": _conventions.LinkConvention, "semconv": _conventions.SemanticConvention}
-_NO_CONTEXT = Context()
 _NO_TRACER = (BusState.NEW, BusState.FORKED)
 _CACHED_SITES = 1024
 _SHUTDOWN = 2.0
@@ -77,7 +83,7 @@ class Recorder:
         if self.metrics is None and metering is not None:
             meter = metering.get_meter("eventbus")
             if not isinstance(meter, metrics.NoOpMeter):
-                self.metrics = BusMetrics(meter, runtime, self.buffer)
+                self.metrics = BusMetrics(meter, runtime, self.buffer, producers_of(metering))
 
     def begin(self, broker: BrokerClient, outgoing: Outgoing, relayed: bool) -> PublishSpan:
         key = broker, outgoing.target
@@ -97,8 +103,8 @@ class Recorder:
         try:
             if self.tracer is not None:
                 caller = trace.get_current_span().get_span_context()
-                identity = convention.identity(message, 0, "")
-                title, attributes, links = convention.deliver(("", message.topic), identity, caller)
+                title, attributes = convention.deliver(message, 0, "")
+                links = convention.deliver_links(convention.identity(message, 0, ""), caller)
                 span = self.tracer.start_span(title, None, SpanKind.CONSUMER, attributes, links)
         except Exception:
             self.log_failure()
@@ -137,7 +143,7 @@ class Recorder:
         try:
             if self.metrics is not None:
                 kind = None if error is None else _error_type(error)
-                self.metrics.processed(convention, monotonic() - began, kind)
+                self.metrics.processed(convention, kind).add(monotonic() - began)
             if error is not None and span.is_recording():
                 _record_error(span, error, time_ns())
             span.end()
@@ -170,9 +176,9 @@ class PublishSpan:
             return
         try:
             name, attributes, _ = convention.publish(outgoing.message)
-            parent = _extract(outgoing.message.headers) if relayed else None
+            parent = extract(outgoing.message.headers) if relayed else None
             self._span = tracer.start_span(name, parent, SpanKind.PRODUCER, attributes)
-            self.carrier = _inject(set_span_in_context(self._span, parent))
+            self.carrier = inject(set_span_in_context(self._span, parent))
         except Exception:
             recorder.log_failure()
 
@@ -188,7 +194,7 @@ class PublishSpan:
                     span.set_attribute(ERROR_TYPE, error)
                 recorder.end_span(span, time_ns())
             if recorder.metrics is not None:
-                recorder.metrics.published(self._convention, monotonic() - self._began, error)
+                recorder.metrics.published(self._convention, error).add(monotonic() - self._began)
         except Exception:
             recorder.log_failure()
 
@@ -204,7 +210,7 @@ class ContextPropagator:
 
     def begin(self, broker: BrokerClient, outgoing: Outgoing, relayed: bool) -> ContextPropagator:
         with contextlib.suppress(Exception):
-            self.carrier = _inject(None)
+            self.carrier = inject(None)
         return self
 
     def end(self, outcome: object) -> None:
@@ -224,8 +230,26 @@ class SubscriptionRecorder:
         """For each delivery of a running call, why it never reached the handler."""
         self._invoker = invoker
         self._conventions: dict[Origin, Convention | None] = {}
+        self._last: tuple[Origin | None, Series | None] = None, None
+        """The origin that `handled` saw last, and its durations."""
 
-    def begin(self, jobs: Sequence[Job]) -> CallSpans | None:
+    @property
+    def traces(self) -> bool:
+        return self.recorder.tracer is not None
+
+    def handled(self, origin: Origin, began: float) -> None:
+        seconds, (known, series) = monotonic() - began, self._last
+        try:
+            if origin is not known:
+                convention, metrics = self._convention(origin), self.recorder.metrics
+                series = metrics.processed(convention, None) if metrics and convention else None
+                self._last = origin, series
+            if series is not None:
+                series.add(seconds)
+        except Exception:
+            self.recorder.log_failure()
+
+    def begin(self, jobs: Sequence[Job], began: float | None = None) -> CallSpans | None:
         observed: list[Observed] = []
         for serial, delivery in jobs:
             if (convention := self._convention(delivery.origin)) is None:
@@ -238,7 +262,7 @@ class SubscriptionRecorder:
                 except Exception:
                     self.recorder.log_failure()
             observed.append(one)
-        return CallSpans(self, observed) if observed else None
+        return CallSpans(self, observed, began or monotonic()) if observed else None
 
     def skipped(self, serial: int, cause: DeadLetterCause) -> None:
         if serial in self.causes:
@@ -258,16 +282,20 @@ class SubscriptionRecorder:
                 if recorder.metrics is not None:
                     for convention, count in self._acknowledged(jobs).items():
                         points = 1 if together else count
-                        recorder.metrics.settled(convention, seconds, kind, points)
+                        recorder.metrics.settled(convention, kind).add(seconds, points)
         except Exception:
             recorder.log_failure()
 
     def _acknowledged(self, jobs: Sequence[Job]) -> dict[Convention, int]:
         counts: dict[Convention, int] = {}
-        for _, delivery in jobs:
-            convention = self._convention(delivery.origin)
-            if convention is not None and (convention.settles_all or delivery.message.persist):
-                counts[convention] = counts.get(convention, 0) + 1
+        for origin, alike in itertools.groupby(map(itemgetter(1), jobs), attrgetter("origin")):
+            if (convention := self._convention(origin)) is None:
+                continue
+            acked = list(alike)
+            if not convention.settles_all:
+                acked = [one for one in acked if one.message.persist]
+            if acked:
+                counts[convention] = counts.get(convention, 0) + len(acked)
         return counts
 
     def _start_span(
@@ -279,19 +307,21 @@ class SubscriptionRecorder:
                 message = self._invoker.decoder.opened(message)
             except Exception:  # Decoding will say what is wrong with it.
                 pass
-        remote = parent = _extract(message.headers)
-        published = trace.get_current_span(remote).get_span_context()
-        if published.is_valid and not settings.parent:
-            # Samplers and processors may read the baggage, so only the span is taken out.
-            parent = set_span_in_context(INVALID_SPAN, remote) if len(remote) > 1 else _NO_CONTEXT
-        route, now = (convention.exchange_of(delivery), message.topic), time_ns()
-        identity = convention.identity(message, delivery.tag, route[0])
-        name, attributes, links = convention.deliver(route, identity, published)
+        remote, parent = None, NO_CONTEXT
+        if settings.parent or not holds_only_a_span(message.headers):
+            remote = parent = extract(message.headers)
+            if not settings.parent and trace.get_current_span(remote).get_span_context().is_valid:
+                # Samplers and processors may read the baggage, so only the span is taken out.
+                parent = set_span_in_context(INVALID_SPAN, remote)
+        exchange, now = convention.exchange_of(delivery), time_ns()
+        name, attributes = convention.deliver(message, delivery.tag, exchange)
+        links = DeliverLinks(convention, message, delivery.tag, exchange, remote)
         attributes["eventbus.attempt"] = message.attempt or 1
         attributes["eventbus.redelivered"] = delivery.redelivered
         span = tracer.start_span(name, parent, SpanKind.CONSUMER, attributes, links, now)
         if span.is_recording() and (convention.settles_all or message.persist):
             delivered, deadline = span.get_span_context(), monotonic() + settings.settle_timeout
+            route, (_, identity, published) = (exchange, message.topic), links.made()
             record = DeliveryRecord(convention, *route, identity, published, delivered, now)
             sent = buffer.offer(SpanBegan(id(record), (self.number, serial), deadline), record)
             if sent and not serial % _YIELD_EVERY and len(buffer.mailbox) > BEHIND:
@@ -299,7 +329,7 @@ class SubscriptionRecorder:
                 # behind on an even share of the GIL. This offers it a turn, and waits for nothing.
                 # The offer is a system call, and one turn is enough for dozens of events.
                 sleep(0)
-        return serial, convention, span, set_span_in_context(span, remote)
+        return serial, convention, span, set_span_in_context(span, remote or NO_CONTEXT)
 
     def _convention(self, origin: Origin) -> Convention | None:
         """None for announcements and replies, which are not recorded."""
@@ -321,16 +351,18 @@ class CallSpans:
 
     __slots__ = ("_began", "_context", "_observed", "_subscription", "_token")
 
-    def __init__(self, subscription: SubscriptionRecorder, observed: list[Observed]) -> None:
+    def __init__(
+        self, subscription: SubscriptionRecorder, observed: list[Observed], began: float
+    ) -> None:
         self._subscription = subscription
         self._observed = observed
         self._context = observed[0][-1]
         self._token = None if self._context is None else attach(self._context)
-        self._began = monotonic()
+        self._began = began
 
     def carrier(self) -> dict[str, str]:
         try:
-            return {} if self._context is None else _inject(self._context)
+            return {} if self._context is None else inject(self._context)
         except Exception:
             self._subscription.recorder.log_failure()
             return {}
@@ -343,7 +375,7 @@ class CallSpans:
             try:
                 if recorder.metrics is not None:
                     kind = None if cause is None else _error_type(cause)
-                    recorder.metrics.processed(convention, seconds, kind)
+                    recorder.metrics.processed(convention, kind).add(seconds)
                 if span.is_recording():
                     if cause is not None:
                         _record_error(span, cause, now)
@@ -376,7 +408,7 @@ def _settle_span(tracer: trace.Tracer, settlement: Settlement, covered: Sequence
         records.append(one.record)
         # A Subscription dates all that it decides in one turn from the start of that turn.
         start = max(start, one.returned if 0 < one.returned <= end else one.record.began)
-    convention, parent = records[0].convention, _NO_CONTEXT
+    convention, parent = records[0].convention, NO_CONTEXT
     name, attributes, links = convention.settle(kind, records)
     if len(records) > 1:
         attributes["messaging.batch.message_count"] = len(records)
@@ -414,37 +446,3 @@ def _record_error(span: Span, cause: BaseException | DeadLetterCause, at: int) -
         span.record_exception(cause, timestamp=at)
     except Exception:  # Its `__str__` raises.
         span.add_event("exception", {"exception.type": kind}, at)
-
-
-def _inject(context: Context | None) -> dict[str, str]:
-    """A context, or the current one, as headers."""
-    carrier: dict[str, str] = {}
-    propagate.inject(carrier, context)
-    return carrier
-
-
-class _Carrier(dict[str, str]):
-    """An event's headers as text, which a propagator may ask for by a name in any case."""
-
-    def __init__(self, headers: PMap[str, Any]) -> None:
-        self._folded: dict[str, str] = {}
-        for name, value in headers.iteritems():
-            if isinstance(value, bytes):
-                value = value.decode(errors="replace")
-            if isinstance(value, str):
-                self[name] = self._folded[name.lower()] = value
-                if name[:1].isupper():  # Some go through the names, for a prefix in lower case.
-                    self.setdefault(name.lower(), value)
-
-    def get(self, name: str, default: Any = None, /) -> Any:
-        return self[name] if name in self else self._folded.get(name.lower(), default)
-
-
-def _extract(headers: PMap[str, Any]) -> Context:
-    """The context that came with an event."""
-    if headers is EMPTY:
-        return _NO_CONTEXT
-    try:
-        return propagate.extract(_Carrier(headers), _NO_CONTEXT)
-    except Exception:  # Anybody may have written these headers.
-        return _NO_CONTEXT

@@ -1,14 +1,35 @@
 """Metrics in Prometheus's format."""
 
 import threading
+from dataclasses import replace
+from typing import Any
 
 from opentelemetry.exporter.prometheus import PrometheusMetricReader
 from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import MetricsData
 from prometheus_client import REGISTRY, CollectorRegistry, generate_latest
 
 from actors.tracer import TraceBuffer
 from eventbus._bus import Bus
+from eventbus.telemetry._histograms import DurationProducer, own_producers
 from eventbus.telemetry._metrics import BusMetrics
+
+
+class _ProducingReader(PrometheusMetricReader):
+    """Adds the bus's histograms to each reading, as Prometheus's reader takes no producers."""
+
+    def __init__(self, **options: Any) -> None:
+        self.producer = DurationProducer()
+        super().__init__(**options)
+
+    def _receive_metrics(
+        self, metrics_data: MetricsData, timeout_millis: float = 10_000, **options: Any
+    ) -> None:
+        if metrics_data is not None:
+            [read] = metrics_data.resource_metrics
+            scopes = [*read.scope_metrics, *self.producer.produce()]
+            whole = MetricsData([replace(read, scope_metrics=scopes)])
+            super()._receive_metrics(whole, timeout_millis, **options)
 
 
 class Metrics:
@@ -18,10 +39,11 @@ class Metrics:
         self._registry = CollectorRegistry()
         self._lock = threading.Lock()
         try:
-            reader = PrometheusMetricReader(registry=self._registry)
+            reader = _ProducingReader(registry=self._registry)
         except TypeError:  # Older exporters know only the process's own registry.
-            reader, self._registry = PrometheusMetricReader(), REGISTRY
+            reader, self._registry = _ProducingReader(), REGISTRY
         self.provider = MeterProvider([reader])
+        own_producers[self.provider] = reader.producer
 
     def page(self) -> bytes:
         """The text of `/metrics`."""

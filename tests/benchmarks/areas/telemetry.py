@@ -1,4 +1,4 @@
-"""What telemetry costs: with no SDK, with every span sampled, and with one in a hundred."""
+"""What telemetry costs: with no SDK, with metrics, and with all or 1% of the spans sampled."""
 
 import json
 from functools import partial
@@ -115,6 +115,48 @@ def bus_consume(setting, share):
     return meter.read(setting.events)
 
 
+def _consume(setting, telemetry=None, counted=None):
+    from eventbus import Bus
+
+    meter, tally = _backlog(setting)
+    with Bus(setting.url, telemetry=telemetry) as bus:
+        bus.subscribe(PATTERN, tally.handler, group=QUEUE, prefetch=PREFETCH)
+        tally.wait()
+    figures = meter.read(setting.events)
+    assert counted is None or counted() == setting.events, f"{counted()} calls were counted."
+    return figures
+
+
+def consume_metered(setting, produced=True):
+    from opentelemetry.sdk.metrics import MeterProvider
+    from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+
+    from eventbus.telemetry import Telemetry, metric_producer
+
+    reader = InMemoryMetricReader(metric_producers=[metric_producer()] if produced else [])
+
+    def counted():
+        scopes = reader.get_metrics_data().resource_metrics[0].scope_metrics
+        [calls] = [m for one in scopes for m in one.metrics if m.name.endswith("process.duration")]
+        return sum(point.count for point in calls.data.data_points)
+
+    return _consume(setting, Telemetry(meter_provider=MeterProvider([reader])), counted)
+
+
+def consume_listening(setting):
+    """With the provider that `--listen` makes."""
+    from eventbus import Telemetry
+    from eventbus.web._prometheus import Metrics
+
+    metrics = Metrics()
+
+    def counted():
+        name, lines = b"messaging_process_duration_seconds_count", metrics.page().splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(name))
+
+    return _consume(setting, Telemetry(meter_provider=metrics.provider), counted)
+
+
 def pika_consume(setting):
     import pika
     from opentelemetry.instrumentation.pika import PikaInstrumentor
@@ -160,7 +202,28 @@ COMPARISONS = [
         Contender("eventbus", partial(bus_consume, share=1), 20_000),
         targets=(Target(1),),
         peers=(Contender("pika, officially instrumented", pika_consume, 20_000),),
-        beside=(Contender("eventbus, 1% sampled", partial(bus_consume, share=0.01), 20_000),),
+        broker="rabbitmq",
+        leaves=0,
+    ),
+    Comparison(
+        "metrics",
+        "consume, decode and ack on RabbitMQ with all metrics",
+        Contender("eventbus, with metric_producer()", consume_metered, 100_000),
+        targets=(Target(0.8),),
+        peers=(Contender("eventbus, with no telemetry", _consume, 100_000),),
+        beside=(
+            Contender("as under --listen", consume_listening, 100_000),
+            Contender("with no producer", partial(consume_metered, produced=False), 30_000),
+        ),
+        broker="rabbitmq",
+        leaves=0,
+    ),
+    Comparison(
+        "sampled",
+        "consume, decode and ack on RabbitMQ with 1% of traces sampled",
+        Contender("eventbus, 1% sampled", partial(bus_consume, share=0.01), 100_000),
+        targets=(Target(0.5),),
+        peers=(Contender("eventbus, with no telemetry", _consume, 100_000),),
         broker="rabbitmq",
         leaves=0,
     ),
