@@ -17,6 +17,8 @@ import threading
 from itertools import islice
 from typing import Any
 
+from msgspec.structs import replace
+
 from actors.messages import Succeeded
 from actors.model import Job
 from actors.subscription.control import Lease, Loan
@@ -42,6 +44,7 @@ class Slice(Loan):
     def __init__(self, invoker: Invoker, lease: Lease, context: HandlerContext, most: int) -> None:
         self._jobs: list[Job] = []
         self._events: list[Event[Any]] = []
+        """Without their data, which ending a call does not need and the collector would walk."""
         self._frames: list[bytes] = []
         self._lock = threading.RLock()
         self._lent: tuple[Call, int] | None = None
@@ -60,7 +63,7 @@ class Slice(Loan):
             except BaseException:  # That fails its own call, when it is the first.
                 break
             self._jobs.append(job)
-            self._events.append(event)
+            self._events.append(replace(event, data=None))
             self._frames.append(frame)
             if (room := room - len(frame)) <= 0:
                 break
