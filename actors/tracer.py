@@ -6,6 +6,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from actors.model import Value
@@ -135,7 +136,7 @@ class Tracer(DurableActor):
                     unsettled.popitem(last=False)
                     buffer.drop()
             case Settlement(subscription, serials):
-                found = [unsettled.pop((subscription, serial), None) for serial in serials]
+                found = map(unsettled.pop, zip(repeat(subscription), serials), repeat(None))
                 known = [one for one in found if one and message.decided <= one.deadline]
                 for covered in [known] if message.together else [[one] for one in known]:
                     self._attempt(self._settle, message, covered)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from opentelemetry import propagate
 from opentelemetry.baggage.propagation import W3CBaggagePropagator
 from opentelemetry.context import Context
 from opentelemetry.propagators.composite import CompositePropagator
-from opentelemetry.trace import Link, SpanContext, get_current_span
+from opentelemetry.trace import Link, SpanContext, TraceFlags, get_current_span
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 from pyrsistent.typing import PMap
 
@@ -17,7 +18,8 @@ from actors.model import EMPTY, Message
 from eventbus.telemetry._conventions import Attributes, Convention
 
 NO_CONTEXT = Context()
-_W3C = {TraceContextTextMapPropagator, W3CBaggagePropagator}
+_W3C = {TraceContextTextMapPropagator}, {TraceContextTextMapPropagator, W3CBaggagePropagator}
+_TRACEPARENT = re.compile("00-(?!0{32})([0-9a-f]{32})-(?!0{16})([0-9a-f]{16})-([0-9a-f]{2})")
 
 
 def inject(context: Context | None) -> dict[str, str]:
@@ -63,6 +65,16 @@ def holds_only_a_span(headers: PMap[str, Any]) -> bool:
     return all(name.lower() != "baggage" for name, _ in headers.iteritems())
 
 
+def publish_span_in(headers: PMap[str, Any]) -> SpanContext:
+    """The span of headers that hold only that. A plain `traceparent` needs no propagator."""
+    found = [one for one in headers.iteritems() if one[0].lower().startswith("trace")]
+    match found:
+        case [("traceparent", str(text))] if parts := _TRACEPARENT.fullmatch(text):
+            flags = TraceFlags(int(parts[3], 16))
+            return SpanContext(int(parts[1], 16), int(parts[2], 16), True, flags)
+    return get_current_span(extract(headers)).get_span_context()
+
+
 _last_propagator: tuple[object, bool] = None, False
 
 
@@ -73,7 +85,7 @@ def _is_w3c(propagator: object) -> bool:
         parts = [propagator]
         if type(propagator) is CompositePropagator:
             parts = getattr(propagator, "_propagators", parts)
-        answer = set(map(type, parts)) <= _W3C
+        answer = set(map(type, parts)) in _W3C
         _last_propagator = propagator, answer
     return answer
 
@@ -98,8 +110,10 @@ class DeliverLinks(Sequence[Link]):
         """The links, the message's attributes, and the context of its publish span."""
         if self._made is None:
             convention, message, tag, exchange, remote = self._given
-            remote = extract(message.headers) if remote is None else remote
-            published = get_current_span(remote).get_span_context()
+            if remote is None:
+                published = publish_span_in(message.headers)
+            else:
+                published = get_current_span(remote).get_span_context()
             identity = convention.identity(message, tag, exchange)
             self._made = convention.deliver_links(identity, published), identity, published
         return self._made

@@ -3,7 +3,9 @@
 import pytest
 from opentelemetry import baggage, trace
 from opentelemetry.sdk.trace.sampling import ALWAYS_OFF, Decision, Sampler, SamplingResult
+from pyrsistent import pmap
 
+from eventbus.telemetry._propagation import extract, publish_span_in
 from tests.telemetry.helpers import PATIENCE, Collector, ignore
 
 TRACE = 0xABC
@@ -31,6 +33,20 @@ def test_an_unsampled_call_has_a_context_of_its_own_and_the_baggage(parent, extr
     assert not context.trace_flags.sampled
     assert (context.trace_id == TRACE) == parent
     assert dict(carried) == ({"user": "ann"} if extra else {})
+
+
+@pytest.mark.parametrize("extra", [{}, {"tracestate": "a=b"}, {"TraceState": "a=b"}, {"other": 1}])
+def test_a_traceparent_is_read_as_the_propagator_reads_it(extra):
+    good = PARENT["traceparent"]
+    unusual = [good.upper(), good.encode(), f" {good}", f"{good}\n", f"{good}-x", good[:-1], 7, ""]
+    unusual += [f"{version}{good[2:]}" for version in ("01", "ff")]
+    unusual += [f"{good[:-2]}{flags}" for flags in ("00", "03", "ff")]
+    unusual += [f"00-{0:032x}-{7:016x}-01", f"00-{TRACE:032x}-{0:016x}-01"]
+    for name in ("traceparent", "Traceparent"):
+        for value in (good, *unusual):
+            headers = pmap({name: value} | extra)
+            expected = trace.get_current_span(extract(headers)).get_span_context()
+            assert repr(publish_span_in(headers)) == repr(expected)
 
 
 @pytest.mark.parametrize("convention", ["links", "semconv"])
