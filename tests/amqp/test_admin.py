@@ -170,12 +170,17 @@ def stalled(request, vhost4, start, other):
             outcome = pool.submit(bus.delete, Group("g", "a"))
         else:
             outcome = pool.submit(bus.dead_letters, "g")
-        wait_until(lambda: "shop (errand)" in names() or outcome.done())
+        wait_until(lambda: has_begun() or outcome.done(), 10, vhost4.connections)
         return outcome
 
-    def names():
-        rows = vhost4.connections()
-        return [row["client_properties"].get("connection_name") for row in rows if row["channels"]]
+    def has_begun():
+        """A delete looks for partitions on one connection, and then deletes on another."""
+        channels = [
+            row["channels"]
+            for row in vhost4.connections()
+            if row["client_properties"].get("connection_name") == "shop (errand)"
+        ]
+        return len(channels) == (2 if request.param == "delete" else 1) and any(channels)
 
     with ThreadPoolExecutor(1) as pool:
         yield stalled

@@ -2,11 +2,8 @@
 
 import json
 import subprocess
-from pathlib import Path
 
 from tests.support import install
-
-VERSION = "3.6.6"
 
 _SERVE = """
 const { Parser } = require('@asyncapi/parser')
@@ -30,25 +27,14 @@ async function answer({ document, schema, values }) {
 """
 
 
-def installed() -> Path:
-    """The folder whose `node_modules` has the parser. It is outside the repository."""
-    prefix = install.CACHE / f"asyncapi-parser-{VERSION}"
-    command = ("npm", "install", "--no-save", "--ignore-scripts", "--prefix", str(prefix))
-    command += (f"@asyncapi/parser@{VERSION}",)
-    install._require(
-        lambda: install._file(prefix / "node_modules/.package-lock.json"),
-        command,
-        f"@asyncapi/parser is missing. Install Node.js 20 or later, then: {' '.join(command)}",
-    )
-    return prefix
-
-
 class Parser(subprocess.Popen):
     """One Node.js process for all tests, since loading the parser takes seconds."""
 
     def __init__(self):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        super().__init__(["node", "--eval", _SERVE], cwd=installed(), text=True, **pipes)
+        super().__init__(
+            ["node", "--eval", _SERVE], cwd=install.asyncapi_parser(), text=True, **pipes
+        )
 
     def problems(self, document):
         """The parser's errors and warnings."""

@@ -122,6 +122,20 @@ def _require(find: Callable[[], Path | None], command: tuple[str, ...], advice: 
     raise MissingBroker(f"{advice}\nInstalling it failed: {complaint}")
 
 
+def asyncapi_parser() -> Path:
+    """The folder whose `node_modules` has `@asyncapi/parser`."""
+    version = "3.6.6"
+    prefix = CACHE / f"asyncapi-parser-{version}"
+    command = ("npm", "install", "--no-save", "--ignore-scripts", "--prefix", str(prefix))
+    command += (f"@asyncapi/parser@{version}",)
+    _require(
+        lambda: _file(prefix / "node_modules/.package-lock.json"),
+        command,
+        f"@asyncapi/parser is missing. Install Node.js 20 or later, then: {' '.join(command)}",
+    )
+    return prefix
+
+
 @functools.cache
 def _install_once(command: tuple[str, ...]) -> str:
     try:
@@ -156,6 +170,7 @@ def main() -> None:
         jq,
         promtool,
         chromium,
+        asyncapi_parser,
     ):
         try:
             find()
