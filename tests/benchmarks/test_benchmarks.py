@@ -64,6 +64,8 @@ def test_a_contender_does_its_work(comparison, contender, request, tmp_path, mon
             pytest.importorskip(module, reason=f"{label} comes with the extra `bench`")
     if "AMQP 1.0" in comparison.title:
         pytest.importorskip("proton")
+    if "metric_producer" in contender.label:
+        pytest.importorskip("opentelemetry.sdk.version", minversion="1.46")
     monkeypatch.setattr("tests.benchmarks.areas.scale.IDLE_SECONDS", 0.01)
     for name, value in {"IDLE_SECONDS": 0.01, "SETTLE_SECONDS": 0, "HISTORY": 20}.items():
         monkeypatch.setattr(f"tests.benchmarks.areas.sql.{name}", value)

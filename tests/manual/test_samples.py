@@ -27,6 +27,8 @@ def run(code, folder, *runner):
 def test_a_sample_runs(text, request, tmp_path):
     if "import uwsgi" in text:
         pytest.skip("It runs only inside uWSGI, as it does in tests/hosts.")
+    if "metric_producer" in text:
+        pytest.importorskip("opentelemetry.sdk.version", minversion="1.46")
     assert not re.search(r"://(localhost:|127\.)|(s|ws)://localhost", text), "Not a private broker."
     if "amqp://localhost" in text or "amqp1://localhost" in text:
         url = request.getfixturevalue("vhost4").url
