@@ -1,7 +1,7 @@
-"""OpenTelemetry's global providers. The only module that reads its private names.
+"""OpenTelemetry's global providers, and all else that is read through its private names.
 
 The public getters need an import, and take microseconds while no provider is set. This is asked
-at every publish.
+at every publish. For the rest there is no public way to ask.
 """
 
 import os
@@ -42,3 +42,14 @@ def providers() -> tuple[Any, Any]:
         )
     except AttributeError:  # Another thread is in the middle of importing it.
         return None, None
+
+
+def producers_by_reader(provider: object) -> list[list[object]]:
+    """The `metric_producers` of each of a meter provider's readers, if it is the SDK's."""
+    readers = getattr(getattr(provider, "_measurement_consumer", None), "_reader_storages", ())
+    return [list(getattr(reader, "_metric_producers", ())) for reader in list(readers)]
+
+
+def parts_of(composite: object) -> list[object]:
+    """The propagators in a `CompositePropagator`."""
+    return list(getattr(composite, "_propagators", [composite]))

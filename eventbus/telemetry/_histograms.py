@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary
 from opentelemetry.metrics import Meter
 
 from eventbus.telemetry._conventions import Attributes
+from eventbus.telemetry._globals import producers_by_reader
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.metrics.export import HistogramDataPoint, ScopeMetrics
@@ -146,7 +147,9 @@ class DurationProducer:
             if points := [point for point in points if point.count]:
                 data = export.Histogram(points, export.AggregationTemporality.CUMULATIVE)
                 metrics.append(export.Metric(one.name, one.description, "s", data))
-        scope = InstrumentationScope("eventbus")
+        # The OTLP encoder keeps one of two equal scopes, and the meter has this one with no
+        # version. An empty version is unequal to none, and the same on the wire.
+        scope = InstrumentationScope("eventbus", "")
         return [export.ScopeMetrics(scope, metrics, scope.schema_url or "")] if metrics else []
 
 
@@ -155,17 +158,12 @@ own_producers: WeakKeyDictionary[object, DurationProducer] = WeakKeyDictionary()
 
 
 def producers_of(provider: object) -> list[DurationProducer]:
-    """The producers on a provider's readers; none if some reader would then lack the histograms.
-
-    The SDK has no public way to ask. If its private names change, it gets each duration itself.
-    """
+    """The producers on a provider's readers; none if some reader would then lack the histograms."""
     for known, producer in own_producers.items():
         if known is provider:
             return [producer]
-    consumer = getattr(provider, "_measurement_consumer", None)
-    readers, found = list(getattr(consumer, "_reader_storages", ())), []
-    for reader in readers:
-        given = getattr(reader, "_metric_producers", ())
+    readers, found = producers_by_reader(provider), []
+    for given in readers:
         found += [one for one in given if isinstance(one, DurationProducer)][:1]
     if found and len(found) < len(readers):
         log.warning(

@@ -16,6 +16,7 @@ from pyrsistent.typing import PMap
 
 from actors.model import EMPTY, Message
 from eventbus.telemetry._conventions import Attributes, Convention
+from eventbus.telemetry._globals import parts_of
 
 NO_CONTEXT = Context()
 _W3C = {TraceContextTextMapPropagator}, {TraceContextTextMapPropagator, W3CBaggagePropagator}
@@ -82,9 +83,7 @@ def _is_w3c(propagator: object) -> bool:
     global _last_propagator  # noqa: PLW0603
     known, answer = _last_propagator
     if known is not propagator:
-        parts = [propagator]
-        if type(propagator) is CompositePropagator:
-            parts = getattr(propagator, "_propagators", parts)
+        parts = parts_of(propagator) if type(propagator) is CompositePropagator else [propagator]
         answer = set(map(type, parts)) in _W3C
         _last_propagator = propagator, answer
     return answer

@@ -4,6 +4,7 @@ import random
 import threading
 
 import pytest
+from opentelemetry.exporter.otlp.proto.common.metrics_encoder import encode_metrics
 from opentelemetry.exporter.prometheus import PrometheusMetricReader
 from opentelemetry.sdk.metrics import Histogram, MeterProvider, export
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
@@ -70,7 +71,7 @@ def points(reader):
         for metric in scope.metrics:
             for point in metric.data.data_points:
                 count = point.count if hasattr(point, "count") else point.value
-                described = metric.name, metric.unit, metric.description, repr(scope.scope)
+                described = metric.name, metric.unit, metric.description, scope.scope.name
                 labels, bounds = point.attributes.items(), getattr(point, "explicit_bounds", ())
                 found.append((*described, sorted(labels), tuple(bounds), count))
     return sorted(found)
@@ -90,6 +91,18 @@ def test_a_producer_gives_the_same_points_as_the_sdk_and_never_calls_it(sdk_call
     assert sdk_calls
     assert calls(cheap) == 18
     assert points(cheap) == points(plain)
+
+
+@needs_producers
+def test_otlp_carries_the_counters_beside_a_producer_s_histograms():
+    def exported(reader):
+        work(provider_of(reader))
+        scopes = encode_metrics(reader.get_metrics_data()).resource_metrics[0].scope_metrics
+        return {(one.scope.SerializeToString(), m.name) for one in scopes for m in one.metrics}
+
+    cheap = exported(producing())
+    assert {PROCESS, "messaging.client.sent.messages"} <= {name for _, name in cheap}
+    assert cheap == exported(InMemoryMetricReader())
 
 
 @needs_producers

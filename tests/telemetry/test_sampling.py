@@ -1,10 +1,11 @@
 """What a span that is not sampled still does, though its links are never made."""
 
 import pytest
-from opentelemetry import baggage, trace
+from opentelemetry import baggage, propagate, trace
 from opentelemetry.sdk.trace.sampling import ALWAYS_OFF, Decision, Sampler, SamplingResult
 from pyrsistent import pmap
 
+from eventbus.telemetry import _propagation
 from eventbus.telemetry._propagation import extract, publish_span_in
 from tests.telemetry.helpers import PATIENCE, Collector, ignore
 
@@ -66,3 +67,8 @@ def test_a_sampler_can_decide_by_the_link_to_the_publish_span(convention):
         bus.publish("a", 1)
         [published], [delivered] = otel.publishes(1), otel.delivers(1)
     assert delivered.links[0].context.span_id == published.context.span_id
+
+
+def test_the_default_propagator_is_known_for_what_it_is():
+    """Or every delivery would take the slow way, and no other test would show it."""
+    assert _propagation._is_w3c(propagate.get_global_textmap())
