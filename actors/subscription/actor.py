@@ -157,8 +157,8 @@ class SubscriptionActor(DurableActor):
                 dispatcher.raised(message)
                 tracker.call_ended(serials)
             case messages.Decided(publishes=publishes):
-                unstarted = dispatcher.unstarted() if message.multiple else ()
-                awaiting = tracker.decided(message, len(publishes), unstarted)
+                exempt = dispatcher.not_running() if message.multiple else ()
+                awaiting = tracker.decided(message, len(publishes), exempt)
                 self._await(publishes, lambda failure: messages.PublishConfirmed(awaiting, failure))
             case messages.Expired(serial):
                 tracker.expired(serial)

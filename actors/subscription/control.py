@@ -166,6 +166,7 @@ class Lease:
         "recalled",
         "running",
         "serials",
+        "succeeded",
     )
 
     def __init__(self, control: SubscriptionControl, jobs: Sequence[Job]) -> None:
@@ -180,6 +181,8 @@ class Lease:
         """The serials of the call that runs, and since when. It is needed for a timeout."""
         self.loan: Loan | None = None
         """Its worker's latest. Those jobs are not among `jobs` until they are recalled."""
+        self.succeeded: list[int] = []
+        """The lent jobs that are known to have succeeded, though the mailbox may not yet say so."""
         self.recalled = False
         """Whether the Subscription has needed `jobs` to be whole, so that no more may be lent."""
         self.ended = Promise()

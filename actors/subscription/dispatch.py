@@ -288,9 +288,13 @@ class Dispatcher:
                 self._name,
             )
 
-    def unstarted(self) -> list[int]:
-        """The serials that are with workers, and that no handler has seen."""
-        return [job[0] for lease in self._leases.values() for job in lease.recall().copy()]
+    def not_running(self) -> list[int]:
+        """The serials with workers that no handler has seen, or that a slice has finished."""
+        serials: list[int] = []
+        for lease in self._leases.values():
+            serials += [job[0] for job in lease.recall().copy()]
+            serials += lease.succeeded
+        return serials
 
     def revoke_all(self) -> None:
         """Take back all that workers have not started."""

@@ -328,16 +328,16 @@ class DeliveryTracker:
         self.call_ended([serial])
 
     def decided(
-        self, decision: Decided, publishes: int, unstarted: Collection[int]
+        self, decision: Decided, publishes: int, exempt: Collection[int]
     ) -> tuple[int, ...]:
-        """Settle by hand. `unstarted` are with workers, and no handler has seen them.
+        """Settle by hand. `exempt` are with workers, and `multiple` must leave them alone.
 
         `publishes` and the result are as for `returned`.
         """
         serials = self._undecided([decision.serial])
         self._progressed()
         if serials and decision.multiple:
-            unseen = {*unstarted, *(job[0] for job in self.ready), *self.keys.waiting()}
+            unseen = {*exempt, *(job[0] for job in self.ready), *self.keys.waiting()}
             earlier = (s for s in self.held if s <= decision.serial and s not in unseen)
             serials = self._undecided(earlier)
         if decision.verb == "duplicate":

@@ -130,16 +130,22 @@ def fail_to_set_up():
     raise AttributeError("no settings")
 
 
+IMPORTER = os.getpid()
+
+
 def note(event):
     """Tells of its call in a file, since a publish would end its slice."""
     if event.data is None:
         return None
     folder, job = Path(event.data[0]), event.data[1]
     with open(folder / "calls", "a") as calls:
-        print(job, event.attempt, file=calls)
+        print(job, event.attempt, *["in a fork"] * (os.getpid() != IMPORTER), file=calls)
     match job:
         case "wait":
             wait_until((folder / "go").exists, 60)
+        case "fork":
+            if fork := os.fork():  # The fork returns from the handler.
+                os.waitpid(fork, 0)
         case "nack-all" if not event.redelivered:
             event.nack(multiple=True)
         case "exit" | "kill" | "hang" | "awkward" if event.attempt == 1:

@@ -152,6 +152,25 @@ def test_settling_many_leaves_out_the_finished_and_the_unstarted(pool):
     assert sorted(pool.calls()) == ["a 1", "b 1", "c 1", "nack-all 1", "nack-all 1"]
 
 
+def test_settling_many_leaves_out_what_another_worker_has_finished(pool):
+    pool.start()
+    assert pool.give("a", "b", "wait") == 3
+    wait_until(lambda: "wait 1" in pool.calls(), 30)
+    pool.publish("nack-all")
+    pool.subscription.resize(2)
+    wait_until(lambda: pool.control.counters["requeued"], 60)
+    pool.end_waiting_call()
+    pool.bus.wait_idle(60)
+    assert pool.calls().count("a 1") == pool.calls().count("b 1") == 1
+
+
+def test_a_fork_that_returns_from_the_handler_takes_no_job(pool):
+    pool.start()
+    assert pool.give("a", "fork", "b", "c") == 4
+    pool.bus.wait_idle(60)
+    assert pool.calls() == ["a 1", "fork 1", "b 1", "c 1"]
+
+
 def test_a_request_in_a_slice_gets_its_own_answer(pool):
     answers = []
 

@@ -107,7 +107,7 @@ def _serve(pipe: protocol.Pipe, permits: int, parent: Parent) -> None:
     parent.copy_bus = cache(partial(_copy_of_bus, loader, setup.bus))
     ThisProcess.parent = parent
     pipe.send(protocol.pack(None))
-    call = partial(_call, chain, loader, parent, setup)
+    call, pid = partial(_call, chain, loader, parent, setup), os.getpid()
     while True:
         request: protocol.CallRequest = pickle.loads(pipe.receive())
         pipe.send(b"")
@@ -115,7 +115,8 @@ def _serve(pipe: protocol.Pipe, permits: int, parent: Parent) -> None:
             records.follow(request.logging)
         answer = call(request.events, request.carrier)
         for event in request.following:
-            if answer is not None or not _take_permit(permits, request.until):
+            # A fork that returns from the handler comes here too. It ends at the closed pipe.
+            if answer is not None or os.getpid() != pid or not _take_permit(permits, request.until):
                 break
             answer = call([event], {})
         pipe.send(answer or b"")

@@ -109,6 +109,7 @@ class Slice(Loan):
         lease, last = call.lease, begun.pop()
         mailbox = lease.control.mailbox
         for event in (*call.events, *begun):
+            lease.succeeded.append(event._serial)
             mailbox.append(Succeeded(event._serial))
         call.events, call.argument, call.context.calling = [last], last, (last._serial,)
         if lease.running is not None:
