@@ -11,7 +11,7 @@ from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any, Literal, NamedTuple
 from urllib.parse import quote
 
-from actors.model import Message
+from actors.model import Binding, Message
 from actors.ports import Refusal, Transport
 from eventbus._codecs import REFERENCE, Format, resolve
 from eventbus._credentials import Secret, Tls, reveal
@@ -29,6 +29,8 @@ class WireProtocol(NamedTuple):
     version: str = ""
     queue_topic: Callable[[str], str] | None = None
     """Only where topics are spelled with slashes: gives the topic that stands for a queue."""
+    bindings: Callable[[Binding | str, Broker], Mapping[str, Any]] | None = None
+    """Gives a channel's `bindings`, from a binding or a queue's name."""
 
 
 class Scheme(NamedTuple):

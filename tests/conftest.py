@@ -41,6 +41,16 @@ def pytest_runtest_call():
         return (yield)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Escape lone surrogates in captured output, since xdist ends the whole run over one."""
+    report = yield
+    report.sections = [
+        (title, text.encode(errors="backslashreplace").decode()) for title, text in report.sections
+    ]
+    return report
+
+
 @contextlib.contextmanager
 def _skip_if_missing():
     try:

@@ -9,8 +9,7 @@ from typing import Any, Never, NoReturn, get_args, get_origin
 import msgspec
 
 from actors.cloudevents import REQUIRED
-from actors.model import Binding, ToExchange
-from eventbus._addresses import EXCHANGE_TYPES
+from actors.model import Binding
 from eventbus._asyncapi.operations import Operation, Source
 from eventbus._asyncapi.schemas import Json, Mode, SchemaCatalog, identifier
 from eventbus._broker import SCHEMES, Broker, WireProtocol
@@ -187,8 +186,8 @@ def _channel_of(source: Source, broker: Broker | None) -> Json:
         match = msgspec.json.decode(msgspec.json.encode(source.match, enc_hook=plain))
         exchange = source.exchange._asdict() | ({"match": match} if match else {})
         channel["x-eventbus-exchange"] = exchange
-    if broker is not None and protocol.name == "amqp":
-        channel["bindings"] = {"amqp": _amqp_binding(source, broker)}
+    if broker is not None and protocol.bindings is not None:
+        channel["bindings"] = protocol.bindings(source, broker)
     return channel
 
 
@@ -207,15 +206,6 @@ def _address(words: list[str], joint: str, *, wild: bool) -> Json:
         parameters[f"{name}{place}"] = parameter
         parts.append(f"{{{name}{place}}}")
     return {"address": joint.join(parts)} | ({"parameters": parameters} if parameters else {})
-
-
-def _amqp_binding(source: Source, broker: Broker) -> Json:
-    common, vhost = {"bindingVersion": "0.3.0"}, broker._endpoints[0].path or "/"
-    if isinstance(source, str):
-        return {"is": "queue", "queue": {"name": source, "vhost": vhost}, **common}
-    name, kind = source.exchange or ToExchange(broker.exchange, "topic")
-    exchange = {"name": name, "vhost": vhost} | ({"type": kind} if kind in EXCHANGE_TYPES else {})
-    return {"is": "routingKey", "exchange": exchange, **common}
 
 
 def _content_type(codec: Format) -> str:

@@ -1,6 +1,5 @@
 """Tracebacks, and long queues of dead letters on RabbitMQ."""
 
-import logging
 import threading
 import traceback
 from datetime import UTC, datetime
@@ -64,9 +63,7 @@ def test_a_traceback_is_as_python_prints_it_and_no_actor_formats_it(chained, cap
     assert letter.traceback == "".join(traceback.format_exception(error)).rstrip()
 
 
-def test_a_long_traceback_with_any_characters_is_cut_and_passes_mqtt(mqtt_url, caplog):
-    caplog.set_level(logging.CRITICAL, "eventbus")  # xdist cannot report a lone surrogate.
-
+def test_a_long_traceback_with_any_characters_is_cut_and_passes_mqtt(mqtt_url):
     def handle(event):
         raise ValueError("\x00\ud800\uffff€" * 100_000 + " the end")
 

@@ -4,8 +4,11 @@ This module describes the scheme and imports no library. Start reading at `_tran
 """
 
 from collections.abc import Sequence
+from typing import Any
 
+from actors.model import Binding, ToExchange
 from actors.ports import Transport
+from eventbus._addresses import EXCHANGE_TYPES
 from eventbus._broker import Broker, Scheme, WireProtocol
 from eventbus._url import Url
 from eventbus.transports import _amqp_url
@@ -28,6 +31,17 @@ def _frame_size_problems(broker: Broker, urls: Sequence[Url]) -> list[str]:
     return []
 
 
+def _asyncapi_bindings(source: Binding | str, broker: Broker) -> dict[str, Any]:
+    vhost, kind = broker._endpoints[0].path or "/", "queue"
+    if isinstance(source, str):
+        details = {"queue": {"name": source, "vhost": vhost}}
+    else:
+        exchange, kind = source.exchange or ToExchange(broker.exchange, "topic"), "routingKey"
+        typed = {"type": exchange.type} if exchange.type in EXCHANGE_TYPES else {}
+        details = {"exchange": {"name": exchange.name, "vhost": vhost, **typed}}
+    return {"amqp": {"is": kind, **details, "bindingVersion": "0.3.0"}}
+
+
 AMQP = Scheme(
     name="amqp",
     port=5672,
@@ -36,7 +50,7 @@ AMQP = Scheme(
     options=("exchange", "topology", "max_frame_size", "queue_type"),
     create=create,
     problems=_frame_size_problems,
-    protocol=lambda broker: WireProtocol("amqp", "0.9.1"),
+    protocol=lambda broker: WireProtocol("amqp", "0.9.1", bindings=_asyncapi_bindings),
     aliases=("pyamqp", "librabbitmq", "tcp"),
     tls_aliases=("amqp+ssl", "ssl", "tls"),
     parameters=(*_amqp_url.PARAMETERS, "channel_max", "auth_mechanism"),

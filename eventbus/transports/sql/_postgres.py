@@ -29,7 +29,7 @@ from eventbus.transports.sql._transport import SqlTransport
 _REFUSED_LOGINS = ("authentication failed", "no password supplied", "pg_hba", "does not exist")
 """libpq gives no SQLSTATE for an error in connecting."""
 _PROBE_TIMEOUT = 0.25
-_POOLED_POLL = 0.3
+_POOLED_POLL = 0.4
 """With its heartbeats and chores, an idle bus stays under five statements a second."""
 _NEVER = 3600.0
 _SURELY_ALIVE = 1.8
