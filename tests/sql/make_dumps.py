@@ -15,6 +15,8 @@ from tests.sql.helpers import Place
 from tests.support import Postgres, free_port, wait_until
 
 DATA = Path(__file__).with_name("data")
+CHECKOUT = f"{Path(__file__).resolve().parents[2]}/"
+"""Left out of the dead letters' tracebacks."""
 
 
 def publish(bus, number, **options):
@@ -66,14 +68,14 @@ def main():
             )
         )
         dump = subprocess.check_output(["sqlite3", path, ".dump"], text=True)
-        (DATA / f"sqlite-{VERSION}.sql").write_text(dump)
+        (DATA / f"sqlite-{VERSION}.sql").write_text(dump.replace(CHECKOUT, ""))
     with Postgres() as server, server.database() as pg:
         fill(Place(pg.url, lambda: pg.connect(autocommit=True), pg))
         command = [server.programs / "pg_dump", "-O", "-x", "--column-inserts", pg.url]
         lines = subprocess.check_output(command, text=True).splitlines(keepends=True)
         noise = "--", "\\restrict", "\\unrestrict"
         kept = (line for line in lines if line.strip() and not line.startswith(noise))
-        (DATA / f"postgresql-{VERSION}.sql").write_text("".join(kept))
+        (DATA / f"postgresql-{VERSION}.sql").write_text("".join(kept).replace(CHECKOUT, ""))
 
 
 if __name__ == "__main__":
