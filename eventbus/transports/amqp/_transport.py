@@ -109,7 +109,7 @@ class AmqpTransport:
         return AmqpElection(self._broker, self._topology, f"{self._name} (schedules)")
 
     def perform(self, operation: AdminOperation) -> AdminResult:
-        name = f"{self._name} (errand)"
+        name = f"{self._name} (errand)"  # A released connection name, so it cannot change.
         return _admin.perform(self._broker, self._topology, self._inspector, name, operation)
 
     def reply_address(self, token: str) -> str:
