@@ -328,6 +328,11 @@ test =
 """
 
 
+def test_each_requirement_of_the_project_has_a_lowest_version(pytestconfig):
+    pins = lowest((pytestconfig.rootpath / "setup.cfg").read_text())
+    assert any(pin.startswith("pykka==") for pin in pins)
+
+
 def test_lowest_pins_the_product_its_extras_and_the_tests():
     assert lowest(SETUP_CFG) == ["a-b==4.5", "c==0.67b1", "e==1.2"]
     with pytest.raises(ValueError, match="'f<2' in setup"):

@@ -336,7 +336,7 @@ def test_another_clients_keys_that_are_named_like_fields_go_by_the_aliases(kind,
 def test_a_validator_that_changes_a_value_again_is_warned_of(caplog):
     class Price(BaseModel):
         cents: Annotated[int, pydantic.AfterValidator(lambda value: value * 100)]
-        name: Annotated[str, pydantic.AfterValidator(str.strip)]
+        name: Annotated[str, pydantic.AfterValidator(lambda text: text.strip())]
 
     sent(Price(cents=1, name=" a "))
     assert "'cents'" in caplog.text and "'name'" not in caplog.text
