@@ -185,6 +185,9 @@ class LockReader(MqttClient):
             while (lock := self._next(topic, timeout) or self._delayed(topic)) is not None:
                 if lock == claim:
                     state.count_unechoed(None)
+                    if before is not None and self.locks[topic] == claim:
+                        # It came too late for the claim to repeat its filters.
+                        self.locks[topic] = replace(claim, filters=before.filters)
                     return before
                 before = before if lock.token == mine.token else lock
         except Hangup as hangup:
