@@ -134,6 +134,7 @@ class FaultTests(ConformanceBase):
         self, lose_connections: Fault, dedicated: Lane, broker: str | Broker | None
     ) -> None:
         inbox = dedicated.deliver(range(3), settle="manual")
+        dedicated.bus.wait_idle(TIMEOUT)  # A call that still runs is not repeated.
         lose_connections()
         timeout = TIMEOUT + 3 * _heartbeat(broker)
         until(lambda: set(inbox.data[3:]) == {0, 1, 2}, dedicated.bus.status, timeout)
