@@ -4,7 +4,7 @@ import logging
 
 import pytest
 
-from eventbus import Bus
+from eventbus import Broker, Bus, Queue
 from tests.support import wait_until
 
 
@@ -24,3 +24,27 @@ def test_many_transient_subscriptions_stop_without_a_warning(
     assert [one.getMessage() for one in caplog.records if one.levelno >= logging.WARNING] == []
     link.cut()
     wait_until(lambda: not vhost4.queues(), 60)
+
+
+@pytest.mark.parametrize("round", range(3))
+def test_an_ack_behind_many_requeues_counts_on_a_quorum_queue(vhost, start, round):
+    """The broker holds back settlements while it is busy, and a close would drop them."""
+    broker, queue, handled, rest = Broker(vhost.url, queue_type="quorum"), Queue("jobs"), [], []
+    bus = start(broker)
+
+    def handle_one(event):
+        wait_until(lambda: bus.status().subscriptions["jobs"].counters["received"] == 300)
+        subscription.unsubscribe()
+        handled.append(event.data)
+
+    subscription = bus.subscribe(queue, handle_one, prefetch=300)
+    for n in range(300):
+        bus.publish(queue, n)
+    wait_until(lambda: handled)
+    bus.stop()
+    with start(broker) as bus:
+        bus.publish(queue, 300).wait(30)
+        bus.subscribe(queue, lambda event: rest.append(event.data))
+        wait_until(lambda: 300 in rest)
+        bus.wait_idle(30)
+    assert sorted(handled + rest) == list(range(301))

@@ -39,6 +39,8 @@ _EXACT_REFILLS = 2
 """After so many, a consumer gets the whole window. Or under a backlog they would never end."""
 _LEAST_FETCH = 32
 _MOST_HOLDERS = 30
+_MOST_UNAPPLIED = 30
+"""A channel holds back its settlements while a quorum queue has yet to apply a few more."""
 _STAYS_NARROW = (
     "%r has a single active consumer, so its prefetch stays at %d. If that is slow, give the "
     "subscription a larger prefetch."
@@ -146,6 +148,8 @@ class Window:
         self._withheld: list[Acks] | None = None
         """The settlements that wait while a second consumer is tried."""
         self._grace_ends = 0.0
+        self._settlements = self._applied = 0
+        """How many frames have settled events, and how many the queue is known to have applied."""
         self._reviewed = self._acked_early = 0
         """The latest tag at the last review, and the latest that was acked early."""
 
@@ -177,6 +181,7 @@ class Window:
                 for tags in (acks.requeues, acks.rejects, acks.singles)
             )
             acks = Acks(requeues, rejects, acks.through if acks.through > early else 0, singles)
+        self._settlements += len(acks.requeues) + len(acks.rejects) + len(acks.singles) + 1
         self._send(acks)
         self._adjust()
 
@@ -199,6 +204,10 @@ class Window:
         """
         self._ending = True
         if self._withheld is not None:  # The trial of a second consumer calls this again.
+            return
+        if self.quorum and self._settlements - self._applied > _MOST_UNAPPLIED:
+            # A close drops what is held back. The queue applies all before a consumer starts.
+            self._call(self._consume(1), self.close)
             return
 
         def fetch(before: int, ready: int, _: int) -> None:
@@ -318,11 +327,13 @@ class Window:
 
     def _call(self, calls: list[AmqpCall], then: Callable[[], None] = lambda: None) -> None:
         def done(_: list[bytes]) -> None:
+            self._applied = sent
             then()
             self._busy -= 1
             self._adjust()
 
         self._busy += 1
+        sent = self._settlements
         self._channel.call(calls, done)
 
     def _try_second_consumer(self) -> None:
