@@ -58,6 +58,9 @@ class SubscriptionControl:
         """Those of an earlier run, or of a subscription that this one replaces. They hold keys."""
         self.serials = itertools.count(1)
         """Numbers attempts and leases. None is used twice, so a late message names nothing."""
+        dedicated = any(consumer.queue.dedicated for consumer in spec.consumers)
+        self._must_drain = dedicated or spec.policy.pulled
+        """Whether closing has work to do even when idle: to free a queue, or end a stream."""
         self._health: HealthRegistry | None = None
 
     @property
@@ -128,9 +131,15 @@ class SubscriptionControl:
         """Start no more calls, and give back the rest. Returns `drained`."""
         if not self.closing:  # Waking an idle actor takes a thread, and a stop asks twice.
             self.closing = True
-            self.send(Wake())
+            if self.mailbox.hibernating and not (self._must_drain or self._has_work()):
+                promises.resolve(self.drained)  # The actor drains if an event does wake it.
+            else:
+                self.send(Wake())
         self._stop_loans()
         return self.drained
+
+    def _has_work(self) -> bool:
+        return bool(self.mailbox.busy or self.counters["in_flight"] or self.leases)
 
     def _stop_loans(self) -> None:
         for lease in self.leases.copy().values():

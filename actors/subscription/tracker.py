@@ -73,8 +73,8 @@ from actors.subscription.effects import (
 from actors.subscription.ordering import DoublyKeyedQueues, KeyedQueues
 from actors.subscription.outcomes import Outcome, OutcomeMemory
 
-MOST_SLEEPERS = 10_000
-"""How many transient retries may wait in memory without holding credit."""
+MOST_SLEEPERS, MOST_SLEEPING_BYTES = 10_000, 32 << 20
+"""How many transient retries may wait in memory without holding credit, and their size."""
 REPUBLISH_AFTER = 5.0
 """How long to wait before publishing again a dead letter that was refused."""
 REVISIT_AFTER = 30.0
@@ -154,6 +154,9 @@ class DeliveryTracker:
         """Why the dead letters of these were refused."""
         self._deferred: set[int] = set()
         """Those whose wait costs no attempt."""
+        self._sleeping_sizes: dict[int, int] = {}
+        """The size of each retry that waits without holding credit."""
+        self._sleeping_bytes = 0
         self._orphans: set[int] = set()
         """Held events whose channel has ended, and which the broker will send again."""
 
@@ -711,10 +714,13 @@ class DeliveryTracker:
             self._release(serial)
             return
         delivery = self.held[serial]
-        if not delivery.origin.capabilities.redelivers and len(self.states) < MOST_SLEEPERS:
+        fits = len(self.states) < MOST_SLEEPERS and self._sleeping_bytes < MOST_SLEEPING_BYTES
+        if not delivery.origin.capabilities.redelivers and fits:
             # No broker keeps a transient event for us, so holding its credit protects nothing.
             self.acks[delivery.origin].append(delivery.tag)
             self.held[serial] = delivery._replace(tag=0)
+            self._sleeping_bytes += delivery.size - self._sleeping_sizes.get(serial, 0)
+            self._sleeping_sizes[serial] = delivery.size
         self.states[serial] = DeliveryState.SLEEPING
         self.effects.append(Sleep(serial, delay, serial in self._deferred))
 
@@ -788,6 +794,7 @@ class DeliveryTracker:
         self.doubtful.discard(serial)
         self.notifying.discard(serial)
         self.set_aside.discard(serial)
+        self._sleeping_bytes -= self._sleeping_sizes.pop(serial, 0)
         return self.held.pop(serial)
 
     def _report(self, kind: Kind, serials: Sequence[int], *, requeue: bool = False) -> None:

@@ -56,6 +56,11 @@ class Mailbox:
         """Whether a message waits, or the reader has not finished with those that it took."""
         return bool(self._items) or self._serving
 
+    @property
+    def hibernating(self) -> bool:
+        """Whether the reader has given up its thread."""
+        return self._resume is not None
+
     def put(self, item: Any, /) -> None:
         """Add a message, and wake the reader."""
         self._items.append(item)

@@ -398,10 +398,10 @@ class Runtime:
         text = f"The bus has failed: {why}. Restart the process."
         health.fail(text)
         log.critical("%s", text)
-        self.announce_stopped()
         self._close_producers(text)
         for control in self.resources.controls.copy().values():
             promises.resolve(control.close())
+        self.announce_stopped()  # Last, since it calls the application's observers.
 
     def _close_producers(self, why: str) -> None:
         with self.lock:

@@ -281,7 +281,7 @@ class AsyncBus(BusBase):
             if not publisher.send_fast(route, message, receipt, options):
                 with publisher.sending(route, message, receipt, options) as copies:
                     # No other call runs on the loop of a worker process, so there it may block.
-                    if not publisher.relay(copies, None):
+                    if not publisher.relay(copies, timeout):
                         await self._send_when_room(route, publisher.placed(copies), timeout)
         except (KeyboardInterrupt, SystemExit):
             publisher.recover()
