@@ -110,8 +110,10 @@ class PublishChannel(Channel):
                 self._publisher.tell(messages.Answered(tuple(map(self._seqs.pop, numbers)), None))
             case messages.Declined(number, failure):
                 self._publisher.tell(messages.Answered((self._seqs.pop(number),), failure))
-            case messages.Deferred(numbers):
-                self._publisher.tell(messages.Deferred(tuple(map(self._seqs.__getitem__, numbers))))
+            case messages.AwaitingDestination(numbers):
+                self._publisher.tell(
+                    messages.AwaitingDestination(tuple(map(self._seqs.__getitem__, numbers)))
+                )
             case _:
                 super().on_receive(message)
 
@@ -166,9 +168,9 @@ class ConsumeChannel(DeclareChannel):
             case messages.Delivered(deliveries):
                 self.hibernate_after = IDLE_USED
                 if deliveries:
-                    self._control.send(_unmarked(message) if self._is_group else message)
+                    self._control.send(_as_published(message) if self._is_group else message)
                     self._last_tag = deliveries[-1].tag
-            case messages.Shared() | messages.Capped() | messages.Counted():
+            case messages.OverPrefetch() | messages.Capped() | messages.MembersCounted():
                 self._control.send(message)
             case messages.Settled():
                 self._settled.append(message)
@@ -194,13 +196,13 @@ class ConsumeChannel(DeclareChannel):
         self._control.send(messages.Lost(self._handle, failed=self.error is not None))
 
 
-def _unmarked(batch: messages.Delivered) -> messages.Delivered:
+def _as_published(batch: messages.Delivered) -> messages.Delivered:
     """The batch, without the header by which members hand events back to their group."""
     if not [d for d in batch.deliveries if d.message.attempt and HANDED_BACK in d.message.headers]:
         return batch
-    from actors.subscription.unmatched import without_marks
+    from actors.subscription.unmatched import without_hand_back_headers
 
-    return without_marks(batch)
+    return without_hand_back_headers(batch)
 
 
 class _BindAgain(NamedTuple):

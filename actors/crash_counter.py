@@ -12,7 +12,7 @@ from typing import NamedTuple
 from pyrsistent import pmap
 
 from actors import promise as promises
-from actors.messages import CallBegins, CallCounted, CallEnded, CrashesRead, ReadCrashes
+from actors.messages import CallBegins, CallEnded, CrashCountWritten, CrashesRead, ReadCrashes
 from actors.model import Change, Message, QueueSpec, Row
 from actors.plan import CrashLogSpec
 from actors.ports import BrokerClient, CrashLog, Outage, Refusal, Transport
@@ -93,11 +93,11 @@ class CrashCounter(DurableActor):
         for spec in list(self._unwritten):
             self._write(spec)
         for call in beginning:
-            call.subscription.tell(CallCounted(call.lease))
+            call.subscription.tell(CrashCountWritten(call.lease))
 
     def on_stop(self) -> None:
         for call in (*self._calls.values(), *self._waiting.values()):
-            call.subscription.tell(CallCounted(call.lease))
+            call.subscription.tell(CrashCountWritten(call.lease))
         self._close_logs()
 
     def _read(self, spec: CrashLogSpec) -> CrashesRead:

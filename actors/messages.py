@@ -188,7 +188,7 @@ class Declined(NamedTuple):
     failure: Failure
 
 
-class Deferred(NamedTuple):
+class AwaitingDestination(NamedTuple):
     """These publishes wait for their own address, and should hold up no others.
 
     The Channel passes the message on to the publisher actor, with the events' `seqs` as numbers.
@@ -210,7 +210,7 @@ class Capped(NamedTuple):
     window: int
 
 
-class Shared(NamedTuple):
+class OverPrefetch(NamedTuple):
     """This Channel holds more than its window, and other members could take the rest.
 
     The Channel passes the message on to its Subscription.
@@ -225,7 +225,7 @@ class CountMembers(NamedTuple):
     handle: "ChannelHandle"
 
 
-class Counted(NamedTuple):
+class MembersCounted(NamedTuple):
     """The answer to `CountMembers`. The Channel passes the message on to its Subscription."""
 
     handle: "ChannelHandle"
@@ -291,11 +291,11 @@ class ChannelHandle(Origin, frozen=True):
 
     def shared(self) -> None:
         """It holds more than its window, and its queue has other consumers."""
-        self.channel.tell(Shared(self))
+        self.channel.tell(OverPrefetch(self))
 
     def counted(self, *, others: bool) -> None:
         """Its queue has other consumers; or it has none, or the broker does not say."""
-        self.channel.tell(Counted(self, others))
+        self.channel.tell(MembersCounted(self, others))
 
     def capped(self, window: int) -> None:
         """Its window cannot grow past this."""
@@ -315,7 +315,7 @@ class ChannelHandle(Origin, frozen=True):
 
     def defer(self, numbers: Iterable[int]) -> None:
         """These publishes wait for their own address. Send others meanwhile."""
-        self.channel.tell(Deferred(tuple(numbers)))
+        self.channel.tell(AwaitingDestination(tuple(numbers)))
 
     def ended(self, reason: Setback | None = None) -> None:
         """The channel is over, and the connection lives. With no reason, this answers `close`."""
@@ -496,7 +496,7 @@ class CrashesRead(NamedTuple):
     """Why there is no place for counts."""
 
 
-class CallCounted(NamedTuple):
+class CrashCountWritten(NamedTuple):
     """The answer to `CallBegins`: this lease may run."""
 
     lease: int
@@ -538,7 +538,7 @@ class Recovered(NamedTuple):
     open: frozenset[int]
     """Those that wait to be settled by hand."""
     decided: frozenset[int]
-    """Those that need no more handling. They are named for the key that their call may hold."""
+    """The serials that need no more handling, listed so that their keys are released."""
 
 
 # To the CrashCounter

@@ -53,7 +53,7 @@ NO_PROPERTIES = Properties()
 
 
 class Message(Value, frozen=True, gc=False):
-    """One event, encoded. Bytes cannot refer back to it, so the collector need not see it."""
+    """One encoded event. It is in no reference cycle, so the garbage collector skips it."""
 
     topic: str
     """In the dotted spelling; a routing key or a queue's name where there is no topic."""
@@ -251,7 +251,7 @@ class Capabilities(NamedTuple):
     ack_span: int | None = None
     """Where acks keep their order, how many deliveries come from the oldest unsettled one on."""
     usual_spans: frozenset[int] = frozenset()
-    """The lower numbers at which its broker may stop without saying so."""
+    """Common limits on unacked events that a broker does not announce, to explain a stall."""
 
 
 class Origin(Value, frozen=True, eq=False):

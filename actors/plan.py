@@ -50,7 +50,7 @@ class Policy(NamedTuple):
     refusal: Reason = "failed"
     """The reason of a dead letter whose handler published something that was refused."""
     max_crashes: int | None = None
-    insists_on_counting: bool = False
+    crash_log_required: bool = False
     """Whether `max_crashes` was asked for, so that it is an error if no count can be kept."""
     on_dead: bool = False
     """Whether the application is told of each dead letter before its event is settled."""

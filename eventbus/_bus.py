@@ -230,7 +230,7 @@ class Bus(BusBase):
         unsent = lifecycle.stop(self._runtime, checks.seconds(timeout), wait=wait)
         if unsent:
             if (context := current.get()) is not None:
-                context.told_of(unsent)
+                context.mark_reported(unsent)
             decoder = EventDecoder(Decoding(known=(self._runtime.codec,), lenient=True))
             raise Unsent(
                 f"The bus stopped with {counted(len(unsent), 'event')} that no broker has "
@@ -461,7 +461,7 @@ class Bus(BusBase):
 
     def observable(self, address: SubscribeAddress, **options: Any) -> _lazy.Observable[Event[Any]]:
         """A ReactiveX `Observable`. Each observer subscribes, and disposing unsubscribes."""
-        from eventbus._streams import observable
+        from eventbus._observable import observable
 
         return observable(self._core, address, options)
 
@@ -700,8 +700,8 @@ def current_bus() -> Bus:
         return cast(Bus, emitted[0])
     if (parent := parent_process()) is not None:
         return cast(Bus, parent.copy_bus())
-    if context and context.control and isinstance(context.control.handler, HandlerInvoker):
-        return cast(Bus, context.control.handler.bus)
+    if context and context.control and isinstance(context.control.invoker, HandlerInvoker):
+        return cast(Bus, context.control.invoker.bus)
     raise BusError(
         "current_bus() works in a handler that a bus is calling. To a thread that the handler "
         "starts, pass the bus on; in a test, include the handler's router in a TestBus."

@@ -35,7 +35,7 @@ class HandlerContext:
         """What must be safe before an ack. A failure that the handler has caught is its own."""
         return tuple(r for r in self.receipts.copy() if r._outcome is not SAFE and not r._told)
 
-    def told_of(self, unsent: Iterable[Outgoing]) -> None:
+    def mark_reported(self, unsent: Iterable[Outgoing]) -> None:
         """The handler has stopped another bus, and gets these as `Unsent`."""
         promises = {one.promise._combined or one.promise for one in unsent}
         for receipt in self.receipts:

@@ -88,7 +88,10 @@ class ControlPlaneManager:
         return self.bus.status().ready
 
     def considered_unrecoverable(self) -> bool:
-        """Whether a broker refuses the login, or only a restart can help the bus. No outage is."""
+        """Whether a broker refuses the login, or only a restart can help the bus.
+
+        A network outage never counts as unrecoverable.
+        """
         return not self.bus.status().live or any(
             one.state is Readiness.REFUSED and issubclass(one.cause, LoginRefusal)
             for one in components_of(self.bus._runtime).values()

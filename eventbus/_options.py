@@ -343,7 +343,7 @@ class SubscribeOptions:
             dedupe=dedupe,
             remote=remote,
             max_crashes=self.max_crashes,
-            insists_on_counting=self.max_crashes not in (None, MAX_CRASHES),
+            crash_log_required=self.max_crashes not in (None, MAX_CRASHES),
             on_dead=self.on_dead is not None,
             breaker=breaker,
         )

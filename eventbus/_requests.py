@@ -26,7 +26,7 @@ from actors.model import (
 from actors.plan import ConsumerSpec, Policy, SubscriptionSpec
 from actors.ports import UNBOUNDED, BrokerClient
 from actors.promise import Deadline, Promise
-from actors.subscription.control import Executor, Handler, Lease, SubscriptionControl
+from actors.subscription.control import Executor, InvokerPort, Lease, SubscriptionControl
 from actors.supervision import Ref
 from actors.supervision._clock import monotonic
 from eventbus import _validation as checks
@@ -126,7 +126,7 @@ class PendingRequest(NamedTuple):
         raise RemoteError(f"The answer cannot be read: {event and event.error}")
 
 
-class _ReplyHandler(Handler, Executor):
+class _ReplyHandler(InvokerPort, Executor):
     """Hands replies to their requesters. That is too quick to need a Worker."""
 
     def __init__(self, received: Callable[[Delivery], None]) -> None:

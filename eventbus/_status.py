@@ -285,7 +285,7 @@ def _bridges(runtime: Runtime, components: Components) -> tuple[dict[str, _Part]
         control = runtime.resources.controls.get(spec.key)
         if (
             control
-            and isinstance(forwarder := control.handler, Forwarding)
+            and isinstance(forwarder := control.invoker, Forwarding)
             and forwarder.connector in connectors
         ):
             source = _subscription(runtime, spec, components)

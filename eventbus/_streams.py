@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import logging
 import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection
 from contextvars import Context, copy_context
-from typing import TYPE_CHECKING, Any, Generic, Self
+from typing import Any, Generic, Self
 
 from actors.model import DeadLetterCause
 from actors.promise import Deadline
@@ -19,7 +18,7 @@ from actors.supervision import Ref
 from actors.supervision._clock import monotonic
 from actors.supervision._threads import Condition, Thread
 from eventbus._context import HandlerContext
-from eventbus._errors import BusError, Closed, ConfigError, Reject, raise_problems
+from eventbus._errors import Closed, Reject, raise_problems
 from eventbus._event import NOT_STARTED, Defer, Event, T
 from eventbus._executors.invoke import Call, Invoker
 from eventbus._options import SubscribeOptions, unknown_options
@@ -28,19 +27,13 @@ from eventbus._runtime.runtime import BusState
 from eventbus._runtime.subscription import Subscription
 from eventbus._validation import seconds
 
-if TYPE_CHECKING:
-    from reactivex import Observable
-    from reactivex.abc import DisposableBase, ObserverBase
-
-log = logging.getLogger("eventbus")
-
 _UNFINISHED = DeadLetterCause("failed", "The reader did not finish with the event.")
 _MAX_PREFETCH = 256
 _PREFETCH_SECONDS = 0.1
 """How much work a subscription fetches ahead."""
 _IDLE_TIMEOUT, _BUSY_TIMEOUT = 0.25, 1.0
 """How long a stop waits for the next read, without a current event and with one."""
-_NOT_FOR_OBSERVERS = (
+NOT_FOR_OBSERVERS = (
     "workers",
     "processes",
     "timeout",
@@ -50,10 +43,12 @@ _NOT_FOR_OBSERVERS = (
     "weak",
     "transaction",
 )
-_NOT_FOR_STREAMS = (*_NOT_FOR_OBSERVERS, "batch", "max_crashes", "middleware", "breaker")
+_NOT_FOR_STREAMS = (*NOT_FOR_OBSERVERS, "batch", "max_crashes", "middleware", "breaker")
 
 
-def _options(who: str, given: dict[str, Any], unfit: Collection[str], why: str) -> SubscribeOptions:
+def checked_options(
+    who: str, given: dict[str, Any], unfit: Collection[str], why: str
+) -> SubscribeOptions:
     """Check the options of `subscribe`, of which the `unfit` must keep their defaults."""
     defaults = {field.name: field.default for field in dataclasses.fields(SubscribeOptions)}
     options = SubscribeOptions(**{n: given[n] for n in given if n in defaults and n not in unfit})
@@ -225,7 +220,9 @@ class StreamBase:
 
     def __init__(self, core: Core, address: object, options: dict[str, Any]) -> None:
         options = {n: v for n, v in options.items() if (n, v) != ("max_crashes", None)}
-        checked = _options("A stream", options, _NOT_FOR_STREAMS, "its reader makes the calls")
+        checked = checked_options(
+            "A stream", options, _NOT_FOR_STREAMS, "its reader makes the calls"
+        )
         # An event may wait for its reader when the process dies, so no crash can be blamed on it.
         checked = dataclasses.replace(checked, max_crashes=None)
         self._executor = executor = StreamExecutor(core, address, checked)
@@ -294,92 +291,3 @@ class Stream(StreamBase, Generic[T]):
                 finally:
                     executor.stop_waiting(executor.changed.notify_all)
             return event
-
-
-def observable(core: Core, address: object, options: dict[str, Any]) -> Observable[Event[Any]]:
-    """Make the `Observable` of `Bus.observable`, in which each observer has a subscription."""
-    try:
-        from reactivex import Observable
-        from reactivex.disposable import Disposable
-        from reactivex.scheduler import CurrentThreadScheduler
-    except ImportError as error:
-        raise ConfigError(
-            "observable needs the reactivex package. Run: pip install 'eventbus-actors[rx]'"
-        ) from error
-    why = "observers take one event at a time"
-    checked = _options("An observable", options, _NOT_FOR_OBSERVERS, why)
-    core.subscriber.locate(address, checked)
-
-    def subscribe(observer: ObserverBase[Event[Any]], _: object = None) -> DisposableBase:
-        subscription = _ObserverSubscription(core, observer)
-        # This runs once the whole chain of operators is joined. Before that, an operator such
-        # as `take` could not unsubscribe, and would drop events that are then acked.
-        CurrentThreadScheduler.singleton().schedule(lambda *_: subscription.open(address, checked))
-        return Disposable(subscription.dispose)
-
-    return Observable(subscribe)
-
-
-class _ObserverSubscription:
-    """One observer's subscription. `on_next` is the handler, so a slow one gives backpressure."""
-
-    def __init__(self, core: Core, observer: ObserverBase[Any]) -> None:
-        self._core = core
-        self._observer = observer
-        self._cancel: Callable[[], object] = lambda: None
-        self._lock = threading.Lock()
-        self._calling = self._disposed = False
-        self._after_call: Callable[[], None] | None = None
-
-    def open(self, address: object, options: SubscribeOptions) -> None:
-        runtime = self._core.runtime
-        try:
-            with runtime.lock:
-                if not self._disposed:
-                    subscription = self._core.subscriber.subscribe(address, self._next, options)
-                    self._cancel = subscription._cancel
-                    runtime.on_stopped.append(self._stopped)
-        except BusError as error:
-            self._observer.on_error(error)
-
-    def dispose(self) -> None:
-        # It never waits: operators dispose while they hold locks that `on_next` needs.
-        self._disposed = True
-        runtime = self._core.runtime
-        with runtime.lock, contextlib.suppress(ValueError):
-            self._cancel()
-            runtime.on_stopped.remove(self._stopped)
-
-    def _next(self, given: Any) -> None:
-        with self._lock:
-            self._calling = wanted = not self._disposed
-        if not wanted:
-            for event in given if isinstance(given, list) else [given]:
-                event.nack()
-            return
-        try:
-            self._observer.on_next(given)
-        finally:
-            with self._lock:
-                self._calling, after_call = False, self._after_call
-            if after_call is not None:
-                after_call()
-
-    def _stopped(self) -> None:
-        fatal = self._core.runtime.fatal
-
-        def complete() -> None:
-            try:
-                if fatal:
-                    self._observer.on_error(Closed(fatal))
-                else:
-                    self._observer.on_completed()
-            except Exception:
-                log.exception("An observer failed as its stream ended")
-
-        self.dispose()
-        with self._lock:
-            if self._calling:  # `on_next` has outlasted the stop, and calls must not overlap.
-                self._after_call = complete
-                return
-        complete()

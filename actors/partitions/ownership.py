@@ -71,7 +71,7 @@ class Ownership:
         self._taken: frozenset[int] = frozenset()
         """Those that other members hold."""
         self._surplus: frozenset[int] = frozenset()
-        """Those that this one is seen to hold, and that are assigned to others all the same."""
+        """The partitions that this member is seen to hold, though they are assigned to others."""
 
     def observe(self, me: str, members: Iterable[GroupMember]) -> None:
         """These are the members now, this one among them."""

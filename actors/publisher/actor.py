@@ -78,7 +78,7 @@ class PublisherActor(DurableActor):
                 self._stalled_since = None
                 self._progress += 1
                 self._finish(seqs, failure)
-            case messages.Deferred(seqs):
+            case messages.AwaitingDestination(seqs):
                 self._backlog.defer(seqs)
             case messages.Committed(failure):
                 saved, keep = failure is None, not self._buffer.down

@@ -75,7 +75,7 @@ class Backlog:
         """Events in flight that wait for their own address. Up to `cache` leave the window."""
         self._suspects: set[int] = set()
         """Events that were in flight when the broker hung up over one. They go one at a time."""
-        self._covered: set[int] = set()
+        self._confirmed_elsewhere: set[int] = set()
         """Unanswered events that other brokers have confirmed. The window bounds them."""
         self._deferred: set[int] = set()
         """Stored events whose receipts wait for the broker, so that they cannot leave memory."""
@@ -89,7 +89,12 @@ class Backlog:
     @property
     def held(self) -> int:
         """How many events have to stay in memory."""
-        return len(self.entries) - len(self.stored) - len(self._covered) + len(self._deferred)
+        return (
+            len(self.entries)
+            - len(self.stored)
+            - len(self._confirmed_elsewhere)
+            + len(self._deferred)
+        )
 
     @property
     def held_bytes(self) -> int:
@@ -263,8 +268,8 @@ class Backlog:
         if self._outside_window:
             self._outside_window.difference_update(seqs)
             self._large_outside_window.remove(seqs)
-        if self._covered:
-            self._covered.difference_update(seqs)
+        if self._confirmed_elsewhere:
+            self._confirmed_elsewhere.difference_update(seqs)
         if self._deferred:
             self._deferred.difference_update(seqs)
         for large in (self._large_held, self._large_cached, self._large_in_flight):
@@ -275,9 +280,9 @@ class Backlog:
 
     def rewind(self, *, blame: bool) -> tuple[list[int], list[int]]:
         """The channel has ended. Returns the culprit, if known, and what is never sent twice."""
-        self._large_held.add(self._covered, self.entries)
+        self._large_held.add(self._confirmed_elsewhere, self.entries)
         self._large_in_flight, self._large_outside_window = _LargeBodies(), _LargeBodies()
-        in_flight, self._in_flight, self._covered = list(self._in_flight), {}, set()
+        in_flight, self._in_flight, self._confirmed_elsewhere = list(self._in_flight), {}, set()
         self._outside_window.clear()
         if blame and len(in_flight) == 1 and in_flight[0] in self._suspects:
             return in_flight, []
@@ -293,11 +298,11 @@ class Backlog:
 
         Those on the wire cannot be taken back, so they stop counting as held.
         """
-        unstored = self._in_flight.keys() - self.stored - self._covered
-        self._covered.update(
+        unstored = self._in_flight.keys() - self.stored - self._confirmed_elsewhere
+        self._confirmed_elsewhere.update(
             seq for seq in unstored if promises.is_safe_elsewhere(self.entries[seq].promise)
         )
-        self._large_held.remove(self._covered)
+        self._large_held.remove(self._confirmed_elsewhere)
         most += max(self.held - self._cache, 0)
         shed: list[int] = []
         kept: list[int | Gap] = []

@@ -69,7 +69,7 @@ class SubscriptionActor(DurableActor):
         super().__init__(control.mailbox)
         self._name = spec.name
         self._control = control
-        self._handler = control.handler
+        self._invoker = control.invoker
         self._brokers = brokers
         self._health = health
         self._tracker = DeliveryTracker(
@@ -130,7 +130,7 @@ class SubscriptionActor(DurableActor):
     def on_receive(self, message: object) -> None:
         tracker, dispatcher = self._tracker, self._dispatcher
         match message:
-            case Run(acks):
+            case Run(acks):  # `Succeeded` messages that came in a row.
                 tracker.succeeded(succeeded := [ack.serial for ack in acks])
                 dispatcher.returned(succeeded)
             case messages.Delivered(deliveries):
@@ -196,14 +196,14 @@ class SubscriptionActor(DurableActor):
                 self._tracker.notified(serial)
             case messages.Capped(handle, cap):
                 self._monitor.caps[handle] = cap
-            case messages.Shared(handle):
+            case messages.OverPrefetch(handle):
                 if window := self._windows.get(handle):
                     self._tracker.share(handle, window)
             case messages.HandOver(messages.ChannelHandle() as handle) if self._partitions:
                 self._partitions.hand_over(handle)
             case messages.CountMembers():
                 self._unmatched.count(message)
-            case messages.Counted():
+            case messages.MembersCounted():
                 self._unmatched.counted(message)
             case messages.NoWorker(_, why):
                 self._dispatcher.declined(why)
@@ -213,7 +213,7 @@ class SubscriptionActor(DurableActor):
                 self._take_counts(self._guard, message)
             case _Verify() if self._guard is not None:
                 self._guard.read()
-            case messages.CallCounted(lease):
+            case messages.CrashCountWritten(lease):
                 self._dispatcher.counted(lease)
             case messages.Wake() | Started():
                 pass
@@ -238,7 +238,7 @@ class SubscriptionActor(DurableActor):
             for handle in self._partitions.handed_over():
                 handle.channel.tell(messages.HandedOver())
         if verdicts:
-            self._handler.settled(verdicts, self._turn_began)
+            self._invoker.settled(verdicts, self._turn_began)
         if self._guard is not None and self._guard.active:
             self._guard.after_turn()
         blocked = self._partitions is not None and self._partitions.windows.blocked
@@ -265,8 +265,8 @@ class SubscriptionActor(DurableActor):
         self._tracker.now = self._turn_began
         if self._turn_began - before > _FROZEN:  # Brokers may have dropped the connection.
             leased = (serial for one in self._control.leases.values() for serial in one.serials)
-            self._tracker.doubtful.update(self._tracker.held.keys() & leased)
-        self._tracker.observed = self._handler.observed()
+            self._tracker.ack_in_doubt.update(self._tracker.held.keys() & leased)
+        self._tracker.observed = self._invoker.observed()
         if len(self._mailbox) and self._health.busy.get(self._control.key) != 0:
             self._health.set_busy(self._control.key, 0.0)
         return super()._take()
@@ -274,7 +274,7 @@ class SubscriptionActor(DurableActor):
     def _receive(self, batch: messages.Delivered) -> None:
         self.hibernate_after = IDLE_USED
         # Once one batch is with the classifier, later ones follow it there to keep their order.
-        if self._unclassified or self._handler.needs_classifying(batch.deliveries):
+        if self._unclassified or self._invoker.needs_classifying(batch.deliveries):
             self._unclassified.append(batch)
             self._classify(batch)
         else:
@@ -384,7 +384,7 @@ class SubscriptionActor(DurableActor):
                     self._receive(effect)
                 case Sleep(serial, delay, deferred):
                     wake = partial(self._control.send, messages.Due(serial))
-                    if not (deferred and self._handler.keeps_time(delay, wake)):
+                    if not (deferred and self._invoker.wait_on_test_clock(delay, wake)):
                         self._sleep(serial, delay)
                 case Failed():
                     self._failures.failed(*effect)
@@ -396,7 +396,7 @@ class SubscriptionActor(DurableActor):
                         letters = self._control.dead_letters
                         self._control.counters["dropped_letters"] += len(letters) == letters.maxlen
                         letters.append(letter)
-                    self._handler.gave_up(delivery, cause)
+                    self._invoker.gave_up(delivery, cause)
         return verdicts
 
     def _notify(self, message: messages.Notify) -> None:
@@ -413,7 +413,7 @@ class SubscriptionActor(DurableActor):
             return
         if isinstance(target := effect.target, ToRetry) and target.deferred:
             back = Outgoing(target._replace(delay=0.0), effect.message, Promise())
-            if self._handler.keeps_time(target.delay, partial(broker.producer.put, back)):
+            if self._invoker.wait_on_test_clock(target.delay, partial(broker.producer.put, back)):
                 promises.resolve(promise)
                 return
         broker.producer.put(Outgoing(effect.target, effect.message, promise), UNBOUNDED)

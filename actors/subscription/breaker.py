@@ -19,7 +19,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from actors.model import DeadLetterCause, Job
 from actors.plan import BreakerSpec
-from actors.subscription.outcomes import fingerprint
+from actors.subscription.redelivery import fingerprint
 from actors.subscription.tracker import DeliveryTracker
 
 
@@ -56,7 +56,7 @@ class CircuitBreaker:
         self._probe = self._probe_lease = 0
         """The serials of the event that is being tried, and of its lease."""
         self._alone = "", 0
-        """The last event that no other could be tried in place of, and how often it was tried."""
+        """The fingerprint of the only event that there was to probe with, and its probes."""
 
     @property
     def closed(self) -> bool:

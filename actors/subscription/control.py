@@ -32,9 +32,9 @@ class SubscriptionControl:
     It outlives that actor, with its mailbox, its counters, and the leases whose calls still run.
     """
 
-    def __init__(self, spec: SubscriptionSpec, handler: Handler, workers: int) -> None:
+    def __init__(self, spec: SubscriptionSpec, invoker: InvokerPort, workers: int) -> None:
         self.key = spec.key
-        self.handler = handler
+        self.invoker = invoker
         self.mailbox = Mailbox()
         self.workers = workers
         self.paused = False
@@ -189,11 +189,11 @@ class Lease:
         self.running: tuple[tuple[int, ...], float] | None = None
         """The serials of the call that runs, and since when. It is needed for a timeout."""
         self.loan: Loan | None = None
-        """Its worker's latest. Those jobs are not among `jobs` until they are recalled."""
+        """The jobs last sent ahead to a worker process. They are not in `jobs` until recalled."""
         self.succeeded: list[int] = []
         """The lent jobs that are known to have succeeded, though the mailbox may not yet say so."""
         self.recalled = False
-        """Whether the Subscription has needed `jobs` to be whole, so that no more may be lent."""
+        """True once the Subscription has taken jobs back. No more are sent ahead after that."""
         self.ended = Promise()
         self._left: Sequence[Job] = ()
 
@@ -298,8 +298,10 @@ class Executor(Protocol):
         return
 
 
-class Handler(Protocol):
-    """The application's side of a subscription. Nothing here raises.
+class InvokerPort(Protocol):
+    """What a Subscription needs of the code that calls its handler. Nothing here raises.
+
+    For a handler, that is `eventbus._executors.invoke.Invoker`.
 
     Only `classify` and `on_dead` may run the application's code. The rest is called on the
     Subscription's thread.
@@ -332,7 +334,7 @@ class Handler(Protocol):
         """The circuit breaker has opened or closed."""
         return
 
-    def keeps_time(self, delay: float, then: Callable[[], object]) -> bool:
+    def wait_on_test_clock(self, delay: float, then: Callable[[], object]) -> bool:
         """Events are deferred. Returns True if a test's own clock will call `then` for them."""
         return False
 

@@ -9,7 +9,7 @@ from actors.messages import CallBegins, CallEnded, CrashesRead, ReadCrashes
 from actors.model import DeadLetterCause, Delivery, Job
 from actors.plan import CrashLogSpec, SubscriptionSpec
 from actors.subscription.control import Lease
-from actors.subscription.outcomes import fingerprint
+from actors.subscription.redelivery import fingerprint
 from actors.subscription.tracker import DeliveryTracker
 from actors.supervision import Ref
 from actors.supervision._mailbox import Mailbox
@@ -34,9 +34,9 @@ class CrashGuard:
         counter: Mailbox,
     ) -> None:
         policy = spec.policy
-        self.active = policy.insists_on_counting
-        """Whether it has any say: not while the subscription holds only first deliveries."""
-        self.unverified = policy.insists_on_counting
+        self.active = policy.crash_log_required
+        """Whether crash counts are checked before a call. First deliveries need no check."""
+        self.unverified = policy.crash_log_required
         """Whether no call may start, since it is not yet known that counts can be kept."""
         self._most = policy.max_crashes or 0
         # A store marks all that it held at the start as redelivered. Only the first can have run.
@@ -100,7 +100,7 @@ class CrashGuard:
         return jobs[:count] or None
 
     def begin(self, lease: Lease) -> bool:
-        """Returns whether the lease must wait for `CallCounted`."""
+        """Returns whether the lease must wait for `CrashCountWritten`."""
         counted = [job for job in lease.granted if self._is_counted(job[1])]
         if not counted:
             return False

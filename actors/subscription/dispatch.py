@@ -48,7 +48,7 @@ class Dispatcher:
         guard: CrashGuard | None,
         failures: FailureLog,
     ) -> None:
-        self.executor = control.handler.executor(control, actor.ref)
+        self.executor = control.invoker.executor(control, actor.ref)
         self.flow_control = FlowControl(spec.policy)
         self.interrupted: set[int] = set()
         """Calls that ran when an earlier actor ended. A failure of theirs may not be their own."""
@@ -326,7 +326,7 @@ class Dispatcher:
                 f"it tries one event every {spec.pause:g} s"
             )
             log.warning("Subscription %r: %s", self._name, control.breaker_open)
-        control.handler.breaker_changed(control.breaker_open or "running", opened=bool(error))
+        control.invoker.breaker_changed(control.breaker_open or "running", opened=bool(error))
 
     def _occupy(self, delivery: Delivery) -> int:
         """Hold the key of an event that is in an earlier call. Returns a serial for it."""

@@ -71,7 +71,8 @@ from actors.subscription.effects import (
     Verdict,
 )
 from actors.subscription.ordering import DoublyKeyedQueues, KeyedQueues
-from actors.subscription.outcomes import Outcome, OutcomeMemory
+from actors.subscription.redelivery import EarlierOutcome, OutcomeMemory
+from actors.subscription.retry import Delay, delay_after_failure, parking_place
 
 MOST_SLEEPERS, MOST_SLEEPING_BYTES = 10_000, 32 << 20
 """How many transient retries may wait in memory without holding credit, and their size."""
@@ -131,7 +132,7 @@ class DeliveryTracker:
         self.no_room: str | None = None
         """Why a handler could not publish, if nothing has succeeded since."""
         self.last_tags: dict[Origin, int] = {}
-        self.doubtful: set[int] = set()
+        self.ack_in_doubt: set[int] = set()
         """Held events whose ack may well be lost, so that a success is worth remembering."""
         self.notifying: set[int] = set()
         self.set_aside: set[int] = set()
@@ -224,7 +225,7 @@ class DeliveryTracker:
 
     def succeeded(self, serials: Sequence[int]) -> None:
         """The calls for these returned, and published nothing that is still unsafe."""
-        special = self._policy.manual or self.doubtful or (self._policy.keyed and self.states)
+        special = self._policy.manual or self.ack_in_doubt or (self._policy.keyed and self.states)
         if special or self._deduplicator.owners or self._orphans or self._publishes:
             self.returned(serials, 0)
             return
@@ -305,7 +306,7 @@ class DeliveryTracker:
             self.counters["deferred"] += 1
             self._progressed()
             self._report("nack", [serial], requeue=True)
-            self._wait(serial, delay, None)
+            self._wait(serial, Delay(delay))
 
     def hold_back(self, serial: int, cause: DeadLetterCause) -> int | None:
         """Its attempt has failed at no cost. Returns its new serial, if it is Queued here again."""
@@ -547,7 +548,7 @@ class DeliveryTracker:
             elif key_hash in self._repeated_keys:
                 outcome = None
             if delivery.message.id is not None:
-                self.doubtful.add(serial)
+                self.ack_in_doubt.add(serial)
         origin = delivery.origin
         counted = origin.holds_dead_letters and origin.capabilities.counts_returns
         if counted and origin.queue and not (self._policy.keyed or (outcome and outcome.succeeded)):
@@ -630,7 +631,7 @@ class DeliveryTracker:
         self._report(kind, free)
         self.counters["acked"] += len(free)
         for serial in free:
-            if (orphan := serial in self._orphans) or serial in self.doubtful:
+            if (orphan := serial in self._orphans) or serial in self.ack_in_doubt:
                 self._outcomes.note_success(self.held[serial], self.now, acked=not orphan)
             self._settle(serial, self.acks)
 
@@ -640,29 +641,27 @@ class DeliveryTracker:
         self.counters["failed"] += 1
         self._progressed()
         delivery = self.held[serial]
-        attempt = delivery.message.attempt or 1
-        if not retry or attempt >= self._policy.attempts:
+        delay = delay_after_failure(self._policy, delivery, self._chance()) if retry else None
+        if delay is None:
             self._report("reject", [serial])
             self._give_up(serial, cause)
             return
         self._report("nack", [serial], requeue=True)
         self.counters["retried"] += 1
-        step, delay = self._policy.step(attempt), self._policy.delay(attempt, self._chance())
-        self.effects.append(Failed(delivery, cause, delay))
-        self._wait(serial, delay, step)
+        self.effects.append(Failed(delivery, cause, delay.seconds))
+        self._wait(serial, delay)
 
-    def _wait(self, serial: int, delay: float, step: float | None) -> None:
+    def _wait(self, serial: int, delay: Delay) -> None:
         """Have it come again after a delay, for which it is parked if that can be done."""
-        delivery, deferred = self.held[serial], serial in self._deferred
-        attempt, capabilities = delivery.message.attempt or 1, delivery.origin.capabilities
-        self._outcomes.note(delivery, Outcome(attempt, self.now + delay, None, deferred), self.now)
-        parks = capabilities.parking and self._policy.parks(delay if step is None else step)
-        if parks and capabilities.retry_store is not None and serial not in self._orphans:
-            broker, queue = capabilities.retry_store
-            message = self._next_attempt(serial)._replace(persist=True, retain=False)
-            self._republish(Republish(serial, broker, ToRetry(queue, delay, step), message))
+        delivery, due = self.held[serial], self.now + delay.seconds
+        outcome = EarlierOutcome(delivery.message.attempt or 1, due, None, serial in self._deferred)
+        self._outcomes.note(delivery, outcome, self.now)
+        place = None if serial in self._orphans else parking_place(self._policy, delivery, delay)
+        if place is None:
+            self._sleep(serial, delay.seconds)
         else:
-            self._sleep(serial, delay)
+            message = self._next_attempt(serial)._replace(persist=True, retain=False)
+            self._republish(Republish(serial, *place, message))
 
     def _next_attempt(self, serial: int) -> Message:
         message = self.held[serial].message
@@ -673,7 +672,7 @@ class DeliveryTracker:
         delivery = self.held[serial]
         # A traceback holds its frames, and its text is long, so neither is remembered.
         remembered = cause._replace(caught=None, traceback=None)
-        outcome = Outcome(delivery.message.attempt or 1, cause=remembered)
+        outcome = EarlierOutcome(delivery.message.attempt or 1, cause=remembered)
         self._outcomes.note(delivery, outcome, self.now)
         if serial in self._orphans or delivery.origin.holds_dead_letters:
             self.effects.append(Failed(delivery, cause, None))
@@ -791,7 +790,7 @@ class DeliveryTracker:
         self._refusals.pop(serial, None)
         self._orphans.discard(serial)
         self._deferred.discard(serial)
-        self.doubtful.discard(serial)
+        self.ack_in_doubt.discard(serial)
         self.notifying.discard(serial)
         self.set_aside.discard(serial)
         self._sleeping_bytes -= self._sleeping_sizes.pop(serial, 0)

@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from actors.headers import HANDED_BACK, moment
-from actors.messages import ChannelHandle, Counted, CountMembers, Delivered
+from actors.messages import ChannelHandle, CountMembers, Delivered, MembersCounted
 from actors.model import EMPTY, Delivery, Origin, ToRetry
 from actors.ports import BrokerClient
 from actors.subscription.control import SubscriptionControl
@@ -49,7 +49,7 @@ class HandedBackDelivery(Delivery, frozen=True):
     last: float = 0.0
 
 
-def without_marks(batch: Delivered) -> Delivered:
+def without_hand_back_headers(batch: Delivered) -> Delivered:
     """Move the times out of the headers, where handlers would see them and copies keep them."""
     return Delivered(tuple(map(_without_mark, batch.deliveries)))
 
@@ -107,7 +107,7 @@ class UnmatchedEvents:
         if event.serial not in self._tracker.set_aside:
             return
         delivery = self._tracker.held[event.serial]
-        if not self._control.handler.lacks_pattern(delivery):
+        if not self._control.invoker.lacks_pattern(delivery):
             self._tracker.give_up_unmatched(event)
         elif not self._can_move(delivery.origin) or _age(delivery) >= GIVE_UP_AFTER:
             self._give_up(event)
@@ -136,7 +136,7 @@ class UnmatchedEvents:
             members.later = []
             question.handle.channel.tell(question)
 
-    def counted(self, answer: Counted) -> None:
+    def counted(self, answer: MembersCounted) -> None:
         """Decide for the events that waited for a count."""
         if (members := self._channels.get(answer.handle)) is None:
             return

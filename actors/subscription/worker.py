@@ -183,7 +183,7 @@ class Classifier(_Helper):
             self._began = monotonic()
             # Once it is closing, these only go back to their queue.
             closing = self._control.closing
-            done.append(delivery if closing else self._control.handler.classify(delivery))
+            done.append(delivery if closing else self._control.invoker.classify(delivery))
         self._began = None
         self._subscription.tell(Classified(tuple(done)))
 
@@ -201,7 +201,7 @@ class DeadLetterWorker(_Helper):
         if not isinstance(message, Notify):
             raise TypeError(f"DeadLetterWorker has no case for {message!r}")
         self._began = monotonic()
-        for publish in self._control.handler.on_dead(self._control, message.letter):
+        for publish in self._control.invoker.on_dead(self._control, message.letter):
             promises.wait(publish, None)
         self._began = None
         self._subscription.tell(Notified(message.serial))

@@ -43,10 +43,10 @@ def operations_of(core: Core) -> Iterator[Operation]:
     """Every operation, in the order in which the program has added them. Hold the lock."""
     for control in core.subscriber.controls.values():
         spec = core.runtime.plan.subscriptions[control.key]
-        if isinstance(control.handler, HandlerInvoker):
-            yield from _handled(core, spec, control.handler)
-        elif isinstance(control.handler, RunningForwarder):
-            yield from _forwarded(spec, control.handler)
+        if isinstance(control.invoker, HandlerInvoker):
+            yield from _handled(core, spec, control.invoker)
+        elif isinstance(control.invoker, RunningForwarder):
+            yield from _forwarded(spec, control.invoker)
     yield from _scheduled(core)
     for identity, address in core.subscriber.declared.items():
         classes = without_classes(address)[1]

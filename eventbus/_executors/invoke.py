@@ -7,6 +7,8 @@ Threads, coroutines, worker processes, streams and forwarders all do
     call.returned(value)                    # Or `raised`, `failed` or `put_back`.
 
 The ending tells the Subscription the outcome, and its delivery tracker decides what follows.
+The call itself is made in `thread.py`, `asyncio.py` or `process/child.py`. For the plainest events,
+`thread.py` and `process/slices.py` each have a fast loop that does these three steps in line.
 """
 
 from __future__ import annotations
@@ -21,7 +23,7 @@ import msgspec
 from actors.messages import Expired, Raised, Returned, Succeeded
 from actors.model import Caught, DeadLetterCause, Delivery, Job, Message, Origin
 from actors.promise import Promise
-from actors.subscription.control import Executor, Handler, Lease, SubscriptionControl
+from actors.subscription.control import Executor, InvokerPort, Lease, SubscriptionControl
 from actors.subscription.effects import Verdict
 from actors.supervision import Ref
 from actors.supervision._clock import monotonic
@@ -79,7 +81,7 @@ class SubscriptionObserver(Protocol):
         """One event of an observed call never reaches the handler."""
 
     def settled(self, verdicts: Sequence[Verdict], decided: float) -> None:
-        """These were settled, as `Handler.settled` says."""
+        """These were settled, as `InvokerPort.settled` says."""
 
 
 class Call(msgspec.Struct, eq=False):
@@ -153,7 +155,7 @@ class Call(msgspec.Struct, eq=False):
         context.receipts.clear()
 
 
-class Invoker(Handler):
+class Invoker(InvokerPort):
     """Begins the calls of one subscription, and says what a handler's exception means."""
 
     def __init__(
@@ -272,10 +274,10 @@ class HandlerInvoker(Invoker):
         if self.options.key is not None:
             return True
         unusual = [d for d in deliveries if not (m := d.message).id or m.content_type not in _BARE]
-        return any(map(_hides_properties, unusual))
+        return any(map(_has_ids_in_envelope, unusual))
 
     def classify(self, delivery: Delivery) -> Delivery:
-        if _hides_properties(delivery):
+        if _has_ids_in_envelope(delivery):
             with contextlib.suppress(Exception):  # Decoding it for the handler says what is wrong.
                 delivery = delivery._replace(unwrapped=self.decoder.opened(delivery.message))
         if self.options.key is None or (delivery.cause and not delivery.origin.holds_dead_letters):
@@ -350,7 +352,7 @@ def text_of(error: BaseException) -> str:
         return ""
 
 
-def _hides_properties(delivery: Delivery) -> bool:
+def _has_ids_in_envelope(delivery: Delivery) -> bool:
     """Whether it may be a CloudEvent whose id or reply address is only in its body.
 
     This looks for the names of those members, and decodes nothing.

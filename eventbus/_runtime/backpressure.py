@@ -80,11 +80,11 @@ class Backpressure:
                 if not self._runtime.confirm_all:
                     broker.producer.shed()
                 return broker, outgoing
-        for broker, outgoing in self._with_shares(copies):
+        for broker, outgoing in self._with_own_promises(copies):
             broker.producer.put(outgoing, UNBOUNDED)
         return None
 
-    def _with_shares(self, copies: list[Copy]) -> list[Copy]:
+    def _with_own_promises(self, copies: list[Copy]) -> list[Copy]:
         """Give each of several copies a promise of its own. Enough of those resolve the receipt."""
         if len(copies) == 1:
             return copies
@@ -103,7 +103,7 @@ class Backpressure:
                     f"The bus is not started, and max_pending={self._max_pending:,} is reached. "
                     "Call start() first, or raise max_pending."
                 )
-            runtime.keep_until_start(self._with_shares(copies))
+            runtime.keep_until_start(self._with_own_promises(copies))
             return True
 
     def _full(self, broker: BrokerClient, outgoing: Outgoing) -> Full:

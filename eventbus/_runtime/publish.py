@@ -13,7 +13,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from sys import modules
 from time import time
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 from actors import promise as promises
 from actors.log import in_log_handler, log_event
@@ -22,14 +22,12 @@ from actors.model import (
     NO_PROPERTIES,
     TOPIC,
     Delayed,
-    Delivery,
     Message,
     ObjectMessage,
     Outgoing,
     Target,
     ToExchange,
     ToQueue,
-    Value,
     undelayed,
 )
 from actors.ports import BrokerClient
@@ -46,6 +44,7 @@ from eventbus._headers import check_text, freeze
 from eventbus._options import LONGEST_DELAY, NO_OPTIONS, PublishOptions
 from eventbus._runtime.backpressure import Backpressure, Copy
 from eventbus._runtime.brokers import is_system
+from eventbus._runtime.hooks import PublishObserver, Route, Timers, TransactionWriter
 from eventbus._runtime.queues import QueueRegistry, ResolvedQueue, resolve_queue
 from eventbus._runtime.runtime import BusState, Runtime
 from eventbus._topics import parse_topic
@@ -58,76 +57,6 @@ NO_DATABASE = (
     "This bus has no database. Use a postgresql:// or sqlite:// broker, or beside another broker "
     "give Bus(database=URL)."
 )
-
-
-class ObservedPublish(Protocol):
-    """Telemetry's view of one publish."""
-
-    carrier: dict[str, str]
-    """Its trace context, as headers."""
-
-    def end(self, outcome: object) -> None:
-        """It is over, with its promise's outcome or what the call raised. Never blocks or
-        raises.
-        """
-
-
-class PublishObserver(Protocol):
-    """Telemetry's view of a publisher."""
-
-    def begin(self, broker: BrokerClient, outgoing: Outgoing, relayed: bool) -> ObservedPublish:
-        """An event is about to be checked and sent. Never blocks or raises.
-
-        One that a worker process has `relayed` has its caller's context in its headers.
-        """
-
-    def inline_call(self, name: str, delivery: Delivery) -> contextlib.AbstractContextManager[None]:
-        """Observe the block in which `emit` calls the handler of one inline subscription."""
-
-
-class Route(Value, frozen=True):
-    """What an address to publish to stands for."""
-
-    target: Target
-    topic: str
-    brokers: tuple[BrokerClient, ...]
-    direct: BrokerClient | None = None
-    """Its one broker, if that takes the messages of the bus's codec as they are."""
-    offer: Callable[[Message], bool] | None = None
-    """For a topic in this process, what takes a message with no promise to resolve."""
-
-
-class TransactionWriter(Protocol):
-    """Writes events in the application's transactions, for a bus that has a database."""
-
-    def publish(
-        self, route: Route, message: Message, receipt: Receipt, options: PublishOptions
-    ) -> bool:
-        """Write a prepared event in its transaction. Returns False if it belongs in none."""
-
-    async def publish_async(
-        self, route: Route, message: Message, receipt: Receipt, options: PublishOptions
-    ) -> bool:
-        """As `publish`, on the async kinds of connection too."""
-
-    def cancel(self, id: str, transaction: object) -> bool | None:
-        """Remove delayed events in a transaction. Returns None if the call belongs in none."""
-
-    async def cancel_async(self, id: str, transaction: object) -> bool | None:
-        """As `cancel`, on the async kinds of connection too."""
-
-
-class Timers(Protocol):
-    """Where delayed events wait."""
-
-    def placed(self, copies: list[Copy]) -> list[Copy]:
-        """What to hand over, so that these `Delayed` copies wait. Raises `ConfigError`."""
-
-    def before_cancel(self, id: str, transaction: object) -> None:
-        """Wait until all that this bus has published with an id can be removed. It blocks."""
-
-    def cancel(self, id: str) -> bool:
-        """Remove the delayed events that have this id. Returns whether there were any."""
 
 
 class Publisher:
@@ -182,7 +111,7 @@ class Publisher:
                 return receipt
             with self.sending(route, message, receipt, options) as copies:
                 if not self.relay(copies, options.timeout):
-                    self.backpressure.send(self.placed(copies), options.timeout)
+                    self.backpressure.send(self.route_delayed(copies), options.timeout)
         except BusError:
             raise
         except BaseException:
@@ -272,7 +201,7 @@ class Publisher:
         if not broker.producer.put(outgoing):
             return False
         if receipt._outcome is not None or current.get() is not None:
-            self._follow(route, message, receipt, message.persist)
+            self._track_receipt(route, message, receipt, message.persist)
         return True
 
     @contextlib.contextmanager
@@ -303,11 +232,13 @@ class Publisher:
         if watch:
             promises.when_resolved(receipt, lambda: watch.end(receipt._outcome))
         # A worker process says for itself which publishes its ack must wait for.
-        self._follow(route, message, receipt, message.persist and not options.relayed)
+        self._track_receipt(route, message, receipt, message.persist and not options.relayed)
 
-    def placed(self, copies: list[Copy]) -> list[Copy]:
+    def route_delayed(self, copies: list[Copy]) -> list[Copy]:
         """What to hand over for these copies. Those of a delayed event go to where it waits."""
-        return self.timers().placed(copies) if type(copies[0][1].target) is Delayed else copies
+        return (
+            self.timers().route_delayed(copies) if type(copies[0][1].target) is Delayed else copies
+        )
 
     def cancel(self, id: str) -> bool:
         """Do `Bus.cancel`, outside any transaction."""
@@ -340,7 +271,7 @@ class Publisher:
             options = options._replace(delay=0, replace=given.replace)
             message = message._replace(properties=message.properties._replace(due=given.due))
         with self.sending(Route(target, "", brokers), message, receipt, options) as copies:
-            self.backpressure.send(self.placed(copies), timeout)
+            self.backpressure.send(self.route_delayed(copies), timeout)
         return receipt
 
     def route(self, address: object) -> Route:
@@ -370,7 +301,9 @@ class Publisher:
         if self._runtime.state is BusState.FORKED:
             return resolved
         with self._runtime.lock:
-            self._registry.note(resolved := self._registry.agreed(resolved, subscribing=False))
+            self._registry.note(
+                resolved := self._registry.merge_with_known(resolved, subscribing=False)
+            )
             return resolved
 
     def adapt_for_broker(
@@ -416,7 +349,9 @@ class Publisher:
                 carrier = lighter if lighter != carrier else {}
         return self.adapt_for_broker(broker, outgoing, form, explicit)
 
-    def _follow(self, route: Route, message: Message, receipt: Receipt, before_ack: bool) -> None:
+    def _track_receipt(
+        self, route: Route, message: Message, receipt: Receipt, before_ack: bool
+    ) -> None:
         """Report an event that failed at once, and have a handler's ack wait for it."""
         if (outcome := receipt._outcome) is True:
             return

@@ -213,7 +213,7 @@ class QueueRegistry:
         self.on_change: list[Callable[[], object]] = []
         self._members: dict[Identity, set[int]] = {}
 
-    def agreed(self, resolved: ResolvedQueue, *, subscribing: bool) -> ResolvedQueue:
+    def merge_with_known(self, resolved: ResolvedQueue, *, subscribing: bool) -> ResolvedQueue:
         """The queue, with the limits that it inherits. Raises `ConfigError` if it disagrees."""
         identity, queue = resolved.identity, resolved.queue
         if not queue.dedicated or identity not in self.known:

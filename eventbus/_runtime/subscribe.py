@@ -13,7 +13,7 @@ from actors.log import DEFERRED
 from actors.model import Message, QueueSpec
 from actors.plan import ConsumerSpec, CrashLogSpec, Policy, SubscriptionSpec
 from actors.promise import Deadline, Promise
-from actors.subscription.control import KEPT_LETTERS, Handler, Lease, SubscriptionControl
+from actors.subscription.control import KEPT_LETTERS, InvokerPort, Lease, SubscriptionControl
 from actors.subscription.flow_control import largest_window
 from actors.supervision._threads import Thread
 from eventbus import _executors as executors
@@ -121,7 +121,9 @@ class Subscriber:
 
         with runtime.lock:
             runtime.check_open()
-            queues = [self.registry.agreed(one, subscribing=True) for one in resolved.queues]
+            queues = [
+                self.registry.merge_with_known(one, subscribing=True) for one in resolved.queues
+            ]
             policy = options.policy(
                 dedupe=any(len(one.brokers) > 1 for one in queues),
                 remote=dead or not all(one.brokers[0].in_process for one in queues),
@@ -142,7 +144,7 @@ class Subscriber:
         queues: Sequence[ResolvedQueue],
         policy: Policy,
         options: SubscribeOptions,
-        make_handler: Callable[[str], Handler],
+        make_handler: Callable[[str], InvokerPort],
     ) -> Subscription:
         """Put a subscription in the Plan; with no queues, to all dead letters. Hold the lock."""
         name, key = self._free_name(label), next(self._keys)
@@ -201,7 +203,7 @@ class Subscriber:
         queues = [(a, one) for a in addresses for one in self.dedicated(a, "declare")]
         with runtime.lock:
             for address, given in queues:
-                resolved = self.registry.agreed(given, subscribing=False)
+                resolved = self.registry.merge_with_known(given, subscribing=False)
                 unconsumed = resolved._replace(queue=resolved.queue._replace(consume=False))
                 unconsumed.check()
                 if resolved.identity not in self.registry.declared:
@@ -336,14 +338,14 @@ class Subscriber:
                 break
         self.subscribed[name] = new
         if isinstance(new.handler, WeakHandler):
-            end = partial(self._end_by_itself, name, control.handler)
+            end = partial(self._end_by_itself, name, control.invoker)
             new.handler.on_collected = lambda: Thread(
                 target=end, name="eventbus-unsubscribe", daemon=True
             ).start()
 
-    def _end_by_itself(self, name: str, handler: Handler) -> None:
+    def _end_by_itself(self, name: str, handler: InvokerPort) -> None:
         with self._runtime.lock:  # `subscribe` may have yet to return.
-            if (one := self.subscribed.get(name)) and one.subscription._control.handler is handler:
+            if (one := self.subscribed.get(name)) and one.subscription._control.invoker is handler:
                 one.subscription._cancel()
 
     def _decoding(self, resolved: ResolvedAddress, options: SubscribeOptions) -> Decoding:
@@ -384,7 +386,7 @@ class Subscriber:
             for one in spec.consumers
             if stored or (one.queue.owned and brokers[one.broker].transport.crash_log())
         ]
-        if not places and spec.policy.remote and spec.policy.insists_on_counting:
+        if not places and spec.policy.remote and spec.policy.crash_log_required:
             raise ConfigError(
                 f"max_crashes needs a place for its counts, and {spec.name!r} has none on its "
                 "broker. Use Bus(store=...), or leave out max_crashes."

@@ -66,7 +66,7 @@ class Timing:
         self._store: DatabaseTimers | None = None
         self._memory: MemoryTimers | None = None
 
-    def placed(self, copies: list[Copy]) -> list[Copy]:
+    def route_delayed(self, copies: list[Copy]) -> list[Copy]:
         """Do `Timers.placed`."""
         if (
             self.database is None
@@ -76,7 +76,7 @@ class Timing:
             if cast(Delayed, copies[0][1].target).replace:
                 raise ConfigError(_OUT_OF_REACH)
             return copies
-        return self._place().placed(copies)
+        return self._place().route_delayed(copies)
 
     def before_cancel(self, id: str, transaction: object) -> None:
         """Check a call of `cancel`, and wait until it can reach all that this bus has published."""

@@ -31,7 +31,7 @@ class DatabaseTimers:
         self.connection = KeptConnection(attached.database.transport, _TIMEOUT)
         runtime.on_stopped.append(self.connection.close)
 
-    def placed(self, copies: list[Copy]) -> list[Copy]:
+    def route_delayed(self, copies: list[Copy]) -> list[Copy]:
         """Do `Timers.placed`."""
         outgoing = self.attached.writer.delayed(copies)
         return [(self.attached.client, outgoing._replace(spool=outgoing.spool and self._spools))]

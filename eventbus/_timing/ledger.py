@@ -11,7 +11,8 @@ from eventbus._event import Receipt
 from eventbus._options import NO_OPTIONS
 from eventbus._recurrence import SECOND, ScheduleSpec, as_datetime
 from eventbus._runtime import Core
-from eventbus._runtime.publish import Publisher, Route
+from eventbus._runtime.hooks import Route
+from eventbus._runtime.publish import Publisher
 from eventbus._transactions import links
 from eventbus._transactions.assembly import AttachedDatabase
 from eventbus.transports.sql._backend import SqlBackend

@@ -61,7 +61,7 @@ class MemoryTimers(Producer):
     def pending(self) -> int:
         return 0
 
-    def placed(self, copies: list[Copy]) -> list[Copy]:
+    def route_delayed(self, copies: list[Copy]) -> list[Copy]:
         """Do `Timers.placed`. Raises `Full` past the limits, as room may be long in coming."""
         outgoing = copies[0][1]
         if len(self._events) >= MOST_EVENTS or self._bytes >= MOST_BYTES:

@@ -10,7 +10,7 @@ from actors.plan import Policy
 from actors.ports import UNBOUNDED, BrokerClient
 from actors.promise import Failure, Promise
 from actors.stall import STALL_AFTER
-from actors.subscription.control import Executor, Handler, Lease, SubscriptionControl
+from actors.subscription.control import Executor, InvokerPort, Lease, SubscriptionControl
 from actors.subscription.worker import Runner, WorkerExecutor
 from actors.supervision import Ref
 from actors.supervision._clock import monotonic
@@ -61,7 +61,7 @@ def attach(core: Core, database: BrokerClient, spec: QueueSpec) -> ResolvedQueue
     return queue
 
 
-class _OutboxHandler(Handler):
+class _OutboxHandler(InvokerPort):
     def __init__(self, runtime: Runtime, name: str) -> None:
         self._runtime = runtime
 

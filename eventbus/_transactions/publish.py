@@ -16,7 +16,7 @@ from eventbus._event import Receipt
 from eventbus._options import PublishOptions
 from eventbus._runtime import Core
 from eventbus._runtime.backpressure import Copy
-from eventbus._runtime.publish import Route
+from eventbus._runtime.hooks import Route
 from eventbus._runtime.runtime import BusState
 from eventbus._topics import matches
 from eventbus._transactions import links, outbox

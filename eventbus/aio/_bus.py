@@ -44,7 +44,8 @@ from eventbus._options import (
 )
 from eventbus._runtime import lifecycle, waiting
 from eventbus._runtime.backpressure import HANDLER_TIMEOUT, Copy
-from eventbus._runtime.publish import Publisher, Route
+from eventbus._runtime.hooks import Route
+from eventbus._runtime.publish import Publisher
 from eventbus._runtime.runtime import BusState
 from eventbus._schedule import Schedule
 from eventbus._status import Status
@@ -282,7 +283,7 @@ class AsyncBus(BusBase):
                 with publisher.sending(route, message, receipt, options) as copies:
                     # No other call runs on the loop of a worker process, so there it may block.
                     if not publisher.relay(copies, timeout):
-                        await self._send_when_room(route, publisher.placed(copies), timeout)
+                        await self._send_when_room(route, publisher.route_delayed(copies), timeout)
         except (KeyboardInterrupt, SystemExit):
             publisher.recover()
             raise
@@ -592,7 +593,7 @@ class AsyncBus(BusBase):
     def _dropped(self, call: str) -> None:
         """The coroutine of one of its calls has been collected, and was never awaited."""
         control = None if (context := current.get()) is None else context.control
-        name = control.handler.name if control and isinstance(control.handler, Invoker) else None
+        name = control.invoker.name if control and isinstance(control.invoker, Invoker) else None
         self._warnings.warn(
             f"{call} {name}",
             "AsyncBus.%s was called%s and never awaited, so nothing was sent. Await it; in a "

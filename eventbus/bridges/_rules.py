@@ -339,7 +339,7 @@ def resolve_forwarders(
         for one in exposures(connector):
             near, far = (brokers.main, remote) if one.direction == "out" else (remote, brokers.main)
             spec = QueueSpec("group", group_of(one), tuple(map(Binding, one._consumed)))
-            source = join(registry.agreed(ResolvedQueue(near, spec), subscribing=True))
+            source = join(registry.merge_with_known(ResolvedQueue(near, spec), subscribing=True))
             found[one.name] = ResolvedForwarder(one, source, far, None)
         return found
 
@@ -377,7 +377,7 @@ def resolve_address(
     first, *others = locate(address, SubscribeOptions(), brokers, None).queues
     if others or first.brokers == (brokers.system,):
         raise ConfigError(f"The patterns of {address.name!r} must all be on one broker.")
-    found = registry.agreed(first, subscribing=isinstance(address, Group))
+    found = registry.merge_with_known(first, subscribing=isinstance(address, Group))
     if found.queue.partitions is not None:
         raise ConfigError(
             f"A forwarder cannot share the partitions of {address.name!r}. Give it a group with "

@@ -10,7 +10,7 @@ from weakref import WeakMethod
 from eventbus._context import parent_process
 from eventbus._executors.invoke import HandlerInvoker, SubscriptionObserver
 from eventbus._runtime import Core
-from eventbus._runtime.publish import PublishObserver
+from eventbus._runtime.hooks import PublishObserver
 from eventbus.telemetry import Telemetry
 from eventbus.telemetry._globals import (
     depth_methods,

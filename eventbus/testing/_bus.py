@@ -21,7 +21,8 @@ from eventbus._executors.decode import Decoding, EventDecoder
 from eventbus._executors.invoke import HandlerInvoker
 from eventbus._options import PublishOptions, Retry, SubscribeOptions
 from eventbus._runtime.backpressure import Copy
-from eventbus._runtime.publish import Publisher, Route
+from eventbus._runtime.hooks import Route
+from eventbus._runtime.publish import Publisher
 from eventbus._runtime.subscription import Subscription
 from eventbus._timing.assembly import Timing
 from eventbus._timing.memory import MemoryTimers
@@ -167,7 +168,7 @@ class TestBus(Bus):
         return Timing(self._core, self._dead_letters, self._transactions, None, clock)
 
     def _keep_time_for(self, invoker: HandlerInvoker) -> None:
-        invoker.keeps_time = self._publisher.clock.call_later  # type: ignore[method-assign, assignment]
+        invoker.wait_on_test_clock = self._publisher.clock.call_later  # type: ignore[method-assign, assignment]
 
     def _publish_committed(self) -> None:
         if self._memory is not None:

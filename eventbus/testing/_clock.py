@@ -37,7 +37,7 @@ class SteppedClock(Clock):
         return self.now() + round(due - published, 5)
 
     def call_later(self, delay: float, function: Callable[[], object]) -> bool:
-        """Do `Handler.keeps_time`."""
+        """Do `InvokerPort.wait_on_test_clock`."""
         with self._lock:
             heapq.heappush(self._calls, (self.now() + delay, next(self._numbers), function))
         return True

@@ -25,7 +25,7 @@ from eventbus._errors import Closed
 from eventbus._event import Receipt
 from eventbus._options import PublishOptions
 from eventbus._runtime import Core
-from eventbus._runtime.publish import Route
+from eventbus._runtime.hooks import Route
 from eventbus._timing.memory import MemoryTimers
 from eventbus._transactions import links
 from eventbus._transactions.database import InboxStore
@@ -116,7 +116,7 @@ class MemoryTransactions:
         self, route: Route, message: Message, receipt: Receipt, options: PublishOptions
     ) -> None:
         with self._publisher.sending(route, message, receipt, options) as given:
-            copies = self._publisher.placed(given)
+            copies = self._publisher.route_delayed(given)
             if self._publisher.backpressure.offer(copies) is not None:
                 copies[0][0].producer.put(copies[0][1], UNBOUNDED)
 

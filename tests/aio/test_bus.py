@@ -44,6 +44,15 @@ def test_it_has_every_name_of_bus():
     assert {name for name in dir(Bus) if not name.startswith("_")} <= set(dir(AsyncBus))
 
 
+@in_loop
+async def test_a_publish_keeps_its_timeout_for_the_parent_of_a_worker_process(monkeypatch):
+    bus, timeouts = AsyncBus(), []
+    monkeypatch.setattr(bus._publisher, "relay", lambda _, timeout: timeouts.append(timeout))
+    await bus.publish("a", timeout=1.5)
+    async with bus:
+        assert timeouts == [1.5]
+
+
 def test_a_bus_made_before_any_loop_runs_its_handlers_on_each_loop_that_starts_it():
     bus, seen = AsyncBus(), []
 

@@ -340,6 +340,26 @@ def test_a_multiple_ack_holds_all_its_events_until_the_handlers_publish_is_safe(
     assert tracker.acks[handle] == [1, 2, 3]
 
 
+def test_large_transient_retries_soon_count_towards_prefetch():
+    tracker = new_tracker(Policy(attempts=2))
+    handle = Origin("broker", SOURCE, object(), Capabilities(False, False, False, "memory"))
+
+    def fail_all(count):
+        large = Message("k", bytes(1 << 20))
+        tracker.receive([Delivery(handle, tag, large) for tag in range(1, count + 1)])
+        serials = [serial for serial, _ in tracker.take(count)]
+        tracker.failed(serials, DeadLetterCause("failed", "no"), "retry")
+        return serials, len(tracker.acks.pop(handle))
+
+    serials, freed = fail_all(100)
+    assert freed == 32
+    for serial in serials:
+        tracker.due(serial)
+    tracker.succeeded([serial for serial, _ in tracker.take(100)])
+    tracker.acks.clear()
+    assert fail_all(100)[1] == 32
+
+
 def test_a_second_ack_does_not_end_the_wait_of_the_first():
     tracker, handle = new_tracker(Policy()), new_handle()
     tracker.receive(deliveries(handle, [0]))

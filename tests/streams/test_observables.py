@@ -1,5 +1,6 @@
 """`bus.observable`."""
 
+import contextlib
 import subprocess
 import sys
 import threading
@@ -8,9 +9,9 @@ from pathlib import Path
 import pytest
 from reactivex import operators as ops
 
-from eventbus import Bus, Closed, ConfigError
+from eventbus import Bus, Closed, ConfigError, Unsent
 from tests.streams.test_streams import PATIENCE, fill, rest
-from tests.support import wait_until
+from tests.support import free_port, wait_until
 
 
 def test_each_observer_gets_every_event_and_a_stop_completes_it():
@@ -74,6 +75,19 @@ def test_observing_a_stopped_bus_is_an_error():
         source = bus.observable("a")
     source.subscribe(on_error=errors.append)
     assert [type(error) for error in errors] == [Closed]
+
+
+def test_when_the_bus_fails_a_blocked_observer_holds_up_no_receipt():
+    release, bus = threading.Event(), Bus(f"mqtt://127.0.0.1:{free_port()}")
+    bus.observable("a").subscribe(on_error=lambda _: release.wait(2 * PATIENCE))
+    with contextlib.suppress(Unsent), bus:
+        receipt = bus.publish("a")
+        bus._runtime.fail("the test says so")
+        try:
+            with pytest.raises(Closed):
+                receipt.wait(PATIENCE)
+        finally:
+            release.set()
 
 
 @pytest.mark.parametrize(("address", "options"), [("a", {"workers": 2}), ("", {})])

@@ -220,7 +220,7 @@ class Window:
             self._channel.call(self._consume(max(len(self._unsettled) // 4, _LEAST_FETCH)))
             self.count([self._queue], partial(fetch, last))
 
-        if self._keyed and self._careful and self._started and not self._alone:
+        if self._keyed and self._keeps_order and self._started and not self._alone:
             self.count([self._queue], partial(fetch, 0))
         else:
             self._channel.close()
@@ -233,7 +233,7 @@ class Window:
         return None if self._busy else own
 
     @property
-    def _careful(self) -> bool:
+    def _keeps_order(self) -> bool:
         """Whether it must keep a quorum queue's order, or that of a queue which may be one."""
         return self.quorum or not self._handle.capabilities.requeue
 
@@ -253,12 +253,12 @@ class Window:
             if (room > 0 or self._alone) and monotonic() >= self._grace_ends:
                 self._start(max(room, 1))
         elif not self.size:
-            if self._too_wide() and (self._full or not self._careful):
+            if self._too_wide() and (self._full or not self._keeps_order):
                 self._cancel()
         elif self._dealing is _Dealing.UNKNOWN:
             if self.size != self.granted and self._full and not self._tried:
                 self._try_second_consumer()
-        elif self._dealing is _Dealing.IN_TURN and (self._full or not self._careful):
+        elif self._dealing is _Dealing.IN_TURN and (self._full or not self._keeps_order):
             refill = self.size == self._sized_for
             has_room = room >= 2 * self.granted or (self._full and room > self.granted)
             if (not refill or has_room or not earlier) and not self._too_many_holders():
@@ -312,7 +312,7 @@ class Window:
         return [_frames.qos(prefetch), _frames.consume(self._queue, tag, {"x-priority": priority})]
 
     def _cancel(self) -> None:
-        takes_back = self._careful and not self._full
+        takes_back = self._keeps_order and not self._full
 
         def on_cancelled() -> None:
             self._unsettled.retire()

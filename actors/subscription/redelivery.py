@@ -13,7 +13,7 @@ _ACK_LAG = 1.0
 """An ack is taken for lost if its channel ends within this many seconds."""
 
 
-class Outcome(NamedTuple):
+class EarlierOutcome(NamedTuple):
     """How an attempt ended: with a retry that is `due`, with a dead letter's `cause`, or well."""
 
     attempt: int
@@ -29,7 +29,7 @@ class Outcome(NamedTuple):
 
 
 class _Entry(NamedTuple):
-    outcome: Outcome
+    outcome: EarlierOutcome
     origin: Origin
     """The channel that it was reached on."""
     noted: float
@@ -60,7 +60,7 @@ class OutcomeMemory:
     def __bool__(self) -> bool:
         return bool(self._known)
 
-    def note(self, delivery: Delivery, outcome: Outcome, now: float) -> None:
+    def note(self, delivery: Delivery, outcome: EarlierOutcome, now: float) -> None:
         """Remember an outcome, if the delivery's queue could hand it out again."""
         if not delivery.origin.capabilities.redelivers or delivery.origin.holds_dead_letters:
             return
@@ -77,7 +77,7 @@ class OutcomeMemory:
             self._last_acks = [ack for ack in self._last_acks if now - ack[1] < _ACK_LAG]
             self._last_acks.append((delivery, now))
         else:
-            self.note(delivery, Outcome(delivery.message.attempt or 1), now)
+            self.note(delivery, EarlierOutcome(delivery.message.attempt or 1), now)
 
     def lost(self, origin: Origin, unsettled: Collection[int], now: float) -> None:
         """A channel has ended, with these tags unsettled."""
@@ -89,7 +89,7 @@ class OutcomeMemory:
             if delivery.origin == origin and now - acked < _ACK_LAG:
                 self.note_success(delivery, now, acked=False)
 
-    def recall(self, delivery: Delivery, now: float) -> Outcome | None:
+    def recall(self, delivery: Delivery, now: float) -> EarlierOutcome | None:
         """The outcome that a delivery had on an earlier channel."""
         name = fingerprint(delivery)
         if name not in self._known:
