@@ -12,7 +12,8 @@ from actors.model import Message, Outgoing, Target
 from actors.ports import BrokerClient
 from actors.promise import SAFE, Promise
 from actors.subscription.control import SubscriptionControl
-from eventbus._errors import ConfigError
+from actors.supervision._threads import Lock
+from eventbus._errors import BusError, ConfigError
 from eventbus._event import Receipt
 
 
@@ -74,8 +75,22 @@ def in_handler() -> bool:
     return context is not None and bool(context.calling)
 
 
+class HandlerLock(Lock):
+    """Held through each transaction of a handler, where only one can write at a time."""
+
+    deadline = math.inf
+    """When its holder's call times out."""
+
+    def release(self) -> None:
+        self.deadline = math.inf
+        super().release()
+
+
 class OpenTransaction:
-    """The transaction in which a handler is being called."""
+    """The transaction in which a handler is being called.
+
+    A write enters it as a context manager. The transaction does not end while there are `writers`.
+    """
 
     def __init__(self, given: object, database: str | None, *, locks: bool) -> None:
         self.given = given
@@ -88,6 +103,19 @@ class OpenTransaction:
         self.deferred: list[Callable[..., Any]] = []
         """The writes that plain code could not await. They are made by the commit."""
         self.after_commit: list[Callable[[], object]] = []
+        self.writers: list[None] = []
+
+    def __enter__(self) -> None:
+        self.writers.append(None)
+        if not self.is_open:
+            self.writers.pop()
+            raise BusError(
+                "The transaction of the handler that started this thread has just ended, so "
+                "nothing was written. Have the handler wait for the thread."
+            )
+
+    def __exit__(self, *_: object) -> None:
+        self.writers.pop()
 
 
 in_transaction: ContextVar[OpenTransaction | None] = ContextVar(

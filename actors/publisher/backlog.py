@@ -167,8 +167,8 @@ class Backlog:
                 self.stored.add(seq)
                 waiting.append(seq)
             else:
+                self.spilled += 1  # First, so that other threads see it in at least one place.
                 del self.entries[seq]
-                self.spilled += 1
                 last = waiting[-1] if waiting else None
                 if isinstance(last, Gap):
                     waiting[-1] = Gap(last.after, seq)

@@ -65,20 +65,21 @@ class PublishBuffer(Producer):
         self._queued_bytes = 0
         """Of large bodies: outside the mailbox, and in it. Threads that race may miscount, but the
         actor sets both anew in every turn."""
-        self._taken = 0
-        """How many events have left the mailbox, and are not yet in the backlog."""
+        self._taken: list[Sequence[Outgoing]] = []
+        """The runs of events that have left the mailbox, and are not yet in the backlog."""
         self._claims: deque[int] = deque()
 
     @property
     def pending(self) -> int:
         with self._moving:
-            queued = len(_events(self.mailbox.peek())) + self._taken
+            queued = len(_events(self.mailbox.peek())) + sum(map(len, self._taken))
             return queued + len(self.backlog.entries) + self.backlog.spilled
 
     def in_memory(self) -> list[Outgoing]:
         """The pending events, less those that are only in the store."""
         with self._moving:
-            return [*_events(self.mailbox.peek()), *self.backlog.entries.copy().values()]
+            taken = (one for run in self._taken for one in run)
+            return [*_events(self.mailbox.peek()), *taken, *self.backlog.entries.copy().values()]
 
     def put(self, outgoing: Outgoing, reserve: int = 0) -> bool:
         if len(self.mailbox) + self._held >= self.limit + reserve:
@@ -175,13 +176,13 @@ class PublishBuffer(Producer):
             self._held_bytes += self._queued_bytes
             self._queued_bytes = 0
             items = take()
-            self._taken = sum(len(item.messages) for item in items if type(item) is Run)
+            self._taken = [item.messages for item in items if type(item) is Run]
         return items
 
     def enter_backlog(self, batch: Sequence[Outgoing]) -> range:
         """For the actor: add taken events to the backlog. Returns what `Backlog.accept` does."""
         with self._moving:
-            self._taken -= len(batch)
+            del self._taken[:1]
             return self.backlog.accept(batch, commit=self.store is not None)
 
     def update_room(self) -> None:

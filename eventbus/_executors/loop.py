@@ -19,6 +19,7 @@ from actors.log import DEFERRED
 from actors.subscription.worker import NoRoom
 from actors.supervision._clock import monotonic
 from actors.supervision._threads import Lock, Thread, current_thread
+from eventbus._context import in_transaction
 
 if TYPE_CHECKING:
     import asyncio
@@ -330,6 +331,7 @@ class LoopProvider:
         if self.context is not started:
             for variable, value in self.context.items():
                 merged.run(variable.set, value)
+        merged.run(in_transaction.set, None)  # That of the handler which made this subscription.
         return merged
 
     def close(self) -> None:

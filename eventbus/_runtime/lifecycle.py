@@ -71,8 +71,7 @@ def _in_lifespan(runtime: Runtime) -> Iterator[None]:
     if (lifespan := runtime.lifespan) is None:
         yield
         return
-    with runtime.lock:  # So that it can subscribe and publish, as before the first start.
-        runtime.state = BusState.NEW
+    runtime.prepare_start()
     lifespan.enter()
     try:
         if runtime.state is not BusState.NEW:

@@ -316,6 +316,8 @@ class Runtime:
         """Start the tree. What was published since `open` has waited in the producers."""
         assert self._supervisor is not None
         self._supervisor.spawn()
+        if self._why_failed is not None:
+            self._supervisor.stop()
 
     def stop_actors(self, grace: float) -> dict[str, Sequence[Outgoing]]:
         """End every actor. Returns, for each broker, what is neither confirmed nor stored."""
@@ -337,14 +339,23 @@ class Runtime:
 
     def fail(self, why: str) -> None:
         """End a running bus for good, as when its supervisor gives up. From any thread."""
-        if (supervisor := self._supervisor) is not None and self.running:
-            self._why_failed = why
-            supervisor.stop()
+        with self.lock:
+            if (supervisor := self._supervisor) is not None and self.running:
+                self._why_failed = why
+                supervisor.stop()
+            elif self.state is BusState.NEW:  # It is starting, and `start_actors` will see this.
+                self._why_failed = why
+
+    def prepare_start(self) -> None:
+        """Be as before the first start, so that a lifespan can subscribe and publish."""
+        with self.lock:
+            self.state, self._why_failed = BusState.NEW, None
 
     def mark_stopped(self) -> None:
         """Forget the run that is over: its queues for replies, and what it was unsubscribing."""
         with self.lock:
             self.state, self.health, self._supervisor = BusState.STOPPED, None, None
+            self._why_failed = None
             self.resources.services.pop("store", None)
             for spec in self.plan.subscriptions.values():
                 if spec.kind == "replies":

@@ -67,7 +67,7 @@ class Timing:
         self._memory: MemoryTimers | None = None
 
     def route_delayed(self, copies: list[Copy]) -> list[Copy]:
-        """Do `Timers.placed`."""
+        """Do `Timers.route_delayed`."""
         if (
             self.database is None
             and self._broker_delays

@@ -29,10 +29,10 @@ class DatabaseTimers:
         self._spools = spools
         """Whether an event goes to the bus's store first, if there is one."""
         self.connection = KeptConnection(attached.database.transport, _TIMEOUT)
-        runtime.on_stopped.append(self.connection.close)
+        runtime.on_stopped.append(self.connection.close_or_abort)
 
     def route_delayed(self, copies: list[Copy]) -> list[Copy]:
-        """Do `Timers.placed`."""
+        """Do `Timers.route_delayed`."""
         outgoing = self.attached.writer.delayed(copies)
         return [(self.attached.client, outgoing._replace(spool=outgoing.spool and self._spools))]
 
@@ -46,7 +46,9 @@ class DatabaseTimers:
             raise NotReady(f"Its store may hold {id!r}, which is in no database yet. {NOT_STARTED}")
         if not started or not buffer.pending:
             return
-        if buffer.backlog.spilled or any(is_delayed(one, id) for one in buffer.in_memory()):
+        spilled = buffer.backlog.spilled  # Read twice, as events move to and from the store.
+        in_memory = any(is_delayed(one, id) for one in buffer.in_memory())
+        if spilled or in_memory or buffer.backlog.spilled:
             check_may_wait_for([client], "Removing an event that is yet to be written")
             buffer.flush(written)
             if not promises.wait(written, _TIMEOUT):

@@ -62,7 +62,7 @@ class MemoryTimers(Producer):
         return 0
 
     def route_delayed(self, copies: list[Copy]) -> list[Copy]:
-        """Do `Timers.placed`. Raises `Full` past the limits, as room may be long in coming."""
+        """Do `Timers.route_delayed`. Raises `Full` past the limits, as room may not come soon."""
         outgoing = copies[0][1]
         if len(self._events) >= MOST_EVENTS or self._bytes >= MOST_BYTES:
             raise Full(

@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any, Protocol, cast
 
 from actors.supervision import Setback
-from actors.supervision._threads import Lock
 from eventbus._broker import Broker
+from eventbus._context import HandlerLock
 from eventbus._errors import ConfigError
 from eventbus._transactions import links
 from eventbus._transactions.links import Link, Statement, Steps, T
@@ -45,7 +45,7 @@ class InboxStore(Protocol):
     key: str | None
 
     @property
-    def handler_lock(self) -> Lock | None:
+    def handler_lock(self) -> HandlerLock | None:
         """If only one transaction can write at a time, what its handlers wait for in turn."""
 
     def run(self, given: object, work: Callable[[Link], Steps[T]]) -> T:
@@ -88,7 +88,7 @@ class Database(InboxStore):
         return _database_at, (self.transport.broker,)
 
     @property
-    def handler_lock(self) -> Lock | None:
+    def handler_lock(self) -> HandlerLock | None:
         return None
 
     def run(self, given: object, work: Callable[[Link], Steps[T]]) -> T:
@@ -239,7 +239,7 @@ class _SqliteDatabase(Database):
     _has_tables = False
 
     @property
-    def handler_lock(self) -> Lock:
+    def handler_lock(self) -> HandlerLock:
         from eventbus.transports.sql._sqlite import handler_lock
 
         return handler_lock(self.transport.broker._endpoints[0].path)

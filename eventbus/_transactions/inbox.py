@@ -42,6 +42,7 @@ _NO_ID = (
 _PAUSE = 0.5
 """How long a worker waits before it puts back an event whose transaction could not begin."""
 _LOCK_POLL, _ASYNC_LOCK_POLL = 0.1, 0.002
+_WRITERS_POLL = 0.002
 _LEAST_TTL_TO_CHECK = 60.0
 """A row that lives for less may be removed before it is looked for."""
 _NOT_COMMITTED = (
@@ -104,8 +105,12 @@ class _Layer:
                     raise _not_a_manager(manager)
                 transaction = links.yielded_by(manager, stack.enter_context(manager))
                 self.database.run(transaction, call.open)
-                with call.handling(transaction) as argument:
-                    value = call_next(argument) if call.events else None
+                try:
+                    with call.handling(transaction) as argument:
+                        value = call_next(argument) if call.events else None
+                finally:
+                    while call.has_writers:
+                        time.sleep(_WRITERS_POLL)
                 self.database.run(transaction, call.close)
         except NoTransaction:
             time.sleep(call.pause())
@@ -144,8 +149,12 @@ class _AsyncLayer(_Layer):
                         raise _not_a_manager(manager)
                     transaction = links.yielded_by(manager, entered)
                     await self.database.run_async(transaction, call.open)
-                    with call.handling(transaction) as argument:
-                        value = await call_next(argument) if call.events else None
+                    try:
+                        with call.handling(transaction) as argument:
+                            value = await call_next(argument) if call.events else None
+                    finally:
+                        while call.has_writers:
+                            await asyncio.sleep(_WRITERS_POLL)
                     await self.database.run_async(transaction, call.close)
         except NoTransaction:
             await asyncio.sleep(call.pause())
@@ -187,12 +196,18 @@ class _TransactionalCall:
             elif self.events.setdefault(_name_of(event), event) is not event:
                 self._copies.append(event)
 
+    @property
+    def has_writers(self) -> bool:
+        """Whether a task or a thread that has outlived the handler is still in a publish."""
+        return self._held is not None and bool(self._held.writers)
+
     def locked(self, stack: contextlib.ExitStack | contextlib.AsyncExitStack, wait: float) -> bool:
         """Try to have its turn, where only one transaction can write at a time."""
         if (lock := self._layer.database.handler_lock) is None:
             return True
         if lock.acquire(wait):
             stack.callback(lock.release)
+            lock.deadline = self._deadline
             return True
         control = self._context and self._context.control
         if monotonic() > self._give_up_at or (control and control.closing):

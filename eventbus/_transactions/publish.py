@@ -26,6 +26,7 @@ from eventbus.transports.backend import _codec
 from eventbus.transports.backend._transport import BackendTransport
 
 _CACHED = 4096
+_NOT_HELD = contextlib.nullcontext()
 
 Write = Callable[[Link], Steps[None]]
 
@@ -76,7 +77,7 @@ class DatabaseWriter:
         given, held = transaction_for(route, receipt, options, self._database.key)
         if given is None:
             return False
-        with self.writing(route, message, receipt, options) as write:
+        with held or _NOT_HELD, self.writing(route, message, receipt, options) as write:
             if held is None or not links.is_async(given):
                 links.run(given, write)
             elif links.in_savepoint(given):
@@ -94,21 +95,24 @@ class DatabaseWriter:
         given, held = transaction_for(route, receipt, options, self._database.key)
         if given is None:
             return False
-        await _write_deferred(held)
-        with self.writing(route, message, receipt, options) as write:
-            await links.run_async(given, write)
+        with held or _NOT_HELD:
+            await _write_deferred(held)
+            with self.writing(route, message, receipt, options) as write:
+                await links.run_async(given, write)
         return True
 
     def cancel(self, id: str, transaction: object) -> bool | None:
-        given, _ = joined(transaction, self._database.key)
+        given, held = joined(transaction, self._database.key)
         work = partial(self._database.cancel, id=id, scope=self.scope)
-        return None if given is None else links.run(given, work)
+        with held or _NOT_HELD:
+            return None if given is None else links.run(given, work)
 
     async def cancel_async(self, id: str, transaction: object) -> bool | None:
         given, held = joined(transaction, self._database.key)
-        await _write_deferred(held)
         work = partial(self._database.cancel, id=id, scope=self.scope)
-        return None if given is None else await links.run_async(given, work)
+        with held or _NOT_HELD:
+            await _write_deferred(held)
+            return None if given is None else await links.run_async(given, work)
 
     def delayed(self, copies: list[Copy]) -> Outgoing:
         """A delayed event as the database keeps it: for its queues, or else for the outbox."""

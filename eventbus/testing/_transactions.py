@@ -19,8 +19,7 @@ from weakref import WeakKeyDictionary
 from actors.model import Message
 from actors.ports import UNBOUNDED
 from actors.supervision._clock import monotonic
-from actors.supervision._threads import Lock
-from eventbus._context import OpenTransaction, in_transaction
+from eventbus._context import HandlerLock, OpenTransaction, in_transaction
 from eventbus._errors import Closed
 from eventbus._event import Receipt
 from eventbus._options import PublishOptions
@@ -246,14 +245,14 @@ class _MemoryInbox(InboxStore):
     key = "memory"
 
     def __init__(self) -> None:
-        self._lock = Lock()
+        self._lock = HandlerLock()
         self._expiry: dict[tuple[str, str], float] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _MemoryInbox, ()
 
     @property
-    def handler_lock(self) -> Lock:
+    def handler_lock(self) -> HandlerLock:
         return self._lock
 
     def run(self, given: object, work: Callable[[Link], Steps[T]]) -> T:

@@ -207,6 +207,24 @@ def test_one_that_ends_while_the_bus_runs_fails_the_bus():
         assert "its lifespan has ended" in bus.status().message
 
 
+def test_one_that_ends_before_the_actors_start_fails_the_bus(caplog):
+    async def crash():
+        raise OSError
+
+    @contextlib.asynccontextmanager
+    async def lifespan(bus):
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(crash())
+            yield
+
+    bus = Bus(lifespan=lifespan)
+    enter = bus._runtime.lifespan.enter
+    bus._runtime.lifespan.enter = lambda: (enter(), bus._runtime.lifespan._task.ended.result(LONG))
+    with bus:
+        wait_until(lambda: not bus.status().live, LONG)
+        assert "its lifespan has ended" in bus.status().message
+
+
 def test_a_failure_on_leaving_is_logged_and_the_bus_stops(caplog):
     @contextlib.contextmanager
     def lifespan(bus):

@@ -24,6 +24,14 @@ def names(roster):
     return {member.name for member in roster.members}
 
 
+def test_a_hand_over_is_forgotten_once_the_new_owner_holds_the_partition():
+    roster = roster_with("other")
+    roster.released(1, 100.0)
+    assert roster.was_handed_over(1, 100.1)
+    roster.hear(Announcement("other", frozenset({1})), 100.1)
+    assert not roster.was_handed_over(1, 101.0)
+
+
 def test_a_silent_member_is_forgotten_though_the_broker_counts_too_many():
     roster = roster_with("alive", "lost")
     for now in range(6):

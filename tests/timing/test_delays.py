@@ -1,12 +1,14 @@
 """`publish(delay=, at=, replace=)` and `cancel`, in each place where an event can wait."""
 
 import asyncio
+import threading
 import time
 from datetime import UTC, datetime, timedelta
 
 import pika
 import pytest
 
+from actors.publisher.buffer import PublishBuffer
 from eventbus import Bus, ConfigError, Full, NotReady, Queue, Unsent
 from eventbus.aio import AsyncBus
 from tests.support import wait_until
@@ -14,6 +16,22 @@ from tests.timing.conftest import EVERYWHERE, REACHABLE, Arrivals
 from tests.transactions.handlers import LONG, listen, started
 
 YEAR = 366 * 86_400
+
+
+def test_a_cancel_finds_an_event_that_the_publisher_has_just_taken(bus_in, monkeypatch):
+    bus, taken, flushed = started(bus_in("sqlite")), threading.Event(), threading.Event()
+    enter, flush = PublishBuffer.enter_backlog, PublishBuffer.flush
+
+    def held_up(buffer, batch):
+        taken.set()
+        flushed.wait(LONG)
+        return enter(buffer, batch)
+
+    monkeypatch.setattr(PublishBuffer, "enter_backlog", held_up)
+    monkeypatch.setattr(PublishBuffer, "flush", lambda *a, **k: (flush(*a, **k), flushed.set()))
+    bus.publish("a", id="x", delay=3600)
+    assert taken.wait(LONG)
+    assert bus.cancel("x")
 
 
 @pytest.mark.parametrize("place", EVERYWHERE)

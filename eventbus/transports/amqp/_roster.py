@@ -81,6 +81,7 @@ class Roster:
         self._handed_over.update(dict.fromkeys(before.held - news.held, now))
         for partition in news.held:
             self._refused_since.pop(partition, None)
+            self._handed_over.pop(partition, None)  # Its new owner has promised nothing.
         if not news.leaves:
             self._others[news.member] = GroupMember(news.member, news.active, news.held), now
         self.generation = max(self.generation, news.generation % _GENERATIONS)

@@ -18,8 +18,8 @@ import msgspec
 from actors.ports import Outage, Refusal
 from actors.supervision._clock import monotonic
 from actors.supervision._fork import after_fork
-from actors.supervision._threads import Lock
 from eventbus._broker import Broker
+from eventbus._context import HandlerLock
 from eventbus.transports.backend import BackendEvent, Claim
 from eventbus.transports.sql._backend import Rows, SqlBackend, SqlSite, check_still_member
 from eventbus.transports.sql._dialect import COLUMNS, as_json
@@ -50,12 +50,12 @@ _lock_files: set[int] = set()
 _open_files: dict["SqliteBackend", tuple[int, int] | None] = {}
 _inherited_files: set[tuple[int, int] | None] = set()
 """Those that were open at a fork. SQLite takes its parent's locks on them for its own."""
-_handler_locks: dict[str, Lock] = {}
+_handler_locks: dict[str, HandlerLock] = {}
 
 
-def handler_lock(path: str) -> Lock:
+def handler_lock(path: str) -> HandlerLock:
     """Held through each transaction of a handler on this file, so that they wait in turn."""
-    return _handler_locks.get(path) or _handler_locks.setdefault(path, Lock())
+    return _handler_locks.get(path) or _handler_locks.setdefault(path, HandlerLock())
 
 
 class SqliteTransport(SqlTransport):
@@ -120,9 +120,12 @@ class SqliteBackend(SqlBackend):
         self._aborted = True
 
     def obstacle(self) -> str | None:
-        if handler_lock(self._path).locked():
-            return None  # It waits for a handler's call, which is no stall.
-        return "Another connection keeps its write lock. End that transaction sooner."
+        lock = handler_lock(self._path)
+        if not lock.locked():
+            return "Another connection keeps its write lock. End that transaction sooner."
+        if monotonic() > lock.deadline:
+            return "A handler's call has timed out and still runs, and keeps the write lock."
+        return None  # It waits for a handler's call, which is no stall.
 
     def run(self, template: str, **parameters: object) -> Rows:
         if self._connection is None:

@@ -23,6 +23,7 @@ T = TypeVar("T")
 _CRASH_LOG_TIMEOUT = 5.0
 _CRASHES_KEPT = 7 * 86_400.0
 """A process that dies just after an ack leaves a count that nobody clears."""
+_CLOSE_WAIT = 0.5
 _MIGRATE_TIMEOUT = 600.0
 _PLACE = ("host", "hostaddr", "port", "dbname", "service")
 """The options by which a URL's query can name the database."""
@@ -108,6 +109,16 @@ class KeptConnection:
         """Close it, until it is needed again."""
         with self._lock:
             self._close()
+
+    def close_or_abort(self) -> None:
+        """Close it, unless work holds it for long. That is aborted, and so closes it."""
+        if not self._lock.acquire(_CLOSE_WAIT):
+            self.abort()
+            return
+        try:
+            self._close()
+        finally:
+            self._lock.release()
 
     def _use(self, work: Callable[[SqlBackend], T]) -> T:
         try:
