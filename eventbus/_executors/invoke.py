@@ -60,8 +60,8 @@ class CallObserver(Protocol):
     def carrier(self) -> dict[str, str]:
         """That context as headers, for a worker process."""
 
-    def end(self, error: BaseException | DeadLetterCause | None) -> None:
-        """The call is over. On the thread or task that began it, before its outcome is sent."""
+    def end(self, error: BaseException | DeadLetterCause | None, ended: float = 0.0) -> None:
+        """The call is over: now, or since `ended`. On the thread or task that began it."""
 
 
 class SubscriptionObserver(Protocol):
@@ -74,7 +74,7 @@ class SubscriptionObserver(Protocol):
     def begin(self, jobs: Sequence[Job], began: float | None = None) -> CallObserver | None:
         """These are decoded and handled on this thread or task: from now, or since `began`."""
 
-    def handled(self, origin: Origin, began: float) -> None:
+    def handled(self, origin: Origin, seconds: float) -> None:
         """A call with no span has succeeded. It is a cheaper form of `begin` and `end`."""
 
     def skipped(self, serial: int, cause: DeadLetterCause) -> None:

@@ -134,7 +134,7 @@ class ThreadRunner(Runner):
                 if observing is not None:
                     observing.end(None)
                 elif observer is not None and not traces:
-                    observer.handled(delivery.origin, began)
+                    observer.handled(delivery.origin, monotonic() - began)
                 send(Succeeded(serial))
 
     def _layered(self, inner: Function, middleware: Sequence[Callable[..., Any]]) -> Function:

@@ -237,8 +237,8 @@ class SubscriptionRecorder:
     def traces(self) -> bool:
         return self.recorder.tracer is not None
 
-    def handled(self, origin: Origin, began: float) -> None:
-        seconds, (known, series) = monotonic() - began, self._last
+    def handled(self, origin: Origin, seconds: float) -> None:
+        known, series = self._last
         try:
             if origin is not known:
                 convention, metrics = self._convention(origin), self.recorder.metrics
@@ -367,8 +367,9 @@ class CallSpans:
             self._subscription.recorder.log_failure()
             return {}
 
-    def end(self, error: BaseException | DeadLetterCause | None) -> None:
-        seconds, now, subscription = monotonic() - self._began, time_ns(), self._subscription
+    def end(self, error: BaseException | DeadLetterCause | None, ended: float = 0.0) -> None:
+        seconds, now = (ended or monotonic()) - self._began, time_ns()
+        subscription = self._subscription
         recorder = subscription.recorder
         for serial, convention, span, _ in self._observed:
             cause = subscription.causes.pop(serial, None) or error

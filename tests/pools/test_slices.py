@@ -6,10 +6,11 @@ import time
 import pytest
 
 from actors.subscription import dispatch, flow_control
-from eventbus import Breaker, Bus, Retry
+from eventbus import Breaker, Bus, Retry, Telemetry
 from eventbus._executors.process.slices import Slice
 from tests.pools import handlers
 from tests.support import wait_until
+from tests.telemetry.conftest import otel  # noqa: F401
 
 AGAIN = Retry(attempts=2, delay=0)
 
@@ -57,7 +58,7 @@ class Pool:
 
 
 @pytest.fixture
-def pool(monkeypatch, tmp_path):
+def pool(monkeypatch, tmp_path, request):
     lent = []
 
     def lend(*given, really=Slice.lend):
@@ -67,7 +68,11 @@ def pool(monkeypatch, tmp_path):
     monkeypatch.setattr(Slice, "lend", lend)
     monkeypatch.setattr(flow_control, "_SLICE", 1e6)
     monkeypatch.setattr(dispatch, "_SLOW", 60)
-    with Bus() as bus:
+    metered = "otel" in request.fixturenames
+    telemetry = (
+        Telemetry(meter_provider=request.getfixturevalue("otel").metering) if metered else None
+    )
+    with Bus(telemetry=telemetry) as bus:
         yield Pool(bus, tmp_path, lent)
         (tmp_path / "go").touch()
 
@@ -83,6 +88,28 @@ def test_a_failure_costs_only_its_own_event_an_attempt(pool, failure, place):
     pool.bus.wait_idle(60)
     assert [call for call in pool.calls() if call != f"{failure} 2"] == [f"{j} 1" for j in jobs]
     assert pool.calls().count(f"{failure} 2") == 1
+
+
+@pytest.mark.parametrize("last", ["d", "awkward", "kill"])
+def test_metrics_count_each_call_of_a_slice_once(pool, otel, last):  # noqa: F811
+    pool.start()
+    assert pool.give("a", "b", "c", last) == 4
+    pool.bus.wait_idle(60)
+    points = otel.points("messaging.process.duration")
+    failed = sum(point.count for point in points if "error.type" in point.attributes)
+    assert (sum(point.count for point in points), failed) == (104, last != "d")
+
+
+def test_metrics_do_not_spread_a_slow_call_over_its_slice(pool, otel):  # noqa: F811
+    pool.start()
+    [before] = otel.points("messaging.process.duration")
+    pool.in_waiting_call()
+    wait = before.max + 0.2
+    threading.Event().wait(wait)
+    pool.end_waiting_call()
+    [after] = otel.points("messaging.process.duration")
+    assert after.count == before.count + 5
+    assert after.max >= wait
 
 
 def test_a_timeout_costs_only_the_running_event_an_attempt(pool, monkeypatch):

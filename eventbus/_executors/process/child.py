@@ -113,12 +113,15 @@ def _serve(pipe: protocol.Pipe, permits: int, parent: Parent) -> None:
         pipe.send(b"")
         if request.logging is not None:
             records.follow(request.logging)
-        answer = call(request.events, request.carrier)
+        answer, starts = call(request.events, request.carrier), []
         for event in request.following:
             # A fork that returns from the handler comes here too. It ends at the closed pipe.
             if answer is not None or os.getpid() != pid or not _take_permit(permits, request.until):
                 break
+            starts.append(monotonic())
             answer = call([event], {})
+        if request.timed:
+            pipe.send(pickle.dumps(starts))
         pipe.send(answer or b"")
 
 

@@ -162,7 +162,8 @@ class ProcessRunner(Runner):
 
     def _slice(self, lease: Lease) -> Slice:
         invoker = self._invoker
-        singly = invoker.must_begin or invoker.observed() or invoker.options.settle == "manual"
+        traced = (observer := invoker.observer()) is not None and observer.traces
+        singly = invoker.must_begin or traced or invoker.options.settle == "manual"
         return Slice(invoker, lease, self._context, 0 if singly or lease.recalled else self._ahead)
 
     def _call(self, server: RequestServer, call: Call, following: Slice) -> None:
@@ -179,19 +180,24 @@ class ProcessRunner(Runner):
         carrier = call.observer.carrier() if call.observer else {}
         server.loan, server.asked, log_settings = following, False, self._log_settings.changed()
         lent = following.lend(call, server.process.permits)
+        observer = self._invoker.observer() if lent else None
         request = protocol.CallRequest(
-            events, carrier, log_settings, lent, self._control.owns_until
+            events, carrier, log_settings, lent, self._control.owns_until, observer is not None
         )
-        begun = False
+        begun, starts = False, ()
         try:
             try:
                 pipe.send(protocol.pack(request))
                 begun = not pipe.receive()
+                if request.timed:
+                    starts = protocol.unpack(pipe.receive())
                 if not (frame := pipe.receive()) and not server.asked:
                     self._ahead = min(2 * ahead + 1, MOST_JOBS)
             finally:
                 following.recall()  # From here on, `call` is the last one that has begun.
                 server.loan = None
+                if observer is not None:
+                    following.record(call, observer, starts)
             answer = protocol.unpack(frame) if frame else protocol.Done(None, ())
         except EOFError:
             server.unsettled.difference_update(serials)

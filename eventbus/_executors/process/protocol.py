@@ -76,6 +76,8 @@ class CallRequest(NamedTuple):
     """The events of further calls, as `slices` describes. The answer is about the last call."""
     until: float | None
     """From when on `time.monotonic` none of those may start."""
+    timed: bool
+    """Whether a pickled list of the times at which those began must come before the answer."""
 
 
 class Done(NamedTuple):

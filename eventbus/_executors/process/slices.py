@@ -14,7 +14,8 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from itertools import islice
+from collections.abc import Sequence
+from itertools import islice, pairwise
 from typing import Any
 
 from msgspec.structs import replace
@@ -25,7 +26,7 @@ from actors.subscription.control import Lease, Loan
 from actors.supervision._clock import monotonic
 from eventbus._context import HandlerContext
 from eventbus._event import Event
-from eventbus._executors.invoke import Call, Invoker
+from eventbus._executors.invoke import Call, Invoker, SubscriptionObserver
 from eventbus._executors.process import protocol
 
 MOST_JOBS = 512
@@ -51,6 +52,7 @@ class Slice(Loan):
         """While the child may take permits: the call, and the end of the pipe to read."""
         self._unused = bytearray()
         """The permits that the parent has read are written over its zeros."""
+        self._lent_at = 0.0
         room = _MOST_BYTES
         for job in islice(lease.jobs.copy(), 1, most + 1) if most else ():
             serial, delivery = job
@@ -71,7 +73,7 @@ class Slice(Loan):
     def lend(self, call: Call, permits: tuple[int, int]) -> list[bytes]:
         """Take the jobs out of the lease, to follow this call. Returns their events, packed."""
         lease = call.lease
-        if not self._jobs or call.observer is not None:
+        if not self._jobs:
             return []
         with self._lock:
             lease.loan = self  # Whoever forbids calls after the next line will find it.
@@ -83,6 +85,7 @@ class Slice(Loan):
             for _ in self._jobs:
                 lease.jobs.popleft()
             self._lent, self._unused = (call, permits[0]), bytearray(len(self._jobs))
+            self._lent_at = monotonic()
             os.write(permits[1], _PERMIT * len(self._jobs))
         return self._frames
 
@@ -102,6 +105,21 @@ class Slice(Loan):
             call.lease.jobs.extendleft(reversed(self._jobs[begun:]))
             if begun:
                 self._advance(call, self._events[:begun])
+
+    def record(self, call: Call, observer: SubscriptionObserver, starts: Sequence[float]) -> None:
+        """After `recall`: give metrics the calls that have succeeded, and observe the last.
+
+        `starts` are when the lent jobs began. A child that has died tells none, and then all of the
+        time goes to its last call.
+        """
+        if not (begun := self._jobs[: self._unused.count(0)]):
+            return
+        starts = starts or [self._lent_at] * len(begun)
+        if call.observer is not None:
+            call.observer.end(None, starts[0])
+        for (_, delivery), (began, ended) in zip(begun, pairwise(starts), strict=False):
+            observer.handled(delivery.origin, ended - began)
+        call.observer = observer.begin(begun[-1:], starts[-1])
 
     @staticmethod
     def _advance(call: Call, begun: list[Event[Any]]) -> None:
