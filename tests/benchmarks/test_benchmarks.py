@@ -25,6 +25,7 @@ LEFT_OUT = (
     "scale.import",
     "store.spool",
     "telemetry.off",
+    "tenfold.children",
 )
 OF_THE_BENCH_EXTRA = {
     "blinker": "blinker",
@@ -70,6 +71,7 @@ def test_a_contender_does_its_work(comparison, contender, request, tmp_path, mon
     for name, value in {"IDLE_SECONDS": 0.01, "SETTLE_SECONDS": 0, "HISTORY": 20}.items():
         monkeypatch.setattr(f"tests.benchmarks.areas.sql.{name}", value)
     monkeypatch.setattr("tests.benchmarks.areas.time.DELAYS", (0.05, 0.2))
+    monkeypatch.setattr("tests.benchmarks.areas.tenfold.TICK_SECONDS", 0.2)
     fixtures = {"rabbitmq": "vhost4", "mosquitto": "mosquitto", "postgres": "pg"}
     fixture = fixtures.get(comparison.broker)
     events = 2 if comparison.name.startswith("latency") else 20  # Each of those has a long rest.

@@ -7,8 +7,6 @@ from tests.benchmarks.areas.local import on_one_core
 from tests.benchmarks.comparison import Comparison, Contender, Target
 from tests.benchmarks.workload import EVENT, PATIENCE, TOPIC, Meter, Tally
 
-TOPICS = [f"orders.kind{number}" for number in range(50)]
-
 
 def bus_emit(setting, handlers):
     from eventbus import Bus
@@ -37,20 +35,21 @@ def blinker_send(setting, handlers):
     return meter.read(setting.events)
 
 
-def group(setting, routed):
+def group(setting, routed, handlers=50):
     from eventbus import Bus, Router
 
+    topics = [f"orders.kind{number}" for number in range(handlers)]
     tally, router = Tally(setting.events), Router(group="billing")
     with Bus() as bus:
         if routed:
-            for topic in TOPICS:
+            for topic in topics:
                 router.subscribe(topic, tally.handler)
             bus.include(router)
         else:
             bus.subscribe("orders.*", tally.handler, group="billing")
         bus.wait_ready(PATIENCE)
         meter = Meter()
-        for topic in itertools.islice(itertools.cycle(TOPICS), setting.events):
+        for topic in itertools.islice(itertools.cycle(topics), setting.events):
             bus.publish(topic, EVENT)
         tally.wait()
         return meter.read(setting.events)

@@ -95,7 +95,7 @@ COMPARISONS = [
         "shovel",
         "forward between two RabbitMQ nodes, beside the Shovel plugin",
         EVENTBUS,
-        targets=(Target(0.7),),
+        targets=(Target(1),),
         peers=(Contender("Shovel, on-confirm", partial(_rate, _shovel), 60_000),),
         broker="two rabbitmq",
     ),

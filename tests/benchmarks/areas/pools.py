@@ -37,10 +37,15 @@ def standard_pool(setting):
         return meter.read(setting.events)
 
 
-def bus_pool(setting, handler, warm_up, **options):
-    from eventbus import Bus
+def bus_pool(setting, handler, warm_up, metrics=False, **options):
+    from eventbus import Bus, Telemetry
 
-    with Bus() as bus:
+    telemetry = None
+    if metrics:  # With the provider that `--listen` makes.
+        from eventbus.web._prometheus import Metrics
+
+        telemetry = Telemetry(meter_provider=Metrics().provider)
+    with Bus(telemetry=telemetry) as bus:
         subscription = bus.subscribe(PATTERN, handler, **options)
 
         def work(events):
@@ -105,11 +110,47 @@ def dramatiq_jobs(setting, backlog, tuned):
     return figures
 
 
-def _dramatiq(backlog, events):
+def celery_jobs(setting, backlog):
+    """With confirms and late acks, no results, and the pool that is fastest for no-op jobs."""
+    from celery import Celery
+    from celery.contrib.testing.worker import start_worker
+
+    meter = Meter()
+    tally = Tally(setting.events, meter.restart) if backlog else Tally(setting.events)
+    app = Celery(broker=setting.url)
+    app.conf.update(
+        broker_transport_options={"confirm_publish": True},
+        task_acks_late=True,
+        task_default_queue=QUEUE,
+        task_ignore_result=True,
+        worker_enable_remote_control=False,
+        worker_prefetch_multiplier=PREFETCH,
+    )
+
+    @app.task
+    def job(data):
+        tally.tick(data)
+
+    def send():
+        for _ in range(setting.events):
+            job.delay(EVENT)
+
+    if backlog:
+        send()
+    with start_worker(app, pool="solo", perform_ping_check=False, shutdown_timeout=PATIENCE):
+        if not backlog:
+            meter.restart()
+            send()
+        tally.wait()
+        return meter.read(setting.events)
+
+
+def _job_queues(backlog, events):
     measure = partial(dramatiq_jobs, backlog=backlog)
     return (
         Contender("dramatiq, defaults", partial(measure, tuned=False), events),
         Contender("dramatiq, 1 thread, prefetch 500", partial(measure, tuned=True), events),
+        Contender("Celery, solo, prefetch 500", partial(celery_jobs, backlog=backlog), events // 2),
     )
 
 
@@ -138,6 +179,7 @@ COMPARISONS = [
         Contender("eventbus", _small_jobs, 100_000),
         targets=(Target(5),),
         peers=(Contender("ProcessPoolExecutor.map, one job a call", standard_pool, 20_000),),
+        beside=(Contender("eventbus, with metrics", partial(_small_jobs, metrics=True), 50_000),),
     ),
     Comparison(
         "free-threads",
@@ -152,7 +194,7 @@ COMPARISONS = [
         "no-op jobs through RabbitMQ: sent, confirmed and handled by one process",
         Contender("eventbus", bus_jobs, 30_000),
         targets=(Target(3),),
-        peers=_dramatiq(backlog=False, events=2_000),
+        peers=_job_queues(backlog=False, events=2_000),
         broker="rabbitmq",
         leaves=0,
     ),
@@ -161,7 +203,7 @@ COMPARISONS = [
         "no-op jobs from a full RabbitMQ queue, one worker process",
         Contender("eventbus", partial(bus_consume, prefetch=None), 40_000),
         targets=(Target(3),),
-        peers=_dramatiq(backlog=True, events=8_000),
+        peers=_job_queues(backlog=True, events=8_000),
         broker="rabbitmq",
         leaves=0,
     ),
