@@ -67,8 +67,8 @@ class Scheme(NamedTuple):
     """What to write in place of each option that only other clients take."""
     any_hosts: bool = False
     """Whether its URLs may have no host, or several. With a `port` of 0, none is assumed."""
-    resolve_path: Callable[[str], str] = str
-    """Makes the path of a URL independent of the current folder, if it names a file."""
+    names_file: bool = False
+    """Whether the path of its URLs is that of a file."""
     has_transactions: bool = False
     """Whether it can be a bus's `database`."""
     protocol: Callable[[Broker], WireProtocol] = lambda broker: WireProtocol()
@@ -104,7 +104,9 @@ def _endpoint(url: Url) -> Endpoint:
     secure = url.scheme != scheme.name
     port = url.port or (scheme.tls_port if secure else scheme.port)
     host = f"[{url.host}]" if re.fullmatch(r"[\da-fA-F.]*:[^,]*:[^,\]]*", url.host) else url.host
-    path = url.path and scheme.resolve_path(url.path)
+    path = url.path
+    if path and scheme.names_file:
+        path = os.path.abspath(os.path.expanduser(path))
     shown = "/" + quote(path, safe="/" if scheme.path_has_segments else "")
     label = f"{url.scheme}://{host}{f':{port}' * bool(port)}{shown * bool(path)}"
     return Endpoint(url.host, port, path, secure, label)

@@ -148,13 +148,15 @@ def _servers_of(broker: Broker) -> list[Json]:
     protocol, servers = SCHEMES[broker._scheme].protocol(broker), []
     for endpoint in broker._endpoints:
         scheme, _, rest = endpoint.label.partition("://")
+        if SCHEMES[broker._scheme].names_file:  # Its folder differs from machine to machine.
+            rest = "/" + rest.rpartition("/")[2]
         host, slash, path = rest.partition("/")
         server = {
             "host": host or "localhost",
             "pathname": slash + path,
             "protocol": protocol.name + "s" * endpoint.secure if protocol.name else scheme,
             "protocolVersion": protocol.version,
-            "description": endpoint.label,
+            "description": f"{scheme}://{rest}",
         }
         servers.append({field: value for field, value in server.items() if value})
     return servers

@@ -223,6 +223,8 @@ class Invoker(InvokerPort):
                 "rejected", text_of(error), None, caught(error), formatted(error)
             )
             return Raised(serials, cause, "give_up")
+        if isinstance(error, AttributeError) and isinstance(error.obj, Event):
+            error.add_note("The handler was given an Event. Its data is in event.data.")
         # `sys.exit()` in a handler is a failure like any other, unless the filter is a narrow one.
         again, counted = (
             one is not None

@@ -21,6 +21,11 @@ def brokers_of(broker: object) -> tuple[Broker, ...]:
     """What the first argument of `Bus` names. Raises `ConfigError`."""
     if broker is None:
         return ()
+    if hasattr(broker, "render_as_string"):  # It is a tuple, but no list of brokers.
+        raise ConfigError(
+            "broker must be a URL as text. For SQLAlchemy's, give "
+            "url.render_as_string(hide_password=False)."
+        )
     given = list(broker) if isinstance(broker, list | tuple) else [broker]
     problems: list[str] = []
     brokers = []

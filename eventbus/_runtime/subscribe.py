@@ -305,6 +305,9 @@ class Subscriber:
         self, handler: Function, layers: Sequence[Middleware], options: SubscribeOptions
     ) -> ExecutorFactory:
         if options.processes:
+            if type(count := options.processes) is int and count > options.workers:
+                text = "processes=%d counts as True. For that many processes, give workers=%d too."
+                log.warning(text, count, count)
             initializer = options.initializer
             return executors.in_worker_processes(handler, layers, initializer, self._publisher)
         return executors.in_this_process(handler, layers, self.loops)

@@ -25,7 +25,7 @@ from actors.messages import Decided
 from actors.model import EMPTY
 from actors.supervision._clock import monotonic
 from eventbus._context import OpenTransaction, current, in_transaction
-from eventbus._errors import BusError, ConfigError, NoTransaction, raise_problems
+from eventbus._errors import BusError, ConfigError, NoTransaction, Reject, raise_problems
 from eventbus._event import Event
 from eventbus._executors.handlers import functions_of
 from eventbus._executors.invoke import describe
@@ -49,6 +49,10 @@ _NOT_COMMITTED = (
     "The context manager of transaction= has ended without a commit, so the handler's writes are "
     "undone. Give one that commits, such as Session.begin or engine.begin."
 )
+_ENDED_BY_HANDLER = (
+    "The handler has committed or rolled back event.transaction. Leave that to the bus. What it "
+    "committed stays, and a retry or a replay would repeat that."
+)
 _on_loops: set[tuple[str | None, str, str]] = set()
 """The database, group and name of each event that a coroutine is handling in a transaction."""
 
@@ -62,7 +66,8 @@ def layer_for(
     if options.processes:
         from eventbus._executors.process.protocol import import_problems
 
-        raise_problems(import_problems("transaction", options.transaction))
+        fix = "Wrap it in a function at the top level of a module: def begin(): return ..."
+        raise_problems(import_problems("transaction", options.transaction, fix))
     kind = _AsyncLayer if all(map(is_async, functions_of(handler))) else _Layer
     return kind(database, ttl, group, options.transaction)
 
@@ -104,6 +109,7 @@ class _Layer:
                 if not hasattr(manager, "__enter__"):
                     raise _not_a_manager(manager)
                 transaction = links.yielded_by(manager, stack.enter_context(manager))
+                call.in_block = links.has_begun(transaction)
                 self.database.run(transaction, call.open)
                 try:
                     with call.handling(transaction) as argument:
@@ -148,6 +154,7 @@ class _AsyncLayer(_Layer):
                     else:
                         raise _not_a_manager(manager)
                     transaction = links.yielded_by(manager, entered)
+                    call.in_block = links.has_begun(transaction)
                     await self.database.run_async(transaction, call.open)
                     try:
                         with call.handling(transaction) as argument:
@@ -174,6 +181,8 @@ class _TransactionalCall:
     def __init__(self, layer: _Layer, given: Event[Any] | list[Event[Any]]) -> None:
         self.events: dict[str, Event[Any]] = {}
         """Those to handle, by their names in the inbox."""
+        self.in_block = False
+        """Whether it is in SQLAlchemy's `begin` block, which takes no statement after a commit."""
         self._layer = layer
         self._is_batch = isinstance(given, list)
         self._context = current.get()
@@ -238,6 +247,8 @@ class _TransactionalCall:
         finally:
             in_transaction.reset(token)
             held.is_open = False
+        if self.in_block and not links.has_begun(transaction):
+            raise Reject(_ENDED_BY_HANDLER)
 
     def decide(self, decision: Decided) -> None:
         """Note the first settlement of each event."""

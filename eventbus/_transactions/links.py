@@ -73,6 +73,12 @@ def is_async(given: object) -> bool:
     )
 
 
+def has_begun(given: Any) -> bool:
+    """Whether it is one of SQLAlchemy's kinds, and in a transaction."""
+    ask = getattr(given, "in_transaction", None)  # In sqlite3 that is no method.
+    return callable(ask) and ask() is True
+
+
 def in_savepoint(given: Any) -> bool | None:
     """Whether one of the async kinds is inside a savepoint. None if its library does not tell."""
     if is_a(given, "sqlalchemy.ext.asyncio", "async_scoped_session"):

@@ -47,9 +47,14 @@ def named_brokers() -> list[str]:
     return list(click.get_current_context().meta.get("eventbus.broker", ()))
 
 
+def broker_urls() -> list[str]:
+    """Those, or else the one in the environment."""
+    return named_brokers() or list(filter(None, [os.environ.get("EVENTBUS_BROKER", "").strip()]))
+
+
 def make_bus(**options: Any) -> Bus:
     """A bus on the brokers that the user named."""
-    urls = named_brokers() or list(filter(None, [os.environ.get("EVENTBUS_BROKER", "").strip()]))
+    urls = broker_urls()
     if not urls and options.get("store") is None:
         raise ConfigError("No broker is named. Give --broker URL, or set EVENTBUS_BROKER.")
     return Bus(urls or None, **options)

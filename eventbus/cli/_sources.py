@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 from urllib.parse import quote, urlencode
@@ -10,8 +11,9 @@ import click
 
 from eventbus import _validation as checks
 from eventbus._addresses import Queue
+from eventbus._broker import SCHEMES, Broker
 from eventbus._bus import Bus
-from eventbus._errors import BusError, NotReady, raise_problems
+from eventbus._errors import BusError, ConfigError, NotReady, raise_problems
 from eventbus.cli import _common as cli
 from eventbus.cli import _remote
 from eventbus.web._json import letter_as_dict
@@ -126,6 +128,10 @@ def _texts(filters: Mapping[str, Any]) -> Fields:
 def open_bus(store: str | None) -> Iterator[Bus]:
     """A bus on the brokers and the store that the user named."""
     cli.log_to_stderr(logging.CRITICAL)
+    for broker in map(Broker, cli.broker_urls()):  # Connecting would create a mistyped file.
+        path = broker._endpoints[0].path
+        if SCHEMES[broker._scheme].names_file and not os.path.exists(path):
+            raise ConfigError(f"There is no file {path}. Check the broker's URL.")
     if store is None:
         yield cli.make_bus()  # Admin operations make their own connections.
     else:

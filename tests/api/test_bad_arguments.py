@@ -4,6 +4,7 @@ import asyncio
 import math
 
 import pytest
+import sqlalchemy
 
 from eventbus import (
     Batch,
@@ -182,3 +183,21 @@ def test_an_address_in_use_cannot_be_deleted(bus):
 def test_an_async_publish_names_every_problem_too():
     wrong = AsyncBus().publish("a", codec="xml", ttl=-1, id=7)
     assert_names(lambda: asyncio.run(wrong), "xml", "ttl", "id")
+
+
+def test_sqlalchemys_url_is_told_how_to_become_text():
+    with pytest.raises(ConfigError, match="render_as_string"):
+        Bus(sqlalchemy.make_url("sqlite:///shop.db"))
+
+
+def test_a_number_of_processes_is_told_to_be_workers(caplog):
+    Bus().subscribe("a", print, processes=4)
+    assert "give workers=4" in caplog.text
+
+
+def test_a_handler_that_takes_its_event_for_the_data_is_told_so():
+    with Bus() as bus:
+        bus.subscribe("a", lambda order: order.customer, group="g")
+        bus.publish("a", {"customer": 1})
+        bus.wait_idle(30)
+        assert "Its data is in event.data" in bus.dead_letters("g")[0].traceback

@@ -251,7 +251,7 @@ def test_servers_have_no_secrets(checked, tmp_path):
     ]
     databases = ["postgresql://SECRET@e.invalid/shop?password=SECRET", f"sqlite:///{tmp_path}/db"]
     documents = [checked(Bus(one)) for one in (brokers, *databases)]
-    assert "SECRET" not in json.dumps(documents)
+    assert "SECRET" not in json.dumps(documents) and tmp_path.name not in json.dumps(documents)
     assert [(s["protocol"], s["host"]) for d in documents for s in d["servers"].values()] == [
         ("amqps", "a.invalid:5671"),
         ("amqps", "b.invalid:5671"),

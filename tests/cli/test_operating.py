@@ -93,6 +93,12 @@ def test_filters_choose_what_is_listed_replayed_and_discarded(run, place):
     assert rows(run("dead", "discard", GROUP, *where, "--all", "--json")) == [{"discarded": 2}]
 
 
+def test_a_mistyped_sqlite_file_is_named_and_not_created(run, tmp_path):
+    result = run("dead", "list", GROUP, "--broker", f"sqlite:///{tmp_path}/typo.db")
+    assert result.exit_code == 2 and "no file" in result.stderr and "typo.db" in result.stderr
+    assert not (tmp_path / "typo.db").exists()
+
+
 def test_a_letter_shows_its_time_and_its_traceback(run, place):
     where, between = place
     first, *_, last = rows(run("dead", "list", GROUP, *where, "--json"))

@@ -14,6 +14,7 @@ from sqlalchemy.orm import sessionmaker
 
 from eventbus import Batch, Broker, Bus, ConfigError, Queue, Retry, Router, current_bus
 from eventbus.aio import AsyncBus
+from eventbus.testing import TestBus
 from tests.support import wait_until
 from tests.transactions import handlers
 from tests.transactions.handlers import LONG, listen, started
@@ -206,6 +207,26 @@ def test_a_handler_that_commits_half_way_and_fails_is_called_again(make_bus, sho
     bus.publish("a", 1)
     bus.wait_idle(LONG)
     assert shop.invoices == [1]
+
+
+@pytest.mark.parametrize("kind", ["session", "engine"])
+@pytest.mark.parametrize("real", [True, False])
+def test_a_commit_inside_sqlalchemys_block_is_named_and_not_retried(
+    make_bus, sqlite_shop, kind, real
+):
+    engine = sqlite_shop.engine
+    begin = sessionmaker(engine).begin if kind == "session" else engine.begin
+
+    def handle(event):
+        event.transaction.execute(text("INSERT INTO invoices VALUES (1)"))
+        event.transaction.commit()
+
+    with make_bus(sqlite_shop.url) if real else TestBus() as bus:
+        bus.subscribe("a", handle, group="g", transaction=begin, retry=AGAIN)
+        bus.publish("a")
+        bus.wait_idle(LONG)
+        [letter] = bus.dead_letters("g")
+    assert "committed or rolled back" in letter.error and sqlite_shop.invoices == [1]
 
 
 def test_a_transaction_that_cannot_begin_costs_no_attempt_and_is_reported(make_bus, pg_shop):

@@ -277,7 +277,7 @@ def _named(kind: type) -> tuple[str, str]:
 FIX = "Define it at the top level of a module or a script, outside `if __name__ == '__main__':`."
 
 
-def import_problems(role: str, function: Callable[..., Any]) -> list[str]:
+def import_problems(role: str, function: Callable[..., Any], fix: str = FIX) -> list[str]:
     """Why a child could not get this, as far as the parent can tell."""
     module = getattr(function, "__module__", None)
     why = None
@@ -295,7 +295,7 @@ def import_problems(role: str, function: Callable[..., Any]) -> list[str]:
     if why is None:
         return []
     name = getattr(function, "__qualname__", type(function).__name__)
-    return [f"With processes=True the {role} {name!r} must be importable, but {why}. {FIX}"]
+    return [f"With processes=True the {role} {name!r} must be importable, but {why}. {fix}"]
 
 
 def setup_for(

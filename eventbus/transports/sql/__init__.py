@@ -5,7 +5,6 @@ This module describes the schemes and imports no library. Start reading at `_sch
 the application.
 """
 
-import os
 import re
 import sys
 from collections.abc import Sequence
@@ -103,6 +102,6 @@ SQLITE = Scheme(
     problems=_sqlite_problems,
     aliases=("sqlite3", "sqlite+pysqlite", "sqlite+aiosqlite"),
     path_has_segments=True,
-    resolve_path=lambda path: os.path.abspath(os.path.expanduser(path)),
+    names_file=True,
     **_COMMON,
 )
