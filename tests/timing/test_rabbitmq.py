@@ -119,3 +119,13 @@ def test_replicas_go_on_when_the_elected_one_cancels_its_schedule(vhost4, make_b
     second.schedule("tick", "second", name="often", every=0.1)
     schedule.cancel()
     wait_until(lambda: "second" in got, 3, second.status)
+
+
+def test_a_queue_that_can_block_the_ladder_is_warned_of_once(make_bus, vhost4, caplog):
+    bus = make_bus(vhost4.url)
+    listen(bus, Queue("jobs", arguments={"x-overflow": "reject-publish", "x-max-length": 5}))
+    started(bus).publish("a").wait(LONG)
+    assert "can hold up" not in caplog.text
+    for _ in range(2):
+        bus.publish("a", delay=0.1).wait(LONG)
+    wait_until(lambda: caplog.text.count("'jobs' is full, a delayed event for it can hold up") == 1)

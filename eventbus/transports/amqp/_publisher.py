@@ -168,6 +168,7 @@ class AmqpPublisher(Listener):
         if not (levels := _ladder.levels_for(outgoing)):
             return None
         target = _ladder.final_target(outgoing.target)
+        self._topology.note_use(target.queue if isinstance(target, ToQueue) else None, ladder=True)
         return _ladder.Ladder(self._topology.route(target, "")[0], levels)
 
     def _route(self, outgoing: Outgoing) -> tuple[str, str]:

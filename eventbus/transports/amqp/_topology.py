@@ -148,7 +148,22 @@ class Topology:
         self._queue_type = str(broker.queue_type)
         self._takes_either_type = isinstance(broker.queue_type, NotGiven)
         self._priorities = itertools.count(1)
-        self._warned_of_look_ups = False
+        self._warned_of_look_ups = self._warned_of_ladder = self._uses_ladder = False
+        self._rejecting_queue: str | None = None
+
+    def note_use(self, queue: QueueSpec | None = None, *, ladder: bool = False) -> None:
+        """Warn once if the bus uses both a ladder and a queue that can block one unseen."""
+        self._uses_ladder |= ladder
+        if queue is not None and _rejects_when_full(queue):
+            self._rejecting_queue = queue.name
+        if self._uses_ladder and self._rejecting_queue and not self._warned_of_ladder:
+            self._warned_of_ladder = True
+            log.warning(
+                "While %r is full, a delayed event for it can hold up the delayed events of other "
+                "queues, and RabbitMQ tells no client. Give the bus database=, or do not use "
+                "reject-publish there.",
+                self._rejecting_queue,
+            )
 
     def next_priority(self) -> int:
         """Return a consumer priority above all earlier ones. LavinMQ allows it 32 bits."""
@@ -253,8 +268,7 @@ class Topology:
 
     def drops_retries(self, spec: QueueSpec) -> bool:
         """Whether a retry that the broker returns to this queue is lost if that is full."""
-        rejects = str(spec.arguments.get("x-overflow")).startswith("reject-publish")
-        return rejects and not self.is_quorum(spec)
+        return _rejects_when_full(spec) and not self.is_quorum(spec)
 
     def declares(self, layout: Layout) -> bool:
         """Whether the bus declares the layout's queues and bindings."""
@@ -443,3 +457,7 @@ class ConsumerLock:
         if locked and self._since is None:
             self._since = monotonic()
         return locked
+
+
+def _rejects_when_full(spec: QueueSpec) -> bool:
+    return str(spec.arguments.get("x-overflow")).startswith("reject-publish")

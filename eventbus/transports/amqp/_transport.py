@@ -284,6 +284,7 @@ class AmqpDriver(AmqpDriverBase):
             self._publishers[handle] = AmqpPublisher(self._session, handle)
             self._publishers[handle].open()
         else:
+            self._topology.note_use(spec)
             if self._topology.drops_retries(spec):
                 handle = handle._replace(capabilities=handle.capabilities._replace(parking=False))
             if spec.partitions is not None and spec.consume:
