@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from actors import promise as promises
 from actors.health import HealthRegistry
 from actors.model import TOPIC, Message, Outgoing
 from actors.promise import Promise
@@ -289,3 +290,19 @@ def test_unsent_spells_a_topic_as_a_handler_would_see_it(make_bus):
     with pytest.raises(Unsent, match="1 event that") as caught:
         bus.stop()
     assert [event.topic for event in caught.value.events] == [topic]
+
+
+def test_closing_an_idle_transient_subscription_takes_no_thread(make_bus):
+    """A stop closes them all at once, and a thousand threads would outlast its timeout."""
+    bus, got = make_bus(None), []
+    control = bus.subscribe("a", got.append)._control
+    bus.start()
+    bus.wait_ready(LONG)
+    wait_until(lambda: control.mailbox.hibernating, LONG)
+    woken = []
+    control.send, send = woken.append, control.send
+    assert promises.wait(control.close(), 0) and not woken
+    control.send = send
+    bus.publish("a")
+    wait_until(lambda: control.counters["dropped_unsubscribed"], LONG)
+    assert not got

@@ -86,8 +86,14 @@ def test_on_sqlite_a_suspended_member_keeps_its_events(on_sqlite, hold, backend)
     assert not other.fetch({"queue:billing": 5})
 
 
-def test_a_member_that_falls_silent_in_a_large_claim_holds_up_nobody(on_postgres, start, proxy):
+def test_a_member_that_falls_silent_in_a_large_claim_holds_up_nobody(
+    on_postgres, start, proxy, monkeypatch
+):
     """The server cannot commit that claim until it has sent all the rows."""
+    # So that nothing but the claim waits for the lock on the timers.
+    monkeypatch.setattr(
+        "eventbus.transports.sql._postgres.PostgresBackend._release_timers", lambda _: None
+    )
     db, link = on_postgres, proxy(on_postgres.url)
     bus = start(f"{db.url}?heartbeat=1")
     silent = Heard(start(f"{link.url}?heartbeat=1"), group="billing", prefetch=10)
@@ -96,7 +102,7 @@ def test_a_member_that_falls_silent_in_a_large_claim_holds_up_nobody(on_postgres
         for _ in range(3):
             bus.publish("orders.new", bytes(8 << 20), transaction=gate)
         gate.execute("LOCK TABLE eventbus.timers")
-        waiting = "SELECT 1 FROM pg_locks WHERE NOT granted"
+        waiting = "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'relation' AND query ~ 'claim'"
         wait_until(lambda: db.query(waiting), LONG)
         link.silence()
     sending = "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'ClientWrite'"

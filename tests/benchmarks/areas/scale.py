@@ -90,6 +90,20 @@ def subscriptions(setting):
     return {"resident": resident, "peak": peak, "load": load, "seconds": seconds}
 
 
+def stop_time(setting):
+    from eventbus import Bus
+
+    bus = Bus(setting.url)
+    for number in range(setting.events):
+        bus.subscribe(f"orders.{number}", print)
+    with bus:
+        bus.wait_ready(PATIENCE)
+        time.sleep(IDLE_SECONDS / 5)
+        began = time.perf_counter()
+        bus.stop(1)
+        return {"seconds": time.perf_counter() - began}
+
+
 def import_time(setting):
     code = "import time; t = time.perf_counter(); import eventbus; print(time.perf_counter() - t)"
     command = [sys.executable, "-I", "-c", code]  # Isolated, so that bytecode is cached.
@@ -133,6 +147,14 @@ COMPARISONS = [
         variants=(Contender("100", subscriptions, 100),),
         broker="rabbitmq",
         max_rounds=2,
+    ),
+    Comparison(
+        "stop",
+        "stop(1) with 1,000 transient subscriptions on RabbitMQ",
+        Contender("eventbus", stop_time, 1000),
+        targets=(Target(3, "seconds"),),
+        broker="rabbitmq",
+        max_rounds=3,
     ),
     Comparison(
         "import",
