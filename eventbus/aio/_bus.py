@@ -247,13 +247,22 @@ class AsyncBus(BusBase):
         if waits.starting is not None:
             await waits.started()
         options = NO_OPTIONS
-        plain = persist and not (mandatory or retain or replace) and ttl is timeout is None
         if not (
-            plain
-            and id is correlation_id is content_type is type is codec is None
-            and priority is transaction is headers is None
-            and delay is key is None
+            persist
+            and not (mandatory or retain or replace)
+            and headers is None
+            and id is None
+            and correlation_id is None
+            and codec is None
+            and content_type is None
+            and ttl is None
+            and timeout is None
+            and priority is None
+            and type is None
+            and transaction is None
+            and delay is None
             and at is None
+            and key is None
         ):
             options = PublishOptions(
                 persist=persist,
