@@ -15,7 +15,7 @@ from tests.benchmarks import pika_client
 from tests.benchmarks.comparison import Comparison, Contender, Target
 from tests.benchmarks.pair import Ends
 from tests.benchmarks.pika_client import QUEUE
-from tests.benchmarks.workload import PATIENCE
+from tests.benchmarks.workload import PATIENCE, Meter
 
 LOOK_EVERY = 0.02
 
@@ -26,23 +26,26 @@ def _timed(setting, mover):
     pika_client.declare(ends.target)
     pika_client.publish_pipelined(ends.source, setting.events, exchange="", key=QUEUE)
     with pika.BlockingConnection(pika.URLParameters(ends.target)) as connection:
-        channel, looks, sizes = connection.channel(), [], []
+        channel, looks, sizes, meter = connection.channel(), [], [], Meter()
         deadline = time.monotonic() + PATIENCE
         with mover(ends, setting.events):
-            while not looks or looks[-1][1] < setting.events:
+            while not looks or looks[-1] < setting.events:
                 assert time.monotonic() < deadline, "Not every event arrived."
                 time.sleep(LOOK_EVERY)
                 if count := channel.queue_declare(QUEUE, passive=True).method.message_count:
-                    looks.append((time.perf_counter(), count))
+                    if not looks:
+                        meter.restart()
+                    looks.append(count)
                     sizes.append(process.memory_info().rss)
-    (began, first), (ended, last) = looks[0], looks[-1]
+            first, last = looks[0], looks[-1]
+            assert first < last, "It was too quick to time. Use more events."
+            figures = meter.read(last - first)
     assert last == setting.events, f"{last} events arrived."
-    assert first < last, "It was too quick to time. Use more events."
-    return {"rate": (last - first) / (ended - began), "memory": (max(sizes) - sizes[0]) / 1e6}
+    return figures | {"memory": (max(sizes) - sizes[0]) / 1e6}
 
 
 def _rate(mover, setting):
-    return {"rate": _timed(setting, mover)["rate"]}
+    return {name: value for name, value in _timed(setting, mover).items() if name != "memory"}
 
 
 def _bus(ends, events):
