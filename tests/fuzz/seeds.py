@@ -8,6 +8,7 @@ from eventbus._headers import freeze
 from eventbus.transports.amqp import _frames
 from eventbus.transports.amqp import _properties as amqp_properties
 from eventbus.transports.amqp1 import _codec
+from eventbus.transports.backend import _codec as backend_codec
 from eventbus.transports.mqtt import _packets
 from eventbus.transports.mqtt import _properties as mqtt_properties
 
@@ -151,5 +152,14 @@ SEEDS = {
         b'{"specversion":"1.0","id":"1","source":"s","type":"t","data":"text","ext":{"a":[null]},'
         b'"datacontenttype":"text/plain; charset=latin-1","time":"2020-01-01t00:00:00"}',
     ],
+    "backend_properties": [
+        backend_codec.encode(_FULL).properties.encode(),
+        b'{"hash":7,"key":"k","headers":{"a":1},"attempt":2,"priority":3,"due":1.5}',
+    ],
+    "reserved_headers": [
+        msgspec.msgpack.encode([2, "k", "1.5", "1.0 2.0", "3"]),
+        msgspec.msgpack.encode(["1", 7, None, None, None, "failed", "no", "1.5", "a%0Ab"]),
+    ],
+    "schedules": [b"30 2 * * MON-FRI\nEurope/Berlin", b"*/5 0 0 L 2 *", b"0 0 * * 5#2\nUTC"],
     "configuration": [_BRIDGE, _GATEWAY, 'name = "é"\r\n'.encode("utf-16")],
 }

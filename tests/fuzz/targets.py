@@ -1,24 +1,35 @@
 """The project's own parsers. Each takes any bytes, and may raise only the error that it states."""
 
 import contextlib
+import itertools
 import socket
 import tempfile
 from pathlib import Path
 
 import msgspec
 
+from actors import headers as reserved
+from actors.messages import Delivered
 from actors.model import NOWHERE, Delivery, Message
 from actors.ports import Outage
+from actors.subscription.unmatched import without_hand_back_headers
 from eventbus import Broker, ConfigError, EncodeError, TooLarge, _topics
 from eventbus._codecs import _cloudevents, _objects
 from eventbus._headers import freeze
+from eventbus._recurrence import SECOND, ScheduleSpec
 from eventbus.bridges._file import load
 from eventbus.transports.amqp import _codec, _frames
 from eventbus.transports.amqp._connection import AmqpConnection, Listener, Login
 from eventbus.transports.amqp1 import _codec as amqp1_codec
+from eventbus.transports.backend import BackendEvent
+from eventbus.transports.backend import _codec as backend_codec
 from eventbus.transports.mqtt import _packets, _properties, _topology
 
 TARGETS = {}
+RESERVED = (
+    *(reserved.ATTEMPT, reserved.KEY, reserved.DUE, reserved.HANDED_BACK, reserved.PRIORITY),
+    *(reserved.DEAD_REASON, reserved.DEAD_ERROR, reserved.DEAD_TIME, reserved.DEAD_TRACEBACK),
+)
 
 
 def target(function):
@@ -209,6 +220,47 @@ def cloudevents(data):
     assert looks_wrapped or b'"specversion"' not in data
     again = _cloudevents.unwrap(_cloudevents.wrap(message._replace(time=None), "source"))
     assert (again.id, again.body, again.headers) == (message.id, message.body, message.headers)
+
+
+@target
+def backend_properties(data):
+    """The JSON beside an event in a database, which other programs may write."""
+    event = BackendEvent("t", b"", properties=data.decode(errors="replace"))
+    message, cause = backend_codec.decode(event)
+    if cause is None:
+        again, cause = backend_codec.decode(written := backend_codec.encode(message))
+        assert cause is None and again.properties == message.properties
+        assert again.headers.keys() == message.headers.keys()
+        key = message.properties.key
+        assert backend_codec.hash_of(written) == (None if key is None else reserved.key_hash(key))
+
+
+@target
+def reserved_headers(data):
+    """The bus's own headers, given as MessagePack, with any values that other clients may set."""
+    try:
+        values = msgspec.msgpack.decode(data, type=list)
+    except (ValueError, RecursionError, msgspec.DecodeError):
+        return
+    given = {name: one for name, one in zip(RESERVED, values, strict=False) if one is not None}
+    message = reserved.from_wire(Message("t", b""), given)
+    for read in (reserved.reason_of, reserved.error_of, reserved.time_of, reserved.traceback_of):
+        read(message)
+    (delivery,) = without_hand_back_headers(Delivered((Delivery(NOWHERE, 1, message),))).deliveries
+    again = reserved.from_wire(Message("t", b""), reserved.wire_headers(delivery.message, "t"))
+    assert (again.attempt, again.properties.key) == (message.attempt, message.properties.key)
+
+
+@target
+def schedules(data):
+    """A cron expression and a time zone, a line each."""
+    cron, _, zone = data.decode(errors="replace").partition("\n")
+    try:
+        recurrence = ScheduleSpec.of("t", None, "n", cron, None, zone or "UTC", "all").recurrence
+    except ConfigError:
+        return
+    ticks = list(itertools.islice(recurrence.ticks(1_800_000_000 * SECOND), 3))
+    assert ticks == sorted(set(ticks))
 
 
 @target
