@@ -51,7 +51,8 @@ class Result(NamedTuple):
 
 def judge(comparison: Comparison, rounds: Rounds) -> Iterator[Verdict]:
     """Ratios are taken within each round, so that a noisy minute hits both sides."""
-    if comparison.product.label not in rounds:
+    judged = comparison.targets or comparison.peers or comparison.beside
+    if not judged or comparison.product.label not in rounds:
         return
     targets = {target.figure: target for target in comparison.targets} or {"rate": None}
     for figure, target in targets.items():
