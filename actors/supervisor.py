@@ -257,7 +257,7 @@ class BusSupervisor(Supervisor):
             self._health.set(key, Readiness.STALLED, _NO_THREAD)
         elif not tries:
             before = self._threadless.pop(key, None)
-            if before is not None and component.message == _NO_THREAD:
+            if before is not None and component.state is Readiness.STALLED:
                 self._health.set(key, Readiness.READY, before)
 
     def _rebind(self, message: Rebind) -> None:

@@ -19,7 +19,7 @@ _Answers = dict[BrokerClient, dict[str, QueueInfo] | BusError | TimeoutError]
 """What each broker has said of its queues, by their names there; or why it has not."""
 
 
-class _Place(NamedTuple):
+class _QueueOnBroker(NamedTuple):
     """One queue on one broker."""
 
     broker: BrokerClient
@@ -54,7 +54,7 @@ class QueueAdmin:
 
     def survey(self, *, counts_only: bool = False) -> list[QueueInfo]:
         """Do `Bus.queues`. With `counts_only`, brokers that are away or have none are left out."""
-        brokers, known = self._runtime.brokers, dict[str, list[_Place]]()
+        brokers, known = self._runtime.brokers, dict[str, list[_QueueOnBroker]]()
         outboxes = self._dead_letters.find(OUTBOX.name)[1]
         for resolved in self._subscriber.registry.known.copy().values():
             if resolved not in outboxes:
@@ -67,10 +67,12 @@ class QueueAdmin:
         # What a store or a database holds besides goes by the name that `dead_letters` takes.
         seen = {(one.broker, one.queue.name) for one in (*places, *map(self._retry_store, places))}
         for main in brokers.main:
-            listed = self._retry_store(_Place(main, OUTBOX)).broker
+            listed = self._retry_store(_QueueOnBroker(main, OUTBOX)).broker
             for name in held if isinstance(held := answers[listed], dict) else ():
                 if (listed, name) not in seen:
-                    known.setdefault(name, []).append(_Place(main, QueueSpec("group", name)))
+                    known.setdefault(name, []).append(
+                        _QueueOnBroker(main, QueueSpec("group", name))
+                    )
         found = (self._combine(name, known[name], answers) or QueueInfo(name) for name in known)
         shown = (i for i in found if i.waiting or i.dead or not i.name.startswith(OUTBOX.name))
         return sorted(shown, key=lambda info: info.name)
@@ -115,11 +117,11 @@ class QueueAdmin:
             if kept:
                 subscriber.declare([replace(declared, pattern=kept)])()
 
-    def _retry_store(self, place: _Place) -> _Place:
-        return _Place(*self._runtime.brokers.retry_queue(*place))
+    def _retry_store(self, place: _QueueOnBroker) -> _QueueOnBroker:
+        return _QueueOnBroker(*self._runtime.brokers.retry_queue(*place))
 
     def _ask(
-        self, places: Sequence[_Place], *, survey: bool, counts_only: bool = False
+        self, places: Sequence[_QueueOnBroker], *, survey: bool, counts_only: bool = False
     ) -> _Answers:
         """Ask each broker once, about all that it has of these queues."""
         brokers = self._runtime.brokers
@@ -128,7 +130,7 @@ class QueueAdmin:
             for one in spec.consumers:
                 if one.queue.dedicated and one.queue.consume and not one.queue.dead:
                     delays.setdefault((one.broker, one.queue.name), set()).update(one.queue.delays)
-        listed = (self._retry_store(_Place(main, OUTBOX)).broker for main in brokers.main)
+        listed = (self._retry_store(_QueueOnBroker(main, OUTBOX)).broker for main in brokers.main)
         asked: dict[BrokerClient, dict[str, QueueSpec]]
         asked = {broker: {} for broker in (*brokers.main, *listed) if survey}
         for broker, queue in (*places, *map(self._retry_store, places)):
@@ -149,7 +151,9 @@ class QueueAdmin:
                 answers[broker] = error
         return answers
 
-    def _combine(self, name: str, places: Iterable[_Place], answers: _Answers) -> QueueInfo | None:
+    def _combine(
+        self, name: str, places: Iterable[_QueueOnBroker], answers: _Answers
+    ) -> QueueInfo | None:
         """Add up what the brokers have said of one name. None if none of them has it."""
         parts, stores = [], {}
         for place in places:
@@ -172,11 +176,11 @@ class QueueAdmin:
         )
 
 
-def _places(queues: Iterable[ResolvedQueue]) -> list[_Place]:
-    return [_Place(broker, one.queue) for one in queues for broker in one.brokers]
+def _places(queues: Iterable[ResolvedQueue]) -> list[_QueueOnBroker]:
+    return [_QueueOnBroker(broker, one.queue) for one in queues for broker in one.brokers]
 
 
-def _answer(place: _Place, answers: _Answers) -> QueueInfo | None:
+def _answer(place: _QueueOnBroker, answers: _Answers) -> QueueInfo | None:
     found = answers[place.broker]
     return found.get(place.queue.name) if isinstance(found, dict) else None
 

@@ -157,7 +157,7 @@ class _Part(NamedTuple):
 
 
 class Forwarding:
-    """What the status needs to know of a forwarder's `Handler`."""
+    """What the status needs to know of a forwarder's `Invoker`."""
 
     name: str
     connector: str

@@ -57,10 +57,14 @@ class ProgressMonitor:
         self._health = health
         self._keyed = spec.policy.keyed
         self._progress = 0
+        self._check_is_due = False
 
     def update(self, *, unclassified: bool, blocked: bool) -> None:
         """Call this after each turn. With a `blocked` partition, no progress counts."""
         tracker, dispatcher, detector = self._tracker, self._dispatcher, self._detector
+        if self._check_is_due:
+            self._check_is_due = False
+            detector.check()
         if why := dispatcher.exhausted():
             detector.report(Stall(why, needs_restart=True))
             return
@@ -83,9 +87,10 @@ class ProgressMonitor:
         tracker, detector = self._tracker, self._detector
         if not tracker.held:  # Another member has the event that was put back.
             tracker.no_room = None
-        detector.check()
+        # Not before the turn's end, or a window that is about to grow would count as full.
+        self._check_is_due = True
         # The window must not wait for the end of a slow call to learn that calls are slow.
-        if detector.quiet_checks == 2 and tracker.ready and self._dispatcher.calling:
+        if detector.quiet_checks == 1 and tracker.ready and self._dispatcher.calling:
             self._dispatcher.flow_control.observe(1, CHECK_EVERY)
 
     def _diagnose(self) -> Stall | None:

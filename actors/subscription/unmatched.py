@@ -51,10 +51,10 @@ class HandedBackDelivery(Delivery, frozen=True):
 
 def without_hand_back_headers(batch: Delivered) -> Delivered:
     """Move the times out of the headers, where handlers would see them and copies keep them."""
-    return Delivered(tuple(map(_without_mark, batch.deliveries)))
+    return Delivered(tuple(map(_without_header, batch.deliveries)))
 
 
-def _without_mark(delivery: Delivery) -> Delivery:
+def _without_header(delivery: Delivery) -> Delivery:
     message = delivery.message
     if HANDED_BACK not in message.headers:
         return delivery

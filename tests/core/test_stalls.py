@@ -7,6 +7,8 @@ import uuid
 import pytest
 
 from actors import stall
+from actors.messages import Classified
+from actors.subscription.actor import SubscriptionActor
 from eventbus import Batch, Broker, ConfigError, Queue, Retry
 from tests.core.helpers import LONG
 from tests.support import Mosquitto, wait_until
@@ -82,6 +84,26 @@ def test_other_keys_go_on_past_one_that_is_blocked(make_bus, url, gate, checks, 
     gate.set()
     wait_until(lambda: hot[-1] in handled, LONG, bus.status)
     assert list(dict.fromkeys(one for one in handled if one[0] == "hot")) == hot
+
+
+def test_a_window_that_is_about_to_grow_is_no_stall(make_bus, gate, monkeypatch, caplog):
+    monkeypatch.setattr(stall, "_CHECKS", 1)
+    bus = make_bus()
+    control = bus.subscribe("a", lambda _: gate.wait(), group="g", workers=2, key=first)._control
+
+    def check_in_the_same_turn(actor, message, receive=SubscriptionActor.on_receive):
+        receive(actor, message)
+        if type(message) is Classified:
+            receive(actor, stall.CheckProgress())
+
+    monkeypatch.setattr(SubscriptionActor, "on_receive", check_in_the_same_turn)
+    for _ in range(3000):
+        bus.publish("a", ["hot"])
+    bus.start()
+    wait_until(lambda: control.counters["in_flight"] == 3000, LONG, bus.status)
+    gate.set()
+    bus.wait_idle(LONG)
+    assert not warnings(caplog)
 
 
 @EVERYWHERE
