@@ -260,7 +260,7 @@ def test_database_ends_its_own_sessions_and_is_dropped_while_in_use(postgres, pg
     bystander = launch(pg.connect(autocommit=True))
     with postgres.database() as other, other.connect(autocommit=True) as victim:
         assert other.terminate_backends() == 1
-        with pytest.raises(psycopg.errors.AdminShutdown):
+        with pytest.raises(psycopg.OperationalError, match="administrator command"):
             victim.execute("SELECT 1")
         assert other.terminate_backends() == 0
         launch(other.connect())
