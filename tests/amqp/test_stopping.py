@@ -48,3 +48,20 @@ def test_an_ack_behind_many_requeues_counts_on_a_quorum_queue(vhost, start, roun
         wait_until(lambda: 300 in rest)
         bus.wait_idle(30)
     assert sorted(handled + rest) == list(range(301))
+
+
+def test_a_slow_call_does_not_keep_the_rest_of_a_quorum_queue_from_others(vhost4, start):
+    broker, queue, rest = Broker(vhost4.url, queue_type="quorum"), Queue("jobs"), []
+    bus = start(broker)
+
+    def handle_one(event):
+        wait_until(lambda: bus.status().subscriptions["jobs"].counters["received"] == 100)
+        subscription.unsubscribe()
+        start(broker).subscribe(queue, lambda event: rest.append(event.data))
+        wait_until(lambda: len(rest) == 99, 60)
+
+    subscription = bus.subscribe(queue, handle_one, prefetch=100)
+    for n in range(100):
+        bus.publish(queue, n)
+    wait_until(lambda: len(rest) == 99, 30)
+    assert sorted(rest) == list(range(1, 100))

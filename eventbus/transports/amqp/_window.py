@@ -39,8 +39,9 @@ _EXACT_REFILLS = 2
 """After so many, a consumer gets the whole window. Or under a backlog they would never end."""
 _LEAST_FETCH = 32
 _MOST_HOLDERS = 30
-_MOST_UNAPPLIED = 30
-"""A channel holds back its settlements while a quorum queue has yet to apply a few more."""
+_MANY_REQUEUES = 16
+"""Behind 32 unapplied settlements a quorum queue's channel holds back the next, and a close drops
+those. So when a subscription ends, its last acks must not follow many requeues."""
 _STAYS_NARROW = (
     "%r has a single active consumer, so its prefetch stays at %d. If that is slow, give the "
     "subscription a larger prefetch."
@@ -147,9 +148,9 @@ class Window:
         self._ending = self._reviewing = self._tried = False
         self._withheld: list[Acks] | None = None
         """The settlements that wait while a second consumer is tried."""
+        self._postponed: tuple[int, ...] = ()
+        """Requeues that wait a moment for the channel's close, which makes them needless."""
         self._grace_ends = 0.0
-        self._settlements = self._applied = 0
-        """How many frames have settled events, and how many the queue is known to have applied."""
         self._reviewed = self._acked_early = 0
         """The latest tag at the last review, and the latest that was acked early."""
 
@@ -172,18 +173,13 @@ class Window:
         if self._withheld is not None:
             self._withheld.append(acks)
             return
-        if acks.requeues and self._too_wide():
-            self._cancel()  # Or they would come straight back.
-        self._unsettled.remove(acks)
-        if early := self._acked_early:
-            requeues, rejects, singles = (
-                tuple(tag for tag in tags if tag > early)
-                for tags in (acks.requeues, acks.rejects, acks.singles)
-            )
-            acks = Acks(requeues, rejects, acks.through if acks.through > early else 0, singles)
-        self._settlements += len(acks.requeues) + len(acks.rejects) + len(acks.singles) + 1
-        self._send(acks)
-        self._adjust()
+        if self.quorum and not self.size and len(acks.requeues) > _MANY_REQUEUES:
+            self._postponed += acks.requeues
+            self._session.after(_REVIEW_EVERY, self._requeue_postponed)
+            acks = acks._replace(requeues=())
+        if self._postponed and acks.through > min(self._postponed):  # It would ack them too.
+            self._requeue_postponed()
+        self._pass_on(acks)
 
     def count(self, queues: list[str], done: Callable[[int, int], None]) -> None:
         """Give how many events wait and how many consumers there are, after what is on its way."""
@@ -204,10 +200,6 @@ class Window:
         """
         self._ending = True
         if self._withheld is not None:  # The trial of a second consumer calls this again.
-            return
-        if self.quorum and self._settlements - self._applied > _MOST_UNAPPLIED:
-            # A close drops what is held back. The queue applies all before a consumer starts.
-            self._call(self._consume(1), self.close)
             return
 
         def fetch(before: int, ready: int, _: int) -> None:
@@ -241,6 +233,24 @@ class Window:
     def _full(self) -> bool:
         """Whether nothing can be on its way to the present consumer."""
         return len(self._unsettled) - len(self._unsettled.earlier) >= self.granted
+
+    def _requeue_postponed(self) -> None:
+        requeues, self._postponed = self._postponed, ()
+        if requeues and not self._channel.closing:
+            self._pass_on(Acks(requeues, (), 0, ()))
+
+    def _pass_on(self, acks: Acks) -> None:
+        if acks.requeues and self._too_wide():
+            self._cancel()  # Or they would come straight back.
+        self._unsettled.remove(acks)
+        if early := self._acked_early:
+            requeues, rejects, singles = (
+                tuple(tag for tag in tags if tag > early)
+                for tags in (acks.requeues, acks.rejects, acks.singles)
+            )
+            acks = Acks(requeues, rejects, acks.through if acks.through > early else 0, singles)
+        self._send(acks)
+        self._adjust()
 
     def _adjust(self) -> None:
         """Take the next step towards `size`, if one is needed and safe now."""
@@ -327,13 +337,11 @@ class Window:
 
     def _call(self, calls: list[AmqpCall], then: Callable[[], None] = lambda: None) -> None:
         def done(_: list[bytes]) -> None:
-            self._applied = sent
             then()
             self._busy -= 1
             self._adjust()
 
         self._busy += 1
-        sent = self._settlements
         self._channel.call(calls, done)
 
     def _try_second_consumer(self) -> None:
