@@ -156,7 +156,7 @@ class DeliveryTracker:
         self._deferred: set[int] = set()
         """Those whose wait costs no attempt."""
         self._sleeping_sizes: dict[int, int] = {}
-        """The size of each retry that waits without holding credit."""
+        """The size of each retry that holds no credit, from its first wait until it is settled."""
         self._sleeping_bytes = 0
         self._orphans: set[int] = set()
         """Held events whose channel has ended, and which the broker will send again."""
@@ -226,7 +226,8 @@ class DeliveryTracker:
     def succeeded(self, serials: Sequence[int]) -> None:
         """The calls for these returned, and published nothing that is still unsafe."""
         special = self._policy.manual or self.ack_in_doubt or (self._policy.keyed and self.states)
-        if special or self._deduplicator.owners or self._orphans or self._publishes:
+        tracked = self._deduplicator.owners or self._orphans or self._sleeping_sizes
+        if special or tracked or self._publishes:
             self.returned(serials, 0)
             return
         if self._policy.keyed:
@@ -718,10 +719,14 @@ class DeliveryTracker:
             # No broker keeps a transient event for us, so holding its credit protects nothing.
             self.acks[delivery.origin].append(delivery.tag)
             self.held[serial] = delivery._replace(tag=0)
-            self._sleeping_bytes += delivery.size - self._sleeping_sizes.get(serial, 0)
-            self._sleeping_sizes[serial] = delivery.size
+            self._count_without_credit(serial)
         self.states[serial] = DeliveryState.SLEEPING
         self.effects.append(Sleep(serial, delay, serial in self._deferred))
+
+    def _count_without_credit(self, serial: int) -> None:
+        size = self.held[serial].size
+        self._sleeping_bytes += size - self._sleeping_sizes.get(serial, 0)
+        self._sleeping_sizes[serial] = size
 
     def _requeue(self, serial: int) -> None:
         delivery = self.held[serial]
@@ -739,6 +744,8 @@ class DeliveryTracker:
         self._erase(serial)
         again = next(self._serials)
         self.held[again] = delivery
+        if not delivery.tag:
+            self._count_without_credit(again)
         self._deduplicator.renumber(serial, again)
         if not self.keys.repeat(serial, (again, delivery)):
             self._enqueue(again, delivery)

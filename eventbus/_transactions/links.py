@@ -74,7 +74,10 @@ def is_async(given: object) -> bool:
 
 
 def has_begun(given: Any) -> bool:
-    """Whether it is one of SQLAlchemy's kinds, and in a transaction."""
+    """Whether it is one of SQLAlchemy's kinds in a transaction, but no session that autobegan."""
+    if is_a(session := getattr(given, "sync_session", given), "sqlalchemy.orm", "Session"):
+        transaction = session.get_transaction()
+        return transaction is not None and transaction.origin.name == "BEGIN"
     ask = getattr(given, "in_transaction", None)  # In sqlite3 that is no method.
     return callable(ask) and ask() is True
 

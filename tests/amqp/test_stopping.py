@@ -1,10 +1,16 @@
 """A stop does not wait for the broker to delete transient queues."""
 
 import logging
+from unittest.mock import Mock
 
 import pytest
 
+from actors.channel import AckFolder
+from actors.messages import Acks
+from actors.model import QueueSpec
 from eventbus import Broker, Bus, Queue
+from eventbus.transports.amqp._topology import Layout
+from eventbus.transports.amqp._window import Window
 from tests.support import wait_until
 
 
@@ -27,8 +33,9 @@ def test_many_transient_subscriptions_stop_without_a_warning(
 
 
 @pytest.mark.parametrize("round", range(3))
-def test_an_ack_behind_many_requeues_counts_on_a_quorum_queue(vhost, start, round):
+def test_an_ack_behind_many_requeues_counts_on_a_quorum_queue(vhost, start, monkeypatch, round):
     """The broker holds back settlements while it is busy, and a close would drop them."""
+    monkeypatch.setattr("eventbus.transports.amqp._window._POSTPONE_FOR", 60)
     broker, queue, handled, rest = Broker(vhost.url, queue_type="quorum"), Queue("jobs"), [], []
     bus = start(broker)
 
@@ -65,3 +72,18 @@ def test_a_slow_call_does_not_keep_the_rest_of_a_quorum_queue_from_others(vhost4
         bus.publish(queue, n)
     wait_until(lambda: len(rest) == 99, 30)
     assert sorted(rest) == list(range(1, 100))
+
+
+def test_postponed_requeues_keep_their_order_and_are_never_acked():
+    session, sent, folder = Mock(), [], AckFolder(ordered=False)
+    spec = QueueSpec("queue", "q")
+    window = Window(session, Mock(closing=False), Mock(), spec, Layout("q"), sent.append)
+    window.resize(100)
+    window.delivered(100)
+    window.resize(0)
+    rest = [tag for tag in range(1, 101) if tag not in (1, 50)]
+    for acks, requeues in ([], rest[:-3]), ([], rest[-3:]), ([1], []), ([50], []):
+        window.settle(folder.settle(acks, requeues, []))
+    assert [one for one in sent if any(one)] == [Acks((), (), 1, ()), Acks((), (), 0, (50,))]
+    window._requeue_postponed()
+    assert sent[-1] == Acks(tuple(rest), (), 0, ())

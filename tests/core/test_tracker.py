@@ -349,13 +349,17 @@ def test_large_transient_retries_soon_count_towards_prefetch():
         tracker.receive([Delivery(handle, tag, large) for tag in range(1, count + 1)])
         serials = [serial for serial, _ in tracker.take(count)]
         tracker.failed(serials, DeadLetterCause("failed", "no"), "retry")
-        return serials, len(tracker.acks.pop(handle))
+        return serials, len(tracker.acks.pop(handle, ()))
 
     serials, freed = fail_all(100)
     assert freed == 32
     for serial in serials:
         tracker.due(serial)
-    tracker.succeeded([serial for serial, _ in tracker.take(100)])
+    again = [serial for serial, _ in tracker.take(100)]
+    later, freed = fail_all(1)
+    assert freed == 0
+    tracker.due(*later)
+    tracker.succeeded([*again, tracker.take(1)[0][0]])
     tracker.acks.clear()
     assert fail_all(100)[1] == 32
 

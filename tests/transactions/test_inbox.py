@@ -229,6 +229,20 @@ def test_a_commit_inside_sqlalchemys_block_is_named_and_not_retried(
     assert "committed or rolled back" in letter.error and sqlite_shop.invoices == [1]
 
 
+def test_a_commit_in_a_session_that_began_by_itself_is_no_dead_letter(make_bus, sqlite_shop):
+    @contextlib.contextmanager
+    def begin():
+        with sessionmaker(sqlite_shop.engine)() as session:
+            session.execute(text("SELECT 1"))
+            yield session
+            session.commit()
+
+    bus = make_bus(sqlite_shop.url)
+    bus.subscribe("a", lambda event: event.transaction.commit(), group="g", transaction=begin)
+    started(bus).publish("a")
+    wait_until(lambda: counters(bus).get("acked") == 1, LONG, bus.status)
+
+
 def test_a_transaction_that_cannot_begin_costs_no_attempt_and_is_reported(make_bus, pg_shop):
     bus, options = make_bus(pg_shop.url), {"autocommit": True}
     bus.subscribe("a", insert, group="g", transaction=lambda: pg_shop.connect(**options))

@@ -42,6 +42,7 @@ _MOST_HOLDERS = 30
 _MANY_REQUEUES = 16
 """Behind 32 unapplied settlements a quorum queue's channel holds back the next, and a close drops
 those. So when a subscription ends, its last acks must not follow many requeues."""
+_POSTPONE_FOR = 0.25
 _STAYS_NARROW = (
     "%r has a single active consumer, so its prefetch stays at %d. If that is slow, give the "
     "subscription a larger prefetch."
@@ -96,6 +97,11 @@ class Unsettled:
         """The last tag of each cancelled consumer that still holds any."""
         ends = self._ends
         return sorted({ends[bisect.bisect_left(ends, tag)] for tag in self.earlier})
+
+    def up_to(self, last: int) -> set[int]:
+        """Those that an ack of all up to this tag would settle."""
+        self._list(last)
+        return {tag for tag in itertools.chain(self._open, self.earlier) if tag <= last}
 
     def any_in(self, after: int, last: int) -> bool:
         """Whether any is unsettled after one tag, and up to another."""
@@ -173,12 +179,14 @@ class Window:
         if self._withheld is not None:
             self._withheld.append(acks)
             return
-        if self.quorum and not self.size and len(acks.requeues) > _MANY_REQUEUES:
+        many = self.quorum and not self.size and len(acks.requeues) > _MANY_REQUEUES
+        if many or (acks.requeues and self._postponed):  # Later ones must not overtake.
             self._postponed += acks.requeues
-            self._session.after(_REVIEW_EVERY, self._requeue_postponed)
+            self._session.after(_POSTPONE_FOR, self._requeue_postponed)
             acks = acks._replace(requeues=())
         if self._postponed and acks.through > min(self._postponed):  # It would ack them too.
-            self._requeue_postponed()
+            acked = self._unsettled.up_to(acks.through).difference(self._postponed, acks.rejects)
+            acks = acks._replace(through=0, singles=(*sorted(acked), *acks.singles))
         self._pass_on(acks)
 
     def count(self, queues: list[str], done: Callable[[int, int], None]) -> None:

@@ -173,7 +173,7 @@ class LockReader(MqttClient):
         """Claim a lock, and return the last one by another that the broker put before the claim."""
         state, connack, codes = self.host.state, self.connack, self._puback_codes
         claim = replace(mine, state="claimed", filters=self.locks.get(topic, mine).filters)
-        before = None
+        before, filters = None, claim.filters
         self._updates.clear()
         try:
             self.publish_confirmed(topic, claim.encode(), retain=connack.retains)
@@ -185,10 +185,10 @@ class LockReader(MqttClient):
             while (lock := self._next(topic, timeout) or self._delayed(topic)) is not None:
                 if lock == claim:
                     state.count_unechoed(None)
-                    if before is not None and self.locks[topic] == claim:
-                        # It came too late for the claim to repeat its filters.
-                        self.locks[topic] = replace(claim, filters=before.filters)
+                    if self.locks[topic] == claim:  # With those of locks that came too late for it.
+                        self.locks[topic] = replace(claim, filters=tuple(dict.fromkeys(filters)))
                     return before
+                filters += lock.filters
                 before = before if lock.token == mine.token else lock
         except Hangup as hangup:
             # Some brokers say no by hanging up, which on 3.1.1 only repetition tells from a cut.
