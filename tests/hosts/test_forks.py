@@ -50,15 +50,24 @@ def test_the_first_call_after_a_fork_in_c_notices_it(setup, tmp_path):
         for call in (
             lambda: started.publish("t"), lambda: started.request("t"), started.start,
             started.flush, started.wait_ready, sub.pause, lambda: started.subscribe("u", print),
-            lambda: started.status().ready, started.stop, use_fresh,
+            lambda: started.status().ready, started.stop,
             lambda: fresh.publish("t").id, lambda: fresh.publish("t").id,
         ):
             in_child(call)
         started.publish("t2").wait(30)
+        started.stop()
+
+        # A child that starts threads hangs if one was waiting for that lock at the fork, as the
+        # store's watchdog may be. A bus with no store has no thread that wakes by itself.
+        with Bus() as idle:
+            idle.wait_ready(30)
+            idle.wait_idle(30)
+            in_child(idle.flush)
+            in_child(use_fresh)
     """
-    *lines, first, second = output(SPAWN + setup + text, tmp_path / "store")
-    assert lines == ["Closed"] * 7 + ["False", "None", "True"]
-    assert first != second
+    *lines, first, second, flushed, used = output(SPAWN + setup + text, tmp_path / "store")
+    assert lines == ["Closed"] * 7 + ["False", "None"]
+    assert first != second and (flushed, used) == ("Closed", "True")
 
 
 def test_a_multiprocessing_child_that_ends_without_stop_flushes_first(make_bus, mqtt_url):
