@@ -155,8 +155,8 @@ def decode(event: BackendEvent) -> tuple[Message, DeadLetterCause | None]:
         rest = _read(event.properties)
         packed = rest.packed_headers
         headers = frozen(msgspec.msgpack.decode(packed) if packed else rest.headers or {})
-        if not isinstance(headers, PMap):
-            raise ValueError("the headers are no mapping")
+        if not isinstance(headers, PMap) or any(type(name) is not str for name in headers):
+            raise ValueError("the headers are no mapping with names of text")
     except (ValueError, RecursionError) as error:
         return message, DeadLetterCause("undecodable", f"Its properties are unreadable: {error}")
     properties = Properties(
