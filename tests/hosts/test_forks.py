@@ -16,7 +16,8 @@ SPAWN = """
                 except eventbus.BusError as error:
                     print(type(error).__name__)
                 os._exit(0)
-            os.waitpid(pid, 0)
+            if status := os.waitpid(pid, 0)[1]:
+                print("The child ended with", os.waitstatus_to_exitcode(status))
 """
 WITHOUT_LINUX = """
         from actors.supervision import _fork
@@ -63,6 +64,10 @@ def test_the_first_call_after_a_fork_in_c_notices_it(setup, tmp_path):
             idle.wait_ready(30)
             idle.wait_idle(30)
             in_child(idle.flush)
+            if sys.version_info < (3, 13):
+                in_child(use_fresh)
+        # From 3.13, Python itself crashes in such a child if its parent had any waiting thread.
+        if sys.version_info >= (3, 13):
             in_child(use_fresh)
     """
     *lines, first, second, flushed, used = output(SPAWN + setup + text, tmp_path / "store")
