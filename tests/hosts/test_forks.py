@@ -38,16 +38,19 @@ def test_the_first_call_after_a_fork_in_c_notices_it(setup, tmp_path):
         started, fresh, got = Bus(store=sys.argv[1]), Bus(), queue.SimpleQueue()
         sub = started.subscribe("t", print)
         fresh.subscribe("t", got.put)
-        started.start()
-        started.wait_ready(30)
-        started.wait_idle(30)
-        # No thread may be asking for the interpreter's lock at the fork.
-        sys.setswitchinterval(100)
 
         def use_fresh():
             with fresh:
                 return fresh.publish("t").id == got.get(timeout=30).id
 
+        # First, since Python itself may hang or crash if it starts a thread after such a fork
+        # from a parent that has had threads.
+        in_child(use_fresh)
+        started.start()
+        started.wait_ready(30)
+        started.wait_idle(30)
+        # No thread may be asking for the interpreter's lock at the fork.
+        sys.setswitchinterval(100)
         for call in (
             lambda: started.publish("t"), lambda: started.request("t"), started.start,
             started.flush, started.wait_ready, sub.pause, lambda: started.subscribe("u", print),
@@ -56,23 +59,10 @@ def test_the_first_call_after_a_fork_in_c_notices_it(setup, tmp_path):
         ):
             in_child(call)
         started.publish("t2").wait(30)
-        started.stop()
-
-        # A child that starts threads hangs if one was waiting for that lock at the fork, as the
-        # store's watchdog may be. A bus with no store has no thread that wakes by itself.
-        with Bus() as idle:
-            idle.wait_ready(30)
-            idle.wait_idle(30)
-            in_child(idle.flush)
-            if sys.version_info < (3, 13):
-                in_child(use_fresh)
-        # From 3.13, Python itself crashes in such a child if its parent had any waiting thread.
-        if sys.version_info >= (3, 13):
-            in_child(use_fresh)
     """
-    *lines, first, second, flushed, used = output(SPAWN + setup + text, tmp_path / "store")
-    assert lines == ["Closed"] * 7 + ["False", "None"]
-    assert first != second and (flushed, used) == ("Closed", "True")
+    *lines, first, second = output(SPAWN + setup + text, tmp_path / "store")
+    assert lines == ["True"] + ["Closed"] * 7 + ["False", "None"]
+    assert first != second
 
 
 def test_a_multiprocessing_child_that_ends_without_stop_flushes_first(make_bus, mqtt_url):
