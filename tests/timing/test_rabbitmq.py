@@ -85,10 +85,14 @@ def test_the_definitions_and_their_rights_are_enough(fresh, make_bus, mode):
 @pytest.mark.parametrize("mode", ["assume", "verify"])
 def test_without_the_definitions_a_delay_fails_and_defer_waits_here(fresh, make_bus, mode):
     bus, deferring = make_bus(Broker(as_user(fresh, "svc", "pw"), topology=mode)), DefersOnce()
-    bus.subscribe("slow", deferring, group="slow")
-    bus.publish("slow")
+    subscription = bus.subscribe("slow", deferring, group="slow")
+    subscription.pause()
+    receipt = bus.publish("slow")
     provision(fresh, bus, delays=False)
-    deferring.check(started(bus))
+    started(bus)
+    receipt.wait(LONG)  # Or the refusal would close its channel, and it would be sent twice.
+    subscription.resume()
+    deferring.check(bus)
     with pytest.raises(Refused, match=r"eventbus\.delay\."):
         bus.publish("slow", delay=0.2).wait(LONG)
     bus.schedule("slow", name="often", every=0.2)
