@@ -88,7 +88,8 @@ class WorkerExecutor(Executor):
     def finished(self, lease: Lease) -> None:
         if (worker := self._busy.pop(lease, None)) is None:
             return
-        if worker.declined:
+        if worker.declined:  # Such as when there is no thread to serve its worker process.
+            self._out_of_threads = True
             worker.stop()
         elif worker.ref.is_alive():
             self._idle.append(worker)

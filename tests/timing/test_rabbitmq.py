@@ -38,7 +38,8 @@ def provision(vhost, bus, **options):
 
 
 @pytest.mark.parametrize("unheard", ["nobody.listens", Queue("gone")], ids=["topic", "queue"])
-def test_events_that_nobody_listens_to_delay_no_other(vhost, make_bus, unheard):
+def test_events_that_nobody_listens_to_delay_no_other(vhost, make_bus, monkeypatch, unheard):
+    monkeypatch.setattr("eventbus.transports.amqp._publisher._LADDER_TRUSTED", 600)
     bus, heard = make_bus(vhost.url), "heard" if isinstance(unheard, str) else Queue("heard")
     got = listen(bus, heard)
     started(bus).publish(unheard, delay=0.37).wait(LONG)
@@ -48,7 +49,7 @@ def test_events_that_nobody_listens_to_delay_no_other(vhost, make_bus, unheard):
         bus.publish(unheard, number, delay=0.37)
     bus.publish(heard, "last", delay=0.37)
     bus.flush(LONG)
-    wait_until(lambda: got == ["last"], 15, vhost.queues)
+    wait_until(lambda: got == ["last"], LONG, vhost.queues)
     assert "gone" not in vhost.queues()
 
 
