@@ -104,6 +104,7 @@ class OpenTransaction:
         """The writes that plain code could not await. They are made by the commit."""
         self.after_commit: list[Callable[[], object]] = []
         self.writers: list[None] = []
+        """One item for each write in progress: unlike a count, a list needs no lock."""
 
     def __enter__(self) -> None:
         self.writers.append(None)

@@ -48,7 +48,7 @@ def named_brokers() -> list[str]:
 
 
 def broker_urls() -> list[str]:
-    """Those, or else the one in the environment."""
+    """The URLs that were given with `--broker`, or else that of `EVENTBUS_BROKER`."""
     return named_brokers() or list(filter(None, [os.environ.get("EVENTBUS_BROKER", "").strip()]))
 
 

@@ -168,7 +168,6 @@ class AmqpPublisher(Listener):
         if not (levels := _ladder.levels_for(outgoing)):
             return None
         target = _ladder.final_target(outgoing.target)
-        self._topology.note_use(target.queue if isinstance(target, ToQueue) else None, ladder=True)
         return _ladder.Ladder(self._topology.route(target, "")[0], levels)
 
     def _route(self, outgoing: Outgoing) -> tuple[str, str]:
@@ -191,7 +190,10 @@ class AmqpPublisher(Listener):
             layout = topology.of_target(target)
             # If it is missing, the broker returns the message; but not from the end of a ladder.
             calls = topology.ensure(layout) if ladder or topology.declares(layout) else []
-        return calls if ladder is None else calls + ladder.ensure(topology.mode)
+        if ladder is None:
+            return calls
+        topology.note_use(target.queue if isinstance(target, ToQueue) else None, ladder=True)
+        return calls + ladder.ensure(topology.mode)
 
     def _remember(self, declaration: tuple[object, ...]) -> None:
         if len(self._declared) >= _MOST_REMEMBERED:
