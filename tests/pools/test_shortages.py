@@ -2,9 +2,11 @@
 
 import json
 import threading
+from unittest.mock import Mock
 
 import pytest
 
+from actors.subscription.worker import WorkerExecutor
 from actors.supervision._threads import Thread
 from eventbus import Bus
 from tests.support import wait_until
@@ -76,6 +78,15 @@ def test_every_event_is_handled_by_the_workers_that_fit(run, case):
     output = run(PROGRAM, json.dumps(case)).communicate(timeout=90)[0]
     assert output.count("runs with fewer workers") == 1
     assert output.endswith("\n200 0 True\n")
+
+
+def test_idle_workers_give_up_their_threads_after_one_has_found_no_room():
+    executor = WorkerExecutor(Mock(workers=4), Mock(), Mock())
+    workers = [Mock(declined=declined) for declined in (False, False, True)]
+    executor._busy = dict(enumerate(workers))
+    for lease in range(3):
+        executor.finished(lease)
+    assert [worker.stop.called for worker in workers] == [True, False, True]
 
 
 def test_keys_wait_for_a_thread_and_the_status_says_so(monkeypatch):
