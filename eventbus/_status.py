@@ -143,7 +143,7 @@ class Status:
         return draw(Node(f"Bus: {self.message}", self._tree))
 
 
-class _Part(NamedTuple):
+class _PartState(NamedTuple):
     """A `PartStatus` in the making, which still knows why it is not ready."""
 
     state: Readiness
@@ -228,7 +228,7 @@ def _local_counters(runtime: Runtime, health: HealthRegistry) -> dict[str, int]:
     return {name: count for name, count in counters.items() if count}
 
 
-def _public(parts: Mapping[str, _Part]) -> Mapping[str, PartStatus]:
+def _public(parts: Mapping[str, _PartState]) -> Mapping[str, PartStatus]:
     return pmap(
         {
             k: PartStatus(v.ready, v.message, pmap(v.counters), v.partitions)
@@ -239,16 +239,16 @@ def _public(parts: Mapping[str, _Part]) -> Mapping[str, PartStatus]:
 
 def _part(
     runtime: Runtime, unready: ComponentState | None, message: str, counters: Mapping[str, int]
-) -> _Part:
+) -> _PartState:
     """A part that is ready with this message, unless the bus or one of its components is not."""
     if why := waiting.not_running(runtime):
-        return _Part(Readiness.DOWN, why, counters)
+        return _PartState(Readiness.DOWN, why, counters)
     if unready is not None:
-        return _Part(unready.state, unready.message, counters)
-    return _Part(Readiness.READY, message, counters)
+        return _PartState(unready.state, unready.message, counters)
+    return _PartState(Readiness.READY, message, counters)
 
 
-def _subscription(runtime: Runtime, spec: SubscriptionSpec, components: Components) -> _Part:
+def _subscription(runtime: Runtime, spec: SubscriptionSpec, components: Components) -> _PartState:
     counters, message = Counter(dict.fromkeys((*_SUBSCRIPTION_COUNTERS, "workers"), 0)), "running"
     partitions = None
     if (control := runtime.resources.controls.get(spec.key)) is not None:
@@ -263,7 +263,7 @@ def _subscription(runtime: Runtime, spec: SubscriptionSpec, components: Componen
     return _part(runtime, unready, message, counters)._replace(partitions=partitions)
 
 
-def _connection(runtime: Runtime, component: ComponentState, components: Components) -> _Part:
+def _connection(runtime: Runtime, component: ComponentState, components: Components) -> _PartState:
     counters, keys = Counter(dict(component.counters)), [component.key]
     counters["reconnects"] = max(counters.pop("connects", 0) - 1, 0)
     broker = runtime.client(component.broker or "")
@@ -275,7 +275,9 @@ def _connection(runtime: Runtime, component: ComponentState, components: Compone
     return _part(runtime, waiting.first_unready(keys, components), component.message, counters)
 
 
-def _bridges(runtime: Runtime, components: Components) -> tuple[dict[str, _Part], dict[str, _Part]]:
+def _bridges(
+    runtime: Runtime, components: Components
+) -> tuple[dict[str, _PartState], dict[str, _PartState]]:
     """The connectors and the forwarders, by name."""
     connectors = {
         name: _connector(runtime, name, components) for name in runtime.brokers.connectors
@@ -295,7 +297,7 @@ def _bridges(runtime: Runtime, components: Components) -> tuple[dict[str, _Part]
     return connectors, dict(sorted(forwarders.items()))
 
 
-def _connector(runtime: Runtime, name: str, components: Components) -> _Part:
+def _connector(runtime: Runtime, name: str, components: Components) -> _PartState:
     """A connector is ready when all its connections are. Its counters are their sums."""
     counters = Counter(dict.fromkeys((*_PUBLISH_COUNTERS, "pending", "reconnects"), 0))
     own = [component for component in components.values() if component.broker == name]
@@ -313,17 +315,17 @@ def _connector(runtime: Runtime, name: str, components: Components) -> _Part:
 def _forwarder(
     runtime: Runtime,
     forwarder: Forwarding,
-    source: _Part,
-    connector: _Part,
+    source: _PartState,
+    connector: _PartState,
     components: Components,
-) -> _Part:
+) -> _PartState:
     """A forwarder is ready when its connector, its subscription and enough of its targets are."""
     counters = {
         name: source.counters[name] for name in ("in_flight", "retried")
     } | forwarder.counters
     if not (connector.ready or waiting.not_running(runtime)):
         message = f"connector {forwarder.connector}: {connector.message}"
-        return _Part(connector.state, message, counters)
+        return _PartState(connector.state, message, counters)
     if not source.ready:
         return source._replace(counters=counters)
     targets = [components.get(f"{name}/out") for name in forwarder.targets]
@@ -335,8 +337,8 @@ def _forwarder(
 def _tree(
     runtime: Runtime,
     components: Components,
-    connections: Mapping[str, _Part],
-    subscriptions: Mapping[str, _Part],
+    connections: Mapping[str, _PartState],
+    subscriptions: Mapping[str, _PartState],
 ) -> Iterator[Node]:
     names = waiting.subscription_names(runtime)
     channels: dict[str | None, list[Node]] = {}

@@ -19,7 +19,7 @@ from actors.ports import UNBOUNDED, BrokerClient
 from actors.promise import Failure, Promise
 from actors.stall import CHECK_EVERY, CheckProgress
 from actors.subscription.control import IDLE_UNUSED, IDLE_USED, SubscriptionControl
-from actors.subscription.crashes import CrashGuard
+from actors.subscription.crashes import CrashLimiter
 from actors.subscription.dispatch import Dispatcher
 from actors.subscription.effects import Failed, GaveUp, Republish, Sleep, Unmatched, Verdict
 from actors.subscription.failure_log import FailureLog, SumUp
@@ -75,12 +75,14 @@ class SubscriptionActor(DurableActor):
         self._tracker = DeliveryTracker(
             spec.name, spec.policy, control.serials, control.counters, _CHANCE
         )
-        self._guard: CrashGuard | None = None
+        self._crashes: CrashLimiter | None = None
         if spec.crash_log is not None:
-            self._guard = CrashGuard(spec, spec.crash_log, self._tracker, self.ref, crash_counter)
+            self._crashes = CrashLimiter(
+                spec, spec.crash_log, self._tracker, self.ref, crash_counter
+            )
         self._failures = FailureLog(spec.name, self)
         self._dispatcher = Dispatcher(
-            spec, control, self._tracker, self, self._guard, self._failures
+            spec, control, self._tracker, self, self._crashes, self._failures
         )
         self._windows: dict[messages.ChannelHandle, int] = {}
         """The live Channels, each with the prefetch window that it was last given."""
@@ -122,8 +124,8 @@ class SubscriptionActor(DurableActor):
 
     def on_start(self) -> None:
         self._dispatcher.inherit_leases()
-        if self._guard is not None and self._guard.unverified:
-            self._guard.read()
+        if self._crashes is not None and self._crashes.unverified:
+            self._crashes.read()
         else:
             self._health.set(self._control.key, Readiness.READY)
 
@@ -209,10 +211,10 @@ class SubscriptionActor(DurableActor):
                 self._dispatcher.declined(why)
             case messages.EarlierCallEnded(serials):
                 self._tracker.call_ended(serials)
-            case messages.CrashesRead() if self._guard is not None:
-                self._take_counts(self._guard, message)
-            case _Verify() if self._guard is not None:
-                self._guard.read()
+            case messages.CrashesRead() if self._crashes is not None:
+                self._take_counts(self._crashes, message)
+            case _Verify() if self._crashes is not None:
+                self._crashes.read()
             case messages.CrashCountWritten(lease):
                 self._dispatcher.counted(lease)
             case messages.Wake() | Started():
@@ -223,8 +225,8 @@ class SubscriptionActor(DurableActor):
     def on_turn(self) -> None:
         if self._control.closing and not self._tracker.draining:
             self._dispatcher.revoke_all()
-            if self._guard is not None:
-                self._guard.keep_counts()
+            if self._crashes is not None:
+                self._crashes.keep_counts()
             self._dispatcher.warn_of_held_back()
             self._tracker.drain()
             self._dispatcher.executor.drain()
@@ -239,15 +241,15 @@ class SubscriptionActor(DurableActor):
                 handle.channel.tell(messages.HandedOver())
         if verdicts:
             self._invoker.settled(verdicts, self._turn_began)
-        if self._guard is not None and self._guard.active:
-            self._guard.after_turn()
+        if self._crashes is not None and self._crashes.active:
+            self._crashes.after_turn()
         blocked = self._partitions is not None and self._partitions.windows.blocked
         self._monitor.update(unclassified=bool(self._unclassified), blocked=blocked)
         self._report()
 
     def on_stop(self) -> None:
-        if self._guard is not None:
-            self._guard.end_all()
+        if self._crashes is not None:
+            self._crashes.end_all()
         self._failures.sum_up()
         for helper in filter(None, (self._classifier, self._dead_letter_worker)):
             helper.stop()
@@ -284,8 +286,8 @@ class SubscriptionActor(DurableActor):
         if self._partitions is not None:
             deliveries = self._partitions.keyed(deliveries)
         self._tracker.receive(deliveries)
-        if self._guard is not None:
-            self._guard.received(deliveries)
+        if self._crashes is not None:
+            self._crashes.received(deliveries)
 
     def _classify(self, batch: messages.Delivered) -> None:
         if self._classifier is None:
@@ -315,8 +317,8 @@ class SubscriptionActor(DurableActor):
         if self._partitions is not None:
             self._partitions.lost(handle)
         self._dispatcher.revoke_all()
-        if self._guard is not None:
-            self._guard.keep_counts()
+        if self._crashes is not None:
+            self._crashes.keep_counts()
         self._tracker.lost(handle, failed=failed)
         # A timer that is left would keep the bus from being idle.
         for serial in self._retries.keys() - self._tracker.states.keys():
@@ -442,10 +444,10 @@ class SubscriptionActor(DurableActor):
         tracker.requeues.clear()
         tracker.rejects.clear()
 
-    def _take_counts(self, guard: CrashGuard, answer: messages.CrashesRead) -> None:
-        verifying = guard.unverified
-        guard.take_counts(answer)
-        if verifying and not guard.unverified:
+    def _take_counts(self, crashes: CrashLimiter, answer: messages.CrashesRead) -> None:
+        verifying = crashes.unverified
+        crashes.take_counts(answer)
+        if verifying and not crashes.unverified:
             self._health.set(self._control.key, Readiness.READY)
         elif verifying:
             self.after(_VERIFY_AFTER, _Verify())

@@ -18,7 +18,7 @@ _UNSAVED_ACKS = 1000
 _REDELIVERED = attrgetter("redelivered")
 
 
-class CrashGuard:
+class CrashLimiter:
     """Has the calls of redelivered events counted, and acts on their counts.
 
     An event with a crash to its name runs alone, and one with too many is a dead letter. This runs

@@ -12,7 +12,7 @@ from actors.messages import EarlierCallEnded, Overdue, Raised, Wake
 from actors.model import DeadLetterCause, Delivery
 from actors.plan import SubscriptionSpec
 from actors.subscription.control import Lease, SubscriptionControl
-from actors.subscription.crashes import CrashGuard
+from actors.subscription.crashes import CrashLimiter
 from actors.subscription.failure_log import FailureLog
 from actors.subscription.flow_control import FlowControl, Held
 from actors.subscription.tracker import DeliveryTracker
@@ -45,7 +45,7 @@ class Dispatcher:
         control: SubscriptionControl,
         tracker: DeliveryTracker,
         actor: Actor,
-        guard: CrashGuard | None,
+        crashes: CrashLimiter | None,
         failures: FailureLog,
     ) -> None:
         self.executor = control.invoker.executor(control, actor.ref)
@@ -60,7 +60,7 @@ class Dispatcher:
         self._control = control
         self._tracker = tracker
         self._actor = actor
-        self._guard = guard
+        self._crashes = crashes
         self._failures = failures
         self._leases = control.leases
         self._inherited: set[int] = set()
@@ -116,7 +116,7 @@ class Dispatcher:
             why, running, retry_at = self._shortage
             if not running and monotonic() < retry_at + _SHORTAGE_PAUSE:
                 return f"No worker can be started. {why}"
-        if self._uncounted and self._guard is not None and self._guard.exclusive:
+        if self._uncounted and self._crashes is not None and self._crashes.exclusive:
             return _WAITS_TO_RUN_ALONE
         return self.executor.obstacle() if self.calling or self._tracker.publishing() else None
 
@@ -167,9 +167,9 @@ class Dispatcher:
             if free <= 0 or self._too_few_resources() or self._must_wait(available):
                 return
             jobs = self._tracker.take(1 if breaker else self.flow_control.slice(available, free))
-            guard = self._guard if self._guard is not None and self._guard.active else None
-            if guard is not None:
-                if (admitted := guard.admit(jobs, others_run=self.calling)) is None:
+            crashes = self._crashes if self._crashes is not None and self._crashes.active else None
+            if crashes is not None:
+                if (admitted := crashes.admit(jobs, others_run=self.calling)) is None:
                     return
                 if not (jobs := admitted):
                     continue
@@ -177,7 +177,7 @@ class Dispatcher:
             if breaker is not None:
                 breaker.probe(jobs[0], lease.id)
             self._leases[lease.id] = lease
-            if guard is not None and guard.begin(lease):
+            if crashes is not None and crashes.begin(lease):
                 self._uncounted.add(lease.id)
             else:
                 self._run(lease)
@@ -260,8 +260,8 @@ class Dispatcher:
             self.timed_out.difference_update(lease.serials)
         if self.breaker is not None:
             self.breaker.finished(lease_id)
-        if self._guard is not None:
-            self._guard.end(lease_id)
+        if self._crashes is not None:
+            self._crashes.end(lease_id)
         tracker, inherited = self._tracker, lease_id in self._inherited
         tracker.put_back(lease.revoke())
         if lease.serials and busy:
@@ -341,8 +341,8 @@ class Dispatcher:
         self._stuck.add(lease.id)
         self._control.counters["stuck"] = len(self._stuck)
         self._tracker.put_back(lease.revoke())
-        if self._guard is not None:
-            self._guard.timed_out(lease.id)
+        if self._crashes is not None:
+            self._crashes.timed_out(lease.id)
 
     def _free_workers(self) -> int:
         return self._control.workers - len(self._leases) + len(self._stuck)
