@@ -3,7 +3,7 @@
 import enum
 from collections import Counter
 from collections.abc import Callable, Iterable, Sized
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, Self, TypeAlias
 
 from actors.promise import POLL_INTERVAL, Deadline
 from actors.supervision import Ref
@@ -31,21 +31,50 @@ class Readiness(enum.Enum):
     """The broker has said no to it, so nothing waits for it."""
 
 
+class BrokerKeys(NamedTuple):
+    """The keys of the components that every broker may have."""
+
+    publisher: str
+    outbound: str
+    """The Connection that publishes."""
+    channel: str
+    """The Channel that publishes."""
+    inbound: str
+    """The Connection that consumers share."""
+
+    @classmethod
+    def of(cls, broker: str) -> Self:
+        """The keys for the broker of this name."""
+        return cls(f"{broker}/outbox", f"{broker}/out", f"{broker}/out/channel", f"{broker}/in")
+
+
 class ComponentState:
     """The state of one place in the tree, through all the actors that fill it."""
 
     __slots__ = (
-        "broker", "cause", "counters", "key", "message", "optional", "parent", "role", "state",
+        "broker", "cause", "counters", "key", "message", "optional", "outbound", "parent", "role",
+        "state", "subscription",
     )  # fmt: skip
 
     def __init__(
-        self, key: str, role: Role, broker: str | None = None, *, optional: bool = False
+        self,
+        key: str,
+        role: Role,
+        broker: str | None = None,
+        *,
+        optional: bool = False,
+        outbound: bool = False,
+        subscription: str | None = None,
     ) -> None:
         self.key = key
         self.role: Role = role
         self.broker = broker
         self.optional = optional
         """Whether the bus counts as ready while this is still starting."""
+        self.outbound = outbound
+        """Whether it is one of the three that publish to its broker."""
+        self.subscription = subscription
+        """For a Subscription and its Channels, the key of that subscription."""
         self.parent: str | None = None
         """For a Channel, the key of its Connection."""
         self.state = Readiness.STARTING

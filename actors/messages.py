@@ -422,7 +422,8 @@ class Raised(NamedTuple):
 
     serials: tuple[int, ...]
     cause: DeadLetterCause
-    then: Literal["retry", "give_up", "requeue", "defer"]
+    then: Literal["retry", "give_up", "requeue", "no_room", "defer"]
+    """With "no_room" it is a requeue, as the handler could not publish or begin a transaction."""
     counted: bool = False
     """Whether the subscription's circuit breaker counts this failure."""
     delay: float = 0.0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 from contextvars import Context
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
@@ -248,8 +249,8 @@ class Capabilities(NamedTuple):
     """The application takes events when it likes, perhaps only after it has published them all."""
     counts_returns: bool = False
     """The broker gives up on a delivery that is handed back often, so a nack stays in memory."""
-    ack_span: int | None = None
-    """Where acks keep their order, how many deliveries come from the oldest unsettled one on."""
+    ack_span: float = math.inf
+    """How many deliveries can come from the oldest unsettled one on. Ordered acks limit that."""
     usual_spans: frozenset[int] = frozenset()
     """Common limits on unacked events that a broker does not announce, to explain a stall."""
 
@@ -306,6 +307,8 @@ class Delivery(Value, frozen=True):
     """In an `Event`, the CloudEvent that `message` was taken out of."""
     fence: tuple[str | None, str] | None = None
     """Its database, and the token of the lease on its partition there, which a commit needs."""
+    key_failure: DeadLetterCause | None = None
+    """Why the `key` function gave no key. The delivery then has one that no other has."""
 
     @property
     def size(self) -> int:

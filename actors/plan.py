@@ -6,6 +6,7 @@ no live object; it names them, and `supervisor.Resources` has them under those n
 
 from __future__ import annotations
 
+import math
 from typing import Literal, NamedTuple, TypeAlias
 
 from pyrsistent import PClass, field, pmap, pvector
@@ -170,7 +171,7 @@ class Plan(PClass):
             keyed=policy.keyed,
             manual=policy.manual,
             pulled=policy.pulled,
-            ack_span=queue.prefetch if own.ordered_acks else None,
+            ack_span=queue.prefetch if own.ordered_acks else math.inf,
         )
         if not queue.dedicated:
             return basic

@@ -1,5 +1,6 @@
 """The ports that a transport must offer. The actors know it by these alone."""
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
@@ -158,10 +159,21 @@ class Producer(Protocol):
 
     down: bool = False
     """Whether the broker is known to be away."""
+    routing_locks: Sequence[threading.RLock] = ()
+    """The locks under which it routes events on the caller's thread, if it does."""
 
     @property
     def pending(self) -> int:
         """How many accepted events the broker has not confirmed."""
+
+    @property
+    def overflowed(self) -> int:
+        """How many events its own full queues have moved to their dead letters."""
+        return 0
+
+    def offer(self, message: Message) -> bool:
+        """Make an event for a topic safe at once, if that is quicker than `put`. Never blocks."""
+        return False
 
     def put(self, outgoing: Outgoing, reserve: int = 0) -> bool:
         """Accept it if there is room, and resolve its promise now or later. Never blocks.

@@ -20,7 +20,7 @@ from actors import promise as promises
 from actors.channel import ConsumeChannel, DeclareChannel, PublishChannel, RebindChannel
 from actors.connection import Connection
 from actors.crash_counter import CrashCounter
-from actors.health import ComponentState, HealthRegistry, Readiness
+from actors.health import BrokerKeys, ComponentState, HealthRegistry, Readiness
 from actors.messages import Apply, Down, Rebind, RemoveBroker, RemoveSubscriptions
 from actors.plan import (
     BrokerSpec,
@@ -69,15 +69,19 @@ def outbound_components(broker: BrokerSpec) -> list[ComponentState]:
     """The components that publish to a broker: publisher actor, Connection and Channel."""
     if broker.features.in_process:
         return []
-    channel = ComponentState(f"{broker.name}/out/channel", "Channel", broker.name)
-    channel.parent = f"{broker.name}/out"
-    publisher = ComponentState(f"{broker.name}/outbox", "Outbox", broker.name)
-    return [publisher, ComponentState(channel.parent, "Connection", broker.name), channel]
+    keys = BrokerKeys.of(broker.name)
+    make = partial(ComponentState, broker=broker.name, outbound=True)
+    channel = make(keys.channel, "Channel")
+    channel.parent = keys.outbound
+    return [make(keys.publisher, "Outbox"), make(keys.outbound, "Connection"), channel]
 
 
 def consumer_component(spec: SubscriptionSpec, consumer: ConsumerSpec) -> ComponentState:
     """The component of a consuming Channel. The bus is ready while one for replies opens."""
-    return ComponentState(consumer.key, "Channel", consumer.broker, optional=spec.kind == "replies")
+    optional = spec.kind == "replies"
+    return ComponentState(
+        consumer.key, "Channel", consumer.broker, optional=optional, subscription=spec.key
+    )
 
 
 class BusSupervisor(Supervisor):
@@ -166,7 +170,8 @@ class BusSupervisor(Supervisor):
             return
         # Before the health registry hears of it, since a forwarder answers that news with `Shed`.
         if (broker := self._resources.brokers.get(component.broker or "")) is not None:
-            if name == f"{broker.name}/out" and isinstance(broker.producer, PublishBuffer):
+            publishes = component.outbound and component.role == "Connection"
+            if publishes and isinstance(broker.producer, PublishBuffer):
                 broker.producer.mailbox.put(Down())
             if isinstance(error, TopologyLost) and not asked:
                 self._unbound.add(broker.name)
@@ -208,8 +213,8 @@ class BusSupervisor(Supervisor):
         for consumer, _ in list(self._consumers.values()):
             if consumer.broker == spec.name:
                 self._stop_consumer(consumer)
-        if self._connections.pop(f"{spec.name}/in", None) is not None:
-            self._drop(f"{spec.name}/in")
+        if self._connections.pop(shared := BrokerKeys.of(spec.name).inbound, None) is not None:
+            self._drop(shared)
         for component in reversed(outbound_components(spec)):
             self._drop(component.key, keep_component=not for_good)
 
@@ -302,8 +307,9 @@ class BusSupervisor(Supervisor):
             self._interrupt(consumer, connection.message, connection.state)
 
     def _join_connection(self, broker: BrokerClient, consumer: ConsumerSpec) -> ComponentState:
-        key = f"{broker.name}/in/{broker.transport.connection_name(consumer.queue)}"
-        key = key.removesuffix("/")
+        key = BrokerKeys.of(broker.name).inbound
+        if own := broker.transport.connection_name(consumer.queue):
+            key = f"{key}/{own}"
         if key not in self._connections:
             self._connections[key] = set()
             self._keep(key, partial(Connection, key, broker, consumer.queue, self._health))
@@ -317,7 +323,10 @@ class BusSupervisor(Supervisor):
         self._drop(consumer.key, keep_component=True)
         connection = running[1].needs[0]
         self._connections[connection].discard(consumer.key)
-        if not self._connections[connection] and connection != f"{consumer.broker}/in":
+        if (
+            not self._connections[connection]
+            and connection != BrokerKeys.of(consumer.broker).inbound
+        ):
             del self._connections[connection]
             self._drop(connection)
 

@@ -27,6 +27,7 @@ from actors.promise import Deadline
 from eventbus import _lazy
 from eventbus import _validation as checks
 from eventbus._addresses import Group, Queue, SubscribeAddress, UntypedAddress
+from eventbus._announcer import Announcer
 from eventbus._broker import SCHEMES, Broker
 from eventbus._codecs import Codec, resolve
 from eventbus._context import BusBase, current, emitting, parent_process
@@ -67,7 +68,7 @@ from eventbus._runtime.runtime import Runtime
 from eventbus._runtime.subscribe import HandlerDefaults, Subscriber
 from eventbus._runtime.subscription import Subscription
 from eventbus._schedule import Schedule
-from eventbus._status import Announcer, Status, status_of
+from eventbus._status import Status, status_of
 from eventbus._streams import Stream
 from eventbus._validation import counted
 from eventbus.bridges import Connector, Forwarder

@@ -1,11 +1,9 @@
-"""A bus's status: as a value, as a drawn tree, and as events on the topics `$bus.#`."""
+"""A bus's status: as a value, and as a drawn tree."""
 
 from __future__ import annotations
 
-import threading
-import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import groupby
@@ -13,19 +11,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 from pyrsistent import pmap
 
-from actors.health import ComponentState, HealthRegistry, Readiness, all_ready
-from actors.model import EMPTY, TOPIC, Message, Outgoing
+from actors.health import BrokerKeys, ComponentState, HealthRegistry, Readiness, all_ready
+from actors.model import EMPTY
 from actors.plan import SubscriptionSpec
-from actors.ports import UNBOUNDED
-from actors.promise import Promise
-from eventbus._codecs import resolve
-from eventbus._executors.invoke import HandlerInvoker
 from eventbus._runtime import waiting
-from eventbus._runtime.brokers import SYSTEM
 from eventbus._runtime.runtime import BusState, Runtime
 from eventbus._runtime.waiting import shown
 from eventbus._validation import printable
-from eventbus.transports.memory._publisher import MemoryProducer
 
 Components: TypeAlias = Mapping[str, ComponentState]
 
@@ -178,7 +170,7 @@ def status_of(runtime: Runtime, schedules: Mapping[str, ScheduleStatus] = EMPTY)
         for spec in specs
         if spec.kind == "handler"
     }
-    connectors, forwarders = _bridges(runtime, components)
+    connectors, forwarders = bridge_states(runtime, components)
     connections = {
         waiting.shown(component.key): _connection(runtime, component, components)
         for component in components.values()
@@ -186,7 +178,7 @@ def status_of(runtime: Runtime, schedules: Mapping[str, ScheduleStatus] = EMPTY)
     }
     if health is not None and (troubles := _local_counters(runtime, health)):
         # With no subscription yet, the in-process broker has no Connection to show them on.
-        name = waiting.shown(f"{runtime.brokers.local.name}/in")
+        name = waiting.shown(BrokerKeys.of(runtime.brokers.local.name).inbound)
         local = connections.get(name) or _part(runtime, None, "connected to this process", {})
         counters = {"reconnects": 0, **local.counters, **troubles}
         connections[name] = local._replace(counters=counters)
@@ -219,7 +211,6 @@ def status_of(runtime: Runtime, schedules: Mapping[str, ScheduleStatus] = EMPTY)
 def _local_counters(runtime: Runtime, health: HealthRegistry) -> dict[str, int]:
     """What has gone wrong in this process's queues and store. Counters at 0 are left out."""
     producer, store = runtime.brokers.local.producer, runtime.store
-    assert isinstance(producer, MemoryProducer)
     counters = {
         "failed": health.failed_publishes,
         "overflowed": producer.overflowed,
@@ -258,7 +249,7 @@ def _subscription(runtime: Runtime, spec: SubscriptionSpec, components: Componen
             partitions = PartitionStatus(spec.consumers[0].queue.partitions or 0, view.me, members)
             message = f"running, with {len(partitions.held)} of {partitions.count} partitions"
             message = message if partitions.held else "stands by, with no partition of its own"
-        message = "paused" if control.paused else control.breaker_open or message
+        message = "paused" if control.paused else str(control.open_breaker or message)
     unready = waiting.first_unready(waiting.subscription_keys(spec, components), components)
     return _part(runtime, unready, message, counters)._replace(partitions=partitions)
 
@@ -267,15 +258,16 @@ def _connection(runtime: Runtime, component: ComponentState, components: Compone
     counters, keys = Counter(dict(component.counters)), [component.key]
     counters["reconnects"] = max(counters.pop("connects", 0) - 1, 0)
     broker = runtime.client(component.broker or "")
-    if broker is not None and component.key == f"{broker.name}/out":
-        keys += [f"{component.key}/channel", f"{broker.name}/outbox"]
+    if broker is not None and component.outbound:
+        own = BrokerKeys.of(broker.name)
+        keys += [own.channel, own.publisher]
         counters.update(dict.fromkeys(_PUBLISH_COUNTERS, 0), pending=broker.producer.pending)
-        if (publisher := components.get(keys[-1])) is not None:
+        if (publisher := components.get(own.publisher)) is not None:
             counters.update(dict(publisher.counters))
     return _part(runtime, waiting.first_unready(keys, components), component.message, counters)
 
 
-def _bridges(
+def bridge_states(
     runtime: Runtime, components: Components
 ) -> tuple[dict[str, _PartState], dict[str, _PartState]]:
     """The connectors and the forwarders, by name."""
@@ -307,7 +299,9 @@ def _connector(runtime: Runtime, name: str, components: Components) -> _PartStat
     if all_ready(own):
         each = [status for status in each if status.state is not Readiness.STARTING]
     if not each:
-        return _part(runtime, waiting.first_unready([f"{name}/out"], {}), "", counters)
+        return _part(
+            runtime, waiting.first_unready([BrokerKeys.of(name).outbound], {}), "", counters
+        )
     worst = min(each, key=lambda one: (one.ready, one.state is Readiness.STARTING))
     return worst._replace(counters=counters)
 
@@ -328,7 +322,7 @@ def _forwarder(
         return _PartState(connector.state, message, counters)
     if not source.ready:
         return source._replace(counters=counters)
-    targets = [components.get(f"{name}/out") for name in forwarder.targets]
+    targets = [components.get(BrokerKeys.of(name).outbound) for name in forwarder.targets]
     away = [target for target in targets if target is not None and not target.ready]
     cut_off = away and (runtime.confirm_all or len(away) == len(targets))
     return _part(runtime, away[0] if cut_off else None, "running", counters)
@@ -356,8 +350,9 @@ def _tree(
             status = connections[waiting.shown(key)]
             text = f"Connection {shown(key)}: {status.message}"
             node = Node(text, tuple(channels.get(key, ())), status.counters)
-            outbound = key == f"{component.broker}/out"
-            yield Node(f"Outbox {shown(component.broker or '')}", (node,)) if outbound else node
+            if component.outbound:
+                node = Node(f"Outbox {shown(component.broker or '')}", (node,))
+            yield node
     for name, status in subscriptions.items():
         workers = Node(f"Workers: up to {status.counters['workers']}")
         counters = {k: v for k, v in status.counters.items() if k != "workers"}
@@ -371,83 +366,3 @@ def _members(partitions: PartitionStatus) -> Iterator[Node]:
         text = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
         own = " (this one)" * (name == partitions.member)
         yield Node(f"Member {name}{own}: {f'partitions {text}' if held else 'stands by'}")
-
-
-class Announcer:
-    """Publishes changes of state on `$bus.#`, on the thread of the actor that made the change."""
-
-    def __init__(self, runtime: Runtime, new_id: Callable[[], str]) -> None:
-        self._runtime = runtime
-        self._new_id = new_id
-        self._lock = threading.RLock()
-        self._up: set[str] = set()
-        """The keys of the subscriptions that were last announced as up."""
-        self._bridges: dict[tuple[str, str], tuple[bool, str]] = {}
-        self._ready = False
-        runtime.on_change.append(self._changed)
-        runtime.on_stopped += self._up.clear, self._bridges.clear
-
-    def follow(self, invoker: HandlerInvoker) -> None:
-        """Announce when a subscription's breaker opens or closes."""
-        invoker.announce_breaker = lambda name, text, opened: self._publish(
-            f"breaker.{'open' if opened else 'closed'}", name, True, text
-        )
-
-    def _changed(self, component: ComponentState | None) -> None:
-        runtime = self._runtime
-        if (health := runtime.health) is None:
-            return
-        with self._lock:
-            if component is not None:
-                self._announce_component(component, health.components)
-            if runtime.brokers.connectors and runtime.running:
-                self._announce_bridges(health.components.copy())
-            ready = runtime.running and all_ready(health.unready.copy().values())
-            if ready != self._ready:
-                self._ready = ready
-                why = "ready" if ready else component.message if component else runtime.state
-                self._publish("ready" if ready else "unready", None, ready, why)
-
-    def _announce_component(self, component: ComponentState, components: Components) -> None:
-        ready, message, specs = component.ready, component.message, self._runtime.plan.subscriptions
-        if component.role == "Connection":
-            if component.broker != SYSTEM:
-                self._publish(
-                    f"connection.{'up' if ready else 'down'}",
-                    waiting.shown(component.key),
-                    ready,
-                    message,
-                )
-            return
-        # The key of a subscription's Channel begins with the subscription's own.
-        spec = specs.get(component.key.partition("/")[0])
-        if spec is None or spec.kind != "handler":
-            return
-        if not ready:
-            self._up.discard(spec.key)
-            self._publish("subscription.down", spec.name, ready, message)
-        elif spec.key not in self._up and not waiting.first_unready(
-            waiting.subscription_keys(spec, components), components
-        ):
-            if len(self._up) > 2 * len(specs) + 100:
-                self._up.intersection_update(specs)
-            self._up.add(spec.key)
-            self._publish("subscription.up", spec.name, ready, message)
-
-    def _announce_bridges(self, components: Components) -> None:
-        before = self._bridges.copy()
-        self._bridges.clear()
-        sections = _bridges(self._runtime, components)
-        for kind, section in zip(("connector", "forwarder"), sections, strict=True):
-            for name, status in section.items():
-                now = self._bridges[kind, name] = status.ready, status.message
-                undecided = status.state in (Readiness.STARTING, Readiness.RESTARTING)
-                if now != before.get((kind, name)) and not undecided:
-                    self._publish(f"{kind}.{'up' if status.ready else 'down'}", name, *now)
-
-    def _publish(self, topic: str, name: str | None, ready: bool, text: str) -> None:
-        text = text.encode(errors="replace").decode()
-        body, content_type = resolve("json").encode({"name": name, "ready": ready, "message": text})
-        message = Message(f"$bus.{topic}", body, content_type, self._new_id(), time.time())
-        outgoing = Outgoing(TOPIC, message._replace(persist=False), Promise())
-        self._runtime.brokers.system.producer.put(outgoing, UNBOUNDED)

@@ -129,7 +129,7 @@ class MemberChannel(ConsumeChannel):
             if not (self._channels or self._closing):
                 self._close()
         elif self._heard and self._view is not None:
-            self._renew(self._view)
+            self._control.set_members(self._view)
             self._move()
             self._report()
 
@@ -140,7 +140,7 @@ class MemberChannel(ConsumeChannel):
                 ref.tell(Shutdown())
 
     def on_stop(self) -> None:
-        self._control.owns_until, self._control.members = 0.0, None
+        self._control.set_members(None)
         self._health.set_busy(self._key, None)
         for channel in self._channels.values():
             channel.stop()
@@ -151,12 +151,6 @@ class MemberChannel(ConsumeChannel):
 
     def _opened(self) -> None:
         self._broker.producer.admit(self._key)
-
-    def _renew(self, view: messages.Members) -> None:
-        control = self._control
-        before, control.owns_until, control.members = control.owns_until, view.until, view
-        if (before or 0.0) <= monotonic() < view.until:
-            control.send(messages.Wake())
 
     def _move(self) -> None:
         acquire, release = self._ownership.moves()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from actors import messages
 from actors import promise as promises
-from actors.health import HealthRegistry, Readiness
+from actors.health import BrokerKeys, HealthRegistry, Readiness
 from actors.log import log_event
 from actors.model import Change, Outgoing, Row, ToQueue, ToRetry
 from actors.promise import Failure, ValuePromise
@@ -132,7 +132,8 @@ class PublisherActor(DurableActor):
         self._detector.check()
 
     def _diagnose(self) -> Stall | None:
-        reported = f"{self._buffer.broker}/out" in self._health.unready  # As in an alarm.
+        connection = BrokerKeys.of(self._buffer.broker).outbound
+        reported = connection in self._health.unready  # As in an alarm.
         may_be_slow = self._unsent is None and self._backlog.sends_large_bodies
         return None if reported or may_be_slow else _UNANSWERED
 

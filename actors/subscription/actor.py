@@ -362,7 +362,7 @@ class SubscriptionActor(DurableActor):
 
     def _resize(self) -> None:
         control = self._control
-        control.window = self._dispatcher.window()
+        control.set_window(self._dispatcher.window())
         if self._partitions is None:
             windows = dict.fromkeys(self._windows, control.window if control.open else 0)
         else:
@@ -395,9 +395,7 @@ class SubscriptionActor(DurableActor):
                 case GaveUp(delivery, cause, letter):
                     self._failures.gave_up(delivery, cause)
                     if letter is not None:
-                        letters = self._control.dead_letters
-                        self._control.counters["dropped_letters"] += len(letters) == letters.maxlen
-                        letters.append(letter)
+                        self._control.keep_dead_letter(letter)
                     self._invoker.gave_up(delivery, cause)
         return verdicts
 

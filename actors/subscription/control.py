@@ -6,13 +6,13 @@ import contextlib
 import itertools
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from actors import promise as promises
 from actors.health import HealthRegistry
 from actors.messages import Finished, Members, NoWorker, Wake
 from actors.model import DeadLetterCause, Delivery, Job, Message
-from actors.plan import SubscriptionSpec
+from actors.plan import BreakerSpec, SubscriptionSpec
 from actors.promise import Promise
 from actors.subscription.effects import Verdict
 from actors.subscription.flow_control import FlowControl, Held
@@ -26,10 +26,25 @@ IDLE_USED = 5.0
 """How long the actors of a subscription keep their threads, before and after its first event."""
 
 
+class OpenBreaker(NamedTuple):
+    """A circuit breaker that is open. `str` of it is what the status and the log say."""
+
+    spec: BreakerSpec
+    error: str
+    """The class of the last exception, or the reason of a failure that had none."""
+
+    def __str__(self) -> str:
+        return (
+            f"breaker open after {self.spec.failures} failed in a row, the last with {self.error}; "
+            f"it tries one event every {self.spec.pause:g} s"
+        )
+
+
 class SubscriptionControl:
     """Pauses, resizes and closes one subscription from any thread, without waiting for its actor.
 
     It outlives that actor, with its mailbox, its counters, and the leases whose calls still run.
+    Any thread may read its attributes, and only its methods set them.
     """
 
     def __init__(self, spec: SubscriptionSpec, invoker: InvokerPort, workers: int) -> None:
@@ -41,9 +56,9 @@ class SubscriptionControl:
         self.closing = False
         self.flushing_batches = False
         """Whether the bus is stopping, so that a batch is not worth waiting for."""
-        self.breaker_open: str | None = None
-        """While its circuit breaker is open, what to say of that."""
-        self._owns_until = 0.0 if spec.policy.partitioned else None
+        self.open_breaker: OpenBreaker | None = None
+        self.owns_until = 0.0 if spec.policy.partitioned else None
+        """In a partitioned group, from when on `time.monotonic` its partitions may be another's."""
         self.members: Members | None = None
         """In a partitioned group, what its broker last said of the members."""
         self.drained = Promise()
@@ -69,21 +84,16 @@ class SubscriptionControl:
         return not (self.paused or self.closing)
 
     @property
-    def owns_until(self) -> float | None:
-        """In a partitioned group, from when on `time.monotonic` its partitions may be another's."""
-        return self._owns_until
-
-    @owns_until.setter
-    def owns_until(self, until: float) -> None:
-        before, self._owns_until = self._owns_until, until
-        if before is None or until < before:
-            self._stop_loans()
-
-    @property
     def may_call(self) -> bool:
         """Whether a call may start. Workers ask before each one."""
-        until = self._owns_until
+        until = self.owns_until
         return not (self.paused or self.closing) and (until is None or monotonic() < until)
+
+    def inherit(self, leases: Sequence[Lease], dead_letters: deque[Message] | None) -> None:
+        """Take over from a subscription that this one replaces: its calls, and any letters."""
+        self.earlier_leases = list(leases)
+        if dead_letters is not None:
+            self.dead_letters = dead_letters
 
     def begin(self, health: HealthRegistry) -> None:
         """The bus starts, perhaps not for the first time."""
@@ -120,6 +130,30 @@ class SubscriptionControl:
         """Change how many calls run at once."""
         self.workers = workers
         self.send(Wake())
+
+    def set_window(self, window: int) -> None:
+        """For the actor: change the prefetch window that a new Channel starts with."""
+        self.window = window
+
+    def set_breaker(self, breaker: OpenBreaker | None) -> None:
+        """For the actor: the circuit breaker has opened, or with None has closed."""
+        self.open_breaker = breaker
+        if breaker is not None:
+            self.counters["breaker_opened"] += 1
+
+    def set_members(self, view: Members | None) -> None:
+        """For a member's Channel: what its broker says now, or None once it has left the group."""
+        before, until = self.owns_until or 0.0, 0.0 if view is None else view.until
+        self.owns_until, self.members = until, view
+        if until < before:
+            self._stop_loans()
+        elif before <= monotonic() < until:
+            self.send(Wake())
+
+    def keep_dead_letter(self, letter: Message) -> None:
+        """For the actor: keep a letter that no broker keeps, and drop the oldest if need be."""
+        self.counters["dropped_letters"] += len(self.dead_letters) == self.dead_letters.maxlen
+        self.dead_letters.append(letter)
 
     def flush_batches(self) -> None:
         """Let batches gather no longer."""

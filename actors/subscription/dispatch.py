@@ -11,7 +11,7 @@ from actors import promise as promises
 from actors.messages import EarlierCallEnded, Overdue, Raised, Wake
 from actors.model import DeadLetterCause, Delivery
 from actors.plan import SubscriptionSpec
-from actors.subscription.control import Lease, SubscriptionControl
+from actors.subscription.control import Lease, OpenBreaker, SubscriptionControl
 from actors.subscription.crashes import CrashLimiter
 from actors.subscription.failure_log import FailureLog
 from actors.subscription.flow_control import FlowControl, Held
@@ -80,7 +80,7 @@ class Dispatcher:
 
             prefetch = spec.policy.prefetch
             self.breaker = breaker.CircuitBreaker(given, prefetch, tracker, self._switched)
-        if control.breaker_open is not None:  # An earlier actor's breaker was.
+        if control.open_breaker is not None:  # An earlier actor's breaker was.
             self._switched(None)
 
     @property
@@ -281,7 +281,7 @@ class Dispatcher:
 
     def warn_of_held_back(self) -> None:
         """The subscription ends. Say so if events wait only because its breaker is open."""
-        if self._control.breaker_open is not None and self._tracker.ready:
+        if self._control.open_breaker is not None and self._tracker.ready:
             log.warning(
                 "Subscription %r ends with its breaker open, and its events unhandled. They are "
                 "lost if its queue is transient, or only in memory.",
@@ -316,17 +316,13 @@ class Dispatcher:
         control, spec = self._control, self._policy.breaker
         assert spec is not None
         if error is None:
-            control.breaker_open = None
+            control.set_breaker(None)
             log.info("Subscription %r: its breaker has closed", self._name)
         else:
             self.revoke_all()
-            control.counters["breaker_opened"] += 1
-            control.breaker_open = (
-                f"breaker open after {spec.failures} failed in a row, the last with {error}; "
-                f"it tries one event every {spec.pause:g} s"
-            )
-            log.warning("Subscription %r: %s", self._name, control.breaker_open)
-        control.invoker.breaker_changed(control.breaker_open or "running", opened=bool(error))
+            control.set_breaker(OpenBreaker(spec, error))
+            log.warning("Subscription %r: %s", self._name, control.open_breaker)
+        control.invoker.breaker_changed(str(control.open_breaker or "running"), opened=bool(error))
 
     def _occupy(self, delivery: Delivery) -> int:
         """Hold the key of an event that is in an earlier call. Returns a serial for it."""

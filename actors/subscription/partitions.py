@@ -6,7 +6,7 @@ from typing import NamedTuple, cast
 from msgspec.structs import replace
 
 from actors.messages import ChannelHandle, Wake
-from actors.model import DeadLetterCause, Delivery, Origin
+from actors.model import Delivery, Origin
 from actors.plan import Policy
 from actors.subscription.control import SubscriptionControl
 from actors.subscription.dispatch import Dispatcher
@@ -51,7 +51,7 @@ class PartitionIntake:
             return [replace(one, key=one.message.properties.key or object()) for one in deliveries]
         return [
             one
-            if isinstance(one.key, DeadLetterCause)
+            if one.key_failure
             else replace(one, key=(one.message.properties.key or object(), one.key))
             for one in deliveries
         ]

@@ -118,7 +118,7 @@ class ProgressMonitor:
         for component in self._health.unready.copy().values():
             if component.role == "Store":
                 return "the store"
-            if component.key.startswith(f"{component.broker}/out"):
+            if component.outbound:
                 return repr(str(component.broker).removeprefix("$"))
         return None
 
@@ -133,6 +133,6 @@ class ProgressMonitor:
         # Where acks keep their order, the broker also counts all that was settled after the oldest.
         oldest = min(held, key=lambda one: one.tag)
         limits, counted = oldest.origin.capabilities, tracker.last_tags[handle] - oldest.tag + 1
-        if limits.ack_span is None or (counted == len(held) and not tracker.keys.behind):
+        if counted == len(held) and not tracker.keys.behind:
             return False
         return counted >= limits.ack_span or counted in limits.usual_spans

@@ -263,13 +263,13 @@ class DeliveryTracker:
         self,
         serials: Iterable[int],
         cause: DeadLetterCause,
-        then: Literal["retry", "give_up", "requeue"],
+        then: Literal["retry", "give_up", "requeue", "no_room"],
     ) -> None:
         """The attempt for these has failed, though its call may still run."""
         for serial in self._undecided(serials):
-            if then == "requeue":
-                # An exception that costs no attempt is one that `publish` has raised.
-                self.no_room = cause.error if cause.error_type else self.no_room
+            if then in ("requeue", "no_room"):
+                if then == "no_room":
+                    self.no_room = cause.error
                 if cause.caught is not None:
                     self.effects.append(Failed(self.held[serial], cause, None))
                 self._report("nack", [serial], requeue=True)
@@ -294,7 +294,7 @@ class DeliveryTracker:
     def give_up_unmatched(self, event: Unmatched) -> None:
         """Answer an `Unmatched`: the event is a dead letter."""
         self.set_aside.remove(event.serial)
-        if isinstance(self.held[event.serial].key, DeadLetterCause):  # It was never leased.
+        if self.held[event.serial].key_failure:  # It was never leased.
             self._give_up(event.serial, event.cause)
         else:
             self._fail(event.serial, event.cause, retry=False)
@@ -415,7 +415,7 @@ class DeliveryTracker:
             self._republish(self._republishes[serial])
         else:
             delivery = self.held[serial]._replace(message=self._next_attempt(serial))
-            if isinstance(delivery.key, DeadLetterCause):  # Its key must be looked for again.
+            if delivery.key_failure:  # Its key must be looked for again.
                 self._erase(serial)
                 self.effects.append(Delivered((delivery,)))
             else:
@@ -576,13 +576,13 @@ class DeliveryTracker:
                 self._sleep(serial, max((outcome.due or 0) - self.now, 0))
 
     def _enqueue(self, serial: int, delivery: Delivery) -> None:
-        key = delivery.key if delivery.origin.holds_dead_letters else delivery.cause or delivery.key
-        if isinstance(key, DeadLetterCause):
-            if not self._set_aside(Unmatched(serial, key)):
-                self._give_up(serial, key)
+        cause = None if delivery.origin.holds_dead_letters else delivery.cause
+        if cause := cause or delivery.key_failure:
+            if not self._set_aside(Unmatched(serial, cause)):
+                self._give_up(serial, cause)
         elif self._policy.keyed:
             try:
-                self.keys.add((serial, delivery), key)
+                self.keys.add((serial, delivery), delivery.key)
             except BaseException as error:  # Comparing keys runs the application's `__eq__`.
                 text = f"Its key cannot be compared: {type(error).__name__}"
                 self._give_up(serial, DeadLetterCause("failed", text))

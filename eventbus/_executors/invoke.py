@@ -235,7 +235,9 @@ class Invoker(InvokerPort):
         final = any(event.attempt >= attempts for event in call.events)
         kind, trace = type(error).__name__, formatted(error) if final else None
         cause = DeadLetterCause("failed", describe(error), kind, caught(error), trace)
-        if isinstance(error, Full) or (isinstance(error, Closed) and call.lease.control.closing):
+        if isinstance(error, Full):
+            return Raised(serials, cause, "no_room")
+        if isinstance(error, Closed) and call.lease.control.closing:
             return Raised(serials, cause, "requeue")
         return Raised(serials, cause, "retry" if again else "give_up", counted)
 
@@ -291,15 +293,15 @@ class HandlerInvoker(Invoker):
             event = DeadLetterCause(
                 "undecodable", describe(error), kind, caught(error), formatted(error)
             )
-        if not isinstance(event, Event):
-            return delivery._replace(key=event)
+        if not isinstance(event, Event):  # None if it has expired, which its worker will find too.
+            return delivery._replace(key=object(), key_failure=event)
         try:
             hash(key := self.options.key(event))
         except BaseException as error:
             text = f"The key function raised {describe(error)}"
             cause = DeadLetterCause("failed", text, None, caught(error), formatted(error))
-            return delivery._replace(key=cause)
-        return delivery._replace(key=key)
+            return delivery._replace(key=object(), key_failure=cause)
+        return delivery._replace(key=key, key_failure=None)
 
     def gave_up(self, delivery: Delivery, cause: DeadLetterCause) -> None:
         request = delivery.unwrapped or delivery.message

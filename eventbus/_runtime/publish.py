@@ -48,7 +48,6 @@ from eventbus._runtime.hooks import PublishObserver, Route, Timers, TransactionW
 from eventbus._runtime.queues import QueueRegistry, ResolvedQueue, resolve_queue
 from eventbus._runtime.runtime import BusState, Runtime
 from eventbus._topics import parse_topic
-from eventbus.transports.memory._publisher import MemoryProducer
 
 _BYTES = tuple(f"{byte:02x}" for byte in range(256))
 _CACHED_ROUTES = 4096
@@ -284,9 +283,8 @@ class Publisher:
         portable = codec.content_type is not REFERENCE or route.brokers[0].in_process
         if len(route.brokers) == 1 and codec.wrap is None and portable:
             route = route._replace(direct=route.brokers[0])
-            producer = route.brokers[0].producer
-            if isinstance(producer, MemoryProducer) and route.target is TOPIC:
-                route = route._replace(offer=producer.offer)
+            if route.brokers[0].in_process and route.target is TOPIC:
+                route = route._replace(offer=route.brokers[0].producer.offer)
         for broker in route.brokers:
             topics = self.published.setdefault((broker.name, route.target), set())
             if len(topics) < MOST_TOPICS:

@@ -382,7 +382,9 @@ class Runtime:
         """Do what must hold before `subscribe` returns: not ready, and later publishes wait."""
         if old is None and (control := self.resources.controls.get(new.key)) is not None:
             control.begin(health)
-            component = ComponentState(new.key, "Subscription", optional=new.kind == "replies")
+            component = ComponentState(
+                new.key, "Subscription", optional=new.kind == "replies", subscription=new.key
+            )
             component.counters = control.counters
             health.add(component)
         ended, started = changed_consumers(old, new)

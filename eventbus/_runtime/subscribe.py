@@ -170,9 +170,8 @@ class Subscriber:
             self._leave(members)
             raise
         self.controls[name] = control
-        control.earlier_leases = [lease for own, lease in self._unfinished if own == label]
-        if not shared:
-            control.dead_letters = self.dead_letters.setdefault(name, deque(maxlen=KEPT_LETTERS))
+        letters = None if shared else self.dead_letters.setdefault(name, deque(maxlen=KEPT_LETTERS))
+        control.inherit([lease for own, lease in self._unfinished if own == label], letters)
         if not queues:
             self._global_dlq.add(key)
         self._runtime.set_subscription(spec, control)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from actors import promise as promises
-from actors.health import ComponentState, HealthRegistry, Readiness, all_ready
+from actors.health import BrokerKeys, ComponentState, HealthRegistry, Readiness, all_ready
 from actors.messages import Probe
 from actors.plan import SubscriptionSpec
 from actors.ports import BrokerClient
@@ -99,7 +99,8 @@ def wait_idle(runtime: Runtime, deadline: Deadline) -> None:
         runtime.check_open()
         busy = [s.name for s in runtime.plan.subscriptions.values() if s.key in health.busy]
         controls = runtime.resources.controls.copy().values()
-        opened = next((f" One has its {c.breaker_open}." for c in controls if c.breaker_open), "")
+        breakers = filter(None, (control.open_breaker for control in controls))
+        opened = next((f" One has its {breaker}." for breaker in breakers), "")
         raise TimeoutError(
             f"The bus is not idle after {deadline.timeout:g} s: it has "
             f"{counted(runtime.pending, 'unconfirmed event')}, "
@@ -235,7 +236,8 @@ def _is_restarting(
 
     On any other broker, the flush has waited for the consumers that are still opening.
     """
-    if any(f"{name}/in" in health.components and f"{name}/in" not in connections for name in local):
+    inbound = (BrokerKeys.of(name).inbound for name in local)
+    if any(key in health.components and key not in connections for key in inbound):
         return True
     with health.changed:
         return any(

@@ -22,7 +22,6 @@ from eventbus._validation import caught, counted
 from eventbus.bridges import Connector, Forwarder
 from eventbus.bridges._forwarder import RunningForwarder
 from eventbus.bridges._rules import ResolvedForwarder, resolve_forwarders, with_connectors
-from eventbus.transports.memory._publisher import MemoryProducer
 
 log = logging.getLogger("eventbus")
 
@@ -84,8 +83,7 @@ class Bridges:
 
     def _holds_a_lock(self, health: threading.Condition) -> bool:
         """Whether this is a signal handler, over a call whose lock another thread would need."""
-        producers = [broker.producer for broker in self._runtime.clients()]
-        locks = [one.lock for one in producers if isinstance(one, MemoryProducer)]
+        locks = [lock for one in self._runtime.clients() for lock in one.producer.routing_locks]
         return any(map(_is_held, [health, *map(threading.Condition, [self._runtime.lock, *locks])]))
 
     def _change(self, connectors: Sequence[Connector], forwarders: Sequence[Forwarder]) -> None:

@@ -13,6 +13,7 @@ from pyrsistent.typing import PMap
 from actors import promise as promises
 from actors.cloudevents import binary_attributes
 from actors.headers import PATH
+from actors.health import BrokerKeys
 from actors.log import WarningLimiter
 from actors.messages import PublishConfirmed
 from actors.model import (
@@ -175,7 +176,8 @@ class RunningForwarder(Invoker, Forwarding, Runner):
     def follow_targets(self) -> None:
         """Pause while too many targets are down. If it must end meanwhile, withdraw its copies."""
         runtime, control, health = self._runtime, self.subscription._control, self._runtime.health
-        unready = [health.unready.get(f"{name}/out") for name in self.targets] if health else []
+        connections = (BrokerKeys.of(name).outbound for name in self.targets)
+        unready = [health.unready.get(key) for key in connections] if health else []
         down = sum(component is not None and not component.starting for component in unready)
         cut_off = len(self.targets) - down < self._needed
         if cut_off != control.paused:

@@ -190,8 +190,8 @@ class Overview:
         for component in components_of(runtime).values():
             states[component.message] = component.state.name.lower()
         for control in runtime.resources.controls.copy().values():
-            if message := control.breaker_open:
-                states[message] = "breaker"
+            if breaker := control.open_breaker:
+                states[str(breaker)] = "breaker"
         return states | {"paused": "paused"}
 
 

@@ -30,6 +30,7 @@ class MemoryProducer(Producer):
 
     def __init__(self, broker: MemoryBroker) -> None:
         self.lock = broker.monitor.lock
+        self.routing_locks = (self.lock,)
         self._broker = broker
         self._monitor = broker.monitor
         self._closed: Failure | None = Failure("closed", "The bus is not started.")
