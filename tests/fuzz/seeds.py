@@ -131,7 +131,7 @@ SEEDS = {
     "amqp1": [
         _amqp1(_PLAIN, False),
         _amqp1(_FULL._replace(id="urn:uuid:" + "-".join("0" * n for n in (8, 4, 4, 4, 12))), True),
-        _codec.call(1, "PUT", "/queues/q", {"durable": True}),
+        _codec.encode_management_call(1, "PUT", "/queues/q", {"durable": True}),
         b"\0\x53\x74" + _codec.map_of([_codec.encode("k"), _codec.list_of(_AMQP1_VALUES)]),
         b"\0" + _codec.symbol("amqp:amqp-value:*") + _codec.encode("text") + b"\0\x53\x78\x40",
     ],

@@ -149,7 +149,7 @@ def amqp_tables(data):
 
 @target
 def amqp1(data):
-    amqp1_codec.answer(data)
+    amqp1_codec.decode_management_answer(data)
     for rabbit in (False, True):
         message, _, cause, _ = amqp1_codec.decode(data, "/queues/a.*", rabbit=rabbit)
         assert cause is None or cause.reason == "undecodable"

@@ -111,7 +111,7 @@ def _unbind(connection: AmqpConnection, exchange: str, operation: Unbind) -> int
     name = operation.queue.name
     if _inspection.is_missing(_inspection.look_up(connection, [name])[name]):
         raise LookupError(name)
-    channel = _blocking.open_channel(connection, _Refusable())
+    channel = _blocking.open_channel(connection, _RaisingListener())
     call = _frames.unbind_queue(name, exchange, operation.pattern)
     if router := _inspection.router_of(connection, operation.queue._replace(bindings=())):
         call = _frames.unbind_exchange(router.exchange, exchange, operation.pattern)
@@ -120,7 +120,7 @@ def _unbind(connection: AmqpConnection, exchange: str, operation: Unbind) -> int
     return 0
 
 
-class _Refusable(Listener):
+class _RaisingListener(Listener):
     """Raises the refusal that closes its channel."""
 
     def on_closed(self, reason: CloseReason | None) -> None:

@@ -14,7 +14,7 @@ from actors.supervision._clock import monotonic
 from eventbus.transports.amqp import _codec, _frames
 from eventbus.transports.amqp._connection import AmqpChannel, Listener
 from eventbus.transports.amqp._frames import CloseReason
-from eventbus.transports.amqp._session import AdminResult, AmqpSession
+from eventbus.transports.amqp._session import AmqpSession, JobResult
 from eventbus.transports.amqp._topology import STREAM, Layout, LockHeld, Topology, retry_name
 from eventbus.transports.amqp._window import Window
 
@@ -96,7 +96,7 @@ class AmqpConsumer(Listener):
             return
         own = window.own_consumers
 
-        def on_answer(result: AdminResult) -> None:
+        def on_answer(result: JobResult) -> None:
             if isinstance(result, CloseReason):
                 self.handle.counted(others=False)
             elif own is None or own != window.own_consumers:
@@ -112,7 +112,7 @@ class AmqpConsumer(Listener):
         others = tuple(binding for binding in self.layout.bindings if binding[1] != pattern)
         self.layout = self.layout._replace(bindings=others)
 
-        def on_answer(result: AdminResult) -> None:
+        def on_answer(result: JobResult) -> None:
             refusal = result.text if isinstance(result, CloseReason) else None
             if wanted and refusal is None:
                 self.layout = self.layout._replace(bindings=(*others, (exchange, pattern, EMPTY)))
@@ -150,7 +150,7 @@ class AmqpConsumer(Listener):
         calls = [call._replace(tolerates=lambda _: True) for call in finds]
 
         # Retries move into the queue, so they are counted first: none can slip between the counts.
-        def on_retries(result: AdminResult) -> None:
+        def on_retries(result: JobResult) -> None:
             parked = 0 if isinstance(result, CloseReason) else _frames.ready_count(result)
             self._count(partial(on_ready, parked))
 
@@ -176,7 +176,7 @@ class AmqpConsumer(Listener):
     def _on_found(self, name: str, arguments: Mapping[str, Any]) -> None:
         self.layout = self.layout._replace(queues={**self.layout.queues, name: arguments})
 
-    def _on_declared(self, result: AdminResult) -> None:
+    def _on_declared(self, result: JobResult) -> None:
         self._declaring = False
         if self._lock and not isinstance(result, CloseReason):
             self._lock.acquired()

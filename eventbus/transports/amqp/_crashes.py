@@ -52,7 +52,7 @@ class AmqpCrashLog:
 
         def write(_: AmqpConnection) -> None:
             if failures := self._publisher.send(ToQueue(log), [message]):
-                raise _no_place(log.name, failures[0])
+                raise _cannot_count(log.name, failures[0])
 
         self._run(write)
 
@@ -103,7 +103,7 @@ class AmqpCrashLog:
             # A queue in exclusive use has the reply code of a missing permission.
             races = 0 if new_reader().sees_consumer() else races + 1
             if not reason.is_forbidden() or races == _MOST_RACES:
-                raise _no_place(name, f"{reason.text}.")
+                raise _cannot_count(name, f"{reason.text}.")
             if monotonic() + 10 * _LOCK_POLL >= self._deadline:
                 raise Outage(f"Another consumer holds the queue {name!r}.")
             time.sleep(_LOCK_POLL)
@@ -170,7 +170,7 @@ def _obsolete(writes: Sequence[Mapping[str, int]]) -> Iterator[int]:
             yield tag
 
 
-def _no_place(name: str, why: str) -> Refusal:
+def _cannot_count(name: str, why: str) -> Refusal:
     return Refusal(
         f"Crashes cannot be counted in the queue {name!r}: {why} Provide that queue and the rights "
         "to it, as bus.topology() shows, or give max_crashes=None."

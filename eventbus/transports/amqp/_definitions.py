@@ -142,10 +142,10 @@ class Definitions:
 
     def _add_member(self, router: PartitionRouter) -> None:
         """Allow a member its locks, and its queue for the announcements of the others."""
-        inbox = rf"{re.escape(self._topology.prefix)}[0-9a-f]{{32}}"
-        self._configure.update((inbox, rf"{re.escape(router.group)}\.lock\.[0-9.]+"))
-        self._write.update((inbox, re.escape(router.members), re.escape(router.exchange)))
-        self._read.update((inbox, re.escape(router.members)))
+        announcements = rf"{re.escape(self._topology.prefix)}[0-9a-f]{{32}}"
+        self._configure.update((announcements, rf"{re.escape(router.group)}\.lock\.[0-9.]+"))
+        self._write.update((announcements, re.escape(router.members), re.escape(router.exchange)))
+        self._read.update((announcements, re.escape(router.members)))
 
     def _add_private(self, spec: QueueSpec, layout: Layout) -> None:
         prefix = re.escape(self._topology.prefix)

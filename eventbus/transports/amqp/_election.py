@@ -10,7 +10,7 @@ from eventbus._broker import Broker
 from eventbus.transports._network import Dialer
 from eventbus.transports.amqp import _blocking, _frames
 from eventbus.transports.amqp._frames import AmqpCall, CloseReason
-from eventbus.transports.amqp._session import AdminResult, AmqpSession
+from eventbus.transports.amqp._session import AmqpSession, JobResult
 from eventbus.transports.amqp._topology import RESOURCE_LOCKED, Topology
 
 PREFIX = "eventbus.schedule."
@@ -55,13 +55,13 @@ class AmqpElection:
         digest = hashlib.sha256(f"{self._topology.exchange.name} {name}".encode())
         return PREFIX + digest.hexdigest()[:32]
 
-    def _ask(self, call: AmqpCall) -> AdminResult:
+    def _ask(self, call: AmqpCall) -> JobResult:
         if self._session is None:
             dialer = Dialer(self._broker)
             dialer.timeout = _TIMEOUT
             connection = _blocking.connect(self._broker, dialer, self._name)
             self._session = AmqpSession(connection, self._topology, lambda _: None)
-        connection, results = self._session.connection, list[AdminResult]()
+        connection, results = self._session.connection, list[JobResult]()
         with contextlib.ExitStack() as failing:
             failing.callback(self._drop)
             self._session.ask([call], results.append)

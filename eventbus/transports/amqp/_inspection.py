@@ -127,15 +127,16 @@ def look_up(connection: AmqpConnection, names: Iterable[str]) -> _Found:
     names, found = dict.fromkeys(names), _Found()
     found |= {name: CloseReason(404, "") for name in names if len(name.encode()) > 255}
     waiting = deque(name for name in names if name not in found)
-    askers = [_Asker(connection, waiting, found) for _ in range(min(len(waiting), _CHANNELS))]
-    if askers and not sum(asker.start() for asker in askers):
+    count = min(len(waiting), _CHANNELS)
+    channels = [_LookupChannel(connection, waiting, found) for _ in range(count)]
+    if channels and not sum(one.start() for one in channels):
         raise Refusal("The broker allows too few channels. Raise its channel_max.")
-    while (answered := len(found)) < len(names) or any(asker.open for asker in askers):
-        connection.wait_for(lambda: len(found) > answered or not any(a.open for a in askers))
+    while (answered := len(found)) < len(names) or any(one.open for one in channels):
+        connection.wait_for(lambda: len(found) > answered or not any(c.open for c in channels))
     return found
 
 
-class _Asker(Listener):
+class _LookupChannel(Listener):
     """Asks for one queue after another. A refusal closes its channel, so it opens a new one."""
 
     def __init__(self, connection: AmqpConnection, names: deque[str], found: _Found) -> None:

@@ -28,7 +28,7 @@ from eventbus.transports.amqp._consumer import AmqpConsumer
 from eventbus.transports.amqp._frames import CloseReason
 from eventbus.transports.amqp._roster import Announcement, Announcements, Roster
 from eventbus.transports.amqp._router import PartitionRouter
-from eventbus.transports.amqp._session import AdminResult, AmqpSession
+from eventbus.transports.amqp._session import AmqpSession, JobResult
 from eventbus.transports.amqp._topology import RESOURCE_LOCKED, Layout
 
 LEASE = 1.5
@@ -36,7 +36,7 @@ _RENEW_EVERY = 0.2
 _LOOK_EVERY = 0.05
 _SAMPLE_EVERY = 0.5
 _LONGEST_WAIT_FOR_CONSUMERS = 5.0
-_INBOX = {"x-max-length": 10_000}
+_ANNOUNCEMENT_QUEUE_ARGUMENTS = {"x-max-length": 10_000}
 
 
 class PartitionedGroups:
@@ -67,8 +67,8 @@ class MemberConsumer(AmqpConsumer):
         self.roster = Roster(
             GroupMember(new_member_name(), self.window > 0), self._router.partitions
         )
-        self._inbox = self._session.topology.prefix + secrets.token_hex(16)
-        self._until = 0.0
+        self._announcement_queue = self._session.topology.prefix + secrets.token_hex(16)
+        self._lease_ends = 0.0
         groups.members[self.handle.channel] = self
 
     def resize(self, window: int) -> None:
@@ -91,9 +91,11 @@ class MemberConsumer(AmqpConsumer):
             return
         self._channel = channel
         calls = [
-            _frames.declare_queue(self._inbox, _INBOX, exclusive=True),
-            _frames.bind_queue(self._inbox, self._router.members, "", EMPTY),
-            _frames.consume(self._inbox, "announcements", EMPTY, acks=False),
+            _frames.declare_queue(
+                self._announcement_queue, _ANNOUNCEMENT_QUEUE_ARGUMENTS, exclusive=True
+            ),
+            _frames.bind_queue(self._announcement_queue, self._router.members, "", EMPTY),
+            _frames.consume(self._announcement_queue, "announcements", EMPTY, acks=False),
             _frames.consume(self._router.members, "member", EMPTY),
         ]
         channel.call(calls, self._on_opened)
@@ -102,7 +104,7 @@ class MemberConsumer(AmqpConsumer):
         super()._on_opened(replies)
         self._renew()
         if self.handle.capabilities.counts_returns:
-            self._look()
+            self._sample_partition()
 
     def _renew(self) -> None:
         if self.is_open and self._channel is not None:
@@ -112,13 +114,13 @@ class MemberConsumer(AmqpConsumer):
     def _on_counted(self, asked: float, replies: list[bytes]) -> None:
         # It is a consumer itself, so 0 is what a quorum queue says when it has no leader.
         if count := _frames.consumer_count(replies[0]):
-            self._until = asked + LEASE
+            self._lease_ends = asked + LEASE
             if announcement := self.roster.counted(count, monotonic()):
                 self._announce(announcement)
             self._report()
         self._session.after(asked + _RENEW_EVERY - monotonic(), self._renew)
 
-    def _look(self) -> None:
+    def _sample_partition(self) -> None:
         """See whether one of the others' partitions has a consumer. If not, keep to that one."""
         roster = self.roster
         others = [*set(range(self._router.partitions)) - roster.me.held]
@@ -126,13 +128,13 @@ class MemberConsumer(AmqpConsumer):
             return
         if not (others and roster.me.active and len(roster.members) > 1):
             roster.unconsumed = None
-            self._session.after(_SAMPLE_EVERY, self._look)
+            self._session.after(_SAMPLE_EVERY, self._sample_partition)
             return
         partition = roster.unconsumed if roster.unconsumed in others else random.choice(others)
 
-        def on_looked(result: AdminResult) -> None:
+        def on_looked(result: JobResult) -> None:
             roster.unconsumed = partition if _has_no_consumer(result) else None
-            self._session.after(_SAMPLE_EVERY, self._look)
+            self._session.after(_SAMPLE_EVERY, self._sample_partition)
 
         self._session.ask([_frames.find_queue(self._router.queue(partition))], on_looked)
 
@@ -143,12 +145,12 @@ class MemberConsumer(AmqpConsumer):
 
     def _report(self) -> None:
         if self.roster.complete and self.is_open:
-            self.handle.members(self.roster.me.name, self.roster.members, self._until)
+            self.handle.members(self.roster.me.name, self.roster.members, self._lease_ends)
 
     def _clean_up(self) -> None:
         self._groups.members.pop(self.handle.channel, None)
         self._announce(self.roster.announcement(leaves=True))
-        self._session.ask([_frames.delete_queue(self._inbox)], self._end)
+        self._session.ask([_frames.delete_queue(self._announcement_queue)], self._end)
 
     def on_bulk(self, data: bytes, at: int) -> int:
         return at
@@ -202,7 +204,7 @@ class PartitionConsumer(AmqpConsumer):
         if self._window and self._gathered is None and window:
             self._window.resize(window)
 
-    def _on_locked(self, member: MemberConsumer, name: str, result: AdminResult) -> None:
+    def _on_locked(self, member: MemberConsumer, name: str, result: JobResult) -> None:
         if not isinstance(result, CloseReason):
             self._lock_name, self._locked_at = name, monotonic()
             member.roster.acquired(self._partition)
@@ -214,7 +216,7 @@ class PartitionConsumer(AmqpConsumer):
         else:
             self._on_declared(result)
 
-    def _on_refused(self, member: MemberConsumer, why: CloseReason, looked: AdminResult) -> None:
+    def _on_refused(self, member: MemberConsumer, why: CloseReason, looked: JobResult) -> None:
         member.roster.refused(self._partition, monotonic(), consumed=not _has_no_consumer(looked))
         self._cause = self._cause if self._closing else PartitionTaken(why.text)
         self._declaring, self._closing = False, True
@@ -224,7 +226,7 @@ class PartitionConsumer(AmqpConsumer):
         if not self._closing:
             self._session.ask([_frames.find_queue(self.layout.queue)], self._on_looked)
 
-    def _on_looked(self, result: AdminResult) -> None:
+    def _on_looked(self, result: JobResult) -> None:
         if self._closing:
             return
         if isinstance(result, CloseReason):
@@ -286,7 +288,9 @@ class PartitionConsumer(AmqpConsumer):
     def _deliver(self, batch: list[Delivery]) -> None:
         if (gathered := self._gathered) is None:
             router = self._router.exchange
-            self.handle.deliver([_as_sent(one) if one.exchange == router else one for one in batch])
+            self.handle.deliver(
+                [_without_forwarding(one) if one.exchange == router else one for one in batch]
+            )
             return
         gathered += batch
         if self._window and len(gathered) >= self._window.size and not self._has_all(gathered):
@@ -296,7 +300,7 @@ class PartitionConsumer(AmqpConsumer):
         calls = [_frames.delete_queue(self._lock_name)] if self._lock_name else []
         self._session.ask(calls, self._on_unlocked)
 
-    def _on_unlocked(self, _: AdminResult) -> None:
+    def _on_unlocked(self, _: JobResult) -> None:
         if self._reserved:
             self._groups.locked.discard(self.layout.queue)
         if self._lock_name is not None and self._member is not None:
@@ -316,11 +320,11 @@ class PartitionConsumer(AmqpConsumer):
                 self._returns[self._tag] = returns
 
 
-def _has_no_consumer(looked: AdminResult) -> bool:
+def _has_no_consumer(looked: JobResult) -> bool:
     return not (isinstance(looked, CloseReason) or _frames.consumer_count(looked[0]))
 
 
-def _as_sent(delivery: Delivery) -> Delivery:
+def _without_forwarding(delivery: Delivery) -> Delivery:
     """A delivery without the traces of having been passed on by the queue with the group's name."""
     forget_history(headers := dict(delivery.message.headers.items()))
     message = delivery.message._replace(headers=pmap(headers) if headers else EMPTY)

@@ -17,7 +17,7 @@ from eventbus.transports.amqp import _frames, _ladder, _properties
 from eventbus.transports.amqp._codec import AmqpEncoder, NumberedPublish
 from eventbus.transports.amqp._connection import AmqpChannel, Listener
 from eventbus.transports.amqp._frames import AmqpCall, CloseReason
-from eventbus.transports.amqp._session import AdminResult, AmqpSession
+from eventbus.transports.amqp._session import AmqpSession, JobResult
 from eventbus.transports.amqp._topology import QueueTarget
 
 _MOST_RETURNS = 3
@@ -95,7 +95,7 @@ class AmqpPublisher(Listener):
         else:
             self._end(None)
 
-    def _on_exchange(self, result: AdminResult) -> None:
+    def _on_exchange(self, result: JobResult) -> None:
         if isinstance(result, CloseReason):
             name = self._topology.exchange.name
             self._end(Refusal(f"The broker refused the exchange {name!r}: {result.text}"))
@@ -178,7 +178,7 @@ class AmqpPublisher(Listener):
 
     def _declaration_key(self, outgoing: Outgoing) -> tuple[object, ...]:
         """Identify what must be declared for a publish. The key is empty if nothing must."""
-        own = _declaration_key(undelayed(outgoing.target), self._route(outgoing)[1])
+        own = _target_key(undelayed(outgoing.target), self._route(outgoing)[1])
         return own if (ladder := self._ladder_of(outgoing)) is None else (ladder, *own)
 
     def _calls_for(self, outgoing: Outgoing) -> list[AmqpCall]:
@@ -202,7 +202,7 @@ class AmqpPublisher(Listener):
         if _has_ladder(declaration) and self._topology.mode != "assume":
             self._ladders_until = min(self._ladders_until, monotonic() + _LADDER_TRUSTED)
 
-    def _on_declared(self, declaration: tuple[object, ...], result: AdminResult) -> None:
+    def _on_declared(self, declaration: tuple[object, ...], result: JobResult) -> None:
         if self._channel is None or self._channel.closing:
             return
         self._busy = False
@@ -341,7 +341,7 @@ def _has_ladder(declaration: tuple[object, ...]) -> bool:
     return isinstance(declaration[0], _ladder.Ladder)
 
 
-def _declaration_key(target: Target, key: str) -> tuple[object, ...]:
+def _target_key(target: Target, key: str) -> tuple[object, ...]:
     """Identify what must be declared for a target, apart from any ladder."""
     if isinstance(target, ToExchange):
         return target

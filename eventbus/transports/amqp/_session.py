@@ -15,7 +15,7 @@ from eventbus.transports.amqp._connection import AmqpChannel, AmqpConnection, Li
 from eventbus.transports.amqp._frames import AmqpCall, CloseReason, Comparison
 from eventbus.transports.amqp._topology import Topology
 
-AdminResult: TypeAlias = list[bytes] | CloseReason
+JobResult: TypeAlias = list[bytes] | CloseReason
 """The replies to a job's calls, or the refusal that stopped it."""
 _Forget: TypeAlias = Callable[[ChannelHandle], None]
 
@@ -36,7 +36,7 @@ class AmqpSession(Listener):
         self._timers: list[tuple[float, Callable[[], None]]] = []
         self._jobs: deque[_AdminJob] = deque()
         self._idle: AmqpChannel | None = None
-        self._usable: set[bytes] = set()
+        self._accepted_exchanges: set[bytes] = set()
         """The declarations of exchanges that differ and will do, so that each is compared once."""
 
     def after(self, delay: float, action: Callable[[], None]) -> None:
@@ -51,7 +51,7 @@ class AmqpSession(Listener):
         self.connection.exchange()
         return self.connection.wait(timers[0][0] if timers else None)
 
-    def ask(self, calls: Sequence[AmqpCall], done: Callable[[AdminResult], None]) -> None:
+    def ask(self, calls: Sequence[AmqpCall], done: Callable[[JobResult], None]) -> None:
         """Make the calls as one job: they go out together, and take effect in order.
 
         Jobs run side by side. With no calls, `done` is called at once.
@@ -86,7 +86,7 @@ class _AdminJob(Listener):
     """Calls that share a channel. After a tolerated refusal, the rest go on with another."""
 
     def __init__(
-        self, session: AmqpSession, calls: Sequence[AmqpCall], done: Callable[[AdminResult], None]
+        self, session: AmqpSession, calls: Sequence[AmqpCall], done: Callable[[JobResult], None]
     ) -> None:
         self._session, self._calls, self._done = session, calls, done
         self._earlier: list[bytes] = []
@@ -109,17 +109,17 @@ class _AdminJob(Listener):
             at = next((i for i, call in enumerate(rest) if call.method[:4] == reason.method), 0)
             refused, *self._calls = rest[at:]
             reason = reason._replace(method=refused.method)
-            if refused.method in self._session._usable and reason.is_mismatch():
-                self._go_on()
+            if refused.method in self._session._accepted_exchanges and reason.is_mismatch():
+                self._resume()
             elif refused.compare and reason.is_mismatch():
                 self._compare(refused.compare(reason), refused.method, [])
             elif refused.tolerates and refused.tolerates(reason):
-                self._go_on()
+                self._resume()
             else:
                 self._done(reason)
         self._session._assign()
 
-    def _compare(self, steps: Comparison, method: bytes, last: AdminResult) -> None:
+    def _compare(self, steps: Comparison, method: bytes, last: JobResult) -> None:
         """Make the comparison's next call, given the result of its last. The job waits for it."""
         try:
             call = steps.send(last if isinstance(last, CloseReason) else None)
@@ -128,12 +128,12 @@ class _AdminJob(Listener):
                 self._done(end.value)
                 return
             if method.startswith(_frames.EXCHANGE_DECLARE):
-                self._session._usable.add(method)
-            self._go_on()
+                self._session._accepted_exchanges.add(method)
+            self._resume()
         else:
             self._session.ask([call], partial(self._compare, steps, method))
 
-    def _go_on(self) -> None:
+    def _resume(self) -> None:
         if self._calls:
             self._session._jobs.appendleft(self)
             self._session._assign()

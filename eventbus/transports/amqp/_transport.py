@@ -68,7 +68,7 @@ class _LazyAnnouncements:
     """Lets a bus's two connections share `Announcements`, which only a partitioned group makes."""
 
     def __init__(self) -> None:
-        self.made: Announcements | None = None
+        self.instance: Announcements | None = None
         self.wake: Callable[[], None] = lambda: None
 
 
@@ -87,7 +87,7 @@ class AmqpTransport:
         self._frame_size = min(broker.max_frame_size or FRAME_SIZE, FRAME_SIZE)
         self._may_warn = bool(broker.failover)
         self._announcements = _LazyAnnouncements()
-        self._lossy: set[str] = set()
+        self._warned_queues: set[str] = set()
         """The queues of whose delivery limit it has warned."""
 
     def connection_name(self, spec: QueueSpec) -> str:
@@ -165,8 +165,9 @@ class AmqpTransport:
 
     def _warn_of_losses(self, spec: QueueSpec, layout: Layout) -> None:
         """Warn, once, of how the queues that were found or declared can lose events."""
-        if can_drop(layout.queues[layout.queue]) and not spec.dead and spec.name not in self._lossy:
-            self._lossy.add(spec.name)
+        lossy = can_drop(layout.queues[layout.queue]) and not spec.dead
+        if lossy and spec.name not in self._warned_queues:
+            self._warned_queues.add(spec.name)
             log.warning(
                 "%r exists as a quorum queue with no dead-letter exchange, so the broker drops an "
                 "event that reaches its delivery limit: 20 on RabbitMQ 4, and each lost connection "
@@ -267,8 +268,9 @@ class AmqpDriver(AmqpDriverBase):
         return login.label
 
     def turn(self) -> Wait:
-        if (made := self._announcements.made) is not None and made.waiting and self._publishers:
-            made.publish(self._session.connection)
+        announcements = self._announcements.instance
+        if announcements is not None and announcements.waiting and self._publishers:
+            announcements.publish(self._session.connection)
         try:
             return self._session.turn()
         except ConnectionClosed as closed:
@@ -308,11 +310,11 @@ class AmqpDriver(AmqpDriverBase):
         from eventbus.transports.amqp import _partitions, _roster
 
         shared = self._announcements
-        if shared.made is None:
-            made = _roster.Announcements()
-            made.wake = lambda: shared.wake()  # noqa: PLW0108 (each connection sets its own)
-            shared.made = made
-        return _partitions.PartitionedGroups(self._session, shared.made)
+        if shared.instance is None:
+            instance = _roster.Announcements()
+            instance.wake = lambda: shared.wake()  # noqa: PLW0108 (each connection sets its own)
+            shared.instance = instance
+        return _partitions.PartitionedGroups(self._session, shared.instance)
 
     def _check_login(self, reason: CloseReason) -> None:
         """End the connection if a channel was refused something that a new login may be allowed.

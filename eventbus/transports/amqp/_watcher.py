@@ -11,7 +11,7 @@ from actors.supervision._clock import monotonic
 from eventbus.transports.amqp import _frames
 from eventbus.transports.amqp._consumer import AmqpConsumer
 from eventbus.transports.amqp._frames import CloseReason
-from eventbus.transports.amqp._session import AdminResult, AmqpSession
+from eventbus.transports.amqp._session import AmqpSession, JobResult
 from eventbus.transports.amqp._topology import canary_name
 
 log = logging.getLogger("eventbus")
@@ -55,12 +55,12 @@ class _ExchangeWatcher:
         elif now - self._bound >= max(_CANARY_GAP, len(self.consumers) * _SECONDS_PER_BINDING):
             self._bind()
 
-    def _on_checked(self, asked: float, result: AdminResult) -> None:
+    def _on_checked(self, asked: float, result: JobResult) -> None:
         found, self._asking = not isinstance(result, CloseReason), False
         # A process that was held up for long may have missed a whole gap.
         long_ago = monotonic() - self._bound >= _CANARY_GAP
         if found != self._canary_exists:
-            self._note(exists=found)
+            self._set_canary(exists=found)
         elif not found and long_ago:
             self._asking = True
             calls = self._session.topology.ensure_exchanges([self._exchange])
@@ -72,18 +72,18 @@ class _ExchangeWatcher:
         elif found:
             self._bound = asked
 
-    def _note(self, *, exists: bool) -> None:
+    def _set_canary(self, *, exists: bool) -> None:
         # If a new canary dies young, a bus that never saw it may declare the next before we look.
         self._rebind_at = monotonic() + 2 * _PERIOD if exists else math.inf
         self._canary_exists = exists
         self._bind()
 
-    def _on_canary_declared(self, result: AdminResult) -> None:
+    def _on_canary_declared(self, result: JobResult) -> None:
         if isinstance(result, CloseReason):
             self._may_declare = result.is_not_found()
             # Unbound, it would never vanish, and would mislead every other bus.
             self._session.ask([_frames.delete_exchange(self._canary)], lambda _: None)
-        self._note(exists=not isinstance(result, CloseReason))
+        self._set_canary(exists=not isinstance(result, CloseReason))
 
     def _bind(self) -> None:
         self._asking = True
@@ -94,7 +94,7 @@ class _ExchangeWatcher:
             calls += topology.bind(consumer.layout, self._exchange)
         self._session.ask(calls, partial(self._on_bound, consumers))
 
-    def _on_bound(self, consumers: list[AmqpConsumer], result: AdminResult) -> None:
+    def _on_bound(self, consumers: list[AmqpConsumer], result: JobResult) -> None:
         if not isinstance(result, CloseReason):
             self._asking, self._bound = False, monotonic()
         elif all(consumer.is_open for consumer in consumers) and consumers:
@@ -125,10 +125,10 @@ class _QueueRenewer:
         if not self._round:
             self._missing = {name: due for name, due in self._missing.items() if due > now}
             self._round = [(one, name) for one in self._consumers for name in self._names(one)]
-        turn, self._round = self._round[:_QUEUES_PER_ROUND], self._round[_QUEUES_PER_ROUND:]
+        batch, self._round = self._round[:_QUEUES_PER_ROUND], self._round[_QUEUES_PER_ROUND:]
         calls = [
             _frames.find_queue(name)._replace(tolerates=partial(self._on_refused, consumer, name))
-            for consumer, name in turn
+            for consumer, name in batch
             if consumer.is_open
         ]
         self._asking = True
@@ -141,7 +141,7 @@ class _QueueRenewer:
             return names.union(unwatched) - self._missing.keys()
         return names.difference(unwatched, self._missing)
 
-    def _on_checked(self, _: AdminResult) -> None:
+    def _on_checked(self, _: JobResult) -> None:
         self._asking = False
 
     def _on_refused(self, consumer: AmqpConsumer, name: str, reason: CloseReason) -> bool:
@@ -150,7 +150,7 @@ class _QueueRenewer:
         if not (consumer.is_open and reason.is_not_found() and topology.declares(layout)):
             return True
 
-        def on_declared(result: AdminResult) -> None:
+        def on_declared(result: JobResult) -> None:
             if result and not isinstance(result, CloseReason):
                 self._missing.pop(name, None)
                 log.warning(
@@ -208,14 +208,14 @@ class TopologyWatcher:
         if self._session.topology.mode == "assume" or self._asking:
             return
         self._round = self._round or list(self._consumers)
-        turn, self._round = self._round[:_QUEUES_PER_ROUND], self._round[_QUEUES_PER_ROUND:]
-        for consumer in turn:
+        batch, self._round = self._round[:_QUEUES_PER_ROUND], self._round[_QUEUES_PER_ROUND:]
+        for consumer in batch:
             if consumer.is_open and (names := consumer.unwatched_queues):
                 self._asking += 1
                 calls = [_frames.find_queue(name) for name in names]
                 self._session.ask(calls, partial(self._on_found, consumer))
 
-    def _on_found(self, consumer: AmqpConsumer, result: AdminResult) -> None:
+    def _on_found(self, consumer: AmqpConsumer, result: JobResult) -> None:
         self._asking -= 1
         if isinstance(result, CloseReason) and result.is_not_found():
             consumer.close(Outage(f"A queue is gone: {result.text}"))

@@ -49,11 +49,11 @@ _STAYS_NARROW = (
 )
 
 
-class _Dealing(enum.Enum):
+class _Dispatch(enum.Enum):
     """How a queue deals its events to its consumers."""
 
-    IN_TURN = enum.auto()
-    TO_ONE = enum.auto()
+    ROUND_ROBIN = enum.auto()
+    SINGLE_ACTIVE = enum.auto()
     UNKNOWN = enum.auto()
 
 
@@ -135,13 +135,13 @@ class Window:
         self._session, self._channel, self._handle, self._send = session, channel, handle, send
         self._spec, self._queue, self._private = spec, layout.queue, layout.private
         self._keyed = spec.dedicated and handle.capabilities.keyed
-        self._alone = spec.partition is not None
+        self._is_partition = spec.partition is not None
         """Whether it is the queue's only consumer, which has fetched all that was handed back."""
-        self._dealing = _Dealing.IN_TURN
+        self._dispatch = _Dispatch.ROUND_ROBIN
         if spec.arguments.get("x-single-active-consumer") and not spec.dead:
-            self._dealing = _Dealing.TO_ONE
-        elif not (session.topology.declares(layout) or spec.dead or self._alone):
-            self._dealing = _Dealing.UNKNOWN
+            self._dispatch = _Dispatch.SINGLE_ACTIVE
+        elif not (session.topology.declares(layout) or spec.dead or self._is_partition):
+            self._dispatch = _Dispatch.UNKNOWN
         self._unsettled = Unsettled()
         self._consumers: list[str] = []
         self._started = 0
@@ -151,7 +151,7 @@ class Window:
         """How often the consumer was replaced at this size, as earlier ones made room."""
         self._busy = 0
         """How many changes of consumer the broker has yet to answer."""
-        self._ending = self._reviewing = self._tried = False
+        self._ending = self._reviewing = self._tried_second = False
         self._withheld: list[Acks] | None = None
         """The settlements that wait while a second consumer is tried."""
         self._postponed: tuple[int, ...] = ()
@@ -220,7 +220,7 @@ class Window:
             self._channel.call(self._consume(max(len(self._unsettled) // 4, _LEAST_FETCH)))
             self.count([self._queue], partial(fetch, last))
 
-        if self._keyed and self._keeps_order and self._started and not self._alone:
+        if self._keyed and self._keeps_order and self._started and not self._is_partition:
             self.count([self._queue], partial(fetch, 0))
         else:
             self._channel.close()
@@ -268,20 +268,20 @@ class Window:
         room = self.size - earlier
         if not self.granted:
             # The next owner of a partition tells by its consumers that it has events out.
-            if (room > 0 or self._alone) and monotonic() >= self._grace_ends:
+            if (room > 0 or self._is_partition) and monotonic() >= self._grace_ends:
                 self._start(max(room, 1))
         elif not self.size:
             if self._too_wide() and (self._full or not self._keeps_order):
                 self._cancel()
-        elif self._dealing is _Dealing.UNKNOWN:
-            if self.size != self.granted and self._full and not self._tried:
+        elif self._dispatch is _Dispatch.UNKNOWN:
+            if self.size != self.granted and self._full and not self._tried_second:
                 self._try_second_consumer()
-        elif self._dealing is _Dealing.IN_TURN and (self._full or not self._keeps_order):
+        elif self._dispatch is _Dispatch.ROUND_ROBIN and (self._full or not self._keeps_order):
             refill = self.size == self._sized_for
             has_room = room >= 2 * self.granted or (self._full and room > self.granted)
             if (not refill or has_room or not earlier) and not self._too_many_holders():
                 self._refills += refill
-                self._replace() if self._alone and self.quorum else self._cancel()
+                self._replace() if self._is_partition and self.quorum else self._cancel()
 
     def _replace(self) -> None:
         """Start the next consumer before cancelling one that is full.
@@ -295,24 +295,26 @@ class Window:
 
     def _too_many_holders(self) -> bool:
         """A quorum queue takes back in order only what at most 32 consumers hold."""
-        return self._alone and self.quorum and len(self._unsettled.holders()) >= _MOST_HOLDERS
+        return (
+            self._is_partition and self.quorum and len(self._unsettled.holders()) >= _MOST_HOLDERS
+        )
 
     def _too_wide(self) -> bool:
         """Whether the consumer takes more than is wanted, and may be cancelled for that."""
         if self.size >= self.granted:
             return False
-        if self._dealing is _Dealing.IN_TURN:
+        if self._dispatch is _Dispatch.ROUND_ROBIN:
             return True
         # Only for a pause, and not if another client could overtake the keys that it holds.
-        holds_keys = self._dealing is _Dealing.TO_ONE and self._keyed and self._unsettled
+        holds_keys = self._dispatch is _Dispatch.SINGLE_ACTIVE and self._keyed and self._unsettled
         return not (self.size or holds_keys)
 
     def _start(self, room: int, *then: AmqpCall) -> None:
-        if self._dealing is _Dealing.TO_ONE:
+        if self._dispatch is _Dispatch.SINGLE_ACTIVE:
             fixed = _FIXED_MANUAL_WINDOW if self._handle.capabilities.manual else _FIXED_WINDOW
             room = max(self.size, min(fixed, self._spec.prefetch))
             self._handle.capped(room)
-        elif self._dealing is _Dealing.UNKNOWN:
+        elif self._dispatch is _Dispatch.UNKNOWN:
             # It cannot shrink before there is a backlog, so only a given prefetch starts wide.
             room = self.size if self.size == self._spec.prefetch else min(self.size, _FIXED_WINDOW)
         elif self._refills > _EXACT_REFILLS:
@@ -364,7 +366,7 @@ class Window:
 
         def on_result(waited: bool, ready: int, consumers: int) -> None:
             if len(self._unsettled) - len(self._unsettled.earlier) > self.granted:
-                self._dealing = _Dealing.IN_TURN
+                self._dispatch = _Dispatch.ROUND_ROBIN
                 self._cancel()
             elif not waited:  # In a cluster, a delivery can lag behind the count.
                 again = partial(self.count, [self._queue], partial(on_result, True))
@@ -372,12 +374,12 @@ class Window:
                 return
             elif ready and (consumers == 2 or self._handle.capabilities.manual):
                 # Two consumers mean a classic queue on which no other client waits.
-                self._dealing = _Dealing.TO_ONE
+                self._dispatch = _Dispatch.SINGLE_ACTIVE
                 self._cancel()
             else:
                 self._channel.call([_frames.cancel(self._consumers.pop())])
                 if ready:
-                    self._dealing = _Dealing.TO_ONE
+                    self._dispatch = _Dispatch.SINGLE_ACTIVE
                     self._handle.capped(self.granted)
                     log.warning(_STAYS_NARROW, self._queue, self.granted)
             finish()
@@ -389,7 +391,7 @@ class Window:
                 self.settle(acks)
             self.close() if self._ending else self._adjust()
 
-        self._busy, self._tried, self._withheld = 1, True, []
+        self._busy, self._tried_second, self._withheld = 1, True, []
         self.count([self._queue], on_backlog)
 
     def _review_soon(self) -> None:
@@ -399,12 +401,12 @@ class Window:
 
     def _review(self) -> None:
         """Do what waits for time to pass. This runs only while there may be something."""
-        self._reviewing = self._tried = False
+        self._reviewing = self._tried_second = False
         if self._ending or self._channel.closing:
             return
         unsettled, reviewed, self._reviewed = self._unsettled, self._reviewed, self._unsettled.last
         self._adjust()
-        surplus = 0 < self.size < len(unsettled) and not self._alone
+        surplus = 0 < self.size < len(unsettled) and not self._is_partition
         pausing = not self.size and self._too_wide()
         if self._private and not self._busy and unsettled.any_in(self._acked_early, reviewed):
             self._ack_early()
@@ -412,14 +414,16 @@ class Window:
             self.count([self._queue], self._on_counted)
         unacked = self._private and unsettled.any_in(self._acked_early, unsettled.last)
         waiting = bool(self.size and not self.granted and self._grace_ends)
-        untried = self._dealing is _Dealing.UNKNOWN and self.size > self.granted > 0 and self._full
+        untried = (
+            self._dispatch is _Dispatch.UNKNOWN and self.size > self.granted > 0 and self._full
+        )
         if unacked or pausing or waiting or untried or (surplus and not self._private):
             self._review_soon()
 
     def _on_counted(self, ready: int, consumers: int) -> None:
         if (own := self.own_consumers) is None or self._ending:
             return
-        if consumers > own and self.size and self._dealing is not _Dealing.TO_ONE:
+        if consumers > own and self.size and self._dispatch is not _Dispatch.SINGLE_ACTIVE:
             self._handle.shared()
         if self._too_wide() and not ready and monotonic() >= self._grace_ends:
             self._cancel()

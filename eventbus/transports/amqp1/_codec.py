@@ -187,7 +187,7 @@ def _body_sections(body: bytes, layout: _Layout | None) -> list[bytes]:
     return [_START[_DATA] + b"\xb0" + len(body).to_bytes(4), body]
 
 
-def call(number: int, method: str, path: str, body: object) -> bytes:
+def encode_management_call(number: int, method: str, path: str, body: object) -> bytes:
     """A request to RabbitMQ's management node."""
     properties = [encode(str(number)), NULL, encode(path), encode(method), encode("$me")]
     return _START[_PROPERTIES] + list_of(properties) + _START[_VALUE] + encode(body)
@@ -245,7 +245,7 @@ def decode(
     return message, redelivered, None, exchange
 
 
-def answer(data: bytes) -> tuple[str, str, dict[Any, Any]]:
+def decode_management_answer(data: bytes) -> tuple[str, str, dict[Any, Any]]:
     """The status in an answer from RabbitMQ's management node, and its body as text and as map."""
     try:
         spans, body, _ = _split(data)

@@ -45,7 +45,7 @@ class ManagementClient(LinkOwner):
         while self._done and (received := self._connection.receive(self._receiver)):
             received[0].settle()
             self._awaiting_answer = False
-            status, text, fields = _codec.answer(received[1])
+            status, text, fields = _codec.decode_management_answer(received[1])
             if not status.startswith("2"):
                 self._finish(ErrorCondition(NOT_FOUND if status == "404" else status, text))
             elif not self._calls:
@@ -53,7 +53,9 @@ class ManagementClient(LinkOwner):
         if self._done and not self._awaiting_answer and self._sender.credit > 0:
             self._awaiting_answer = True
             delivery = self._sender.delivery(str(len(self._calls)))
-            self._sender.stream(_codec.call(len(self._calls), *self._calls.popleft()))
+            self._sender.stream(
+                _codec.encode_management_call(len(self._calls), *self._calls.popleft())
+            )
             self._sender.advance()
             delivery.settle()
 
