@@ -18,11 +18,11 @@ from eventbus.transports._network import Dialer
 
 CLOSE_TIMEOUT = 1.0
 FRAME_SIZE = 128 * 1024
-"""RabbitMQ's default, and the most that the bus agrees to unasked."""
+"""RabbitMQ's default frame size, and the bus's limit unless `max_frame_size` is given."""
 LARGEST_BODY = 512 * 1024 * 1024
-"""The most that RabbitMQ can be set to take. Up to this, no body that arrives is ever dropped."""
+"""The largest body that RabbitMQ can be set to take. No received body up to this is dropped."""
 MOST_HEADERS = 160
-"""An event's 128, and room for those that the bus and the broker add."""
+"""The limit on a received message's headers: an event's 128, and what the bus and broker add."""
 MOST_DEPTH = 8
 """How many lists and tables may lie within each other in one header."""
 
@@ -33,7 +33,7 @@ LIFE_LEFT = "eventbus-ttl"
 DELAY_BITS = tuple(f"eventbus-delay-{bit}" for bit in range(28))
 """A delayed event has one of these for each level of its ladder in which it is to wait."""
 ROUTING_HEADERS = frozenset((*DELAY_BITS, *reserved_headers.HASH_BITS))
-"""These do not count towards `MOST_HEADERS`."""
+"""The headers that only steer a message on the broker. They do not count towards `MOST_HEADERS`."""
 _COUNTS = (RETURNS, "x-acquired-count")
 _FIRST_DEATH = ("x-first-death-queue", "x-first-death-reason", "x-first-death-exchange")
 _LAST_DEATH = ("x-last-death-queue", "x-last-death-reason", "x-last-death-exchange")
@@ -48,7 +48,7 @@ _RESTORED = {new: old for old, new in _ESCAPES.items()} | _ANNOTATIONS_BACK
 
 
 class Malformed(ValueError):
-    """These bytes break the protocol or a limit."""
+    """Received bytes break the protocol or a limit."""
 
 
 def check_sendable(message: Message, max_size: int) -> None:
@@ -90,7 +90,7 @@ def _rename(headers: dict[str, Any], names: Mapping[str, str]) -> None:
 
 
 def restore(headers: dict[str, Any]) -> float | None:
-    """Undo the renamings and remove the broker's counts, and the traces of a wait.
+    """Give received headers their own names back, and remove what the broker or a delay added.
 
     Returns how many seconds a retry or a delayed event has left to live, if it says.
     """

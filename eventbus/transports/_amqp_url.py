@@ -19,7 +19,7 @@ _WITHOUT_EFFECT = {
     "customize_hostname_check": ("https",),
     "fail_if_no_peer_cert": ("true", "false"),
 }
-"""The values that ask for what the bus always does, or that only a server can use."""
+"""Options that are ignored with these values: the bus always does that, or only a server can."""
 _UNCHECKED = (("verify", "verify_none"), ("server_name_indication", "disable"))
 _NUMBERS = {
     "connection_timeout": ("_timeout_ms", 3_600_000, "milliseconds"),
@@ -31,7 +31,7 @@ _MECHANISMS = ("plain", "amqplain", "external")
 _TLS_ONLY = (*_TLS_FIELDS, *_WITHOUT_EFFECT, "depth")
 
 PARAMETERS = (*_TLS_ONLY, "connection_timeout", "frame_max")
-"""Those that both protocols take. AMQP 0-9-1 also takes `channel_max` and `auth_mechanism`."""
+"""The URL options of both protocols. AMQP 0-9-1 also takes `channel_max` and `auth_mechanism`."""
 
 _CHECKED = "The bus always checks the broker's certificate and host name."
 _TRUST = "Remove it, and give a private authority as cacertfile=PATH."
@@ -89,7 +89,7 @@ def translate(
             if not (text.isascii() and text.isdigit() and len(text) < 20 and int(text) <= most):
                 wanted = f"a whole number of {unit} from 0 to {most}"
                 problems.append(f"{name} must be {wanted}, not {text!r}.")
-            elif attribute and int(text):  # With 0 the client has no wish.
+            elif attribute and int(text):  # 0 leaves the default.
                 found[attribute] = int(text)
     try:
         found |= {"tls": Tls(**tls) if tls else None, "_mechanisms": tuple(mechanisms) or None}

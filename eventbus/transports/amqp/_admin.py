@@ -48,7 +48,7 @@ _POLL, _REQUEUE_TIMEOUT = 0.05, 5.0
 _QUIET, _MOST_QUIET_WAITS = 0.25, 12
 _CONSUMER = "admin"
 _MOST_COPIED = 2000
-"""To keep their order, a listing copies all the letters of a queue that has no more than these."""
+"""Up to this many letters in a queue, a listing that copies any copies all, to keep their order."""
 
 _Send: TypeAlias = Callable[[list[Message]], dict[int, str]]
 """Passes letters on, and returns why some have failed, by index."""
@@ -141,11 +141,12 @@ class _Copier:
 
     @cached_property
     def publisher(self) -> _blocking.BlockingPublisher | None:
-        """None under an alarm, or without the right to write."""
+        """The publisher of the copies. None under an alarm, or without the right to write."""
         with suppress(Setback):
             connection = self._connect()
             publisher = _blocking.BlockingPublisher(connection, self._topology, connection.wait_for)
-            # A letter that met an alarm would arrive later, as a duplicate. This goes nowhere.
+            # A letter that met an alarm would arrive later, as a duplicate. So first test with
+            # a message that goes nowhere.
             if not publisher.send(ToReply(""), [Message("", b"", persist=False)]):
                 return publisher
         return None
@@ -167,7 +168,7 @@ class _LetterBatch(Listener):
 
     def __init__(self, connection: AmqpConnection, group: str) -> None:
         self.letters: dict[int, Message | None] = {}
-        """By tag. None stands for an event that has merely expired."""
+        """The letters by their tags. None stands for an event that has merely expired."""
         self.held: dict[int, None] = {}
         """The tags that are not acked, in order."""
         self.bytes = self.single_acks = 0
@@ -215,12 +216,12 @@ class _LetterBatch(Listener):
             del self.held[tag]
 
     def requeue_first(self) -> None:
-        """Put back the first letter that it holds."""
+        """Put back the first letter that the batch holds."""
         del self.held[tag := next(iter(self.held))]
         self._connection.out.append(_frames.reject(self._channel.number, tag, requeue=True))
 
     def close(self) -> None:
-        """Put back all that it holds."""
+        """Close the channel, which puts back every letter that is not acked."""
         self._channel.close()
         self._connection.wait_for(lambda: not self._open)
 
@@ -254,7 +255,7 @@ class _DeadLetterQueue:
         self._connection, self._group, self._copier = connection, group, copier
         self._copying = False
         self._batches: list[_LetterBatch] = []
-        """Those that hold letters, in order."""
+        """The batches that still hold letters, in order."""
         self._count = _LetterBatch(connection, group).count
         self._found, consumers = self._count()
         self._left, self._shared = self._found, consumers > 0
@@ -282,7 +283,7 @@ class _DeadLetterQueue:
         return found
 
     def remove(self, only: LetterFilter, send: _Send) -> int:
-        """Ack the chosen letters, but for those that `send` says have failed."""
+        """Pass the chosen letters to `send`, and ack all except those that it says have failed."""
         removed, failure = 0, None
         while self._left and failure is None:
             count, failure = self._settle(self._fetch(self._left), only.matches, send)
@@ -345,10 +346,10 @@ class _DeadLetterQueue:
                 return
 
     def _requeue_held(self) -> None:
-        """Requeue them in order, and wait until the broker has done so.
+        """Requeue the held letters in order, and wait until the broker has done so.
 
         A quorum queue's client holds back acks once 32 are unanswered, and drops them if the
-        channel closes. They are through when a letter that was requeued after them is back.
+        channel closes. The acks have taken effect once a letter requeued after them is back.
         """
         for batch in self._batches:
             ready, held = self._count()[0], len(batch.held)

@@ -70,14 +70,14 @@ class BlockingPublisher:
         self._publisher.open_channel()
 
     def send(self, target: Target, messages: Sequence[Message]) -> dict[int, str]:
-        """Publish them in order. Returns why some failed, by index."""
+        """Publish the messages in order. Returns why some failed, by index."""
         self._outcomes.clear()
         self._publisher.publish(0, [Outgoing(target, one, Promise()) for one in messages])
         self._wait(lambda: len(self._outcomes) == len(messages))
         return {index: text for index, text in self._outcomes.items() if text}
 
     def tell(self, message: object) -> None:
-        """Take what the publisher has to say to its Channel."""
+        """Receive a message that the publisher would send to its Channel actor."""
         if isinstance(message, Confirmed):
             self._outcomes.update(dict.fromkeys(message.numbers))
         elif isinstance(message, Declined):

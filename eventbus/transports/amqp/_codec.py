@@ -144,7 +144,7 @@ class AmqpEncoder:
         self._user = user
         self._most = frame_size - OVERHEAD
         self._shapes: dict[tuple[str, str | None, bool], _Shape] = {}
-        """By topic, content type and persist."""
+        """The cached shapes, by topic, content type and persist."""
 
     def many(self, backlog: deque[NumberedPublish], taken: list[NumberedPublish]) -> bytes:
         """Frame the regular publishes at the front of `backlog`, and move them to `taken`."""
@@ -403,8 +403,9 @@ def _layout(consumer: int, method: int, header: int) -> struct.Struct:
 
 
 def _take_run(layout: struct.Struct, data: bytes, at: int, end: int, out: list[Delivery]) -> int:
-    """Take those that differ only in id and body from the last in `out`, whose bytes are from `at`
-    through `end`. Returns the `end` of the last one taken.
+    """Append the following deliveries that differ only in id and body from the last in `out`.
+
+    That one's bytes are from `at` through `end`. Returns the `end` of the last delivery taken.
     """
     last, like = out[-1], out[-1].message
     handle, tag, redelivered, exchange = last.origin, last.tag, last.redelivered, last.exchange
@@ -430,7 +431,7 @@ def _take_run(layout: struct.Struct, data: bytes, at: int, end: int, out: list[D
 
 
 def _is_regular(message: Message, properties: bytes) -> bool:
-    """Whether its properties can be cached, but for the id and time."""
+    """Whether a message's properties, apart from its id and time, can be cached."""
     return (
         message.id is not None
         and len(message.id) == 32

@@ -27,9 +27,9 @@ REPLY_TIMEOUT = 30.0
 READ_DELAY = 0.001
 """How many seconds deliveries gather in the socket during a burst."""
 MIN_BURST = 16
-"""So many deliveries within that time make a burst."""
+"""How many deliveries within `READ_DELAY` make a burst."""
 MIN_WINDOW = 256
-"""The broker could fill a narrower window during the delay, and would then idle."""
+"""The least window for which reads are delayed. The broker could fill a smaller one, and idle."""
 
 OnReplies: TypeAlias = Callable[[list[bytes]], object]
 
@@ -75,7 +75,7 @@ class Listener:
         """Pass on what was gathered. Called at the end of a read, and before a reply or close."""
 
     def on_closed(self, reason: CloseReason | None) -> None:
-        """The channel is gone, and its number is free. There is no reason if we closed it."""
+        """The channel is gone, and its number is free. `reason` is None if this side closed it."""
 
 
 class AmqpChannel:
@@ -105,7 +105,7 @@ class AmqpChannel:
         return self._batches[-1][1]
 
     def close(self) -> None:
-        """Ask the broker to close it. From now on the listener hears only `on_closed`."""
+        """Ask the broker to close the channel. From now on the listener gets only `on_closed`."""
         if not self.closing:
             self.closing = True
             self._out.append(_frames.frame(METHOD, self.number, _frames.CLOSE_CHANNEL.method))
@@ -207,9 +207,9 @@ class AmqpConnection:
     ) -> None:
         self.login = login
         self.on_refusal = on_refusal
-        """Hears first why the broker has closed a channel, and may raise a `Setback`."""
+        """Called before the listener when the broker closes a channel. It may raise a `Setback`."""
         self.out: deque[Chunk] = deque()
-        """What waits to be written."""
+        """The frames that wait to be written."""
         self.channels: dict[int, AmqpChannel] = {}
         self.reserved = min(max(login.channel_max // 64, 1), 32)
         """How many channels are kept for declarations."""
@@ -241,7 +241,7 @@ class AmqpConnection:
 
     def exchange(self) -> None:
         """Write what is queued, take in what has arrived, and write what that led to."""
-        # A turn with something to write was not caused by the socket, which will cause its own.
+        # A turn with something to write skips the read: a readable socket causes another turn.
         early = (self.out and self._has_read) or monotonic() < self.coalescer.next_read
         self._has_read = self._stream.unread or not early
         try:

@@ -38,8 +38,8 @@ _OTHER_EXCHANGE = (
 class AmqpConsumer(Listener):
     """Does the consuming side of `ConnectionDriver` for one queue.
 
-    One that only declares its queue takes no channel of the connection. `on_queue` hears the
-    layout of a group or a `Queue`, with the arguments that its queues were found to have.
+    A consumer that only declares its queue opens no channel. `on_queue` is called with the layout
+    of a group or a `Queue`, which has the arguments that its queues were found to have.
     """
 
     def __init__(
@@ -54,10 +54,10 @@ class AmqpConsumer(Listener):
         self.handle = handle
         self.is_open = False
         self.window = handle.window
-        """How many unsettled deliveries it is to take."""
+        """How many unsettled deliveries the subscription asks for."""
         self._session, self._on_queue = session, on_queue
         self._overflow_queues = self.layout.dead_letter_queues if self.layout.private else []
-        """Where a transient queue's overflow goes, if it is kept. It is consumed as well."""
+        """The queue that keeps a transient queue's overflow, if any. It is consumed as well."""
         locked = handle.capabilities.keyed and spec.dedicated and session.topology.mode == "declare"
         locked = locked and spec.partitions is None  # Partitions have locks of their own.
         self._lock = session.topology.lock if locked else None
@@ -72,7 +72,7 @@ class AmqpConsumer(Listener):
 
     @property
     def unwatched_queues(self) -> list[str]:
-        """Its queues that receive events but have no consumer, so that a deletion is silent."""
+        """The queues that receive events but have no consumer, so that a deletion is silent."""
         own = [] if self._window and self._window.granted else [self.layout.queue]
         return own + [name for name in self.layout.dead_letter_queues if not self.layout.private]
 
@@ -91,7 +91,7 @@ class AmqpConsumer(Listener):
             self._window.resize(window)
 
     def count_members(self) -> None:
-        """Ask on an admin channel, since the broker closes the one on which it refuses."""
+        """Look for other consumers, on an admin channel since a refusal closes its channel."""
         if (window := self._window) is None or self._closing:
             return
         own = window.own_consumers
@@ -107,7 +107,7 @@ class AmqpConsumer(Listener):
         self._session.ask([_frames.find_queue(self.layout.queue)], on_answer)
 
     def bind(self, pattern: str, wanted: bool) -> None:
-        """Change one binding. The layout has only those that stand, as the watcher renews them."""
+        """Add or remove a binding. The watcher renews the layout's, so it lists only live ones."""
         queue, exchange = self.layout.queue, self._session.topology.exchange
         others = tuple(binding for binding in self.layout.bindings if binding[1] != pattern)
         self.layout = self.layout._replace(bindings=others)
@@ -149,7 +149,8 @@ class AmqpConsumer(Listener):
         finds = map(_frames.find_queue, names)
         calls = [call._replace(tolerates=lambda _: True) for call in finds]
 
-        # Retries move into the queue, so they are counted first: none can slip between the counts.
+        # Retries move into the queue, so they are counted first. One that the broker is moving at
+        # that moment is in neither count.
         def on_retries(result: JobResult) -> None:
             parked = 0 if isinstance(result, CloseReason) else _frames.ready_count(result)
             self._count(partial(on_ready, parked))
@@ -189,9 +190,10 @@ class AmqpConsumer(Listener):
             self._consume()
 
     def _note_type(self) -> None:
-        """A quorum queue counts returns, and hands out requeued events in their order of return.
+        """Set the handle's capabilities from the type of the queue.
 
-        So where it may be one, a keyed subscription requeues nothing before its channel closes.
+        A quorum queue counts returns, and hands out requeued events in their order of return. So if
+        the queue may be one, a keyed subscription requeues nothing before its channel closes.
         """
         topology, spec, given = self._session.topology, self.spec, self.handle.capabilities
         if arguments := self.layout.queues.get(self.layout.queue) if spec.dedicated else None:
@@ -235,7 +237,7 @@ class AmqpConsumer(Listener):
             self._session.connection.out.append(b"".join(frames))
 
     def _setback(self, reason: CloseReason) -> Setback:
-        if not reason.code:  # The words are ours.
+        if not reason.code:  # A comparison made this reason, and not the broker.
             return Refusal(reason.text)
         if self._lock and self._lock.blocks(reason):
             return LockHeld("To keep keys in order, it waits for the broker to drop a lost link.")
@@ -328,7 +330,7 @@ class _DeadLetterConsumer(AmqpConsumer):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._tags: dict[int, int] = {}
-        """The broker's tag for each of the handle's that is not settled."""
+        """The broker's tag of each unsettled delivery, by the handle's tag."""
 
     def _send(self, acks: Acks) -> None:
         tags = self._tags
@@ -378,5 +380,5 @@ def stream_problem(name: str) -> str:
 
 
 def _is_stream(reason: CloseReason) -> bool:
-    """Only a stream finds a consumer invalid, as it takes no priority."""
+    """Whether a refusal shows that the queue is a stream: only that refuses a consumer priority."""
     return reason.is_mismatch() and reason.method == _frames.CONSUME

@@ -26,7 +26,7 @@ T = TypeVar("T")
 _TIMEOUT = 3.0
 _LOCK_POLL = 0.02
 _MOST_RACES = 10
-"""A refusal that comes so many times in a row, with no other consumer in sight, is for good."""
+"""A refusal that comes so many times in a row, with no other consumer in sight, is permanent."""
 _EXPIRY = 7 * 86_400
 _CONTENT_TYPE = "application/vnd.eventbus.crashes+json"
 
@@ -136,7 +136,7 @@ class _LogReader(Listener):
         return {event: count for event, count in counts.items() if count > 0}
 
     def sees_consumer(self) -> bool:
-        """Instead of reading, find out whether the log has a consumer."""
+        """Whether the log has a consumer. This closes the channel, so `read` cannot follow."""
         replies = self._call(_frames.find_queue(self._name))
         self._channel.close()
         return any(map(_frames.consumer_count, replies))

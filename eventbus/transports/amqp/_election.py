@@ -18,14 +18,14 @@ _TIMEOUT = 3.0
 
 
 class AmqpElection:
-    """The `Election` for AMQP 0-9-1. It has a connection of its own, whose end frees its names."""
+    """The `Election` for AMQP 0-9-1. It has its own connection, whose end frees its queues."""
 
     def __init__(self, broker: Broker, topology: Topology, name: str) -> None:
         self._broker, self._topology, self._name = broker, topology, name
         self._session: AmqpSession | None = None
 
     def leads(self, name: str) -> bool:
-        """It asks each time, as only the broker's answer shows that the connection still lives."""
+        """Ask the broker each time, since only its answer shows that the connection still lives."""
         result = self._ask(_frames.declare_queue(self._queue(name), {}, exclusive=True))
         if isinstance(result, CloseReason) and result.code != RESOURCE_LOCKED:
             raise Refusal(

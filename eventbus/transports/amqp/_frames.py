@@ -197,7 +197,7 @@ HEARTBEAT = HEAD.pack(BEAT, 0, 0) + END
 _SETTLEMENT = struct.Struct(">BHIHHQBc")
 _PASSIVE, _DURABLE, _EXCLUSIVE = 1, 2, 4  # The flags of queue.declare.
 _NO_ACK = 2
-_AUTO_DELETE, _INTERNAL = 4, 8  # Those of exchange.declare, after the same first two.
+_AUTO_DELETE, _INTERNAL = 4, 8  # The flags of exchange.declare, after passive and durable.
 
 
 def _code(signature: tuple[int, int]) -> bytes:
@@ -232,7 +232,7 @@ class CloseReason(NamedTuple):
 
     @classmethod
     def of(cls, method: bytes) -> CloseReason:
-        """Read it from a close method."""
+        """Read the reason from a channel.close or a connection.close."""
         text = short_strings(method, 6, 1)[0].decode(errors="replace")
         return cls(int.from_bytes(method[4:6]), text, method[-4:])
 
@@ -250,7 +250,10 @@ class CloseReason(NamedTuple):
 
 
 Comparison: TypeAlias = Generator["AmqpCall", CloseReason | None, CloseReason | None]
-"""Yields calls, and is sent the refusal of each or None. Returns None if what exists will do."""
+"""Checks whether a queue or an exchange that differs from its declaration can be used.
+
+It yields calls, and is sent each one's refusal or None. It returns None if so, or else the refusal.
+"""
 
 
 class AmqpCall(NamedTuple):

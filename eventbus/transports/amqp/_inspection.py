@@ -38,7 +38,7 @@ class _Search(NamedTuple):
     names: tuple[str, ...]
     at: float
     consumers: int
-    """How many it had then. A new member may have declared others."""
+    """The queue's consumers at that time. A new member may have declared other retry queues."""
 
 
 class AmqpInspector:
@@ -97,7 +97,7 @@ def count_delayed(connection: AmqpConnection, exchange: str) -> int:
 
 
 def router_of(connection: AmqpConnection, spec: QueueSpec) -> PartitionRouter | None:
-    """That of a partitioned group. The broker is asked only if the spec is no more than a name."""
+    """A group's router, if it has partitions. The broker is asked if the spec is only a name."""
     if spec.bindings:
         return None if spec.partitions is None else PartitionRouter(spec.name, spec.partitions)
     routers = [PartitionRouter(spec.name, count) for count in COUNTS]
@@ -110,7 +110,7 @@ def router_of(connection: AmqpConnection, spec: QueueSpec) -> PartitionRouter | 
 def _partitions_together(
     connection: AmqpConnection, router: PartitionRouter, own: _Counts
 ) -> _Counts:
-    """The events of all partitions, and the members."""
+    """Count the events of all a group's partitions, with its members as the consumers."""
     found = look_up(connection, [router.members, *router.queues()])
     members = found[router.members]
     consumers = members.consumers if isinstance(members, _Counts) else 0
@@ -144,7 +144,7 @@ class _LookupChannel(Listener):
         self._connection, self._names, self._found = connection, names, found
 
     def start(self) -> bool:
-        """Returns whether it has a channel."""
+        """Open a channel and ask for the next queue, if any is left. Returns whether it did."""
         channel = self._connection.open(self) if self._names else None
         self.open = channel is not None
         if channel is not None:
@@ -179,7 +179,7 @@ def _is_stale(search: _Search | None, counts: _Counts) -> bool:
 
 
 def _retry_queues(spec: QueueSpec, search: _Search | None) -> list[str] | None:
-    """The retry queues that it is known to have. None if nothing is known."""
+    """The retry queues that a queue is known to have. None if nothing is known."""
     if spec.consume:
         return list({retry_name(spec.name, step) for step in spec.delays})
     return None if search is None else list(search.names)

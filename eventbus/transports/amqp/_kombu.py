@@ -104,7 +104,7 @@ class _KombuConnection(pyamqp.Connection):
 
 
 class _KombuTransport(pyamqp.Transport):
-    """Has kombu make a `_KombuConnection`."""
+    """The kombu transport whose connections are `_KombuConnection`s."""
 
     Connection = _KombuConnection
 

@@ -43,7 +43,7 @@ class LadderBinding(NamedTuple):
 
 
 class Ladder(NamedTuple):
-    """The lowest levels of the ladder that ends at one exchange. The default one's name is ""."""
+    """The lowest levels of the ladder that ends at one exchange. "" is the default exchange."""
 
     exchange: str
     levels: int = LEVELS
@@ -59,21 +59,21 @@ class Ladder(NamedTuple):
         return re.escape(self._name(-1)).replace("due", "[0-9a-z]+", 1)
 
     def exchanges(self) -> Iterator[tuple[str, str, dict[str, Any]]]:
-        """The name, type and arguments of each."""
+        """The name, type and arguments of each exchange."""
         yield self._name(-1), "fanout", {}
         for level in range(self.levels):
             yield self._name(level), "headers", {"alternate-exchange": self._name(level - 1)}
 
     def queues(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        """The name and arguments of each."""
+        """The name and arguments of each queue."""
         yield SINK, QUORUM | {"x-max-length": 0}
-        if not self.exchange:  # Nothing can be bound to it, but a queue can dead-letter to it.
+        if not self.exchange:  # The default exchange takes no binding, only dead letters.
             yield self._name(-1), _waiting(0, "")
         for level in range(self.levels):
             yield self._name(level), _waiting(_STEP_MS << level, self._name(level - 1))
 
     def bindings(self) -> Iterator[LadderBinding]:
-        """All of them, from the end upwards."""
+        """The ladder's bindings, from its end upwards."""
         end = self._name(-1)
         if self.exchange:
             yield LadderBinding(end, self.exchange, "exchange", {})
@@ -83,7 +83,7 @@ class Ladder(NamedTuple):
             yield LadderBinding(self._name(level), self._name(level), "queue", match)
 
     def ensure(self, mode: str) -> list[AmqpCall]:
-        """The calls that declare it, or that check that it exists, under a `topology` option."""
+        """The calls that declare the ladder or check that it exists, by the `topology` option."""
         if mode != "declare":
             # A level with no queue would let events through early.
             return [_frames.find_queue(name) for name, _ in self.queues() if mode == "verify"]
@@ -109,7 +109,7 @@ def final_target(target: Target) -> Target:
 
 
 def final_exchange(name: str) -> str:
-    """The exchange at which a ladder ends, given one of the ladder's own. Any other as it is."""
+    """Map a ladder's exchange to the one at which the ladder ends. Other names are unchanged."""
     if not name.startswith(PREFIX):
         return name
     exchange = name.removeprefix(PREFIX).partition(".")[2]

@@ -2,8 +2,8 @@
 
 A partition's lock is an exclusive queue, which lasts as long as the connection that declared it.
 The broker may drop that connection before its member knows. So a member starts calls only for
-`LEASE` seconds after it has asked something that the broker then answered, and whoever gets events
-from an owner that has not said goodbye waits as long.
+`LEASE` seconds after it has asked something that the broker then answered. A new owner waits as
+long before it delivers returned events, unless the last owner has announced the hand-over.
 """
 
 import contextlib
@@ -46,7 +46,8 @@ class PartitionedGroups:
         self.announcements = announcements
         self.members: dict[Ref | None, MemberConsumer] = {}
         self.locked: set[str] = set()
-        """The queues whose locks this connection has or asks for. It could declare those again."""
+        """The queues whose locks this connection has or asks for. The broker would grant them
+        again to another member on the same connection."""
         self._session = session
 
     def consumer(
@@ -112,7 +113,7 @@ class MemberConsumer(AmqpConsumer):
             self._channel.call([count], partial(self._on_counted, monotonic()))
 
     def _on_counted(self, asked: float, replies: list[bytes]) -> None:
-        # It is a consumer itself, so 0 is what a quorum queue says when it has no leader.
+        # This member is a consumer itself, so 0 only means that a quorum queue has no leader.
         if count := _frames.consumer_count(replies[0]):
             self._lease_ends = asked + LEASE
             if announcement := self.roster.counted(count, monotonic()):
@@ -121,7 +122,7 @@ class MemberConsumer(AmqpConsumer):
         self._session.after(asked + _RENEW_EVERY - monotonic(), self._renew)
 
     def _sample_partition(self) -> None:
-        """See whether one of the others' partitions has a consumer. If not, keep to that one."""
+        """Check that some other member's partition has a consumer. If not, check it again next."""
         roster = self.roster
         others = [*set(range(self._router.partitions)) - roster.me.held]
         if not self.is_open:
@@ -139,7 +140,7 @@ class MemberConsumer(AmqpConsumer):
         self._session.ask([_frames.find_queue(self._router.queue(partition))], on_looked)
 
     def _announce(self, announcement: Announcement) -> None:
-        # Alone, it has nobody to tell. One that joins will ask.
+        # A lone member has nobody to tell, and a member that joins will ask.
         if announcement.asks or len(self.roster.members) > 1:
             self._groups.announcements.put(self._router.members, announcement)
 
@@ -156,7 +157,7 @@ class MemberConsumer(AmqpConsumer):
         return at
 
     def on_content(self, method: bytes, properties: bytes, body: bytes) -> None:
-        with contextlib.suppress(ValueError, RecursionError):  # It is no member's.
+        with contextlib.suppress(ValueError, RecursionError):  # Ignore other clients' messages.
             news = msgspec.json.decode(body, type=Announcement)
             if self.roster.hear(news, monotonic()):
                 self._announce(self.roster.announcement())
@@ -183,7 +184,7 @@ class PartitionConsumer(AmqpConsumer):
         self._reserved = False
         self._wanted = max(self.window, 1)
         self._gathered: list[Delivery] | None = None
-        """The first deliveries, until it is sure of their order and of their last owner."""
+        """The first deliveries, held until their order is sure and their last owner has stopped."""
         self._returns: dict[int, int] = {}
         self._expected = 0
 
@@ -199,7 +200,7 @@ class PartitionConsumer(AmqpConsumer):
         self._session.ask([take], partial(self._on_locked, self._member, name))
 
     def resize(self, window: int) -> None:
-        """At 0 it only stops being settled: a quorum queue would reorder what it takes back."""
+        """Resize, but keep consuming at 0: a quorum queue would reorder what it takes back."""
         self.window, self._wanted = window, window or self._wanted
         if self._window and self._gathered is None and window:
             self._window.resize(window)
@@ -252,7 +253,10 @@ class PartitionConsumer(AmqpConsumer):
             self._check_gathered(0, 1, 0)
 
     def _check_gathered(self, before: int, ready: int, consumers: int) -> None:
-        """Some of those that it expects may have expired, so it also looks whether more wait."""
+        """Finish gathering once all returned events have come, or else check again soon.
+
+        Some of the expected events may have expired, so an empty queue also ends the gathering.
+        """
         gathered, window = self._gathered, self._window
         if gathered is None or window is None or self._closing:
             return

@@ -43,9 +43,9 @@ class _AmqpFields(Native, frozen=True, tag="amqp"):
     """What only AMQP 0-9-1 can say of a message."""
 
     retyped: dict[str, bytes]
-    """As `decode_table` gives it."""
+    """The encoded values of the headers that would be written again as another type."""
     timestamp: Annotated[int, Meta(ge=0)] | None = None
-    """One that does not count seconds."""
+    """The timestamp as it came, if it is too large to be in seconds."""
     cluster_id: str | None = None
 
 
@@ -92,7 +92,7 @@ def decode_properties(data: bytes) -> AmqpProperties:
             else:
                 found[name] = decode_table(field, retyped) if flag == _HEADERS else field.decode()
         except UnicodeDecodeError:
-            if not flag & _RARE:  # An event is still of use without one of those.
+            if not flag & _RARE:  # An event is still of use without a rare property.
                 found["problem"] = f"Its {name} {field!r} is not UTF-8."
         except Malformed as error:
             found["problem"] = f"Its headers cannot be read: {error}."

@@ -23,7 +23,8 @@ from eventbus.transports.amqp._topology import QueueTarget
 _MOST_RETURNS = 3
 _MOST_REMEMBERED = 4096
 _LADDER_TRUSTED = 1.0
-"""A ladder that has lost a queue or its last binding still confirms, so it is declared anew."""
+"""Seconds until a ladder is declared again. One that lost a queue or its last binding still
+confirms, so nothing else would show the loss."""
 _TOO_LARGE = re.compile(r"message size (\d+)")
 _BARRIER: NumberedPublish = (0, Outgoing(TOPIC, Message("", b""), Promise()))
 """A marker in the backlog: nothing behind it is sent until all before it is answered."""
@@ -69,7 +70,7 @@ class AmqpPublisher(Listener):
         self._session.ask(calls, self._on_exchange)
 
     def open_channel(self, *, again: bool = False) -> None:
-        """Open without declaring the bus's exchange. The handle hears only of the first time."""
+        """Open without declaring the bus's exchange. Only the first open is reported."""
         self._channel = self._connection.open(self)
         if self._channel is None:
             self._end(Refusal("The broker allows too few channels. Raise its channel_max."))
@@ -294,7 +295,8 @@ class AmqpPublisher(Listener):
     def _culprit(self, sent: list[Outgoing], reason: CloseReason) -> int | None:
         """Find the publish over which the channel was closed.
 
-        No reply code tells several apart. Unless the text names one, they are sent again singly.
+        The reply code does not say which of several it was. Unless the broker's text names one,
+        this returns None, and they are all sent again singly.
         """
         routes = set(map(self._route, sent))
         if len(routes) == 1 and (reason.is_forbidden() or reason.is_not_found()):

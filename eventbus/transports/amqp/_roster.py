@@ -48,12 +48,12 @@ class Roster:
         self.generation = 0
         """Part of each lock's name. It rises when a lock has outlasted its owner."""
         self.complete = False
-        """Whether it has heard from all, or has waited long enough for them."""
+        """Whether all members have announced themselves, or have had long enough to."""
         self.unconsumed: int | None = None
-        """A partition that is not its own, and that had no consumer at the last look."""
+        """A partition that this member does not hold, which had no consumer at the last check."""
         self._partitions = partitions
         self._others: dict[str, tuple[GroupMember, float]] = {}
-        """Each with the time at which it was last heard."""
+        """The other members by name, each with the time of its last announcement."""
         self._count = 0
         self._differs_since: float | None = None
         self._owes_answer = False
@@ -62,7 +62,7 @@ class Roster:
 
     @property
     def members(self) -> list[GroupMember]:
-        """All of them, this one included."""
+        """All known members, this one included."""
         return [self.me, *(member for member, _ in self._others.values())]
 
     def announcement(self, *, asks: bool = False, leaves: bool = False) -> Announcement:
@@ -90,7 +90,7 @@ class Roster:
         return is_new
 
     def counted(self, count: int, now: float) -> Announcement | None:
-        """The broker has so many members. Returns what to announce, if anything."""
+        """Take the broker's count of the members. Returns what to announce, if anything."""
         self._count = count
         if count == 1 + len(self._others) and self.unconsumed is None:
             self._differs_since, self.complete = None, True
@@ -102,13 +102,13 @@ class Roster:
             if now - self._differs_since >= wait:
                 heard = self._others.items()
                 self._others = {name: one for name, one in heard if now - one[1] < wait}
-        # If it lacks its share, an announcement may have been lost.
+        # If this member lacks its share, an announcement may have been lost.
         lacks = assignment(self._partitions, self.members)[self.me.name] - self.me.held
         asks = self._differs_since is not None or bool(lacks and self._others)
         return self.announcement(asks=asks) if asks or self._owes_answer else None
 
     def was_handed_over(self, partition: int, now: float) -> bool:
-        """Whether its last owner has just said that it starts no more calls for it."""
+        """Whether a partition's last owner has just said that it starts no more calls for it."""
         return now - self._handed_over.get(partition, -_HANDED_OVER_FOR) < _HANDED_OVER_FOR
 
     def acquired(self, partition: int) -> None:
@@ -144,19 +144,19 @@ class Announcements(Listener):
     def __init__(self) -> None:
         self.wake: Callable[[], None] = lambda: None
         self.waiting: dict[tuple[str, str], Announcement] = {}
-        """The latest of each member, by its exchange and its name."""
+        """Each member's latest unsent announcement, by its exchange and the member's name."""
         self._lock = Lock()
         self._connection: AmqpConnection | None = None
         self._channel: AmqpChannel | None = None
 
     def put(self, exchange: str, announcement: Announcement) -> None:
-        """From any thread: have it published."""
+        """Queue an announcement, from any thread."""
         with self._lock:
             self.waiting[exchange, announcement.member] = announcement
         self.wake()
 
     def publish(self, connection: AmqpConnection) -> None:
-        """On the thread of the publishing connection: write those that wait."""
+        """Write the queued announcements, on the thread of the publishing connection."""
         if self._channel is None or self._connection is not connection:
             self._connection, self._channel = connection, connection.open(self)
         if self._channel is None:

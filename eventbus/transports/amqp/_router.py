@@ -51,7 +51,7 @@ class PartitionRouter(NamedTuple):
         return f"{self.group}.lock.{partition}.{generation}"
 
     def exchanges(self) -> Iterator[tuple[str, str, dict[str, Any]]]:
-        """The name, type and arguments of each."""
+        """The name, type and arguments of each exchange."""
         yield self._unkeyed, "fanout", {}
         yield self.exchange, "headers", {"alternate-exchange": self._unkeyed}
         yield self.members, "fanout", {}
@@ -66,7 +66,7 @@ class PartitionRouter(NamedTuple):
             yield self.queue(0), self._unkeyed, {}
 
     def declare(self, only: int | None = None) -> list[AmqpCall]:
-        """The calls for its exchanges and bindings. Its queues must be there."""
+        """The calls that declare the exchanges and bindings. The queues must exist already."""
         calls = [_frames.declare_exchange(*one[:2], arguments=one[2]) for one in self.exchanges()]
         return calls + [
             _frames.bind_queue(q, to, "", match) for q, to, match in self.bindings(only)

@@ -37,7 +37,7 @@ class AmqpSession(Listener):
         self._jobs: deque[_AdminJob] = deque()
         self._idle: AmqpChannel | None = None
         self._accepted_exchanges: set[bytes] = set()
-        """The declarations of exchanges that differ and will do, so that each is compared once."""
+        """Declarations of exchanges that differ on the broker but are usable, to compare once."""
 
     def after(self, delay: float, action: Callable[[], None]) -> None:
         """Run the action in the first turn after this many seconds."""

@@ -50,7 +50,7 @@ QueueTarget: TypeAlias = ToQueue | ToRetry | ToDead
 _Queues: TypeAlias = dict[str, dict[str, Any]]
 _Bindings: TypeAlias = tuple[tuple[ToExchange, str, Mapping[str, Any]], ...]
 _OnFound: TypeAlias = Callable[[str, Mapping[str, Any]], None]
-"""Hears the name of a queue that differs from its declaration, and the arguments that it has."""
+"""Called with the name and the actual arguments of a queue that differs from its declaration."""
 
 
 class Layout(NamedTuple):
@@ -74,9 +74,9 @@ class Layout(NamedTuple):
     rebinds_to: ToExchange | None = None
     """The exchange of a queue whose bindings change, and may be none."""
     router: PartitionRouter | None = None
-    """That of a partitioned group. Then the `bindings` are those of its exchange."""
+    """The router of a partitioned group. `bindings` then lead to its exchange, not to `queue`."""
     partition: int | None = None
-    """The partition whose queue `queue` is."""
+    """The number of the partition, if `queue` is a partition's queue."""
 
     @property
     def exchanges(self) -> tuple[ToExchange, ...]:
@@ -225,7 +225,8 @@ class Topology:
     def _partitioned(self, spec: QueueSpec, router: PartitionRouter) -> Layout:
         quorum = self.is_quorum(spec)
         # Each hand-over returns events that no handler has seen, which must not count against them.
-        # Only with a single active consumer does it take back all that a lost node's clients held.
+        # A quorum queue takes back all that a lost node's clients held only if it has a single
+        # active consumer.
         single = {"x-single-active-consumer": True}
         each = self._arguments(spec) | (_NO_DELIVERY_LIMIT | single if quorum else {})
         if (partition := spec.partition) is not None:
@@ -308,7 +309,7 @@ class Topology:
         ]
 
     def _unless_forbidden(self, look_up: AmqpCall) -> AmqpCall:
-        """From RabbitMQ 4.2.6 a look-up needs a permission, which the bus can do without."""
+        """Let a look-up be forbidden, with a warning. From RabbitMQ 4.2.6 it needs a permission."""
 
         def tolerates(reason: CloseReason) -> bool:
             if reason.is_forbidden() and not self._warned_of_look_ups:
@@ -366,7 +367,10 @@ class Topology:
 def _compare_queue(
     layout: Layout, name: str, found: _OnFound | None, reason: CloseReason
 ) -> Comparison:
-    """AMQP cannot describe a queue, but a declaration succeeds only if it matches."""
+    """Decide whether an existing queue that differs from its declaration can be used.
+
+    AMQP cannot describe a queue, so each alternative is declared: only one that matches succeeds.
+    """
     if (yield _frames.find_queue(name)):  # It is missing, and no alternative may create it.
         return None if name in layout.optional else reason
     if name in layout.taken_as_found and not (name in layout.alternatives or layout.bindings):
@@ -387,7 +391,7 @@ def _compare_queue(
 
 
 def _compare_exchange(exchange: ToExchange, reason: CloseReason) -> Comparison:
-    """An exchange that exists will do, unless it proves to be of another standard type."""
+    """Accept an exchange that differs from its declaration, unless it has another standard type."""
     if (yield _frames.find_exchange(exchange.name)):
         return reason
     for durable, kind in itertools.product((True, False), EXCHANGE_TYPES):
@@ -421,14 +425,14 @@ class LockHeld(Refusal):
 
 
 def _goes_without_lock(reason: CloseReason) -> bool:
-    """After any other refusal, such as a missing permission, the subscription starts unlocked."""
+    """Whether to start without the lock: after any refusal but "locked", such as "forbidden"."""
     return reason.code != RESOURCE_LOCKED
 
 
 class ConsumerLock:
     """Keeps a keyed subscription from consuming beside its own lost connection.
 
-    After a connection is lost on one side only, RabbitMQ deals events to the old consumer until a
+    After a connection is lost on one side only, RabbitMQ sends events to the old consumer until a
     heartbeat fails. Those come back after later events of their keys. An exclusive queue lasts
     exactly as long as that consumer, so the new connection waits until it can declare the same one.
     """
@@ -452,7 +456,7 @@ class ConsumerLock:
         self._since = None
 
     def blocks(self, reason: CloseReason) -> bool:
-        """Whether this refusal means that the lock is held. The first such starts the timeout."""
+        """Whether this refusal means that the lock is held. The first one starts the timeout."""
         locked = reason.code == RESOURCE_LOCKED and self._name.encode() in reason.method
         if locked and self._since is None:
             self._since = monotonic()

@@ -88,7 +88,7 @@ class AmqpTransport:
         self._may_warn = bool(broker.failover)
         self._announcements = _LazyAnnouncements()
         self._warned_queues: set[str] = set()
-        """The queues of whose delivery limit it has warned."""
+        """The queues whose delivery limit has been warned of."""
 
     def connection_name(self, spec: QueueSpec) -> str:
         return ""
@@ -136,10 +136,10 @@ class AmqpTransport:
         defers: bool,
         delays: bool,
     ) -> dict[str, Any]:
-        """What `bus.topology()` returns, given what the bus takes and the topics that it has sent.
+        """Build what `bus.topology()` returns, from the bus's queues and its published topics.
 
-        None stands for too many topics to list. With `defers` it covers `Defer`, and with `delays`
-        also delayed events and schedules.
+        In `published`, None stands for too many topics to list. `defers` adds what `Defer` needs,
+        and `delays` what delayed events and schedules need.
         """
         # Only the user name is read: the password need not be at hand where this is drawn up.
         user = self._broker._logins[0][0] or "guest"

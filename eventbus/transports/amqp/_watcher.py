@@ -73,7 +73,7 @@ class _ExchangeWatcher:
             self._bound = asked
 
     def _set_canary(self, *, exists: bool) -> None:
-        # If a new canary dies young, a bus that never saw it may declare the next before we look.
+        # If a new canary is deleted at once, a bus that never saw it may replace it unnoticed.
         self._rebind_at = monotonic() + 2 * _PERIOD if exists else math.inf
         self._canary_exists = exists
         self._bind()
@@ -108,8 +108,8 @@ class _ExchangeWatcher:
 class _QueueRenewer:
     """Looks up retry and dead-letter queues in turn, so that an `expires` policy spares them.
 
-    That deletes a queue with no consumer, whatever it holds. A look-up counts as use of a classic
-    queue. Nothing but taking a message does for a quorum queue, whose loss can only be reported.
+    Such a policy deletes a queue with no consumer, whatever it holds. A look-up counts as use of a
+    classic queue. For a quorum queue only taking a message does, so its loss can only be reported.
     """
 
     def __init__(self, session: AmqpSession, consumers: Collection[AmqpConsumer]) -> None:
@@ -166,7 +166,7 @@ class _QueueRenewer:
 class TopologyWatcher:
     """Notices what RabbitMQ deletes in silence: bindings, and queues that have no consumer.
 
-    `consumers` is a live view of those of one connection.
+    `consumers` is a live view of one connection's consumers.
     """
 
     def __init__(self, session: AmqpSession, consumers: Collection[AmqpConsumer]) -> None:

@@ -31,12 +31,13 @@ log = logging.getLogger("eventbus")
 
 _REVIEW_EVERY = 0.25
 _GRACE = 0.5
-"""How long a quorum queue's consumer outlasts a pause, and the next waits for what went back."""
+"""How long a quorum queue's consumer is kept after a pause, and how long the next consumer waits
+for the events that the queue took back."""
 _FIXED_WINDOW = 100
 _FIXED_MANUAL_WINDOW = 1000
 """An application that settles by hand may need many events before it settles any."""
 _EXACT_REFILLS = 2
-"""After so many, a consumer gets the whole window. Or under a backlog they would never end."""
+"""After this many refills a consumer gets the whole window. Under a backlog they would not end."""
 _LEAST_FETCH = 32
 _MOST_HOLDERS = 30
 _MANY_REQUEUES = 16
@@ -50,7 +51,7 @@ _STAYS_NARROW = (
 
 
 class _Dispatch(enum.Enum):
-    """How a queue deals its events to its consumers."""
+    """How a queue distributes its events among its consumers."""
 
     ROUND_ROBIN = enum.auto()
     SINGLE_ACTIVE = enum.auto()
@@ -64,7 +65,7 @@ class Unsettled:
         self.last = 0
         """The latest delivery's tag."""
         self.earlier: set[int] = set()
-        """Those of cancelled consumers."""
+        """The unsettled tags of cancelled consumers."""
         self._open: set[int] = set()
         self._listed = 0
         """The tags after this one are all unsettled, and are in neither set."""
@@ -76,7 +77,7 @@ class Unsettled:
         return len(self.earlier) + len(self._open) + self.last - self._listed
 
     def remove(self, acks: Acks) -> None:
-        """Take out those that are settled."""
+        """Remove the tags that these acks settle."""
         if acks.through > self._through:
             for tags in filter(None, (self.earlier, self._open)):
                 tags.difference_update(range(self._through, min(acks.through, self._listed) + 1))
@@ -87,7 +88,7 @@ class Unsettled:
             self.earlier.difference_update(settled)
 
     def retire(self) -> None:
-        """Count them all as those of cancelled consumers."""
+        """Move all unsettled tags to `earlier`, since their consumer is cancelled."""
         self._ends = [*self.holders(), self.last]
         self._list(self.last)
         self.earlier |= self._open
@@ -99,12 +100,12 @@ class Unsettled:
         return sorted({ends[bisect.bisect_left(ends, tag)] for tag in self.earlier})
 
     def up_to(self, last: int) -> set[int]:
-        """Those that an ack of all up to this tag would settle."""
+        """The unsettled tags that a multiple ack of `last` would settle."""
         self._list(last)
         return {tag for tag in itertools.chain(self._open, self.earlier) if tag <= last}
 
     def any_in(self, after: int, last: int) -> bool:
-        """Whether any is unsettled after one tag, and up to another."""
+        """Whether any tag above `after`, and up to `last`, is unsettled."""
         listed = itertools.chain(self._open, self.earlier)
         return max(after, self._listed) < last or any(after < tag <= last for tag in listed)
 
@@ -136,7 +137,7 @@ class Window:
         self._spec, self._queue, self._private = spec, layout.queue, layout.private
         self._keyed = spec.dedicated and handle.capabilities.keyed
         self._is_partition = spec.partition is not None
-        """Whether it is the queue's only consumer, which has fetched all that was handed back."""
+        """A partition has no other consumer, and this one has fetched all that was handed back."""
         self._dispatch = _Dispatch.ROUND_ROBIN
         if spec.arguments.get("x-single-active-consumer") and not spec.dead:
             self._dispatch = _Dispatch.SINGLE_ACTIVE
@@ -175,7 +176,7 @@ class Window:
         self._review_soon()
 
     def settle(self, acks: Acks) -> None:
-        """Pass on settlements, but for those that were acked early."""
+        """Send settlements to the broker, except for the tags that were acked early."""
         if self._withheld is not None:
             self._withheld.append(acks)
             return
@@ -190,7 +191,7 @@ class Window:
         self._pass_on(acks)
 
     def count(self, queues: list[str], done: Callable[[int, int], None]) -> None:
-        """Give how many events wait and how many consumers there are, after what is on its way."""
+        """Give `done` the counts of ready events and consumers, after the deliveries under way."""
         if self._channel.closing:
             return
         calls = [_frames.find_queue(name) for name in queues]
@@ -234,7 +235,7 @@ class Window:
 
     @property
     def _keeps_order(self) -> bool:
-        """Whether it must keep a quorum queue's order, or that of a queue which may be one."""
+        """Whether the queue is or may be a quorum queue, whose order a cancel can disturb."""
         return self.quorum or not self._handle.capabilities.requeue
 
     @property
@@ -249,7 +250,7 @@ class Window:
 
     def _pass_on(self, acks: Acks) -> None:
         if acks.requeues and self._too_wide():
-            self._cancel()  # Or they would come straight back.
+            self._cancel()  # Otherwise the requeued events would come straight back.
         self._unsettled.remove(acks)
         if early := self._acked_early:
             requeues, rejects, singles = (
@@ -286,7 +287,7 @@ class Window:
     def _replace(self) -> None:
         """Start the next consumer before cancelling one that is full.
 
-        When a lost node returns, a queue with no other consumer deals events to the node's old one.
+        When a lost node returns, a queue with no other consumer sends events to the node's old one.
         """
         cancels = [_frames.cancel(tag) for tag in reversed(self._consumers)]
         self._consumers = []
@@ -355,7 +356,10 @@ class Window:
         self._channel.call(calls, done)
 
     def _try_second_consumer(self) -> None:
-        """Find out how the queue deals. No ack goes out meanwhile, so the first stays full."""
+        """Find out whether the queue has a single active consumer, by starting a second one.
+
+        No ack goes out meanwhile, so the first consumer stays full.
+        """
 
         def on_backlog(ready: int, _: int) -> None:
             if ready and not self._ending:
@@ -400,7 +404,7 @@ class Window:
             self._session.after(_REVIEW_EVERY, self._review)
 
     def _review(self) -> None:
-        """Do what waits for time to pass. This runs only while there may be something."""
+        """Take the steps that wait for time to pass. The timer runs only while there may be any."""
         self._reviewing = self._tried_second = False
         if self._ending or self._channel.closing:
             return

@@ -146,7 +146,7 @@ def encode_message(
 def _place_properties(
     others: Properties, fields: list[bytes], headers: dict[str, Any], *, rabbit: bool
 ) -> None:
-    """Give their places to the properties of a message that did not come over AMQP 1.0."""
+    """Map the properties of a message that did not come over AMQP 1.0 to fields and headers."""
     fields[_SUBJECT] = encode(others.type)
     if rabbit:  # On other brokers, a group id ties messages to one consumer.
         fields[_GROUP] = encode(others.app_id)
@@ -260,7 +260,7 @@ def decode_management_answer(data: bytes) -> tuple[str, str, dict[Any, Any]]:
 
 
 def _split(data: bytes) -> tuple[dict[int, bytes], bytes, _Layout]:
-    """Split a message into its metadata sections, still encoded, its body and that one's layout."""
+    """Split a message into its metadata sections, still encoded, its body and the body's layout."""
     reader = ValueReader(data)
     spans: dict[int, bytes] = {}
     body: list[bytes] = []
@@ -362,7 +362,7 @@ def _message(
 def _native(
     sections: dict[int, _Section], fields: tuple[Any, ...], layout: _Layout, headers: dict[str, Any]
 ) -> bytes | None:
-    """What a copy needs to have the same bare message. `headers` are those that it will have."""
+    """Pack what a copy needs to have the same bare message, given the headers that it will have."""
     retyped = sections[_PROPERTIES].retyped
     one_data = len(layout) == 1 and layout[0][0].startswith(_START[_DATA])
     staying = headers.keys() - reserved_headers.CONSUMED

@@ -23,7 +23,7 @@ NOT_FOUND, UNAUTHORIZED = "amqp:not-found", "amqp:unauthorized-access"
 REFUSALS = (NOT_FOUND, UNAUTHORIZED, "amqp:invalid-field", "amqp:not-allowed")
 """The errors that trying again at once will not cure."""
 ILLEGAL_STATE = "amqp:illegal-state"
-"""How Artemis refuses a queue at a topic's address. Otherwise it may pass."""
+"""How Artemis refuses a queue at a topic's address. In other cases the error may be temporary."""
 SERVER_BUSY = "com.microsoft:server-busy"
 """How Azure Service Bus throttles."""
 NO_SESSIONS = "The broker allows no more sessions on this connection."
@@ -75,7 +75,7 @@ def ask_for(node: Any, *capabilities: str) -> None:
 
 
 def end(link: Any) -> None:
-    """End a link. One to a durable subscription is only detached, since a close deletes that."""
+    """End a link. A durable subscription's link is only detached, since a close would delete it."""
     if link.source.durability == proton.Terminus.NONDURABLE:
         link.close()
     else:
@@ -95,7 +95,7 @@ class Amqp1Connection:
         """Whether the broker's open frame says that it is RabbitMQ."""
         self.user: str | None = None
         self.artemis = False
-        """Whether it says that it is Artemis."""
+        """Whether the open frame says that the broker is Artemis."""
         self.allows_lookups = True
         """False once the broker has ended a session over a question about a queue."""
         self.link_names = (f"link-{number}" for number in itertools.count(1))
@@ -160,7 +160,10 @@ class Amqp1Connection:
         self._amqp.open()
 
     def wait_open(self, deadline: float, *, needs_rabbit: bool) -> bool:
-        """Block until the broker opens, or raise a `Setback`. False if it fails `needs_rabbit`."""
+        """Block until the broker's open frame comes, or raise a `Setback`.
+
+        Returns False if `needs_rabbit` is set and the broker is not RabbitMQ.
+        """
         self.exchange_until(lambda: self._amqp.state & _ANSWERED, deadline)
         about = self._amqp.remote_properties or {}
         self.rabbit = about.get("product") == "RabbitMQ"

@@ -105,7 +105,10 @@ class Amqp1Consumer(LinkOwner):
         self._update_credit()
 
     def count_members(self) -> None:
-        """Only RabbitMQ can be asked. Elsewhere each pattern has a link, and so its own members."""
+        """Look for other consumers of the queue, which only RabbitMQ can be asked about.
+
+        Elsewhere each pattern has a link, and so its own members.
+        """
 
         def on_answer(result: ManagementResult) -> None:
             count = result.get("consumer_count", 1) if isinstance(result, dict) else 1
@@ -242,7 +245,10 @@ class Amqp1Consumer(LinkOwner):
         self._connection.attach(link, self)
 
     def _fetch_returned(self, more: float | None) -> None:
-        """Close once it holds all that was returned earlier, which would otherwise go first."""
+        """Fetch all the events that were returned earlier, and then close.
+
+        Otherwise the queue would put them ahead of the ones that this channel returns.
+        """
         if more is None or self._closing or not self._returned_may_wait:
             self.close()
             return

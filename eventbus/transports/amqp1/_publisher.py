@@ -93,9 +93,9 @@ class Amqp1Publisher(LinkOwner):
         self._rabbit, self._exchange = connection.rabbit, connection.broker.exchange
         self._session: Any = None
         self._senders: dict[_Destination, _SendingLink] = {}
-        """By target, the least recently used first."""
+        """The links by target, the least recently used first."""
         self._by_link: dict[Any, _SendingLink] = {}
-        """This also holds the evicted links, until the broker has detached them."""
+        """The links by Proton's object. An evicted one stays until the broker has detached it."""
         self._backlog: deque[tuple[int, Outgoing]] = deque()
         self._requests: list[tuple[int, Outgoing]] = []
         """The requests that wait for the broker to name the node for their replies."""
@@ -264,7 +264,7 @@ class Amqp1Publisher(LinkOwner):
         return any(sender.unsettled for sender in self._senders.values())
 
     def _start_deferring(self, event: tuple[int, Outgoing]) -> bool:
-        """Whether the event that cannot be sent has held up the others for long enough."""
+        """Defer an event's address once it has held up the others too long. True if deferred."""
         node, now = self._node(event), monotonic()
         if self._rabbit or self._out_of_space or node not in self._senders:
             return False

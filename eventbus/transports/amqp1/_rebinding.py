@@ -11,7 +11,7 @@ from eventbus.transports.amqp1._management import ManagementClient, ManagementRe
 
 
 class RebindingConsumer(Amqp1Consumer):
-    """On RabbitMQ it binds one temporary queue. Elsewhere each pattern is the address of a link."""
+    """A consumer whose patterns change: bindings of one queue on RabbitMQ, and links elsewhere."""
 
     _changing: str | None = None
     """The address of the link that is being attached or detached."""
@@ -23,7 +23,7 @@ class RebindingConsumer(Amqp1Consumer):
             self._on_ready({})
 
     def bind(self, pattern: str, wanted: bool) -> None:
-        """Change one binding, in a session of its own, since a refusal may end that."""
+        """Change one binding, in a session of its own, since a refusal may end the session."""
         if self._closing:
             return
         if (session := self._connection.session()) is None:

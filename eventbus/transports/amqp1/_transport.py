@@ -73,7 +73,7 @@ class Amqp1Transport:
         )
 
     def reply_address(self, token: str) -> str:
-        """A placeholder: each request goes out with the name that the broker has given the node."""
+        """Return a placeholder, which the publisher replaces with the broker's name for a node."""
         name = f"eventbus.replies.{token}"
         self._replies.setdefault(name, "")
         return name

@@ -180,7 +180,7 @@ def body_value(body: bytes) -> Any:
 
 
 def decoded(data: bytes) -> Any:
-    """The value of these bytes, as an item of a section. None unless they are just one item."""
+    """The value of these bytes, as an item of a section. None unless they are exactly one."""
     reader = ValueReader(data)
     try:
         value = reader.value(1)
