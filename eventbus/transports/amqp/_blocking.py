@@ -15,7 +15,12 @@ from eventbus._broker import Broker
 from eventbus.transports._amqp_common import CLOSE_TIMEOUT
 from eventbus.transports._network import Dialer
 from eventbus.transports.amqp import _kombu
-from eventbus.transports.amqp._connection import AmqpChannel, AmqpConnection, Listener
+from eventbus.transports.amqp._connection import (
+    TOO_FEW_CHANNELS,
+    AmqpChannel,
+    AmqpConnection,
+    Listener,
+)
 from eventbus.transports.amqp._frames import CloseReason
 from eventbus.transports.amqp._publisher import AmqpPublisher
 from eventbus.transports.amqp._session import AmqpSession
@@ -49,7 +54,7 @@ def disconnect(connection: AmqpConnection) -> None:
 def open_channel(connection: AmqpConnection, listener: Listener) -> AmqpChannel:
     """Open a channel, or raise `Refusal`."""
     if (channel := connection.open(listener)) is None:
-        raise Refusal("The broker allows too few channels. Raise its channel_max.")
+        raise Refusal(TOO_FEW_CHANNELS)
     return channel
 
 

@@ -83,10 +83,9 @@ def from_dead_queue(
 
     Otherwise returns the event, the cause if the broker dead-lettered it, and its attempts.
     """
-    deaths = headers.get(DEATHS)
-    death = deaths[0] if isinstance(deaths, tuple) and deaths else None
+    death = _latest_death(headers)
     forget_history(headers)
-    if not isinstance(death, Mapping):
+    if death is None:
         return inbound(message, headers), None, 0
     if (reason := death.get("reason")) == "expired":
         return None
@@ -103,9 +102,7 @@ def dead_letter(
     message: Message, headers: dict[str, Any], parse_cause: DeadLetterCause | None, group: str
 ) -> Message | None:
     """As `from_dead_queue`, but in the form of `reserved_headers.as_dead`, whoever sent it."""
-    deaths = headers.get(DEATHS)
-    death = deaths[0] if isinstance(deaths, tuple) and deaths else None
-    at = death.get("time") if isinstance(death, Mapping) else None
+    at = (_latest_death(headers) or EMPTY).get("time")
     if (found := from_dead_queue(message, headers)) is None:
         return None
     message, cause, attempts = found
@@ -113,6 +110,12 @@ def dead_letter(
         return message
     at, cause = at if type(at) is int else None, cause or parse_cause or _UNEXPLAINED
     return reserved_headers.dead_since(at, message, group, cause, attempts)
+
+
+def _latest_death(headers: dict[str, Any]) -> Mapping[str, Any] | None:
+    deaths = headers.get(DEATHS)
+    death = deaths[0] if isinstance(deaths, tuple) and deaths else None
+    return death if isinstance(death, Mapping) else None
 
 
 # Encoding

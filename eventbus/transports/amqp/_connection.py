@@ -31,6 +31,8 @@ MIN_BURST = 16
 MIN_WINDOW = 256
 """The least window for which reads are delayed. The broker could fill a smaller one, and idle."""
 
+TOO_FEW_CHANNELS = "The broker allows too few channels. Raise its channel_max."
+
 OnReplies: TypeAlias = Callable[[list[bytes]], object]
 
 

@@ -401,8 +401,3 @@ def cancel(tag: str) -> AmqpCall:
 def consume_exclusively(queue: str) -> AmqpCall:
     """Start a consumer with manual acks, which is refused unless it is the queue's only one."""
     return _call(spec.Basic.Consume, "Bssbbbbx", 0, queue, "", False, False, True, False, b"")
-
-
-def get(queue: str) -> AmqpCall:
-    """Fetch one message, with a manual ack."""
-    return _call(spec.Basic.Get, "Bsb", 0, queue, False)

@@ -13,7 +13,7 @@ from actors.model import QueueSpec
 from actors.ports import Inspect, QueueInfo, Refusal
 from actors.supervision._clock import monotonic
 from eventbus.transports.amqp import _blocking, _frames
-from eventbus.transports.amqp._connection import AmqpConnection, Listener
+from eventbus.transports.amqp._connection import TOO_FEW_CHANNELS, AmqpConnection, Listener
 from eventbus.transports.amqp._frames import CloseReason
 from eventbus.transports.amqp._ladder import SINK, Ladder
 from eventbus.transports.amqp._router import COUNTS, PartitionRouter
@@ -130,7 +130,7 @@ def look_up(connection: AmqpConnection, names: Iterable[str]) -> _Found:
     count = min(len(waiting), _CHANNELS)
     channels = [_LookupChannel(connection, waiting, found) for _ in range(count)]
     if channels and not sum(one.start() for one in channels):
-        raise Refusal("The broker allows too few channels. Raise its channel_max.")
+        raise Refusal(TOO_FEW_CHANNELS)
     while (answered := len(found)) < len(names) or any(one.open for one in channels):
         connection.wait_for(lambda: len(found) > answered or not any(c.open for c in channels))
     return found

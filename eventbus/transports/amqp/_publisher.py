@@ -15,7 +15,7 @@ from actors.supervision import Setback
 from actors.supervision._clock import monotonic
 from eventbus.transports.amqp import _frames, _ladder, _properties
 from eventbus.transports.amqp._codec import AmqpEncoder, NumberedPublish
-from eventbus.transports.amqp._connection import AmqpChannel, Listener
+from eventbus.transports.amqp._connection import TOO_FEW_CHANNELS, AmqpChannel, Listener
 from eventbus.transports.amqp._frames import AmqpCall, CloseReason
 from eventbus.transports.amqp._session import AmqpSession, JobResult
 from eventbus.transports.amqp._topology import QueueTarget
@@ -73,7 +73,7 @@ class AmqpPublisher(Listener):
         """Open without declaring the bus's exchange. Only the first open is reported."""
         self._channel = self._connection.open(self)
         if self._channel is None:
-            self._end(Refusal("The broker allows too few channels. Raise its channel_max."))
+            self._end(Refusal(TOO_FEW_CHANNELS))
             return
         self._channel.call([_frames.CONFIRM], None if again else lambda _: self._handle.opened())
         login = self._connection.login
