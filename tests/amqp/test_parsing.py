@@ -17,6 +17,7 @@ from eventbus.transports._amqp_common import Malformed
 from eventbus.transports.amqp import _frames, _properties
 from eventbus.transports.amqp._codec import AmqpDecoder, AmqpEncoder
 from eventbus.transports.amqp._frames import short
+from eventbus.transports.amqp._ladder import Ladder
 from eventbus.transports.amqp._topology import RETRY_DELAYS_MS, retry_name, retry_names
 
 quick = settings(max_examples=150, deadline=None, derandomize=True, database=None)
@@ -242,3 +243,15 @@ def test_retry_queues_keep_their_names():
     names = [retry_name("g", step) for step in (0, 1, 1.2, 2, 300)]
     assert names == [f"g.retry.{n}ms" for n in (125, 1000, 1500, 2000, 384000)]
     assert list(RETRY_DELAYS_MS) == sorted(set(RETRY_DELAYS_MS))
+
+
+def test_like_events_from_a_ladder_all_name_their_own_exchange():
+    message = Message("a.b", b"x", "text/plain", "a" * 32, 1.7e9)
+    properties = _properties.encode_properties(message, {"eventbus-due": 1.7e9}, None)
+    method = _frames.DELIVER + short("1") + bytes(9) + short(Ladder("events").top) + short("a.b")
+    frames = _frames.frame(_frames.METHOD, 3, method)
+    frames += _frames.frame(_frames.HEADER, 3, struct.pack(">HHQ", 60, 0, 1) + properties)
+    frames += _frames.frame(_frames.BODY, 3, b"x")
+    found = []
+    AmqpDecoder().many(None, 0, frames * 5, 0, found)
+    assert [one.exchange for one in found] == ["events"] * 5

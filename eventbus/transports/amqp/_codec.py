@@ -323,6 +323,7 @@ class AmqpDecoder:
     ) -> Delivery:
         """Decode any delivery."""
         consumer, _, redelivered, exchange, key = envelope(method)
+        exchange = _ladder.final_exchange(exchange)
         message, headers, cause = parse(key, properties, body)
         plain, routed_as = cause is None, message.topic
         if redelivered and RETURNS in headers:  # Only a quorum queue counts returns.
@@ -336,7 +337,6 @@ class AmqpDecoder:
             self._routes[method[13 + len(consumer) :]] = message.topic, redelivered, exchange
             shape = message.content_type, message.headers, message.persist
             self._shapes[properties[:-_STAMP_SIZE]] = shape
-        exchange = _ladder.final_exchange(exchange)
         return Delivery(handle, tag, message, redelivered, exchange, False, cause)
 
     def many(
