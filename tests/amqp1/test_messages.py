@@ -9,6 +9,7 @@ import pytest
 from pyrsistent import pmap
 
 from actors.model import EMPTY, NO_PROPERTIES, Message
+from eventbus.transports._amqp_common import DELAY_BITS
 from eventbus.transports.amqp1._codec import decode, encode_message
 
 HEADERS = pmap({"a": (1, pmap({"b": b"\xff"}), ()), "f": 0.5, "x-opt-z": "é" * 300, "n": None})
@@ -122,3 +123,11 @@ def test_damaged_bytes_never_raise():
             data[chance.randrange(len(data))] = chance.randrange(256)
         flawed += decode(bytes(data), "a.#", rabbit=chance.random() < 0.5)[2] is not None
     assert 0 < flawed < 3000
+
+
+def test_the_headers_of_a_long_delay_do_not_count_towards_the_limit():
+    own = dict.fromkeys(map(str, range(128)), 1)
+    added = {"eventbus-key": "k", "eventbus-due": 1.7e9, **dict.fromkeys(DELAY_BITS, 1)}
+    data = encode_message(Message("t", b"ab", headers=pmap(own | added)), "t", "t", rabbit=True)
+    message, _, cause, _ = decode(data, "t", rabbit=True)
+    assert cause is None and own.keys() <= set(message.headers)

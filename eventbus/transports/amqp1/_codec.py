@@ -16,6 +16,7 @@ from actors.model import NO_PROPERTIES, DeadLetterCause, Message, Properties
 from actors.supervision._clock import monotonic
 from eventbus.transports._amqp_common import (
     MOST_HEADERS,
+    ROUTING_HEADERS,
     Malformed,
     escape,
     from_annotations,
@@ -320,8 +321,11 @@ def _message(
     elif "*" in address or "#" in address:
         topic = to or subject or address
     headers.update(sections[_APPLICATION].value)
-    if len(headers) > MOST_HEADERS:
-        raise Malformed(f"it has {len(headers)} headers, and the limit is {MOST_HEADERS}")
+    if (
+        len(headers) > MOST_HEADERS
+        and (count := len(headers.keys() - ROUTING_HEADERS)) > MOST_HEADERS
+    ):
+        raise Malformed(f"it has {count} headers, and the limit is {MOST_HEADERS}")
     life = ttl / 1000 if ttl and isinstance(ttl, int) else None
     if deadline and isinstance(deadline, int):
         life = deadline / 1000 - time.time()
