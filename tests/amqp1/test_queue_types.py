@@ -2,9 +2,16 @@
 
 import threading
 import time
+from unittest.mock import Mock
 
+import proton
+
+from actors.messages import ChannelHandle, Ended
+from actors.model import QueueSpec
 from eventbus import Queue
 from eventbus.transports.amqp1 import _topology
+from eventbus.transports.amqp1._connection import ErrorCondition
+from eventbus.transports.amqp1._consumer import Amqp1Consumer
 from tests.amqp1.helpers import JOBS, PATIENCE, listen, says
 from tests.support import wait_until
 
@@ -73,3 +80,22 @@ def test_keys_keep_their_order_on_a_quorum_queue_through_clean_ends(site, start)
     for count in (400, 3, 3, 300, 1, 2, 2500):
         take(count)
     assert list(firsts) == list(range(2500))
+
+
+def test_a_link_lost_while_a_close_fetches_returned_events_ends_the_channel_once():
+    connection, channel = Mock(artemis=False, allows_lookups=False, link_names=iter("a")), Mock()
+    link = connection.session().receiver()
+    link.credit = 0
+    link.flow = lambda more: setattr(link, "credit", link.credit + more)
+    returned = proton.Message(body=b"1", delivery_count=1).encode()
+    connection.receive.side_effect = [(Mock(), bytes(returned)), None]
+    handle = ChannelHandle("main", QueueSpec("queue", "jobs"), channel, window=10)
+    consumers = {}
+    consumer = consumers[handle] = Amqp1Consumer(connection, handle, {}, consumers.pop)
+    consumer.open()
+    consumer.on_attached(link)
+    consumer.on_activity(link)
+    consumer.close()
+    assert consumers
+    consumer.on_detached(link, ErrorCondition("amqp:resource-deleted", "deleted"))
+    assert [type(call.args[0]) for call in channel.tell.call_args_list].count(Ended) == 1

@@ -249,7 +249,9 @@ class Amqp1Consumer(LinkOwner):
 
         Otherwise the queue would put them ahead of the ones that this channel returns.
         """
-        if more is None or self._closing or not self._returned_may_wait:
+        if self._closing:  # A lost link has begun the close, which also ends the channel.
+            return
+        if more is None or not self._returned_may_wait:
             self.close()
             return
         for link in self._receivers:
