@@ -123,7 +123,7 @@ class SqliteStorage:
                 self._lock.acquire()
                 _create_if_missing(self._path)
                 inventory = _read_inventory(self._path)
-                self._keep_private()
+                self._restrict_permissions()
                 self._db = _connect(self._path)
                 self._db.executescript(_SESSION)
                 self._syncing = True
@@ -215,7 +215,7 @@ class SqliteStorage:
         finally:
             db.rollback()
 
-    def _keep_private(self) -> None:
+    def _restrict_permissions(self) -> None:
         for path in (self._path, self._path + "-wal", self._path + "-shm"):
             with suppress(FileNotFoundError, PermissionError):
                 if os.stat(path).st_mode & 0o077:

@@ -26,7 +26,7 @@ class MemoryDriver:
         self._channels: dict[ChannelHandle, tuple[MemoryQueue, MemoryConsumer] | None] = {}
         """The open channels, each with its queue and its consumer unless it only declares."""
         self._probes: list[Callable[[float | None], None]] = []
-        self._read_error: str | None = None
+        self._stall_cause: str | None = None
 
     def connect(self) -> str:
         with self._monitor:
@@ -53,7 +53,7 @@ class MemoryDriver:
             for queue in changed:
                 batches += queue.dispatch()
                 if len(queue.consumers) > 1 and queue.partitions is None:
-                    shared += queue.holders_of_surplus()
+                    shared += queue.channels_over_window()
                 if queue.waiting or queue.overflowed or queue.retries.due is not None:
                     self._broker.nonempty.add(queue)
                 else:
@@ -63,7 +63,7 @@ class MemoryDriver:
             due = self._next_due() if probes else None
             drops = dict(monitor.drops)
             monitor.drops.clear()
-            read_error = next(iter(monitor.read_errors.values()), None)
+            stall_cause = next(iter(monitor.stall_causes.values()), None)
             timer = monitor.timers[0][0] if monitor.timers else None
             next_turn = 0 if monitor.changed else timer
             monitor.turn_coming = False
@@ -75,9 +75,9 @@ class MemoryDriver:
             self._end(handle, Outage("Its queue was deleted."), last_tag=None)
         for reason, count in drops.items():
             self._listener.dropped(count, reason)
-        if read_error != self._read_error:
-            self._read_error = read_error
-            self._listener.set_blocked(read_error)
+        if stall_cause != self._stall_cause:
+            self._stall_cause = stall_cause
+            self._listener.set_blocked(stall_cause)
         for answer in probes:
             answer(due)
         return Wait(None if next_turn is None else max(next_turn - monotonic(), 0))
@@ -180,7 +180,7 @@ class MemoryDriver:
             due = 0 if queue.waiting or queue.overflowed else queue.retries.due
             if due is not None:
                 taking = queue.expected or any(consumer.window for consumer in queue.consumers)
-                unreadable = queue.stored_name in self._monitor.read_errors
+                unreadable = queue.stored_name in self._monitor.stall_causes
                 stuck = unreadable and queue.backlog.peek() is None
                 times.append(due if taking and not stuck else math.inf)
         return min(times, default=None)

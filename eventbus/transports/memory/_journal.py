@@ -43,7 +43,7 @@ class Monitor:
         self.overflowed = 0
         """How many events full queues have moved to their dead letters in this run."""
         self.warnings = WarningLimiter()
-        self.read_errors: dict[str, str] = {}
+        self.stall_causes: dict[str, str] = {}
         """Why a stored queue cannot be read, by its name."""
         self.turn_coming = False
         self.must_wake = False
@@ -75,9 +75,9 @@ class Monitor:
     def report_read(self, stored_queue: str, page: Page = ()) -> None:
         """Note why a stored queue cannot be read, or that it can."""
         if isinstance(page, Failure):
-            self.read_errors[stored_queue] = page.text
+            self.stall_causes[stored_queue] = page.text
             self.request_turn()
-        elif self.read_errors.pop(stored_queue, None) is not None:
+        elif self.stall_causes.pop(stored_queue, None) is not None:
             self.request_turn()
 
     def call_at(self, due: float, action: Callable[[], None]) -> None:

@@ -40,7 +40,7 @@ class MemoryPartitions:
         """For each partition, its events with their numbers and `redelivered`."""
         self._bytes = 0
         self._members: dict[ChannelHandle, GroupMember] = {}
-        self._in_turn = itertools.count()
+        self._round_robin = itertools.count()
         self._blocked_since: float | None = None
 
     def add(self, consumer: MemoryConsumer) -> None:
@@ -111,22 +111,22 @@ class MemoryPartitions:
         seqs, messages, redelivered = backlog.take(1 if backlog.large_bytes else _AT_ONCE)
         for seq, message in zip(seqs, messages, strict=True):
             key = message.properties.key
-            number = next(self._in_turn) if key is None else key_hash(key)
+            number = next(self._round_robin) if key is None else key_hash(key)
             self._sorted[number % self.count].append((seq, message, redelivered))
         self.waiting += len(messages)
         self._bytes += _size(messages)
         return bool(messages)
 
     def _note_blocked(self, *, blocked: bool) -> None:
-        obstacles, name = self._monitor.read_errors, f"partitions:{self._name}"
+        causes, name = self._monitor.stall_causes, f"partitions:{self._name}"
         if not blocked:
             self._blocked_since = None
-            obstacles.pop(name, None)
+            causes.pop(name, None)
         elif self._blocked_since is None:
             self._blocked_since = monotonic()
             self._monitor.call_at(self._blocked_since + STALL_AFTER, self._wake)
         elif monotonic() >= self._blocked_since + STALL_AFTER:
-            obstacles[name] = _BLOCKED.format(self._name)
+            causes[name] = _BLOCKED.format(self._name)
 
     def _announce(self) -> None:
         members = {

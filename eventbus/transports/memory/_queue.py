@@ -171,7 +171,7 @@ class MemoryQueue:
             # It waits for the store or for a settlement, and either brings the driver back.
             self.scheduled = True
 
-    def holders_of_surplus(self) -> list[ChannelHandle]:
+    def channels_over_window(self) -> list[ChannelHandle]:
         """The channels to tell now that they hold more than their windows, beside other members."""
         taking = [consumer for consumer in self.consumers if consumer.window]
         handles = [consumer.handle for consumer in taking if consumer.room < 0]

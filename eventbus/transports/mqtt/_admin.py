@@ -32,7 +32,7 @@ from actors.ports import (
     Unbind,
 )
 from eventbus.transports.mqtt import _inspection, _packets, _properties, _sessions, _topology
-from eventbus.transports.mqtt._connection import MqttClient, MqttHost
+from eventbus.transports.mqtt._connection import MqttClient, MqttContext
 from eventbus.transports.mqtt._paho import reason_name
 
 _WINDOW = 2000
@@ -49,38 +49,38 @@ class _DeadLetterPacket(NamedTuple):
     payload: bytes
 
 
-def perform(host: MqttHost, operation: AdminOperation) -> AdminResult:
+def perform(context: MqttContext, operation: AdminOperation) -> AdminResult:
     assert not isinstance(operation, CountDelayed)
     if isinstance(operation, Inspect):
-        return _inspection.inspect(host, operation.queues)
+        return _inspection.inspect(context, operation.queues)
     if isinstance(operation, Unbind):
-        _sessions.unbind(host, *operation)
+        _sessions.unbind(context, *operation)
         return 0
     if isinstance(operation, Delete):
         try:
-            _sessions.delete(host, operation.queue)
+            _sessions.delete(context, operation.queue)
         finally:
-            host.state.clear_declared()
+            context.state.clear_declared()
         return 0
     spec = operation.queue
     if isinstance(operation, ListDead) and operation.only == ALL_LETTERS:
         # With no end marker at first: behind more letters than are wanted, it would stay there.
-        with _scan(host, spec, marked=False) as scan:
+        with _scan(context, spec, marked=False) as scan:
             if scan is None:
                 return []
-            if scan.has_at_once(operation.limit):
+            if scan.receives_promptly(operation.limit):
                 return scan.oldest(operation.limit, ALL_LETTERS)
-    with _scan(host, spec, marked=True) as scan:
+    with _scan(context, spec, marked=True) as scan:
         if isinstance(operation, ListDead):
             return scan.oldest(operation.limit, operation.only) if scan else []
         return scan.move(operation) if scan else 0
 
 
 @contextmanager
-def _scan(host: MqttHost, spec: QueueSpec, *, marked: bool) -> Iterator["_Scan | None"]:
+def _scan(context: MqttContext, spec: QueueSpec, *, marked: bool) -> Iterator["_Scan | None"]:
     """Connect to the dead letters of a group or a queue. None if the broker has no such session."""
-    marker = f"{host.state.private.dead(spec.name).direct_topic}{_topology.END}{token_hex(8)}"
-    client = _sessions.open_dead_letters(host, spec, _WINDOW, marker if marked else None)
+    marker = f"{context.state.private.dead(spec.name).direct_topic}{_topology.END}{token_hex(8)}"
+    client = _sessions.open_dead_letters(context, spec, _WINDOW, marker if marked else None)
     with client or nullcontext():
         yield _Scan(client, spec.name, marker) if client else None
 
@@ -96,7 +96,7 @@ class _Scan:
         self._unacked: deque[_DeadLetterPacket] = deque()
         self._client = client
         self._name = name
-        direct_topic = client.host.state.private.dead(name).direct_topic
+        direct_topic = client.context.state.private.dead(name).direct_topic
         scan_id = token_hex(8)
         self._end_topic = f"{direct_topic}{_topology.END}{scan_id}"
         self._copy_topic = f"{direct_topic}/{scan_id}{_topology.WRAPPED}"
@@ -107,11 +107,11 @@ class _Scan:
         """The letters since `_seen_all`, which count if `marker` follows. None once it cannot."""
         self._ids = itertools.cycle(range(1, 65_536))
         self._unconfirmed = 0
-        self._end_ids: list[int] = []
+        self._marker_ids: list[int] = []
         self._missing: Counter[bytes] | None = None
         """The copies of the first step that have yet to come back. None before that step."""
 
-    def has_at_once(self, count: int) -> bool:
+    def receives_promptly(self, count: int) -> bool:
         """Whether so many letters come without anything being sent."""
         return self._wait(lambda: len(self._unacked) >= count, _QUIET / 4)
 
@@ -142,7 +142,7 @@ class _Scan:
         for letters in self._steps():
             going = [letter for letter in letters if chosen(letter)]
             for letter in going if operation.action == "replay" else ():
-                topic = topic or _sessions.declare(self._client.host, group, private=True)
+                topic = topic or _sessions.declare(self._client.context, group, private=True)
                 replayed = reserved_headers.replayed(self._decode(letter))
                 self._send(topic + _topology.WRAPPED, _properties.wrap(replayed))
             self._advance(letters, stay=[letter for letter in letters if letter not in going])
@@ -170,16 +170,16 @@ class _Scan:
             self._wait(lambda: self._seen_all, _QUIET)
             self._await_marker()
         # These acks are out of order. A broker that minds leaves the markers for the next reader.
-        self._ack_ends()
+        self._ack_markers()
         return satisfied()
 
     def _steps(self) -> Iterator[list[_DeadLetterPacket]]:
         """Yield all the letters, a few at a time. Call `_advance` for each step."""
-        timeout = self._client.host.dialer.timeout / 2
-        while self._wait(lambda: self._unacked or self._seen_all or self._end_ids, timeout):
+        timeout = self._client.context.dialer.timeout / 2
+        while self._wait(lambda: self._unacked or self._seen_all or self._marker_ids, timeout):
             if not self._unacked:
                 self._await_marker()
-            self._ack_ends()
+            self._ack_markers()
             if self._unacked:
                 yield [self._unacked.popleft() for _ in range(min(len(self._unacked), _STEP))]
             elif self._seen_all:
@@ -191,13 +191,13 @@ class _Scan:
         for payload in Counter(self._missing).elements():
             self._send(self._copy_topic, payload)
         self._confirm()
-        self._ack_ends()
+        self._ack_markers()
 
     def _await_marker(self) -> None:
         """Give letters that were overtaken the time to come, and longer if none has come at all."""
         if self._seen_all and self._overtaken is not None:
             some = self._unacked or self._missing is not None
-            timeout = 10 * _QUIET if some else self._client.host.dialer.timeout / 2
+            timeout = 10 * _QUIET if some else self._client.context.dialer.timeout / 2
             self._wait(lambda: self._overtaken is None, timeout)
             self._overtaken = None
 
@@ -219,9 +219,9 @@ class _Scan:
         self._client.publish(topic, payload, next(self._ids))
         self._unconfirmed += 1
 
-    def _ack_ends(self) -> None:
-        self._client.outbound += b"".join(map(_packets.puback, self._end_ids))
-        self._end_ids.clear()
+    def _ack_markers(self) -> None:
+        self._client.outbound += b"".join(map(_packets.puback, self._marker_ids))
+        self._marker_ids.clear()
 
     def _confirm(self) -> None:
         self._client.expect(lambda: self._collect() or not self._unconfirmed)
@@ -261,12 +261,12 @@ class _Scan:
             self._seen_all = True
             if self._missing:
                 self._missing -= Counter([payload])
-        elif _topology.is_end(topic):
+        elif _topology.is_end_marker(topic):
             self._seen_all |= topic in (self._marker, self._end_topic)
             if topic == self._marker:
                 self._unacked += self._overtaken or ()
                 self._overtaken = None
-            self._end_ids.append(packet_id)
+            self._marker_ids.append(packet_id)
         elif not self._seen_all:
             self._unacked.append(_DeadLetterPacket(packet_id, payload))
         elif self._overtaken is not None:

@@ -18,7 +18,7 @@ from actors.ports import Outage, Refusal
 from actors.supervision import Backoff
 from actors.supervision._clock import monotonic
 from eventbus.transports.mqtt import _packets, _topology
-from eventbus.transports.mqtt._connection import Hangup, MqttClient, MqttHost
+from eventbus.transports.mqtt._connection import Hangup, MqttClient, MqttContext
 from eventbus.transports.mqtt._paho import NEVER, ConnectOptions, Filter
 
 _ANSWER_SECONDS = 1.5
@@ -74,14 +74,14 @@ def read_lock(packet: _packets.Packet, *, v5: bool) -> tuple[str, ClientIdLock |
 class LockReader(MqttClient):
     """A short-lived connection that reads and claims locks. Its methods block."""
 
-    def __init__(self, host: MqttHost) -> None:
+    def __init__(self, context: MqttContext) -> None:
         self.locks: dict[str, ClientIdLock] = {}
         """The latest lock on each topic."""
         self.denied = False
         """Whether the broker keeps this user from the private topics."""
         self._updates: deque[tuple[str, ClientIdLock]] = deque()
         self._puback_codes: list[int] = []
-        super().__init__(host)
+        super().__init__(context)
 
     @property
     def reliable(self) -> bool:
@@ -93,7 +93,7 @@ class LockReader(MqttClient):
         try:
             codes = self.subscribe([Filter(text, qos=0) for text in filters])
         except Hangup as hangup:
-            raise Outage(self._blame(f"{hangup} That was at a subscription to")) from None
+            raise Outage(self._explain_ban(f"{hangup} That was at a subscription to")) from None
         self.denied = any(code >= _packets.FIRST_FAILURE for code in codes)
         if not self.denied:
             self.round_trip()
@@ -150,28 +150,28 @@ class LockReader(MqttClient):
         """Connect to a claimed session, as the holder of its lock if the broker allows locks."""
         if not self.denied:
             return LockHolder(self, options, topic, mine)
-        client, private = MqttClient(self.host, options), self.host.state.private
+        client, private = MqttClient(self.context, options), self.context.state.private
         client.remark = f", which refuses '{private.root}#'. Allow that, or set a private_prefix"
         return client
 
     def publish_confirmed(self, topic: str, payload: bytes, *, retain: bool = False) -> None:
         """Publish, and wait for any PUBACK. A broker that bans the topic may send none."""
-        state, codes = self.host.state, self._puback_codes
+        state, codes = self.context.state, self._puback_codes
         codes.clear()
         self.publish(topic, payload, self.connack.qos, retain=retain)
         # The first wait is short, so that the status soon has the likely cause.
         again = state.count_unechoed(0) > 0
-        timeout = self.host.dialer.timeout if again else _PUBACK_SECONDS
+        timeout = self.context.dialer.timeout if again else _PUBACK_SECONDS
         if self.connack.qos and not self.until(lambda: codes, timeout):
             self.round_trip()
             if not codes:
                 state.count_unechoed(1)
-                text = self._blame(f"{self.label} answers pings, but confirms no publish to")
+                text = self._explain_ban(f"{self.label} answers pings, but confirms no publish to")
                 raise (Refusal if again else Outage)(text)
 
     def _publish_claim(self, topic: str, mine: ClientIdLock) -> ClientIdLock | None:
         """Claim a lock, and return the last one by another that the broker put before the claim."""
-        state, connack, codes = self.host.state, self.connack, self._puback_codes
+        state, connack, codes = self.context.state, self.connack, self._puback_codes
         claim = replace(mine, state="claimed", filters=self.locks.get(topic, mine).filters)
         before, filters = None, claim.filters
         self._updates.clear()
@@ -182,7 +182,9 @@ class LockReader(MqttClient):
             if throttled and state.count_unechoed(1) <= _THROTTLED_CLAIMS:
                 raise Outage(f"{self.label} is throttling publishes. Raise its limit or quota.")
             timeout = 0.0 if refused else 0.1 if state.count_unechoed(0) else _ANSWER_SECONDS
-            while (lock := self._next(topic, timeout) or self._delayed(topic)) is not None:
+            while (
+                lock := self._next(topic, timeout) or self._next_after_round_trip(topic)
+            ) is not None:
                 if lock == claim:
                     state.count_unechoed(None)
                     if self.locks[topic] == claim:  # With those of locks that came too late for it.
@@ -194,18 +196,18 @@ class LockReader(MqttClient):
             # Some brokers say no by hanging up, which on 3.1.1 only repetition tells from a cut.
             unechoed = state.count_unechoed(hangup.orderly)
             if hangup.code != _NOT_AUTHORIZED and not (hangup.orderly and unechoed > 3):
-                raise Outage(self._blame(f"{hangup} That was at a publish to")) from None
+                raise Outage(self._explain_ban(f"{hangup} That was at a publish to")) from None
         state.count_unechoed(1)
         self.denied = True
         return None
 
-    def _blame(self, what: str) -> str:
+    def _explain_ban(self, what: str) -> str:
         """End a sentence with the private topics, and say what helps if the broker bans them."""
-        private = self.host.state.private
+        private = self.context.state.private
         dollar = ", as some do with all that start with '$'" if private.root[0] == "$" else ""
         return f"{what} '{private.root}#'. It may forbid these topics{dollar}. {private.advice}"
 
-    def _delayed(self, topic: str) -> ClientIdLock | None:
+    def _next_after_round_trip(self, topic: str) -> ClientIdLock | None:
         """Look again after a round trip, since a slow link may have held the lock back."""
         self.round_trip()
         return self._next(topic, 0)
@@ -232,7 +234,7 @@ class LockHolder(MqttClient):
         self._retains = reader.connack.retains
         self._share = ""
         will = Message(topic, self._released(options), persist=False, retain=self._retains)
-        super().__init__(reader.host, options._replace(will=options.will or will))
+        super().__init__(reader.context, options._replace(will=options.will or will))
 
     def announce(self, through: MqttClient, filters: tuple[str, ...] = (), share: str = "") -> None:
         """Publish the lock, once the session is subscribed. Blocks.

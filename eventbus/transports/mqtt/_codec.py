@@ -239,7 +239,7 @@ class MqttDecoder:
             return "", "direct"
         if private := self._private.split(text):
             of_queue, words = private
-            if not self._is_for_us(of_queue, words) or _topology.is_end(text):
+            if not self._is_for_us(of_queue, words) or _topology.is_end_marker(text):
                 return "", "unwanted"
             wrapped = len(words) > 1 and text.endswith(_topology.WRAPPED)
             return spec.name, "wrapped" if wrapped else "direct"

@@ -32,7 +32,7 @@ _FIXES = {
 }
 
 
-class MqttHost(NamedTuple):
+class MqttContext(NamedTuple):
     """One of a broker's hosts, with what it takes to connect there."""
 
     state: MqttState
@@ -57,12 +57,12 @@ class MqttClient:
     After that only `until`, and the methods that call it, block. Every failure is a `Setback`.
     """
 
-    def __init__(self, host: MqttHost, options: ConnectOptions | None = None) -> None:
-        broker = host.state.broker
-        self.host = host
-        self.options = options or ConnectOptions(host.state.client_id())
-        self.label = host.endpoint.label
-        self.v5 = host.state.v5
+    def __init__(self, context: MqttContext, options: ConnectOptions | None = None) -> None:
+        broker = context.state.broker
+        self.context = context
+        self.options = options or ConnectOptions(context.state.client_id())
+        self.label = context.endpoint.label
+        self.v5 = context.state.v5
         self.remark = ""
         """What the status says about this connection, after its label."""
         self.infer_takeovers = False
@@ -86,13 +86,13 @@ class MqttClient:
         """How many bytes have been read since the last `take`."""
         self._failure: Setback | None = None
         self._paho = PahoProtocol(self.outbound, self.options, v5=self.v5)
-        login = broker._credentials(host.endpoint)
-        self.socket = host.dialer.dial(host.endpoint)
+        login = broker._credentials(context.endpoint)
+        self.socket = context.dialer.dial(context.endpoint)
         with self.closed_on_error():
             websocket = broker._scheme in ("ws", "wss")
             self._stream = SocketStream(self._open_websocket() if websocket else self.socket)
             self._heard_at = self.sent_at = monotonic()
-            self._number = host.state.count_connect()
+            self._number = context.state.count_connect()
             self._paho.connect(broker.heartbeat, login)
             self.expect(lambda: self._paho.connack)
             assert self._paho.connack is not None
@@ -100,7 +100,7 @@ class MqttClient:
             if connack.code:
                 kind = Outage if connack.code in _BUSY else LoginRefusal
                 fix = _FIXES.get(connack.code, "")
-                fix += broker._login_hint(host.endpoint) if connack.code in (0x86, 0x87) else ""
+                fix += broker._login_hint(context.endpoint) if connack.code in (0x86, 0x87) else ""
                 raise kind(f"{self.label} refused the connection: {connack.text}. {fix}".rstrip())
 
     def __enter__(self) -> Self:
@@ -226,7 +226,7 @@ class MqttClient:
 
     def expect(self, done: Callable[[], object]) -> None:
         """Read and write until `done()`. A broker that takes too long is an outage."""
-        if not self.until(done, timeout := self.host.dialer.timeout):
+        if not self.until(done, timeout := self.context.dialer.timeout):
             raise Outage(f"{self.label} did not answer in {timeout:g} s. {_SILENCE}")
 
     def round_trip(self) -> None:
@@ -278,7 +278,7 @@ class MqttClient:
         self._intercept = self._failure = None
 
     def _open_websocket(self) -> socket.socket:
-        endpoint, broker = self.host.endpoint, self.host.state.broker
+        endpoint, broker = self.context.endpoint, self.context.state.broker
         path = "/" + quote(endpoint.path or "mqtt")
         query = quote(broker._queries[broker._endpoints.index(endpoint)], string.punctuation)
         try:
@@ -346,41 +346,41 @@ class MqttClient:
         if isinstance(error, ClosedByBroker):
             return self._hangup("closed the connection")
         if self._paho.connack is None:
-            return setback_for(error, self.host.endpoint)
+            return setback_for(error, self.context.endpoint)
         return self._hangup(f"dropped the connection: {explain(error)}", orderly=False)
 
     def _hangup(self, what: str, *, code: int | None = None, orderly: bool = True) -> Hangup:
         if self._paho.connack and not self.disconnecting:
-            self.host.state.count_eviction(self._number)
+            self.context.state.count_eviction(self._number)
         hint = "" if self._paho.connack else " Check the scheme, the port and mqtt_version."
         hangup = Hangup(f"{self.label} {what}.{hint}")
         hangup.code, hangup.orderly = code, orderly
         return hangup
 
 
-def require_several_connections(host: MqttHost, *, subscribes: bool) -> None:
+def require_several_connections(context: MqttContext, *, subscribes: bool) -> None:
     """Refuse a broker that ends one connection of this bus whenever another is made. Blocks.
 
     It is tried out only once that has seemed to happen. A connection that publishes may be the
     only one that the bus needs, so an earlier result does not count against it.
     """
-    state = host.state
+    state = context.state
     if state.take_eviction_test(again=subscribes):
-        state.evicts = _evicts(host)
+        state.evicts = _evicts(context)
     elif not subscribes:
         return
     if state.evicts:
         raise Refusal(
-            f"{host.endpoint.label} ends one connection of this user whenever another is made, as "
-            "Mosquitto does with use_username_as_clientid. The bus needs several, each with its "
+            f"{context.endpoint.label} ends one connection of this user whenever another is made, "
+            "as Mosquitto does with use_username_as_clientid. The bus needs several, each with its "
             "own client id. Turn that setting off, or use a listener without it."
         )
 
 
-def _evicts(host: MqttHost) -> bool:
-    with MqttClient(host) as first:
+def _evicts(context: MqttContext) -> bool:
+    with MqttClient(context) as first:
         first.round_trip()
-        with MqttClient(host) as second:
+        with MqttClient(context) as second:
             try:
                 first.round_trip()
             except Hangup:

@@ -12,7 +12,7 @@ from actors.supervision import Setback
 from actors.supervision._clock import monotonic
 from eventbus.transports.mqtt import _sessions
 from eventbus.transports.mqtt._codec import MqttDecoder
-from eventbus.transports.mqtt._connection import MqttClient, MqttHost
+from eventbus.transports.mqtt._connection import MqttClient, MqttContext
 from eventbus.transports.mqtt._driver import BaseDriver
 from eventbus.transports.mqtt._packets import DUP, PUBACK, RETAIN, Packet, puback, read_publish
 from eventbus.transports.mqtt._state import MqttState
@@ -184,8 +184,8 @@ class ConsumingDriver(BaseDriver):
         if self._used or handle.queue != self._spec:
             raise Outage("MQTT gives back unacked events only to a new connection.")
         if not self._client.connack.shares:
-            spans = _RABBITMQ_WINDOWS if self._state.v5 else _USUAL_WINDOWS
-            handle = handle._replace(capabilities=handle.capabilities._replace(usual_spans=spans))
+            windows = _RABBITMQ_WINDOWS if self._state.v5 else _USUAL_WINDOWS
+            handle = handle._replace(capabilities=handle.capabilities._replace(usual_spans=windows))
         self._handle, self._used, self._window.size = handle, True, handle.window
         self._state.set_opened(self._connection_name, self._spec)
         handle.opened()
@@ -224,14 +224,14 @@ class ConsumingDriver(BaseDriver):
         # A channel that was closed has sent its DISCONNECT already.
         super().disconnect(graceful=graceful and not (self._used and self._handle is None))
 
-    def _connect(self, host: MqttHost) -> MqttClient:
+    def _connect(self, context: MqttContext) -> MqttClient:
         spec, state = self._spec, self._state
         seen = state.was_opened(self._connection_name, spec)
         if spec.dedicated:
-            client = _sessions.open_dedicated(host, spec, self._connection_name)
+            client = _sessions.open_dedicated(context, spec, self._connection_name)
             seen = seen and client.connack.session_present
         else:
-            client = _sessions.open_transient(host, spec, retained=spec.retained and not seen)
+            client = _sessions.open_transient(context, spec, retained=spec.retained and not seen)
         decoder = MqttDecoder(spec, state.private, v5=state.v5, max_size=state.broker.max_size)
         # Only version 5 can ask the broker not to send retained events again.
         replayed = seen and not state.v5

@@ -17,7 +17,7 @@ from eventbus.transports.mqtt._client_id_lock import ClientIdInUse, LockHolder
 from eventbus.transports.mqtt._connection import (
     Hangup,
     MqttClient,
-    MqttHost,
+    MqttContext,
     require_several_connections,
 )
 from eventbus.transports.mqtt._packets import MalformedPacket
@@ -38,15 +38,15 @@ class Declaration:
     """Runs `_sessions.declare`, which blocks, on a thread. Wakes the listener when it has ended."""
 
     def __init__(
-        self, host: MqttHost, listener: DriverListener, spec: QueueSpec, *, private: bool
+        self, context: MqttContext, listener: DriverListener, spec: QueueSpec, *, private: bool
     ) -> None:
         self.spec = spec
-        self._host = host._replace(dialer=Dialer(host.state.broker))
+        self._context = context._replace(dialer=Dialer(context.state.broker))
         self._outcome: str | Exception | None = None
 
         def run() -> None:
             try:
-                self._outcome = _sessions.declare(self._host, spec, private=private)
+                self._outcome = _sessions.declare(self._context, spec, private=private)
             except Exception as error:
                 self._outcome = error
             listener.wake()
@@ -65,7 +65,7 @@ class Declaration:
 
     def abort(self) -> None:
         """End the declaration and its thread."""
-        self._host.dialer.abort()
+        self._context.dialer.abort()
         self._thread.join(0.5)
 
 
@@ -87,9 +87,9 @@ class BaseDriver(ABC):
 
     def connect(self) -> str:
         def attempt(endpoint: Endpoint) -> MqttClient:
-            host = MqttHost(self._state, self._dialer, endpoint, self._listener)
-            require_several_connections(host, subscribes=self._subscribes)
-            return self._connect(host)
+            context = MqttContext(self._state, self._dialer, endpoint, self._listener)
+            require_several_connections(context, subscribes=self._subscribes)
+            return self._connect(context)
 
         self._client = self._dialer.first(attempt)
         self._connected = True
@@ -144,8 +144,8 @@ class BaseDriver(ABC):
                 self._client.disconnect()
             self._client.close()
 
-    def _connect(self, host: MqttHost) -> MqttClient:
-        return MqttClient(host)
+    def _connect(self, context: MqttContext) -> MqttClient:
+        return MqttClient(context)
 
     @abstractmethod
     def _turn(self) -> Wait:
@@ -211,5 +211,5 @@ class DeclaringDriver(BaseDriver):
         if self._declaration is None and self._handles:
             spec = self._handles[0].queue
             assert spec is not None
-            self._declaration = Declaration(client.host, self._listener, spec, private=False)
+            self._declaration = Declaration(client.context, self._listener, spec, private=False)
         return client.finish_turn()

@@ -6,17 +6,17 @@ from actors.model import QueueSpec
 from actors.ports import QueueInfo
 from eventbus._topics import from_slashed
 from eventbus.transports.mqtt._client_id_lock import ClientIdLock, LockReader
-from eventbus.transports.mqtt._connection import MqttHost
+from eventbus.transports.mqtt._connection import MqttContext
 from eventbus.transports.mqtt._topology import PrivateTopics, unshared
 
 _FILTERS_AT_ONCE = 8
 """Some brokers take no more in one SUBSCRIBE."""
 
 
-def inspect(host: MqttHost, specs: Sequence[QueueSpec]) -> list[QueueInfo]:
+def inspect(context: MqttContext, specs: Sequence[QueueSpec]) -> list[QueueInfo]:
     """Do `Inspect`. It connects to no session."""
-    private = host.state.private
-    with LockReader(host) as reader:
+    private = context.state.private
+    with LockReader(context) as reader:
         # RabbitMQ shares nothing, and finds no retained message by a wildcard.
         filters = [
             private.all_locks(spec.name)

@@ -14,7 +14,7 @@ from eventbus._topics import slashed
 from eventbus.transports._throttle import Throttle
 from eventbus.transports.mqtt import _sessions
 from eventbus.transports.mqtt._codec import MqttEncoder, Numbered, Unsendable
-from eventbus.transports.mqtt._connection import Hangup, MqttClient, MqttHost
+from eventbus.transports.mqtt._connection import Hangup, MqttClient, MqttContext
 from eventbus.transports.mqtt._driver import BaseDriver, Declaration, no_later_than
 from eventbus.transports.mqtt._packets import FIRST_FAILURE, NO_SUBSCRIBERS, PUBACK, read_puback
 from eventbus.transports.mqtt._paho import ConnectOptions, reason_name, reason_text
@@ -27,7 +27,7 @@ _AHEAD = 40
 _REPORT_SIZE = 400
 _REPORT_SECONDS = 0.01
 _NOT_AUTHORIZED, _TOO_LARGE = 0x87, 0x95
-_BLAMES = (0x80, 0x81, 0x82, 0x83, 0x87, 0x90, _TOO_LARGE, 0x99, 0x9A, 0x9B)
+_PUBLISH_ERRORS = (0x80, 0x81, 0x82, 0x83, 0x87, 0x90, _TOO_LARGE, 0x99, 0x9A, 0x9B)
 """The reasons for a DISCONNECT that a PUBLISH can be to blame for."""
 _HANGUPS_FOR_BLAME = {False: 5, True: 25}
 """After so many hang-ups at one event, it is blamed. The key is `v5`: there a broker can give its
@@ -129,15 +129,15 @@ class PublishingDriver(BaseDriver):
                 pending.clear()
         handle.ended()
 
-    def _connect(self, host: MqttHost) -> MqttClient:
+    def _connect(self, context: MqttContext) -> MqttClient:
         state, will = self._state, self._state.broker._next_will()
         if will is not None:
             will = will._replace(topic=slashed(will.topic))
         if (client_id := state.broker.client_id) is not None:
-            client = _sessions.open_publisher(host, ConnectOptions(client_id, will=will))
+            client = _sessions.open_publisher(context, ConnectOptions(client_id, will=will))
         else:
             # With the same id each time, a new connection ends a dead one before its will is due.
-            client = MqttClient(host, ConnectOptions(state.client_id(state.token), will=will))
+            client = MqttClient(context, ConnectOptions(state.client_id(state.token), will=will))
         self._window = SendWindow(client.connack.window)
         self._encoder = MqttEncoder(
             client.label, client.connack, self._topic_of, state.private, v5=state.v5
@@ -246,7 +246,7 @@ class PublishingDriver(BaseDriver):
             return topic
         if self._refusal and self._refusal[0] == spec and monotonic() < self._refusal[2]:
             raise Unsendable(self._refusal[1], unavailable=True)
-        self._declaration = Declaration(self._client.host, self._listener, spec, private=True)
+        self._declaration = Declaration(self._client.context, self._listener, spec, private=True)
         return None
 
     def _read_answers(self) -> None:
@@ -278,8 +278,8 @@ class PublishingDriver(BaseDriver):
                 return False
             text = f"{label} refused the event on {outgoing.message.topic!r}: {why}."
             if isinstance(target, ToDead):
-                cures = _sessions.dead_letter_cures(self._state)
-                text = f"{label} refused a dead letter: {why}. {cures}"
+                advice = _sessions.dead_letter_advice(self._state)
+                text = f"{label} refused a dead letter: {why}. {advice}"
             unavailable = code == _NOT_AUTHORIZED or throttled
             failure = Failure("too_large" if code == _TOO_LARGE else "refused", text, unavailable)
         elif code != NO_SUBSCRIBERS:
@@ -318,7 +318,7 @@ class PublishingDriver(BaseDriver):
         oldest = next((sent.promise for _, sent in self._window.unanswered.values()), None)
         hangups = self._state.count_hangup(oldest)
         stuck = hangups >= _HANGUPS_FOR_BLAME[self._state.v5]
-        if oldest is not None and (hangup.code in _BLAMES or stuck):
+        if oldest is not None and (hangup.code in _PUBLISH_ERRORS or stuck):
             return Poisoned(
                 f"{hangup} It does so over this event: check its size, and whether this user may "
                 "publish on its topic."

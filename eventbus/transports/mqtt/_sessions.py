@@ -16,7 +16,7 @@ from eventbus.transports.mqtt._client_id_lock import (
     LockHolder,
     LockReader,
 )
-from eventbus.transports.mqtt._connection import MqttClient, MqttHost
+from eventbus.transports.mqtt._connection import MqttClient, MqttContext
 from eventbus.transports.mqtt._packets import FIRST_FAILURE, PUBACK
 from eventbus.transports.mqtt._paho import (
     ALWAYS,
@@ -35,11 +35,11 @@ _LARGEST_WINDOW = 65_535
 _RESEND_SECONDS = 1.0
 
 
-def open_publisher(host: MqttHost, options: ConnectOptions) -> MqttClient:
+def open_publisher(context: MqttContext, options: ConnectOptions) -> MqttClient:
     """Connect for publishing, under a client id that the user chose."""
-    session = host.state.private.publisher(options.client_id)
-    mine = ClientIdLock("held", host.state.token, "")
-    with LockReader(host) as reader:
+    session = context.state.private.publisher(options.client_id)
+    mine = ClientIdLock("held", context.state.token, "")
+    with LockReader(context) as reader:
         reader.watch(session.lock)
         if reader.claim(session, mine):
             raise ClientIdInUse(in_use(session.id))
@@ -50,20 +50,20 @@ def open_publisher(host: MqttHost, options: ConnectOptions) -> MqttClient:
     return client
 
 
-def open_transient(host: MqttHost, spec: QueueSpec, *, retained: bool) -> MqttClient:
+def open_transient(context: MqttContext, spec: QueueSpec, *, retained: bool) -> MqttClient:
     """Connect and subscribe with a clean session, which ends with its connection."""
-    options = ConnectOptions(host.state.client_id(), window=_window(spec))
+    options = ConnectOptions(context.state.client_id(), window=_window(spec))
     when = ALWAYS if retained else NEVER
-    filters = [Filter(text, retained=when) for text in host.state.private.filters_of(spec)]
-    with MqttClient(host, options).closed_on_error() as client:
+    filters = [Filter(text, retained=when) for text in context.state.private.filters_of(spec)]
+    with MqttClient(context, options).closed_on_error() as client:
         _subscribe(client, filters)
     return client
 
 
-def open_dedicated(host: MqttHost, spec: QueueSpec, connection_name: str) -> MqttClient:
+def open_dedicated(context: MqttContext, spec: QueueSpec, connection_name: str) -> MqttClient:
     """Connect to a session of a group or a queue, to consume from it."""
-    mine = ClientIdLock("held", f"{host.state.token}-{connection_name}")
-    with _Sessions(host, spec) as sessions:
+    mine = ClientIdLock("held", f"{context.state.token}-{connection_name}")
+    with _Sessions(context, spec) as sessions:
         sessions.read_locks()
         if spec.dead:
             session = sessions.claim_dead(mine)
@@ -74,14 +74,14 @@ def open_dedicated(host: MqttHost, spec: QueueSpec, connection_name: str) -> Mqt
 
 
 def open_dead_letters(
-    host: MqttHost, spec: QueueSpec, window: int, marker: str | None
+    context: MqttContext, spec: QueueSpec, window: int, marker: str | None
 ) -> MqttClient | None:
     """Connect briefly to the session that keeps dead letters. None if the name is unknown.
 
     An empty event goes to the topic `marker` first.
     """
     mine = ClientIdLock("visited", secrets.token_hex(8))
-    with _Sessions(host, spec._replace(dead=True)) as sessions:
+    with _Sessions(context, spec._replace(dead=True)) as sessions:
         sessions.watch(sessions.dead.lock, sessions.primary.lock)
         known = any(lock.filters for lock in sessions.locks.values())
         session = sessions.claim_dead(mine)
@@ -90,57 +90,57 @@ def open_dead_letters(
             sessions.erase(session)
             sessions.publish(session.lock, ClientIdLock().encode())
             return None
-        if not (host.state.v5 or host.state.resends):
-            _require_resending(host, sessions.private.member(spec.name, "test"))
+        if not (context.state.v5 or context.state.resends):
+            _require_resending(context, sessions.private.member(spec.name, "test"))
         if marker:
             sessions.publish_confirmed(marker, b"")
     return sessions.resume(session, mine, window)
 
 
-def declare(host: MqttHost, spec: QueueSpec, *, private: bool) -> str:
+def declare(context: MqttContext, spec: QueueSpec, *, private: bool) -> str:
     """Make sure that a session collects for a group or queue. Returns a topic that reaches only it.
 
     `private` says that the session is of no use without the private topics.
     """
     mine = ClientIdLock("visited", secrets.token_hex(8))
-    with _Sessions(host, spec) as sessions:
+    with _Sessions(context, spec) as sessions:
         sessions.read_locks()
         session = sessions.dead if spec.dead else sessions.best()
         if spec.kind == "queue" and sessions.has_patterns(session):
             spec = sessions.spec = spec._replace(kind="group")  # As on AMQP, a group is a queue.
         wanted = set(sessions.plan_filters(session, sessions.filters(session))[0])
-        user = sessions.claim(session, mine, lambda it: it.is_held() or wanted <= set(it.filters))
+        holder = sessions.claim(session, mine, lambda it: it.is_held() or wanted <= set(it.filters))
     if private or spec.kind == "queue":
         sessions.require_private_topics()
-    if user is None:
+    if holder is None:
         with sessions.resume(session, mine, window=1):
             pass
     is_queue = spec.kind == "queue" and not spec.dead
     return sessions.private.queue(spec.name) if is_queue else session.direct_topic
 
 
-def lacks(host: MqttHost, spec: QueueSpec) -> bool:
+def lacks(context: MqttContext, spec: QueueSpec) -> bool:
     """Whether it is certain that no session collects for a group or a queue. Creates none."""
-    with _Sessions(host, spec) as sessions:
+    with _Sessions(context, spec) as sessions:
         sessions.read_locks()
         return sessions.reliable and sessions.best().lock not in sessions.locks
 
 
-def delete(host: MqttHost, spec: QueueSpec) -> None:
+def delete(context: MqttContext, spec: QueueSpec) -> None:
     """Remove every session of a group or a queue, with all that it holds."""
-    with _Sessions(host, spec) as sessions:
+    with _Sessions(context, spec) as sessions:
         sessions.watch(sessions.private.all_locks(spec.name))
         members = sessions.private.members(spec.name, sessions.locks)
         for session in {sessions.primary, sessions.dead, sessions.own, *members}:
-            _discard(host, session)
+            _discard(context, session)
             sessions.erase(session)
-            host.state.set_session(session.id, exists=False)
+            context.state.set_session(session.id, exists=False)
 
 
-def unbind(host: MqttHost, spec: QueueSpec, pattern: str) -> None:
+def unbind(context: MqttContext, spec: QueueSpec, pattern: str) -> None:
     """Remove a pattern's filter from every session of a group."""
     mine, (plain,) = ClientIdLock("visited", secrets.token_hex(8)), _topology.cover([pattern])
-    with _Sessions(host, spec._replace(bindings=())) as sessions:
+    with _Sessions(context, spec._replace(bindings=())) as sessions:
         sessions.read_locks()
         if not sessions.reliable:
             raise ConfigError(
@@ -195,7 +195,7 @@ def no_sharing(spec: QueueSpec) -> str:
     )
 
 
-def dead_letter_cures(state: MqttState) -> str:
+def dead_letter_advice(state: MqttState) -> str:
     """What to do about a broker that takes no dead letters."""
     return (
         f"Give the bus a store, which then keeps the dead letters. Or else: {state.private.advice}"
@@ -205,15 +205,15 @@ def dead_letter_cures(state: MqttState) -> str:
 class _Sessions(LockReader):
     """Chooses among the persistent sessions of one group or queue, and connects to them."""
 
-    def __init__(self, host: MqttHost, spec: QueueSpec) -> None:
+    def __init__(self, context: MqttContext, spec: QueueSpec) -> None:
         self.spec = spec
-        self.private = private = host.state.private
-        self.member_id = f"{_topology.word(host.state.broker.client_id or '')}:{spec.member}"
+        self.private = private = context.state.private
+        self.member_id = f"{_topology.word(context.state.broker.client_id or '')}:{spec.member}"
         self.primary = private.primary(spec.name)
         self.dead = private.dead(spec.name)
         self.own = private.member(spec.name, self.member_id)
         self._share = _topology.word(spec.name)
-        super().__init__(host)
+        super().__init__(context)
         # Each member of a queue whose topic starts with a dollar would get a copy of every event.
         self.shares = self.connack.shares and not (
             spec.kind == "queue" and private.queues.startswith("$")
@@ -266,17 +266,17 @@ class _Sessions(LockReader):
         """Whether a claimed session with no lock may exist. Asking leaves none behind."""
         if not (self.v5 or self.reliable):
             return True  # Removing what the question makes could remove another bus's session.
-        with MqttClient(self.host, ConnectOptions(session.id, durable=True, window=1)) as client:
+        with MqttClient(self.context, ConnectOptions(session.id, durable=True, window=1)) as client:
             client.queue_disconnect(forget=not client.connack.session_present)
         if not (self.v5 or client.connack.session_present):
-            _discard(self.host, session)
+            _discard(self.context, session)
         return client.connack.session_present
 
     def require_private_topics(self) -> None:
         if self.denied and self.spec.dead:
             raise Refusal(
                 f"{self.label} does not let this user keep dead letters there. "
-                + dead_letter_cures(self.host.state)
+                + dead_letter_advice(self.context.state)
             )
         if self.denied:
             raise Refusal(
@@ -308,7 +308,7 @@ class _Sessions(LockReader):
             if holder is None:
                 if self.reliable or not shares or mine.member == ":0":
                     return self.primary
-                if self.host.state.broker.client_id is None:
+                if self.context.state.broker.client_id is None:
                     raise Refusal(
                         f"A second member of {spec.name!r} needs a client_id here, as the "
                         f"broker retains nothing for this user on '{self.private.root}#'."
@@ -348,7 +348,11 @@ class _Sessions(LockReader):
 
     def _warn_of_loss(self, client: MqttClient, *, had_filters: bool) -> None:
         """Say if the broker has lost the session that was just subscribed, or may let it expire."""
-        state, listener, client_id = self.host.state, self.host.listener, client.options.client_id
+        state, listener, client_id = (
+            self.context.state,
+            self.context.listener,
+            client.options.client_id,
+        )
         warn = listener.warn if listener else lambda _, text: log.warning("%s", text)
         existed = state.set_session(client_id, exists=True) or had_filters
         if existed and not client.connack.session_present:
@@ -373,11 +377,13 @@ class _Sessions(LockReader):
         if plain.isdisjoint(self.filters(primary)):
             return
         # Its holder shares as soon as another member asks. If it has none, that is done from here.
-        user = self.claim(primary, mine, lambda it: plain.isdisjoint(it.filters) or it.member == "")
-        if user is None:
+        holder = self.claim(
+            primary, mine, lambda it: plain.isdisjoint(it.filters) or it.member == ""
+        )
+        if holder is None:
             with self.resume(primary, replace(mine, state="visited"), window=1):
                 pass
-        elif not plain.isdisjoint(user.filters):
+        elif not plain.isdisjoint(holder.filters):
             raise ClientIdInUse(no_sharing(self.spec))
 
     def _update_filters(
@@ -401,7 +407,7 @@ class _Sessions(LockReader):
         client.unsubscribe(gone)
 
 
-def _require_resending(host: MqttHost, session: MqttSession) -> None:
+def _require_resending(context: MqttContext, session: MqttSession) -> None:
     """Refuse a broker that hides unacked events from the next reader. It is tried in `session`."""
     options = ConnectOptions(session.id, durable=True)
     topic = session.direct_topic + _topology.END  # A group whose wildcard gets it skips it.
@@ -409,15 +415,15 @@ def _require_resending(host: MqttHost, session: MqttSession) -> None:
     def delivered() -> bool:
         return any(first != PUBACK for first, _ in client.inbound)
 
-    with MqttClient(host, options) as client:
+    with MqttClient(context, options) as client:
         _subscribe(client, [Filter(topic)])
         client.publish(topic, b"", 1)
         client.expect(delivered)
-    with MqttClient(host, options) as client:
+    with MqttClient(context, options) as client:
         client.round_trip()
-        host.state.resends = client.until(delivered, _RESEND_SECONDS)
-    _discard(host, session)
-    if not host.state.resends:
+        context.state.resends = client.until(delivered, _RESEND_SECONDS)
+    _discard(context, session)
+    if not context.state.resends:
         raise Refusal(
             f"{client.label} sends unacked events again only after a delay, as NATS does, so "
             "reading dead letters would hide them. Give the bus a store, which then keeps them, "
@@ -425,8 +431,8 @@ def _require_resending(host: MqttHost, session: MqttSession) -> None:
         )
 
 
-def _discard(host: MqttHost, session: MqttSession) -> None:
-    with MqttClient(host, ConnectOptions(session.id)):
+def _discard(context: MqttContext, session: MqttSession) -> None:
+    with MqttClient(context, ConnectOptions(session.id)):
         pass  # A clean start discards the session.
 
 
@@ -434,7 +440,7 @@ def _subscribe(client: MqttClient, filters: Sequence[Filter]) -> list[int]:
     codes = client.subscribe(filters)
     for asked, code in zip(filters, codes, strict=False):
         if code >= FIRST_FAILURE:
-            private = client.host.state.private
+            private = client.context.state.private
             own = asked.text.startswith(private.root)
             raise Refusal(
                 f"{client.label} refused the subscription to {asked.text!r}: {reason_name(code)}. "

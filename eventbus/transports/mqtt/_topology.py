@@ -116,7 +116,7 @@ class PrivateTopics:
 DEFAULT = PrivateTopics("$eventbus")
 
 
-def is_end(topic: str) -> bool:
+def is_end_marker(topic: str) -> bool:
     """Whether this is the topic of an event that only shows where the dead letters end."""
     _, found, scan_id = topic.rpartition(f"/in{END}")
     return bool(found) and "/" not in scan_id

@@ -18,7 +18,11 @@ from eventbus._errors import ConfigError, EncodeError, raise_problems
 from eventbus._topics import slashed
 from eventbus.transports._network import Dialer
 from eventbus.transports.mqtt import _admin, _properties, _sessions, _topology
-from eventbus.transports.mqtt._connection import MqttClient, MqttHost, require_several_connections
+from eventbus.transports.mqtt._connection import (
+    MqttClient,
+    MqttContext,
+    require_several_connections,
+)
 from eventbus.transports.mqtt._consumer import ConsumingDriver
 from eventbus.transports.mqtt._driver import DeclaringDriver
 from eventbus.transports.mqtt._packets import LARGEST_FIELD
@@ -66,11 +70,11 @@ class MqttTransport:
     def perform(self, operation: AdminOperation) -> AdminResult:
         dialer = Dialer(self._state.broker)
 
-        def reach(endpoint: Endpoint) -> MqttHost:
-            host = MqttHost(self._state, dialer, endpoint)
-            require_several_connections(host, subscribes=True)
-            with MqttClient(host):
-                return host
+        def reach(endpoint: Endpoint) -> MqttContext:
+            context = MqttContext(self._state, dialer, endpoint)
+            require_several_connections(context, subscribes=True)
+            with MqttClient(context):
+                return context
 
         # Hosts need not share sessions, so a failure halfway must not move on to the next.
         return _admin.perform(dialer.first(reach), operation)
@@ -78,7 +82,7 @@ class MqttTransport:
     def lacks(self, spec: QueueSpec) -> bool:
         """Whether a group or a queue is certain not to exist. Blocks, and may raise a `Setback`."""
         state, dialer = self._state, Dialer(self._state.broker)
-        return dialer.first(lambda where: _sessions.lacks(MqttHost(state, dialer, where), spec))
+        return dialer.first(lambda where: _sessions.lacks(MqttContext(state, dialer, where), spec))
 
     def reply_address(self, token: str) -> str:
         return self._state.private.replies + _topology.word(token)
