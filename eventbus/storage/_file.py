@@ -75,8 +75,8 @@ def _this_process() -> str:
 class ReservedSpace:
     """Sets disk space aside in a nameless file, so that a store on a full disk can be drained.
 
-    A removal is written to the log. On a full disk that works only if the log can first be written
-    back and used again, for which the main file has to grow.
+    Even a removal is written to SQLite's write-ahead log. On a full disk that works only if the log
+    can first be checkpointed and reused, for which the main file has to grow.
     """
 
     def __init__(self, folder: str) -> None:

@@ -46,7 +46,7 @@ _decode = msgspec.msgpack.Decoder().decode
 
 
 def _encode_rows(rows: Sequence[Row]) -> bytes:
-    """The distinct targets, and then the rows, each with its target's index."""
+    """Encode a pack's data: a list of targets, and then the rows, each with its target's index."""
     # The monotonic clock starts anew with the machine, so deadlines are kept as wall-clock times.
     to_wall = time.time() - monotonic()
     targets: list[Target | None] = []
@@ -150,7 +150,7 @@ def _target(record: list[Any] | None) -> Target | None:
 
 
 def _queue_record(spec: QueueSpec) -> dict[str, Any]:
-    """Its fields by name, without those that have their default."""
+    """A spec's fields by name, without the fields that have their default."""
     defaults, fields = QueueSpec._field_defaults, spec._asdict().items()
     return {key: value for key, value in fields if key not in defaults or value != defaults[key]}
 
@@ -169,7 +169,7 @@ class Corruption(Exception):
 
 
 class Pack(NamedTuple):
-    """Rows of one commit, one stored queue and one block of numbers, kept in one record.
+    """One record that holds rows of the same commit, stored queue and block of row numbers.
 
     Its data is written once. Two masks, with a bit for each number of the block, say which of its
     rows are live and which are gone. The pack is deleted with its last live row.
@@ -246,7 +246,7 @@ def checksum(label: str, data: bytes) -> int:
     crc = zlib.crc32(label.encode())
     if len(data) > 2 * _MAX_PACK_BYTES:
         return zlib.crc32(data, crc)
-    # For more than a step zlib gives up the GIL, and a busy publisher then keeps it for 5 ms.
+    # Above `_CRC_STEP` bytes zlib gives up the GIL, and a busy publisher then keeps it for 5 ms.
     view = memoryview(data)
     for start in range(0, len(data), _CRC_STEP):
         crc = zlib.crc32(view[start : start + _CRC_STEP], crc)

@@ -33,6 +33,7 @@ _SELECT_PACKS = """
 """
 
 # The masks stand apart from the data, since SQLite rewrites a whole record to change a part of it.
+# These names are in store files: `shelf` is a stored queue, and `sources` holds the queue specs.
 _SCHEMA = f"""
     PRAGMA page_size = {_PAGE_SIZE};
     PRAGMA auto_vacuum = INCREMENTAL;
@@ -84,7 +85,7 @@ _SESSION = """
 """
 _STEPS_AT_ONCE = 128
 _BYTES_AT_ONCE = 2 << 20
-"""SQLite holds several copies of a statement's data."""
+"""The data in one statement is limited, since SQLite holds several copies of it."""
 _READ = f"""{_SELECT_PACKS}
     WHERE shelf = :shelf AND block BETWEEN :first AND :last
         AND (block > :first OR live & :first_mask) AND (block < :last OR live & :last_mask)
@@ -144,7 +145,7 @@ class SqliteStorage:
             try:
                 self._write(db, steps)
             except (db.OperationalError, OSError):
-                # On a full disk, a log that is written back can be used again from its start.
+                # The disk may be full. After a checkpoint, the log is reused from its start.
                 self._reserved.release()
                 db.execute("PRAGMA wal_checkpoint(RESTART)")
                 self._write(db, steps)

@@ -1,11 +1,11 @@
-"""What the transports that have partitioned groups say alike."""
+"""Member names and messages that all transports with partitioned groups share."""
 
 import os
 import socket
 
 
 def new_member_name() -> str:
-    """A name that tells an operator where the member runs. Containers may share host and id."""
+    """A name that says where a member runs. It ends at random: containers share hosts and pids."""
     return f"{socket.gethostname()}:{os.getpid()}:{os.urandom(3).hex()}"
 
 

@@ -1,7 +1,7 @@
 """Keeps what only one protocol can express, such as a header's exact type, for later copies.
 
-It is kept as MessagePack in `Properties.native`. Any client can forge the header in which other
-protocols pass it on, so a transport checks each part before it sends it.
+The record is kept as MessagePack in `Properties.native`. Other protocols pass it on in a header
+that any client can forge, so a transport checks each part before sending it.
 """
 
 from typing import TypeVar
@@ -26,7 +26,7 @@ N = TypeVar("N", bound=Native)
 
 
 def unpacked(properties: Properties, kind: type[N]) -> N | None:
-    """The record of this kind, unless there is none or it is another protocol's."""
+    """Decode `properties.native`. None if it is missing, malformed or another protocol's."""
     if properties.native is None:
         return None
     try:

@@ -185,7 +185,10 @@ class SocketStream:
         return buffer[: self.drain(lambda size: self.sock.recv_into(buffer[size:]), BULK)]
 
     def drain(self, receive: Callable[[int], int], step: int) -> int:
-        """Read about `BULK` bytes at most, by calls of `receive(size_so_far)` for `step` bytes."""
+        """Read until the socket is empty or `BULK` bytes have come, and return how many did.
+
+        `receive` gets the count so far, reads up to `step` bytes, and returns how many it read.
+        """
         # TLS and WebSockets give one record at a time, and may hold more than the socket shows.
         size, pending = 0, getattr(self.sock, "pending", None)
         try:

@@ -16,9 +16,9 @@ _BACKOFF = Backoff(first=0.05, most=2.0)
 class Throttle:
     """Keeps one channel's throttled publishes, and sends them again one at a time, in order.
 
-    After `GIVE_UP_AFTER` seconds of nothing but throttling, the broker's answers are final. They
-    stay so until it accepts that topic again, or has not throttled for as long. So a quota that is
-    used up for good holds up the other topics only once.
+    After `GIVE_UP_AFTER` seconds of nothing but throttling, throttled publishes fail at once. That
+    lasts until the broker accepts the throttled topic again, or has not throttled for as long. So a
+    quota that is used up for good holds up the other topics only once.
     """
 
     def __init__(self) -> None:
@@ -61,9 +61,10 @@ class Throttle:
     def resend(
         self, send: Callable[[int, Outgoing], bool], unanswered: Callable[[], object]
     ) -> float | None:
-        """Send the oldest, once all else is answered. Returns when its backoff ends, if it waits.
+        """Send the oldest held publish, once no other is `unanswered`.
 
-        `send` returns False if it cannot take the event yet.
+        Returns the time at which the backoff ends, if that is what it waits for. `send` returns
+        False if it cannot take the event yet.
         """
         while self.active and not unanswered():
             if not self._held:

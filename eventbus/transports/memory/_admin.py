@@ -138,7 +138,7 @@ class MemoryAdmin:
             return moved + pass_on(dead.backlog.extract(wanted))
 
     def _pages(self, dead: MemoryQueue) -> Iterator[tuple[StoredQueue, Sequence[Row]]]:
-        """The dead letters that are in the store now."""
+        """Yield the dead letters that are in the store now, a page at a time."""
         stored_queue = dead.backlog
         if not isinstance(stored_queue, StoredQueue):
             return
@@ -164,7 +164,7 @@ class MemoryAdmin:
         return rows
 
     def _journal(self) -> Journal:
-        """Raises a `Refusal` while the bus is stopped."""
+        """The journal of this run. Raises a `Refusal` while the bus is stopped."""
         if (journal := self._monitor.journal) is None:
             raise Refusal("The store is closed while the bus is stopped. Start the bus first.")
         return journal

@@ -20,13 +20,13 @@ _HEAD_ROWS = 4 * PAGE
 _HEAD_BYTES = 4 << 20
 _MAX_READS = 64
 _BYTES_A_READ = 64 << 10
-"""A larger retry counts as several reads."""
+"""A retry counts as one more read towards `_MAX_READS` for each time that it has this size."""
 _REREAD_AFTER = 5.0
 """Seconds until a failed read is tried again."""
 
 
 def body_size(message: Message) -> int:
-    """The bytes of its body. An object that is handed over by reference counts as none."""
+    """The size of a message's body in bytes. An object that is passed by reference counts as 0."""
     body = message.body
     return len(body) if type(body) is bytes else 0
 
@@ -45,7 +45,7 @@ class MemoryBacklog:
         """The bodies' bytes. Counting costs time, so this is right only if `tracks_size`."""
         self.tracks_size = False
         self.large_bytes = 0
-        """The sum of `large_size` over its events."""
+        """The sum of `large_size` over the waiting events."""
         self._last = 0
 
     def __len__(self) -> int:
@@ -57,7 +57,7 @@ class MemoryBacklog:
             self.size = sum(map(body_size, self.oldest(len(self))))
 
     def large_size(self, message: Message) -> int:
-        """The bytes of a large body that would wait in memory alone, and 0 for any other."""
+        """The size of a body over `EVENT_BYTES` that would wait only in memory, or else 0."""
         return size if (size := body_size(message)) > EVENT_BYTES else 0
 
     def append(self, message: Message) -> None:
@@ -71,7 +71,7 @@ class MemoryBacklog:
         return self.requeued[0][1] if self.requeued else self._peek_fresh()
 
     def take(self, most: int) -> tuple[Sequence[int], Sequence[Message], bool]:
-        """Remove some of the oldest events. Gives their numbers, them, and `redelivered`."""
+        """Remove up to `most` of the oldest events. Returns (numbers, messages, redelivered)."""
         seqs: Sequence[int]
         messages: Sequence[Message]
         if redelivered := bool(self.requeued):
@@ -96,7 +96,7 @@ class MemoryBacklog:
         """Forget taken events, which are done with or have just been `moved` to another queue."""
 
     def oldest(self, most: int) -> list[Message]:
-        """The first events that are only in memory. They stay where they are."""
+        """Return the first events that are only in memory, without removing them."""
         requeued = (message for _, message in sorted(self.requeued))
         return list(islice(chain(requeued, self.fresh), most))
 
@@ -125,7 +125,7 @@ class StoredQueue(MemoryBacklog):
     """
 
     def __init__(self, name: str, monitor: Monitor, answered: Callable[[bool], None]) -> None:
-        """`answered` is told of each answer of the store, and whether it was a success."""
+        """`answered` is called when the store answers a commit or a read, with True for success."""
         super().__init__()
         self.name = name
         self.tracks_size = True
@@ -149,7 +149,7 @@ class StoredQueue(MemoryBacklog):
         return len(self._head) + self._spilled + len(self.unstored) + len(self.requeued)
 
     def attach(self, journal: Journal | None, statistics: QueueStatistics) -> None:
-        """Start again from what the store holds, or with None let go of it."""
+        """Start again from what the store holds. With no journal, forget the stored rows."""
         self._journal = journal
         self._reading = None
         self._head.clear()
@@ -174,7 +174,7 @@ class StoredQueue(MemoryBacklog):
             self.large_bytes += self.large_size(message)
             return
         spills = self._spilled or len(self._head) >= _HEAD_ROWS or self._head_bytes >= _HEAD_BYTES
-        self._journal.put(self, Row(seq, message))  # The last call: see `Journal`.
+        self._journal.put(self, Row(seq, message))  # No call may follow: see `Journal`.
         self.size += size
         if spills:
             self._spilled += 1
@@ -217,12 +217,12 @@ class StoredQueue(MemoryBacklog):
         return self._loaded, self.last_committed
 
     def waiting_among(self, rows: Sequence[Row]) -> list[Numbered]:
-        """Those of these stored rows that no consumer has."""
+        """Return the rows among `rows` that no consumer holds."""
         here = {seq for seq, _ in (*self._head, *self.requeued)}
         return [(row.seq, row.message) for row in rows if row.seq > self._loaded or row.seq in here]
 
     def withdraw(self, rows: Sequence[Row]) -> list[Numbered]:
-        """Take those of these rows that wait, wherever they stand."""
+        """Remove and return the rows among `rows` that no consumer holds, wherever they stand."""
         entries = self.waiting_among(rows)
         seqs = {seq for seq, _ in entries}
         self._head = deque(entry for entry in self._head if entry[0] not in seqs)
@@ -264,7 +264,7 @@ class StoredQueue(MemoryBacklog):
         return [seq for seq, _ in entries], [message for _, message in entries], redelivered
 
     def _next_source(self) -> deque[Numbered] | None:
-        """Which of the two has the next event. None if that is not yet committed, or not read."""
+        """`_head` or `unstored`, whichever has the next event. None if it is not ready yet."""
         head, unstored = self._head, self.unstored
         if head and not (unstored and unstored[0][0] < head[0][0]):
             return head if head[0][0] <= self.last_committed else None
@@ -322,13 +322,13 @@ class ParkedRetries:
 
     @property
     def due(self) -> float | None:
-        """When the next one is released. 0 while the store is being asked."""
+        """When the next retry is released. 0 while a read or a commit is under way."""
         if self._reads or self._uncommitted:
             return 0
         return self._heap[0][0] if self._heap else None
 
     def attach(self, journal: Journal | None, statistics: QueueStatistics) -> None:
-        """Start again from what the store holds, or with None let go of it."""
+        """Start again from what the store holds. With no journal, forget the stored retries."""
         self._journal = journal
         self._heap = sorted(parked for parked in self._heap if isinstance(parked[2], Message))
         self._last = max(self._last, statistics.last)

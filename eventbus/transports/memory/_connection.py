@@ -171,7 +171,7 @@ class MemoryDriver:
         handle.ended(cause)
 
     def _next_due(self) -> float | None:
-        """The answer to a probe."""
+        """When more events are due for a consumer, as `ConnectionDriver.probe` defines it."""
         times = []
         for queue in self._broker.nonempty:
             if not (queue.consumers or queue.expected):

@@ -33,21 +33,21 @@ class MemoryConsumer:
         return self.window - len(self._seqs) - len(self._older)
 
     def add(self, seqs: Sequence[int], messages: Sequence[Message]) -> int:
-        """Give these the next tags, and hold them until they are settled. Returns the first tag."""
+        """Give events the next tags, and hold them until settled. Returns the first tag."""
         self._seqs += seqs
         self._messages += messages
         self.last += len(messages)
         return self.last - len(messages) + 1
 
     def pop(self, tags: Sequence[int]) -> list[Numbered]:
-        """Remove those of these tags that are here."""
+        """Remove and return the events with these tags. Unknown tags are ignored."""
         if tags:
             first = self.last - len(self._seqs) + 1
             self._older.update(zip(count(first), self._pop_newest(max(tags))))
         return list(filter(None, map(self._older.pop, tags, repeat(None))))
 
     def pop_through(self, tag: int) -> Iterable[Numbered]:
-        """Remove this tag and all before it."""
+        """Remove and return the events with this tag and all earlier ones."""
         older = self.pop(list(takewhile(tag.__ge__, self._older)))
         return chain(older, self._pop_newest(tag))
 

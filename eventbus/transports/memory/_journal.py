@@ -44,7 +44,7 @@ class Monitor:
         """How many events full queues have moved to their dead letters in this run."""
         self.warnings = WarningLimiter()
         self.stall_causes: dict[str, str] = {}
-        """Why a stored queue cannot be read, by its name."""
+        """Why consuming is stalled, by unreadable stored queue or blocked partitioned group."""
         self.turn_coming = False
         self.must_wake = False
         self.timers: list[tuple[float, int, Callable[[], None]]] = []
@@ -63,7 +63,7 @@ class Monitor:
             self.wake()
 
     def wake(self) -> None:
-        """Wake the driver. Call this outside the lock, which is the first thing that it takes."""
+        """Wake the driver. Call this outside the lock, since the driver takes that first."""
         self.must_wake = False
         if (listener := self.listener) is not None:
             listener.wake()
@@ -81,7 +81,10 @@ class Monitor:
             self.request_turn()
 
     def call_at(self, due: float, action: Callable[[], None]) -> None:
-        """Have the driver call `action` under the lock. It is never cancelled, so it must check."""
+        """Have the driver call `action` under the lock at the time `due`.
+
+        Timers cannot be cancelled, so `action` must check that it is still wanted.
+        """
         if not self.timers or due < self.timers[0][0]:
             self.request_turn()
         heapq.heappush(self.timers, (due, next(self._serial), action))
@@ -93,7 +96,7 @@ class Monitor:
 
 
 class RowOwner(Protocol):
-    """Whoever numbers the rows of the stored queue `name`."""
+    """The backlog or set of retries that numbers the rows of the stored queue `name`."""
 
     name: str
 
@@ -203,7 +206,7 @@ class Journal:
             self._send()
 
     def unanswered(self) -> tuple[list[Outgoing], list[Promise]]:
-        """The events that still wait for the store, and all promises that do, theirs first."""
+        """The events that still wait for the store, and all waiting promises, the events' first."""
         batches = list(filter(None, (*self._sent, self._growing)))
         events = [event for batch in batches for event in batch.events]
         others = [promise for batch in batches for promise in (*batch.watchers, *batch.flushes)]
@@ -237,7 +240,8 @@ class Journal:
             self._sent.remove(batch)
             self.pending -= len(batch.events)
             self._claimed -= batch.claimed
-            # Whoever finds nothing pending must find these done, but no callback may run locked.
+            # Resolve under the lock, so that a caller who sees nothing pending finds the promises
+            # done. Their callbacks run after the lock is released.
             run_callbacks = resolve_deferred([event.promise for event in batch.events], result)
             if failure is not None:
                 self._recover(batch)

@@ -1,5 +1,7 @@
-"""The partitions of a group in this process. It stays one queue, whose events are sorted as they
-are taken. So the store keeps nothing about partitions, and their count may change between runs.
+"""The partitions of a group in this process.
+
+The group stays one queue, whose events are sorted into partitions as they are taken. So the store
+keeps nothing about partitions, and their count may change between runs.
 """
 
 import itertools
@@ -28,7 +30,10 @@ _BLOCKED = (
 
 
 class MemoryPartitions:
-    """Lasts while a partitioned group has consumers. Used only under the monitor's lock."""
+    """Sorts a group's events into partitions, and delivers each partition to its owner.
+
+    It exists while the group has consumers, and is used only under the monitor's lock.
+    """
 
     def __init__(self, name: str, count: int, monitor: Monitor, wake: Callable[[], None]) -> None:
         self.count = count
@@ -44,7 +49,7 @@ class MemoryPartitions:
         self._blocked_since: float | None = None
 
     def add(self, consumer: MemoryConsumer) -> None:
-        """Take a member's channel, or that of a partition which has no owner."""
+        """Add a member's channel, or the channel of a partition that has no owner."""
         handle = consumer.handle
         if (partition := partition_of(handle)) is None:
             self._members[handle] = GroupMember(new_member_name(), consumer.window > 0)
@@ -54,7 +59,7 @@ class MemoryPartitions:
         self._announce()
 
     def resize(self, consumer: MemoryConsumer, window: int) -> None:
-        """Do `ConnectionDriver.resize`."""
+        """Change a partition's window, or make a member active or, with a window of 0, inactive."""
         if (member := self._members.get(consumer.handle)) is None:
             consumer.window = window
         else:
@@ -62,7 +67,7 @@ class MemoryPartitions:
             self._announce()
 
     def remove(self, consumer: MemoryConsumer, unsettled: list[Numbered]) -> None:
-        """A channel has closed. What it has not settled comes first for the next owner."""
+        """Remove a closed channel. Its `unsettled` events come first for the next owner."""
         if (partition := partition_of(consumer.handle)) is None:
             del self._members[consumer.handle]
         else:
@@ -146,5 +151,5 @@ def _size(messages: Iterable[Message]) -> int:
 
 
 def partition_of(handle: ChannelHandle) -> int | None:
-    """The partition that a channel takes from. None for that of a member."""
+    """The partition that a channel takes from. None for a member's channel."""
     return handle.queue.partition if handle.queue else None

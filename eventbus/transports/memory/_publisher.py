@@ -13,10 +13,11 @@ from eventbus.transports.memory._queue import MemoryQueue
 from eventbus.transports.memory._topology import MemoryBroker
 
 _POLL_INTERVAL = 0.05
-"""Room also comes unannounced: events expire, the store shrinks, a long queue drains slowly."""
+"""How often a blocked publisher looks for room. Nothing notifies it when events expire, the store
+shrinks, or a long queue drains slowly."""
 
 _REPUBLISHES = (ToRetry, ToDead)
-"""They take the place of an original that waits for them, so they need no room."""
+"""Retries and dead letters need no room, since each replaces an original that waits for it."""
 
 _BY_REFERENCE = Failure(
     "store",
@@ -96,7 +97,7 @@ class MemoryProducer(Producer):
                 if (left := deadline - monotonic()) <= 0:
                     return False
                 full = [queue for queue in queues if not queue.has_room(message, reserve)]
-                if reserve and not full:  # In a full store, it waits for its queues to run short.
+                if reserve and not full:  # A handler waits on a full store until its queues shrink.
                     full = list(queues)
                 for queue in full:
                     queue.blocked_publishers += 1

@@ -26,9 +26,10 @@ LIVE, DEAD, RETRY, CRASHES = "queue:", "dead:", "retry:", "crashes:"
 
 _DEFAULT_LIMIT = 10_000
 _HANDLER_WAIT = 2.0
-"""How long the default bound in bytes holds up handlers while the queue settles nothing. It may
-be waiting for one of them."""
+"""How long the default bound in bytes blocks a handler's publish while the queue settles nothing.
+The wait must end, since the queue may be waiting for that very handler."""
 _SHARE_EVERY = 0.5
+"""The seconds between reports to a channel that it holds more than its window."""
 _OVERFLOWED = -1
 """The sequence number of an event that is delivered only to become a dead letter."""
 _OVERFLOWS = (
@@ -49,15 +50,15 @@ class MemoryQueue:
         if spec.dedicated and not spec.dead:
             self.dead = MemoryQueue(monitor, QueueSpec(spec.kind, spec.name, dead=True))
         self.overflowed: list[Message] = []
-        """What a transient subscription has yet to be given for its own dead letters."""
+        """A transient queue's overflow, to be delivered for its subscription to dead-letter."""
         self.consumers: list[MemoryConsumer] = []
         self.partitions: MemoryPartitions | None = None
-        """While its consumers are those of a partitioned group."""
+        """Set while the queue's consumers are a partitioned group."""
         self.expected: set[int] = set()
         """The identities of the specs whose channel has yet to open."""
         self.blocked_publishers = 0
         self.scheduled = False
-        """Whether the driver will dispatch it again without being told of more events."""
+        """Whether the driver will dispatch the queue again without being told of more events."""
         self.durable = False
         self.removed = False
         self._monitor = monitor
@@ -68,19 +69,19 @@ class MemoryQueue:
 
     @property
     def waiting(self) -> int:
-        """How many events wait in it."""
+        """How many events wait for a consumer."""
         return len(self.backlog) + (self.partitions.waiting if self.partitions else 0)
 
     @property
     def unsettled(self) -> int:
-        """How many events wait in it, or are with its consumers."""
+        """How many events wait for a consumer, or are held by one."""
         return self.waiting + sum(consumer.held for consumer in self.consumers)
 
     def configure(self, spec: QueueSpec) -> None:
         """Apply these bindings and limits."""
         self.spec = spec
         self.declared_by: QueueSpec | None = None
-        """The spec of the last publish to it, which need not be declared again."""
+        """The spec of the last publish to this queue, which need not be declared again."""
         unlimited = self.durable or spec.dead or spec.max_bytes is not None
         default = UNBOUNDED if unlimited else _DEFAULT_LIMIT
         self._limit = default if spec.limit is None else spec.limit
@@ -95,7 +96,7 @@ class MemoryQueue:
         self._wake_publishers()
 
     def attach(self, journal: Journal | None, statistics: Mapping[str, QueueStatistics]) -> None:
-        """Keep it and its dead letters in the store from now on, or with None let go of that."""
+        """Keep the queue and its dead letters in the store. With no journal, detach them."""
         if not isinstance(self.backlog, StoredQueue):
             self.backlog = StoredQueue(self.stored_name, self._monitor, self._on_store_answer)
             self.durable = True
@@ -107,7 +108,7 @@ class MemoryQueue:
         self.schedule()
 
     def remove(self) -> None:
-        """Let go of all that it holds. Its consumers learn of that in the driver's next turn."""
+        """Drop all that the queue holds. Its consumers learn of that in the driver's next turn."""
         if self.durable:
             self.attach(None, {})
         self.removed = True
@@ -124,7 +125,7 @@ class MemoryQueue:
             self._monitor.changed.pop(self, None)
 
     def schedule(self) -> None:
-        """Have the driver dispatch it in its next turn."""
+        """Have the driver dispatch this queue in its next turn."""
         self._monitor.changed[self] = None
         self._monitor.request_turn()
         self.scheduled = True
@@ -144,8 +145,8 @@ class MemoryQueue:
             self.schedule()
 
     def dispatch(self) -> Iterator[tuple[ChannelHandle, list[Delivery]]]:
-        """Share its events among the consumers that have room, round robin."""
-        # First of all, since `offer` takes no lock: what it adds from now on, it schedules.
+        """Share the waiting events among the consumers that have room, round robin."""
+        # Clear this first: `offer` takes no lock, and must schedule whatever it adds from now on.
         self.scheduled = False
         consumers = self.consumers
         ready = [consumer for consumer in consumers if consumer.room > 0]
@@ -157,7 +158,7 @@ class MemoryQueue:
             handle, cause = consumers[0].handle, self._overflow_cause()
             tagged = enumerate(messages, consumers[0].add([_OVERFLOWED] * len(messages), messages))
             yield handle, [Delivery(handle, tag, message, cause=cause) for tag, message in tagged]
-        # The fullest go first, so that the others share what those have no room for.
+        # The fullest consumers go first, so that the rest share what they have no room for.
         ready.sort(key=lambda consumer: min(consumer.room, len(self.backlog)))
         for served, consumer in enumerate(ready):
             share = math.ceil(len(self.backlog) / (len(ready) - served))
@@ -168,11 +169,14 @@ class MemoryQueue:
         self._set_offer_limit()
         self._wake_publishers()
         if len(self.backlog) and (self.durable or all(one.room <= 0 for one in consumers)):
-            # It waits for the store or for a settlement, and either brings the driver back.
+            # The queue waits for the store or for a settlement, and either brings the driver back.
             self.scheduled = True
 
     def channels_over_window(self) -> list[ChannelHandle]:
-        """The channels to tell now that they hold more than their windows, beside other members."""
+        """The channels that hold more than their windows while other members are consuming.
+
+        They are returned at most once in `_SHARE_EVERY` seconds.
+        """
         taking = [consumer for consumer in self.consumers if consumer.window]
         handles = [consumer.handle for consumer in taking if consumer.room < 0]
         if not handles or len(taking) < 2 or self._shared_lately:
@@ -219,7 +223,7 @@ class MemoryQueue:
             self.overflowed[:0] = [message for seq, message in entries if seq == _OVERFLOWED]
 
     def expire(self) -> None:
-        """Drop the expired events at its front."""
+        """Drop the expired events at the front of the queue."""
         self._discard(self._pop_while(_has_expired), "expired")
 
     def _take(self, consumer: MemoryConsumer, most: int) -> list[Delivery]:
@@ -247,7 +251,7 @@ class MemoryQueue:
             self.schedule()
 
     def _dead_letter(self, entries: list[Numbered], why: DeadLetterCause, attempts: int) -> None:
-        """Move taken events to the dead letters, or drop them if it has none."""
+        """Move taken events to the dead letters, or drop them if the queue keeps none."""
         if self.removed:
             return
         if self.dead is None:
@@ -297,7 +301,7 @@ class MemoryQueue:
         )
 
     def _holds_up_large_events(self, reserve: int) -> bool:
-        """Whether the default bound in bytes applies: only while a handler is there to end it."""
+        """Whether the default bound in bytes applies. It does only while handlers consume."""
         handled = any(one.window and not one.handle.capabilities.pulled for one in self.consumers)
         if not (self._bounds_bytes and handled):
             return False

@@ -38,7 +38,7 @@ class MemoryBroker:
         self.routes: dict[str, tuple[MemoryQueue, ...]] = {}
         """The queues of recent topics. It is empty while the bus is stopped."""
         self._transient: dict[int, MemoryQueue] = {}
-        """By the identity of the spec, as a name can come again before its channel has closed."""
+        """Keyed by the spec's identity, as a name can be reused before its channel has closed."""
         self._replies: dict[str, MemoryQueue] = {}
         self._limited: set[str] = set()
         """The dedicated queues whose limits this bus has stated, or stated to be none."""
@@ -82,7 +82,7 @@ class MemoryBroker:
     def declare(self, spec: QueueSpec, *, implicit: bool = False) -> MemoryQueue | None:
         """The queue for a spec. None if it is forgotten, or somebody else's and missing.
 
-        An `implicit` declaration, which is that of a publish, can set limits but not lift them.
+        An `implicit` declaration, which a publish makes, can set limits but not lift them.
         """
         if spec.dedicated and spec.owned:
             limits = _limits(spec) != (None, None, None) or not (implicit or spec.dead)

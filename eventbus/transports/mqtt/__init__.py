@@ -1,6 +1,6 @@
 """MQTT 5 and 3.1.1 on paho, over TCP, TLS and WebSockets.
 
-This module describes the schemes and imports no library. Start reading at `_transport`.
+This module describes the schemes and does not import paho. Start reading at `_transport`.
 """
 
 from collections.abc import Sequence

@@ -1,11 +1,11 @@
 """Deleting sessions, and listing and moving the dead letters in one. All of it blocks.
 
 A session is a queue that shows only its first few events until they are acked. To see further, or
-to remove one behind another that stays, those that stay are published to its end again. One full
-rotation leaves them in their order.
+to remove a letter from the middle, the letters that stay are published to the session again and
+their originals are acked. One full rotation leaves them in their order.
 
-An empty event marks their end. It is put into the session before the reader connects, since some
-brokers, such as aedes, let what is published later overtake a session's backlog.
+An empty event, the marker, shows where the letters end. It is put into the session before the
+reader connects, since some brokers, such as aedes, let later events overtake a session's backlog.
 """
 
 import itertools
@@ -40,6 +40,7 @@ _STEP = 8
 """How many copies may be in the session beside their originals. Brokers drop what is over a limit,
 and allow a connected client about 20 more than an absent one."""
 _QUIET = 0.1
+"""Seconds with no delivery after which the broker is taken to have sent all that it will."""
 
 
 class _DeadLetterPacket(NamedTuple):
@@ -64,7 +65,7 @@ def perform(context: MqttContext, operation: AdminOperation) -> AdminResult:
         return 0
     spec = operation.queue
     if isinstance(operation, ListDead) and operation.only == ALL_LETTERS:
-        # With no end marker at first: behind more letters than are wanted, it would stay there.
+        # First try without a marker, which would stay in the session if the listing ends before it.
         with _scan(context, spec, marked=False) as scan:
             if scan is None:
                 return []
@@ -88,8 +89,8 @@ def _scan(context: MqttContext, spec: QueueSpec, *, marked: bool) -> Iterator["_
 class _Scan:
     """One pass over the dead letters that were in the session when it began.
 
-    It has seen them all when the end `marker` comes. A full session drops that, so a second marker
-    or one of its own copies counts too, if the first does not follow soon.
+    The pass ends when `marker` is delivered. A full session drops that marker, so a second marker
+    or a letter that this scan republished also ends the pass, unless `marker` follows soon.
     """
 
     def __init__(self, client: MqttClient, name: str, marker: str) -> None:
@@ -104,7 +105,8 @@ class _Scan:
         self._seen_all = False
         resumed = client.connack.session_present
         self._overtaken: list[_DeadLetterPacket] | None = [] if resumed else None
-        """The letters since `_seen_all`, which count if `marker` follows. None once it cannot."""
+        """Letters that came after `_seen_all` was set. They belong to this pass if `marker` follows
+        them. None once `marker` is no longer expected."""
         self._ids = itertools.cycle(range(1, 65_536))
         self._unconfirmed = 0
         self._marker_ids: list[int] = []
@@ -112,7 +114,7 @@ class _Scan:
         """The copies of the first step that have yet to come back. None before that step."""
 
     def receives_promptly(self, count: int) -> bool:
-        """Whether so many letters come without anything being sent."""
+        """Whether `count` letters are delivered without any being acked or republished."""
         return self._wait(lambda: len(self._unacked) >= count, _QUIET / 4)
 
     def oldest(self, limit: int, only: LetterFilter) -> list[Message]:
@@ -137,7 +139,7 @@ class _Scan:
 
         if self._peek(None) and not any(map(chosen, self._unacked)):
             return 0
-        # By its name alone, which reaches a queue too and leaves the filters as they are.
+        # A spec with only a name reaches a queue as well as a group, and changes no filter.
         group, topic, moved = QueueSpec("group", self._name), None, 0
         for letters in self._steps():
             going = [letter for letter in letters if chosen(letter)]
@@ -159,7 +161,7 @@ class _Scan:
             return reserved_headers.dead_since(None, message, self._name, cause, 0)
 
     def _peek(self, enough: int | None) -> bool:
-        """Fill `_unacked` without changing anything. Returns whether that is all, or enough."""
+        """Read letters into `_unacked`, and ack none. Returns whether all or `enough` came."""
 
         def satisfied() -> bool:
             return self._seen_all or (enough is not None and len(self._unacked) >= enough)
@@ -202,7 +204,7 @@ class _Scan:
             self._overtaken = None
 
     def _advance(self, letters: list[_DeadLetterPacket], stay: list[_DeadLetterPacket]) -> None:
-        """Republish those that `stay`, wait until all is confirmed, and then ack `letters`."""
+        """Republish the letters that `stay`, wait for every confirm, and then ack `letters`."""
         if is_first := self._missing is None:
             self._missing = Counter(letter.payload for letter in stay)
         for letter in stay:
@@ -210,7 +212,7 @@ class _Scan:
         self._confirm()
         self._client.outbound += b"".join(_packets.puback(letter.packet_id) for letter in letters)
         if is_first and not self._seen_all and len(stay) < len(letters):
-            self._send(self._end_topic, b"")  # In case the session was full, and dropped the first.
+            self._send(self._end_topic, b"")  # A full session may have dropped the first marker.
 
     def _send(self, topic: str, payload: bytes) -> None:
         """Publish at QoS 1."""

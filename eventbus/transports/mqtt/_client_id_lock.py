@@ -28,7 +28,7 @@ _CLAIM_SECONDS = 5.0
 _CONFLICT_SECONDS = 5.5  # Longer than the other process waits between tries.
 _NOT_AUTHORIZED = 0x87
 _THROTTLED_CLAIMS = 8
-"""After so many in a row, the private topics count as forbidden."""
+"""After this many throttled claims in a row, the private topics count as forbidden."""
 
 
 class ClientIdInUse(Refusal):
@@ -43,15 +43,15 @@ class ClientIdLock(msgspec.Struct, frozen=True):
     state: Literal["free", "asking", "claimed", "visited", "held"] = "free"
     """`visited` is a brief use, such as a declaration; `held` lasts. `asking` is never retained."""
     token: str = ""
-    """Who wrote it."""
+    """Identifies the lock's writer."""
     member: str | None = None
-    """Which member of the group wrote it. Two with the same value conflict. "" cannot share, so
-    it conflicts with any. None is not a member."""
+    """The writer's member id in its group. Two members with the same id conflict. "" is a member
+    that cannot share, and conflicts with any other. None is a writer that is not a member."""
     filters: tuple[str, ...] = ()
     """What the session may be subscribed to, since the broker does not tell."""
 
     def is_held(self) -> bool:
-        """Whether its writer means to stay connected."""
+        """Whether the lock's writer means to stay connected."""
         return self.state == "held"
 
     def encode(self, **changes: object) -> bytes:
@@ -89,7 +89,7 @@ class LockReader(MqttClient):
         return self.connack.retains and not self.denied
 
     def watch(self, *filters: str) -> None:
-        """Fill `locks`, and keep it up to date."""
+        """Subscribe to these lock topics, which fills `locks` and keeps it up to date."""
         try:
             codes = self.subscribe([Filter(text, qos=0) for text in filters])
         except Hangup as hangup:
@@ -99,7 +99,7 @@ class LockReader(MqttClient):
             self.round_trip()
 
     def await_locks(self, sessions: Iterable[_topology.MqttSession]) -> None:
-        """Give watched locks a moment to come: aedes lets a round trip overtake what it retains."""
+        """Wait briefly for these sessions' locks: aedes may answer a ping before it sends them."""
         topics = {session.lock for session in sessions}
         self.until(lambda: topics <= self.locks.keys(), _RETAINED_SECONDS)
 
@@ -120,7 +120,10 @@ class LockReader(MqttClient):
         mine: ClientIdLock,
         give_up: Callable[[ClientIdLock], bool] = ClientIdLock.is_held,
     ) -> ClientIdLock | None:
-        """Wait for a turn at the session, and return None, or a live lock that meets `give_up`."""
+        """Wait for a turn at the session, and return None once it is ours or locks are `denied`.
+
+        If another client is using the session and its lock meets `give_up`, return that lock.
+        """
         topic, deadline = session.lock, monotonic() + _CLAIM_SECONDS
         other = self.locks.get(topic)
         while not self.denied:
@@ -170,7 +173,7 @@ class LockReader(MqttClient):
                 raise (Refusal if again else Outage)(text)
 
     def _publish_claim(self, topic: str, mine: ClientIdLock) -> ClientIdLock | None:
-        """Claim a lock, and return the last one by another that the broker put before the claim."""
+        """Publish a claim. Returns the last lock of another client that came before its echo."""
         state, connack, codes = self.context.state, self.connack, self._puback_codes
         claim = replace(mine, state="claimed", filters=self.locks.get(topic, mine).filters)
         before, filters = None, claim.filters
@@ -187,13 +190,14 @@ class LockReader(MqttClient):
             ) is not None:
                 if lock == claim:
                     state.count_unechoed(None)
-                    if self.locks[topic] == claim:  # With those of locks that came too late for it.
+                    if self.locks[topic] == claim:
+                        # Add the filters of locks that arrived after the claim was sent.
                         self.locks[topic] = replace(claim, filters=tuple(dict.fromkeys(filters)))
                     return before
                 filters += lock.filters
                 before = before if lock.token == mine.token else lock
         except Hangup as hangup:
-            # Some brokers say no by hanging up, which on 3.1.1 only repetition tells from a cut.
+            # Some brokers refuse by hanging up. On 3.1.1 only repetition tells that from an outage.
             unechoed = state.count_unechoed(hangup.orderly)
             if hangup.code != _NOT_AUTHORIZED and not (hangup.orderly and unechoed > 3):
                 raise Outage(self._explain_ban(f"{hangup} That was at a publish to")) from None
@@ -202,7 +206,7 @@ class LockReader(MqttClient):
         return None
 
     def _explain_ban(self, what: str) -> str:
-        """End a sentence with the private topics, and say what helps if the broker bans them."""
+        """Complete the sentence `what` with the private topics, and add how to allow them."""
         private = self.context.state.private
         dollar = ", as some do with all that start with '$'" if private.root[0] == "$" else ""
         return f"{what} '{private.root}#'. It may forbid these topics{dollar}. {private.advice}"

@@ -35,7 +35,7 @@ properties may name the topic that it was published to."""
 
 
 class Unsendable(Exception):
-    """This one event fails, and the connection goes on."""
+    """One event cannot be sent. Its publish fails, and the connection goes on."""
 
     def __init__(
         self,
@@ -71,7 +71,10 @@ class MqttEncoder:
         self._start = lru_cache(maxsize=1024)(self._make_start)
 
     def encode(self, outgoing: Outgoing, packet_id: int) -> bytes | None:
-        """Encode at QoS 1 if given an id. None until its queue is declared. Raises `Unsendable`."""
+        """Encode one event, at QoS 1 if it has a packet id. Raises `Unsendable`.
+
+        Returns None if the event is for a queue that has yet to be declared.
+        """
         target, message = outgoing.target, outgoing.message
         if message.expires is not None and message.expires <= monotonic():
             raise Unsendable("Its ttl ran out before it could be sent.", "expired")
@@ -95,10 +98,11 @@ class MqttEncoder:
     def encode_usual(
         self, waiting: deque[Numbered], ids: Iterator[int], most: int, space: int
     ) -> tuple[list[bytes], list[tuple[int, Numbered]]]:
-        """The fast path: take from the front of `waiting` the usual events for a topic at QoS 1.
+        """The fast path: remove and encode the leading events of `waiting` that are usual.
 
-        Their packets are what `encode` gives, in a third of the time, and stay valid however long
-        they wait. It stops at `most` packets, or once they have used up `space` bytes.
+        A usual event is for a topic, at QoS 1, with no ttl and on version 5 no other extras. Its
+        packet is what `encode` gives, in a third of the time, and stays valid however long it
+        waits. Encoding stops at `most` packets, or once they have used up `space` bytes.
         """
         packets, events = [], []
         v5, is_usual = self._v5, _properties.is_usual
@@ -127,14 +131,14 @@ class MqttEncoder:
         return packets, events
 
     def _make_format(self, topic: str, content_type: str | None) -> tuple[bytes, int]:
-        """A usual packet as a format, and the length that it has without a body."""
+        """A `%` format for this topic's usual packets, and their length without a body."""
         name = _event_topic(topic)
         block = _properties.usual_format(content_type) if self._v5 else b""
         size = len(name) + 2 + (len(block % (bytes(32), 1e9)) if block else 0)
         return b"%b" + name.replace(b"%", b"%%") + b"%b" + block + b"%b", size
 
     def _make_start(self, size: int, acked: bool, retain: bool) -> bytes:
-        """The first byte and the length, if the broker takes such a packet."""
+        """A PUBLISH's fixed header. Raises `Unsendable` if the broker takes no such packet."""
         label, connack = self._label, self._connack
         first = _packets.PUBLISH | _packets.QOS_1 * acked | _packets.RETAIN * retain
         start = first.to_bytes() + _packets.varint(size)
@@ -184,7 +188,7 @@ def _reply_topic(address: str, private: PrivateTopics) -> bytes:
 
 
 class MqttDecoder:
-    """Decodes the deliveries of one subscription, and drops those that it did not ask for."""
+    """Decodes the deliveries of one subscription, and drops any that it did not ask for."""
 
     def __init__(
         self,
@@ -244,14 +248,15 @@ class MqttDecoder:
             wrapped = len(words) > 1 and text.endswith(_topology.WRAPPED)
             return spec.name, "wrapped" if wrapped else "direct"
         topic = from_slashed(text)
-        # What passes no filter came by an earlier pattern, and is the subscription's to judge.
+        # Filters can be wider than their patterns, so drop what passes a filter but no pattern.
+        # What passes no filter came by an earlier pattern, and the subscription decides on it.
         widened = any(_topology.overlap(text, wide) for wide in self._filters)
         if not widened and any(_topology.overlap(f"_{text}", wide) for wide in self._wild):
             return "", "unwanted"  # NATS and RabbitMQ let a wildcard match a first word with a `$`.
         return topic, "unwanted" if widened and not self._patterns.match(topic) else "event"
 
     def _is_for_us(self, of_queue: bool, words: list[str]) -> bool:
-        """Whether a private topic is ours. A wildcard can bring those of any other group too."""
+        """Whether a private topic is ours. A wildcard can bring other groups' private topics."""
         spec = self._spec
         if not spec.dedicated or words[0] != _topology.word(spec.name):
             return False

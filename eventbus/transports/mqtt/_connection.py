@@ -33,26 +33,26 @@ _FIXES = {
 
 
 class MqttContext(NamedTuple):
-    """One of a broker's hosts, with what it takes to connect there."""
+    """All that is needed to open connections to one of a broker's endpoints."""
 
     state: MqttState
     dialer: Dialer
     endpoint: Endpoint
     listener: DriverListener | None = None
-    """The Connection that hears of warnings. An admin operation has none."""
+    """The Connection actor that gets the warnings. An admin operation has none."""
 
 
 class Hangup(Outage):
     """The other end closed or reset the connection."""
 
     code: int | None = None
-    """The reason in its DISCONNECT, if it sent one."""
+    """The reason code in the broker's DISCONNECT, if it sent one."""
     orderly = False
     """True for a close, and False for a reset."""
 
 
 class MqttClient:
-    """A connection to one host. Making one connects, by default with a clean session.
+    """A connection to one endpoint. The constructor connects, by default with a clean session.
 
     After that only `until`, and the methods that call it, block. Every failure is a `Setback`.
     """
@@ -127,7 +127,7 @@ class MqttClient:
 
     @property
     def protocol(self) -> PahoProtocol:
-        """For a request whose answer is looked for in later turns."""
+        """The protocol engine, for a driver that sends a request and reads the answer later."""
         return self._paho
 
     def take(self) -> list[Packet]:
@@ -149,7 +149,7 @@ class MqttClient:
         return self._pings
 
     def read(self) -> None:
-        """Add what has arrived to `inbound`. A failure waits until all before it was taken."""
+        """Add what has arrived to `inbound`. A failure after new packets is raised next time."""
         if self._failure is not None:
             raise self._failure
         before, chunks, recv = len(self.inbound), [], self._stream.sock.recv
@@ -185,7 +185,7 @@ class MqttClient:
             self._stream.unwritten = b""
 
     def quick_ack(self) -> None:
-        """Send TCP's ack now. Until then, Mosquitto holds back a second small packet: 40 ms."""
+        """Send TCP's ack now. Without it, Mosquitto holds its next small packet for 40 ms."""
         if hasattr(socket, "TCP_QUICKACK"):
             with contextlib.suppress(OSError):
                 self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
@@ -237,7 +237,8 @@ class MqttClient:
     def subscribe(self, filters: Sequence[Filter]) -> list[int]:
         """Subscribe, and return for each filter the QoS that was granted or a reason code.
 
-        It returns none if the answer is behind a large backlog.
+        The list is empty if the SUBACK is behind a large backlog. A refusal then comes later, as an
+        outage.
         """
         if not filters:
             return []
@@ -361,8 +362,8 @@ class MqttClient:
 def require_several_connections(context: MqttContext, *, subscribes: bool) -> None:
     """Refuse a broker that ends one connection of this bus whenever another is made. Blocks.
 
-    It is tried out only once that has seemed to happen. A connection that publishes may be the
-    only one that the bus needs, so an earlier result does not count against it.
+    The broker is tested only after several hang-ups have suggested it. A publishing connection may
+    be the only one that the bus needs, so it is never refused over an earlier test's result.
     """
     state = context.state
     if state.take_eviction_test(again=subscribes):

@@ -19,11 +19,12 @@ from eventbus.transports.mqtt._state import MqttState
 
 MOST_HELD = 32 * 1024 * 1024
 """How many bytes may wait beyond the window. Then QoS 0 is dropped, or reading stops."""
-_OVERHEAD = 160
+_OVERHEAD = 160  # The bytes that a held packet costs beside its body.
 _CLOSE_SECONDS = 1.0
 _CROSSING_SECONDS = 5.0
+"""How long after a PUBACK a copy that the broker had already resent may still arrive."""
 _USUAL_WINDOWS = frozenset({10, 20, 32, 100, 1000})
-"""On 3.1.1 a broker does not say how many unacked events it sends. These are common."""
+"""On 3.1.1 a broker does not say how many unacked events it sends. These limits are common."""
 _RABBITMQ_WINDOWS = frozenset({10})
 """RabbitMQ, which shares no subscriptions, has a limit of its own on version 5 too."""
 
@@ -40,7 +41,7 @@ class ResendFilter:
         self._in_use_until = dict.fromkeys(unacked, math.inf)
 
     def originals(self, packets: list[Packet]) -> list[Packet]:
-        """These packets, less the copies. Raises `MalformedPacket`."""
+        """Return the packets that are not copies. Raises `MalformedPacket`."""
         kept, now = [], monotonic()
         for packet in packets:
             packet_id = _packet_id(packet)
@@ -65,7 +66,9 @@ class ReceiveWindow:
     """Holds the deliveries beyond a channel's window, and acks in the order of arrival."""
 
     def __init__(self, decoder: MqttDecoder, *, retained: bool, replayed: bool) -> None:
-        """`replayed` says that the retained events which this connect brings were seen before."""
+        """`retained` says whether retained events are wanted, and `replayed` that the ones which
+        this connect brings were delivered before.
+        """
         self.size = 0
         self.held: deque[Packet] = deque()
         self._held_bytes = 0
@@ -80,7 +83,7 @@ class ReceiveWindow:
         self._unacked: deque[tuple[int, int]] = deque()
         """Tags and their packet ids. A packet that was not wanted has the tag of the one before."""
         self._resends: ResendFilter | None = None
-        """It looks at every packet, so there is one only while packets come with the DUP flag."""
+        """The filter costs time for every packet, so it exists only while the broker resends."""
 
     @property
     def is_full(self) -> bool:
@@ -142,7 +145,7 @@ class ReceiveWindow:
         return deliveries
 
     def settle(self, acks: Acks) -> None:
-        """Note settlements. One behind an unsettled tag frees its place, but its PUBACK waits."""
+        """Note settled tags. Each frees its place now, but its PUBACK waits for earlier tags."""
         early = self._settled_early
         early.update(acks.singles, acks.rejects)
         self._through = max(self._through, acks.through)
@@ -163,7 +166,7 @@ class ReceiveWindow:
 
 
 class ConsumingDriver(BaseDriver):
-    """Serves one channel that consumes, once. It subscribes while it connects."""
+    """Serves one consuming channel, and no later one. It subscribes while it connects."""
 
     _window: ReceiveWindow
 
@@ -216,7 +219,7 @@ class ConsumingDriver(BaseDriver):
         if self._client.disconnecting:
             answer(None)
         else:
-            # Behind the acks, so that what they make room for comes before the answer.
+            # Ping after the acks, so that the events they make room for come before the pong.
             self._client.outbound += self._window.due_acks()
             self._probes.append((self._client.ping(), answer))
 
@@ -269,7 +272,7 @@ class ConsumingDriver(BaseDriver):
             self._probes.popleft()[1](due)
 
     def _await_hangup(self) -> Wait:
-        """End the channel when the broker hangs up: it then has the last acks, and the session."""
+        """End the channel once the broker hangs up, which shows that it has read the last acks."""
         client = self._client
         while self._probes:
             self._probes.pop()[1](None)

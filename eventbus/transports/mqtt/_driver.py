@@ -25,11 +25,11 @@ from eventbus.transports.mqtt._state import MqttState
 
 _TAKEN_OVER = 0x8E
 _INFERRED_TAKEOVERS = 4
-"""So many plain closes in a short time are taken for a conflict over the client id."""
+"""This many plain closes in a short time count as a conflict over the client id."""
 
 
 def no_later_than(wait: Wait, deadline: float) -> Wait:
-    """The same wait, which ends at a time on `time.monotonic` if not before."""
+    """Shorten a wait so that it ends by `deadline`, a time on `time.monotonic`."""
     left = max(deadline - monotonic(), 0.0)
     return wait._replace(timeout=left) if wait.timeout is None or left < wait.timeout else wait
 

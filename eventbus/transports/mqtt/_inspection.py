@@ -10,11 +10,11 @@ from eventbus.transports.mqtt._connection import MqttContext
 from eventbus.transports.mqtt._topology import PrivateTopics, unshared
 
 _FILTERS_AT_ONCE = 8
-"""Some brokers take no more in one SUBSCRIBE."""
+"""Some brokers take no more filters than this in one SUBSCRIBE."""
 
 
 def inspect(context: MqttContext, specs: Sequence[QueueSpec]) -> list[QueueInfo]:
-    """Do `Inspect`. It connects to no session."""
+    """Describe these groups and queues from their locks, without connecting to their sessions."""
     private = context.state.private
     with LockReader(context) as reader:
         # RabbitMQ shares nothing, and finds no retained message by a wildcard.

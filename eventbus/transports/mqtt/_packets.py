@@ -2,6 +2,8 @@
 
 Nothing here does I/O. On any input, a parser takes bounded time and memory, and returns a value or
 raises `MalformedPacket`.
+
+Throughout the transport, `first` is a packet's first byte, and `first & 6` is its QoS bits.
 """
 
 import struct
@@ -22,7 +24,7 @@ HEAD_ROOM = 512 * 1024
 LARGEST_OTHER = 16 * 1024
 """The limit for any packet but a PUBLISH. paho's time to parse one is quadratic in its size."""
 MOST_PROPERTIES = 160
-"""An event's 128 headers, what copies add to them, and the protocol's own."""
+"""Room for 128 headers, those that retries and dead letters add, and the standard properties."""
 
 NO_SUBSCRIBERS = 0x10
 FIRST_FAILURE = 0x80
@@ -190,7 +192,7 @@ def read_properties(
         elif kind in _FIXED_SIZES:
             start, at = at + 1, at + 1 + _FIXED_SIZES[kind]
             known[kind] = data[start:at]
-        elif kind == SUBSCRIPTION_ID:  # It may repeat, so its numbers are kept in a row.
+        elif kind == SUBSCRIPTION_ID:  # This property may repeat, so its values are joined.
             start, at = at + 1, read_varint(data, at + 1)[1]
             known[kind] = known.get(kind, b"") + data[start:at]
         else:

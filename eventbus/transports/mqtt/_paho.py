@@ -53,9 +53,9 @@ class Connack(NamedTuple):
     retains: bool = False
     shares: bool = False
     session_expiry: int | None = None
-    """For how many seconds it keeps a session without a client, if it says and not for ever."""
+    """For how many seconds the broker keeps a session without a client. None is for ever."""
     identifies: bool = False
-    """Whether it says with each event which subscriptions it is for."""
+    """Whether the broker supports subscription identifiers."""
 
     def is_throttling(self, code: int) -> bool:
         """Whether a PUBACK code says that this broker is busy, and may take the event later."""
@@ -249,7 +249,10 @@ class WebSocket(paho._WebsocketWrapper):
         self._socket = sock
 
     def recv(self, length: int) -> bytes:
-        """Read from one frame. `length` must be 64 KiB, so that only 8-byte lengths are split."""
+        """Read from one frame.
+
+        `length` must be 64 KiB, so that only frames with an 8-byte length field are read in parts.
+        """
         try:
             return super().recv(length)
         finally:

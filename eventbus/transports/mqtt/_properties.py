@@ -53,12 +53,12 @@ _usual = re.compile(
 
 
 class _MqttFields(Native, frozen=True, tag="mqtt"):
-    """What only MQTT 5 can say of a message."""
+    """The parts of a message that only MQTT 5 can express."""
 
     is_text: bool = False
-    """Its payload format indicator."""
+    """The payload format indicator."""
     repeated: tuple[str, ...] = ()
-    """The names that several user properties have."""
+    """The names that occur in more than one user property."""
 
 
 def is_usual(message: Message) -> bool:
@@ -80,7 +80,7 @@ def is_usual(message: Message) -> bool:
 
 
 def write(message: Message, routed_as: str) -> bytes:
-    """The property block, with its length. Raises `EncodeError` or `TooLarge`."""
+    """Encode a message's property block, with its length. Raises `EncodeError` or `TooLarge`."""
     if routed_as == message.topic and is_usual(message):
         return usual_format(message.content_type) % (str(message.id).encode(), message.time)
     block = b"".join(_each_property(message, routed_as))
@@ -89,7 +89,7 @@ def write(message: Message, routed_as: str) -> bytes:
 
 @lru_cache(maxsize=64)
 def usual_format(content_type: str | None) -> bytes:
-    """A usual message's block, as a format for its id and its time. Raises as `write` does."""
+    """A `%` format that makes a usual message's block from its id and time. Raises as `write`."""
     start = b"" if content_type is None else _text(CONTENT_TYPE, content_type, "content_type")
     start += _ID_OF_32
     start = _packets.varint(len(start) + 32 + len(_TIME_OF_17) + 17) + start

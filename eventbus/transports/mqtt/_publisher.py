@@ -30,8 +30,8 @@ _NOT_AUTHORIZED, _TOO_LARGE = 0x87, 0x95
 _PUBLISH_ERRORS = (0x80, 0x81, 0x82, 0x83, 0x87, 0x90, _TOO_LARGE, 0x99, 0x9A, 0x9B)
 """The reasons for a DISCONNECT that a PUBLISH can be to blame for."""
 _HANGUPS_FOR_BLAME = {False: 5, True: 25}
-"""After so many hang-ups at one event, it is blamed. The key is `v5`: there a broker can give its
-reason, so a hang-up without one is far more likely a cut link."""
+"""After this many hang-ups at one event, that event is blamed. The key is `v5`: on version 5 a
+broker can give its reason, so a hang-up without one is far more likely a cut link."""
 
 
 class SendWindow:
@@ -167,7 +167,7 @@ class PublishingDriver(BaseDriver):
         return Wait(0) if self._out_of_space and window.room > 0 and not client.unwritten else wait
 
     def _resend_throttled(self) -> float | None:
-        """Returns when to take the next turn, if no answer from the broker will cause one."""
+        """Resend a throttled event. Returns when to take a turn, or None if a PUBACK brings one."""
         throttle, unanswered = self._throttle, self._window.unanswered
         due = throttle.resend(lambda *event: self._send_one(event), lambda: unanswered)
         return due if throttle.active else 0.0
@@ -197,7 +197,7 @@ class PublishingDriver(BaseDriver):
             self._client.flush()
 
     def _encode(self) -> None:
-        """Encode usual events ahead. Any other waits for room, since it may expire meanwhile."""
+        """Encode usual events ahead. Any other event waits for room, as it may expire."""
         window, waiting = self._window, self._waiting
         while waiting and (most := window.room + _AHEAD) > 0:
             if (space := _MOST_BUFFERED - self._client.unwritten - window.ready_bytes) <= 0:
@@ -233,7 +233,7 @@ class PublishingDriver(BaseDriver):
         return True
 
     def _topic_of(self, spec: QueueSpec) -> str | None:
-        """The topic that reaches a queue, or None while it is declared. Raises `Unsendable`."""
+        """The topic that reaches a queue. None while its declaration runs. Raises `Unsendable`."""
         if (running := self._declaration) is not None:
             if (result := running.result()) is None:
                 return None

@@ -25,7 +25,7 @@ class _Subscribed(NamedTuple):
     filter: str
     identifier: int
     retained: set[str] | None
-    """The topics whose retained event it has had. None if it had all before a reconnect."""
+    """The topics whose retained event the pattern has had. None if all came before a reconnect."""
 
 
 class _MatchingWindow(ReceiveWindow):
@@ -62,7 +62,10 @@ class _MatchingWindow(ReceiveWindow):
         return message, cause
 
     def _claim_retained(self, patterns: list[str], topic: str) -> list[str]:
-        """Each SUBSCRIBE brings a copy of its own. It is for the newest pattern that lacks one."""
+        """Give a retained event to the newest of these patterns that has not had it.
+
+        Each SUBSCRIBE brings its own copy, so one copy is never for several patterns.
+        """
         for pattern in reversed(patterns):
             if (had := self._patterns[pattern].retained) is not None and topic not in had:
                 had.add(topic)
@@ -130,7 +133,7 @@ class RebindingDriver(ConsumingDriver):
 
 
 def _identifiers(body: bytes, at: int) -> Iterator[int]:
-    """The subscription identifiers of a version 5 PUBLISH. One that cannot be read has none."""
+    """The subscription identifiers of a version 5 PUBLISH. A malformed packet has none."""
     with suppress(_packets.MalformedPacket):
         known, _ = _packets.read_properties(body, *_packets.block_at(body, at))
         numbers, at = known.get(_packets.SUBSCRIPTION_ID, b""), 0

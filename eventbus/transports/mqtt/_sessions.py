@@ -78,7 +78,7 @@ def open_dead_letters(
 ) -> MqttClient | None:
     """Connect briefly to the session that keeps dead letters. None if the name is unknown.
 
-    An empty event goes to the topic `marker` first.
+    If `marker` is given, an empty event is published to that topic first.
     """
     mine = ClientIdLock("visited", secrets.token_hex(8))
     with _Sessions(context, spec._replace(dead=True)) as sessions:
@@ -100,7 +100,7 @@ def open_dead_letters(
 def declare(context: MqttContext, spec: QueueSpec, *, private: bool) -> str:
     """Make sure that a session collects for a group or queue. Returns a topic that reaches only it.
 
-    `private` says that the session is of no use without the private topics.
+    With `private`, a broker that forbids the private topics is refused.
     """
     mine = ClientIdLock("visited", secrets.token_hex(8))
     with _Sessions(context, spec) as sessions:
@@ -177,7 +177,7 @@ def unbind(context: MqttContext, spec: QueueSpec, pattern: str) -> None:
 
 
 def in_use(client_id: str) -> str:
-    """What both processes report when they want the same client id."""
+    """The message that both processes report when they want the same client id."""
     return (
         f"Another process uses the same client id, {client_id!r}, and one would take over the "
         "other's session. Give each process a client_id of its own, which stays over restarts."
@@ -185,7 +185,7 @@ def in_use(client_id: str) -> str:
 
 
 def no_sharing(spec: QueueSpec) -> str:
-    """What both members of a group report when it can have only one."""
+    """The message that two members report when their group can have only one."""
     client_id = _topology.DEFAULT.primary(spec.name).id
     also = " A queue's private_prefix must not start with '$'." if spec.kind == "queue" else ""
     return (
@@ -228,7 +228,7 @@ class _Sessions(LockReader):
             self.watch(self.primary.lock)
 
     def best(self) -> MqttSession:
-        """A session that is in use, or else one that exists. The primary one is preferred."""
+        """Choose a session that is in use, or else one that exists, the primary one first."""
         members = self.private.members(self.spec.name, self.locks)
         known = [one for one in (self.primary, *members) if one.lock in self.locks]
         return min(known, key=lambda one: not self.locks[one.lock].is_held(), default=self.primary)
@@ -242,10 +242,10 @@ class _Sessions(LockReader):
         return not all(map(self.private.split, map(_topology.unshared, self.filters(session))))
 
     def plan_filters(self, session: MqttSession, old: Sequence[str]) -> tuple[list[str], list[str]]:
-        """The filters to give a session, and those of its `old` ones that it keeps beside them.
+        """Return the filters to subscribe a session to, and the `old` filters that it also keeps.
 
-        They are shared only once there is a second member: shared filters bring no retained events,
-        and Mosquitto does not save them when it stops.
+        Filters are shared only once there is a second member: shared filters bring no retained
+        events, and Mosquitto does not save them when it stops.
         """
         wanted, direct = self.private.filters_of(self.spec), f"{session.direct_topic}/#"
         if session != self.primary or self.private.members(self.spec.name, self.locks):
@@ -253,7 +253,7 @@ class _Sessions(LockReader):
         # An older filter stays, as an older binding does, unless it would bring second copies.
         others = (text for text in old if text != direct)
         kept = [text for text in others if not any(_topology.overlap(text, new) for new in wanted)]
-        # So would the direct filter, where a wildcard of the group covers the private prefix.
+        # The direct filter brings second copies too, if a wildcard covers the private prefix.
         replays = session.direct_topic + _topology.WRAPPED
         covering = [text for text in (*wanted, *kept) if _topology.overlap(text, replays)]
         if self.denied:
@@ -263,9 +263,9 @@ class _Sessions(LockReader):
         return wanted, [text for text in kept if text not in wanted]
 
     def may_exist(self, session: MqttSession) -> bool:
-        """Whether a claimed session with no lock may exist. Asking leaves none behind."""
+        """Whether a claimed session with no lock may exist. Leaves no new session behind."""
         if not (self.v5 or self.reliable):
-            return True  # Removing what the question makes could remove another bus's session.
+            return True  # The clean-up after asking could remove another bus's session.
         with MqttClient(self.context, ConnectOptions(session.id, durable=True, window=1)) as client:
             client.queue_disconnect(forget=not client.connack.session_present)
         if not (self.v5 or client.connack.session_present):
@@ -326,7 +326,7 @@ class _Sessions(LockReader):
     def _has_own_session(self) -> bool:
         if self.own.lock in self.locks:
             return True
-        # Its lock may be under the prefix that the group had before.
+        # The session's lock may be under the prefix that the group had before.
         moved = self.private.root != _topology.DEFAULT.root
         return moved and self.may_exist(self.own)
 
@@ -376,7 +376,7 @@ class _Sessions(LockReader):
         plain = {text for text in self.private.filters_of(self.spec) if not text.startswith("$")}
         if plain.isdisjoint(self.filters(primary)):
             return
-        # Its holder shares as soon as another member asks. If it has none, that is done from here.
+        # A holder changes to shared filters when another member asks. With no holder, do it here.
         holder = self.claim(
             primary, mine, lambda it: plain.isdisjoint(it.filters) or it.member == ""
         )
@@ -408,9 +408,9 @@ class _Sessions(LockReader):
 
 
 def _require_resending(context: MqttContext, session: MqttSession) -> None:
-    """Refuse a broker that hides unacked events from the next reader. It is tried in `session`."""
+    """Refuse a broker that hides unacked events from the next reader. `session` is for the test."""
     options = ConnectOptions(session.id, durable=True)
-    topic = session.direct_topic + _topology.END  # A group whose wildcard gets it skips it.
+    topic = session.direct_topic + _topology.END  # Groups skip end markers, whatever their filters.
 
     def delivered() -> bool:
         return any(first != PUBACK for first, _ in client.inbound)

@@ -89,7 +89,7 @@ class MqttState:
             return known
 
     def set_expiry(self, seconds: int | None) -> bool:
-        """Note how long the broker keeps a session, if not for ever. Returns whether it is news."""
+        """Note how long the broker keeps a session, None for ever. Returns whether that changed."""
         with self._lock:
             before, self._expiry = self._expiry, seconds
             return before != seconds
@@ -101,14 +101,14 @@ class MqttState:
             return self._unechoed
 
     def count_hangup(self, oldest: object) -> int:
-        """At how many hang-ups in a row this has been the oldest unconfirmed event."""
+        """Count a hang-up. Returns at how many in a row `oldest` was the oldest unacked event."""
         with self._lock:
             last, count = self._hangups
             self._hangups = oldest, count + 1 if oldest is not None and oldest is last else 1
             return self._hangups[1]
 
     def count_takeover(self, client_id: str, *, suspected: bool) -> int:
-        """How many of a client's latest hang-ups in a row may have been session takeovers."""
+        """Count a hang-up. Returns how many recent ones in a row were suspected takeovers."""
         with self._lock:
             now, earlier = monotonic(), self._takeovers.pop(client_id, ())
             if not suspected:
@@ -124,7 +124,10 @@ class MqttState:
             return self._connects
 
     def count_eviction(self, number: int) -> None:
-        """Count the hang-up of this connect if a later one may have caused it, which ends one."""
+        """Count the hang-up of connection `number` if a later connect may have caused it.
+
+        Each connect is blamed for one hang-up at most.
+        """
         with self._lock:
             if number < self._connects and monotonic() < self._connected_at + _EVICTION_SECONDS:
                 self._evictions, self._connected_at = self._evictions + 1, -math.inf

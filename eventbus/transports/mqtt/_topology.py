@@ -80,7 +80,7 @@ class PrivateTopics:
         return f"{self.root}{word(name)}/+"
 
     def members(self, name: str, locks: Iterable[str]) -> list[MqttSession]:
-        """The members' sessions, other than the primary one, that have these lock topics."""
+        """The members' sessions that these lock topics belong to, without the primary one."""
         last_words = (lock.split("/")[-1] for lock in sorted(locks))
         return [self.member(name, who) for who in last_words if ":" in who]
 
@@ -103,9 +103,10 @@ class PrivateTopics:
         return cover(binding.key for binding in spec.bindings)
 
     def split(self, topic: str) -> tuple[bool, list[str]] | None:
-        """Whether a private topic is a queue's, and its words after the prefix. Else None.
+        """Parse a private topic into whether it is a queue's, and its words after the prefix.
 
-        The default topics always count: other buses use them, and a session may hold older events.
+        Returns None for any other topic. Topics under the default prefix are always private: other
+        buses use them, and a session may hold older events.
         """
         for start in (self.queues, self.root, DEFAULT.queues, DEFAULT.root):
             if topic.startswith(start):
