@@ -38,10 +38,15 @@ def _find_plugin(name: str) -> Scheme | None:
                 f"The entry point for {name}:// must name a subclass of "
                 f"eventbus.transports.Backend, and names {entry.value}."
             )
-        lacks = {"exchanges": False, "limits": kind.keeps_limits}
+        features = {"exchanges": False, "limits": kind.keeps_limits}
         return Scheme(
-            *(name, 0, name, 0, (), partial(_adapt, kind)),
-            conformance=lambda broker, has_store: lacks,  # noqa: B023
+            name=name,
+            port=0,
+            tls_name=name,
+            tls_port=0,
+            options=(),
+            create=partial(_adapt, kind),
+            conformance=lambda broker, has_store: features,  # noqa: B023
             problems=_plugin_problems,
             path_has_segments=True,
             foreign_queues=False,

@@ -203,8 +203,9 @@ class MemoryQueue:
         if spec.partitions is not None:
             from eventbus.transports.memory._partitions import MemoryPartitions
 
-            arguments = spec.name, spec.partitions, self._monitor, self.schedule
-            self.partitions = self.partitions or MemoryPartitions(*arguments)
+            self.partitions = self.partitions or MemoryPartitions(
+                spec.name, spec.partitions, self._monitor, self.schedule
+            )
             self.partitions.add(consumer)
 
     def cancel(self, consumer: MemoryConsumer, last_tag: int | None = None) -> None:
@@ -217,8 +218,10 @@ class MemoryQueue:
             entries = list(consumer.pop_through(consumer.last))
             if self.partitions is not None:
                 self.partitions.remove(consumer, entries)
-                entries = [] if self.consumers else self.partitions.close()
-                self.partitions = self.partitions if self.consumers else None
+                if self.consumers:
+                    return
+                entries = self.partitions.close()
+                self.partitions = None
             self._requeue([entry for entry in entries if entry[0] != _OVERFLOWED])
             self.overflowed[:0] = [message for seq, message in entries if seq == _OVERFLOWED]
 

@@ -26,7 +26,6 @@ _PUBACK_SECONDS = 2.0
 _RETAINED_SECONDS = 0.25
 _CLAIM_SECONDS = 5.0
 _CONFLICT_SECONDS = 5.5  # Longer than the other process waits between tries.
-_NOT_AUTHORIZED = 0x87
 _THROTTLED_CLAIMS = 8
 """After this many throttled claims in a row, the private topics count as forbidden."""
 
@@ -163,12 +162,12 @@ class LockReader(MqttClient):
         codes.clear()
         self.publish(topic, payload, self.connack.qos, retain=retain)
         # The first wait is short, so that the status soon has the likely cause.
-        again = state.count_unechoed(0) > 0
+        again = state.unechoed > 0
         timeout = self.context.dialer.timeout if again else _PUBACK_SECONDS
         if self.connack.qos and not self.until(lambda: codes, timeout):
             self.round_trip()
             if not codes:
-                state.count_unechoed(1)
+                state.count_unechoed()
                 text = self._explain_ban(f"{self.label} answers pings, but confirms no publish to")
                 raise (Refusal if again else Outage)(text)
 
@@ -182,14 +181,14 @@ class LockReader(MqttClient):
             self.publish_confirmed(topic, claim.encode(), retain=connack.retains)
             refused = any(code >= _packets.FIRST_FAILURE for code in codes)
             throttled = any(map(connack.is_throttling, codes))
-            if throttled and state.count_unechoed(1) <= _THROTTLED_CLAIMS:
+            if throttled and state.count_unechoed() <= _THROTTLED_CLAIMS:
                 raise Outage(f"{self.label} is throttling publishes. Raise its limit or quota.")
-            timeout = 0.0 if refused else 0.1 if state.count_unechoed(0) else _ANSWER_SECONDS
+            timeout = 0.0 if refused else 0.1 if state.unechoed else _ANSWER_SECONDS
             while (
                 lock := self._next(topic, timeout) or self._next_after_round_trip(topic)
             ) is not None:
                 if lock == claim:
-                    state.count_unechoed(None)
+                    state.reset_unechoed()
                     if self.locks[topic] == claim:
                         # Add the filters of locks that arrived after the claim was sent.
                         self.locks[topic] = replace(claim, filters=tuple(dict.fromkeys(filters)))
@@ -198,10 +197,10 @@ class LockReader(MqttClient):
                 before = before if lock.token == mine.token else lock
         except Hangup as hangup:
             # Some brokers refuse by hanging up. On 3.1.1 only repetition tells that from an outage.
-            unechoed = state.count_unechoed(hangup.orderly)
-            if hangup.code != _NOT_AUTHORIZED and not (hangup.orderly and unechoed > 3):
+            repeated = hangup.orderly and state.count_unechoed() > 3
+            if hangup.code != _packets.NOT_AUTHORIZED and not repeated:
                 raise Outage(self._explain_ban(f"{hangup} That was at a publish to")) from None
-        state.count_unechoed(1)
+        state.count_unechoed()
         self.denied = True
         return None
 

@@ -36,7 +36,6 @@ ENCODING = "eventbus-content-encoding"
 TYPES = "eventbus-types"
 RESERVED = frozenset((ID, TIME, ENCODING, TYPES))
 
-_PAYLOAD_FORMAT = 0x01
 _ENVELOPE_1 = b"EVB\x01"
 _BINARY = "eventbus-hex:"
 _DEEPEST = 8
@@ -108,7 +107,7 @@ def read(topic: str, data: bytes, at: int, persist: bool) -> Message:
         return Message(topic, data[end:], persist=persist)
     known, user = _packets.read_properties(data, at, end)
     headers = from_pairs([(_decoded(name), _decoded(value)) for name, value in user])
-    is_text, properties = known.get(_PAYLOAD_FORMAT) == b"\1", NO_PROPERTIES
+    is_text, properties = known.get(_packets.PAYLOAD_FORMAT) == b"\1", NO_PROPERTIES
     repeated = _repeated(user) if len(headers) < len(user) <= MAX_HEADERS else ()
     if is_text or repeated:
         properties = Properties(native=_MqttFields(is_text, repeated).packed())
@@ -165,7 +164,7 @@ def _each_property(message: Message, routed_as: str | None) -> Iterator[bytes]:
         if native := unpacked(properties, _MqttFields):
             del headers[reserved_headers.NATIVE]
             repeated = native.repeated
-            yield bytes((_PAYLOAD_FORMAT, 1)) * native.is_text
+            yield bytes((_packets.PAYLOAD_FORMAT, 1)) * native.is_text
     time = None if message.time is None else f"{message.time:.6f}"
     own = {ID: message.id, TIME: time, ENCODING: message.content_encoding}
     headers.update((name, value) for name, value in own.items() if value is not None)

@@ -16,7 +16,13 @@ from eventbus.transports.mqtt import _sessions
 from eventbus.transports.mqtt._codec import MqttEncoder, Numbered, Unsendable
 from eventbus.transports.mqtt._connection import Hangup, MqttClient, MqttContext
 from eventbus.transports.mqtt._driver import BaseDriver, Declaration, no_later_than
-from eventbus.transports.mqtt._packets import FIRST_FAILURE, NO_SUBSCRIBERS, PUBACK, read_puback
+from eventbus.transports.mqtt._packets import (
+    FIRST_FAILURE,
+    NO_SUBSCRIBERS,
+    NOT_AUTHORIZED,
+    PUBACK,
+    read_puback,
+)
 from eventbus.transports.mqtt._paho import ConnectOptions, reason_name, reason_text
 from eventbus.transports.mqtt._state import MqttState
 
@@ -26,8 +32,8 @@ _AHEAD = 40
 """How many packets are encoded ahead. More would leave the broker idle while they are encoded."""
 _REPORT_SIZE = 400
 _REPORT_SECONDS = 0.01
-_NOT_AUTHORIZED, _TOO_LARGE = 0x87, 0x95
-_PUBLISH_ERRORS = (0x80, 0x81, 0x82, 0x83, 0x87, 0x90, _TOO_LARGE, 0x99, 0x9A, 0x9B)
+_TOO_LARGE = 0x95
+_PUBLISH_ERRORS = (0x80, 0x81, 0x82, 0x83, NOT_AUTHORIZED, 0x90, _TOO_LARGE, 0x99, 0x9A, 0x9B)
 """The reasons for a DISCONNECT that a PUBLISH can be to blame for."""
 _HANGUPS_FOR_BLAME = {False: 5, True: 25}
 """After this many hang-ups at one event, that event is blamed. The key is `v5`: on version 5 a
@@ -280,7 +286,7 @@ class PublishingDriver(BaseDriver):
             if isinstance(target, ToDead):
                 advice = _sessions.dead_letter_advice(self._state)
                 text = f"{label} refused a dead letter: {why}. {advice}"
-            unavailable = code == _NOT_AUTHORIZED or throttled
+            unavailable = code == NOT_AUTHORIZED or throttled
             failure = Failure("too_large" if code == _TOO_LARGE else "refused", text, unavailable)
         elif code != NO_SUBSCRIBERS:
             return True

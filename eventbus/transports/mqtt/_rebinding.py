@@ -7,16 +7,17 @@ broker may send one copy or one for each, so every delivery names the patterns t
 import itertools
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from actors.messages import ChannelHandle
-from actors.model import DeadLetterCause, Delivery, MatchedDelivery, Message
-from actors.ports import Wait
+from actors.model import DeadLetterCause, Delivery, MatchedDelivery, Message, QueueSpec
+from actors.ports import DriverListener, Wait
 from eventbus._topics import matches
 from eventbus.transports.mqtt import _packets, _topology
 from eventbus.transports.mqtt._codec import MqttDecoder
 from eventbus.transports.mqtt._consumer import ConsumingDriver, ReceiveWindow
 from eventbus.transports.mqtt._paho import ALWAYS, NEVER, Filter, reason_name
+from eventbus.transports.mqtt._state import MqttState
 
 
 class _Subscribed(NamedTuple):
@@ -76,8 +77,10 @@ class _MatchingWindow(ReceiveWindow):
 class RebindingDriver(ConsumingDriver):
     """Connects with no filter, then subscribes and unsubscribes as its channel asks."""
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(
+        self, state: MqttState, listener: DriverListener, spec: QueueSpec, connection_name: str
+    ) -> None:
+        super().__init__(state, listener, spec, connection_name)
         self._patterns: dict[str, _Subscribed] = {}
         self._numbers = itertools.count(1)
         self._asked: tuple[int, str] | None = None

@@ -80,7 +80,7 @@ def open_dead_letters(
 
     If `marker` is given, an empty event is published to that topic first.
     """
-    mine = ClientIdLock("visited", secrets.token_hex(8))
+    mine = _brief_lock()
     with _Sessions(context, spec._replace(dead=True)) as sessions:
         sessions.watch(sessions.dead.lock, sessions.primary.lock)
         known = any(lock.filters for lock in sessions.locks.values())
@@ -102,7 +102,7 @@ def declare(context: MqttContext, spec: QueueSpec, *, private: bool) -> str:
 
     With `private`, a broker that forbids the private topics is refused.
     """
-    mine = ClientIdLock("visited", secrets.token_hex(8))
+    mine = _brief_lock()
     with _Sessions(context, spec) as sessions:
         sessions.read_locks()
         session = sessions.dead if spec.dead else sessions.best()
@@ -139,7 +139,8 @@ def delete(context: MqttContext, spec: QueueSpec) -> None:
 
 def unbind(context: MqttContext, spec: QueueSpec, pattern: str) -> None:
     """Remove a pattern's filter from every session of a group."""
-    mine, (plain,) = ClientIdLock("visited", secrets.token_hex(8)), _topology.cover([pattern])
+    mine = _brief_lock()
+    (plain,) = _topology.cover([pattern])
     with _Sessions(context, spec._replace(bindings=())) as sessions:
         sessions.read_locks()
         if not sessions.reliable:
@@ -148,10 +149,7 @@ def unbind(context: MqttContext, spec: QueueSpec, pattern: str) -> None:
                 f"the sessions of {spec.name!r} cannot be found. {sessions.private.advice}"
             )
         sessions.await_locks([sessions.primary])
-        members = sessions.private.members(spec.name, sessions.locks)
-        if not (
-            known := [one for one in (sessions.primary, *members) if one.lock in sessions.locks]
-        ):
+        if not (known := sessions.known()):
             raise LookupError(spec.name)
         held = {_topology.unshared(text) for one in known for text in sessions.filters(one)}
         wider = [text for text in held if _topology.overlap(text, plain)]
@@ -227,10 +225,14 @@ class _Sessions(LockReader):
         else:  # RabbitMQ shares nothing, and finds no retained message by a wildcard.
             self.watch(self.primary.lock)
 
+    def known(self) -> list[MqttSession]:
+        """The members' sessions that have a lock, the primary one first."""
+        members = self.private.members(self.spec.name, self.locks)
+        return [one for one in (self.primary, *members) if one.lock in self.locks]
+
     def best(self) -> MqttSession:
         """Choose a session that is in use, or else one that exists, the primary one first."""
-        members = self.private.members(self.spec.name, self.locks)
-        known = [one for one in (self.primary, *members) if one.lock in self.locks]
+        known = self.known()
         return min(known, key=lambda one: not self.locks[one.lock].is_held(), default=self.primary)
 
     def filters(self, session: MqttSession) -> tuple[str, ...]:
@@ -429,6 +431,11 @@ def _require_resending(context: MqttContext, session: MqttSession) -> None:
             "reading dead letters would hide them. Give the bus a store, which then keeps them, "
             "and take those that are on the broker by subscribing to '!!GLOBAL_DLQ'."
         )
+
+
+def _brief_lock() -> ClientIdLock:
+    """A lock for a short use of a session, such as a declaration."""
+    return ClientIdLock("visited", secrets.token_hex(8))
 
 
 def _discard(context: MqttContext, session: MqttSession) -> None:

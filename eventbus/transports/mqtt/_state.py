@@ -94,11 +94,22 @@ class MqttState:
             before, self._expiry = self._expiry, seconds
             return before != seconds
 
-    def count_unechoed(self, more: int | None) -> int:
-        """How many claims of a lock in a row have not come back, after `more`. None resets it."""
+    @property
+    def unechoed(self) -> int:
+        """How many claims of a lock in a row the broker has not sent back."""
         with self._lock:
-            self._unechoed = 0 if more is None else self._unechoed + more
             return self._unechoed
+
+    def count_unechoed(self) -> int:
+        """Add one to `unechoed`, and return the new count."""
+        with self._lock:
+            self._unechoed += 1
+            return self._unechoed
+
+    def reset_unechoed(self) -> None:
+        """Note that the broker has sent a claim back."""
+        with self._lock:
+            self._unechoed = 0
 
     def count_hangup(self, oldest: object) -> int:
         """Count a hang-up. Returns at how many in a row `oldest` was the oldest unacked event."""
