@@ -25,8 +25,8 @@ from eventbus._schedule import Schedule
 from eventbus._status import ScheduleStatus
 from eventbus._timing.clock import Clock
 from eventbus._timing.database import DatabaseTimers, is_delayed
-from eventbus._timing.ledger import DatabaseLedger, Ledger, MemoryLedger
 from eventbus._timing.memory import MemoryTimers
+from eventbus._timing.progress import DatabaseProgressStore, MemoryProgressStore, ProgressStore
 from eventbus._timing.scheduler import Elects, Scheduler
 from eventbus._transactions.assembly import AttachedDatabase
 
@@ -76,7 +76,7 @@ class Timing:
             if cast(Delayed, copies[0][1].target).replace:
                 raise ConfigError(_OUT_OF_REACH)
             return copies
-        return self._place().route_delayed(copies)
+        return self._choose_timers().route_delayed(copies)
 
     def before_cancel(self, id: str, transaction: object) -> None:
         """Check a call of `cancel`, and wait until it can reach all that this bus has published."""
@@ -96,7 +96,7 @@ class Timing:
             raise ConfigError(_OUT_OF_REACH)
         if self._runtime.state is BusState.FORKED:
             self._runtime.check_open()
-        place, unsent = self._place(), self._cancel_early(id)
+        place, unsent = self._choose_timers(), self._cancel_early(id)
         if isinstance(place, DatabaseTimers):
             place.wait_until_written(id)
         return place.cancel(id) or unsent
@@ -155,7 +155,7 @@ class Timing:
     def _broker_delays(self) -> bool:
         return all(one.transport.features.delays for one in self._runtime.brokers.main)
 
-    def _place(self) -> DatabaseTimers | MemoryTimers:
+    def _choose_timers(self) -> DatabaseTimers | MemoryTimers:
         if (lasting := self.database or self.in_store()) is not None:
             return lasting
         if not self._runtime.brokers.main[0].in_process:
@@ -175,12 +175,12 @@ class Timing:
         return bool(found)
 
     def _make_scheduler(self) -> Scheduler:
-        ledger: Ledger = MemoryLedger(self._core)
+        progress_store: ProgressStore = MemoryProgressStore(self._core)
         if self.clock.runs and (timers := self.database or self.in_store()) is not None:
-            ledger = DatabaseLedger(self._core, timers.attached)
+            progress_store = DatabaseProgressStore(self._core, timers.attached)
         transports = [] if self.database else [one.transport for one in self._runtime.brokers.main]
         election = next((one.election() for one in transports if isinstance(one, Elects)), None)
-        return Scheduler(self._core, self.clock, ledger, election)
+        return Scheduler(self._core, self.clock, progress_store, election)
 
 
 def _create(path: str) -> None:

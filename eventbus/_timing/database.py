@@ -12,7 +12,7 @@ from eventbus._errors import NotReady
 from eventbus._event import NOT_STARTED
 from eventbus._runtime.backpressure import Copy
 from eventbus._runtime.runtime import BusState, Runtime
-from eventbus._transactions import links
+from eventbus._transactions import connections
 from eventbus._transactions.assembly import AttachedDatabase
 from eventbus.transports.sql._transport import KeptConnection
 
@@ -74,7 +74,7 @@ class DatabaseTimers:
         database = self.attached.database
         work = partial(database.cancel, id=id, scope=self.attached.writer.scope)
         try:
-            return self.connection.use(lambda own: links.run_on(database.link_to(own), work))
+            return self.connection.use(lambda own: connections.run_on(database.wrap(own), work))
         except Setback as setback:
             raise NotReady(f"{id!r} may not be cancelled: {setback}") from None
         finally:

@@ -23,7 +23,7 @@ from eventbus._runtime import Core, waiting
 from eventbus._schedule import Schedule
 from eventbus._status import ScheduleStatus
 from eventbus._timing.clock import Clock, ClockActor
-from eventbus._timing.ledger import Ledger, PreparedSchedule, Progress
+from eventbus._timing.progress import PreparedSchedule, Progress, ProgressStore
 
 log = logging.getLogger("eventbus")
 
@@ -108,9 +108,11 @@ class _ScheduleState:
 class Scheduler:
     """The schedules of one bus. Any thread may add, cancel or look at them; its actor ticks."""
 
-    def __init__(self, core: Core, clock: Clock, ledger: Ledger, election: Election | None) -> None:
+    def __init__(
+        self, core: Core, clock: Clock, progress_store: ProgressStore, election: Election | None
+    ) -> None:
         self.handles: dict[str, tuple[ScheduleSpec, Schedule]] = {}
-        self.ledger = ledger
+        self.progress_store = progress_store
         self._runtime = core.runtime
         self._publisher = core.publisher
         self._clock = clock
@@ -186,7 +188,7 @@ class Scheduler:
         except (Setback, BusError) as error:
             log.warning("A new schedule could not be noted, so it starts anew next time: %s", error)
         finally:
-            self.ledger.close()
+            self.progress_store.close()
             if self._election is not None:
                 self._election.close()
 
@@ -204,7 +206,7 @@ class Scheduler:
     def _open(self, entry: _ScheduleState) -> None:
         if not entry.is_open:
             self._retire()
-            found = self.ledger.open(entry.prepared, entry.started)
+            found = self.progress_store.open(entry.prepared, entry.started)
             entry.progress = Progress(found.through, found.last or entry.progress.last)
             entry.is_open = True
             if why := entry.ahead(self._now()):
@@ -216,14 +218,14 @@ class Scheduler:
             entry.due = entry.after(now) or math.inf
             return
         leads = self._election is None or self._election.leads(prepared.key)
-        entry.progress = self.ledger.advance(prepared, entry.progress, ticks, publish=leads)
+        entry.progress = self.progress_store.advance(prepared, entry.progress, ticks, publish=leads)
         entry.due = entry.after(0) or math.inf
 
     def _retire(self) -> None:
         while self._cancelled:
             self._resign(schedule := self._cancelled.popleft())
             try:
-                self.ledger.retire(schedule)
+                self.progress_store.retire(schedule)
             except Setback as setback:
                 log.warning(
                     "The end of the schedule %r is not noted: %s", schedule.spec.name, setback
@@ -257,14 +259,14 @@ class Scheduler:
 
 
 class _SchedulerActor(ClockActor):
-    """It blocks on its ledger and its election, and nothing waits for it."""
+    """It blocks on its progress store and its election, and nothing waits for it."""
 
     def __init__(self, mailbox: Mailbox, scheduler: Scheduler) -> None:
         super().__init__(mailbox, scheduler.tick)
         self._scheduler = scheduler
 
     def interrupt(self) -> None:
-        self._scheduler.ledger.abort()
+        self._scheduler.progress_store.abort()
 
     def on_stop(self) -> None:
         self._scheduler.close()

@@ -43,7 +43,7 @@ class AttachedDatabase:
         self._declares = self.broker.topology == "declare"
         self._outbox: list[ResolvedQueue] = []
         database.may_migrate = lambda: self._declares and runtime.running
-        database.transport.site.holds.append(self._is_binding)
+        database.transport.shared.timer_holds.append(self._is_binding)
 
     def outbox(self) -> Sequence[ResolvedQueue]:
         """The queue of the outbox, if the bus needs one."""
@@ -79,7 +79,7 @@ class Transactions(AttachedDatabase):
 
     def script(self) -> str:
         """The statements that make the tables where there are none."""
-        return self.database.transport.site.dialect.script()
+        return self.database.transport.shared.dialect.script()
 
     def _before_start(self) -> None:
         """Make the tables in a file now: a transaction that began first would lock the bus out."""

@@ -10,8 +10,8 @@ from actors.supervision import Setback
 from eventbus._broker import Broker
 from eventbus._context import HandlerLock
 from eventbus._errors import ConfigError
-from eventbus._transactions import links
-from eventbus._transactions.links import Link, Statement, Steps, T
+from eventbus._transactions import connections
+from eventbus._transactions.connections import SqlConnection, Statement, Steps, T
 from eventbus.transports import transport_for
 from eventbus.transports.backend import BackendEvent
 from eventbus.transports.backend._codec import DelayedEvent
@@ -21,7 +21,7 @@ from eventbus.transports.sql._dialect import COLUMNS, as_json
 from eventbus.transports.sql._schema import VERSION
 from eventbus.transports.sql._transport import SqlTransport
 
-_LOOK_TIMEOUT = 5.0
+_QUERY_TIMEOUT = 5.0
 # The row is written first, so that a second call for the event waits for this one. It counts only
 # once `_COMMIT_INBOX` has dated it, and so not if a handler commits half-way and then fails.
 _OPEN_INBOX = """INSERT INTO {t}inbox AS seen (queue, event, expires)
@@ -48,24 +48,26 @@ class InboxStore(Protocol):
     def handler_lock(self) -> HandlerLock | None:
         """If only one transaction can write at a time, what its handlers wait for in turn."""
 
-    def run(self, given: object, work: Callable[[Link], Steps[T]]) -> T:
+    def run(self, given: object, work: Callable[[SqlConnection], Steps[T]]) -> T:
         """Do some work in the application's transaction."""
 
-    async def run_async(self, given: object, work: Callable[[Link], Steps[T]]) -> T:
+    async def run_async(self, given: object, work: Callable[[SqlConnection], Steps[T]]) -> T:
         """As `run`, for the async kinds too."""
 
-    def open_inbox(self, link: Link, queue: str, events: Collection[str]) -> Steps[set[str]]:
+    def open_inbox(
+        self, connection: SqlConnection, queue: str, events: Collection[str]
+    ) -> Steps[set[str]]:
         """Begin to handle these. Returns those that the group has not committed."""
 
     def commit_inbox(
-        self, link: Link, queue: str, events: Collection[str], ttl: float
+        self, connection: SqlConnection, queue: str, events: Collection[str], ttl: float
     ) -> Steps[Callable[[], object] | None]:
         """Note these as handled. Returns what is to be called after the commit, if anything.
 
         It raises in a transaction that could only roll back.
         """
 
-    def hold_leases(self, link: Link, tokens: Collection[str]) -> Steps[None]:
+    def hold_leases(self, connection: SqlConnection, tokens: Collection[str]) -> Steps[None]:
         """Keep these leases on partitions until the commit. Raises `RollBack` if one has ended."""
         yield from ()
 
@@ -82,7 +84,7 @@ class Database(InboxStore):
         self.key = transport.features.database
         self.may_migrate: Callable[[], bool] = lambda: False
         """Whether a start is making the tables just now, so that they are worth waiting for."""
-        self._dialect = transport.site.dialect
+        self._dialect = transport.shared.dialect
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _database_at, (self.transport.broker,)
@@ -91,44 +93,46 @@ class Database(InboxStore):
     def handler_lock(self) -> HandlerLock | None:
         return None
 
-    def run(self, given: object, work: Callable[[Link], Steps[T]]) -> T:
-        return links.run(given, work)
+    def run(self, given: object, work: Callable[[SqlConnection], Steps[T]]) -> T:
+        return connections.run(given, work)
 
-    async def run_async(self, given: object, work: Callable[[Link], Steps[T]]) -> T:
-        return await links.run_async(given, work)
+    async def run_async(self, given: object, work: Callable[[SqlConnection], Steps[T]]) -> T:
+        return await connections.run_async(given, work)
 
     @abstractmethod
     def enqueue(
-        self, link: Link, event: BackendEvent, queues: Sequence[str], *, routed: bool
+        self, connection: SqlConnection, event: BackendEvent, queues: Sequence[str], *, routed: bool
     ) -> Steps[int]:
         """Write an event for these queues, and if `routed` for all that collect it too.
 
         Returns for how many.
         """
 
-    def link_to(self, backend: SqlBackend) -> Link:
-        """A link to one of the bus's own connections."""
+    def wrap(self, backend: SqlBackend) -> SqlConnection:
+        """A connection to one of the bus's own connections."""
         execute = lambda sql, values: backend.run(sql, **values)  # noqa: E731
-        return Link(self._dialect.vendor, backend, execute, {self.key: True})
+        return SqlConnection(self._dialect.vendor, backend, execute, {self.key: True})
 
-    def delay(self, link: Link, event: DelayedEvent) -> Steps[None]:
+    def delay(self, connection: SqlConnection, event: DelayedEvent) -> Steps[None]:
         """Write an event that is to wait."""
-        yield from self._verify(link)
+        yield from self._verify(connection)
         for template, values in _timers.adding(event, self._dialect):
             yield self._statement(template, **values)
         self.transport.expect(event.delay)
 
-    def cancel(self, link: Link, id: str, scope: str) -> Steps[bool]:
+    def cancel(self, connection: SqlConnection, id: str, scope: str) -> Steps[bool]:
         """Remove the delayed events that have this id. Returns whether there were any."""
-        yield from self._verify(link)
+        yield from self._verify(connection)
         template, values = _timers.cancelling(id, scope)
         statement = self._statement(template, **values)
         # One that has waited for a replacing transaction cannot see the new row, and the next can.
         return bool((yield statement) or (yield statement))
 
-    def open_inbox(self, link: Link, queue: str, events: Collection[str]) -> Steps[set[str]]:
-        yield from self._verify(link)
-        if link.autocommits:
+    def open_inbox(
+        self, connection: SqlConnection, queue: str, events: Collection[str]
+    ) -> Steps[set[str]]:
+        yield from self._verify(connection)
+        if connection.autocommits:
             raise ConfigError(
                 "transaction= gave a connection in autocommit mode, so nothing would commit "
                 "together. Give a function that begins a transaction, such as Session.begin."
@@ -137,14 +141,14 @@ class Database(InboxStore):
         return {row[0] for row in rows}
 
     def commit_inbox(
-        self, link: Link, queue: str, events: Collection[str], ttl: float
+        self, connection: SqlConnection, queue: str, events: Collection[str], ttl: float
     ) -> Steps[None]:
         names = as_json(sorted(events))
         rows = yield self._statement(_COMMIT_INBOX, queue=queue, events=names, ttl=ttl)
         if len(rows) < len(events):  # The handler has rolled back, and another call has won since.
             raise RollBack
 
-    def hold_leases(self, link: Link, tokens: Collection[str]) -> Steps[None]:
+    def hold_leases(self, connection: SqlConnection, tokens: Collection[str]) -> Steps[None]:
         rows = yield self._statement(self._holding_leases(), tokens=as_json(sorted(tokens)))
         if len(rows) < len(tokens):
             raise RollBack
@@ -155,20 +159,20 @@ class Database(InboxStore):
 
     def has_committed(self, queue: str, event: str) -> bool | None:
         query = "SELECT 1 FROM {t}inbox WHERE queue = :queue AND event = :event AND expires > 0"
-        rows = self._look(query, queue=queue, event=event)
+        rows = self._query(query, queue=queue, event=event)
         return None if rows is None else bool(rows)
 
     @abstractmethod
-    def _verify(self, link: Link) -> Steps[None]:
+    def _verify(self, connection: SqlConnection) -> Steps[None]:
         """Raise `ConfigError` unless a connection is to this database, and that has the tables."""
 
     def _statement(self, template: str, **values: object) -> Statement:
         return self._dialect.sql(template), values
 
-    def _look(self, template: str, **values: object) -> list[Any] | None:
+    def _query(self, template: str, **values: object) -> list[Any] | None:
         """The rows of a query on a connection of the bus's own. None if it cannot connect."""
         try:
-            with self.transport.opened(_LOOK_TIMEOUT) as backend:
+            with self.transport.opened(_QUERY_TIMEOUT) as backend:
                 return backend.run(template, **values)
         except Setback:
             return None
@@ -186,9 +190,9 @@ class _PostgresDatabase(Database):
     _identity: tuple[str, str] | None = None
 
     def enqueue(
-        self, link: Link, event: BackendEvent, queues: Sequence[str], *, routed: bool
+        self, connection: SqlConnection, event: BackendEvent, queues: Sequence[str], *, routed: bool
     ) -> Steps[int]:
-        yield from self._verify(link)
+        yield from self._verify(connection)
         ((copies, transaction),) = yield self._statement(
             """SELECT {t}enqueue(
                 :topic, :body, :id, :content_type, :time, :properties, :ttl,
@@ -206,16 +210,16 @@ class _PostgresDatabase(Database):
             FROM {{t}}members JOIN {{t}}leases ON member = id
             WHERE token IN ({{each :tokens}}) FOR KEY SHARE"""
 
-    def _verify(self, link: Link) -> Steps[None]:
-        if self.key in (notes := link.notes):
+    def _verify(self, connection: SqlConnection) -> Steps[None]:
+        if self.key in (notes := connection.notes):
             return
-        if link.vendor != "postgresql":
-            raise self._elsewhere(f"a {link.vendor} one")
+        if connection.vendor != "postgresql":
+            raise self._elsewhere(f"a {connection.vendor} one")
         ((*identity, has_tables),) = yield self._statement(
             f"{_IDENTITY}, to_regclass('{{t}}version') IS NOT NULL"
         )
         if tuple(identity) != self._identity:  # A restart changes it too.
-            rows = yield partial(self._look, _IDENTITY)
+            rows = yield partial(self._query, _IDENTITY)
             self._identity = rows and rows[0]
         name, own = identity[0], self.transport.broker._endpoints[0].path
         # If the bus cannot connect just now, the name is all that there is to go by.
@@ -228,7 +232,7 @@ class _PostgresDatabase(Database):
             query = self._statement("SELECT max(version) FROM {t}version")
             # A snapshot from before the tables were made sees them empty.
             version = ((yield query)[0][0] or VERSION) if has_tables else 0
-            if problem := version_problem(version, self.transport.site):
+            if problem := version_problem(version, self.transport.shared):
                 raise ConfigError(problem)
         notes[self.key] = True
 
@@ -245,11 +249,11 @@ class _SqliteDatabase(Database):
         return handler_lock(self.transport.broker._endpoints[0].path)
 
     def enqueue(
-        self, link: Link, event: BackendEvent, queues: Sequence[str], *, routed: bool
+        self, connection: SqlConnection, event: BackendEvent, queues: Sequence[str], *, routed: bool
     ) -> Steps[int]:
         from eventbus.transports.sql._sqlite import ROUTE
 
-        yield from self._verify(link)
+        yield from self._verify(connection)
         rows = yield self._statement(
             f"""INSERT INTO {{t}}deliveries (queue, expires, {COLUMNS})
             SELECT queue || {{partition}}, {{now}} + :ttl, :topic, :body, :id, :content_type, :time,
@@ -264,11 +268,11 @@ class _SqliteDatabase(Database):
         self.transport.expect()
         return len(rows)
 
-    def _verify(self, link: Link) -> Steps[None]:
-        if self.key in (notes := link.notes):
+    def _verify(self, connection: SqlConnection) -> Steps[None]:
+        if self.key in (notes := connection.notes):
             return
-        if link.vendor != "sqlite":
-            raise self._elsewhere(f"a {link.vendor} one")
+        if connection.vendor != "sqlite":
+            raise self._elsewhere(f"a {connection.vendor} one")
         file, own = (
             (yield "PRAGMA database_list", {})[0][2],
             self.transport.broker._endpoints[0].path,
@@ -277,7 +281,7 @@ class _SqliteDatabase(Database):
             raise self._elsewhere(file or "one in memory")
         if not self._has_tables:
             migrate = self.may_migrate()
-            yield partial(self.transport.check_tables, migrate=migrate, timeout=_LOOK_TIMEOUT)
+            yield partial(self.transport.check_tables, migrate=migrate, timeout=_QUERY_TIMEOUT)
             self._has_tables = True
         notes[self.key] = True
 
@@ -291,7 +295,7 @@ _IDENTITY = (
 def database_of(transport: object) -> Database:
     """The `Database` for a transport that has transactions."""
     assert isinstance(transport, SqlTransport)
-    sqlite = transport.site.dialect.vendor == "sqlite"
+    sqlite = transport.shared.dialect.vendor == "sqlite"
     return _SqliteDatabase(transport) if sqlite else _PostgresDatabase(transport)
 
 

@@ -31,9 +31,9 @@ from eventbus._executors.handlers import functions_of
 from eventbus._executors.invoke import describe
 from eventbus._executors.middleware import Function, is_async
 from eventbus._options import Begin, Middleware, SubscribeOptions
-from eventbus._transactions import links
+from eventbus._transactions import connections
+from eventbus._transactions.connections import SqlConnection, Steps
 from eventbus._transactions.database import InboxStore, RollBack
-from eventbus._transactions.links import Link, Steps
 
 _NO_ID = (
     "It has no id, so a second delivery could not be told from it. Have its publisher give one, or "
@@ -75,14 +75,14 @@ def layer_for(
 def _begin_problems(begin: object) -> Iterator[str]:
     """The usual slips that can be called, though they begin no transaction that commits."""
     made = isinstance(begin, contextlib.ContextDecorator | contextlib.AsyncContextDecorator)
-    if made or links.is_a(begin, "sqlite3", "Connection"):
+    if made or connections.is_a(begin, "sqlite3", "Connection"):
         yield (
             "transaction must be a function that begins one, such as Session.begin or Django's "
             "atomic. Do not call it yourself."
         )
-    if links.is_a(begin, "sqlalchemy.orm", "sessionmaker", "scoped_session") or links.is_a(
-        begin, "sqlalchemy.ext.asyncio", "async_sessionmaker"
-    ):
+    if connections.is_a(
+        begin, "sqlalchemy.orm", "sessionmaker", "scoped_session"
+    ) or connections.is_a(begin, "sqlalchemy.ext.asyncio", "async_sessionmaker"):
         yield "A plain session rolls back at the end of its block. Give transaction=Session.begin."
 
 
@@ -108,8 +108,8 @@ class _Layer:
                 manager: Any = self.begin()
                 if not hasattr(manager, "__enter__"):
                     raise _not_a_manager(manager)
-                transaction = links.yielded_by(manager, stack.enter_context(manager))
-                call.in_block = links.has_begun(transaction)
+                transaction = connections.yielded_by(manager, stack.enter_context(manager))
+                call.in_block = connections.has_begun(transaction)
                 self.database.run(transaction, call.open)
                 try:
                     with call.handling(transaction) as argument:
@@ -153,8 +153,8 @@ class _AsyncLayer(_Layer):
                         entered = stack.enter_context(manager)
                     else:
                         raise _not_a_manager(manager)
-                    transaction = links.yielded_by(manager, entered)
-                    call.in_block = links.has_begun(transaction)
+                    transaction = connections.yielded_by(manager, entered)
+                    call.in_block = connections.has_begun(transaction)
                     await self.database.run_async(transaction, call.open)
                     try:
                         with call.handling(transaction) as argument:
@@ -188,7 +188,7 @@ class _TransactionalCall:
         self._context = current.get()
         self._deadline = math.inf if self._context is None else self._context.deadline
         self._give_up_at = (monotonic() + self._deadline) / 2
-        self._copies: list[Event[Any]] = []
+        self._duplicates: list[Event[Any]] = []
         """Those that are in the batch twice."""
         self._decisions: dict[int, Decided] = {}
         self._held: OpenTransaction | None = None
@@ -203,7 +203,7 @@ class _TransactionalCall:
             if event.id is None:
                 event.reject(_NO_ID)
             elif self.events.setdefault(_name_of(event), event) is not event:
-                self._copies.append(event)
+                self._duplicates.append(event)
 
     @property
     def has_writers(self) -> bool:
@@ -227,10 +227,10 @@ class _TransactionalCall:
         """How long to wait before its events are put back, well within its timeout."""
         return max(min(_PAUSE, (self._deadline - monotonic()) / 2), 0)
 
-    def open(self, link: Link) -> Steps[None]:
+    def open(self, connection: SqlConnection) -> Steps[None]:
         """Note its events in the inbox, and settle those that are there."""
         layer = self._layer
-        new = yield from layer.database.open_inbox(link, layer.group, self.events.keys())
+        new = yield from layer.database.open_inbox(connection, layer.group, self.events.keys())
         for name in self.events.keys() - new:
             _decide(self.events.pop(name), "duplicate")
 
@@ -247,27 +247,29 @@ class _TransactionalCall:
         finally:
             in_transaction.reset(token)
             held.is_open = False
-        if self.in_block and not links.has_begun(transaction):
+        if self.in_block and not connections.has_begun(transaction):
             raise Reject(_ENDED_BY_HANDLER)
 
     def decide(self, decision: Decided) -> None:
         """Note the first settlement of each event."""
         self._decisions.setdefault(decision.serial, decision)
 
-    def close(self, link: Link) -> Steps[None]:
+    def close(self, connection: SqlConnection) -> Steps[None]:
         """The last statements before the commit. Raises if there is to be none."""
         layer = self._layer
         assert self._held is not None
         if any(decision.verb != "ack" for decision in self._decisions.values()):
             raise RollBack
         for write in self._held.deferred:
-            yield from write(link)
+            yield from write(connection)
         if names := self.events.keys():
-            noted = yield from layer.database.commit_inbox(link, layer.group, names, layer.ttl)
+            noted = yield from layer.database.commit_inbox(
+                connection, layer.group, names, layer.ttl
+            )
             self._held.after_commit += filter(None, [noted])
         fences = filter(None, (event._delivery.fence for event in self.events.values()))
         if tokens := {token for database, token in fences if database == layer.database.key}:
-            yield from layer.database.hold_leases(link, tokens)
+            yield from layer.database.hold_leases(connection, tokens)
         if monotonic() >= self._deadline:
             raise TimeoutError("The call has timed out, so its transaction is rolled back.")
         self._complete = True
@@ -279,7 +281,7 @@ class _TransactionalCall:
             yield
         except RollBack:
             self._pass_on_refusals()
-            for event in (*self.events.values(), *self._copies):
+            for event in (*self.events.values(), *self._duplicates):
                 event.nack()  # The first settlement wins, so this is for the rest of a batch.
             return
         except Exception as error:
@@ -305,7 +307,7 @@ class _TransactionalCall:
             return
         for callback in self._held.after_commit:
             callback()
-        for event in self._copies:
+        for event in self._duplicates:
             _decide(event, "duplicate")
 
     def _pass_on_refusals(self) -> None:

@@ -19,16 +19,16 @@ from eventbus._runtime.backpressure import Copy
 from eventbus._runtime.hooks import Route
 from eventbus._runtime.runtime import BusState
 from eventbus._topics import matches
-from eventbus._transactions import links, outbox
+from eventbus._transactions import connections, outbox
+from eventbus._transactions.connections import SqlConnection, Steps
 from eventbus._transactions.database import Database
-from eventbus._transactions.links import Link, Steps
 from eventbus.transports.backend import _codec
 from eventbus.transports.backend._transport import BackendTransport
 
 _CACHED = 4096
 _NOT_HELD = contextlib.nullcontext()
 
-Write = Callable[[Link], Steps[None]]
+Write = Callable[[SqlConnection], Steps[None]]
 
 
 def transaction_for(
@@ -78,9 +78,9 @@ class DatabaseWriter:
         if given is None:
             return False
         with held or _NOT_HELD, self.writing(route, message, receipt, options) as write:
-            if held is None or not links.is_async(given):
-                links.run(given, write)
-            elif links.in_savepoint(given):
+            if held is None or not connections.is_async(given):
+                connections.run(given, write)
+            elif connections.in_savepoint(given):
                 raise ConfigError(
                     "This event could only be written after the savepoint, which would not undo "
                     "it. Here, use `await bus.publish(...)` on the AsyncBus."
@@ -98,21 +98,21 @@ class DatabaseWriter:
         with held or _NOT_HELD:
             await _write_deferred(held)
             with self.writing(route, message, receipt, options) as write:
-                await links.run_async(given, write)
+                await connections.run_async(given, write)
         return True
 
     def cancel(self, id: str, transaction: object) -> bool | None:
         given, held = joined(transaction, self._database.key)
         work = partial(self._database.cancel, id=id, scope=self.scope)
         with held or _NOT_HELD:
-            return None if given is None else links.run(given, work)
+            return None if given is None else connections.run(given, work)
 
     async def cancel_async(self, id: str, transaction: object) -> bool | None:
         given, held = joined(transaction, self._database.key)
         work = partial(self._database.cancel, id=id, scope=self.scope)
         with held or _NOT_HELD:
             await _write_deferred(held)
-            return None if given is None else await links.run_async(given, work)
+            return None if given is None else await connections.run_async(given, work)
 
     def delayed(self, copies: list[Copy]) -> Outgoing:
         """A delayed event as the database keeps it: for its queues, or else for the outbox."""
@@ -135,28 +135,28 @@ class DatabaseWriter:
             receipt._check_wait = refuse_to_wait
             promises.resolve(receipt)
 
-    def _write(self, copies: list[Copy], link: Link) -> Steps[None]:
+    def _write(self, copies: list[Copy], connection: SqlConnection) -> Steps[None]:
         """Write it for the queues that get it, if those are in the database; or for the outbox."""
         (broker, outgoing), transport = copies[0], copies[0][0].transport
         names = self._database.transport.names
         if isinstance(outgoing.target, Delayed):
             if outgoing.target.replace:
                 id = outgoing.message.id or ""
-                yield partial(self._publisher.timers().before_cancel, id, link)
+                yield partial(self._publisher.timers().before_cancel, id, connection)
             yield from self._database.delay(
-                link, _codec.delayed(self.delayed(copies), names, time())
+                connection, _codec.delayed(self.delayed(copies), names, time())
             )
         elif not self._is_direct(copies) or not isinstance(transport, BackendTransport):
             event = _codec.encode(outbox.addressed(copies, self._runtime.brokers.main))
             name = names.of(self._outbox)
-            yield from self._database.enqueue(link, event, [name], routed=False)
+            yield from self._database.enqueue(connection, event, [name], routed=False)
         elif isinstance(target := outgoing.target, ToQueue):
             event, name = _codec.encode(outgoing.message), transport.names.of(target.queue)
-            yield from self._database.enqueue(link, event, [name], routed=False)
+            yield from self._database.enqueue(connection, event, [name], routed=False)
         else:
             event = _codec.encode(outgoing.message)
             own = self._own_queues(broker, transport, event.topic)
-            count = yield from self._database.enqueue(link, event, own, routed=True)
+            count = yield from self._database.enqueue(connection, event, own, routed=True)
             if outgoing.mandatory and not count:
                 raise Unroutable(f"No group or subscription listens to {event.topic!r}.")
 
@@ -186,5 +186,5 @@ class DatabaseWriter:
 
 async def _write_deferred(held: OpenTransaction | None) -> None:
     """Write what plain code has published so far, unless a savepoint's rollback might undo it."""
-    while held is not None and held.deferred and links.in_savepoint(held.given) is False:
-        await links.run_async(held.given, held.deferred.pop(0))
+    while held is not None and held.deferred and connections.in_savepoint(held.given) is False:
+        await connections.run_async(held.given, held.deferred.pop(0))

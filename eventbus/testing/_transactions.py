@@ -26,10 +26,10 @@ from eventbus._options import PublishOptions
 from eventbus._runtime import Core
 from eventbus._runtime.hooks import Route
 from eventbus._timing.memory import MemoryTimers
-from eventbus._transactions import links
+from eventbus._transactions import connections
+from eventbus._transactions.connections import SqlConnection, Steps, T
 from eventbus._transactions.database import InboxStore
 from eventbus._transactions.inbox import layer_for
-from eventbus._transactions.links import Link, Steps, T
 from eventbus._transactions.publish import joined, refuse_to_wait, transaction_for
 
 _AFTER_COMMIT = 0.05
@@ -121,20 +121,20 @@ class MemoryTransactions:
 
     def _follow(self, given: Any, send: Send) -> bool:
         """Have an event sent if its transaction commits. Returns False if that cannot be told."""
-        if links.is_django(given):
+        if connections.is_django(given):
             given.on_commit(send)
             return True
-        if links.is_a(given, "sqlalchemy.orm", "Session"):
+        if connections.is_a(given, "sqlalchemy.orm", "Session"):
             listen: Callable[[Any, _HeldEvents], None] = _listen_to_session
             if not given.in_transaction():
                 given.begin()
-        elif links.is_a(given, "sqlalchemy.engine", "Connection"):
+        elif connections.is_a(given, "sqlalchemy.engine", "Connection"):
             listen = _listen_to_sqlalchemy
             if not given.in_transaction():
                 given.begin()
-        elif links.is_a(given, "sqlite3", "Connection"):
+        elif connections.is_a(given, "sqlite3", "Connection"):
             listen = _listen_to_sqlite
-            if Link("sqlite", given, given.execute).autocommits:
+            if SqlConnection("sqlite", given, given.execute).autocommits:
                 return False
             if not given.in_transaction:  # As a write would.
                 given.execute("BEGIN")
@@ -183,13 +183,15 @@ def _blocking_kind(given: Any) -> object:
     """The `Session` or `Connection` behind SQLAlchemy's other kinds. Raises `ConfigError`."""
     orm, aio = "sqlalchemy.orm", "sqlalchemy.ext.asyncio"
     makers = (orm, "sessionmaker"), (aio, "async_sessionmaker", "AsyncEngine")
-    if any(links.is_a(given, *kind) for kind in (*makers, ("sqlalchemy.engine", "Engine"))):
-        raise links.unfit(given)
-    if links.is_a(given, orm, "scoped_session") or links.is_a(given, aio, "async_scoped_session"):
+    if any(connections.is_a(given, *kind) for kind in (*makers, ("sqlalchemy.engine", "Engine"))):
+        raise connections.unfit(given)
+    if connections.is_a(given, orm, "scoped_session") or connections.is_a(
+        given, aio, "async_scoped_session"
+    ):
         given = given()
-    if links.is_a(given, aio, "AsyncSession"):
+    if connections.is_a(given, aio, "AsyncSession"):
         return given.sync_session
-    return given.sync_connection if links.is_a(given, aio, "AsyncConnection") else given
+    return given.sync_connection if connections.is_a(given, aio, "AsyncConnection") else given
 
 
 def _listen_to_session(session: Any, events: _HeldEvents) -> None:
@@ -255,22 +257,24 @@ class _MemoryInbox(InboxStore):
     def handler_lock(self) -> HandlerLock:
         return self._lock
 
-    def run(self, given: object, work: Callable[[Link], Steps[T]]) -> T:
+    def run(self, given: object, work: Callable[[SqlConnection], Steps[T]]) -> T:
         try:
-            next(work(cast(Link, None)))
+            next(work(cast(SqlConnection, None)))
         except StopIteration as end:
             return cast(T, end.value)
         raise TypeError("A TestBus has no database to run a statement on.")
 
-    async def run_async(self, given: object, work: Callable[[Link], Steps[T]]) -> T:
+    async def run_async(self, given: object, work: Callable[[SqlConnection], Steps[T]]) -> T:
         return self.run(given, work)
 
-    def open_inbox(self, link: Link, queue: str, events: Collection[str]) -> Steps[set[str]]:
+    def open_inbox(
+        self, connection: SqlConnection, queue: str, events: Collection[str]
+    ) -> Steps[set[str]]:
         yield from ()
         return {name for name in events if self._expiry.get((queue, name), -math.inf) < monotonic()}
 
     def commit_inbox(
-        self, link: Link, queue: str, events: Collection[str], ttl: float
+        self, connection: SqlConnection, queue: str, events: Collection[str], ttl: float
     ) -> Steps[Send]:
         yield from ()
         return partial(self._expiry.update, {(queue, name): monotonic() + ttl for name in events})

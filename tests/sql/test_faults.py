@@ -206,14 +206,18 @@ def test_an_idle_bus_with_100_groups_sends_at_most_five_statements_a_second(laun
     def statements(database):
         return server.log().count(f"] {database.name} LOG: ")
 
-    def chores():
+    def maintenance_rounds():
         return server.log().count('FROM "eventbus".inbox')
 
-    # From one round of chores to the next is one whole period of all that a bus does.
-    seen = chores()
-    wait_until(lambda: chores() >= seen + 2, LONG)
-    seen, began, before = chores(), time.monotonic(), [statements(direct), statements(pooled)]
-    wait_until(lambda: chores() >= seen + 2, LONG)
+    # From one round of maintenance to the next is one whole period of all that a bus does.
+    seen = maintenance_rounds()
+    wait_until(lambda: maintenance_rounds() >= seen + 2, LONG)
+    seen, began, before = (
+        maintenance_rounds(),
+        time.monotonic(),
+        [statements(direct), statements(pooled)],
+    )
+    wait_until(lambda: maintenance_rounds() >= seen + 2, LONG)
     seconds = time.monotonic() - began
     rates = [(statements(d) - n) / seconds for d, n in zip((direct, pooled), before, strict=True)]
     assert all(1 < rate <= 5 for rate in rates), rates

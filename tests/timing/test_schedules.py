@@ -63,7 +63,7 @@ def test_what_becomes_of_the_ticks_that_no_bus_ran_for(bus_in, place, missed, re
     with bus_in(place) as bus:
         bus.schedule("tick", every=hour, **options)
         bus.wait_ready(LONG)
-    database = bus._timing.scheduler.ledger._connection
+    database = bus._timing.scheduler.progress_store._connection
     database.use(lambda own: own.run("UPDATE {t}schedules SET through = through - 3 * 3600"))
     database.close()
     bus = record(bus_in(place), ticks)

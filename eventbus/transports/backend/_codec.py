@@ -79,7 +79,7 @@ def spec_of(name: str) -> QueueSpec | None:
     return QueueSpec("queue", own) if kind in ("queue", "dead") else None
 
 
-class _Rest(msgspec.Struct, omit_defaults=True):
+class _StoredProperties(msgspec.Struct, omit_defaults=True):
     """What few messages have. As JSON, so that people and other languages can read it."""
 
     hash: int | None = None
@@ -101,14 +101,14 @@ class _Rest(msgspec.Struct, omit_defaults=True):
     due: float | None = None
 
 
-_NOTHING = _Rest()
+_NOTHING = _StoredProperties()
 _write = msgspec.json.Encoder().encode
-_read = msgspec.json.Decoder(_Rest).decode
+_read = msgspec.json.Decoder(_StoredProperties).decode
 
 
 def encode(message: Message, queue: str | None = None, delay: float = 0.0) -> BackendEvent:
     """A message as a backend keeps it."""
-    rest = _Rest(correlation_id=message.correlation_id, reply_to=message.reply_to)
+    rest = _StoredProperties(correlation_id=message.correlation_id, reply_to=message.reply_to)
     rest.content_encoding = message.content_encoding
     rest.attempt, rest.persist, rest.retain = message.attempt, message.persist, message.retain
     if (headers := message.headers) is not EMPTY:

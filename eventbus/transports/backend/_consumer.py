@@ -192,7 +192,7 @@ class BackendConsumer:
             self._held_until = 0.0
             self._answer_probes(self._fetch())
         fetch_at = max(self._fetch_at, self._held_until)
-        dues = fetch_at, self._declare_at, self._share(), self._members.look()
+        dues = fetch_at, self._declare_at, self._share(), self._members.poll()
         return min(*dues, *self._times[:1])
 
     def abandon(self) -> None:

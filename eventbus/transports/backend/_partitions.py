@@ -14,7 +14,7 @@ from actors.supervision._clock import monotonic
 from eventbus.transports._members import new_member_name
 from eventbus.transports.backend._connection import BackendConnection
 
-_LOOK_EVERY = 0.2
+_POLL_INTERVAL = 0.2
 
 
 class PartitionLeases(ABC):
@@ -45,7 +45,7 @@ class PartitionLeases(ABC):
 
 
 @dataclass
-class _Enrolled:
+class _LocalMember:
     handle: ChannelHandle
     queue: str
     member: GroupMember
@@ -57,22 +57,22 @@ class BackendMembers:
     def __init__(self, connection: BackendConnection) -> None:
         self._connection = connection
         self._leases = cast(PartitionLeases, connection.backend)
-        self._joined: dict[Ref | None, _Enrolled] = {}
-        self._look_at = math.inf
+        self._joined: dict[Ref | None, _LocalMember] = {}
+        self._poll_at = math.inf
 
     def join(self, handle: ChannelHandle, queue: str, window: int) -> None:
         """Add a member, or change one. It takes a share unless its window is 0."""
-        new = _Enrolled(handle, queue, GroupMember(new_member_name(), active=not window))
+        new = _LocalMember(handle, queue, GroupMember(new_member_name(), active=not window))
         joined = self._joined.setdefault(handle.channel, new)
         if joined.member.active != (window > 0):
-            joined.member, self._look_at = joined.member._replace(active=window > 0), 0.0
+            joined.member, self._poll_at = joined.member._replace(active=window > 0), 0.0
             with self._connection.calling():
                 self._leases.set_member(queue, joined.member.name, active=window > 0)
 
     def leave(self, handle: ChannelHandle) -> None:
         """Remove a member, if it has joined."""
         if (joined := self._joined.pop(handle.channel, None)) is not None:
-            self._look_at = 0.0
+            self._poll_at = 0.0
             with self._connection.calling():
                 self._leases.set_member(joined.queue, joined.member.name, active=None)
 
@@ -84,7 +84,7 @@ class BackendMembers:
             token = self._leases.acquire(joined.queue, partition, joined.member.name)
         if token is not None:
             joined.member = joined.member._replace(held=joined.member.held | {partition})
-        self._look_at = 0.0
+        self._poll_at = 0.0
         return token
 
     def release(self, handle: ChannelHandle, partition: int, token: str) -> None:
@@ -93,18 +93,18 @@ class BackendMembers:
             self._leases.release(token)
         if (joined := self._joined.get(handle.member)) is not None:
             joined.member = joined.member._replace(held=joined.member.held - {partition})
-        self._look_at = 0.0
+        self._poll_at = 0.0
 
-    def look(self) -> float:
+    def poll(self) -> float:
         """Tell each member of the others, if that is due. Returns when it is next."""
         if not self._joined:
             return math.inf
-        if self._look_at <= monotonic():
-            self._look_at = monotonic() + _LOOK_EVERY
+        if self._poll_at <= monotonic():
+            self._poll_at = monotonic() + _POLL_INTERVAL
             with self._connection.calling():
                 found = self._leases.members({one.queue for one in self._joined.values()})
             for one in self._joined.values():
                 if one.member not in (members := found.get(one.queue, [])):
                     raise Outage("The others took this member for dead, and have its partitions.")
                 one.handle.members(one.member.name, members, self._leases.alive_until)
-        return self._look_at
+        return self._poll_at

@@ -1,4 +1,4 @@
-"""The part of the `Backend` that both databases share: queues, members, limits and chores."""
+"""The part of the `Backend` that both databases share: queues, members, limits and maintenance."""
 
 import contextlib
 import os
@@ -22,7 +22,7 @@ from eventbus.transports.sql._schema import VERSION
 OUTBOXES = "queue:$outbox."
 """Only one member at a time takes from a queue whose name begins so, to keep its order."""
 EXPIRED = "The other members took this one for dead, and have taken back its events."
-_CHORES_EVERY = 5.0
+_MAINTAIN_EVERY = 5.0
 _SWEEP_EVERY = 60.0
 _TAKE_OVER_EVERY = 1.0
 _INBOX_BATCH, _INBOX_SECONDS = 5000, 0.25
@@ -36,14 +36,14 @@ _SPECIAL_QUEUES = """SELECT name, max_events, max_bytes, overflow_to, partitions
 Rows: TypeAlias = list[Any]
 
 
-class SqlSite(NamedTuple):
+class SharedState(NamedTuple):
     """What the connections of one bus to one database share."""
 
     broker: Broker
     dialect: Dialect
     abandoned: set[str]
     """The members whose connections were lost. The next one gives back their rows at once."""
-    holds: list[Callable[[], bool]]
+    timer_holds: list[Callable[[], bool]]
     """While any of these returns true, the timers that are due are left to wait."""
 
 
@@ -57,9 +57,9 @@ class SqlBackend(Backend, SqlLeases):
     idle_poll = Backend.poll_interval
     """The `poll_interval` while no timer is due sooner."""
 
-    def __init__(self, site: SqlSite, *, listens: bool) -> None:
-        super().__init__(site.broker._label)
-        self.site = site
+    def __init__(self, shared: SharedState, *, listens: bool) -> None:
+        super().__init__(shared.broker._label)
+        self.shared = shared
         self.member: str | None = None
         self.wants: Collection[str] = ()
         """The queues of its last fetch."""
@@ -70,7 +70,7 @@ class SqlBackend(Backend, SqlLeases):
         """At least as many as the rows that it owns."""
         self._outboxes: set[str] = set()
         self._take_over_at = self._sweep_at = 0.0
-        self._chores_at = monotonic() + 1
+        self._maintain_at = monotonic() + 1
 
     @abstractmethod
     def open(self) -> None:
@@ -129,7 +129,7 @@ class SqlBackend(Backend, SqlLeases):
 
     @property
     def _may_release(self) -> bool:
-        return not any(hold() for hold in self.site.holds)
+        return not any(hold() for hold in self.shared.timer_holds)
 
     def _poll_by(self, seconds: float | None) -> None:
         """The first timer is due in so many seconds, if there is one."""
@@ -138,10 +138,10 @@ class SqlBackend(Backend, SqlLeases):
 
     def connect(self) -> None:
         self.open()
-        self.check_tables(migrate=self.site.broker.topology == "declare")
+        self.check_tables(migrate=self.shared.broker.topology == "declare")
         # A table that is missing or forbidden must show before the bus says that it is ready.
         self.run("SELECT 1 FROM {t}deliveries, {t}timers, {t}members, {t}bindings LIMIT 0")
-        for member in self.site.abandoned.copy():
+        for member in self.shared.abandoned.copy():
             self._remove_member(member)
 
     def check_tables(self, *, migrate: bool) -> int:
@@ -150,7 +150,7 @@ class SqlBackend(Backend, SqlLeases):
         if version < VERSION and migrate:
             self.run_migrations()
             version = self.installed_version()
-        if problem := version_problem(version, self.site):
+        if problem := version_problem(version, self.shared):
             raise Refusal(problem)
         return found
 
@@ -266,15 +266,15 @@ class SqlBackend(Backend, SqlLeases):
         return found and not queue.startswith(OUTBOXES)
 
     def maintain(self) -> float:
-        if not self._listens and self._chores_at <= monotonic():
-            self._chores_at = monotonic() + _CHORES_EVERY
-            self._do_chores()
-        return _CHORES_EVERY if self._listens else self._chores_at - monotonic()
+        if not self._listens and self._maintain_at <= monotonic():
+            self._maintain_at = monotonic() + _MAINTAIN_EVERY
+            self._maintain_tables()
+        return _MAINTAIN_EVERY if self._listens else self._maintain_at - monotonic()
 
     def close(self) -> None:
         try:
             if self.member is not None:
-                self.site.abandoned.add(self.member)
+                self.shared.abandoned.add(self.member)
                 self._remove_member(self.member, owns_rows=self._claimed > 0)
         finally:
             self.disconnect()
@@ -299,7 +299,7 @@ class SqlBackend(Backend, SqlLeases):
                 self._insert("timers", [(event.queue, event) for event in run])
                 continue
             for event in {event.id: event for event in run}.values():
-                for template, values in _timers.adding(event, self.site.dialect):
+                for template, values in _timers.adding(event, self.shared.dialect):
                     self.run(template, **values)
 
     def _remove_member(
@@ -322,7 +322,7 @@ class SqlBackend(Backend, SqlLeases):
                     self.run(f"DELETE FROM {{t}}{table} WHERE member = :id", id=member)
                 self.run("DELETE FROM {t}members WHERE id = :id", id=member)
         if not only_if_dead:
-            self.site.abandoned.discard(member)
+            self.shared.abandoned.discard(member)
         if found and owns_rows:
             self._wake_others()
 
@@ -407,7 +407,7 @@ class SqlBackend(Backend, SqlLeases):
             for (seq,) in newest_over:
                 self.run(f"{action} {waiting} AND seq <= :seq", name=name, seq=seq, to=overflow)
 
-    def _do_chores(self) -> None:
+    def _maintain_tables(self) -> None:
         """What must be done even where nobody consumes. Each looks before it writes."""
         self.remove_dead(self._dead_members())
         if self._may_release:
@@ -429,9 +429,9 @@ class SqlBackend(Backend, SqlLeases):
                     self.run(f"DELETE {rows}")
 
 
-def version_problem(version: int, site: SqlSite) -> str | None:
+def version_problem(version: int, shared: SharedState) -> str | None:
     """Why tables of this version cannot be used, if they cannot."""
-    where = f"{site.broker._label} (schema {site.dialect.schema!r})"
+    where = f"{shared.broker._label} (schema {shared.dialect.schema!r})"
     if version > VERSION:
         return (
             f"The tables in {where} have version {version}, and this release knows only up to "

@@ -40,7 +40,7 @@ class SqlLeases(PartitionLeases):
                 self.run(f"{add} ON CONFLICT DO NOTHING", name=name, n=count)
                 found.update(self.run(query, names=as_json([name])))
             if count is not None and found.get(name) == count:
-                self._sort_early_events(name)
+                self._partition_early_events(name)
         return {name: count for name, count in found.items() if count != wanted[name]}
 
     def set_member(self, queue: str, name: str, *, active: bool | None) -> None:
@@ -85,7 +85,7 @@ class SqlLeases(PartitionLeases):
     def release(self, token: str) -> None:
         self.run("DELETE FROM {t}leases WHERE token = :token", token=token)
 
-    def _sort_early_events(self, queue: str) -> None:
+    def _partition_early_events(self, queue: str) -> None:
         """Move to their partitions the events that were written before the queue had any."""
         if self.run("SELECT 1 FROM {t}deliveries WHERE queue = :queue LIMIT 1", queue=queue):
             self.run(

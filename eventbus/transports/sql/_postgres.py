@@ -21,7 +21,7 @@ from eventbus._credentials import pem_files, reveal
 from eventbus._errors import raise_problems
 from eventbus._url import parameter
 from eventbus.transports.backend import Backend, BackendEvent, Claim
-from eventbus.transports.sql._backend import Rows, SqlBackend, SqlSite, check_still_member
+from eventbus.transports.sql._backend import Rows, SharedState, SqlBackend, check_still_member
 from eventbus.transports.sql._dialect import COLUMNS, as_json, pyformat
 from eventbus.transports.sql._floors import Floors
 from eventbus.transports.sql._transport import SqlTransport
@@ -30,7 +30,7 @@ _REFUSED_LOGINS = ("authentication failed", "no password supplied", "pg_hba", "d
 """libpq gives no SQLSTATE for an error in connecting."""
 _PROBE_TIMEOUT = 0.25
 _POOLED_POLL = 0.4
-"""With its heartbeats and chores, an idle bus stays under five statements a second."""
+"""With its heartbeats and maintenance, an idle bus stays under five statements a second."""
 _NEVER = 3600.0
 _SURELY_ALIVE = 1.8
 """Of a member's two heartbeats, how many it relies on. The server's clock may run faster."""
@@ -47,7 +47,7 @@ class PostgresTransport(SqlTransport):
         raise_problems([problem for part in sorted(parts) if (problem := _option_problem(part))])
         self._written: deque[int] = deque(maxlen=1000)
         self._watching = False
-        self.hears = False
+        self.gets_notifications = False
         """Whether notifications reach the connection that consumes."""
 
     def backend(self, *, listens: bool) -> SqlBackend:
@@ -84,7 +84,7 @@ class PostgresBackend(SqlBackend):
     poll_interval = idle_poll = 0.5
 
     def __init__(self, transport: PostgresTransport, *, listens: bool) -> None:
-        super().__init__(transport.site, listens=listens)
+        super().__init__(transport.shared, listens=listens)
         self._transport = transport
         self._connection: psycopg.Connection[Any] | None = None
         self._socket: socket.socket | None = None
@@ -92,14 +92,14 @@ class PostgresBackend(SqlBackend):
         self._aborting = Lock()
         self._floors = Floors()
         self._notified = False
-        self._hears = not listens
+        self._gets_notifications = not listens
         self._wraps = self._in_transaction = False
         """Whether each statement needs a transaction, to be READ COMMITTED; and if one is open."""
         self._open_transactions: dict[int, float] = {}
         self._renew_at = 0.0
 
     def open(self) -> None:
-        connection, self.url = _connect(self.site)
+        connection, self.url = _connect(self.shared)
         self._connection = connection
         self._socket = socket.socket(fileno=os.dup(connection.fileno()))
         ((pid, isolation, read_only),) = self.run(
@@ -112,7 +112,7 @@ class PostgresBackend(SqlBackend):
         if isolation != "read committed" and not pooled:
             self.run("SET default_transaction_isolation = 'read committed'")
         if not pooled:  # A claim keeps its locks until the server has sent all its rows.
-            limit = str(2000 * self.site.broker.heartbeat)
+            limit = str(2000 * self.shared.broker.heartbeat)
             self.run("SELECT set_config('tcp_user_timeout', :limit, false)", limit=limit)
         self._wraps = isolation != "read committed" and pooled
         if self._listens:
@@ -134,7 +134,7 @@ class PostgresBackend(SqlBackend):
         return "It does not answer. Check the network, its load, and the locks on the bus's tables."
 
     def fileno(self) -> int | None:
-        return self._connection.fileno() if self._connection and self._hears else None
+        return self._connection.fileno() if self._connection and self._gets_notifications else None
 
     def notified(self) -> bool:
         assert self._connection is not None
@@ -149,13 +149,13 @@ class PostgresBackend(SqlBackend):
             with self.writing():
                 return self.run(template, **parameters)
         with self._cursor() as cursor:
-            cursor.execute(pyformat(self.site.dialect.sql(template)), parameters, binary=True)
+            cursor.execute(pyformat(self.shared.dialect.sql(template)), parameters, binary=True)
             return cursor.fetchall() if cursor.description else []
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
         # A process that is suspended or cut off in the middle must not keep its locks.
-        limit = f"idle_in_transaction_session_timeout = {2000 * self.site.broker.heartbeat}"
+        limit = f"idle_in_transaction_session_timeout = {2000 * self.shared.broker.heartbeat}"
         self._script(f"BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL {limit}")
         self._in_transaction = True
         try:
@@ -175,7 +175,7 @@ class PostgresBackend(SqlBackend):
         return int(self.run("SELECT coalesce(max(version), 0) FROM {t}version")[0][0])
 
     def run_migrations(self) -> None:
-        dialect = self.site.dialect
+        dialect = self.shared.dialect
         with self.writing():
             self.run(
                 "SELECT pg_advisory_xact_lock(hashtext(:name))", name=f"eventbus {dialect.schema}"
@@ -195,11 +195,11 @@ class PostgresBackend(SqlBackend):
         wait = min(super().maintain(), self._notify_of_commits())
         if self.member is not None and self._renew_at <= monotonic():
             self._renew()
-        half = self.site.broker.heartbeat / 2
+        half = self.shared.broker.heartbeat / 2
         return min(wait, half if self.member is None else self._renew_at - monotonic())
 
     def _renew(self) -> None:
-        heartbeat = self.site.broker.heartbeat
+        heartbeat = self.shared.broker.heartbeat
         self._renew_at = (began := monotonic()) + heartbeat / 2
         rows = self.run(
             """UPDATE {t}members SET expires = {now} + :life, wants = :wants WHERE id = :id
@@ -217,8 +217,8 @@ class PostgresBackend(SqlBackend):
         return True
 
     def _enrol(self, member: str) -> None:
-        life = 2 * self.site.broker.heartbeat
-        self.alive_until = monotonic() + _SURELY_ALIVE * self.site.broker.heartbeat
+        life = 2 * self.shared.broker.heartbeat
+        self.alive_until = monotonic() + _SURELY_ALIVE * self.shared.broker.heartbeat
         self.run("INSERT INTO {t}members VALUES (:id, {now} + :life)", id=member, life=life)
 
     def _dead_members(self) -> Iterable[str]:
@@ -236,7 +236,7 @@ class PostgresBackend(SqlBackend):
         needs_clock = timed or any(event.ttl is not None for _, event in rows)
         now = self.run("SELECT {now}")[0][0] if needs_clock else 0.0
         columns = f"queue, expires, {COLUMNS}{', due, scope' * timed}"
-        statement = self.site.dialect.sql(f"COPY {{t}}{table} ({columns}) FROM STDIN BINARY")
+        statement = self.shared.dialect.sql(f"COPY {{t}}{table} ({columns}) FROM STDIN BINARY")
         with self._cursor() as cursor, cursor.copy(statement) as copy:
             copy.set_types(_TYPES + ["float8", "text"] * timed)
             for queue, e in rows:
@@ -284,7 +284,7 @@ class PostgresBackend(SqlBackend):
         )
 
     def _wake_others(self) -> None:
-        self.run("SELECT pg_notify(:channel, '')", channel=self.site.dialect.schema)
+        self.run("SELECT pg_notify(:channel, '')", channel=self.shared.dialect.schema)
         self._notified = True  # Behind a pool, it does not hear itself.
 
     def _notify_of_commits(self) -> float:
@@ -305,12 +305,12 @@ class PostgresBackend(SqlBackend):
                 SELECT id FROM unnest(CAST(:ids AS bigint[])) AS id
                 WHERE pg_visible_in_snapshot(CAST(CAST(id AS text) AS xid8), pg_current_snapshot())
             ) AS ended OFFSET 0) AS found""",
-            channel=self.site.dialect.schema,
+            channel=self.shared.dialect.schema,
             ids=_array(watched),
         )
         for transaction in ended:
             del watched[transaction]
-        if ended and not self._transport.hears:
+        if ended and not self._transport.gets_notifications:
             transport.expect()
         age = monotonic() - max(watched.values(), default=monotonic())
         # While many commit, each look and each notification serves more of them.
@@ -320,17 +320,19 @@ class PostgresBackend(SqlBackend):
     def _listen(self, connection: psycopg.Connection[Any], *, pooled: bool) -> None:
         """Listen, unless a pool would drop notifications in silence. Then poll more often."""
         connection.add_notify_handler(lambda _: setattr(self, "_notified", True))
-        self._hears = self._transport.hears = not pooled or self._hears_itself(connection)
-        if self._hears:
-            self._script(self.site.dialect.sql("LISTEN {schema}"))
+        self._gets_notifications = self._transport.gets_notifications = (
+            not pooled or self._receives_own_notification(connection)
+        )
+        if self._gets_notifications:
+            self._script(self.shared.dialect.sql("LISTEN {schema}"))
         else:
             self.poll_interval = self.idle_poll = _POOLED_POLL
 
-    def _hears_itself(self, connection: psycopg.Connection[Any]) -> bool:
+    def _receives_own_notification(self, connection: psycopg.Connection[Any]) -> bool:
         # On a channel of its own, as the pool may leave some connection listening to it.
         channel = f"eventbus_{os.urandom(8).hex()}"
         self._script(f"LISTEN {channel}")
-        with contextlib.closing(_connect(self.site)[0]) as other:
+        with contextlib.closing(_connect(self.shared)[0]) as other:
             other.execute("SELECT pg_notify(%s, '')", [channel])
         poll = select.poll()
         poll.register(connection.fileno(), select.POLLIN)
@@ -385,9 +387,9 @@ def _option_problem(part: str) -> str | None:
     return None
 
 
-def _connect(site: SqlSite) -> tuple[psycopg.Connection[Any], str]:
+def _connect(shared: SharedState) -> tuple[psycopg.Connection[Any], str]:
     """Connect to the first host that will have it, and give its label. Raises a `Setback`."""
-    broker, setbacks = site.broker, list[Setback]()
+    broker, setbacks = shared.broker, list[Setback]()
     for endpoint in broker._endpoints:
         try:
             return _connect_to(broker, endpoint), endpoint.label

@@ -21,7 +21,7 @@ from actors.supervision._fork import after_fork
 from eventbus._broker import Broker
 from eventbus._context import HandlerLock
 from eventbus.transports.backend import BackendEvent, Claim
-from eventbus.transports.sql._backend import Rows, SqlBackend, SqlSite, check_still_member
+from eventbus.transports.sql._backend import Rows, SharedState, SqlBackend, check_still_member
 from eventbus.transports.sql._dialect import COLUMNS, as_json
 from eventbus.transports.sql._timers import padded
 from eventbus.transports.sql._transport import SqlTransport
@@ -66,7 +66,7 @@ class SqliteTransport(SqlTransport):
         self.path = broker._endpoints[0].path
 
     def backend(self, *, listens: bool) -> SqlBackend:
-        return SqliteBackend(self.site, listens=listens)
+        return SqliteBackend(self.shared, listens=listens)
 
 
 class SqliteBackend(SqlBackend):
@@ -74,9 +74,9 @@ class SqliteBackend(SqlBackend):
 
     poll_interval = idle_poll = 0.25
 
-    def __init__(self, site: SqlSite, *, listens: bool) -> None:
-        super().__init__(site, listens=listens)
-        self._path = site.broker._endpoints[0].path
+    def __init__(self, shared: SharedState, *, listens: bool) -> None:
+        super().__init__(shared, listens=listens)
+        self._path = shared.broker._endpoints[0].path
         self._connection: sqlite3.Connection | None = None
         self._lock_file: int | None = None
         self._aborted = False
@@ -133,7 +133,7 @@ class SqliteBackend(SqlBackend):
         while True:
             try:
                 return self._connection.execute(
-                    self.site.dialect.sql(template), parameters
+                    self.shared.dialect.sql(template), parameters
                 ).fetchall()
             except sqlite3.DatabaseError as error:
                 code = getattr(error, "sqlite_errorcode", 0) & 0xFF
@@ -168,7 +168,7 @@ class SqliteBackend(SqlBackend):
     def run_migrations(self) -> None:
         self.run("PRAGMA journal_mode = WAL")
         with self.writing():
-            for statement in self.site.dialect.script(self.installed_version()).split(";"):
+            for statement in self.shared.dialect.script(self.installed_version()).split(";"):
                 self.run(statement)
 
     def maintain(self) -> float:
@@ -289,7 +289,7 @@ class SqliteBackend(SqlBackend):
         """Tell the others, unless that must wait for the write lock. The next fetch tries again."""
         assert self._connection is not None
         wants = as_json([*(name for name in queues if name.startswith("queue:")), *self.consumers])
-        update = self.site.dialect.sql("UPDATE {t}members SET wants = ? WHERE id = ?")
+        update = self.shared.dialect.sql("UPDATE {t}members SET wants = ? WHERE id = ?")
         with contextlib.suppress(sqlite3.OperationalError):
             self._connection.execute(update, (wants, self.member))
             self.wants = queues

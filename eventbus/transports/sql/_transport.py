@@ -15,7 +15,7 @@ from eventbus._errors import ConfigError, NotReady
 from eventbus._url import parameter
 from eventbus.transports.backend._connection import BackendConnection
 from eventbus.transports.backend._transport import BackendTransport
-from eventbus.transports.sql._backend import SqlBackend, SqlSite
+from eventbus.transports.sql._backend import SharedState, SqlBackend
 from eventbus.transports.sql._dialect import dialect_of
 
 T = TypeVar("T")
@@ -25,7 +25,7 @@ _CRASHES_KEPT = 7 * 86_400.0
 """A process that dies just after an ack leaves a count that nobody clears."""
 _CLOSE_WAIT = 0.5
 _MIGRATE_TIMEOUT = 600.0
-_PLACE = ("host", "hostaddr", "port", "dbname", "service")
+_LOCATION_OPTIONS = ("host", "hostaddr", "port", "dbname", "service")
 """The options by which a URL's query can name the database."""
 
 
@@ -34,9 +34,13 @@ class SqlTransport(BackendTransport, ABC):
 
     def __init__(self, broker: Broker) -> None:
         super().__init__(broker, SqlBackend)  # type: ignore[type-abstract]
-        self.site = SqlSite(broker, dialect_of(broker), set(), [])
-        place = [part for part in broker._queries[0].split("&") if parameter(part)[0] in _PLACE]
-        key = " ".join([broker._label, *sorted(place), self.site.dialect.schema])
+        self.shared = SharedState(broker, dialect_of(broker), set(), [])
+        location = [
+            part
+            for part in broker._queries[0].split("&")
+            if parameter(part)[0] in _LOCATION_OPTIONS
+        ]
+        key = " ".join([broker._label, *sorted(location), self.shared.dialect.schema])
         self.features = self.features._replace(database=key, partitions=True)
 
     @abstractmethod

@@ -27,7 +27,7 @@ _KINDS = (
 _notes: WeakKeyDictionary[object, dict[object, object]] = WeakKeyDictionary()
 
 
-class Link(NamedTuple):
+class SqlConnection(NamedTuple):
     """One connection of the application."""
 
     vendor: str
@@ -90,36 +90,36 @@ def in_savepoint(given: Any) -> bool | None:
     return bool(given.in_nested_transaction()) if tells else None
 
 
-def run(given: object, work: Callable[[Link], Steps[T]]) -> T:
+def run(given: object, work: Callable[[SqlConnection], Steps[T]]) -> T:
     """Do some work on a connection or a session. Raises `ConfigError` for anything else."""
-    return run_on(link_to(given), work)
+    return run_on(wrap(given), work)
 
 
-def run_on(link: Link, work: Callable[[Link], Steps[T]]) -> T:
-    """Do some work on a link whose statements block."""
-    steps, rows = work(link), None
+def run_on(connection: SqlConnection, work: Callable[[SqlConnection], Steps[T]]) -> T:
+    """Do some work on a connection whose statements block."""
+    steps, rows = work(connection), None
     try:
         while True:
             step = steps.send(rows)
-            rows = step() if callable(step) else link.execute(*step)
+            rows = step() if callable(step) else connection.execute(*step)
     except StopIteration as end:
         result: T = end.value
         return result
 
 
-async def run_async(given: object, work: Callable[[Link], Steps[T]]) -> T:
+async def run_async(given: object, work: Callable[[SqlConnection], Steps[T]]) -> T:
     """As `run`, for the async kinds too."""
     import asyncio
 
     awaits = is_async(given)
-    link = await _async_link_to(given) if awaits else link_to(given)
-    steps, rows = work(link), None
+    connection = await _wrap_async(given) if awaits else wrap(given)
+    steps, rows = work(connection), None
     try:
         while True:
             if callable(step := steps.send(rows)):
                 rows = await asyncio.to_thread(step)
             else:
-                rows = await link.execute(*step) if awaits else link.execute(*step)
+                rows = await connection.execute(*step) if awaits else connection.execute(*step)
     except StopIteration as end:
         result: T = end.value
         return result
@@ -132,20 +132,20 @@ def yielded_by(manager: object, value: object) -> object:
     return value
 
 
-def link_to(given: object) -> Link:
-    """The link to a connection or a session whose statements block. Raises `ConfigError`."""
+def wrap(given: object) -> SqlConnection:
+    """The connection to a connection or a session whose statements block. Raises `ConfigError`."""
     found = _connection_of(given)
     if is_a(found, "psycopg", "Connection"):
-        return Link("postgresql", found, partial(_psycopg, found))
+        return SqlConnection("postgresql", found, partial(_psycopg, found))
     if is_a(found, "sqlite3", "Connection"):
-        return Link("sqlite", found, partial(_sqlite3, found))
+        return SqlConnection("sqlite", found, partial(_sqlite3, found))
     if is_a(found, "sqlalchemy.orm", "Session", "scoped_session"):
         found = found.connection()
     if is_a(found, "sqlalchemy.engine", "Connection"):
-        return _sqlalchemy_link(found, lambda sql, values: _rows(found.execute(_text(sql), values)))
+        return _wrap_sqlalchemy(found, lambda sql, values: _rows(found.execute(_text(sql), values)))
     if is_django(found):
         found.ensure_connection()
-        return Link(found.vendor, found.connection, partial(_django, found))
+        return SqlConnection(found.vendor, found.connection, partial(_django, found))
     if is_async(given):
         raise ConfigError(
             f"This {type(given).__name__} must be awaited. Await the call on an AsyncBus, in an "
@@ -161,19 +161,19 @@ def unfit(given: object) -> ConfigError:
     return ConfigError(f"A transaction must be {_KINDS}; not {kind}.")
 
 
-async def _async_link_to(given: object) -> Link:
+async def _wrap_async(given: object) -> SqlConnection:
     found = _connection_of(given)
     if is_a(found, "psycopg", "AsyncConnection"):
-        return Link("postgresql", found, partial(_psycopg_async, found))
+        return SqlConnection("postgresql", found, partial(_psycopg_async, found))
     if is_a(found, "aiosqlite", "Connection"):
-        return Link("sqlite", found, found.execute_fetchall)
+        return SqlConnection("sqlite", found, found.execute_fetchall)
     if not is_a(found, "sqlalchemy.ext.asyncio", "AsyncConnection"):
         found = await found.connection()
 
     async def execute(sql: str, values: dict[str, object]) -> list[Any]:
         return _rows(await found.execute(_text(sql), values))
 
-    return _sqlalchemy_link(found.sync_connection, execute)
+    return _wrap_sqlalchemy(found.sync_connection, execute)
 
 
 def is_django(given: object) -> bool:
@@ -223,10 +223,10 @@ def _django(connection: Any, sql: str, values: dict[str, object]) -> list[Any]:
         return [*cursor.fetchall()] if cursor.description else []
 
 
-def _sqlalchemy_link(connection: Any, execute: Callable[..., Any]) -> Link:
+def _wrap_sqlalchemy(connection: Any, execute: Callable[..., Any]) -> SqlConnection:
     raw = connection.connection.driver_connection
     adapter = connection.connection.dbapi_connection
-    return Link(connection.dialect.name, raw, execute, connection.info, adapter)
+    return SqlConnection(connection.dialect.name, raw, execute, connection.info, adapter)
 
 
 def _rows(result: Any) -> list[Any]:

@@ -13,7 +13,7 @@ from eventbus._recurrence import SECOND, ScheduleSpec, as_datetime
 from eventbus._runtime import Core
 from eventbus._runtime.hooks import Route
 from eventbus._runtime.publish import Publisher
-from eventbus._transactions import links
+from eventbus._transactions import connections
 from eventbus._transactions.assembly import AttachedDatabase
 from eventbus.transports.sql._backend import SqlBackend
 from eventbus.transports.sql._transport import KeptConnection
@@ -69,7 +69,7 @@ class PreparedSchedule(NamedTuple):
         return route, *publisher.repeat(self.message, self.receipt, id)
 
 
-class Ledger(Protocol):
+class ProgressStore(Protocol):
     """One thread uses it. Its methods may block, and raise a `Setback` or a `BusError`."""
 
     def open(self, schedule: PreparedSchedule, now: int) -> Progress:
@@ -93,7 +93,7 @@ class Ledger(Protocol):
         return
 
 
-class MemoryLedger(Ledger):
+class MemoryProgressStore(ProgressStore):
     """Remembers nothing, and publishes as the application does."""
 
     def __init__(self, core: Core) -> None:
@@ -114,7 +114,7 @@ class MemoryLedger(Ledger):
         return Progress(ticks[0], ticks[0])
 
 
-class DatabaseLedger(Ledger):
+class DatabaseProgressStore(ProgressStore):
     """Has a row for each schedule, which moves in one transaction with the events of its ticks."""
 
     def __init__(self, core: Core, attached: AttachedDatabase) -> None:
@@ -155,7 +155,7 @@ class DatabaseLedger(Ledger):
         backend: SqlBackend,
     ) -> list[tuple[float, float | None]]:
         values, publisher = self._values(schedule), self._publisher
-        link = self._attached.database.link_to(backend)
+        connection = self._attached.database.wrap(backend)
         with backend.writing():
             rows = backend.run(
                 _ADVANCE, **values, tick=last / SECOND, through=seen.through / SECOND
@@ -163,7 +163,7 @@ class DatabaseLedger(Ledger):
             for tick in ticks if rows else ():
                 route, message, receipt = schedule.event(publisher, tick)
                 with self._attached.writer.writing(route, message, receipt, NO_OPTIONS) as write:
-                    links.run_on(link, write)
+                    connections.run_on(connection, write)
         return rows or backend.run(
             f"SELECT through, last FROM {{t}}schedules WHERE {_OWN}", **values
         )
