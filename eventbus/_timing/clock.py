@@ -22,7 +22,7 @@ class Clock:
         return time.time()
 
     def own(self, due: float, published: float) -> float:
-        """A time on the wall clock as one on this, for an event that is published now."""
+        """Convert the due time of an event published now from the wall clock to this clock."""
         return due
 
 

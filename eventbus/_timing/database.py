@@ -83,5 +83,5 @@ class DatabaseTimers:
 
 
 def is_delayed(outgoing: Outgoing, id: str) -> bool:
-    """Whether it is a delayed event with this id."""
+    """Whether an outgoing event is delayed and has this id."""
     return isinstance(outgoing.target, Delayed) and outgoing.message.id == id

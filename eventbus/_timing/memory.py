@@ -27,7 +27,7 @@ from eventbus.transports.memory._backlog import body_size
 
 MOST_EVENTS, MOST_BYTES = 1_000_000, 1 << 30
 _AT_ONCE = 200
-"""How many are released before publishers get the lock again."""
+"""How many events are released before publishers get the lock again."""
 
 
 class MemoryTimers(Producer):
@@ -47,7 +47,7 @@ class MemoryTimers(Producer):
         self._by_id: dict[str | None, list[int]] = {}
         self._bytes = 0
         self._releases = False
-        """Not once a stop has begun, as the subscriptions may have ended."""
+        """Whether due events are published. False once a stop begins, as consumers may be gone."""
         self._closed: Failure | None = Failure("closed", "The bus is not started.")
         self._mailbox = Mailbox()
         self._client = BrokerClient("$timers", MemoryTransport(), self)

@@ -1,4 +1,4 @@
-"""Publishes the ticks of schedules, and notes how far each schedule has come."""
+"""Publishes the ticks of schedules, and records how far each schedule has come."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -51,11 +51,11 @@ class PreparedSchedule(NamedTuple):
     message: Message
     receipt: Receipt
     broker: str
-    """The name of its first broker, or of its connector."""
+    """The name of the first broker, or of the connector, that the event goes to."""
 
     @property
     def key(self) -> str:
-        """What it has in common with the same schedule in a replica."""
+        """The name by which replicas recognise the same schedule."""
         return f"{self.spec.name} {self.message.topic}"
 
     def event(self, publisher: Publisher, tick: int) -> tuple[Route, Message, Receipt]:
@@ -70,10 +70,13 @@ class PreparedSchedule(NamedTuple):
 
 
 class ProgressStore(Protocol):
-    """One thread uses it. Its methods may block, and raise a `Setback` or a `BusError`."""
+    """Records how far each schedule has come, and publishes its ticks.
+
+    One thread uses it. Its methods may block, and raise a `Setback` or a `BusError`.
+    """
 
     def open(self, schedule: PreparedSchedule, now: int) -> Progress:
-        """Where a schedule stands. One that is new or has changed starts from now."""
+        """Load a schedule's progress. A new or changed schedule starts from `now`."""
 
     def advance(
         self, schedule: PreparedSchedule, seen: Progress, ticks: Sequence[int], *, publish: bool
@@ -81,7 +84,7 @@ class ProgressStore(Protocol):
         """Move past some of these ticks, unless a replica has moved on from what was `seen`."""
 
     def retire(self, schedule: PreparedSchedule) -> None:
-        """A schedule is cancelled. If it comes back, it is new."""
+        """Record that a schedule is cancelled, so that it counts as new if it comes back."""
         return
 
     def abort(self) -> None:
@@ -89,7 +92,7 @@ class ProgressStore(Protocol):
         return
 
     def close(self) -> None:
-        """Release what it holds. It may be used again."""
+        """Close the store's connection, if it has one. The store may be used again."""
         return
 
 

@@ -48,7 +48,7 @@ class Election(Protocol):
         """Give up a name, if this bus holds it. It never raises."""
 
     def keep_alive(self) -> None:
-        """Call this about once a second. It never raises."""
+        """Keep the held names. Call this about once a second. It never raises."""
 
     def close(self) -> None:
         """Give up all names. It may be used again."""
@@ -59,7 +59,7 @@ class Elects(Protocol):
     """A transport whose broker can hold an election."""
 
     def election(self) -> Election:
-        """A new one. It does no I/O yet."""
+        """Make an `Election`, without any I/O yet."""
 
 
 class _ScheduleState:
@@ -72,17 +72,17 @@ class _ScheduleState:
         self.start(now)
 
     def start(self, now: int) -> None:
-        """It is added, or the bus starts."""
+        """Reset the schedule, when it is added or the bus starts."""
         self.started, self.is_open = now, False
         self.due: float = 0
-        """When it next has work."""
+        """When the schedule next has work, in microseconds since the epoch."""
 
     def after(self, moment: int) -> int | None:
-        """Its first tick that is later than a time, and is not published."""
+        """The first unpublished tick that is later than `moment`."""
         return next(self.prepared.spec.recurrence.ticks(max(moment, self.progress.through)), None)
 
     def ahead(self, now: int) -> str | None:
-        """What to say if it has ticked by a clock that was set back since, or is another's."""
+        """A warning if the last tick is in the future: by a replica's clock, or one set back."""
         if (through := self.progress.through) <= now + _FAR_AHEAD:
             return None
         return (
@@ -91,7 +91,7 @@ class _ScheduleState:
         )
 
     def ticks(self, now: int) -> list[int]:
-        """Those that are to be published now.
+        """The ticks to publish now.
 
         Ticks that are on time always are, and under "all" so are the missed ones. If there are
         none, the last missed one is; under "skip", only if this bus was running and is just late.
@@ -161,11 +161,11 @@ class Scheduler:
         return next((f"{name!r} cannot tick. {why}" for name, why in troubles if why), None)
 
     def next_due(self) -> float:
-        """When it next has work, in seconds since the epoch."""
+        """When any schedule next has work, in seconds since the epoch."""
         return min((one.due for one in self._entries.copy().values()), default=math.inf) / SECOND
 
     def tick(self) -> float:
-        """Do what is due. Returns the seconds until more is."""
+        """Publish the ticks that are due. Returns the seconds until the next work."""
         if self._election is not None:
             self._election.keep_alive()
         for entry in self._entries.copy().values():
@@ -179,7 +179,7 @@ class Scheduler:
         return _RETRY_AFTER if why else max(self.next_due() - self._clock.now(), 0)
 
     def close(self) -> None:
-        """The actor ends. A schedule that was added or cancelled just now is still noted."""
+        """Record the schedules just added or cancelled, and disconnect, as the actor ends."""
         entries = self._entries.copy().values()
         try:
             for entry in () if any(one.problem for one in entries) else entries:
@@ -259,7 +259,7 @@ class Scheduler:
 
 
 class _SchedulerActor(ClockActor):
-    """It blocks on its progress store and its election, and nothing waits for it."""
+    """Calls `Scheduler.tick`. It may block on a database or a broker, and nothing waits for it."""
 
     def __init__(self, mailbox: Mailbox, scheduler: Scheduler) -> None:
         super().__init__(mailbox, scheduler.tick)

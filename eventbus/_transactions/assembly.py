@@ -58,7 +58,7 @@ class AttachedDatabase:
                 self._outbox = [outbox.attach(self._core, self.client, self._queue)]
 
     def _is_binding(self) -> bool:
-        """Whether subscriptions of the bus would miss an event that was routed there now."""
+        """Whether a subscription is still starting, and would miss an event routed now."""
         health, name = self._core.runtime.health, self.client.name
         unready = () if health is None else health.unready.copy().values()
         return any(one.broker == name and one.role == "Channel" and one.starting for one in unready)

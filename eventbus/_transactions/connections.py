@@ -28,7 +28,7 @@ _notes: WeakKeyDictionary[object, dict[object, object]] = WeakKeyDictionary()
 
 
 class SqlConnection(NamedTuple):
-    """One connection of the application."""
+    """A connection of any supported library, behind one way to execute a statement."""
 
     vendor: str
     raw: Any
@@ -42,7 +42,7 @@ class SqlConnection(NamedTuple):
 
     @property
     def notes(self) -> dict[object, object]:
-        """A place for notes. A connection that cannot be referred to weakly has a new one."""
+        """The bus's notes on this connection. Always new if it allows no weak reference."""
         if self.info is not None:
             return self.info
         try:
@@ -63,7 +63,7 @@ class SqlConnection(NamedTuple):
 
 
 def is_async(given: object) -> bool:
-    """Whether its statements must be awaited."""
+    """Whether the statements of a connection or a session must be awaited."""
     given = _connection_of(given)
     return (
         is_a(given, "psycopg", "AsyncConnection")
@@ -74,7 +74,7 @@ def is_async(given: object) -> bool:
 
 
 def has_begun(given: Any) -> bool:
-    """Whether it is one of SQLAlchemy's kinds in a transaction, but no session that autobegan."""
+    """Whether a SQLAlchemy connection is in a transaction, or a session in an explicit one."""
     if is_a(session := getattr(given, "sync_session", given), "sqlalchemy.orm", "Session"):
         transaction = session.get_transaction()
         return transaction is not None and transaction.origin.name == "BEGIN"
@@ -83,7 +83,7 @@ def has_begun(given: Any) -> bool:
 
 
 def in_savepoint(given: Any) -> bool | None:
-    """Whether one of the async kinds is inside a savepoint. None if its library does not tell."""
+    """Whether an async connection or session is in a savepoint. None if that is unknown."""
     if is_a(given, "sqlalchemy.ext.asyncio", "async_scoped_session"):
         given = given()
     tells = is_a(given, "sqlalchemy.ext.asyncio", "AsyncConnection", "AsyncSession")
@@ -133,7 +133,7 @@ def yielded_by(manager: object, value: object) -> object:
 
 
 def wrap(given: object) -> SqlConnection:
-    """The connection to a connection or a session whose statements block. Raises `ConfigError`."""
+    """Wrap a connection or a session whose statements block. Raises `ConfigError`."""
     found = _connection_of(given)
     if is_a(found, "psycopg", "Connection"):
         return SqlConnection("postgresql", found, partial(_psycopg, found))
@@ -177,7 +177,7 @@ async def _wrap_async(given: object) -> SqlConnection:
 
 
 def is_django(given: object) -> bool:
-    """Whether it is one of Django's connections, or the proxy for the default one."""
+    """Whether an object is one of Django's connections, or the proxy for the default one."""
     wrapper = is_a(given, "django.db.backends.base.base", "BaseDatabaseWrapper")
     return wrapper or is_a(given, "django.utils.connection", "ConnectionProxy")
 
@@ -188,7 +188,7 @@ def _connection_of(given: Any) -> Any:
 
 
 def is_a(given: object, module: str, *names: str) -> bool:
-    """Whether it is an instance of one of these classes, without importing their module."""
+    """Whether an object is an instance of one of these classes, without importing their module."""
     library = sys.modules.get(module)
     return library is not None and any(
         issubclass(type(given), getattr(library, name, ())) for name in names

@@ -36,7 +36,7 @@ _COMMIT_INBOX = """INSERT INTO {t}inbox AS seen (queue, event, expires)
 
 
 class RollBack(Exception):
-    """A handler's transaction is not to commit, and its events are to come again."""
+    """Raised to roll back a handler's transaction, and have its events redelivered."""
 
 
 class InboxStore(Protocol):
@@ -46,7 +46,7 @@ class InboxStore(Protocol):
 
     @property
     def handler_lock(self) -> HandlerLock | None:
-        """If only one transaction can write at a time, what its handlers wait for in turn."""
+        """The lock by which handlers take turns, if only one transaction can write at a time."""
 
     def run(self, given: object, work: Callable[[SqlConnection], Steps[T]]) -> T:
         """Do some work in the application's transaction."""
@@ -57,12 +57,12 @@ class InboxStore(Protocol):
     def open_inbox(
         self, connection: SqlConnection, queue: str, events: Collection[str]
     ) -> Steps[set[str]]:
-        """Begin to handle these. Returns those that the group has not committed."""
+        """Add pending inbox rows. Returns the events that the group has not yet committed."""
 
     def commit_inbox(
         self, connection: SqlConnection, queue: str, events: Collection[str], ttl: float
     ) -> Steps[Callable[[], object] | None]:
-        """Note these as handled. Returns what is to be called after the commit, if anything.
+        """Record events as handled. Returns a function to call after the commit, or None.
 
         It raises in a transaction that could only roll back.
         """
@@ -83,7 +83,7 @@ class Database(InboxStore):
         self.transport = transport
         self.key = transport.features.database
         self.may_migrate: Callable[[], bool] = lambda: False
-        """Whether a start is making the tables just now, so that they are worth waiting for."""
+        """Whether the running bus creates missing tables, so that they are worth waiting for."""
         self._dialect = transport.shared.dialect
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -105,16 +105,16 @@ class Database(InboxStore):
     ) -> Steps[int]:
         """Write an event for these queues, and if `routed` for all that collect it too.
 
-        Returns for how many.
+        Returns the number of queues that got it.
         """
 
     def wrap(self, backend: SqlBackend) -> SqlConnection:
-        """A connection to one of the bus's own connections."""
+        """Wrap one of the bus's own connections, which needs no `_verify`."""
         execute = lambda sql, values: backend.run(sql, **values)  # noqa: E731
         return SqlConnection(self._dialect.vendor, backend, execute, {self.key: True})
 
     def delay(self, connection: SqlConnection, event: DelayedEvent) -> Steps[None]:
-        """Write an event that is to wait."""
+        """Write a delayed event to the timers table."""
         yield from self._verify(connection)
         for template, values in _timers.adding(event, self._dialect):
             yield self._statement(template, **values)
@@ -125,7 +125,7 @@ class Database(InboxStore):
         yield from self._verify(connection)
         template, values = _timers.cancelling(id, scope)
         statement = self._statement(template, **values)
-        # One that has waited for a replacing transaction cannot see the new row, and the next can.
+        # A DELETE that waited for a replacing transaction cannot see its new row. A second can.
         return bool((yield statement) or (yield statement))
 
     def open_inbox(
@@ -154,7 +154,7 @@ class Database(InboxStore):
             raise RollBack
 
     def _holding_leases(self) -> str:
-        """Where the transaction has the only write lock, a look will do."""
+        """The query of `hold_leases`. A plain read will do where there is only one write lock."""
         return "SELECT 1 FROM {t}leases WHERE token IN ({each :tokens})"
 
     def has_committed(self, queue: str, event: str) -> bool | None:
@@ -185,7 +185,7 @@ class Database(InboxStore):
 
 
 class _PostgresDatabase(Database):
-    """Each connection is checked once, with statements that cannot fail its transaction."""
+    """PostgreSQL. Checks each connection once, by statements that cannot fail its transaction."""
 
     _identity: tuple[str, str] | None = None
 
@@ -238,7 +238,7 @@ class _PostgresDatabase(Database):
 
 
 class _SqliteDatabase(Database):
-    """Nothing is read on a connection before it has written: that might keep it from writing."""
+    """SQLite. Reads no table before a transaction has written, which could make the write fail."""
 
     _has_tables = False
 

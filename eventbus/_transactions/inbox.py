@@ -44,7 +44,7 @@ _PAUSE = 0.5
 _LOCK_POLL, _ASYNC_LOCK_POLL = 0.1, 0.002
 _WRITERS_POLL = 0.002
 _LEAST_TTL_TO_CHECK = 60.0
-"""A row that lives for less may be removed before it is looked for."""
+"""An inbox row with a shorter ttl may be removed before `check_commit` looks for it."""
 _NOT_COMMITTED = (
     "The context manager of transaction= has ended without a commit, so the handler's writes are "
     "undone. Give one that commits, such as Session.begin or engine.begin."
@@ -73,7 +73,7 @@ def layer_for(
 
 
 def _begin_problems(begin: object) -> Iterator[str]:
-    """The usual slips that can be called, though they begin no transaction that commits."""
+    """Find the usual wrong values of `transaction=`: callables that begin nothing that commits."""
     made = isinstance(begin, contextlib.ContextDecorator | contextlib.AsyncContextDecorator)
     if made or connections.is_a(begin, "sqlite3", "Connection"):
         yield (
@@ -87,7 +87,7 @@ def _begin_problems(begin: object) -> Iterator[str]:
 
 
 class _Layer:
-    """Plain middleware. It can be pickled for a worker process."""
+    """The middleware for handlers that are not async. It can be pickled for a worker process."""
 
     def __init__(self, database: InboxStore, ttl: float, group: str, begin: Begin) -> None:
         self.database = database
@@ -95,7 +95,7 @@ class _Layer:
         self.group = group
         self.begin = begin
         self.must_check = ttl >= _LEAST_TTL_TO_CHECK
-        """Whether it has yet to see that the context manager commits."""
+        """True until one call has shown that the context manager commits."""
 
     def __call__(self, given: Any, call_next: Callable[[Any], Any]) -> Any:
         call, value = _TransactionalCall(self, given), None
@@ -175,21 +175,21 @@ class _AsyncLayer(_Layer):
 class _TransactionalCall:
     """The steps of one call that do not depend on whether it is awaited.
 
-    It is also the `Settler` of the handler's events: what that decides must wait for the commit.
+    It is also the `Settler` of the handler's events, as their settlements wait for the commit.
     """
 
     def __init__(self, layer: _Layer, given: Event[Any] | list[Event[Any]]) -> None:
         self.events: dict[str, Event[Any]] = {}
-        """Those to handle, by their names in the inbox."""
+        """The events to handle, by their names in the inbox."""
         self.in_block = False
-        """Whether it is in SQLAlchemy's `begin` block, which takes no statement after a commit."""
+        """Whether the call is in SQLAlchemy's `begin` block, where nothing may follow a commit."""
         self._layer = layer
         self._is_batch = isinstance(given, list)
         self._context = current.get()
         self._deadline = math.inf if self._context is None else self._context.deadline
         self._give_up_at = (monotonic() + self._deadline) / 2
         self._duplicates: list[Event[Any]] = []
-        """Those that are in the batch twice."""
+        """The events that repeat an earlier one of the same batch."""
         self._decisions: dict[int, Decided] = {}
         self._held: OpenTransaction | None = None
         """None until the transaction has begun."""
@@ -211,7 +211,7 @@ class _TransactionalCall:
         return self._held is not None and bool(self._held.writers)
 
     def locked(self, stack: contextlib.ExitStack | contextlib.AsyncExitStack, wait: float) -> bool:
-        """Try to have its turn, where only one transaction can write at a time."""
+        """Try to take the database's `handler_lock`, if any. Returns whether the call may begin."""
         if (lock := self._layer.database.handler_lock) is None:
             return True
         if lock.acquire(wait):
@@ -228,7 +228,7 @@ class _TransactionalCall:
         return max(min(_PAUSE, (self._deadline - monotonic()) / 2), 0)
 
     def open(self, connection: SqlConnection) -> Steps[None]:
-        """Note its events in the inbox, and settle those that are there."""
+        """Add the events to the inbox, and settle as duplicates those that are there already."""
         layer = self._layer
         new = yield from layer.database.open_inbox(connection, layer.group, self.events.keys())
         for name in self.events.keys() - new:
@@ -255,7 +255,7 @@ class _TransactionalCall:
         self._decisions.setdefault(decision.serial, decision)
 
     def close(self, connection: SqlConnection) -> Steps[None]:
-        """The last statements before the commit. Raises if there is to be none."""
+        """Run the last statements before the commit. Raises if the transaction must roll back."""
         layer = self._layer
         assert self._held is not None
         if any(decision.verb != "ack" for decision in self._decisions.values()):
@@ -318,7 +318,7 @@ class _TransactionalCall:
 
 
 def _name_of(event: Event[Any]) -> str:
-    """What is equal for all deliveries of one event. Inbox rows hold it, so it never changes."""
+    """An event's name in the inbox, equal for all deliveries. It is stored, so never change it."""
     delivery = event._delivery
     message, envelope = delivery.message, delivery.envelope or delivery.message
     attributes = None if envelope.headers is EMPTY else binary_attributes(envelope.headers)

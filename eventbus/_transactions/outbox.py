@@ -28,9 +28,9 @@ _DESTINATION = "eventbus-outbox"
 _POLICY = Policy(batch=500, prefetch=1000, prefetch_shrinks=True)
 _POLL = 0.1
 _LAST_CONFIRMS = 1.0
-"""How long a stop waits for confirms. What has none stays in the database."""
+"""How long a stop waits for confirms. Unconfirmed events stay in the database."""
 _SHEDS = 11
-"""Each drops a tenth of the most that a publish buffer holds."""
+"""How many calls of `shed` empty a publish buffer. Each drops a tenth of its capacity."""
 
 
 def queue_of(bus_name: str | None) -> QueueSpec:
@@ -39,7 +39,7 @@ def queue_of(bus_name: str | None) -> QueueSpec:
 
 
 def addressed(copies: Sequence[Copy], main: Sequence[BrokerClient]) -> Message:
-    """An event as it waits in the outbox."""
+    """The message to store in the outbox, with its destination in a header if it needs one."""
     # The copy for the plainest protocol suits them all.
     broker, outgoing = min(copies, key=lambda copy: copy[0].transport.carries_properties)
     connector, message = None if broker in main else broker.name, outgoing.message
@@ -113,9 +113,9 @@ class _Relay(Runner):
 
 
 def _withdraw(runtime: Runtime, sent: Sequence[Promise]) -> None:
-    """The database still has these, so a stop must not wait for them or call them unsent.
+    """Take unconfirmed events out of the publish buffers, since the database still has them.
 
-    A publish buffer sheds the copies of events that are safe elsewhere.
+    A stop must not wait for them or call them unsent. A buffer sheds what is safe elsewhere.
     """
     for promise in sent:
         promises.resolve(promise)
@@ -139,7 +139,7 @@ def unaddressed(message: Message) -> tuple[str | None, Outgoing]:
 
 
 def pass_on(runtime: Runtime, message: Message) -> Promise:
-    """Hand an `addressed` event to its brokers, room or no room. The promise has their answer."""
+    """Hand an `addressed` event to its brokers, even if they are full. Returns their answer."""
     whole = Promise()
     try:
         connector, outgoing = unaddressed(message)

@@ -34,7 +34,7 @@ Write = Callable[[SqlConnection], Steps[None]]
 def transaction_for(
     route: Route, receipt: Receipt, options: PublishOptions, database: str | None
 ) -> tuple[object, OpenTransaction | None]:
-    """What an event is to be written on, or None; and the handler's transaction, if it is that."""
+    """The transaction that an event joins, or None; and its record, if it is the handler's."""
     given, held = joined(options.transaction, database) if options.persist else (None, None)
     if held is None and (other := in_transaction.get()) is not None and other.is_open:
         receipt._check_wait = partial(check_may_wait_for, route.brokers, "This receipt")
@@ -64,7 +64,7 @@ class DatabaseWriter:
         self, core: Core, database: Database, outbox: QueueSpec, *, is_broker: bool
     ) -> None:
         self.scope = "" if is_broker else outbox.name
-        """What the buses have in common that share delayed events and schedules."""
+        """Buses with the same scope share their delayed events and schedules."""
         self._outbox = outbox
         self._runtime = core.runtime
         self._publisher = core.publisher
@@ -136,7 +136,7 @@ class DatabaseWriter:
             promises.resolve(receipt)
 
     def _write(self, copies: list[Copy], connection: SqlConnection) -> Steps[None]:
-        """Write it for the queues that get it, if those are in the database; or for the outbox."""
+        """Write an event to its queues, if they are in the database, or else to the outbox."""
         (broker, outgoing), transport = copies[0], copies[0][0].transport
         names = self._database.transport.names
         if isinstance(outgoing.target, Delayed):
@@ -166,7 +166,7 @@ class DatabaseWriter:
     def _own_queues(
         self, broker: BrokerClient, transport: BackendTransport, topic: str
     ) -> Sequence[str]:
-        """Those of this bus that collect a topic. They get it even if they are not declared yet."""
+        """This bus's queues that collect a topic. They get its events even if undeclared yet."""
         plan, may_open = self._runtime.plan, self._runtime.state in (BusState.NEW, BusState.RUNNING)
         known_plan, known_may_open, known = self._own
         if known_plan is not plan or known_may_open != may_open or len(known) >= _CACHED:

@@ -20,11 +20,11 @@ class BackendQueue(msgspec.Struct, frozen=True):
 
     name: str
     patterns: tuple[str, ...] = ()
-    """The topics that it collects, in the dotted spelling."""
+    """The patterns of the topics that it collects, in the dotted spelling."""
     transient: bool = False
-    """Whether it goes, with its events, when the backend that declared it closes or dies."""
+    """Whether it is deleted, with its events, when the declaring backend closes or dies."""
     limit: int | None = None
-    """The most events that may wait in it. None leaves a limit that it has as it is."""
+    """The most events that may wait in the queue. None leaves an existing limit unchanged."""
     max_bytes: int | None = None
     overflow_to: str | None = None
     """The queue to which its oldest events move past a limit. With None, they are dropped."""
@@ -35,7 +35,7 @@ class BackendQueue(msgspec.Struct, frozen=True):
 
 
 class BackendEvent(msgspec.Struct, frozen=True, gc=False):
-    """An event to keep. All its fields up to `properties` must come back as they are."""
+    """An event to store. All its fields up to `properties` must be returned unchanged."""
 
     topic: str
     body: bytes
@@ -43,13 +43,13 @@ class BackendEvent(msgspec.Struct, frozen=True, gc=False):
     content_type: str | None = None
     time: float | None = None
     properties: str | None = None
-    """Its headers and all else, as text that only the bus reads."""
+    """The headers and remaining metadata, as text that only the bus reads."""
     ttl: float | None = None
-    """The seconds that it has left to live. When it is fetched, give what is left by then."""
+    """The seconds until the event expires. `fetch` must subtract the time that has passed."""
     queue: str | None = None
-    """The one queue that it is for, declared or not. With None, it is for all that collect it."""
+    """The event's only queue, declared or not. With None, every queue that collects its topic."""
     delay: float = 0.0
-    """How many seconds must pass before it can be fetched. Only an event for one queue has one."""
+    """The seconds before the event may be fetched. Only an event with a `queue` has a delay."""
 
 
 class Claim(msgspec.Struct, frozen=True, gc=False):
@@ -60,7 +60,7 @@ class Claim(msgspec.Struct, frozen=True, gc=False):
     """Whatever the backend needs to find the event again."""
     event: BackendEvent
     redelivered: bool = False
-    """Whether it has been claimed before."""
+    """Whether the event has been claimed before."""
 
 
 class Backend(ABC):
@@ -72,7 +72,7 @@ class Backend(ABC):
     """
 
     keeps_limits: ClassVar[bool] = False
-    """Whether it heeds a queue's `limit` and `max_bytes`. If not, the bus refuses them."""
+    """Whether the backend enforces `limit` and `max_bytes`. If not, the bus refuses them."""
     poll_interval: float = 0.1
     """How often an idle consumer calls `fetch`."""
 
@@ -86,7 +86,7 @@ class Backend(ABC):
 
     @abstractmethod
     def declare(self, queues: Sequence[BackendQueue]) -> None:
-        """Make these unless they exist. It is called again every few seconds.
+        """Create the queues that do not exist. The bus repeats this call every few seconds.
 
         A transient queue has just the given patterns afterwards. Any other keeps its old ones too.
         """
@@ -97,11 +97,11 @@ class Backend(ABC):
 
     @abstractmethod
     def send(self, events: Sequence[BackendEvent]) -> Collection[int]:
-        """Keep these for good, in order. Returns the indexes of those that no queue collects."""
+        """Store events durably, in order. Returns the indexes of those that no queue collects."""
 
     @abstractmethod
     def fetch(self, wanted: Mapping[str, int]) -> Sequence[Claim]:
-        """Claim up to so many of the oldest events of each queue, in order. Never waits for any.
+        """Claim up to `wanted[name]` of each queue's oldest events, in order. Never waits.
 
         What a backend has claimed must return to its place when it closes, or its process dies.
         """
@@ -121,19 +121,19 @@ class Backend(ABC):
         return [claim.event for claim in claims]
 
     def inspect(self, queues: Collection[str] | None) -> Sequence[QueueInfo] | None:
-        """Describe those of these queues that exist, or with None all. None if it cannot tell.
+        """Describe the named queues that exist, or all if given None. Returns None if unsupported.
 
-        A queue exists if it was declared or has events. Those whose `delay` has not passed are
+        A queue exists if it was declared or has events. Events whose `delay` has not passed are
         `retrying`. Leave out `dead`: dead letters wait in a queue of their own.
         """
         return None
 
     def unbind(self, queue: str, pattern: str) -> bool:
-        """Stop a queue collecting a pattern, if it does. Returns False if it has no way to."""
+        """Stop a queue collecting a pattern, if it does. Returns False if unsupported."""
         return False
 
     def has_waiting(self, queue: str) -> bool:
-        """Whether events wait in a queue, if it can tell. `wait_idle` asks."""
+        """Whether events wait in a queue, for `wait_idle`. False if the backend cannot tell."""
         return False
 
     def has_other_consumers(self, queue: str) -> bool:
@@ -141,7 +141,7 @@ class Backend(ABC):
         return False
 
     def _note_consumers(self, queues: Sequence[str]) -> bool:
-        """These are consumed from now on, once for each mention. False to be told again later."""
+        """Record the consumed queues, one entry for each subscription. False asks for a retry."""
         return True
 
     def maintain(self) -> float:
@@ -153,11 +153,11 @@ class Backend(ABC):
         return None
 
     def notified(self) -> bool:
-        """Read what has come, without waiting. Returns whether `fetch` may now find events."""
+        """Read notifications, without waiting. Returns whether `fetch` may now find events."""
         return False
 
     def obstacle(self) -> str | None:
-        """From another thread: why a call takes long. None if that is nothing to report."""
+        """From another thread: why the running call is slow, or None if its wait is harmless."""
         return "It does not answer."
 
     def abort(self) -> None:

@@ -27,7 +27,7 @@ _NO_EVENT = BackendEvent("", b"")
 
 
 class BackendAdmin:
-    """Performs an admin operation on one connection. `sent` is told of each replay."""
+    """Performs an admin operation on one connection. It calls `sent` after each moved batch."""
 
     def __init__(
         self, connection: BackendConnection, names: _codec.QueueNames, sent: Callable[[], None]
@@ -93,7 +93,7 @@ class BackendAdmin:
             seen, count = count, 8 * count
 
     def _move(self, operation: MoveDead) -> int:
-        """All are claimed first, so that a replay which fails again is not replayed again."""
+        """Move dead letters. Claims all first, so a replay that fails again is not repeated."""
         spec, action, only = operation
         name, chosen, others = self._names.of(spec), list[Claim](), list[Claim]()
         while True:

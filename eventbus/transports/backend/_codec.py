@@ -50,7 +50,7 @@ class QueueNames:
         return f"{TRANSIENT}{self._token}.{os.getpid()}/{spec.name}"
 
     def declarations(self, spec: QueueSpec) -> list[BackendQueue]:
-        """What must exist for a spec: its queue, and for a transient one that of its overflow."""
+        """What must exist for a spec: its queue, and a transient queue's overflow queue."""
         if spec.dead or spec.partition is not None:
             return []
         name, patterns = self.of(spec), tuple(binding.key for binding in spec.bindings)
@@ -80,10 +80,10 @@ def spec_of(name: str) -> QueueSpec | None:
 
 
 class _StoredProperties(msgspec.Struct, omit_defaults=True):
-    """What few messages have. As JSON, so that people and other languages can read it."""
+    """A message's optional fields. Stored as JSON, which people and other languages can read."""
 
     hash: int | None = None
-    """That of `key`. It comes first, where a database finds it without parsing the rest."""
+    """The hash of `key`. It comes first, so a database finds it without parsing the rest."""
     key: str | None = None
     headers: dict[str, Any] | None = None
     packed_headers: bytes | None = None
@@ -107,7 +107,7 @@ _read = msgspec.json.Decoder(_StoredProperties).decode
 
 
 def encode(message: Message, queue: str | None = None, delay: float = 0.0) -> BackendEvent:
-    """A message as a backend keeps it."""
+    """Convert a message to the form that a backend stores."""
     rest = _StoredProperties(correlation_id=message.correlation_id, reply_to=message.reply_to)
     rest.content_encoding = message.content_encoding
     rest.attempt, rest.persist, rest.retain = message.attempt, message.persist, message.retain
@@ -136,7 +136,7 @@ def hash_of(event: BackendEvent) -> int | None:
 
 
 def delayed(outgoing: Outgoing, names: QueueNames, now: float) -> DelayedEvent:
-    """A `Delayed` event. It keeps a delay and not a time, as the database's clock may differ."""
+    """Encode a `Delayed` event with a delay, not a time, as the database's clock may differ."""
     assert isinstance(outgoing.target, Delayed)
     target, due, replaces, scope = outgoing.target
     queue = names.of(target.queue) if isinstance(target, ToQueue) else None
@@ -145,7 +145,7 @@ def delayed(outgoing: Outgoing, names: QueueNames, now: float) -> DelayedEvent:
 
 
 def decode(event: BackendEvent) -> tuple[Message, DeadLetterCause | None]:
-    """Undo `encode`. If somebody else has written properties that cannot be read, says why."""
+    """Undo `encode`. Also returns a cause if another writer's properties are unreadable."""
     message = Message(event.topic, event.body, event.content_type, event.id, event.time)
     if event.ttl is not None:
         message = message._replace(expires=monotonic() + event.ttl)
@@ -175,7 +175,7 @@ def decode(event: BackendEvent) -> tuple[Message, DeadLetterCause | None]:
 
 
 def decode_letter(event: BackendEvent, spec: QueueSpec) -> Message:
-    """A dead letter. One that does not say why was moved there by the backend, past a limit."""
+    """Decode a dead letter. If it has no reason, the backend moved it there past a limit."""
     message, _ = decode(event)
     if reserved.DEAD_REASON in message.headers:
         return message

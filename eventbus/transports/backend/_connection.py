@@ -37,7 +37,7 @@ class BackendConnection:
         self._closed = threading.Event()
 
     def open(self, connect: Callable[[], None] | None = None) -> None:
-        """Call the backend's `connect`, or another. Call `close` afterwards, even if it raises."""
+        """Call `connect`, by default the backend's. Call `close` afterwards, even if it raises."""
         try:
             Thread(target=self._watch, name="eventbus-watchdog", daemon=True).start()
         except RuntimeError as error:
@@ -63,7 +63,7 @@ class BackendConnection:
             self._began = None
 
     def close(self, timeout: float) -> None:
-        """Close the backend, and abort that after so many seconds. Never raises."""
+        """Close the backend, and abort the attempt after `timeout` seconds. Never raises."""
         with self._reporting:
             self._closing, self._timeout = True, timeout
         with contextlib.suppress(Setback), self.calling() as backend:

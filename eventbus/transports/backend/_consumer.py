@@ -20,11 +20,11 @@ from eventbus.transports.backend._partitions import BackendMembers, PartitionLea
 
 _FIRST_POLL = 0.002
 _DECLARE_EVERY = 5.0
-"""Another process may delete a queue, which would leave its consumers ready and deaf."""
+"""Another process may delete a queue, which leaves its consumers ready but receiving nothing."""
 _SHARE_EVERY = 0.5
 _HEAD_START, _HEAD_START_FOR = 0.05, 20.0
 """A member that hands events back knows best when they are due, and would always get them again.
-So for a while it looks a little later than the others."""
+So for a while it fetches a little later than the others."""
 
 
 class _BackendChannel:
@@ -36,24 +36,24 @@ class _BackendChannel:
         self.name = names.of(spec)
         self.declarations = names.declarations(spec)
         self.sources = [self.name, *(queue.name for queue in self.declarations[1:])]
-        """Its queue, and that of a transient queue's overflow."""
+        """The queues to fetch from: the channel's own, and a transient queue's overflow queue."""
         self.window = handle.window if spec.consume else 0
         self.held: dict[int, Claim] = {}
         self.is_member = spec.consume and spec.partitions is not None and spec.partition is None
-        """Whether it is that of a member of a partitioned group, and so takes no events."""
+        """Whether this is a member's channel in a partitioned group, which takes no events."""
         self.fence: tuple[str | None, str] | None = None
-        """As `Delivery.fence`, while it has a partition."""
+        """The `Delivery.fence` of its deliveries, while the channel holds a partition."""
         self.cause: Setback | None = None
-        """Why it is closing, unless it was asked to."""
+        """Why the channel is closing. None if it was asked to."""
         self._last_tag = 0
 
     @property
     def room(self) -> int:
-        """How many more deliveries it takes."""
+        """How many more deliveries the channel's window allows."""
         return 0 if self.is_member else self.window - len(self.held)
 
     def deliver(self, claims: Sequence[Claim]) -> None:
-        """Hand these to its Channel."""
+        """Tag claimed events, and send them to the Channel actor."""
         handle, deliveries, decode = self.handle, [], _codec.decode
         for tag, claim in enumerate(claims, self._last_tag + 1):
             self.held[tag] = claim
@@ -75,7 +75,7 @@ class BackendConsumer:
         self, connection: BackendConnection, names: _codec.QueueNames, database: str | None
     ) -> None:
         self.expected: deque[float] = deque()
-        """From other threads: the times at which events that this process has sent can be had."""
+        """From other threads: the times at which events that this process has sent are due."""
         self._connection = connection
         self._names = names
         self._database = database
@@ -89,23 +89,23 @@ class BackendConsumer:
         self._probes: list[Callable[[float | None], None]] = []
         self._times: list[float] = []
         self._polls = connection.backend.fileno() is None
-        """Whether nothing tells it of events, so that it looks often after each sign of any."""
+        """True if the backend has no notifications, so that polls are frequent after activity."""
         self._poll = _FIRST_POLL
         self._fetch_at = self._share_at = 0.0
         self._declare_at = monotonic() + _DECLARE_EVERY
         self._demand: tuple[dict[str, list[_BackendChannel]], dict[str, int]] | None = None
-        """Which channels have room for each queue, and how much. An idle bus looks often."""
+        """The channels with room for each queue, and their total room. Cached for idle polls."""
         self._drained: set[str] = set()
-        """The queues that had no more at the last look."""
+        """The queues that the last fetch left empty."""
         self._handing_back: dict[str, float] = {}
         """Until when the other members of each of these queues get a head start."""
         self._held_until = 0.0
 
     def open(self, handle: ChannelHandle, spec: QueueSpec) -> None:
-        """Do `ConnectionDriver.open`, as the next methods do their namesakes."""
+        """Do `ConnectionDriver.open`. The next methods also implement the driver's."""
         channel = _BackendChannel(handle, spec, self._names)
         for other in [*self._channels.values()] if not spec.dedicated else ():
-            if other.name == channel.name:  # It is ending, and its name has been given anew.
+            if other.name == channel.name:  # The old channel is ending, and its name is reused.
                 self.close(other.handle)
         self._channels[handle] = channel
         self._opening.append(channel)
@@ -156,7 +156,7 @@ class BackendConsumer:
         self._fetch_at = 0.0
 
     def notify(self) -> None:
-        """Events may have come."""
+        """Fetch at the next turn, since events may have arrived."""
         self._fetch_at, self._poll = 0.0, _FIRST_POLL
 
     def flush(self) -> None:
@@ -177,7 +177,7 @@ class BackendConsumer:
             channel.handle.ended(channel.cause)
 
     def turn(self) -> float:
-        """Do all that is due. Returns when more is."""
+        """Do all the work that is due. Returns the time of the next, on `time.monotonic`."""
         self.flush()
         self._declare()
         self.flush()
@@ -196,7 +196,7 @@ class BackendConsumer:
         return min(*dues, *self._times[:1])
 
     def abandon(self) -> None:
-        """The connection has ended. Nobody is to wait for its answers."""
+        """Answer the pending probes when the connection ends, so that nobody waits for them."""
         while self._probes:
             self._probes.pop()(0.0)
 
@@ -228,7 +228,7 @@ class BackendConsumer:
             channel.handle.bound()
 
     def _check_counts(self, channels: list[_BackendChannel]) -> None:
-        """Refuse those whose queues exist with another count of partitions."""
+        """Refuse the channels whose queues exist with another count of partitions."""
         own = [one for one in channels if one.spec.dedicated and one.declarations]
         for count in {one.spec.partitions for one in own}:
             alike = [one for one in own if one.spec.partitions == count]
@@ -249,7 +249,7 @@ class BackendConsumer:
                 channel.fence = self._database, token
 
     def _fetch(self) -> bool:
-        """Returns whether it found any."""
+        """Claim events for the channels that have room. Returns whether there were any."""
         takers, wanted = self._demand = self._demand or self._measure_demand()
         found: dict[str, list[Claim]] = defaultdict(list)
         if wanted:

@@ -18,14 +18,14 @@ _POLL_INTERVAL = 0.2
 
 
 class PartitionLeases(ABC):
-    """What a `Backend` needs for partitions. All that it holds goes when it closes or dies."""
+    """What a `Backend` needs for partitions. Its members and leases end when it closes or dies."""
 
     alive_until = math.inf
     """Before this time on `time.monotonic`, no other backend takes this one for dead."""
 
     @abstractmethod
     def agree_on_counts(self, wanted: Mapping[str, int | None]) -> Mapping[str, int | None]:
-        """Make those partitioned queues that are missing. Returns the counts that differ."""
+        """Create missing partitioned queues. Returns the stored counts that are not as wanted."""
 
     @abstractmethod
     def set_member(self, queue: str, name: str, *, active: bool | None) -> None:
@@ -52,7 +52,7 @@ class _LocalMember:
 
 
 class BackendMembers:
-    """Keeps the members on one connection known to the others, and tells them of those."""
+    """Registers one connection's group members, and tells each who else is in its group."""
 
     def __init__(self, connection: BackendConnection) -> None:
         self._connection = connection
@@ -96,7 +96,7 @@ class BackendMembers:
         self._poll_at = 0.0
 
     def poll(self) -> float:
-        """Tell each member of the others, if that is due. Returns when it is next."""
+        """Send each member its group's members, if that is due. Returns the next poll's time."""
         if not self._joined:
             return math.inf
         if self._poll_at <= monotonic():

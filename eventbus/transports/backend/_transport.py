@@ -63,7 +63,7 @@ class BackendTransport:
         return 3.0 * self.broker.heartbeat or 86_400.0
 
     def backend(self, *, listens: bool) -> Backend:
-        """A new backend, which is to be told of events if it `listens`. It has yet to connect."""
+        """A new, unconnected backend. If it `listens`, it is notified of new events."""
         return self._kind(self.broker._url(self.broker._endpoints[0]))
 
     def label_of(self, backend: Backend) -> str:
@@ -165,13 +165,13 @@ class BackendDriver:
         return transport.label_of(backend)
 
     def expect(self, at: float) -> None:
-        """From any thread: have it fetch at that time."""
+        """From any thread: have the consumer fetch at a time on `time.monotonic`."""
         if (consumer := self._consumer) is not None:
             consumer.expected.append(at)
             self._listener.wake()
 
     def maintain(self) -> None:
-        """From any thread: have it call the backend's `maintain` now."""
+        """From any thread: have the next turn call the backend's `maintain`."""
         self._maintain_now = True
         self._listener.wake()
 
@@ -196,7 +196,7 @@ class BackendDriver:
             self._send(connection, handle)
         self._read_notifications(connection)
         due = self._maintain_at if consumer is None else min(consumer.turn(), self._maintain_at)
-        # One that came during a call has left the socket already.
+        # A notification that came during a call has left the socket, and would wake nobody.
         return Wait(0 if self._read_notifications(connection) else max(due - monotonic(), 0))
 
     def open(self, handle: ChannelHandle) -> None:
@@ -280,7 +280,7 @@ class BackendDriver:
         for number in failed:
             handle.decline(number, _UNROUTABLE)
         handle.confirm(number for number, _ in batch if number not in failed)
-        # Retries that are due close together share one look.
+        # Retries that are due close together share one fetch.
         for delay in {event.delay and event.delay // 0.02 * 0.02 + 0.02 for event in events}:
             self._transport.expect(delay)
 

@@ -20,14 +20,14 @@ from eventbus.transports.sql._leases import SqlLeases
 from eventbus.transports.sql._schema import VERSION
 
 OUTBOXES = "queue:$outbox."
-"""Only one member at a time takes from a queue whose name begins so, to keep its order."""
+"""The prefix of outbox queues. Only one member at a time takes from each, to keep its order."""
 EXPIRED = "The other members took this one for dead, and have taken back its events."
 _MAINTAIN_EVERY = 5.0
 _SWEEP_EVERY = 60.0
 _TAKE_OVER_EVERY = 1.0
 _INBOX_BATCH, _INBOX_SECONDS = 5000, 0.25
 _LEAST_POLL = 0.01
-"""Timers that are due close together share one look."""
+"""Timers that are due close together share one poll."""
 _NOTIFY_WITHIN = 1.0
 """Polling finds a timer that is due later than this."""
 _SPECIAL_QUEUES = """SELECT name, max_events, max_bytes, overflow_to, partitions FROM {t}queues
@@ -42,7 +42,7 @@ class SharedState(NamedTuple):
     broker: Broker
     dialect: Dialect
     abandoned: set[str]
-    """The members whose connections were lost. The next one gives back their rows at once."""
+    """The members whose connections were lost. The next connection frees their rows at once."""
     timer_holds: list[Callable[[], bool]]
     """While any of these returns true, the timers that are due are left to wait."""
 
@@ -52,7 +52,7 @@ class SqlBackend(Backend, SqlLeases):
 
     keeps_limits = True
     for_update = ""
-    """What locks the rows that a query reads, and next what passes over those that are locked."""
+    """The clause that locks the rows of a query. `skip_locked` also skips rows that are locked."""
     skip_locked = ""
     idle_poll = Backend.poll_interval
     """The `poll_interval` while no timer is due sooner."""
@@ -64,10 +64,10 @@ class SqlBackend(Backend, SqlLeases):
         self.wants: Collection[str] = ()
         """The queues of its last fetch."""
         self.consumers: Sequence[str] = ()
-        """An entry for each of its subscriptions, which is stored beside `wants`."""
+        """An entry for each subscription on this connection, stored beside `wants`."""
         self._listens = listens
         self._claimed = 0
-        """At least as many as the rows that it owns."""
+        """An upper bound on the number of rows that this member owns."""
         self._outboxes: set[str] = set()
         self._take_over_at = self._sweep_at = 0.0
         self._maintain_at = monotonic() + 1
@@ -90,7 +90,7 @@ class SqlBackend(Backend, SqlLeases):
 
     @abstractmethod
     def _route(self, topics: Collection[str]) -> Iterable[tuple[str, str]]:
-        """Each topic with each queue that collects it."""
+        """A (topic, queue) pair for each queue that collects one of these topics."""
 
     @abstractmethod
     def _insert(self, table: str, rows: Sequence[tuple[str | None, BackendEvent]]) -> None:
@@ -102,11 +102,11 @@ class SqlBackend(Backend, SqlLeases):
 
     @abstractmethod
     def _claim(self, wanted: Mapping[str, int]) -> list[Claim]:
-        """Do `fetch`, after `_release_timers` if it may. It calls `_poll_by`."""
+        """Claim rows for `fetch`, and call `_poll_by`. Releases timers first if `_may_release`."""
 
     @abstractmethod
     def _settle(self, queues: Mapping[str, tuple[list[int], list[int]]]) -> None:
-        """For each queue, remove the first rows and return the second."""
+        """Given (done, returned) row numbers for each queue, delete the first, free the second."""
 
     @abstractmethod
     def _enrol(self, member: str) -> None:
@@ -125,14 +125,14 @@ class SqlBackend(Backend, SqlLeases):
         """Write `wants` and `consumers` to its member's row. False if that must wait."""
 
     def _wake_others(self) -> None:
-        """Rows have become free to claim."""
+        """Notify other connections that rows have become free to claim."""
 
     @property
     def _may_release(self) -> bool:
         return not any(hold() for hold in self.shared.timer_holds)
 
     def _poll_by(self, seconds: float | None) -> None:
-        """The first timer is due in so many seconds, if there is one."""
+        """Set `poll_interval` from the seconds until the first timer, or None if there is none."""
         wait = self.idle_poll if seconds is None else max(seconds, _LEAST_POLL)
         self.poll_interval = min(wait, self.idle_poll)
 
@@ -286,7 +286,7 @@ class SqlBackend(Backend, SqlLeases):
             self._enrol(self.member)
 
     def remove_dead(self, members: Iterable[str]) -> None:
-        """Give back what these have claimed, unless they turn out to be alive."""
+        """Remove members and free their claims, unless they turn out to be alive."""
         for member in members:
             if member != self.member:
                 self._remove_member(member, only_if_dead=True)
@@ -306,8 +306,8 @@ class SqlBackend(Backend, SqlLeases):
         self, member: str, *, owns_rows: bool = True, only_if_dead: bool = False
     ) -> None:
         with self.writing():
-            # The lock waits for a claim that is under way, and keeps out later ones. That of a
-            # silent member may take long to end, so the others try again at their next look.
+            # The lock waits for a claim that is under way, and keeps out later ones. A silent
+            # member's claim may take long to end, so the others skip it and try again later.
             lock = self.skip_locked if only_if_dead else self.for_update
             found = self.run(f"SELECT 1 FROM {{t}}members WHERE id = :id {lock}", id=member)
             if found and (not only_if_dead or self._is_dead(member)):
@@ -377,7 +377,7 @@ class SqlBackend(Backend, SqlLeases):
             self.run(f"DELETE FROM {{t}}{table} WHERE queue = :name", name=queue)
 
     def _take_over(self, outboxes: set[str]) -> None:
-        """Become the one member that takes from these, if they have none."""
+        """Become the only consumer of each of these outboxes that has none."""
         if not outboxes or monotonic() < self._take_over_at:
             return
         self._take_over_at = monotonic() + _TAKE_OVER_EVERY
@@ -408,7 +408,7 @@ class SqlBackend(Backend, SqlLeases):
                 self.run(f"{action} {waiting} AND seq <= :seq", name=name, seq=seq, to=overflow)
 
     def _maintain_tables(self) -> None:
-        """What must be done even where nobody consumes. Each looks before it writes."""
+        """Do the upkeep that is needed even if nobody consumes. Steps read before they write."""
         self.remove_dead(self._dead_members())
         if self._may_release:
             self._release_timers()
@@ -452,7 +452,7 @@ def check_still_member(rows: Rows) -> None:
 def _in_partitions(
     rows: list[tuple[str, BackendEvent]], counts: Mapping[str, int]
 ) -> list[tuple[str, BackendEvent]]:
-    """The rows, with a partition in place of each queue that has some. `{partition}` does that."""
+    """Address each row of a partitioned queue to its partition, as `{partition}` does in SQL."""
 
     def place(queue: str, event: BackendEvent) -> str:
         number = os.urandom(1)[0] if (own := hash_of(event)) is None else own

@@ -27,7 +27,7 @@ class Dialect(NamedTuple):
 
     vendor: str
     schema: str
-    """Checked to be a plain word. It is the only text that is ever put into a statement."""
+    """The schema's name, checked to be a plain word. No other input is put into a statement."""
     table: str
     now: str
     each: str
@@ -69,5 +69,5 @@ def pyformat(sql: str) -> str:
 
 
 def as_json(value: object) -> str:
-    """A list as one parameter."""
+    """Encode a list as JSON, to pass it as one parameter."""
     return msgspec.json.encode(value).decode()

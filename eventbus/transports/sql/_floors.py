@@ -30,12 +30,12 @@ class Floors:
         self._floors: dict[str, int] = {}
         self._safe = self._highest_claimed = 0
         self._waiting: tuple[int, frozenset[str]] | None = None
-        """A number, and the writers that must end before it is safe."""
+        """A sequence number, and the transactions that must end before it is safe."""
         self._asked_at = self._drop_at = -_DROP_EVERY
         self._dropped = False
 
     def of(self, queue: str) -> int:
-        """No row of this queue waits at or below this number."""
+        """A queue's floor: no row of the queue waits at or below this number."""
         return self._floors.get(queue, 0)
 
     def needs_writers(self, now: float) -> bool:
@@ -52,7 +52,7 @@ class Floors:
         return True
 
     def note_writers(self, highest: int, writers: Collection[str]) -> None:
-        """The highest number that has been drawn, and the transactions that wrote just after."""
+        """Record the highest number drawn, and the transactions that were writing just after."""
         if not writers:
             self._safe, self._waiting = highest, None
         elif self._waiting is None:
@@ -61,7 +61,7 @@ class Floors:
             self._safe, self._waiting = self._waiting[0], (highest, frozenset(writers))
 
     def note_claims(self, wanted: Mapping[str, int], claims: Sequence[Claim], took: float) -> None:
-        """A claim that began after the last `note_writers` has brought these, in order."""
+        """Raise the floors, given the ordered rows of a claim begun after `note_writers`."""
         counts = Counter([claim.queue for claim in claims])
         last = {claim.queue: claim.number for claim in claims if not claim.redelivered}
         for queue, room in wanted.items():

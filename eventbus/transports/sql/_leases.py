@@ -13,7 +13,7 @@ from eventbus.transports.sql._dialect import as_json
 
 
 class SqlLeases(PartitionLeases):
-    """A part of `SqlBackend`. Its rows name that backend's `member`, and are removed with it."""
+    """`SqlBackend`'s mixin for partitions. Its rows name `member`, and are removed with it."""
 
     member: str | None
 
@@ -23,7 +23,7 @@ class SqlLeases(PartitionLeases):
 
     @abstractmethod
     def writing(self) -> contextlib.AbstractContextManager[object]:
-        """A transaction."""
+        """A block that runs in one write transaction."""
 
     @abstractmethod
     def join(self) -> None:

@@ -33,7 +33,7 @@ _POOLED_POLL = 0.4
 """With its heartbeats and maintenance, an idle bus stays under five statements a second."""
 _NEVER = 3600.0
 _SURELY_ALIVE = 1.8
-"""Of a member's two heartbeats, how many it relies on. The server's clock may run faster."""
+"""A member lives for two heartbeats but relies on fewer, as the server's clock may run faster."""
 _COMMIT_POLL, _BUSY_COMMIT_POLL, _SLOWEST_COMMIT_POLL = 0.003, 0.025, 0.1
 _TYPES = ["text", "float8", "text", "bytea", "text", "text", "float8", "text"]
 
@@ -68,7 +68,7 @@ class PostgresTransport(SqlTransport):
             driver.maintain()
 
     def written(self, *, watching: bool) -> list[int]:
-        """The new transactions. Unless the caller goes on `watching`, the next one wakes it."""
+        """Take the new transaction ids. Unless the caller is `watching`, the next one wakes it."""
         self._watching, found = watching, []
         with contextlib.suppress(IndexError):
             while True:
@@ -77,7 +77,10 @@ class PostgresTransport(SqlTransport):
 
 
 class PostgresBackend(SqlBackend):
-    """A member lives while it renews its row, and is dead two heartbeats after the last time."""
+    """One connection to PostgreSQL.
+
+    A member lives while it renews its row, and is dead two heartbeats after the last renewal.
+    """
 
     for_update = "FOR UPDATE"
     skip_locked = "FOR UPDATE SKIP LOCKED"
@@ -288,7 +291,7 @@ class PostgresBackend(SqlBackend):
         self._notified = True  # Behind a pool, it does not hear itself.
 
     def _notify_of_commits(self) -> float:
-        """Notify if a watched transaction has ended. Returns the seconds until the next look."""
+        """Notify if a watched transaction has ended. Returns the seconds until the next poll."""
         transport, watched = self._transport, self._open_transactions
         if self._listens or not (watched or transport.drivers.get(False)):
             return _NEVER
@@ -313,7 +316,7 @@ class PostgresBackend(SqlBackend):
         if ended and not self._transport.gets_notifications:
             transport.expect()
         age = monotonic() - max(watched.values(), default=monotonic())
-        # While many commit, each look and each notification serves more of them.
+        # While many commit, each poll and each notification serves more of them.
         crowd = _COMMIT_POLL * (len(new) + len(watched)) / 2
         return min(max(age / 20, _COMMIT_POLL, min(crowd, _BUSY_COMMIT_POLL)), _SLOWEST_COMMIT_POLL)
 
@@ -347,7 +350,7 @@ class PostgresBackend(SqlBackend):
 
     @contextlib.contextmanager
     def _cursor(self) -> Iterator[psycopg.Cursor[Any]]:
-        """Errors that connecting again does not cure are told by their SQLSTATE."""
+        """A cursor. Errors that reconnecting cannot cure are translated by their SQLSTATE."""
         if self._connection is None:
             raise Outage("It is not connected.")
         try:
@@ -388,7 +391,7 @@ def _option_problem(part: str) -> str | None:
 
 
 def _connect(shared: SharedState) -> tuple[psycopg.Connection[Any], str]:
-    """Connect to the first host that will have it, and give its label. Raises a `Setback`."""
+    """Connect to the first host that accepts, and return its label too. Raises a `Setback`."""
     broker, setbacks = shared.broker, list[Setback]()
     for endpoint in broker._endpoints:
         try:

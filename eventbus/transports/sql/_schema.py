@@ -3,7 +3,7 @@
 deliveries   one row for each event and queue, with its own body, removed at the ack
 timers       retries and delayed events that are not due. With no queue, one is routed by its
              topic; with a scope, it can be cancelled
-schedules    how far each has come
+schedules    how far each schedule has come
 queues       limits, partitions; and the member that owns a transient queue, or forwards an outbox
 bindings     the patterns of each queue
 members      one row for each connection that claims rows

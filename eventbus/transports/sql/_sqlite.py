@@ -45,16 +45,16 @@ ROUTE = """
 _BUSY_TIMEOUT = 0.02
 _CHECK_MEMBERS_EVERY = 0.5
 _MOST_BYTES = 32 << 20
-"""The bodies that are claimed from a queue at once. Their one value can hold 1 GB at most."""
+"""The most bytes of bodies in one claim. They share one JSON value, which is limited to 1 GB."""
 _lock_files: set[int] = set()
 _open_files: dict["SqliteBackend", tuple[int, int] | None] = {}
 _inherited_files: set[tuple[int, int] | None] = set()
-"""Those that were open at a fork. SQLite takes its parent's locks on them for its own."""
+"""The files that were open at a fork. SQLite mistakes the parent's locks on them for its own."""
 _handler_locks: dict[str, HandlerLock] = {}
 
 
 def handler_lock(path: str) -> HandlerLock:
-    """Held through each transaction of a handler on this file, so that they wait in turn."""
+    """The lock by which handlers' transactions on one file take turns in this process."""
     return _handler_locks.get(path) or _handler_locks.setdefault(path, HandlerLock())
 
 
@@ -70,7 +70,10 @@ class SqliteTransport(SqlTransport):
 
 
 class SqliteBackend(SqlBackend):
-    """A member lives while it holds a file lock, as one long transaction would stop heartbeats."""
+    """One connection to a SQLite file.
+
+    A member lives while it holds a file lock, as one long transaction would stop heartbeats.
+    """
 
     poll_interval = idle_poll = 0.25
 
@@ -104,7 +107,7 @@ class SqliteBackend(SqlBackend):
         super().connect()
         self.run("PRAGMA journal_mode = WAL")  # Or a reader would hold up every commit.
         if self._listens:
-            self.join()  # Once it is ready, a look at empty queues must need no write.
+            self.join()  # Once it is ready, polling empty queues must need no write.
 
     def disconnect(self) -> None:
         if self._lock_file is not None and self.member is not None:
@@ -286,7 +289,7 @@ class SqliteBackend(SqlBackend):
         return self._note_wants(self.wants)
 
     def _note_wants(self, queues: Collection[str]) -> bool:
-        """Tell the others, unless that must wait for the write lock. The next fetch tries again."""
+        """Store the wanted queues, unless the write lock is taken. The next fetch tries again."""
         assert self._connection is not None
         wants = as_json([*(name for name in queues if name.startswith("queue:")), *self.consumers])
         update = self.shared.dialect.sql("UPDATE {t}members SET wants = ? WHERE id = ?")

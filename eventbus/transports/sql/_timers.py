@@ -1,4 +1,4 @@
-"""The statements that add and cancel delayed events, for the bus's connections and for others'."""
+"""The statements that add and cancel delayed events, on the bus's or the application's side."""
 
 from typing import Any, TypeAlias
 
@@ -19,7 +19,7 @@ Template: TypeAlias = tuple[str, dict[str, Any]]
 
 
 def cancelling(id: str, scope: str) -> Template:
-    """Gives a row for each event that it removes. It waits for one that is being routed."""
+    """The DELETE for an id, with a row for each event. It waits for one that is being routed."""
     return "DELETE FROM {t}timers WHERE id = :id AND scope = :scope RETURNING 1", {
         "id": id,
         "scope": scope,
@@ -27,7 +27,7 @@ def cancelling(id: str, scope: str) -> Template:
 
 
 def adding(event: DelayedEvent, dialect: Dialect) -> list[Template]:
-    """To be run in order, in one transaction."""
+    """The statements that add a delayed event, to be run in order in one transaction."""
     values = {name: getattr(event, name) for name in event.__struct_fields__}
     if dialect.vendor == "sqlite":
         values |= {"time": event.time and repr(event.time), "delay": padded(event.delay)}
@@ -36,5 +36,5 @@ def adding(event: DelayedEvent, dialect: Dialect) -> list[Template]:
 
 
 def padded(delay: float) -> float:
-    """A delay for SQLite's clock."""
+    """A delay plus `CLOCK_STEP`, so that SQLite's coarse clock never ends it early."""
     return delay and delay + CLOCK_STEP

@@ -75,7 +75,7 @@ class SqlTransport(BackendTransport, ABC):
 
 
 class KeptConnection:
-    """A connection that is opened when it is needed, and kept. Threads take turns at it."""
+    """A connection that is opened when it is needed, and kept. Threads use it in turn."""
 
     def __init__(self, transport: SqlTransport, timeout: float) -> None:
         self._transport = transport
@@ -110,12 +110,12 @@ class KeptConnection:
             connection.backend.abort()
 
     def close(self) -> None:
-        """Close it, until it is needed again."""
+        """Close the connection. The next `use` opens a new one."""
         with self._lock:
             self._close()
 
     def close_or_abort(self) -> None:
-        """Close it, unless work holds it for long. That is aborted, and so closes it."""
+        """Close the connection. If work holds it for long, abort that work, which closes it."""
         if not self._lock.acquire(_CLOSE_WAIT):
             self.abort()
             return
@@ -143,7 +143,7 @@ class KeptConnection:
 
 
 class _SqlCrashLog(CrashLog):
-    """A row for each event whose count is above 0."""
+    """Keeps crash counts in a table, with a row for each event whose count is above 0."""
 
     def __init__(self, transport: SqlTransport) -> None:
         self._names = transport.names
