@@ -60,13 +60,10 @@ class DatabaseTimers:
 
     def count(self) -> int:
         """How many events of this bus and its replicas wait. Raises a `Setback`."""
-        query, scope = (
-            "SELECT count(*) FROM {t}timers WHERE scope = :scope",
-            self.attached.writer.scope,
-        )
+        query = "SELECT count(*) FROM {t}timers WHERE scope = :scope"
         # Not on the kept connection, where it would hold up `cancel`.
         with self.attached.database.transport.opened(_TIMEOUT) as backend:
-            return int(backend.run(query, scope=scope)[0][0])
+            return int(backend.run(query, scope=self.attached.writer.scope)[0][0])
 
     def cancel(self, id: str) -> bool:
         """Do `Timers.cancel`. Raises `NotReady` if the database is away."""

@@ -137,10 +137,8 @@ class DatabaseProgressStore(ProgressStore):
         return _progress(rows[0]) if rows else self.open(schedule, seen.through)
 
     def retire(self, schedule: PreparedSchedule) -> None:
-        forget, values = (
-            f"UPDATE {{t}}schedules SET definition = '' WHERE {_OWN}",
-            self._values(schedule),
-        )
+        forget = f"UPDATE {{t}}schedules SET definition = '' WHERE {_OWN}"
+        values = self._values(schedule)
         self._connection.use(lambda backend: backend.run(forget, **values))
 
     def abort(self) -> None:

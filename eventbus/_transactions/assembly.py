@@ -1,11 +1,9 @@
 """Gives a bus its database."""
 
-import contextlib
 from collections.abc import Sequence
 from functools import partial
 
 from eventbus._broker import Broker
-from eventbus._errors import BusError
 from eventbus._runtime import Core
 from eventbus._runtime.queues import ResolvedQueue
 from eventbus._transactions import outbox
@@ -13,8 +11,6 @@ from eventbus._transactions.database import database_of
 from eventbus._transactions.inbox import layer_for
 from eventbus._transactions.publish import DatabaseWriter
 from eventbus.transports.sql._schema import VERSION
-
-_AT_START = 1.0
 
 
 class AttachedDatabase:
@@ -71,7 +67,8 @@ class Transactions(AttachedDatabase):
         super().__init__(core, given, "$database", core.runtime.name)
         core.publisher.transactions = self.writer
         core.subscriber.inbox = partial(layer_for, self.database, inbox_ttl)
-        core.runtime.on_starting.append(self._before_start)
+        if self._declares:
+            core.runtime.on_starting.append(self.database.migrate_before_start)
 
     def migrate(self) -> tuple[int, int]:
         """Make or upgrade the tables. Returns the versions that they had, and have."""
@@ -80,9 +77,3 @@ class Transactions(AttachedDatabase):
     def script(self) -> str:
         """The statements that make the tables where there are none."""
         return self.database.transport.shared.dialect.script()
-
-    def _before_start(self) -> None:
-        """Make the tables in a file now: a transaction that began first would lock the bus out."""
-        if self._declares and self.database.handler_lock is not None:
-            with contextlib.suppress(BusError):  # Its connections try again, and report why.
-                self.database.transport.check_tables(migrate=True, timeout=_AT_START)

@@ -1,5 +1,6 @@
 """The statements that the bus runs in the application's transactions."""
 
+import contextlib
 import os
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Sequence
@@ -9,7 +10,7 @@ from typing import Any, Protocol, cast
 from actors.supervision import Setback
 from eventbus._broker import Broker
 from eventbus._context import HandlerLock
-from eventbus._errors import ConfigError
+from eventbus._errors import BusError, ConfigError
 from eventbus._transactions import connections
 from eventbus._transactions.connections import SqlConnection, Statement, Steps, T
 from eventbus.transports import transport_for
@@ -22,6 +23,7 @@ from eventbus.transports.sql._schema import VERSION
 from eventbus.transports.sql._transport import SqlTransport
 
 _QUERY_TIMEOUT = 5.0
+_START_TIMEOUT = 1.0
 # The row is written first, so that a second call for the event waits for this one. It counts only
 # once `_COMMIT_INBOX` has dated it, and so not if a handler commits half-way and then fails.
 _OPEN_INBOX = """INSERT INTO {t}inbox AS seen (queue, event, expires)
@@ -107,6 +109,9 @@ class Database(InboxStore):
 
         Returns the number of queues that got it.
         """
+
+    def migrate_before_start(self) -> None:
+        """Make the tables now, if an early transaction could keep the bus from making them."""
 
     def wrap(self, backend: SqlBackend) -> SqlConnection:
         """Wrap one of the bus's own connections, which needs no `_verify`."""
@@ -248,6 +253,10 @@ class _SqliteDatabase(Database):
 
         return handler_lock(self.transport.broker._endpoints[0].path)
 
+    def migrate_before_start(self) -> None:
+        with contextlib.suppress(BusError):  # The bus's connections try again, and report why.
+            self.transport.check_tables(migrate=True, timeout=_START_TIMEOUT)
+
     def enqueue(
         self, connection: SqlConnection, event: BackendEvent, queues: Sequence[str], *, routed: bool
     ) -> Steps[int]:
@@ -273,10 +282,8 @@ class _SqliteDatabase(Database):
             return
         if connection.vendor != "sqlite":
             raise self._elsewhere(f"a {connection.vendor} one")
-        file, own = (
-            (yield "PRAGMA database_list", {})[0][2],
-            self.transport.broker._endpoints[0].path,
-        )
+        file = (yield "PRAGMA database_list", {})[0][2]
+        own = self.transport.broker._endpoints[0].path
         if file != own and os.path.realpath(file or os.devnull) != os.path.realpath(own):
             raise self._elsewhere(file or "one in memory")
         if not self._has_tables:

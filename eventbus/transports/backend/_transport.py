@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from actors.messages import Acks, ChannelHandle
 from actors.model import (
@@ -53,8 +53,9 @@ class BackendTransport:
         self.features = TransportFeatures(broker._scheme)
         self.broker = broker
         self.names = _codec.QueueNames()
-        self.drivers: dict[bool, BackendDriver] = {}
-        """The last to connect: under True the one that consumes, under False the other."""
+        self.consuming_driver: BackendDriver | None = None
+        self.publishing_driver: BackendDriver | None = None
+        """The drivers that connected last, which other threads wake."""
         self._kind = kind
 
     @property
@@ -72,7 +73,7 @@ class BackendTransport:
 
     def expect(self, delay: float = 0.0) -> None:
         """From any thread: this process has sent events, which can be fetched after a delay."""
-        if (driver := self.drivers.get(True)) is not None and delay < _WAKE_WITHIN:
+        if (driver := self.consuming_driver) is not None and delay < _WAKE_WITHIN:
             driver.expect(monotonic() + delay)
 
     def connection_name(self, spec: QueueSpec) -> str:
@@ -112,23 +113,16 @@ class BackendTransport:
             raise ConfigError(f"{scheme}:// has no exchanges. Use a topic or a Queue.")
         if isinstance(target, ToQueue):
             raise_problems(self.queue_problems(target.queue))
-        text = (
-            f"{message.topic}{message.id}{message.content_type}"  # Another client may have set it.
-        )
+        # Another client may have set these.
+        text = f"{message.topic}{message.id}{message.content_type}"
         if not text.isprintable() and UNFIT.search(text):
             raise EncodeError("Its topic, id or content type holds a character that is not text.")
 
     def perform(self, operation: AdminOperation) -> AdminResult:
-        with self.connected(_ADMIN_TIMEOUT) as connection:
-            return BackendAdmin(connection, self.names, self.expect).perform(operation)
-
-    @contextlib.contextmanager
-    def connected(self, timeout: float) -> Iterator[BackendConnection]:
-        """A connection for one block."""
-        connection = BackendConnection(self.backend(listens=False), self.broker, timeout)
+        connection = BackendConnection(self.backend(listens=False), self.broker, _ADMIN_TIMEOUT)
         try:
             connection.open()
-            yield connection
+            return BackendAdmin(connection, self.names, self.expect).perform(operation)
         finally:
             connection.close(self.timeout)
 
@@ -161,7 +155,9 @@ class BackendDriver:
             self._consumer = BackendConsumer(
                 self._connection, transport.names, transport.features.database
             )
-        transport.drivers[self._consumes] = self
+            transport.consuming_driver = self
+        else:
+            transport.publishing_driver = self
         return transport.label_of(backend)
 
     def expect(self, at: float) -> None:

@@ -412,9 +412,8 @@ class SqlBackend(Backend, SqlLeases):
         self.remove_dead(self._dead_members())
         if self._may_release:
             self._release_timers()
-        self._trim(
-            self.run(_SPECIAL_QUEUES)
-        )  # What a transaction publishes is not counted at once.
+        # What a transaction publishes is not counted against the limits at once.
+        self._trim(self.run(_SPECIAL_QUEUES))
         old, deadline = "FROM {t}inbox WHERE expires < {now}", monotonic() + _INBOX_SECONDS
         while monotonic() < deadline and self.run(f"SELECT 1 {old} LIMIT 1"):
             batch = f"SELECT queue, event {old} LIMIT {_INBOX_BATCH} {self.skip_locked}"

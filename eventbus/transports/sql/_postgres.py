@@ -63,7 +63,7 @@ class PostgresTransport(SqlTransport):
         The connection that publishes looks for its end, and notifies then.
         """
         self._written.append(transaction)
-        if not self._watching and (driver := self.drivers.get(False)) is not None:
+        if not self._watching and (driver := self.publishing_driver) is not None:
             self._watching = True
             driver.maintain()
 
@@ -293,7 +293,7 @@ class PostgresBackend(SqlBackend):
     def _notify_of_commits(self) -> float:
         """Notify if a watched transaction has ended. Returns the seconds until the next poll."""
         transport, watched = self._transport, self._open_transactions
-        if self._listens or not (watched or transport.drivers.get(False)):
+        if self._listens or not (watched or transport.publishing_driver):
             return _NEVER
         if new := transport.written(watching=bool(watched)):
             known, now = bool(watched), monotonic()

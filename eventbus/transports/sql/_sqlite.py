@@ -18,7 +18,6 @@ import msgspec
 from actors.ports import Outage, Refusal
 from actors.supervision._clock import monotonic
 from actors.supervision._fork import after_fork
-from eventbus._broker import Broker
 from eventbus._context import HandlerLock
 from eventbus.transports.backend import BackendEvent, Claim
 from eventbus.transports.sql._backend import Rows, SharedState, SqlBackend, check_still_member
@@ -60,10 +59,6 @@ def handler_lock(path: str) -> HandlerLock:
 
 class SqliteTransport(SqlTransport):
     """The `Transport` for SQLite."""
-
-    def __init__(self, broker: Broker) -> None:
-        super().__init__(broker)
-        self.path = broker._endpoints[0].path
 
     def backend(self, *, listens: bool) -> SqlBackend:
         return SqliteBackend(self.shared, listens=listens)

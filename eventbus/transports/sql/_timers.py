@@ -20,10 +20,8 @@ Template: TypeAlias = tuple[str, dict[str, Any]]
 
 def cancelling(id: str, scope: str) -> Template:
     """The DELETE for an id, with a row for each event. It waits for one that is being routed."""
-    return "DELETE FROM {t}timers WHERE id = :id AND scope = :scope RETURNING 1", {
-        "id": id,
-        "scope": scope,
-    }
+    delete = "DELETE FROM {t}timers WHERE id = :id AND scope = :scope RETURNING 1"
+    return delete, {"id": id, "scope": scope}
 
 
 def adding(event: DelayedEvent, dialect: Dialect) -> list[Template]:
