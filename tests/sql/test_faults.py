@@ -2,7 +2,10 @@
 
 import contextlib
 import os
+import sqlite3
+import threading
 import time
+from functools import partial
 
 import psycopg
 import pytest
@@ -136,6 +139,28 @@ def test_a_long_write_on_sqlite_is_reported_and_loses_nothing(on_sqlite, start):
     says(bus, "write lock")
     other.close()
     receipt.wait(LONG)
+    assert heard.data(1) == [1]
+
+
+def test_a_stalled_disk_is_not_blamed_on_the_write_lock(on_sqlite, start, monkeypatch):
+    disk_works = threading.Event()
+
+    class Stalling(sqlite3.Connection):
+        def execute(self, *arguments):
+            disk_works.wait(LONG)
+            return super().execute(*arguments)
+
+    monkeypatch.setattr(sqlite3, "connect", partial(sqlite3.connect, factory=Stalling))
+    disk_works.set()
+    bus = start(f"{on_sqlite.url}?heartbeat=1")
+    heard = Heard(bus, group="billing")
+    disk_works.clear()
+    try:
+        says(bus, "held up")
+        assert "Check the disk" in bus.status().message
+    finally:
+        disk_works.set()
+    publish_all(bus, [1])
     assert heard.data(1) == [1]
 
 

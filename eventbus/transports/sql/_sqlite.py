@@ -42,6 +42,8 @@ ROUTE = """
 """
 """The queues that collect a topic. A step takes a word of both; a `#` may stay, or take none."""
 _BUSY_TIMEOUT = 0.02
+_SLOW_ATTEMPT = 1.0
+"""An attempt at a statement that lasts this long is not waiting for a lock: see `_BUSY_TIMEOUT`."""
 _CHECK_MEMBERS_EVERY = 0.5
 _MOST_BYTES = 32 << 20
 """The most bytes of bodies in one claim. They share one JSON value, which is limited to 1 GB."""
@@ -78,6 +80,7 @@ class SqliteBackend(SqlBackend):
         self._connection: sqlite3.Connection | None = None
         self._lock_file: int | None = None
         self._aborted = False
+        self._attempted_at = monotonic()
         self._check_at = 0.0
 
     def open(self) -> None:
@@ -120,6 +123,8 @@ class SqliteBackend(SqlBackend):
     def obstacle(self) -> str | None:
         lock = handler_lock(self._path)
         if not lock.locked():
+            if monotonic() - self._attempted_at > _SLOW_ATTEMPT:
+                return "A read or write of its file takes long. Check the disk and its load."
             return "Another connection keeps its write lock. End that transaction sooner."
         if monotonic() > lock.deadline:
             return "A handler's call has timed out and still runs, and keeps the write lock."
@@ -129,6 +134,7 @@ class SqliteBackend(SqlBackend):
         if self._connection is None:
             raise Outage("It is not open.")
         while True:
+            self._attempted_at = monotonic()
             try:
                 return self._connection.execute(
                     self.shared.dialect.sql(template), parameters
