@@ -59,7 +59,7 @@ class Document:
         brokers = runtime.brokers
         clients = [*brokers.main, *(one.broker for one in brokers.connectors.values())]
         self._settings = {one.name: brokers.settings.get(one.name) for one in clients}
-        self._bare = {one.name for one in clients if not one.transport.carries_properties}
+        self._bodies_only = {one.name for one in clients if not one.transport.carries_properties}
         self._hosts: dict[str, list[str]] = {}
         """The names of each broker's servers."""
         for name, broker in self._settings.items():
@@ -86,7 +86,7 @@ class Document:
             made |= {"messages": messages} if messages else {}
             if (handler := operation.handler) is not None:
                 made |= _described(handler)
-                can_answer = [one for one in brokers if one not in self._bare]
+                can_answer = [one for one in brokers if one not in self._bodies_only]
                 if operation.answers and can_answer and (answer := _answer_of(handler)):
                     made["reply"] = self._reply(name, answer, can_answer)
             made |= {f"x-eventbus-{key}": value for key, value in operation.extensions.items()}
@@ -177,10 +177,10 @@ def _channel_of(source: Source, broker: Broker | None) -> Json:
         topic = protocol.queue_topic(source) if protocol.queue_topic else source
         channel = _address([topic], "", wild=False) | {"x-eventbus-queue": source}
     elif source.exchange is None or source.exchange.type == "topic":
-        words, joint = source.key.split("."), "."
+        words, separator = source.key.split("."), "."
         if protocol.queue_topic:
-            words, joint = [one if one in _WILDCARDS else slashed(one) for one in words], "/"
-        channel = _address(words, joint, wild=True)
+            words, separator = [one if one in _WILDCARDS else slashed(one) for one in words], "/"
+        channel = _address(words, separator, wild=True)
         channel |= {"x-eventbus-pattern": source.key} if _WILDCARDS.keys() & words else {}
     else:
         channel = _address([source.key], "", wild=False)
@@ -193,7 +193,7 @@ def _channel_of(source: Source, broker: Broker | None) -> Json:
     return channel
 
 
-def _address(words: list[str], joint: str, *, wild: bool) -> Json:
+def _address(words: list[str], separator: str, *, wild: bool) -> Json:
     """A channel's address. A parameter stands for each wildcard, and each word that cannot."""
     parts, parameters = [], {}
     for place, word in enumerate(words, 1):
@@ -207,7 +207,7 @@ def _address(words: list[str], joint: str, *, wild: bool) -> Json:
             continue
         parameters[f"{name}{place}"] = parameter
         parts.append(f"{{{name}{place}}}")
-    return {"address": joint.join(parts)} | ({"parameters": parameters} if parameters else {})
+    return {"address": separator.join(parts)} | ({"parameters": parameters} if parameters else {})
 
 
 def _content_type(codec: Format) -> str:

@@ -35,7 +35,7 @@ _OWN_LAYOUT = re.compile(
     rb'(?:"time":"[^"Z]++Z",)?"datacontenttype":' % (_STRING, _STRING)
 ).match
 """Matches how `wrap` begins an envelope. Its group is an id that the bus made."""
-_MOST_SECONDS = 10**11
+_MAX_SECONDS = 10**11
 
 _encode = msgspec.json.Encoder().encode
 _pack = msgspec.msgpack.Encoder(enc_hook=plain).encode
@@ -142,7 +142,7 @@ def from_binary(message: Message, attributes: dict[str, Any]) -> Message:
     extensions = {k: v for k, v in attributes.items() if k not in _RESERVED}
     time = attributes.get("time")
     if isinstance(time, int):  # A timestamp has seconds on AMQP 0-9-1, and milliseconds on 1.0.
-        time = float(time) if abs(time) < _MOST_SECONDS else time / 1000
+        time = float(time) if abs(time) < _MAX_SECONDS else time / 1000
     else:
         time = _seconds(texts.get("time", ""))
     return message._replace(

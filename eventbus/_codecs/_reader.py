@@ -142,15 +142,15 @@ class Reader:
 
         # Where the content type does not say how data is laid out, the handler's type does.
         if is_text:
-            return partial(_first, (whole, any_json, word), any_json, "")
+            return partial(_first_that_decodes, (whole, any_json, word), any_json, "")
         if not media:
-            return partial(_first, (any_json, convert, whole, word), any_json, "")
+            return partial(_first_that_decodes, (any_json, convert, whole, word), any_json, "")
         if media == BYTES:
-            return partial(_first, (convert, whole, any_json, word), any_json, "")
+            return partial(_first_that_decodes, (convert, whole, any_json, word), any_json, "")
         if media == REFERENCE:
             return convert
         why = f"No codec of this bus reads {media}. Subscribe with codec=, or {_AS_IT_IS}."
-        return partial(_first, (convert, whole), convert, why)
+        return partial(_first_that_decodes, (convert, whole), convert, why)
 
     def _any_json(self, json: Decode, encoding: str, body: bytes) -> object:
         if encoding != "utf_8":
@@ -187,7 +187,9 @@ def _text(encoding: str, body: bytes) -> str:
         raise
 
 
-def _first(decoders: Sequence[Decode], main: Decode, advice: str, body: bytes) -> object:
+def _first_that_decodes(
+    decoders: Sequence[Decode], main: Decode, advice: str, body: bytes
+) -> object:
     """What the first decoder that takes the body gives. If none does, the most telling error."""
     errors = {}
     for decode in decoders:

@@ -50,7 +50,7 @@ class Schema:
             node["type"] == "bytes"
             or "validation_alias" in node
             or _encoder(node)
-            or _is_foreign(node)
+            or _is_struct_or_record(node)
             for node in self.nodes(root, lambda node: node["type"] == "model")
         )
         """Whether all that is written can be validated as it is."""
@@ -100,7 +100,7 @@ class Schema:
             return self._union(node, value, scope)
         if kind == "bytes":
             return _bytes(value, scope), 0
-        if _is_foreign(node) and type(value) in (dict, list):
+        if _is_struct_or_record(node) and type(value) in (dict, list):
             cls = node["cls"]
             return cls.create(value) if issubclass(cls, CheckedType) else _to_struct(value, cls), 0
         if kind == "json":
@@ -113,20 +113,20 @@ class Schema:
         if "values_schema" in node:
             if type(value) is not dict:
                 return value, 1
-            values, misfits = self._each([node["values_schema"]], value.values(), scope)
-            return dict(zip(value, values, strict=True)), misfits
+            values, mismatches = self._each([node["values_schema"]], value.values(), scope)
+            return dict(zip(value, values, strict=True)), mismatches
         if kind in ("arguments", "named-tuple") or "items_schema" in node:
             items = self._children(node)
             return self._each(items, value, scope) if items and type(value) is list else (value, 1)
         inner = self._children(node, (*_INNER, "steps"))
-        restored, misfits = self._restore(inner[0], value, scope) if inner else (value, 0)
+        restored, mismatches = self._restore(inner[0], value, scope) if inner else (value, 0)
         # The application's function may take any shape, and make it fit.
-        return restored, 0 if kind in _FUNCTIONS and restored == value else misfits
+        return restored, 0 if kind in _FUNCTIONS and restored == value else mismatches
 
     def _each(self, nodes: list[SchemaNode], values: Any, scope: _Scope) -> _Restored:
         pairs = zip(chain(nodes, repeat(nodes[-1])), values, strict=False)
         found = [self._restore(node, value, scope) for node, value in pairs]
-        return [value for value, _ in found], sum(misfits for _, misfits in found)
+        return [value for value, _ in found], sum(mismatches for _, mismatches in found)
 
     def _union(self, node: SchemaNode, value: Any, scope: _Scope) -> _Restored:
         """The value as the member that it fits best takes it."""
@@ -140,7 +140,7 @@ class Schema:
         """The input for a model or a dataclass, or the instance where no input would give it."""
         in_model = scope.in_model or node["type"] == "model"
         scope = _Scope(scope.unions, node.get("config", scope.config), in_model, scope.in_union)
-        restored, misfits = self._restore(node["schema"], value, scope)
+        restored, mismatches = self._restore(node["schema"], value, scope)
         late = {}
         if node["type"] == "dataclass" and type(value) is dict:
             for name, field in fields(node).items():
@@ -148,7 +148,7 @@ class Schema:
                     late[name] = field["schema"], value[key]
         # Once it has other keys, the value might be taken for another member of its union.
         if not late and not (scope.in_union and restored != value):
-            return restored, misfits
+            return restored, mismatches
         try:
             instance = self._validate(node, restored)
             for name, (part, given) in late.items():
@@ -157,8 +157,8 @@ class Schema:
         except ValidationError:
             if not scope.in_union:
                 raise
-            return restored, misfits + 1
-        return instance, misfits
+            return restored, mismatches + 1
+        return instance, mismatches
 
     def _validate(self, node: SchemaNode, value: object) -> Any:
         if id(node) not in self._validators:
@@ -189,7 +189,7 @@ class Schema:
         # Keys that do no harm stay, since a validator of the whole model may look for them.
         dropped = ours if extra in ("allow", "forbid") else ours & read
         restored = {key: part for key, part in value.items() if key not in dropped}
-        misfits = len(value.keys() - written - read)
+        mismatches = len(value.keys() - written - read)
         # Lists are made so long that no index from the start meets one from the end.
         steps = (step for _, _, paths in found for step in paths[0] if isinstance(step, int))
         length = 2 * max(map(abs, steps), default=0) + 1
@@ -202,12 +202,12 @@ class Schema:
                 free = (path for path in paths if path == [key] or path[0] in written)
                 path, part = [key] if next(free, None) == [key] else paths[0], value[key]
             else:
-                misfits += key is not None
+                mismatches += key is not None
                 continue
             if field.get("init", True):
                 part, more = self._restore(field["schema"], part, scope)
-                restored, misfits = _put(restored, path, part, length), misfits + more
-        return restored, misfits
+                restored, mismatches = _put(restored, path, part, length), mismatches + more
+        return restored, mismatches
 
 
 def validate_as_json(text: Callable[[str], Any], python: Callable[..., Any], value: object) -> Any:
@@ -296,7 +296,7 @@ _from_base64 = partial(b64decode, altchars=b"-_", validate=True)
 _to_struct = partial(msgspec.convert, str_keys=True)
 
 
-def _is_foreign(node: SchemaNode) -> bool:
+def _is_struct_or_record(node: SchemaNode) -> bool:
     """Whether it is a struct or a pyrsistent record, which pydantic takes only ready-made."""
     cls = node.get("cls")
     made = msgspec.Struct, CheckedType

@@ -110,8 +110,8 @@ def _is_pydantic(kind: Any) -> bool:
             for note in kind.__metadata__
         )
     kind = get_origin(kind) or kind
-    marks = ("__get_pydantic_core_schema__", "__pydantic_validator__")
-    return isinstance(kind, type) and any(hasattr(kind, mark) for mark in marks)
+    hooks = ("__get_pydantic_core_schema__", "__pydantic_validator__")
+    return isinstance(kind, type) and any(hasattr(kind, hook) for hook in hooks)
 
 
 def _is_for_pydantic(kind: Any) -> bool:

@@ -105,7 +105,7 @@ class AsyncBus(BusBase):
         self._loops = bus._subscriber.loops
         self._waits = Waits(self._runtime, self._loops)
         self._warnings = WarningLimiter()
-        self._turns = weakref.WeakValueDictionary[object, asyncio.Lock]()
+        self._address_locks = weakref.WeakValueDictionary[object, asyncio.Lock]()
 
     @property
     def blocking(self) -> Bus:
@@ -584,9 +584,11 @@ class AsyncBus(BusBase):
         inside, pause = in_handler(), _FIRST_POLL
         limit = HANDLER_TIMEOUT if inside and timeout is None else timeout
         # Publishers to one address take turns, and only the first looks for room.
-        turn = self._turns.setdefault((to.brokers, to.target, to.topic, inside), asyncio.Lock())
+        lock = self._address_locks.setdefault(
+            (to.brokers, to.target, to.topic, inside), asyncio.Lock()
+        )
         with contextlib.suppress(TimeoutError):
-            async with self._waits.timeout(limit), turn:
+            async with self._waits.timeout(limit), lock:
                 while backpressure.offer(copies) is not None:
                     await self._waits.sleep(pause)
                     pause = min(2 * pause, _SLOWEST_POLL)

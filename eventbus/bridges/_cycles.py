@@ -61,26 +61,26 @@ def cycle_problems(
 
     fed = {id(one): [other for other in forwarders if feeds(one, other)] for one in forwarders}
     for start in forwarders:
-        if cycle := _way_back(start, fed):
+        if cycle := _cycle_from(start, fed):
             steps = "".join(f"{one.name} (from {_source(one)}) -> " for one in cycle)
             fix = "Remove one, or keep their addresses apart."
             return [f"forwarders: they form a cycle: {steps}{start.name}. {fix}"]
     return []
 
 
-def _way_back(start: Forwarder, fed: Mapping[int, list[Forwarder]]) -> list[Forwarder] | None:
+def _cycle_from(start: Forwarder, fed: Mapping[int, list[Forwarder]]) -> list[Forwarder] | None:
     """The forwarders of a circle from `start`, round which some event can go twice."""
-    ways, seen = [([start], copies_of(start) or _NONE)], set()
-    while ways:
-        way, topics = ways.pop()
-        for one in fed[id(way[-1])]:
+    paths, seen = [([start], copies_of(start) or _NONE)], set()
+    while paths:
+        path, topics = paths.pop()
+        for one in fed[id(path[-1])]:
             if (onward := copies_of(one, topics)) is None or (id(one), onward) in seen:
                 continue
-            if one is start and _can_pass(way[1:], onward):
-                return way
-            if one not in way:
+            if one is start and _can_pass(path[1:], onward):
+                return path
+            if one not in path:
                 seen.add((id(one), onward))
-                ways.append(([*way, one], onward))
+                paths.append(([*path, one], onward))
     return None
 
 

@@ -51,7 +51,7 @@ from eventbus.bridges._rules import Exposure, ResolvedForwarder, reports_unrouta
 
 log = logging.getLogger("eventbus")
 
-MOST_HOPS = 16
+_MAX_HOPS = 16
 # These waits are too short to be parked, so a forwarder declares no retry queues on any broker.
 _POLICY = Policy(attempts=5, backoff=Backoff(0.2, 0.48, 2.0), refusal="refused")
 _WINDOW = 1000
@@ -373,9 +373,9 @@ class RunningForwarder(Invoker, Forwarding, Runner):
 
 def _check_loop(hop: str, path: str) -> DeadLetterCause | None:
     hops = path.split(",")
-    if hop not in hops and len(hops) < MOST_HOPS:
+    if hop not in hops and len(hops) < _MAX_HOPS:
         return None
-    passed = "this forwarder already" if hop in hops else f"{MOST_HOPS} forwarders"
+    passed = "this forwarder already" if hop in hops else f"{_MAX_HOPS} forwarders"
     return DeadLetterCause("rejected", f"A loop: it has passed {passed}, by {path:.500}.")
 
 

@@ -17,13 +17,13 @@ from eventbus._errors import ConfigError, Unsent
 from eventbus._validation import printable
 
 
-def _keep(ctx: click.Context, option: click.Parameter, value: object) -> None:
+def _remember(ctx: click.Context, option: click.Parameter, value: object) -> None:
     """Note an option in the context, so that it may stand before or after a command's name."""
     if value:
         ctx.meta[f"eventbus.{option.name}"] = value
 
 
-_global_option = partial(click.option, expose_value=False, callback=_keep)
+_global_option = partial(click.option, expose_value=False, callback=_remember)
 broker_option = _global_option(
     "-b",
     "--broker",

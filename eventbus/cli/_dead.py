@@ -18,7 +18,7 @@ from eventbus.cli._inspect import format_event
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
 
 
-def _since(_: click.Context, __: click.Parameter, text: str | None) -> datetime | None:
+def _parse_since(_: click.Context, __: click.Parameter, text: str | None) -> datetime | None:
     if text is None:
         return None
     try:
@@ -31,7 +31,7 @@ def _since(_: click.Context, __: click.Parameter, text: str | None) -> datetime 
         ) from None
 
 
-def _error(_: click.Context, __: click.Parameter, text: str | None) -> str | None:
+def _refuse_empty(_: click.Context, __: click.Parameter, text: str | None) -> str | None:
     if text == "":  # A shell's variable that is not set must not choose every letter.
         raise click.BadParameter("It is empty. Give some text, or leave the option out.")
     return text
@@ -58,11 +58,14 @@ def _group_options(command: Callable[..., None]) -> Callable[..., None]:
         click.option(
             "--since",
             metavar="TIME",
-            callback=_since,
+            callback=_parse_since,
             help="Only those given up since then: an age such as 15m, or ISO 8601.",
         ),
         click.option(
-            "--error", metavar="TEXT", callback=_error, help="Only those whose error contains this."
+            "--error",
+            metavar="TEXT",
+            callback=_refuse_empty,
+            help="Only those whose error contains this.",
         ),
         click.option(
             "--reason", type=click.Choice(get_args(Reason)), help="Only those with this reason."

@@ -60,7 +60,7 @@ def tail(patterns: tuple[str, ...], count: int | None, timeout: float) -> None:
         event = Event(raw.topic, read.data, read._delivery._replace(retained=raw.retained))
         fields = event_as_dict(event)
         try:
-            cli.say(cli.as_json(fields) if in_json else f"{_clock()}  {format_event(fields)}")
+            cli.say(cli.as_json(fields) if in_json else f"{_time_of_day()}  {format_event(fields)}")
         except OSError as error:
             ended.put(error)
         if (shown := shown + 1) == count:
@@ -84,7 +84,7 @@ def format_event(fields: dict[str, Any]) -> str:
     return f"{printable(fields['topic'])}  {data}{headers}{'  (retained)' * fields['retained']}"
 
 
-def _clock() -> str:
+def _time_of_day() -> str:
     """The local time of day."""
     return datetime.now(UTC).astimezone().time().isoformat("milliseconds")
 
@@ -117,7 +117,7 @@ def status(url: str, watch: bool, interval: float) -> None:
             except NotReady as error:  # Watching goes on while the bus does not answer.
                 before, text = None, printable(str(error))
                 report = {"ready": False, "message": text}
-            show(cli.as_json(report) if cli.wants_json() else f"{_clock()}\n{text}")
+            show(cli.as_json(report) if cli.wants_json() else f"{_time_of_day()}\n{text}")
             time.sleep(interval)
 
 

@@ -95,7 +95,7 @@ class _Program:
     """One run of the program, started as this process was."""
 
     def __init__(self, stop_timeout: float) -> None:
-        self._patience = stop_timeout + _EXIT_GRACE
+        self._timeout = stop_timeout + _EXIT_GRACE
         theirs, self._lifeline = os.pipe()
         try:
             self._process = subprocess.Popen(
@@ -120,9 +120,9 @@ class _Program:
         if self._process.returncode is not None:
             return
         try:
-            self._process.wait(self._patience)
+            self._process.wait(self._timeout)
         except subprocess.TimeoutExpired:
-            log.warning("The program did not stop in %g s, and is killed.", self._patience)
+            log.warning("The program did not stop in %g s, and is killed.", self._timeout)
         finally:
             self._kill_group()
 

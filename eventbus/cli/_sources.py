@@ -99,7 +99,7 @@ class ProcessSource:
         except _remote.NotFound:
             return None
         if not isinstance(answer, dict) or not isinstance(count := answer.get("count"), int):
-            raise self._foreign("a count")
+            raise self._wrong_answer("a count")
         return count
 
     def _ask(self, group: str, rest: str, body: object = None) -> Any:
@@ -113,10 +113,10 @@ class ProcessSource:
         if not isinstance(found, list) or not all(
             isinstance(one, dict) and one.keys() >= {*fields} for one in found
         ):
-            raise self._foreign(f"the {key.replace('_', ' ')} of a bus")
+            raise self._wrong_answer(f"the {key.replace('_', ' ')} of a bus")
         return found
 
-    def _foreign(self, wanted: str) -> NotReady:
+    def _wrong_answer(self, wanted: str) -> NotReady:
         return NotReady(f"{self._url} answers, but not with {wanted}. Check the URL.")
 
 

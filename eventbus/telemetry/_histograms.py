@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("eventbus")
 
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
-_MOST_UNSORTED = 256
+_MAX_UNSORTED = 256
 
 
 class Series:
@@ -48,7 +48,7 @@ class Series:
         else:
             unsorted.extend([seconds] * times)
         # It never waits, since a signal handler may publish while its thread holds the lock.
-        if len(unsorted) > _MOST_UNSORTED and self._lock.acquire(blocking=False):
+        if len(unsorted) > _MAX_UNSORTED and self._lock.acquire(blocking=False):
             try:
                 self._sort()
             finally:

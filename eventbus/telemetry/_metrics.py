@@ -132,7 +132,7 @@ class _Instrument(NamedTuple):
         return [Observation(self.combine(values), dict(labels)) for labels, values in found.items()]
 
 
-def _gauge(component: str) -> _Instrument:
+def _readiness(component: str) -> _Instrument:
     def read(bus: BusMetrics) -> Readings:
         for name, status in getattr(status_of(bus.runtime), f"{component}s").items():
             yield {"name": name}, int(status.ready)
@@ -193,9 +193,9 @@ def _store(field: str, description: str) -> _Instrument:
 
 _LEVEL = "up_down_counter"
 _INSTRUMENTS = {
-    "connection.up": _gauge("connection"),
-    "connector.ready": _gauge("connector"),
-    "forwarder.ready": _gauge("forwarder"),
+    "connection.up": _readiness("connection"),
+    "connector.ready": _readiness("connector"),
+    "forwarder.ready": _readiness("forwarder"),
     "connection.reconnects": _counter(
         "connections", "reconnects", "Reconnects.", "counter", "{reconnect}"
     ),

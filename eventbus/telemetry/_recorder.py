@@ -47,7 +47,7 @@ _CACHED_SITES = 1024
 _SHUTDOWN = 2.0
 _LAST_SPANS_TIMEOUT = 1.0
 _YIELD_EVERY = 16
-_MOST_SETTLED = 64
+_MAX_SETTLED = 64
 """At two links for each message, a settle span stays within the SDK's 128."""
 _SUBSCRIPTION_NUMBERS = itertools.count()
 
@@ -398,8 +398,8 @@ def _record_settlement(
     for one in deliveries:
         by_site.setdefault(one.record.convention, []).append(one)
     for alike in by_site.values():
-        for at in range(0, len(alike), _MOST_SETTLED):
-            _settle_span(tracer, settlement, alike[at : at + _MOST_SETTLED])
+        for at in range(0, len(alike), _MAX_SETTLED):
+            _settle_span(tracer, settlement, alike[at : at + _MAX_SETTLED])
 
 
 def _settle_span(tracer: trace.Tracer, settlement: Settlement, covered: Sequence[Unacked]) -> None:

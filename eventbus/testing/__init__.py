@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 __all__ = ["AsyncTestBus", "Conformance", "Features", "TestBus", "make_event", "override"]
 
 # The conformance suite needs pytest, and `TestBus` does not.
-_HOMES = {
+_MODULES = {
     "AsyncTestBus": "_aio",
     "Conformance": "conformance",
     "Features": "conformance",
@@ -26,6 +26,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -113,7 +113,7 @@ class TestBus(Bus):
             self._memory = MemoryTransactions(self._core, self._settings["inbox_ttl"], self._timers)
         self._timers_file = None
         self._runtime.on_stopped.append(self._publisher.clock.forget_calls)
-        self._subscriber.on_invoker.append(self._keep_time_for)
+        self._subscriber.on_invoker.append(self._use_test_clock)
         self._subscriber.on_invoker.append(partial(_report_failures, self._errors.append))
 
     @property
@@ -167,7 +167,7 @@ class TestBus(Bus):
         clock = self._publisher.clock
         return Timing(self._core, self._dead_letters, self._transactions, None, clock)
 
-    def _keep_time_for(self, invoker: HandlerInvoker) -> None:
+    def _use_test_clock(self, invoker: HandlerInvoker) -> None:
         invoker.wait_on_test_clock = self._publisher.clock.call_later  # type: ignore[method-assign, assignment]
 
     def _publish_committed(self) -> None:

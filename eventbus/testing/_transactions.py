@@ -104,7 +104,7 @@ class MemoryTransactions:
         return True
 
     def _after_commit(self, given: object, held: OpenTransaction | None, send: Send) -> None:
-        if not self._follow(_blocking_kind(given), send):
+        if not self._follow(_session_or_connection(given), send):
             (self._committed if held is None else held.after_commit).append(send)
         if held is None:
             self.publish_committed()
@@ -179,7 +179,7 @@ class _HeldEvents:
             self._committed(sends)
 
 
-def _blocking_kind(given: Any) -> object:
+def _session_or_connection(given: Any) -> object:
     """The `Session` or `Connection` behind SQLAlchemy's other kinds. Raises `ConfigError`."""
     orm, aio = "sqlalchemy.orm", "sqlalchemy.ext.asyncio"
     makers = (orm, "sessionmaker"), (aio, "async_sessionmaker", "AsyncEngine")

@@ -23,7 +23,7 @@ from eventbus.web._responses import RouteThreads, json_response
 
 log = logging.getLogger("eventbus")
 
-_MOST_BODY = 4 * 2**20
+_MAX_BODY = 4 * 2**20
 _NonEmpty = Annotated[str, msgspec.Meta(min_length=1)]
 
 
@@ -70,7 +70,7 @@ class DeadLetterRoutes:
         self._digest = _digest(_checked(token).encode()) if token not in (None, "") else None
         self._on_moved = on_moved
         self._threads = RouteThreads(4)
-        self._turns = WeakValueDictionary[str, asyncio.Lock]()
+        self._group_locks = WeakValueDictionary[str, asyncio.Lock]()
 
     @property
     def enabled(self) -> bool:
@@ -85,12 +85,12 @@ class DeadLetterRoutes:
                 lambda: msgspec.convert(dict(request.query_params), _ListQuery, strict=False),
                 "The query takes limit, reason, error and since.",
             )
-            return await self._in_turn(path, lambda: self._list(path, query))
+            return await self._run_locked(path, lambda: self._list(path, query))
         group, _, action = path.rpartition("/")
         if not group or action not in ("replay", "discard"):
             raise HTTPException(404, "POST to /dead/GROUP/replay or /dead/GROUP/discard.")
         body = await _move_body(request)
-        return await self._in_turn(group, lambda: self._move(group, action, body))
+        return await self._run_locked(group, lambda: self._move(group, action, body))
 
     def _authorize(self, request: Request) -> None:
         if self._digest is None:
@@ -105,9 +105,9 @@ class DeadLetterRoutes:
             text = "The token is missing or wrong. Send it as: Authorization: Bearer TOKEN"
             raise HTTPException(401, text, {"WWW-Authenticate": "Bearer"})
 
-    async def _in_turn(self, group: str, call: Callable[[], Response]) -> Response:
+    async def _run_locked(self, group: str, call: Callable[[], Response]) -> Response:
         """One call at a time for each group, since a broker hides the letters that one holds."""
-        async with self._turns.setdefault(group, asyncio.Lock()):
+        async with self._group_locks.setdefault(group, asyncio.Lock()):
             return await self._threads.run(call)
 
     def _list(self, group: str, query: _ListQuery) -> Response:
@@ -164,7 +164,7 @@ async def _move_body(request: Request) -> _MoveBody:
     try:
         async for chunk in request.stream():
             text += chunk
-            if len(text) > _MOST_BODY:
+            if len(text) > _MAX_BODY:
                 raise HTTPException(413, "The body is over 4 MiB. Send fewer ids, or use a filter.")
     except ClientDisconnect:
         raise ConfigError("The body was cut short.") from None

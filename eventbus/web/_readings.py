@@ -14,7 +14,7 @@ from eventbus._status import Node, Status
 INTERVAL = 2.0
 """The seconds between two points of a chart."""
 _POINTS = 300
-_MOST_REST = 20.0
+_MAX_PAUSE = 20.0
 _Plain: TypeAlias = dict[str, Any]
 _Point: TypeAlias = tuple[float, dict[str, float]]
 
@@ -76,8 +76,8 @@ class QueueReader:
         with self._lock:
             now = monotonic()
             # A broker that needs long to answer is asked less often.
-            rest = INTERVAL if queues is None else min(50 * (now - self._began), _MOST_REST)
-            self._due = min(self._due, now + max(rest, INTERVAL - 0.5))
+            pause = INTERVAL if queues is None else min(50 * (now - self._began), _MAX_PAUSE)
+            self._due = min(self._due, now + max(pause, INTERVAL - 0.5))
             self._running, self._error = None, error
             if queues is not None:
                 self._queues, self._read_at = queues, now
@@ -110,7 +110,7 @@ class RateHistory:
             if then is not None and now - then < 0.9 * INTERVAL:
                 return
             self._last = now, (counts := self._counts())
-            if then is None or now - then > 3 * _MOST_REST:
+            if then is None or now - then > 3 * _MAX_PAUSE:
                 return
             rates = dict.fromkeys(("acked", "failed", "dead", "in_flight"), 0.0)
             for (part, name), count in counts.items():
@@ -151,9 +151,9 @@ class Overview:
                 began = time.thread_time()
                 self._status = self._read_status()
                 # With a thousand subscriptions, this holds the status to 1% of a core.
-                rest = min(100 * (time.thread_time() - began), _MOST_REST)
+                pause = min(100 * (time.thread_time() - began), _MAX_PAUSE)
                 self._read_at = monotonic()
-                self._due = self._read_at + max(rest, INTERVAL / 2)
+                self._due = self._read_at + max(pause, INTERVAL / 2)
         in_memory = self._bus._subscriber.dead_letters.copy()
         return self._status | {
             "age": monotonic() - self._read_at,

@@ -18,7 +18,7 @@ log = logging.getLogger("eventbus")
 
 _THREAD = "eventbus-http"
 _CLIENT_TIMEOUT = 10.0
-_MOST_CONNECTIONS = 256
+_MAX_CONNECTIONS = 256
 _GRACE = 1.0
 
 
@@ -44,7 +44,7 @@ class WebServer:
             lifespan="off",
             log_config=None,
             workers=1,
-            backlog=_MOST_CONNECTIONS // 4,
+            backlog=_MAX_CONNECTIONS // 4,
             proxy_headers=False,
             server_header=False,
             headers=[("Connection", "close")],
@@ -102,7 +102,7 @@ class _BoundedProtocol(H11Protocol):
         self._unsent = 0
         self._opened = self.loop.time()
         self._timer = self.loop.call_later(_CLIENT_TIMEOUT, self._check)
-        if len(self.connections) > _MOST_CONNECTIONS:
+        if len(self.connections) > _MAX_CONNECTIONS:
             others: set[Any] = self.connections - {self}
             oldest = min(others, key=lambda other: (other._is_being_answered(), other._opened))
             self.connections.discard(oldest)

@@ -58,7 +58,7 @@ def is_dropped(connection):
 
 
 def test_slow_clients_take_no_thread_and_the_oldest_make_room(connect, http, monkeypatch):
-    monkeypatch.setattr(_server, "_MOST_CONNECTIONS", 30)
+    monkeypatch.setattr(_server, "_MAX_CONNECTIONS", 30)
     monkeypatch.setattr(_server, "_CLIENT_TIMEOUT", 10 * LONG)
     http.get("/live")
     before = set(threading.enumerate())

@@ -15,7 +15,7 @@ import pytest
 
 from eventbus import Broker, Bus, ConfigError, NotReady
 from eventbus.testing.conformance import _consumer
-from eventbus.testing.conformance._fixtures import TIMEOUT, ConformanceBase, Lane, Rig, until
+from eventbus.testing.conformance._fixtures import TIMEOUT, ConformanceBase, Pipe, Rig, until
 
 Fault = Callable[[], None]
 
@@ -33,7 +33,7 @@ def _heartbeat(broker: str | Broker | None) -> int:
 
 @contextlib.contextmanager
 def _other_process(
-    suite: ConformanceBase, broker: str | Broker | None, lane: Lane, count: int, folder: Path
+    suite: ConformanceBase, broker: str | Broker | None, pipe: Pipe, count: int, folder: Path
 ) -> Iterator[None]:
     """Have a child process take `count` events and settle none. Leaving `with` kills it."""
     try:
@@ -46,8 +46,8 @@ def _other_process(
         "suite": (cls.__module__, inspect.getfile(cls), cls.__qualname__),
         "plain_bus": plain_bus,
         "broker": pickled,
-        "name": lane.rig.word,
-        "source": lane.source,
+        "name": pipe.rig.word,
+        "source": pipe.source,
         "taken": taken,
     }
     taken.mkdir()
@@ -91,29 +91,29 @@ class FaultTests(ConformanceBase):
         return lambda: self.cut_connections(broker)
 
     def test_after_a_lost_connection_the_bus_is_ready_and_receives_by_itself(
-        self, lose_connections: Fault, lane: Lane
+        self, lose_connections: Fault, pipe: Pipe
     ) -> None:
-        inbox = lane.deliver(["before"])
-        lane.bus.wait_idle(TIMEOUT)
-        earlier = _reconnects(lane.bus)
+        inbox = pipe.deliver(["before"])
+        pipe.bus.wait_idle(TIMEOUT)
+        earlier = _reconnects(pipe.bus)
         lose_connections()
         until(
-            lambda: _reconnects(lane.bus) > earlier,
-            lambda: f"Nothing reconnected. Did cut_connections cut? {lane.bus.status()}",
+            lambda: _reconnects(pipe.bus) > earlier,
+            lambda: f"Nothing reconnected. Did cut_connections cut? {pipe.bus.status()}",
         )
 
         def heard() -> bool:
             # A transient subscription misses what is published before it is back.
-            lane.send(["after"])
+            pipe.send(["after"])
             return "after" in inbox.data
 
-        lane.until(heard)
-        lane.until(lambda: lane.bus.status().ready)
-        lane.send(["last"])
-        lane.until(lambda: "last" in inbox.data)
+        pipe.until(heard)
+        pipe.until(lambda: pipe.bus.status().ready)
+        pipe.send(["last"])
+        pipe.until(lambda: "last" in inbox.data)
 
     def test_publishing_goes_on_through_a_lost_connection_and_loses_nothing(
-        self, lose_connections: Fault, dedicated: Lane
+        self, lose_connections: Fault, dedicated: Pipe
     ) -> None:
         dedicated.declare(holding=range(20))
         receipts = [dedicated.publish(n) for n in range(20, 100)]
@@ -131,7 +131,7 @@ class FaultTests(ConformanceBase):
         dedicated.until(lambda: set(inbox.data) == set(range(201)))
 
     def test_unsettled_events_come_again_after_a_lost_connection(
-        self, lose_connections: Fault, dedicated: Lane, broker: str | Broker | None
+        self, lose_connections: Fault, dedicated: Pipe, broker: str | Broker | None
     ) -> None:
         inbox = dedicated.deliver(range(3), settle="manual")
         dedicated.bus.wait_idle(TIMEOUT)  # A call that still runs is not repeated.
@@ -148,19 +148,19 @@ class FaultTests(ConformanceBase):
         self, rig: Rig, broker: str | Broker | None, tmp_path: Path, joins: str
     ) -> None:
         rig.need("remote", *(["sharing"] if joins == "before" else []))
-        lane = rig.lane(rig.bus, "dedicated")
-        lane.declare(holding=range(3))
+        pipe = rig.pipe(rig.bus, "dedicated")
+        pipe.declare(holding=range(3))
         rig.bus.stop(TIMEOUT)  # The child would share its `client_id`, if the broker has one.
-        heir = lane.on(rig.new_bus())
-        inbox = heir.listen()
-        with _other_process(self, broker, lane, 3, tmp_path):
+        successor = pipe.on(rig.new_bus())
+        inbox = successor.listen()
+        with _other_process(self, broker, pipe, 3, tmp_path):
             if joins == "before":
-                heir.bus.start()
+                successor.bus.start()
                 # On MQTT it is not ready for as long as the other one holds the session.
                 with contextlib.suppress(NotReady):
-                    heir.bus.wait_ready(0.3)
+                    successor.bus.wait_ready(0.3)
                 assert inbox.data == []
         if joins == "after":
-            heir.bus.start()
+            successor.bus.start()
         timeout = TIMEOUT + 3 * _heartbeat(broker)
-        until(lambda: set(inbox.data) == {0, 1, 2}, heir.bus.status, timeout)
+        until(lambda: set(inbox.data) == {0, 1, 2}, successor.bus.status, timeout)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from threading import Event as Gate
+from threading import Event as Latch
 from typing import Any, TypeAlias, TypeVar
 
 import pytest
@@ -157,7 +157,7 @@ class Rig:
         self._made.append(address)
         return address
 
-    def lane(self, bus: Bus, kind: str = "any", name: str = "orders", **limits: Any) -> Lane:
+    def pipe(self, bus: Bus, kind: str = "any", name: str = "orders", **limits: Any) -> Pipe:
         """New addresses of one kind: "transient", "group", "queue", "dedicated" or "any"."""
         if kind == "any":
             kind = "transient" if self.features.topics else "dedicated"
@@ -165,9 +165,9 @@ class Rig:
             kind = "group" if self.features.groups else "queue"
         if kind == "queue":
             queue = self.queue(name, **limits)
-            return Lane(self, bus, queue, queue)
+            return Pipe(self, bus, queue, queue)
         source = self.group(name, name, **limits) if kind == "group" else self.topic(name)
-        return Lane(self, bus, self.topic(name), source)
+        return Pipe(self, bus, self.topic(name), source)
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
@@ -187,7 +187,7 @@ class Rig:
 
 
 @dataclass
-class Lane:
+class Pipe:
     """Pairs an address to publish to with the one at which its events arrive, on one bus."""
 
     rig: Rig
@@ -200,9 +200,9 @@ class Lane:
         """The name under which its dead letters are kept."""
         return self.subscription.name if isinstance(self.source, str) else self.source.name
 
-    def on(self, bus: Bus) -> Lane:
+    def on(self, bus: Bus) -> Pipe:
         """The same addresses, as another bus uses them."""
-        return Lane(self.rig, bus, self.target, self.source)
+        return Pipe(self.rig, bus, self.target, self.source)
 
     def declare(self, holding: Iterable[object] = ()) -> None:
         """Have its queue collect events with no consumer, and send it the first ones."""
@@ -270,7 +270,7 @@ class Lane:
         return found
 
     def rest(self) -> list[Any]:
-        """What a dedicated lane still holds once its subscription has gone."""
+        """What a dedicated pipe still holds once its subscription has gone."""
         self.subscription.unsubscribe()
         inbox = self.feed(["end"])
         self.until(lambda: "end" in inbox.data)
@@ -311,27 +311,27 @@ class ConformanceBase:
             yield rig
 
     @pytest.fixture
-    def gate(self, rig: Rig) -> Iterator[Gate]:
+    def latch(self, rig: Rig) -> Iterator[Latch]:
         """An event for handlers to wait on. It is set at the latest before the buses stop."""
-        yield (gate := Gate())
-        gate.set()
+        yield (latch := Latch())
+        latch.set()
 
     @pytest.fixture
     def bus(self, rig: Rig) -> Bus:
         return rig.bus
 
     @pytest.fixture
-    def lane(self, rig: Rig, bus: Bus) -> Lane:
-        return rig.lane(bus)
+    def pipe(self, rig: Rig, bus: Bus) -> Pipe:
+        return rig.pipe(bus)
 
     @pytest.fixture
-    def dedicated(self, rig: Rig, bus: Bus) -> Lane:
-        return rig.lane(bus, "dedicated")
+    def dedicated(self, rig: Rig, bus: Bus) -> Pipe:
+        return rig.pipe(bus, "dedicated")
 
     @pytest.fixture(params=["transient", "dedicated"])
-    def either(self, request: pytest.FixtureRequest, rig: Rig, bus: Bus) -> Lane:
-        return rig.lane(bus, request.param)
+    def either(self, request: pytest.FixtureRequest, rig: Rig, bus: Bus) -> Pipe:
+        return rig.pipe(bus, request.param)
 
     @pytest.fixture(params=["group", "queue"])
-    def durable(self, request: pytest.FixtureRequest, rig: Rig, bus: Bus) -> Lane:
-        return rig.lane(bus, request.param)
+    def durable(self, request: pytest.FixtureRequest, rig: Rig, bus: Bus) -> Pipe:
+        return rig.pipe(bus, request.param)

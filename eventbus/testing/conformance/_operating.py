@@ -7,15 +7,15 @@ from typing import Any
 import pytest
 
 from eventbus import Bus, ConfigError, Event, Group, Queue, Reject, Retry
-from eventbus.testing.conformance._fixtures import TIMEOUT, ConformanceBase, Lane, Rig, fail, until
+from eventbus.testing.conformance._fixtures import TIMEOUT, ConformanceBase, Pipe, Rig, fail, until
 
 
-def _tells(lane: Lane, **truth: object) -> None:
+def _inspect_until(pipe: Pipe, **truth: object) -> None:
     """Wait until each of these fields is right, or is None as the broker cannot tell."""
     __tracebackhide__ = True
 
     def wrong() -> dict[str, Any]:
-        told = lane.bus.inspect(lane.name).as_dict()
+        told = pipe.bus.inspect(pipe.name).as_dict()
         return {name: told[name] for name in truth if told[name] not in (None, truth[name])}
 
     until(lambda: not wrong(), lambda: f"Wanted {truth}, got {wrong()}.")
@@ -26,22 +26,22 @@ def _give_up(event: Event[str]) -> None:
 
 
 class OperatingTests(ConformanceBase):
-    def test_inspecting_counts_what_waits_and_leaves_it_as_it_was(self, dedicated: Lane) -> None:
+    def test_inspecting_counts_what_waits_and_leaves_it_as_it_was(self, dedicated: Pipe) -> None:
         began = time.time()
         dedicated.declare(holding=range(5))
-        _tells(dedicated, waiting=5, retrying=0, dead=0, consumers=0)
+        _inspect_until(dedicated, waiting=5, retrying=0, dead=0, consumers=0)
         info = dedicated.bus.inspect(dedicated.name)
         assert info.oldest is None or 0 <= info.oldest <= time.time() - began + 1
         assert dedicated.listen().wait(5) == [0, 1, 2, 3, 4]
-        _tells(dedicated, waiting=0, consumers=1, oldest=None)
+        _inspect_until(dedicated, waiting=0, consumers=1, oldest=None)
         assert dedicated.name in [one.name for one in dedicated.bus.queues()]
 
-    def test_inspecting_counts_retries_and_dead_letters(self, rig: Rig, dedicated: Lane) -> None:
+    def test_inspecting_counts_retries_and_dead_letters(self, rig: Rig, dedicated: Pipe) -> None:
         rig.need("parking", "dead_letters")
         dedicated.feed(["soon", "later", "no good"], _give_up, retry=Retry(2, delay=60))
-        _tells(dedicated, waiting=0, retrying=2, dead=1)
+        _inspect_until(dedicated, waiting=0, retrying=2, dead=1)
 
-    def test_a_dead_letter_tells_when_and_where_it_failed(self, either: Lane) -> None:
+    def test_a_dead_letter_tells_when_and_where_it_failed(self, either: Pipe) -> None:
         began = time.time()
         inbox = either.feed([1], fail)
         (letter,) = either.letters()
@@ -53,7 +53,7 @@ class OperatingTests(ConformanceBase):
         inbox.wait(2)
         assert letter.event.headers == inbox.events[1].headers == inbox.events[0].headers
 
-    def test_filters_choose_dead_letters_and_the_rest_keep_their_order(self, either: Lane) -> None:
+    def test_filters_choose_dead_letters_and_the_rest_keep_their_order(self, either: Pipe) -> None:
         bus = either.bus
         with either.rig.quiet():
             inbox = either.feed(["disk a", "no disk", "net b"], _give_up)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import replace
-from threading import Event as Gate
+from threading import Event as Latch
 from threading import Lock
 from typing import Any
 
@@ -52,7 +52,7 @@ class _Calls:
         with self._lock:
             self.overlapped |= event.key in self._running
             self._running.add(event.key)
-        Gate().wait(0.001)  # So that an overlap would show.
+        Latch().wait(0.001)  # So that an overlap would show.
         with self._lock:
             self._running.discard(event.key)
             self.by_key[event.key].append(event.data)
@@ -67,11 +67,11 @@ class PartitionTests(ConformanceBase):
 
     def test_a_key_survives_a_retry_and_a_dead_letter(self, rig: Rig, bus: Bus) -> None:
         rig.need("properties")
-        lane = rig.lane(bus, "dedicated")
-        inbox = lane.listen(fail, retry=Retry(attempts=2, delay=0.5))
-        lane.publish("a", key=7)
+        pipe = rig.pipe(bus, "dedicated")
+        inbox = pipe.listen(fail, retry=Retry(attempts=2, delay=0.5))
+        pipe.publish("a", key=7)
         inbox.wait(2)
-        events = [*inbox.events, lane.letters()[0].event]
+        events = [*inbox.events, pipe.letters()[0].event]
         assert [(event.key, dict(event.headers)) for event in events] == [("7", {})] * 3
 
     def test_partitions_are_refused_where_nothing_locks_them(self, rig: Rig, bus: Bus) -> None:
@@ -109,12 +109,12 @@ class PartitionTests(ConformanceBase):
         assert not calls.overlapped
 
     def test_a_hand_over_waits_for_a_call_and_holds_up_no_other_partition(
-        self, rig: Rig, gate: Gate
+        self, rig: Rig, latch: Latch
     ) -> None:
         rig.need("partitions")
         group = rig.group(partitions=2)
         kept, moved = "b", "e"  # Their hashes are 62 and 63.
-        old = Inbox(lambda event: event.data == "slow" and gate.wait(TIMEOUT))
+        old = Inbox(lambda event: event.data == "slow" and latch.wait(TIMEOUT))
         first = _Replica(rig, group, old, workers=2)
         for data in ("slow", "next"):
             rig.bus.publish(group.pattern, data, key=moved)
@@ -127,17 +127,17 @@ class PartitionTests(ConformanceBase):
         rig.bus.publish(group.pattern, "other", key=kept)
         assert old.wait(2) == ["slow", "other"]
         assert not new.events
-        gate.set()
+        latch.set()
         assert new.wait(1) == ["next"]
         assert _shares([first, second], 1, 1) == [{0}, {1}]
         assert old.data == ["slow", "other"]
 
-    def test_a_retry_holds_up_its_own_key_alone(self, rig: Rig, gate: Gate) -> None:
+    def test_a_retry_holds_up_its_own_key_alone(self, rig: Rig, latch: Latch) -> None:
         rig.need("partitions")
         group, done = rig.group(partitions=1), list[str]()
 
         def handle(event: Event[Any]) -> None:
-            if event.data == "a1" and not gate.is_set():
+            if event.data == "a1" and not latch.is_set():
                 raise ValueError("not yet")
             done.append(event.data)
 
@@ -146,7 +146,7 @@ class PartitionTests(ConformanceBase):
             for data in ("a1", *["a2"] * 200, "b1"):
                 rig.bus.publish(group.pattern, data, key=data[0])
             until(lambda: done)
-            gate.set()
+            latch.set()
             until(lambda: len(done) == 202)
         assert done == ["b1", "a1", *["a2"] * 200]
 
@@ -186,16 +186,16 @@ class PartitionTests(ConformanceBase):
 
     def test_its_dead_letters_are_those_of_one_group(self, rig: Rig, group: Group) -> None:
         def handle(event: Event[Any]) -> None:
-            if not mended.is_set():
+            if not fixed.is_set():
                 raise Reject("not yet")
 
-        mended, inbox = Gate(), Inbox(handle)
+        fixed, inbox = Latch(), Inbox(handle)
         member = _Replica(rig, group, inbox)
         with rig.quiet():
             for key in range(_KEYS):
                 member.bus.publish(group.pattern, key, key=key)
             until(lambda: len(member.bus.dead_letters(group.name)) == _KEYS)
-        mended.set()
+        fixed.set()
         assert member.bus.replay(group.name) == _KEYS
         member.bus.wait_idle(TIMEOUT)
         assert sorted((e.data, e.key) for e in inbox.events[_KEYS:]) == [

@@ -2,7 +2,7 @@
 
 import time
 from dataclasses import dataclass
-from threading import Event as Gate
+from threading import Event as Latch
 from threading import Thread
 from typing import Any
 
@@ -10,7 +10,7 @@ import pytest
 from pyrsistent import pmap, pvector
 
 from eventbus import Bus, ConfigError, EncodeError, Event, Exchange, Group, Queue, Retry, Unroutable
-from eventbus.testing.conformance._fixtures import TIMEOUT, ConformanceBase, Lane, Rig, until
+from eventbus.testing.conformance._fixtures import TIMEOUT, ConformanceBase, Pipe, Rig, until
 
 _TOPICS = ("a", "a.b", "a.z", "a.b.z", "a.b.c.z", "b.z", "A.b")
 _MATCHES = {
@@ -39,28 +39,28 @@ class RoutingTests(ConformanceBase):
     """Addresses, topics and publishing."""
 
     def test_a_transient_subscription_leaves_nothing_behind(self, rig: Rig, bus: Bus) -> None:
-        lane = rig.lane(bus, "transient")
-        first = lane.deliver(["heard"])
-        lane.subscription.unsubscribe()
-        lane.send(["missed"])
-        assert (first.data, lane.rest()) == (["heard"], [])
+        pipe = rig.pipe(bus, "transient")
+        first = pipe.deliver(["heard"])
+        pipe.subscription.unsubscribe()
+        pipe.send(["missed"])
+        assert (first.data, pipe.rest()) == (["heard"], [])
 
-    def test_a_dedicated_queue_collects_after_unsubscribe(self, durable: Lane) -> None:
+    def test_a_dedicated_queue_collects_after_unsubscribe(self, durable: Pipe) -> None:
         first = durable.deliver(["before"])
         durable.subscription.unsubscribe()
         durable.send(range(3))
         assert (durable.rest(), first.data) == ([0, 1, 2], ["before"])
 
-    def test_a_declared_address_collects_with_no_consumer(self, durable: Lane) -> None:
+    def test_a_declared_address_collects_with_no_consumer(self, durable: Pipe) -> None:
         durable.declare(holding=range(3))
         assert durable.listen().wait(3) == [0, 1, 2]
 
     def test_a_queue_keeps_what_is_sent_before_anybody_names_it(self, rig: Rig, bus: Bus) -> None:
-        lane = rig.lane(bus, "queue")
-        lane.send(range(3))
-        assert lane.listen().wait(3) == [0, 1, 2]
+        pipe = rig.pipe(bus, "queue")
+        pipe.send(range(3))
+        assert pipe.listen().wait(3) == [0, 1, 2]
 
-    def test_delete_removes_an_address_with_its_events(self, rig: Rig, durable: Lane) -> None:
+    def test_delete_removes_an_address_with_its_events(self, rig: Rig, durable: Pipe) -> None:
         rig.need("declares")
         assert not isinstance(durable.source, str)
         durable.declare(holding=["old"])
@@ -68,9 +68,9 @@ class RoutingTests(ConformanceBase):
         assert durable.feed(["new"]).wait() == ["new"]
 
     def test_group_names_the_same_thing_as_a_group_address(self, rig: Rig, bus: Bus) -> None:
-        lane = rig.lane(bus, "group")
-        lane.declare(holding=["kept"])
-        assert rig.listen(lane.target, group=lane.name).wait() == ["kept"]
+        pipe = rig.pipe(bus, "group")
+        pipe.declare(holding=["kept"])
+        assert rig.listen(pipe.target, group=pipe.name).wait() == ["kept"]
 
     def test_each_group_gets_every_event(self, rig: Rig, bus: Bus) -> None:
         inboxes = [rig.listen(rig.group(name, "orders")) for name in ("billing", "audit")]
@@ -78,14 +78,14 @@ class RoutingTests(ConformanceBase):
             bus.publish(rig.topic("orders"), n)
         assert [inbox.wait(5) for inbox in inboxes] == [[0, 1, 2, 3, 4]] * 2
 
-    def test_members_share_the_events(self, durable: Lane, gate: Gate) -> None:
+    def test_members_share_the_events(self, durable: Pipe, latch: Latch) -> None:
         durable.rig.need("sharing")
-        inboxes = [durable.listen(lambda _: gate.wait(), prefetch=2) for _ in range(2)]
+        inboxes = [durable.listen(lambda _: latch.wait(), prefetch=2) for _ in range(2)]
         durable.bus.wait_ready(TIMEOUT)
         durable.send(range(20))
         for inbox in inboxes:
             inbox.wait()
-        gate.set()
+        latch.set()
         until(lambda: sum(len(inbox.events) for inbox in inboxes) >= 20)
         durable.bus.wait_idle(TIMEOUT)
         assert sorted(inboxes[0].data + inboxes[1].data) == list(range(20))
@@ -108,7 +108,7 @@ class RoutingTests(ConformanceBase):
         bus.flush(TIMEOUT)
         assert rig.listen(topic, persist=True).wait() == ["kept"]
 
-    def test_another_bus_finds_what_was_collected(self, rig: Rig, durable: Lane) -> None:
+    def test_another_bus_finds_what_was_collected(self, rig: Rig, durable: Pipe) -> None:
         rig.need("remote")
         durable.subscribe(print).wait_ready(TIMEOUT)
         durable.bus.stop(TIMEOUT)
@@ -118,13 +118,13 @@ class RoutingTests(ConformanceBase):
 
     def test_somebody_elses_queue_is_used_as_it_is_and_retried_in_memory(self, rig: Rig) -> None:
         rig.need("foreign_queues")
-        owners = rig.lane(rig.bus, "queue")
+        owners = rig.pipe(rig.bus, "queue")
         owners.send([0])
         theirs = Queue(owners.name, declare=False)
-        lane = Lane(rig, rig.bus, theirs, theirs)
-        inbox = lane.feed([1], lambda event: 1 / (event.attempt - 1), retry=Retry(2, delay=0.01))
+        pipe = Pipe(rig, rig.bus, theirs, theirs)
+        inbox = pipe.feed([1], lambda event: 1 / (event.attempt - 1), retry=Retry(2, delay=0.01))
         assert sorted(inbox.wait(4)) == [0, 0, 1, 1]
-        lane.reach("acked", 2)
+        pipe.reach("acked", 2)
 
     # These use the exchanges that every AMQP broker has, as a bus cannot delete one of its own.
 
@@ -223,69 +223,69 @@ class RoutingTests(ConformanceBase):
 
     # Publishing.
 
-    def test_json_values_and_bytes_arrive_as_they_were(self, lane: Lane) -> None:
+    def test_json_values_and_bytes_arrive_as_they_were(self, pipe: Pipe) -> None:
         values = [None, True, 2**53, -1.5, "", "grüße ✓", [1, [2]], {"a": {"b": None}}, b"\xff\x00"]
-        assert lane.feed(values).wait(len(values)) == values
+        assert pipe.feed(values).wait(len(values)) == values
 
-    def test_objects_arrive_as_plain_data_encoded_at_the_call(self, lane: Lane) -> None:
-        inbox, order = lane.listen(), Order(7, ["tea"])
-        lane.publish(order)
+    def test_objects_arrive_as_plain_data_encoded_at_the_call(self, pipe: Pipe) -> None:
+        inbox, order = pipe.listen(), Order(7, ["tea"])
+        pipe.publish(order)
         order.items.append("too late")
-        lane.publish(pmap({"items": pvector([1])}))
+        pipe.publish(pmap({"items": pvector([1])}))
         assert inbox.wait(2) == [{"id": 7, "items": ["tea"]}, {"items": [1]}]
 
-    def test_an_annotation_gives_the_handler_its_type(self, lane: Lane) -> None:
+    def test_an_annotation_gives_the_handler_its_type(self, pipe: Pipe) -> None:
         orders: list[Order] = []
 
         def handle(event: Event[Order]) -> None:
             orders.append(event.data)
 
-        lane.subscribe(handle)
-        lane.send([{"id": "seven"}, {"id": 7, "items": []}])
+        pipe.subscribe(handle)
+        pipe.send([{"id": "seven"}, {"id": 7, "items": []}])
         assert until(lambda: orders) == [Order(7, [])]
-        assert [letter.reason for letter in lane.letters()] == ["undecodable"]
+        assert [letter.reason for letter in pipe.letters()] == ["undecodable"]
 
-    def test_what_cannot_be_encoded_fails_at_the_call(self, lane: Lane) -> None:
+    def test_what_cannot_be_encoded_fails_at_the_call(self, pipe: Pipe) -> None:
         with pytest.raises(EncodeError):
-            lane.publish(object())
+            pipe.publish(object())
 
-    def test_a_large_body_arrives_whole(self, lane: Lane) -> None:
+    def test_a_large_body_arrives_whole(self, pipe: Pipe) -> None:
         body = bytes(range(256)) * 4096
-        assert lane.feed([body]).first().body == body
+        assert pipe.feed([body]).first().body == body
 
     @pytest.mark.parametrize(
         ("codec", "data"),
         [("msgpack", {"raw": b"\xff"}), ("text", "17"), ("bytes", b"17"), ("cloudevents", [17])],
     )
     def test_a_codec_of_the_bus_serves_both_ends(self, rig: Rig, codec: str, data: object) -> None:
-        lane = rig.lane(rig.started_bus(codec=codec))
-        assert lane.feed([data]).wait() == [data]
+        pipe = rig.pipe(rig.started_bus(codec=codec))
+        assert pipe.feed([data]).wait() == [data]
 
-    def test_the_content_type_picks_the_decoder(self, rig: Rig, lane: Lane) -> None:
+    def test_the_content_type_picks_the_decoder(self, rig: Rig, pipe: Pipe) -> None:
         rig.need("properties")
-        inbox = lane.listen()
-        lane.publish({"a": 1}, codec="msgpack")
-        lane.publish("17", codec="text")
-        lane.publish(b"17")
-        lane.publish(b"17", content_type="application/json")
-        lane.publish(b"17", content_type="image/png")
+        inbox = pipe.listen()
+        pipe.publish({"a": 1}, codec="msgpack")
+        pipe.publish("17", codec="text")
+        pipe.publish(b"17")
+        pipe.publish(b"17", content_type="application/json")
+        pipe.publish(b"17", content_type="image/png")
         assert inbox.wait(5) == [{"a": 1}, "17", b"17", 17, b"17"]
         assert inbox.events[4].content_type == "image/png"
 
-    def test_a_subscriptions_codec_decodes_whatever_the_event_claims(self, lane: Lane) -> None:
-        assert lane.feed([{"a": 1}], codec="bytes").wait() == [b'{"a":1}']
+    def test_a_subscriptions_codec_decodes_whatever_the_event_claims(self, pipe: Pipe) -> None:
+        assert pipe.feed([{"a": 1}], codec="bytes").wait() == [b'{"a":1}']
 
     def test_cloudevents_carry_ids_and_headers_on_any_transport(self, rig: Rig) -> None:
-        lane = rig.lane(rig.started_bus(codec="cloudevents"))
-        inbox = lane.listen()
-        lane.publish(1, id="order-1", headers={"tenant": "acme"}, correlation_id="cart-2")
+        pipe = rig.pipe(rig.started_bus(codec="cloudevents"))
+        inbox = pipe.listen()
+        pipe.publish(1, id="order-1", headers={"tenant": "acme"}, correlation_id="cart-2")
         event = inbox.first()
         assert (event.data, event.id, event.correlation_id) == (1, "order-1", "cart-2")
         assert event.headers["tenant"] == "acme"
 
-    def test_a_plain_event_has_plain_fields_and_is_immutable(self, rig: Rig, lane: Lane) -> None:
-        inbox = lane.listen()
-        receipt = lane.publish({"id": 7})
+    def test_a_plain_event_has_plain_fields_and_is_immutable(self, rig: Rig, pipe: Pipe) -> None:
+        inbox = pipe.listen()
+        receipt = pipe.publish({"id": 7})
         receipt.wait(TIMEOUT)
         event: Any = inbox.first()
         assert receipt.done
@@ -300,7 +300,7 @@ class RoutingTests(ConformanceBase):
         with pytest.raises(AttributeError):
             event.data = None
 
-    def test_ids_and_headers_keep_their_values_and_types(self, rig: Rig, either: Lane) -> None:
+    def test_ids_and_headers_keep_their_values_and_types(self, rig: Rig, either: Pipe) -> None:
         rig.need("properties")
         flat = {"text": "é", "digits": "7", "int": -7, "float": 0.5, "yes": True, "none": None}
         inbox = either.listen()
@@ -311,38 +311,38 @@ class RoutingTests(ConformanceBase):
         assert dict(event.headers) == {**headers, "list": (1, "a")}
         assert [type(event.headers[name]) for name in flat] == [type(v) for v in flat.values()]
 
-    def test_two_events_with_one_id_both_arrive(self, rig: Rig, lane: Lane) -> None:
+    def test_two_events_with_one_id_both_arrive(self, rig: Rig, pipe: Pipe) -> None:
         rig.need("properties")
-        inbox = lane.listen()
+        inbox = pipe.listen()
         for n in range(2):
-            lane.publish(n, id="same")
+            pipe.publish(n, id="same")
         assert inbox.wait(2) == [0, 1]
 
-    def test_events_keep_their_order(self, either: Lane) -> None:
+    def test_events_keep_their_order(self, either: Pipe) -> None:
         assert either.feed(range(500)).wait(500) == list(range(500))
 
-    def test_each_of_several_threads_keeps_its_order(self, lane: Lane) -> None:
-        inbox = lane.listen()
+    def test_each_of_several_threads_keeps_its_order(self, pipe: Pipe) -> None:
+        inbox = pipe.listen()
         batches = [[[thread, n] for n in range(100)] for thread in range(4)]
-        threads = [Thread(target=lane.send, args=(batch,)) for batch in batches]
+        threads = [Thread(target=pipe.send, args=(batch,)) for batch in batches]
         for thread in threads:
             thread.start()
         for thread in threads:
             thread.join()
         assert sorted(inbox.wait(400), key=lambda data: data[0]) == [d for b in batches for d in b]
 
-    def test_fire_and_forget_reaches_a_live_subscription(self, lane: Lane) -> None:
-        inbox = lane.listen()
+    def test_fire_and_forget_reaches_a_live_subscription(self, pipe: Pipe) -> None:
+        inbox = pipe.listen()
         for n in range(10):
-            lane.publish(n, persist=False)
+            pipe.publish(n, persist=False)
         assert inbox.wait(10) == list(range(10))
 
     def test_publish_and_subscribe_work_before_start(self, rig: Rig) -> None:
-        lane = rig.lane(rig.new_bus())
-        inbox = lane.listen()
-        receipt = lane.publish("early")
+        pipe = rig.pipe(rig.new_bus())
+        inbox = pipe.listen()
+        receipt = pipe.publish("early")
         assert not receipt.done
-        lane.bus.start()
+        pipe.bus.start()
         receipt.wait(TIMEOUT)
         assert inbox.wait() == ["early"]
 
@@ -351,11 +351,11 @@ class RoutingTests(ConformanceBase):
         bus.flush(TIMEOUT)
         assert bus.status().pending == 0
 
-    def test_mandatory_fails_only_the_event_that_nobody_hears(self, rig: Rig, lane: Lane) -> None:
+    def test_mandatory_fails_only_the_event_that_nobody_hears(self, rig: Rig, pipe: Pipe) -> None:
         rig.need("mandatory")
-        inbox = lane.listen()
-        lost = lane.bus.publish(rig.topic("void"), mandatory=True)
-        heard = lane.publish("heard", mandatory=True)
+        inbox = pipe.listen()
+        lost = pipe.bus.publish(rig.topic("void"), mandatory=True)
+        heard = pipe.publish("heard", mandatory=True)
         heard.wait(TIMEOUT)
         assert inbox.wait() == ["heard"]
         with pytest.raises(Unroutable):
@@ -363,15 +363,15 @@ class RoutingTests(ConformanceBase):
 
     def test_a_ttl_counts_from_the_call(self, rig: Rig) -> None:
         rig.need("ttl")
-        lane = rig.lane(rig.new_bus())
-        inbox = lane.listen()
-        lane.publish("stale", ttl=0.02)
-        lane.publish("fresh", ttl=600)
+        pipe = rig.pipe(rig.new_bus())
+        inbox = pipe.listen()
+        pipe.publish("stale", ttl=0.02)
+        pipe.publish("fresh", ttl=600)
         time.sleep(0.03)
-        lane.bus.start()
+        pipe.bus.start()
         assert inbox.wait() == ["fresh"]
 
-    def test_an_event_expires_while_it_waits_in_a_queue(self, rig: Rig, dedicated: Lane) -> None:
+    def test_an_event_expires_while_it_waits_in_a_queue(self, rig: Rig, dedicated: Pipe) -> None:
         rig.need("ttl")
         dedicated.declare(holding=["first"])
         dedicated.publish("stale", ttl=0.1)

@@ -8,7 +8,7 @@ import pytest
 
 from actors.supervision._clock import monotonic
 from eventbus import Bus, Event, Group, Reject, Retry
-from eventbus.testing.conformance._fixtures import TIMEOUT, ConformanceBase, Inbox, Lane, Rig, fail
+from eventbus.testing.conformance._fixtures import TIMEOUT, ConformanceBase, Inbox, Pipe, Rig, fail
 
 _LONG = 0.5
 """From this delay on, a retry waits with the broker or in the store if it can."""
@@ -19,31 +19,31 @@ def _fail_once(event: Event[Any]) -> None:
         fail(event)
 
 
-def _dead_letter(lane: Lane, count: int) -> Inbox:
+def _dead_letter(pipe: Pipe, count: int) -> Inbox:
     """Make dead letters of `count` events, with a handler that succeeds from then on."""
-    inbox: Inbox = lane.listen(lambda event: fail(event) if len(inbox.events) <= count else None)
-    lane.send(range(count))
-    lane.letters(count)
+    inbox: Inbox = pipe.listen(lambda event: fail(event) if len(inbox.events) <= count else None)
+    pipe.send(range(count))
+    pipe.letters(count)
     return inbox
 
 
 class SettlementTests(ConformanceBase):
     """Acks, retries and dead letters."""
 
-    def test_a_handler_that_returns_acks(self, dedicated: Lane) -> None:
+    def test_a_handler_that_returns_acks(self, dedicated: Pipe) -> None:
         dedicated.feed(range(5))
         dedicated.reach("acked", 5)
         assert dedicated.rest() == []
 
-    def test_an_async_handler_is_awaited(self, lane: Lane) -> None:
+    def test_an_async_handler_is_awaited(self, pipe: Pipe) -> None:
         async def handle(event: Event[Any]) -> None:
             raise Reject(f"saw {event.data}")
 
-        lane.subscribe(handle)
-        lane.send([7])
-        assert [letter.error for letter in lane.letters()] == ["saw 7"]
+        pipe.subscribe(handle)
+        pipe.send([7])
+        assert [letter.error for letter in pipe.letters()] == ["saw 7"]
 
-    def test_a_failure_is_tried_once_and_holds_up_nothing(self, either: Lane) -> None:
+    def test_a_failure_is_tried_once_and_holds_up_nothing(self, either: Pipe) -> None:
         inbox = either.feed([0, 1], lambda event: 1 / event.data)
         assert inbox.wait(2) == [0, 1]
         (letter,) = either.letters()
@@ -52,13 +52,13 @@ class SettlementTests(ConformanceBase):
         assert "ZeroDivisionError" in letter.error
         assert inbox.data == [0, 1]
 
-    def test_sys_exit_in_a_handler_is_a_failure_like_any_other(self, lane: Lane) -> None:
-        inbox = lane.feed([0, 1], lambda event: event.data or sys.exit(3))
+    def test_sys_exit_in_a_handler_is_a_failure_like_any_other(self, pipe: Pipe) -> None:
+        inbox = pipe.feed([0, 1], lambda event: event.data or sys.exit(3))
         assert inbox.wait(2) == [0, 1]
-        assert [letter.error for letter in lane.letters()] == ["SystemExit: 3"]
-        assert lane.bus.status().ready
+        assert [letter.error for letter in pipe.letters()] == ["SystemExit: 3"]
+        assert pipe.bus.status().ready
 
-    def test_reject_skips_the_retries(self, either: Lane) -> None:
+    def test_reject_skips_the_retries(self, either: Pipe) -> None:
         def refuse(event: Event[Any]) -> None:
             raise Reject("no such customer")
 
@@ -66,34 +66,34 @@ class SettlementTests(ConformanceBase):
         (letter,) = either.letters()
         assert (letter.reason, letter.error, inbox.data) == ("rejected", "no such customer", [1])
 
-    def test_under_manual_settlement_returning_does_not_ack(self, dedicated: Lane) -> None:
+    def test_under_manual_settlement_returning_does_not_ack(self, dedicated: Pipe) -> None:
         inbox = dedicated.deliver(range(3), settle="manual")
         inbox.events[0].ack()
         dedicated.reach("acked", 1)
         assert sorted(dedicated.rest()) == [1, 2]
 
-    def test_acks_may_come_in_any_order(self, rig: Rig, dedicated: Lane) -> None:
+    def test_acks_may_come_in_any_order(self, rig: Rig, dedicated: Pipe) -> None:
         rig.need("free_acks")
         inbox = dedicated.deliver(range(3), settle="manual")
         inbox.events[1].ack()
         dedicated.reach("acked", 1)
         assert sorted(dedicated.rest()) == [0, 2]
 
-    def test_multiple_covers_this_subscriptions_earlier_events_only(self, dedicated: Lane) -> None:
-        other = dedicated.rig.lane(dedicated.bus, "dedicated", "other")
+    def test_multiple_covers_this_subscriptions_earlier_events_only(self, dedicated: Pipe) -> None:
+        other = dedicated.rig.pipe(dedicated.bus, "dedicated", "other")
         other.deliver(["theirs"], settle="manual")
         inbox = dedicated.deliver(range(4), settle="manual")
         inbox.events[2].ack(multiple=True)
         dedicated.reach("acked", 3)
         assert (dedicated.rest(), other.rest()) == ([3], ["theirs"])
 
-    def test_nack_brings_the_event_again_at_no_cost_in_attempts(self, either: Lane) -> None:
+    def test_nack_brings_the_event_again_at_no_cost_in_attempts(self, either: Pipe) -> None:
         inbox = either.feed(["again"], lambda event: None if event.redelivered else event.nack())
         inbox.wait(2)
         either.reach("acked", 1)
         assert [(e.attempt, e.redelivered) for e in inbox.events] == [(1, False), (1, True)]
 
-    def test_nack_without_requeue_and_reject_make_dead_letters(self, either: Lane) -> None:
+    def test_nack_without_requeue_and_reject_make_dead_letters(self, either: Pipe) -> None:
         inbox = either.deliver(range(3), settle="manual")
         inbox.events[1].nack(requeue=False, multiple=True)
         inbox.events[2].reject("stale")
@@ -101,7 +101,7 @@ class SettlementTests(ConformanceBase):
         assert [letter.event.data for letter in letters] == [0, 1, 2]
         assert (letters[2].reason, letters[2].error) == ("rejected", "stale")
 
-    def test_the_first_settlement_wins(self, either: Lane) -> None:
+    def test_the_first_settlement_wins(self, either: Pipe) -> None:
         def dither(event: Event[Any]) -> None:
             if event.data == "acked":
                 event.ack()
@@ -115,8 +115,8 @@ class SettlementTests(ConformanceBase):
         assert [(one.event.data, one.error) for one in either.letters()] == [("rejected", "first")]
         assert inbox.data == ["acked", "rejected"]
 
-    def test_what_a_handler_publishes_is_safe_before_its_ack(self, dedicated: Lane) -> None:
-        onward, receipts = dedicated.rig.lane(dedicated.bus, "dedicated", "onward"), []
+    def test_what_a_handler_publishes_is_safe_before_its_ack(self, dedicated: Pipe) -> None:
+        onward, receipts = dedicated.rig.pipe(dedicated.bus, "dedicated", "onward"), []
         onward.declare()
         dedicated.listen(lambda event: receipts.append(onward.publish(event.data)))
         for n in range(50):
@@ -130,16 +130,16 @@ class SettlementTests(ConformanceBase):
         dedicated.until(all_acked)
         assert onward.listen().wait(50) == list(range(50))
 
-    def test_a_handler_whose_publish_is_refused_has_failed(self, rig: Rig, lane: Lane) -> None:
+    def test_a_handler_whose_publish_is_refused_has_failed(self, rig: Rig, pipe: Pipe) -> None:
         rig.need("mandatory")
         void = rig.topic("void")
-        lane.feed(["cause"], lambda _: lane.bus.publish(void, mandatory=True))
-        assert [letter.event.data for letter in lane.letters()] == ["cause"]
-        assert lane.count("acked") == 0
+        pipe.feed(["cause"], lambda _: pipe.bus.publish(void, mandatory=True))
+        assert [letter.event.data for letter in pipe.letters()] == ["cause"]
+        assert pipe.count("acked") == 0
 
     # Retries.
 
-    def test_retries_back_off_and_end_in_a_dead_letter(self, either: Lane) -> None:
+    def test_retries_back_off_and_end_in_a_dead_letter(self, either: Pipe) -> None:
         times: list[float] = []
 
         def handle(event: Event[Any]) -> None:
@@ -153,17 +153,17 @@ class SettlementTests(ConformanceBase):
         assert [(letter.reason, letter.attempts) for letter in either.letters()] == [("failed", 3)]
         assert [event.attempt for event in inbox.events] == [1, 2, 3]
 
-    def test_a_retry_that_succeeds_leaves_nothing(self, dedicated: Lane) -> None:
+    def test_a_retry_that_succeeds_leaves_nothing(self, dedicated: Pipe) -> None:
         inbox = dedicated.feed(["flaky"], _fail_once, retry=Retry(delay=0.01))
         dedicated.reach("acked", 1)
         assert (inbox.data, dedicated.rest()) == (["flaky", "flaky"], [])
 
-    def test_only_the_named_exceptions_are_retried(self, lane: Lane) -> None:
+    def test_only_the_named_exceptions_are_retried(self, pipe: Pipe) -> None:
         def handle(event: Event[Any]) -> None:
             raise {"key": KeyError, "value": ValueError}[event.data]
 
-        lane.feed(["key", "value"], handle, retry=Retry(attempts=3, delay=0, on=LookupError))
-        assert {one.event.data: one.attempts for one in lane.letters(2)} == {"key": 3, "value": 1}
+        pipe.feed(["key", "value"], handle, retry=Retry(attempts=3, delay=0, on=LookupError))
+        assert {one.event.data: one.attempts for one in pipe.letters(2)} == {"key": 3, "value": 1}
 
     def test_a_long_retry_is_the_same_event_and_goes_to_the_failing_group_alone(
         self, rig: Rig, bus: Bus
@@ -187,13 +187,13 @@ class SettlementTests(ConformanceBase):
         assert (flaky.events[1].attempt, healthy.data, watcher.data) == (2, [7], [7])
 
     def test_wait_idle_waits_for_a_long_retry(self, rig: Rig, bus: Bus) -> None:
-        lane = rig.lane(bus, "queue")
-        inbox = lane.deliver(["flaky"], _fail_once, retry=Retry(delay=_LONG))
+        pipe = rig.pipe(bus, "queue")
+        inbox = pipe.deliver(["flaky"], _fail_once, retry=Retry(delay=_LONG))
         bus.wait_idle(TIMEOUT)
         assert [event.attempt for event in inbox.events] == [1, 2]
 
     def test_a_thousand_waiting_retries_do_not_hold_up_healthy_events(
-        self, rig: Rig, dedicated: Lane
+        self, rig: Rig, dedicated: Pipe
     ) -> None:
         rig.need("parking")
         inbox = Inbox(lambda event: fail(event) if event.data == "sick" else None)
@@ -206,7 +206,7 @@ class SettlementTests(ConformanceBase):
             dedicated.until(lambda: "healthy" in inbox.data)
         assert len(inbox.events) == 1001
 
-    def test_a_waiting_retry_outlives_its_subscription(self, dedicated: Lane) -> None:
+    def test_a_waiting_retry_outlives_its_subscription(self, dedicated: Pipe) -> None:
         dedicated.feed(["flaky"], fail, retry=Retry(delay=_LONG))
         dedicated.reach("retried", 1)
         dedicated.subscription.unsubscribe()
@@ -214,12 +214,12 @@ class SettlementTests(ConformanceBase):
 
     # Dead letters.
 
-    def test_listing_gives_the_oldest_and_removes_nothing(self, either: Lane) -> None:
+    def test_listing_gives_the_oldest_and_removes_nothing(self, either: Pipe) -> None:
         _dead_letter(either, 5)
         assert [one.event.data for one in either.bus.dead_letters(either.name, limit=2)] == [0, 1]
         assert [letter.event.data for letter in either.letters()] == [0, 1, 2, 3, 4]
 
-    def test_a_dead_letter_and_its_replay_are_the_event_as_it_was(self, durable: Lane) -> None:
+    def test_a_dead_letter_and_its_replay_are_the_event_as_it_was(self, durable: Pipe) -> None:
         durable.rig.need("properties")
         inbox = durable.listen(lambda event: len(inbox.events) > 1 or 1 / 0)
         durable.publish({"id": 7}, id="order-7", headers={"n": 1}, correlation_id="cart")
@@ -234,7 +234,7 @@ class SettlementTests(ConformanceBase):
         assert inbox.events[1].attempt == 1
 
     def test_priority_and_type_survive_a_retry_a_dead_letter_and_a_replay(
-        self, durable: Lane
+        self, durable: Pipe
     ) -> None:
         durable.rig.need("properties")
         retry = Retry(attempts=2, delay=_LONG)
@@ -249,7 +249,7 @@ class SettlementTests(ConformanceBase):
             events += [letter.event, inbox.events[2]]
         assert {(event.priority, event.type) for event in events} == {(9, "OrderPlaced")}
 
-    def test_replay_reaches_that_subscription_alone(self, rig: Rig, either: Lane) -> None:
+    def test_replay_reaches_that_subscription_alone(self, rig: Rig, either: Pipe) -> None:
         watcher = rig.listen(either.target) if isinstance(either.target, str) else Inbox()
         inbox = _dead_letter(either, 3)
         assert either.bus.replay(either.name) == 3
@@ -257,7 +257,7 @@ class SettlementTests(ConformanceBase):
         assert either.letters(0) == []
         assert watcher.data == ([0, 1, 2] if isinstance(either.target, str) else [])
 
-    def test_replay_and_discard_take_chosen_ids(self, rig: Rig, either: Lane) -> None:
+    def test_replay_and_discard_take_chosen_ids(self, rig: Rig, either: Pipe) -> None:
         rig.need("properties")
         inbox, bus = _dead_letter(either, 4), either.bus
         ids = [str(event.id) for event in inbox.events]
@@ -266,12 +266,12 @@ class SettlementTests(ConformanceBase):
         assert inbox.wait(5)[4:] == [2]
         assert [letter.event.data for letter in either.letters()] == [0, 3]
 
-    def test_discard_removes_them_all(self, either: Lane) -> None:
+    def test_discard_removes_them_all(self, either: Pipe) -> None:
         inbox = _dead_letter(either, 3)
         assert [either.bus.discard(either.name) for _ in range(2)] == [3, 0]
         assert (either.letters(0), inbox.data) == ([], [0, 1, 2])
 
-    def test_dead_letters_outlive_the_subscription_but_not_delete(self, dedicated: Lane) -> None:
+    def test_dead_letters_outlive_the_subscription_but_not_delete(self, dedicated: Pipe) -> None:
         dedicated.rig.need("declares")
         assert not isinstance(dedicated.source, str)
         _dead_letter(dedicated, 2)
@@ -281,23 +281,23 @@ class SettlementTests(ConformanceBase):
         assert dedicated.letters(0) == []
 
     def test_a_transient_subscription_keeps_its_last_thousand(self, rig: Rig, bus: Bus) -> None:
-        lane = rig.lane(bus, "transient")
-        inbox = lane.listen(lambda event: event.reject("unwanted"))
+        pipe = rig.pipe(bus, "transient")
+        inbox = pipe.listen(lambda event: event.reject("unwanted"))
         with rig.quiet():
             for start in (0, 505):  # In halves, to stay within Mosquitto's default queue.
-                lane.send(range(start, start + 505))
+                pipe.send(range(start, start + 505))
                 inbox.wait(start + 505)
-            lane.reach("dead", 1010)
-        assert [letter.event.data for letter in lane.letters(1000)] == list(range(10, 1010))
+            pipe.reach("dead", 1010)
+        assert [letter.event.data for letter in pipe.letters(1000)] == list(range(10, 1010))
 
-    def test_an_undecodable_event_keeps_its_body_and_reaches_no_handler(self, either: Lane) -> None:
+    def test_an_undecodable_event_keeps_its_body_and_reaches_no_handler(self, either: Pipe) -> None:
         inbox = either.feed([b"{broken", "fine"], codec="json")
         (letter,) = either.letters()
         assert (letter.reason, letter.event.body) == ("undecodable", b"{broken")
         assert inbox.wait() == ["fine"]
 
     def test_an_event_that_matches_no_pattern_of_its_group_is_a_dead_letter(self, rig: Rig) -> None:
-        old = rig.lane(rig.bus, "group")
+        old = rig.pipe(rig.bus, "group")
         with old.subscribe(print) as subscription:
             subscription.wait_ready(TIMEOUT)
         old.send(["stray"])
@@ -310,7 +310,7 @@ class SettlementTests(ConformanceBase):
         rig.need("groups", "remote", "sharing", "free_acks")
         orders, refunds = rig.topic("orders"), rig.topic("refunds")
         group = rig.own(Group(f"{rig.word}-billing", [orders, refunds]))
-        old = rig.lane(rig.bus, "transient", "refunds")
+        old = rig.pipe(rig.bus, "transient", "refunds")
         old.subscription = rig.bus.subscribe(orders, fail, group=group.name)
         old.subscription.wait_ready(TIMEOUT)
         if rig.bus.inspect(group.name).consumers is None:
@@ -323,7 +323,7 @@ class SettlementTests(ConformanceBase):
 
     def test_the_global_queue_takes_all_dead_letters_with_their_cause(self, rig: Rig) -> None:
         rig.need("dead_letters")
-        before, after = rig.lane(rig.bus, "dedicated"), rig.lane(rig.bus, "queue", "later")
+        before, after = rig.pipe(rig.bus, "dedicated"), rig.pipe(rig.bus, "queue", "later")
         _dead_letter(before, 1)
         with rig.bus.subscribe("!!GLOBAL_DLQ", inbox := Inbox()):
             after.feed([1], fail)

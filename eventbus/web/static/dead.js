@@ -2,9 +2,9 @@
 
 import { badge, button, byId, counted, h, moment, moreText, muted, number, update } from "./dom.js";
 
-const MOST_LETTERS = 500;
+const MAX_LETTERS = 500;
 const MORE_ROWS = 50;
-const MOST_TEXT = 20000;
+const MAX_TEXT = 20000;
 
 let token = null; // It stays in this variable, and is sent only in a header.
 let counts = new Map();
@@ -99,7 +99,7 @@ async function load(outcome = "", tone = "") {
   byId("letters").replaceChildren(h("p", { class: "muted" }, "Reading…"));
   say(outcome, tone);
   try {
-    const answer = await call(group, `?${new URLSearchParams({ limit: MOST_LETTERS + 1, ...filters })}`);
+    const answer = await call(group, `?${new URLSearchParams({ limit: MAX_LETTERS + 1, ...filters })}`);
     if (request === requests) byId("letters").replaceChildren(listing(group, filters, answer.dead_letters));
   } catch (error) {
     if (request !== requests) return;
@@ -112,8 +112,8 @@ function listing(group, filters, found) {
   if (!found.length) {
     return h("p", { class: "muted" }, `${group} has no dead letters${filtered ? " that match" : ""}.`);
   }
-  const letters = found.slice(0, MOST_LETTERS);
-  const partial = found.length > MOST_LETTERS;
+  const letters = found.slice(0, MAX_LETTERS);
+  const partial = found.length > MAX_LETTERS;
   const errors = byError(letters);
   const of = !partial ? "" : filtered || !counts.get(group) ? " of more" : ` of ${number(counts.get(group))}`;
   const all = filtered ? "all that match" : "all";
@@ -185,7 +185,7 @@ function errorRow(group, letters, partial) {
 function letterRow(group, letter, open) {
   const { topic, id, attempts, dead_at, error, traceback, data, data_base64, headers } = letter;
   const block = (title, text) => h("div", {}, h("h3", {}, title), h("pre", { tabindex: 0 },
-    text.slice(0, MOST_TEXT), text.length > MOST_TEXT && muted(`\n… and ${counted(text.length - MOST_TEXT, "more character")}`)));
+    text.slice(0, MAX_TEXT), text.length > MAX_TEXT && muted(`\n… and ${counted(text.length - MAX_TEXT, "more character")}`)));
   const json = (value) => JSON.stringify(value, null, 2);
   return disclosure(
     [h("span", { class: "text" }, h("b", {}, topic), " ", h("code", { class: "muted" }, id ?? "no id")),
