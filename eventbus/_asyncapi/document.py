@@ -46,7 +46,7 @@ class NamedObjects(dict[str, Json]):
 
 
 class Document:
-    """A document in the making. Making one needs the runtime's lock, and adding to it does not."""
+    """Builds a document from operations. Only the constructor needs the runtime's lock."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._title, self._codec = runtime.name or "eventbus", runtime.codec
@@ -144,7 +144,7 @@ class Document:
 
 
 def _servers_of(broker: Broker) -> list[Json]:
-    """A server for each host. They are made from the labels, which hold no login and no query."""
+    """A server for each host of a broker, made from its label, which has no login and no query."""
     protocol, servers = SCHEMES[broker._scheme].protocol(broker), []
     for endpoint in broker._endpoints:
         scheme, _, rest = endpoint.label.partition("://")
@@ -171,7 +171,7 @@ def _name_of(source: Source) -> str:
 
 
 def _channel_of(source: Source, broker: Broker | None) -> Json:
-    """A channel, but for its servers and messages, as the broker's other clients see it."""
+    """A channel as the broker's other clients see it, without its servers and messages."""
     protocol = SCHEMES[broker._scheme].protocol(broker) if broker else WireProtocol()
     if isinstance(source, str):
         topic = protocol.queue_topic(source) if protocol.queue_topic else source
@@ -194,7 +194,7 @@ def _channel_of(source: Source, broker: Broker | None) -> Json:
 
 
 def _address(words: list[str], separator: str, *, wild: bool) -> Json:
-    """A channel's address. A parameter stands for each wildcard, and each word that cannot."""
+    """A channel's address. Wildcards, and words with a reserved character, become parameters."""
     parts, parameters = [], {}
     for place, word in enumerate(words, 1):
         parameter: Json = {"enum": [word]}

@@ -27,12 +27,12 @@ class Operation(NamedTuple):
     """One use of one address."""
 
     action: Literal["receive", "send"] | None
-    """None for an address that is only declared."""
+    """What the bus does at the address. None if it only declares it."""
     brokers: Sequence[str]
     address: Source
     data_type: object = None
     codec: Format | None = None
-    """None stands for the bus's own."""
+    """None stands for the bus's own codec."""
     handler: Function | None = None
     answers: bool = False
     extensions: Mapping[str, Any] = EMPTY
@@ -62,7 +62,7 @@ def _sources(queue: QueueSpec) -> Sequence[Source]:
 
 
 def _received(spec: SubscriptionSpec) -> Iterator[Operation]:
-    """What a subscription takes, but for its retries, dead letters and the bus's own topics."""
+    """A subscription's receive operations, leaving out retries, dead letters and `$bus` topics."""
     retries = {one.retry_store.key for one in spec.consumers if one.retry_store}
     brokers: dict[QueueSpec, list[str]] = {}
     for one in spec.consumers:

@@ -38,10 +38,11 @@ class SchemaCatalog:
     def __init__(self) -> None:
         self.components: dict[str, Json] = {}
         self._made: dict[tuple[int, Mode], tuple[object, Json]] = {}
-        """By the id of a type, which may not be hashable, and is kept so that its id stays."""
+        """Each type and its schema, by the type's id, as it may not be hashable. Keeping the type
+        keeps its id from being used again."""
 
     def of(self, kind: Any, mode: Mode) -> Json:
-        """The schema of a type, which refers to `components`. One that has none allows anything."""
+        """A type's schema, which refers to `components`. A type with none allows anything."""
         if (id(kind), mode) not in self._made:
             self._made[id(kind), mode] = kind, self._make(kind, mode)
         return self._made[id(kind), mode][1]
@@ -62,7 +63,7 @@ class SchemaCatalog:
             return {"description": "No schema can be made for this type."}
 
     def _share(self, schema: Json) -> Json:
-        """Move a schema's definitions to `components`, with a number if a name means another."""
+        """Move a schema's definitions to `components`, numbering them if a name is taken."""
         definitions = schema.pop("$defs", {})
         for number in itertools.count(1):
             suffix = f"_{number}" if number > 1 else ""
@@ -120,7 +121,7 @@ def _draft7(schema: Any, suffix: str) -> Any:
 
 
 def _is_json(value: object) -> bool:
-    """False for such values as a default of infinity."""
+    """Whether a value can be written as JSON. A default of infinity, for one, cannot."""
     try:
         json.dumps(value, allow_nan=False)
     except (TypeError, ValueError):

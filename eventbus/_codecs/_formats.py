@@ -44,11 +44,11 @@ class Format(Value, frozen=True):
 
     name: str
     content_type: str
-    """That of the bodies from `fast`: for cloudevents, that of the data inside the envelope."""
+    """The content type of the bodies from `fast`. For cloudevents, that of the data inside."""
     encode: Callable[[object], tuple[Any, str]]
     """Gives the body and its content type, or raises `EncodeError`."""
     fast: Callable[[object], bytes] | None = None
-    """Gives the same body for a dict or a list. If it raises, `encode` gives the error."""
+    """A quicker `encode` for a dict or a list. If it raises, call `encode` for the error."""
     wrap: Callable[[Message, str | None], Message] | None = None
     """Puts a finished message in its envelope, given the bus's name."""
     custom: Codec | None = None

@@ -33,7 +33,7 @@ _published_models: WeakSet[type] = WeakSet()
 
 
 def is_model(kind: object) -> bool:
-    """Whether it is a pydantic model's class, told without importing pydantic."""
+    """Whether `kind` is a pydantic model's class, told without importing pydantic."""
     return isinstance(kind, type) and hasattr(kind, "model_validate_json")
 
 

@@ -19,7 +19,7 @@ from eventbus._codecs._schemas import Schema, SchemaNode, fields, validate_as_js
 log = logging.getLogger("eventbus")
 
 _MASK = "*" * 10
-"""How a secret shows. In a field of the type `Any`, nothing else tells of it."""
+"""The text that pydantic writes for a secret, which is the only sign of one in an `Any` field."""
 _MASKS = re.compile(r"pydantic\.types\.(_serialize_secret|_?Secret.*serialize)").match
 """Matches the names of the functions with which pydantic masks secrets."""
 _parse = msgspec.json.Decoder().decode
@@ -44,7 +44,7 @@ class Validator:
 
     @cached_property
     def schema(self) -> Schema:
-        """Read at first use, as a model may refer to one that is defined after the handler."""
+        """The type's schema, read at first use: a model may refer to one that is defined later."""
         adapter = self._adapter
         return Schema(dict(adapter.core_schema if adapter else self._kind.__pydantic_core_schema__))
 
@@ -150,7 +150,7 @@ def _is_secret(node: SchemaNode) -> bool:
 
 
 def _is_validator(node: SchemaNode) -> bool:
-    """Whether it is a function of the application that may change what is read."""
+    """Whether the node is a validator of the application's, which may change what is read."""
     if not node["type"].startswith("function-"):
         return False
     return not str(getattr(node["function"]["function"], "__module__", "")).startswith("pydantic")

@@ -34,7 +34,7 @@ class Reader:
         self, forced: Format | None, known: Sequence[Format] = (), type_: object | None = None
     ) -> None:
         self._enveloped = forced is not None and forced.wrap is not None
-        # These two only say how the data is carried. Its content type still says what it is.
+        # cloudevents and reference only carry the data. Its content type still says what it is.
         carrier = forced is not None and (self._enveloped or forced.content_type == REFERENCE)
         self._forced = None if carrier else forced
         self._known = {media_type(f.content_type): f.custom for f in known if f.custom is not None}
@@ -44,7 +44,7 @@ class Reader:
         """Gives the handler's type for data that is decoded already."""
 
     def decoder(self, content_type: str | None) -> Decode:
-        """The function that decodes such a body. If it raises, `recover` has the last word."""
+        """The function that decodes such a body. If it raises, call `recover`."""
         media = media_type(content_type)
         if _media.is_pickle(media):
             fix = "Have the publisher send JSON or msgpack."

@@ -30,7 +30,7 @@ _ABSENT: Any = object()
 
 
 class _Scope(NamedTuple):
-    """What holds for one part of a value."""
+    """The context in which one part of a value is restored."""
 
     unions: dict[tuple[int, int], _Restored]
     """Results by node and value, without which nested unions would take exponential time."""
@@ -58,7 +58,7 @@ class Schema:
     def nodes(
         self, top: SchemaNode, is_last: Callable[[SchemaNode], object] | None = None
     ) -> Iterator[SchemaNode]:
-        """A node and those below it, but for what is below one that `is_last`."""
+        """A node and its descendants, without descending from a node for which `is_last` holds."""
         waiting, seen = [top], set()
         while waiting:
             if id(node := waiting.pop()) not in seen:
@@ -129,7 +129,7 @@ class Schema:
         return [value for value, _ in found], sum(mismatches for _, mismatches in found)
 
     def _union(self, node: SchemaNode, value: Any, scope: _Scope) -> _Restored:
-        """The value as the member that it fits best takes it."""
+        """Restore a value for the member of a union that it fits best."""
         if (key := (id(node), id(value))) not in scope.unions:
             inner = scope._replace(in_union=scope.in_union or node["type"] == "union")
             found = [self._restore(member, value, inner) for member in self._children(node)]
@@ -283,7 +283,7 @@ def _put(into: Any, path: _Path, part: object, length: int) -> Any:
 
 
 def _bytes(value: object, scope: _Scope) -> object:
-    """The bytes that a text stands for, if pydantic would take it for others."""
+    """Decode a text to the bytes that were written, where pydantic would decode it differently."""
     written = scope.config.get("ser_json_bytes", "utf8") if scope.in_model else "base64"
     if isinstance(value, str) and written not in ("utf8", scope.config.get("val_json_bytes")):
         decode = bytes.fromhex if written == "hex" else _from_base64
@@ -297,14 +297,14 @@ _to_struct = partial(msgspec.convert, str_keys=True)
 
 
 def _is_struct_or_record(node: SchemaNode) -> bool:
-    """Whether it is a struct or a pyrsistent record, which pydantic takes only ready-made."""
+    """Whether a node is a struct or a pyrsistent record, which pydantic takes only ready-made."""
     cls = node.get("cls")
     made = msgspec.Struct, CheckedType
     return node["type"] == "is-instance" and isinstance(cls, type) and issubclass(cls, made)
 
 
 def _encoder(node: SchemaNode) -> Callable[[Any], object] | None:
-    """For a type such as `Base64Str`, what makes the input that gives a value."""
+    """For a type such as `Base64Str`, the function that turns a value back into its input."""
     function = node.get("serialization", {}).get("function")
     return function if hasattr(getattr(function, "__self__", None), "encoder") else None
 

@@ -102,7 +102,7 @@ _HOOKS = {source: partial(_build, source) for source in ("json", "msgpack", "pyt
 
 
 def _is_pydantic(kind: Any) -> bool:
-    """Whether it is one of pydantic's types, or has one of its constraints or validators."""
+    """Whether a type is pydantic's, or has one of pydantic's constraints or validators."""
     if get_origin(kind) is Annotated:
         return any(
             type(note).__module__.partition(".")[0] in _PYDANTIC
@@ -115,7 +115,7 @@ def _is_pydantic(kind: Any) -> bool:
 
 
 def _is_for_pydantic(kind: Any) -> bool:
-    """Whether pydantic must decode all of it. msgspec's hook takes only a model that is alone."""
+    """Whether pydantic must decode the whole type. msgspec's hook takes only a lone model."""
     if "pydantic" not in sys.modules:
         return False
     if not _is_choice(kind):
@@ -130,7 +130,7 @@ def _is_for_pydantic(kind: Any) -> bool:
 
 
 def _is_choice(kind: Any) -> bool:
-    """Whether it is a union of more than one type and None."""
+    """Whether a type is a union with at least two members other than None."""
     members = [one for one in get_args(kind) if one is not types.NoneType]
     return get_origin(kind) in _UNIONS and len(members) > 1
 
@@ -215,7 +215,7 @@ def _validated(kind: Any) -> tuple[_Build, Decode]:
             raise
     else:
         return validator.from_value, validator.json_decoder()
-    # It constrains a type that only msgspec knows, such as a list of structs.
+    # The annotation constrains a type that only msgspec knows, such as a list of structs.
     inner = _adapt(kind.__origin__, {})
     check = pydantic_support().Validator(Annotated[Any, *kind.__metadata__]).from_value
 
@@ -226,7 +226,7 @@ def _validated(kind: Any) -> tuple[_Build, Decode]:
 
 
 def _records(members: tuple[Any, ...], made: dict[Any, Any]) -> _Build:
-    """Makes any of these types. One with fields is decoded as a struct with adapted fields."""
+    """A builder for a union of these types. Each that has fields is decoded through a struct."""
     theirs = [one for one in members if _is_pydantic(one)]
     ours = [one for one in members if one not in theirs]
     validate = _validated(typing.Union[*theirs])[0] if theirs else None

@@ -87,7 +87,7 @@ class AsyncBus(BusBase):
         database: str | Broker | None = None,
         inbox_ttl: float = 7 * 86_400,
     ) -> None:
-        given: Any = lifespan  # It is called with this, not with the `Bus`.
+        given: Any = lifespan  # The lifespan is called with the `AsyncBus`, not the `Bus`.
         # fmt: off
         self._wrap(Bus(
             broker, name=name, store=store, codec=codec, max_pending=max_pending, confirm=confirm,
@@ -602,7 +602,7 @@ class AsyncBus(BusBase):
             lifespan.abort()
 
     def _dropped(self, call: str) -> None:
-        """The coroutine of one of its calls has been collected, and was never awaited."""
+        """Warn that the coroutine of a call such as `publish` was collected, and never awaited."""
         control = None if (context := current.get()) is None else context.control
         name = control.invoker.name if control and isinstance(control.invoker, Invoker) else None
         self._warnings.warn(

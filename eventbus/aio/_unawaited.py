@@ -15,7 +15,7 @@ _HOOK = "_warn_unawaited_coroutine"
 
 
 def watch(functions: list[Callable[..., Any]], dropped: Callable[[Any, str], None]) -> None:
-    """Have `dropped` called with the `self` and the name of each of these that is never awaited."""
+    """Call `dropped(self, name)` whenever a coroutine of one of these methods is never awaited."""
     codes = {function.__code__ for function in functions}
     if (usual := getattr(warnings, _HOOK, None)) is None:
         return

@@ -47,7 +47,7 @@ class Wakeup:
         self._caller.call(_settle, self._future, self._future.set_result, None)
 
     async def wait(self, timeout: float = math.inf) -> None:
-        """Wait until it is called, or so many seconds have passed."""
+        """Wait until this wakeup is called, or `timeout` has passed."""
         timer = call_later(self._caller, timeout, self) if timeout < 1e9 else None
         try:
             await self._future
@@ -66,7 +66,7 @@ class Waits:
         self.starting: asyncio.Future[None] | None = None
         """A start that has to open a store, to enter a lifespan, or to wait for a stop."""
         self.start_lock = threading.Lock()
-        """Held through such a start, so that a stop comes after it."""
+        """Held while `starting` runs, so that a stop comes after it."""
 
     def start(self, start: Callable[[], None]) -> None:
         """Begin a start that blocks, unless one is under way."""
@@ -117,7 +117,7 @@ class Waits:
         self._slice_began = None
 
     async def sleep(self, delay: float) -> None:
-        """Let so many seconds of real time pass."""
+        """Sleep by real time, even if a test has frozen the loop's clock."""
         await Wakeup(self.caller()).wait(delay)
 
     @contextlib.asynccontextmanager

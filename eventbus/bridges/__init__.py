@@ -52,7 +52,7 @@ class Connector:
             object.__setattr__(self, "addresses", addresses)
 
     def _check(self, text: str) -> None:
-        """Raise `ConfigError` unless a topic, pattern or name may be used on it."""
+        """Raise `ConfigError` unless this topic, pattern or name is within the addresses."""
         if not text:
             raise ConfigError(f"'{self.name}/' needs a topic or a name after the slash.")
         if is_system(dotted(text)):
@@ -96,7 +96,7 @@ class Forwarder:
 
     @property
     def _remote_name(self) -> str:
-        """What its remote end is called over there."""
+        """The remote pattern or queue name, without the connector's name."""
         return self._remote_text.partition("/")[2]
 
     @property
@@ -106,7 +106,7 @@ class Forwarder:
 
     @property
     def _consumed(self) -> Sequence[str]:
-        """The dotted patterns that it subscribes to. There are none if it consumes a queue."""
+        """The dotted patterns that the forwarder subscribes to, or none if it consumes a queue."""
         if self.direction == "in":
             return self._remote_patterns
         given = self.local.pattern if isinstance(self.local, Group) else ()
@@ -114,13 +114,16 @@ class Forwarder:
 
     @property
     def _fixed_topic(self) -> str | None:
-        """A queue's events may have no topic, so a pattern with no wildcard gives them one."""
+        """The topic of every copy, if the source is a queue and `remote` has no wildcard.
+
+        A queue's events may have no topic of their own.
+        """
         patterns = () if self._consumed else self._remote_patterns
         return next((one for one in patterns if {"*", "#"}.isdisjoint(one.split("."))), None)
 
     @property
     def _prefixes(self) -> tuple[list[str], list[str]]:
-        """The words that it takes from a topic, and those that it adds."""
+        """The words of `strip_prefix` and of `add_prefix`."""
         return _words(self.strip_prefix), _words(self.add_prefix)
 
     @property

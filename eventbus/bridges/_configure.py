@@ -42,7 +42,7 @@ class Bridges:
         """Removed forwarders whose copies have yet to be confirmed or withdrawn."""
         self._following = threading.RLock()
         self._changing = Lock()
-        """One change at a time. Unlike the runtime's lock, it is held while waiting."""
+        """Allows one change at a time. Unlike the runtime's lock, it is held while waiting."""
         runtime.on_change.insert(0, self._follow_targets)  # Before the change is announced.
         runtime.on_starting.append(self._starting)
         runtime.on_stopping.append(self._stopping)
@@ -51,7 +51,7 @@ class Bridges:
     def configure(
         self, connectors: Iterable[Connector] | None, forwarders: Iterable[Forwarder] | None
     ) -> None:
-        """Do `Bus.configure`."""
+        """Replace the connectors, the forwarders or both. None keeps the present ones."""
         self._runtime.check_open()
         given = _listed("connectors", connectors), _listed("forwarders", forwarders)
 
@@ -148,7 +148,10 @@ class Bridges:
                 yield f"The subscription {spec.name!r} uses the connector {name!r}. {problem}"
 
     def _remove(self, name: str) -> Promise:
-        """End a forwarder. The promise says when its copies are answered and the rest is back."""
+        """End a forwarder.
+
+        The promise resolves once its copies are answered and its other events are requeued.
+        """
         one = self._running.pop(name)
         resolve(one.closing)
         gone = one.subscription._cancel()
@@ -172,7 +175,10 @@ class Bridges:
                     one.follow_targets()
 
     def _drain(self, removed: Collection[BrokerClient]) -> None:
-        """Refuse new publishes to these, and give those that are pending a moment."""
+        """Refuse new publishes to the removed brokers, and wait briefly for pending ones.
+
+        Raises `ConfigError` if any are still unsent.
+        """
         brokers = self._brokers
         if self._runtime.health is not None and removed:
             up = [one for one in removed if not one.producer.down]
@@ -196,7 +202,7 @@ class Bridges:
         return sum(type(one.promise) is not CopyPromise for one in waiting) + buffer.backlog.spilled
 
     def _connect(self, wanted: BrokerRegistry) -> list[Promise]:
-        """The promises say when the connections that are replaced have ended."""
+        """Switch to the wanted connectors. Each promise tells when an old connection has ended."""
         replaced: list[Promise] = []
         runtime, known = self._runtime, self._core.subscriber.registry.known
         for name, (broker, _) in wanted.connectors.items():
@@ -244,7 +250,7 @@ def _protocol(broker: BrokerClient) -> tuple[type, bool]:
 
 
 def _is_held(condition: threading.Condition) -> bool:
-    """Whether this thread holds its lock."""
+    """Whether this thread holds the condition's lock."""
     try:
         condition.notify(0)
     except RuntimeError:

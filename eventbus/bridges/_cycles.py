@@ -30,7 +30,7 @@ def overlap(one: str, other: str) -> bool:
 
 
 def copies_of(forwarder: Forwarder, topics: Topics = _ALL) -> Topics | None:
-    """The topics that its copies of events on `topics` may have. None if it makes no copy."""
+    """The topics that a forwarder's copies of `topics` may have. None if it copies none of them."""
     if exact := forwarder._fixed_topic:
         return frozenset({frozenset({exact})})
     topics = frozenset(
@@ -45,7 +45,10 @@ def copies_of(forwarder: Forwarder, topics: Topics = _ALL) -> Topics | None:
 def cycle_problems(
     forwarders: Sequence[Forwarder], reaches: Mapping[str, object], own: set[object]
 ) -> list[str]:
-    """`reaches` has the broker of each connector, and `own` has those of the bus itself."""
+    """Describe the first cycle among the forwarders, if there is one.
+
+    `reaches` has the broker of each connector, and `own` has the bus's own brokers.
+    """
 
     def feeds(first: Forwarder, second: Forwarder) -> bool:
         sends_out, takes_in = first.direction == "out", second.direction == "in"
@@ -69,7 +72,7 @@ def cycle_problems(
 
 
 def _cycle_from(start: Forwarder, fed: Mapping[int, list[Forwarder]]) -> list[Forwarder] | None:
-    """The forwarders of a circle from `start`, round which some event can go twice."""
+    """The forwarders of a cycle through `start`, round which some event can go twice."""
     paths, seen = [([start], copies_of(start) or _NONE)], set()
     while paths:
         path, topics = paths.pop()
@@ -95,7 +98,7 @@ def _source(forwarder: Forwarder) -> str:
 
 
 def _narrowed(topics: Topics, patterns: Sequence[str]) -> Topics:
-    """Those of the topics that match one of the patterns, if there are patterns."""
+    """The topics that also match one of the patterns. With no patterns, all the topics."""
     if not patterns:
         return topics
     kept = (p for p in patterns if all(any(overlap(p, q) for q in known) for known in topics))
@@ -103,7 +106,7 @@ def _narrowed(topics: Topics, patterns: Sequence[str]) -> Topics:
 
 
 def _rewritten(forwarder: Forwarder, pattern: str) -> Iterator[str]:
-    """Patterns that match all that the forwarder's prefixes make of a pattern's topics."""
+    """Patterns that cover a pattern's topics once `strip_prefix` and `add_prefix` are applied."""
     (strip, add), words = forwarder._prefixes, pattern.split(".")
     places = {0}  # Where in the pattern a topic can stand, after the words that are stripped.
     for word in strip:

@@ -86,11 +86,11 @@ class Settings(NamedTuple):
 
     @property
     def declared(self) -> dict[str, Queue | Group]:
-        """Its queues and groups, by name."""
+        """The file's queues and groups, by name."""
         return {one.name: one for section in (self.queues, self.groups) for one in section}
 
     def tls_warnings(self) -> list[str]:
-        """What is wrong with its certificate files here. They may be there where it is run."""
+        """Problems with certificate files. They are warnings, as the bridge may run elsewhere."""
         several = len(self.broker) > 1
         brokers: dict[str, object] = {
             f"broker[{n}]" if several else "broker": one for n, one in enumerate(self.broker)
@@ -208,7 +208,7 @@ def reload(bus: ConfigurableBus, old: Settings, new: Settings) -> None:
 
 
 def _is_raised(old: Queue | Group, new: Queue | Group) -> bool:
-    """Whether they differ only in limits that are higher now, or gone."""
+    """Whether `new` differs from `old` only in limits that are higher, or gone."""
     pairs = (old.limit, new.limit), (old.max_bytes, new.max_bytes)
     higher = all((after or math.inf) >= (before or math.inf) for before, after in pairs)
     return old != new and higher and replace(old, limit=new.limit, max_bytes=new.max_bytes) == new
@@ -342,7 +342,7 @@ class TableReader:
             yield place_of(section, index, _name_in(item)), item
 
     def make(self, place: str, kind: Callable[..., Any], *given: Any, **options: Any) -> Any:
-        """Call a constructor. It checks the other options even if some are `INVALID`."""
+        """Call a constructor, and record its problems. `INVALID` options are left out of it."""
         if INVALID in given:
             return INVALID
         known = {key: value for key, value in options.items() if value is not INVALID}

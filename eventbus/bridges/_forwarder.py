@@ -58,7 +58,7 @@ _WINDOW = 1000
 _ROOM_WAIT = 0.1
 _CACHED_TOPICS = 4096
 _SHEDS = 11
-"""Each drops a tenth of the most that a publish buffer holds."""
+"""How many calls of `shed` empty a publish buffer. Each drops a tenth of its capacity."""
 _NO_ROOM = (
     "Its target is full, so events wait at the source. Consume that queue, or raise the limit that "
     "it has reached: its own, the store's max_bytes or max_pending."
@@ -70,8 +70,8 @@ _BY_REFERENCE = DeadLetterCause(
 
 
 _Addressing: TypeAlias = tuple[str, str, PMap[str, Any], str | None]
-"""For the copies of one topic: their topic, their hop in `PATH`, the headers of one whose event has
-none, and the last hop of an event that is an echo."""
+"""How the events of one topic are copied: the copy's topic, the hop to add to `PATH`, the copy's
+headers if the event has none, and the last hop by which an echo is recognised."""
 
 
 class _ForwarderExecutor(WorkerExecutor):
@@ -115,7 +115,7 @@ class RunningForwarder(Invoker, Forwarding, Runner):
     """A forwarder's `Invoker`, and the `Runner` of its one Worker, which keeps events in order.
 
     A call's events hold the copies to send, and making the call is putting them in the producer.
-    Making one subscribes it, which needs the runtime's lock.
+    The constructor subscribes, so hold the runtime's lock.
     """
 
     def __init__(self, core: Core, resolved: ResolvedForwarder) -> None:
@@ -135,7 +135,7 @@ class RunningForwarder(Invoker, Forwarding, Runner):
         self._stamps = self.forwarder.stamp or (exposed and len(brokers) > 1)
         self._new_id = core.publisher.new_id
         self.closing = Promise()
-        """Once it is resolved, publish buffers may shed the copies, and none is `Unsent`."""
+        """Resolved when the forwarder ends. Its copies may then be shed, and none is `Unsent`."""
         self.lacks_room = False
         """Whether the producer had no room for the last copy."""
         self._runtime = core.runtime
@@ -166,7 +166,7 @@ class RunningForwarder(Invoker, Forwarding, Runner):
         )
 
     def use_brokers(self, brokers: tuple[BrokerClient, ...]) -> None:
-        """Publish to these, which are the same brokers as before but for their transports."""
+        """Set the target brokers. After a reload they are the same ones, with new transports."""
         # A copy that one broker returns must not be acked while another has yet to confirm it.
         shared = self._drops and len(brokers) > 1
         mandatory = not shared and reports_unroutable(brokers, self._target)
@@ -191,7 +191,7 @@ class RunningForwarder(Invoker, Forwarding, Runner):
                     broker.producer.shed()
 
     def new_resender(self) -> Resender:
-        """Make the one through which copies are sent from now on."""
+        """Make the Resender through which copies are sent from now on."""
         brokers = self._route[0]  # Their producers stay when they get new transports.
         put = brokers[0].producer.put if len(brokers) == 1 else self._put_on_all
         waits = self.forwarder.unroutable == "wait"
@@ -237,7 +237,7 @@ class RunningForwarder(Invoker, Forwarding, Runner):
         return _ForwarderExecutor(self, control, parent)
 
     def _close_if_stopping(self) -> None:
-        """Its target takes nothing, so a stop is not to wait for the events at the source."""
+        """Called while the target takes nothing, so that a stop does not wait for the source."""
         runtime, control = self._runtime, self.subscription._control
         if runtime.state is BusState.STOPPING and not control.closing:
             if runtime.brokers.main == (runtime.brokers.local,) and not runtime.brokers.stored:
@@ -346,7 +346,7 @@ class RunningForwarder(Invoker, Forwarding, Runner):
     def _report(
         self, lease: Lease, serials: Sequence[int], copies: list[Promise], all_sent: Promise
     ) -> None:
-        """Ack these events at one stroke if all their copies are safe, and otherwise one by one."""
+        """Settle the events together if all their copies are safe, and otherwise one by one."""
         if not [copy for copy in copies if copy._outcome is not True]:
             self._count("forwarded", len(copies))
             promises.resolve(all_sent)
@@ -390,7 +390,7 @@ def _exposed_hop(runtime: Runtime, name: str, topic: str) -> str:
 
 
 def _hop_name(forwarder: Forwarder, runtime: Runtime) -> str:
-    """Its name in `PATH`: the same after a restart, but not on two buses that run one file."""
+    """A forwarder's name in `PATH`. A restart keeps it, and two buses that run one file differ."""
     from socket import gethostname
 
     remote = runtime.brokers.settings[forwarder._connector]._label

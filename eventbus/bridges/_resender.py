@@ -17,8 +17,8 @@ from actors.supervision._clock import monotonic
 
 _FIRST_DELAY, _LONGEST_DELAY = 0.02, 1.0
 _SINGLY_FOR = 5.0
-"""For so long after a refusal, copies go one at a time. A queue that is nearly full takes some of
-those that are on their way together, and not always the first."""
+"""The seconds after a refusal for which copies go one at a time. Of copies that are sent together,
+a queue that is nearly full takes some, and not always the first."""
 _WITHDRAWN = Failure("closed", "The forwarder ended while its target took no events.")
 
 
@@ -40,11 +40,11 @@ class Resender(Actor):
     ) -> None:
         """`on_blocked` is called about once a second while the target takes nothing.
 
-        If it `waits`, it also holds the copies for a topic that nobody listens to.
+        With `waits`, copies for a topic that nobody listens to are held too.
         """
         super().__init__()
         self.refusal: Failure | None = None
-        """The last one, while copies are held and none has got through."""
+        """The target's last refusal, while copies are held and none has got through."""
         self._put = put
         self._waits = waits
         self._on_blocked = on_blocked
@@ -58,9 +58,9 @@ class Resender(Actor):
         self._must_delay = self._delaying = self._withdrawn = False
 
     def send(self, copies: list[Outgoing]) -> tuple[int, ValuePromise[list[Promise]]]:
-        """Take the first of these, for which there is room. Returns how many, and their answer.
+        """Send or hold copies, in order, while there is room. Returns how many, and an answer.
 
-        That is a promise for each, and only those of the copies that are held are still pending.
+        The answer's value has a promise for each of them. Only held copies' are still pending.
         """
         answer: ValuePromise[list[Promise]] = ValuePromise()
         with self._lock:
@@ -132,7 +132,7 @@ class Resender(Actor):
         self.ref.tell(Wake())
 
     def _hold(self, number: int, copy: Outgoing, attempt: Promise) -> bool:
-        """Keep a copy if its target is to blame for the failure of this attempt."""
+        """Hold a copy whose attempt has failed because of its target. Returns whether it did."""
         if (failure := promises.failure(attempt)) is None:
             return False
         # A topic's other queues keep a copy that one of them refuses, and would get it each time.
@@ -147,7 +147,7 @@ class Resender(Actor):
 
 
 def _renewed(copy: Outgoing) -> Outgoing:
-    """The copy with a pending promise."""
+    """The same copy with a new, pending promise."""
     old, new = copy.promise, CopyPromise()
     assert isinstance(old, CopyPromise)
     new._combined, new.shares = old._combined, old.shares
@@ -155,9 +155,10 @@ def _renewed(copy: Outgoing) -> Outgoing:
 
 
 def _after_all(unanswered: list[Promise], callback: Callable[[], None]) -> None:
-    """Empty the list, and call back once all are resolved: far cheaper than a callback for each.
+    """Call back once all the promises are resolved. This empties the list.
 
-    A closure that calls itself would keep the copies' bodies until the collector runs.
+    It is far cheaper than a callback for each. It is no closure, since one that calls itself would
+    keep the copies' bodies until the collector runs.
     """
     while unanswered:
         if (last := unanswered.pop())._outcome is None:

@@ -35,11 +35,11 @@ INVALID: Any = object()
 class Exposure(Forwarder):
     """The forwarder that serves `expose` for one connector, in one direction.
 
-    It goes from topics to topics, so `local` and `remote` say only where those are.
+    It forwards topics to topics, by `patterns`. `local` and `remote` only name the brokers.
     """
 
     patterns: tuple[str, ...] = ()
-    """Dotted, as the remote broker sees them."""
+    """The exposed patterns, dotted, as the remote broker sees them."""
 
     @property
     def _remote_patterns(self) -> Sequence[str]:
@@ -56,7 +56,7 @@ class Exposure(Forwarder):
 
 
 def exposures(connector: Connector) -> Iterator[Exposure]:
-    """The forwarders for a connector's addresses. One takes them all, as they may overlap."""
+    """A connector's forwarders for `expose`: one for each direction, as addresses may overlap."""
     name = connector.name
     ends = Group(f"{name}.#", f"{name}.#"), f"{name}/#"
     if patterns := _exposed(connector, "out"):
@@ -79,20 +79,20 @@ def reports_unroutable(brokers: Iterable[BrokerClient], target: Target = TOPIC) 
 
 
 def place_of(section: str, index: int, name: object) -> str:
-    """How a problem names where it is: `connectors[0] (east)`."""
+    """An item's place in the settings, as a problem names it: `connectors[0] (east)`."""
     plain = isinstance(name, str) and _NAME.fullmatch(name)
     return f"{section}[{index}] ({name})" if plain else f"{section}[{index}]"
 
 
 def at(place: str, problems: Iterable[str]) -> list[str]:
-    """These problems, each with its place."""
+    """The problems, each prefixed with the place."""
     return [f"{place}: {problem}" for problem in problems]
 
 
 def problems_of(
     connectors: Sequence[Connector], forwarders: Sequence[Forwarder], own: Sequence[Broker]
 ) -> list[str]:
-    """All that is wrong with the set, for a bus whose own brokers are `own`."""
+    """Every problem of these connectors and forwarders, on a bus whose own brokers are `own`."""
     from eventbus.bridges._cycles import copies_of, cycle_problems
 
     problems: list[str] = []
@@ -127,7 +127,7 @@ def _broker(given: str | Broker) -> Broker:
 
 
 def _endpoint(broker: Broker) -> object:
-    """Equal for two that plainly reach one broker."""
+    """A value that is equal for two settings that plainly reach the same broker and exchange."""
     return broker._endpoints[0][:3], broker.exchange
 
 
@@ -350,7 +350,7 @@ def resolve_forwarders(
 
 
 def _target_problems(resolved: ResolvedForwarder) -> Iterator[str]:
-    """The options that the brokers of its target cannot honour."""
+    """A problem for each option of a forwarder that its target brokers cannot honour."""
     forwarder, _, brokers, queue = resolved
     if forwarder.stamp and not all(to.transport.carries_properties for to in brokers):
         yield f"MQTT 3.1.1 carries no id or time. {_USE_5} for the target, or leave out stamp."

@@ -106,7 +106,7 @@ def list_(group: str, limit: int, **options: Any) -> None:
 
 
 def _format_letter(letter: sources.Fields, places: set[tuple[str, ...]]) -> str:
-    """A letter for people. Its traceback is left out if that is of one of the `places` shown."""
+    """A dead letter as text. Its traceback is left out if `places` has its frames already."""
     lines = [
         f"{printable(letter.get('id') or '(no id)')}  {format_event(letter)}",
         f"  {letter['reason']} at attempt {letter['attempts']}: {printable(letter['error'])}",

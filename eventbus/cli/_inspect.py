@@ -78,14 +78,13 @@ def tail(patterns: tuple[str, ...], count: int | None, timeout: float) -> None:
 
 
 def format_event(fields: dict[str, Any]) -> str:
-    """An event's fields for people: its topic, its data, and its headers if it has any."""
+    """An event as one line of text: its topic, its data, and its headers if it has any."""
     data = cli.as_json(fields["data"]) if "data" in fields else f"base64:{fields['data_base64']}"
     headers = f"  headers={cli.as_json(fields['headers'])}" if fields["headers"] else ""
     return f"{printable(fields['topic'])}  {data}{headers}{'  (retained)' * fields['retained']}"
 
 
 def _time_of_day() -> str:
-    """The local time of day."""
     return datetime.now(UTC).astimezone().time().isoformat("milliseconds")
 
 

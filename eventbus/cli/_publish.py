@@ -26,7 +26,7 @@ from eventbus.cli import _common as cli
 
 _IN_FLIGHT = 5000
 _PADDING = "\ufeff\x1a\u00a0 \t\r\n\f"
-"""Joined files have byte order marks in the middle, and DOS tools end theirs with Ctrl-Z."""
+"""Stripped from lines. Joined files have byte order marks inside, and DOS files end in Ctrl-Z."""
 _decode = guarded(msgspec.json.decode, deep_json)
 
 

@@ -23,7 +23,7 @@ Action = Literal["replay", "discard"]
 
 _STORE_TIMEOUT = 30
 _PROCESS_TIMEOUT = 330
-"""A little longer than the process itself waits for its broker."""
+"""How long to wait for a running process: a little longer than it waits for its broker."""
 
 store_option = click.option(
     "--store",
@@ -44,7 +44,7 @@ class BusSource:
         self._address = Queue if queue else str
 
     def queues(self, names: Sequence[str]) -> list[Fields]:
-        """Those of these groups that exist. With no names, all that can be listed."""
+        """The named queues and groups that exist. With no names, all that can be listed."""
         found = [] if names else self._bus.queues()
         for name in names:
             with contextlib.suppress(LookupError):

@@ -41,11 +41,11 @@ class SystemTraits(NamedTuple):
     """Where the conventions for one `messaging.system` differ from the general ones."""
 
     routing_keys: bool = False
-    """It has the `rabbitmq` attributes, and a queue is reached through the default exchange."""
+    """Spans have the `rabbitmq` attributes, and a queue is reached through the default exchange."""
     topic_filters: bool = False
     """Topics have slashes. A publish is named after its broker, and a consumer after its filter."""
     settles_all: bool = True
-    """If not, an event that is not persistent is never acknowledged."""
+    """Whether every event is acknowledged. If not, only persistent ones are."""
 
 
 def _traits(features: TransportFeatures) -> SystemTraits:
@@ -62,12 +62,12 @@ class Site(NamedTuple):
     host: str = ""
     port: int = 0
     exchange: str = ""
-    """For a consumer, the one that all its bindings name, if there is such a one."""
+    """The exchange. For a consumer, it is empty unless all its bindings name the same one."""
     queue: str = ""
     destination: str = ""
     """Empty for the default exchange, which each convention names in its own way."""
     group: str = ""
-    """Set where several groups can have one destination."""
+    """The consumer group, where several groups can have one destination."""
 
 
 def publish_site(core: Core, broker: BrokerClient, target: Target) -> Site:
@@ -110,7 +110,10 @@ def inline_site(core: Core, subscription: str) -> Site:
 
 
 def _first_source(core: Core, subscription: str, origin: Origin) -> tuple[str, QueueSpec | None]:
-    """A retry from the store, or a replay from memory, counts where its event first came from."""
+    """The broker and the queue that a delivery counts for.
+
+    For a retry from the store, or a replay from memory, that is where its event first came from.
+    """
     source = origin.broker, origin.queue
     control = core.subscriber.controls.get(subscription)
     spec = None if control is None else core.runtime.plan.subscriptions.get(control.key)
@@ -159,7 +162,7 @@ class Convention(ABC):
         )
 
     def exchange_of(self, delivery: Delivery) -> str:
-        """The exchange that an event came through. The bus's own copy of it no longer tells."""
+        """The exchange that an event came through. A retry has lost it, and gets the site's."""
         if delivery.exchange is None or (delivery.message.attempt and not delivery.exchange):
             return self._site.exchange
         return delivery.exchange

@@ -15,11 +15,11 @@ log = logging.getLogger("eventbus")
 
 _WAIT = 1.0
 _KEPT_FOR = 120.0
-"""For how long a reading stands in for one that has not finished."""
+"""The seconds for which the last reading is reported while the next has not finished."""
 
 
 class Depth(NamedTuple):
-    """One reading. It leaves out what no broker has told."""
+    """One reading of the queues and delayed events. It leaves out what no broker has reported."""
 
     queues: Sequence[QueueInfo] = ()
     delayed: int | None = None

@@ -1,7 +1,7 @@
 """OpenTelemetry's global providers, and all else that is read through its private names.
 
-The public getters need an import, and take microseconds while no provider is set. This is asked
-at every publish. For the rest there is no public way to ask.
+The providers are read at every publish, and their public getters need an import and take
+microseconds while none is set. The other values have no public getter.
 """
 
 import os
@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary, WeakMethod
 _TRACE, _METRICS = "opentelemetry.trace", "opentelemetry.metrics._internal"
 
 depth_methods: WeakKeyDictionary[object, WeakMethod[Any]] = WeakKeyDictionary()
-"""By its runtime, the method that reads each bus's queues, for whatever makes its metrics."""
+"""The method that reads each bus's queues, by the bus's runtime. `BusMetrics` looks it up here."""
 
 
 def load_from_environment() -> None:
@@ -28,7 +28,7 @@ def load_from_environment() -> None:
 
 
 def unless_proxy(provider: Any) -> Any:
-    """None for what the public getters return while there is no global provider yet."""
+    """The provider, or None if it is the proxy that stands in until a global one is set."""
     is_proxy = type(provider).__name__ in ("ProxyTracerProvider", "_ProxyMeterProvider")
     return None if is_proxy else provider
 

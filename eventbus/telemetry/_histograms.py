@@ -41,7 +41,7 @@ class Series:
         self._sum, self._min, self._max = 0.0, inf, -inf
 
     def add(self, seconds: float, times: int = 1) -> None:
-        """Count one duration, so many times."""
+        """Count a duration `times` times."""
         unsorted = self._unsorted
         if times == 1:
             unsorted.append(seconds)
@@ -60,7 +60,7 @@ class Series:
             return sum(self._counts) + len(self._unsorted)
 
     def point(self) -> HistogramDataPoint:
-        """All the durations so far."""
+        """A cumulative data point of all the durations so far."""
         from opentelemetry.sdk.metrics.export import HistogramDataPoint
 
         with self._lock:
@@ -78,7 +78,7 @@ class Series:
             )
 
     def _sort(self) -> None:
-        """Hold the lock. Other threads may append meanwhile, and their durations stay."""
+        """Move the list into the buckets. Hold the lock. What is appended meanwhile stays."""
         if not (taken := self._unsorted.copy()):
             return
         del self._unsorted[: len(taken)]
@@ -124,7 +124,7 @@ class Durations:
             producer.histograms.append(self)
 
     def new_series(self, key: object, labels: Attributes) -> Series:
-        """Add a series. Of two threads that race, both get the first one's."""
+        """Add a series. Two threads that race for one key get the same series."""
         if self._histogram is None:
             return self.series.setdefault(key, Series(labels))
         return self.series.setdefault(key, _ForwardedSeries(labels, self._histogram))

@@ -31,7 +31,7 @@ Readings: TypeAlias = Iterator[tuple[dict[str, str], float]]
 
 
 class _MeterMetrics:
-    """The instruments of one meter. It ignores a second callback, so each reports all its buses."""
+    """One meter's instruments. Each reports all buses, as a meter ignores a second callback."""
 
     def __init__(self, meter: Meter, producers: Sequence[DurationProducer]) -> None:
         self.buses: WeakSet[BusMetrics] = WeakSet()
@@ -120,7 +120,7 @@ class _Instrument(NamedTuple):
     """Called for all the buses before any is read."""
 
     def observe(self, buses: WeakSet[BusMetrics], _options: object) -> list[Observation]:
-        """Read it on all the buses that run."""
+        """Read the instrument on every running bus."""
         found: dict[tuple[tuple[str, str], ...], list[float]] = {}
         running = [bus for bus in buses.copy() if bus.runtime.state in _RUNNING]
         for bus in running:

@@ -67,7 +67,10 @@ def holds_only_a_span(headers: PMap[str, Any]) -> bool:
 
 
 def publish_span_in(headers: PMap[str, Any]) -> SpanContext:
-    """The span of headers that hold only that. A plain `traceparent` needs no propagator."""
+    """The publish span in headers that `holds_only_a_span` accepts.
+
+    A plain `traceparent` is parsed here, with no propagator.
+    """
     found = [one for one in headers.iteritems() if one[0].lower().startswith("trace")]
     match found:
         case [("traceparent", str(text))] if parts := _TRACEPARENT.fullmatch(text):

@@ -48,7 +48,7 @@ _SHUTDOWN = 2.0
 _LAST_SPANS_TIMEOUT = 1.0
 _YIELD_EVERY = 16
 _MAX_SETTLED = 64
-"""At two links for each message, a settle span stays within the SDK's 128."""
+"""The most messages in one settle span. Each has two links, and the SDK allows 128."""
 _SUBSCRIPTION_NUMBERS = itertools.count()
 
 Observed: TypeAlias = tuple[int, Convention, Span, Context | None]
@@ -96,7 +96,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def inline_call(self, name: str, delivery: Delivery) -> Iterator[None]:
-        """Its span is a child of the caller's, and is ended here, as no Tracer need be running."""
+        """Record an inline call, under the caller's span. It ends here, as no Tracer need run."""
         convention = self.convention_for(_conventions.inline_site(self.core, name))
         span: Span = INVALID_SPAN
         message, began = delivery.message, monotonic()
@@ -132,7 +132,7 @@ class Recorder:
             self.buffer.offer(SpanEnded(id(span), at, delivery), span)
 
     def log_failure(self) -> None:
-        """Call this for an exception from a provider, which must never reach an event."""
+        """Log the first exception from a provider. None may affect an event."""
         if not self._failure_logged:
             log.exception("Telemetry failed. Further failures are not logged.")  # noqa: LOG004
         self._failure_logged = True
@@ -151,7 +151,7 @@ class Recorder:
             self.log_failure()
 
     def _end_last_spans(self) -> None:
-        """Publishes that a stop has failed get their outcomes after the tree has ended."""
+        """End the spans of publishes that a stop has failed, which come after the tree's end."""
         if len(self.buffer.mailbox):
             actor = self._new_actor()
             actor.spawn()
@@ -332,7 +332,7 @@ class SubscriptionRecorder:
         return serial, convention, span, set_span_in_context(span, remote or NO_CONTEXT)
 
     def _convention(self, origin: Origin) -> Convention | None:
-        """None for announcements and replies, which are not recorded."""
+        """An origin's convention. None for announcements and replies, which are not recorded."""
         try:
             return self._conventions[origin]
         except KeyError:

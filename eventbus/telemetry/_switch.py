@@ -50,18 +50,18 @@ class Switch:
         self._active: Recorder | None = None
 
     def recorder(self) -> Recorder | None:
-        """None while telemetry is off."""
+        """The bus's `Recorder`, or None while telemetry is off."""
         if providers() != self._seen:
             self._follow_providers()
         return self._active
 
     def publish_observer(self) -> PublishObserver | None:
-        """What observes the next publish."""
+        """The observer for the next publish, or None while telemetry is off."""
         if not self._runtime.running and parent_process() is not None:
             from eventbus.telemetry._recorder import ContextPropagator
 
             return ContextPropagator()
-        if providers() != self._seen:  # As in `recorder`, less a call on the hottest path.
+        if providers() != self._seen:  # `recorder`, inlined for the hottest path.
             self._follow_providers()
         return self._active
 
@@ -74,7 +74,7 @@ class Switch:
                 return None
             if not made:
                 made.append(recorder.subscription(invoker))
-            return made[0]  # Of two threads that race, both use the first one's.
+            return made[0]  # Two threads that race use the same observer.
 
         invoker.observer = observer
 

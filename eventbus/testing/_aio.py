@@ -9,7 +9,7 @@ from eventbus.testing._bus import TestBus
 
 
 class AsyncTestBus(AsyncBus):
-    """An `AsyncBus` that differs as a `TestBus` does. It takes the same options, and no broker."""
+    """An `AsyncBus` with the behaviour and the options of a `TestBus`. It takes no broker."""
 
     _bus: TestBus
 

@@ -42,7 +42,7 @@ class _RecordingPublisher(Publisher):
     def prepare(
         self, address: object, data: object, options: PublishOptions
     ) -> tuple[Route, Message, Receipt]:
-        if isinstance(options.at, datetime):  # It is a time on a clock that has been advanced.
+        if isinstance(options.at, datetime):  # `at` is a time on the test's clock.
             options = options._replace(at=_earlier(options.at, self.clock.advanced))
         route, message, receipt = super().prepare(address, data, options)
         if options.reply_to is None:
@@ -66,7 +66,7 @@ class _RecordingPublisher(Publisher):
     def sending(
         self, route: Route, message: Message, receipt: Receipt, options: PublishOptions
     ) -> Iterator[list[Copy]]:
-        # It is listed first, so that it stands before whatever its handlers publish.
+        # List the event before sending it, so that it precedes whatever its handlers publish.
         if (event := self._prepared.pop(receipt, None)) is not None:
             self.events.append(event)
         try:
@@ -195,12 +195,12 @@ class TestBus(Bus):
 
 
 def _earlier(at: datetime, seconds: float) -> datetime:
-    """So much earlier, whatever summer time does. One with no zone is left to be refused."""
+    """`at` less `seconds`, in UTC. A naive time is returned as it is, for `publish` to refuse."""
     return at if at.utcoffset() is None else at.astimezone(UTC) - timedelta(seconds=seconds)
 
 
 def _report_failures(report: Callable[[BaseException], None], invoker: HandlerInvoker) -> None:
-    """Report the error behind each dead letter but a reject or an overflow, and of `on_dead`."""
+    """Report the errors of `on_dead`, and of dead letters other than rejects and overflows."""
     invoker.on_dead_failed = report
     gave_up = invoker.gave_up
 

@@ -15,11 +15,11 @@ from eventbus.transports.sql._backend import SqlBackend
 from eventbus.transports.sql._timers import CLOCK_STEP
 
 _ROUNDING = 1e-5
-"""Times since the epoch are not exact, and what is due within this is due now."""
+"""What is due within so many seconds is due now, as times since the epoch are not exact."""
 
 
 class SteppedClock(Clock):
-    """It starts at the time when it is made. It also keeps the events that handlers defer."""
+    """A clock that starts at the real time and moves in steps. It also holds deferred calls."""
 
     runs = False
 
@@ -37,18 +37,18 @@ class SteppedClock(Clock):
         return self.now() + round(due - published, 5)
 
     def call_later(self, delay: float, function: Callable[[], object]) -> bool:
-        """Do `InvokerPort.wait_on_test_clock`."""
+        """Call `function` after `delay` on this clock, as `InvokerPort.wait_on_test_clock`."""
         with self._lock:
             heapq.heappush(self._calls, (self.now() + delay, next(self._numbers), function))
         return True
 
     def forget_calls(self) -> None:
-        """The bus has stopped."""
+        """Drop the deferred calls, when the bus stops."""
         with self._lock:
             self._calls.clear()
 
     def steps(self, timing: Timing, seconds: float) -> Iterator[None]:
-        """Move to each due time in turn, and then to the end. Wait until idle at each yield."""
+        """Move to each due time, and then to the end. The caller waits until idle at each yield."""
         end = self.advanced + seconds
         while True:
             yield
@@ -85,7 +85,7 @@ class SteppedClock(Clock):
 
 
 def _move_timers(timers: DatabaseTimers, seconds: float) -> float:
-    """A database has its own clock, so its timers move instead. Gives the wait for the first."""
+    """Bring a database's timers forward, as its clock cannot move. Returns the next one's wait."""
     own, scope = "WHERE scope = :scope", timers.attached.writer.scope
 
     def move(backend: SqlBackend) -> float:

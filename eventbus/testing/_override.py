@@ -1,7 +1,7 @@
 """Turns an application's own bus into a test bus for one block.
 
-Its modules hold that very object, so the object stays, and its class and attributes are exchanged.
-The handles of its subscriptions are treated alike.
+The application's modules hold that very object, so it stays, and its class and attributes are
+swapped. The handles of its subscriptions and schedules are treated alike.
 """
 
 from __future__ import annotations
@@ -109,7 +109,7 @@ def _subscribed(bus: Bus) -> list[SubscribeCall]:
 
 @contextlib.contextmanager
 def _restored(target: object, mixin: type) -> Iterator[None]:
-    """Let an object be an instance of a class too, and undo that and all changes afterwards."""
+    """Make `target` an instance of `mixin` for a block, then restore its class and attributes."""
     kind, attributes = type(target), vars(target).copy()
     if not issubclass(kind, mixin):
         own = issubclass(

@@ -33,7 +33,8 @@ from eventbus._transactions.inbox import layer_for
 from eventbus._transactions.publish import joined, refuse_to_wait, transaction_for
 
 _AFTER_COMMIT = 0.05
-"""Libraries tell of a commit as it begins. Its events wait this long, or for the test to look."""
+"""How long events wait after a commit, which libraries report as it begins. `published`,
+`wait_idle` and `stop` end the wait."""
 _SQLITE_CONTROL = re.compile(
     r"\s*(?:(?P<commit>COMMIT|END)|SAVEPOINT\s+(?P<savepoint>\S+)"
     r"|ROLLBACK(?:\s+TRANSACTION)?\s+TO(?:\s+SAVEPOINT)?\s+(?P<undo>\S+)|(?P<rollback>ROLLBACK))",
@@ -44,12 +45,12 @@ Send = Callable[[], object]
 
 
 class MemoryTransactions:
-    """The `TransactionWriter` of such a bus. Making it installs it."""
+    """The `TransactionWriter` of a `TestBus` with no database. The constructor installs it."""
 
     def __init__(self, core: Core, inbox_ttl: float, timers: Callable[[], MemoryTimers]) -> None:
         self._timers = timers
         self._delayed = WeakKeyDictionary[Send, str | None]()
-        """The ids of the delayed events that wait for a commit. A rollback lets go of them."""
+        """The ids of the delayed events that wait for a commit. A rollback drops them."""
         self._publisher = core.publisher
         self._inbox = _MemoryInbox()
         self._committed: deque[Send] = deque()
@@ -92,7 +93,7 @@ class MemoryTransactions:
     ) -> bool:
         given, held = transaction_for(route, receipt, options, self._inbox.key)
         if given is None:
-            self.publish_committed()  # They come first.
+            self.publish_committed()  # Earlier commits' events go first.
             return False
         receipt._check_wait = refuse_to_wait
         variables = copy_context()  # For the trace.
@@ -166,7 +167,10 @@ class _HeldEvents:
         self._savepoints.append((name, len(self.sends)))
 
     def end_savepoint(self, name: str | None, *, undo: bool) -> None:
-        """With no name, the innermost. One that is not known began before the first event."""
+        """Release or undo a savepoint, or the innermost if `name` is None.
+
+        An unknown savepoint began before the first event, so undoing it drops them all.
+        """
         places = [at for at, (own, _) in enumerate(self._savepoints) if name in (None, own)]
         kept = self._savepoints[places[-1]][1] if places else 0
         del self._savepoints[places[-1] + (name is not None) if places else 0 :]
@@ -195,7 +199,7 @@ def _session_or_connection(given: Any) -> object:
 
 
 def _listen_to_session(session: Any, events: _HeldEvents) -> None:
-    """Its own commit counts, even inside an outer transaction that a test's fixture rolls back."""
+    """Follow a session. Its commit counts, even in an outer transaction that a fixture undoes."""
 
     def began(_: object, transaction: Any) -> None:
         if transaction.nested:
@@ -242,7 +246,7 @@ def _listen_to_sqlite(connection: Any, events: _HeldEvents) -> None:
 
 
 class _MemoryInbox(InboxStore):
-    """Runs no statement. Its handlers' transactions take turns, as on SQLite."""
+    """An inbox in a dict, which runs no SQL. Handlers' transactions take turns, as on SQLite."""
 
     key = "memory"
 

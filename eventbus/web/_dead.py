@@ -35,7 +35,7 @@ class _RouteFilters(msgspec.Struct, forbid_unknown_fields=True):
     since: _NonEmpty | None = None
 
     def filters(self) -> dict[str, Any]:
-        """Those that are given, as the bus takes them."""
+        """The filters that were given, as keyword arguments for the bus."""
         try:
             since = self.since and datetime.fromisoformat(self.since)
         except ValueError:
@@ -106,7 +106,7 @@ class DeadLetterRoutes:
             raise HTTPException(401, text, {"WWW-Authenticate": "Bearer"})
 
     async def _run_locked(self, group: str, call: Callable[[], Response]) -> Response:
-        """One call at a time for each group, since a broker hides the letters that one holds."""
+        """Run one call at a time for each group: a broker hides the letters that a call holds."""
         async with self._group_locks.setdefault(group, asyncio.Lock()):
             return await self._threads.run(call)
 
@@ -145,7 +145,7 @@ def _checked(token: object) -> str:
 
 
 def _digest(token: bytes) -> bytes:
-    """Digests are all of one length, so comparing them does not tell the token's."""
+    """Hash a token, so that the time of a comparison does not reveal its length."""
     return hashlib.sha256(token).digest()
 
 

@@ -57,5 +57,5 @@ class StatusMetrics(Metrics):
     def __init__(self, bus: Bus) -> None:
         super().__init__()
         meter = self.provider.get_meter("eventbus")
-        # The meter holds them only weakly.
+        # Kept here, as the meter's callbacks hold it only weakly.
         self._instruments = BusMetrics(meter, bus._runtime, TraceBuffer())

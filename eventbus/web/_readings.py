@@ -45,7 +45,7 @@ class QueueReader:
             return self._running
 
     def latest(self) -> _Plain:
-        """The last reading, with no wait. It begins the next, if that is due."""
+        """Return the last reading without waiting, and begin the next one if it is due."""
         if monotonic() >= self._due:
             self.read()
         with self._lock:
@@ -119,7 +119,7 @@ class RateHistory:
             self.points.append((now, rates))
 
     def _counts(self) -> dict[tuple[str, str], int]:
-        """This is much cheaper than `status()`, and runs while nobody watches."""
+        """Read the counters. This runs with no page open too, so it avoids the cost of `status`."""
         runtime, counts = self._runtime, {}
         for key, spec in runtime.plan.subscriptions.items():
             control = runtime.resources.controls.get(key)
@@ -144,7 +144,7 @@ class Overview:
         self.rates = RateHistory(bus)
 
     def read(self) -> _Plain:
-        """Plain values, ready for JSON. It never waits for a broker."""
+        """The overview as plain values, ready for JSON. This never waits for a broker."""
         self.rates.sample()
         with self._lock:
             if monotonic() >= self._due:
@@ -196,7 +196,7 @@ class Overview:
 
 
 def _actor(node: Node, states: dict[str, str]) -> _Plain:
-    """A node's text is its label and its message, and either may hold the colon between them."""
+    """A node as plain values. Its text is `label: message`, and either part may hold a colon."""
     parts = node.text.split(": ")
     at = next((at for at in range(1, len(parts)) if ": ".join(parts[at:]) in states), 1)
     message = ": ".join(parts[at:])
@@ -210,7 +210,7 @@ def _actor(node: Node, states: dict[str, str]) -> _Plain:
 
 
 def _by_age(points: deque[_Point]) -> list[_Plain]:
-    """Ages in place of times, so that the browser's clock does not matter."""
+    """The recent points with ages in place of times, so the browser's clock does not matter."""
     now = monotonic()
     return [
         {"age": round(now - at, 1), **{name: round(value, 2) for name, value in values.items()}}

@@ -53,5 +53,5 @@ class RouteThreads:
         self._limiter = CapacityLimiter(most)
 
     async def run(self, call: Callable[[], T]) -> T:
-        """The call's result."""
+        """Make the call on one of the threads, and return its result."""
         return await to_thread.run_sync(call, abandon_on_cancel=True, limiter=self._limiter)

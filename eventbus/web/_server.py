@@ -23,7 +23,7 @@ _GRACE = 1.0
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
-    """Of this server's records, only errors are. The program may run a uvicorn of its own."""
+    """Drop this server's records below errors, and keep those of the program's own uvicorn."""
     cancelled = record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError)
     return record.threadName != _THREAD or (record.levelno >= logging.ERROR and not cancelled)
 
@@ -57,7 +57,7 @@ class WebServer:
         except (OSError, UnicodeError, TypeError) as error:
             raise BusError(f"Cannot listen on {shown}:{port}: {error}. Choose another.") from None
         self.url = f"http://{shown}:{listener.getsockname()[1]}"
-        """Where it listens, with the port that it was given for port 0."""
+        """The server's URL. For port 0, it has the port that the system chose."""
         self._server = uvicorn.Server(config)
         self._thread = threading.Thread(
             target=self._run, args=(routes, listener), name=_THREAD, daemon=True

@@ -84,7 +84,7 @@ class Rig:
         """The first word of this test's names, and of its topics after `prefix`."""
         prefix = suite.topic_prefix.strip().rstrip("/.")
         self.prefix = f"{parse_topic(prefix, 'topic_prefix')}." if prefix else ""
-        """Empty, or the dotted start of every topic."""
+        """The dotted start of every topic, which may be empty."""
         self._make_bus = partial(suite.make_bus, broker)
         self._provision = suite.provision
         self._broker, self._store = broker, store
@@ -92,13 +92,13 @@ class Rig:
         self._made: list[Queue | Group] = []
 
     def need(self, *guarantees: str) -> None:
-        """Skip the test unless the transport has all of these."""
+        """Skip the test unless the transport has all these guarantees."""
         for name in guarantees:
             if not self.has(name):
                 pytest.skip(f"The transport lacks {GUARANTEES[name]} ({name}).")
 
     def lack(self, guarantee: str) -> None:
-        """Skip the test if the transport has this."""
+        """Skip the test if the transport has this guarantee."""
         if self.has(guarantee):
             pytest.skip(f"The transport has {GUARANTEES[guarantee]}, so it has nothing to refuse.")
 
@@ -205,7 +205,7 @@ class Pipe:
         return Pipe(self.rig, bus, self.target, self.source)
 
     def declare(self, holding: Iterable[object] = ()) -> None:
-        """Have its queue collect events with no consumer, and send it the first ones."""
+        """Have the pipe's queue collect events with no consumer, and send it `holding`."""
         assert not isinstance(self.source, str)
         if self.rig.features.declares:
             self.bus.declare(self.source)
@@ -221,13 +221,13 @@ class Pipe:
         return inbox
 
     def feed(self, items: Iterable[object], then: Handler | None = None, **options: Any) -> Inbox:
-        """Listen, and send these."""
+        """Subscribe, and then send the items."""
         inbox = self.listen(then, **options)
         self.send(items)
         return inbox
 
     def deliver(self, items: Collection[Any], then: Handler | None = None, **options: Any) -> Inbox:
-        """Listen, send these, and wait until as many have arrived."""
+        """Subscribe, send the items, and wait until as many events have arrived."""
         inbox = self.feed(items, then, **options)
         inbox.wait(len(items))
         return inbox
@@ -236,7 +236,7 @@ class Pipe:
         return self.bus.publish(self.target, data, **options)
 
     def send(self, items: Iterable[object]) -> None:
-        """Publish these, and wait until the broker has them."""
+        """Publish the items, and wait until the broker has them."""
         for receipt in [self.publish(item) for item in items]:
             receipt.wait(TIMEOUT)
         self.bus.flush(TIMEOUT)
@@ -256,7 +256,7 @@ class Pipe:
         self.until(lambda: self.count(counter) >= count)
 
     def letters(self, count: int = 1) -> list[DeadLetter]:
-        """Its dead letters, once there are at least `count`."""
+        """The pipe's dead letters, once there are at least `count`."""
         if not isinstance(self.source, str):
             self.rig.need("dead_letters")
         self.bus.wait_idle(TIMEOUT)
@@ -270,7 +270,7 @@ class Pipe:
         return found
 
     def rest(self) -> list[Any]:
-        """What a dedicated pipe still holds once its subscription has gone."""
+        """Unsubscribe, and return the data that the pipe's queue still holds."""
         self.subscription.unsubscribe()
         inbox = self.feed(["end"])
         self.until(lambda: "end" in inbox.data)

@@ -11,7 +11,7 @@ from eventbus.testing.conformance._fixtures import TIMEOUT, ConformanceBase, Pip
 
 
 def _inspect_until(pipe: Pipe, **truth: object) -> None:
-    """Wait until each of these fields is right, or is None as the broker cannot tell."""
+    """Wait until `inspect` gives each of these values, or None where the broker cannot tell."""
     __tracebackhide__ = True
 
     def wrong() -> dict[str, Any]:

@@ -15,7 +15,7 @@ _KEYS = 24
 
 
 class _Replica:
-    """One subscription to a partitioned group: on a bus of its own, unless that is the broker."""
+    """One member of a partitioned group. It has its own bus, unless the broker is in process."""
 
     def __init__(self, rig: Rig, group: Group, handler: Any, **options: Any) -> None:
         self.bus: Bus = rig.bus if rig.features.in_process else rig.started_bus()
@@ -29,7 +29,7 @@ class _Replica:
 
 
 def _shares(members: list[_Replica], *sizes: int) -> list[set[int]]:
-    """The partitions of each member, once they have these many, in any order."""
+    """The partitions of each member, once their counts are `sizes`, in any order."""
     __tracebackhide__ = True
     until(
         lambda: sorted(len(one.held) for one in members) == sorted(sizes),

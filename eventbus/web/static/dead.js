@@ -151,7 +151,7 @@ function commonStart(letters) {
   return start.join("");
 }
 
-/** These letters, by their ids. The filters spare a letter that has the same id and another error. */
+/** A request that chooses letters by id. The filters spare a letter that has the same id and another error. */
 function choose(group, letters) {
   const ids = letters.map(({ id }) => id).filter((id) => id != null);
   const body = { ids, reason: letters[0].reason, error: commonStart(letters) || undefined };
