@@ -50,12 +50,11 @@ class Document:
 
     def __init__(self, runtime: Runtime) -> None:
         self._title, self._codec = runtime.name or "eventbus", runtime.codec
-        self._servers, self._channels, self._operations = (
-            NamedObjects(),
-            NamedObjects(),
-            NamedObjects(),
-        )
-        self._messages, self._schemas = NamedObjects(), SchemaCatalog()
+        self._servers = NamedObjects()
+        self._channels = NamedObjects()
+        self._operations = NamedObjects()
+        self._messages = NamedObjects()
+        self._schemas = SchemaCatalog()
         brokers = runtime.brokers
         clients = [*brokers.main, *(one.broker for one in brokers.connectors.values())]
         self._settings = {one.name: brokers.settings.get(one.name) for one in clients}

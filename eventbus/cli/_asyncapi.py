@@ -1,14 +1,9 @@
 """The command that prints a bus's AsyncAPI document."""
 
-import asyncio
-import contextlib
-import json
-import sys
-
 import click
 
 from eventbus.cli import _common as cli
-from eventbus.cli._load import load_bus
+from eventbus.cli._load import loaded_quietly
 
 
 @click.command("asyncapi")
@@ -22,6 +17,6 @@ def asyncapi(target: str) -> None:
     \b
       eventbus asyncapi shop.worker:bus > asyncapi.json
     """
-    with contextlib.redirect_stdout(sys.stderr), contextlib.closing(asyncio.Runner()) as runner:
-        document = load_bus(target, runner).asyncapi()
-    cli.say(cli.as_json(document) if cli.wants_json() else json.dumps(document, indent=2))
+    with loaded_quietly(target) as bus:
+        document = bus.asyncapi()
+    cli.say_document(document)

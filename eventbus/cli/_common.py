@@ -85,6 +85,11 @@ def say_result(value: object, text: str) -> None:
     say(as_json(value) if wants_json() else text)
 
 
+def say_document(document: object) -> None:
+    """Print a JSON document: on one line with `--json`, and otherwise indented."""
+    say(as_json(document) if wants_json() else json.dumps(document, indent=2))
+
+
 def note(text: str) -> None:
     """Print to the standard error."""
     say(text, sys.stderr)

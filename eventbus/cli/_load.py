@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 import inspect
 import logging
 import os
 import sys
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from difflib import get_close_matches
 from importlib import import_module
 from importlib.machinery import PathFinder
@@ -20,12 +22,22 @@ from eventbus._errors import BusError, ConfigError
 from eventbus.cli import _common as cli
 
 if TYPE_CHECKING:
-    from asyncio import Runner
-
     from eventbus.aio import AsyncBus
 
 
-def load_bus(target: str, runner: Runner) -> Bus | AsyncBus:
+def new_runner() -> contextlib.closing[asyncio.Runner]:
+    """A runner that makes its loop at first use, so after the program has set any loop policy."""
+    return contextlib.closing(asyncio.Runner())
+
+
+@contextlib.contextmanager
+def loaded_quietly(target: str) -> Iterator[Bus | AsyncBus]:
+    """Load a bus for a block, in which what the program prints goes to the standard error."""
+    with contextlib.redirect_stdout(sys.stderr), new_runner() as runner:
+        yield load_bus(target, runner)
+
+
+def load_bus(target: str, runner: asyncio.Runner) -> Bus | AsyncBus:
     """The bus that `target` names, or that its factory returns. `runner` awaits an async factory.
 
     Raises `ConfigError` if the target is neither a bus nor a factory of one.
@@ -74,7 +86,9 @@ def _import(module: str) -> ModuleType:
         raise ConfigError(f"There is no module {module!r} here, or among the installed.") from None
 
 
-def _call_factory(label: str, factory: Callable[[], object], runner: Runner) -> Bus | AsyncBus:
+def _call_factory(
+    label: str, factory: Callable[[], object], runner: asyncio.Runner
+) -> Bus | AsyncBus:
     if required := _required_parameters(factory):
         raise ConfigError(
             f"{label} needs arguments ({', '.join(required)}), and a factory is given none. "

@@ -1,16 +1,12 @@
 """The command that makes or upgrades the bus's tables."""
 
-import asyncio
-import contextlib
-import sys
-
 import click
 
 from eventbus._bus import Bus
 from eventbus._errors import ConfigError
 from eventbus._runtime.publish import NO_DATABASE
 from eventbus.cli import _common as cli
-from eventbus.cli._load import load_bus
+from eventbus.cli._load import loaded_quietly
 
 
 @click.command()
@@ -32,9 +28,8 @@ def migrate(target: str | None, sql: bool) -> None:
     elif "://" in target:
         bus = Bus(database=target)
     else:
-        with contextlib.redirect_stdout(sys.stderr), asyncio.Runner() as runner:
-            found = load_bus(target, runner)
-        bus = found if isinstance(found, Bus) else found.blocking
+        with loaded_quietly(target) as found:
+            bus = found if isinstance(found, Bus) else found.blocking
     if (transactions := bus._transactions) is None:
         raise ConfigError(NO_DATABASE)
     if sql:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import logging
 import os
 import signal
@@ -18,14 +17,12 @@ from eventbus._bus import Bus
 from eventbus._errors import BusError, ConfigError
 from eventbus.bridges._file import Settings, build, load, parse_listen, reload
 from eventbus.cli import _common as cli
-from eventbus.cli._load import load_bus
+from eventbus.cli._load import load_bus, loaded_quietly, new_runner
 from eventbus.cli._reload import follow_watcher, watch
 from eventbus.telemetry import Telemetry
 from eventbus.web import _require
 
 if TYPE_CHECKING:
-    from asyncio import Runner
-
     from eventbus.web._prometheus import Metrics
     from eventbus.web._server import WebServer
 
@@ -65,7 +62,7 @@ def run(target: str, listen: tuple[str, int] | None, stop_timeout: float, reload
         cli.log_to_stderr(logging.INFO)
         watch(stop_timeout)
         return
-    with _runner() as runner:
+    with new_runner() as runner:
         bus = load_bus(target, runner)
         cli.log_to_stderr(logging.INFO)
         with _serve(bus, listen, _global_metrics()) if listen else contextlib.nullcontext():
@@ -88,17 +85,9 @@ def topology(target: str) -> None:
       eventbus topology shop.worker:bus > definitions.json
       rabbitmqctl import_definitions definitions.json
     """
-    # What the program prints is no part of the JSON.
-    with contextlib.redirect_stdout(sys.stderr), _runner() as runner:
-        definitions = load_bus(target, runner).topology()
-    cli.say(cli.as_json(definitions) if cli.wants_json() else json.dumps(definitions, indent=2))
-
-
-def _runner() -> contextlib.closing[Runner]:
-    """A runner that makes its loop at first use, so after the program has set any loop policy."""
-    import asyncio
-
-    return contextlib.closing(asyncio.Runner())
+    with loaded_quietly(target) as bus:
+        definitions = bus.topology()
+    cli.say_document(definitions)
 
 
 def _serve(bus: object, listen: tuple[str, int], metrics: Metrics) -> WebServer:

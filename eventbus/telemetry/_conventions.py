@@ -32,7 +32,6 @@ ExchangeAndTopic: TypeAlias = tuple[str, str]
 ERROR_TYPE = "error.type"
 LOST: tuple[Kind, ...] = ("channelClose", "channelError")
 _GROUP = "messaging.consumer.group.name"
-_TEMPORARY = "(temporary)"
 _SEND = {"messaging.operation": "send"}
 _DELIVER = {"messaging.operation": "deliver"}
 
@@ -68,6 +67,8 @@ class Site(NamedTuple):
     """Empty for the default exchange, which each convention names in its own way."""
     group: str = ""
     """The consumer group, where several groups can have one destination."""
+    temporary: bool = False
+    """Whether the queue is a transient one, whose name is left out."""
 
 
 def publish_site(core: Core, broker: BrokerClient, target: Target) -> Site:
@@ -100,8 +101,9 @@ def consume_site(core: Core, subscription: str, origin: Origin) -> Site:
         return site._replace(destination=",".join(keys) or queue, exchange="", group=group)
     exchanges = {one.exchange.name if one.exchange else site.exchange for one in bindings}
     exchange = exchanges.pop() if len(exchanges) == 1 else ""
-    queue = queue if spec.dedicated else ""
-    return site._replace(destination=queue or _TEMPORARY, exchange=exchange, queue=queue)
+    if spec.dedicated:
+        return site._replace(destination=queue, exchange=exchange, queue=queue)
+    return site._replace(destination="(temporary)", exchange=exchange, temporary=True)
 
 
 def inline_site(core: Core, subscription: str) -> Site:
@@ -202,7 +204,7 @@ class LinkConvention(Convention):
         super().__init__(site)
         self._name = site.destination or "<default>"
         base = {**self._common, "messaging.destination": self._name}
-        if site.destination == _TEMPORARY:
+        if site.temporary:
             base["messaging.temp_destination"] = True
         self._publishing = base | _SEND | {"messaging.destination_kind": "topic"}
         self._consuming = base | {"messaging.destination_kind": "queue"}
@@ -249,7 +251,7 @@ class SemanticConvention(Convention):
             "messaging.system.name": site.system,
             "messaging.destination.template": self._template,
         }
-        if site.destination == _TEMPORARY:
+        if site.temporary:
             self._suffix = ""
             self._base["messaging.destination.temporary"] = True
 

@@ -112,9 +112,8 @@ def _restored(target: object, mixin: type) -> Iterator[None]:
     """Make `target` an instance of `mixin` for a block, then restore its class and attributes."""
     kind, attributes = type(target), vars(target).copy()
     if not issubclass(kind, mixin):
-        own = issubclass(
-            mixin, kind
-        )  # If not, the application has a subclass with methods to keep.
+        # If it is not our own class, the application has a subclass with methods to keep.
+        own = issubclass(mixin, kind)
         target.__class__ = mixin if own else type(kind.__name__, (kind, mixin), {})
     try:
         yield

@@ -15,6 +15,7 @@ INTERVAL = 2.0
 """The seconds between two points of a chart."""
 _POINTS = 300
 _MAX_PAUSE = 20.0
+_COUNTERS = ("acked", "failed", "dead", "in_flight")
 _Plain: TypeAlias = dict[str, Any]
 _Point: TypeAlias = tuple[float, dict[str, float]]
 
@@ -112,7 +113,7 @@ class RateHistory:
             self._last = now, (counts := self._counts())
             if then is None or now - then > 3 * _MAX_PAUSE:
                 return
-            rates = dict.fromkeys(("acked", "failed", "dead", "in_flight"), 0.0)
+            rates = dict.fromkeys(_COUNTERS, 0.0)
             for (part, name), count in counts.items():
                 gain = max(count - before.get((part, name), 0), 0) / (now - then)
                 rates[name] = rates.get(name, 0) + (count if name == "in_flight" else gain)
@@ -124,7 +125,7 @@ class RateHistory:
         for key, spec in runtime.plan.subscriptions.items():
             control = runtime.resources.controls.get(key)
             if control is not None and spec.kind in ("handler", "forwarder"):
-                for name in ("acked", "failed", "dead", "in_flight"):
+                for name in _COUNTERS:
                     counts[key, name] = control.counters[name]
         for key, component in components_of(runtime).items():
             if component.role == "Outbox":
