@@ -78,7 +78,11 @@ class Waits:
                 self.start_lock.release()
 
         if self.start_lock.acquire(blocking=False):
-            self.starting = self.on_thread(run)
+            try:
+                self.starting = self.on_thread(run)
+            except RuntimeError:  # No thread can be started, so `run` will not release the lock.
+                self.start_lock.release()
+                raise
 
     async def started(self) -> None:
         """Wait for a start that is under way, and raise its error if it fails."""

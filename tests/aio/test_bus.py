@@ -116,6 +116,21 @@ async def test_an_unusable_store_fails_the_start(tmp_path):
 
 
 @in_loop
+async def test_a_start_that_gets_no_thread_can_be_tried_again(monkeypatch, tmp_path):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    bus = AsyncBus(store=tmp_path / "bus.db")
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        with pytest.raises(RuntimeError, match="new thread"):
+            await bus.start()
+    await bus.start()
+    await bus.wait_ready(5)
+    await bus.stop()
+
+
+@in_loop
 async def test_a_publish_that_is_cancelled_or_late_while_it_waits_for_room_sends_nothing():
     seen = []
     async with AsyncBus() as bus:
