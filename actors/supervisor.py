@@ -100,7 +100,7 @@ class BusSupervisor(Supervisor):
         """The keys of the consumers on each Connection that consumes."""
         self._removed: set[str] = set()
         """The children that the present message removes."""
-        self._leaving: dict[str, list[tuple[set[str], Promise]]] = {}
+        self._exit_waiters: dict[str, list[tuple[set[str], Promise]]] = {}
         """For each child whose end is awaited, who waits for it, and for which others."""
         self._unbound: set[str] = set()
         """The brokers on which an exchange was deleted."""
@@ -141,7 +141,7 @@ class BusSupervisor(Supervisor):
                     self._plan = self._plan.without_subscription(key)
                     self._change_subscription(old.subscriptions.get(key), None)
         for name in self._removed:
-            self._leaving.setdefault(name, []).append((self._removed, message.done))
+            self._exit_waiters.setdefault(name, []).append((self._removed, message.done))
         if not self._removed:
             promises.resolve(message.done)
 
@@ -150,7 +150,9 @@ class BusSupervisor(Supervisor):
             broker = self._unbound.pop()
             for consumer, child in self._consumers.values():
                 if consumer.broker == broker:
-                    self._interrupt(consumer, "binding again, as an exchange was deleted")
+                    self._report_consumer_down(
+                        consumer, "binding again, as an exchange was deleted"
+                    )
                     self._add(child)
         super().on_turn()
 
@@ -165,7 +167,7 @@ class BusSupervisor(Supervisor):
             self._health.set(name, Readiness.READY)
 
     def on_child_exit(self, name: str, error: BaseException | None, *, asked: bool) -> None:
-        self._note_gone(name)
+        self._resolve_exit_waiters(name)
         if (component := self._health.components.get(name)) is None:
             return
         # Before the health registry hears of it, since a forwarder answers that news with `Shed`.
@@ -186,15 +188,15 @@ class BusSupervisor(Supervisor):
             self._health.count_restart(component.role)
         if name in self._consumers:
             consumer = self._consumers[name][0]
-            if self._interrupt(consumer, why, state) and not asked:
+            if self._report_consumer_down(consumer, why, state) and not asked:
                 log.warning("%r on %s: %s", consumer.queue.name, consumer.broker, why)
         elif self._health.set(name, state, why) and not asked and not parent:
             log.warning("%s: %s", name, why)
         for key in self._connections.get(name, ()):
-            self._interrupt(self._consumers[key][0], why, state)
+            self._report_consumer_down(self._consumers[key][0], why, state)
 
     def _start_service(self, spec: ServiceSpec) -> None:
-        self._keep(spec.key, self._resources.services[spec.key], shutdown=spec.shutdown)
+        self._add_child(spec.key, self._resources.services[spec.key], shutdown=spec.shutdown)
 
     def _start_broker(self, spec: BrokerSpec) -> None:
         broker, health = self._resources.brokers[spec.name], self._health
@@ -202,21 +204,21 @@ class BusSupervisor(Supervisor):
             publisher, connection, channel = (
                 self._component(component).key for component in outbound_components(spec)
             )
-            self._keep(publisher, partial(PublisherActor, publisher, buffer, health))
-            self._keep(
+            self._add_child(publisher, partial(PublisherActor, publisher, buffer, health))
+            self._add_child(
                 connection, lambda _: Connection(connection, broker, None, health), publisher
             )
             make_channel = partial(PublishChannel, channel, broker, health)
-            self._keep(channel, make_channel, connection, publisher)
+            self._add_child(channel, make_channel, connection, publisher)
 
     def _stop_broker(self, spec: BrokerSpec, *, for_good: bool) -> None:
         for consumer, _ in list(self._consumers.values()):
             if consumer.broker == spec.name:
                 self._stop_consumer(consumer)
         if self._connections.pop(shared := BrokerKeys.of(spec.name).inbound, None) is not None:
-            self._drop(shared)
+            self._remove_child(shared)
         for component in reversed(outbound_components(spec)):
-            self._drop(component.key, keep_component=not for_good)
+            self._remove_child(component.key, keep_component=not for_good)
 
     def _replace_broker(self, old: BrokerSpec | None, new: BrokerSpec) -> None:
         if old is not None:
@@ -225,7 +227,7 @@ class BusSupervisor(Supervisor):
         for subscription in self._plan.subscriptions.values() if old is not None else ():
             for consumer in subscription.consumers:
                 if consumer.broker == new.name:
-                    self._interrupt(consumer, "connecting with new settings")
+                    self._report_consumer_down(consumer, "connecting with new settings")
                     self._start_consumer(subscription, consumer)
 
     def _change_subscription(
@@ -237,15 +239,15 @@ class BusSupervisor(Supervisor):
             self._health.remove(consumer.key)
         if new is None:
             if old is not None and old.kind != "declaration":
-                self._drop(old.key)
+                self._remove_child(old.key)
             return
         if old is None and new.kind != "declaration":
             control, brokers = self._resources.controls[new.key], self._resources.brokers
             counter, store = self._crash_counter, self._resources.store
             if new.crash_log is not None and _CRASH_COUNTER not in self._slots:
-                self._keep(_CRASH_COUNTER, partial(CrashCounter, counter, brokers, store))
+                self._add_child(_CRASH_COUNTER, partial(CrashCounter, counter, brokers, store))
             make = partial(SubscriptionActor, new, control, brokers, counter, self._health)
-            self._keep(new.key, make)
+            self._add_child(new.key, make)
         for consumer in started:
             self._start_consumer(new, consumer)
 
@@ -275,7 +277,7 @@ class BusSupervisor(Supervisor):
                 shares.append(share := Promise())
                 slot.actor.ref.tell(message._replace(done=share))
                 # It may end before it has read the message, and then its exit is the answer.
-                waiting = self._leaving.setdefault(consumer.key, [])
+                waiting = self._exit_waiters.setdefault(consumer.key, [])
                 waiting[:] = [one for one in waiting if promises.outcome(one[1]) is None]
                 waiting.append(({consumer.key}, share))
         promises.combine(message.done, shares, len(shares))
@@ -300,11 +302,11 @@ class BusSupervisor(Supervisor):
 
         needs = (connection.key,) if control is None else (connection.key, spec.key)
         shutdown = KEYED_SHUTDOWN if spec.policy.keyed and consumer.queue.dedicated else _SHUTDOWN
-        child = self._keep(consumer.key, make, *needs, shutdown=shutdown)
+        child = self._add_child(consumer.key, make, *needs, shutdown=shutdown)
         self._consumers[consumer.key] = consumer, child
         self._component(consumer_component(spec, consumer)).parent = connection.key
         if not (connection.ready or connection.starting):
-            self._interrupt(consumer, connection.message, connection.state)
+            self._report_consumer_down(consumer, connection.message, connection.state)
 
     def _join_connection(self, broker: BrokerClient, consumer: ConsumerSpec) -> ComponentState:
         key = BrokerKeys.of(broker.name).inbound
@@ -312,7 +314,7 @@ class BusSupervisor(Supervisor):
             key = f"{key}/{own}"
         if key not in self._connections:
             self._connections[key] = set()
-            self._keep(key, partial(Connection, key, broker, consumer.queue, self._health))
+            self._add_child(key, partial(Connection, key, broker, consumer.queue, self._health))
         self._connections[key].add(consumer.key)
         # While it starts, its Channels keep the bus from being ready, if they should.
         return self._component(ComponentState(key, "Connection", broker.name, optional=True))
@@ -320,7 +322,7 @@ class BusSupervisor(Supervisor):
     def _stop_consumer(self, consumer: ConsumerSpec) -> None:
         if (running := self._consumers.pop(consumer.key, None)) is None:
             return
-        self._drop(consumer.key, keep_component=True)
+        self._remove_child(consumer.key, keep_component=True)
         connection = running[1].needs[0]
         self._connections[connection].discard(consumer.key)
         if (
@@ -328,9 +330,9 @@ class BusSupervisor(Supervisor):
             and connection != BrokerKeys.of(consumer.broker).inbound
         ):
             del self._connections[connection]
-            self._drop(connection)
+            self._remove_child(connection)
 
-    def _interrupt(
+    def _report_consumer_down(
         self, consumer: ConsumerSpec, why: str, state: Readiness = Readiness.DOWN
     ) -> bool:
         """Record that a consumer receives nothing. Returns whether that is news.
@@ -348,7 +350,7 @@ class BusSupervisor(Supervisor):
         """Callers register components ahead of us, and an earlier removal may have undone that."""
         return self._health.components.get(component.key) or self._health.add(component)
 
-    def _keep(
+    def _add_child(
         self, name: str, make: Callable[..., Actor], *needs: str, shutdown: float = _SHUTDOWN
     ) -> Child:
         child = Child(name, make, needs=needs, shutdown=shutdown)
@@ -356,18 +358,20 @@ class BusSupervisor(Supervisor):
         self._add(child)
         return child
 
-    def _drop(self, name: str, *, keep_component: bool = False) -> None:
+    def _remove_child(self, name: str, *, keep_component: bool = False) -> None:
         self._remove(name)
         self._removed.add(name)
         if not keep_component:
             self._health.remove(name)
 
     def _forget(self, slot: Slot) -> None:
-        self._note_gone(slot.spec.name)  # Also when another child of that name takes its place.
+        self._resolve_exit_waiters(
+            slot.spec.name
+        )  # Also when another child of that name takes its place.
         super()._forget(slot)
 
-    def _note_gone(self, name: str) -> None:
-        for names, done in self._leaving.pop(name, ()):
+    def _resolve_exit_waiters(self, name: str) -> None:
+        for names, done in self._exit_waiters.pop(name, ()):
             names.discard(name)
             if not names:
                 promises.resolve(done)

@@ -98,7 +98,7 @@ class MemberChannel(ConsumeChannel):
         self._failures: Counter[int] = Counter()
         self._setbacks: dict[int, Setback] = {}
         """Why partitions have failed, unless it was only that another member had them."""
-        self._heard = False
+        self._subscription_answered = False
         """Whether the Subscription has answered, and so knows of all earlier Channels' ends."""
         self._begun = self._leaving = False
 
@@ -109,7 +109,7 @@ class MemberChannel(ConsumeChannel):
                     self._ownership.observe(me, members)
                 self._view = message
             case messages.Resize():
-                self._heard = True
+                self._subscription_answered = True
                 super().on_receive(message)
             case _Acquired(partition):
                 self._ownership.opened(partition)
@@ -128,9 +128,9 @@ class MemberChannel(ConsumeChannel):
         if self._leaving:
             if not (self._channels or self._closing):
                 self._close()
-        elif self._heard and self._view is not None:
+        elif self._subscription_answered and self._view is not None:
             self._control.set_members(self._view)
-            self._move()
+            self._rebalance()
             self._report()
 
     def on_shutdown(self) -> None:
@@ -152,7 +152,7 @@ class MemberChannel(ConsumeChannel):
     def _opened(self) -> None:
         self._broker.producer.admit(self._key)
 
-    def _move(self) -> None:
+    def _rebalance(self) -> None:
         acquire, release = self._ownership.moves()
         for partition in acquire:
             channel = PartitionChannel(partition, self.ref, *self._arguments)
@@ -179,9 +179,9 @@ class MemberChannel(ConsumeChannel):
     def _report(self) -> None:
         """It is ready once it has taken what was free. Waiting for another member is no fault."""
         ownership, health = self._ownership, self._health
-        missing = ownership.wanted - ownership.being(PartitionState.HELD)
+        missing = ownership.wanted - ownership.in_state(PartitionState.HELD)
         health.set_busy(self._key, 0.0 if missing and self._control.open else None)
-        self._begun = self._begun or not ownership.being(PartitionState.ACQUIRING)
+        self._begun = self._begun or not ownership.in_state(PartitionState.ACQUIRING)
         if failed := sorted(missing & self._setbacks.keys()):
             setback = self._setbacks[failed[0]]
             state = Readiness.REFUSED if isinstance(setback, Refusal) else Readiness.DOWN

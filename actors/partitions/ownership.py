@@ -84,7 +84,7 @@ class Ownership:
     def moves(self) -> Moves:
         """What to begin now. Call it after each input."""
         acquire = sorted(self.wanted - self._taken - self.states.keys())
-        release = sorted(self.being(PartitionState.HELD) & self._surplus)
+        release = sorted(self.in_state(PartitionState.HELD) & self._surplus)
         self.states.update(dict.fromkeys(acquire, PartitionState.ACQUIRING))
         self.states.update(dict.fromkeys(release, PartitionState.RELEASING))
         return Moves(acquire, release)
@@ -103,6 +103,6 @@ class Ownership:
         """Its timer has run out."""
         del self.states[partition]
 
-    def being(self, state: PartitionState) -> set[int]:
+    def in_state(self, state: PartitionState) -> set[int]:
         """The partitions that are in a state."""
         return {partition for partition, own in self.states.items() if own is state}

@@ -58,9 +58,9 @@ class PublisherActor(DurableActor):
         self._counters = health.counters(key)
         self._channel: Ref | None = None
         self._may_read = True
-        self._unparked: set[tuple[str, str]] = set()
+        self._warned_retries: set[tuple[str, str]] = set()
         """The queues for which a retry was refused, each with the reason."""
-        self._stalled_since: float | None = None
+        self._first_shed_request: float | None = None
         subject = f"Publishing to {buffer.broker.removeprefix('$')}"
         self._detector = StallDetector(self, key, subject, health, self._diagnose)
         self._progress = 0
@@ -75,11 +75,11 @@ class PublisherActor(DurableActor):
             case Run(events):
                 self._accept(events)
             case messages.Answered(seqs, failure):
-                self._stalled_since = None
+                self._first_shed_request = None
                 self._progress += 1
                 self._finish(seqs, failure)
             case messages.AwaitingDestination(seqs):
-                self._backlog.defer(seqs)
+                self._backlog.exempt_from_window(seqs)
             case messages.Committed(failure):
                 saved, keep = failure is None, not self._buffer.down
                 self._resolve(self._backlog.committed(saved=saved, keep_mandatory=keep), failure)
@@ -138,7 +138,7 @@ class PublisherActor(DurableActor):
         return None if reported or may_be_slow else _UNANSWERED
 
     def _shed(self) -> None:
-        self._stalled_since = since = self._stalled_since or monotonic()
+        self._first_shed_request = since = self._first_shed_request or monotonic()
         if self._buffer.down or monotonic() - since >= _ABSENT_AFTER:
             shed, _ = self._backlog.finish(self._backlog.shed(self._buffer.limit // 10 + 1))
             self._counters["shed"] += len(shed)
@@ -239,8 +239,8 @@ class PublisherActor(DurableActor):
 
     def _resolve(self, entries: Sequence[Outgoing], failure: Failure | None) -> None:
         if failure and len(entries) == 1 and type(retry := entries[0].target) is ToRetry:
-            if (cause := (retry.queue.name, failure.text)) not in self._unparked:
-                self._unparked.add(cause)
+            if (cause := (retry.queue.name, failure.text)) not in self._warned_retries:
+                self._warned_retries.add(cause)
                 log.warning("Retries of %r wait in memory: %s", *cause)
         elif failure is not None and entries:
             self._counters["failed"] += len(entries)

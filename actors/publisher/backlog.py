@@ -241,7 +241,7 @@ class Backlog:
             self._large_in_flight.add(seqs, self.entries)
         return seqs
 
-    def defer(self, seqs: Iterable[int]) -> None:
+    def exempt_from_window(self, seqs: Iterable[int]) -> None:
         """Let other events be sent in the place of these, which stay in flight."""
         seqs = [seq for seq in seqs if seq in self._in_flight]
         self._outside_window.update(seqs)

@@ -216,7 +216,7 @@ class SubscriptionActor(DurableActor):
             case _Verify() if self._crashes is not None:
                 self._crashes.read()
             case messages.CrashCountWritten(lease):
-                self._dispatcher.counted(lease)
+                self._dispatcher.crash_count_written(lease)
             case messages.Wake() | Started():
                 pass
             case _:

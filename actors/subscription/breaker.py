@@ -46,7 +46,7 @@ class CircuitBreaker:
     ) -> None:
         self.state = BreakerState.CLOSED
         self.probe_at = 0.0
-        self.places: dict[int, int] = {}
+        self.first_serials: dict[int, int] = {}
         """For each event that is held back, the serial that it had at first."""
         self._spec = spec
         self._prefetch = prefetch or math.inf
@@ -55,7 +55,7 @@ class CircuitBreaker:
         self._failures = 0
         self._probe = self._probe_lease = 0
         """The serials of the event that is being tried, and of its lease."""
-        self._alone = "", 0
+        self._sole_probe = "", 0
         """The fingerprint of the only event that there was to probe with, and its probes."""
 
     @property
@@ -72,13 +72,15 @@ class CircuitBreaker:
         """This event has been taken for the one call that may start."""
         tracker, (self._probe, delivery) = self._tracker, job
         self.state, self._probe_lease = BreakerState.PROBING, lease
-        self.places = {s: place for s, place in self.places.items() if s in tracker.held}
+        self.first_serials = {
+            s: place for s, place in self.first_serials.items() if s in tracker.held
+        }
         blocks_others = tracker.keys.behind or len(tracker.held) >= self._prefetch
-        name, probes = fingerprint(delivery), self._alone[1]
+        name, probes = fingerprint(delivery), self._sole_probe[1]
         if tracker.ready or not blocks_others:
-            self._alone = "", 0
+            self._sole_probe = "", 0
         else:
-            self._alone = name, probes + 1 if name == self._alone[0] else 1
+            self._sole_probe = name, probes + 1 if name == self._sole_probe[0] else 1
 
     def succeeded(self, serials: Collection[int]) -> None:
         """The calls for these have returned."""
@@ -86,11 +88,11 @@ class CircuitBreaker:
             self._failures = 0
         elif self._probe in serials:
             ready = self._tracker.ready
-            in_order = sorted(ready, key=lambda job: self.places.get(job[0], job[0]))
+            in_order = sorted(ready, key=lambda job: self.first_serials.get(job[0], job[0]))
             ready.clear()
             ready.extend(in_order)
-            self.state, self.places = BreakerState.CLOSED, {}
-            self._failures, self._probe, self._alone = 0, 0, ("", 0)
+            self.state, self.first_serials = BreakerState.CLOSED, {}
+            self._failures, self._probe, self._sole_probe = 0, 0, ("", 0)
             self._changed(None)
 
     def failed(self, serials: Sequence[int], cause: DeadLetterCause) -> bool:
@@ -103,11 +105,11 @@ class CircuitBreaker:
             return False
         if self._probe in serials:
             self._open()
-            if self._alone[1] > self._spec.failures:  # The event itself may be the cause.
+            if self._sole_probe[1] > self._spec.failures:  # The event itself may be the cause.
                 return False
         for serial in serials:
             if (again := self._tracker.hold_back(serial, cause)) is not None:
-                self.places[again] = self.places.pop(serial, serial)
+                self.first_serials[again] = self.first_serials.pop(serial, serial)
         return True
 
     def ended(self, serials: Collection[int]) -> None:

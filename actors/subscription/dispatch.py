@@ -68,7 +68,7 @@ class Dispatcher:
         self._stuck: set[int] = set()
         """The leases whose call has timed out, and could not be ended."""
         self._aborted: set[int] = set()
-        self._uncounted: set[int] = set()
+        self._awaiting_count: set[int] = set()
         """The leases that wait for the CrashCounter."""
         self._shortage: tuple[str, int, float] | None = None
         """Why a worker could not be started, how many ran then, and when to try again."""
@@ -79,9 +79,9 @@ class Dispatcher:
             from actors.subscription import breaker
 
             prefetch = spec.policy.prefetch
-            self.breaker = breaker.CircuitBreaker(given, prefetch, tracker, self._switched)
+            self.breaker = breaker.CircuitBreaker(given, prefetch, tracker, self._breaker_changed)
         if control.open_breaker is not None:  # An earlier actor's breaker was.
-            self._switched(None)
+            self._breaker_changed(None)
 
     @property
     def calling(self) -> bool:
@@ -116,7 +116,7 @@ class Dispatcher:
             why, running, retry_at = self._shortage
             if not running and monotonic() < retry_at + _SHORTAGE_PAUSE:
                 return f"No worker can be started. {why}"
-        if self._uncounted and self._crashes is not None and self._crashes.exclusive:
+        if self._awaiting_count and self._crashes is not None and self._crashes.exclusive:
             return _WAITS_TO_RUN_ALONE
         return self.executor.obstacle() if self.calling or self._tracker.publishing() else None
 
@@ -124,7 +124,7 @@ class Dispatcher:
         """The prefetch window to ask for."""
         tracker, keys = self._tracker, self._tracker.keys
         starving = bool(keys.behind) and self.starving
-        held_back = 0 if self.breaker is None else len(self.breaker.places)
+        held_back = 0 if self.breaker is None else len(self.breaker.first_serials)
         held = Held(len(tracker.states) + held_back, keys.behind, keys.behind_bytes, starving)
         return self.flow_control.window(self._control.workers, held)
 
@@ -178,7 +178,7 @@ class Dispatcher:
                 breaker.probe(jobs[0], lease.id)
             self._leases[lease.id] = lease
             if crashes is not None and crashes.begin(lease):
-                self._uncounted.add(lease.id)
+                self._awaiting_count.add(lease.id)
             else:
                 self._run(lease)
 
@@ -208,10 +208,10 @@ class Dispatcher:
         else:
             tracker.failed(serials, cause, then)
 
-    def counted(self, lease_id: int) -> None:
+    def crash_count_written(self, lease_id: int) -> None:
         """The CrashCounter lets a lease run."""
-        if lease_id in self._uncounted:
-            self._uncounted.remove(lease_id)
+        if lease_id in self._awaiting_count:
+            self._awaiting_count.remove(lease_id)
             self._run(self._leases[lease_id])
 
     def declined(self, why: str) -> None:
@@ -225,7 +225,7 @@ class Dispatcher:
         """Take back the rest of a slow lease, and fail its call if that has timed out."""
         lease = self._leases[lease_id]
         if lease_id in self._aborted:
-            self._give_up_on(lease)
+            self._mark_stuck(lease)
             return
         if self._policy.batch is None:
             self._tracker.put_back(lease.revoke(keep_first=True))
@@ -244,7 +244,7 @@ class Dispatcher:
             self._aborted.add(lease_id)
             self._check_after(_ABORT_GRACE, lease)
         else:
-            self._give_up_on(lease)
+            self._mark_stuck(lease)
 
     def finish(self, lease_id: int, busy: float) -> None:
         """A worker is done with a lease, after so many seconds. Fail what it gave no outcome."""
@@ -301,8 +301,8 @@ class Dispatcher:
         jobs = [job for lease in self._leases.values() for job in lease.revoke()]
         # The jobs of one key are in one lease, in their order, which a retry's serial is not.
         self._tracker.put_back(jobs if self._policy.keyed else sorted(jobs, key=lambda job: job[0]))
-        for lease_id in list(self._uncounted):
-            self.counted(lease_id)  # It is empty, and ends at once.
+        for lease_id in list(self._awaiting_count):
+            self.crash_count_written(lease_id)  # It is empty, and ends at once.
 
     def _run(self, lease: Lease) -> None:
         if len(lease.serials) > 1 and self._policy.batch is None:
@@ -311,7 +311,7 @@ class Dispatcher:
             self._check_after(self._policy.timeout, lease)
         self.executor.run(lease)
 
-    def _switched(self, error: str | None) -> None:
+    def _breaker_changed(self, error: str | None) -> None:
         """The breaker has opened for this error, or has closed."""
         control, spec = self._control, self._policy.breaker
         assert spec is not None
@@ -332,7 +332,7 @@ class Dispatcher:
             keys.settled(serial)
         return serial
 
-    def _give_up_on(self, lease: Lease) -> None:
+    def _mark_stuck(self, lease: Lease) -> None:
         """Its call has timed out and still runs, so another worker takes its place."""
         self._stuck.add(lease.id)
         self._control.counters["stuck"] = len(self._stuck)

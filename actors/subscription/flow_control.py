@@ -26,7 +26,7 @@ _SIZE_MEMORY = 32
 class Held(NamedTuple):
     """The deliveries that a subscription holds, and that no worker can take."""
 
-    resting: int = 0
+    pending: int = 0
     """They wait for a retry, a confirm or a manual ack."""
     behind: int = 0
     """They wait for their keys."""
@@ -42,11 +42,11 @@ def largest_window(policy: Policy, workers: int) -> int:
     return min(_largest_working(policy, workers) + _most_blocked(policy), 65_535)
 
 
-def _largest_working(policy: Policy, workers: int, resting: int = 0) -> int:
+def _largest_working(policy: Policy, workers: int, pending: int = 0) -> int:
     slots = workers * (policy.batch or 1)
     most = min(max(_MOST, 2 * slots), 65_535)
     # What has been fetched no longer counts against the limit, so fetch little beside it.
-    return most if policy.limit is None else min(most, max(slots, policy.limit // 10) + resting)
+    return most if policy.limit is None else min(most, max(slots, policy.limit // 10) + pending)
 
 
 def _most_blocked(policy: Policy) -> int:
@@ -94,10 +94,10 @@ class FlowControl:
                 self._window = min(fit, policy.prefetch)
             return self._window
         # An application that settles by hand may need many events before it settles any.
-        resting = held.resting if policy.manual else min(held.resting, fit)
-        most = _largest_working(policy, workers, resting)
+        pending = held.pending if policy.manual else min(held.pending, fit)
+        most = _largest_working(policy, workers, pending)
         self.working = min(self._needed(workers), fit, most)
-        wanted = min(self.working + resting, most)
+        wanted = min(self.working + pending, most)
         self._blocked = min(held.behind, _most_blocked(policy) if held.starving else self._blocked)
         most = min(most + _most_blocked(policy) * bool(self._blocked), 65_535)
         wanted = min(wanted + self._blocked, most)

@@ -137,14 +137,14 @@ class KeyedQueues:
         if (key := self._holders.get(serial)) is not None:
             key.calling.discard(serial)
             if serial not in key.unsettled:
-                self._let_go(key, serial)
+                self._release(key, serial)
 
     def settled(self, serial: int) -> None:
         """This event no longer needs its key."""
         if (key := self._holders.get(serial)) is not None:
             key.unsettled.pop(serial, None)
             if serial not in key.calling:
-                self._let_go(key, serial)
+                self._release(key, serial)
 
     def finished(self, serials: Iterable[int]) -> None:
         """Do `returned` and `settled` for each."""
@@ -152,7 +152,7 @@ class KeyedQueues:
             if (key := self._holders.get(serial)) is not None:
                 key.calling.discard(serial)
                 key.unsettled.pop(serial, None)
-                self._let_go(key, serial)
+                self._release(key, serial)
 
     def waiting(self) -> Iterator[int]:
         """The serials that wait behind a key."""
@@ -186,7 +186,7 @@ class KeyedQueues:
         self._hold(key, place, job[0])
         return job
 
-    def _let_go(self, key: _Key, serial: int) -> None:
+    def _release(self, key: _Key, serial: int) -> None:
         del self._holders[serial]
         if key.unsettled or key.calling:
             return

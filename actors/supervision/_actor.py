@@ -48,7 +48,7 @@ class Shutdown(NamedTuple):
     """A supervisor asks its child to end."""
 
 
-class _Stuck(NamedTuple):
+class _NoThread(NamedTuple):
     """A hibernating child has a message, and no thread could be started for it."""
 
     ref: Ref
@@ -191,8 +191,8 @@ class Actor(Base):
     def _hibernate(self) -> None:
         assert self._parent is not None
         self._thread = None  # From Python 3.13, a reference keeps an ended thread's stack.
-        stuck = partial(self._parent.tell, _Stuck(self.ref))
-        self.actor_inbox.hibernate(partial(self._launch, fresh=False), stuck)
+        no_thread = partial(self._parent.tell, _NoThread(self.ref))
+        self.actor_inbox.hibernate(partial(self._launch, fresh=False), no_thread)
 
     def _loop(self) -> bool:
         """Serve messages. Returns True to hibernate, False to end."""
@@ -209,7 +209,7 @@ class Actor(Base):
                     self.on_receive(item)
                 elif type(item.message) is Shutdown:
                     self.on_shutdown()
-                elif type(item.message) is _Stuck:
+                elif type(item.message) is _NoThread:
                     self.after(RETRY_AFTER, item.message)
                 elif not self._serve(item):
                     inbound.appendleft(item)  # Its asker is answered once we have ended.
@@ -258,7 +258,7 @@ class Actor(Base):
                 timer._pending = False
             else:
                 self._schedule(timer._interval, timer)
-            if type(message := timer._message) is _Stuck:
+            if type(message := timer._message) is _NoThread:
                 self._retry_launch(message.ref)
             else:
                 self.on_receive(message)

@@ -37,7 +37,7 @@ class Mailbox:
         """How often in a row `retry` has found no thread for a hibernating reader."""
         self._serving = False
         self._resume: Callable[[], None] | None = None
-        self._stuck: Callable[[], None] | None = None
+        self._no_thread: Callable[[], None] | None = None
         self._awaits_retry = False
         # Reentrant, since a signal handler or a finaliser may send while this thread holds it.
         self._lock = threading.RLock()
@@ -117,13 +117,13 @@ class Mailbox:
         return list(map(deque.popleft, repeat(self._items, len(self._items))))
 
     def hibernate(
-        self, resume: Callable[[], None], stuck: Callable[[], None] | None = None
+        self, resume: Callable[[], None], no_thread: Callable[[], None] | None = None
     ) -> None:
         """The reader's thread leaves. The next wake-up calls `resume`, on its sender's thread.
 
-        If that finds no thread to start, `stuck` is called, and must see that `retry` is.
+        If that finds no thread to start, `no_thread` is called, and must see that `retry` is.
         """
-        self._stuck, self._resume = stuck, resume
+        self._no_thread, self._resume = no_thread, resume
         if not self._wakeups.empty():
             self._resume_reader()
 
@@ -141,6 +141,6 @@ class Mailbox:
                 resume()
             except RuntimeError:
                 self._resume = resume
-                if (stuck := self._stuck) is not None and not self._awaits_retry:
+                if (no_thread := self._no_thread) is not None and not self._awaits_retry:
                     self._awaits_retry = True
-                    stuck()
+                    no_thread()

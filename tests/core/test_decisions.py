@@ -203,7 +203,7 @@ def test_large_bodies_that_wait_for_their_address_make_room_for_others():
     sent = []
     while seqs := backlog.sendable():
         assert len(seqs) == 8
-        backlog.defer(seqs)
+        backlog.exempt_from_window(seqs)
         sent += seqs
     assert sent == list(range(1, 41))
 

@@ -148,7 +148,9 @@ class Group(RuleBasedStateMachine):
     @invariant()
     def a_member_works_only_on_partitions_whose_locks_it_has(self):
         for name, member in self.members.items():
-            working = member.being(PartitionState.HELD) | member.being(PartitionState.RELEASING)
+            working = member.in_state(PartitionState.HELD) | member.in_state(
+                PartitionState.RELEASING
+            )
             assert working == {p for p, by in self.locks.items() if by == name}
 
     def teardown(self):
