@@ -127,7 +127,7 @@ class PublishChannel(Channel):
 
 
 class DeclareChannel(Channel):
-    """Keeps a queue declared and bound. Later publishes wait until it is."""
+    """Keeps a queue declared and bound. Later publishes wait until the queue is bound."""
 
     hibernate_after = IDLE_UNUSED
 
@@ -210,9 +210,9 @@ class _BindAgain(NamedTuple):
 
 
 class RebindChannel(ConsumeChannel):
-    """Consumes a queue whose patterns change. It has them bound and unbound one at a time.
+    """Consumes a queue whose patterns change, and binds and unbinds them one at a time.
 
-    A refused pattern keeps it from being ready, but the events of the others still come.
+    A refused pattern keeps the Channel from being ready, but the events of the others still come.
     """
 
     def __init__(self, patterns: tuple[str, ...], *arguments: Any) -> None:
@@ -252,7 +252,7 @@ class RebindChannel(ConsumeChannel):
         self._advance()
 
     def _advance(self) -> None:
-        """Ask for the next change. If there is none, report how it stands."""
+        """Ask for the next change of a binding. If none is left, report the Channel's state."""
         if self._closing or not self._is_open:
             self._answer()  # Publishes are held back until a Channel has opened.
             return
@@ -290,7 +290,7 @@ class AckFolder:
         self._order: deque[int] = deque()
 
     def settle(self, acks: list[int], requeues: list[int], rejects: list[int]) -> messages.Acks:
-        """What to tell the broker. Each tag is settled once."""
+        """Fold these settlements into the `Acks` to send. Each tag must be settled only once."""
         still_open, order, after = self._open, self._order, self._listed
         if not (still_open or requeues or rejects):
             through = after + len(acks)

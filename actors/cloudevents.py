@@ -35,7 +35,7 @@ def binary_attributes(headers: Mapping[str, Any]) -> dict[str, Any] | None:
 
 
 def envelope_source(message: Message) -> Hashable:
-    """The `source` in a message's envelope, if it has one. A hash stands for an unreadable one."""
+    """The `source` in a message's envelope, if any; the body's hash if that cannot be parsed."""
     body = message.body
     if type(body) is not bytes or b'"specversion"' not in body:
         return None

@@ -82,9 +82,9 @@ def _unsent_bytes(fileno: int | None) -> int | None:
 
 
 class Connection(Actor):
-    """Passes on to a driver what its Channels ask, then lets the driver read and write.
+    """Passes on to a driver what the Channels ask, then lets the driver read and write.
 
-    It is that driver's `DriverListener`.
+    This actor is also that driver's `DriverListener`.
     """
 
     def __init__(
@@ -101,7 +101,7 @@ class Connection(Actor):
         self._waiter: _SocketWaiter | None = None
         self._handles: set[ChannelHandle] = set()
         self._closing: list[ChannelHandle] = []
-        """Their Channels wait for the broker's answer, or for the end of this connection."""
+        """The handles whose Channels wait for the answer to `Close`, or the connection's end."""
         self._host = ""
 
     def wake(self) -> None:

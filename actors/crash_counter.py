@@ -27,7 +27,7 @@ log = logging.getLogger("eventbus")
 
 _IDLE = 1.0
 _OUTAGE_PAUSE, _REFUSAL_PAUSE = 2.0, 15.0
-"""How long a log that has failed is left alone. Calls go on meanwhile, and are not counted."""
+"""How long a crash log is not used after it has failed. Calls go on meanwhile, uncounted."""
 _STORE_TIMEOUT = 3.0
 _MOST_STORED = 50_000
 
@@ -52,13 +52,12 @@ class CrashCounter(DurableActor):
         self._store_log = None if store is None else StoreCrashLog(store)
         self._logs: dict[Transport, CrashLog | None] = {}
         self._calls: dict[tuple[Ref, int], CallBegins] = {}
-        """Those that have begun, by their subscription and lease."""
+        """The calls that have begun, by their subscription and lease."""
         self._waiting: dict[tuple[Ref, int], CallBegins] = {}
         self._unwritten: dict[CrashLogSpec, dict[str, int]] = {}
         self._used: set[CrashLogSpec] = set()
         self._failures: dict[object, tuple[Setback, float]] = {}
-        """By the name of a broker that is away, or by a log that was refused: why, and when
-        to try again."""
+        """The last setback and when to try again, by the name of a broker or by a refused log."""
         self._warned: set[CrashLogSpec] = set()
         self._idle: Timer | None = None
 
@@ -107,7 +106,7 @@ class CrashCounter(DurableActor):
             self._failed(spec, setback)
             return CrashesRead(None, str(setback) if isinstance(setback, Refusal) else None)
         counts.update(self._unwritten.get(spec, {}))
-        for call in self._calls.values():  # They have not crashed yet.
+        for call in self._calls.values():  # Running calls have not crashed yet.
             if call.log == spec:
                 counts.update(call.counts.items())
         return CrashesRead(pmap({event: count for event, count in counts.items() if count}), None)

@@ -1,5 +1,7 @@
-"""The reserved headers. Retries and dead letters carry their topic, attempt and cause in them, and
-any message the properties that its protocol has no place for.
+"""The reserved headers, and the functions that write and read them.
+
+Retries and dead letters carry their topic, attempt and cause in these headers. Any message carries
+in them the properties that its protocol has no place for.
 
 These names are stored on brokers and in store files, so they never change.
 """
@@ -29,26 +31,26 @@ PRIORITY = "eventbus-priority"
 TYPE = "eventbus-type"
 APP_ID = "eventbus-app-id"
 USER_ID = "eventbus-user-id"
-"""Only in a store. On a broker, nobody would vouch for it."""
+"""Used only in a store, since a broker would not check it against the publisher's login."""
 NATIVE = "eventbus-native"
 DUE = "eventbus-due"
 KEY = "eventbus-key"
 HASH_BITS = tuple(f"eventbus-hash-{bit}" for bit in range(8))
-"""On RabbitMQ, each has one bit of `key_hash`, as "0" or "1", by which an exchange can route."""
+"""For routing on RabbitMQ: each of these headers has one bit of `key_hash`, as "0" or "1"."""
 PATH = "eventbus-path"
 """Lists the forwarders that an event has passed, with commas."""
 HANDED_BACK = "eventbus-handed-back"
-"""When members without its pattern first and last gave an event back to their group."""
+"""The first and last times that members with no pattern for an event gave it back to the group."""
 CONSUMED = frozenset(
     (TOPIC, ATTEMPT, PRIORITY, TYPE, APP_ID, USER_ID, NATIVE, DUE, KEY, *HASH_BITS)
 )
-"""Those that a received message loses, so that an application cannot use their names."""
+"""The headers that are removed from a received message. An application cannot use these names."""
 MOST_PRIORITY = 255
 REASONS: tuple[Reason, ...] = get_args(Reason)
 MOST_PARTITIONS = 1 << len(HASH_BITS)
 _CAUSE = (DEAD_GROUP, DEAD_REASON, DEAD_ERROR, DEAD_ATTEMPTS)
 _DETAILS = (DEAD_TIME, DEAD_TRACEBACK)
-"""The part of the cause that older releases do not know, and so leave on an event at its replay."""
+"""The headers of the cause that older releases do not know, and so leave on a replayed event."""
 _MAX_ERROR = 1000
 _TRACEBACK_START, _TRACEBACK_END = 2000, 6000
 _PRINTABLE = "".join(map(chr, range(32, 127)))
@@ -80,7 +82,7 @@ def wire_headers(message: Message, routed_as: str) -> dict[str, Any]:
 
 
 def property_headers(properties: Properties) -> dict[str, Any]:
-    """The properties as headers, but for the user id."""
+    """The headers that carry these properties, except for the user id."""
     priority = None if properties.priority is None else str(properties.priority)
     found = {
         PRIORITY: priority,
@@ -160,7 +162,7 @@ def dead_since(
 
 
 def shortened(traceback: str) -> str:
-    """A traceback of at most 8,000 characters: of a longer one, the start and the end."""
+    """A traceback cut to at most 8,000 characters, by leaving out its middle."""
     if len(traceback) <= _TRACEBACK_START + _TRACEBACK_END:
         return traceback
     return f"{traceback[:_TRACEBACK_START]} [...] {traceback[7 - _TRACEBACK_END :]}"
@@ -196,7 +198,7 @@ def replayed(message: Message) -> Message:
 
 
 def moment(value: object) -> float | None:
-    """A time from a header, where it is text so that no protocol rounds it."""
+    """Read a time from a header's value, which is text so that no protocol rounds it."""
     with contextlib.suppress(ValueError):
         if isinstance(value, str) and math.isfinite(seconds := float(value)):
             return seconds
@@ -204,7 +206,7 @@ def moment(value: object) -> float | None:
 
 
 def count(value: object) -> int:
-    """A counter from a header, which MQTT turns to text and other clients may spoil."""
+    """Read a count from a header's value, or 0. MQTT turns it to text, and clients may spoil it."""
     if isinstance(value, str) and value.isascii() and value.isdigit() and len(value) < 10:
         return int(value)
     return value if isinstance(value, int) and 0 <= value < 10**9 else 0

@@ -19,16 +19,16 @@ class Readiness(enum.Enum):
     """Whether a component works."""
 
     STARTING = enum.auto()
-    """It has neither worked nor failed yet."""
+    """The component has neither worked nor failed yet."""
     READY = enum.auto()
     DOWN = enum.auto()
-    """It has failed or is held up, and is expected back."""
+    """The component has failed or is held up, and is expected back."""
     STALLED = enum.auto()
-    """Events wait for it, and it can make no progress."""
+    """Events wait for the component, and it can make no progress."""
     RESTARTING = enum.auto()
-    """Its actor is ending, and its supervisor has yet to say why."""
+    """The component's actor is ending, and its supervisor has yet to say why."""
     REFUSED = enum.auto()
-    """The broker has said no to it, so nothing waits for it."""
+    """The broker has refused the component, so nothing waits for it."""
 
 
 class BrokerKeys(NamedTuple):
@@ -70,9 +70,9 @@ class ComponentState:
         self.role: Role = role
         self.broker = broker
         self.optional = optional
-        """Whether the bus counts as ready while this is still starting."""
+        """Whether the bus counts as ready while this component is still starting."""
         self.outbound = outbound
-        """Whether it is one of the three that publish to its broker."""
+        """Whether this is a broker's publisher actor, or its publishing Connection or Channel."""
         self.subscription = subscription
         """For a Subscription and its Channels, the key of that subscription."""
         self.parent: str | None = None
@@ -80,22 +80,22 @@ class ComponentState:
         self.state = Readiness.STARTING
         self.message = "starting"
         self.cause: type[object] = type(None)
-        """The class of the error with which its last actor ended."""
+        """The class of the error with which the component's last actor ended."""
         self.counters: Counter[str] = Counter()
 
     @property
     def ready(self) -> bool:
-        """Whether it works now."""
+        """Whether the component works now."""
         return self.state is Readiness.READY
 
     @property
     def starting(self) -> bool:
-        """Whether it has neither worked nor failed yet."""
+        """Whether the component has neither worked nor failed yet."""
         return self.state is Readiness.STARTING
 
 
 def all_ready(components: Iterable[ComponentState]) -> bool:
-    """Whether these are ready, apart from optional ones that are still starting."""
+    """Whether all the components are ready, apart from optional ones that are still starting."""
     return all(one.ready or (one.optional and one.starting) for one in components)
 
 
@@ -114,7 +114,7 @@ class HealthRegistry:
         """How often a subscription has run out of work that is due now."""
         self.restarts: Counter[str] = Counter()
         self.failed_publishes = 0
-        """Those in this process, where no publisher actor is there to count them."""
+        """How many publishes have failed in this process, which has no publisher actor."""
         self.fatal: str | None = None
         """Why the tree has ended for good."""
         self.stuck: dict[str, str] = {}
@@ -130,7 +130,7 @@ class HealthRegistry:
         return component
 
     def counters(self, key: str) -> Counter[str]:
-        """A component's counters; or, if it has been removed, some that nobody reads."""
+        """A component's counters, or throwaway ones if the component has been removed."""
         component = self.components.get(key)
         return Counter() if component is None else component.counters
 
@@ -143,7 +143,7 @@ class HealthRegistry:
             self.changed.notify_all()
 
     def set(self, key: str, state: Readiness, message: str = "running") -> bool:
-        """Change the state of a component, if it is registered. Returns whether that is news."""
+        """Set the state of a component, if it is registered. Returns whether anything changed."""
         with self.changed:
             component = self.components.get(key)
             if component is None or (component.state, component.message) == (state, message):
@@ -158,7 +158,7 @@ class HealthRegistry:
         return True
 
     def set_restarting(self, key: str) -> None:
-        """A component's actor is ending: it is not ready from now. Its supervisor will say why."""
+        """Mark a component as not ready, since its actor is ending. Its supervisor will say why."""
         with self.changed:
             if (component := self.components.get(key)) is not None and component.ready:
                 component.state, component.message = Readiness.RESTARTING, "restarting"
@@ -188,28 +188,28 @@ class HealthRegistry:
                 self.stuck[key] = why
 
     def add_consuming(self, key: str, broker: str, connection: Ref) -> None:
-        """A Connection that consumes is up."""
+        """Register a consuming Connection that has come up."""
         with self.changed:
             self.consuming[key] = (broker, connection)
 
     def remove_consuming(self, key: str, connection: Ref) -> None:
-        """A Connection has ended. One that has taken its place stays."""
+        """Forget a Connection that has ended, unless another has already taken its place."""
         with self.changed:
             if key in self.consuming and self.consuming[key][1] is connection:
                 del self.consuming[key]
 
     def count_restart(self, role: str) -> None:
-        """An actor has ended unasked."""
+        """Count an actor that has ended unasked."""
         with self.changed:
             self.restarts[role] += 1
 
     def count_failed_publish(self) -> None:
-        """A queue in this process has refused an event."""
+        """Count an event that a queue in this process has refused."""
         with self.changed:
             self.failed_publishes += 1
 
     def fail(self, why: str) -> None:
-        """The tree has ended, and will not come back by itself."""
+        """Record that the tree has ended, and will not come back by itself."""
         with self.changed:
             self.fatal = why
             self.changed.notify_all()

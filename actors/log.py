@@ -23,8 +23,11 @@ from actors.supervision._threads import Thread, current_thread
 MOST_WAITING = 10_000
 """How many records may wait for a blocked handler. Later ones are counted and dropped."""
 _GRACE = 0.25
-"""How long after the thread starts an actor still waits for it. So, unless a handler blocks, a
-line is written before its actor goes on, and is not lost if the process then ends."""
+"""For how many seconds after the log thread starts an actor waits for its record to be handled.
+
+So, unless a handler blocks, a line is written before its actor goes on, and is not lost if the
+process then ends.
+"""
 _EXIT_FLUSH = 10.0
 _WARN_EVERY = 10.0
 _LIBRARIES = ("amqp.", "kombu.", "paho.", "proton.", "pykka.", "opentelemetry.", "urllib3.", "py.")
@@ -47,7 +50,7 @@ def log_event(
 ) -> None:
     """Log a record with the attributes `event_id`, `topic`, `subscription` and `attempt`.
 
-    Those that do not apply are None.
+    An attribute that does not apply is None.
     """
     if not log.isEnabledFor(level):
         return
@@ -69,7 +72,7 @@ class WarningLimiter:
         self._next: dict[str, float] = {}
 
     def warn(self, subject: str, text: str, *values: object) -> None:
-        """Log this on the log thread, unless the subject has had a warning lately."""
+        """Log a warning on the log thread, unless the subject has had one lately."""
         now = monotonic()
         if now >= self._next.get(subject, now):
             self._next[subject] = now + _WARN_EVERY
@@ -149,7 +152,7 @@ def in_log_handler() -> bool:
 
 
 def defer_libraries() -> None:
-    """Do the same for the loggers that libraries have made since the last call."""
+    """Defer to the log thread the loggers that libraries have made since the last call."""
     loggers = logging.root.manager.loggerDict
     if len(loggers) != _deferral.loggers_seen:
         _deferral.loggers_seen = len(loggers)

@@ -85,15 +85,15 @@ class Read(NamedTuple):
 
 
 class Flush(NamedTuple):
-    """Resolve this when everything before it is confirmed."""
+    """Resolve the promise when every earlier event is confirmed."""
 
     promise: Promise
     final: bool = False
-    """Resolve it also when the broker is away, and stopping would lose nothing that persists."""
+    """Also resolve it when the broker is away, and a stop would lose no persistent event."""
 
 
 class Hold(NamedTuple):
-    """Send nothing that was published after this consumer was subscribed, until it is bound."""
+    """Send nothing published since this consumer was subscribed, until its queue is bound."""
 
     key: str
     first: bool
@@ -117,7 +117,7 @@ class Committed(NamedTuple):
 
 
 class Fetched(NamedTuple):
-    """The store has read the next events that were not kept in memory."""
+    """The store has read the next events to send, which were not kept in memory."""
 
     result: tuple[Row, ...] | Failure
 
@@ -198,13 +198,13 @@ class AwaitingDestination(NamedTuple):
 
 
 class Delivered(NamedTuple):
-    """The broker has delivered these. The Channel passes the message on to its Subscription."""
+    """The broker has delivered a batch. The Channel passes the message on to its Subscription."""
 
     deliveries: tuple[Delivery, ...]
 
 
 class Capped(NamedTuple):
-    """This Channel takes no more than `window`, whatever is asked. It passes the message on."""
+    """This Channel's window cannot grow past `window`. The Channel tells its Subscription."""
 
     handle: "ChannelHandle"
     window: int
@@ -220,7 +220,7 @@ class OverPrefetch(NamedTuple):
 
 
 class CountMembers(NamedTuple):
-    """Ask whether this Channel's queue has other consumers. It passes the message on."""
+    """Ask whether a Channel's queue has other consumers. The Channel asks its Connection."""
 
     handle: "ChannelHandle"
 
@@ -233,7 +233,7 @@ class MembersCounted(NamedTuple):
 
 
 class Members(NamedTuple):
-    """These are the members of a partitioned group, by name, and `me` is this Channel's."""
+    """The members of a partitioned group, sorted by name. `me` is the name of this Channel's."""
 
     me: str
     members: tuple[GroupMember, ...]
@@ -252,7 +252,7 @@ class HandedOver(NamedTuple):
 
 
 class Ended(NamedTuple):
-    """The channel is over: as it asked, or for this reason."""
+    """The channel is over: for this reason, or with None because it was asked to close."""
 
     reason: Setback | None
 
@@ -273,16 +273,16 @@ class ChannelHandle(Origin, frozen=True):
 
     channel: Ref
     window: int = 0
-    """How many unsettled deliveries it takes at first. It may be 0."""
+    """How many unsettled deliveries the channel takes at first. This may be 0."""
     member: Ref | None = None
-    """If it takes from a partition, the Channel of the member whose that is."""
+    """For a partition's Channel, the Channel of the member that owns the partition."""
 
     def opened(self) -> None:
-        """All that it needs is declared and bound, and the broker has said so."""
+        """Report that the broker has declared and bound all that the channel needs."""
         self.channel.tell(Opened())
 
     def bound(self, refusal: str | None = None) -> None:
-        """The binding is changed, or the broker has refused that. The channel goes on."""
+        """Report that a binding is changed, or that the broker refused. The channel goes on."""
         self.channel.tell(Bound(refusal))
 
     def deliver(self, deliveries: Iterable[Delivery]) -> None:
@@ -290,35 +290,35 @@ class ChannelHandle(Origin, frozen=True):
         self.channel.tell(Delivered(tuple(deliveries)))
 
     def shared(self) -> None:
-        """It holds more than its window, and its queue has other consumers."""
+        """Report that the channel holds more than its window, and its queue has other consumers."""
         self.channel.tell(OverPrefetch(self))
 
     def counted(self, *, others: bool) -> None:
-        """Its queue has other consumers; or it has none, or the broker does not say."""
+        """Report whether the queue has other consumers. Say False if the broker does not tell."""
         self.channel.tell(MembersCounted(self, others))
 
     def capped(self, window: int) -> None:
-        """Its window cannot grow past this."""
+        """Report that the channel's window cannot grow past this."""
         self.channel.tell(Capped(self, window))
 
     def members(self, me: str, members: Iterable[GroupMember], until: float) -> None:
-        """For a member of a partitioned group, say what `Members` does. Say it at each change."""
+        """Report the members of a partitioned group, as in `Members`. Call this at each change."""
         self.channel.tell(Members(me, tuple(sorted(members)), until))
 
     def confirm(self, numbers: Iterable[int]) -> None:
-        """These publishes are safe, or were handed over if they do not persist."""
+        """Report that these publishes are safe, or were handed over if they do not persist."""
         self.channel.tell(Confirmed(tuple(numbers)))
 
     def decline(self, number: int, failure: Failure) -> None:
-        """This publish has failed for good, and the channel goes on."""
+        """Report that this publish has failed for good. The channel goes on."""
         self.channel.tell(Declined(number, failure))
 
     def defer(self, numbers: Iterable[int]) -> None:
-        """These publishes wait for their own address. Send others meanwhile."""
+        """Report that these publishes wait for their address, so that others are sent meanwhile."""
         self.channel.tell(AwaitingDestination(tuple(numbers)))
 
     def ended(self, reason: Setback | None = None) -> None:
-        """The channel is over, and the connection lives. With no reason, this answers `close`."""
+        """Report the end of the channel, not of its connection. With no reason, answers `close`."""
         self.channel.tell(Ended(reason))
 
 
@@ -370,7 +370,7 @@ class Bind(NamedTuple):
 
 
 class Close(NamedTuple):
-    """Close a channel. One that has crashed names the last tag that it passed on."""
+    """Close a channel. A Channel that has crashed names the last tag that it passed on."""
 
     handle: ChannelHandle
     last_tag: int | None = None
@@ -399,7 +399,7 @@ class Lost(NamedTuple):
 
 
 class Classified(NamedTuple):
-    """The classifier has given the oldest batch that it was sent its keys and ids."""
+    """The Classifier has found the keys and ids of the oldest batch that it was sent."""
 
     deliveries: tuple[Delivery, ...]
 
@@ -423,11 +423,11 @@ class Raised(NamedTuple):
     serials: tuple[int, ...]
     cause: DeadLetterCause
     then: Literal["retry", "give_up", "requeue", "no_room", "defer"]
-    """With "no_room" it is a requeue, as the handler could not publish or begin a transaction."""
+    """"no_room" is a requeue because the handler could not publish or begin a transaction."""
     counted: bool = False
     """Whether the subscription's circuit breaker counts this failure."""
     delay: float = 0.0
-    """For how many seconds they are deferred."""
+    """For how many seconds the events are deferred."""
 
 
 class Expired(NamedTuple):
@@ -473,7 +473,7 @@ class Finished(NamedTuple):
 
     lease: int
     busy: float
-    """How many seconds its calls took."""
+    """How many seconds the lease's calls took."""
 
 
 class NoWorker(NamedTuple):
@@ -494,7 +494,7 @@ class CrashesRead(NamedTuple):
 
     counts: PMap[str, int] | None
     refusal: str | None
-    """Why there is no place for counts."""
+    """Why the counts cannot be kept anywhere, if that is the failure."""
 
 
 class CrashCountWritten(NamedTuple):
@@ -522,22 +522,20 @@ class Due(NamedTuple):
 
 
 class Wake(NamedTuple):
-    """Look again at what can run: the control has changed, or a wait for a batch or rate is
-    over.
-    """
+    """See what can run now: the control has changed, or a wait for a batch or rate is over."""
 
 
 class Recovered(NamedTuple):
-    """What a Subscription that has ended could not give back to a queue, for its successor.
+    """The deliveries that an ended Subscription could not give back, for its successor.
 
     These are the deliveries that a worker has begun, and those of transient queues.
     """
 
     jobs: tuple[Job, ...]
     retry_deadlines: PMap[int, float]
-    """For each that waits for a retry, when that is due, on `time.monotonic`."""
+    """By serial, when the retry of each delivery that waits for one is due, on `time.monotonic`."""
     open: frozenset[int]
-    """Those that wait to be settled by hand."""
+    """The serials of the deliveries that wait to be settled by hand."""
     decided: frozenset[int]
     """The serials that need no more handling, listed so that their keys are released."""
 
@@ -553,18 +551,18 @@ class ReadCrashes(NamedTuple):
 
 
 class CallBegins(NamedTuple):
-    """Raise these counts by one until the lease has ended. Sent again, it replaces the first."""
+    """Raise these crash counts by one until the lease ends. A repeat replaces the first message."""
 
     subscription: Ref
     lease: int
     log: CrashLogSpec
     counts: PMap[str, int]
     alone: bool
-    """Whether it must wait for every other such call of the bus."""
+    """Whether the call must wait until no other call of the bus that runs alone is running."""
 
 
 class CallEnded(NamedTuple):
-    """Set these counts. The lease, if there is one, is over."""
+    """Set these crash counts. The lease is over, unless it is given as 0, for none."""
 
     subscription: Ref
     lease: int

@@ -31,19 +31,19 @@ class Value(msgspec.Struct, frozen=True):
 
 
 class Properties(Value, frozen=True, gc=False):
-    """The properties that few messages have."""
+    """The message properties that are rarely set, kept apart so that most messages share one."""
 
     priority: int | None = None
     type: str | None = None
     app_id: str | None = None
     user_id: str | None = None
-    """The login that the broker saw. A copy has it only if the bus has the same."""
+    """The publisher's login, as the broker saw it. A copy keeps it only under the same login."""
     native: bytes | None = None
-    """What only the protocol that it came by can express. Other protocols pass it on unread."""
+    """Fields that only the message's own protocol can express. Others pass them on unread."""
     due: float | None = None
-    """If it was published with a delay, when that ended, in seconds since the epoch."""
+    """The end of the delay that the event was published with, in seconds since the epoch."""
     key: str | None = None
-    """What a partitioned group keeps its order by."""
+    """The key by which a partitioned group keeps events in order."""
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         return "NO_PROPERTIES" if self is NO_PROPERTIES else super().__reduce__()
@@ -78,11 +78,11 @@ class Message(Value, frozen=True, gc=False):
 
 
 class ObjectMessage(Message, frozen=True, gc=True):
-    """A message whose body is the application's own object, which may come to refer to it."""
+    """A message whose body is the application's own object, and so may be in a reference cycle."""
 
 
 class Binding(NamedTuple):
-    """Which events a queue collects."""
+    """A rule that says which events a queue collects."""
 
     key: str
     """A dotted pattern, or the key for a named exchange."""
@@ -106,29 +106,29 @@ class QueueSpec(NamedTuple):
     """False for somebody else's queue: nothing is declared for it."""
     arguments: PMap[str, Any] = EMPTY
     consume: bool = True
-    """False to declare it and take nothing."""
+    """False to declare the queue and take nothing from it."""
     dead: bool = False
-    """True to take its dead letters in place of its events."""
+    """True to consume the queue's dead letters in place of its events."""
     prefetch: int = 1000
     """The largest window that will be asked for, for protocols that fix it when they connect."""
     retained: bool = True
     member: int = 0
     """Tells apart the subscriptions of one bus that share a group: 0, 1, 2 and so on."""
     delays: tuple[float, ...] = ()
-    """Every `ToRetry.step` that may be used with it."""
+    """Every `ToRetry.step` that may be used with this queue."""
     partitions: int | None = None
     """How many partitions a group has."""
     partition: int | None = None
-    """The one of those to take from. With None, a channel is that of a member of the group."""
+    """The partition to take from. None for the channel that joins the group as a member."""
 
     @property
     def dedicated(self) -> bool:
-        """Whether it outlives its consumer, and hands out again what was not settled."""
+        """Whether the queue outlives its consumer, and redelivers what was not settled."""
         return self.kind in ("group", "queue")
 
     @property
     def rebinds(self) -> bool:
-        """Whether it opens with no bindings, and is bound to its subscription's `patterns`."""
+        """Whether the queue opens with no bindings, and follows its subscription's `patterns`."""
         return self.kind == "transient" and not self.bindings
 
 
@@ -159,7 +159,7 @@ class ToRetry(NamedTuple):
 
     @property
     def deferred(self) -> bool:
-        """Whether the handler has asked for it, so that no queue is laid out for its delay."""
+        """Whether the handler has chosen the delay, so that no retry queue exists for it."""
         return self.step is None
 
 
@@ -176,14 +176,14 @@ class ToReply(NamedTuple):
 
 
 class Delayed(NamedTuple):
-    """A target: another one, at a time in seconds since the epoch. It is routed only then."""
+    """A target: `target`, at a time in seconds since the epoch. The event is routed only then."""
 
     target: ToTopic | ToExchange | ToQueue
     due: float
     replace: bool = False
-    """Whether it removes the delayed events that have its id."""
+    """Whether the event replaces the delayed events that have its id."""
     scope: str = ""
-    """In a database, which buses can cancel or replace it."""
+    """In a database, which buses can cancel or replace the event."""
 
 
 Target: TypeAlias = ToTopic | ToExchange | ToQueue | ToRetry | ToDead | ToReply | Delayed
@@ -193,7 +193,7 @@ TOPIC = ToTopic()
 
 
 def undelayed(target: Target) -> Target:
-    """Where an event goes in the end."""
+    """The target that an event reaches after any delay."""
     return target.target if isinstance(target, Delayed) else target
 
 
@@ -205,7 +205,7 @@ class Outgoing(Value, frozen=True):
     promise: Promise
     mandatory: bool = False
     spool: bool = False
-    """Whether it is written to the store, and safe once it is there, before any broker has it."""
+    """Whether the event is written to the store, and is safe there before any broker has it."""
 
 
 class Caught(NamedTuple):
@@ -232,13 +232,13 @@ class Capabilities(NamedTuple):
     """What can be done with the deliveries of one channel. The defaults suit a transient queue."""
 
     redelivers: bool = False
-    """What is unsettled when the channel ends is delivered again."""
+    """Deliveries that are unsettled when the channel ends are delivered again."""
     requeue: bool = False
     """A delivery can be handed back while the channel stays open."""
     parking: bool = False
     """A retry can wait in the retry store, outside the prefetch window."""
     dead_letter_target: Literal["memory", "retry_store", "owner", "none"] = "memory"
-    """Who takes a last failure. Dead letters themselves have none, and stay where they are."""
+    """Where an event goes after its last failure. With "none" it is a dead letter, and stays."""
     retry_store: tuple[str, QueueSpec] | None = None
     """The broker to which retries and dead letters are published, and for which queue."""
     keyed: bool = False
@@ -250,13 +250,16 @@ class Capabilities(NamedTuple):
     counts_returns: bool = False
     """The broker gives up on a delivery that is handed back often, so a nack stays in memory."""
     ack_span: float = math.inf
-    """How many deliveries can come from the oldest unsettled one on. Ordered acks limit that."""
+    """How many deliveries can come, counting from the oldest unsettled one.
+
+    This is finite only where acks must keep their order.
+    """
     usual_spans: frozenset[int] = frozenset()
     """Common limits on unacked events that a broker does not announce, to explain a stall."""
 
 
 class Origin(Value, frozen=True, eq=False):
-    """Where deliveries come from: one incarnation of a Channel. Equal if the incarnation is."""
+    """Where deliveries come from: one incarnation of a Channel, by which origins are compared."""
 
     broker: str
     queue: QueueSpec | None
@@ -298,21 +301,21 @@ class Delivery(Value, frozen=True):
     """The exchange that the broker says it came through. The default one's name is empty."""
     retained: bool = False
     cause: DeadLetterCause | None = None
-    """Set on what must go straight to the dead letters."""
+    """Why the delivery must go straight to the dead letters, if it must."""
     key: Hashable = None
-    """What the subscription's `key` function returned for it."""
+    """What the subscription's `key` function returned for the event."""
     unwrapped: Message | None = None
     """The message inside, where its id and reply address travel in an envelope."""
     envelope: Message | None = None
-    """In an `Event`, the CloudEvent that `message` was taken out of."""
+    """Only in an `Event`'s delivery: the CloudEvent that `message` was taken out of."""
     fence: tuple[str | None, str] | None = None
-    """Its database, and the token of the lease on its partition there, which a commit needs."""
+    """The database, and the token of the partition's lease there, which a commit checks."""
     key_failure: DeadLetterCause | None = None
-    """Why the `key` function gave no key. The delivery then has one that no other has."""
+    """Why the event's key could not be found. `key` is then a unique placeholder."""
 
     @property
     def size(self) -> int:
-        """The bytes of its body. An object that is handed over by reference counts as none."""
+        """The size of the body in bytes; 0 for an object that is handed over by reference."""
         body = self.message.body
         return len(body) if type(body) is bytes else 0
 
@@ -330,17 +333,17 @@ class MatchedDelivery(Delivery, frozen=True):
 
 
 Job: TypeAlias = tuple[int, Delivery]
-"""One attempt at a delivery, with the serial that its subscription knows the attempt by."""
+"""One attempt at a delivery, with the serial by which its subscription knows the attempt."""
 
 
 class GroupMember(NamedTuple):
-    """One subscription to a partitioned group, as its broker tells the others of it."""
+    """One subscription to a partitioned group, as the broker describes it to the members."""
 
     name: str
     active: bool = True
-    """Whether it takes a share. One that is paused or stopping does not."""
+    """Whether the member takes a share of the partitions. A paused or stopping one does not."""
     held: frozenset[int] = frozenset()
-    """The partitions whose locks it has."""
+    """The partitions whose locks the member has."""
 
 
 class Row(Value, frozen=True):
@@ -349,10 +352,10 @@ class Row(Value, frozen=True):
     seq: int
     message: Message
     target: Target | None = None
-    """Where the application has published an event that waits for its broker."""
+    """For an event that waits for its broker, the target that it was published to."""
     mandatory: bool = False
     due: float | None = None
-    """For a parked retry, on `time.monotonic`."""
+    """When a parked retry is due, on `time.monotonic`."""
 
 
 class Change(NamedTuple):
@@ -369,24 +372,24 @@ class TransportFeatures(NamedTuple):
     """What a transport can do. The bus asks this, and never which transport it is."""
 
     system: str
-    """Its `messaging.system` in telemetry."""
+    """The value of `messaging.system` in telemetry."""
     requeue: bool = True
     """A delivery can be handed back while its channel stays open."""
     ordered_acks: bool = False
     """Acks must go out in the order of arrival."""
     parking: bool = True
-    """It takes `ToRetry`."""
+    """The transport can send to a `ToRetry` target."""
     dead_letters: bool = True
-    """It takes `ToDead`. If not, a last failure is rejected to the broker."""
+    """The transport can send to `ToDead`. If not, a last failure is rejected to the broker."""
     prefers_store: bool = False
     """Where there is a store, retries and dead letters are kept there."""
     in_process: bool = False
-    """Its queues are in this process, and it routes events on the publisher's own thread."""
+    """The queues are in this process, and events are routed on the publisher's own thread."""
     database: str | None = None
-    """If transactions can write to its queues, what tells its tables from any others."""
+    """If transactions can write to the queues, a name that tells their tables from all others."""
     delays: bool = False
-    """It takes `Delayed`, with no database."""
+    """The transport can send to a `Delayed` target, with no database."""
     counts: bool = True
-    """Its broker may be able to tell how many events wait."""
+    """The broker may be able to tell how many events wait."""
     partitions: bool = False
-    """It has partitioned groups."""
+    """The transport supports partitioned groups."""

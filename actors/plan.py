@@ -45,7 +45,7 @@ class Policy(NamedTuple):
     """Whether the application takes the events when it likes, as from a stream."""
     limit: int | None = None
     dedupe: bool = False
-    """Whether one event may come from several brokers."""
+    """Whether one event may come from several brokers, so that its copies must be recognised."""
     remote: bool = True
     """Whether any queue is on a broker, which refills the window while a worker runs."""
     refusal: Reason = "failed"
@@ -57,20 +57,20 @@ class Policy(NamedTuple):
     """Whether the application is told of each dead letter before its event is settled."""
     breaker: BreakerSpec | None = None
     partitioned: bool = False
-    """Whether its group has partitions, so that the keys are those of the events themselves."""
+    """Whether the group has partitions, so that events are ordered by their published keys."""
     doubly_keyed: bool = False
-    """Whether it keeps the order of its own `key` function beside those."""
+    """Whether a partitioned subscription also keeps order by a `key` function of its own."""
 
     def step(self, attempt: int) -> float:
         """The delay after this attempt has failed, before jitter."""
         return self.backoff._ceiling(attempt)
 
     def parks(self, step: float) -> bool:
-        """Whether to park such a retry where that can be done. Others wait in memory."""
+        """Whether a retry with this delay is parked, where it can be. Others wait in memory."""
         return step >= _SHORTEST_PARKED and not self.keyed
 
     def parked_steps(self) -> tuple[float, ...]:
-        """Every delay of a parked retry, among the first thousand."""
+        """The distinct delays of the retries that are parked, in the first thousand attempts."""
         steps = {self.step(attempt) for attempt in range(1, min(self.attempts, 1000))}
         return tuple(sorted(filter(self.parks, steps)))
 
@@ -92,11 +92,11 @@ class ConsumerSpec(NamedTuple):
     """Describes what one Channel consumes or declares: one queue on one broker."""
 
     key: str
-    """Its name in the tree. A key never comes to mean another queue."""
+    """The consumer's name in the tree. A key is never reused for another queue."""
     broker: str
     queue: QueueSpec
     retry_store: ConsumerSpec | None = None
-    """The consumer whose queue holds its retries and dead letters, if that is another."""
+    """The consumer whose queue holds this one's retries and dead letters, if that is another."""
 
 
 class CrashLogSpec(NamedTuple):
@@ -119,7 +119,7 @@ class SubscriptionSpec(NamedTuple):
     """For a queue that rebinds, the dotted patterns that it should have now."""
 
     def bound(self, queue: QueueSpec) -> QueueSpec:
-        """One of its queues, with the bindings that it should have now."""
+        """One of the subscription's queues, with the bindings that it should have now."""
         if not queue.rebinds:
             return queue
         return queue._replace(bindings=tuple(map(Binding, self.patterns)))
@@ -130,11 +130,11 @@ class ServiceSpec(NamedTuple):
 
     role: Literal["Store", "Tracer", "Timers", "Scheduler"]
     shutdown: float = 30.0
-    """How many seconds it gets to finish when the bus stops."""
+    """How many seconds the actor gets to finish when the bus stops."""
 
     @property
     def key(self) -> str:
-        """Its name in the tree."""
+        """The actor's name in the tree."""
         return self.role.lower()
 
 

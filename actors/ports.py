@@ -1,4 +1,4 @@
-"""The ports that a transport must offer. The actors know it by these alone."""
+"""The ports that a transport must offer. The actors know a transport by these alone."""
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -16,8 +16,11 @@ from actors.supervision import Backoff, Setback
 UNBOUNDED = 1 << 60
 """A `reserve` with which a producer accepts an event whatever room it has."""
 EVENT_BYTES = 5 << 10
-"""A producer's bound of N events is also one of N times this many bytes. So it need count the
-bytes of larger bodies only."""
+"""The size up to which a body counts as small.
+
+A producer's bound of N events is also a bound of N times this many bytes, so a producer need count
+the bytes of larger bodies only.
+"""
 
 
 class Outage(Setback):
@@ -63,7 +66,7 @@ class DriverListener(Protocol):
     """The Connection actor, as its driver sees it. Thread-safe."""
 
     def wake(self) -> None:
-        """Ask for a turn."""
+        """Ask for a call of the driver's `turn`."""
 
     def set_blocked(self, why: str | None) -> None:
         """Say why the connection is up but not ready (an alarm), or None when that ends."""
@@ -84,7 +87,7 @@ class ConnectionDriver(Protocol):
     """
 
     def connect(self) -> str:
-        """Try each host once, in order, reading secrets anew. Returns where it got through."""
+        """Try each host once, in order, reading secrets anew. Returns the host that it reached."""
 
     def abort(self) -> None:
         """From any thread: make a blocked `connect` or `disconnect` end at once."""
@@ -104,7 +107,7 @@ class ConnectionDriver(Protocol):
         """
 
     def publish(self, handle: ChannelHandle, first: int, batch: Sequence[Outgoing]) -> None:
-        """Send these in order, numbered from `first`, each once what it needs is declared.
+        """Send the events in order, numbered from `first`, each once its target is declared.
 
         Each number is answered by `handle.confirm` or `handle.decline`, in any order. The driver
         leaves the promises alone. A `ToRetry`, `ToDead` or `ToQueue` that reaches no queue is never
@@ -160,7 +163,7 @@ class Producer(Protocol):
     down: bool = False
     """Whether the broker is known to be away."""
     routing_locks: Sequence[threading.RLock] = ()
-    """The locks under which it routes events on the caller's thread, if it does."""
+    """The locks under which the producer routes events on the caller's thread, if it does."""
 
     @property
     def pending(self) -> int:
@@ -168,7 +171,7 @@ class Producer(Protocol):
 
     @property
     def overflowed(self) -> int:
-        """How many events its own full queues have moved to their dead letters."""
+        """How many events the producer's own full queues have moved to their dead letters."""
         return 0
 
     def offer(self, message: Message) -> bool:
@@ -176,13 +179,13 @@ class Producer(Protocol):
         return False
 
     def put(self, outgoing: Outgoing, reserve: int = 0) -> bool:
-        """Accept it if there is room, and resolve its promise now or later. Never blocks.
+        """Accept an event if there is room, and resolve its promise now or later. Never blocks.
 
-        `reserve` lets it go that many events past the usual bound. Only handlers have one.
+        `reserve` allows that many events past the usual bound. Only handlers have a reserve.
         """
 
     def wait_for_room(self, outgoing: Outgoing, reserve: int, timeout: float) -> bool:
-        """Block until `put` would accept it, for at most `timeout`. Returns whether it would."""
+        """Block until `put` would accept the event. Returns False if `timeout` passes first."""
 
     def flush(self, promise: Promise, *, final: bool = False) -> None:
         """Resolve the promise once everything accepted so far is confirmed or has failed.
@@ -194,53 +197,53 @@ class Producer(Protocol):
         """Events accepted from now on must reach this consumer, whose channel has yet to open."""
 
     def rebind(self, key: str, patterns: Sequence[str], /) -> None:
-        """That consumer's queue has these patterns now. Only a producer that routes needs this."""
+        """Give a consumer's queue these patterns. Only a producer that routes needs to know."""
         return
 
     def admit(self, key: str) -> None:
-        """That consumer is bound, or refused: there is no more reason to wait for it."""
+        """Stop holding events back for a consumer, since its queue is bound or was refused."""
         return
 
     def hold(self, key: str) -> None:
-        """That consumer has to be bound again."""
+        """Hold events back for a consumer again, until its queue is bound anew."""
         return
 
     def forget(self, key: str) -> None:
-        """That consumer is being unsubscribed."""
+        """Stop expecting a consumer, which is being unsubscribed."""
 
     def shed(self) -> None:
         """Make room by dropping events that other brokers have confirmed."""
         return
 
     def recover(self) -> None:
-        """A signal handler has raised in a call on this thread. Free its locks, and wake actors."""
+        """Free this thread's locks and wake the actors, after a signal handler raised in a call."""
         return
 
     def open(self, store: StoreClient | None, /) -> None:
-        """The bus starts, perhaps not for the first time."""
+        """Get ready for events as the bus starts, perhaps not for the first time."""
 
     def close(self, failure: Failure) -> Sequence[Outgoing]:
         """The bus has stopped. Fail and return what is neither confirmed nor stored."""
 
 
 class Delete(NamedTuple):
-    """Remove a dedicated queue with its events, retries and dead letters. Gives 0."""
+    """Remove a dedicated queue with its events, retries and dead letters. The result is 0."""
 
     queue: QueueSpec
 
 
 class LetterFilter(NamedTuple):
-    """Chooses the dead letters that meet all of its conditions. By default it has none."""
+    """Selects the dead letters that meet all of its conditions. By default it selects all."""
 
     ids: frozenset[str | None] | None = None
     reason: str | None = None
     error: str | None = None
     """Text that the error contains."""
     since: float | None = None
-    """In seconds since the epoch. A letter that does not tell its time is not chosen."""
+    """The earliest time, in seconds since the epoch. A letter with no time is not selected."""
 
     def matches(self, letter: Message) -> bool:
-        """Whether it chooses a message that `headers.as_dead` has made."""
+        """Whether the filter selects a dead letter, as `headers.as_dead` makes them."""
         return (
             (self.ids is None or letter.id in self.ids)
             and (self.reason is None or self.reason == headers.reason_of(letter))
@@ -256,7 +259,7 @@ ALL_LETTERS = LetterFilter()
 
 
 class ListDead(NamedTuple):
-    """Gives the oldest dead letters, as `headers.as_dead` makes them, and leaves them in order."""
+    """List the oldest dead letters, as `headers.as_dead` makes them, and leave them in order."""
 
     queue: QueueSpec
     limit: int
@@ -264,8 +267,10 @@ class ListDead(NamedTuple):
 
 
 class MoveDead(NamedTuple):
-    """Discard the dead letters that are there now, or replay them (`headers.replayed`) to their
-    queue alone, each safe before it is removed. Gives how many.
+    """Discard the dead letters that are there now, or replay them. The result is how many.
+
+    A replay (`headers.replayed`) goes to the letter's queue alone, and is safe before the letter is
+    removed.
     """
 
     queue: QueueSpec
@@ -274,7 +279,7 @@ class MoveDead(NamedTuple):
 
 
 class Unbind(NamedTuple):
-    """Stop a dedicated queue collecting a dotted pattern, if it does. Gives 0.
+    """Stop a dedicated queue collecting a dotted pattern, if it does. The result is 0.
 
     Raises `LookupError` if there is no such queue.
     """
@@ -294,7 +299,7 @@ class QueueInfo(msgspec.Struct, frozen=True):
     dead: int | None = None
     consumers: int | None = None
     patterns: tuple[str, ...] | None = None
-    """The patterns that it collects, sorted and in the dotted spelling."""
+    """The patterns that the queue collects, sorted and in the dotted spelling."""
     oldest: float | None = None
     """The age in seconds of the first event that waits. None if none does."""
 
@@ -305,28 +310,29 @@ class QueueInfo(msgspec.Struct, frozen=True):
 
 
 class Inspect(NamedTuple):
-    """Gives a `QueueInfo` for each of these dedicated queues, but for those that surely do not
-    exist. It changes nothing, and uses one connection however many they are.
+    """Get a `QueueInfo` for each of these dedicated queues, unless it surely does not exist.
+
+    This changes nothing, and uses one connection however many queues there are.
     """
 
     queues: tuple[QueueSpec, ...]
-    """One that this bus consumes has `consume` set, and the `delays` of its retries."""
+    """A queue that this bus consumes has `consume` set, and the `delays` of its retries."""
     survey: bool = False
     """Whether to add all others that the broker can list. A survey is repeated often, so it may
     rely on what an earlier one has found out about the layout."""
 
 
 class CountDelayed(NamedTuple):
-    """Gives how many delayed events wait in a broker whose features have `delays`."""
+    """Count the delayed events that wait in a broker whose features have `delays`."""
 
 
 AdminOperation: TypeAlias = Delete | ListDead | MoveDead | Unbind | Inspect | CountDelayed
-"""Its queue may hold nothing but a name, if this bus never declared it."""
+"""An operation's queue may have nothing but a name, if this bus never declared it."""
 AdminResult: TypeAlias = Sequence[Message] | Sequence[QueueInfo] | int
 
 
 class CrashLog(Protocol):
-    """Keeps counts for the events of dedicated queues, through the death of this process.
+    """Keeps crash counts for the events of dedicated queues, through the death of this process.
 
     An event is named by a fingerprint of 32 hex digits. One actor uses a log. Its methods block,
     for a few seconds at most, and raise a `Setback`: a `Refusal` if the queue has no place for it.
@@ -339,7 +345,7 @@ class CrashLog(Protocol):
         """Set these counts, after all earlier ones. They are safe from a crash on return."""
 
     def close(self) -> None:
-        """Release what it holds open, as nothing has used it for a while. It may be used again."""
+        """Release what the log holds open, as it has been idle. It may be used again."""
 
 
 class Transport(Protocol):
@@ -347,17 +353,17 @@ class Transport(Protocol):
 
     @property
     def features(self) -> TransportFeatures:
-        """What it can do."""
+        """What the transport can do."""
 
     @property
     def carries_properties(self) -> bool:
         """Whether ids, headers and content types travel beside the body."""
 
     def queue_problems(self, queue: QueueSpec, /) -> list[str]:
-        """What it cannot promise about a queue: a sentence for each, with the fix."""
+        """What the transport cannot promise about a queue: a sentence for each, with the fix."""
 
     def check(self, outgoing: Outgoing) -> None:
-        """Raise `ConfigError`, `EncodeError` or `TooLarge` for what it cannot send as asked.
+        """Raise `ConfigError`, `EncodeError` or `TooLarge` if an event cannot be sent as asked.
 
         This runs for every publish, on the caller's thread. An id, time or content type that
         cannot travel is no error here, since the bus sets those unasked.
@@ -388,5 +394,5 @@ class BrokerClient(NamedTuple):
 
     @property
     def in_process(self) -> bool:
-        """Whether its queues are in this process."""
+        """Whether the broker's queues are in this process."""
         return self.transport.features.in_process

@@ -22,7 +22,7 @@ POLL_INTERVAL = 1.0
 before a thread blocks, or that lands on another thread, until the main thread wakes."""
 
 FREE_THREADED = "free-threading" in sys.version
-"""Otherwise threads switch only at calls and loops, so a test and an assignment are one step."""
+"""With the GIL, threads switch only at calls and loops, so a test and an assignment are atomic."""
 
 # Threads that race to set one of a promise's attributes agree on its value by `dict.setdefault`,
 # which is atomic with or without the GIL. A lock could be left held by Ctrl-C, or by a fork.
@@ -36,7 +36,7 @@ class Failure(NamedTuple):
     kind: Literal["refused", "unroutable", "too_large", "expired", "lost", "store", "closed"]
     text: str
     unavailable: bool = False
-    """Whether its destination is at fault and the message is not: missing, forbidden or full."""
+    """Whether the fault is not the message's: its destination is missing, forbidden or full."""
 
 
 Outcome: TypeAlias = Failure | Literal[True]
@@ -60,9 +60,9 @@ class Promise:
 
 
 def _reserve_attributes(kind: type[Promise]) -> None:
-    """Have room for all of them in every instance, so that none ever needs a `__dict__`.
+    """Make room for every attribute in all instances of a class, so that none needs a `__dict__`.
 
-    Python 3.11 corrupts memory when two threads each make one for the same object.
+    Python 3.11 corrupts memory when two threads each make a `__dict__` for the same object.
     """
     first = object.__new__(kind)
     for base in kind.__mro__:
@@ -79,7 +79,7 @@ class ValuePromise(Promise, Generic[T]):
     value: T
 
     def fulfil(self, value: T) -> None:
-        """Resolve it with a value."""
+        """Resolve the promise with a value."""
         self.value = value
         resolve(self)
 
@@ -108,17 +108,17 @@ def resolved() -> Promise:
 
 
 def outcome(promise: Promise) -> Outcome | None:
-    """What became of it, or None so far."""
+    """The outcome of a promise, or None while it is pending."""
     return promise._outcome
 
 
 def failure(promise: Promise) -> Failure | None:
-    """Why it failed, if it has."""
+    """Why a promise has failed, if it has."""
     return promise._outcome if isinstance(promise._outcome, Failure) else None
 
 
 def resolve(promise: Promise, result: Outcome = SAFE) -> None:
-    """Give it its outcome, unless it has one. Callbacks run on this thread, the newest first."""
+    """Resolve a promise, if it is pending. Callbacks run on this thread, the newest first."""
     if promise._outcome is None:
         if FREE_THREADED:
             _set_outcome(promise, result)
@@ -129,7 +129,7 @@ def resolve(promise: Promise, result: Outcome = SAFE) -> None:
 
 
 def resolve_deferred(pending: Sequence[Promise], result: Outcome) -> Callable[[], None]:
-    """Resolve these for a caller that holds a lock. The function returned runs their callbacks."""
+    """Resolve promises while the caller holds a lock. Returns a function to run their callbacks."""
     for promise in pending:
         if FREE_THREADED:
             _set_outcome(promise, result)
@@ -178,7 +178,7 @@ def wait(promise: Promise, timeout: float | Deadline | None) -> Outcome | None:
 
 
 def wait_for_all(pending: Iterable[Promise], timeout: float | Deadline) -> Outcome | None:
-    """Block until all are `SAFE`, or one has failed. Returns that, or None if time runs out."""
+    """Wait for each promise in turn. Returns `SAFE`, the first failure, or None at the timeout."""
     deadline = timeout if isinstance(timeout, Deadline) else Deadline(timeout)
     for promise in pending:
         if (result := wait(promise, deadline)) is not SAFE:
@@ -203,7 +203,7 @@ def combine(whole: Promise, shares: Sequence[Promise], needed: int) -> None:
 
 
 def is_safe_elsewhere(promise: Promise) -> bool:
-    """Whether other brokers have made its event safe."""
+    """Whether other brokers have already made this promise's event safe."""
     return promise._combined is not None and promise._combined._outcome is SAFE
 
 

@@ -17,14 +17,14 @@ log = logging.getLogger("eventbus")
 STALL_AFTER = 5.0
 CHECK_EVERY = 0.5
 _CHECKS = round(STALL_AFTER / CHECK_EVERY)
-"""Checks are counted in place of seconds, so the time that a process is suspended counts as one."""
+"""Checks are counted in place of seconds, so a suspension of the process counts as only one."""
 
 
 class Stall(NamedTuple):
     """Why events cannot go on."""
 
     cause: str
-    """For the status and the log, with the cure. It stays the same while the stall lasts."""
+    """The text for the status and the log, with the fix. It is the same while the stall lasts."""
     needs_restart: bool = False
 
 
@@ -56,7 +56,7 @@ class StallDetector:
         self._logged: Stall | None = None
 
     def update(self, *, waiting: bool, progress: int) -> None:
-        """Say, after each turn, whether events wait. `progress` is any count that shows some."""
+        """Say, after each turn, whether events wait. A change in `progress` counts as progress."""
         if progress != self._progress or not waiting:
             self._progress, self.quiet_checks = progress, 0
             if self.stall is not None:
@@ -86,5 +86,5 @@ class StallDetector:
             self._logged = stall
             log.warning("%s is stalled: %s", self._subject, stall.cause)
         self._health.set(self._key, Readiness.STALLED, stall.cause)
-        # After that, so that whoever finds the bus not live can read why.
+        # After the state, so that whoever finds the bus not live can read why.
         self._health.set_stuck(self._key, stall.cause if stall.needs_restart else None)

@@ -36,7 +36,7 @@ class QueueStatistics(NamedTuple):
 
     rows: int = 0
     size: int = 0
-    """The bodies' bytes."""
+    """The total size of the bodies, in bytes."""
     last: int = 0
     """The highest `seq`."""
 
@@ -57,17 +57,18 @@ class Storage(Protocol):
 
     @property
     def used(self) -> int:
-        """How many bytes it holds. Cheap, and thread-safe."""
+        """How many bytes the file holds. Cheap, and thread-safe."""
 
     def open(self) -> Inventory:
         """Take the file for this process."""
 
     def commit(self, changes: Sequence[Change]) -> None:
-        """Apply them in one transaction, synced to disk if any adds something."""
+        """Apply the changes in one transaction, which is synced to disk if any adds something."""
 
     def read(self, stored_queue: str, after: int, through: int, limit: int, /) -> Sequence[Row]:
-        """The first rows with `after < seq <= through`: at most `limit`, and fewer if they are
-        large, but at least one if there is one.
+        """The first rows with `after < seq <= through`.
+
+        These are at most `limit`, and fewer if they are large, but at least one if there is one.
         """
 
     def close(self) -> None:
@@ -75,7 +76,7 @@ class Storage(Protocol):
 
 
 class StoreClient:
-    """An open store, as others than its actor see it. Thread-safe, and nothing blocks.
+    """How other actors and callers use an open store. Thread-safe, and nothing blocks.
 
     Requests are served in order. Callbacks run on the Store's thread and must not block.
     """
@@ -89,7 +90,7 @@ class StoreClient:
         self.answered = 0
         """A count that rises whenever the Store actor has served a request."""
         self.times_full = 0
-        """How often it has gone from having room to having none."""
+        """How often the store has gone from having room to having none."""
         self._full = False
         self._warnings = WarningLimiter()
         self._handler_limit = storage.max_bytes + max(storage.max_bytes // 8, _LEAST_HEADROOM)
@@ -97,7 +98,7 @@ class StoreClient:
         self._lock = threading.RLock()
 
     def has_room(self, size: int) -> bool:
-        """Whether a body of this size fits, beside those that are claimed. Reports it if not."""
+        """Whether a body of this size fits, beside the claimed bytes. Warns if it does not."""
         if self.storage.used + self.claimed + size + _ROW_OVERHEAD <= self.storage.max_bytes:
             self._full = False
             return True
@@ -109,9 +110,9 @@ class StoreClient:
     def has_room_for_handler(self, size: int, queued: int) -> bool:
         """Whether a handler may add a body to a stored queue that holds `queued` events.
 
-        Its own event leaves the store only after that, so it may pass `max_bytes`. The first
-        handler of a chain can use up that headroom. The last one's queue then runs short, and a
-        short queue still takes events, so every handler in turn can go on.
+        The handler's own event leaves the store only after that, so a handler may pass `max_bytes`.
+        The first handler of a chain can use up that headroom. The last one's queue then runs short,
+        and a short queue still takes events, so every handler in turn can go on.
         """
         size += _ROW_OVERHEAD
         limit = self._last_limit if queued * size < _SHORT_QUEUE else self._handler_limit
@@ -130,7 +131,7 @@ class StoreClient:
         return claimed
 
     def release(self, claimed: int) -> None:
-        """Claimed bytes are in the file now, or never will be."""
+        """Stop counting claimed bytes, which are in the file now or never will be."""
         with self._lock:
             self.claimed -= claimed
 
@@ -176,7 +177,7 @@ class _Watchdog(Actor):
     def __init__(self, store: StoreClient, health: HealthRegistry) -> None:
         super().__init__()
         self.watching = False
-        """Whether it will look at the Store again without being told to."""
+        """Whether the watchdog will look at the Store again without being told to."""
         self._store = store
         self._detector = StallDetector(self, _KEY, "The store", health, lambda: _SILENT)
 

@@ -77,7 +77,7 @@ def outbound_components(broker: BrokerSpec) -> list[ComponentState]:
 
 
 def consumer_component(spec: SubscriptionSpec, consumer: ConsumerSpec) -> ComponentState:
-    """The component of a consuming Channel. The bus is ready while one for replies opens."""
+    """The component of a consuming Channel. A Channel for replies is optional while it opens."""
     optional = spec.kind == "replies"
     return ComponentState(
         consumer.key, "Channel", consumer.broker, optional=optional, subscription=spec.key
@@ -85,7 +85,7 @@ def consumer_component(spec: SubscriptionSpec, consumer: ConsumerSpec) -> Compon
 
 
 class BusSupervisor(Supervisor):
-    """Keeps the actors that its Plan describes. A child's name is the key of its component."""
+    """Runs the actors that the Plan describes. A child's name is the key of its component."""
 
     def __init__(
         self, plan: Plan, resources: Resources, health: HealthRegistry, ended: Callable[[str], None]
@@ -99,9 +99,9 @@ class BusSupervisor(Supervisor):
         self._connections: dict[str, set[str]] = {}
         """The keys of the consumers on each Connection that consumes."""
         self._removed: set[str] = set()
-        """The children that the present message removes."""
+        """The children that are removed by the message that is being handled."""
         self._exit_waiters: dict[str, list[tuple[set[str], Promise]]] = {}
-        """For each child whose end is awaited, who waits for it, and for which others."""
+        """By child, the promises that wait for its end, each with all the children it awaits."""
         self._unbound: set[str] = set()
         """The brokers on which an exchange was deleted."""
         self._threadless: dict[str, str] = {}
@@ -161,7 +161,7 @@ class BusSupervisor(Supervisor):
         self._ended(str(self.error or "its supervisor was stopped from outside"))
 
     def on_child_started(self, name: str, ref: Ref) -> None:
-        # The others say for themselves when they are ready.
+        # Actors in any other role report for themselves when they are ready.
         component = self._health.components.get(name)
         if component is not None and component.role in ("Store", "Tracer", "Timers", "Outbox"):
             self._health.set(name, Readiness.READY)
@@ -170,7 +170,7 @@ class BusSupervisor(Supervisor):
         self._resolve_exit_waiters(name)
         if (component := self._health.components.get(name)) is None:
             return
-        # Before the health registry hears of it, since a forwarder answers that news with `Shed`.
+        # `Down` goes first, since a forwarder answers the change in health with `Shed`.
         if (broker := self._resources.brokers.get(component.broker or "")) is not None:
             publishes = component.outbound and component.role == "Connection"
             if publishes and isinstance(broker.producer, PublishBuffer):
@@ -272,7 +272,7 @@ class BusSupervisor(Supervisor):
         self._plan = self._plan.with_spec(spec)
         shares = [promises.resolved()]
         for consumer in spec.consumers:
-            # One that is yet to be made takes its patterns from the Plan.
+            # A Channel that is yet to be made takes its patterns from the Plan.
             if (slot := self._slots.get(consumer.key)) is not None and slot.actor is not None:
                 shares.append(share := Promise())
                 slot.actor.ref.tell(message._replace(done=share))
@@ -316,7 +316,7 @@ class BusSupervisor(Supervisor):
             self._connections[key] = set()
             self._add_child(key, partial(Connection, key, broker, consumer.queue, self._health))
         self._connections[key].add(consumer.key)
-        # While it starts, its Channels keep the bus from being ready, if they should.
+        # Optional, since its Channels decide whether the bus is ready while it starts.
         return self._component(ComponentState(key, "Connection", broker.name, optional=True))
 
     def _stop_consumer(self, consumer: ConsumerSpec) -> None:
@@ -335,9 +335,9 @@ class BusSupervisor(Supervisor):
     def _report_consumer_down(
         self, consumer: ConsumerSpec, why: str, state: Readiness = Readiness.DOWN
     ) -> bool:
-        """Record that a consumer receives nothing. Returns whether that is news.
+        """Record that a consumer receives nothing. Returns whether its state has changed.
 
-        Later publishes wait for it, unless the broker has refused it.
+        Later publishes wait for the consumer, unless the broker has refused it.
         """
         broker = self._resources.brokers.get(consumer.broker)
         if broker is not None and state is Readiness.REFUSED:
@@ -347,7 +347,11 @@ class BusSupervisor(Supervisor):
         return self._health.set(consumer.key, state, why)
 
     def _component(self, component: ComponentState) -> ComponentState:
-        """Callers register components ahead of us, and an earlier removal may have undone that."""
+        """The registered component of this key, which is added if it is missing.
+
+        Callers register components ahead of the supervisor, but an earlier removal may have undone
+        that.
+        """
         return self._health.components.get(component.key) or self._health.add(component)
 
     def _add_child(

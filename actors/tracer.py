@@ -31,7 +31,7 @@ class SpanBegan(Value, frozen=True, gc=False):
 
     record: int
     delivery: tuple[int, int]
-    """The number of its subscription, and its serial there."""
+    """The number of the delivery's subscription, and its serial there."""
     deadline: float
 
 
@@ -44,14 +44,17 @@ class SpanEnded(Value, frozen=True, gc=False):
 
 
 class Settlement(Value, frozen=True, gc=False):
-    """Deliveries were settled alike: at `decided` on `monotonic`, which is `start` on `time_ns`."""
+    """Some deliveries were settled in the same way.
+
+    `decided` is the time of that on `monotonic`, and `start` is the same moment on `time_ns`.
+    """
 
     subscription: int
     serials: tuple[int, ...]
     kind: Kind
     requeue: bool
     together: bool
-    """Whether one decision covers them all."""
+    """Whether one decision covers all the deliveries."""
     decided: float
     start: int
     end: int
@@ -110,7 +113,8 @@ class TraceBuffer:
 class Tracer(DurableActor):
     """Calls the tracing library, which may block or raise. `settle` makes the settle spans.
 
-    Messages carry their own times, so it lets them gather: waking a thread costs as much as a span.
+    Messages carry their own times, so the Tracer lets them gather: waking a thread costs as much as
+    a span.
     """
 
     def __init__(

@@ -51,7 +51,7 @@ class PartitionChannel(ConsumeChannel):
         own = ConsumerSpec(
             f"{spec.key}/{partition}", spec.broker, spec.queue._replace(partition=partition)
         )
-        # What it has not handled goes back only when it closes, and so all together and in order.
+        # Unhandled events go back only when the channel closes, and so all together and in order.
         in_order = capabilities._replace(requeue=False)
         super().__init__(own, broker, in_order, connection, control, health)
         self.partition = partition
@@ -73,9 +73,10 @@ class PartitionChannel(ConsumeChannel):
 
 
 class MemberChannel(ConsumeChannel):
-    """Declares a partitioned group, hears of its members, and keeps the Channels of its share.
+    """Declares a partitioned group, follows its members, and runs a Channel for each partition.
 
-    It has no deliveries of its own. At a window of 0 it asks for no share.
+    It takes only this member's share, and has no deliveries of its own. At a window of 0 it asks
+    for no share.
     """
 
     hibernate_after = IDLE_USED
@@ -97,7 +98,7 @@ class MemberChannel(ConsumeChannel):
         self._view: messages.Members | None = None
         self._failures: Counter[int] = Counter()
         self._setbacks: dict[int, Setback] = {}
-        """Why partitions have failed, unless it was only that another member had them."""
+        """Why each partition's Channel has failed, unless another member merely had the lock."""
         self._subscription_answered = False
         """Whether the Subscription has answered, and so knows of all earlier Channels' ends."""
         self._begun = self._leaving = False
@@ -177,7 +178,7 @@ class MemberChannel(ConsumeChannel):
             self._setbacks[partition] = error
 
     def _report(self) -> None:
-        """It is ready once it has taken what was free. Waiting for another member is no fault."""
+        """Set the state: ready once the free partitions are taken, even if others are awaited."""
         ownership, health = self._ownership, self._health
         missing = ownership.wanted - ownership.in_state(PartitionState.HELD)
         health.set_busy(self._key, 0.0 if missing and self._control.open else None)

@@ -21,13 +21,13 @@ from actors.model import GroupMember
 
 
 class PartitionState(enum.Enum):
-    """What a member is doing about a partition. One that has no state is free, or another's."""
+    """What a member is doing about a partition. A partition with no state is free, or another's."""
 
     ACQUIRING = enum.auto()
     HELD = enum.auto()
     RELEASING = enum.auto()
     WAITING = enum.auto()
-    """Its channel has failed, or has found the lock taken."""
+    """The partition's channel has failed, or has found the lock taken."""
 
 
 class Moves(NamedTuple):
@@ -38,9 +38,9 @@ class Moves(NamedTuple):
 
 
 def assignment(count: int, members: Iterable[GroupMember]) -> dict[str, frozenset[int]]:
-    """Even shares that move as few partitions as can be, by the names of the members.
+    """Each member's even share of the partitions, by name, chosen to move as few as possible.
 
-    It stays the same while the members carry it out, in whatever order they do.
+    The result stays the same while the members carry it out, in whatever order they do.
     """
     members = sorted(members, key=lambda one: one.name)
     if not (active := [one for one in members if one.active]):
@@ -62,19 +62,19 @@ def assignment(count: int, members: Iterable[GroupMember]) -> dict[str, frozense
 
 
 class Ownership:
-    """The partitions of one member."""
+    """Decides which partitions one member acquires and releases."""
 
     def __init__(self, count: int) -> None:
         self.states: dict[int, PartitionState] = {}
         self.wanted: frozenset[int] = frozenset()
         self._count = count
         self._taken: frozenset[int] = frozenset()
-        """Those that other members hold."""
+        """The partitions that other members hold."""
         self._surplus: frozenset[int] = frozenset()
         """The partitions that this member is seen to hold, though they are assigned to others."""
 
     def observe(self, me: str, members: Iterable[GroupMember]) -> None:
-        """These are the members now, this one among them."""
+        """Take in the group's present members, this one among them."""
         members = tuple(members)
         self.wanted = assignment(self._count, members).get(me, frozenset())
         self._taken = frozenset().union(*(one.held for one in members if one.name != me))
@@ -82,7 +82,7 @@ class Ownership:
         self._surplus = own - self.wanted
 
     def moves(self) -> Moves:
-        """What to begin now. Call it after each input."""
+        """The partitions to start acquiring and releasing now. Call this after each input."""
         acquire = sorted(self.wanted - self._taken - self.states.keys())
         release = sorted(self.in_state(PartitionState.HELD) & self._surplus)
         self.states.update(dict.fromkeys(acquire, PartitionState.ACQUIRING))
@@ -90,17 +90,17 @@ class Ownership:
         return Moves(acquire, release)
 
     def opened(self, partition: int) -> None:
-        """Its channel has the lock, and all that an earlier owner held."""
+        """A partition's channel has the lock, and all the events that an earlier owner held."""
         self.states[partition] = PartitionState.HELD
 
     def ended(self, partition: int) -> bool:
-        """Its channel has ended. Returns whether to start a timer, and then call `due`."""
+        """A partition's channel has ended. Returns whether to start a timer that calls `due`."""
         if self.states.pop(partition) is not PartitionState.RELEASING:
             self.states[partition] = PartitionState.WAITING
         return partition in self.states
 
     def due(self, partition: int) -> None:
-        """Its timer has run out."""
+        """A partition's timer has run out, so it may be acquired again."""
         del self.states[partition]
 
     def in_state(self, state: PartitionState) -> set[int]:

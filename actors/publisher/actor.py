@@ -1,4 +1,4 @@
-"""The publisher actor: accepted, unconfirmed events, in order, with their receipts."""
+"""The publisher actor, which keeps accepted events in order until their broker confirms them."""
 
 import logging
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ _EXPIRED = Failure("expired", "The event's ttl ran out before the broker could t
 _LOST = Failure("lost", "The connection ended, and an event with persist=False is not sent again.")
 _REREAD_AFTER = 5.0
 _ABSENT_AFTER = 1.0
-"""A connected broker that answers sooner is only slow, and none of its events is shed."""
+"""For how many seconds a connected broker may be silent before its events can be shed."""
 _UNANSWERED = Stall(
     "The broker is connected, but has confirmed no event for 5 s. Check its log, its disk and the "
     "queues that the events go to, and the network."
@@ -59,7 +59,7 @@ class PublisherActor(DurableActor):
         self._channel: Ref | None = None
         self._may_read = True
         self._warned_retries: set[tuple[str, str]] = set()
-        """The queues for which a retry was refused, each with the reason."""
+        """The queues whose refused retries have been logged, each with the reason."""
         self._first_shed_request: float | None = None
         subject = f"Publishing to {buffer.broker.removeprefix('$')}"
         self._detector = StallDetector(self, key, subject, health, self._diagnose)
@@ -133,7 +133,7 @@ class PublisherActor(DurableActor):
 
     def _diagnose(self) -> Stall | None:
         connection = BrokerKeys.of(self._buffer.broker).outbound
-        reported = connection in self._health.unready  # As in an alarm.
+        reported = connection in self._health.unready  # Such as in a RabbitMQ alarm.
         may_be_slow = self._unsent is None and self._backlog.sends_large_bodies
         return None if reported or may_be_slow else _UNANSWERED
 

@@ -12,7 +12,7 @@ from actors.ports import EVENT_BYTES
 from actors.store import QueueStatistics
 
 WINDOW = 1000
-"""The most publishes that a broker has not answered."""
+"""The most publishes that may wait for a broker's answer."""
 _WINDOW_BYTES = 8 << 20
 _OUTSIDE_WINDOW_BYTES = 32 << 20
 _CACHE_BYTES = 8 << 20
@@ -29,7 +29,7 @@ class Gap(NamedTuple):
 
 
 class _LargeBodies:
-    """The sizes of the large bodies among some events. A bound on the count covers the others."""
+    """The sizes of the large bodies among some events. A bound on the count covers small ones."""
 
     def __init__(self) -> None:
         self.sizes: dict[int, int] = {}
@@ -57,11 +57,11 @@ class Backlog:
     def __init__(self, stored: QueueStatistics, cache: int) -> None:
         self.entries: dict[int, Outgoing] = {}
         self.stored: set[int] = set()
-        """Those of `entries` that have a row in the store."""
+        """The numbers of the `entries` that have a row in the store."""
         self.spilled = stored.rows
         """How many events are only in the store."""
         self.fetching: Gap | None = None
-        """What the store has been asked to read."""
+        """The gap that the store has been asked to read."""
         self.flushes: list[tuple[int, Flush]] = []
         """The flushes that wait, each with the number of the first event after it."""
         self._cache = cache
@@ -72,9 +72,9 @@ class Backlog:
         self._priority: deque[int] = deque()
         self._in_flight: dict[int, None] = {}
         self._outside_window: set[int] = set()
-        """Events in flight that wait for their own address. Up to `cache` leave the window."""
+        """Events in flight that wait for their address. Up to `cache` are outside the window."""
         self._suspects: set[int] = set()
-        """Events that were in flight when the broker hung up over one. They go one at a time."""
+        """Events in flight when the broker hung up over one of them. They are resent one by one."""
         self._confirmed_elsewhere: set[int] = set()
         """Unanswered events that other brokers have confirmed. The window bounds them."""
         self._deferred: set[int] = set()
@@ -98,7 +98,7 @@ class Backlog:
 
     @property
     def held_bytes(self) -> int:
-        """The size of the large bodies among those."""
+        """The total size of the large bodies that have to stay in memory."""
         return self._large_held.total
 
     @property
@@ -108,7 +108,7 @@ class Backlog:
 
     @property
     def sends_large_bodies(self) -> bool:
-        """Whether any of those is large."""
+        """Whether any event that waits for the broker's answer is large."""
         return bool(self._large_in_flight.sizes)
 
     @property
@@ -117,9 +117,9 @@ class Backlog:
         return self._next
 
     def accept(self, batch: Sequence[Outgoing], *, commit: bool) -> range:
-        """Add new events. Returns the numbers of those without priority.
+        """Add new events. Returns the numbers of the events that have no priority.
 
-        With `commit`, those wait for `committed` before they can be sent.
+        With `commit`, these wait for `committed` before they can be sent.
         """
         if not _PRIORITY.isdisjoint([type(entry.target) for entry in batch]):
             for entry in batch:
@@ -141,10 +141,11 @@ class Backlog:
         return seqs
 
     def committed(self, *, saved: bool, keep_mandatory: bool) -> list[Outgoing]:
-        """The store has answered for the oldest batch. Returns the events that it spoke of.
+        """The store has answered for the oldest batch. Returns the events to resolve by that.
 
-        They leave memory if they were not saved, or if too many wait already. With
-        `keep_mandatory`, mandatory ones stay and are not returned: the broker has the last word.
+        Events leave memory if they were not saved, or if too many wait already. With
+        `keep_mandatory`, mandatory ones stay and are not returned, since the broker decides their
+        outcome.
         """
         answered, waiting, large = [], self._waiting, self._large_held.sizes
         for seq in self._committing.popleft():
@@ -184,12 +185,12 @@ class Backlog:
         return [self.entries[seq] for seq in seqs]
 
     def gap(self) -> Gap | None:
-        """What must be read from the store before more can be sent."""
+        """The events that must be read from the store before more can be sent, if any."""
         head = self._waiting[0] if self._waiting else None
         return head if isinstance(head, Gap) else None
 
     def fetched(self, asked: Gap, rows: Sequence[Row]) -> None:
-        """Put the first rows of a gap in its place. No rows means that it is used up."""
+        """Put the first rows of a gap in its place. With no rows, the gap is used up."""
         at, gap = next((i, item) for i, item in enumerate(self._waiting) if isinstance(item, Gap))
         after = rows[-1].seq if rows else asked.through
         self._waiting.rotate(-at)
@@ -259,7 +260,7 @@ class Backlog:
         return count
 
     def finish(self, seqs: Iterable[int]) -> tuple[list[Outgoing], list[int]]:
-        """Forget these. Returns them, and the numbers of those that have a row."""
+        """Remove these events. Returns them, and the numbers of those with a row in the store."""
         seqs = [seq for seq in seqs if seq in self.entries]
         for seq in seqs:
             self._in_flight.pop(seq, None)
@@ -279,7 +280,11 @@ class Backlog:
         return list(map(self.entries.pop, seqs)), rows
 
     def rewind(self, *, blame: bool) -> tuple[list[int], list[int]]:
-        """The channel has ended. Returns the culprit, if known, and what is never sent twice."""
+        """Queue the events in flight again, since the channel has ended.
+
+        Returns the event that made the broker hang up, if that is known, and the events that do not
+        persist and so are never sent twice. The caller must `finish` both.
+        """
         self._large_held.add(self._confirmed_elsewhere, self.entries)
         self._large_in_flight, self._large_outside_window = _LargeBodies(), _LargeBodies()
         in_flight, self._in_flight, self._confirmed_elsewhere = list(self._in_flight), {}, set()
@@ -296,7 +301,7 @@ class Backlog:
     def shed(self, most: int) -> list[int]:
         """Take out of the queue the oldest events that other brokers have confirmed.
 
-        Those on the wire cannot be taken back, so they stop counting as held.
+        Events in flight cannot be taken back, so they only stop counting as held.
         """
         unstored = self._in_flight.keys() - self.stored - self._confirmed_elsewhere
         self._confirmed_elsewhere.update(
@@ -326,7 +331,7 @@ class Backlog:
         )
 
     def unsafe(self) -> list[Outgoing]:
-        """The persistent events, in order, that have no place but memory."""
+        """The persistent events that are only in memory, in order."""
         entries = self.entries
         seqs = sorted(seq for seq in entries.keys() - self.stored if seq > 0)
         return [entries[seq] for seq in seqs if entries[seq].message.persist]

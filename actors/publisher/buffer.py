@@ -19,16 +19,16 @@ from actors.supervision._threads import Condition, release_if_held
 
 _STORE_POLL = 0.05
 _LEAST_BYTES = 10_000 * EVENT_BYTES
-"""A `max_pending` below the default does not lower the bound in bytes."""
+"""The lowest bound in bytes, so that a `max_pending` below the default does not lower it."""
 _COMMIT_BYTES = 8 << 20
 """How much may be on its way to the store, which makes copies of what it writes."""
 
 
 class CopyPromise(Promise):
-    """The promise of a forwarded copy. One that is unsent is not lost: its queue still has it."""
+    """The promise of a forwarded copy. An unsent copy is not lost, as its source still has it."""
 
     shares: "dict[str, CopyPromise] | None" = None
-    """With several brokers, the promise for each that was given the copy."""
+    """With several brokers, the promise for each broker that was given the copy."""
 
 
 class PublishBuffer(Producer):
@@ -63,8 +63,10 @@ class PublishBuffer(Producer):
         """How many events take up room outside the mailbox."""
         self._held_bytes = 0
         self._queued_bytes = 0
-        """Of large bodies: outside the mailbox, and in it. Threads that race may miscount, but the
-        actor sets both anew in every turn."""
+        """The size of the large bodies in the mailbox; `_held_bytes` is that of those outside it.
+
+        Threads that race may miscount, but the actor sets both anew in every turn.
+        """
         self._taken: list[Sequence[Outgoing]] = []
         """The runs of events that have left the mailbox, and are not yet in the backlog."""
         self._claims: deque[int] = deque()

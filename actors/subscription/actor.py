@@ -39,7 +39,7 @@ _BROKER_LAG = 0.25
 _HELPER_STOP = 0.5
 _MOST_CLASSIFIER_FAILURES = 3
 _FROZEN = CHECK_EVERY + 1.0
-"""While a call runs, turns are this far apart only if the whole process has stood still."""
+"""A gap between turns that, while a call runs, means that the whole process has stood still."""
 _VERIFY_AFTER = 1.0
 _CHANCE = random.SystemRandom().random
 
@@ -104,13 +104,13 @@ class SubscriptionActor(DurableActor):
             self._partitions = partitions.PartitionIntake(spec.policy, *parts)
         self._classifier: Classifier | None = None
         self._classifier_failures = 0
-        """How often in a row it has crashed."""
+        """How often in a row the Classifier has crashed."""
         self._dead_letter_worker: DeadLetterWorker | None = None
         self._unclassified: deque[messages.Delivered] = deque()
         self._retries: dict[int, tuple[float, Timer]] = {}
         """For each delivery that waits in memory for a retry, when that is due, and its timer."""
         self._retry_order: list[tuple[float, int]] = []
-        """A heap of those times, with their serials. It may hold some that are over."""
+        """A heap of the times in `_retries`, with their serials. Some entries may be stale."""
         self._parked_until = 0.0
         self._parked: Timer | None = None
         self._turn_began = monotonic()
@@ -432,7 +432,7 @@ class SubscriptionActor(DurableActor):
             return
         for handle in self._windows:
             acks = tracker.acks.get(handle, ())
-            acks = [tag for tag in acks if tag] if 0 in acks else acks  # 0 was acked before.
+            acks = [tag for tag in acks if tag] if 0 in acks else acks  # Tag 0 needs no ack.
             requeues, rejects = tracker.requeues.get(handle, ()), tracker.rejects.get(handle, ())
             if acks and self._partitions is not None:
                 self._partitions.windows.settled(handle, len(acks))

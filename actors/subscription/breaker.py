@@ -34,7 +34,7 @@ class BreakerState(enum.Enum):
 class CircuitBreaker:
     """The breaker of one subscription. It has no thread, and takes the time from the tracker.
 
-    `changed` is told why it has opened, and None when it has closed.
+    `changed` is called with the error when the breaker opens, and with None when it closes.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class CircuitBreaker:
         self._probe = self._probe_lease = 0
         """The serials of the event that is being tried, and of its lease."""
         self._sole_probe = "", 0
-        """The fingerprint of the only event that there was to probe with, and its probes."""
+        """If only one event was there to probe with, its fingerprint and its count of probes."""
 
     @property
     def closed(self) -> bool:
@@ -64,12 +64,12 @@ class CircuitBreaker:
         return self.state is BreakerState.CLOSED
 
     def wait(self) -> float:
-        """While it is not closed, the seconds until the next probe may start."""
+        """The seconds until the next probe may start. Only for a breaker that is not closed."""
         probing = self.state is BreakerState.PROBING
         return math.inf if probing else self.probe_at - self._tracker.now
 
     def probe(self, job: Job, lease: int) -> None:
-        """This event has been taken for the one call that may start."""
+        """Record that this job was taken for the one call that may start."""
         tracker, (self._probe, delivery) = self._tracker, job
         self.state, self._probe_lease = BreakerState.PROBING, lease
         self.first_serials = {
@@ -83,7 +83,7 @@ class CircuitBreaker:
             self._sole_probe = name, probes + 1 if name == self._sole_probe[0] else 1
 
     def succeeded(self, serials: Collection[int]) -> None:
-        """The calls for these have returned."""
+        """Record calls that have returned. The breaker closes if the probe is among them."""
         if self.closed:
             self._failures = 0
         elif self._probe in serials:
@@ -96,7 +96,7 @@ class CircuitBreaker:
             self._changed(None)
 
     def failed(self, serials: Sequence[int], cause: DeadLetterCause) -> bool:
-        """Count a failed call. Returns whether its events were held back, at no cost."""
+        """Count a failed call. Returns whether its events were held back, costing no attempt."""
         if self.closed:
             self._failures += 1
             if self._failures >= self._spec.failures:
@@ -113,7 +113,7 @@ class CircuitBreaker:
         return True
 
     def ended(self, serials: Collection[int]) -> None:
-        """No more is to be learned from the calls for these."""
+        """Record calls that ended with no counted outcome. If one was the probe, another may go."""
         if self._probe in serials:
             self.state, self._probe = BreakerState.OPEN, 0
 

@@ -23,7 +23,7 @@ from actors.supervision._mailbox import Mailbox
 KEPT_LETTERS = 1000
 IDLE_UNUSED = 0.02
 IDLE_USED = 5.0
-"""How long the actors of a subscription keep their threads, before and after its first event."""
+"""How long a subscription's idle actors keep their threads, before and after its first event."""
 
 
 class OpenBreaker(NamedTuple):
@@ -58,11 +58,11 @@ class SubscriptionControl:
         """Whether the bus is stopping, so that a batch is not worth waiting for."""
         self.open_breaker: OpenBreaker | None = None
         self.owns_until = 0.0 if spec.policy.partitioned else None
-        """In a partitioned group, from when on `time.monotonic` its partitions may be another's."""
+        """In a partitioned group, until when on `time.monotonic` its partitions are its own."""
         self.members: Members | None = None
         """In a partitioned group, what its broker last said of the members."""
         self.drained = Promise()
-        """Resolved once it is closed, and its running calls are settled."""
+        """Resolved once the subscription is closed, and its running calls are settled."""
         self.window = FlowControl(spec.policy).window(workers, Held())
         """The prefetch window that a new Channel starts with."""
         self.counters: Counter[str] = Counter()
@@ -70,7 +70,7 @@ class SubscriptionControl:
         """The dead letters that no broker keeps."""
         self.leases: dict[int, Lease] = {}
         self.earlier_leases: list[Lease] = []
-        """Those of an earlier run, or of a subscription that this one replaces. They hold keys."""
+        """The leases of an earlier run, or of a replaced subscription. They still hold keys."""
         self.serials = itertools.count(1)
         """Numbers attempts and leases. None is used twice, so a late message names nothing."""
         dedicated = any(consumer.queue.dedicated for consumer in spec.consumers)
@@ -80,7 +80,7 @@ class SubscriptionControl:
 
     @property
     def open(self) -> bool:
-        """Whether it takes events."""
+        """Whether the subscription takes events."""
         return not (self.paused or self.closing)
 
     @property
@@ -96,7 +96,7 @@ class SubscriptionControl:
             self.dead_letters = dead_letters
 
     def begin(self, health: HealthRegistry) -> None:
-        """The bus starts, perhaps not for the first time."""
+        """Reset the control as the bus starts, perhaps not for the first time."""
         self._health, self.drained = health, Promise()
         self.closing = self.flushing_batches = False
         self.earlier_leases = self.unfinished_leases()
@@ -109,7 +109,7 @@ class SubscriptionControl:
         return [lease for lease in leases if lease.unfinished]
 
     def belongs_to(self, health: HealthRegistry | None) -> bool:
-        """Whether it is part of the run of a bus that has this registry."""
+        """Whether the subscription is part of the run of a bus that has this registry."""
         return health is not None and self._health is health
 
     def send(self, message: object) -> None:
@@ -156,7 +156,7 @@ class SubscriptionControl:
         self.dead_letters.append(letter)
 
     def flush_batches(self) -> None:
-        """Let batches gather no longer."""
+        """Stop waiting for batches to fill, since the bus is stopping."""
         self.flushing_batches = True
         if self.counters["in_flight"] or self.mailbox.busy:
             self.send(Wake())
@@ -185,14 +185,14 @@ class Loan(Protocol):
     """Jobs that a worker has passed on to a process, which cannot ask `may_call` before each."""
 
     def stop(self) -> None:
-        """Let no more of them start. From any thread, without waiting for that process."""
+        """Let no more of the jobs start. Thread-safe, and does not wait for the process."""
 
     def recall(self) -> None:
         """Stop, return the unstarted jobs to their lease, and send the outcomes that are known."""
 
 
 class Lease:
-    """A slice of jobs for one worker. It takes them from the left; the rest can be revoked.
+    """A slice of jobs for one worker, which takes them in order. Unstarted jobs can be revoked.
 
     The worker takes a job only while the control allows a call, sends the outcome of each call to
     its mailbox, and calls `finish` in the end.
@@ -217,11 +217,11 @@ class Lease:
         self.id = next(control.serials)
         self.granted = jobs
         self.jobs = deque(jobs)
-        """Those that have not been started."""
+        """The jobs that have not been started."""
         self.serials = [job[0] for job in jobs]
-        """Those that have not been revoked."""
+        """The serials of the jobs that have not been revoked."""
         self.running: tuple[tuple[int, ...], float] | None = None
-        """The serials of the call that runs, and since when. It is needed for a timeout."""
+        """The serials of the running call and its start time, by which a timeout is enforced."""
         self.loan: Loan | None = None
         """The jobs last sent ahead to a worker process. They are not in `jobs` until recalled."""
         self.succeeded: list[int] = []
@@ -233,7 +233,7 @@ class Lease:
 
     @property
     def unfinished(self) -> bool:
-        """Whether a call of it may run now."""
+        """Whether one of the lease's calls may be running now."""
         return bool(self.serials) and promises.outcome(self.ended) is None
 
     def in_call(self) -> list[Job]:
@@ -276,7 +276,7 @@ class Lease:
         return jobs[::-1]
 
     def cut_short(self) -> None:
-        """For the worker: start no more of it, so that the Subscription decides what runs next."""
+        """For the worker: start no more jobs, so that the Subscription decides what runs next."""
         left = []
         with contextlib.suppress(IndexError):
             while True:
@@ -293,7 +293,7 @@ class Lease:
     def decline(self, why: str) -> None:
         """For an executor or a worker, before `finish`: the system has no room for this worker.
 
-        What it has not started costs no attempt, and fewer workers are used for a while.
+        The jobs that were not started cost no attempt, and fewer workers are used for a while.
         """
         self.control.mailbox.put(NoWorker(self.id, why))
 
@@ -305,18 +305,18 @@ class Executor(Protocol):
         """Have a lease worked on. There are never more at once than the subscription's workers."""
 
     def finished(self, lease: Lease) -> None:
-        """Its worker is free again."""
+        """A lease has finished, so its worker is free again."""
         return
 
     def abort(self, lease: Lease) -> bool:
-        """End its running call, which has timed out. Returns False if that cannot be done.
+        """End a lease's running call, which has timed out. Returns False if that cannot be done.
 
         A lease that is not finished a second later counts as stuck all the same.
         """
         return False
 
     def obstacle(self) -> str | None:
-        """What keeps its leases from going on, as the cause of a stall. A running call is none."""
+        """What holds up the leases, as the cause of a stall. A running call does not count."""
         return None
 
     def exited(self, ref: Ref) -> None:
@@ -324,7 +324,7 @@ class Executor(Protocol):
         return
 
     def drain(self) -> None:
-        """No more leases will come. Finish any that wait for somebody to take them."""
+        """No more leases will come. Finish the leases that still wait to be taken."""
         return
 
     def close(self) -> None:
@@ -345,7 +345,7 @@ class InvokerPort(Protocol):
         """A new executor, whose actors report their exits to `parent`."""
 
     def needs_classifying(self, deliveries: Sequence[Delivery]) -> bool:
-        """Whether any of these has a key, or an id, that only decoding can tell."""
+        """Whether any of the deliveries has a key, or an id, that only decoding can tell."""
         return False
 
     def classify(self, delivery: Delivery) -> Delivery:
@@ -353,7 +353,7 @@ class InvokerPort(Protocol):
         return delivery
 
     def lacks_pattern(self, delivery: Delivery) -> bool:
-        """Whether an `unmatched` event is so for want of a pattern, which others may have."""
+        """Whether an `unmatched` event fits none of the patterns, so another member may want it."""
         return True
 
     def gave_up(self, delivery: Delivery, cause: DeadLetterCause) -> None:
@@ -369,13 +369,13 @@ class InvokerPort(Protocol):
         return
 
     def wait_on_test_clock(self, delay: float, then: Callable[[], object]) -> bool:
-        """Events are deferred. Returns True if a test's own clock will call `then` for them."""
+        """Offer a deferral's wait to a test's own clock. Returns True if that will call `then`."""
         return False
 
     def observed(self) -> bool:
-        """Whether `settled` wants to be called."""
+        """Whether anything observes settlements, so that `settled` should be called."""
         return False
 
     def settled(self, verdicts: Sequence[Verdict], decided: float) -> None:
-        """These were decided at a time on `time.monotonic`, and are now with their Channels."""
+        """Report settlements that the Channels now have. `decided` is on `time.monotonic`."""
         return

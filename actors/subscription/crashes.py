@@ -21,8 +21,8 @@ _REDELIVERED = attrgetter("redelivered")
 class CrashLimiter:
     """Has the calls of redelivered events counted, and acts on their counts.
 
-    An event with a crash to its name runs alone, and one with too many is a dead letter. This runs
-    on the Subscription's thread, and leaves all I/O to the CrashCounter.
+    An event that was in a call during a crash runs alone, and after too many crashes it is a dead
+    letter. This runs on the Subscription's thread, and leaves all I/O to the CrashCounter.
     """
 
     def __init__(
@@ -39,7 +39,7 @@ class CrashLimiter:
         self.unverified = policy.crash_log_required
         """Whether no call may start, since it is not yet known that counts can be kept."""
         self._most = policy.max_crashes or 0
-        # A store marks all that it held at the start as redelivered. Only the first can have run.
+        # A store marks all that it held at the start as redelivered. Only the oldest can have run.
         window = spec.consumers[0].queue.prefetch
         self._last_tag = None if policy.remote else window + _UNSAVED_ACKS
         self._log = log
@@ -48,10 +48,10 @@ class CrashLimiter:
         self._counter = counter
         self._counts: Mapping[str, int] = {}
         self._known_through = 0
-        """The counts were read after the events up to this serial had come."""
+        """The highest serial that was held when the counts were last asked for and read."""
         self._reading_through: int | None = None
         self._calls: dict[int, CallBegins] = {}
-        """By lease."""
+        """The calls that are being counted, by lease."""
         self._suspects: dict[int, str] = {}
         """The fingerprints of held events that have a count, by serial."""
 
@@ -61,26 +61,26 @@ class CrashLimiter:
         return any(call.alone for call in self._calls.values())
 
     def received(self, deliveries: Sequence[Delivery]) -> None:
-        """Note whether any of these can have a count."""
+        """Start checking counts if any of these deliveries can have one."""
         if any(map(self._is_counted, filter(_REDELIVERED, deliveries))):
             self.active = True
 
     def read(self) -> None:
-        """Ask for the counts of all the events that are held now, unless an answer is due."""
+        """Ask for the counts of all the events that are held now, unless that is under way."""
         if self._reading_through is None:
             self._reading_through = max(self._tracker.held, default=0)
             self._counter.put(ReadCrashes(self._subscription, self._log))
 
     def take_counts(self, answer: CrashesRead) -> None:
-        """The counts have come, or cannot be had: then events run as if they had none."""
+        """Take the answer to `read`. If it has no counts, events run as if they had none."""
         self._known_through, self._reading_through = self._reading_through or 0, None
         if answer.counts is not None:
             self._counts, self.unverified = answer.counts, False
 
     def admit(self, jobs: list[Job], *, others_run: bool) -> list[Job] | None:
-        """The first of these jobs, which may now share a lease; the rest go back to the tracker.
+        """Return the first jobs that may share a lease now, and give the rest to the tracker.
 
-        Returns None if no call may start, and no jobs if the first was a dead letter.
+        Returns None if no call may start, and no jobs if the first became a dead letter.
         """
         tracker, count = self._tracker, len(jobs)
         if self.unverified or self.exclusive:
@@ -100,7 +100,7 @@ class CrashLimiter:
         return jobs[:count] or None
 
     def begin(self, lease: Lease) -> bool:
-        """Returns whether the lease must wait for `CrashCountWritten`."""
+        """Have a lease's calls counted. Returns whether it must wait for `CrashCountWritten`."""
         counted = [job for job in lease.granted if self._is_counted(job[1])]
         if not counted:
             return False
@@ -114,24 +114,24 @@ class CrashLimiter:
         return True
 
     def timed_out(self, lease: int) -> None:
-        """Its call may still kill the process, so it stays counted. Others need not wait for it."""
+        """Let other calls run beside one that timed out. It stays counted, as it may yet crash."""
         if (call := self._calls.get(lease)) is not None and call.alone:
             self._calls[lease] = call = call._replace(alone=False)
             self._counter.put(call)
 
     def end(self, lease: int) -> None:
-        """The process has outlived the calls of this lease."""
+        """Take back the counts of a lease, since the process has outlived its calls."""
         if (call := self._calls.pop(lease, None)) is not None:
             self._counter.put(CallEnded(self._subscription, lease, self._log, call.counts))
 
     def end_all(self) -> None:
-        """The subscription is ending. A call that still runs when the process does is no crash."""
+        """Take back all raised counts as the subscription ends, so that an exit is no crash."""
         for lease in list(self._calls):
             self.end(lease)
         self.keep_counts()
 
     def keep_counts(self) -> None:
-        """The events that are let go next return to their queue, and are not settled."""
+        """Keep the counts of the held events, which will return to their queue unsettled."""
         self._clear_settled()
         self._suspects.clear()
 

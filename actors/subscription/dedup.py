@@ -36,17 +36,17 @@ class Deduplicator:
         self._order: deque[Hashable] | None = deque() if remember else None
 
     def claim(self, serial: int, identity: Hashable | None) -> None:
-        """This delivery is the one to handle, unless another is."""
+        """Make a delivery the owner of its identity, unless that has an owner."""
         if identity is not None and identity not in self.owners:
             self.owners[identity] = serial
             self._identities[serial] = identity
 
     def wait(self, identity: Hashable, delivery: Delivery) -> None:
-        """This copy waits, to be settled as its owner is."""
+        """Keep a copy until its owner is settled, to be settled in the same way."""
         self._waiting.setdefault(identity, []).append(delivery)
 
     def renumber(self, old: int, new: int) -> None:
-        """The owner goes on under another serial."""
+        """Follow an owner to its new serial."""
         if old in self._identities:
             self._identities[new] = identity = self._identities.pop(old)
             self.owners[identity] = new
@@ -57,7 +57,7 @@ class Deduplicator:
         return copies.pop(0) if copies else None
 
     def release(self, serial: int, *, settled: bool) -> list[Delivery]:
-        """The owner is settled, or has gone back to its broker. Returns the copies that waited."""
+        """Forget an owner that is settled or back with its broker. Returns its waiting copies."""
         if serial not in self._identities:
             return []
         identity = self._identities.pop(serial)
@@ -70,7 +70,7 @@ class Deduplicator:
         return self._waiting.pop(identity, [])
 
     def remove(self, gone: Callable[[Delivery], bool]) -> list[Delivery]:
-        """Take out waiting copies."""
+        """Remove and return the waiting copies for which `gone` is true."""
         removed = [copy for copies in self._waiting.values() for copy in copies if gone(copy)]
         for copies in self._waiting.values():
             copies[:] = [copy for copy in copies if not gone(copy)]

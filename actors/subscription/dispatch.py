@@ -51,7 +51,7 @@ class Dispatcher:
         self.executor = control.invoker.executor(control, actor.ref)
         self.flow_control = FlowControl(spec.policy)
         self.interrupted: set[int] = set()
-        """Calls that ran when an earlier actor ended. A failure of theirs may not be their own."""
+        """The serials in calls when an earlier actor ended. That end may be why they fail."""
         self.timed_out: set[int] = set()
         """The serials of the calls that have timed out, until their leases finish."""
         self.breaker: CircuitBreaker | None = None
@@ -71,7 +71,7 @@ class Dispatcher:
         self._awaiting_count: set[int] = set()
         """The leases that wait for the CrashCounter."""
         self._shortage: tuple[str, int, float] | None = None
-        """Why a worker could not be started, how many ran then, and when to try again."""
+        """Why a worker could not be started, how many workers ran then, and when to try again."""
         self._timers: dict[int, Timer] = {}
         self._wake: Timer | None = None
         self._gathering_since: float | None = None
@@ -80,12 +80,12 @@ class Dispatcher:
 
             prefetch = spec.policy.prefetch
             self.breaker = breaker.CircuitBreaker(given, prefetch, tracker, self._breaker_changed)
-        if control.open_breaker is not None:  # An earlier actor's breaker was.
+        if control.open_breaker is not None:  # Left by an earlier actor. A new breaker is closed.
             self._breaker_changed(None)
 
     @property
     def calling(self) -> bool:
-        """Whether any call runs that is worth waiting for."""
+        """Whether any call runs, apart from stuck ones."""
         return len(self._leases) > len(self._stuck)
 
     @property
@@ -105,13 +105,13 @@ class Dispatcher:
         return 0.0 if self.breaker is None or self.breaker.closed else self.breaker.probe_at
 
     def exhausted(self) -> str | None:
-        """Why no more calls are made, if so many have timed out and still run."""
+        """The cause of the stall, if so many calls are stuck that no more are made."""
         if len(self._stuck) < max(_MOST_STUCK, 2 * self._control.workers):
             return None
         return f"{len(self._stuck)} handler calls of {self._name!r} have timed out and still run"
 
     def obstacle(self) -> str | None:
-        """Why its leases cannot run, if they cannot."""
+        """Why the leases cannot run, if they cannot."""
         if self._shortage is not None:
             why, running, retry_at = self._shortage
             if not running and monotonic() < retry_at + _SHORTAGE_PAUSE:
@@ -183,12 +183,12 @@ class Dispatcher:
                 self._run(lease)
 
     def returned(self, serials: Sequence[int]) -> None:
-        """The calls for these have returned."""
+        """Tell the breaker of the calls that have returned, unless they had timed out."""
         if self.breaker is not None and (in_time := set(serials) - self.timed_out):
             self.breaker.succeeded(in_time)
 
     def raised(self, outcome: Raised) -> None:
-        """A call has failed, though it may still run."""
+        """Tell the breaker and the tracker that a call has failed, though it may still run."""
         serials, cause, then, counted, delay = outcome
         tracker, breaker = self._tracker, self.breaker
         timed_out = not self.timed_out.isdisjoint(serials)
@@ -209,7 +209,7 @@ class Dispatcher:
             tracker.failed(serials, cause, then)
 
     def crash_count_written(self, lease_id: int) -> None:
-        """The CrashCounter lets a lease run."""
+        """Run a lease that has waited for the CrashCounter."""
         if lease_id in self._awaiting_count:
             self._awaiting_count.remove(lease_id)
             self._run(self._leases[lease_id])
@@ -247,7 +247,7 @@ class Dispatcher:
             self._mark_stuck(lease)
 
     def finish(self, lease_id: int, busy: float) -> None:
-        """A worker is done with a lease, after so many seconds. Fail what it gave no outcome."""
+        """End a lease whose calls took `busy` seconds. Begun jobs with no outcome have failed."""
         if (lease := self._leases.pop(lease_id, None)) is None:
             return
         if (timer := self._timers.pop(lease_id, None)) is not None:
@@ -280,7 +280,7 @@ class Dispatcher:
             self.executor.finished(lease)
 
     def warn_of_held_back(self) -> None:
-        """The subscription ends. Say so if events wait only because its breaker is open."""
+        """As the subscription ends, warn if events wait only because its breaker is open."""
         if self._control.open_breaker is not None and self._tracker.ready:
             log.warning(
                 "Subscription %r ends with its breaker open, and its events unhandled. They are "
@@ -289,7 +289,7 @@ class Dispatcher:
             )
 
     def not_running(self) -> list[int]:
-        """The serials with workers that no handler has seen, or that a slice has finished."""
+        """The leased serials that are in no call: not yet started, or known to have succeeded."""
         serials: list[int] = []
         for lease in self._leases.values():
             serials += [job[0] for job in lease.recall().copy()]
@@ -297,12 +297,12 @@ class Dispatcher:
         return serials
 
     def revoke_all(self) -> None:
-        """Take back all that workers have not started."""
+        """Take back all the jobs that workers have not started."""
         jobs = [job for lease in self._leases.values() for job in lease.revoke()]
         # The jobs of one key are in one lease, in their order, which a retry's serial is not.
         self._tracker.put_back(jobs if self._policy.keyed else sorted(jobs, key=lambda job: job[0]))
         for lease_id in list(self._awaiting_count):
-            self.crash_count_written(lease_id)  # It is empty, and ends at once.
+            self.crash_count_written(lease_id)  # The lease is empty, and ends at once.
 
     def _run(self, lease: Lease) -> None:
         if len(lease.serials) > 1 and self._policy.batch is None:
@@ -312,7 +312,7 @@ class Dispatcher:
         self.executor.run(lease)
 
     def _breaker_changed(self, error: str | None) -> None:
-        """The breaker has opened for this error, or has closed."""
+        """Report that the breaker has opened for this error, or with None that it has closed."""
         control, spec = self._control, self._policy.breaker
         assert spec is not None
         if error is None:
@@ -333,7 +333,7 @@ class Dispatcher:
         return serial
 
     def _mark_stuck(self, lease: Lease) -> None:
-        """Its call has timed out and still runs, so another worker takes its place."""
+        """Replace the worker of a lease whose call has timed out and still runs."""
         self._stuck.add(lease.id)
         self._control.counters["stuck"] = len(self._stuck)
         self._tracker.put_back(lease.revoke())

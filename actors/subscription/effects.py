@@ -11,7 +11,7 @@ Kind: TypeAlias = Literal[
 
 
 class Republish(NamedTuple):
-    """An effect: publish this, and answer with `Republished`."""
+    """An effect: publish a retry or a dead letter, and answer with `Republished`."""
 
     serial: int
     broker: str
@@ -27,7 +27,7 @@ class Unmatched(NamedTuple):
     serial: int
     cause: DeadLetterCause
     refused: ToRetry | None = None
-    """Where the broker has just refused its copy."""
+    """The target, if the broker has just refused the event's copy."""
 
 
 class Sleep(NamedTuple):
@@ -45,7 +45,7 @@ class Failed(NamedTuple):
     delivery: Delivery
     cause: DeadLetterCause
     delay: float | None
-    """The wait before its retry. None if it is put back, at no cost in attempts."""
+    """The wait before the retry. None if the event is put back, at no cost in attempts."""
 
 
 class GaveUp(NamedTuple):
@@ -65,4 +65,4 @@ class Verdict(NamedTuple):
 
 
 Effect: TypeAlias = Republish | Unmatched | Sleep | Failed | GaveUp | Notify | Verdict | Delivered
-"""A `Delivered` is to be received anew."""
+"""As an effect, a `Delivered` is received anew, so that its keys are looked for again."""

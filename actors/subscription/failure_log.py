@@ -1,4 +1,4 @@
-"""Logs what becomes of a subscription's failed attempts, and sums up a flood of like ones."""
+"""Logs what becomes of a subscription's failed attempts, and sums up a flood of similar ones."""
 
 import logging
 import traceback
@@ -12,7 +12,7 @@ from actors.supervision import Actor
 
 MOST_ALIKE = 10
 SUM_UP_AFTER = 10.0
-"""In a period of so many seconds, only `MOST_ALIKE` like failures get a record each."""
+"""In a period of this many seconds, only `MOST_ALIKE` similar failures get a record each."""
 
 
 class SumUp(NamedTuple):
@@ -20,7 +20,7 @@ class SumUp(NamedTuple):
 
 
 class _Kind(NamedTuple):
-    """What like failures have in common."""
+    """What similar failures have in common."""
 
     level: int
     fate: str
@@ -28,11 +28,14 @@ class _Kind(NamedTuple):
     place: tuple[str, int] | None
     """The file and line at which the exception was raised."""
     most: int
-    """How many get a record each. An overflow is no event's fault, so one says all."""
+    """How many such failures get a record each. An overflow is no event's fault, so it gets one."""
 
 
 class FailureLog:
-    """Runs on the Subscription's thread. Only giving an event up, or a lost error, is an ERROR."""
+    """Logs one subscription's failures, on its actor's thread.
+
+    Only a dead letter, or an exception that came after its event was settled, is an ERROR.
+    """
 
     def __init__(self, name: str, actor: Actor) -> None:
         self._name = name
@@ -40,21 +43,21 @@ class FailureLog:
         self._counts: Counter[_Kind] = Counter()
 
     def failed(self, delivery: Delivery, cause: DeadLetterCause, delay: float | None) -> None:
-        """The event will be retried after a delay, or without one is put back."""
+        """Log that an event will be retried after a delay, or with None that it is put back."""
         if delay is None:
             self._log(logging.WARNING, delivery, cause, "is put back")
         else:
             self._log(logging.WARNING, delivery, cause, "will be retried", f" in {delay:.1f} s")
 
     def gave_up(self, delivery: Delivery, cause: DeadLetterCause) -> None:
-        """The event is a dead letter."""
+        """Log that an event is a dead letter."""
         self._log(logging.ERROR, delivery, cause, f"is a dead letter ({cause.reason})")
 
     def late(self, delivery: Delivery, cause: DeadLetterCause, *, timed_out: bool) -> None:
-        """A handler has raised after the fate of its event was decided."""
+        """Log that a handler has raised after its event was settled or had timed out."""
         if not timed_out:
             self._log(logging.ERROR, delivery, cause, "was settled already")
-        elif cause.caught and isinstance(cause.caught.exception, Exception):  # No cancellation.
+        elif cause.caught and isinstance(cause.caught.exception, Exception):  # Not cancelled.
             self._log(logging.WARNING, delivery, cause, "had timed out already")
 
     def sum_up(self) -> None:

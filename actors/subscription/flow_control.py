@@ -9,7 +9,7 @@ from actors.plan import Policy
 _MOST = 1000
 _MOST_BYTES = 16 << 20
 _FIRST = 32
-"""The largest window until a body has shown how large they are."""
+"""The largest window until the size of the bodies is known."""
 _MOST_BLOCKED = 10_000
 _MOST_BLOCKED_BYTES = 32 << 20
 """How much may wait behind busy keys, while the events of other keys are looked for."""
@@ -20,16 +20,16 @@ _SLICE = 0.004
 _PER_KEYED_WORKER = 16
 _SAMPLE_EVERY = 7
 _SIZE_MEMORY = 32
-"""The mean size of a body is that of about so many of the last."""
+"""About how many of the latest bodies their mean size is taken over."""
 
 
 class Held(NamedTuple):
     """The deliveries that a subscription holds, and that no worker can take."""
 
     pending: int = 0
-    """They wait for a retry, a confirm or a manual ack."""
+    """How many wait for a retry, a confirm or a manual ack."""
     behind: int = 0
-    """They wait for their keys."""
+    """How many wait for their keys."""
     behind_bytes: int = 0
     starving: bool = False
     """Whether a worker is idle meanwhile."""
@@ -71,12 +71,12 @@ class FlowControl:
         self._free_at = 0.0
 
     def observe(self, calls: int, busy: float) -> None:
-        """So many calls took so many seconds."""
+        """Update the mean time of a call: `calls` calls took `busy` seconds."""
         each = max(busy / calls, 1e-7)
         self._call = each if self._call is None else 0.7 * self._call + 0.3 * each
 
     def measure(self, deliveries: Sequence[Delivery]) -> None:
-        """These have come. A sample of them tells the size of the bodies to expect."""
+        """Update the mean size of a body, from a sample of new deliveries."""
         sample = deliveries[:: _SAMPLE_EVERY + len(deliveries) // _SIZE_MEMORY]
         mean = sum([delivery.size for delivery in sample]) / len(sample)
         weight = 1.0 if self._size is None else min(len(deliveries) / _SIZE_MEMORY, 1.0)

@@ -17,10 +17,10 @@ class _Key:
     def __init__(self, value: Hashable) -> None:
         self.value = value
         self.unsettled: dict[int, int] = {}
-        """The place in the order of arrival of each event that holds it, by serial."""
+        """By serial, the place in the order of arrival of each event that holds the key."""
         self.calling: set[int] = set()
         self.waiting: list[tuple[int, Job]] = []
-        """A heap, by place."""
+        """The jobs that wait for the key, as a heap by their place in the order of arrival."""
 
 
 class KeyedQueues:
@@ -43,7 +43,7 @@ class KeyedQueues:
 
     @property
     def behind_bytes(self) -> int:
-        """The size of their bodies."""
+        """The total size of the bodies that wait for their keys."""
         return self._behind_bytes
 
     def add(self, job: Job, value: Hashable) -> None:
@@ -56,7 +56,7 @@ class KeyedQueues:
             self._ready(job)
 
     def add_all(self, jobs: Iterable[Job]) -> None:
-        """Do `add` for each, with its delivery's key. Comparing those must not raise."""
+        """Do `add` for each job, with its delivery's key. Comparing these keys must not raise."""
         keys, holders, places = self._keys, self._holders, self._places
         for job in jobs:
             serial, value = job[0], job[1].key
@@ -68,7 +68,7 @@ class KeyedQueues:
                 self._ready(job)
 
     def occupy(self, serial: int, value: Hashable, *, calling: bool) -> None:
-        """Give a key to an event that is not to be ready: its call runs, or its retry waits."""
+        """Give a key to an event without making it ready: its call runs, or its retry waits."""
         self._hold(self._key(value), next(self._places), serial)
         if calling:
             self._holders[serial].calling.add(serial)
@@ -82,18 +82,18 @@ class KeyedQueues:
 
     @staticmethod
     def hash(value: Hashable) -> int:
-        """What equal keys have in common, or 0 if the application's `__hash__` raises."""
+        """The hash of a key, or 0 if the application's `__hash__` raises."""
         try:
             return hash(value)
         except BaseException:
             return 0
 
     def followers(self, heads: Iterable[Job]) -> int:
-        """How many events wait for the keys of these."""
+        """How many events wait for the keys of these jobs."""
         return sum(len(self._holders[serial].waiting) for serial, _ in heads)
 
     def fill(self, heads: list[Job], size: int) -> list[Job]:
-        """A batch of these and the oldest events behind them, in the order of arrival."""
+        """A batch of these jobs and the oldest ones behind them, in the order of arrival."""
         keys = [self._holders[serial] for serial, _ in heads]
         batch = [(key.unsettled[job[0]], job) for key, job in zip(keys, heads, strict=True)]
         oldest = sorted((key.waiting[0][0], key) for key in keys if key.waiting)
@@ -120,7 +120,7 @@ class KeyedQueues:
         return shared and self.repeat(job[0], job)
 
     def holders_among(self, serials: Iterable[int]) -> list[int]:
-        """Those that have their keys: they are unsettled, or their calls run."""
+        """The serials that hold their keys, being unsettled or in a call."""
         return [serial for serial in serials if serial in self._holders]
 
     def has_waiting(self, serial: int) -> bool:
@@ -128,26 +128,26 @@ class KeyedQueues:
         return serial in self._holders and bool(self._holders[serial].waiting)
 
     def called(self, jobs: Iterable[Job]) -> None:
-        """A worker has been given these."""
+        """Record that a worker has been given these jobs."""
         for serial, _ in jobs:
             self._holders[serial].calling.add(serial)
 
     def returned(self, serial: int) -> None:
-        """No call for this event runs or will."""
+        """Record that no call for this event runs, or will run."""
         if (key := self._holders.get(serial)) is not None:
             key.calling.discard(serial)
             if serial not in key.unsettled:
                 self._release(key, serial)
 
     def settled(self, serial: int) -> None:
-        """This event no longer needs its key."""
+        """Record that this event is settled. It keeps its key only while its call runs."""
         if (key := self._holders.get(serial)) is not None:
             key.unsettled.pop(serial, None)
             if serial not in key.calling:
                 self._release(key, serial)
 
     def finished(self, serials: Iterable[int]) -> None:
-        """Do `returned` and `settled` for each."""
+        """Do `returned` and `settled` for each serial."""
         for serial in serials:
             if (key := self._holders.get(serial)) is not None:
                 key.calling.discard(serial)
@@ -159,7 +159,7 @@ class KeyedQueues:
         return (job[0] for key in self._keys.values() for _, job in key.waiting)
 
     def remove(self, serials: set[int]) -> None:
-        """Take these out of their queues."""
+        """Take these serials out of the queues in which they wait."""
         self._behind = self._behind_bytes = 0
         for key in self._keys.values():
             waiting, key.waiting = key.waiting, []
@@ -200,9 +200,9 @@ class KeyedQueues:
 
 
 class DoublyKeyedQueues(KeyedQueues):
-    """For keys that are pairs: an event is ready when it is at the head of the queues of both.
+    """Queues for keys that are pairs: an event is ready when it heads the queues of both halves.
 
-    Its own queues are for the second of each pair, whose comparison may raise. A batch takes only
+    The inherited queues are for the second half, whose comparison may raise. A batch takes only
     events that are ready.
     """
 
@@ -210,7 +210,7 @@ class DoublyKeyedQueues(KeyedQueues):
         super().__init__(self._at_head)
         self._others = KeyedQueues(self._at_head)
         self._halfway: dict[int, Job] = {}
-        """Those that are at the head of one queue."""
+        """The jobs that are at the head of only one of their two queues."""
         self._both_ready = ready
 
     def add(self, job: Job, value: Hashable) -> None:
@@ -282,5 +282,5 @@ class DoublyKeyedQueues(KeyedQueues):
 
 
 def _pair(value: Hashable) -> tuple[Hashable, Hashable]:
-    """A delivery whose key function has failed has no pair, and is ordered with no other."""
+    """The two halves of a key. An event whose key was not found gets two that no other has."""
     return cast(tuple[Hashable, Hashable], value) if type(value) is tuple else (object(), object())

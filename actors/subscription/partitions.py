@@ -20,7 +20,7 @@ LONGEST_HAND_OVER = 10.0
 
 class _HandingOver(NamedTuple):
     serials: set[int]
-    """The events of its partition that had begun, and may not be finished."""
+    """The partition's events that had begun, and may not be finished."""
     deadline: float
 
 
@@ -46,7 +46,7 @@ class PartitionIntake:
         """Whether the subscription took events when all its channels were last given windows."""
 
     def keyed(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
-        """The deliveries with the keys that order them. An event with none waits for no other."""
+        """The deliveries with the keys that order them. An event with no key waits for no other."""
         if not self._policy.doubly_keyed:
             return [replace(one, key=one.message.properties.key or object()) for one in deliveries]
         return [
@@ -62,7 +62,7 @@ class PartitionIntake:
         self._tracker.withdraw(handle)
         leased = (job for lease in self._control.leases.values() for job in lease.granted)
         jobs = (*self._tracker.held.items(), *leased)
-        # Also those of a channel that it has lost, whose calls still run.
+        # By queue, to include the calls that still run for a lost channel of this partition.
         serials = {serial for serial, one in jobs if one.origin.queue == handle.queue}
         self._handing_over[handle] = _HandingOver(serials, self._tracker.now + LONGEST_HAND_OVER)
         self._actor.after(LONGEST_HAND_OVER, Wake())
@@ -77,7 +77,7 @@ class PartitionIntake:
         return done
 
     def joined(self, handle: ChannelHandle) -> int:
-        """A Channel has started. Returns its window; -1 for the member's, which awaits one."""
+        """Add a new Channel. Returns its window, or -1 so that the member's is always sent one."""
         self._was_open = None
         if handle.member is None:
             return -1
@@ -85,7 +85,7 @@ class PartitionIntake:
         return handle.window
 
     def lost(self, handle: ChannelHandle) -> None:
-        """A Channel has ended."""
+        """Forget a Channel that has ended."""
         self._handing_over.pop(handle, None)
         self.windows.remove(handle)
 

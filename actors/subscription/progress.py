@@ -1,8 +1,8 @@
-"""Names the cause when a subscription makes no progress. Without one, it is not stalled.
+"""Names the cause when a subscription makes no progress. With no cause, it is not stalled.
 
-A pause, a call that has not timed out, and waiting for the rate, a batch, a retry, a manual ack,
-an open breaker or a stream's reader have no cause here. Nor has a busy key, until the events behind
-it stop others.
+These are no causes: a pause, a call that has not timed out, and waiting for the rate, a batch, a
+retry, a manual ack, an open breaker or a stream's reader. A busy key is a cause only once the
+events behind it keep other keys out.
 """
 
 from collections.abc import Callable, Mapping
@@ -30,8 +30,8 @@ _NOT_RENEWED = (
 class ProgressMonitor:
     """Tells the `StallDetector` of one Subscription what it needs to know, on that actor's thread.
 
-    `windows` is a live view of its channels. `helpers` says what holds up its Classifier or its
-    DeadLetterWorker.
+    `windows` is a live view of the Subscription's channels. `helpers` says what holds up its
+    Classifier or its DeadLetterWorker.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class ProgressMonitor:
         health: HealthRegistry,
     ) -> None:
         self.caps: dict[ChannelHandle, int] = {}
-        """The windows of the channels that cannot follow what they are given."""
+        """The largest window of each channel that cannot take whatever window it is given."""
         subject = f"Subscription {spec.name!r}"
         self._detector = StallDetector(actor, spec.key, subject, health, self._diagnose)
         self._control = control

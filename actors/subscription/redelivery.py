@@ -14,13 +14,13 @@ _ACK_LAG = 1.0
 
 
 class EarlierOutcome(NamedTuple):
-    """How an attempt ended: with a retry that is `due`, with a dead letter's `cause`, or well."""
+    """How an attempt ended: in a retry that is `due`, a dead letter's `cause`, or else success."""
 
     attempt: int
     due: float | None = None
     cause: DeadLetterCause | None = None
     deferred: bool = False
-    """Whether what is due is the same attempt again."""
+    """Whether the handler deferred the event, so that the same attempt is due again."""
 
     @property
     def succeeded(self) -> bool:
@@ -31,14 +31,14 @@ class EarlierOutcome(NamedTuple):
 class _Entry(NamedTuple):
     outcome: EarlierOutcome
     origin: Origin
-    """The channel that it was reached on."""
+    """The channel on which the outcome was reached."""
     noted: float
     tag: int | None
-    """Only for the failure of an event with no id."""
+    """The delivery's tag, kept only for the failure of an event with no id."""
 
 
 def fingerprint(delivery: Delivery) -> str:
-    """What an event has in common with its redeliveries, even if it has no id."""
+    """A hash that an event shares with its redeliveries, even if it has no id."""
     message = delivery.message
     digest = hashlib.blake2b(ascii((message.id, message.topic)).encode(), digest_size=16)
     digest.update(delivery.message.body if delivery.size else b"")
@@ -48,9 +48,9 @@ def fingerprint(delivery: Delivery) -> str:
 class OutcomeMemory:
     """The last outcomes of one subscription's events. Times are on `time.monotonic`.
 
-    Without it, a call or a retry that outlasts its channel would begin again for ever. Two events
-    with no id can be alike in all, so the outcome of one counts only if its ack is lost, and a
-    success only once.
+    Without this, a call or a retry that outlasts its channel would begin again for ever. Two events
+    with no id can be identical, so the outcome of such an event counts only if its ack is lost, and
+    a success counts only once.
     """
 
     def __init__(self) -> None:
@@ -80,7 +80,7 @@ class OutcomeMemory:
             self.note(delivery, EarlierOutcome(delivery.message.attempt or 1), now)
 
     def lost(self, origin: Origin, unsettled: Collection[int], now: float) -> None:
-        """A channel has ended, with these tags unsettled."""
+        """Keep the outcomes whose acks may be lost with this channel. `unsettled` are its tags."""
         for name, entry in list(self._known.items()):
             settled = entry.tag is not None and entry.tag not in unsettled
             if settled and entry.origin == origin and now - entry.noted >= _ACK_LAG:

@@ -85,18 +85,18 @@ _ORIGIN = attrgetter("origin")
 
 
 class DeliveryState(enum.Enum):
-    """The state of a held delivery. One that has none is Queued or Running, the usual case."""
+    """The state of a held delivery. A delivery with no state is Queued or Running, as most are."""
 
     OPEN = enum.auto()
-    """Its call has returned, and it waits to be settled by hand."""
+    """The delivery's call has returned, and it waits to be settled by hand."""
     AWAITING_CONFIRMS = enum.auto()
-    """It will be acked when what its handler published is safe."""
+    """The delivery will be acked when what its handler published is safe."""
     REPUBLISHING = enum.auto()
-    """It will be acked when its retry or dead letter is safe."""
+    """The delivery will be acked when its retry or dead letter is safe."""
     NOTIFYING = enum.auto()
-    """It is a dead letter, and will be settled when `on_dead` has had it."""
+    """The delivery is a dead letter, and will be settled when `on_dead` has returned."""
     SLEEPING = enum.auto()
-    """It waits for its next attempt."""
+    """The delivery waits for its next attempt."""
 
 
 class DeliveryTracker:
@@ -146,15 +146,15 @@ class DeliveryTracker:
         self._chance = chance
         self._outcomes = OutcomeMemory()
         self._repeated_keys: set[int] = set()
-        """The hashes of the keys of which an event is handled again, since a channel was lost."""
+        """The hashes of the keys for which an event is handled again, after a lost channel."""
         self._deduplicator = Deduplicator(remember=policy.dedupe)
         self._publishes: dict[int, int] = {}
         """For each serial, how many of its handler's publishes are not yet confirmed."""
         self._republishes: dict[int, Republish] = {}
         self._refusals: dict[int, str] = {}
-        """Why the dead letters of these were refused."""
+        """By serial, why a broker has refused the event's dead letter."""
         self._deferred: set[int] = set()
-        """Those whose wait costs no attempt."""
+        """The serials whose wait costs no attempt."""
         self._sleeping_sizes: dict[int, int] = {}
         """The size of each retry that holds no credit, from its first wait until it is settled."""
         self._sleeping_bytes = 0
@@ -200,7 +200,7 @@ class DeliveryTracker:
         return jobs
 
     def put_back(self, jobs: Sequence[Job]) -> None:
-        """These were taken, and no call for them has started."""
+        """Queue again jobs that were taken for a worker, and whose calls have not started."""
         for job in reversed(jobs):
             serial = job[0]
             self.keys.returned(serial)
@@ -210,7 +210,7 @@ class DeliveryTracker:
                 self.ready.appendleft(job)
 
     def share(self, origin: Origin, window: int) -> None:
-        """Give other members the newest events that wait, of those past a channel's window."""
+        """Requeue for other members the newest ready events that are past a channel's window."""
         capabilities = origin.capabilities
         if self._policy.keyed or not (capabilities.redelivers and capabilities.requeue):
             return
@@ -224,7 +224,7 @@ class DeliveryTracker:
         self._release_all(set(spare[: max(surplus, 0)]))
 
     def succeeded(self, serials: Sequence[int]) -> None:
-        """The calls for these returned, and published nothing that is still unsafe."""
+        """Record calls that have returned, and whose publishes are all safe."""
         special = self._policy.manual or self.ack_in_doubt or (self._policy.keyed and self.states)
         tracked = self._deduplicator.owners or self._orphans or self._sleeping_sizes
         if special or tracked or self._publishes:
@@ -243,7 +243,10 @@ class DeliveryTracker:
             self.acks[origin] += [delivery.tag for delivery in alike]
 
     def returned(self, serials: Sequence[int], publishes: int) -> tuple[int, ...]:
-        """The call for these returned. Call `confirmed` with the result, once for each publish."""
+        """Record a call that has returned while `publishes` of its publishes are unconfirmed.
+
+        Returns the serials that wait for those. Pass them to `confirmed`, once for each publish.
+        """
         awaiting = self._await_publishes(serials, publishes)
         self._progressed()
         if self._policy.manual:
@@ -254,7 +257,7 @@ class DeliveryTracker:
         return awaiting
 
     def call_ended(self, serials: Iterable[int]) -> None:
-        """No call for these runs any more."""
+        """Record that no call for these serials runs any more, which may free their keys."""
         if self._policy.keyed:
             for serial in self.keys.holders_among(serials):
                 self.keys.returned(serial)
@@ -265,7 +268,7 @@ class DeliveryTracker:
         cause: DeadLetterCause,
         then: Literal["retry", "give_up", "requeue", "no_room"],
     ) -> None:
-        """The attempt for these has failed, though its call may still run."""
+        """Record a failed attempt, whose call may still run. `then` is as in `Raised`."""
         for serial in self._undecided(serials):
             if then in ("requeue", "no_room"):
                 if then == "no_room":
@@ -300,7 +303,7 @@ class DeliveryTracker:
             self._fail(event.serial, event.cause, retry=False)
 
     def deferred(self, serials: Iterable[int], delay: float) -> None:
-        """The handler wants these again after a delay."""
+        """Have events come again after a delay, as their handler has asked."""
         for serial in self._undecided(serials):
             self._publishes.pop(serial, None)
             self._deferred.add(serial)
@@ -310,7 +313,7 @@ class DeliveryTracker:
             self._wait(serial, Delay(delay))
 
     def hold_back(self, serial: int, cause: DeadLetterCause) -> int | None:
-        """Its attempt has failed at no cost. Returns its new serial, if it is Queued here again."""
+        """Fail an attempt at no cost. Returns the event's new serial, if it is Queued again."""
         if not self._undecided([serial]):
             return None
         self.counters.update(("failed", "requeued"))
@@ -322,11 +325,11 @@ class DeliveryTracker:
         return self._repeat(serial, self.held[serial]._replace(redelivered=True))
 
     def is_decided(self, serials: Iterable[int]) -> bool:
-        """Whether it is too late for a call's outcome to change what becomes of these."""
+        """Whether it is too late for a call's outcome to change what becomes of these events."""
         return not self._undecided(serials)
 
     def expired(self, serial: int) -> None:
-        """Its ttl has run out, so it is acked with no call."""
+        """Ack an event whose ttl has run out, with no call."""
         if self._undecided([serial]):
             self.counters["dropped_expired"] += 1
             self._settle(serial, self.acks)
@@ -335,7 +338,7 @@ class DeliveryTracker:
     def decided(
         self, decision: Decided, publishes: int, exempt: Collection[int]
     ) -> tuple[int, ...]:
-        """Settle by hand. `exempt` are with workers, and `multiple` must leave them alone.
+        """Settle by hand. A decision with `multiple` leaves alone the leased serials in `exempt`.
 
         `publishes` and the result are as for `returned`.
         """
@@ -365,7 +368,7 @@ class DeliveryTracker:
         return ()
 
     def confirmed(self, serials: Sequence[int], failure: Failure | None) -> None:
-        """One of the publishes that these wait for has its outcome."""
+        """Record the outcome of one of the publishes that these events wait for."""
         for serial in serials:
             if serial not in self._publishes:
                 continue
@@ -378,7 +381,7 @@ class DeliveryTracker:
                     self._ack([serial], "ack")
 
     def republished(self, serial: int, failure: Failure | None) -> None:
-        """A `Republish` has its outcome. Until one is safe, the original stays unacked."""
+        """Record the outcome of a `Republish`. Until its copy is safe, the original is unacked."""
         if (effect := self._republishes.get(serial)) is None:
             return
         copied = isinstance(effect.target, ToRetry) or self.held[serial].origin.holds_dead_letters
@@ -403,12 +406,12 @@ class DeliveryTracker:
             self._sleep(serial, REPUBLISH_AFTER)
 
     def notified(self, serial: int) -> None:
-        """A `Notify` is done."""
+        """Settle a dead letter whose `Notify` is done."""
         if serial in self.notifying:
             self._settle_dead(serial)
 
     def due(self, serial: int) -> None:
-        """A `Sleep` is over."""
+        """Go on with an event whose `Sleep` is over."""
         if self.states.get(serial) is not DeliveryState.SLEEPING:
             return
         if serial in self._republishes:
@@ -422,7 +425,7 @@ class DeliveryTracker:
                 self._repeat(serial, delivery)
 
     def lost(self, origin: Origin, *, failed: bool) -> None:
-        """A channel has ended. What workers have not started must be put back first."""
+        """Record the end of a channel. First put back the jobs that workers have not started."""
         idle = self._idle()
         mine = [serial for serial, delivery in self.held.items() if delivery.origin == origin]
         seen = self._undecided(serial for serial in mine if serial not in idle)
@@ -455,7 +458,7 @@ class DeliveryTracker:
         self._release_all(self._idle())
 
     def withdraw(self, origin: Origin) -> None:
-        """As `drain`, for one channel. What workers have not started must be put back first."""
+        """As `drain`, for one channel. First put back the jobs that workers have not started."""
         self.withdrawn.add(origin)
         self._release_all({s for s in self._idle() if self.held[s].origin == origin})
 
@@ -481,7 +484,7 @@ class DeliveryTracker:
             self.lost(origin, failed=False)
 
     def awaits_confirms(self) -> bool:
-        """Whether an ack that matters still waits for a publish, or any waits for `on_dead`."""
+        """Whether a drain must wait: for `on_dead`, or for a publish whose ack a queue needs."""
         return bool(self.notifying) or any(
             state in (DeliveryState.AWAITING_CONFIRMS, DeliveryState.REPUBLISHING)
             and serial not in self._orphans
@@ -504,7 +507,7 @@ class DeliveryTracker:
         self.no_room = None
 
     def _goes_back(self, serial: int) -> bool:
-        """Whether it returns to its queue, where another would wait here."""
+        """Whether an event that would have to wait here returns to its queue instead."""
         if self.draining or serial in self._orphans:
             return True
         delivery = self.held.get(serial) if self.withdrawn else None
@@ -590,7 +593,7 @@ class DeliveryTracker:
             self.ready.append((serial, delivery))
 
     def _set_aside(self, event: Unmatched) -> bool:
-        """Returns whether its cause and queue are such that another member may want it."""
+        """Set an event aside if it is unmatched in a group. Returns False for any other event."""
         queue = self.held[event.serial].origin.queue
         if event.cause.reason != "unmatched" or queue is None or queue.kind != "group":
             return False
@@ -653,7 +656,7 @@ class DeliveryTracker:
         self._wait(serial, delay)
 
     def _wait(self, serial: int, delay: Delay) -> None:
-        """Have it come again after a delay, for which it is parked if that can be done."""
+        """Have an event come again after a delay, parked meanwhile if that can be done."""
         delivery, due = self.held[serial], self.now + delay.seconds
         outcome = EarlierOutcome(delivery.message.attempt or 1, due, None, serial in self._deferred)
         self._outcomes.note(delivery, outcome, self.now)
@@ -740,7 +743,7 @@ class DeliveryTracker:
             self._repeat(serial, delivery._replace(redelivered=True))
 
     def _repeat(self, serial: int, delivery: Delivery) -> int:
-        """Queue it again under a new serial, so that late word of the old attempt is ignored."""
+        """Queue an event under a new serial, so that late news of the old attempt is ignored."""
         self._erase(serial)
         again = next(self._serials)
         self.held[again] = delivery
@@ -773,7 +776,7 @@ class DeliveryTracker:
             self._release(serial)
 
     def _release(self, serial: int) -> None:
-        """Stop holding it, unhandled: its broker delivers it again, if it can."""
+        """Stop holding an event, unhandled: its broker delivers it again, if it can."""
         if serial not in self.held:
             return
         orphan = serial in self._orphans

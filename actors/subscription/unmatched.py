@@ -35,7 +35,10 @@ _STEPS = (0.25, 1.0, 4.0, 16.0)
 """An event waits for the longest of these that is at most a quarter of its time so far."""
 _LONGEST_IN_MEMORY = 4.0
 _ALONE_AFTER = 1.5
-"""A member binds its patterns before it consumes, so one count that misses it proves nothing."""
+"""For how many seconds counts must find no other member before this one is taken to be alone.
+
+A member binds its patterns before it consumes, so one count that misses it proves nothing.
+"""
 _COUNT_EVERY = 0.5
 _TOPICS = 4096
 _NEW_DEPLOY_AFTER = 60.0
@@ -43,7 +46,7 @@ _WARN_AFTER, _WARN_EVERY = 4.0, 600.0
 
 
 class HandedBackDelivery(Delivery, frozen=True):
-    """A delivery that a member has handed back, with the first and last times of that."""
+    """A delivery that members have handed back, with the first and last times that one did."""
 
     first: float = 0.0
     last: float = 0.0
@@ -71,11 +74,11 @@ class _Membership:
     """What is known of the other members on one channel's queue. Times are monotonic."""
 
     asked_for: list[Unmatched] = field(default_factory=list)
-    """The events that came before the running count began. There are some while one runs."""
+    """The events that came before the running count began. Empty only if no count runs."""
     later: list[Unmatched] = field(default_factory=list)
     counted_at: float = -math.inf
     alone_since: float | None = None
-    """None if the last count has found others."""
+    """Since when counts have found no other member. None if the last count found one."""
     parks: bool = True
 
 
@@ -100,7 +103,7 @@ class UnmatchedEvents:
         self._channels: dict[ChannelHandle, _Membership] = {}
         self._warned_at = -math.inf
         self._seen: dict[str, tuple[float, float]] = {}
-        """In a partitioned group, when each topic that it lacks first came, and last."""
+        """In a partitioned group, when each topic with no pattern here came first and last."""
 
     def decide(self, event: Unmatched) -> None:
         """Hand an event back or give it up, now or once the members are counted."""
@@ -147,7 +150,7 @@ class UnmatchedEvents:
             members.counted_at - members.alone_since >= _ALONE_AFTER
             and now - members.counted_at > _ALONE_AFTER
         ):
-            members.alone_since = now  # Or the last proof is too old.
+            members.alone_since = now  # The first such count, or the earlier ones are too old.
         members.counted_at = now
         if members.alone_since is not None and now - members.alone_since < _ALONE_AFTER:
             self._actor.after(_COUNT_EVERY, question)
@@ -177,7 +180,11 @@ class UnmatchedEvents:
         return broker is not None and broker.transport.features.requeue and not broker.in_process
 
     def _await_hand_over(self, event: Unmatched, delivery: Delivery) -> None:
-        """The time counts for its topic, or each event behind it would block its key as long."""
+        """Keep an event until its partition moves to another member, or give it up in the end.
+
+        The time is counted for each topic, or every event behind this one would block its key for
+        just as long.
+        """
         seen, view, now = self._seen, self._control.members, monotonic()
         topic = delivery.message.topic if len(seen) < _TOPICS else ""
         first, last = seen.get(topic, (now, now))
@@ -238,5 +245,5 @@ def _step(age: float) -> float:
 
 
 def _age(delivery: Delivery) -> float:
-    """For how long members have been handing it back."""
+    """For how many seconds members have been handing an event back."""
     return max(time.time() - delivery.first, 0.0) if type(delivery) is HandedBackDelivery else 0.0

@@ -1,8 +1,9 @@
 """Shares a subscription's prefetch window among its partitions. It has no thread or clock.
 
-Each begins with an even share. One that fills its window while a worker lacks events gets more, as
-far as the subscription's bounds allow: its events may wait for keys, retries or acks, or it may be
-the only one that has any. What is not used, or not needed, is taken back once a second.
+Each partition begins with an even share. A partition that fills its window while a worker lacks
+events gets more, as far as the subscription's bounds allow: its events may wait for keys, retries
+or acks, or it may be the only one that has any. What is not used, or not needed, is taken back once
+a second.
 """
 
 from collections.abc import Hashable
@@ -19,9 +20,9 @@ class _Load:
     window: int
     unsettled: int = 0
     peak: int = 0
-    """The most that were unsettled since the last review."""
+    """The most deliveries that were unsettled at once since the last review."""
     settled: int = 0
-    """How many were settled since it has had no room to grow."""
+    """How many deliveries were settled since the window last had room to grow."""
 
 
 class PartitionWindows(Generic[Partition]):
@@ -56,11 +57,11 @@ class PartitionWindows(Generic[Partition]):
         self._limited.discard(partition)
 
     def window(self, partition: Partition) -> int:
-        """Its window; 0 if it is not taken from."""
+        """A partition's window; 0 if the member does not take from it."""
         return load.window if (load := self._loads.get(partition)) else 0
 
     def delivered(self, partition: Partition, count: int) -> None:
-        """So many of its events have come."""
+        """Count new deliveries from a partition."""
         if (load := self._loads.get(partition)) is not None:
             load.unsettled += count
             load.peak = max(load.peak, load.unsettled)
@@ -68,7 +69,7 @@ class PartitionWindows(Generic[Partition]):
                 self._filled.add(partition)
 
     def settled(self, partition: Partition, count: int) -> None:
-        """So many of its events are settled."""
+        """Count settled deliveries of a partition."""
         if (load := self._loads.get(partition)) is not None:
             load.unsettled -= count
             load.settled += count
@@ -84,7 +85,7 @@ class PartitionWindows(Generic[Partition]):
                     self._set(partition, share)
 
     def grow(self, most: int) -> None:
-        """A worker lacks events. Beyond their shares, all windows together may take `most`."""
+        """Widen the full windows for an idle worker. In all, they may pass the shares by `most`."""
         if not self._filled:
             return
         room = most - sum(max(load.window - self._share, 0) for load in self._loads.values())
@@ -101,7 +102,10 @@ class PartitionWindows(Generic[Partition]):
                 self._limited.add(partition)
 
     def review(self, now: float, *, surplus: bool) -> None:
-        """Call this often. `surplus` says that more events are ready than the workers need."""
+        """Shrink the windows that are too large, once a second at most. Call this often.
+
+        `surplus` says that more events are ready than the workers need.
+        """
         if now < self._review_at:
             return
         self._review_at = now + _REVIEW_EVERY

@@ -1,4 +1,4 @@
-"""The actors that run the application's code for a Subscription, which starts them at need."""
+"""The actors that run the application's code for a Subscription, which starts them on demand."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -26,7 +26,7 @@ class Runner(Protocol):
         return False
 
     def obstacle(self) -> str | None:
-        """From another thread: what holds up its lease, as `Executor.obstacle` says."""
+        """From another thread: what holds up the lease, as for `Executor.obstacle`."""
         return None
 
     def close(self) -> None:
@@ -43,7 +43,7 @@ class Worker(Actor):
         super().__init__()
         self.runner = runner
         self.declined = False
-        """Whether it lacks something that it needs, and so is not worth keeping."""
+        """Whether the Worker has declined a lease for lack of resources, and so is not kept."""
         self._control = control
 
     def on_receive(self, message: object) -> None:
@@ -147,11 +147,11 @@ class _Helper(Actor):
         self._control = control
         self._subscription = subscription
         self._no_room: str | None = None
-        """Why it has no thread, while messages wait for it. Its parent keeps trying."""
+        """Why no thread could be started for the messages that wait. The parent keeps trying."""
         self._began: float | None = None
 
     def obstacle(self) -> str | None:
-        """Why it does not get on, as the cause of a stall. From any thread."""
+        """What holds up this actor, as the cause of a stall. Safe from any thread."""
         if (why := self._no_room) is not None:
             return f"No thread can be started to {self.purpose}: {why}"
         if (began := self._began) is not None and monotonic() - began > STALL_AFTER:

@@ -26,9 +26,9 @@ class Setback(Exception):
     """Raise this for an expected failure. The actor is restarted without spending its budget."""
 
     backoff: Backoff | None = None
-    """Takes the place of the child's own."""
+    """If set, the backoff to use in place of the child's own."""
     _is_progress = False
-    """Whether the run that it ends has done its work, however short it was."""
+    """Whether the run that this setback ends has done its work, however short the run was."""
 
 
 class Started(NamedTuple):
@@ -55,7 +55,7 @@ class _NoThread(NamedTuple):
 
 
 class Run(NamedTuple):
-    """Messages of one type that stood in a row in a `DurableActor`'s mailbox."""
+    """Consecutive messages of one type from a `DurableActor`'s mailbox, handled together."""
 
     messages: tuple[Any, ...]
 
@@ -71,7 +71,7 @@ class Timer:
         self._pending = True
 
     def cancel(self) -> None:
-        """Call this on the actor's own thread. The message does not come after it."""
+        """Cancel the timer, on the actor's own thread. The message does not come after this."""
         self._pending = False
         self._message = None
 
@@ -86,7 +86,8 @@ class Actor(Base):
     hibernate_after: float | None = None
     """Give up the thread after this many idle seconds; the next message starts another.
 
-    Only an actor with a parent does, since the parent tries again if no thread can be started.
+    Only an actor with a parent hibernates, since the parent tries again if no thread can be
+    started.
     """
     _runs_user_code = False
 
@@ -142,12 +143,14 @@ class Actor(Base):
         self.stop()
 
     def interrupt(self) -> None:
-        """Unblock the actor if it can be done. Runs on the supervisor's thread, when the actor is
-        stopped while it still starts, or overruns its shutdown time.
+        """Unblock the actor, if that can be done.
+
+        This runs on the supervisor's thread, when the actor is stopped while it still starts, or
+        overruns its shutdown time.
         """
 
     def join(self, timeout: float | None = None) -> bool:
-        """Wait until the actor and its thread have ended. False at once on that very thread."""
+        """Wait until the actor and its thread have ended. On that thread, returns False at once."""
         if self._thread is current_thread():
             return False
         if timeout is not None and timeout >= threading.TIMEOUT_MAX:

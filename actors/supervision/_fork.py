@@ -14,7 +14,7 @@ after_fork: list[Callable[[], object]] = []
 
 
 class _PidFlag:
-    """Stands in for the memory that Linux clears, at the price of a system call for each look."""
+    """A flag that a fork clears, where the kernel offers none. Each read costs a system call."""
 
     _pid = 0
 
@@ -37,7 +37,7 @@ def _make_flag() -> mmap.mmap | _PidFlag:
 
 
 same_process = _make_flag()
-"""Its item 0 is false from a fork until `after_fork` has run. Reading it takes some 20 ns."""
+"""A flag: item 0 is false from a fork until `after_fork` has run. A read takes some 20 ns."""
 _lock = threading.RLock()
 
 

@@ -46,7 +46,7 @@ class Mailbox:
         self.on_notify: Callable[[], None] | None = None
         """Called with each wake-up, for a reader that waits on something else as well."""
         self.reader: object = None
-        """The newest actor to read it. An earlier one, which was given up as stuck, must stop."""
+        """The newest actor to read the mailbox. An earlier one, given up as stuck, must stop."""
 
     def __len__(self) -> int:
         return len(self._items)
@@ -81,7 +81,7 @@ class Mailbox:
             on_notify()
 
     def attach(self, reader: object) -> None:
-        """Give it a new reader, which is a greenlet if gevent has patched since it was made."""
+        """Set a new reader, which is a greenlet if gevent patched after the mailbox was made."""
         self.reader = reader
         if type(wakeups := simple_queue()) is not type(self._wakeups):
             self._wakeups = wakeups
@@ -119,9 +119,9 @@ class Mailbox:
     def hibernate(
         self, resume: Callable[[], None], no_thread: Callable[[], None] | None = None
     ) -> None:
-        """The reader's thread leaves. The next wake-up calls `resume`, on its sender's thread.
+        """Let the reader's thread end. The next wake-up calls `resume`, on its sender's thread.
 
-        If that finds no thread to start, `no_thread` is called, and must see that `retry` is.
+        If `resume` can start no thread, `no_thread` is called, and must arrange a call of `retry`.
         """
         self._no_thread, self._resume = no_thread, resume
         if not self._wakeups.empty():

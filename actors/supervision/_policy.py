@@ -8,7 +8,7 @@ _JITTER = random.SystemRandom()  # Leaves the application's seeded generator alo
 
 
 class Strategy(enum.Enum):
-    """Who else is restarted with a child."""
+    """Which other children are restarted with a child."""
 
     ONE_FOR_ONE = "one_for_one"
     """Only the children that name it in their `needs`."""
@@ -18,12 +18,12 @@ class Strategy(enum.Enum):
 
 
 class Restart(enum.Enum):
-    """After which ends a child is started again."""
+    """When a child that has ended is started again."""
 
     PERMANENT = "permanent"
-    """After any."""
+    """Always."""
     TRANSIENT = "transient"
-    """After an error."""
+    """Only after an error."""
     TEMPORARY = "temporary"
     """Never."""
 

@@ -33,7 +33,7 @@ class Ref(pykka.ActorRef[Any]):
 
     actor_inbox: Mailbox  # type: ignore[assignment]
     _serial = 0
-    """Rises with the order in pykka's registry; 0 unless `Base._register` put it there."""
+    """A number that rises along pykka's registry; 0 unless `Base._register` added this ref."""
 
     def tell(self, message: Any) -> None:
         """Send a message. Never blocks or raises."""
@@ -148,7 +148,7 @@ def _find(refs: list[pykka.ActorRef[Any]], serial: int) -> int | None:
 
 
 def _forget_the_parents_actors() -> None:
-    """In a forked child they have no threads, and whoever held the registry's lock is gone."""
+    """In a forked child, drop the parent's actors, which have no threads, and renew the lock."""
     registry = pykka.ActorRegistry
     registry._actor_refs_lock = threading.RLock()
     gone = threading.Event()

@@ -18,23 +18,23 @@ from actors.supervision._pykka import Ref
 log = logging.getLogger("actors")
 
 _LASTED = 1.0
-"""A child that has run for this many seconds has got over its setbacks."""
+"""After running for this many seconds, a child counts as recovered from its setbacks."""
 _FREE_SHORT_RUNS = 4
-"""So many shorter runs in a row may be chance. Each further one lengthens the backoff."""
+"""How many shorter runs in a row are put down to chance. Each further one adds to the backoff."""
 
 
 class Child(NamedTuple):
-    """How to make and keep one actor."""
+    """Describes how a supervisor makes, restarts and stops one actor."""
 
     name: str
     make: Callable[..., Actor]
     """Returns a new, unstarted actor. It is given a `Ref` for each of `needs`."""
     restart: Restart = Restart.PERMANENT
     needs: tuple[str, ...] = ()
-    """Siblings that must run first. It stops before they do, and is restarted with them."""
+    """Siblings that must run first. The child stops before they do, and restarts with them."""
     backoff: Backoff = Backoff()
     shutdown: float = 5.0
-    """How long it may take to stop, before it is interrupted and left behind."""
+    """How many seconds the child may take to stop, before it is interrupted and left behind."""
 
 
 class Escalation(Exception):
@@ -89,11 +89,11 @@ class Supervisor(Actor):
         self._escalation: Escalation | None = None
 
     def add(self, child: Child) -> None:
-        """Start a child. One of the same name is stopped first, and replaced."""
+        """Start a child. A child of the same name is stopped first, and replaced."""
         self.ref.tell(_Add(_checked(child)))
 
     def remove(self, name: str) -> None:
-        """Stop a child and forget it. Those that need it stop first, and wait for its return."""
+        """Stop a child and forget it. Children that need it stop first, and wait for its return."""
         self.ref.tell(_Remove(name))
 
     def child(self, name: str) -> Ref | None:
@@ -181,7 +181,7 @@ class Supervisor(Actor):
         self._to_check.append(child.name)
         if self._order is not None:
             self._order.append(slot)
-            # Those that wait for it would block it for ever if they stayed ahead of it.
+            # Children that need it would block it for ever if they stayed ahead of it.
             for other in sorted(self._all_that_need(child.name), key=lambda s: s.position):
                 self._order.append(other)
                 self._slots.move_to_end(other.spec.name)
@@ -203,7 +203,7 @@ class Supervisor(Actor):
             self._mark_to_stop(slot)
 
     def _mark_to_stop(self, slot: Slot) -> None:
-        """Have a child, and all that need it, stopped. Unless removed, they start again."""
+        """Have a child stopped, with all children that need it. Unless removed, they restart."""
         slots = [slot]
         while slots:
             slot = slots.pop()
@@ -228,7 +228,7 @@ class Supervisor(Actor):
                 return
 
     def _advance(self, slot: Slot) -> None:
-        """Take the next step for one child, if those around it allow."""
+        """Take the next step for one child, if its siblings allow."""
         if slot.users or slot.state is ChildState.STOPPING:
             return
         order = self._order
@@ -355,7 +355,7 @@ class Supervisor(Actor):
 
 
 def _checked(child: Child) -> Child:
-    """Raise on the caller's thread what would otherwise end the supervisor, or never start."""
+    """Validate a child on the caller's thread, where an error does not end the supervisor."""
     if not isinstance(child, Child):
         raise TypeError(f"A supervisor takes Child(name, make), not {child!r}.")
     if isinstance(child.needs, str):
@@ -374,7 +374,7 @@ def _interrupt(actor: Actor) -> None:
 
 
 def _abandon(spec: Child, actor: Actor) -> None:
-    """A thread cannot be killed. This one ends when it next reads its inbox."""
+    """Give up on a child that has not stopped. Its thread ends when it next reads its inbox."""
     log.warning("Child %r did not stop in %g s", spec.name, spec.shutdown)
     actor.stop()
     _interrupt(actor)

@@ -29,7 +29,7 @@ def uses_greenlets() -> bool:
 
 
 def simple_queue() -> queue.SimpleQueue[Any]:
-    """A `SimpleQueue` that suits the threads of now, whenever and however gevent has patched."""
+    """A `SimpleQueue` that suits the present kind of thread, however gevent has patched."""
     kind = queue._PySimpleQueue if uses_greenlets() else _queue.SimpleQueue  # type: ignore[attr-defined]
     return kind()
 
@@ -46,7 +46,7 @@ def release_if_held(*locks: Any) -> None:
 
 
 class Condition(threading.Condition):
-    """One that a `KeyboardInterrupt` leaves as it would a plain lock."""
+    """A condition whose lock a `KeyboardInterrupt` leaves as it would leave a plain lock."""
 
     __enter__ = property(attrgetter("_lock.__enter__"))
     __exit__ = property(attrgetter("_lock.__exit__"))
@@ -67,18 +67,18 @@ class Lock:
         self._locks: dict[bool, threading.Lock] = {}
 
     def acquire(self, timeout: float = -1) -> bool:
-        """Take it, unless so many seconds pass first."""
+        """Take the lock. Returns False if `timeout` seconds pass first."""
         lock = self._locks.setdefault(uses_greenlets(), threading.Lock())
         if taken := lock.acquire(timeout=timeout):
             self._held = lock
         return taken
 
     def release(self) -> None:
-        """Give it up."""
+        """Release the lock."""
         self._held.release()
 
     def locked(self) -> bool:
-        """Whether anybody holds it."""
+        """Whether any thread holds the lock."""
         return any(lock.locked() for lock in self._locks.copy().values())
 
     def __enter__(self) -> None:
@@ -89,12 +89,12 @@ class Lock:
 
 
 class Thread(threading.Thread):
-    """Runs on a spare if Python refuses to start it at exit, and somebody has called `reserve`."""
+    """A thread that runs on a spare if Python refuses to start it at exit. See `reserve`."""
 
     may_block = True
-    """Whether it may run the application's code, log handlers included."""
+    """Whether the thread may run the application's code, log handlers included."""
     _ended: threading.Event | None = None
-    """Only where `threading` cannot see its end: on a spare, or as a greenlet."""
+    """Signals the end where `threading` cannot see it: on a spare, or as a greenlet."""
 
     if sys.version_info >= (3, 14):
 
@@ -166,12 +166,12 @@ def current_thread() -> threading.Thread:
 
 
 def on_spare() -> bool:
-    """Whether the caller holds a spare, for which others may be waiting."""
+    """Whether the caller runs on a spare thread, for which other threads may be waiting."""
     return bool(_SPARES) and isinstance(threading.current_thread(), _Spare)
 
 
 def reserve(user: object) -> None:
-    """Keep spares until each user has called `release`."""
+    """Keep spare threads until each user has called `release`."""
     with _pool.lock:
         if not _pool.users:
             _pool.waiting = simple_queue()
