@@ -407,10 +407,10 @@ def test_a_key_keeps_its_order_when_one_of_two_brokers_is_lost():
 def test_a_dead_letter_whose_key_function_fails_is_looked_at_again():
     tracker = new_tracker(Policy(keyed=True))
     [letter] = deliveries(new_handle(dead_letter_target="none"), [7])
-    tracker.receive([letter._replace(key=FAILED)])
+    tracker.receive([letter._replace(key=object(), key_failure=FAILED)])
     tracker.due(tracker.effects.pop().serial)
     [(again,)] = tracker.effects.pop()
-    tracker.receive([again._replace(key="k")])
+    tracker.receive([again._replace(key="k", key_failure=None)])
     assert handle_all(tracker) == [7]
 
 

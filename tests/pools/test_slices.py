@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from actors.messages import Members
 from actors.subscription import dispatch, flow_control
 from eventbus import Breaker, Bus, Retry, Telemetry
 from eventbus._executors.process.slices import Slice
@@ -153,21 +154,23 @@ def test_no_call_starts_once_the_subscription_is_closing(pool, monkeypatch):
 @pytest.mark.parametrize("how", ["runs out", "is withdrawn"])
 def test_no_call_starts_once_the_partitions_may_be_anothers(pool, how):
     pool.start()
-    pool.control.owns_until = time.monotonic() + (3 if how == "runs out" else 600)
+    pool.control.set_members(
+        Members("me", (), time.monotonic() + (3 if how == "runs out" else 600))
+    )
     pool.in_waiting_call()
     if how == "is withdrawn":
-        pool.control.owns_until = 0.0
+        pool.control.set_members(None)
     wait_until(lambda: not pool.control.may_call, 30)
     pool.end_waiting_call()
     assert pool.calls() == ["a 1", "b 1", "wait 1"]
-    pool.control.owns_until = time.monotonic() + 600
+    pool.control.set_members(Members("me", (), time.monotonic() + 600))
     pool.subscription.resume()
 
 
 def test_a_failure_that_opens_the_breaker_ends_the_slice(pool):
     pool.start(breaker=Breaker(failures=1, pause=600))
     assert pool.give("a", "awkward", "b") == 3
-    wait_until(lambda: pool.control.breaker_open and not pool.control.leases, 30)
+    wait_until(lambda: pool.control.open_breaker and not pool.control.leases, 30)
     assert pool.calls() == ["a 1", "awkward 1"]
     pool.subscription.unsubscribe()
 
