@@ -421,6 +421,7 @@ class DeliveryTracker:
             if delivery.key_failure:  # Its key must be looked for again.
                 self._erase(serial)
                 self.effects.append(Delivered((delivery,)))
+                self._free_key_and_copies(serial)
             else:
                 self._repeat(serial, delivery)
 
@@ -783,6 +784,10 @@ class DeliveryTracker:
         delivery = self._erase(serial)
         if not orphan:
             self._return_to_broker(delivery)
+        self._free_key_and_copies(serial)
+
+    def _free_key_and_copies(self, serial: int) -> None:
+        """Let the events that wait for a serial go on, since it has ended unsettled."""
         self.keys.settled(serial)
         for copy in self._deduplicator.release(serial, settled=False):
             self._admit(copy)

@@ -414,6 +414,19 @@ def test_a_dead_letter_whose_key_function_fails_is_looked_at_again():
     assert handle_all(tracker) == [7]
 
 
+def test_a_dead_letter_whose_key_has_failed_is_no_copy_of_itself_after_a_lost_channel():
+    tracker = new_tracker(Policy(keyed=True, dedupe=True))
+    old, new = new_handle(dead_letter_target="none"), new_handle(dead_letter_target="none")
+    [letter] = deliveries(old, [7])
+    tracker.receive([letter._replace(key=object(), key_failure=FAILED)])
+    tracker.due(tracker.effects.pop().serial)
+    [(again,)] = tracker.effects.pop()
+    tracker.receive([again._replace(key="k", key_failure=None)])
+    tracker.lost(old, failed=True)
+    tracker.receive(deliveries(new, [7]))
+    assert handle_all(tracker) == [7]
+
+
 def test_an_event_with_no_id_does_not_take_the_failure_of_an_earlier_one_like_it():
     tracker, old, new = new_tracker(Policy()), new_handle(None, "owner"), new_handle(None, "owner")
     message = Message("door", b"open")
