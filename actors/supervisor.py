@@ -221,10 +221,12 @@ class BusSupervisor(Supervisor):
             self._remove_child(component.key, keep_component=not for_good)
 
     def _replace_broker(self, old: BrokerSpec | None, new: BrokerSpec) -> None:
-        if old is not None:
-            self._stop_broker(old, for_good=False)
+        if old is None:
+            self._start_broker(new)
+            return
+        self._stop_broker(old, for_good=False)
         self._start_broker(new)
-        for subscription in self._plan.subscriptions.values() if old is not None else ():
+        for subscription in self._plan.subscriptions.values():
             for consumer in subscription.consumers:
                 if consumer.broker == new.name:
                     self._report_consumer_down(consumer, "connecting with new settings")
