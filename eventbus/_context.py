@@ -34,14 +34,14 @@ class HandlerContext:
 
     def pending_publishes(self) -> tuple[Receipt, ...]:
         """What must be safe before an ack. A failure that the handler has caught is its own."""
-        return tuple(r for r in self.receipts.copy() if r._outcome is not SAFE and not r._told)
+        return tuple(r for r in self.receipts.copy() if r._outcome is not SAFE and not r._reported)
 
     def mark_reported(self, unsent: Iterable[Outgoing]) -> None:
         """The handler has stopped another bus, and gets these as `Unsent`."""
         promises = {one.promise._combined or one.promise for one in unsent}
         for receipt in self.receipts:
             if receipt in promises:
-                receipt._told = True
+                receipt._reported = True
 
     def decide(self, decision: Decided) -> None:
         """Send the Subscription a settlement. From any thread."""

@@ -147,8 +147,8 @@ class DeadLetters:
 
     def _retry_stores(self, name: str, queues: Iterable[ResolvedQueue]) -> Sequence[_Location]:
         """Where the dead letters of these queues are, each place once."""
-        places = (place for resolved in queues for place in self._retry_queues(resolved))
-        found = {(broker.name, queue.name): (broker, queue) for broker, queue in places}
+        locations = (one for resolved in queues for one in self._retry_queues(resolved))
+        found = {(broker.name, queue.name): (broker, queue) for broker, queue in locations}
         for broker, queue in found.values():
             if not queue.owned or not broker.transport.features.dead_letters:
                 raise ConfigError(f"The dead letters of {name!r} are with its owner. Look there.")

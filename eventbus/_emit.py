@@ -88,7 +88,7 @@ class _Receiver:
         raise ConfigError(f"The inline subscription {self.name!r} {_ONLY_AWAITED}")
 
 
-class _Audience(NamedTuple):
+class _TopicMatch(NamedTuple):
     """The topic that an address to emit to stands for, and who hears it."""
 
     topic: str
@@ -96,14 +96,14 @@ class _Audience(NamedTuple):
     """Each with the topic as its pattern spells it."""
 
 
-class _Audiences(dict[object, _Audience]):
+class _TopicMatchCache(dict[object, _TopicMatch]):
     """The addresses in recent use. A change of the subscriptions makes a new one."""
 
     def __init__(self, receivers: Sequence[_Receiver] = ()) -> None:
         self.receivers = receivers
 
-    def resolve(self, given: object, data: object) -> tuple[_Audience, object]:
-        """The audience and the data. Raises `ConfigError`."""
+    def resolve(self, given: object, data: object) -> tuple[_TopicMatch, object]:
+        """The match and the data. Raises `ConfigError`."""
         address, sent = addressed(given, data)
         if not isinstance(address, str):
             raise ConfigError(
@@ -120,8 +120,8 @@ class _Audiences(dict[object, _Audience]):
                 found.append((receiver, spelled(topic, slash)))
         if len(self) >= _CACHED:
             self.clear()
-        audience = self[key] = _Audience(topic, tuple(found))
-        return audience, sent
+        match = self[key] = _TopicMatch(topic, tuple(found))
+        return match, sent
 
 
 class Emitter:
@@ -132,7 +132,7 @@ class Emitter:
         self._core = core
         self._bus = core.subscriber.defaults.bus
         self._new_id = core.publisher.new_id
-        self._audiences = _Audiences()
+        self._matches = _TopicMatchCache()
 
     def subscribe(
         self, address: object, handler: Function, options: SubscribeOptions, *, can_await: bool
@@ -167,7 +167,7 @@ class Emitter:
             receiver.remove = partial(self._remove, receiver)
             subscription = InlineSubscription(self._core.runtime, receiver)
             self.subscribed[receiver] = SubscribeCall(address, handler, options, subscription)
-            self._audiences = _Audiences(tuple(self.subscribed))
+            self._matches = _TopicMatchCache(tuple(self.subscribed))
         return subscription
 
     def _remove(self, receiver: _Receiver) -> Promise:
@@ -176,18 +176,18 @@ class Emitter:
         receiver.remove = promises.resolved  # Its cycle would keep the handler alive.
         with self._core.runtime.lock:
             self.subscribed.pop(receiver, None)
-            self._audiences = _Audiences(tuple(self.subscribed))
+            self._matches = _TopicMatchCache(tuple(self.subscribed))
         return promises.resolved()
 
     def emit(self, address: Any, data: object) -> list[Any]:
         """Do `Bus.emit`."""
         try:
             if data is None and type(address) is not str:
-                (topic, receivers), data = self._audiences[type(address)], address
+                (topic, receivers), data = self._matches[type(address)], address
             else:
-                topic, receivers = self._audiences[address]
+                topic, receivers = self._matches[address]
         except (KeyError, TypeError):
-            (topic, receivers), data = self._audiences.resolve(address, data)
+            (topic, receivers), data = self._matches.resolve(address, data)
         if not receivers:
             return []
         delivery = Delivery(
@@ -216,14 +216,14 @@ class Emitter:
 
     async def emit_async(self, address: object, data: object) -> list[Any]:
         """Do `AsyncBus.emit`."""
-        audience, data = self._audiences.resolve(address, data)
-        message = ObjectMessage(audience.topic, data, REFERENCE, self._new_id(), time())
+        match, data = self._matches.resolve(address, data)
+        message = ObjectMessage(match.topic, data, REFERENCE, self._new_id(), time())
         delivery = Delivery(NOWHERE, 0, message)
         observer = self._core.publisher.observer() if "opentelemetry" in modules else None
         results, errors = [], []
         token = emitting.set((self._bus, current.get()))
         try:
-            for one, shown in audience.receivers:
+            for one, shown in match.receivers:
                 if one.claim():
                     given = (
                         data if one.takes_data else Event(shown, data, delivery, 0, None, one.name)
@@ -237,7 +237,7 @@ class Emitter:
                         errors.append(error)
         finally:
             emitting.reset(token)
-        return _unless_failed(audience.topic, results, errors)
+        return _unless_failed(match.topic, results, errors)
 
 
 class InlineSubscription(Subscription):

@@ -179,7 +179,7 @@ class Receipt(promises.Promise):
 
     id: str
     """The event's id."""
-    _told = False
+    _reported = False
     """Whether a caller has been given its failure, and so answers for it."""
     _unstarted: bool = False
     """Whether the event waits for the first start of its bus."""
@@ -204,7 +204,7 @@ class Receipt(promises.Promise):
             promises.wait(self, self._next_wait(timeout))
             self._check_waited(timeout)
         if isinstance(outcome := self._outcome, Failure):
-            self._told = True
+            self._reported = True
             raise error_for(outcome)
 
     def _next_wait(self, timeout: float | None) -> float:

@@ -7,7 +7,7 @@ from importlib import import_module
 from types import GenericAlias
 from typing import TYPE_CHECKING
 
-_HOMES = {
+_MODULES = {
     "MeterProvider": "opentelemetry.metrics",
     "MetricProducer": "opentelemetry.sdk.metrics.export",
     "Observable": "reactivex",
@@ -25,9 +25,9 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> type:
-        if name not in _HOMES:
+        if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         try:
-            return getattr(import_module(_HOMES[name]), name)
+            return getattr(import_module(_MODULES[name]), name)
         except (ImportError, AttributeError):  # What is not installed has no instances to describe.
             return type(name, (), {"__class_getitem__": classmethod(GenericAlias)})

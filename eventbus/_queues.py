@@ -39,15 +39,15 @@ class QueueAdmin:
         name, found = self._dead_letters.find(group)
         if not found:  # A transient subscription, of which only the dead letters are kept by name.
             return QueueInfo(name, dead=len(self._subscriber.dead_letters.get(name, ())))
-        places = _places(found)
-        answers = self._ask(places, survey=False)
+        locations = _locations(found)
+        answers = self._ask(locations, survey=False)
         _raise_failure(answers.values())
-        if (info := self._combine(name, places, answers)) is not None:
+        if (info := self._combine(name, locations, answers)) is not None:
             return info
         if name == OUTBOX.name:
             return QueueInfo(name, 0, 0, 0, 0, ())
         if any(one.identity in self._subscriber.registry.known for one in found) and all(
-            place.broker.in_process for place in places
+            location.broker.in_process for location in locations
         ):
             self._runtime.started()  # Its queue is made when the bus starts.
         raise LookupError(_unknown(name))
@@ -58,14 +58,16 @@ class QueueAdmin:
         outboxes = self._dead_letters.find(OUTBOX.name)[1]
         for resolved in self._subscriber.registry.known.copy().values():
             if resolved not in outboxes:
-                known.setdefault(resolved.queue.name, []).extend(_places([resolved]))
-        known[OUTBOX.name] = _places(outboxes)
-        places = [place for each in known.values() for place in each]
-        answers = self._ask(places, survey=True, counts_only=counts_only)
+                known.setdefault(resolved.queue.name, []).extend(_locations([resolved]))
+        known[OUTBOX.name] = _locations(outboxes)
+        locations = [location for each in known.values() for location in each]
+        answers = self._ask(locations, survey=True, counts_only=counts_only)
         if not counts_only:
             _raise_failure(answers[broker] for broker in brokers.main)
         # What a store or a database holds besides goes by the name that `dead_letters` takes.
-        seen = {(one.broker, one.queue.name) for one in (*places, *map(self._retry_store, places))}
+        seen = {
+            (one.broker, one.queue.name) for one in (*locations, *map(self._retry_store, locations))
+        }
         for main in brokers.main:
             listed = self._retry_store(_QueueOnBroker(main, OUTBOX)).broker
             for name in held if isinstance(held := answers[listed], dict) else ():
@@ -117,11 +119,11 @@ class QueueAdmin:
             if kept:
                 subscriber.declare([replace(declared, pattern=kept)])()
 
-    def _retry_store(self, place: _QueueOnBroker) -> _QueueOnBroker:
-        return _QueueOnBroker(*self._runtime.brokers.retry_queue(*place))
+    def _retry_store(self, location: _QueueOnBroker) -> _QueueOnBroker:
+        return _QueueOnBroker(*self._runtime.brokers.retry_queue(*location))
 
     def _ask(
-        self, places: Sequence[_QueueOnBroker], *, survey: bool, counts_only: bool = False
+        self, locations: Sequence[_QueueOnBroker], *, survey: bool, counts_only: bool = False
     ) -> _Answers:
         """Ask each broker once, about all that it has of these queues."""
         brokers = self._runtime.brokers
@@ -133,7 +135,7 @@ class QueueAdmin:
         listed = (self._retry_store(_QueueOnBroker(main, OUTBOX)).broker for main in brokers.main)
         asked: dict[BrokerClient, dict[str, QueueSpec]]
         asked = {broker: {} for broker in (*brokers.main, *listed) if survey}
-        for broker, queue in (*places, *map(self._retry_store, places)):
+        for broker, queue in (*locations, *map(self._retry_store, locations)):
             own = delays.get((broker.name, queue.name))
             queue = queue._replace(consume=own is not None, delays=tuple(own or ()))
             asked.setdefault(broker, {})[queue.name] = queue
@@ -152,13 +154,13 @@ class QueueAdmin:
         return answers
 
     def _combine(
-        self, name: str, places: Iterable[_QueueOnBroker], answers: _Answers
+        self, name: str, locations: Iterable[_QueueOnBroker], answers: _Answers
     ) -> QueueInfo | None:
         """Add up what the brokers have said of one name. None if none of them has it."""
         parts, stores = [], {}
-        for place in places:
-            store = self._retry_store(place)
-            if (info := _answer(place, answers)) is not None:
+        for location in locations:
+            store = self._retry_store(location)
+            if (info := _answer(location, answers)) is not None:
                 parts.append(info)
             if (kept := _answer(store, answers)) is not None:
                 stores[store.broker, store.queue.name] = kept
@@ -176,13 +178,13 @@ class QueueAdmin:
         )
 
 
-def _places(queues: Iterable[ResolvedQueue]) -> list[_QueueOnBroker]:
+def _locations(queues: Iterable[ResolvedQueue]) -> list[_QueueOnBroker]:
     return [_QueueOnBroker(broker, one.queue) for one in queues for broker in one.brokers]
 
 
-def _answer(place: _QueueOnBroker, answers: _Answers) -> QueueInfo | None:
-    found = answers[place.broker]
-    return found.get(place.queue.name) if isinstance(found, dict) else None
+def _answer(location: _QueueOnBroker, answers: _Answers) -> QueueInfo | None:
+    found = answers[location.broker]
+    return found.get(location.queue.name) if isinstance(found, dict) else None
 
 
 def _raise_failure(answers: Iterable[object]) -> None:

@@ -122,7 +122,7 @@ class _Table(dict[str, tuple[_Call, ...]]):
         for calls, alike in groupby(events, self._calls_for):
             run = list(alike)
             # All are made first, so that no handler sees what another has done to its data.
-            copies = [[_as_read_by(place, one) for one in run] for place in range(len(calls))]
+            copies = [[_as_read_by(index, one) for one in run] for index in range(len(calls))]
             for (call, takes_data), own in zip(calls, copies, strict=True):
                 argument = own if self._batch else own[0]
                 yield call, data_of(argument) if takes_data else argument
@@ -143,11 +143,11 @@ def _call_of(member: Member, compose: Compose) -> _Call:
     return compose(member.handler, layers), False
 
 
-def _as_read_by(place: int, event: Event[Any]) -> Event[Any]:
+def _as_read_by(index: int, event: Event[Any]) -> Event[Any]:
     """The event for one of its handlers. One of the first's type gets what middleware has left."""
-    if not place:
+    if not index:
         return event
-    topic, *decoded = event._readings[place - 1]
+    topic, *decoded = event._readings[index - 1]
     by_reference = event.content_type == REFERENCE
     data = decoded[0] if decoded else event.data if by_reference else copy.deepcopy(event.data)
     return msgspec.structs.replace(event, topic=topic, data=data)

@@ -24,12 +24,12 @@ def formatted(error: BaseException) -> str | None:
 
 
 def _stack(first: TracebackType) -> str:
-    places: list[object] = []
+    positions: list[object] = []
     entry: TracebackType | None = first
     while entry is not None:
-        places += (code := entry.tb_frame.f_code), code.co_filename, entry.tb_lasti
+        positions += (code := entry.tb_frame.f_code), code.co_filename, entry.tb_lasti
         entry = entry.tb_next
-    if (text := _stacks.get(key := tuple(places))) is None:
+    if (text := _stacks.get(key := tuple(positions))) is None:
         if len(_stacks) >= _MOST_CACHED:
             _stacks.clear()
         frames = "".join(traceback.format_tb(first))

@@ -39,7 +39,7 @@ class Backpressure:
         # A log handler holds a lock, which the subscriber that has to make room may be waiting for.
         inside = in_handler() or (full[0].in_process and in_log_handler())
         reserve = RESERVE if inside else 0
-        if inside and timeout is None and len(copies) == 1 and _overdraw(*full):
+        if inside and timeout is None and len(copies) == 1 and _overfill(*full):
             return
         deadline = Deadline(
             HANDLER_TIMEOUT if inside and timeout is None else checks.seconds(timeout)
@@ -115,7 +115,7 @@ class Backpressure:
         )
 
 
-def _overdraw(broker: BrokerClient, outgoing: Outgoing) -> bool:
+def _overfill(broker: BrokerClient, outgoing: Outgoing) -> bool:
     """Put an event in a full in-process queue, if the caller is a coroutine handler.
 
     To wait would block the loop that may have to empty that queue. Its task waits afterwards.

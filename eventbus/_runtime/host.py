@@ -15,7 +15,7 @@ from eventbus._errors import ConfigError
 
 log = logging.getLogger("eventbus")
 
-_MOST_SETTLING, _LAST_TURNS = 2.0, 0.1
+_QUIESCE_TIMEOUT, _LAST_TURNS = 2.0, 0.1
 PATCHED_LATE = (
     "gevent patched the process after the bus had started, so its threads cannot wake each other. "
     "Call gevent.monkey.patch_all() before start()."
@@ -35,7 +35,7 @@ def prepare_threads() -> None:
         sys.modules["gevent.monkey"].patch_all()
 
 
-def settle_if_uwsgi_will_fork(health: HealthRegistry) -> None:
+def quiesce_if_uwsgi_will_fork(health: HealthRegistry) -> None:
     """After a start in uWSGI's master, warn, and let the actors come to rest.
 
     A worker hangs for good if another thread has the GIL as uWSGI forks.
@@ -47,7 +47,9 @@ def settle_if_uwsgi_will_fork(health: HealthRegistry) -> None:
             "Start it with uwsgidecorators.postfork, or pass --lazy-apps."
         )
         keys = list(health.components)
-        health.wait_until(lambda: not any(map(health.is_starting, keys)), Deadline(_MOST_SETTLING))
+        health.wait_until(
+            lambda: not any(map(health.is_starting, keys)), Deadline(_QUIESCE_TIMEOUT)
+        )
         time.sleep(_LAST_TURNS)
 
 

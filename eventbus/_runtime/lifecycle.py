@@ -62,7 +62,7 @@ def start(runtime: Runtime) -> None:
             with _in_lifespan(runtime):
                 _open(runtime)
     if (health := runtime.health) is not None:
-        host.settle_if_uwsgi_will_fork(health)
+        host.quiesce_if_uwsgi_will_fork(health)
 
 
 @contextlib.contextmanager

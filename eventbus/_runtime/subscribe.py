@@ -159,10 +159,13 @@ class Subscriber:
             )
         members = {one.identity: self.registry.join(one.identity) for one in shared}
         try:
-            tuned = [
-                _tuned(q, name, policy, options.workers, members.get(q.identity)) for q in queues
+            configured = [
+                _configured(q, name, policy, options.workers, members.get(q.identity))
+                for q in queues
             ]
-            consumers = self._consumers(key, tuned) if queues else self._dead_letter_consumers(key)
+            consumers = (
+                self._consumers(key, configured) if queues else self._dead_letter_consumers(key)
+            )
             spec = SubscriptionSpec(key, kind, tuple(consumers), name, policy)
             spec = spec._replace(crash_log=self._crash_log(spec))
             control = SubscriptionControl(spec, make_handler(name), options.workers)
@@ -320,7 +323,7 @@ class Subscriber:
 
             invoker.notify_dead = DeadLetterCaller(on_dead, invoker, self.loops)
         if isinstance(invoker, OnceInvoker):
-            invoker.unsubscribe = partial(self._end_by_itself, name, invoker)
+            invoker.unsubscribe = partial(self._auto_unsubscribe, name, invoker)
         for callback in self.on_invoker:
             callback(invoker)
         return invoker
@@ -340,12 +343,12 @@ class Subscriber:
                 break
         self.subscribed[name] = new
         if isinstance(new.handler, WeakHandler):
-            end = partial(self._end_by_itself, name, control.invoker)
+            end = partial(self._auto_unsubscribe, name, control.invoker)
             new.handler.on_collected = lambda: Thread(
                 target=end, name="eventbus-unsubscribe", daemon=True
             ).start()
 
-    def _end_by_itself(self, name: str, handler: InvokerPort) -> None:
+    def _auto_unsubscribe(self, name: str, handler: InvokerPort) -> None:
         with self._runtime.lock:  # `subscribe` may have yet to return.
             if (one := self.subscribed.get(name)) and one.subscription._control.invoker is handler:
                 one.subscription._cancel()
@@ -383,18 +386,18 @@ class Subscriber:
         if spec.policy.max_crashes is None:
             return None
         brokers, stored = self._runtime.resources.brokers, self._runtime.brokers.stored
-        places = [
+        candidates = [
             one
             for one in spec.consumers
             if stored or (one.queue.owned and brokers[one.broker].transport.crash_log())
         ]
-        if not places and spec.policy.remote and spec.policy.crash_log_required:
+        if not candidates and spec.policy.remote and spec.policy.crash_log_required:
             raise ConfigError(
                 f"max_crashes needs a place for its counts, and {spec.name!r} has none on its "
                 "broker. Use Bus(store=...), or leave out max_crashes."
             )
         # Other queues hand out nothing again after a crash, or hold dead letters already.
-        counted = (one for one in places if one.queue.dedicated and not one.queue.dead)
+        counted = (one for one in candidates if one.queue.dedicated and not one.queue.dead)
         return next((CrashLogSpec(one.broker, one.queue.name) for one in counted), None)
 
     def _dead_letter_consumers(self, key: str) -> Iterator[ConsumerSpec]:
@@ -456,7 +459,7 @@ def _code_of(handler: Function) -> list[object]:
     return [id(getattr(one, "__code__", type(one))) for one in functions]
 
 
-def _tuned(
+def _configured(
     resolved: ResolvedQueue, name: str, policy: Policy, workers: int, member: int | None
 ) -> ResolvedQueue:
     """The queue with what one subscription asks of it, checked. A transient one has no `member`."""

@@ -21,7 +21,7 @@ receipts = [new() for _ in range(100)]
 promises.when_resolved(receipts[0], list)
 for receipt in receipts:
     promises.resolve(receipt)
-    receipt._told = True
+    receipt._reported = True
     assert dict not in map(type, gc.get_referents(receipt))
 """
 

@@ -33,7 +33,7 @@ from eventbus._executors.tracebacks import formatted
 _SLOW_START = 8.0
 _LONGEST_START = 120.0
 _GRACE = 1.5
-_MOST_FALSE_STARTS = 3
+_MOST_FAILED_STARTS = 3
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM)
 
 
@@ -70,21 +70,21 @@ class ProcessRunner(Runner):
 
     def run(self, lease: Lease) -> None:
         current.set(self._context)
-        self._aborted, false_starts = False, 0
+        self._aborted, failed_starts = False, 0
         while self._control.may_call and lease.jobs and not self._aborted:
             try:
                 server = self._server or self._start()
                 following = self._slice(lease)
                 if (call := self._invoker.begin(lease, self._context)) is not None:
                     self._call(server, call, following)
-                    false_starts = 0
+                    failed_starts = 0
                 if server.process.ended.is_set():
                     self._end_child()
             except _NotBegun:
                 how = self._end_child()
-                if (false_starts := false_starts + 1) == _MOST_FALSE_STARTS:
+                if (failed_starts := failed_starts + 1) == _MOST_FAILED_STARTS:
                     self._fail_unstarted(
-                        lease, _Unstartable(f"It {how}, {false_starts} times in a row.")
+                        lease, _Unstartable(f"It {how}, {failed_starts} times in a row.")
                     )
                     return
             except _Unstartable as error:
@@ -141,7 +141,7 @@ class ProcessRunner(Runner):
             hint = f". Is the handler importable? {FIX}" if thrown.is_a(AttributeError) else ""
             if not hint and self._invoker.options.initializer is None:
                 hint = " If its module needs setting up first, give subscribe an initializer."
-            failure = _Unstartable(f"{thrown.lineage[0][1]}: {thrown.text}{hint}")
+            failure = _Unstartable(f"{thrown.mro[0][1]}: {thrown.text}{hint}")
             failure.add_note(thrown.trace)
             raise failure
         return server
@@ -229,7 +229,7 @@ _PROGRAM = (
     "ours, sys.path[:] = sys.argv[1:6], sys.argv[7:]; "
     "from eventbus._executors.process.child import main; main(*map(int, ours))"
 )
-_ACTORS_HOME = os.path.dirname(os.path.dirname(promises.__file__))
+_ACTORS_PATH = os.path.dirname(os.path.dirname(promises.__file__))
 """Where this process found `actors`. By now its path may lead to the application's own first."""
 
 
@@ -258,7 +258,7 @@ class ChildProcess:
             fds += lifeline, self.permits[0]
             python = [sys.executable, *["-O"] * sys.flags.optimize, "-c", _PROGRAM]
             self._child = subprocess.Popen(
-                [*python, *map(str, (*fds, os.getpid(), _ACTORS_HOME, *sys.path))],
+                [*python, *map(str, (*fds, os.getpid(), _ACTORS_PATH, *sys.path))],
                 stdin=subprocess.DEVNULL,
                 pass_fds=fds,
                 start_new_session=True,

@@ -91,7 +91,7 @@ class Done(NamedTuple):
 class Thrown(NamedTuple):
     """An exception as text, since many cannot be pickled."""
 
-    lineage: tuple[tuple[str, str], ...]
+    mro: tuple[tuple[str, str], ...]
     """The module and name of its class, then of each base."""
     text: str
     trace: str
@@ -108,14 +108,14 @@ class Thrown(NamedTuple):
     def is_a(self, kinds: type | tuple[type, ...]) -> bool:
         """`isinstance`, by name."""
         kinds = kinds if isinstance(kinds, tuple) else (kinds,)
-        return any(_named(kind) in self.lineage for kind in kinds)
+        return any(_named(kind) in self.mro for kind in kinds)
 
     def as_exception(self) -> BaseException:
         """An exception with the name, the text and the traceback of the child's."""
         if self.defers is not None:
             return Defer(self.defers)
         base = next((kind for kind in (Reject, Full, Closed) if self.is_a(kind)), Exception)
-        module, name = self.lineage[0]
+        module, name = self.mro[0]
         kind = type(name.rpartition(".")[2], (base,), {"__module__": module, "__qualname__": name})
         error: BaseException = kind(self.text)
         error.add_note(f"In the worker process:\n{self.trace}")
