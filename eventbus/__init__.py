@@ -1,4 +1,4 @@
-"""An actor-based event bus: in this process, on RabbitMQ and on MQTT."""
+"""An actor-based event bus: in this process, on RabbitMQ, on MQTT and on SQL databases."""
 
 from typing import TYPE_CHECKING
 
@@ -83,7 +83,7 @@ __all__ = [
     "topic",
 ]
 
-if not TYPE_CHECKING:  # Or type checkers would take any mistyped name for one of these.
+if not TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept any mistyped name.
 
     def __getattr__(name: str) -> object:
         if name != "Router":

@@ -59,7 +59,10 @@ def topic_of(kind: type) -> str:
 
 
 def key_of(address: object, data: object) -> str | None:
-    """The key in an event's data, if its class names one. The arguments are those of `publish`."""
+    """The event's key, from the field that its `@topic` names, if any.
+
+    The arguments are those of `publish`.
+    """
     data = address if data is None else data
     kind = address if isinstance(address, type) else type(data)
     if data is kind or (field := vars(kind).get(KEY_FIELD)) is None:
@@ -102,7 +105,7 @@ def addressed(address: object, data: object) -> tuple[object, object]:
 
 
 def without_classes(address: object) -> tuple[object, dict[str, type]]:
-    """An address to subscribe to with topics in place of classes, and the class of each topic."""
+    """Replace an address's classes by their topics. Also returns the class of each topic."""
     if isinstance(address, Group):
         return address, dict(address._classes)
     several = isinstance(address, list | tuple)
@@ -156,9 +159,9 @@ class Group:
     partitions: int | None = None
 
     _classes: ClassVar[Mapping[str, type]] = {}
-    """An instance has its own if classes stood for some of its patterns."""
+    """The class of each topic, set on a Group that was given classes as patterns."""
 
-    if TYPE_CHECKING:  # It takes classes, and keeps their topics.
+    if TYPE_CHECKING:  # The constructor also takes classes, and keeps only their topics.
 
         def __init__(
             self,
@@ -215,7 +218,7 @@ SubscribeAddress: TypeAlias = UntypedAddress | type
 
 
 def pattern_problems(patterns: Sequence[object]) -> list[str]:
-    """What is wrong with these on any bus. One with a slash may name a connector, and is left."""
+    """The problems of these patterns. One with a slash is skipped: it may name a connector."""
     plain = (one for one in patterns if not isinstance(one, str) or "/" not in one)
     return [problem for one in plain for problem in checks.caught(partial(parse_pattern, one))]
 

@@ -25,10 +25,10 @@ class WireProtocol(NamedTuple):
     """How other clients speak to a broker, in AsyncAPI's terms."""
 
     name: str = ""
-    """Empty where the URL's scheme says it."""
+    """The protocol's name; empty if it is the same as the URL's scheme."""
     version: str = ""
     queue_topic: Callable[[str], str] | None = None
-    """Only where topics are spelled with slashes: gives the topic that stands for a queue."""
+    """Gives the topic that stands for a queue. Only protocols with slashed topics have it."""
     bindings: Callable[[Binding | str, Broker], Mapping[str, Any]] | None = None
     """Gives a channel's `bindings`, from a binding or a queue's name."""
 
@@ -41,36 +41,36 @@ class Scheme(NamedTuple):
     tls_name: str
     tls_port: int
     options: tuple[str, ...]
-    """The `Broker` options that it takes, beside those that every scheme takes."""
+    """The `Broker` options that this scheme takes, beside those that every scheme takes."""
     create: Callable[[Broker, str | None], Transport]
     """Imports the broker's library and makes the transport, given the bus's name."""
     conformance: Callable[[Broker, bool], Mapping[str, Any]] = lambda broker, has_store: {}
     """The fields of `testing.Features` that differ from their defaults."""
     problems: Callable[[Broker, Sequence[Url]], list[str]] = lambda broker, urls: []
-    """Its own checks of a broker, whose options may still be of any type, and of its URLs."""
+    """The scheme's own checks of a broker and its URLs. The options may still be of any type."""
     path_has_segments: bool = False
-    """If not, the path is one name, such as a virtual host, and a slash in it is shown as %2F."""
+    """False if the path is one name, such as a virtual host, whose slashes are shown as %2F."""
     foreign_queues: bool = True
-    """Whether it can use a queue without declaring it, as `Queue(declare=False)` asks."""
+    """Whether the transport can use a queue without declaring it: `Queue(declare=False)`."""
     aliases: tuple[str, ...] = ()
-    """What other clients call `name`. One that several schemes claim is refused as ambiguous."""
+    """Other clients' names for the scheme. An alias of several schemes is refused as ambiguous."""
     tls_aliases: tuple[str, ...] = ()
     passes_query: bool = False
     """Whether the parts of a query that are no options of `Broker` are sent to the broker."""
     parameters: tuple[str, ...] = ()
-    """The further options that its URLs may have."""
+    """The query options that only this scheme's URLs may have."""
     translate: Callable[[Sequence[tuple[str, str]], bool], tuple[dict[str, object], list[str]]] = (
         lambda parameters, secure: ({}, [])
     )
-    """Turns those options into attributes of a `Broker`, and lists their problems."""
+    """Turns the values of `parameters` into attributes of a `Broker`, and lists their problems."""
     advice: Mapping[str, str] = {}
     """What to write in place of each option that only other clients take."""
     any_hosts: bool = False
-    """Whether its URLs may have no host, or several. With a `port` of 0, none is assumed."""
+    """Whether a URL may have no host, or several. If `port` is 0, no port is assumed."""
     names_file: bool = False
-    """Whether the path of its URLs is that of a file."""
+    """Whether a URL's path names a file."""
     has_transactions: bool = False
-    """Whether it can be a bus's `database`."""
+    """Whether a broker of this scheme can be a bus's `database`."""
     protocol: Callable[[Broker], WireProtocol] = lambda broker: WireProtocol()
 
 
@@ -79,7 +79,7 @@ SCHEMES: dict[str, Scheme] = {}
 
 
 FINDERS: list[Callable[[str], Scheme | None]] = []
-"""Asked for a scheme that is not registered."""
+"""Functions that look for a plugin, called when a URL's scheme is not registered."""
 
 
 def register(scheme: Scheme) -> None:
@@ -96,7 +96,7 @@ class Endpoint(NamedTuple):
     """Percent-decoded, without the leading slash."""
     secure: bool
     label: str
-    """Its URL, with no secret."""
+    """The host's URL, with no secret."""
 
 
 def _endpoint(url: Url) -> Endpoint:
@@ -122,7 +122,7 @@ def _spellings() -> dict[str, list[str]]:
 
 
 def _read_url(text: object, what: str) -> tuple[Url | None, list[str]]:
-    """A URL's parts, under the registered name of its scheme if it has one, and its problems."""
+    """Parse a URL and list its problems. A scheme's alias becomes its registered name."""
     written = scheme_of(text)
     if written is not None and written not in _spellings():
         for plugin in filter(None, (find(written) for find in FINDERS)):
@@ -143,7 +143,7 @@ def _read_url(text: object, what: str) -> tuple[Url | None, list[str]]:
 
 
 class NotGiven(str):
-    """A default that reads as its value, but can be told from the same value when that is given."""
+    """A default string, which `isinstance` can tell from the same value given by the caller."""
 
 
 _CLASSIC: Any = NotGiven("classic")
@@ -303,7 +303,7 @@ class Broker:
         )
 
     def _with_codec(self, codec: Format, bus_name: str | None) -> Broker:
-        """This broker, with its will as a bus with that codec sends it. It runs a user's codec."""
+        """This broker, with its will encoded by the bus's codec. That may run a user's code."""
         if self.will is None or self._will is None or codec.content_type == REFERENCE:
             return self
         try:
@@ -330,7 +330,7 @@ class Broker:
         return bare
 
     def _next_will(self) -> Message | None:
-        """The will of a new connection. An envelope has a new id, or it would pass for a copy."""
+        """The will for a new connection. An envelope gets a new id, so as to be no duplicate."""
         return self._wrap_will(self._will) if self._will and self._wrap_will else self._will
 
     def __repr__(self) -> str:

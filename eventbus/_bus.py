@@ -93,6 +93,7 @@ Handler = TypeVar("Handler", bound="Callable[..., object]")
 Reply = TypeVar("Reply")
 
 _HASTY_STOP = 1.0
+"""The timeout of the stop when Ctrl-C ends a `with bus:` block."""
 
 
 class Bus(BusBase):
@@ -145,9 +146,9 @@ class Bus(BusBase):
         self._settings: dict[str, Any] = {"codec": codec, "max_pending": max_pending}
         self._settings |= {"middleware": layers, "telemetry": telemetry}
         self._settings |= {"lifespan": lifespan, "on_dead": on_dead, "inbox_ttl": inbox_ttl}
-        """The arguments that do not depend on its brokers, for making a bus like it."""
+        """The arguments that do not depend on the brokers, for making a similar bus."""
         self._owner: object = self
-        """What the application holds: this, or the `AsyncBus` around it."""
+        """The object that the application holds: this bus, or the `AsyncBus` around it."""
         form, file = resolve(codec), _store_of(store)
         brokers: BrokerRegistry = BrokerRegistry(
             brokers_of(broker),
@@ -206,15 +207,11 @@ class Bus(BusBase):
         lifecycle.start(self._runtime)
 
     def wait_ready(self, timeout: float | None = None) -> None:
-        """Wait until every connection and subscription is live. Raises `NotReady`, naming the
-        cause.
-        """
+        """Wait until all connections and subscriptions are live. `NotReady` names the cause."""
         waiting.wait_ready(self._runtime, Deadline(checks.seconds(timeout)))
 
     def flush(self, timeout: float | None = None) -> None:
-        """Wait until the brokers have confirmed all that was published so far, or
-        `TimeoutError`.
-        """
+        """Wait until the brokers have confirmed all publishes so far, or raise `TimeoutError`."""
         waiting.flush(self._runtime, Deadline(checks.seconds(timeout)))
 
     def wait_idle(self, timeout: float | None = None) -> None:
@@ -248,7 +245,7 @@ class Bus(BusBase):
         lifecycle.run(self._runtime, lambda: self.stop(stop_timeout))
 
     def status(self) -> Status:
-        """How the bus is now. Never blocks."""
+        """Return a snapshot of the bus's health and counters. Never blocks."""
         timing = vars(self).get("_timing")
         return status_of(self._runtime, EMPTY if timing is None else timing.statuses())
 
@@ -426,7 +423,7 @@ class Bus(BusBase):
     def on(
         self, address: SubscribeAddress, **options: Unpack[SubscribeKeywords]
     ) -> Callable[[Handler], Handler]:
-        """`subscribe` as a decorator, which returns the function."""
+        """Subscribe the decorated function, and return it unchanged. See `subscribe`."""
         if callable(address) and not isinstance(address, type):
             raise ConfigError("@bus.on needs an address: write @bus.on('orders.#').")
         raise_problems(unknown_options("@bus.on", options))
@@ -504,7 +501,7 @@ class Bus(BusBase):
         headers: Mapping[str, Any] | None = None,
         reply_type: object = None,
     ) -> Any:
-        """What the first handler to answer returned.
+        """Send a request, and return the value that the first handler to answer returned.
 
         Raises `Unroutable`, `RemoteError` after the handler's last attempt, or `TimeoutError`.
         """
@@ -556,7 +553,7 @@ class Bus(BusBase):
         return self._queues.inspect(group)
 
     def queues(self) -> list[QueueInfo]:
-        """`inspect` for all that this bus knows, or that its store or database holds, by name."""
+        """Inspect every group and queue that this bus, its store or its database has, by name."""
         return self._queues.survey()
 
     def unbind(self, group: str | Group, pattern: str | type) -> None:
@@ -590,7 +587,7 @@ class Bus(BusBase):
         error: str | None = None,
         since: datetime | None = None,
     ) -> int:
-        """Hand the dead letters that are chosen back to that group alone. Returns how many."""
+        """Redeliver the chosen dead letters to that group alone. Returns how many."""
         return self._dead_letters.move(group, letter_filter(ids, reason, error, since), "replay")
 
     def discard(
@@ -620,7 +617,8 @@ class Bus(BusBase):
     def _emitter(self) -> Emitter:
         from eventbus._emit import Emitter
 
-        made: Emitter = vars(self).setdefault("_emitter", Emitter(self._core))  # One, in a race.
+        # Threads that race here must all get the same one.
+        made: Emitter = vars(self).setdefault("_emitter", Emitter(self._core))
         return made
 
     @property
@@ -631,7 +629,7 @@ class Bus(BusBase):
 
     @cached_property
     def _timing(self) -> Timing:
-        with self._runtime.lock:  # One, in a race.
+        with self._runtime.lock:  # Threads that race here must all get the same one.
             if "_timing" not in vars(self):
                 vars(self)["_timing"] = self._make_timing()
             return self._timing
@@ -661,7 +659,7 @@ class Bus(BusBase):
         return self._subscriber.subscribe(address, handler, options, self._responder)
 
     def _is_subscribed(self, arguments: tuple[object, object, Mapping[str, Any]]) -> bool:
-        """Whether a handler gets the events of an address already, and would not share them."""
+        """Whether this handler is subscribed to the address already, and would get events twice."""
         address, handler, options = arguments
         calls = [*self._subscriber.subscribed.values()]
         calls += self._emitter.subscribed.values() if options.get("inline") else ()
@@ -689,7 +687,7 @@ class Bus(BusBase):
 
 
 class _ParentsBus(Bus):
-    """What `current_bus` gives in a worker process. The parent publishes for it."""
+    """The bus that `current_bus` gives in a worker process. The parent publishes for it."""
 
     def _refuse(self, *_: object, **__: object) -> Never:
         raise ConfigError(

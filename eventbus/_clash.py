@@ -1,6 +1,6 @@
-"""Explains the failure where the application, like the bus, has a module named `actors`.
+"""Explains the import error that comes when the application has its own module named `actors`.
 
-Importing this tries the bus's own, so `eventbus` does that before all else.
+Importing this module tries to import the bus's `actors`, so `eventbus` imports it first.
 """
 
 import os
@@ -9,7 +9,7 @@ from importlib.machinery import ModuleSpec
 
 
 def explain_clash(spec: ModuleSpec | None) -> str | None:
-    """What to tell the user, if this is a module named `actors` that is not the bus's."""
+    """The error message, if `spec` is a module named `actors` that is not the bus's."""
     if spec is None:
         return None
     folders = list(spec.submodule_search_locations or ())
@@ -27,7 +27,7 @@ try:
 except Exception as error:
     from importlib.util import find_spec
 
-    # One that was put there by hand may have no spec, and one whose import failed is not there.
+    # A module put in `sys.modules` by hand may have no spec, and a failed import leaves no entry.
     loaded = sys.modules.get("actors")
     if problem := explain_clash(loaded.__spec__ if loaded else find_spec("actors")):
         raise ImportError(problem, name="actors") from error

@@ -1,6 +1,4 @@
-"""What the bus knows about the code that calls it: whether that is a handler, and in which
-process.
-"""
+"""The context of the code that calls the bus: its handler, transaction and process."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -24,20 +22,20 @@ class HandlerContext:
 
     def __init__(self, control: SubscriptionControl | None) -> None:
         self.control = control
-        """None in a worker process, whose subscription is in its parent."""
+        """The subscription's control; None in a worker process, as the parent has it."""
         self.calling: tuple[int, ...] = ()
-        """The serials of the running call; none between calls."""
+        """The serials of the events in the running call; empty between calls."""
         self.deadline = math.inf
         """When the running call times out, if it went through `Invoker.begin`."""
         self.receipts: list[Receipt] = []
-        """What the running call has published that was not safe at once."""
+        """The receipts of the running call's publishes that were not safe at once."""
 
     def pending_publishes(self) -> tuple[Receipt, ...]:
-        """What must be safe before an ack. A failure that the handler has caught is its own."""
+        """The receipts that an ack must wait for, except failures that the handler has seen."""
         return tuple(r for r in self.receipts.copy() if r._outcome is not SAFE and not r._reported)
 
     def mark_reported(self, unsent: Iterable[Outgoing]) -> None:
-        """The handler has stopped another bus, and gets these as `Unsent`."""
+        """Keep these events from failing the ack: the handler got them from a stop, as `Unsent`."""
         promises = {one.promise._combined or one.promise for one in unsent}
         for receipt in self.receipts:
             if receipt in promises:
@@ -56,8 +54,10 @@ current: ContextVar[HandlerContext | None] = ContextVar("eventbus_handler", defa
 emitting: ContextVar[tuple[object, HandlerContext | None] | None] = ContextVar(
     "eventbus_emitting", default=None
 )
-"""Set during `emit`: the bus, and what `current` was then. If that has changed since, the code runs
-in the handler of a queue that has only inherited this."""
+"""During `emit`: the bus, and the value of `current` when it began.
+
+If `current` has changed since, the code runs in a queued handler that only inherited this variable.
+"""
 
 in_lifespan: ContextVar[object] = ContextVar("eventbus_lifespan", default=None)
 """The runtime whose lifespan is being entered or left by this code."""
@@ -65,8 +65,11 @@ in_lifespan: ContextVar[object] = ContextVar("eventbus_lifespan", default=None)
 overfilled: ContextVar[dict[str, Callable[[], bool]] | None] = ContextVar(
     "eventbus_overfilled", default=None
 )
-"""Set under a coroutine handler, which must not block when it publishes to a full queue. For each
-topic on which it has gone past the limit, a function that says whether there is room again."""
+"""The topics on which a coroutine handler has published past a full queue's limit.
+
+Such a handler must not block, so it waits after its call. Each topic has a function that says
+whether there is room again. None outside a coroutine handler.
+"""
 
 
 def in_handler() -> bool:
@@ -76,10 +79,10 @@ def in_handler() -> bool:
 
 
 class HandlerLock(Lock):
-    """Held through each transaction of a handler, where only one can write at a time."""
+    """The lock that a handler's transaction holds, on a database with one writer at a time."""
 
     deadline = math.inf
-    """When its holder's call times out."""
+    """The monotonic time at which the call that holds the lock times out."""
 
     def release(self) -> None:
         self.deadline = math.inf
@@ -97,11 +100,11 @@ class OpenTransaction:
         """The application's connection or session."""
         self.database = database
         self.locks = locks
-        """Whether it keeps all others from writing to that database, as on SQLite."""
+        """Whether the transaction blocks all other writers to the database, as on SQLite."""
         self.is_open = True
-        """A task or a thread that the handler starts may outlive it."""
+        """False once it has ended: a task or a thread that the handler starts may outlive it."""
         self.deferred: list[Callable[..., Any]] = []
-        """The writes that plain code could not await. They are made by the commit."""
+        """The async writes that plain code could not await. The commit makes them."""
         self.after_commit: list[Callable[[], object]] = []
         self.writers: list[None] = []
         """One item for each write in progress: unlike a count, a list needs no lock."""
@@ -125,7 +128,7 @@ in_transaction: ContextVar[OpenTransaction | None] = ContextVar(
 
 
 def check_may_wait_for(brokers: Iterable[BrokerClient], what: str) -> None:
-    """Raise `ConfigError` if the caller's own transaction keeps one of these from writing."""
+    """Raise `ConfigError` if the caller's own transaction blocks one of these brokers' writes."""
     held = in_transaction.get()
     if held is None or not (held.is_open and held.locks):
         return
@@ -140,7 +143,7 @@ class RelayedEvent(NamedTuple):
     """An event that a worker process has encoded, for its parent to publish."""
 
     brokers: tuple[str, ...] | None
-    """None for the bus's own brokers."""
+    """The names of the brokers to publish to; None for the bus's own."""
     target: Target
     message: Message
     mandatory: bool
@@ -148,19 +151,19 @@ class RelayedEvent(NamedTuple):
 
 
 class RelayingBus(Protocol):
-    """What passing a publish from a worker process to its parent needs of a bus, on either side."""
+    """The part of a bus that relays publishes from a worker process to its parent."""
 
     modules: tuple[str, ...]
     """In a worker process, the modules whose code made the bus."""
     copier: Callable[[], Callable[[], object]]
-    """Gives a function that can be pickled, and makes a bus that encodes and routes alike."""
+    """Gives a picklable function that makes a bus which encodes and routes as this one does."""
 
     @property
     def was_started(self) -> bool:
-        """Whether it has ever been started or stopped."""
+        """Whether the bus has ever been started or stopped."""
 
     def broker_labels(self) -> tuple[str, ...]:
-        """Where it publishes, without secrets."""
+        """The URLs of the bus's own brokers, without secrets."""
 
     def publish_relayed(self, event: RelayedEvent) -> Receipt:
         """Publish an event of a worker process. Raises as `publish` does."""
@@ -170,7 +173,7 @@ class RelayingBus(Protocol):
 
 
 class BusBase:
-    """The base of `Bus` and `AsyncBus`, by which one is recognised in a global variable."""
+    """The base of `Bus` and `AsyncBus`, by which a bus is found among a module's globals."""
 
     _publisher: RelayingBus
 
@@ -190,16 +193,16 @@ class ParentProcess(Protocol):
 
 
 class ThisProcess:
-    """Only a worker process ever changes these."""
+    """Process-wide flags, which only a worker process ever changes."""
 
     is_worker = False
     parent: ParentProcess | None = None
-    """Set once the handler is loaded."""
+    """The link to the parent process, set once the handler is loaded."""
     importing_handler = False
-    """A bus that started now would take events, and start workers of its own without end."""
+    """True while the handler is imported. A bus started then would spawn workers without end."""
 
 
 def parent_process() -> ParentProcess | None:
-    """In a worker process, its parent; but not under a handler of a bus that runs in the worker."""
+    """The parent, if this is a worker process and the caller is no handler of a bus run here."""
     parent = ThisProcess.parent
     return parent if parent is not None and current.get() in (None, parent.context) else None

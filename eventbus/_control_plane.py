@@ -33,7 +33,7 @@ class _SubscriptionChannel:
     """A channel that was added. It has its own subscription, or a pattern in the shared one."""
 
     number: int
-    """Tells which of two channels was added first."""
+    """A sequence number, so that channels are called in the order in which they were added."""
     handlers: list[Callable[[Event[Any]], object]]
     persist: bool
     queue_name: str | None
@@ -43,7 +43,7 @@ class _SubscriptionChannel:
 
     def __post_init__(self) -> None:
         self.calling = threading.RLock()
-        """The shared subscription holds this while it calls these callbacks."""
+        """The lock that the shared subscription holds while it calls this channel's callbacks."""
 
 
 class ControlPlaneManager:
@@ -188,9 +188,10 @@ class ControlPlaneManager:
         return self.bus.subscribe(address, handler, group=group, persist=persist, codec="bytes")
 
     def _shared_pattern(self, address: str) -> str | None:
-        """Check a channel, and make sure of the shared subscription. None if it cannot be in that.
+        """Check a channel, create the shared subscription if need be, and return the pattern.
 
-        Such are those that are not on the bus's own brokers, as `$bus.#` is not.
+        Returns None for a channel that cannot share it, as it is not on the bus's own brokers:
+        `$bus.#`, for example.
         """
         runtime, subscriber = self.bus._runtime, self.bus._subscriber
         runtime.check_open()
@@ -237,7 +238,7 @@ class ControlPlaneManager:
 
     @contextlib.contextmanager
     def _in_turn(self) -> Iterator[None]:
-        # Who waits holds the second lock, so that a busy subscription cannot pass it over.
+        # The next in line holds `_next_turn`, so that a busy subscription cannot overtake it.
         with self._next_turn:
             self._turn.acquire()
         try:
@@ -247,7 +248,7 @@ class ControlPlaneManager:
 
 
 def _with_plus(channel: str) -> str:
-    """The channel as the bus takes it: between slashes, one word is written `+`."""
+    """Rewrite each `*` level of a slashed channel as `+`, the bus's wildcard for one word."""
     if not isinstance(channel, str) or "/" not in channel:
         return channel
     return "/".join("+" if level == "*" else level for level in channel.split("/"))
@@ -282,7 +283,7 @@ def _takes(callback: Callable[..., object], count: int, *, follow_wrapped: bool 
 
 
 def _call(channel: _SubscriptionChannel, event: Event[Any]) -> list[Exception]:
-    """Call all its callbacks, since one that fails must not cost the others their message."""
+    """Call all of a channel's callbacks, even if some fail, and return their errors."""
     errors = []
     for handler in channel.handlers.copy():
         try:

@@ -42,7 +42,7 @@ class Secret:
         return cls("file", absolute_path(path, "The argument of Secret.file"))
 
     def _read(self) -> str:
-        """Its value now. Raises `ConfigError` if there is none."""
+        """Read the secret's current value. Raises `ConfigError` if there is none."""
         raw = self._read_variable() if self._kind == "env" else self._read_file()
         wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         try:
@@ -76,7 +76,7 @@ class Secret:
 
 
 def absolute_path(path: object, what: str) -> str:
-    """A path that stays right when the program changes its directory."""
+    """Check a path and make it absolute, so that it survives a change of directory."""
     text = os.fspath(path) if isinstance(path, os.PathLike) else path
     if not isinstance(text, str):
         raise ConfigError(f"{what} must be a path, not {type(path).__name__}.")
@@ -122,7 +122,7 @@ class Tls:
     alpn: str | Sequence[str] | None = None
     """The application protocols to offer, in order of preference."""
     context: _lazy.SSLContext | None = None
-    """Used as it is, so it alone decides what is checked. Only `server_name` can go with it."""
+    """An `SSLContext` to use unchanged, with its own checks. Only `server_name` can go with it."""
 
     def __post_init__(self) -> None:
         problems: list[str] = []
@@ -138,7 +138,7 @@ class Tls:
         return self.client_cert is not None or self.context is not None
 
     def _file_problems(self) -> list[str]:
-        """What is wrong with its files at present. It reads no variable and opens no socket."""
+        """The current problems of the TLS files. This reads no variable and opens no socket."""
         problems = []
         for name in (*_TLS_FIELDS, "key_password"):
             value, is_pem = getattr(self, name), name in _TLS_FIELDS
@@ -248,7 +248,7 @@ def explain(error: OSError) -> str:
 
 
 def _pem(value: str | Secret, name: str) -> str:
-    """PEM text as OpenSSL wants it, whatever a store has done to its lines. Raises `Refusal`."""
+    """Read PEM text, and repair line breaks that a secret store has mangled. Raises `Refusal`."""
     text = unquoted(reveal(value if isinstance(value, Secret) else Secret.file(value), name))
     if text.startswith(_PEM_IN_BASE64):
         raise Refusal(f"The {name} {value!r} holds PEM text in base64. Decode it: base64 -d.")

@@ -34,7 +34,7 @@ from eventbus._runtime.queues import ResolvedQueue
 from eventbus._runtime.runtime import BusState
 
 OUTBOX = QueueSpec("group", "$outbox")
-"""Its dead letters are the stored events that a broker refused."""
+"""The group `$outbox`, whose dead letters are the stored events that a broker refused."""
 _ADDRESS = "eventbus-dead-address"
 _MANDATORY = "eventbus-dead-mandatory"
 _TIMEOUT = 300.0
@@ -62,7 +62,7 @@ def dead_letter(local: BrokerClient, broker: str, outgoing: Outgoing, failure: F
 def letter_filter(ids: object, reason: Any, error: Any, since: object) -> LetterFilter:
     """Check the arguments that choose dead letters. Raises `ConfigError`."""
     problems = [] if reason is None else checks.choice("reason", reason, reserved.REASONS)
-    if not isinstance(error, str | None) or error == "":  # An empty one would choose all.
+    if not isinstance(error, str | None) or error == "":  # Empty text would match every letter.
         problems.append(f"error must be text that the error contains, and is {error!r}.")
     if not isinstance(since, datetime | None):
         problems.append(
@@ -84,7 +84,7 @@ class DeadLetters:
         self._runtime = core.runtime
         self._subscriber = core.subscriber
         self.outbox: Callable[[], Sequence[ResolvedQueue]] = tuple
-        """The outbox in the bus's database, if it has one. Its dead letters are `OUTBOX`'s too."""
+        """Gives the database's outbox queues, if any. Their dead letters count as `OUTBOX`'s."""
         self._decoder = EventDecoder(Decoding(known=(core.runtime.codec,), lenient=True))
 
     def list(self, group: object, limit: int, only: LetterFilter) -> Sequence[DeadLetter]:
@@ -146,7 +146,7 @@ class DeadLetters:
         return [self._runtime.brokers.retry_queue(one, resolved.queue) for one in resolved.brokers]
 
     def _retry_stores(self, name: str, queues: Iterable[ResolvedQueue]) -> Sequence[_Location]:
-        """Where the dead letters of these queues are, each place once."""
+        """The brokers and queues that keep these queues' dead letters, without repeats."""
         locations = (one for resolved in queues for one in self._retry_queues(resolved))
         found = {(broker.name, queue.name): (broker, queue) for broker, queue in locations}
         for broker, queue in found.values():
@@ -218,7 +218,7 @@ class DeadLetters:
 
 
 def _has_topic(letter: Message, queues: Sequence[QueueSpec]) -> bool:
-    """Whether it went to a topic. A queue's name or an exchange's key is shown as it is."""
+    """Whether a dead letter was sent to a topic, and not to a queue or an exchange's key."""
     if OUTBOX in queues and _ADDRESS in letter.headers:
         return model.undelayed(_target(json.loads(letter.headers[_ADDRESS])[1:])) is TOPIC
     return not any(

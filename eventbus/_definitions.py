@@ -24,7 +24,7 @@ class _Provisioned(Protocol):
 
 
 def definitions_of(core: Core, *, delays: bool) -> dict[str, Any]:
-    """The definitions of all that a bus uses, from the first of its brokers that can give them."""
+    """The definitions that a bus needs, from the first of its brokers that can describe them."""
     runtime = core.runtime
     for broker in runtime.brokers.main:
         if isinstance(transport := broker.transport, _Provisioned):

@@ -52,7 +52,7 @@ class _Receiver:
     ) -> None:
         self.name = name
         self.patterns = patterns
-        """Each in the dotted spelling, and whether it was written with slashes."""
+        """Each pattern in the dotted spelling, and whether it was written with slashes."""
         self.takes_data = takes_data and not layers
         """Whether `call` is given the data, so that no event need be made."""
         layers = (*layers, data_layer(handler)) if takes_data and layers else layers
@@ -62,10 +62,10 @@ class _Receiver:
         self.paused = self.ended = False
         self._calls_left = [None] if once else None
         self.always = not once
-        """Whether it is surely to be called. Otherwise, ask `claim`."""
+        """Whether `emit` may call without asking `claim`: not `once`, ended or ever paused."""
 
     def claim(self) -> bool:
-        """Whether to call it now. With `once`, only one thread is ever told so."""
+        """Whether to call the handler now. With `once`, only one caller ever gets True."""
         if self.paused or self.ended:
             return False
         if self._calls_left is not None:
@@ -77,11 +77,11 @@ class _Receiver:
         return True
 
     def pause(self, paused: bool) -> None:
-        """Have `emit` pass it over, or call it again."""
+        """Have `emit` skip this handler, or call it again."""
         self.paused, self.always = paused, False
 
     def end(self) -> None:
-        """No call starts after this. It takes no lock, so the garbage collector may call it."""
+        """Allow no more calls. This takes no lock, so the garbage collector may call it."""
         self.ended, self.always = True, False
 
     def _refuse(self, _: object) -> None:
@@ -89,21 +89,21 @@ class _Receiver:
 
 
 class _TopicMatch(NamedTuple):
-    """The topic that an address to emit to stands for, and who hears it."""
+    """The topic of an address given to `emit`, and the receivers whose patterns match it."""
 
     topic: str
     receivers: tuple[tuple[_Receiver, str], ...]
-    """Each with the topic as its pattern spells it."""
+    """Each receiver, with the topic spelled as its pattern is."""
 
 
 class _TopicMatchCache(dict[object, _TopicMatch]):
-    """The addresses in recent use. A change of the subscriptions makes a new one."""
+    """The matches of recently emitted addresses. Any change of subscriptions replaces the cache."""
 
     def __init__(self, receivers: Sequence[_Receiver] = ()) -> None:
         self.receivers = receivers
 
     def resolve(self, given: object, data: object) -> tuple[_TopicMatch, object]:
-        """The match and the data. Raises `ConfigError`."""
+        """Return an address's match, and the data to pass on. Raises `ConfigError`."""
         address, sent = addressed(given, data)
         if not isinstance(address, str):
             raise ConfigError(
@@ -173,7 +173,7 @@ class Emitter:
     def _remove(self, receiver: _Receiver) -> Promise:
         """End a subscription, and let go of its handler."""
         receiver.end()
-        receiver.remove = promises.resolved  # Its cycle would keep the handler alive.
+        receiver.remove = promises.resolved  # Break the cycle that keeps the handler alive.
         with self._core.runtime.lock:
             self.subscribed.pop(receiver, None)
             self._matches = _TopicMatchCache(tuple(self.subscribed))
@@ -250,7 +250,7 @@ class InlineSubscription(Subscription):
         self._cancel = receiver.remove
 
     def pause(self) -> None:
-        """Have `emit` pass it over. Nothing is kept for it."""
+        """Have `emit` skip this subscription. No events are kept for it."""
         self._receiver.pause(True)
 
     def resume(self) -> None:
@@ -258,7 +258,7 @@ class InlineSubscription(Subscription):
         self._receiver.pause(False)
 
     def resize(self, workers: int) -> None:
-        """Raises `ConfigError`, as it has no workers."""
+        """Raise `ConfigError`, as an inline subscription has no workers."""
         raise ConfigError("An inline subscription runs on the thread that emits, and has no pool.")
 
     @property
@@ -285,7 +285,7 @@ def _patterns(address: object) -> dict[str, tuple[str, bool]]:
 
 
 def _order_problems(handler: Function, layers: Sequence[Middleware], can_await: bool) -> list[str]:
-    """Why these cannot be called on one thread, as plain code cannot wait for a coroutine there."""
+    """Why a handler and its layers cannot run inline, where plain code cannot await."""
     kinds = [is_async(one) for one in (*layers, handler)]
     if any(kinds) and not can_await:
         return [f"The inline handler {handler!r} {_ONLY_AWAITED}"]

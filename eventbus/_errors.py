@@ -1,4 +1,4 @@
-"""What the bus raises."""
+"""The exceptions of the bus."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -92,6 +92,6 @@ def error_for(failure: Failure) -> BusError:
 
 
 def raise_problems(problems: Iterable[str]) -> None:
-    """Raise one `ConfigError` for all of them, if there are any."""
+    """Raise one `ConfigError` that lists these problems, if there are any."""
     if found := tuple(dict.fromkeys(problems)):
         raise ConfigError(*found)

@@ -37,25 +37,28 @@ class Settler(Protocol):
     """Takes an event's settlement to its Subscription."""
 
     def decide(self, decision: Decided) -> None:
-        """From any thread."""
+        """Send a settlement. Safe from any thread."""
 
 
 class Event(msgspec.Struct, Generic[T], frozen=True, eq=False):
-    """One delivery of an event. What another client left out is None."""
+    """One delivery of an event. A property that the publishing client left out is None."""
 
     topic: str
-    """Spelled as the subscription's pattern is."""
+    """The topic, with dots or slashes as in the subscription's pattern."""
     data: T
     _delivery: Delivery
     _serial: int = 0
     _settler: Settler | None = None
     subscription: str | None = None
-    """The name of the subscription that it is delivered to."""
+    """The name of the subscription that the event is delivered to."""
     _readings: tuple[tuple[str] | tuple[str, Any], ...] = ()
-    """In a router's group, its topic for each matching handler after the first, with its data if
-    that is of another type."""
+    """In a router's group, how each matching handler after the first sees the event.
+
+    Each entry has the topic in that handler's spelling, and the data too if that handler wants
+    another type.
+    """
     transaction: Any = None
-    """With `subscribe(transaction=)`, the session or connection in which it is being handled."""
+    """With `subscribe(transaction=)`, the session or connection of the handler's transaction."""
 
     @property
     def body(self) -> bytes:
@@ -65,52 +68,52 @@ class Event(msgspec.Struct, Generic[T], frozen=True, eq=False):
 
     @property
     def content_type(self) -> str | None:
-        """What the publisher says the body is."""
+        """The body's media type, as the publisher gave it."""
         return self._delivery.message.content_type
 
     @property
     def id(self) -> str | None:
-        """The same in every copy, retry and redelivery."""
+        """The event's id, which is the same in every copy, retry and redelivery."""
         return self._delivery.message.id
 
     @property
     def time(self) -> float | None:
-        """When it was published, in seconds since the epoch."""
+        """When the event was published, in seconds since the epoch."""
         return self._delivery.message.time
 
     @property
     def headers(self) -> PMap[str, Any]:
-        """An immutable map."""
+        """The event's headers, as an immutable map."""
         return self._delivery.message.headers
 
     @property
     def correlation_id(self) -> str | None:
-        """What the publisher gave to tie it to other events."""
+        """The id that the publisher gave to tie this event to others."""
         return self._delivery.message.correlation_id
 
     @property
     def reply_to(self) -> str | None:
-        """Set on a request: the handler's return value goes there."""
+        """On a request, the address to which the handler's return value is sent."""
         return self._delivery.message.reply_to
 
     @property
     def priority(self) -> int | None:
-        """From 0 to 255. It changes the order only in a broker's queue that has priorities."""
+        """The priority, 0 to 255. It affects order only in a broker's queue with priorities."""
         return self._delivery.message.properties.priority
 
     @property
     def type(self) -> str | None:
-        """What the publisher calls this kind of event."""
+        """The publisher's name for this kind of event."""
         return self._delivery.message.properties.type
 
     @property
     def key(self) -> str | None:
-        """The text of the key that it was published with, by which partitions keep order."""
+        """The event's key, as text. Partitions keep the events of one key in order."""
         return self._delivery.message.properties.key
 
     @property
     def attempt(self) -> int:
-        """Counts from 1."""
+        """The number of this attempt, counted from 1."""
         return self._delivery.message.attempt or 1
 
     @property
@@ -120,19 +123,19 @@ class Event(msgspec.Struct, Generic[T], frozen=True, eq=False):
 
     @property
     def retained(self) -> bool:
-        """Whether an MQTT broker kept it from before the subscription."""
+        """Whether an MQTT broker retained the event from before the subscription."""
         return self._delivery.retained
 
     def ack(self, multiple: bool = False) -> None:
-        """It is handled. With `multiple`, so are this subscription's earlier unsettled events."""
+        """Ack the event; with `multiple`, also this subscription's earlier unsettled events."""
         self._settle("ack", multiple, False, "")
 
     def nack(self, requeue: bool = True, multiple: bool = False) -> None:
-        """Have it delivered again, at no cost in attempts; without `requeue`, dead-letter it."""
+        """Requeue the event, at no cost in attempts; without `requeue`, dead-letter it."""
         self._settle("nack", multiple, requeue, "The handler called nack(requeue=False).")
 
     def reject(self, reason: str = "") -> None:
-        """Dead-letter it without retries."""
+        """Dead-letter the event without retries."""
         self._settle("reject", False, False, str(reason))
 
     def _settle(
@@ -169,22 +172,22 @@ class DeadLetter(msgspec.Struct, frozen=True):
     error: str
     attempts: int
     time: float | None = None
-    """When it was given up, in seconds since the epoch. None if that was not recorded."""
+    """When the event was given up, in seconds since the epoch. None if that was not recorded."""
     traceback: str | None = None
-    """That of the exception, if there was one. The middle of a very long one is left out."""
+    """The exception's traceback, if there was one. The middle of a very long one is left out."""
 
 
 class Receipt(promises.Promise):
-    """What `publish` returns. It tells when the event is safe."""
+    """The result of `publish`, which tells when the event is safe: confirmed or stored."""
 
     id: str
     """The event's id."""
     _reported = False
-    """Whether a caller has been given its failure, and so answers for it."""
+    """Whether the failure was raised to a caller, so that a handler's ack need not wait on it."""
     _unstarted: bool = False
     """Whether the event waits for the first start of its bus."""
     _check_wait: Callable[[], None] | None = None
-    """Raises if waiting for it could tell nothing, or would never end."""
+    """A check that raises if waiting for this receipt would be meaningless or endless."""
 
     @property
     def done(self) -> bool:
@@ -212,7 +215,7 @@ class Receipt(promises.Promise):
         return START_GRACE if self._unstarted and limit == math.inf else limit
 
     def _check_waited(self, timeout: float | None) -> None:
-        """Raise if there is no outcome after a wait of `_next_wait`, unless another is due."""
+        """After one wait, raise if there is still no outcome, unless the caller should wait on."""
         if self._outcome is None and seconds(timeout) < math.inf:
             why = NOT_STARTED if self._unstarted else "bus.status() says what it waits for."
             raise TimeoutError(

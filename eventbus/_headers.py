@@ -22,7 +22,7 @@ _SCALAR = 9
 
 
 def freeze(headers: Mapping[str, Any] | None) -> PMap[str, Any]:
-    """A deep, immutable copy. Raises `EncodeError` or `TooLarge`, naming the header."""
+    """Check and deep-freeze headers. Raises `EncodeError` or `TooLarge`, naming the header."""
     if type(headers) is not dict:
         if headers is None or headers is EMPTY:
             return EMPTY
@@ -42,7 +42,7 @@ def freeze(headers: Mapping[str, Any] | None) -> PMap[str, Any]:
 
 
 def check_text(field: str, value: object) -> str:
-    """An id, a type or a like property that every protocol can carry, or `ConfigError`."""
+    """Check that every protocol can carry a text property, such as an id. Raises `ConfigError`."""
     if not isinstance(value, str):
         raise ConfigError(f"{field} must be a str, not {type(value).__name__}. Use str() on it.")
     if not value.isprintable() and (found := UNFIT.search(value)):
@@ -55,7 +55,7 @@ def check_text(field: str, value: object) -> str:
 
 
 def check_key(field: str, key: object) -> str:
-    """The text of an event's key, or `ConfigError`."""
+    """Check an event's key, and return it as text. Raises `ConfigError`."""
     if isinstance(key, int) and not isinstance(key, bool):
         if key.bit_length() > 512:
             raise ConfigError(f"{field} is an int of over 512 bits. Use a shorter one.")

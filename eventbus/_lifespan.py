@@ -110,7 +110,7 @@ class _Task:
         self.ended = asyncio.run_coroutine_threadsafe(self._hold(make), loop)
 
     def wait_until_entered(self) -> None:
-        """Raises what entering raises."""
+        """Block until the context manager is entered. Raises whatever entering it raises."""
         try:
             self._wait([self.entered, self.ended], Deadline(float("inf")))
         except BaseException:
@@ -121,7 +121,7 @@ class _Task:
         self.entered.result()
 
     def leave(self, timeout: float) -> None:
-        """Let it leave, and wait."""
+        """Have the task exit the context manager, and wait. After `timeout`, cancel it."""
         with contextlib.suppress(RuntimeError):  # The loop has closed.
             self._loop.call_soon_threadsafe(self._released.set)
         self._wait([self.ended], Deadline(timeout))

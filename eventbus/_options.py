@@ -32,7 +32,7 @@ Data = TypeVar("Data")
 
 
 class _BatchHandler(Protocol):
-    """As a second `Callable` in a union, it would keep mypy from checking a lambda."""
+    """A batch handler. A second `Callable` in a union would keep mypy from checking lambdas."""
 
     def __call__(self, batch: list[Any], /) -> object: ...
 
@@ -66,7 +66,7 @@ class PublishOptions(Value, frozen=True, gc=False):
     """Whether a worker process has encoded and wrapped the event already."""
 
     def problems(self) -> list[str]:
-        """All that is wrong with them. `publish` asks only once it has met one problem."""
+        """List every problem of these options. `publish` calls this only once it has met one."""
         problems = checks.caught(partial(checks.seconds, self.timeout))
         if self.codec is not None:
             problems += checks.caught(partial(resolve, self.codec))
@@ -79,7 +79,7 @@ class PublishOptions(Value, frozen=True, gc=False):
 
     @property
     def delayed(self) -> bool:
-        """Whether the event is to wait where delayed events do, if only for no time."""
+        """Whether the event takes the route of delayed events, even if its delay is 0."""
         return self.delay is not None or self.at is not None or self.replace
 
     def due(self, now: float) -> float | None:
@@ -122,11 +122,11 @@ class PublishOptions(Value, frozen=True, gc=False):
 
 
 NO_OPTIONS = PublishOptions()
-"""Most events have none. Passing this very object spares making and checking them."""
+"""The default options. `publish` tests for this very object, and then skips their checks."""
 
 
 class _Default(int):
-    """A number that the caller did not give."""
+    """A default number, which `isinstance` can tell from the same value given by the caller."""
 
 
 @dataclass(frozen=True)
@@ -223,15 +223,15 @@ class SubscribeKeywords(TypedDict, total=False):
 
 
 class Includable(ABC):
-    """The base of `Router`, whose module only a program that has one imports."""
+    """The base of `Router`, so that `Bus` can recognise one without importing its module."""
 
     @abstractmethod
     def _subscriptions(self) -> Sequence[tuple[Any, Callable[[Any], object], Mapping[str, Any]]]:
-        """The address, the handler and the options of each of its subscriptions."""
+        """The address, handler and options of each of the router's subscriptions."""
 
     @abstractmethod
     def _schedules(self) -> Sequence[Any]:
-        """The `ScheduleSpec` of each of its schedules."""
+        """The `ScheduleSpec` of each of the router's schedules."""
 
 
 @dataclass(frozen=True)
@@ -268,11 +268,11 @@ class SubscribeOptions:
         object.__setattr__(self, "middleware", layers_of(self.middleware))
 
     def given(self) -> list[str]:
-        """The names of those that differ from their defaults."""
+        """The names of the options that differ from their defaults."""
         return [one.name for one in fields(self) if getattr(self, one.name) != one.default]
 
     def problems(self) -> list[str]:
-        """All that is wrong with them, wherever they are used."""
+        """List the problems of these options that do not depend on the address or the broker."""
         problems = checks.whole("workers", self.workers, MOST_WORKERS)
         problems += checks.choice("settle", self.settle, ("auto", "manual"))
         optional: dict[str, Callable[[str, Any], list[str]]] = {
@@ -323,7 +323,7 @@ class SubscribeOptions:
     def policy(
         self, *, dedupe: bool, remote: bool, limit: int | None, partitioned: bool = False
     ) -> Policy:
-        """What the actors need to know."""
+        """Build the `Policy`: the part of these options that the actors need."""
         retry, batch, breaker = self.retry or Retry(attempts=1), self.batch, None
         if (given := self.breaker) is not None:
             breaker = BreakerSpec(given.failures, given.pause, issubclass(TimeoutError, given.on))
@@ -351,7 +351,7 @@ class SubscribeOptions:
 
 INLINE_OPTIONS = ("inline", "middleware", "once", "weak")
 SUBSCRIBE_OPTIONS = tuple(field.name for field in fields(SubscribeOptions))
-PUBLISH_OPTIONS = PublishOptions.__struct_fields__[:-2]
+PUBLISH_OPTIONS = PublishOptions.__struct_fields__[:-2]  # Less `reply_to` and `relayed`.
 
 
 def unknown_options(
@@ -371,12 +371,12 @@ def unknown_keywords(who: str, given: Iterable[str], known: Collection[str]) -> 
 
 
 def layers_of(middleware: Any) -> tuple[Middleware, ...]:
-    """What was given as `middleware`, which may be one function by itself."""
+    """The `middleware` argument as a tuple. It may be given as a single function."""
     return tuple(middleware) if hasattr(middleware, "__iter__") else (middleware,)
 
 
 def middleware_problems(layers: Iterable[object]) -> list[str]:
-    """What is wrong with these as middleware."""
+    """The problems of a `middleware` argument."""
     wanted = "middleware must be a list of functions of (event, call_next)."
     return [] if all(map(callable, layers)) else [wanted]
 

@@ -16,7 +16,7 @@ from eventbus._runtime.queues import ResolvedQueue
 from eventbus._topics import parse_pattern
 
 _Answers = dict[BrokerClient, dict[str, QueueInfo] | BusError | TimeoutError]
-"""What each broker has said of its queues, by their names there; or why it has not."""
+"""For each broker, the `QueueInfo` of its queues by their names there, or its error."""
 
 
 class _QueueOnBroker(NamedTuple):
@@ -64,7 +64,7 @@ class QueueAdmin:
         answers = self._ask(locations, survey=True, counts_only=counts_only)
         if not counts_only:
             _raise_failure(answers[broker] for broker in brokers.main)
-        # What a store or a database holds besides goes by the name that `dead_letters` takes.
+        # Add the other queues of a store or a database, by the names that `dead_letters` takes.
         seen = {
             (one.broker, one.queue.name) for one in (*locations, *map(self._retry_store, locations))
         }
@@ -125,7 +125,7 @@ class QueueAdmin:
     def _ask(
         self, locations: Sequence[_QueueOnBroker], *, survey: bool, counts_only: bool = False
     ) -> _Answers:
-        """Ask each broker once, about all that it has of these queues."""
+        """Inspect these queues and their retry stores, with one operation for each broker."""
         brokers = self._runtime.brokers
         delays: dict[tuple[str, str], set[float]] = {}
         for spec in self._runtime.plan.subscriptions.values():
@@ -156,7 +156,7 @@ class QueueAdmin:
     def _combine(
         self, name: str, locations: Iterable[_QueueOnBroker], answers: _Answers
     ) -> QueueInfo | None:
-        """Add up what the brokers have said of one name. None if none of them has it."""
+        """Sum the brokers' answers for one name. None if no broker has that queue."""
         parts, stores = [], {}
         for location in locations:
             store = self._retry_store(location)

@@ -1,4 +1,4 @@
-"""When a schedule ticks. It has no clock and no I/O.
+"""Computes when a schedule ticks. It has no clock and no I/O.
 
 Times are whole microseconds since the epoch, so that replicas agree on each tick exactly.
 """
@@ -19,10 +19,11 @@ SECOND = 1_000_000
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _SHORTEST = 0.001
 _LOOKS_BACK = (60, 3600, 86_400, 32 * 86_400, 367 * 86_400, 100 * 366 * 86_400)
+"""The ever longer spans, in seconds, in which `latest` searches for a tick."""
 
 
 def as_datetime(moment: int) -> datetime:
-    """A time, in UTC."""
+    """Convert microseconds since the epoch to a `datetime` in UTC."""
     return _EPOCH + timedelta(microseconds=moment)
 
 
@@ -31,14 +32,14 @@ class Recurrence(ABC):
 
     @abstractmethod
     def ticks(self, after: int) -> Iterator[int]:
-        """All that are later than a time, in order."""
+        """Yield every tick later than `after`, in order."""
 
     def between(self, after: int, through: int) -> Iterator[int]:
-        """Those that are later than one time, and no later than another."""
+        """Yield the ticks later than `after`, up to and including `through`."""
         return takewhile(through.__ge__, self.ticks(after))
 
     def latest(self, after: int, through: int) -> int | None:
-        """The last of `between`, without going through them all."""
+        """The last tick that `between` would yield, found without going through them all."""
         for seconds in _LOOKS_BACK:
             if found := max(
                 self.between(max(after, through - seconds * SECOND), through), default=0
@@ -66,7 +67,7 @@ class _Cron(Recurrence):
     def ticks(self, after: int) -> Iterator[int]:
         from cronsim import CronSim
 
-        # In an hour that comes twice, it may begin with a tick of the first time round.
+        # In the hour that repeats when clocks go back, CronSim may start with a tick that is past.
         for local in CronSim(self.expression, as_datetime(after).astimezone(self.zone)):
             if (tick := round(local.timestamp()) * SECOND) > after:
                 yield (after := tick)
@@ -88,7 +89,7 @@ class ScheduleSpec(NamedTuple):
     def of(
         cls, address: object, data: object, name: Any, cron: Any, every: Any, tz: Any, missed: Any
     ) -> ScheduleSpec:
-        """Check them. Raises `ConfigError`."""
+        """Check the arguments, and build the spec. Raises `ConfigError`."""
         problems = checks.name("name", name)
         problems += checks.choice("missed", missed, ("latest", "skip", "all"))
         raise_problems(problems + checks.caught(lambda: _recurrence(cron, every, tz)))

@@ -74,7 +74,7 @@ class Responder:
         broker = self._runtime.client(origin.broker)
         if broker is not None and not broker.in_process:
             return broker
-        # It may have come back from a retry in the store, where a connector's have its prefix.
+        # A retry may come from the store, where a connector's queues have its name as a prefix.
         prefix, slash, _ = origin.queue.name.partition("/") if origin.queue else ("", "", "")
         if slash and (connector := brokers.connectors.get(prefix)) is not None:
             return connector.broker
@@ -95,7 +95,7 @@ class Responder:
 
 
 class ReplyQueue(NamedTuple):
-    """Where replies come on one broker."""
+    """The queue that receives this bus's replies on one broker."""
 
     broker: str
     address: str
@@ -111,7 +111,7 @@ class PendingRequest(NamedTuple):
     decoder: EventDecoder
     queues: list[ReplyQueue]
     failures: dict[str, BaseException]
-    """For each broker that is known to bring no reply, why."""
+    """The error of each broker that is known to bring no reply."""
 
     def result(self) -> Any:
         """Decode the reply, which has come, on the caller's thread. Raises if it is an error."""
@@ -127,7 +127,7 @@ class PendingRequest(NamedTuple):
 
 
 class _ReplyHandler(InvokerPort, Executor):
-    """Hands replies to their requesters. That is too quick to need a Worker."""
+    """Hands replies to their requesters on the Subscription's thread, which needs no Worker."""
 
     def __init__(self, received: Callable[[Delivery], None]) -> None:
         self._received = received
@@ -154,7 +154,7 @@ class Requester:
         self._runtime = core.runtime
         self._publisher = core.publisher
         self._queues: dict[str, ReplyQueue] = {}
-        """One for each broker, opened by its first request. They end with the bus's run."""
+        """Each broker's reply queue, opened by its first request and ended when the bus stops."""
         self._token: str | None = None
         """Part of each reply address: new for each run, so that forks of a bus never share one."""
         self._numbers = itertools.count(1)
@@ -181,7 +181,7 @@ class Requester:
         return pending.result()
 
     def deadline(self, timeout: float | None) -> Deadline:
-        """When a request gives up. Raises `ConfigError`."""
+        """Check a request's timeout, and return its deadline. Raises `ConfigError`."""
         if timeout is not None:
             raise_problems(checks.number("timeout", timeout))
         return Deadline(checks.seconds(timeout))
@@ -208,7 +208,7 @@ class Requester:
         try:
             # Each broker has its own reply address. The id tells handlers that it is one event.
             for broker, queue in zip(route.brokers, queues, strict=True):
-                if promises.outcome(queue.ended):  # It ended before this request could be told.
+                if promises.outcome(queue.ended):  # It ended before this request was in `waiting`.
                     self._queue_ended(queue)
                     continue
                 # It must expire when its caller gives up, however long it took to get here.
@@ -267,7 +267,7 @@ class Requester:
             return [self._reply_queue(broker) for broker in brokers]
 
     def _reply_queue(self, broker: BrokerClient) -> ReplyQueue:
-        """Find or open one. What is published to its broker from now on waits until it is bound."""
+        """Find or open a broker's reply queue. Later publishes there wait until it is bound."""
         runtime, token = self._runtime, self._token or os.urandom(16).hex()
         self._token, address = token, broker.transport.reply_address(token)
         known = self._queues.get(broker.name)
@@ -299,14 +299,14 @@ class Requester:
 
     def _follow(self, token: str, broker: str, receipt: Receipt) -> None:
         def resolved() -> None:
-            # One that was under way when the connection broke may have arrived, and be answered.
+            # A request in flight when the connection broke may have arrived, and be answered.
             if (failure := promises.failure(receipt)) and failure.kind not in ("lost", "expired"):
                 self._failed_on(token, broker, error_for(failure))
 
         promises.when_resolved(receipt, resolved)
 
     def _received(self, delivery: Delivery) -> None:
-        """On the thread of the replies' Subscription. A reply that nobody awaits is dropped."""
+        """Resolve the request that a reply is for, if any. Runs on the replies' Subscription."""
         if (pending := self.waiting.get(delivery.message.correlation_id or "")) is not None:
             with contextlib.suppress(InvalidStateError):  # Cancelled, or another came first.
                 pending.reply.set_result(delivery)

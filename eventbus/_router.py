@@ -59,7 +59,7 @@ class Router(Includable):
     def on(
         self, address: SubscribeAddress, **options: Unpack[SubscribeKeywords]
     ) -> Callable[[Handler], Handler]:
-        """`subscribe` as a decorator, which returns the function."""
+        """Subscribe the decorated function, and return it unchanged. See `subscribe`."""
         if callable(address) and not isinstance(address, type):
             raise ConfigError("@router.on needs an address: write @router.on('orders.#').")
         checked = _checked("@router.on", dict(options))
@@ -160,7 +160,7 @@ class Router(Includable):
                 yield from part._routers()
 
     def _subscriptions(self) -> list[_Arguments]:
-        """Its subscriptions, in the order in which they were added. Raises `ConfigError`."""
+        """The router's subscriptions, in the order of adding. Raises `ConfigError`."""
         self._in_use, group = True, self._group
         inner = [
             r for e in self._parts for r in (e._subscriptions() if isinstance(e, Router) else [e])
@@ -186,11 +186,11 @@ class Router(Includable):
 
 
 def _checked(who: str, options: dict[str, Any]) -> dict[str, Any]:
-    """The options, with `middleware` as a tuple. Raises `ConfigError`."""
+    """Check a router's options, and make `middleware` a tuple. Raises `ConfigError`."""
     raise_problems(unknown_options(who, options))
     if "middleware" in options:
         options["middleware"] = layers_of(options["middleware"])
-    # Whether they suit each other is known only once all defaults are laid under them.
+    # Check each option alone: whether they conflict is known only once all defaults are merged.
     alone = {name: value for name, value in options.items() if name != "initializer"}
     raise_problems(p for name in alone for p in SubscribeOptions(**{name: alone[name]}).problems())
     return options
@@ -202,7 +202,7 @@ def _texts(address: object) -> list[Any]:
 
 
 def _member_problems(group: str, entry: _Arguments) -> list[str]:
-    """Why a handler cannot be one of a group's."""
+    """The problems that keep a handler from joining a router's group."""
     problems = [
         f"The handlers of the group {group!r} share one subscription, and take no options but "
         f"middleware. For {name}=, use another Router, or give it to this one."

@@ -5,7 +5,7 @@ from datetime import datetime
 
 
 class Schedule:
-    """What `Bus.schedule` returns."""
+    """A handle on one schedule, as `Bus.schedule` returns it."""
 
     def __init__(
         self, name: str, upcoming: Callable[[], datetime | None], cancel: Callable[[], None]
@@ -16,11 +16,11 @@ class Schedule:
 
     @property
     def next(self) -> datetime | None:
-        """Its next tick, in UTC. None once it is cancelled."""
+        """The time of the next tick, in UTC. None once the schedule is cancelled."""
         return self._upcoming()
 
     def cancel(self) -> None:
-        """Have this bus begin no more of its ticks. Replicas go on."""
+        """Stop this bus from beginning further ticks of the schedule. Replicas go on."""
         self._cancel()
 
     def __repr__(self) -> str:

@@ -26,7 +26,7 @@ _PUBLISH_COUNTERS = ("published", "confirmed", "failed")
 
 
 class Node(NamedTuple):
-    """One line of a drawn tree, and those under it."""
+    """One line of a drawn tree, with the lines under it."""
 
     text: str
     children: tuple[Node, ...] = ()
@@ -34,7 +34,7 @@ class Node(NamedTuple):
 
 
 def draw(root: Node) -> str:
-    """Draw a tree. Counters at 0 are left out, and a broker's words cannot steer a terminal."""
+    """Draw a tree as text, with control characters escaped and counters at 0 left out."""
     return "\n".join(_lines(root, "", ""))
 
 
@@ -78,7 +78,7 @@ class PartStatus:
     message: str
     counters: Mapping[str, int] = EMPTY
     partitions: PartitionStatus | None = None
-    """For a member of a partitioned group, while it is connected."""
+    """Who holds which partitions, for a connected member of a partitioned group."""
 
     def as_dict(self) -> dict[str, Any]:
         """Plain values, ready for JSON."""
@@ -105,15 +105,15 @@ class ScheduleStatus:
 
 @dataclass(frozen=True)
 class Status:
-    """How a bus is at one moment. `str` of it draws the actor tree."""
+    """A snapshot of a bus's health and counters. `str` of it draws the actor tree."""
 
     ready: bool
     live: bool
     """False only when restarting the process is the cure."""
     message: str
-    """"ready", or why not."""
+    """The word "ready", or why the bus is not."""
     pending: int
-    """Events that were accepted and that a broker has not confirmed."""
+    """How many accepted events a broker has yet to confirm."""
     connections: Mapping[str, PartStatus]
     subscriptions: Mapping[str, PartStatus]
     connectors: Mapping[str, PartStatus]
@@ -136,7 +136,7 @@ class Status:
 
 
 class _PartState(NamedTuple):
-    """A `PartStatus` in the making, which still knows why it is not ready."""
+    """A `PartStatus` with its `Readiness`, which the public class reduces to a bool."""
 
     state: Readiness
     message: str
@@ -149,19 +149,17 @@ class _PartState(NamedTuple):
 
 
 class Forwarding:
-    """What the status needs to know of a forwarder's `Invoker`."""
+    """The attributes that `status_of` reads from a forwarder's `Invoker`."""
 
     name: str
     connector: str
     targets: tuple[str, ...]
-    """The brokers that it publishes to."""
+    """The names of the brokers that the forwarder publishes to."""
     counters: dict[str, int]
 
 
 def status_of(runtime: Runtime, schedules: Mapping[str, ScheduleStatus] = EMPTY) -> Status:
-    """Read a bus's status. This takes no lock, so it is safe in a signal handler, and in
-    trouble.
-    """
+    """Read a bus's status. It takes no lock, so it works in a signal handler or a stuck bus."""
     components = waiting.components_of(runtime)
     health = None if runtime.state is BusState.FORKED else runtime.health
     specs = sorted(runtime.plan.subscriptions.values(), key=lambda one: (len(one.key), one.key))
@@ -209,7 +207,7 @@ def status_of(runtime: Runtime, schedules: Mapping[str, ScheduleStatus] = EMPTY)
 
 
 def _local_counters(runtime: Runtime, health: HealthRegistry) -> dict[str, int]:
-    """What has gone wrong in this process's queues and store. Counters at 0 are left out."""
+    """The failure counters of this process's queues and store, without those at 0."""
     producer, store = runtime.brokers.local.producer, runtime.store
     counters = {
         "failed": health.failed_publishes,
@@ -231,7 +229,7 @@ def _public(parts: Mapping[str, _PartState]) -> Mapping[str, PartStatus]:
 def _part(
     runtime: Runtime, unready: ComponentState | None, message: str, counters: Mapping[str, int]
 ) -> _PartState:
-    """A part that is ready with this message, unless the bus or one of its components is not."""
+    """A part's state: ready with `message`, unless the bus is not running or `unready` is set."""
     if why := waiting.not_running(runtime):
         return _PartState(Readiness.DOWN, why, counters)
     if unready is not None:
@@ -270,7 +268,7 @@ def _connection(runtime: Runtime, component: ComponentState, components: Compone
 def bridge_states(
     runtime: Runtime, components: Components
 ) -> tuple[dict[str, _PartState], dict[str, _PartState]]:
-    """The connectors and the forwarders, by name."""
+    """The states of the connectors and of the forwarders, each by name."""
     connectors = {
         name: _connector(runtime, name, components) for name in runtime.brokers.connectors
     }

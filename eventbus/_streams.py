@@ -1,4 +1,4 @@
-"""Streams, whose reader pulls events on its own thread, and ReactiveX observables."""
+"""Streams: subscriptions whose reader pulls the events on its own thread."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ from eventbus._validation import seconds
 _UNFINISHED = DeadLetterCause("failed", "The reader did not finish with the event.")
 _MAX_PREFETCH = 256
 _PREFETCH_SECONDS = 0.1
-"""How much work a subscription fetches ahead."""
+"""How many seconds of work a subscription fetches ahead."""
 _IDLE_TIMEOUT, _BUSY_TIMEOUT = 0.25, 1.0
 """How long a stop waits for the next read, without a current event and with one."""
 NOT_FOR_OBSERVERS = (
@@ -71,7 +71,7 @@ class StreamExecutor(Executor):
         self.changed = Condition()
         self.ended = False
         self.waiting: list[Callable[[], None]] = []
-        """For each reader that waits for an event now, what wakes it."""
+        """A function to wake each reader that is waiting for an event."""
         self._runtime = runtime = core.runtime
         self._leases: deque[Lease] = deque()
         self._current: tuple[Call, Context] | None = None
@@ -231,7 +231,7 @@ class StreamBase:
 
     @property
     def name(self) -> str:
-        """Its name in `status()` and, if it is transient, for `dead_letters`."""
+        """The stream's name in `status()` and, if it is transient, for `dead_letters`."""
         return self._executor.subscription.name
 
     def _timed_out(self, timeout: float | None) -> TimeoutError:
@@ -252,7 +252,7 @@ class Stream(StreamBase, Generic[T]):
     """
 
     def wait_ready(self, timeout: float | None = None) -> None:
-        """Wait until it receives on every broker. Raises `NotReady`, naming the cause."""
+        """Wait until the stream receives on every broker. Raises `NotReady`, naming the cause."""
         self._executor.subscription.wait_ready(timeout)
 
     def get(self, timeout: float | None = None) -> Event[T]:

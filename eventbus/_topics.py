@@ -31,7 +31,7 @@ UNFIT = re.compile(f"[{_UNFIT}\ud800-\udfff]")
 _SPECIAL = re.compile(f"[./+*#{_UNFIT}]|%(?:25)*(?:2[3ABEF]|{_UNFIT_CODES})")
 _NOT_PLAIN = re.compile(f"[%/+*#{_UNFIT}\ud800-\udfff]")
 _SWAPPED = {"*": "%2A", "%2A": "*"}
-"""Both protocols can carry a star, but only MQTT takes it literally, so these two trade places."""
+"""A star and its code swap between spellings, as only MQTT takes a star literally."""
 
 
 def _escape(token: str) -> str:
@@ -231,7 +231,7 @@ def covers(outer: str, inner: str) -> bool:
 
 
 def _with_hashes(nodes: Iterable[Trie[T]]) -> set[Trie[T]]:
-    """These nodes, and those behind each `#` that takes no word."""
+    """These nodes, and the nodes reached from them by a `#` that matches no word."""
     reached: set[Trie[T]] = set()
     node: Trie[T] | None
     for node in nodes:
@@ -266,7 +266,7 @@ class Trie(Generic[T]):
         self.children: dict[str, Trie[T]] = {}
         self.values: set[T] = set()
         self.loops = loops
-        """Whether its word is `#`, which can take one more word and stay."""
+        """Whether this node's word is `#`, which can match one more word and stay here."""
 
     def __bool__(self) -> bool:
         return bool(self.children or self.values)

@@ -18,7 +18,7 @@ class Url(NamedTuple):
     scheme: str
     host: str
     port: int
-    """0 if the URL has none."""
+    """The port, or 0 if the URL has none."""
     path: str
     username: str | None
     password: str | None
@@ -51,7 +51,7 @@ def scheme_of(text: object) -> str | None:
 def parse_url(
     text: object, what: str, schemes: Collection[str], *, any_hosts: bool = False
 ) -> tuple[Url | None, list[str]]:
-    """A URL's parts and its problems. No parts if a password could be taken for another part.
+    """Parse a URL and list its problems. No `Url` is given if a password could be misread.
 
     With `any_hosts` it may have no host, a socket's folder, or several hosts with commas.
     """
@@ -92,7 +92,7 @@ def parse_url(
 
 
 def _parse_hosts(address: str, what: str) -> tuple[str, int, list[str]]:
-    """As `_parse_address`. Anything but one host and its port is kept as it was written."""
+    """Parse a list of hosts. Anything but a single host and port is kept as it was written."""
     named = [one for one in address.split(",") if not re.fullmatch(r"(?i)(%2F[^:]*)?(:\d+)?", one)]
     if named == [address]:
         return _parse_address(address, what)

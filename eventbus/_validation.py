@@ -1,4 +1,7 @@
-"""Checks on arguments, and the wording that error messages share."""
+"""Checks on arguments, and the wording that error messages share.
+
+A check that returns a list gives the problems that it found, so that one error can name them all.
+"""
 
 import math
 from collections.abc import Callable, Collection, Iterable
@@ -12,7 +15,7 @@ YEAR = 366 * 86_400
 
 
 def whole(field: str, value: object, most: int = 2**63 - 1) -> list[str]:
-    """A count from 1."""
+    """Check for a whole number from 1 to `most`."""
     if isinstance(value, int) and not isinstance(value, bool) and 1 <= value <= most:
         return []
     bound = "at least 1" if most >= 2**63 - 1 else f"from 1 to {most:,}"
@@ -20,7 +23,7 @@ def whole(field: str, value: object, most: int = 2**63 - 1) -> list[str]:
 
 
 def partitions(field: str, value: object) -> list[str]:
-    """A group's number of partitions."""
+    """Check a group's number of partitions."""
     if type(value) is int and 1 <= value <= MOST_PARTITIONS and value.bit_count() == 1:
         return []
     return [
@@ -29,7 +32,7 @@ def partitions(field: str, value: object) -> list[str]:
 
 
 def number(field: str, value: object, least: float | None = None) -> list[str]:
-    """A finite number: above 0, or from `least`."""
+    """Check for a finite number: at least `least` if that is given, and otherwise above 0."""
     real = isinstance(value, int | float) and not isinstance(value, bool)
     size = float(value) if real and isinstance(value, int | float) else math.nan
     if math.isfinite(size) and (size > 0 if least is None else size >= least):
@@ -39,14 +42,14 @@ def number(field: str, value: object, least: float | None = None) -> list[str]:
 
 
 def choice(field: str, value: object, choices: Collection[str]) -> list[str]:
-    """One of a few words."""
+    """Check that a value is one of `choices`."""
     if isinstance(value, str) and value in choices:
         return []
     return [f"{field} cannot be {value!r}. {suggest(value, choices)}"]
 
 
 def name(field: str, value: object) -> list[str]:
-    """A name that every broker can give to a queue, with room for a suffix."""
+    """Check for a name that every broker can give to a queue, with room for a suffix."""
     if not isinstance(value, str) or not value:
         return [f"{field} must be a str that is not empty, and is {value!r}."]
     if not value.isprintable():
@@ -57,7 +60,7 @@ def name(field: str, value: object) -> list[str]:
 
 
 def caught(check: Callable[[], object]) -> list[str]:
-    """The problems that a call raises."""
+    """Call `check`, and return the problems of the `ConfigError` that it raises, if any."""
     try:
         check()
     except ConfigError as error:
@@ -66,7 +69,7 @@ def caught(check: Callable[[], object]) -> list[str]:
 
 
 def seconds(timeout: float | None) -> float:
-    """A caller's timeout, where None is for ever."""
+    """Check a caller's timeout, and turn None into infinity. Raises `ConfigError`."""
     if timeout is None:
         return math.inf
     if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout >= 0:
@@ -75,7 +78,7 @@ def seconds(timeout: float | None) -> float:
 
 
 def delay(field: str, value: float | timedelta) -> float:
-    """A wait of up to a year, in seconds. Raises `ConfigError`."""
+    """Check a delay of up to a year, and return it in seconds. Raises `ConfigError`."""
     wait = value.total_seconds() if isinstance(value, timedelta) else value
     if problems := number(field, wait, 0):
         raise ConfigError(*problems)
@@ -109,5 +112,5 @@ def unquoted(text: str) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    """Such as "1 event" and "2,000 events"."""
+    """A count with its noun, such as "1 event" or "2,000 events"."""
     return f"{count:,} {noun}{'s' * (count != 1)}"

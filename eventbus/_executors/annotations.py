@@ -28,20 +28,20 @@ _DEFINE = "define it at module level before subscribing, and import it outside `
 
 
 class Parameter(NamedTuple):
-    """What a handler takes."""
+    """What a handler's annotation says of its parameter."""
 
     data_type: object | None = None
-    """None for plain data."""
+    """The type to decode the data to; None for plain data."""
     takes_data: bool = False
-    """Whether it takes the data in place of the event."""
+    """Whether the handler takes the data in place of the event."""
 
 
 def parameter_of(
     handler: abc.Callable[..., object], *, batch: bool, classes: abc.Collection[type] = ()
 ) -> Parameter:
-    """Read `Event[T]` or a record class `T`, or for a batch a list of either.
+    """Read a handler's annotation: `Event[T]` or a record class `T`, or a list of either.
 
-    `classes` are those that stand for its topics. Raises `ConfigError`.
+    A list is for a batch. `classes` are the classes in the handler's address. Raises `ConfigError`.
     """
     annotation = _annotation(handler)
     if annotation is None:
@@ -105,7 +105,7 @@ def _choices(hint: Any) -> list[Any]:
 
 
 def _is_record(kind: Any) -> bool:
-    """Whether it is a dataclass, a struct, a `TypedDict` or a pydantic model, but no `Event`."""
+    """Whether a class is a dataclass, struct, `TypedDict` or pydantic model, other than `Event`."""
     if not isinstance(kind, type) or issubclass(kind, Event):
         return False
     typed_dict = issubclass(kind, dict) and hasattr(kind, "__required_keys__")
@@ -114,7 +114,7 @@ def _is_record(kind: Any) -> bool:
 
 
 def _may_be(kind: type, hint: object) -> bool:
-    """False only if an instance of a class is surely not what an annotation asks for."""
+    """Whether an instance of a class may fit an annotation. False only if it surely does not."""
     with contextlib.suppress(TypeError):  # Such as for a protocol.
         return any(one is kind or issubclass(kind, one) for one in _choices(hint))
     return True
@@ -129,7 +129,7 @@ def _annotation(handler: abc.Callable[..., object]) -> object | None:
 
 
 def function_of(handler: Any) -> Any:
-    """The function in whose source the annotation stands."""
+    """Unwrap a handler to the function in whose source its annotation stands."""
     handler = inspect.unwrap(handler)
     if isinstance(handler, functools.partial):
         return function_of(handler.func)
@@ -176,14 +176,14 @@ def _enclosing(function: Any, module: dict[str, Any]) -> list[dict[str, Any]]:
 
 @functools.cache
 def _usual_names() -> dict[str, Any]:
-    """What programs import under TYPE_CHECKING, and can mean only one thing."""
+    """Names that programs often import under TYPE_CHECKING, and that can mean only one thing."""
     collections = (abc.Sequence, abc.Iterable, abc.Collection, abc.Mapping)
     names: dict[str, Any] = {kind.__name__: kind for kind in collections}
     return names | {"Event": Event, "Any": Any, "eventbus": sys.modules["eventbus"]}
 
 
 def _bare(hint: Any) -> Any:
-    """Without what does not change the meaning: an alias, `Annotated`, `| None`."""
+    """Strip a type hint of what does not change its meaning: an alias, `Annotated`, `| None`."""
     if type(hint).__name__ == "TypeAliasType":
         return _bare(hint.__value__)
     members = [member for member in get_args(hint) if member is not types.NoneType]

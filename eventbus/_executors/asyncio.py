@@ -113,7 +113,7 @@ class _LeaseWork(LoopWork):
             self._executor.paused_until = monotonic() + _PAUSE_AFTER_CANCEL
 
     async def _work(self, lease: Lease) -> float:
-        """Returns the seconds that the calls took."""
+        """Make the lease's calls in turn, and return the seconds that they took."""
         task, control, began = self.task or asyncio.current_task(), lease.control, monotonic()
         assert task is not None
         yield_at = began + _TURN
@@ -159,9 +159,7 @@ class _LeaseWork(LoopWork):
 
 
 async def _wait_for_room(full: dict[str, Callable[[], bool]]) -> None:
-    """Wait for the queues that a call has filled past their limit. Not for ever: it may be a
-    cycle.
-    """
+    """Wait for room in the queues that a call has overfilled. A timeout breaks any cycle."""
     deadline = monotonic() + _ROOM_TIMEOUT
     while full:
         _, has_room = full.popitem()
@@ -170,7 +168,7 @@ async def _wait_for_room(full: dict[str, Callable[[], bool]]) -> None:
 
 
 def _is_interruption(error: BaseException, task: asyncio.Task[float]) -> bool:
-    """Whether it came from outside, and says nothing about the event."""
+    """Whether an exception is a cancellation or a Ctrl-C, and so is not the event's fault."""
     if isinstance(error, KeyboardInterrupt):
         return threading.current_thread() is threading.main_thread()
     return isinstance(error, asyncio.CancelledError) and task.cancelling() > 0
@@ -197,7 +195,7 @@ def _resumed(
 
 
 class BlockingCall(LoopWork):
-    """Blocks a worker's thread on one awaitable, and makes there the plain calls that it needs."""
+    """Runs an awaitable on the loop, while a worker's thread waits and runs its plain layers."""
 
     def __init__(self, invoker: Invoker, control: SubscriptionControl, value: object) -> None:
         self.invoker = invoker
@@ -211,7 +209,7 @@ class BlockingCall(LoopWork):
         self._ended = self._interrupted = False
 
     def wait(self, caller: LoopCaller) -> object:
-        """On the thread: the awaitable's result."""
+        """On the worker's thread: block until the awaitable is done, and return its result."""
         # The worker's context goes on to other calls, and a task of this one may outlive it.
         own = HandlerContext(self._control)
         if (workers := current.get()) is not None:
@@ -289,7 +287,7 @@ class BlockingCall(LoopWork):
 
 
 def on_thread(function: Callable[[Any], object]) -> Callable[[Any], object]:
-    """A plain inner layer, as an async layer's `call_next`."""
+    """Wrap a plain inner layer as the awaitable `call_next` that an async layer needs."""
     return partial(_on_thread, function)
 
 

@@ -21,7 +21,7 @@ from eventbus._topics import matches, spelled
 _CACHED = 4096
 _PLAIN = frozenset(("", "identity", "binary", "utf-8", "utf8", "ascii", "us-ascii", "7bit", "8bit"))
 _AMQP_SECTIONS = (b"\x00\x53\x76", b"\x00\x53\x77")
-"""How a map or a list from an AMQP 1.0 client begins, by whichever protocol it has come."""
+"""The first bytes of a map or a list from an AMQP 1.0 client, over any protocol."""
 _DESCRIBE_BODY = VERSION_HEADERS | {"compression"}
 """The headers that change how a message is read."""
 
@@ -32,23 +32,23 @@ class Pattern(NamedTuple):
     dotted: str
     slash: bool
     text: str = ""
-    """As it was given, with the name of any connector."""
+    """The pattern as it was given, with the name of any connector."""
 
 
 class Decoding(NamedTuple):
     """How a subscription reads its events."""
 
     patterns: tuple[Pattern, ...] = ()
-    """An event that matches none is a dead letter. With none, any topic will do."""
+    """The subscription's patterns, if any. An event that matches none of them is a dead letter."""
     forced: Format | None = None
     known: tuple[Format, ...] = ()
     assumed: Format | None = None
-    """For events with no content type, on a protocol that cannot carry one."""
+    """The format of events with no content type, on a protocol that cannot carry one."""
     data_type: object | None = None
     lenient: bool = False
-    """For dead letters: what cannot be decoded is given as bytes."""
+    """Whether data that cannot be decoded is given as bytes, as it is for dead letters."""
     queues: frozenset[str] = frozenset()
-    """The queues that it reads. What is sent straight to one has that name for its topic."""
+    """The names of the subscription's queues. An event sent straight to one has it as its topic."""
 
 
 class EventDecoder:
@@ -63,17 +63,17 @@ class EventDecoder:
         self._bare = Reader(assumed, known, data_type) if assumed else self._reader
         self._topics: dict[str, str] = {}
         self._decoders: dict[str | None, Callable[[Any], Any]] = {}
-        """For the content types that never are an envelope."""
+        """The cached decoder of each content type that is never an envelope."""
         self._untyped = self._bare.decoder(None)
 
     def name(self, subscription: str) -> None:
-        """Say which subscription its events are for."""
+        """Set the subscription name that the decoded events carry."""
         self.subscription = subscription
 
     def event(
         self, serial: int, delivery: Delivery, by: Settler | None
     ) -> Event[Any] | DeadLetterCause | None:
-        """The event, or why there is none. None if its ttl has run out."""
+        """Decode a delivery. Returns the event, why it is a dead letter, or None if it expired."""
         message = delivery.message
         if message.headers is EMPTY and message.expires is None and not message.content_encoding:
             topic = self._topics.get(message.topic)
@@ -89,9 +89,9 @@ class EventDecoder:
         return self._any_event(serial, delivery, by)
 
     def detached(self, message: Message, *, has_topic: bool = False) -> Event[Any]:
-        """The event in a message that is not being delivered. The decoding must be `lenient`.
+        """Decode a message that is not being delivered. The decoding must be `lenient`.
 
-        Unless it surely `has_topic`, what stands there may be a queue's name or an exchange's key.
+        Without `has_topic`, the message's topic may really be a queue's name or an exchange's key.
         """
         event = self.event(0, Delivery(NOWHERE, 0, message._replace(expires=None)), None)
         assert isinstance(event, Event)
@@ -100,7 +100,7 @@ class EventDecoder:
         return event
 
     def dead_letter(self, group: str, message: Message, *, has_topic: bool) -> DeadLetter:
-        """The dead letter in a message that `as_dead` has made. The rest is as for `detached`."""
+        """Decode a message that `as_dead` has made. The conditions of `detached` apply."""
         event = self.detached(reserved.replayed(message), has_topic=has_topic)
         reason, error = reserved.reason_of(message), reserved.error_of(message)
         attempts = reserved.count(message.headers.get(reserved.DEAD_ATTEMPTS))
@@ -108,7 +108,7 @@ class EventDecoder:
         return DeadLetter(event, group, reason, error, attempts, time, traceback)
 
     def opened(self, message: Message) -> Message:
-        """The event inside, if this is a CloudEvent. Any exception means undecodable."""
+        """Unwrap a message if it is a CloudEvent. Any exception means that it is undecodable."""
         return self._reader_for(message).opened(message)
 
     def _reader_for(self, message: Message) -> Reader:
@@ -146,7 +146,7 @@ class EventDecoder:
             return self._recovered(topic, delivery, serial, by, decode, error)
 
     def _described(self, message: Message) -> tuple[Message, Callable[[Any], Any]]:
-        """Open a message whose content encoding or headers say more, and choose its decoder."""
+        """Unwrap a message whose encoding or headers describe its body, and choose its decoder."""
         reader, content_type = self._reader_for(message), message.content_type
         if claim := _compression(message):
             if not reader.passes_on(content_type):
@@ -223,8 +223,9 @@ class EventDecoder:
 class TopicDecoder(EventDecoder):
     """Decodes each event for every handler that matches it, to the type for its topic.
 
-    It is given the decoders of each handler, of which the first that matches is used. All are
-    decoded before any handler runs. Those that want the first one's type need no decoding.
+    Each handler has a list of decoders, and the first that matches the topic is used. All decoding
+    is done before any handler runs. A handler that wants the same type as the first handler costs
+    no decoding.
     """
 
     def __init__(self, decoding: Decoding, handlers: Sequence[Sequence[EventDecoder]]) -> None:

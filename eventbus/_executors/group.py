@@ -28,7 +28,7 @@ from eventbus._topics import matches
 _CACHED = 4096
 
 _Call = tuple[Function, bool]
-"""A handler inside its own middleware, and whether that is to be given the data."""
+"""A handler wrapped in its own middleware, and whether to pass it the data or the event."""
 
 
 class Member(NamedTuple):
@@ -38,7 +38,7 @@ class Member(NamedTuple):
     handler: Function
     middleware: tuple[Middleware, ...]
     patterns: tuple[str, ...] = ()
-    """In the dotted spelling. `fitted` fills in this and the next."""
+    """The handler's dotted patterns. `GroupHandler.fitted` fills in these and `takes_data`."""
     takes_data: bool = False
 
 
@@ -117,7 +117,7 @@ class _Table(dict[str, tuple[_Call, ...]]):
         return calls
 
     def calls(self, given: Any) -> Iterator[tuple[Callable[[Any], Any], object]]:
-        """Each function to call, with its argument. A batch is cut where its handlers change."""
+        """Yield each function to call, with its argument. A batch splits where handlers change."""
         events = given if self._batch else [given]
         for calls, alike in groupby(events, self._calls_for):
             run = list(alike)
@@ -144,7 +144,10 @@ def _call_of(member: Member, compose: Compose) -> _Call:
 
 
 def _as_read_by(index: int, event: Event[Any]) -> Event[Any]:
-    """The event for one of its handlers. One of the first's type gets what middleware has left."""
+    """The event as the matching handler at `index` gets it.
+
+    A handler that wants the same type as the first gets the data as middleware has left it.
+    """
     if not index:
         return event
     topic, *decoded = event._readings[index - 1]

@@ -37,23 +37,23 @@ class Composite(ABC):
 
     @abstractmethod
     def functions(self) -> list[Middleware]:
-        """Its handlers and their middleware."""
+        """The handlers inside this one, and their middleware."""
 
     @abstractmethod
     def fitted(self, decoding: Decoding, middleware: Sequence[Middleware], batch: bool) -> Fitted:
-        """As `fit`, for each of its handlers."""
+        """Apply `fit` to each of the handlers inside this one."""
 
     @abstractmethod
     def blocking(self, compose: Compose, complete: Function) -> Function:
-        """One plain function. `complete` waits for what a handler returns, if that is awaitable."""
+        """Compose the handlers as one plain function. `complete` waits for an awaitable result."""
 
     @abstractmethod
     def awaitable(self) -> Function:
-        """One coroutine function, for when all its functions are."""
+        """Compose the handlers as one coroutine function. All layers must be `async def`."""
 
 
 def functions_of(handler: Function, middleware: Sequence[Middleware] = ()) -> list[Middleware]:
-    """Every function that a call may run."""
+    """Every handler and middleware function that a call may run."""
     return [*(handler.functions() if isinstance(handler, Composite) else [handler]), *middleware]
 
 
@@ -81,7 +81,10 @@ def decoders_for(
     *,
     batch: bool,
 ) -> tuple[list[EventDecoder], bool]:
-    """A decoder for each class in an address and one for the rest; and whether to pass the data."""
+    """Make a decoder for each class in an address, and one for its other patterns.
+
+    Also returns whether the handler takes the data in place of the event.
+    """
     check_handler(handler, middleware)
     _, classes = without_classes(address)
     wanted, takes_data = parameter_of(handler, batch=batch, classes=classes.values())
@@ -114,7 +117,7 @@ def check_handler(
 
 
 def on_dead_problems(function: object) -> list[str]:
-    """What is wrong with this as `on_dead`, which may be None."""
+    """The problems of an `on_dead` argument, which may be None."""
     check = partial(check_handler, function, (), "on_dead", "DeadLetter")
     return [] if function is None else checks.caught(check)
 
@@ -144,7 +147,7 @@ class WeakHandler:
 
     def __init__(self, handler: Function) -> None:
         self.on_collected: Callable[[], object] = lambda: None
-        """The garbage collector calls this, on any thread and under any lock."""
+        """Called when the handler is garbage-collected: on any thread, and under any lock."""
         refer: Any = weakref.WeakMethod if ismethod(handler) else weakref.ref
         # Such a method is made anew each time that it is named, and so would be gone at once.
         fleeting = isbuiltin(handler) and not isinstance(handler.__self__, ModuleType | None)
@@ -160,7 +163,7 @@ class WeakHandler:
 
     @staticmethod
     def of(handler: Function) -> "WeakHandler":
-        """One that is `async def` if the handler is."""
+        """Wrap a handler, in a `WeakHandler` that is `async def` if the handler is."""
         return (_AsyncWeakHandler if is_async(handler) else WeakHandler)(handler)
 
     def __call__(self, given: object) -> Any:

@@ -37,7 +37,7 @@ from eventbus._executors.tracebacks import formatted
 from eventbus._options import SubscribeOptions
 
 _BARE = frozenset({JSON, REFERENCE})
-"""A message of these content types that has an id of its own needs none from an envelope."""
+"""The content types whose messages need no id from an envelope, if they have their own."""
 _DEFERRED = DeadLetterCause("failed", "The handler has deferred it.")
 
 Decode: TypeAlias = Callable[[int, Delivery, Settler], Event[Any] | DeadLetterCause | None]
@@ -58,10 +58,10 @@ class CallObserver(Protocol):
     """Telemetry's view of one call, whose trace context is current until `end`."""
 
     def carrier(self) -> dict[str, str]:
-        """That context as headers, for a worker process."""
+        """The call's trace context as headers, for a worker process."""
 
     def end(self, error: BaseException | DeadLetterCause | None, ended: float = 0.0) -> None:
-        """The call is over: now, or since `ended`. On the thread or task that began it."""
+        """End the call: now, or at the time `ended`. Use the thread or task that began it."""
 
 
 class SubscriptionObserver(Protocol):
@@ -72,16 +72,16 @@ class SubscriptionObserver(Protocol):
         """Whether calls have spans. If not, a call may be reported when it is over."""
 
     def begin(self, jobs: Sequence[Job], began: float | None = None) -> CallObserver | None:
-        """These are decoded and handled on this thread or task: from now, or since `began`."""
+        """Observe a call for these jobs on this thread or task: from now, or since `began`."""
 
     def handled(self, origin: Origin, seconds: float) -> None:
-        """A call with no span has succeeded. It is a cheaper form of `begin` and `end`."""
+        """Record a successful call that has no span. It is cheaper than `begin` and `end`."""
 
     def skipped(self, serial: int, cause: DeadLetterCause) -> None:
-        """One event of an observed call never reaches the handler."""
+        """Record that one event of an observed call will never reach the handler."""
 
     def settled(self, verdicts: Sequence[Verdict], decided: float) -> None:
-        """These were settled, as `InvokerPort.settled` says."""
+        """Record the verdicts of settled events. See `InvokerPort.settled`."""
 
 
 class Call(msgspec.Struct, eq=False):
@@ -96,7 +96,7 @@ class Call(msgspec.Struct, eq=False):
     observer: CallObserver | None = None
 
     def returned(self, value: object = None) -> None:
-        """The handler returned. If the event is a request, `value` is the reply."""
+        """End a call whose handler returned. If the event is a request, `value` is the reply."""
         invoker, context, delivery = self.invoker, self.context, self.events[0]._delivery
         if delivery.message.reply_to and invoker.replier is not None and not invoker.batch:
             try:
@@ -115,7 +115,7 @@ class Call(msgspec.Struct, eq=False):
             context.calling = ()
 
     def raised(self, error: BaseException, is_a: Callable[[Any], bool] | None = None) -> None:
-        """The handler raised. `is_a` is `isinstance` for an error from another process."""
+        """End a call whose handler raised. `is_a` is `isinstance` for another process's error."""
         outcome = self.invoker.failure(self, error, is_a)
         self._end(outcome, None if outcome.then == "defer" else error)
 
@@ -125,12 +125,12 @@ class Call(msgspec.Struct, eq=False):
         then: Literal["retry", "requeue"],
         error: BaseException | None = None,
     ) -> None:
-        """The call was cut short: it was cancelled, or its process died."""
+        """End a call that was cut short: it was cancelled, or its process died."""
         counted = then == "retry" and self.invoker.counts_any_failure
         self._end(Raised(self.context.calling, cause, then, counted), error or cause)
 
     def put_back(self, start: int = 0) -> None:
-        """The events from `start` on were not handled, and return to the front of the lease.
+        """Return the unhandled events, from `start` on, to the front of the lease.
 
         If that is all of them, the call is over.
         """
@@ -173,10 +173,10 @@ class Invoker(InvokerPort):
         self.must_begin = self.batch or options.once or options.transaction is not None
         """Whether each call must go through `begin`, even with no telemetry."""
         self.counts_any_failure = options.breaker is not None and options.breaker.on is Exception
-        """Whether its breaker also counts a failure that has no exception, such as a crash."""
+        """Whether the breaker also counts a failure that has no exception, such as a crash."""
         self.replier = replier
         self.observer: Callable[[], SubscriptionObserver | None] = lambda: None
-        """Gives None while telemetry is off."""
+        """Gives telemetry's observer, or None while telemetry is off."""
         self._make_executor = make_executor
 
     def begin(self, lease: Lease, context: HandlerContext) -> Call | None:
@@ -206,7 +206,7 @@ class Invoker(InvokerPort):
         return None
 
     def skip(self, lease: Lease, serial: int, cause: DeadLetterCause | None) -> None:
-        """There is no call to make for a job: it is a dead letter, or with no cause has expired."""
+        """Report a job that gets no call: a dead letter, or with no `cause` an expired event."""
         if cause is not None and (observer := self.observer()) is not None:
             observer.skipped(serial, cause)
         lease.control.mailbox.put(Raised((serial,), cause, "give_up") if cause else Expired(serial))
@@ -267,11 +267,11 @@ class HandlerInvoker(Invoker):
         super().__init__(name, decoder.event, options, make_executor, replier)
         self.decoder = decoder
         self.bus = bus
-        """What `current_bus` gives its handler."""
+        """The bus that `current_bus` gives to the handler."""
         self.notify_dead: Callable[[SubscriptionControl, Message], Sequence[Promise]] | None = None
         self.on_dead_failed: Callable[[BaseException], None] = lambda _: None
         self.announce_breaker: Callable[[str, str, bool], None] = lambda *_: None
-        """Takes the subscription's name, a message, and whether the breaker has opened."""
+        """Called with the subscription's name, a message, and whether the breaker has opened."""
         decoder.name(name)
 
     def needs_classifying(self, deliveries: Sequence[Delivery]) -> bool:
@@ -333,7 +333,7 @@ class OnceInvoker(HandlerInvoker):
 
 
 def caught(error: BaseException) -> Caught:
-    """An exception with the context variables of now, so that its record is in the right trace."""
+    """Capture an exception with the current context, so that it is logged in the right trace."""
     variables = copy_context()
     for own in (current, overfilled):  # A log handler that publishes is no part of the call.
         variables.run(own.set, None)
@@ -343,7 +343,7 @@ def caught(error: BaseException) -> Caught:
 def describe(error: BaseException) -> str:
     """An exception as one line of a dead letter."""
     name, text = type(error).__name__, text_of(error)
-    if isinstance(error, NoTransaction):  # Its name is the bus's own affair.
+    if isinstance(error, NoTransaction):  # The class is private, so its name is not shown.
         return text
     return f"{name}: {text}" if text else name
 
@@ -357,7 +357,7 @@ def text_of(error: BaseException) -> str:
 
 
 def _has_ids_in_envelope(delivery: Delivery) -> bool:
-    """Whether it may be a CloudEvent whose id or reply address is only in its body.
+    """Whether a delivery may be a CloudEvent whose id or reply address is only in its body.
 
     This looks for the names of those members, and decodes nothing.
     """

@@ -40,14 +40,14 @@ current_work: ContextVar[LoopWork] = ContextVar("eventbus_loop_work")
 
 
 class LoopWork:
-    """What a subscription has a loop do in one task. Until it starts, it can go to another loop."""
+    """One asyncio task's worth of a subscription's work. Until it starts, it can change loops."""
 
     invoker: Invoker
     caller: LoopCaller
     task: asyncio.Task[Any] | None = None
-    """Only while it runs."""
+    """The task that does the work; None unless it is running."""
     aborted_at: float | None = None
-    """When its call timed out, or its subscription ended."""
+    """The monotonic time at which the call timed out, or its subscription ended."""
     cancelled = False
 
     def start(self) -> None:
@@ -59,7 +59,7 @@ class LoopWork:
         raise NotImplementedError
 
     def cancel(self) -> None:
-        """From any thread."""
+        """Cancel the work, whether or not its task has started. Safe from any thread."""
         self.aborted_at, self.cancelled = self.aborted_at or monotonic(), True
         if (task := self.task) is not None:
             self.caller.call(task.cancel)
@@ -67,9 +67,7 @@ class LoopWork:
 
 
 class LoopCaller:
-    """Makes calls on an event loop for other threads. It wakes the loop once for all that
-    gather.
-    """
+    """Makes calls on an event loop for other threads, with one wake-up for all that are queued."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
@@ -81,7 +79,7 @@ class LoopCaller:
         self._context = Context()
 
     def call(self, function: Callable[..., object], *arguments: object) -> None:
-        """Have it called on the loop, in order, from any thread. A closed loop calls nothing."""
+        """Queue a call on the loop, in order, from any thread. A closed loop calls nothing."""
         self._calls.append((function, arguments))
         if not self._notified:
             self._notified_at, self._notified = monotonic(), True
@@ -97,7 +95,7 @@ class LoopCaller:
             self.call(lambda: None)
 
     def submit(self, work: LoopWork) -> None:
-        """Have it started on the loop, from any thread."""
+        """Queue some work to be started on the loop, from any thread."""
         work.caller = self
         self._unstarted.append(work)
         self.call(self._start_next)
@@ -118,13 +116,16 @@ class LoopCaller:
             task.cancel()
 
     def is_blocked_by_aborted_call(self) -> bool:
-        """Whether the loop waits for a call that nobody else waits for any more."""
+        """Whether the loop is blocked by a call that has timed out, or whose subscription ended."""
         if not self._is_blocked_for(_REPLACE_AFTER) or (work := self._running_work()) is None:
             return False
         return work.aborted_at is not None and monotonic() - work.aborted_at > _REPLACE_AFTER
 
     def obstacle(self, invoker: Invoker) -> str | None:
-        """Why the loop does nothing for a subscription, unless one of its own calls keeps it."""
+        """Why the loop does no work for a subscription, or None.
+
+        A call of that same subscription is no obstacle, unless it has timed out.
+        """
         self.probe()
         blocked = self._is_blocked_for(_REPORT_AFTER)
         if self.loop.is_closed() or (blocked and not self.loop.is_running()):
@@ -260,7 +261,7 @@ class LoopProvider:
 
     def __init__(self, check_started: Callable[[], object]) -> None:
         self.lent: LoopCaller | None = None
-        """The loop of an `AsyncBus`."""
+        """The caller for the application's own loop, on which an `AsyncBus` was started."""
         self.context = Context()
         """The context variables of the code that started an `AsyncBus`."""
         self._check_started = check_started
@@ -269,7 +270,7 @@ class LoopProvider:
         self._lock = Lock()
 
     def caller(self) -> LoopCaller:
-        """The way to the loop, from any thread. Raises `NoRoom` if there is none to be had."""
+        """Return the caller of a loop to use, from any thread. `NoRoom` if no loop can be made."""
         if self.lent is not None:
             return self.lent
         if len(own := self._own) == 1 and not own[0].caller.is_blocked_by_aborted_call():
@@ -296,12 +297,12 @@ class LoopProvider:
             return self.lent or self._own[0].caller
 
     def forget_closed(self) -> None:
-        """The bus starts again, and not through the `AsyncBus` whose loop it had."""
+        """Before a start, forget the loop of an earlier `AsyncBus` run, if it has closed."""
         if self.lent is not None and self.lent.loop.is_closed():
             self.lent = None
 
     def warn_if_closed(self) -> None:
-        """An `AsyncBus` that runs is being used. Say once if its loop has gone."""
+        """Warn, once, if a running `AsyncBus` is used after its loop has closed."""
         lent = self.lent
         if lent is not None and lent is not self._warned_of and lent.loop.is_closed():
             self._warned_of = lent
@@ -313,7 +314,7 @@ class LoopProvider:
             )
 
     def obstacle(self, works: Iterable[LoopWork]) -> str | None:
-        """Move these off a blocked loop if that can be done, or else say what holds them up."""
+        """Move waiting work off a blocked loop if that can be done, or else say what blocks it."""
         if not (waiting := [work for work in works if work.aborted_at is None]):
             return None
         if self._own:
@@ -331,7 +332,8 @@ class LoopProvider:
         if self.context is not started:
             for variable, value in self.context.items():
                 merged.run(variable.set, value)
-        merged.run(in_transaction.set, None)  # That of the handler which made this subscription.
+        # A subscription made inside a handler must not inherit that handler's transaction.
+        merged.run(in_transaction.set, None)
         return merged
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""A handler and its middleware, each of which may be plain or `async def`."""
+"""Chains a handler with its middleware, and inspects such functions, plain or `async def`."""
 
 import inspect
 import sys
@@ -17,12 +17,12 @@ def chained(handler: Function, middleware: Sequence[Callable[..., Any]]) -> Func
 
 
 def is_async(function: object) -> bool:
-    """Whether calling it gives a coroutine, as far as can be told beforehand."""
+    """Whether calling a function gives a coroutine, as far as can be told beforehand."""
     return _is(inspect.iscoroutinefunction, function)
 
 
 def is_generator(function: object) -> bool:
-    """Whether calling it would run none of its code."""
+    """Whether a function is a generator, plain or async, so that a call runs none of its code."""
     return _is(inspect.isgeneratorfunction, function) or _is(inspect.isasyncgenfunction, function)
 
 

@@ -18,7 +18,7 @@ from eventbus._options import OnDead
 
 
 class DeadLetterCaller:
-    """The `notify_dead` of one invoker. It runs on the subscription's DeadLetterWorker."""
+    """Calls `on_dead` for one invoker, on the subscription's DeadLetterWorker."""
 
     def __init__(self, function: OnDead, invoker: HandlerInvoker, loops: LoopProvider) -> None:
         self._function = function

@@ -7,7 +7,7 @@ from actors.headers import shortened
 
 _MOST_CACHED = 128
 _stacks: dict[tuple[object, ...], str] = {}
-"""Formatting frames costs more than handling an event, and a flood of failures repeats them."""
+"""Formatted stacks, cached: each costs more than handling an event, and failures repeat."""
 
 
 def formatted(error: BaseException) -> str | None:

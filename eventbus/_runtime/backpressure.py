@@ -19,7 +19,7 @@ HANDLER_TIMEOUT = 5.0
 _MOST_OVERFILL = 100_000
 """How far past a full queue in this process a coroutine handler may publish, as it cannot wait."""
 _POLL = 0.1
-"""A publisher that waits looks this often whether the bus has stopped."""
+"""How often a waiting publisher checks whether the bus has stopped."""
 
 Copy: TypeAlias = tuple[BrokerClient, Outgoing]
 """One event, in the form that one of its brokers can carry."""
@@ -55,9 +55,7 @@ class Backpressure:
             full = self._put(copies, reserve)
 
     def offer(self, copies: list[Copy]) -> Copy | None:
-        """Hand over an event if there is room now. Otherwise returns a copy for which there is
-        none.
-        """
+        """Hand over an event if there is room now. Otherwise, return a copy that has no room."""
         runtime, inside = self._runtime, in_handler()
         if not (runtime.running or self._may_publish_while_stopping()):
             runtime.check_open()
@@ -66,7 +64,7 @@ class Backpressure:
         return self._put(copies, RESERVE if inside else 0)
 
     def _may_publish_while_stopping(self) -> bool:
-        """The handlers that finish meanwhile may, and so may the lifespan as it is left."""
+        """Whether the bus is stopping, and the caller is one of its handlers or its lifespan."""
         runtime = self._runtime
         own = runtime.in_own_handler() or in_lifespan.get() is runtime
         return own and runtime.state is BusState.STOPPING
@@ -85,7 +83,7 @@ class Backpressure:
         return None
 
     def _with_own_promises(self, copies: list[Copy]) -> list[Copy]:
-        """Give each of several copies a promise of its own. Enough of those resolve the receipt."""
+        """Give each copy its own promise. The receipt needs all of them, or one, by `confirm`."""
         if len(copies) == 1:
             return copies
         shared = [(broker, outgoing._replace(promise=Promise())) for broker, outgoing in copies]
@@ -118,7 +116,8 @@ class Backpressure:
 def _overfill(broker: BrokerClient, outgoing: Outgoing) -> bool:
     """Put an event in a full in-process queue, if the caller is a coroutine handler.
 
-    To wait would block the loop that may have to empty that queue. Its task waits afterwards.
+    Waiting would block the loop that may have to empty that queue, so the handler's task waits
+    after the call.
     """
     topics, producer = overfilled.get(), broker.producer
     if topics is None or not broker.in_process or not producer.put(outgoing, _MOST_OVERFILL):

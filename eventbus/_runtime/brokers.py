@@ -18,10 +18,10 @@ SYSTEM = "$bus"
 
 
 def brokers_of(broker: object) -> tuple[Broker, ...]:
-    """What the first argument of `Bus` names. Raises `ConfigError`."""
+    """Check the first argument of `Bus`, and return its brokers. Raises `ConfigError`."""
     if broker is None:
         return ()
-    if hasattr(broker, "render_as_string"):  # It is a tuple, but no list of brokers.
+    if hasattr(broker, "render_as_string"):  # SQLAlchemy's URL, which is a tuple.
         raise ConfigError(
             "broker must be a URL as text. For SQLAlchemy's, give "
             "url.render_as_string(hide_password=False)."
@@ -80,7 +80,7 @@ class BrokerRegistry:
         self.settings: dict[str, Broker] = {}
         """The settings of each broker that is not in this process."""
         self.connectors: Mapping[str, ConnectorClient] = {}
-        """Replaced and never changed, so that it can be read with no lock."""
+        """The connectors by name. The map is replaced, never changed, so readers need no lock."""
         self.local = _in_process(LOCAL)
         self.system = _in_process(SYSTEM)
         # The queues in a store carry these names, so they depend on position and not on the URL.
@@ -88,14 +88,14 @@ class BrokerRegistry:
         self.main = tuple(map(self.to_broker, names, brokers)) or (self.local,)
 
     def to_broker(self, name: str, broker: Broker) -> BrokerClient:
-        """The client of a new remote broker."""
+        """Register a remote broker, and make its client."""
         transport = self._transport(broker)
         buffer = PublishBuffer(name, self._max_pending, self._dead_letter)
         self.settings[name] = broker
         return BrokerClient(name, transport, buffer)
 
     def moved(self, client: BrokerClient, broker: Broker) -> BrokerClient:
-        """A client with a new transport. Its producer stays, with all that is pending."""
+        """Give a client a transport for new settings. Its producer stays, with what is pending."""
         client = client._replace(transport=self._transport(broker))
         self.settings[client.name] = broker
         return client
@@ -108,7 +108,7 @@ class BrokerRegistry:
         return tuple(self.settings[one.name]._label for one in self.main if not one.in_process)
 
     def locate(self, address: str) -> tuple[tuple[BrokerClient, ...], str]:
-        """The brokers that a topic, pattern or name is for, and what it is called there."""
+        """The brokers that a topic, pattern or name is for, and the address less its connector."""
         first, slash, rest = address.partition("/")
         remote = self.connectors.get(first) if slash else None
         if remote is None:
@@ -117,18 +117,16 @@ class BrokerRegistry:
         return (remote.broker,), rest
 
     def retry_queue(self, broker: BrokerClient, queue: QueueSpec) -> tuple[BrokerClient, QueueSpec]:
-        """Where the retries and dead letters of a queue are kept: on which broker, as which
-        queue.
-        """
+        """The broker and the queue that keep a queue's retries and dead letters."""
         if not (self.stored and broker.transport.features.prefers_store):
             return broker, queue
-        # A connector's are kept apart from the bus's own.
+        # The prefix keeps a connector's queues apart from the bus's own.
         name = queue.name if broker in self.main else f"{broker.name}/{queue.name}"
         return self.local, queue._replace(name=name)
 
 
 def is_system(dotted: str) -> bool:
-    """Whether a topic or pattern is one of the bus's own."""
+    """Whether a topic or pattern is under `$bus`, where the bus announces its own state."""
     return dotted.partition(".")[0] == SYSTEM
 
 

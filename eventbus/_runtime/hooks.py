@@ -1,4 +1,4 @@
-"""How telemetry, transactions and delays take part in a publish, and the route that they see."""
+"""The hooks by which telemetry, transactions and delays take part in a publish."""
 
 import contextlib
 from collections.abc import Callable
@@ -21,21 +21,19 @@ class ObservedPublish(Protocol):
     """Telemetry's view of one publish."""
 
     carrier: dict[str, str]
-    """Its trace context, as headers."""
+    """The trace context of the publish, as headers."""
 
     def end(self, outcome: object) -> None:
-        """It is over, with its promise's outcome or what the call raised. Never blocks or
-        raises.
-        """
+        """End the publish with its promise's outcome or its exception. Never blocks or raises."""
 
 
 class PublishObserver(Protocol):
     """Telemetry's view of a publisher."""
 
     def begin(self, broker: BrokerClient, outgoing: Outgoing, relayed: bool) -> ObservedPublish:
-        """An event is about to be checked and sent. Never blocks or raises.
+        """Begin to observe an event, before it is checked and sent. Never blocks or raises.
 
-        One that a worker process has `relayed` has its caller's context in its headers.
+        An event that a worker process has `relayed` has its caller's trace context in its headers.
         """
 
     def inline_call(self, name: str, delivery: Delivery) -> contextlib.AbstractContextManager[None]:
@@ -43,15 +41,15 @@ class PublishObserver(Protocol):
 
 
 class Route(Value, frozen=True):
-    """What an address to publish to stands for."""
+    """A resolved address to publish to: its target, topic and brokers."""
 
     target: Target
     topic: str
     brokers: tuple[BrokerClient, ...]
     direct: BrokerClient | None = None
-    """Its one broker, if that takes the messages of the bus's codec as they are."""
+    """The only broker, if it takes the bus's codec's messages unchanged: the fast route."""
     offer: Callable[[Message], bool] | None = None
-    """For a topic in this process, what takes a message with no promise to resolve."""
+    """For a topic in this process, the producer's quicker `put`, which resolves no promise."""
 
 
 class TransactionWriter(Protocol):
@@ -75,13 +73,13 @@ class TransactionWriter(Protocol):
 
 
 class Timers(Protocol):
-    """Where delayed events wait."""
+    """Keeps delayed events until they are due, and cancels them."""
 
     def route_delayed(self, copies: list[Copy]) -> list[Copy]:
-        """What to hand over, so that these `Delayed` copies wait. Raises `ConfigError`."""
+        """Redirect `Delayed` copies to where they will wait. Raises `ConfigError`."""
 
     def before_cancel(self, id: str, transaction: object) -> None:
-        """Wait until all that this bus has published with an id can be removed. It blocks."""
+        """Block until every event that this bus has published with this id can be removed."""
 
     def cancel(self, id: str) -> bool:
         """Remove the delayed events that have this id. Returns whether there were any."""

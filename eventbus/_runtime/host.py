@@ -1,4 +1,4 @@
-"""What the bus needs of the program and the system that it runs in."""
+"""Adapts the bus to its host: Windows, uWSGI, gunicorn with gevent, and `multiprocessing`."""
 
 import logging
 import os
@@ -23,7 +23,7 @@ PATCHED_LATE = (
 
 
 def needs_unix(feature: str, instead: str) -> list[str]:
-    """The problem with using this feature on Windows."""
+    """On Windows, the problem that a feature does not work there; elsewhere, no problem."""
     return [f"{feature} does not work on Windows. {instead}"] if sys.platform == "win32" else []
 
 

@@ -36,16 +36,18 @@ _EXIT_FLUSH = 2.0
 _LEAST_GRACE, _MOST_GRACE = 0.5, 3.5
 """How long brokers get to answer as the actors close their channels."""
 _OVERTIME = 10.0
+"""How long to wait for a stop past its timeout, and for the lifespan after a failed start."""
 _DELIVERY_SHARE = 0.8
 """How much of the timeout may go to delivering. The rest is for calls that still run."""
 _ROUND_TRIP = 2.0
 """How long a stop waits for the bus's own events to come back, and for declarations."""
 _LAST_FLUSH = 0.5
 _LEAST_TO_LEAVE = 2.0
+"""The least time that the lifespan gets to exit, even when the stop has none left."""
 
 
 def start(runtime: Runtime) -> None:
-    """Start the bus, unless it runs."""
+    """Start the bus, unless it is running already."""
     if ThisProcess.importing_handler:
         raise ConfigError(
             "A worker process imports the handler's module, and that starts a bus. "
@@ -97,7 +99,10 @@ def _open(runtime: Runtime) -> None:
 
 
 def stop(runtime: Runtime, timeout: float, *, wait: bool) -> Sequence[Outgoing]:
-    """Stop, on this thread or on another. Returns what is unsent, to one caller that waits."""
+    """Stop the bus: on this thread with `wait`, and otherwise on another.
+
+    Returns the unsent events, to just one of the callers that wait.
+    """
     if runtime.state is BusState.FORKED:
         return ()
     deadline = Deadline(timeout)
@@ -166,7 +171,7 @@ def check_main_thread() -> None:
 
 
 def next_from(queue: SimpleQueue[T]) -> T:
-    """Wait for an item. It polls, since a signal that lands on another thread wakes no other."""
+    """Wait for an item by polling, as a signal that lands on another thread does not wake this."""
     while True:
         with contextlib.suppress(Empty):
             return get_within(queue, POLL_INTERVAL)
@@ -191,7 +196,7 @@ def _stop_intake(runtime: Runtime, health: HealthRegistry) -> None:
 
 
 def _finish(runtime: Runtime, health: HealthRegistry, deadline: Deadline) -> None:
-    """The other steps of a stop, in their order."""
+    """Run the steps of a stop that follow `_stop_intake`, in order."""
     grace = _LEAST_GRACE
     try:
         _deliver_what_was_published(runtime, health, deadline)
@@ -208,7 +213,7 @@ def _finish(runtime: Runtime, health: HealthRegistry, deadline: Deadline) -> Non
 def _deliver_what_was_published(
     runtime: Runtime, health: HealthRegistry, deadline: Deadline
 ) -> None:
-    """Deliver to the subscriptions that are still open, and so also what their handlers publish."""
+    """Deliver pending events to the open subscriptions, with what their handlers publish."""
     controls = runtime.resources.controls.copy()
     staying = [
         s for s in _subscriptions(runtime) if s.key in controls and not controls[s.key].closing
@@ -244,7 +249,7 @@ def _let_calls_finish(runtime: Runtime, deadline: Deadline) -> bool:
 
 
 def _let_late_calls_end(runtime: Runtime, deadline: Deadline) -> bool:
-    """Calls that have timed out and run on may still use what the lifespan holds."""
+    """Wait for timed-out calls that still run, as they may use what the lifespan holds."""
     controls = runtime.resources.controls.copy().values() if runtime.lifespan else ()
     late = [lease.ended for control in controls for lease in control.unfinished_leases()]
     return promises.wait_for_all(late, deadline) is not None
@@ -267,7 +272,7 @@ def _flush(runtime: Runtime, deadline: Deadline) -> None:
 
 
 def _let_declarations_bind(runtime: Runtime, health: HealthRegistry, deadline: Deadline) -> None:
-    """A program may start a bus only to make its groups and queues."""
+    """Wait for groups and queues to be declared: a program may start a bus only for that."""
     consumers = [consumer for spec in _subscriptions(runtime) for consumer in spec.consumers]
     keys = [one.key for one in consumers if one.queue.dedicated and health.is_starting(one.key)]
     health.wait_until(lambda: not any(map(health.is_starting, keys)), deadline)
@@ -288,7 +293,7 @@ def _end(runtime: Runtime, health: HealthRegistry, grace: float, deadline: Deadl
             text = "The bus stopped with %s neither confirmed nor stored"
             log.error(text, counted(len(events), "event"), extra=actor_log.DEFERRED)
         runtime.unsent = list(events.values())
-        _leave_lifespan(runtime, deadline)  # If calls ran over: those that can be, are ended.
+        _leave_lifespan(runtime, deadline)  # If calls overran, it was not left earlier.
     finally:
         runtime.exit_hooks.close()
         runtime.mark_stopped()
@@ -311,5 +316,5 @@ def _stop_unstarted(runtime: Runtime) -> Sequence[Outgoing]:
 
 
 def _subscriptions(runtime: Runtime) -> list[SubscriptionSpec]:
-    """All but those for replies, which stay to the end: handlers that finish may make requests."""
+    """The subscriptions, less those for replies, which finishing handlers may still need."""
     return [spec for spec in runtime.plan.subscriptions.values() if spec.kind != "replies"]

@@ -67,14 +67,14 @@ class Publisher:
     def __init__(self, runtime: Runtime, registry: QueueRegistry, max_pending: int) -> None:
         self.backpressure = Backpressure(runtime, max_pending)
         self.routes: dict[object, Route] = {}
-        """The addresses in recent use. Clear it when one may mean something else."""
+        """The routes of recently used addresses. Clear it when an address may change meaning."""
         self.published: dict[tuple[str, Target], set[str]] = {}
-        """The topics so far, up to `MOST_TOPICS`, by the broker's name and the target."""
+        """The topics published to, up to `MOST_TOPICS`, by the broker's name and the target."""
         self.forwarded_to: set[str] = set()
         """The names of the brokers to which forwarders publish, on topics that are not known."""
         self.transactions: TransactionWriter | None = None
         self.observer: Callable[[], PublishObserver | None] = lambda: None
-        """Gives None while telemetry is off, as it is until OpenTelemetry is imported."""
+        """Gives telemetry's observer, or None while it is off, as before OpenTelemetry's import."""
         frames = traceback.walk_stack(sys._getframe()) if ThisProcess.is_worker else ()
         self.modules = tuple(dict.fromkeys(f.f_globals.get("__name__", "") for f, _ in frames))
         self._runtime = runtime
@@ -91,11 +91,11 @@ class Publisher:
         return self._runtime.state is not BusState.NEW
 
     def broker_labels(self) -> tuple[str, ...]:
-        """Where the bus publishes, without secrets."""
+        """The URLs of the bus's own brokers, without secrets."""
         return self._runtime.brokers.labels()
 
     def new_id(self) -> str:
-        """32 hex digits: random for this bus and process, then a count."""
+        """Make an event id of 32 hex digits: a random prefix per bus and process, then a count."""
         if not same_process[0]:
             check_fork()
         return next(self._ids)
@@ -124,7 +124,7 @@ class Publisher:
         return receipt
 
     def recover(self) -> None:
-        """A signal handler has raised in the middle of sending: finish what others wait for."""
+        """Free the locks and waiters that a publish left when a signal handler raised inside it."""
         runtime = self._runtime
         if runtime.state is BusState.FORKED:
             return
@@ -158,7 +158,7 @@ class Publisher:
             except EncodeError:
                 raise
             except Exception:
-                body, kind = form.encode(data)  # It says what is wrong, and where.
+                body, kind = form.encode(data)  # The slow encoder says what is wrong, and where.
             if type(data) is not dict and hasattr(type(data), KEY_FIELD):
                 options = _keyed(options, address, data)
             receipt = Receipt()
@@ -175,7 +175,7 @@ class Publisher:
         return route, message, receipt
 
     def repeat(self, message: Message, first: Receipt, id: str) -> tuple[Message, Receipt]:
-        """Another event like one that was prepared, with that receipt, and never sent."""
+        """Copy a prepared, unsent message with a new id and receipt. `first` is its old receipt."""
         receipt = Receipt()
         receipt.id = id
         return message._replace(id=id, time=time()), receipt
@@ -183,7 +183,7 @@ class Publisher:
     def send_fast(
         self, route: Route, message: Message, receipt: Receipt, options: PublishOptions
     ) -> bool:
-        """The fast route: one broker with room, and no envelope or span. False if it cannot be."""
+        """Send by the fast route: one broker with room, no envelope or span. False if it cannot."""
         broker = route.direct
         if broker is None or not self._runtime.running:
             return False
@@ -207,7 +207,7 @@ class Publisher:
     def sending(
         self, route: Route, message: Message, receipt: Receipt, options: PublishOptions
     ) -> Iterator[list[Copy]]:
-        """The general route: gives a copy for each broker, which the block must hand over."""
+        """Send by the general route: yield a copy for each broker, for the block to hand over."""
         spool = message.persist and self._stored
         outgoing = Outgoing(route.target, message, receipt, options.mandatory, spool)
         observer = self.observer() if "opentelemetry" in modules else None
@@ -234,7 +234,7 @@ class Publisher:
         self._track_receipt(route, message, receipt, message.persist and not options.relayed)
 
     def route_delayed(self, copies: list[Copy]) -> list[Copy]:
-        """What to hand over for these copies. Those of a delayed event go to where it waits."""
+        """Redirect a delayed event's copies to where they will wait. Others are unchanged."""
         return (
             self.timers().route_delayed(copies) if type(copies[0][1].target) is Delayed else copies
         )
@@ -295,7 +295,7 @@ class Publisher:
         return route
 
     def register_queue(self, resolved: ResolvedQueue) -> ResolvedQueue:
-        """Note a queue that is published to. Returns it with the limits that this bus gave it."""
+        """Register a queue that is published to. Returns it with the limits that this bus knows."""
         if self._runtime.state is BusState.FORKED:
             return resolved
         with self._runtime.lock:
@@ -307,7 +307,7 @@ class Publisher:
     def adapt_for_broker(
         self, broker: BrokerClient, outgoing: Outgoing, form: Format, explicit: bool = False
     ) -> Outgoing:
-        """The event as one broker can carry it. Raises if it cannot."""
+        """Put an event in the form that one broker can carry. Raises if there is none."""
         transport = broker.transport
         if form.content_type is REFERENCE and not broker.in_process:
             raise ConfigError(
@@ -415,7 +415,7 @@ def _keyed(options: PublishOptions, address: object, data: object) -> PublishOpt
 
 
 def _with_options(message: Message, options: PublishOptions) -> Message:
-    """The message with the options of `publish`, checked."""
+    """Check the options of `publish`, and apply them to a message."""
     kind, id, correlation_id, expires = message.content_type, message.id, None, None
     properties, now = options.properties(), message.time or 0.0
     if (due := options.due(now)) is not None:

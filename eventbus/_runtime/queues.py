@@ -15,22 +15,22 @@ from eventbus._runtime.brokers import BrokerRegistry, is_system
 from eventbus._topics import is_slashed, parse_pattern
 
 Identity = tuple[str, str]
-"""What tells groups and queues apart: the names of their first broker and their own."""
+"""The key of a group or a queue: the name of its first broker, and its own name."""
 
 
 class ResolvedQueue(NamedTuple):
-    """One queue, on each of some brokers."""
+    """A queue's spec, with the brokers that each have such a queue."""
 
     brokers: tuple[BrokerClient, ...]
     queue: QueueSpec
 
     @property
     def identity(self) -> Identity:
-        """Equal for two that are the same group or queue."""
+        """The key that is equal for two addresses of the same group or queue."""
         return self.brokers[0].name, self.queue.name
 
     def check(self) -> None:
-        """Raise `ConfigError` for what its brokers cannot promise about it."""
+        """Raise `ConfigError` if a broker cannot provide the queue as it is specified."""
         problems = [p for one in self.brokers for p in one.transport.queue_problems(self.queue)]
         raise_problems(problems + (self._partition_problems() if self.queue.partitions else []))
 
@@ -58,11 +58,11 @@ class ResolvedAddress(NamedTuple):
     queues: tuple[ResolvedQueue, ...]
     patterns: tuple[Pattern, ...]
     label: str
-    """What to call a subscription to it."""
+    """The name for a subscription to this address, before any number is added."""
 
 
 def resolve_queue(queue: Queue, brokers: BrokerRegistry) -> ResolvedQueue:
-    """Where a queue is, for publishers and subscribers alike."""
+    """Resolve a `Queue` to its brokers and spec, for publishers and subscribers alike."""
     where, name = brokers.locate(queue.name)
     spec = QueueSpec(
         "queue",
@@ -178,7 +178,7 @@ def _limited(resolved: ResolvedQueue, options: SubscribeOptions) -> ResolvedQueu
     queue, in_process = resolved.queue, resolved.brokers[0].in_process
     limit, overflow = options.limit or queue.limit, options.overflow or queue.overflow
     if limit is None and overflow is None:
-        # The bus must never wait for somebody who watches it.
+        # Announcing a change on `$bus.#` must never block on a slow subscriber.
         if any(is_system(binding.key) for binding in queue.bindings if binding.exchange is None):
             return resolved._replace(queue=queue._replace(overflow="drop_oldest"))
         return resolved
@@ -207,14 +207,14 @@ class QueueRegistry:
 
     def __init__(self) -> None:
         self.known: dict[Identity, ResolvedQueue] = {}
-        """Whatever was subscribed to, declared or published to, and not deleted since."""
+        """The queues that were subscribed to, declared or published to, and not deleted since."""
         self.declared: dict[Identity, str] = {}
         """The key in the Plan of each declaration."""
         self.on_change: list[Callable[[], object]] = []
         self._members: dict[Identity, set[int]] = {}
 
     def merge_with_known(self, resolved: ResolvedQueue, *, subscribing: bool) -> ResolvedQueue:
-        """The queue, with the limits that it inherits. Raises `ConfigError` if it disagrees."""
+        """Give a queue the limits of its known namesake. Raises `ConfigError` if they disagree."""
         identity, queue = resolved.identity, resolved.queue
         if not queue.dedicated or identity not in self.known:
             return resolved
@@ -261,11 +261,11 @@ class QueueRegistry:
             callback()
 
     def in_use(self, identity: Identity) -> bool:
-        """Whether a subscription of this bus takes from it."""
+        """Whether a subscription of this bus consumes from the queue."""
         return identity in self._members
 
     def join(self, identity: Identity) -> int:
-        """The lowest member number that is free."""
+        """Add a member to a queue, and return its number: the lowest that is free."""
         members = self._members.setdefault(identity, set())
         members.add(member := next(n for n in itertools.count() if n not in members))
         return member

@@ -49,7 +49,7 @@ _ENTERING = (
     "cannot wait for the bus. Wait after start() has returned."
 )
 _RUNTIMES: weakref.WeakSet[Runtime] = weakref.WeakSet()
-"""Only so that a forked child can tell each bus of the fork."""
+"""Every runtime in this process, so that a forked child can tell each one of the fork."""
 
 
 class BusState(enum.StrEnum):
@@ -66,13 +66,13 @@ class Lifespan(Protocol):
     """The application's context manager around each run of its bus."""
 
     def enter(self) -> None:
-        """Enter it, unless it is entered. Raises what that raises."""
+        """Enter the context manager, unless it is entered. Raises whatever that raises."""
 
     def abort(self) -> None:
-        """From another thread: cancel it if it is still being entered, and can be cancelled."""
+        """From another thread: cancel an `enter` that is in progress, if it can be cancelled."""
 
     def leave(self, timeout: float) -> None:
-        """Leave it, if it is entered. An error is logged."""
+        """Exit the context manager, if it is entered. An error is logged, not raised."""
 
 
 class Runtime:
@@ -99,25 +99,25 @@ class Runtime:
         self.lock = threading.RLock()
         self._state = BusState.NEW
         self.running = False
-        """Whether it is started and has not failed, so that anybody may publish."""
+        """Whether the bus is started and has not failed, so that anybody may publish."""
         self.plan = Plan()
         self.resources = Resources()
         self.health: HealthRegistry | None = None
-        """A new one for each run; None between runs."""
+        """The health registry of this run; None between runs."""
         self.store: StoreClient | None = None
         self.early: list[list[tuple[BrokerClient, Outgoing]]] = []
-        """What was published before the first start: for each event, its copy for each broker."""
+        """The events published before the first start, each as a copy for each broker."""
         self.stopped = Promise()
         self.unsent: Sequence[Outgoing] = ()
-        """What the last stop left, until a caller has been given it."""
+        """The events that the last stop left unsent, until a caller has been given them."""
         self.exit_hooks = contextlib.ExitStack()
-        """Closing it takes back what the end of the program would do for this bus."""
+        """The bus's hooks for the end of the program. Closing the stack unregisters them."""
         self.on_change: list[Callable[[ComponentState | None], None]] = []
-        """Told of each change of a component, and with None of the bus as a whole."""
+        """Called with each component that changes, or with None when the whole bus does."""
         self.on_fork: list[Callable[[], None]] = []
         self.lifespan: Lifespan | None = None
         self.starting = threading.RLock()
-        """Held through `start`. Unlike `lock`, it is held while the lifespan is entered."""
+        """The lock held through `start`. Unlike `lock`, it is held as the lifespan is entered."""
         self.on_starting: list[Callable[[], object]] = []
         """Called under the lock, before the tree is made from the Plan."""
         self.on_stopping: list[Callable[[], None]] = []
@@ -260,7 +260,7 @@ class Runtime:
             return self._send(Rebind(key, patterns, Promise()))
 
     def remove_subscription(self, key: str) -> Promise:
-        """Let its running calls finish, then end a subscription."""
+        """End a subscription, once its running calls have finished."""
         controls, gone = self.resources.controls, Promise()
         with self.lock:
             spec = self.plan.subscriptions.get(key)
@@ -277,12 +277,12 @@ class Runtime:
         return gone
 
     def announce(self, component: ComponentState | None) -> None:
-        """Call `on_change`."""
+        """Call the `on_change` callbacks."""
         for callback in self.on_change:
             callback(component)
 
     def announce_stopped(self) -> None:
-        """Call `on_stopped`."""
+        """Call the `on_stopped` callbacks."""
         for callback in self.on_stopped.copy():
             callback()
 
@@ -347,12 +347,12 @@ class Runtime:
                 self._why_failed = why
 
     def prepare_start(self) -> None:
-        """Be as before the first start, so that a lifespan can subscribe and publish."""
+        """Return to the state `NEW`, so that a lifespan can subscribe and publish."""
         with self.lock:
             self.state, self._why_failed = BusState.NEW, None
 
     def mark_stopped(self) -> None:
-        """Forget the run that is over: its queues for replies, and what it was unsubscribing."""
+        """End a run: drop its reply queues, and the controls of subscriptions that were removed."""
         with self.lock:
             self.state, self.health, self._supervisor = BusState.STOPPED, None, None
             self._why_failed = None
@@ -379,7 +379,10 @@ class Runtime:
     def _expect(
         self, health: HealthRegistry, old: SubscriptionSpec | None, new: SubscriptionSpec
     ) -> None:
-        """Do what must hold before `subscribe` returns: not ready, and later publishes wait."""
+        """Register new consumers as not ready, and have later publishes wait for them.
+
+        Both must hold before `subscribe` returns.
+        """
         if old is None and (control := self.resources.controls.get(new.key)) is not None:
             control.begin(health)
             component = ComponentState(
@@ -402,7 +405,7 @@ class Runtime:
             broker.producer.forget(consumer.key)
 
     def _ended(self, health: HealthRegistry, why: str) -> None:
-        """The supervisor of that run has ended. Unless it was told to, the bus has failed."""
+        """Handle the end of a run's supervisor. Unless it was told to stop, the bus has failed."""
         # Without the lock: a stop from a signal handler may hold it while it waits for this.
         if health is not self.health or not self._supervised:
             return

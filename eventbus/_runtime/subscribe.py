@@ -69,7 +69,7 @@ class Subscriber:
         self.registry = registry
         self.loops = LoopProvider(runtime.started)
         self.controls: dict[str, SubscriptionControl] = {}
-        """Those of the application's subscriptions and forwarders, by name."""
+        """The controls of the application's subscriptions and forwarders, by name."""
         self.subscribed: dict[str, SubscribeCall] = {}
         """The subscriptions that have a handler, by name."""
         self.declared: dict[Identity, Queue | Group] = {}
@@ -79,14 +79,14 @@ class Subscriber:
         self.inbox: Callable[[str, Function, SubscribeOptions], Middleware] | None = None
         """With a database, makes the layer that calls a group's handler in a transaction."""
         self.on_invoker: list[Callable[[HandlerInvoker], None]] = []
-        """Told of each new handler, before its first call."""
+        """Called with the invoker of each new handler, before its first call."""
         self._runtime = runtime
         self._publisher = publisher
         self._keys = (f"${n}" for n in itertools.count(1))
         self._global_dlq: set[str] = set()
         """The keys of the subscriptions to all dead letters."""
         self._global_dlq_updates: list[Promise] = []
-        """The promises of the last change to their consumers."""
+        """The promises of the last change to the consumers of those subscriptions."""
         self._numbers: dict[str, int] = {}
         self._unfinished: list[tuple[str, Lease]] = []
         """The leases of ended subscriptions whose calls may still run, each with its label."""
@@ -146,7 +146,10 @@ class Subscriber:
         options: SubscribeOptions,
         make_handler: Callable[[str], InvokerPort],
     ) -> Subscription:
-        """Put a subscription in the Plan; with no queues, to all dead letters. Hold the lock."""
+        """Add a subscription to the Plan. Hold the lock.
+
+        With no `queues`, it is a subscription to all dead letters.
+        """
         name, key = self._free_name(label), next(self._keys)
         shared = [one for one in queues if one.queue.dedicated]
         implied = options.persist and options.group is None
@@ -272,7 +275,7 @@ class Subscriber:
     def _checked(
         self, address: object, handler: Function, options: SubscribeOptions
     ) -> ResolvedAddress:
-        """Resolve the address. Raises one `ConfigError` for it, the handler and the options."""
+        """Resolve an address, and check it with the handler and options, in one `ConfigError`."""
         problems = options.problems() + on_dead_problems(options.on_dead)
         if options.processes:
             problems += host.needs_unix("processes=True", "Use threads, or run under WSL.")
@@ -329,7 +332,7 @@ class Subscriber:
         return invoker
 
     def _note(self, new: SubscribeCall) -> None:
-        """Remember a new subscription, and warn if it looks like a slip. Hold the lock."""
+        """Record a subscription, and warn if another handler has its group. Hold the lock."""
         name, control = new.subscription.name, new.subscription._control
         for other in self.subscribed.values() if new.groups else ():
             if new.groups & other.groups and _code_of(new.handler) != _code_of(other.handler):
@@ -454,7 +457,7 @@ class Subscriber:
 
 
 def _code_of(handler: Function) -> list[object]:
-    """What the closures, partials and bound methods of one function have in common."""
+    """Identify a handler by its code, which closures, partials and bound methods share."""
     functions = map(function_of, functions_of(handler))
     return [id(getattr(one, "__code__", type(one))) for one in functions]
 
@@ -462,7 +465,7 @@ def _code_of(handler: Function) -> list[object]:
 def _configured(
     resolved: ResolvedQueue, name: str, policy: Policy, workers: int, member: int | None
 ) -> ResolvedQueue:
-    """The queue with what one subscription asks of it, checked. A transient one has no `member`."""
+    """Apply one subscription's settings to a queue, and check it. `member` is None if transient."""
     queue = resolved.queue._replace(prefetch=largest_window(policy, workers))
     if member is None:
         queue = queue._replace(name=name)

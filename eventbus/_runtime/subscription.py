@@ -34,11 +34,11 @@ class Subscription:
 
     @property
     def name(self) -> str:
-        """Its name in `status()` and, if it is transient, for `dead_letters`."""
+        """The subscription's name in `status()` and, if it is transient, for `dead_letters`."""
         return self._name
 
     def wait_ready(self, timeout: float | None = None) -> None:
-        """Wait until it receives on every broker. Raises `NotReady`, naming the cause."""
+        """Wait until the subscription receives on every broker. `NotReady` names the cause."""
         self._wait_ready(Deadline(checks.seconds(timeout)))
 
     def pause(self) -> None:
@@ -55,7 +55,7 @@ class Subscription:
         self._own_control().resize(workers)
 
     def unsubscribe(self) -> None:
-        """No handler call starts after this. A dedicated queue stays, with its events.
+        """End the subscription: no call starts after this. A dedicated queue keeps its events.
 
         Outside a handler, it waits up to 5 s for running calls to finish and be settled.
         """

@@ -61,9 +61,9 @@ def flush(runtime: Runtime, deadline: Deadline) -> None:
 
 
 def begin_flush(runtime: Runtime) -> list[Promise]:
-    """The promises that a flush waits for."""
+    """Start a flush, and return the promises to wait for."""
     check_may_wait_for((one for one in runtime.clients() if one.producer.pending), "flush")
-    # Even of brokers with nothing pending, as they may be resolving their last receipts.
+    # Flush even brokers with nothing pending, as they may be resolving their last receipts.
     pending, main = flush_each(runtime.clients()), runtime.brokers.main
     if not runtime.confirm_all:
         promises.combine(one := Promise(), [pending.pop(broker) for broker in main], 1)
@@ -176,12 +176,12 @@ def first_unready(
 
 
 def shown(key: str) -> str:
-    """The name of a broker or a connection. The `$` only keeps it apart from connectors' names."""
+    """A broker's or connection's key without the `$` that keeps it apart from connectors'."""
     return key.removeprefix("$")
 
 
 def subscription_names(runtime: Runtime) -> dict[str, str]:
-    """For the keys of the application's Subscriptions and their Channels, the names to show."""
+    """Map the keys of the application's Subscriptions and Channels to the names to show."""
     return {
         key: repr(spec.name or consumer.queue.name)
         for spec in runtime.plan.subscriptions.values()
@@ -192,7 +192,7 @@ def subscription_names(runtime: Runtime) -> dict[str, str]:
 
 
 def _causes(runtime: Runtime, components: Mapping[str, ComponentState]) -> str:
-    """Why the bus is not ready: each cause once, named after its first component. "" if it is."""
+    """Why the bus is not ready, or "". Each cause comes once, named after its first component."""
     if all_ready(components.values()):
         return ""
     unready = [component for component in components.values() if not component.ready]

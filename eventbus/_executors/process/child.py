@@ -53,10 +53,10 @@ def main(calls_fd: int, requests_fd: int, lifeline: int, permits: int, parent_pi
 
 
 def _ignore_stop_signals() -> None:
-    """A service manager may signal every process of a service. The parent decides when we end.
+    """Ignore SIGINT and SIGTERM, so that only the parent decides when this process ends.
 
-    The processes that a handler starts get the usual behaviour back: `exec` resets a signal that
-    has a handler, and a fork is reset here.
+    A service manager may signal every process of a service. The processes that a handler starts get
+    the usual behaviour back: `exec` resets a signal that has a handler, and a fork is reset here.
     """
     usual: dict[int, Any] = {
         signal.SIGINT: signal.default_int_handler,
@@ -209,9 +209,7 @@ def _traced(chain: Function, argument: object, carrier: dict[str, str]) -> objec
 
 
 def as_plain(handler: Function, middleware: Sequence[Callable[..., Any]]) -> Function:
-    """A handler and its middleware as one plain function. Each layer gets a `call_next` of its
-    kind.
-    """
+    """Compose a handler and its layers as a plain function. Each gets its kind of `call_next`."""
     if isinstance(handler, Composite):
         handler = handler.blocking(as_plain, partial(_completed, lambda value: value))
     for layer in reversed(middleware):
@@ -246,7 +244,7 @@ async def _awaited(function: Callable[[Any], Any], event: object) -> object:
 
 
 async def _result_of(awaitable: Awaitable[object]) -> object:
-    """An `async def` layer may return the next one's coroutine, which has done nothing yet."""
+    """Await a value fully: an `async def` layer may return the next layer's coroutine unawaited."""
     value = await awaitable
     while inspect.iscoroutine(value):
         value = await value
@@ -262,7 +260,7 @@ async def _caught(awaitable: Awaitable[object]) -> tuple[object, BaseException |
 
 @cache
 def _loop() -> AbstractEventLoop:
-    """One for the life of the process, so that a handler can keep its clients."""
+    """The event loop, which lasts as long as the process so that a handler can keep its clients."""
     return LoopThread().caller.loop
 
 
@@ -289,14 +287,14 @@ class Parent:
         self._own_pid = os.getpid()
 
     def listen(self) -> None:
-        """Start taking its answers. Raises `NoRoom`."""
+        """Start the thread that reads the parent's answers. Raises `NoRoom`."""
         try:
             self._listener.start()
         except RuntimeError as error:
             raise NoRoom(str(error)) from None
 
     def log(self, request: protocol.LogRequest) -> bool:
-        """Have the parent handle a record. Returns False where it cannot be asked."""
+        """Have the parent handle a log record. Returns False if it cannot be asked from here."""
         # A signal handler or a finaliser may log on a thread that the answer depends on.
         needed = threading.current_thread() in (self._listener, self._sender)
         if needed or sys.is_finalizing() or not self._listener.is_alive():
@@ -324,7 +322,10 @@ class Parent:
         self._ask(next(self._numbers), protocol.SettleRequest(decision, pending))
 
     def pending_publishes(self) -> tuple[int, ...]:
-        """What the parent must see safe. Publishes on a bus that runs here are waited for now."""
+        """The numbers of the relayed publishes that must be safe before the parent acks.
+
+        Publishes on a bus that runs in this process are waited for here.
+        """
         numbers = []
         for receipt in self.context.pending_publishes():
             if (number := self._relayed.get(receipt)) is None:
@@ -376,7 +377,7 @@ class Loader:
         self._files = dict(setup.files)
 
     def load(self, frame: bytes) -> Any:
-        """What the parent has packed."""
+        """Unpickle a frame from the parent, importing the modules that it names."""
         return _FromParent(frame, self._import).load()
 
     def _import(self, name: str) -> None:

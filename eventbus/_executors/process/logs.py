@@ -27,7 +27,7 @@ class SettingsWatcher:
         self._due = 0.0
 
     def read(self) -> LogSettings:
-        """The settings as they are now."""
+        """Read the logging settings as they are now."""
         named = logging.root.manager.loggerDict.copy().values()
         loggers = [logging.root, *(one for one in named if isinstance(one, logging.Logger))]
         self._due = monotonic() + _READ_EVERY
@@ -38,7 +38,7 @@ class SettingsWatcher:
         return self._settings
 
     def changed(self) -> LogSettings | None:
-        """The settings, if they differ from the last that were read. It looks once a second."""
+        """The settings, if they have changed since the last read. It checks once a second."""
         last = self._settings
         return self._settings if monotonic() >= self._due and self.read() != last else None
 

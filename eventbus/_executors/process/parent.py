@@ -147,7 +147,7 @@ class ProcessRunner(Runner):
         return server
 
     def _end_child(self, grace: float = 0) -> str:
-        """Returns how it ended, in words."""
+        """End the worker process, if there is one, and return how it ended, in words."""
         server, self._server = self._server, None
         return "ended" if server is None else _describe_exit(server.close(grace))
 
@@ -230,7 +230,7 @@ _PROGRAM = (
     "from eventbus._executors.process.child import main; main(*map(int, ours))"
 )
 _ACTORS_PATH = os.path.dirname(os.path.dirname(promises.__file__))
-"""Where this process found `actors`. By now its path may lead to the application's own first."""
+"""The folder in which this process found `actors`. `sys.path` may now lead to another first."""
 
 
 class ChildProcess:
@@ -271,7 +271,7 @@ class ChildProcess:
         self._killed = False
 
     def kill(self) -> None:
-        """From any thread, without waiting."""
+        """Kill the process and its group, from any thread, without waiting."""
         with self._lock:
             if not self._killed:  # Only once: after it is reaped, its id may be another's.
                 self._killed = True
@@ -280,7 +280,7 @@ class ChildProcess:
                 os.close(self._lifeline)
 
     def reap(self) -> int:
-        """Kill what is left of it, and wait. Returns its exit status, or minus a signal."""
+        """Kill what is left of the process, and wait. Returns its status, or minus a signal."""
         self.kill()
         status = self._child.wait()
         self.calls.shut()
@@ -289,7 +289,7 @@ class ChildProcess:
         return status
 
     def close_calls(self) -> None:
-        """Give up the descriptors that calls are made with."""
+        """Close the descriptors that calls are made with."""
         self.calls.close()
         for fd in self.permits:
             os.close(fd)
@@ -321,13 +321,13 @@ class RequestServer:
     ) -> None:
         self.process = process
         self.receipts: dict[int, Receipt] = {}
-        """What the running call has published, by the number of its request."""
+        """The receipts of the running call's publishes, by the number of the request."""
         self.unsettled: set[int] = set()
-        """The serials that only this process can settle."""
+        """The serials of the events that the worker process has yet to settle manually."""
         self.loan: Slice | None = None
-        """The jobs behind the running call."""
+        """The jobs that were sent ahead, to follow the running call."""
         self.asked = False
-        """Whether the process has made a request since that call was sent."""
+        """Whether the process has made a request since the running call was sent."""
         self._control = control
         self._context = context
         self._bus = bus

@@ -33,7 +33,7 @@ from eventbus._executors.invoke import Invoker, describe, text_of
 CHILD_MAIN = "__mp_main__"
 """What the parent's script is called in a child, as it is under `multiprocessing`."""
 _USUAL = astuple(Message("", b""))[5:]
-"""What most messages have after their topic, body, content type, id and time."""
+"""The default values of the `Message` fields that follow `time`. They need not be sent."""
 
 
 class LogSettings(NamedTuple):
@@ -68,31 +68,31 @@ class CallRequest(NamedTuple):
     """
 
     events: list[bytes]
-    """Each from `pack_event`."""
+    """The call's events, each packed by `pack_event`."""
     carrier: dict[str, str]
     logging: LogSettings | None
-    """Only if they have changed."""
+    """The parent's logging settings, if they have changed."""
     following: list[bytes]
     """The events of further calls, as `slices` describes. The answer is about the last call."""
     until: float | None
-    """From when on `time.monotonic` none of those may start."""
+    """The monotonic time from which none of the `following` calls may start."""
     timed: bool
-    """Whether a pickled list of the times at which those began must come before the answer."""
+    """Whether the child must send the start times of the `following` calls before its answer."""
 
 
 class Done(NamedTuple):
-    """A call has returned."""
+    """The child's answer for a call that has returned."""
 
     value: object
     publishes: tuple[int, ...]
-    """The numbers of the `PublishRequest` requests that must be safe before the ack."""
+    """The number of each `PublishRequest` that must be safe before the ack."""
 
 
 class Thrown(NamedTuple):
     """An exception as text, since many cannot be pickled."""
 
     mro: tuple[tuple[str, str], ...]
-    """The module and name of its class, then of each base."""
+    """The module and name of the exception's class, then of each base."""
     text: str
     trace: str
     defers: float | None = None
@@ -100,13 +100,13 @@ class Thrown(NamedTuple):
 
     @classmethod
     def of(cls, error: BaseException) -> Thrown:
-        """What there is to tell about an exception."""
+        """Describe an exception, in a form that can be sent to the parent."""
         trace = "".join(traceback.format_exception(error)).rstrip()
         defers = error.seconds if isinstance(error, Defer) else None
         return cls(tuple(map(_named, type(error).__mro__)), text_of(error), trace, defers)
 
     def is_a(self, kinds: type | tuple[type, ...]) -> bool:
-        """`isinstance`, by name."""
+        """Whether the exception is an instance of one of these classes, judged by their names."""
         kinds = kinds if isinstance(kinds, tuple) else (kinds,)
         return any(_named(kind) in self.mro for kind in kinds)
 
@@ -123,10 +123,10 @@ class Thrown(NamedTuple):
 
 
 class BusName(NamedTuple):
-    """How a parent can tell which of its buses a child has a copy of."""
+    """Identifies a child's copy of a bus, so that the parent can find its own."""
 
     variables: tuple[tuple[str, str], ...]
-    """The modules and global names that hold it."""
+    """The module and name of each global variable that holds the bus."""
     brokers: tuple[str, ...]
 
 
@@ -155,9 +155,9 @@ class LogRequest(NamedTuple):
     """Asks the parent to handle a log record."""
 
     attributes: dict[str, object]
-    """Those of the record. One that is not a simple value is given as its `repr`."""
+    """The record's attributes. One that is not a simple value is given as its `repr`."""
     pickled: dict[str, bytes]
-    """The real values of those, as far as they can be pickled."""
+    """The real values of the attributes given as a `repr`, where they can be pickled."""
     thrown: Thrown | None
     handled: bool
     """Whether a handler that only the child has took the record too."""
@@ -173,7 +173,7 @@ class Answer(NamedTuple):
 
 
 class Resolved(NamedTuple):
-    """What became of a `PublishRequest`."""
+    """Tells the child the outcome of a `PublishRequest`."""
 
     number: int
     failure: Failure | None
@@ -198,7 +198,7 @@ class Pipe:
         return self._read(int.from_bytes(self._read(8)))
 
     def wait(self, timeout: float) -> bool:
-        """Whether `receive` has something to do."""
+        """Wait up to `timeout` for data or the end of the stream. Returns whether either came."""
         poll = select.poll()
         try:
             poll.register(self._socket, select.POLLIN)
@@ -212,7 +212,7 @@ class Pipe:
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        """Give up the descriptor."""
+        """Close the socket."""
         self._socket.close()
 
     def _read(self, size: int) -> bytes:
@@ -235,22 +235,22 @@ class _FromChild(pickle.Unpickler):
 
 
 def pack(message: object) -> bytes:
-    """A frame."""
+    """Pickle a message as one frame."""
     return pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
 
 
 def unpack(frame: bytes) -> Any:
-    """What one of our own children has packed. Nothing from a broker is ever unpickled."""
+    """Unpickle a frame from our own parent or child. Nothing from a broker is ever unpickled."""
     return _FromChild(io.BytesIO(frame)).load()
 
 
 def parents_name(module: str) -> str:
-    """What the parent calls a module."""
+    """A module's name in the parent, where the child's `__mp_main__` is `__main__`."""
     return "__main__" if module == CHILD_MAIN else module
 
 
 def pack_event(event: Event[Any]) -> bytes:
-    """What a child's `Event` shows. It is mostly built-in types, which pickle quickest."""
+    """Pickle what a child needs of an event, mostly as built-in types, which are quickest."""
     delivery = event._delivery
     fields = astuple(message := delivery.message)
     usual = type(message) is Message and fields[5:] == _USUAL
@@ -278,7 +278,7 @@ FIX = "Define it at the top level of a module or a script, outside `if __name__ 
 
 
 def import_problems(role: str, function: Callable[..., Any], fix: str = FIX) -> list[str]:
-    """Why a child could not get this, as far as the parent can tell."""
+    """The problems that would keep a child from importing a function, as far as can be told."""
     module = getattr(function, "__module__", None)
     why = None
     if module == "__main__" and file_of("__main__") is None:
@@ -304,7 +304,7 @@ def setup_for(
     bus: RelayingBus,
     logging: LogSettings,
 ) -> Setup:
-    """What a child needs to load a handler and its middleware."""
+    """Build the `Setup` that a child needs to load a handler and its middleware."""
     initializer, functions = invoker.options.initializer, functions_of(callables[0], callables[1:])
     names = {"__main__", *(getattr(one, "__module__", "") for one in (*functions, initializer))}
     files = {name: file for name in names if (file := file_of(name))}

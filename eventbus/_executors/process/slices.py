@@ -30,28 +30,28 @@ from eventbus._executors.invoke import Call, Invoker, SubscriptionObserver
 from eventbus._executors.process import protocol
 
 MOST_JOBS = 512
-"""Every POSIX pipe takes so many bytes in one write."""
+"""The most jobs in a slice: every POSIX pipe takes that many permits in one write."""
 _MOST_BYTES = 256 << 10
 _PERMIT = b"\1"
 
 
 class Slice(Loan):
-    """The jobs that go to a worker process behind one call.
+    """The jobs that are sent to a worker process to follow one call.
 
-    They are the next of the lease after its first: at most `most`, and as far as nothing about
-    them has to be decided at the moment of their call.
+    They are the jobs after the lease's first, up to `most`. The slice ends before a job that needs
+    a decision at the moment of its call, such as one with a ttl.
     """
 
     def __init__(self, invoker: Invoker, lease: Lease, context: HandlerContext, most: int) -> None:
         self._jobs: list[Job] = []
         self._events: list[Event[Any]] = []
-        """Without their data, which ending a call does not need and the collector would walk."""
+        """The jobs' events, less their data, which would only slow the garbage collector."""
         self._frames: list[bytes] = []
         self._lock = threading.RLock()
         self._lent: tuple[Call, int] | None = None
         """While the child may take permits: the call, and the end of the pipe to read."""
         self._unused = bytearray()
-        """The permits that the parent has read are written over its zeros."""
+        """A zero for each permit. Those that the parent takes back overwrite the zeros."""
         self._lent_at = 0.0
         room = _MOST_BYTES
         for job in islice(lease.jobs.copy(), 1, most + 1) if most else ():
@@ -62,7 +62,7 @@ class Slice(Loan):
                 if not isinstance(event := invoker.decode(serial, delivery, context), Event):
                     break
                 frame = protocol.pack_event(event)
-            except BaseException:  # That fails its own call, when it is the first.
+            except BaseException:  # The job fails later, in a call of its own.
                 break
             self._jobs.append(job)
             self._events.append(replace(event, data=None))
