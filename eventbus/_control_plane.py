@@ -16,7 +16,7 @@ from eventbus._broker import Broker
 from eventbus._bus import Bus
 from eventbus._errors import ConfigError, EncodeError, raise_problems
 from eventbus._event import Event, Receipt
-from eventbus._executors.middleware import is_async, signature_of
+from eventbus._executors.middleware import is_async, takes_arguments
 from eventbus._options import SubscribeOptions
 from eventbus._runtime.subscription import UNSUBSCRIBE_TIMEOUT, Subscription
 from eventbus._runtime.waiting import components_of
@@ -259,27 +259,16 @@ def _handler_for(callback: Callable[..., object]) -> Callable[[Event[Any]], obje
     if is_async(callback):
         fix = "For async def, use Bus.subscribe."
         raise ConfigError(f"A channel's callbacks are never awaited. {fix}")
-    one, three = (_takes(callback, count, follow_wrapped=False) for count in (1, 3))
+    one, three = takes_arguments(callback, 1), takes_arguments(callback, 3)
     if not (one or three):
         forms = "(payload), or (payload, content_type, headers)"
         raise ConfigError(f"A callback takes {forms}, and {callback!r} takes neither.")
     if one and three:  # A decorator that passes on any arguments needs what its function needs.
-        one = _takes(callback, 1) or not _takes(callback, 3)
+        wrapped_takes = partial(takes_arguments, callback, follow_wrapped=True)
+        one = wrapped_takes(1) or not wrapped_takes(3)
     if one:
         return lambda event: callback(event.body)
     return lambda event: callback(event.body, event.content_type, dict(event.headers))
-
-
-def _takes(callback: Callable[..., object], count: int, *, follow_wrapped: bool = True) -> bool:
-    try:
-        signature = signature_of(callback, follow_wrapped=follow_wrapped)
-    except (TypeError, ValueError):  # Some built-ins do not tell.
-        return True
-    try:
-        signature.bind(*[None] * count)
-    except TypeError:
-        return False
-    return True
 
 
 def _call(channel: _SubscriptionChannel, event: Event[Any]) -> list[Exception]:

@@ -16,7 +16,6 @@ from actors.model import EMPTY
 from actors.plan import SubscriptionSpec
 from eventbus._runtime import waiting
 from eventbus._runtime.runtime import BusState, Runtime
-from eventbus._runtime.waiting import shown
 from eventbus._validation import printable
 
 Components: TypeAlias = Mapping[str, ComponentState]
@@ -346,10 +345,10 @@ def _tree(
             yield Node(f"{component.role}: {component.message}")
         elif component.role == "Connection":
             status = connections[waiting.shown(key)]
-            text = f"Connection {shown(key)}: {status.message}"
+            text = f"Connection {waiting.shown(key)}: {status.message}"
             node = Node(text, tuple(channels.get(key, ())), status.counters)
             if component.outbound:
-                node = Node(f"Outbox {shown(component.broker or '')}", (node,))
+                node = Node(f"Outbox {waiting.shown(component.broker or '')}", (node,))
             yield node
     for name, status in subscriptions.items():
         workers = Node(f"Workers: up to {status.counters['workers']}")

@@ -1,6 +1,5 @@
 """Where a handler is called: on a thread, on an event loop, or in a worker process."""
 
-import os
 from collections.abc import Callable, Sequence
 from contextvars import Context, copy_context
 from functools import partial
@@ -10,7 +9,7 @@ from actors.subscription.control import Executor, SubscriptionControl
 from actors.subscription.worker import WorkerExecutor
 from actors.supervision import Ref
 from eventbus._context import RelayingBus
-from eventbus._errors import ConfigError, raise_problems
+from eventbus._errors import raise_problems
 from eventbus._executors.handlers import Composite, functions_of
 from eventbus._executors.invoke import ExecutorFactory, Invoker
 from eventbus._executors.loop import LoopProvider
@@ -51,8 +50,6 @@ def in_worker_processes(
     bus: RelayingBus,
 ) -> ExecutorFactory:
     """Run a handler in a process for each Worker. Raises `ConfigError` if none could import it."""
-    if os.name != "posix":
-        raise ConfigError("processes=True needs a POSIX system. Here, leave it out to use threads.")
     from eventbus._executors.process.parent import ProcessRunner
     from eventbus._executors.process.protocol import import_problems
 

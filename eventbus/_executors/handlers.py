@@ -14,7 +14,7 @@ from eventbus._errors import ConfigError
 from eventbus._event import Event
 from eventbus._executors.annotations import parameter_of
 from eventbus._executors.decode import Decoding, EventDecoder, TopicDecoder
-from eventbus._executors.middleware import Function, is_async, is_generator, takes_one_argument
+from eventbus._executors.middleware import Function, is_async, is_generator, takes_arguments
 from eventbus._options import Middleware
 
 Compose: TypeAlias = Callable[[Function, Sequence[Middleware]], Function]
@@ -109,7 +109,7 @@ def check_handler(
             f"The {role} {handler!r} is a generator, so calling it would run none of its code. "
             "Remove the yield."
         )
-    if not middleware and not takes_one_argument(handler):
+    if not middleware and not takes_arguments(handler, 1):
         raise ConfigError(
             f"The {role} {handler!r} cannot be called with just the {takes}. "
             "Give it one parameter, and defaults for any others."

@@ -39,15 +39,19 @@ def signature_of(function: Callable[..., object], *, follow_wrapped: bool) -> in
     return signature()
 
 
-def takes_one_argument(handler: Function) -> bool:
-    """False only if it surely cannot be called with just an event."""
+def takes_arguments(
+    function: Callable[..., object], count: int, *, follow_wrapped: bool = False
+) -> bool:
+    """Whether a function can be called with `count` arguments. False only if it surely cannot.
+
+    By default this ignores what a decorator wraps, as the decorator may supply arguments.
+    """
     try:
-        # A decorator may supply arguments, so what it wraps says nothing.
-        signature = signature_of(handler, follow_wrapped=False)
+        signature = signature_of(function, follow_wrapped=follow_wrapped)
     except (TypeError, ValueError):  # Some built-ins do not tell.
         return True
     try:
-        signature.bind(None)
+        signature.bind(*[None] * count)
     except TypeError:
         return False
     return True

@@ -144,7 +144,7 @@ def _bind(
         bindings = bound.setdefault((brokers.system,) if is_system(dotted) else where, [])
         if Binding(dotted) not in bindings:
             bindings.append(Binding(dotted))
-        patterns.append(Pattern(dotted, is_slashed(rest) or rest == "+", text))
+        patterns.append(Pattern(dotted, is_slashed(rest), text))
 
     raise_problems(p for text in texts for p in checks.caught(lambda: bind(text)))  # noqa: B023
     return bound, tuple(patterns)

@@ -138,8 +138,10 @@ class ProcessRunner(Runner):
             self._end_child()
             raise thrown
         if thrown is not None:
-            hint = f". Is the handler importable? {FIX}" if thrown.is_a(AttributeError) else ""
-            if not hint and self._invoker.options.initializer is None:
+            hint = ""
+            if thrown.is_a(AttributeError):
+                hint = f". Is the handler importable? {FIX}"
+            elif self._invoker.options.initializer is None:
                 hint = " If its module needs setting up first, give subscribe an initializer."
             failure = _Unstartable(f"{thrown.mro[0][1]}: {thrown.text}{hint}")
             failure.add_note(thrown.trace)
