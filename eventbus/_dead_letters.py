@@ -38,6 +38,11 @@ OUTBOX = QueueSpec("group", "$outbox")
 _ADDRESS = "eventbus-dead-address"
 _MANDATORY = "eventbus-dead-mandatory"
 _TIMEOUT = 300.0
+_BROKER_REMOVED = Failure(
+    "refused",
+    "a letter with the same id is for a broker or connector that this bus no longer has. "
+    "Add that again, or discard the id.",
+)
 _Location: TypeAlias = tuple[BrokerClient, QueueSpec]
 
 
@@ -189,7 +194,7 @@ class DeadLetters:
 
     def _resend(self, only: LetterFilter) -> int:
         """Publish the outbox's dead letters again, and discard those that a broker confirms."""
-        local, sent = self._runtime.brokers.local, {}
+        local, sent, skipped = self._runtime.brokers.local, {}, set()
         for letter in self.perform(local, ListDead(OUTBOX, UNBOUNDED, only)):
             name, *address = json.loads(letter.headers[_ADDRESS])
             broker = self._runtime.client(name)
@@ -200,9 +205,13 @@ class DeadLetters:
                 outgoing = Outgoing(_target(address), message, Promise(), mandatory)
                 sent[outgoing.promise] = letter.id
                 broker.producer.put(outgoing, UNBOUNDED)
+            else:
+                skipped.add(letter.id)
         deadline = Deadline(_TIMEOUT)
         outcomes = [(id, wait_for_all([promise], deadline)) for promise, id in sent.items()]
         failed = {id: outcome for id, outcome in outcomes if outcome is not True}
+        # Letters are discarded by id, which would take one that was skipped along with its copy.
+        failed |= dict.fromkeys(skipped.intersection(sent.values()), _BROKER_REMOVED)
         safe = frozenset(sent.values()) - failed.keys()
         moved = int(self.perform(local, MoveDead(OUTBOX, "discard", only._replace(ids=safe))))
         if failed:
