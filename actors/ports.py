@@ -378,6 +378,12 @@ class Transport(Protocol):
     def driver(self, listener: DriverListener, queue: QueueSpec | None, /) -> ConnectionDriver:
         """An unconnected driver: for publishing, or for the connection that consumes `queue`."""
 
+    def lacks(self, queue: QueueSpec, /) -> bool:
+        """Whether a queue surely does not exist, on a broker that would not refuse events for it.
+
+        This may block, and raise a `Setback`.
+        """
+
     def crash_log(self) -> CrashLog | None:
         """A new log that is kept on the broker, if the protocol has a place for one. No I/O."""
 

@@ -27,8 +27,10 @@ class WireProtocol(NamedTuple):
     name: str = ""
     """The protocol's name; empty if it is the same as the URL's scheme."""
     version: str = ""
-    queue_topic: Callable[[str], str] | None = None
-    """Gives the topic that stands for a queue. Only protocols with slashed topics have it."""
+    slashes: bool = False
+    """Whether topics are spelled with slashes."""
+    queue_topic: Callable[[str], str] = str
+    """Gives the address that stands for a queue, from its name."""
     bindings: Callable[[Binding | str, Broker], Mapping[str, Any]] | None = None
     """Gives a channel's `bindings`, from a binding or a queue's name."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -24,12 +25,27 @@ _SUBSCRIPTION_COUNTERS = ("received", "in_flight", "acked", "failed", "retried",
 _PUBLISH_COUNTERS = ("published", "confirmed", "failed")
 
 
+class Pause(enum.Enum):
+    """Why a subscription that is ready starts no calls."""
+
+    PAUSED = enum.auto()
+    BREAKER = enum.auto()
+
+
 class Node(NamedTuple):
     """One line of a drawn tree, with the lines under it."""
 
-    text: str
+    label: str
+    message: str | None = None
     children: tuple[Node, ...] = ()
     counters: Mapping[str, float] = EMPTY
+    state: Readiness | Pause | None = None
+    """None for a line that only groups others, or adds a note."""
+
+    @property
+    def text(self) -> str:
+        """The line, without its counters."""
+        return self.label if self.message is None else f"{self.label}: {self.message}"
 
 
 def draw(root: Node) -> str:
@@ -131,7 +147,7 @@ class Status:
         return result
 
     def __str__(self) -> str:
-        return draw(Node(f"Bus: {self.message}", self._tree))
+        return draw(Node("Bus", self.message, self._tree))
 
 
 class _PartState(NamedTuple):
@@ -141,10 +157,15 @@ class _PartState(NamedTuple):
     message: str
     counters: Mapping[str, int]
     partitions: PartitionStatus | None = None
+    pause: Pause | None = None
 
     @property
     def ready(self) -> bool:
         return self.state is Readiness.READY
+
+    def node(self, label: str, children: tuple[Node, ...] = ()) -> Node:
+        state = self.pause if self.ready and self.pause else self.state
+        return Node(label, self.message, children, self.counters, state)
 
 
 class Forwarding:
@@ -192,13 +213,10 @@ def status_of(runtime: Runtime, schedules: Mapping[str, ScheduleStatus] = EMPTY)
         schedules=schedules,
         _tree=(
             *_tree(runtime, components, connections, subscriptions),
-            *(Node(f"Connector {name}: {one.message}") for name, one in connectors.items()),
+            *(one._replace(counters=EMPTY).node(f"Connector {n}") for n, one in connectors.items()),
+            *(one.node(f"Forwarder {n}") for n, one in forwarders.items()),
             *(
-                Node(f"Forwarder {n}: {one.message}", (), one.counters)
-                for n, one in forwarders.items()
-            ),
-            *(
-                Node(f"Schedule {n}: {one.message} (last {one.last or 'none'}, next {one.next})")
+                Node(f"Schedule {n}", f"{one.message} (last {one.last or 'none'}, next {one.next})")
                 for n, one in sorted(schedules.items())
             ),
         ),
@@ -238,7 +256,7 @@ def _part(
 
 def _subscription(runtime: Runtime, spec: SubscriptionSpec, components: Components) -> _PartState:
     counters, message = Counter(dict.fromkeys((*_SUBSCRIPTION_COUNTERS, "workers"), 0)), "running"
-    partitions = None
+    partitions = pause = None
     if (control := runtime.resources.controls.get(spec.key)) is not None:
         counters.update(dict(control.counters), workers=control.workers)
         if (view := control.members) is not None:
@@ -246,9 +264,12 @@ def _subscription(runtime: Runtime, spec: SubscriptionSpec, components: Componen
             partitions = PartitionStatus(spec.consumers[0].queue.partitions or 0, view.me, members)
             message = f"running, with {len(partitions.held)} of {partitions.count} partitions"
             message = message if partitions.held else "stands by, with no partition of its own"
-        message = "paused" if control.paused else str(control.open_breaker or message)
+        if control.paused:
+            pause, message = Pause.PAUSED, "paused"
+        elif breaker := control.open_breaker:
+            pause, message = Pause.BREAKER, str(breaker)
     unready = waiting.first_unready(waiting.subscription_keys(spec, components), components)
-    return _part(runtime, unready, message, counters)._replace(partitions=partitions)
+    return _part(runtime, unready, message, counters)._replace(partitions=partitions, pause=pause)
 
 
 def _connection(runtime: Runtime, component: ComponentState, components: Components) -> _PartState:
@@ -338,23 +359,22 @@ def _tree(
             use = names.get(
                 component.key, "for replies" if component.optional else "for publishing"
             )
-            node = Node(f"Channel {use}: {component.message}")
+            node = Node(f"Channel {use}", component.message, state=component.state)
             channels.setdefault(component.parent, []).append(node)
     for key, component in components.items():
         if component.role in ("Store", "Tracer", "Timers", "Scheduler"):
-            yield Node(f"{component.role}: {component.message}")
+            yield Node(component.role, component.message, state=component.state)
         elif component.role == "Connection":
-            status = connections[waiting.shown(key)]
-            text = f"Connection {waiting.shown(key)}: {status.message}"
-            node = Node(text, tuple(channels.get(key, ())), status.counters)
+            name = waiting.shown(key)
+            node = connections[name].node(f"Connection {name}", tuple(channels.get(key, ())))
             if component.outbound:
-                node = Node(f"Outbox {waiting.shown(component.broker or '')}", (node,))
+                node = Node(f"Outbox {waiting.shown(component.broker or '')}", children=(node,))
             yield node
     for name, status in subscriptions.items():
-        workers = Node(f"Workers: up to {status.counters['workers']}")
+        workers = Node("Workers", f"up to {status.counters['workers']}")
         counters = {k: v for k, v in status.counters.items() if k != "workers"}
         children = workers, *(_members(status.partitions) if status.partitions else ())
-        yield Node(f"Subscription {name!r}: {status.message}", children, counters)
+        yield status._replace(counters=counters).node(f"Subscription {name!r}", children)
 
 
 def _members(partitions: PartitionStatus) -> Iterator[Node]:
@@ -362,4 +382,4 @@ def _members(partitions: PartitionStatus) -> Iterator[Node]:
         runs = ([n for _, n in run] for _, run in groupby(enumerate(held), lambda x: x[1] - x[0]))
         text = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
         own = " (this one)" * (name == partitions.member)
-        yield Node(f"Member {name}{own}: {f'partitions {text}' if held else 'stands by'}")
+        yield Node(f"Member {name}{own}", f"partitions {text}" if held else "stands by")

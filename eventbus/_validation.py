@@ -4,6 +4,7 @@ A check that returns a list gives the problems that it found, so that one error 
 """
 
 import math
+import sys
 from collections.abc import Callable, Collection, Iterable
 from datetime import timedelta
 
@@ -34,8 +35,8 @@ def partitions(field: str, value: object) -> list[str]:
 def number(field: str, value: object, least: float | None = None) -> list[str]:
     """Check for a finite number: at least `least` if that is given, and otherwise above 0."""
     real = isinstance(value, int | float) and not isinstance(value, bool)
-    size = float(value) if real and isinstance(value, int | float) else math.nan
-    if math.isfinite(size) and (size > 0 if least is None else size >= least):
+    size = value if real and isinstance(value, int | float) else math.nan
+    if abs(size) <= sys.float_info.max and (size > 0 if least is None else size >= least):
         return []
     bound = "above 0" if least is None else f"of at least {least:g}"
     return [f"{field} must be a number {bound}, and is {value!r}."]

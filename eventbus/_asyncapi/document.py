@@ -173,11 +173,11 @@ def _channel_of(source: Source, broker: Broker | None) -> Json:
     """A channel as the broker's other clients see it, without its servers and messages."""
     protocol = SCHEMES[broker._scheme].protocol(broker) if broker else WireProtocol()
     if isinstance(source, str):
-        topic = protocol.queue_topic(source) if protocol.queue_topic else source
+        topic = protocol.queue_topic(source)
         channel = _address([topic], "", wild=False) | {"x-eventbus-queue": source}
     elif source.exchange is None or source.exchange.type == "topic":
         words, separator = source.key.split("."), "."
-        if protocol.queue_topic:
+        if protocol.slashes:
             words, separator = [one if one in _WILDCARDS else slashed(one) for one in words], "/"
         channel = _address(words, separator, wild=True)
         channel |= {"x-eventbus-pattern": source.key} if _WILDCARDS.keys() & words else {}

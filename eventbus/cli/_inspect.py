@@ -147,7 +147,7 @@ def _fetch(url: str) -> dict[str, Any]:
 def draw_report(now: dict[str, Any], before: Any = None, seconds: float = 1) -> str:
     """A report drawn as a tree, with the rates since an earlier one."""
     nodes = _nodes(now["tree"], before["tree"] if before else [], seconds)
-    return draw(Node(f"Bus: {now['message']}", nodes, {"pending": now["pending"]}))
+    return draw(Node("Bus", now["message"], nodes, {"pending": now["pending"]}))
 
 
 def _nodes(now: list[Any], before: list[Any], seconds: float) -> tuple[Node, ...]:
@@ -161,7 +161,7 @@ def _nodes(now: list[Any], before: list[Any], seconds: float) -> tuple[Node, ...
                 rate = gain / seconds
                 counters[f"{counter}/s"] = round(rate) if rate >= 10 else round(rate, 1)
         children = _nodes(node["children"], old["children"] if old else [], seconds)
-        nodes.append(Node(node["text"], children, counters))
+        nodes.append(Node(node["text"], None, children, counters))
     return tuple(nodes)
 
 

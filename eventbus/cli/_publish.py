@@ -111,9 +111,8 @@ def _check_exists(bus: Bus, address: str | Queue) -> None:
     """Refuse a missing queue where a publish would create it, as on MQTT."""
     resolved = bus._subscriber.dedicated(address, "") if isinstance(address, Queue) else ()
     for brokers, spec in resolved:
-        transports = [broker.transport for broker in brokers]
         try:
-            missing = any(one.lacks(spec) for one in transports if hasattr(one, "lacks"))
+            missing = any(broker.transport.lacks(spec) for broker in brokers)
         except Setback as setback:
             raise BusError(str(setback)) from None
         if missing:

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from actors.supervision._clock import monotonic
 from eventbus._bus import Bus
 from eventbus._runtime.waiting import components_of
-from eventbus._status import Node, Status
+from eventbus._status import Node
 
 INTERVAL = 2.0
 """The seconds between two points of a chart."""
@@ -166,12 +166,12 @@ class Overview:
 
     def _read_status(self) -> _Plain:
         status = self._bus.status()
-        plain, states = status.as_dict(), self._states(status)
+        plain = status.as_dict()
         actors = status._tree[: len(status._tree) - len(status.schedules)]
         return {
             **{name: plain[name] for name in ("ready", "live", "message", "pending", "schedules")},
             "name": self._bus.name,
-            "tree": [_actor(node, states) for node in actors],
+            "tree": [_actor(node) for node in actors],
             "partitions": {
                 name: one["partitions"]
                 for name, one in plain["subscriptions"].items()
@@ -179,34 +179,15 @@ class Overview:
             },
         }
 
-    def _states(self, status: Status) -> dict[str, str]:
-        """The state that goes with each message. The tree's nodes have only the messages."""
-        runtime = self._bus._runtime
-        sections = status.connections, status.subscriptions, status.connectors, status.forwarders
-        states = {
-            part.message: "ready" if part.ready else "down"
-            for section in sections
-            for part in section.values()
-        }
-        for component in components_of(runtime).values():
-            states[component.message] = component.state.name.lower()
-        for control in runtime.resources.controls.copy().values():
-            if breaker := control.open_breaker:
-                states[str(breaker)] = "breaker"
-        return states | {"paused": "paused"}
 
-
-def _actor(node: Node, states: dict[str, str]) -> _Plain:
-    """A node as plain values. Its text is `label: message`, and either part may hold a colon."""
-    parts = node.text.split(": ")
-    at = next((at for at in range(1, len(parts)) if ": ".join(parts[at:]) in states), 1)
-    message = ": ".join(parts[at:])
+def _actor(node: Node) -> _Plain:
+    """A node of the status tree as plain values."""
     return {
-        "label": ": ".join(parts[:at]),
-        "message": message,
-        "state": states.get(message),
+        "label": node.label,
+        "message": node.message or "",
+        "state": node.state and node.state.name.lower(),
         "counters": {name: count for name, count in node.counters.items() if count},
-        "children": [_actor(child, states) for child in node.children],
+        "children": [_actor(child) for child in node.children],
     }
 
 

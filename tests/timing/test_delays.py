@@ -175,6 +175,7 @@ def test_an_async_bus_delays_and_cancels(tmp_path):
     [
         ({"delay": -1}, "at least 0"),
         ({"delay": "5"}, "must be a number"),
+        ({"delay": 10**400}, "must be a number"),
         ({"delay": YEAR + 1}, "at most a year"),
         ({"at": datetime(9999, 1, 1, tzinfo=UTC)}, "at most a year"),
         ({"at": datetime.fromisoformat("2030-01-01")}, "with a time zone"),

@@ -101,6 +101,9 @@ class AmqpTransport:
             self._broker, self._topology, name, listener, self._warn_of_losses, self._announcements
         )
 
+    def lacks(self, spec: QueueSpec) -> bool:
+        return False
+
     def crash_log(self) -> AmqpCrashLog:
         return AmqpCrashLog(self._broker, self._topology, f"{self._name} (crashes)")
 

@@ -52,6 +52,9 @@ class Amqp1Transport:
         role = "publish" if spec is None else "consume"
         return Amqp1Driver(self._broker, self._replies, f"{self._name} ({role})", listener)
 
+    def lacks(self, spec: QueueSpec) -> bool:
+        return False
+
     def crash_log(self) -> None:
         return None
 

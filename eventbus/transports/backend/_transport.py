@@ -82,6 +82,9 @@ class BackendTransport:
     def driver(self, listener: DriverListener, spec: QueueSpec | None) -> ConnectionDriver:
         return BackendDriver(self, listener, consumes=spec is not None)
 
+    def lacks(self, spec: QueueSpec) -> bool:
+        return False
+
     def crash_log(self) -> CrashLog | None:
         return None
 

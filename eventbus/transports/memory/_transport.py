@@ -26,6 +26,9 @@ class MemoryTransport:
     def driver(self, listener: DriverListener, spec: QueueSpec | None) -> ConnectionDriver:
         return MemoryDriver(self._broker, listener)
 
+    def lacks(self, spec: QueueSpec) -> bool:
+        return False
+
     def crash_log(self) -> None:
         return None
 

@@ -39,7 +39,8 @@ def private_prefix(broker: Broker) -> str:
 def _protocol(broker: Broker) -> WireProtocol:
     from eventbus.transports.mqtt._topology import PrivateTopics
 
-    return WireProtocol("mqtt", broker.mqtt_version, PrivateTopics(private_prefix(broker)).queue)
+    topics = PrivateTopics(private_prefix(broker))
+    return WireProtocol("mqtt", broker.mqtt_version, slashes=True, queue_topic=topics.queue)
 
 
 def _prefix_problems(broker: Broker, urls: Sequence[Url]) -> list[str]:
