@@ -8,15 +8,28 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pika
 import psutil
 import psycopg
 import pytest
 
-from tests.support import Mosquitto, Postgres, Process, RabbitCluster, install, wait_until
+from tests.support import Mosquitto, Postgres, Process, RabbitCluster, install, wait_until, waiting
 from tests.support.lowest import lowest
 from tests.support.ports import is_listening
+
+
+def test_a_wait_does_not_count_the_time_for_which_its_process_was_frozen(monkeypatch):
+    now, pauses = [0.0], iter([60.0, 0.5, 0.5, 0.5])
+
+    def sleep(_):
+        now[0] += next(pauses)
+
+    monkeypatch.setattr(waiting, "time", SimpleNamespace(monotonic=lambda: now[0], sleep=sleep))
+    with pytest.raises(AssertionError, match="Gave up after 1 s"):
+        wait_until(lambda: False, 1)
+    assert now == [61.0]
 
 
 @pytest.fixture
