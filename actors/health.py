@@ -114,7 +114,7 @@ class HealthRegistry:
         """How often a subscription has run out of work that is due now."""
         self.restarts: Counter[str] = Counter()
         self.failed_publishes = 0
-        """How many publishes have failed in this process, which has no publisher actor."""
+        """How many events in-process queues have refused. No publisher actor counts those."""
         self.fatal: str | None = None
         """Why the tree has ended for good."""
         self.stuck: dict[str, str] = {}

@@ -238,7 +238,7 @@ class Capabilities(NamedTuple):
     parking: bool = False
     """A retry can wait in the retry store, outside the prefetch window."""
     dead_letter_target: Literal["memory", "retry_store", "owner", "none"] = "memory"
-    """Where an event goes after its last failure. With "none" it is a dead letter, and stays."""
+    """Where an event goes after its last failure. "none" is for dead letters, which stay put."""
     retry_store: tuple[str, QueueSpec] | None = None
     """The broker to which retries and dead letters are published, and for which queue."""
     keyed: bool = False

@@ -272,7 +272,10 @@ def _handler_for(callback: Callable[..., object]) -> Callable[[Event[Any]], obje
 
 
 def _call(channel: _SubscriptionChannel, event: Event[Any]) -> list[Exception]:
-    """Call all of a channel's callbacks, even if some fail, and return their errors."""
+    """Call all of a channel's callbacks, and return their errors.
+
+    A callback that fails must not cost the others their message.
+    """
     errors = []
     for handler in channel.handlers.copy():
         try:

@@ -127,7 +127,7 @@ class PendingRequest(NamedTuple):
 
 
 class _ReplyHandler(InvokerPort, Executor):
-    """Hands replies to their requesters on the Subscription's thread, which needs no Worker."""
+    """Hands replies to requesters on the Subscription's thread: too quick to need a Worker."""
 
     def __init__(self, received: Callable[[Delivery], None]) -> None:
         self._received = received

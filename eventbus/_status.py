@@ -49,7 +49,10 @@ class Node(NamedTuple):
 
 
 def draw(root: Node) -> str:
-    """Draw a tree as text, with control characters escaped and counters at 0 left out."""
+    """Draw a tree as text, with counters at 0 left out.
+
+    Control characters are escaped, so that a broker's words cannot steer a terminal.
+    """
     return "\n".join(_lines(root, "", ""))
 
 

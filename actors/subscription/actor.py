@@ -432,7 +432,7 @@ class SubscriptionActor(DurableActor):
             return
         for handle in self._windows:
             acks = tracker.acks.get(handle, ())
-            acks = [tag for tag in acks if tag] if 0 in acks else acks  # Tag 0 needs no ack.
+            acks = [tag for tag in acks if tag] if 0 in acks else acks  # 0 was acked early.
             requeues, rejects = tracker.requeues.get(handle, ()), tracker.rejects.get(handle, ())
             if acks and self._partitions is not None:
                 self._partitions.windows.settled(handle, len(acks))

@@ -594,7 +594,10 @@ class DeliveryTracker:
             self.ready.append((serial, delivery))
 
     def _set_aside(self, event: Unmatched) -> bool:
-        """Set an event aside if it is unmatched in a group. Returns False for any other event."""
+        """Set aside or give back a group's unmatched event, since another member may want it.
+
+        Returns False for any other event.
+        """
         queue = self.held[event.serial].origin.queue
         if event.cause.reason != "unmatched" or queue is None or queue.kind != "group":
             return False

@@ -148,7 +148,10 @@ def _find(refs: list[pykka.ActorRef[Any]], serial: int) -> int | None:
 
 
 def _forget_the_parents_actors() -> None:
-    """In a forked child, drop the parent's actors, which have no threads, and renew the lock."""
+    """In a forked child, drop the parent's actors, which have no threads.
+
+    The registry's lock is replaced too, since a thread that held it is gone.
+    """
     registry = pykka.ActorRegistry
     registry._actor_refs_lock = threading.RLock()
     gone = threading.Event()

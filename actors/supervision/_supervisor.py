@@ -355,7 +355,7 @@ class Supervisor(Actor):
 
 
 def _checked(child: Child) -> Child:
-    """Validate a child on the caller's thread, where an error does not end the supervisor."""
+    """Raise on the caller's thread for a child that would end the supervisor, or never start."""
     if not isinstance(child, Child):
         raise TypeError(f"A supervisor takes Child(name, make), not {child!r}.")
     if isinstance(child.needs, str):
@@ -374,7 +374,10 @@ def _interrupt(actor: Actor) -> None:
 
 
 def _abandon(spec: Child, actor: Actor) -> None:
-    """Give up on a child that has not stopped. Its thread ends when it next reads its inbox."""
+    """Give up on a child that has not stopped, since its thread cannot be killed.
+
+    The thread ends when it next reads its inbox.
+    """
     log.warning("Child %r did not stop in %g s", spec.name, spec.shutdown)
     actor.stop()
     _interrupt(actor)

@@ -89,7 +89,7 @@ class Lock:
 
 
 class Thread(threading.Thread):
-    """A thread that runs on a spare if Python refuses to start it at exit. See `reserve`."""
+    """A thread that runs on a spare if Python refuses to start it at exit, after a `reserve`."""
 
     may_block = True
     """Whether the thread may run the application's code, log handlers included."""

@@ -48,7 +48,7 @@ class Format(Value, frozen=True):
     encode: Callable[[object], tuple[Any, str]]
     """Gives the body and its content type, or raises `EncodeError`."""
     fast: Callable[[object], bytes] | None = None
-    """A quicker `encode` for a dict or a list. If it raises, call `encode` for the error."""
+    """Gives `encode`'s body faster, for a dict or list. If it raises, `encode` gives the error."""
     wrap: Callable[[Message, str | None], Message] | None = None
     """Puts a finished message in its envelope, given the bus's name."""
     custom: Codec | None = None

@@ -39,7 +39,7 @@ class Decoding(NamedTuple):
     """How a subscription reads its events."""
 
     patterns: tuple[Pattern, ...] = ()
-    """The subscription's patterns, if any. An event that matches none of them is a dead letter."""
+    """An event that matches none of these is a dead letter. With no patterns, any topic will do."""
     forced: Format | None = None
     known: tuple[Format, ...] = ()
     assumed: Format | None = None

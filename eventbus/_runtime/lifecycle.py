@@ -293,7 +293,8 @@ def _end(runtime: Runtime, health: HealthRegistry, grace: float, deadline: Deadl
             text = "The bus stopped with %s neither confirmed nor stored"
             log.error(text, counted(len(events), "event"), extra=actor_log.DEFERRED)
         runtime.unsent = list(events.values())
-        _leave_lifespan(runtime, deadline)  # If calls overran, it was not left earlier.
+        # If calls overran, the lifespan was not left earlier. By now they are ended, if possible.
+        _leave_lifespan(runtime, deadline)
     finally:
         runtime.exit_hooks.close()
         runtime.mark_stopped()

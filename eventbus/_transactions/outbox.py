@@ -139,7 +139,7 @@ def unaddressed(message: Message) -> tuple[str | None, Outgoing]:
 
 
 def pass_on(runtime: Runtime, message: Message) -> Promise:
-    """Hand an `addressed` event to its brokers, even if they are full. Returns their answer."""
+    """Hand an `addressed` event to its brokers, even if full. The promise has their answer."""
     whole = Promise()
     try:
         connector, outgoing = unaddressed(message)

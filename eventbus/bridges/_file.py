@@ -342,7 +342,10 @@ class TableReader:
             yield place_of(section, index, _name_in(item)), item
 
     def make(self, place: str, kind: Callable[..., Any], *given: Any, **options: Any) -> Any:
-        """Call a constructor, and record its problems. `INVALID` options are left out of it."""
+        """Call a constructor, and record its problems.
+
+        `INVALID` options are left out, so that the others are still checked.
+        """
         if INVALID in given:
             return INVALID
         known = {key: value for key, value in options.items() if value is not INVALID}

@@ -90,7 +90,10 @@ def _rename(headers: dict[str, Any], names: Mapping[str, str]) -> None:
 
 
 def restore(headers: dict[str, Any]) -> float | None:
-    """Give received headers their own names back, and remove what the broker or a delay added.
+    """Give received headers their own names back, and remove the broker's delivery counts.
+
+    Only a retry or a delayed event also loses the broker's record of dead-lettering, and the
+    headers that steered its wait.
 
     Returns how many seconds a retry or a delayed event has left to live, if it says.
     """

@@ -5,7 +5,7 @@ import socket
 
 
 def new_member_name() -> str:
-    """A name that says where a member runs. It ends at random: containers share hosts and pids."""
+    """A member's host and pid, and a random suffix, since containers may share both."""
     return f"{socket.gethostname()}:{os.getpid()}:{os.urandom(3).hex()}"
 
 

@@ -45,7 +45,7 @@ class Slice(Loan):
     def __init__(self, invoker: Invoker, lease: Lease, context: HandlerContext, most: int) -> None:
         self._jobs: list[Job] = []
         self._events: list[Event[Any]] = []
-        """The jobs' events, less their data, which would only slow the garbage collector."""
+        """The events less their data, which ending a call does not need and the GC would walk."""
         self._frames: list[bytes] = []
         self._lock = threading.RLock()
         self._lent: tuple[Call, int] | None = None

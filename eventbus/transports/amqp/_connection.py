@@ -243,7 +243,8 @@ class AmqpConnection:
 
     def exchange(self) -> None:
         """Write what is queued, take in what has arrived, and write what that led to."""
-        # A turn with something to write skips the read: a readable socket causes another turn.
+        # A turn with something to write skips the read, unless the last turn skipped it too. A
+        # readable socket causes another turn.
         early = (self.out and self._has_read) or monotonic() < self.coalescer.next_read
         self._has_read = self._stream.unread or not early
         try:

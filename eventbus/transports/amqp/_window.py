@@ -37,7 +37,7 @@ _FIXED_WINDOW = 100
 _FIXED_MANUAL_WINDOW = 1000
 """An application that settles by hand may need many events before it settles any."""
 _EXACT_REFILLS = 2
-"""After this many refills a consumer gets the whole window. Under a backlog they would not end."""
+"""After this many refills a consumer gets the whole window, or a backlog would cause ever more."""
 _LEAST_FETCH = 32
 _MOST_HOLDERS = 30
 _MANY_REQUEUES = 16
@@ -235,7 +235,10 @@ class Window:
 
     @property
     def _keeps_order(self) -> bool:
-        """Whether the queue is or may be a quorum queue, whose order a cancel can disturb."""
+        """Whether to guard against a cancel that reorders events.
+
+        True for a quorum queue, and for a keyed subscription's queue that may be one.
+        """
         return self.quorum or not self._handle.capabilities.requeue
 
     @property

@@ -101,7 +101,9 @@ class Backend(ABC):
 
     @abstractmethod
     def fetch(self, wanted: Mapping[str, int]) -> Sequence[Claim]:
-        """Claim up to `wanted[name]` of each queue's oldest events, in order. Never waits.
+        """Claim up to `wanted[name]` of each queue's oldest events, in order.
+
+        Do not wait for events to arrive.
 
         What a backend has claimed must return to its place when it closes, or its process dies.
         """

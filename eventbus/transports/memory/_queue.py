@@ -304,7 +304,7 @@ class MemoryQueue:
         )
 
     def _holds_up_large_events(self, reserve: int) -> bool:
-        """Whether the default bound in bytes applies. It does only while handlers consume."""
+        """Whether the default bound in bytes applies: only while a handler can make room."""
         handled = any(one.window and not one.handle.capabilities.pulled for one in self.consumers)
         if not (self._bounds_bytes and handled):
             return False

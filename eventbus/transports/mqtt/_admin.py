@@ -40,7 +40,7 @@ _STEP = 8
 """How many copies may be in the session beside their originals. Brokers drop what is over a limit,
 and allow a connected client about 20 more than an absent one."""
 _QUIET = 0.1
-"""Seconds with no delivery after which the broker is taken to have sent all that it will."""
+"""The seconds that a confirmed marker gets to come back. Other short waits are scaled from it."""
 
 
 class _DeadLetterPacket(NamedTuple):

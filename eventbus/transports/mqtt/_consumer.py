@@ -272,7 +272,7 @@ class ConsumingDriver(BaseDriver):
             self._probes.popleft()[1](due)
 
     def _await_hangup(self) -> Wait:
-        """End the channel once the broker hangs up, which shows that it has read the last acks."""
+        """End the channel once the broker hangs up: the acks are read, and the session is free."""
         client = self._client
         while self._probes:
             self._probes.pop()[1](None)

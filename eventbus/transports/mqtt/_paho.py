@@ -53,7 +53,7 @@ class Connack(NamedTuple):
     retains: bool = False
     shares: bool = False
     session_expiry: int | None = None
-    """For how many seconds the broker keeps a session without a client. None is for ever."""
+    """The seconds that the broker keeps a session with no client. None if unstated or for ever."""
     identifies: bool = False
     """Whether the broker supports subscription identifiers."""
 
