@@ -195,7 +195,7 @@ class DeadLetters:
     def _resend(self, only: LetterFilter) -> int:
         """Publish the outbox's dead letters again, and discard those that a broker confirms."""
         local, sent, skipped = self._runtime.brokers.local, {}, set()
-        for letter in self.perform(local, ListDead(OUTBOX, UNBOUNDED, only)):
+        for letter in (letters := self.perform(local, ListDead(OUTBOX, UNBOUNDED, only))):
             name, *address = json.loads(letter.headers[_ADDRESS])
             broker = self._runtime.client(name)
             if broker is not None:
@@ -217,8 +217,9 @@ class DeadLetters:
         if failed:
             why = next(iter(failed.values()))
             text = why.text if isinstance(why, Failure) else "the broker is away"
-            left = checks.counted(len(failed), "dead letter")
-            raise Refused(f"The replay sent {moved} and left {left}: {text}")
+            confirmed = sum(outcome is True for _, outcome in outcomes)
+            left = checks.counted(sum(letter.id in failed for letter in letters), "dead letter")
+            raise Refused(f"The replay sent {confirmed} and left {left}: {text}")
         return moved
 
     def _letter(self, group: str, message: Message, queues: Sequence[QueueSpec]) -> DeadLetter:

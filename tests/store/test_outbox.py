@@ -39,6 +39,6 @@ def test_a_replay_keeps_the_letter_for_a_broker_that_the_bus_has_no_more(mqtt_ur
         wait_until(lambda: len(bus.dead_letters("$outbox")) == 2, 30)
     with Bus(mqtt_url, store=store) as bus:
         bus.subscribe("devices/#", lambda _: None).wait_ready(30)
-        with pytest.raises(Refused, match="no longer has"):
+        with pytest.raises(Refused, match=r"sent 1 and left 2 dead letters: .* no longer has"):
             bus.replay("$outbox")
         assert len(bus.dead_letters("$outbox")) == 2

@@ -103,6 +103,15 @@ def test_one_replica_at_a_time_passes_it_on_and_another_takes_over(make_bus, sho
     wait_until(lambda: got == [*range(310)], LONG)
 
 
+def test_deleting_an_outbox_leaves_it_to_the_same_bus(make_bus, shop):
+    started(make_bus(name="shop", database=shop.url))
+    owner = "SELECT member FROM {t}queues WHERE name = 'queue:$outbox.shop' AND member IS NOT NULL"
+    before = wait_until(lambda: shop.query(owner), LONG)
+    operator = started(make_bus(shop.url))
+    operator.delete(Queue("$outbox.shop"))
+    assert shop.query(owner) == before
+
+
 def test_events_wait_in_the_database_while_the_broker_is_away(make_bus, shop, vhost4, proxy):
     link = proxy(vhost4.url)
     bus = make_bus(link.url, name="shop", database=shop.url)

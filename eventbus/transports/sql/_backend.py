@@ -367,7 +367,9 @@ class SqlBackend(Backend, SqlLeases):
             )
 
     def _delete(self, queue: str) -> None:
-        gone = self.run("DELETE FROM {t}queues WHERE name = :name RETURNING partitions", name=queue)
+        # An outbox is only emptied. Without its row, a second consumer could join the first.
+        delete = "DELETE FROM {t}queues WHERE name = :name RETURNING partitions"
+        gone = [] if queue.startswith(OUTBOXES) else self.run(delete, name=queue)
         if gone and gone[0][0]:
             names = as_json([partition_name(queue, partition) for partition in range(gone[0][0])])
             self.run("DELETE FROM {t}deliveries WHERE queue IN ({each :names})", names=names)
