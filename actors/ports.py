@@ -157,7 +157,8 @@ class ConnectionDriver(Protocol):
 class Producer(Protocol):
     """Takes the events that are published to one broker. Thread-safe.
 
-    The methods that do nothing here matter to only one kind of producer.
+    It is a `PublishBuffer` for a remote broker, and a `MemoryProducer` in this process. The methods
+    that do nothing here matter to only one of the two.
     """
 
     down: bool = False

@@ -1,4 +1,4 @@
-"""The one way to call a handler: begin a call, make it, and end it.
+"""Begins and ends each call of a handler, in the same way for every executor.
 
 Threads, coroutines, worker processes, streams and forwarders all do
 

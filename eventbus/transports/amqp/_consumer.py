@@ -82,6 +82,7 @@ class AmqpConsumer(Listener):
         self._session.ask(calls + lock, self._on_declared)
 
     def settle(self, acks: Acks) -> None:
+        """Pass settlements to the `Window`, which may hold some back before it calls `_send`."""
         if self._window and not self._closing:
             self._window.settle(acks)
 

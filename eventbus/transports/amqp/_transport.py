@@ -240,7 +240,10 @@ class AmqpTransport:
 
 
 class AmqpDriver(AmqpDriverBase):
-    """The `ConnectionDriver` for AMQP 0-9-1."""
+    """The `ConnectionDriver` for AMQP 0-9-1.
+
+    Its base class passes `publish` on to `_publisher.py`, and `settle` to `_consumer.py`.
+    """
 
     _session: AmqpSession
     _watcher: TopologyWatcher
