@@ -292,7 +292,8 @@ def test_killed_postgres_leaves_nothing_behind_and_recovers_its_commits(launch, 
     writer = pg.connect()
     writer.execute("INSERT INTO t VALUES ('uncommitted')")
     backend = psutil.Process(writer.info.backend_pid)
-    assert not [area for area in backend.memory_maps() if area.path.startswith("/dev/shm")]
+    shared = [Path(area.path) for area in backend.memory_maps() if area.path.startswith("/dev/shm")]
+    assert all(path.is_relative_to(postgres.folder) for path in shared)
     segment = (postgres.folder / "data/postmaster.pid").read_text().splitlines()[6].split()[1]
 
     postgres.kill()

@@ -15,7 +15,7 @@ import pytest
 
 from eventbus import Broker, Bus, ConfigError, NotReady
 from eventbus.testing.conformance import _consumer
-from eventbus.testing.conformance._fixtures import TIMEOUT, ConformanceBase, Pipe, Rig, until
+from eventbus.testing.conformance._fixtures import TIMEOUT, ConformanceBase, EventPipe, Rig, until
 
 Fault = Callable[[], None]
 
@@ -33,7 +33,7 @@ def _heartbeat(broker: str | Broker | None) -> int:
 
 @contextlib.contextmanager
 def _other_process(
-    suite: ConformanceBase, broker: str | Broker | None, pipe: Pipe, count: int, folder: Path
+    suite: ConformanceBase, broker: str | Broker | None, pipe: EventPipe, count: int, folder: Path
 ) -> Iterator[None]:
     """Have a child process take `count` events and settle none. Leaving `with` kills it."""
     try:
@@ -91,7 +91,7 @@ class FaultTests(ConformanceBase):
         return lambda: self.cut_connections(broker)
 
     def test_after_a_lost_connection_the_bus_is_ready_and_receives_by_itself(
-        self, lose_connections: Fault, pipe: Pipe
+        self, lose_connections: Fault, pipe: EventPipe
     ) -> None:
         inbox = pipe.deliver(["before"])
         pipe.bus.wait_idle(TIMEOUT)
@@ -113,7 +113,7 @@ class FaultTests(ConformanceBase):
         pipe.until(lambda: "last" in inbox.data)
 
     def test_publishing_goes_on_through_a_lost_connection_and_loses_nothing(
-        self, lose_connections: Fault, dedicated: Pipe
+        self, lose_connections: Fault, dedicated: EventPipe
     ) -> None:
         dedicated.declare(holding=range(20))
         receipts = [dedicated.publish(n) for n in range(20, 100)]
@@ -131,7 +131,7 @@ class FaultTests(ConformanceBase):
         dedicated.until(lambda: set(inbox.data) == set(range(201)))
 
     def test_unsettled_events_come_again_after_a_lost_connection(
-        self, lose_connections: Fault, dedicated: Pipe, broker: str | Broker | None
+        self, lose_connections: Fault, dedicated: EventPipe, broker: str | Broker | None
     ) -> None:
         inbox = dedicated.deliver(range(3), settle="manual")
         dedicated.bus.wait_idle(TIMEOUT)  # A call that still runs is not repeated.

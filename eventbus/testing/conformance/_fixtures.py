@@ -157,7 +157,7 @@ class Rig:
         self._made.append(address)
         return address
 
-    def pipe(self, bus: Bus, kind: str = "any", name: str = "orders", **limits: Any) -> Pipe:
+    def pipe(self, bus: Bus, kind: str = "any", name: str = "orders", **limits: Any) -> EventPipe:
         """New addresses of one kind: "transient", "group", "queue", "dedicated" or "any"."""
         if kind == "any":
             kind = "transient" if self.features.topics else "dedicated"
@@ -165,9 +165,9 @@ class Rig:
             kind = "group" if self.features.groups else "queue"
         if kind == "queue":
             queue = self.queue(name, **limits)
-            return Pipe(self, bus, queue, queue)
+            return EventPipe(self, bus, queue, queue)
         source = self.group(name, name, **limits) if kind == "group" else self.topic(name)
-        return Pipe(self, bus, self.topic(name), source)
+        return EventPipe(self, bus, self.topic(name), source)
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
@@ -187,7 +187,7 @@ class Rig:
 
 
 @dataclass
-class Pipe:
+class EventPipe:
     """Pairs an address to publish to with the one at which its events arrive, on one bus."""
 
     rig: Rig
@@ -200,9 +200,9 @@ class Pipe:
         """The name under which its dead letters are kept."""
         return self.subscription.name if isinstance(self.source, str) else self.source.name
 
-    def on(self, bus: Bus) -> Pipe:
+    def on(self, bus: Bus) -> EventPipe:
         """The same addresses, as another bus uses them."""
-        return Pipe(self.rig, bus, self.target, self.source)
+        return EventPipe(self.rig, bus, self.target, self.source)
 
     def declare(self, holding: Iterable[object] = ()) -> None:
         """Have the pipe's queue collect events with no consumer, and send it `holding`."""
@@ -321,17 +321,17 @@ class ConformanceBase:
         return rig.bus
 
     @pytest.fixture
-    def pipe(self, rig: Rig, bus: Bus) -> Pipe:
+    def pipe(self, rig: Rig, bus: Bus) -> EventPipe:
         return rig.pipe(bus)
 
     @pytest.fixture
-    def dedicated(self, rig: Rig, bus: Bus) -> Pipe:
+    def dedicated(self, rig: Rig, bus: Bus) -> EventPipe:
         return rig.pipe(bus, "dedicated")
 
     @pytest.fixture(params=["transient", "dedicated"])
-    def either(self, request: pytest.FixtureRequest, rig: Rig, bus: Bus) -> Pipe:
+    def either(self, request: pytest.FixtureRequest, rig: Rig, bus: Bus) -> EventPipe:
         return rig.pipe(bus, request.param)
 
     @pytest.fixture(params=["group", "queue"])
-    def durable(self, request: pytest.FixtureRequest, rig: Rig, bus: Bus) -> Pipe:
+    def durable(self, request: pytest.FixtureRequest, rig: Rig, bus: Bus) -> EventPipe:
         return rig.pipe(bus, request.param)

@@ -7,10 +7,17 @@ from typing import Any
 import pytest
 
 from eventbus import Bus, ConfigError, Event, Group, Queue, Reject, Retry
-from eventbus.testing.conformance._fixtures import TIMEOUT, ConformanceBase, Pipe, Rig, fail, until
+from eventbus.testing.conformance._fixtures import (
+    TIMEOUT,
+    ConformanceBase,
+    EventPipe,
+    Rig,
+    fail,
+    until,
+)
 
 
-def _inspect_until(pipe: Pipe, **truth: object) -> None:
+def _inspect_until(pipe: EventPipe, **truth: object) -> None:
     """Wait until `inspect` gives each of these values, or None where the broker cannot tell."""
     __tracebackhide__ = True
 
@@ -26,7 +33,9 @@ def _give_up(event: Event[str]) -> None:
 
 
 class OperatingTests(ConformanceBase):
-    def test_inspecting_counts_what_waits_and_leaves_it_as_it_was(self, dedicated: Pipe) -> None:
+    def test_inspecting_counts_what_waits_and_leaves_it_as_it_was(
+        self, dedicated: EventPipe
+    ) -> None:
         began = time.time()
         dedicated.declare(holding=range(5))
         _inspect_until(dedicated, waiting=5, retrying=0, dead=0, consumers=0)
@@ -36,12 +45,14 @@ class OperatingTests(ConformanceBase):
         _inspect_until(dedicated, waiting=0, consumers=1, oldest=None)
         assert dedicated.name in [one.name for one in dedicated.bus.queues()]
 
-    def test_inspecting_counts_retries_and_dead_letters(self, rig: Rig, dedicated: Pipe) -> None:
+    def test_inspecting_counts_retries_and_dead_letters(
+        self, rig: Rig, dedicated: EventPipe
+    ) -> None:
         rig.need("parking", "dead_letters")
         dedicated.feed(["soon", "later", "no good"], _give_up, retry=Retry(2, delay=60))
         _inspect_until(dedicated, waiting=0, retrying=2, dead=1)
 
-    def test_a_dead_letter_tells_when_and_where_it_failed(self, either: Pipe) -> None:
+    def test_a_dead_letter_tells_when_and_where_it_failed(self, either: EventPipe) -> None:
         began = time.time()
         inbox = either.feed([1], fail)
         (letter,) = either.letters()
@@ -53,7 +64,9 @@ class OperatingTests(ConformanceBase):
         inbox.wait(2)
         assert letter.event.headers == inbox.events[1].headers == inbox.events[0].headers
 
-    def test_filters_choose_dead_letters_and_the_rest_keep_their_order(self, either: Pipe) -> None:
+    def test_filters_choose_dead_letters_and_the_rest_keep_their_order(
+        self, either: EventPipe
+    ) -> None:
         bus = either.bus
         with either.rig.quiet():
             inbox = either.feed(["disk a", "no disk", "net b"], _give_up)

@@ -10,7 +10,7 @@ import pytest
 from pyrsistent import pmap, pvector
 
 from eventbus import Bus, ConfigError, EncodeError, Event, Exchange, Group, Queue, Retry, Unroutable
-from eventbus.testing.conformance._fixtures import TIMEOUT, ConformanceBase, Pipe, Rig, until
+from eventbus.testing.conformance._fixtures import TIMEOUT, ConformanceBase, EventPipe, Rig, until
 
 _TOPICS = ("a", "a.b", "a.z", "a.b.z", "a.b.c.z", "b.z", "A.b")
 _MATCHES = {
@@ -45,13 +45,13 @@ class RoutingTests(ConformanceBase):
         pipe.send(["missed"])
         assert (first.data, pipe.rest()) == (["heard"], [])
 
-    def test_a_dedicated_queue_collects_after_unsubscribe(self, durable: Pipe) -> None:
+    def test_a_dedicated_queue_collects_after_unsubscribe(self, durable: EventPipe) -> None:
         first = durable.deliver(["before"])
         durable.subscription.unsubscribe()
         durable.send(range(3))
         assert (durable.rest(), first.data) == ([0, 1, 2], ["before"])
 
-    def test_a_declared_address_collects_with_no_consumer(self, durable: Pipe) -> None:
+    def test_a_declared_address_collects_with_no_consumer(self, durable: EventPipe) -> None:
         durable.declare(holding=range(3))
         assert durable.listen().wait(3) == [0, 1, 2]
 
@@ -60,7 +60,7 @@ class RoutingTests(ConformanceBase):
         pipe.send(range(3))
         assert pipe.listen().wait(3) == [0, 1, 2]
 
-    def test_delete_removes_an_address_with_its_events(self, rig: Rig, durable: Pipe) -> None:
+    def test_delete_removes_an_address_with_its_events(self, rig: Rig, durable: EventPipe) -> None:
         rig.need("declares")
         assert not isinstance(durable.source, str)
         durable.declare(holding=["old"])
@@ -78,7 +78,7 @@ class RoutingTests(ConformanceBase):
             bus.publish(rig.topic("orders"), n)
         assert [inbox.wait(5) for inbox in inboxes] == [[0, 1, 2, 3, 4]] * 2
 
-    def test_members_share_the_events(self, durable: Pipe, latch: Latch) -> None:
+    def test_members_share_the_events(self, durable: EventPipe, latch: Latch) -> None:
         durable.rig.need("sharing")
         inboxes = [durable.listen(lambda _: latch.wait(), prefetch=2) for _ in range(2)]
         durable.bus.wait_ready(TIMEOUT)
@@ -108,7 +108,7 @@ class RoutingTests(ConformanceBase):
         bus.flush(TIMEOUT)
         assert rig.listen(topic, persist=True).wait() == ["kept"]
 
-    def test_another_bus_finds_what_was_collected(self, rig: Rig, durable: Pipe) -> None:
+    def test_another_bus_finds_what_was_collected(self, rig: Rig, durable: EventPipe) -> None:
         rig.need("remote")
         durable.subscribe(print).wait_ready(TIMEOUT)
         durable.bus.stop(TIMEOUT)
@@ -121,7 +121,7 @@ class RoutingTests(ConformanceBase):
         owners = rig.pipe(rig.bus, "queue")
         owners.send([0])
         theirs = Queue(owners.name, declare=False)
-        pipe = Pipe(rig, rig.bus, theirs, theirs)
+        pipe = EventPipe(rig, rig.bus, theirs, theirs)
         inbox = pipe.feed([1], lambda event: 1 / (event.attempt - 1), retry=Retry(2, delay=0.01))
         assert sorted(inbox.wait(4)) == [0, 0, 1, 1]
         pipe.reach("acked", 2)
@@ -223,18 +223,18 @@ class RoutingTests(ConformanceBase):
 
     # Publishing.
 
-    def test_json_values_and_bytes_arrive_as_they_were(self, pipe: Pipe) -> None:
+    def test_json_values_and_bytes_arrive_as_they_were(self, pipe: EventPipe) -> None:
         values = [None, True, 2**53, -1.5, "", "grüße ✓", [1, [2]], {"a": {"b": None}}, b"\xff\x00"]
         assert pipe.feed(values).wait(len(values)) == values
 
-    def test_objects_arrive_as_plain_data_encoded_at_the_call(self, pipe: Pipe) -> None:
+    def test_objects_arrive_as_plain_data_encoded_at_the_call(self, pipe: EventPipe) -> None:
         inbox, order = pipe.listen(), Order(7, ["tea"])
         pipe.publish(order)
         order.items.append("too late")
         pipe.publish(pmap({"items": pvector([1])}))
         assert inbox.wait(2) == [{"id": 7, "items": ["tea"]}, {"items": [1]}]
 
-    def test_an_annotation_gives_the_handler_its_type(self, pipe: Pipe) -> None:
+    def test_an_annotation_gives_the_handler_its_type(self, pipe: EventPipe) -> None:
         orders: list[Order] = []
 
         def handle(event: Event[Order]) -> None:
@@ -245,11 +245,11 @@ class RoutingTests(ConformanceBase):
         assert until(lambda: orders) == [Order(7, [])]
         assert [letter.reason for letter in pipe.letters()] == ["undecodable"]
 
-    def test_what_cannot_be_encoded_fails_at_the_call(self, pipe: Pipe) -> None:
+    def test_what_cannot_be_encoded_fails_at_the_call(self, pipe: EventPipe) -> None:
         with pytest.raises(EncodeError):
             pipe.publish(object())
 
-    def test_a_large_body_arrives_whole(self, pipe: Pipe) -> None:
+    def test_a_large_body_arrives_whole(self, pipe: EventPipe) -> None:
         body = bytes(range(256)) * 4096
         assert pipe.feed([body]).first().body == body
 
@@ -261,7 +261,7 @@ class RoutingTests(ConformanceBase):
         pipe = rig.pipe(rig.started_bus(codec=codec))
         assert pipe.feed([data]).wait() == [data]
 
-    def test_the_content_type_picks_the_decoder(self, rig: Rig, pipe: Pipe) -> None:
+    def test_the_content_type_picks_the_decoder(self, rig: Rig, pipe: EventPipe) -> None:
         rig.need("properties")
         inbox = pipe.listen()
         pipe.publish({"a": 1}, codec="msgpack")
@@ -272,7 +272,7 @@ class RoutingTests(ConformanceBase):
         assert inbox.wait(5) == [{"a": 1}, "17", b"17", 17, b"17"]
         assert inbox.events[4].content_type == "image/png"
 
-    def test_a_subscriptions_codec_decodes_whatever_the_event_claims(self, pipe: Pipe) -> None:
+    def test_a_subscriptions_codec_decodes_whatever_the_event_claims(self, pipe: EventPipe) -> None:
         assert pipe.feed([{"a": 1}], codec="bytes").wait() == [b'{"a":1}']
 
     def test_cloudevents_carry_ids_and_headers_on_any_transport(self, rig: Rig) -> None:
@@ -283,7 +283,9 @@ class RoutingTests(ConformanceBase):
         assert (event.data, event.id, event.correlation_id) == (1, "order-1", "cart-2")
         assert event.headers["tenant"] == "acme"
 
-    def test_a_plain_event_has_plain_fields_and_is_immutable(self, rig: Rig, pipe: Pipe) -> None:
+    def test_a_plain_event_has_plain_fields_and_is_immutable(
+        self, rig: Rig, pipe: EventPipe
+    ) -> None:
         inbox = pipe.listen()
         receipt = pipe.publish({"id": 7})
         receipt.wait(TIMEOUT)
@@ -300,7 +302,7 @@ class RoutingTests(ConformanceBase):
         with pytest.raises(AttributeError):
             event.data = None
 
-    def test_ids_and_headers_keep_their_values_and_types(self, rig: Rig, either: Pipe) -> None:
+    def test_ids_and_headers_keep_their_values_and_types(self, rig: Rig, either: EventPipe) -> None:
         rig.need("properties")
         flat = {"text": "é", "digits": "7", "int": -7, "float": 0.5, "yes": True, "none": None}
         inbox = either.listen()
@@ -311,17 +313,17 @@ class RoutingTests(ConformanceBase):
         assert dict(event.headers) == {**headers, "list": (1, "a")}
         assert [type(event.headers[name]) for name in flat] == [type(v) for v in flat.values()]
 
-    def test_two_events_with_one_id_both_arrive(self, rig: Rig, pipe: Pipe) -> None:
+    def test_two_events_with_one_id_both_arrive(self, rig: Rig, pipe: EventPipe) -> None:
         rig.need("properties")
         inbox = pipe.listen()
         for n in range(2):
             pipe.publish(n, id="same")
         assert inbox.wait(2) == [0, 1]
 
-    def test_events_keep_their_order(self, either: Pipe) -> None:
+    def test_events_keep_their_order(self, either: EventPipe) -> None:
         assert either.feed(range(500)).wait(500) == list(range(500))
 
-    def test_each_of_several_threads_keeps_its_order(self, pipe: Pipe) -> None:
+    def test_each_of_several_threads_keeps_its_order(self, pipe: EventPipe) -> None:
         inbox = pipe.listen()
         batches = [[[thread, n] for n in range(100)] for thread in range(4)]
         threads = [Thread(target=pipe.send, args=(batch,)) for batch in batches]
@@ -331,7 +333,7 @@ class RoutingTests(ConformanceBase):
             thread.join()
         assert sorted(inbox.wait(400), key=lambda data: data[0]) == [d for b in batches for d in b]
 
-    def test_fire_and_forget_reaches_a_live_subscription(self, pipe: Pipe) -> None:
+    def test_fire_and_forget_reaches_a_live_subscription(self, pipe: EventPipe) -> None:
         inbox = pipe.listen()
         for n in range(10):
             pipe.publish(n, persist=False)
@@ -351,7 +353,9 @@ class RoutingTests(ConformanceBase):
         bus.flush(TIMEOUT)
         assert bus.status().pending == 0
 
-    def test_mandatory_fails_only_the_event_that_nobody_hears(self, rig: Rig, pipe: Pipe) -> None:
+    def test_mandatory_fails_only_the_event_that_nobody_hears(
+        self, rig: Rig, pipe: EventPipe
+    ) -> None:
         rig.need("mandatory")
         inbox = pipe.listen()
         lost = pipe.bus.publish(rig.topic("void"), mandatory=True)
@@ -371,7 +375,9 @@ class RoutingTests(ConformanceBase):
         pipe.bus.start()
         assert inbox.wait() == ["fresh"]
 
-    def test_an_event_expires_while_it_waits_in_a_queue(self, rig: Rig, dedicated: Pipe) -> None:
+    def test_an_event_expires_while_it_waits_in_a_queue(
+        self, rig: Rig, dedicated: EventPipe
+    ) -> None:
         rig.need("ttl")
         dedicated.declare(holding=["first"])
         dedicated.publish("stale", ttl=0.1)

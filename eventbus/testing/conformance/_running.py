@@ -11,7 +11,14 @@ import pytest
 
 from actors.supervision._clock import monotonic
 from eventbus import Batch, Bus, Closed, ConfigError, Event, Exchange, Full, NotReady, Queue, Retry
-from eventbus.testing.conformance._fixtures import TIMEOUT, ConformanceBase, Inbox, Pipe, Rig, fail
+from eventbus.testing.conformance._fixtures import (
+    TIMEOUT,
+    ConformanceBase,
+    EventPipe,
+    Inbox,
+    Rig,
+    fail,
+)
 
 _PUBLISHES: list[tuple[str, dict[str, Any]]] = [
     ("properties", {"headers": {"a": 1}}),
@@ -27,7 +34,7 @@ _OVERFLOWED = [(n, "overflow") for n in range(7)]
 """The dead letters that ten events leave in a queue of three."""
 
 
-def _flood(pipe: Pipe, latch: Latch, overflow: str) -> Inbox:
+def _flood(pipe: EventPipe, latch: Latch, overflow: str) -> Inbox:
     """Send ten events to a queue of three, while its handler is busy with an earlier one."""
     pipe.rig.need("limits")
     inbox = pipe.deliver(["busy"], lambda _: latch.wait(), limit=3, overflow=overflow, prefetch=1)
@@ -40,7 +47,7 @@ def _flood(pipe: Pipe, latch: Latch, overflow: str) -> Inbox:
 class RunningTests(ConformanceBase):
     """The life cycle, pools, limits and refusals."""
 
-    def test_on_subscribes_and_returns_the_function(self, pipe: Pipe) -> None:
+    def test_on_subscribes_and_returns_the_function(self, pipe: EventPipe) -> None:
         inbox = Inbox()
         assert pipe.bus.on(pipe.source)(inbox) is inbox
         pipe.publish(1)
@@ -63,18 +70,20 @@ class RunningTests(ConformanceBase):
         pipe.bus.stop(TIMEOUT)
         assert not pipe.bus.status().ready
 
-    def test_wait_idle_waits_for_what_handlers_publish(self, pipe: Pipe) -> None:
+    def test_wait_idle_waits_for_what_handlers_publish(self, pipe: EventPipe) -> None:
         inbox = pipe.listen(lambda event: event.data and pipe.publish(event.data - 1))
         pipe.publish(5)
         pipe.bus.wait_idle(TIMEOUT)
         assert inbox.data == [5, 4, 3, 2, 1, 0]
 
-    def test_wait_idle_times_out_on_a_running_handler(self, pipe: Pipe, latch: Latch) -> None:
+    def test_wait_idle_times_out_on_a_running_handler(self, pipe: EventPipe, latch: Latch) -> None:
         pipe.deliver([None], lambda _: latch.wait())
         with pytest.raises(TimeoutError):
             pipe.bus.wait_idle(0.05)
 
-    def test_no_call_starts_after_unsubscribe_and_the_rest_stays(self, dedicated: Pipe) -> None:
+    def test_no_call_starts_after_unsubscribe_and_the_rest_stays(
+        self, dedicated: EventPipe
+    ) -> None:
         inbox = dedicated.listen()
         for n in range(300):
             dedicated.publish(n)
@@ -85,7 +94,7 @@ class RunningTests(ConformanceBase):
         assert sorted(handled + dedicated.rest()) == list(range(300))
         assert inbox.data == handled
 
-    def test_a_handler_can_unsubscribe_itself(self, dedicated: Pipe, latch: Latch) -> None:
+    def test_a_handler_can_unsubscribe_itself(self, dedicated: EventPipe, latch: Latch) -> None:
         def once(event: Event[Any]) -> None:
             dedicated.subscription.unsubscribe()
             latch.set()
@@ -96,7 +105,7 @@ class RunningTests(ConformanceBase):
         assert (sorted(dedicated.rest()), inbox.data) == ([1, 2, 3, 4], [0])
 
     def test_a_stopped_bus_is_closed_until_it_starts_with_its_subscriptions(
-        self, pipe: Pipe
+        self, pipe: EventPipe
     ) -> None:
         inbox = pipe.listen()
         pipe.bus.stop(TIMEOUT)
@@ -124,7 +133,7 @@ class RunningTests(ConformanceBase):
         assert sorted(pipe.on(later).listen().wait(10 - done)) == list(range(done, 10))
         assert onward.on(later).listen().wait(done) == inbox.data
 
-    def test_in_one_process_stop_first_delivers_all_that_follows(self, either: Pipe) -> None:
+    def test_in_one_process_stop_first_delivers_all_that_follows(self, either: EventPipe) -> None:
         either.rig.need("in_process")
         inbox = either.listen(lambda event: event.data and either.publish(event.data - 1))
         either.publish(20)
@@ -133,7 +142,9 @@ class RunningTests(ConformanceBase):
 
     # Pools.
 
-    def test_workers_is_how_many_run_at_once_until_a_resize(self, pipe: Pipe, latch: Latch) -> None:
+    def test_workers_is_how_many_run_at_once_until_a_resize(
+        self, pipe: EventPipe, latch: Latch
+    ) -> None:
         inbox = pipe.feed(range(8), lambda _: latch.wait(), workers=3, prefetch=10)
         pipe.reach("received", 8)
         assert len(inbox.wait(3)) == 3
@@ -142,12 +153,12 @@ class RunningTests(ConformanceBase):
         latch.set()
         assert sorted(inbox.wait(8)) == list(range(8))
 
-    def test_the_default_prefetch_feeds_every_worker(self, dedicated: Pipe) -> None:
+    def test_the_default_prefetch_feeds_every_worker(self, dedicated: EventPipe) -> None:
         together = Barrier(10)  # RabbitMQ's MQTT plugin sends no more at once.
         dedicated.feed(range(10), lambda _: together.wait(TIMEOUT), workers=10)
         dedicated.reach("acked", 10)
 
-    def test_events_of_one_key_run_in_order_retries_included(self, either: Pipe) -> None:
+    def test_events_of_one_key_run_in_order_retries_included(self, either: EventPipe) -> None:
         done: list[int] = []
 
         def handle(event: Event[Any]) -> None:
@@ -160,7 +171,7 @@ class RunningTests(ConformanceBase):
         for key in range(3):
             assert [n for n in done if n % 3 == key] == list(range(key, 45, 3))
 
-    def test_a_busy_key_holds_up_only_itself(self, pipe: Pipe, latch: Latch) -> None:
+    def test_a_busy_key_holds_up_only_itself(self, pipe: EventPipe, latch: Latch) -> None:
         pool = {"workers": 3, "key": lambda event: event.data[0]}
         inbox = pipe.listen(lambda event: event.data == "a1" and latch.wait(), **pool)
         pipe.send(["a1", "a2", "b1", "b2"])
@@ -169,7 +180,7 @@ class RunningTests(ConformanceBase):
         assert inbox.wait(4)[3] == "a2"
 
     def test_a_handler_past_its_timeout_has_failed_and_is_replaced(
-        self, either: Pipe, latch: Latch
+        self, either: EventPipe, latch: Latch
     ) -> None:
         inbox = either.listen(lambda event: event.data == "stuck" and latch.wait(), timeout=0.2)
         either.send(["stuck", "next"])
@@ -177,7 +188,7 @@ class RunningTests(ConformanceBase):
         letter = either.letters()[0]
         assert (letter.event.data, letter.reason) == ("stuck", "timeout")
 
-    def test_batches_are_lists_up_to_their_size(self, either: Pipe) -> None:
+    def test_batches_are_lists_up_to_their_size(self, either: EventPipe) -> None:
         batches: list[list[int]] = []
         batch = Batch(10, wait=0.1)
         either.subscribe(lambda events: batches.append([e.data for e in events]), batch=batch)
@@ -186,7 +197,7 @@ class RunningTests(ConformanceBase):
         assert [n for batch in batches for n in batch] == list(range(25))
         assert 1 < max(map(len, batches)) <= 10
 
-    def test_a_batch_that_fills_early_leaves_the_bus_idle(self, pipe: Pipe) -> None:
+    def test_a_batch_that_fills_early_leaves_the_bus_idle(self, pipe: EventPipe) -> None:
         pipe.subscribe(lambda _: None, batch=Batch(2, wait=10 * TIMEOUT))
         for count in (1, 2):
             pipe.publish()
@@ -194,7 +205,7 @@ class RunningTests(ConformanceBase):
         pipe.bus.wait_idle(TIMEOUT)
         assert pipe.count("acked") == 2
 
-    def test_a_batch_that_raises_fails_what_it_has_not_settled(self, either: Pipe) -> None:
+    def test_a_batch_that_raises_fails_what_it_has_not_settled(self, either: EventPipe) -> None:
         def handle(events: list[Event[Any]]) -> None:
             events[1].ack()
             fail(events)
@@ -203,13 +214,13 @@ class RunningTests(ConformanceBase):
         either.send(range(3))
         assert [letter.event.data for letter in either.letters(2)] == [0, 2]
 
-    def test_rate_spaces_out_the_calls_of_all_workers(self, pipe: Pipe) -> None:
+    def test_rate_spaces_out_the_calls_of_all_workers(self, pipe: EventPipe) -> None:
         inbox, began = pipe.listen(rate=50, workers=4), monotonic()
         pipe.send(range(11))
         inbox.wait(11)
         assert monotonic() - began >= 0.18
 
-    def test_prefetch_is_the_most_that_is_unsettled(self, rig: Rig, dedicated: Pipe) -> None:
+    def test_prefetch_is_the_most_that_is_unsettled(self, rig: Rig, dedicated: EventPipe) -> None:
         rig.need("prefetch")
         inbox = dedicated.feed(range(10), settle="manual", prefetch=3)
         inbox.wait(3)
@@ -219,7 +230,9 @@ class RunningTests(ConformanceBase):
         assert inbox.wait(6) == [0, 1, 2, 3, 4, 5]
         dedicated.subscription.unsubscribe()
 
-    def test_a_paused_subscription_starts_no_call_and_loses_nothing(self, either: Pipe) -> None:
+    def test_a_paused_subscription_starts_no_call_and_loses_nothing(
+        self, either: EventPipe
+    ) -> None:
         inbox = either.listen()
         either.subscription.wait_ready(TIMEOUT)
         either.subscription.pause()
@@ -268,16 +281,16 @@ class RunningTests(ConformanceBase):
         assert all("overflow" in event.headers.values() for event in dead.events)
         assert pipe.listen().wait(2) == bodies[4:]
 
-    def test_drop_oldest_keeps_the_newest(self, either: Pipe, latch: Latch) -> None:
+    def test_drop_oldest_keeps_the_newest(self, either: EventPipe, latch: Latch) -> None:
         assert _flood(either, latch, "drop_oldest").data == ["busy", 7, 8, 9]
         assert either.letters(0) == []
 
-    def test_dead_letter_keeps_the_oldest_aside(self, either: Pipe, latch: Latch) -> None:
+    def test_dead_letter_keeps_the_oldest_aside(self, either: EventPipe, latch: Latch) -> None:
         assert _flood(either, latch, "dead_letter").data == ["busy", 7, 8, 9]
         assert [(one.event.data, one.reason) for one in either.letters(7)] == _OVERFLOWED
 
     def test_block_holds_up_the_publisher_and_loses_nothing(
-        self, either: Pipe, latch: Latch
+        self, either: EventPipe, latch: Latch
     ) -> None:
         either.rig.need("in_process")
         inbox = either.deliver([0], lambda _: latch.wait(), limit=3, prefetch=1)
@@ -302,7 +315,9 @@ class RunningTests(ConformanceBase):
 
     # What a transport cannot do is refused.
 
-    def test_a_publish_that_asks_too_much_is_refused_and_goes_nowhere(self, pipe: Pipe) -> None:
+    def test_a_publish_that_asks_too_much_is_refused_and_goes_nowhere(
+        self, pipe: EventPipe
+    ) -> None:
         inbox = pipe.listen()
         for guarantee, options in _PUBLISHES:
             if not pipe.rig.has(guarantee):
@@ -311,7 +326,9 @@ class RunningTests(ConformanceBase):
         pipe.publish("plain")
         assert inbox.wait() == ["plain"]
 
-    def test_an_address_that_asks_too_much_is_refused_and_leaves_no_trace(self, pipe: Pipe) -> None:
+    def test_an_address_that_asks_too_much_is_refused_and_leaves_no_trace(
+        self, pipe: EventPipe
+    ) -> None:
         pipe.rig.need("remote")
         bus, name = pipe.bus, f"{pipe.rig.word}-refused"
         with pytest.raises(ConfigError):
@@ -330,7 +347,7 @@ class RunningTests(ConformanceBase):
         assert not bus.status().subscriptions
 
     def test_a_second_member_is_refused_where_events_cannot_be_shared(
-        self, rig: Rig, dedicated: Pipe
+        self, rig: Rig, dedicated: EventPipe
     ) -> None:
         rig.lack("sharing")
         inbox = dedicated.listen()

@@ -8,7 +8,14 @@ import pytest
 
 from actors.supervision._clock import monotonic
 from eventbus import Bus, Event, Group, Reject, Retry
-from eventbus.testing.conformance._fixtures import TIMEOUT, ConformanceBase, Inbox, Pipe, Rig, fail
+from eventbus.testing.conformance._fixtures import (
+    TIMEOUT,
+    ConformanceBase,
+    EventPipe,
+    Inbox,
+    Rig,
+    fail,
+)
 
 _LONG = 0.5
 """From this delay on, a retry waits with the broker or in the store if it can."""
@@ -19,7 +26,7 @@ def _fail_once(event: Event[Any]) -> None:
         fail(event)
 
 
-def _dead_letter(pipe: Pipe, count: int) -> Inbox:
+def _dead_letter(pipe: EventPipe, count: int) -> Inbox:
     """Make dead letters of `count` events, with a handler that succeeds from then on."""
     inbox: Inbox = pipe.listen(lambda event: fail(event) if len(inbox.events) <= count else None)
     pipe.send(range(count))
@@ -30,12 +37,12 @@ def _dead_letter(pipe: Pipe, count: int) -> Inbox:
 class SettlementTests(ConformanceBase):
     """Acks, retries and dead letters."""
 
-    def test_a_handler_that_returns_acks(self, dedicated: Pipe) -> None:
+    def test_a_handler_that_returns_acks(self, dedicated: EventPipe) -> None:
         dedicated.feed(range(5))
         dedicated.reach("acked", 5)
         assert dedicated.rest() == []
 
-    def test_an_async_handler_is_awaited(self, pipe: Pipe) -> None:
+    def test_an_async_handler_is_awaited(self, pipe: EventPipe) -> None:
         async def handle(event: Event[Any]) -> None:
             raise Reject(f"saw {event.data}")
 
@@ -43,7 +50,7 @@ class SettlementTests(ConformanceBase):
         pipe.send([7])
         assert [letter.error for letter in pipe.letters()] == ["saw 7"]
 
-    def test_a_failure_is_tried_once_and_holds_up_nothing(self, either: Pipe) -> None:
+    def test_a_failure_is_tried_once_and_holds_up_nothing(self, either: EventPipe) -> None:
         inbox = either.feed([0, 1], lambda event: 1 / event.data)
         assert inbox.wait(2) == [0, 1]
         (letter,) = either.letters()
@@ -52,13 +59,13 @@ class SettlementTests(ConformanceBase):
         assert "ZeroDivisionError" in letter.error
         assert inbox.data == [0, 1]
 
-    def test_sys_exit_in_a_handler_is_a_failure_like_any_other(self, pipe: Pipe) -> None:
+    def test_sys_exit_in_a_handler_is_a_failure_like_any_other(self, pipe: EventPipe) -> None:
         inbox = pipe.feed([0, 1], lambda event: event.data or sys.exit(3))
         assert inbox.wait(2) == [0, 1]
         assert [letter.error for letter in pipe.letters()] == ["SystemExit: 3"]
         assert pipe.bus.status().ready
 
-    def test_reject_skips_the_retries(self, either: Pipe) -> None:
+    def test_reject_skips_the_retries(self, either: EventPipe) -> None:
         def refuse(event: Event[Any]) -> None:
             raise Reject("no such customer")
 
@@ -66,20 +73,22 @@ class SettlementTests(ConformanceBase):
         (letter,) = either.letters()
         assert (letter.reason, letter.error, inbox.data) == ("rejected", "no such customer", [1])
 
-    def test_under_manual_settlement_returning_does_not_ack(self, dedicated: Pipe) -> None:
+    def test_under_manual_settlement_returning_does_not_ack(self, dedicated: EventPipe) -> None:
         inbox = dedicated.deliver(range(3), settle="manual")
         inbox.events[0].ack()
         dedicated.reach("acked", 1)
         assert sorted(dedicated.rest()) == [1, 2]
 
-    def test_acks_may_come_in_any_order(self, rig: Rig, dedicated: Pipe) -> None:
+    def test_acks_may_come_in_any_order(self, rig: Rig, dedicated: EventPipe) -> None:
         rig.need("free_acks")
         inbox = dedicated.deliver(range(3), settle="manual")
         inbox.events[1].ack()
         dedicated.reach("acked", 1)
         assert sorted(dedicated.rest()) == [0, 2]
 
-    def test_multiple_covers_this_subscriptions_earlier_events_only(self, dedicated: Pipe) -> None:
+    def test_multiple_covers_this_subscriptions_earlier_events_only(
+        self, dedicated: EventPipe
+    ) -> None:
         other = dedicated.rig.pipe(dedicated.bus, "dedicated", "other")
         other.deliver(["theirs"], settle="manual")
         inbox = dedicated.deliver(range(4), settle="manual")
@@ -87,13 +96,13 @@ class SettlementTests(ConformanceBase):
         dedicated.reach("acked", 3)
         assert (dedicated.rest(), other.rest()) == ([3], ["theirs"])
 
-    def test_nack_brings_the_event_again_at_no_cost_in_attempts(self, either: Pipe) -> None:
+    def test_nack_brings_the_event_again_at_no_cost_in_attempts(self, either: EventPipe) -> None:
         inbox = either.feed(["again"], lambda event: None if event.redelivered else event.nack())
         inbox.wait(2)
         either.reach("acked", 1)
         assert [(e.attempt, e.redelivered) for e in inbox.events] == [(1, False), (1, True)]
 
-    def test_nack_without_requeue_and_reject_make_dead_letters(self, either: Pipe) -> None:
+    def test_nack_without_requeue_and_reject_make_dead_letters(self, either: EventPipe) -> None:
         inbox = either.deliver(range(3), settle="manual")
         inbox.events[1].nack(requeue=False, multiple=True)
         inbox.events[2].reject("stale")
@@ -101,7 +110,7 @@ class SettlementTests(ConformanceBase):
         assert [letter.event.data for letter in letters] == [0, 1, 2]
         assert (letters[2].reason, letters[2].error) == ("rejected", "stale")
 
-    def test_the_first_settlement_wins(self, either: Pipe) -> None:
+    def test_the_first_settlement_wins(self, either: EventPipe) -> None:
         def dither(event: Event[Any]) -> None:
             if event.data == "acked":
                 event.ack()
@@ -115,7 +124,7 @@ class SettlementTests(ConformanceBase):
         assert [(one.event.data, one.error) for one in either.letters()] == [("rejected", "first")]
         assert inbox.data == ["acked", "rejected"]
 
-    def test_what_a_handler_publishes_is_safe_before_its_ack(self, dedicated: Pipe) -> None:
+    def test_what_a_handler_publishes_is_safe_before_its_ack(self, dedicated: EventPipe) -> None:
         onward, receipts = dedicated.rig.pipe(dedicated.bus, "dedicated", "onward"), []
         onward.declare()
         dedicated.listen(lambda event: receipts.append(onward.publish(event.data)))
@@ -130,7 +139,7 @@ class SettlementTests(ConformanceBase):
         dedicated.until(all_acked)
         assert onward.listen().wait(50) == list(range(50))
 
-    def test_a_handler_whose_publish_is_refused_has_failed(self, rig: Rig, pipe: Pipe) -> None:
+    def test_a_handler_whose_publish_is_refused_has_failed(self, rig: Rig, pipe: EventPipe) -> None:
         rig.need("mandatory")
         void = rig.topic("void")
         pipe.feed(["cause"], lambda _: pipe.bus.publish(void, mandatory=True))
@@ -139,7 +148,7 @@ class SettlementTests(ConformanceBase):
 
     # Retries.
 
-    def test_retries_back_off_and_end_in_a_dead_letter(self, either: Pipe) -> None:
+    def test_retries_back_off_and_end_in_a_dead_letter(self, either: EventPipe) -> None:
         times: list[float] = []
 
         def handle(event: Event[Any]) -> None:
@@ -153,12 +162,12 @@ class SettlementTests(ConformanceBase):
         assert [(letter.reason, letter.attempts) for letter in either.letters()] == [("failed", 3)]
         assert [event.attempt for event in inbox.events] == [1, 2, 3]
 
-    def test_a_retry_that_succeeds_leaves_nothing(self, dedicated: Pipe) -> None:
+    def test_a_retry_that_succeeds_leaves_nothing(self, dedicated: EventPipe) -> None:
         inbox = dedicated.feed(["flaky"], _fail_once, retry=Retry(delay=0.01))
         dedicated.reach("acked", 1)
         assert (inbox.data, dedicated.rest()) == (["flaky", "flaky"], [])
 
-    def test_only_the_named_exceptions_are_retried(self, pipe: Pipe) -> None:
+    def test_only_the_named_exceptions_are_retried(self, pipe: EventPipe) -> None:
         def handle(event: Event[Any]) -> None:
             raise {"key": KeyError, "value": ValueError}[event.data]
 
@@ -193,7 +202,7 @@ class SettlementTests(ConformanceBase):
         assert [event.attempt for event in inbox.events] == [1, 2]
 
     def test_a_thousand_waiting_retries_do_not_hold_up_healthy_events(
-        self, rig: Rig, dedicated: Pipe
+        self, rig: Rig, dedicated: EventPipe
     ) -> None:
         rig.need("parking")
         inbox = Inbox(lambda event: fail(event) if event.data == "sick" else None)
@@ -206,7 +215,7 @@ class SettlementTests(ConformanceBase):
             dedicated.until(lambda: "healthy" in inbox.data)
         assert len(inbox.events) == 1001
 
-    def test_a_waiting_retry_outlives_its_subscription(self, dedicated: Pipe) -> None:
+    def test_a_waiting_retry_outlives_its_subscription(self, dedicated: EventPipe) -> None:
         dedicated.feed(["flaky"], fail, retry=Retry(delay=_LONG))
         dedicated.reach("retried", 1)
         dedicated.subscription.unsubscribe()
@@ -214,12 +223,12 @@ class SettlementTests(ConformanceBase):
 
     # Dead letters.
 
-    def test_listing_gives_the_oldest_and_removes_nothing(self, either: Pipe) -> None:
+    def test_listing_gives_the_oldest_and_removes_nothing(self, either: EventPipe) -> None:
         _dead_letter(either, 5)
         assert [one.event.data for one in either.bus.dead_letters(either.name, limit=2)] == [0, 1]
         assert [letter.event.data for letter in either.letters()] == [0, 1, 2, 3, 4]
 
-    def test_a_dead_letter_and_its_replay_are_the_event_as_it_was(self, durable: Pipe) -> None:
+    def test_a_dead_letter_and_its_replay_are_the_event_as_it_was(self, durable: EventPipe) -> None:
         durable.rig.need("properties")
         inbox = durable.listen(lambda event: len(inbox.events) > 1 or 1 / 0)
         durable.publish({"id": 7}, id="order-7", headers={"n": 1}, correlation_id="cart")
@@ -234,7 +243,7 @@ class SettlementTests(ConformanceBase):
         assert inbox.events[1].attempt == 1
 
     def test_priority_and_type_survive_a_retry_a_dead_letter_and_a_replay(
-        self, durable: Pipe
+        self, durable: EventPipe
     ) -> None:
         durable.rig.need("properties")
         retry = Retry(attempts=2, delay=_LONG)
@@ -249,7 +258,7 @@ class SettlementTests(ConformanceBase):
             events += [letter.event, inbox.events[2]]
         assert {(event.priority, event.type) for event in events} == {(9, "OrderPlaced")}
 
-    def test_replay_reaches_that_subscription_alone(self, rig: Rig, either: Pipe) -> None:
+    def test_replay_reaches_that_subscription_alone(self, rig: Rig, either: EventPipe) -> None:
         watcher = rig.listen(either.target) if isinstance(either.target, str) else Inbox()
         inbox = _dead_letter(either, 3)
         assert either.bus.replay(either.name) == 3
@@ -257,7 +266,7 @@ class SettlementTests(ConformanceBase):
         assert either.letters(0) == []
         assert watcher.data == ([0, 1, 2] if isinstance(either.target, str) else [])
 
-    def test_replay_and_discard_take_chosen_ids(self, rig: Rig, either: Pipe) -> None:
+    def test_replay_and_discard_take_chosen_ids(self, rig: Rig, either: EventPipe) -> None:
         rig.need("properties")
         inbox, bus = _dead_letter(either, 4), either.bus
         ids = [str(event.id) for event in inbox.events]
@@ -266,12 +275,14 @@ class SettlementTests(ConformanceBase):
         assert inbox.wait(5)[4:] == [2]
         assert [letter.event.data for letter in either.letters()] == [0, 3]
 
-    def test_discard_removes_them_all(self, either: Pipe) -> None:
+    def test_discard_removes_them_all(self, either: EventPipe) -> None:
         inbox = _dead_letter(either, 3)
         assert [either.bus.discard(either.name) for _ in range(2)] == [3, 0]
         assert (either.letters(0), inbox.data) == ([], [0, 1, 2])
 
-    def test_dead_letters_outlive_the_subscription_but_not_delete(self, dedicated: Pipe) -> None:
+    def test_dead_letters_outlive_the_subscription_but_not_delete(
+        self, dedicated: EventPipe
+    ) -> None:
         dedicated.rig.need("declares")
         assert not isinstance(dedicated.source, str)
         _dead_letter(dedicated, 2)
@@ -290,7 +301,9 @@ class SettlementTests(ConformanceBase):
             pipe.reach("dead", 1010)
         assert [letter.event.data for letter in pipe.letters(1000)] == list(range(10, 1010))
 
-    def test_an_undecodable_event_keeps_its_body_and_reaches_no_handler(self, either: Pipe) -> None:
+    def test_an_undecodable_event_keeps_its_body_and_reaches_no_handler(
+        self, either: EventPipe
+    ) -> None:
         inbox = either.feed([b"{broken", "fine"], codec="json")
         (letter,) = either.letters()
         assert (letter.reason, letter.event.body) == ("undecodable", b"{broken")
