@@ -23,8 +23,9 @@ def url(request, tmp_path):
     if kind in ("assume", "amqp1"):
         channel = request.getfixturevalue("peer")(url)
         channel.exchange_declare("events", "topic", durable=True)
-        # With this delivery limit, the broker drops an event that is requeued twice.
-        arguments = {"x-queue-type": "quorum", "x-delivery-limit": 1}
+        # The broker would soon drop an event that was handed back by requeueing it. A lower limit
+        # could also be used up by changes of the window, before the queue's type is known.
+        arguments = {"x-queue-type": "quorum", "x-delivery-limit": 4}
         for name in ("billing", "billing.dead"):
             channel.queue_declare(name, durable=True, arguments=arguments)
         for pattern in ("orders.#", "refunds.#"):
