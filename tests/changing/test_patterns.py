@@ -114,7 +114,11 @@ def test_an_event_that_no_member_takes_is_given_up_in_the_end(start, monkeypatch
 
     send(bus, "refunds.made", range(30), headers={"shop": "north"})
     send(bus, "orders.made", ["matched"])
-    wait_until(lambda: sum(one.count("dead") for one in members) == 30, TIMEOUT, bus.status)
+    wait_until(
+        lambda: sum(one.count("dead") for one in members) == 30,
+        TIMEOUT,
+        lambda: [bus.inspect("billing"), *(str(one.bus.status()) for one in members)],
+    )
     for letter in letters(bus, 30):
         assert (letter.reason, letter.attempts) == ("unmatched", 1)
         assert (letter.event.topic, letter.event.headers) == ("refunds.made", {"shop": "north"})
