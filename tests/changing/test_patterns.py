@@ -109,7 +109,8 @@ def test_on_mqtt_both_kinds_of_member_get_what_a_widened_pattern_matched_before(
 def test_an_event_that_no_member_takes_is_given_up_in_the_end(start, monkeypatch, caplog):
     monkeypatch.setattr(unmatched, "GIVE_UP_AFTER", 1.0)
     Member(start(), NEW).subscription.unsubscribe()
-    members = [Member(start(), OLD) for _ in range(2)]
+    # A window that changed would have a quorum queue take events back, and count that.
+    members = [Member(start(), OLD, prefetch=50) for _ in range(2)]
     bus = members[0].bus
 
     send(bus, "refunds.made", range(30), headers={"shop": "north"})
