@@ -191,7 +191,7 @@ def test_a_forked_child_neither_disturbs_its_parent_nor_keeps_it_alive(
         os.waitpid(child, 0)
         bus.publish("orders.new", 1).wait(30)
         parts = bus.status().connections.values()
-        print("reconnects", sum(part.counters["reconnects"] for part in parts))
+        print(f"reconnects {sum(part.counters['reconnects'] for part in parts)}")
         if os.fork() == 0:
             print("forked")
             open("release").read()
