@@ -155,6 +155,7 @@ SEEDS = {
     "backend_properties": [
         backend_codec.encode(_FULL).properties.encode(),
         b'{"packed_headers":"gQEC"}',  # A header whose name is a number.
+        b'{"headers":{"a":[18446744073709551616]}}',  # MessagePack has no such integer.
         b'{"hash":7,"key":"k","headers":{"a":1},"attempt":2,"priority":3,"due":1.5}',
     ],
     "reserved_headers": [

@@ -157,7 +157,9 @@ def decode(event: BackendEvent) -> tuple[Message, DeadLetterCause | None]:
         headers = frozen(msgspec.msgpack.decode(packed) if packed else rest.headers or {})
         if not isinstance(headers, PMap) or any(type(name) is not str for name in headers):
             raise ValueError("the headers are no mapping with names of text")
-    except (ValueError, RecursionError) as error:
+        if not packed and any(type(value) not in _SCALARS for value in headers.values()):
+            pack_value(headers)  # As a copy will be, which takes no integer over 64 bits.
+    except (ValueError, OverflowError, RecursionError) as error:
         return message, DeadLetterCause("undecodable", f"Its properties are unreadable: {error}")
     properties = Properties(
         rest.priority, rest.type, rest.app_id, None, rest.native, rest.due, rest.key
