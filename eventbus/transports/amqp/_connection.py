@@ -87,6 +87,7 @@ class AmqpChannel:
         self.number = number
         self.listener = listener
         self.closing = False
+        self.closed_by_broker = False
         self._out, self._release = connection.out, connection._release
         self._on_refusal = connection.on_refusal
         self._batches: deque[tuple[int, list[bytes], OnReplies | None]] = deque()
@@ -140,6 +141,7 @@ class AmqpChannel:
     def _on_method(self, method: bytes) -> None:
         code = method[:4]
         if code == _frames.CHANNEL_CLOSE:
+            self.closed_by_broker = True
             self.listener.flush()  # It may write, which after the close-ok would be an error.
             self._out.append(_frames.frame(METHOD, self.number, _frames.CHANNEL_CLOSE_OK))
             if not self.closing:  # If two closes have crossed, ours is still answered.
@@ -217,6 +219,9 @@ class AmqpConnection:
         """How many channels are kept for declarations."""
         self._spare = list(range(self.reserved, 0, -1))
         self._freed: deque[int] = deque()
+        self._last_resort: deque[int] = deque()
+        """The numbers of channels that the broker has closed. RabbitMQ may still write deliveries
+        for such a channel, which would shift the tags of a new one with its number."""
         self._unused = iter(range(self.reserved + 1, login.channel_max + 1))
         self._set_blocked = set_blocked
         self.coalescer = ReadCoalescer()
@@ -236,6 +241,8 @@ class AmqpConnection:
             number = self._spare.pop() if self._spare else 0
         else:
             number = self._freed.popleft() if self._freed else next(self._unused, 0)
+            if not number and self._last_resort:
+                number = self._last_resort.popleft()
         if not number:
             return None
         channel = self.channels[number] = AmqpChannel(self, number, listener)
@@ -310,7 +317,10 @@ class AmqpConnection:
 
     def _release(self, channel: AmqpChannel) -> None:
         del self.channels[channel.number]
-        (self._spare if channel.number <= self.reserved else self._freed).append(channel.number)
+        if channel.number <= self.reserved:
+            self._spare.append(channel.number)
+        else:
+            (self._last_resort if channel.closed_by_broker else self._freed).append(channel.number)
 
     def _write(self) -> None:
         if self.out or self._stream.unwritten:
