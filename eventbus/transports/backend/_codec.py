@@ -112,7 +112,7 @@ def encode(message: Message, queue: str | None = None, delay: float = 0.0) -> Ba
     rest.content_encoding = message.content_encoding
     rest.attempt, rest.persist, rest.retain = message.attempt, message.persist, message.retain
     if (headers := message.headers) is not EMPTY:
-        if all(type(value) in _SCALARS for value in headers.values()):
+        if _fit_json(headers):
             rest.headers = dict(headers.items())
         else:
             rest.packed_headers = pack_value(headers)
@@ -127,6 +127,11 @@ def encode(message: Message, queue: str | None = None, delay: float = 0.0) -> Ba
         queue=queue,
         delay=delay,
     )
+
+
+def _fit_json(headers: PMap[str, object]) -> bool:
+    """Whether JSON keeps the type of every value. Other headers are stored as MessagePack."""
+    return all(type(value) in _SCALARS for value in headers.values())
 
 
 def hash_of(event: BackendEvent) -> int | None:
@@ -157,7 +162,7 @@ def decode(event: BackendEvent) -> tuple[Message, DeadLetterCause | None]:
         headers = frozen(msgspec.msgpack.decode(packed) if packed else rest.headers or {})
         if not isinstance(headers, PMap) or any(type(name) is not str for name in headers):
             raise ValueError("the headers are no mapping with names of text")
-        if not packed and any(type(value) not in _SCALARS for value in headers.values()):
+        if not (packed or _fit_json(headers)):
             pack_value(headers)  # As a copy will be, which takes no integer over 64 bits.
     except (ValueError, OverflowError, RecursionError) as error:
         return message, DeadLetterCause("undecodable", f"Its properties are unreadable: {error}")
