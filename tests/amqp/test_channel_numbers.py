@@ -3,9 +3,14 @@
 import socket
 
 import pytest
+from pika import spec
 
+from eventbus import Queue
 from eventbus.transports.amqp import _frames
 from eventbus.transports.amqp._connection import AmqpConnection, Listener, Login
+from tests.amqp.helpers import listen
+from tests.amqp.stand_in import StandIn
+from tests.support import wait_until
 
 
 class Recorder(Listener):
@@ -60,3 +65,26 @@ def test_the_number_is_used_again_when_no_other_is_left(link):
     assert connection.open(Recorder()).number != old.number
     assert connection.open(Recorder()).number == old.number
     assert connection.open(Recorder()) is None
+
+
+class ShiftedTag(StandIn):
+    """The third delivery seems to be one of an earlier channel with the same number."""
+
+    seen = 0
+
+    def change(self, method):
+        self.seen += isinstance(method, spec.Basic.Deliver)
+        if shifted := isinstance(method, spec.Basic.Deliver) and self.seen == 3:
+            method.delivery_tag += 1000
+        return shifted
+
+
+def test_a_tag_out_of_turn_ends_the_channel_and_loses_nothing(vhost4, start, caplog):
+    with ShiftedTag(vhost4.url) as broker:
+        bus = start(broker.url)
+        inbox = listen(bus, Queue("q"))
+        for n in range(10):
+            bus.publish(Queue("q"), n)
+        wait_until(lambda: set(inbox.data) == set(range(10)), 20, bus.status)
+        bus.stop()
+    assert "The broker sent delivery 1003 where 3 was due" in caplog.text

@@ -248,10 +248,24 @@ def test_retry_queues_keep_their_names():
 def test_like_events_from_a_ladder_all_name_their_own_exchange():
     message = Message("a.b", b"x", "text/plain", "a" * 32, 1.7e9)
     properties = _properties.encode_properties(message, {"eventbus-due": 1.7e9}, None)
-    method = _frames.DELIVER + short("1") + bytes(9) + short(Ladder("events").top) + short("a.b")
-    frames = _frames.frame(_frames.METHOD, 3, method)
-    frames += _frames.frame(_frames.HEADER, 3, struct.pack(">HHQ", 60, 0, 1) + properties)
-    frames += _frames.frame(_frames.BODY, 3, b"x")
+    frames = b"".join(delivered(tag, Ladder("events").top, properties) for tag in range(1, 6))
     found = []
-    AmqpDecoder().many(None, 0, frames * 5, 0, found)
+    AmqpDecoder().many(None, 0, frames, 0, found)
     assert [one.exchange for one in found] == ["events"] * 5
+
+
+@pytest.mark.parametrize("before", [0, 1, 6], ids=["first", "second", "in a run"])
+def test_the_bulk_reader_stops_at_a_tag_that_is_out_of_turn(before):
+    message = Message("a.b", b"x", "text/plain", "a" * 32, 1.7e9)
+    properties = _properties.encode_properties(message, {}, None)
+    frames = [delivered(tag, "events", properties) for tag in (*range(1, before + 1), 99, 100)]
+    found = []
+    stop = AmqpDecoder().many(None, 0, b"".join(frames), 0, found)
+    assert (len(found), stop) == (before, sum(map(len, frames[:before])))
+
+
+def delivered(tag, exchange, properties):
+    method = _frames.DELIVER + short("1") + struct.pack(">Q?", tag, False)
+    frames = _frames.frame(_frames.METHOD, 3, method + short(exchange) + short("a.b"))
+    frames += _frames.frame(_frames.HEADER, 3, struct.pack(">HHQ", 60, 0, 1) + properties)
+    return frames + _frames.frame(_frames.BODY, 3, b"x")

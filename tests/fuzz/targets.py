@@ -83,7 +83,8 @@ class _Inbox(Listener):
         self._decoder = _codec.AmqpDecoder()
 
     def on_bulk(self, data, at):
-        return self._decoder.many(NOWHERE, 0, data, at, self.heard) if self._bulk else at
+        count = sum(isinstance(one, Delivery) for one in self.heard)
+        return self._decoder.many(NOWHERE, count, data, at, self.heard) if self._bulk else at
 
     def on_content(self, method, properties, body):
         if method.startswith(_frames.DELIVER):

@@ -258,6 +258,7 @@ _RUN = 2
 """After so many repeats of a topic, what follows is likely to repeat it too."""
 
 _METHOD = struct.Struct(">3sI4sB").unpack_from
+_TAG = struct.Struct(">Q").unpack_from
 _HEADER = struct.Struct(">4sI4xQ").unpack_from
 _STAMP = struct.Struct(">32sQ4sI").unpack_from
 
@@ -302,6 +303,12 @@ def envelope(method: bytes) -> tuple[bytes, int, bool, str, bytes]:
     return consumer or b"", tag, redelivered, exchange.decode(errors="replace"), key
 
 
+def delivery_tag(method: bytes) -> int:
+    """The tag of a deliver."""
+    at = 5 + int.from_bytes(method[4:5])
+    return int.from_bytes(method[at : at + 8])
+
+
 def _seconds(timestamp: int | None) -> float | None:
     if timestamp is None or timestamp >= YEAR_5000 * 1000:
         return None
@@ -344,7 +351,7 @@ class AmqpDecoder:
     ) -> int:
         """Decode one channel's deliveries from `at` into `out`, while each is three whole frames.
 
-        The first gets the tag after `tag`. Returns where it stopped.
+        Their tags must count on from `tag`. Returns where it stopped.
         """
         opening = data[at : at + 3]
         to_header, to_body = b"\xce\2" + opening[1:], b"\xce\3" + opening[1:]
@@ -354,7 +361,7 @@ class AmqpDecoder:
         try:
             while True:
                 first, size, code, skip = _METHOD(data, at)
-                if first != opening or code != deliver:
+                if first != opening or code != deliver or _TAG(data, at + 12 + skip)[0] != tag + 1:
                     return at
                 method_end = at + 7 + size
                 second, size, body_size = _HEADER(data, method_end)
@@ -402,7 +409,7 @@ def _layout(consumer: int, method: int, header: int) -> struct.Struct:
     bytes, the tag, bytes, the body's size, bytes, the id, bytes, and the body frame's size.
     """
     before_id = header - 20 - _STAMP_SIZE
-    return struct.Struct(f">{12 + consumer}s8x{method - 8 - consumer}sQ{before_id}s32s12sI")
+    return struct.Struct(f">{12 + consumer}sQ{method - 8 - consumer}sQ{before_id}s32s12sI")
 
 
 def _take_run(layout: struct.Struct, data: bytes, at: int, end: int, out: list[Delivery]) -> int:
@@ -414,17 +421,17 @@ def _take_run(layout: struct.Struct, data: bytes, at: int, end: int, out: list[D
     handle, tag, redelivered, exchange = last.origin, last.tag, last.redelivered, last.exchange
     topic, kind, stamp, headers = like.topic, like.content_type, like.time, like.headers
     unpack, step = layout.unpack_from, 1 + layout.size
-    first, second, _, third, _, fourth, _ = unpack(data, at)
+    first, _, second, _, third, _, fourth, _ = unpack(data, at)
     with contextlib.suppress(struct.error, IndexError, UnicodeDecodeError):
         while True:
-            one, two, size, three, id_, four, framed = unpack(data, end + 1)
+            one, number, two, size, three, id_, four, framed = unpack(data, end + 1)
             start = end + step
             stop = start + size
             if one != first or two != second or three != third or four != fourth:
                 break
-            if framed != size or data[stop] != 206:
+            if framed != size or data[stop] != 206 or number != tag + 1:
                 break
-            body, tag = data[start:stop], tag + 1
+            body, tag = data[start:stop], number
             message = Message(
                 topic, body, kind, id_.decode(), stamp, headers, None, None, like.persist
             )

@@ -15,7 +15,7 @@ from eventbus.transports.amqp import _codec, _frames
 from eventbus.transports.amqp._connection import AmqpChannel, Listener
 from eventbus.transports.amqp._frames import CloseReason
 from eventbus.transports.amqp._session import AmqpSession, JobResult
-from eventbus.transports.amqp._topology import STREAM, Layout, LockHeld, Topology, retry_name
+from eventbus.transports.amqp._topology import STREAM, Layout, LockHeld, retry_name
 from eventbus.transports.amqp._window import Window
 
 _OVERFLOW_TAG = "overflow"
@@ -288,6 +288,10 @@ class AmqpConsumer(Listener):
 
     def on_content(self, method: bytes, properties: bytes, body: bytes) -> None:
         self._tag += 1
+        if (tag := _codec.delivery_tag(method)) != self._tag:
+            # Tags are counted, so each ack from here on would settle another event.
+            self.close(Outage(f"The broker sent delivery {tag} where {self._tag} was due."))
+            return
         delivery = self._session.decoder.one(self.handle, self._tag, method, properties, body)
         self._batch.append(delivery)
 
@@ -321,7 +325,7 @@ class AmqpConsumer(Listener):
             self.close(self._setback(reason))
 
 
-class _DeadLetterConsumer(AmqpConsumer):
+class DeadLetterConsumer(AmqpConsumer):
     """Consumes a queue into which the broker dead-letters.
 
     That includes events that merely expired. They are acked here unseen, so the handle's tags
@@ -363,13 +367,6 @@ class _DeadLetterConsumer(AmqpConsumer):
             self._batch.append(delivery)
         elif self._channel:
             self._session.connection.out.append(_frames.ack(self._channel.number, broker_tag))
-
-
-def consumer_class(topology: Topology, spec: QueueSpec) -> type[AmqpConsumer]:
-    """Choose the kind of consumer that a queue needs."""
-    if spec.dead or (spec.kind == "transient" and spec.overflow == "dead_letter"):
-        return _DeadLetterConsumer
-    return AmqpConsumer
 
 
 def stream_problem(name: str) -> str:

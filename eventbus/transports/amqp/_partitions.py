@@ -21,19 +21,19 @@ from actors.model import EMPTY, Delivery, GroupMember, QueueSpec
 from actors.ports import Outage, PartitionTaken
 from actors.supervision import Ref
 from actors.supervision._clock import monotonic
-from eventbus.transports._amqp_common import RETURNS, forget_history
+from eventbus.transports._amqp_common import forget_history
 from eventbus.transports._members import new_member_name
-from eventbus.transports.amqp import _codec, _frames
+from eventbus.transports.amqp import _frames
 from eventbus.transports.amqp._consumer import AmqpConsumer
 from eventbus.transports.amqp._frames import CloseReason
 from eventbus.transports.amqp._roster import Announcement, Announcements, Roster
 from eventbus.transports.amqp._router import PartitionRouter
 from eventbus.transports.amqp._session import AmqpSession, JobResult
+from eventbus.transports.amqp._sorting import LOOK_EVERY, SortingConsumer
 from eventbus.transports.amqp._topology import RESOURCE_LOCKED, Layout
 
 LEASE = 1.5
 _RENEW_EVERY = 0.2
-_LOOK_EVERY = 0.05
 _SAMPLE_EVERY = 0.5
 _LONGEST_WAIT_FOR_CONSUMERS = 5.0
 _ANNOUNCEMENT_QUEUE_ARGUMENTS = {"x-max-length": 10_000}
@@ -164,13 +164,10 @@ class MemberConsumer(AmqpConsumer):
             self._report()
 
 
-class PartitionConsumer(AmqpConsumer):
+class PartitionConsumer(SortingConsumer):
     """Takes a partition's lock, waits until no earlier owner has a consumer, and consumes it.
 
-    A quorum queue hands out returned events in the order of their return. If an owner dies before
-    it has fetched all that the one before it returned, that is not their order. But of two events
-    the earlier has been returned at least as often, and is ahead if they are level. So all returned
-    events are fetched before any is delivered, and are sorted by that count.
+    Returned events are gathered, and held until their last owner has stopped.
     """
 
     def __init__(self, groups: PartitionedGroups, *arguments: Any) -> None:
@@ -183,9 +180,6 @@ class PartitionConsumer(AmqpConsumer):
         self._locked_at = 0.0
         self._reserved = False
         self._wanted = max(self.window, 1)
-        self._gathered: list[Delivery] | None = None
-        """The first deliveries, held until their order is sure and their last owner has stopped."""
-        self._returns: dict[int, int] = {}
         self._expected = 0
 
     def open(self) -> None:
@@ -241,7 +235,7 @@ class PartitionConsumer(AmqpConsumer):
             super()._consume()
             self.window = window
         elif monotonic() - self._locked_at < _LONGEST_WAIT_FOR_CONSUMERS:
-            self._session.after(_LOOK_EVERY, self._consume)
+            self._session.after(LOOK_EVERY, self._consume)
         else:
             why = f"{self.layout.queue!r} has a consumer that is no member of the group. Stop that."
             self.close(Outage(why))
@@ -250,55 +244,32 @@ class PartitionConsumer(AmqpConsumer):
         if self._gathered is None:
             super()._on_opened(replies)
         else:
-            self._check_gathered(0, 1, 0)
-
-    def _check_gathered(self, before: int, ready: int, consumers: int) -> None:
-        """Finish gathering once all returned events have come, or else check again soon.
-
-        Some of the expected events may have expired, so an empty queue also ends the gathering.
-        """
-        gathered, window = self._gathered, self._window
-        if gathered is None or window is None or self._closing:
-            return
-        returned = bool(gathered) and gathered[0].redelivered
-        if self._has_all(gathered) or (consumers and not ready and len(gathered) == before):
-            roster = cast(MemberConsumer, self._member).roster
-            if not returned or roster.was_handed_over(self._partition, self._locked_at):
-                self._finish_gathering(gathered)
-            else:
-                wait = self._locked_at + LEASE - monotonic()
-                self._session.after(wait, partial(self._finish_gathering, gathered))
-            return
-        check = partial(self._check_gathered, len(gathered))
-        self._session.after(_LOOK_EVERY, partial(window.count, [self.layout.queue], check))
+            self._watch_gathering()
 
     def _has_all(self, gathered: list[Delivery]) -> bool:
-        """Whether no returned event is still to come that may belong ahead of these."""
-        if not gathered:
-            return False
-        return 0 < self._expected <= len(gathered) or gathered[-1].tag not in self._returns
+        return 0 < self._expected <= len(gathered) or super()._has_all(gathered)
+
+    def _on_gathered(self, gathered: list[Delivery]) -> None:
+        returned = bool(gathered) and gathered[0].redelivered
+        roster = cast(MemberConsumer, self._member).roster
+        if not returned or roster.was_handed_over(self._partition, self._locked_at):
+            self._finish_gathering(gathered)
+        else:
+            wait = self._locked_at + LEASE - monotonic()
+            self._session.after(wait, partial(self._finish_gathering, gathered))
 
     def _finish_gathering(self, gathered: list[Delivery]) -> None:
         if self._closing or self._window is None:
             return
-        self._gathered = None
-        gathered.sort(key=lambda one: -self._returns.get(one.tag, 0))
-        self._returns.clear()
-        if gathered:
-            self._deliver(gathered)
+        super()._on_gathered(gathered)
         self._window.resize(self._wanted)
         super()._on_opened([])
 
     def _deliver(self, batch: list[Delivery]) -> None:
-        if (gathered := self._gathered) is None:
+        if self._gathered is None:
             router = self._router.exchange
-            self.handle.deliver(
-                [_without_forwarding(one) if one.exchange == router else one for one in batch]
-            )
-            return
-        gathered += batch
-        if self._window and len(gathered) >= self._window.size and not self._has_all(gathered):
-            self._window.resize(2 * len(gathered) + 32)
+            batch = [_without_forwarding(one) if one.exchange == router else one for one in batch]
+        super()._deliver(batch)
 
     def _clean_up(self) -> None:
         calls = [_frames.delete_queue(self._lock_name)] if self._lock_name else []
@@ -312,16 +283,6 @@ class PartitionConsumer(AmqpConsumer):
             self._member.changed()
         self._lock_name, self._reserved = None, False
         self._end()
-
-    def on_bulk(self, data: bytes, at: int) -> int:
-        return super().on_bulk(data, at) if self._gathered is None else at
-
-    def on_content(self, method: bytes, properties: bytes, body: bytes) -> None:
-        super().on_content(method, properties, body)
-        if self._gathered is not None and self._batch[-1].redelivered:
-            returns = _codec.parse(b"", properties, b"")[1].get(RETURNS)
-            if isinstance(returns, int):  # Only a quorum queue counts them.
-                self._returns[self._tag] = returns
 
 
 def _has_no_consumer(looked: JobResult) -> bool:

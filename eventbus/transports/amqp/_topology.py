@@ -145,6 +145,8 @@ class Topology:
         self.prefix = f"eventbus.{shortened(bus_name, 100)}." if bus_name else "eventbus."
         """What the names of private queues start with."""
         self.lock = ConsumerLock(self.prefix, broker.heartbeat)
+        self.unordered_queues: set[str] = set()
+        """The queues whose order may be lost with this bus's latest channel on them."""
         self._queue_type = str(broker.queue_type)
         self._takes_either_type = isinstance(broker.queue_type, NotGiven)
         self._priorities = itertools.count(1)

@@ -41,7 +41,7 @@ from eventbus.transports._amqp_common import (
 )
 from eventbus.transports.amqp import _admin, _codec, _frames, _kombu, _properties
 from eventbus.transports.amqp._connection import AmqpConnection, ConnectionClosed
-from eventbus.transports.amqp._consumer import AmqpConsumer, consumer_class, stream_problem
+from eventbus.transports.amqp._consumer import AmqpConsumer, DeadLetterConsumer, stream_problem
 from eventbus.transports.amqp._crashes import AmqpCrashLog
 from eventbus.transports.amqp._definitions import Definitions
 from eventbus.transports.amqp._election import AmqpElection
@@ -49,6 +49,7 @@ from eventbus.transports.amqp._frames import CloseReason
 from eventbus.transports.amqp._inspection import AmqpInspector
 from eventbus.transports.amqp._publisher import AmqpPublisher
 from eventbus.transports.amqp._session import AmqpSession
+from eventbus.transports.amqp._sorting import KeyedConsumer
 from eventbus.transports.amqp._topology import LONGEST_NAME, Layout, QueueTarget, Topology, can_drop
 from eventbus.transports.amqp._watcher import TopologyWatcher
 
@@ -298,7 +299,7 @@ class AmqpDriver(AmqpDriverBase):
             if spec.partitions is not None and spec.consume:
                 consumer = self._groups.consumer(handle, spec, self._on_queue)
             else:
-                kind = consumer_class(self._topology, spec)
+                kind = _consumer_class(spec, keyed=handle.capabilities.keyed)
                 consumer = kind(self._session, handle, spec, self._on_queue)
             self._consumers[handle] = consumer
             self._watcher.add(consumer)
@@ -351,3 +352,10 @@ class AmqpDriver(AmqpDriverBase):
         self._publishers.pop(handle, None)
         if consumer := self._consumers.pop(handle, None):
             self._watcher.remove(consumer)
+
+
+def _consumer_class(spec: QueueSpec, *, keyed: bool) -> type[AmqpConsumer]:
+    """Choose the kind of consumer that a queue with no partitions needs."""
+    if spec.dead or (spec.kind == "transient" and spec.overflow == "dead_letter"):
+        return DeadLetterConsumer
+    return KeyedConsumer if keyed and spec.dedicated and spec.consume else AmqpConsumer

@@ -234,6 +234,11 @@ class Window:
         return None if self._busy else own
 
     @property
+    def is_fixed(self) -> bool:
+        """Whether the window is known not to grow, as the queue has a single active consumer."""
+        return self._dispatch is _Dispatch.SINGLE_ACTIVE
+
+    @property
     def _keeps_order(self) -> bool:
         """Whether to guard against a cancel that reorders events.
 
