@@ -1,4 +1,4 @@
-"""Begins and ends each call of a handler, in the same way for every executor.
+"""Calls handlers: every executor begins and ends a call in the same way.
 
 Threads, coroutines, worker processes, streams and forwarders all do
 
@@ -7,8 +7,9 @@ Threads, coroutines, worker processes, streams and forwarders all do
     call.returned(value)                    # Or `raised`, `failed` or `put_back`.
 
 The ending tells the Subscription the outcome, and its delivery tracker decides what follows.
-The call itself is made in `thread.py`, `asyncio.py` or `process/child.py`. For the plainest events,
-`thread.py` and `process/slices.py` each have a fast loop that does these three steps in line.
+`Invoker.call_each` does this for a plain handler, `asyncio.py` for a coroutine, and `process/` for
+a worker process. For the plainest events, `call_each_fast` and `process/slices.py` do the three
+steps in line.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ from actors.model import Caught, DeadLetterCause, Delivery, Job, Message, Origin
 from actors.promise import Promise
 from actors.subscription.control import Executor, InvokerPort, Lease, SubscriptionControl
 from actors.subscription.effects import Verdict
+from actors.subscription.worker import NoRoom
 from actors.supervision import Ref
 from actors.supervision._clock import monotonic
 from actors.supervision._threads import Lock
@@ -33,6 +35,7 @@ from eventbus._context import HandlerContext, current, overfilled
 from eventbus._errors import Closed, Full, NoTransaction, Reject
 from eventbus._event import Defer, Event, Settler
 from eventbus._executors.decode import EventDecoder
+from eventbus._executors.middleware import Function
 from eventbus._executors.tracebacks import formatted
 from eventbus._options import SubscribeOptions
 
@@ -156,7 +159,7 @@ class Call(msgspec.Struct, eq=False):
 
 
 class Invoker(InvokerPort):
-    """Begins the calls of one subscription, and says what a handler's exception means."""
+    """Makes the calls of one subscription, and says what a handler's exception means."""
 
     def __init__(
         self,
@@ -204,6 +207,74 @@ class Invoker(InvokerPort):
             if observing is not None:
                 observing.end(None)
         return None
+
+    def call_each(
+        self, lease: Lease, context: HandlerContext, handler: Function, awaited: Function
+    ) -> None:
+        """Call a handler on this thread for all of a lease. `awaited` completes what it returns."""
+        while (call := self.begin(lease, context)) is not None:
+            try:
+                value = awaited(handler(call.argument))
+            except NoRoom:
+                call.put_back()
+                raise
+            except BaseException as error:
+                call.raised(error)
+            else:
+                call.returned(value)
+
+    def call_each_fast(
+        self, lease: Lease, context: HandlerContext, handler: Function, awaited: Function
+    ) -> None:
+        """As `call_each`, for single events. It makes no `Call` for a plain ack."""
+        control, take, decode = lease.control, lease.jobs.popleft, self.decode
+        send, receipts = control.mailbox.append, context.receipts
+        timed = self.options.timeout is not None
+        partitioned = control.owns_until is not None  # Otherwise `may_call` is not worth a call.
+        observer, observing, began = self.observer(), None, 0.0
+        traces = observer is not None and observer.traces
+
+        def observed() -> CallObserver | None:
+            return observer.begin([(serial, delivery)], began) if observer and began else observing
+
+        while control.may_call if partitioned else not (control.paused or control.closing):
+            try:
+                serial, delivery = take()
+            except IndexError:
+                return
+            if observer is not None:
+                if traces:
+                    observing = observer.begin(((serial, delivery),))
+                else:
+                    began = monotonic()
+            event = decode(serial, delivery, context)
+            if not isinstance(event, Event):
+                skipped = observed()
+                self.skip(lease, serial, event)
+                if skipped is not None:
+                    skipped.end(None)
+                continue
+            context.calling = (serial,)
+            if timed:
+                lease.running = (serial,), monotonic()
+            try:
+                if (value := handler(event)) is not None:
+                    value = awaited(value)
+            except NoRoom:
+                Call(self, lease, context, [event], event, observed()).put_back()
+                raise
+            except BaseException as error:
+                Call(self, lease, context, [event], event, observed()).raised(error)
+                continue
+            if receipts or event._delivery.message.reply_to:
+                Call(self, lease, context, [event], event, observed()).returned(value)
+            else:
+                lease.running, context.calling = None, ()
+                if observing is not None:
+                    observing.end(None)
+                elif observer is not None and not traces:
+                    observer.handled(delivery.origin, monotonic() - began)
+                send(Succeeded(serial))
 
     def skip(self, lease: Lease, serial: int, cause: DeadLetterCause | None) -> None:
         """Report a job that gets no call: a dead letter, or with no `cause` an expired event."""

@@ -1,4 +1,4 @@
-"""Calls a plain handler on a Worker's own thread."""
+"""Runs a lease on a Worker's own thread, and has the event loop await what is awaitable."""
 
 from __future__ import annotations
 
@@ -8,15 +8,13 @@ from functools import partial
 from inspect import isawaitable, iscoroutine
 from typing import TYPE_CHECKING, Any
 
-from actors.messages import Succeeded
 from actors.promise import Promise
 from actors.subscription.control import Lease, SubscriptionControl
 from actors.subscription.worker import NoRoom, Runner
 from actors.supervision._clock import monotonic
 from eventbus._context import HandlerContext, current, overfilled
-from eventbus._event import Event
 from eventbus._executors.handlers import Composite
-from eventbus._executors.invoke import Call, CallObserver, Invoker
+from eventbus._executors.invoke import Invoker
 from eventbus._executors.loop import LoopProvider
 from eventbus._executors.middleware import Function, chained, is_async
 
@@ -49,7 +47,9 @@ class ThreadRunner(Runner):
 
     def run(self, lease: Lease) -> None:
         self._aborted_at = None
-        self._variables.run(self._run if self._invoker.must_begin else self._run_fast, lease)
+        invoker = self._invoker
+        call_each = invoker.call_each if invoker.must_begin else invoker.call_each_fast
+        self._variables.run(call_each, lease, self._context, self._handler, self._awaited)
 
     def call(self, argument: object, failed: Callable[[BaseException], None]) -> Sequence[Promise]:
         """Make a call that settles no event. Returns what it published that is not yet safe."""
@@ -72,70 +72,6 @@ class ThreadRunner(Runner):
 
     def obstacle(self) -> str | None:
         return self._loops.obstacle(one for one in self._blocking_calls[-1:] if one.waiting)
-
-    def _run(self, lease: Lease) -> None:
-        while (call := self._invoker.begin(lease, self._context)) is not None:
-            try:
-                value = self._complete(self._handler, call.argument)
-            except NoRoom:
-                call.put_back()
-                raise
-            except BaseException as error:
-                call.raised(error)
-            else:
-                call.returned(value)
-
-    def _run_fast(self, lease: Lease) -> None:
-        """As `_run`, for single events. It makes no `Call` for a plain ack."""
-        invoker, control, context = self._invoker, self._control, self._context
-        take, decode, handler = lease.jobs.popleft, invoker.decode, self._handler
-        send, receipts = control.mailbox.append, context.receipts
-        timed = invoker.options.timeout is not None
-        partitioned = control.owns_until is not None  # Otherwise `may_call` is not worth a call.
-        observer, observing, began = invoker.observer(), None, 0.0
-        traces = observer is not None and observer.traces
-
-        def observed() -> CallObserver | None:
-            return observer.begin([(serial, delivery)], began) if observer and began else observing
-
-        while control.may_call if partitioned else not (control.paused or control.closing):
-            try:
-                serial, delivery = take()
-            except IndexError:
-                return
-            if observer is not None:
-                if traces:
-                    observing = observer.begin(((serial, delivery),))
-                else:
-                    began = monotonic()
-            event = decode(serial, delivery, context)
-            if not isinstance(event, Event):
-                skipped = observed()
-                invoker.skip(lease, serial, event)
-                if skipped is not None:
-                    skipped.end(None)
-                continue
-            context.calling = (serial,)
-            if timed:
-                lease.running = (serial,), monotonic()
-            try:
-                if (value := handler(event)) is not None:
-                    value = self._awaited(value)
-            except NoRoom:
-                Call(invoker, lease, context, [event], event, observed()).put_back()
-                raise
-            except BaseException as error:
-                Call(invoker, lease, context, [event], event, observed()).raised(error)
-                continue
-            if receipts or event._delivery.message.reply_to:
-                Call(invoker, lease, context, [event], event, observed()).returned(value)
-            else:
-                lease.running, context.calling = None, ()
-                if observing is not None:
-                    observing.end(None)
-                elif observer is not None and not traces:
-                    observer.handled(delivery.origin, monotonic() - began)
-                send(Succeeded(serial))
 
     def _layered(self, inner: Function, middleware: Sequence[Callable[..., Any]]) -> Function:
         """Give each layer a `call_next` of its own kind. The result may return an awaitable."""

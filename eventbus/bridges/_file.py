@@ -171,7 +171,7 @@ def reload(bus: ConfigurableBus, old: Settings, new: Settings) -> None:
             )
         elif not broker.in_process:
             problems.append(
-                f"The limit of {name!r} cannot be raised, also by a restart: RabbitMQ fixes it "
+                f"The limit of {name!r} cannot be raised, also by a restart: the broker fixes it "
                 "when the queue is made. Give the queue a new name and drain the old one, as "
                 "'Changing a group' in the manual shows: deleting it would lose every event that "
                 "waits in it. A limit that is set only by a policy can be changed at any time."
