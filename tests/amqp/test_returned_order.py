@@ -9,6 +9,7 @@ from tests.amqp.helpers import Inbox
 from tests.support import Proxy, wait_until
 
 _RETURNED, _ALL = 400, 500
+_WINDOW = 16
 
 
 def take_and_die(channel, count):
@@ -22,44 +23,49 @@ def take_and_die(channel, count):
 
 @pytest.fixture
 def backlog(vhost, start, peer):
-    """`backlog(**arguments)` fills a quorum queue, of which a killed member has held most."""
+    """`backlog()` fills a quorum queue, of which a killed member has held the first events."""
 
-    def fill(**arguments):
+    def fill(returned=_RETURNED, **arguments):
         arguments = {name.replace("_", "-"): value for name, value in arguments.items()}
         queue = Queue("q", arguments={"x-queue-type": "quorum", **arguments})
-        bus = start(vhost.url)
+        bus, channel = start(vhost.url), peer(vhost.url)
         for n in range(_ALL):
             bus.publish(queue, n)
         bus.flush(60)
-        take_and_die(peer(vhost.url), _RETURNED)
-        wait_until(lambda: vhost.queues()["q"]["consumers"] == 0)
+        if returned:
+            take_and_die(peer(vhost.url), returned)
+        wait_until(lambda: channel.queue_declare("q", passive=True).method.message_count == _ALL)
         return queue
 
     return fill
 
 
 class HeldUp:
-    """A keyed subscription whose first call waits, so that it fetches only a few events."""
+    """A keyed subscription whose first call waits, so that it asks for only a few events."""
 
-    def __init__(self, start, proxy, queue, **options):
-        self.bus = start(proxy.url)
-        self.inbox, self.release = Inbox(), threading.Event()
+    def __init__(self, bus, proxy, queue, **options):
+        self.bus, self.inbox, self.release = bus, Inbox(), threading.Event()
         self._proxy = proxy
-        self.bus.subscribe(queue, self._handle, key=lambda _: 0, **options)
+        self.subscription = bus.subscribe(queue, self._handle, key=lambda _: 0, **options)
         self.inbox.wait(1)
 
     def _handle(self, event):
         self.inbox(event)
         assert self.release.wait(60)
 
-    def counter(self, name):
+    @property
+    def received(self):
         (subscription,) = self.bus.status().subscriptions.values()
-        return subscription.counters[name]
+        return subscription.counters["received"]
 
-    def lose_its_link(self):
-        received = self.counter("received")
+    def lose_its_link(self, after):
+        """Cut the link once it has brought this many events in all."""
+        self.wait_for(after)
         self._proxy.cut()
-        wait_until(lambda: self.counter("received") > received, 30, self.bus.status)
+
+    def wait_for(self, count):
+        wait_until(lambda: self.received >= count, 30, self.bus.status)
+        return self.received
 
     def finish(self):
         """The events in the order of their first calls."""
@@ -74,37 +80,62 @@ def proxy(vhost):
         yield proxy
 
 
+@pytest.fixture
+def held_up(start, proxy):
+    return lambda queue, **options: HeldUp(start(proxy.url), proxy, queue, **options)
+
+
 @pytest.mark.parametrize("losses", [1, 3])
-@pytest.mark.parametrize("declare", [True, False])
-def test_a_channel_that_is_lost_before_it_has_fetched_all_returned_events(
-    start, proxy, backlog, losses, declare
-):
-    queue = backlog()
-    held = HeldUp(start, proxy, queue if declare else Queue("q", declare=False))
+def test_a_channel_that_is_lost_before_it_has_fetched_all_returned_events(held_up, backlog, losses):
+    held = held_up(backlog())
+    received = _WINDOW
     for _ in range(losses):
-        held.lose_its_link()
+        held.lose_its_link(received)
+        received = held.wait_for(received + _RETURNED)
     assert held.finish() == list(range(_ALL))
 
 
-def test_returned_events_are_fetched_all_at_once_only_after_such_a_loss(
-    vhost, start, proxy, backlog
-):
-    """To hold them all may take longer than `consumer_timeout`."""
-    held = HeldUp(start, proxy, backlog())
-    wait_until(lambda: 0 < vhost.queues()["q"]["messages_unacknowledged"] < 100)
-    assert held.counter("received") < 100
+def test_the_queue_may_have_nothing_but_returned_events(held_up, backlog):
+    held = held_up(backlog(_ALL))
+    held.lose_its_link(_WINDOW)
+    held.wait_for(_WINDOW + _ALL)
     assert held.finish() == list(range(_ALL))
 
 
-def test_a_given_prefetch_is_never_exceeded(start, proxy, backlog):
-    held = HeldUp(start, proxy, backlog(), prefetch=5)
-    wait_until(lambda: held.counter("received") == 5)
-    held.lose_its_link()
-    wait_until(lambda: held.counter("received") == 10)
+def test_a_pause_does_not_lose_the_order(held_up, backlog):
+    held = held_up(backlog())
+    held.wait_for(_WINDOW)
+    held.subscription.pause()
+    held.lose_its_link(_WINDOW)
+    held.subscription.resume()
+    held.wait_for(_WINDOW + _RETURNED)
+    assert held.finish() == list(range(_ALL))
+
+
+@pytest.mark.parametrize(
+    ("returned", "options", "window"),
+    [
+        pytest.param(0, {}, _WINDOW, id="all were fetched"),
+        pytest.param(_RETURNED, {"prefetch": 5}, 5, id="a given prefetch"),
+    ],
+)
+def test_losses_do_not_widen_the_window(held_up, backlog, returned, options, window):
+    held = held_up(backlog(returned), **options)
+    for losses in range(1, 5):
+        held.lose_its_link(losses * window)
+    assert held.wait_for(5 * window) == 5 * window
     assert len(held.finish()) == _ALL
 
 
-def test_a_window_that_cannot_grow_does_not_wait_for_the_rest(start, proxy, backlog):
-    held = HeldUp(start, proxy, backlog(x_single_active_consumer=True))
-    held.lose_its_link()
+def test_gathering_does_not_use_up_the_delivery_limit(held_up, backlog):
+    held = held_up(backlog(x_delivery_limit=2))
+    for losses in range(1, 4):
+        held.lose_its_link(losses * _WINDOW)
+    assert held.wait_for(4 * _WINDOW) == 4 * _WINDOW
+    assert len(held.finish()) == _ALL
+
+
+def test_a_window_that_cannot_grow_does_not_wait_for_the_rest(held_up, backlog):
+    held = held_up(backlog(x_single_active_consumer=True))
+    held.lose_its_link(1)
     assert len(held.finish()) == _ALL

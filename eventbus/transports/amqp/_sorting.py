@@ -3,14 +3,16 @@
 A quorum queue hands out returned events in the order of their return. If a channel is lost before
 it has fetched all that an earlier one returned, that is not the order of their publishing. But of
 two events the earlier has been returned at least as often, and is ahead if they are level. So all
-returned events are gathered before any is delivered, and are sorted by that count.
+returned events are gathered before any is delivered, and are sorted by that count. This assumes
+that no other client consumes the queue.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from actors.model import Delivery
+from actors.model import EMPTY, Delivery
 from eventbus.transports._amqp_common import RETURNS
 from eventbus.transports.amqp import _codec
 from eventbus.transports.amqp._consumer import AmqpConsumer
@@ -18,6 +20,8 @@ from eventbus.transports.amqp._frames import CloseReason
 
 LOOK_EVERY = 0.05
 _LEAST_STEP = 16
+_MOST_GATHERED_BYTES = 64 << 20
+_DEFAULT_DELIVERY_LIMIT = 20
 
 
 class SortingConsumer(AmqpConsumer):
@@ -32,13 +36,19 @@ class SortingConsumer(AmqpConsumer):
         """The first deliveries, held until their order is sure."""
         self._returns: dict[int, int] = {}
         """How often each of those has been returned, by its tag."""
+        self._most_gathered = 65_535
+
+    @property
+    def _reads_returns(self) -> bool:
+        """Whether `_returns` is filled in, which needs the slow way of decoding."""
+        return self._gathered is not None
 
     def on_bulk(self, data: bytes, at: int) -> int:
-        return super().on_bulk(data, at) if self._gathered is None else at
+        return at if self._reads_returns else super().on_bulk(data, at)
 
     def on_content(self, method: bytes, properties: bytes, body: bytes) -> None:
         super().on_content(method, properties, body)
-        if self._gathered is not None and not self._closing and self._batch[-1].redelivered:
+        if self._reads_returns and not self._closing and self._batch[-1].redelivered:
             returns = _codec.parse(b"", properties, b"")[1].get(RETURNS)
             if isinstance(returns, int):  # Only a quorum queue counts them.
                 self._returns[self._tag] = returns
@@ -49,7 +59,7 @@ class SortingConsumer(AmqpConsumer):
             return
         gathered += batch
         if self._window and len(gathered) >= self._window.size and not self._has_all(gathered):
-            self._window.resize(len(gathered) * 3 // 2 + _LEAST_STEP)
+            self._window.resize(min(len(gathered) * 3 // 2 + _LEAST_STEP, self._most_gathered))
 
     def _watch_gathering(self, before: int = 0, ready: int = 1, consumers: int = 0) -> None:
         """Call `_on_gathered` if all returned events have come, or else look again soon.
@@ -80,54 +90,84 @@ class SortingConsumer(AmqpConsumer):
 
 
 class KeyedConsumer(SortingConsumer):
-    """Consumes a queue, that may be a quorum queue, for a subscription with `key=`.
+    """Consumes a group or a `Queue` for a subscription with `key=`.
 
-    It gathers only if this bus's last channel on the queue may have left it out of order. To hold
-    all returned events may take a slow handler longer than `consumer_timeout` allows.
+    Gathering has a price: a slow handler may need longer than `consumer_timeout` for all returned
+    events, and another loss counts against the delivery limit of each. So this gathers only when
+    the bus's last channel on a quorum queue has left some unfetched, and only within bounds.
     """
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._unordered = self._session.topology.unordered_queues
-        self._reordered = False
-        """Whether the sort has moved events. The queue will take them back in its own order."""
+        self._most_gathered = self.spec.prefetch
+        self._left_unfetched = self._session.topology.left_unfetched
+        self._left_by_last = self._left_unfetched.get(self.layout.queue, 0)
+        self._catching_up = False
+        """Whether returned events may still wait, which this channel takes at its usual pace."""
 
     def resize(self, window: int) -> None:
-        if self._gathered:  # Gathering sets the window until it ends.
-            self.window = window
-        else:
+        if self._gathered is None:
             super().resize(window)
+        else:
+            self.window = window  # It applies when the gathering ends.
 
     def on_closed(self, reason: CloseReason | None) -> None:
         clean = reason is None and self._cause is None
-        if clean and self._gathered is None and not self._reordered:
-            self._unordered.discard(self.layout.queue)  # `Window.close` has fetched the rest.
+        if clean and self._catching_up and (self._tag or not self._left_by_last):
+            self._caught_up()  # `Window.close` has fetched the rest.
         super().on_closed(reason)
 
+    @property
+    def _reads_returns(self) -> bool:
+        return self._catching_up or self._gathered is not None
+
     def _consume(self) -> None:
-        if not self.handle.capabilities.requeue:
-            self._gathered = [] if self.layout.queue in self._unordered else None
-            self._unordered.add(self.layout.queue)
+        if self.handle.capabilities.counts_returns:
+            self._catching_up, self._left_unfetched[self.layout.queue] = True, math.inf
         super()._consume()
 
     def _count(self, done: Callable[[int], None]) -> None:
         super()._count(lambda ready: done(ready + len(self._gathered or ())))
 
     def _deliver(self, batch: list[Delivery]) -> None:
-        first = self._gathered == []
-        if self._gathered is None and not (self._reordered or batch[-1].redelivered):
-            self._unordered.discard(self.layout.queue)
-        super()._deliver(batch)
-        if first:
+        if not self._catching_up:
+            super()._deliver(batch)
+        elif batch[0].tag == 1 and self._must_gather(self._returns.get(1, 0)):
+            self._catching_up, self._gathered = False, []
+            super()._deliver(batch)
             self._watch_gathering()
+        else:
+            if batch[-1].tag in self._returns:
+                queue, returns = self.layout.queue, self._returns.values()
+                self._left_unfetched[queue] = min(self._left_unfetched[queue], *returns)
+            else:  # An event comes for the first time only after all the returned ones.
+                self._caught_up()
+            self._returns.clear()
+            super()._deliver(batch)
+
+    def _must_gather(self, returns: int) -> bool:
+        """Whether the queue's first event, returned this often, is one that was left unfetched."""
+        arguments = self.layout.queues.get(self.layout.queue, EMPTY)
+        limit = arguments.get("x-delivery-limit", _DEFAULT_DELIVERY_LIMIT)
+        near_limit = isinstance(limit, int) and 0 <= limit <= 2 * returns
+        return 0 < returns <= self._left_by_last and not near_limit
+
+    def _caught_up(self) -> None:
+        self._catching_up = False
+        self._left_unfetched.pop(self.layout.queue, None)
 
     def _has_all(self, gathered: list[Delivery]) -> bool:
-        # A window that never changes takes at once all that it has returned.
-        fixed = self.window == self.spec.prefetch or bool(self._window and self._window.is_fixed)
-        return fixed or super()._has_all(gathered)
+        return (
+            super()._has_all(gathered)
+            or len(gathered) >= self._most_gathered
+            or sum([one.size for one in gathered]) >= _MOST_GATHERED_BYTES
+            or bool(self._window and self._window.is_fixed)
+        )
 
     def _on_gathered(self, gathered: list[Delivery]) -> None:
         returns = [self._returns.get(one.tag, 0) for one in gathered]
-        self._reordered = returns != sorted(returns, reverse=True)
+        # The queue takes events back in its own order. So if they move, the next channel sorts too.
+        if returns == sorted(returns, reverse=True):
+            self._caught_up()
         super()._on_gathered(gathered)
         self.resize(self.window)

@@ -145,8 +145,9 @@ class Topology:
         self.prefix = f"eventbus.{shortened(bus_name, 100)}." if bus_name else "eventbus."
         """What the names of private queues start with."""
         self.lock = ConsumerLock(self.prefix, broker.heartbeat)
-        self.unordered_queues: set[str] = set()
-        """The queues whose order may be lost with this bus's latest channel on them."""
+        self.left_unfetched: dict[str, float] = {}
+        """The quorum queues whose returned events this bus's latest channel may not have fetched
+        to the end, each with the most times that one of the rest can have been returned."""
         self._queue_type = str(broker.queue_type)
         self._takes_either_type = isinstance(broker.queue_type, NotGiven)
         self._priorities = itertools.count(1)

@@ -271,7 +271,9 @@ class Window:
 
     def _adjust(self) -> None:
         """Take the next step towards `size`, if one is needed and safe now."""
-        if self.size == self._sized_for == self.granted or self._busy or self._ending:
+        if self.size == self._sized_for == self.granted or self._busy:
+            return
+        if self._ending or self._channel.closing:
             return
         earlier = len(self._unsettled.earlier)
         room = self.size - earlier
