@@ -19,7 +19,7 @@ class Order(BaseModel):
     total: float
 
 
-PATIENCE = 5  # Seconds.
+TIMEOUT = 5  # Seconds.
 
 # With no URL, a bus would keep its events in this process. So the variable has no default.
 if not (broker := os.environ.get("EVENTBUS_BROKER")):
@@ -46,11 +46,11 @@ app = FastAPI(lifespan=lifespan)
 @app.post("/orders", status_code=202)
 async def create(order: Order):
     try:
-        receipt = await bus.publish("orders.created", order, timeout=PATIENCE)
+        receipt = await bus.publish("orders.created", order, timeout=TIMEOUT)
     except BusError as error:
         raise HTTPException(503, "The order was not accepted. Try again.") from error
     try:
-        await receipt.wait(PATIENCE)
+        await receipt.wait(TIMEOUT)
     except Refused as error:
         raise HTTPException(503, "The broker refused the order. Try again.") from error
     except (TimeoutError, Closed):

@@ -4,7 +4,7 @@ import asyncio
 import functools
 import time
 
-PATIENCE = 20
+TIMEOUT = 20
 
 
 def in_loop(test):
@@ -16,7 +16,7 @@ def in_loop(test):
 
 
 async def until(condition):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not condition():
         assert time.monotonic() < deadline, "Gave up waiting."
         await asyncio.sleep(0.002)

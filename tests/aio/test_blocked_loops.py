@@ -7,7 +7,7 @@ import pytest
 
 from eventbus import Bus
 from eventbus.aio import AsyncBus
-from tests.aio.helpers import PATIENCE
+from tests.aio.helpers import TIMEOUT
 from tests.support import wait_until
 
 
@@ -60,7 +60,7 @@ def test_a_timed_out_coroutine_that_goes_on_is_counted_and_replaced(release, mid
         loops.append(asyncio.get_running_loop())
 
     def loop_of_next_call():
-        bus.request("a", timeout=PATIENCE)
+        bus.request("a", timeout=TIMEOUT)
         return loops[-1]
 
     loops, before = [], set(threading.enumerate())
@@ -94,8 +94,8 @@ def test_calls_that_wait_for_the_blocked_loop_move_to_the_new_one(release, middl
         bus.subscribe("b", answers)
         bus.publish("a", 1)
         bus.publish("a", 2)
-        assert began.wait(PATIENCE)
-        assert bus.request("b", timeout=PATIENCE) == "moved"
+        assert began.wait(TIMEOUT)
+        assert bus.request("b", timeout=TIMEOUT) == "moved"
         release.set()
 
 
@@ -113,14 +113,14 @@ def test_a_call_that_blocks_the_loop_in_time_stalls_only_other_subscriptions(rel
         bus.subscribe("a", blocks, workers=2)
         bus.subscribe("b", waits)
         bus.subscribe("c", lambda event: waits(event))  # noqa: PLW0108
-        bus.wait_ready(PATIENCE)
+        bus.wait_ready(TIMEOUT)
         bus.publish("a")
-        assert began.wait(PATIENCE)
+        assert began.wait(TIMEOUT)
         for topic in "abc":
             bus.publish(topic, topic)
         parts = lambda: bus.status().subscriptions  # noqa: E731
         try:
-            wait_until(lambda: not (parts()["b"].ready or parts()["c"].ready), PATIENCE, bus.status)
+            wait_until(lambda: not (parts()["b"].ready or parts()["c"].ready), TIMEOUT, bus.status)
             assert "blocked by a call of 'a'" in bus.status().message
             assert parts()["a"].ready
         finally:
@@ -154,7 +154,7 @@ def test_an_async_bus_reports_a_loop_that_is_blocked_stopped_or_closed(release):
             asyncio.run(publish(bus))
         causes = ["blocked by a timed-out call of 'a'", "no longer runs", "no longer runs"]
         for bus, cause in zip((blocked, stopped, closed), causes, strict=True):
-            wait_until(lambda b=bus, c=cause: c in b.status().message, PATIENCE, bus.status)
+            wait_until(lambda b=bus, c=cause: c in b.status().message, TIMEOUT, bus.status)
         release.set()
         wait_until(lambda: blocked.status().ready)
     finally:

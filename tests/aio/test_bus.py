@@ -29,7 +29,7 @@ from eventbus import (
     Unsent,
 )
 from eventbus.aio import AsyncBus
-from tests.aio.helpers import PATIENCE, in_loop, until
+from tests.aio.helpers import TIMEOUT, in_loop, until
 from tests.support import Mosquitto, free_port
 
 who = contextvars.ContextVar("who", default=None)
@@ -93,7 +93,7 @@ async def test_calls_that_take_effect_at_once_may_be_awaited_or_not(awaited, sto
     await maybe(bus.declare(Group("g", "a")))
     await bus.publish("a", 1)
     subscription = await maybe(bus.subscribe("a", lambda e: seen.append(e.data), group="g"))
-    await bus.wait_idle(PATIENCE)
+    await bus.wait_idle(TIMEOUT)
     await maybe(subscription.unsubscribe())
     await bus.publish("a", 2)
     await asyncio.create_task(bus.start())
@@ -306,10 +306,10 @@ async def complaints_under_load(url, caplog, count=10_000, stall=0):
     try:
         with caplog.at_level(logging.WARNING, "asyncio"):
             async with bus:
-                await bus.wait_ready(PATIENCE)
+                await bus.wait_ready(TIMEOUT)
                 for n in range(count):
                     await bus.publish("a", n)
-                await bus.flush(PATIENCE)
+                await bus.flush(TIMEOUT)
                 await until(lambda: len(seen) >= count)
             await asyncio.sleep(0)
     finally:
@@ -336,7 +336,7 @@ def test_debug_mode_would_find_a_blocked_loop(caplog):
 @in_loop
 async def test_a_publisher_that_never_has_to_wait_lets_other_tasks_run():
     async with AsyncBus() as bus:
-        other, deadline = asyncio.create_task(asyncio.sleep(0)), time.monotonic() + PATIENCE
+        other, deadline = asyncio.create_task(asyncio.sleep(0)), time.monotonic() + TIMEOUT
         while not other.done():
             assert time.monotonic() < deadline
             await bus.publish("nobody")
@@ -367,12 +367,12 @@ def test_run_lets_handlers_finish_after_a_signal(number):
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as child:
         assert child.stdout.readline() == "began\n"
         child.send_signal(number)
-        assert child.communicate(timeout=PATIENCE)[0] == "ended\n"
+        assert child.communicate(timeout=TIMEOUT)[0] == "ended\n"
     assert child.returncode == 0
 
 
 def test_a_program_whose_loop_ends_without_a_stop_exits_quietly():
     program = PROGRAM.format(pause=1000, rest="bus.start(); await asyncio.sleep(0.3)")
     command = [sys.executable, "-c", program]
-    done = subprocess.run(command, capture_output=True, timeout=PATIENCE, check=False)
+    done = subprocess.run(command, capture_output=True, timeout=TIMEOUT, check=False)
     assert (done.returncode, done.stderr) == (0, b"")

@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from eventbus import Batch, Bus, ConfigError, Reject, Retry
-from tests.aio.helpers import PATIENCE
+from tests.aio.helpers import TIMEOUT
 from tests.support import wait_until
 
 who = contextvars.ContextVar("who", default=None)
@@ -20,7 +20,7 @@ def letters_of(handler, events=(1,), middleware=(), **options):
         subscription = bus.subscribe("a", handler, **options)
         for data in events:
             bus.publish("a", data)
-        bus.wait_idle(PATIENCE)
+        bus.wait_idle(TIMEOUT)
         return [(one.reason, one.error) for one in bus.dead_letters(subscription.name)]
 
 
@@ -208,7 +208,7 @@ def test_a_refused_publish_fails_only_the_call_that_made_it():
 
         bus.publish("a", "strict")
         bus.publish("a", "easy")
-        bus.wait_idle(PATIENCE)
+        bus.wait_idle(TIMEOUT)
         assert [letter.event.data for letter in bus.dead_letters("a")] == ["strict"]
 
 
@@ -231,7 +231,7 @@ def test_a_task_that_outlives_its_call_cannot_fail_the_next(middleware):
         bus.subscribe("a", handle)
         bus.publish("a", 1)
         bus.publish("a", 2)
-        bus.wait_idle(PATIENCE)
+        bus.wait_idle(TIMEOUT)
         assert tasks[0].done() and bus.dead_letters("a") == []
 
 
@@ -265,7 +265,7 @@ def test_a_blocking_publish_into_a_full_queue_on_the_same_loop_goes_through():
                 bus.publish("parts", n)
 
         bus.publish("whole")
-        bus.wait_idle(PATIENCE)
+        bus.wait_idle(TIMEOUT)
     assert seen == list(range(5000))
 
 
@@ -284,7 +284,7 @@ def test_a_stop_that_runs_out_of_time_cancels_the_coroutine():
 
     bus.start()
     bus.publish("a")
-    assert began.wait(PATIENCE)
+    assert began.wait(TIMEOUT)
     bus.stop(0.1)
     assert ended.is_set()
 

@@ -11,12 +11,12 @@ def start():
     """Start buses that stop with the test: `start(url)` waits until one is ready."""
     buses = []
 
-    def start(broker, *, ready=True, patience=20, **options):
+    def start(broker, *, ready=True, timeout=20, **options):
         bus = broker if isinstance(broker, Bus) else Bus(broker, **options)
         buses.append(bus)
         bus.start()
         if ready:
-            bus.wait_ready(patience)
+            bus.wait_ready(timeout)
         return bus
 
     yield start

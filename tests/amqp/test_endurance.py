@@ -71,7 +71,7 @@ def test_a_thousand_subscriptions_open_recover_and_go(vhost4, proxy, start):
     count = 200 if sysconfig.get_config_var("Py_GIL_DISABLED") else 1000
     for n in range(count):
         bus.subscribe(f"a.{n}", inbox)
-    start(bus, patience=60)
+    start(bus, timeout=60)
     link.cut()
     wait_until(
         lambda: link.accepted == 4 and bus.status().ready,

@@ -23,7 +23,7 @@ def test_many_transient_subscriptions_stop_without_a_warning(
     bus = Bus(link.url)
     for n in range(count):
         bus.subscribe(f"a.{n}", print)
-    start(bus, patience=90)
+    start(bus, timeout=90)
     if silent:
         link.silence()
     bus.stop(10 if silent else 1)

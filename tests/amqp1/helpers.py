@@ -1,7 +1,7 @@
 from eventbus import Queue
 from tests.support import wait_until
 
-PATIENCE = 30
+TIMEOUT = 30
 JOBS = Queue("jobs")
 
 
@@ -30,7 +30,7 @@ class Site:
             method, properties, body = self.channel.basic_get(name, auto_ack=True)
             return method and (method, properties, body)
 
-        return wait_until(get, PATIENCE)
+        return wait_until(get, TIMEOUT)
 
 
 class Inbox(list):
@@ -38,14 +38,14 @@ class Inbox(list):
         self.append(event)
 
     def wait(self, count=1):
-        wait_until(lambda: len(self) >= count, PATIENCE, lambda: f"{len(self)} of {count} came")
+        wait_until(lambda: len(self) >= count, TIMEOUT, lambda: f"{len(self)} of {count} came")
         return [event.data for event in self]
 
 
 def listen(bus, address, **options):
     inbox = Inbox()
     inbox.subscription = bus.subscribe(address, inbox, **options)
-    inbox.subscription.wait_ready(PATIENCE)
+    inbox.subscription.wait_ready(TIMEOUT)
     return inbox
 
 
@@ -60,4 +60,4 @@ def says(bus, words):
         text = str(bus.status())
         return words in text and text
 
-    return wait_until(drawn, PATIENCE, bus.status)
+    return wait_until(drawn, TIMEOUT, bus.status)

@@ -4,7 +4,7 @@ import pytest
 
 from eventbus import Group, Queue, Refused
 from tests.amqp1.artemis import Artemis
-from tests.amqp1.helpers import JOBS, PATIENCE, listen, says
+from tests.amqp1.helpers import JOBS, TIMEOUT, listen, says
 from tests.support import wait_until
 
 
@@ -14,7 +14,7 @@ def artemis(launch):
 
 
 def test_a_queue_keeps_what_is_sent_before_anybody_listens(artemis, start):
-    start(artemis.url).publish(JOBS, 1).wait(PATIENCE)
+    start(artemis.url).publish(JOBS, 1).wait(TIMEOUT)
     assert listen(start(artemis.url), JOBS).wait() == [1]
 
 
@@ -24,14 +24,14 @@ def test_events_wait_while_nobody_listens(artemis, start, address, ending):
     first = start(artemis.url)
     if ending == "declare":
         first.declare(address)
-        first.wait_ready(PATIENCE)
+        first.wait_ready(TIMEOUT)
     elif ending == "unsubscribe":
         listen(first, address).subscription.unsubscribe()
     else:
         listen(first, address)
     first.stop()
     bus = start(artemis.url)
-    bus.publish(JOBS if address is JOBS else "orders", 1).wait(PATIENCE)
+    bus.publish(JOBS if address is JOBS else "orders", 1).wait(TIMEOUT)
     assert listen(bus, address).wait() == [1]
 
 
@@ -50,15 +50,15 @@ def test_each_group_and_transient_subscription_gets_an_event_once(artemis, start
 
 def test_an_anycast_address_serves_as_a_topic_too(launch, start):
     bus = start(launch(Artemis(anycast={"orders": True})).url)
-    bus.publish("orders", 1).wait(PATIENCE)
+    bus.publish("orders", 1).wait(TIMEOUT)
     assert listen(bus, "orders", group="billing").wait() == [1]
 
 
 def test_a_multicast_address_is_no_queue_and_swallows_nothing(artemis, start):
     bus = start(artemis.url)
-    bus.publish("news").wait(PATIENCE)
+    bus.publish("news").wait(TIMEOUT)
     with pytest.raises(Refused, match="not configured for queues"):
-        bus.publish(Queue("news")).wait(PATIENCE)
+        bus.publish(Queue("news")).wait(TIMEOUT)
     bus.subscribe(Queue("news"), print)
     says(bus, "needs an anycast address")
-    bus.publish("news").wait(PATIENCE)
+    bus.publish("news").wait(TIMEOUT)

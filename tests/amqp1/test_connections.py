@@ -9,13 +9,13 @@ import time
 import psutil
 
 from eventbus import Broker, Bus, Queue, Secret, Tls
-from tests.amqp1.helpers import JOBS, PATIENCE, Inbox, as_amqp1, listen, reconnects, says
+from tests.amqp1.helpers import JOBS, TIMEOUT, Inbox, as_amqp1, listen, reconnects, says
 from tests.support import Certificates, free_port, wait_until
 
 
 def round_trip(bus, data="hello"):
     with (inbox := listen(bus, JOBS)).subscription:
-        bus.publish(JOBS, data).wait(PATIENCE)
+        bus.publish(JOBS, data).wait(TIMEOUT)
         assert inbox.wait() == [data]
 
 
@@ -35,7 +35,7 @@ def test_a_broker_that_is_absent_or_restarts_is_waited_for(proton_broker, start)
         bus.publish(JOBS, count)
         proton_broker.start()
         assert inbox.wait(count)[-1] == count
-        bus.wait_idle(PATIENCE)
+        bus.wait_idle(TIMEOUT)
         proton_broker.kill()
 
 
@@ -44,14 +44,14 @@ def test_heartbeats_outlast_a_handler_and_notice_a_silent_link(site, start, prox
     bus, handled = start(Broker(link.url, heartbeat=1)), []
     bus.subscribe(JOBS, lambda event: (time.sleep(event.data), handled.append(event.data)))
     bus.publish(JOBS, 5)
-    wait_until(lambda: handled, PATIENCE)
-    bus.wait_idle(PATIENCE)
+    wait_until(lambda: handled, TIMEOUT)
+    bus.wait_idle(TIMEOUT)
     assert (handled, reconnects(bus)) == ([5], 0)
     link.silence()
     says(bus, "silent for 2 s")
     link.resume()
     bus.publish(JOBS, 0)
-    wait_until(lambda: handled == [5, 0], PATIENCE, bus.status)
+    wait_until(lambda: handled == [5, 0], TIMEOUT, bus.status)
 
 
 def test_every_subscription_survives_cuts_in_the_middle_of_reconnecting(site, start, proxy):
@@ -60,10 +60,10 @@ def test_every_subscription_survives_cuts_in_the_middle_of_reconnecting(site, st
     inboxes = [listen(bus, JOBS), listen(bus, "orders.#"), listen(bus, ["a", "orders.*"])]
     for budget in (10, 300, 1500, 2500):
         link.cut_twice(budget)
-        wait_until(lambda: link._budget is None, PATIENCE)
+        wait_until(lambda: link._budget is None, TIMEOUT)
     before = reconnects(bus)
     link.cut()
-    wait_until(lambda: reconnects(bus) >= before + 2 and bus.status().ready, PATIENCE, bus.status)
+    wait_until(lambda: reconnects(bus) >= before + 2 and bus.status().ready, TIMEOUT, bus.status)
     bus.publish("orders.created", 1)
     bus.publish(JOBS, 1)
     assert [inbox.wait() for inbox in inboxes] == [[1]] * 3
@@ -72,17 +72,17 @@ def test_every_subscription_survives_cuts_in_the_middle_of_reconnecting(site, st
 def test_a_call_that_outlasts_a_cut_settles_its_redelivery(site, start, proxy):
     link, gate, seen = proxy(site.url), threading.Event(), []
     bus = start(link.url)
-    bus.subscribe(JOBS, lambda event: (seen.append(event.redelivered), gate.wait(PATIENCE)))
-    bus.publish(JOBS).wait(PATIENCE)
-    wait_until(lambda: seen, PATIENCE)
+    bus.subscribe(JOBS, lambda event: (seen.append(event.redelivered), gate.wait(TIMEOUT)))
+    bus.publish(JOBS).wait(TIMEOUT)
+    wait_until(lambda: seen, TIMEOUT)
     link.refuse()
     link.cut()
-    wait_until(lambda: not bus.status().subscriptions["jobs"].ready, PATIENCE, bus.status)
+    wait_until(lambda: not bus.status().subscriptions["jobs"].ready, TIMEOUT, bus.status)
     gate.set()
-    wait_until(lambda: not bus.status().subscriptions["jobs"].counters["in_flight"], PATIENCE)
+    wait_until(lambda: not bus.status().subscriptions["jobs"].counters["in_flight"], TIMEOUT)
     link.accept()
-    wait_until(lambda: bus.status().subscriptions["jobs"].counters["received"] == 2, PATIENCE)
-    bus.wait_idle(PATIENCE)
+    wait_until(lambda: bus.status().subscriptions["jobs"].counters["received"] == 2, TIMEOUT)
+    bus.wait_idle(TIMEOUT)
     bus.stop()
     assert (seen, site.waiting()) == ([False], 0)
 
@@ -92,7 +92,7 @@ def test_a_transient_subscription_resumes_beside_its_dead_connection(site, start
     bus = start(link.url)
     inbox = listen(bus, "orders.#")
     link.cut(keep_server_side=True)
-    wait_until(lambda: reconnects(bus) == 2 and bus.status().ready, PATIENCE, bus.status)
+    wait_until(lambda: reconnects(bus) == 2 and bus.status().ready, TIMEOUT, bus.status)
     bus.publish("orders.created", 1)
     assert inbox.wait() == [1]
 
@@ -116,7 +116,7 @@ def test_a_wrong_password_is_named_never_shown_and_read_anew(site, start, tmp_pa
     bus = start(Broker(url, username=name, password=Secret.file(secret)), ready=False)
     shown = says(bus, "Check the user name and password")
     secret.write_text("right-horse")
-    bus.wait_ready(PATIENCE)
+    bus.wait_ready(TIMEOUT)
     assert "horse" not in shown + caplog.text + repr(bus)
 
 
@@ -190,7 +190,7 @@ def test_small_frames_carry_a_large_body(site, start):
 
 def test_a_frame_over_the_agreed_size_is_refused_before_it_has_come(start):
     with socket.create_server(("127.0.0.1", 0)) as server:
-        server.settimeout(PATIENCE)
+        server.settimeout(TIMEOUT)
         bus = start(f"amqp1://127.0.0.1:{server.getsockname()[1]}", ready=False)
         with server.accept()[0] as client:
             client.sendall(b"AMQP\3\1\0\0" + (2**30).to_bytes(4) + b"\2\1\0\0")
@@ -204,14 +204,14 @@ def test_a_message_past_the_largest_size_is_named_and_stays_on_the_broker(site, 
     bus.subscribe(JOBS, inbox)
     says(bus, "a message of over 100000 bytes")
     bus.stop()
-    assert wait_until(site.waiting, PATIENCE) == 1 and inbox == []
+    assert wait_until(site.waiting, TIMEOUT) == 1 and inbox == []
 
 
 def test_more_subscriptions_than_the_broker_allows_sessions_all_receive(site, start):
     bus, inboxes = start(site.url), [Inbox() for _ in range(80)]
     for inbox in inboxes:
         bus.subscribe("orders.#", inbox)
-    bus.wait_ready(PATIENCE)
+    bus.wait_ready(TIMEOUT)
     bus.publish("orders.created", 1)
     assert [inbox.wait() for inbox in inboxes] == [[1]] * 80
     assert reconnects(bus) == 0
@@ -247,5 +247,5 @@ def test_cycles_leave_no_socket_and_no_queue(site, proxy):
             listen(bus, "orders.#").subscription.unsubscribe()
             if cycle % 10 == 9:
                 link.cut()
-        wait_until(lambda: list(site.vhost.queues()) == ["jobs"], PATIENCE)
-    wait_until(lambda: psutil.Process().num_fds() <= files, PATIENCE)
+        wait_until(lambda: list(site.vhost.queues()) == ["jobs"], TIMEOUT)
+    wait_until(lambda: psutil.Process().num_fds() <= files, TIMEOUT)

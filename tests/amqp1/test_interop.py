@@ -6,7 +6,7 @@ import pytest
 from proton.utils import BlockingConnection
 
 from eventbus import Unroutable
-from tests.amqp1.helpers import JOBS, PATIENCE, listen
+from tests.amqp1.helpers import JOBS, TIMEOUT, listen
 from tests.support import wait_until
 
 BODY = b"\x00\x53\x77\xff not AMQP"
@@ -17,7 +17,7 @@ def test_pika_reads_what_the_bus_sends(site, start):
     site.provision("audit", "orders.#")
     headers = {**FLAT, "list": [1, "a"], "x-cc": ["jobs"]}
     options = {"id": "one", "correlation_id": "cart", "content_type": "image/png", "ttl": 600}
-    start(site.url).publish("orders.created", BODY, headers=headers, **options).wait(PATIENCE)
+    start(site.url).publish("orders.created", BODY, headers=headers, **options).wait(TIMEOUT)
     method, got, body = site.fetch("audit")
     assert (method.routing_key, body, got.delivery_mode) == ("orders.created", BODY, 2)
     assert (got.message_id, got.correlation_id, got.content_type) == ("one", "cart", "image/png")
@@ -57,18 +57,18 @@ def test_events_and_requests_cross_between_the_two_amqp_transports(site, start, 
     receipt = one.publish("orders.created", {"id": 7}, headers=headers)
     assert inbox.wait() == [{"id": 7}]
     assert (inbox[0].id, dict(inbox[0].headers)) == (receipt.id, headers)
-    other.subscribe("double", lambda event: event.data * 2).wait_ready(PATIENCE)
-    assert one.request("double", 21, timeout=PATIENCE) == 42
+    other.subscribe("double", lambda event: event.data * 2).wait_ready(TIMEOUT)
+    assert one.request("double", 21, timeout=TIMEOUT) == 42
     with pytest.raises(Unroutable):
-        one.request("nobody", timeout=PATIENCE)
+        one.request("nobody", timeout=TIMEOUT)
 
 
 def test_a_proton_client_and_the_bus_read_each_other(proton_broker, start):
     bus = start(proton_broker.url)
-    client = BlockingConnection(f"{proton_broker.host}:{proton_broker.port}", timeout=PATIENCE)
+    client = BlockingConnection(f"{proton_broker.host}:{proton_broker.port}", timeout=TIMEOUT)
     try:
-        bus.publish("out", BODY, id="one", headers=FLAT, ttl=600).wait(PATIENCE)
-        got = client.create_receiver("out").receive(PATIENCE)
+        bus.publish("out", BODY, id="one", headers=FLAT, ttl=600).wait(TIMEOUT)
+        got = client.create_receiver("out").receive(TIMEOUT)
         assert (bytes(got.body), got.id, got.properties, got.durable) == (BODY, "one", FLAT, True)
         assert 500 < got.ttl <= 600
         inbox = listen(bus, JOBS)
@@ -89,6 +89,6 @@ def test_a_message_that_cannot_be_read_is_a_dead_letter_and_the_next_arrives(sit
     )
     site.channel.basic_publish("events", "orders", b"1")
     assert inbox.wait() == [1]
-    (letter,) = wait_until(lambda: bus.dead_letters(inbox.subscription.name), PATIENCE)
+    (letter,) = wait_until(lambda: bus.dead_letters(inbox.subscription.name), TIMEOUT)
     assert letter.reason == "undecodable" and "nested" in letter.error
     assert letter.event.body == BODY

@@ -4,7 +4,7 @@ import pytest
 
 from eventbus import Refused
 from eventbus.transports import _throttle
-from tests.amqp1.helpers import PATIENCE, reconnects, says
+from tests.amqp1.helpers import TIMEOUT, reconnects, says
 from tests.amqp1.stand_in import StandIn
 from tests.support import wait_until
 
@@ -27,9 +27,9 @@ def test_an_address_without_credit_is_reported_and_holds_up_no_other(
     assert not bus.status().ready
     broker.starved.clear()
     bus.publish("idle", 1500)
-    bus.flush(PATIENCE)
+    bus.flush(TIMEOUT)
     assert broker.accepted["idle"] == list(range(1501))
-    bus.wait_ready(PATIENCE)
+    bus.wait_ready(TIMEOUT)
     assert reconnects(bus) == 0
 
 
@@ -40,10 +40,10 @@ def test_events_that_wait_for_credit_keep_their_order_through_a_cut(launch, star
     for number in range(20):
         bus.publish("idle", number)
         if number % 10 == 9:
-            bus.publish("busy", number).wait(PATIENCE)
+            bus.publish("busy", number).wait(TIMEOUT)
             link.cut()
     broker.starved.clear()
-    bus.flush(PATIENCE)
+    bus.flush(TIMEOUT)
     assert broker.accepted["idle"] == list(range(20))
 
 
@@ -55,9 +55,9 @@ def test_throttled_events_are_sent_again_in_order(launch, start):
     says(bus, "is throttling")
     broker.rejection = None
     for receipt in receipts:
-        receipt.wait(PATIENCE)
+        receipt.wait(TIMEOUT)
     assert broker.accepted["a"] == list(range(300))
-    bus.wait_ready(PATIENCE)
+    bus.wait_ready(TIMEOUT)
 
 
 def test_throttling_without_end_is_a_refusal(launch, start, monkeypatch):
@@ -65,4 +65,4 @@ def test_throttling_without_end_is_a_refusal(launch, start, monkeypatch):
     broker = launch(StandIn())
     broker.rejection = BUSY
     with pytest.raises(Refused, match=BUSY):
-        start(broker.url).publish("a", 1).wait(PATIENCE)
+        start(broker.url).publish("a", 1).wait(TIMEOUT)

@@ -12,7 +12,7 @@ from eventbus import Queue
 from eventbus.transports.amqp1 import _topology
 from eventbus.transports.amqp1._connection import ErrorCondition
 from eventbus.transports.amqp1._consumer import Amqp1Consumer
-from tests.amqp1.helpers import JOBS, PATIENCE, listen, says
+from tests.amqp1.helpers import JOBS, TIMEOUT, listen, says
 from tests.support import wait_until
 
 
@@ -41,7 +41,7 @@ def test_a_member_that_joins_gets_a_share_of_slow_jobs(site, start):
     first.subscribe(JOBS, lambda event: (time.sleep(event.data), handled.append(event.data)))
     for seconds in [0] * 1000 + [0.5] * 20:
         first.publish(JOBS, seconds)
-    wait_until(lambda: 0.5 in handled, PATIENCE)
+    wait_until(lambda: 0.5 in handled, TIMEOUT)
     second = listen(start(site.url), JOBS)
     wait_until(lambda: second, 10, first.status)
 

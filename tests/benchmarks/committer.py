@@ -8,7 +8,7 @@ import time
 import psycopg
 
 from eventbus import Bus
-from tests.benchmarks.workload import EVENT, PATIENCE, TOPIC
+from tests.benchmarks.workload import EVENT, TIMEOUT, TOPIC
 
 MOST_WORK = 0.01  # Between the publish and the commit, so that the bus cannot foresee it.
 
@@ -17,7 +17,7 @@ def main(url: str, start: str = "") -> None:
     bus = Bus(url)
     with bus if start else contextlib.nullcontext(), psycopg.connect(url) as connection:
         if start:
-            bus.wait_ready(PATIENCE)
+            bus.wait_ready(TIMEOUT)
         for _ in sys.stdin:
             bus.publish(TOPIC, EVENT, transaction=connection)
             time.sleep(random.uniform(0, MOST_WORK))

@@ -10,25 +10,25 @@ import time
 from eventbus import Bus
 
 
-def main(url: str, groups: int, patience: float) -> None:
+def main(url: str, groups: int, timeout: float) -> None:
     topics = {f"orders.{number}" for number in range(groups)}
     heard = queue.SimpleQueue()
 
     def reach_every_group():
-        bus.wait_ready(patience)
+        bus.wait_ready(timeout)
         for topic in topics:
             bus.publish(topic, {"note": "x" * 239})
         silent = set(topics)
         while silent:
-            silent.discard(heard.get(timeout=patience))
-        bus.wait_idle(patience)
+            silent.discard(heard.get(timeout=timeout))
+        bus.wait_idle(timeout)
 
     def outlive_a_cut():
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + timeout
         while bus.status().ready:
             assert time.monotonic() < deadline, "The bus never noticed the cut."
             time.sleep(0.005)
-        bus.wait_ready(patience)
+        bus.wait_ready(timeout)
 
     with Bus(url) as bus:
         for topic in topics:

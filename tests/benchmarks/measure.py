@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from tests.benchmarks.comparison import Figures, Setting, discover
-from tests.benchmarks.workload import PATIENCE, broker_pids
+from tests.benchmarks.workload import TIMEOUT, broker_pids
 from tests.support import Process
 
 ROOT = Path(__file__).parents[2]
@@ -21,7 +21,7 @@ def measure(
         order = json.dumps([name, label, events, scratch, url, pids])
         log = folder / "output.log"
         with Process([sys.executable, "-m", __name__, order], log=log, cwd=root) as child:
-            if child.wait(2 * PATIENCE) != 0:
+            if child.wait(2 * TIMEOUT) != 0:
                 raise RuntimeError(log.read_text(errors="replace")[-3000:].strip())
         return json.loads((folder / "figures.json").read_text())
 

@@ -15,7 +15,7 @@ import psutil
 
 from tests.benchmarks.comparison import Figures
 
-PATIENCE = 300
+TIMEOUT = 300
 TOPIC = "orders.created"
 PATTERN = "orders.#"
 PREFETCH = 500
@@ -141,7 +141,7 @@ class Tally:
         self.handler = lambda event: tick(event.data)
 
     def wait(self) -> None:
-        if not self.done.wait(PATIENCE):
+        if not self.done.wait(TIMEOUT):
             raise TimeoutError("Not every event reached the handler.")
 
 

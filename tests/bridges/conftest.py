@@ -3,7 +3,7 @@ import pytest
 from eventbus import Address, Connector
 from tests.support import Mosquitto
 
-PATIENCE = 60
+TIMEOUT = 60
 EVERYTHING = [Address("all", pattern="#")]
 
 
@@ -14,7 +14,7 @@ def east(broker, name="east"):
 def collect(bus, address, **options):
     """The list that the events of a new subscription are added to."""
     events = []
-    bus.subscribe(address, events.append, **options).wait_ready(PATIENCE)
+    bus.subscribe(address, events.append, **options).wait_ready(TIMEOUT)
     return events
 
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from eventbus import Address, Bus, ConfigError, Connector, Forwarder, Group, Queue
-from tests.bridges.conftest import PATIENCE, collect, counters, data, east
+from tests.bridges.conftest import TIMEOUT, collect, counters, data, east
 from tests.support import free_port, wait_until
 
 SHIP = Forwarder("ship", Queue("jobs"), Queue("east/work"), "out")
@@ -34,7 +34,7 @@ def test_changes_under_load_lose_nothing_and_leave_the_rest_connected(new_mosqui
         ThreadPoolExecutor() as pool,
     ):
         here, there = collect(one, Queue("work")), collect(two, Queue("work"))
-        bus.wait_ready(PATIENCE)
+        bus.wait_ready(TIMEOUT)
         accepted, sent = steady.accepted, pool.submit(load)
         try:
             for connector, forwarder, got in [
@@ -45,11 +45,11 @@ def test_changes_under_load_lose_nothing_and_leave_the_rest_connected(new_mosqui
             ]:
                 wanted = len(got) + 1500
                 bus.configure(connectors=[west, connector], forwarders=[forwarder])
-                wait_until(lambda: len(got) > wanted, PATIENCE, bus.status)  # noqa: B023
+                wait_until(lambda: len(got) > wanted, TIMEOUT, bus.status)  # noqa: B023
         finally:
             done.set()
-        total = sent.result(PATIENCE)
-        wait_until(lambda: len(set(data(here + there))) == total, PATIENCE, bus.status)
+        total = sent.result(TIMEOUT)
+        wait_until(lambda: len(set(data(here + there))) == total, TIMEOUT, bus.status)
         bus.configure(connectors=[west], forwarders=[])
         status = bus.status()
         assert (status.ready, set(status.connectors), set(status.forwarders)) == (
@@ -71,7 +71,7 @@ def test_a_bad_set_changes_nothing(remote):
         with pytest.raises(ConfigError, match="Add a connector"):
             bus.configure(connectors=[])
         bus.publish(Queue("jobs"), 1)
-        wait_until(lambda: counters(bus, "ship")["forwarded"] == 1, PATIENCE)
+        wait_until(lambda: counters(bus, "ship")["forwarded"] == 1, TIMEOUT)
         assert set(bus.status().connectors) == {"east"}
 
 
@@ -83,8 +83,8 @@ def test_pending_events_stop_a_removal_and_follow_a_change(remote):
             bus.configure(connectors=[])
         bus.publish("east/a", 2)
         bus.configure(connectors=[east(remote.url)])
-        receipt.wait(PATIENCE)
-        wait_until(lambda: data(got) == [1, 2], PATIENCE)
+        receipt.wait(TIMEOUT)
+        wait_until(lambda: data(got) == [1, 2], TIMEOUT)
 
 
 def test_a_subscription_stops_a_removal_and_follows_a_change(new_mosquitto):
@@ -99,7 +99,7 @@ def test_a_subscription_stops_a_removal_and_follows_a_change(new_mosquitto):
         bus.configure(connectors=[east(second.url)])
         first.kill()
         bus.publish("east/a.b", 1)
-        wait_until(lambda: got, PATIENCE, bus.status)
+        wait_until(lambda: got, TIMEOUT, bus.status)
         assert bus.dead_letters("g") == []
         subscription.unsubscribe()
         bus.configure(connectors=[])
@@ -108,9 +108,9 @@ def test_a_subscription_stops_a_removal_and_follows_a_change(new_mosquitto):
 
 def test_a_connector_that_carried_requests_can_be_removed_and_added_again(remote):
     with Bus(connectors=[east(remote.url)]) as bus, Bus(remote.url) as other:
-        other.subscribe("double", lambda event: event.data * 2).wait_ready(PATIENCE)
+        other.subscribe("double", lambda event: event.data * 2).wait_ready(TIMEOUT)
         for n in (1, 2):
-            assert bus.request("east/double", n, PATIENCE) == 2 * n
+            assert bus.request("east/double", n, TIMEOUT) == 2 * n
             bus.configure(connectors=[])
             assert (bus.status().ready, dict(bus.status().connections)) == (True, {})
             bus.configure(connectors=[east(remote.url)])
@@ -119,17 +119,17 @@ def test_a_connector_that_carried_requests_can_be_removed_and_added_again(remote
 def test_removing_an_absent_connector_leaves_its_forwarders_events_at_the_source(remote, proxy):
     link = proxy(remote.url)
     with Bus(connectors=[east(link.url)], forwarders=[SHIP]) as bus:
-        bus.wait_ready(PATIENCE)
+        bus.wait_ready(TIMEOUT)
         link.silence()
         for n in range(50):
             bus.publish(Queue("jobs"), n)
-        wait_until(lambda: bus.status().pending == 50, PATIENCE)
+        wait_until(lambda: bus.status().pending == 50, TIMEOUT)
         link.refuse()
         link.cut()
-        wait_until(lambda: not bus.status().ready, PATIENCE)
+        wait_until(lambda: not bus.status().ready, TIMEOUT)
         bus.configure(connectors=[], forwarders=[])
         got = collect(bus, Queue("jobs"))
-        bus.wait_idle(PATIENCE)
+        bus.wait_idle(TIMEOUT)
     assert data(got) == list(range(50))
 
 
@@ -142,7 +142,7 @@ def test_a_forwarder_may_change_its_groups_pattern(remote):
         bus.configure(forwarders=tell("b"))
         bus.publish("a", 1)
         bus.publish("b", 2)
-        assert data(wait_until(lambda: got, PATIENCE)) == [2]
+        assert data(wait_until(lambda: got, TIMEOUT)) == [2]
 
 
 def test_status_and_events_tell_of_a_connector_and_its_forwarder(remote, proxy):
@@ -151,13 +151,13 @@ def test_status_and_events_tell_of_a_connector_and_its_forwarder(remote, proxy):
     bus.subscribe("$bus.#", lambda event: told.append((event.topic, event.data["name"])))
     assert bus.status().forwarders["ship"].message == "not started"
     with bus:
-        wait_until(lambda: ("$bus.forwarder.up", "ship") in told, PATIENCE)
+        wait_until(lambda: ("$bus.forwarder.up", "ship") in told, TIMEOUT)
         assert ("$bus.connector.up", "east") in told
         assert list(bus.status().subscriptions) == ["$bus.#"]
         link.refuse()
         link.cut()
-        wait_until(lambda: ("$bus.forwarder.down", "ship") in told, PATIENCE)
-        status = wait_until(lambda: "refused" in str(now := bus.status()) and now, PATIENCE)
+        wait_until(lambda: ("$bus.forwarder.down", "ship") in told, TIMEOUT)
+        status = wait_until(lambda: "refused" in str(now := bus.status()) and now, TIMEOUT)
     assert ("$bus.connector.down", "east") in told
     assert not (status.ready or status.connectors["east"].ready or status.forwarders["ship"].ready)
     assert str(link.port) in status.connectors["east"].message
@@ -167,12 +167,12 @@ def test_status_and_events_tell_of_a_connector_and_its_forwarder(remote, proxy):
 
 def test_a_connector_that_carried_requests_can_move_to_a_protocol_without_them(remote):
     with Bus(connectors=[east(remote.url)]) as bus, Bus(remote.url) as other:
-        other.subscribe("double", lambda event: event.data * 2).wait_ready(PATIENCE)
-        assert bus.request("east/double", 1, PATIENCE) == 2
+        other.subscribe("double", lambda event: event.data * 2).wait_ready(TIMEOUT)
+        assert bus.request("east/double", 1, TIMEOUT) == 2
         bus.configure(connectors=[east(f"{remote.url}?mqtt_version=3.1.1")])
         assert set(bus.status().connections) == {"east/out"}
         bus.configure(connectors=[east(remote.url)])
-        assert bus.request("east/double", 2, PATIENCE) == 4
+        assert bus.request("east/double", 2, TIMEOUT) == 4
 
 
 def test_a_request_that_meets_the_removal_of_its_connector_leaves_the_bus_ready(remote):
@@ -187,11 +187,11 @@ def test_a_request_that_meets_the_removal_of_its_connector_leaves_the_bus_ready(
             return other is None
 
     with Bus(connectors=[east(remote.url)]) as bus, Bus(remote.url) as other:
-        other.subscribe("double", lambda event: event.data * 2).wait_ready(PATIENCE)
-        assert bus.request("east/double", 1, PATIENCE) == 2
+        other.subscribe("double", lambda event: event.data * 2).wait_ready(TIMEOUT)
+        assert bus.request("east/double", 1, TIMEOUT) == 2
         with pytest.raises(ConfigError, match="'east' was removed"):
-            bus.request("east/double", 1, PATIENCE, reply_type=Overtaken())
-        bus.wait_ready(PATIENCE)
+            bus.request("east/double", 1, TIMEOUT, reply_type=Overtaken())
+        bus.wait_ready(TIMEOUT)
 
 
 def test_a_forwarder_follows_its_connector_while_another_is_still_leaving(remote, proxy):
@@ -204,18 +204,18 @@ def test_a_forwarder_follows_its_connector_while_another_is_still_leaving(remote
         ThreadPoolExecutor() as pool,
     ):
         got = collect(other, Queue("work"))
-        bus.wait_ready(PATIENCE)
+        bus.wait_ready(TIMEOUT)
         slow.silence()
         bus.publish(Queue("b"), 0)
-        wait_until(lambda: bus.status().pending, PATIENCE)
+        wait_until(lambda: bus.status().pending, TIMEOUT)
         changed = pool.submit(bus.configure, connectors=[east(remote.url), west], forwarders=[SHIP])
-        wait_until(lambda: "stuck" not in bus.status().forwarders, PATIENCE)
+        wait_until(lambda: "stuck" not in bus.status().forwarders, TIMEOUT)
         bus.declare(Queue("c"))  # Waits for the lock that the change holds.
         bus.publish(Queue("jobs"), 1, headers={"a": "b"})
-        wait_until(lambda: got, PATIENCE)
+        wait_until(lambda: got, TIMEOUT)
         slow.refuse()
         slow.cut()
-        changed.result(PATIENCE)
+        changed.result(TIMEOUT)
     assert got[0].headers.get("a") == "b"
 
 
@@ -225,20 +225,20 @@ def test_ctrl_c_ends_the_wait_for_a_change_and_not_the_change(remote, proxy):
 
     def interrupt():
         # The old forwarder has gone, and the new one waits for the old one's copy.
-        wait_until(lambda: not bus.status().forwarders, PATIENCE)
+        wait_until(lambda: not bus.status().forwarders, TIMEOUT)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     with Bus(connectors=[east(slow.url)], forwarders=[SHIP]) as bus, ThreadPoolExecutor() as pool:
-        bus.wait_ready(PATIENCE)
+        bus.wait_ready(TIMEOUT)
         slow.silence()
         bus.publish(Queue("jobs"), 1)
-        wait_until(lambda: bus.status().pending, PATIENCE)
+        wait_until(lambda: bus.status().pending, TIMEOUT)
         with pytest.raises(KeyboardInterrupt):
             pool.submit(interrupt)
             bus.configure(connectors=[east(remote.url, "north")], forwarders=[north])
         slow.refuse()
         slow.cut()
-        wait_until(lambda: "east/out" not in bus.status().connections, PATIENCE, bus.status)
+        wait_until(lambda: "east/out" not in bus.status().connections, TIMEOUT, bus.status)
         status = bus.status()
         assert (list(status.connectors), list(status.forwarders)) == (["north"], ["other"])
 
@@ -258,27 +258,27 @@ def test_a_signal_handler_may_configure_in_the_middle_of_a_publish(remote):
         finally:
             sys.setprofile(None)
             signal.signal(signal.SIGHUP, before)
-        wait_until(lambda: data(got) == [1], PATIENCE, bus.status)
+        wait_until(lambda: data(got) == [1], TIMEOUT, bus.status)
 
 
 def test_removing_a_forwarder_in_an_outage_leaves_the_copies_of_another(remote, proxy):
     link, other = proxy(remote.url), Forwarder("other", Queue("more"), Queue("east/more"), "out")
     with Bus(connectors=[east(link.url)], forwarders=[SHIP, other]) as bus, Bus(remote.url) as far:
         got = collect(far, Queue("work"))
-        bus.wait_ready(PATIENCE)
+        bus.wait_ready(TIMEOUT)
         link.silence()
         for n in range(20):
             bus.publish(Queue("jobs"), n)
             bus.publish(Queue("more"), n)
-        wait_until(lambda: bus.status().connectors["east"].counters["pending"] == 40, PATIENCE)
+        wait_until(lambda: bus.status().connectors["east"].counters["pending"] == 40, TIMEOUT)
         link.refuse()
         link.cut()
-        wait_until(lambda: "refused" in bus.status().message, PATIENCE, bus.status)
+        wait_until(lambda: "refused" in bus.status().message, TIMEOUT, bus.status)
         bus.configure(forwarders=[SHIP])
         assert bus.status().connectors["east"].counters["pending"] == 20
         link.resume()
         link.accept()
-        wait_until(lambda: len(got) >= 20, PATIENCE, bus.status)
+        wait_until(lambda: len(got) >= 20, TIMEOUT, bus.status)
         assert (data(got), counters(bus, "ship")["retried"]) == (list(range(20)), 0)
 
 
@@ -289,10 +289,10 @@ def test_a_forwarder_is_removed_at_the_first_news_of_an_outage(remote, proxy, ca
         caplog.handler, "emit", lambda one: "east/out" in one.getMessage() and removed.wait(1)
     )
     with Bus(connectors=[east(link.url)], forwarders=[SHIP]) as bus:
-        bus.wait_ready(PATIENCE)
+        bus.wait_ready(TIMEOUT)
         link.refuse()  # Declaring the queue fails, and each reconnect then fails in the same words.
         bus.publish(Queue("jobs"), 1)
-        wait_until(lambda: "refused" in bus.status().message, PATIENCE, bus.status)
+        wait_until(lambda: "refused" in bus.status().message, TIMEOUT, bus.status)
         bus.configure(forwarders=[])
         removed.set()
         assert bus.status().connectors["east"].counters["pending"] == 0

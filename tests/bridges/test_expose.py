@@ -5,7 +5,7 @@ import re
 import pytest
 
 from eventbus import Address, Broker, Bus, ConfigError, Connector, Forwarder, Group, Queue
-from tests.bridges.conftest import PATIENCE, collect, counters, data
+from tests.bridges.conftest import TIMEOUT, collect, counters, data
 from tests.mqtt.helpers import mosquitto_pub
 from tests.support import wait_until
 
@@ -25,8 +25,8 @@ def wait_for_echoes(bus, outward, inward):
     def echoes():
         return counters(bus, "east.out")["echoes"], counters(bus, "east.in")["echoes"]
 
-    wait_until(lambda: echoes() == (outward, inward), PATIENCE, bus.status)
-    bus.wait_idle(PATIENCE)
+    wait_until(lambda: echoes() == (outward, inward), TIMEOUT, bus.status)
+    bus.wait_idle(TIMEOUT)
 
 
 @pytest.mark.parametrize("near", ["process", "mosquitto", "vhost4"])
@@ -35,12 +35,12 @@ def test_the_buss_own_process_gets_each_event_once_by_either_name(near, request,
     with Bus(own, connectors=[exposing(remote.url)]) as bus, Bus(remote.url) as other:
         direct, local = collect(bus, "east/orders.#"), collect(bus, "east.orders.#")
         theirs = collect(other, "#")
-        bus.wait_ready(PATIENCE)
+        bus.wait_ready(TIMEOUT)
         bus.publish("east/orders.a", 1)
         bus.publish("east.orders.b", 2)
         other.publish("orders.c", 3)
         wait_for_echoes(bus, 2, 1)
-        other.wait_idle(PATIENCE)
+        other.wait_idle(TIMEOUT)
         assert bus.dead_letters("eventbus.east.out") == bus.dead_letters("eventbus.east.in") == []
     assert heard(direct) == heard(theirs) == [(1, "orders.a"), (2, "orders.b"), (3, "orders.c")]
     assert heard(local) == [(n, f"east.{topic}") for n, topic in heard(direct)]
@@ -61,14 +61,14 @@ def test_each_address_is_exposed_once_and_only_in_its_direction(version, remote,
     )
     with bridge, Bus(mosquitto.url) as near, Bus(remote.url) as far:
         here, there = collect(near, "east/#"), collect(far, "+/#")
-        bridge.wait_ready(PATIENCE)
+        bridge.wait_ready(TIMEOUT)
         for topic in ("hidden.a", "prices.tea", "orders.new"):
             near.publish(f"east.{topic}", "near")
         for topic in ("hidden.a", "orders.new", "prices.tea", "/home/door"):
             far.publish(topic, "far")
-        wait_until(lambda: len(here) >= 5 and len(there) >= 5, PATIENCE, bridge.status)
+        wait_until(lambda: len(here) >= 5 and len(there) >= 5, TIMEOUT, bridge.status)
         for bus in (bridge, near, far):
-            bus.wait_idle(PATIENCE)
+            bus.wait_idle(TIMEOUT)
     assert [one.topic for one in there if one.data == "near"] == ["orders/new"]
     assert [one.topic for one in here if one.data == "far"] == [
         "east/prices/tea",
@@ -79,9 +79,9 @@ def test_each_address_is_exposed_once_and_only_in_its_direction(version, remote,
 def test_an_answer_that_copies_the_headers_is_no_echo(remote):
     with Bus(connectors=[exposing(remote.url)]) as bus, Bus(remote.url) as other:
         answer = lambda event: other.publish("orders.done", 2, headers=event.headers)  # noqa: E731
-        other.subscribe("orders.new", answer).wait_ready(PATIENCE)
+        other.subscribe("orders.new", answer).wait_ready(TIMEOUT)
         got = collect(bus, "east.orders.done")
-        bus.wait_ready(PATIENCE)
+        bus.wait_ready(TIMEOUT)
         bus.publish("east.orders.new", 1)
         wait_for_echoes(bus, 1, 1)
     assert data(got) == [2]
@@ -91,7 +91,7 @@ def test_replicas_know_each_others_echoes(remote, mosquitto, launch, monkeypatch
     def replica(host):
         monkeypatch.setattr("socket.gethostname", lambda: host)
         near, far = (Broker(one.url, client_id=host) for one in (mosquitto, remote))
-        launch(bus := Bus(near, name="edge", connectors=[exposing(far)])).wait_ready(PATIENCE)
+        launch(bus := Bus(near, name="edge", connectors=[exposing(far)])).wait_ready(TIMEOUT)
         return bus
 
     replicas = [replica("one"), replica("two")]
@@ -99,20 +99,20 @@ def test_replicas_know_each_others_echoes(remote, mosquitto, launch, monkeypatch
         got = collect(near, "east.#")
         for n in range(41):
             near.publish("east.orders.new", n)
-        wait_until(lambda: sum(counters(b, "east.in")["echoes"] for b in replicas) == 41, PATIENCE)
-        near.wait_idle(PATIENCE)
+        wait_until(lambda: sum(counters(b, "east.in")["echoes"] for b in replicas) == 41, TIMEOUT)
+        near.wait_idle(TIMEOUT)
     assert data(got) == list(range(41))
 
 
 def test_an_event_passes_a_chain_of_bridges_that_have_one_name(new_mosquitto, launch):
     first, second, third = (new_mosquitto().url for _ in range(3))
     for near, far in ((first, second), (second, third)):
-        launch(Bus(near, connectors=[exposing(far, pattern="#")])).wait_ready(PATIENCE)
+        launch(Bus(near, connectors=[exposing(far, pattern="#")])).wait_ready(TIMEOUT)
     with Bus(first) as start, Bus(third) as end:
         here, there = collect(start, "east.east.b"), collect(end, "a")
         start.publish("east.east.a", 1)
         end.publish("b", 2)
-        wait_until(lambda: here and there, PATIENCE)
+        wait_until(lambda: here and there, TIMEOUT)
     assert (data(there), data(here)) == ([1], [2])
 
 
@@ -120,26 +120,24 @@ def test_with_no_listener_an_event_is_kept_on_the_way_out_and_dropped_on_the_way
     addresses = [Address("a", "a", expose="out"), Address("b", "b", expose="in")]
     bus = Bus(name="edge", connectors=[Connector("east", remote.url, addresses)])
     with bus, Bus(remote.url) as other:
-        bus.wait_ready(PATIENCE)
+        bus.wait_ready(TIMEOUT)
         bus.publish("east.a", 1)
         other.publish("b", 2)
-        wait_until(lambda: counters(bus, "east.in")["dropped_unroutable"] == 1, PATIENCE)
-        wait_until(lambda: bus.dead_letters("edge.east.out"), PATIENCE)
+        wait_until(lambda: counters(bus, "east.in")["dropped_unroutable"] == 1, TIMEOUT)
+        wait_until(lambda: bus.dead_letters("edge.east.out"), TIMEOUT)
         got = collect(other, "a")
         bus.replay("edge.east.out")
-        assert data(wait_until(lambda: got, PATIENCE)) == [1]
+        assert data(wait_until(lambda: got, TIMEOUT)) == [1]
 
 
 def test_a_bus_with_two_brokers_hears_a_plain_clients_event_once(new_mosquitto, remote):
     own = [new_mosquitto().url, new_mosquitto().url]
     with Bus(own, connectors=[exposing(remote.url, "in")]) as bus:
         got = collect(bus, "east.#")
-        bus.wait_ready(PATIENCE)
+        bus.wait_ready(TIMEOUT)
         mosquitto_pub(remote, "orders/new", "-q", "1", "-m", "1")
-        wait_until(
-            lambda: bus.status().subscriptions["east.#"].counters.get("duplicates"), PATIENCE
-        )
-        bus.wait_idle(PATIENCE)
+        wait_until(lambda: bus.status().subscriptions["east.#"].counters.get("duplicates"), TIMEOUT)
+        bus.wait_idle(TIMEOUT)
     assert data(got) == [1]
 
 
@@ -149,13 +147,13 @@ def test_configure_adds_keeps_and_removes_an_exposure(remote):
         got = collect(other, "orders.#")
         bus.configure(connectors=[exposing(remote.url, "out")])
         bus.publish("east.orders.a", 1)
-        wait_until(lambda: counters(bus, "east.out")["forwarded"] == 1, PATIENCE)
+        wait_until(lambda: counters(bus, "east.out")["forwarded"] == 1, TIMEOUT)
         bus.configure(forwarders=[ship])
         assert counters(bus, "east.out")["forwarded"] == 1
         bus.configure(connectors=[exposing(remote.url, "both", "orders.*")])
         assert set(bus.status().forwarders) == {"east.in", "east.out", "ship"}
         bus.publish("east.orders.b", 2)
-        wait_until(lambda: data(got) == [1, 2], PATIENCE, bus.status)
+        wait_until(lambda: data(got) == [1, 2], TIMEOUT, bus.status)
         bus.configure(connectors=[], forwarders=[])
         bus.delete(Group("eventbus.east.out", "east.#"))
         assert (bus.status().ready, dict(bus.status().forwarders)) == (True, {})

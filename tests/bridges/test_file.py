@@ -7,7 +7,7 @@ import pytest
 
 from eventbus import Broker, Bus, ConfigError, Group, Queue, Secret, Store, Tls
 from eventbus.bridges._file import build, load, reload
-from tests.bridges.conftest import PATIENCE, collect, data
+from tests.bridges.conftest import TIMEOUT, collect, data
 from tests.support import wait_until
 
 FULL = """\
@@ -165,7 +165,7 @@ def test_a_reload_declares_and_configures_or_changes_nothing(read, remote):
         bus.publish("a.b", 1)
         reload(bus, read(second), read(second))
         kept = collect(bus, "a.#", group="kept")
-        wait_until(lambda: data(got) == data(kept) == [1], PATIENCE)
+        wait_until(lambda: data(got) == data(kept) == [1], TIMEOUT)
         reload(bus, read(second), old)
         assert not bus.status().forwarders
 

@@ -7,7 +7,7 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from actors import log
 from eventbus import Bus, ConfigError, Full, Queue, Store, Telemetry
 from eventbus.bridges._file import build, load, reload
-from tests.bridges.conftest import PATIENCE, collect, counters, data, points
+from tests.bridges.conftest import TIMEOUT, collect, counters, data, points
 from tests.support import free_port, wait_until
 
 GATEWAY = """
@@ -54,7 +54,7 @@ def logged(caplog, monkeypatch):
     monkeypatch.setattr(log, "_WARN_EVERY", 3600)
 
     def count(text):
-        log.flush(PATIENCE)
+        log.flush(TIMEOUT)
         return sum(text in one.getMessage() for one in caplog.records)
 
     return count
@@ -68,7 +68,7 @@ def test_overflow_is_counted_and_logged_once_for_each_queue(
         for name in "ab" * 50:
             bus.publish(Queue(name, limit=10))
         expected = [({"name": "local/in"}, 80)]
-        wait_until(lambda: points(reader, "overflowed") == expected, PATIENCE, bus.status)
+        wait_until(lambda: points(reader, "overflowed") == expected, TIMEOUT, bus.status)
         assert bus.status().connections["local/in"].counters["overflowed"] == 80
     assert logged("'a' was over its limit of 10") == logged("'b' was over its limit of 10") == 1
 
@@ -85,11 +85,11 @@ def test_a_transient_subscriptions_overflow_is_logged_once_and_summed_up(logged)
     with Bus() as bus:
         subscription = bus.subscribe("a", print, limit=1, overflow="dead_letter")
         subscription.pause()
-        subscription.wait_ready(PATIENCE)
+        subscription.wait_ready(TIMEOUT)
         for _ in range(100):
             bus.publish("a")
         subscription.resume()
-        wait_until(lambda: len(bus.dead_letters("a")) > 10, PATIENCE, bus.status)
+        wait_until(lambda: len(bus.dead_letters("a")) > 10, TIMEOUT, bus.status)
     assert logged("over its limit") == logged("more failures with 'overflow'") == 1
 
 
@@ -101,7 +101,7 @@ def test_a_full_store_is_counted_and_logged_once(outbox, metered, reader, logged
         for _ in range(3):
             with pytest.raises(Full):
                 for _ in range(100):
-                    bus.publish(Queue("a"), bytes(100_000), timeout=0.1).wait(PATIENCE)
+                    bus.publish(Queue("a"), bytes(100_000), timeout=0.1).wait(TIMEOUT)
         assert bus.status().connections["local/in"].counters["store_full"] == 1
         assert points(reader, "store.full") == [({"name": "local/in"}, 1)]
     assert logged("The store is full") == 1
@@ -117,17 +117,17 @@ def test_a_reload_raises_a_limit_and_keeps_the_backlog(
     old = gateway(top=top, field=mosquitto.url, east=link.url, limits=", limit = 20")
     with build(Bus, old) as bus, Bus(mosquitto.url) as sensor, Bus(remote.url) as centre:
         got = collect(centre, "a")
-        wait_until(lambda: bus.status().forwarders["collect"].ready, PATIENCE)
+        wait_until(lambda: bus.status().forwarders["collect"].ready, TIMEOUT)
         for n in range(20):
             sensor.publish("a", n)
-        wait_until(lambda: counters(bus, "collect")["forwarded"] == 20, PATIENCE)
+        wait_until(lambda: counters(bus, "collect")["forwarded"] == 20, TIMEOUT)
         reload(bus, old, gateway(limits=raised))
         for n in range(20, 100):
             sensor.publish("a", n)
-        wait_until(lambda: counters(bus, "collect")["forwarded"] >= 80, PATIENCE, bus.status)
+        wait_until(lambda: counters(bus, "collect")["forwarded"] >= 80, TIMEOUT, bus.status)
         assert bus.dead_letters("readings") == []
         link.accept()
-        wait_until(lambda: len(got) >= 100, PATIENCE, bus.status)
+        wait_until(lambda: len(got) >= 100, TIMEOUT, bus.status)
     assert data(got) == list(range(100))
 
 
@@ -157,11 +157,11 @@ def test_a_reload_changes_a_forwarders_options(gateway, mosquitto, remote):
     old = gateway(field=mosquitto.url, east=remote.url, outward=', unroutable = "Wait "')
     with build(Bus, old) as bus, Bus(mosquitto.url) as sensor, Bus(remote.url) as centre:
         got = collect(centre, "site.#")
-        bus.wait_ready(PATIENCE)
+        bus.wait_ready(TIMEOUT)
         sensor.publish("a", 1)
-        wait_until(lambda: bus.status().connectors["east"].counters["failed"], PATIENCE)
+        wait_until(lambda: bus.status().connectors["east"].counters["failed"], TIMEOUT)
         inward = ', strip_prefix = "a", add_prefix = "b", stamp = true'
         reload(bus, old, gateway(inward=inward, outward=', add_prefix = "site"'))
         sensor.publish("a", 2)
-        wait_until(lambda: len(got) >= 2, PATIENCE, bus.status)
+        wait_until(lambda: len(got) >= 2, TIMEOUT, bus.status)
     assert [(one.topic, one.data) for one in got] == [("site.a", 1), ("site.b", 2)]

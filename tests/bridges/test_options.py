@@ -13,7 +13,7 @@ from actors.promise import Promise
 from eventbus import Bus, ConfigError, Forwarder, Group, Queue, Telemetry
 from eventbus._topics import matches
 from eventbus.bridges._cycles import copies_of
-from tests.bridges.conftest import PATIENCE, amqp1, collect, counters, data, east, points
+from tests.bridges.conftest import TIMEOUT, amqp1, collect, counters, data, east, points
 from tests.mqtt.helpers import mosquitto_pub
 from tests.support import wait_until
 
@@ -43,7 +43,7 @@ def test_whole_words_are_stripped_and_added_on_the_way_out(strip, add, remote):
         got = collect(other, "#")
         for topic in ("a.b.c", "a.bc.d", "a.b", "a/b/10.0.0.1", "a.b.a.b"):
             bus.publish(topic)
-        wait_until(lambda: len(got) == 5, PATIENCE, bus.status)
+        wait_until(lambda: len(got) == 5, TIMEOUT, bus.status)
     assert topics(got) == ["x.y.c", "x.y.a.bc.d", "x.y", "x.y.10%2E0%2E0%2E1", "x.y.a.b"]
 
 
@@ -55,10 +55,10 @@ def test_inward_remote_is_what_is_subscribed_to_and_the_queue_has_the_new_topic(
     fetch = Forwarder("fetch", JOBS, "east/sites/7/#", "in", "sites/7", "here")
     with Bus(theirs) as other, Bus(connectors=[east(url)], forwarders=[fetch]) as bus:
         got = collect(bus, JOBS)
-        bus.wait_ready(PATIENCE)
+        bus.wait_ready(TIMEOUT)
         other.publish("sites.8.temp")
         other.publish("sites.7.temp")
-        assert topics(wait_until(lambda: got, PATIENCE)) == ["here.temp"]
+        assert topics(wait_until(lambda: got, TIMEOUT)) == ["here.temp"]
 
 
 def test_a_topic_that_cannot_be_rewritten_is_a_dead_letter_as_it_came(remote):
@@ -68,7 +68,7 @@ def test_a_topic_that_cannot_be_rewritten_is_a_dead_letter_as_it_came(remote):
     with Bus(connectors=[east(remote.url)], forwarders=[strip, add]) as bus:
         for topic in ("a", "a.b.c", long):
             bus.publish(topic)
-        bus.wait_idle(PATIENCE)
+        bus.wait_idle(TIMEOUT)
         letters = bus.dead_letters("g") + bus.dead_letters("h")
     assert [(one.event.topic, one.reason) for one in letters] == [
         (topic, "unmatched") for topic in ("a", "a.b.c", long)
@@ -160,12 +160,12 @@ def test_events_wait_in_order_until_somebody_listens(far, caplog):
         collect(other, "other")  # This declares the exchange.
         for n in range(1500):
             bus.publish("a.b", n)
-        wait_until(lambda: "a.b" in bus.status().forwarders["tell"].message, PATIENCE, bus.status)
+        wait_until(lambda: "a.b" in bus.status().forwarders["tell"].message, TIMEOUT, bus.status)
         status = bus.status()
         assert (status.ready, status.live, status.forwarders["tell"].ready) == (False, True, False)
         got = collect(other, "a.#")
-        wait_until(lambda: len(got) >= 1500, PATIENCE, bus.status)
-        bus.wait_ready(PATIENCE)
+        wait_until(lambda: len(got) >= 1500, TIMEOUT, bus.status)
+        bus.wait_ready(TIMEOUT)
         assert (data(got), bus.dead_letters("all")) == (list(range(1500)), [])
     assert len([one for one in caplog.records if one.levelno >= logging.WARNING]) == 1
 
@@ -176,11 +176,11 @@ def test_events_that_wait_for_a_listener_outlast_a_stop(remote, tmp_path):
     with bus:
         for n in range(20):
             bus.publish("a", n)
-        wait_until(lambda: bus.status().connectors["east"].counters["failed"], PATIENCE)
+        wait_until(lambda: bus.status().connectors["east"].counters["failed"], TIMEOUT)
     with Bus(remote.url) as other:
         got = collect(other, "a")
         with bus:
-            wait_until(lambda: len(got) >= 20, PATIENCE, bus.status)
+            wait_until(lambda: len(got) >= 20, TIMEOUT, bus.status)
     assert data(got) == list(range(20))
 
 
@@ -193,8 +193,8 @@ def test_copies_that_nobody_hears_are_dropped_and_counted(far, caplog):
         got = collect(other, "heard")
         for n in range(40):
             bus.publish("heard" if n % 4 else "unheard", n)
-        bus.wait_idle(PATIENCE)
-        wait_until(lambda: len(got) >= 30, PATIENCE)
+        bus.wait_idle(TIMEOUT)
+        wait_until(lambda: len(got) >= 30, TIMEOUT)
         found = counters(bus, "tell")
         assert (found["forwarded"], found["dropped_unroutable"], found["retried"]) == (30, 10, 0)
         assert points(reader, "dropped") == [({"name": "tell", "reason": "unroutable"}, 10)]
@@ -210,10 +210,10 @@ def test_stamp_gives_a_plain_clients_events_ids_and_times(stamp, version, remote
     connector = east(f"{remote.url}?mqtt_version={version}")
     with Bus(connectors=[connector], forwarders=[fetch]) as bus:
         got = collect(bus, JOBS)
-        bus.wait_ready(PATIENCE)
+        bus.wait_ready(TIMEOUT)
         began = time.time()
         mosquitto_pub(remote, "a", "-q", "1", "-m", "7", "--repeat", "3")
-        wait_until(lambda: len(got) == 3, PATIENCE)
+        wait_until(lambda: len(got) == 3, TIMEOUT)
     if stamp:
         assert len({event.id for event in got} - {None}) == 3
         assert all(began <= event.time <= time.time() for event in got)
@@ -229,9 +229,9 @@ def test_stamp_keeps_the_id_of_a_cloudevent_in_binary_mode(remote):
     ]
     with Bus(connectors=[east(remote.url)], forwarders=[fetch]) as bus:
         got = collect(bus, JOBS)
-        bus.wait_ready(PATIENCE)
+        bus.wait_ready(TIMEOUT)
         mosquitto_pub(remote, "a", "-q", "1", "-m", "7", *options)
-        assert wait_until(lambda: got, PATIENCE)[0].id == "ce-2"
+        assert wait_until(lambda: got, TIMEOUT)[0].id == "ce-2"
 
 
 def test_stamp_keeps_what_an_event_has_and_a_replay_keeps_the_stamp(remote, mosquitto):
@@ -239,14 +239,14 @@ def test_stamp_keeps_what_an_event_has_and_a_replay_keeps_the_stamp(remote, mosq
     bus = Bus(mosquitto.url, connectors=[east(remote.url)], forwarders=[tell])
     with bus, Bus(remote.url) as other:
         originals = collect(bus, "a")
-        bus.wait_ready(PATIENCE)
+        bus.wait_ready(TIMEOUT)
         bus.publish("a", 1)
         mosquitto_pub(mosquitto, "a", "-q", "1", "-m", "2")
-        wait_until(lambda: len(bus.dead_letters("all")) == 2, PATIENCE)
+        wait_until(lambda: len(bus.dead_letters("all")) == 2, TIMEOUT)
         stamps = {one.event.data: (one.event.id, one.event.time) for one in bus.dead_letters("all")}
         got = collect(other, "a")
         bus.replay("all")
-        wait_until(lambda: len(got) == 2, PATIENCE)
+        wait_until(lambda: len(got) == 2, TIMEOUT)
     assert {one.data: (one.id, one.time) for one in got} == stamps
     assert stamps[1] == next((one.id, one.time) for one in originals if one.data == 1)
     assert None not in stamps[2]
@@ -256,8 +256,8 @@ def test_properties_that_mqtt_311_leaves_behind_are_logged(remote, caplog):
     tell = Forwarder("tell", ALL, "east/#", "out")
     with Bus(connectors=[east(f"{remote.url}?mqtt_version=3.1.1")], forwarders=[tell]) as bus:
         bus.publish("a")
-        bus.wait_idle(PATIENCE)
+        bus.wait_idle(TIMEOUT)
         assert not caplog.records
         message = Message("a", b"1", properties=Properties(app_id="shop"))
         bus._core.runtime.brokers.local.producer.put(Outgoing(TOPIC, message, Promise()))
-        wait_until(lambda: "properties and headers are left behind" in caplog.text, PATIENCE)
+        wait_until(lambda: "properties and headers are left behind" in caplog.text, TIMEOUT)

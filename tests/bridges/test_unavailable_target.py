@@ -6,7 +6,7 @@ import pika
 import pytest
 
 from eventbus import Broker, Bus, Forwarder, Group, Queue
-from tests.bridges.conftest import PATIENCE, amqp1, collect, counters, data, east
+from tests.bridges.conftest import TIMEOUT, amqp1, collect, counters, data, east
 from tests.support import Mosquitto, wait_until
 
 JOBS, WORK = Queue("jobs"), Queue("work", declare=False)
@@ -30,16 +30,16 @@ def publish(bus, address=JOBS):
 
 def stalled(bus, name="ship"):
     """The message of a forwarder, once it has reported a stall."""
-    wait_until(lambda: "wait at the source" in bus.status().forwarders[name].message, PATIENCE)
+    wait_until(lambda: "wait at the source" in bus.status().forwarders[name].message, TIMEOUT)
     status = bus.status()
     assert (status.ready, status.live, status.forwarders[name].ready) == (False, True, False)
     return status.forwarders[name].message
 
 
 def assert_all_arrive(bus, got, name="ship"):
-    wait_until(lambda: counters(bus, name)["forwarded"] == len(EVENTS), PATIENCE, bus.status)
-    wait_until(lambda: len(got) >= len(EVENTS), PATIENCE)
-    bus.wait_ready(PATIENCE)
+    wait_until(lambda: counters(bus, name)["forwarded"] == len(EVENTS), TIMEOUT, bus.status)
+    wait_until(lambda: len(got) >= len(EVENTS), TIMEOUT)
+    bus.wait_ready(TIMEOUT)
     assert data(got) == EVENTS
     assert (counters(bus, name)["failed"], counters(bus, name)["retried"]) == (0, 0)
 
@@ -83,7 +83,7 @@ def test_events_wait_for_an_mqtt_acl_and_for_queues_in_this_process(new_mosquitt
     for name, local in {"missing": WORK, "full": Queue("work")}.items():
         fetch = Forwarder(name, local, Queue(f"east/{name}"), "in")
         buses[name] = bus = launch(Bus(connectors=[east(remote.url)], forwarders=[fetch]))
-        bus.wait_ready(PATIENCE)
+        bus.wait_ready(TIMEOUT)
         for _ in range(10_000 * (name == "full")):
             bus.publish(local, None)
         publish(bus, Queue(f"east/{name}"))
@@ -101,13 +101,13 @@ def test_events_wait_for_an_mqtt_acl_and_for_queues_in_this_process(new_mosquitt
 def test_a_forwarder_that_holds_events_back_ends_at_once_and_returns_them(end, vhost4, tmp_path):
     with Bus(store=tmp_path / "db", connectors=[east(vhost4.url)], forwarders=[SHIP]) as bus:
         publish(bus)
-        wait_until(lambda: bus.status().connectors["east"].counters["failed"] > 0, PATIENCE)
+        wait_until(lambda: bus.status().connectors["east"].counters["failed"] > 0, TIMEOUT)
         if end == "stop":
             bus.stop(1000)  # Far beyond the time that a test may take.
             bus.start()
         bus.configure(forwarders=[])
         got = collect(bus, JOBS)
-        wait_until(lambda: len(got) >= len(EVENTS), PATIENCE, bus.status)
+        wait_until(lambda: len(got) >= len(EVENTS), TIMEOUT, bus.status)
         assert (data(got), bus.dead_letters(JOBS)) == (EVENTS, [])
 
 
@@ -118,13 +118,13 @@ def test_only_the_broker_that_refused_a_copy_gets_it_again(rabbit4, remote, laun
     fetch = Forwarder("fetch", WORK, Queue("east/jobs"), "in")
     urls, connectors = [roomy.url, full.url], [east(remote.url)]
     with Bus(urls, confirm="all", connectors=connectors, forwarders=[fetch]) as bus:
-        bus.wait_ready(PATIENCE)
+        bus.wait_ready(TIMEOUT)
         publish(bus, Queue("east/jobs"))
         failed = lambda: bus.status().connections["broker2/out"].counters["failed"]  # noqa: E731
-        wait_until(lambda: failed() > 0, PATIENCE)
-        wait_until(lambda: counters(bus, "fetch")["in_flight"] == 55, PATIENCE, bus.status)
+        wait_until(lambda: failed() > 0, TIMEOUT)
+        wait_until(lambda: counters(bus, "fetch")["in_flight"] == 55, TIMEOUT, bus.status)
         before = failed()
-        wait_until(lambda: failed() > before + 1, PATIENCE)
+        wait_until(lambda: failed() > before + 1, TIMEOUT)
         assert_all_arrive(bus, collect(launch(Bus(full.url)), WORK), "fetch")
     assert roomy.queues()["work"]["messages"] == len(EVENTS)
 
@@ -132,8 +132,8 @@ def test_only_the_broker_that_refused_a_copy_gets_it_again(rabbit4, remote, laun
 def test_a_copy_on_a_topic_that_a_full_queue_refuses_is_a_dead_letter(vhost4):
     tell = Forwarder("tell", Group("all", "a.#"), "east/a.#", "out")
     with Bus(connectors=[east(vhost4.url)], forwarders=[tell]) as bus:
-        bus.wait_ready(PATIENCE)
+        bus.wait_ready(TIMEOUT)
         declare(vhost4, arguments=FULL_AT_FIVE | {"x-max-length": 0}, topic="a.b")
         bus.publish("a.b", 1)
-        (letter,) = wait_until(lambda: bus.dead_letters("all"), PATIENCE)
+        (letter,) = wait_until(lambda: bus.dead_letters("all"), TIMEOUT)
     assert (letter.reason, letter.attempts) == ("refused", 5)

@@ -29,7 +29,7 @@ class Campaign:
     """In what ways the buses are broken on purpose."""
     without: tuple[str, ...] = ()
     """Kinds of fault to leave out."""
-    patience: float = 60
+    timeout: float = 60
     """How long the end waits with no progress, before it calls the missing events lost."""
     until: Callable[[Checker], bool] = lambda _: True
     """The programs go on until this holds too."""
@@ -95,7 +95,7 @@ class Campaign:
         ):
             stage.flag("stalled", "receipts were still pending 90 s after the last fault")
         while owed := checker.owed:
-            if not tend_until(stage, faults, lambda: checker.owed < owed, self.patience):
+            if not tend_until(stage, faults, lambda: checker.owed < owed, self.timeout):
                 stage.dump_stacks()
                 break
 
@@ -111,7 +111,7 @@ class StrikeCampaign:
     """In what ways the buses are broken on purpose."""
     without: tuple[str, ...] = ()
     """Kinds of fault to leave out."""
-    patience: float = 60
+    timeout: float = 60
     """How long the end waits with no progress, before it calls the missing events lost."""
     until: Callable[[StrikeChecker], bool] = lambda _: True
     """The programs go on until this holds too."""

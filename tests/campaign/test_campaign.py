@@ -32,7 +32,7 @@ def test_each_bus_that_is_broken_on_purpose_is_caught(rabbit4, tmp_path):
         stalls = found.get("silent stall", ())
         return "ready but deaf" in found and any(one.startswith(STALLED) for one in stalls)
 
-    campaign = Campaign(1, 6, 1500, 6, broken, without, patience=1.5, until=slow_ones_show)
+    campaign = Campaign(1, 6, 1500, 6, broken, without, timeout=1.5, until=slow_ones_show)
     checker = campaign.run([rabbit4], tmp_path)
     found = checker.violations
     assert set(found) >= {"lost", "order", "late call", "ready but deaf"}, summary(checker)

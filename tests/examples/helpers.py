@@ -17,7 +17,7 @@ from tests.support import Process, free_port, wait_until
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
-PATIENCE = 30
+TIMEOUT = 30
 ORDER = {"email": "ada@example.com", "cents": 950}
 
 
@@ -60,7 +60,7 @@ class _MailSession(socketserver.StreamRequestHandler):
                 self.wfile.write(b"354 Go on\r\n")
                 mail = email.message_from_bytes(b"".join(iter(self.rfile.readline, b".\r\n")))
                 self.server.mails.append((mail["Subject"], mail.get_payload().strip()))
-                self.server.answering.wait(PATIENCE)
+                self.server.answering.wait(TIMEOUT)
             self.wfile.write(b"550 Unknown\r\n" if b"<nobody@" in command else b"250 OK\r\n")
 
 
@@ -109,7 +109,7 @@ class Shop:
         self._launch, self._log, self._port = launch, tmp_path / "log", free_port()
         self._log.touch()
         url = f"http://127.0.0.1:{self._port}"
-        self.http = launch(httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False))
+        self.http = launch(httpx.Client(base_url=url, timeout=TIMEOUT, trust_env=False))
 
     def run(self, *arguments):
         """Run Python to its end, which must be a good one."""
@@ -144,7 +144,7 @@ class Shop:
 
     def wait_until(self, condition):
         __tracebackhide__ = True
-        return wait_until(condition, PATIENCE, self.log)
+        return wait_until(condition, TIMEOUT, self.log)
 
 
 def check_orders(shop, bus, mail_table, *, repeats=True):
@@ -154,7 +154,7 @@ def check_orders(shop, bus, mail_table, *, repeats=True):
     """
     issued = []
     bus.subscribe("invoices.issued", lambda event: issued.append(event.data["order_id"]))
-    bus.wait_ready(PATIENCE)
+    bus.wait_ready(TIMEOUT)
     assert shop.put(1) == 202
     shop.wait_until(lambda: len(shop.execute(f"SELECT * FROM {mail_table}")) == 2)
     assert ("Invoice 1", "Please pay 9.50 for order 1.") in shop.mail.mails

@@ -3,7 +3,7 @@ import runpy
 import pytest
 from fastapi.testclient import TestClient
 
-from tests.examples.helpers import EXAMPLES, PATIENCE
+from tests.examples.helpers import EXAMPLES, TIMEOUT
 from tests.support import wait_until
 
 ORDER = {"id": 7, "total": 9.5}
@@ -17,12 +17,12 @@ def load():
 def test_the_service_bills_an_order_and_is_ready_only_with_its_broker(mosquitto, monkeypatch):
     monkeypatch.setenv("EVENTBUS_BROKER", mosquitto.url)
     with TestClient(load()["app"]) as client:
-        wait_until(lambda: client.get("/ready").status_code == 200, PATIENCE)
+        wait_until(lambda: client.get("/ready").status_code == 200, TIMEOUT)
         answer = client.post("/orders", json=ORDER)
         assert (answer.status_code, answer.json()["confirmed"]) == (202, True)
-        wait_until(lambda: client.get("/invoices").json() == {"7": 9.5}, PATIENCE)
+        wait_until(lambda: client.get("/invoices").json() == {"7": 9.5}, TIMEOUT)
         mosquitto.kill()
-        wait_until(lambda: client.get("/ready").status_code == 503, PATIENCE)
+        wait_until(lambda: client.get("/ready").status_code == 503, TIMEOUT)
 
 
 @pytest.mark.parametrize("empty", [False, True], ids=["unset", "empty"])
@@ -38,14 +38,14 @@ def test_an_order_that_may_still_go_out_is_not_answered_with_an_error(vhost4, pr
     link = proxy(vhost4.url)
     monkeypatch.setenv("EVENTBUS_BROKER", link.url)
     service = load()
-    service["PATIENCE"] = 0.2
+    service["TIMEOUT"] = 0.2
     with TestClient(service["app"]) as client:
-        wait_until(lambda: client.get("/ready").status_code == 200, PATIENCE)
+        wait_until(lambda: client.get("/ready").status_code == 200, TIMEOUT)
         link.silence()
         answer = client.post("/orders", json=ORDER)
         link.resume()
         assert (answer.status_code, answer.json()["confirmed"]) == (202, False)
-        wait_until(lambda: client.get("/invoices").json() == {"7": 9.5}, PATIENCE)
+        wait_until(lambda: client.get("/invoices").json() == {"7": 9.5}, TIMEOUT)
 
 
 def test_an_order_that_was_not_accepted_may_be_tried_again(mosquitto, monkeypatch):

@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from eventbus import Bus
-from tests.examples.helpers import ORDER, PATIENCE, Shop, check_orders
+from tests.examples.helpers import ORDER, TIMEOUT, Shop, check_orders
 
 # Once the file `later` exists, Django's connections find that an hour has passed.
 FAST_FORWARD = """
@@ -84,7 +84,7 @@ def test_the_worker_bills_and_mails_once_and_stops_on_sigterm(shop, vhost4, bus)
     assert children
     for process in (server, worker):
         process.signal(signal.SIGTERM)
-        assert process.wait(PATIENCE) == 0
+        assert process.wait(TIMEOUT) == 0
     assert not any(map(psutil.pid_exists, children))
 
 
@@ -96,7 +96,7 @@ def test_with_no_broker_the_shops_own_file_carries_its_events(tmp_path, launch):
     shop.serve()
     shop.start("manage.py", "worker")
     with Bus(f"sqlite:///{shop.database}") as bus:
-        bus.wait_ready(PATIENCE)
+        bus.wait_ready(TIMEOUT)
         groups = "SELECT name FROM eventbus_queues WHERE NOT transient"
         shop.wait_until(lambda: len(shop.execute(groups)) == 2)
         check_orders(shop, bus, "shop_sentmail", repeats=False)

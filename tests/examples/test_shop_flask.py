@@ -3,7 +3,7 @@ import signal
 import pytest
 
 from eventbus import Bus
-from tests.examples.helpers import PATIENCE, Shop, check_orders
+from tests.examples.helpers import TIMEOUT, Shop, check_orders
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def test_on_sigterm_a_running_handler_finishes_before_the_database_closes(shop, 
     server.signal(signal.SIGTERM)
     shop.wait_until(lambda: not vhost4.consumers())
     shop.mail.answering.set()
-    assert server.wait(PATIENCE) == 0
+    assert server.wait(TIMEOUT) == 0
     assert shop.execute("SELECT subject FROM mails") == [("Order 1",)]
 
 

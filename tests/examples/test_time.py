@@ -7,18 +7,18 @@ import sqlite3
 from datetime import datetime
 from itertools import pairwise
 
-from tests.examples.helpers import PATIENCE, Program
+from tests.examples.helpers import TIMEOUT, Program
 from tests.support import wait_until
 
 
 def query(path, statement):
-    with contextlib.closing(sqlite3.connect(path, timeout=PATIENCE)) as connection:
+    with contextlib.closing(sqlite3.connect(path, timeout=TIMEOUT)) as connection:
         return connection.execute(statement).fetchall()
 
 
 def stop(process):
     process.signal(signal.SIGTERM)
-    assert process.wait(PATIENCE) == 0
+    assert process.wait(TIMEOUT) == 0
 
 
 def test_only_the_unpaid_order_expires(tmp_path):
@@ -27,7 +27,7 @@ def test_only_the_unpaid_order_expires(tmp_path):
     shop.run("order", "8", "0.5")
     assert shop.run("pay", "7") == "order 7 is paid\n"
     with shop.work() as worker:
-        wait_until(lambda: "order 8" in shop.log(), PATIENCE, shop.log)
+        wait_until(lambda: "order 8" in shop.log(), TIMEOUT, shop.log)
         shop.run("pay", "8", status=1)
         stop(worker)
     assert shop.log() == "order 8 has expired\n"
@@ -51,10 +51,10 @@ def test_three_replicas_report_once_for_each_tick_as_they_stop_in_turn(tmp_path)
             return len(query(tmp_path / "jobs.db", "SELECT * FROM eventbus_members"))
 
     with job.start() as first, job.start() as second, job.start() as third:
-        wait_until(lambda: members() == 3, PATIENCE, job.log)
+        wait_until(lambda: members() == 3, TIMEOUT, job.log)
         for replica in (first, second, third):
             goal = len(ticks()) + 2
-            wait_until(lambda goal=goal: len(ticks()) >= goal, PATIENCE, job.log)
+            wait_until(lambda goal=goal: len(ticks()) >= goal, TIMEOUT, job.log)
             stop(replica)
     assert {later - tick for tick, later in pairwise(ticks())} == {1}
 
@@ -66,7 +66,7 @@ def test_the_saga_ships_or_undoes_each_order(tmp_path):
     shop.run("order", "9", "20", "0.2")
     with shop.work() as worker:
         expected = "7 charged\n8 aborted\n9 aborted\n"
-        wait_until(lambda: shop.run("show") == expected, PATIENCE, shop.log)
+        wait_until(lambda: shop.run("show") == expected, TIMEOUT, shop.log)
         assert query(file, "SELECT id FROM eventbus_timers") == [("deadline-7",)]
         shop.run("ship", "7")
         shop.run("ship", "9", status=1)

@@ -13,7 +13,7 @@ from proton.utils import BlockingConnection
 
 from eventbus import Address, Bus, Connector, Event, Forwarder, Queue, Retry
 from tests.amqp.helpers import as_user, dead_letters, fail, fetch, listen
-from tests.amqp1.helpers import PATIENCE, as_amqp1
+from tests.amqp1.helpers import TIMEOUT, as_amqp1
 from tests.mqtt.helpers import MosquittoSub, mosquitto_pub
 from tests.support import Mosquitto, wait_until
 
@@ -72,7 +72,7 @@ def test_a_retry_a_dead_letter_and_a_replay_keep_every_property(vhost, start, pe
         fail(event)
 
     with bus.subscribe(Queue("jobs"), handle, retry=Retry(2, delay=1.1)) as subscription:
-        subscription.wait_ready(PATIENCE)
+        subscription.wait_ready(TIMEOUT)
         send_as_the_shop(channel, "jobs")
         (letter,) = dead_letters(bus, "jobs", 1)
     assert seen == [(9, "OrderPlaced", True)] * 2
@@ -86,7 +86,7 @@ def test_a_copy_leaves_out_the_user_id_of_another_login(vhost4, start, peer):
     vhost4.grant("shop")
     bus, channel = start(vhost4.url), peer(as_user(vhost4, "shop", "secret"))
     with bus.subscribe(Queue("jobs"), fail) as subscription:
-        subscription.wait_ready(PATIENCE)
+        subscription.wait_ready(TIMEOUT)
         send_as_the_shop(channel, "jobs", user_id="shop")
         dead_letters(bus, "jobs", 1)
     assert bus.replay("jobs") == 1
@@ -144,7 +144,7 @@ def exchange(client, source, target, messages):
         sender, receiver = client.create_sender(source), client.create_receiver(target)
         for message in messages:
             sender.send(message)
-        return [receiver.receive(PATIENCE) for _ in messages]
+        return [receiver.receive(TIMEOUT) for _ in messages]
     finally:
         client.close()
 
@@ -161,7 +161,7 @@ BODIES = [{"id": 7, "lines": [1, 2]}, "é text", ["a", 1], b"binary value", 7]
 @pytest.mark.parametrize("place", ["memory", "store", "rabbitmq", "mqtt"])
 def test_forwarders_leave_a_bare_message_of_amqp_1_unchanged(proton_broker, through, place):
     through(place, proton_broker.url, remote("jobs"), remote("done"))
-    client = BlockingConnection(f"{proton_broker.host}:{proton_broker.port}", timeout=PATIENCE)
+    client = BlockingConnection(f"{proton_broker.host}:{proton_broker.port}", timeout=TIMEOUT)
     sent = list(map(order, [*BODIES, None]))
     assert_unchanged(sent, exchange(client, "jobs", "done", sent))
 
@@ -172,7 +172,7 @@ def test_forwarders_leave_it_unchanged_on_rabbitmq_too(site, through):
     broker, sent = site.vhost.broker, list(map(order, BODIES))
     client = BlockingConnection(
         f"amqp://guest:guest@{broker.host}:{broker.port}",
-        timeout=PATIENCE,
+        timeout=TIMEOUT,
         virtual_host=f"vhost:{site.vhost.name}",
         allow_insecure_mechs=True,
     )
@@ -182,16 +182,16 @@ def test_forwarders_leave_it_unchanged_on_rabbitmq_too(site, through):
 def test_a_loop_is_seen_although_the_path_is_outside_the_bare_message(proton_broker, through):
     bus = through("memory", proton_broker.url, remote("jobs"), remote("done"))
     address = f"{proton_broker.host}:{proton_broker.port}"
-    (copy,) = exchange(BlockingConnection(address, timeout=PATIENCE), "jobs", "done", [order("a")])
-    client = BlockingConnection(address, timeout=PATIENCE)
+    (copy,) = exchange(BlockingConnection(address, timeout=TIMEOUT), "jobs", "done", [order("a")])
+    client = BlockingConnection(address, timeout=TIMEOUT)
     client.create_sender("jobs").send(copy)
     client.close()
-    wait_until(lambda: bus.status().forwarders["in"].counters["looped"] == 1, PATIENCE)
+    wait_until(lambda: bus.status().forwarders["in"].counters["looped"] == 1, TIMEOUT)
 
 
 def test_a_handler_sees_a_subject_as_the_type_and_no_reserved_header(proton_broker, start):
     inbox = listen(start(proton_broker.url), Queue("jobs"))
-    client = BlockingConnection(f"{proton_broker.host}:{proton_broker.port}", timeout=PATIENCE)
+    client = BlockingConnection(f"{proton_broker.host}:{proton_broker.port}", timeout=TIMEOUT)
     client.create_sender("jobs").send(order("text"))
     client.close()
     (event,) = inbox.wait(1)
@@ -226,8 +226,8 @@ def test_a_typed_handler_is_given_an_amqp_1_map_as_its_type(proton_broker, start
     def handle(event: Event[Order]):
         orders.append(event.data)
 
-    bus.subscribe(Queue("jobs"), handle).wait_ready(PATIENCE)
-    client = BlockingConnection(f"{proton_broker.host}:{proton_broker.port}", timeout=PATIENCE)
+    bus.subscribe(Queue("jobs"), handle).wait_ready(TIMEOUT)
+    client = BlockingConnection(f"{proton_broker.host}:{proton_broker.port}", timeout=TIMEOUT)
     sender = client.create_sender("jobs")
     cart, due, notes = uuid.UUID(int=1), proton.timestamp(WHEN.timestamp() * 1000), {1: [2], 3: []}
     whole = {"id": 7, "lines": [1, 2], "cart": cart, "due": due, "notes": notes}

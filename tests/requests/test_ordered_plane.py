@@ -12,7 +12,7 @@ from eventbus import Broker, Bus, Closed, ConfigError, ControlPlaneManager
 from tests.core.helpers import actors, end
 from tests.support import Mosquitto, wait_until
 
-PATIENCE = 30
+TIMEOUT = 30
 MQTT = ["mqtt5", "mqtt3"]
 RABBIT = ["amqp", "amqp1"]
 
@@ -26,7 +26,7 @@ def broker(request):
     if request.param in RABBIT:
         url = request.getfixturevalue("vhost4").url
         with Bus(url) as bus:  # AMQP 1.0 declares no exchange.
-            bus.publish("declared").wait(PATIENCE)
+            bus.publish("declared").wait(TIMEOUT)
         return Broker(url.replace("amqp:", f"{request.param}:"))
     return None
 
@@ -61,14 +61,14 @@ def drain(plane):
     """Wait until the transient channels have had all that this manager has published."""
     [heard] = collect(plane, "end")
     plane.publish_message("end", b"")
-    wait_until(lambda: heard, PATIENCE, plane.bus.status)
+    wait_until(lambda: heard, TIMEOUT, plane.bus.status)
     plane.remove_subscription_channel("end")
 
 
 def crash_channel():
     """Crash the Channel actor of the shared queue, and wait until there is a new one."""
     end("RebindChannel")
-    wait_until(lambda: any(ref.is_alive() for ref in actors("RebindChannel")), PATIENCE)
+    wait_until(lambda: any(ref.is_alive() for ref in actors("RebindChannel")), TIMEOUT)
 
 
 def through(link, broker):
@@ -94,7 +94,7 @@ def test_channels_keep_the_order_in_which_one_publisher_sent(broker, make):
 def test_overlapping_channels_each_get_an_event_once(broker, make):
     plane = make(broker)
     heard = collect(plane, "a.*.c", "a/b/*", "a.#", "a.#.c", "a.b.c", "a/b/c")
-    plane.connect(PATIENCE)
+    plane.connect(TIMEOUT)
     for topic in ("a.b.c", "a.x.c", "a.b.c", "a.b.x", "a.x.x"):
         plane.publish_message(topic, topic[2:])
     drain(plane)
@@ -113,10 +113,10 @@ def test_changing_channels_costs_the_others_no_event_and_doubles_none(broker, ma
     [older] = collect(plane, "a.#")
     plane.add_subscription_channel("a.x", heard.append)
     plane.add_subscription_channel("b.x", heard.append)
-    plane.connect(PATIENCE)
+    plane.connect(TIMEOUT)
     sender = plane
     if broker is not None:
-        (sender := make(broker, "sender")).connect(PATIENCE)
+        (sender := make(broker, "sender")).connect(TIMEOUT)
 
     def send():
         count = 0
@@ -124,7 +124,7 @@ def test_changing_channels_costs_the_others_no_event_and_doubles_none(broker, ma
             for channel in ["a.x", "b.x"] * 10:
                 sender.publish_message(channel, b"%d" % count)
                 count += 1
-            wait_until(lambda: len(heard) > count - 200, PATIENCE)  # noqa: B023
+            wait_until(lambda: len(heard) > count - 200, TIMEOUT)  # noqa: B023
         return count
 
     with ThreadPoolExecutor(1) as pool:
@@ -132,12 +132,12 @@ def test_changing_channels_costs_the_others_no_event_and_doubles_none(broker, ma
         try:
             for channel in ["*.x", "a.*", "#", "other", "a/x"] * 4:
                 visitors += collect(plane, channel)
-                wait_until(lambda: channel == "other" or visitors[-1], PATIENCE)  # noqa: B023
+                wait_until(lambda: channel == "other" or visitors[-1], TIMEOUT)  # noqa: B023
                 plane.remove_subscription_channel("a.#")
                 assert plane.remove_subscription_channel(channel)
         finally:
             done.set()
-    wait_until(lambda: len(heard) >= sending.result(), PATIENCE)
+    wait_until(lambda: len(heard) >= sending.result(), TIMEOUT)
     drain(plane)
     assert heard == numbers(sending.result())
     assert all(one == sorted(set(one), key=int) for one in visitors)
@@ -154,10 +154,10 @@ def test_a_callback_adds_and_removes_channels_and_publishes(broker, make):
             plane.publish_message(f"step.{number}", b"-1")
             plane.publish_message(f"step.{number + 1}", b"%d" % (number + 1))
 
-    plane.connect(PATIENCE)
+    plane.connect(TIMEOUT)
     plane.add_subscription_channel("step.0", step)
     plane.publish_message("step.0", b"0")
-    wait_until(lambda: len(heard) > 20, PATIENCE, lambda: heard)
+    wait_until(lambda: len(heard) > 20, TIMEOUT, lambda: heard)
     drain(plane)
     assert heard == list(range(21))
     assert plane.bus.dead_letters("channels") == []
@@ -175,10 +175,10 @@ def test_callbacks_of_all_channels_run_one_at_a_time(broker, make):
 
     for channel in "abc":
         plane.add_subscription_channel(channel, callback, persist=channel != "a")
-    plane.connect(PATIENCE)
+    plane.connect(TIMEOUT)
     for channel in "abc" * 50:
         plane.publish_message(channel, b"")
-    wait_until(lambda: len(alone) == 150, PATIENCE)
+    wait_until(lambda: len(alone) == 150, TIMEOUT)
     assert all(alone)
 
 
@@ -190,15 +190,15 @@ def test_a_persistent_channel_removed_while_it_waits_for_its_turn_keeps_its_even
 
     def remove(payload):
         plane.publish_message("kept", b"one")
-        wait_until(lambda: any(one.in_call() for one in control.leases.copy().values()), PATIENCE)
+        wait_until(lambda: any(one.in_call() for one in control.leases.copy().values()), TIMEOUT)
         plane.remove_subscription_channel("kept")
 
     plane.add_subscription_channel("remove", remove)
-    plane.connect(PATIENCE)
+    plane.connect(TIMEOUT)
     plane.publish_message("remove", b"")
     drain(plane)
     [after] = collect(plane, "kept", queue_name="kept")
-    wait_until(lambda: after, PATIENCE, plane.bus.status)
+    wait_until(lambda: after, TIMEOUT, plane.bus.status)
     assert (before, after) == ([], [b"one"])
 
 
@@ -207,15 +207,15 @@ def test_removing_waits_for_a_running_callback_and_drops_what_is_queued(make):
 
     def slow(payload):
         log.append("began")
-        removing.wait(PATIENCE)
-        wait_until(lambda: "a" not in plane._channels, PATIENCE)
+        removing.wait(TIMEOUT)
+        wait_until(lambda: "a" not in plane._channels, TIMEOUT)
         log.append("ended")
 
     plane.add_subscription_channel("a", slow)
     plane.publish_message("a", b"1")
     plane.publish_message("a", b"2")
     plane.connect()
-    wait_until(lambda: log, PATIENCE)
+    wait_until(lambda: log, TIMEOUT)
     removing.set()
     plane.remove_subscription_channel("a")
     assert log == ["began", "ended"]
@@ -229,7 +229,7 @@ def test_a_failing_callback_costs_other_channels_nothing(make):
     [heard] = collect(plane, "a.b")
     plane.connect()
     plane.publish_message("a.b", b"1")
-    plane.bus.wait_idle(PATIENCE)
+    plane.bus.wait_idle(TIMEOUT)
     assert heard == [b"1"]
     assert [letter.event.body for letter in plane.bus.dead_letters("channels")] == [b"1"]
 
@@ -237,10 +237,10 @@ def test_a_failing_callback_costs_other_channels_nothing(make):
 def test_channels_stay_through_a_crash_and_a_disconnect(broker, make):
     plane = make(broker)
     removed, first = collect(plane, "a", "b")
-    plane.connect(PATIENCE)
+    plane.connect(TIMEOUT)
     [second] = collect(plane, "c")
     crash_channel()
-    plane.bus.wait_ready(PATIENCE)
+    plane.bus.wait_ready(TIMEOUT)
     plane.publish_message("c", b"1")
     drain(plane)
     plane.disconnect()
@@ -259,10 +259,10 @@ def test_a_channel_added_in_an_outage_gets_what_is_published_next(broker, proxy,
     link = proxy(broker.url)
     plane = make(through(link, broker))
     [first] = collect(plane, "a")
-    plane.connect(PATIENCE)
+    plane.connect(TIMEOUT)
     link.refuse()
     link.cut()
-    wait_until(lambda: not plane.bus.status().subscriptions["channels"].ready, PATIENCE)
+    wait_until(lambda: not plane.bus.status().subscriptions["channels"].ready, TIMEOUT)
     [second] = collect(plane, "b")
     plane.publish_message("a", b"1")
     plane.publish_message("b", b"2")
@@ -276,7 +276,7 @@ def test_a_channel_added_in_an_outage_gets_what_is_published_next(broker, proxy,
 def test_a_retained_event_reaches_each_channel_once(broker, proxy, make):
     plane = make(through(link := proxy(broker.url), broker))
     [live] = collect(plane, "a.b")
-    plane.connect(PATIENCE)
+    plane.connect(TIMEOUT)
     plane.bus.publish("a.b", b"on", retain=True)
     drain(plane)
     later = collect(plane, "a.*", "a.#", "a.#.b")
@@ -284,7 +284,7 @@ def test_a_retained_event_reaches_each_channel_once(broker, proxy, make):
     assert [live, *later] == [[b"on"]] * 4
     [before] = actors("RebindChannel")
     link.cut()
-    wait_until(lambda: actors("RebindChannel") not in ([], [before]), PATIENCE)
+    wait_until(lambda: actors("RebindChannel") not in ([], [before]), TIMEOUT)
     drain(plane)
     assert [live, *later] == [[b"on"]] * 4
 
@@ -298,7 +298,7 @@ def test_rabbitmq_has_one_queue_with_just_the_channels_bindings(broker, vhost4, 
 
     plane = make(broker)
     collect(plane, "a/*/c", "a.b.*", "é.#")
-    plane.connect(PATIENCE)
+    plane.connect(TIMEOUT)
     assert keys() == ["a.*.c", "a.b.*", "é.#"]
     collect(plane, "d")
     plane.remove_subscription_channel("a/+/c")
@@ -310,10 +310,10 @@ def test_rabbitmq_has_one_queue_with_just_the_channels_bindings(broker, vhost4, 
 def test_channels_are_bound_again_after_their_exchange_is_deleted(broker, vhost4, make):
     plane = make(broker)
     collect(plane, "a", "b")
-    plane.connect(PATIENCE)
+    plane.connect(TIMEOUT)
     plane.remove_subscription_channel("a")
     vhost4.delete_exchange("events")
-    wait_until(lambda: "b" in [row["routing_key"] for row in vhost4.bindings()], PATIENCE)
+    wait_until(lambda: "b" in [row["routing_key"] for row in vhost4.bindings()], TIMEOUT)
     assert "a" not in [row["routing_key"] for row in vhost4.bindings()]
 
 
@@ -326,19 +326,19 @@ def test_the_topology_grants_reading_the_channels(make):
 def check_a_refusal_costs_the_others_nothing(plane):
     """The user may read `a.*.c`, `a.b.*` and `end`."""
     first, _ = collect(plane, "a.*.c", "a.b.*")
-    plane.connect(PATIENCE)
+    plane.connect(TIMEOUT)
     collect(plane, "secret")
     assert not plane.is_connected() and "refused 'secret'" in plane.bus.status().message
     assert not plane.considered_unrecoverable()
     plane.publish_message("a.b.c", b"1")
     drain(plane)
     crash_channel()
-    wait_until(lambda: "refused 'secret'" in plane.bus.status().message, PATIENCE)
+    wait_until(lambda: "refused 'secret'" in plane.bus.status().message, TIMEOUT)
     plane.publish_message("a.b.c", b"2")
     drain(plane)
     assert first == [b"1", b"2"]
     plane.remove_subscription_channel("secret")
-    plane.bus.wait_ready(PATIENCE)
+    plane.bus.wait_ready(TIMEOUT)
 
 
 @on(*RABBIT)
@@ -352,7 +352,7 @@ def test_a_channel_that_rabbitmq_refuses(broker, vhost4, make):
     collect(plane, "secret")
     assert not plane.is_connected()
     allow(".*")
-    plane.bus.wait_ready(PATIENCE)
+    plane.bus.wait_ready(TIMEOUT)
 
 
 @pytest.mark.parametrize("version", ["5", "3.1.1"])
@@ -382,7 +382,7 @@ def test_a_channel_that_mosquitto_refuses(launch, tmp_path, version, make):
 def test_overlapping_channels_on_rabbitmqs_mqtt(rabbit4, make):
     plane = make(rabbit4.mqtt_url)
     heard = collect(plane, "a.*", "*.b", "a.b")
-    plane.connect(PATIENCE)
+    plane.connect(TIMEOUT)
     plane.publish_message("a.b", b"1")
     drain(plane)
     assert heard == [[b"1"]] * 3
@@ -391,23 +391,23 @@ def test_overlapping_channels_on_rabbitmqs_mqtt(rabbit4, make):
 def test_several_brokers_give_each_channel_an_event_once(launch, make):
     plane = make([launch(Mosquitto()).url for _ in range(2)])
     heard = collect(plane, "a.*", "*.b")
-    plane.connect(PATIENCE)
+    plane.connect(TIMEOUT)
     for payload in numbers(50):
         plane.publish_message("a.b", payload)
-    plane.bus.wait_idle(PATIENCE)
+    plane.bus.wait_idle(TIMEOUT)
     assert heard == [numbers(50)] * 2
 
 
 def test_another_amqp1_broker_has_a_link_for_each_channel(proton_broker, make):
     plane = make(proton_broker.url)
     first, removed = collect(plane, "a", "b")
-    plane.connect(PATIENCE)
+    plane.connect(TIMEOUT)
     [second] = collect(plane, "c")
     plane.remove_subscription_channel("b")
     for payload in numbers(50):
         for channel in "abc":
             plane.publish_message(channel, payload)
-    wait_until(lambda: len(first + second) == 100, PATIENCE, plane.bus.status)
+    wait_until(lambda: len(first + second) == 100, TIMEOUT, plane.bus.status)
     assert (first, removed, second) == (numbers(50), [], numbers(50))
 
 
@@ -415,7 +415,7 @@ def test_the_bus_own_topics_can_be_a_channel(make):
     plane = make(None)
     [heard] = collect(plane, "$bus.ready")
     plane.connect()
-    assert json.loads(wait_until(lambda: heard, PATIENCE)[0])["ready"]
+    assert json.loads(wait_until(lambda: heard, TIMEOUT)[0])["ready"]
 
 
 @pytest.mark.parametrize("channel", ["a..b", "a/b*", "", 7, "$share/a/b"])

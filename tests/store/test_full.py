@@ -7,7 +7,7 @@ import pytest
 from eventbus import Address, Bus, Connector, Full, Queue, Retry, Store
 from tests.support import wait_until
 
-PATIENCE = 60
+TIMEOUT = 60
 LIMIT = 1 << 20
 BODY = bytes(16_000)
 A, B, C = Queue("a"), Queue("b"), Queue("c")
@@ -30,7 +30,7 @@ def fill(bus, address=A):
             while True:
                 bus.publish(address, body, timeout=0)
                 count += 1
-        bus.flush(PATIENCE)
+        bus.flush(TIMEOUT)
     return count
 
 
@@ -44,12 +44,12 @@ def relay(bus, source, target, times=1):
 
 def arrivals(bus, address, **options):
     ids = set()
-    bus.subscribe(address, lambda event: ids.add(event.id), **options).wait_ready(PATIENCE)
+    bus.subscribe(address, lambda event: ids.add(event.id), **options).wait_ready(TIMEOUT)
     return ids
 
 
 def await_count(bus, ids, count):
-    wait_until(lambda: len(ids) >= count, PATIENCE, bus.status)
+    wait_until(lambda: len(ids) >= count, TIMEOUT, bus.status)
 
 
 @pytest.mark.parametrize("then", ["at once", "after a restart", "under a lower limit"])
@@ -64,7 +64,7 @@ def test_a_handler_moves_a_full_store_to_another_queue(path, then):
             bus = stack.enter_context(bus_on(path))
         relay(bus, A, B)
         await_count(bus, arrivals(bus, B), count)
-        bus.publish(A, BODY, timeout=PATIENCE).wait(PATIENCE)
+        bus.publish(A, BODY, timeout=TIMEOUT).wait(TIMEOUT)
 
 
 def test_a_handler_may_publish_to_its_own_queue_in_a_full_store(path):
@@ -88,13 +88,13 @@ def test_a_chain_that_multiplies_and_fans_out_drains_within_the_stated_size(path
         def multiply(event):
             for _ in range(4):
                 try:
-                    bus.publish(B, BODY, timeout=0).wait(PATIENCE)
+                    bus.publish(B, BODY, timeout=0).wait(TIMEOUT)
                 except Full:
                     refused.append(True)
                     bus.publish(B, BODY)
 
         bus.subscribe(A, multiply)
-        wait_until(lambda: refused, PATIENCE)  # It has used up the headroom before others begin.
+        wait_until(lambda: refused, TIMEOUT)  # It has used up the headroom before others begin.
         ends = [arrivals(bus, "done", group=name) for name in "xy"]
         bus.subscribe("done", lambda _: sizes.append(path.stat().st_size))
         relay(bus, B, C)
@@ -115,7 +115,7 @@ def test_retries_and_dead_letters_do_not_stop_a_chain_in_a_full_store(path):
 
         bus.subscribe(B, fail, retry=Retry(attempts=2, delay=0.5))
         await_count(bus, arrivals(bus, C), 2 * count)
-        wait_until(lambda: len(bus.dead_letters(B, 10_000)) == count, PATIENCE, bus.status)
+        wait_until(lambda: len(bus.dead_letters(B, 10_000)) == count, TIMEOUT, bus.status)
 
 
 def test_a_handler_moves_a_full_store_to_the_outbox(path, mqtt_url):
@@ -133,10 +133,10 @@ def test_a_handler_cannot_grow_an_unread_queue_without_bound(path):
         def flood(event):
             with contextlib.suppress(Full):
                 while True:
-                    bus.publish(B, BODY, timeout=0).wait(PATIENCE)
+                    bus.publish(B, BODY, timeout=0).wait(TIMEOUT)
             refused.append(True)
 
         bus.subscribe(A, flood)
         bus.publish(A, b"")
-        wait_until(lambda: refused, PATIENCE)
+        wait_until(lambda: refused, TIMEOUT)
     assert 1.8 * LIMIT < path.stat().st_size < 2.1 * LIMIT

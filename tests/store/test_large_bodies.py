@@ -9,7 +9,7 @@ import pytest
 from eventbus import Bus, Full, Queue
 from tests.support import free_port
 
-PATIENCE = 60
+TIMEOUT = 60
 BODY = bytes(1_000_000)
 
 PROGRAM = """
@@ -65,7 +65,7 @@ def test_a_backlog_of_large_events_takes_under_150_mb(case, request, proxy, tmp_
             child.stdout.readline()
             if link:
                 link.accept()
-            peak = int(child.communicate(timeout=2 * PATIENCE)[0]) * 1024
+            peak = int(child.communicate(timeout=2 * TIMEOUT)[0]) * 1024
         finally:
             child.kill()
     print(f"{case}: {peak / 1e6:.0f} MB")
@@ -97,16 +97,16 @@ def test_a_queue_behind_a_busy_handler_blocks_at_50_mb_until_it_is_paused(stored
     gate, seen = threading.Event(), []
     with Bus(store=tmp_path / "db" if stored else None, codec="bytes") as bus:
         subscription = bus.subscribe(Queue("q"), lambda _: seen.append(gate.wait()), prefetch=1)
-        subscription.wait_ready(PATIENCE)
+        subscription.wait_ready(TIMEOUT)
         for _ in range(2):  # The bytes are counted off again.
             gate.clear()
             count = accepted(bus, Queue("q"), 500, persist=False)
             subscription.pause()
             for _ in range(100):
-                bus.publish(Queue("q"), BODY, persist=False, timeout=PATIENCE)
+                bus.publish(Queue("q"), BODY, persist=False, timeout=TIMEOUT)
             gate.set()
             subscription.resume()
-            bus.wait_idle(PATIENCE)
+            bus.wait_idle(TIMEOUT)
             assert (45 < count < 60, len(seen)) == (True, count + 100)
             seen.clear()
 
@@ -115,7 +115,7 @@ def test_a_queue_that_nobody_reads_yet_takes_large_events_without_a_wait():
     with Bus(codec="bytes") as bus:
         assert accepted(bus, Queue("unread"), 200) == 200
         with bus.stream("t"):
-            bus.wait_ready(PATIENCE)
+            bus.wait_ready(TIMEOUT)
             assert accepted(bus, "t", 200) == 200
 
 
@@ -131,14 +131,14 @@ def test_a_handler_can_put_more_than_50_mb_in_its_own_queue(monkeypatch):
     with Bus(codec="bytes") as bus:
         bus.subscribe("t", split)
         bus.publish("t", b"")
-        bus.wait_idle(PATIENCE)
+        bus.wait_idle(TIMEOUT)
     assert seen == [0] + [len(BODY)] * 200
 
 
 def test_mandatory_events_that_wait_for_a_silent_broker_take_room(mqtt_url, proxy, tmp_path):
     link = proxy(mqtt_url)
     with Bus(link.url, store=tmp_path / "db", codec="bytes", max_pending=10) as bus:
-        bus.wait_ready(PATIENCE)
+        bus.wait_ready(TIMEOUT)
         link.silence()
         receipts = []
         with pytest.raises(Full):
@@ -146,6 +146,6 @@ def test_mandatory_events_that_wait_for_a_silent_broker_take_room(mqtt_url, prox
                 receipts.append(bus.publish("t", b"", mandatory=True, timeout=0.2))
         link.refuse()
         link.cut()
-        receipts.append(bus.publish("t", b"", mandatory=True, timeout=PATIENCE))
+        receipts.append(bus.publish("t", b"", mandatory=True, timeout=TIMEOUT))
         for receipt in receipts:
-            receipt.wait(PATIENCE)
+            receipt.wait(TIMEOUT)

@@ -13,7 +13,7 @@ from eventbus.storage._sqlite import SqliteStorage
 from tests.mqtt.stand_in import StandIn
 from tests.support import wait_until
 
-PATIENCE = 60
+TIMEOUT = 60
 
 
 @pytest.fixture
@@ -24,13 +24,13 @@ def gate():
 
 def assert_stalls_until_it_is_opened(gate, bus, receipt, words, caplog):
     try:
-        wait_until(lambda: words in bus.status().message, PATIENCE, bus.status)
+        wait_until(lambda: words in bus.status().message, TIMEOUT, bus.status)
         assert (bus.status().ready, bus.status().live) == (False, True)
     finally:
         gate.set()
-    receipt.wait(PATIENCE)
-    bus.wait_ready(PATIENCE)
-    wait_until(lambda: caplog.text.count(words) == 1, PATIENCE)
+    receipt.wait(TIMEOUT)
+    bus.wait_ready(TIMEOUT)
+    wait_until(lambda: caplog.text.count(words) == 1, TIMEOUT)
 
 
 def test_a_store_that_does_not_answer_is_a_stall(tmp_path, monkeypatch, gate, caplog):
@@ -76,5 +76,5 @@ def test_a_large_body_on_a_slow_link_is_no_stall(monkeypatch, caplog):
     broker = SlowStandIn()
     broker._listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 8192)
     with broker, Bus(broker.url, codec="bytes") as bus:
-        bus.publish("t", bytes(800_000)).wait(PATIENCE)
+        bus.publish("t", bytes(800_000)).wait(TIMEOUT)
     assert "stalled" not in caplog.text

@@ -10,7 +10,7 @@ import pytest
 from reactivex import operators as ops
 
 from eventbus import Bus, Closed, ConfigError, Unsent
-from tests.streams.test_streams import PATIENCE, fill, rest
+from tests.streams.test_streams import TIMEOUT, fill, rest
 from tests.support import free_port, wait_until
 
 
@@ -30,7 +30,7 @@ def test_take_acks_what_it_took_and_unsubscribes(bus):
     taken = bus.observable("a", group="g").pipe(ops.take(3), ops.to_list()).run()
     assert [event.data for event in taken] == [0, 1, 2]
     wait_until(lambda: not bus.status().subscriptions)
-    bus.wait_idle(PATIENCE)
+    bus.wait_idle(TIMEOUT)
     assert rest(bus) == list(range(3, 20))
 
 
@@ -39,7 +39,7 @@ def test_a_slow_observer_holds_events_back_in_the_queue():
     with Bus() as bus:
         fill(bus, 1000)
         with bus.observable("a", group="g").subscribe(lambda _: (began.set(), release.wait())):
-            assert began.wait(PATIENCE)
+            assert began.wait(TIMEOUT)
             (part,) = bus.status().subscriptions.values()
             release.set()
         assert part.counters["received"] < 10 and not part.counters.get("acked")
@@ -51,7 +51,7 @@ def test_an_observer_that_raises_fails_that_event_and_gets_the_next():
         bus.observable("a").subscribe(lambda event: seen.append(1 / event.data))
         bus.publish("a", 0)
         bus.publish("a", 1)
-        bus.wait_idle(PATIENCE)
+        bus.wait_idle(TIMEOUT)
         assert ([one.event.data for one in bus.dead_letters("a")], seen) == ([0], [1])
 
 
@@ -59,12 +59,12 @@ def test_a_reconnect_does_not_end_the_stream(mosquitto):
     seen = []
     with Bus(mosquitto.url) as bus:
         bus.observable("a").subscribe(lambda e: seen.append(e.data), seen.append, seen.clear)
-        bus.publish("a", 1).wait(PATIENCE)
+        bus.publish("a", 1).wait(TIMEOUT)
         wait_until(lambda: seen == [1])
         mosquitto.kill()
         wait_until(lambda: not bus.status().ready)
         mosquitto.start()
-        bus.wait_ready(PATIENCE)
+        bus.wait_ready(TIMEOUT)
         bus.publish("a", 2)
         wait_until(lambda: seen == [1, 2])
 
@@ -79,13 +79,13 @@ def test_observing_a_stopped_bus_is_an_error():
 
 def test_when_the_bus_fails_a_blocked_observer_holds_up_no_receipt():
     release, bus = threading.Event(), Bus(f"mqtt://127.0.0.1:{free_port()}")
-    bus.observable("a").subscribe(on_error=lambda _: release.wait(2 * PATIENCE))
+    bus.observable("a").subscribe(on_error=lambda _: release.wait(2 * TIMEOUT))
     with contextlib.suppress(Unsent), bus:
         receipt = bus.publish("a")
         bus._runtime.fail("the test says so")
         try:
             with pytest.raises(Closed):
-                receipt.wait(PATIENCE)
+                receipt.wait(TIMEOUT)
         finally:
             release.set()
 

@@ -12,21 +12,21 @@ from opentelemetry.sdk.trace import TracerProvider
 from eventbus import Bus, Closed, ConfigError, Group, Reject, Retry, Telemetry
 from tests.support import wait_until
 
-PATIENCE = 20
+TIMEOUT = 20
 
 
 def fill(bus, count):
     bus.declare(Group("g", "a"))
-    bus.wait_ready(PATIENCE)
+    bus.wait_ready(TIMEOUT)
     for n in range(count):
         bus.publish("a", n)
-    bus.flush(PATIENCE)
+    bus.flush(TIMEOUT)
 
 
 def rest(bus):
     with bus.stream("a", group="g") as stream:
         bus.publish("a", "end")
-        return list(iter(lambda: stream.get(PATIENCE).data, "end"))
+        return list(iter(lambda: stream.get(TIMEOUT).data, "end"))
 
 
 def counters(bus, stream):
@@ -70,7 +70,7 @@ def test_leaving_a_loop_with_no_block_unsubscribes_without_an_ack(bus):
         if event.data == 2:
             break
     wait_until(lambda: not bus.status().subscriptions)
-    bus.wait_idle(PATIENCE)
+    bus.wait_idle(TIMEOUT)
     assert sorted(rest(bus)) == [2, 3, 4]
 
 
@@ -79,7 +79,7 @@ def test_an_event_is_acked_when_the_next_is_asked_for_and_little_is_fetched_ahea
         fill(bus, 5000)
         with bus.stream("a", group="g") as stream:
             for _ in range(4):
-                stream.get(PATIENCE)
+                stream.get(TIMEOUT)
             wait_until(lambda: counters(bus, stream)["acked"] == 3)
             assert counters(bus, stream)["received"] < 20
 
@@ -101,7 +101,7 @@ def test_under_manual_settlement_only_what_was_acked_is_gone():
     with Bus() as bus:
         fill(bus, 3)
         with bus.stream("a", group="g", settle="manual") as stream:
-            [stream.get(PATIENCE) for _ in range(3)][1].ack()
+            [stream.get(TIMEOUT) for _ in range(3)][1].ack()
         assert sorted(rest(bus)) == [0, 2]
 
 
@@ -109,7 +109,7 @@ def test_an_undecodable_event_is_a_dead_letter_and_the_stream_goes_on():
     with Bus() as bus, bus.stream("a") as stream:
         bus.publish("a", b"{", content_type="application/json")
         bus.publish("a", 1)
-        assert stream.get(PATIENCE).data == 1
+        assert stream.get(TIMEOUT).data == 1
         assert wait_until(lambda: bus.dead_letters(stream.name))[0].reason == "undecodable"
 
 
@@ -123,7 +123,7 @@ def test_a_reader_gets_what_was_published_before_a_stop_and_then_its_loop_ends()
         stream = bus.stream("a")
         reader = pool.submit(read)
         bus.publish("a", 0)
-        assert reading.wait(PATIENCE)
+        assert reading.wait(TIMEOUT)
         for n in range(1, 300):
             bus.publish("a", n)
     assert reader.result() == list(range(300))
@@ -151,7 +151,7 @@ def test_a_traced_stream_may_be_closed_on_another_thread(caplog):
     with Bus(telemetry=Telemetry(tracer_provider=TracerProvider())) as bus:
         fill(bus, 2)
         stream = bus.stream("a", group="g")
-        stream.get(PATIENCE)
+        stream.get(TIMEOUT)
         assert not trace.get_current_span().is_recording()
         with ThreadPoolExecutor(1) as pool:
             pool.submit(stream.close).result()

@@ -6,7 +6,7 @@ from actors.supervision import Actor, Backoff, Budget, Child, Supervisor
 from tests.support import wait_until
 
 AT_ONCE = Backoff(first=0, most=0)
-PATIENCE = 20
+TIMEOUT = 20
 
 
 class Puppet(Actor):
@@ -60,13 +60,13 @@ class Watcher(Supervisor):
         self.failure = exception_value
 
     def running(self, *names):
-        return wait_until(lambda: all(map(self.child, names)), PATIENCE, lambda: self.started)
+        return wait_until(lambda: all(map(self.child, names)), TIMEOUT, lambda: self.started)
 
     def settle(self):
         """Return once all that was sent so far is handled, and the turn after it is over."""
         for _ in range(2):
             proxy = self.ref.proxy()
-            proxy.failure.get(timeout=PATIENCE)
+            proxy.failure.get(timeout=TIMEOUT)
 
 
 class Stage:
@@ -94,11 +94,11 @@ class Stage:
     def expect(self, text):
         """Wait for exactly these starts and stops, in this order, since the last call."""
         wanted = text.split()
-        wait_until(lambda: len(self.log) >= len(wanted), PATIENCE, lambda: self.log)
+        wait_until(lambda: len(self.log) >= len(wanted), TIMEOUT, lambda: self.log)
         assert self.log == wanted
         self.log.clear()
 
     def close(self):
         for actor in self.actors:
             actor.stop()
-        assert all(actor.join(PATIENCE) for actor in self.actors)
+        assert all(actor.join(TIMEOUT) for actor in self.actors)

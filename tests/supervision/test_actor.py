@@ -9,7 +9,7 @@ import pytest
 
 from actors.supervision import Exit, Setback
 from actors.supervision._mailbox import Mailbox
-from tests.supervision.stage import PATIENCE, Puppet
+from tests.supervision.stage import TIMEOUT, Puppet
 from tests.support import wait_until
 
 
@@ -27,7 +27,7 @@ def test_messages_sent_before_the_start_and_before_a_stop_are_handled_in_order(s
         actor.ref.tell(number)
     actor.stop()
     actor.ref.tell("late")
-    assert stage.spawn(actor).join(PATIENCE)
+    assert stage.spawn(actor).join(TIMEOUT)
     assert actor.got == list(range(1000))
 
 
@@ -77,7 +77,7 @@ def test_a_bug_is_logged_and_a_setback_is_not(stage, caplog):
     for error in (Setback("expected"), ValueError("bug")):
         actor = stage.puppet()
         actor.ref.tell(error)
-        assert actor.join(PATIENCE)
+        assert actor.join(TIMEOUT)
     assert [str(record.exc_info[1]) for record in caplog.records] == ["bug"]
 
 
@@ -89,7 +89,7 @@ def test_an_instance_starts_only_once(stage):
 def test_join_times_out_and_never_waits_on_its_own_thread(stage):
     actor = stage.puppet()
     assert not actor.join(0.01)
-    assert actor.ref.ask(Puppet.join, timeout=PATIENCE) is False
+    assert actor.ref.ask(Puppet.join, timeout=TIMEOUT) is False
     actor.stop()
     assert actor.join(float("inf"))
 
@@ -151,7 +151,7 @@ def test_a_busy_inbox_does_not_starve_timers(stage):
 
 def test_timers_ignore_the_wall_clock(stage, monkeypatch):
     actor = stage.puppet()
-    actor.ref.ask(lambda a: a.after(3600, "hour"), timeout=PATIENCE)
+    actor.ref.ask(lambda a: a.after(3600, "hour"), timeout=TIMEOUT)
     later = time.time() + 86_400
     monkeypatch.setattr(time, "time", lambda: later)
     actor.ref.tell(lambda a: a.after(0.01, "soon"))
@@ -165,7 +165,7 @@ def test_cancelled_timers_do_not_pile_up(stage):
             actor.after(2000, "never").cancel()
         return len(actor._timers)
 
-    assert stage.puppet().ref.ask(churn, timeout=PATIENCE) < 200
+    assert stage.puppet().ref.ask(churn, timeout=TIMEOUT) < 200
 
 
 @pytest.mark.parametrize(
@@ -173,7 +173,7 @@ def test_cancelled_timers_do_not_pile_up(stage):
 )
 def test_a_timer_that_would_spin_is_refused(stage, start):
     with pytest.raises(ValueError, match="timer's"):
-        stage.puppet().ref.ask(start, timeout=PATIENCE)
+        stage.puppet().ref.ask(start, timeout=TIMEOUT)
 
 
 class Sleeper(Puppet):
@@ -186,8 +186,8 @@ def parent(stage):
 
 
 def put_to_sleep(actor):
-    thread = actor.ref.ask(lambda a: threading.current_thread(), timeout=PATIENCE)
-    thread.join(PATIENCE)
+    thread = actor.ref.ask(lambda a: threading.current_thread(), timeout=TIMEOUT)
+    thread.join(TIMEOUT)
     assert not thread.is_alive()
 
 
@@ -195,16 +195,16 @@ def test_a_hibernating_actor_has_no_thread_and_starts_only_once(stage, parent):
     actor = stage.spawn(Sleeper(stage.log), parent)
     put_to_sleep(actor)
     put_to_sleep(actor)
-    assert actor.ref.stop(timeout=PATIENCE)
+    assert actor.ref.stop(timeout=TIMEOUT)
     stage.expect("+actor -actor")
 
 
 def test_a_hibernating_actor_lives_on_through_its_ref_alone(parent):
     ref = Sleeper([]).spawn(parent)
-    ref.ask(lambda a: threading.current_thread(), timeout=PATIENCE).join(PATIENCE)
+    ref.ask(lambda a: threading.current_thread(), timeout=TIMEOUT).join(TIMEOUT)
     gc.collect()
-    assert ref.ask("hello", timeout=PATIENCE) == "hello"
-    assert ref.stop(timeout=PATIENCE)
+    assert ref.ask("hello", timeout=TIMEOUT) == "hello"
+    assert ref.stop(timeout=TIMEOUT)
 
 
 def test_a_pending_timer_keeps_an_actor_awake(stage, parent):
@@ -236,7 +236,7 @@ def test_racing_senders_never_lose_a_message_or_wake_two_threads(stage, parent):
         return True
 
     def send():
-        answers.extend([actor.ref.ask(alone, timeout=PATIENCE) for _ in range(400)])
+        answers.extend([actor.ref.ask(alone, timeout=TIMEOUT) for _ in range(400)])
 
     senders = [threading.Thread(target=send) for _ in range(3)]
     interval = sys.getswitchinterval()
@@ -269,13 +269,13 @@ def test_a_message_is_handled_once_a_thread_can_be_started_again(
     with monkeypatch.context() as patch:
         patch.setattr(threading.Thread, "start", refuse)
         line[-1].ref.tell(1)
-        wait_until(lambda: len(refused) > 3, PATIENCE)
-    assert wait_until(lambda: line[-1].got, PATIENCE) == [1]
+        wait_until(lambda: len(refused) > 3, TIMEOUT)
+    assert wait_until(lambda: line[-1].got, TIMEOUT) == [1]
 
 
 def test_an_actor_with_no_parent_to_wake_it_keeps_its_thread(stage):
     ref = stage.spawn(Sleeper(stage.log)).ref
-    threads = {ref.ask(lambda a: threading.current_thread(), timeout=PATIENCE) for _ in range(200)}
+    threads = {ref.ask(lambda a: threading.current_thread(), timeout=TIMEOUT) for _ in range(200)}
     assert len(threads) == 1
 
 
@@ -286,7 +286,7 @@ def test_until_timer_sees_only_timers_that_are_pending(stage):
         actor.after(1000, "pending")
         return before, actor._until_timer()
 
-    assert stage.puppet().ref.ask(waits, timeout=PATIENCE) == (None, pytest.approx(1000, abs=100))
+    assert stage.puppet().ref.ask(waits, timeout=TIMEOUT) == (None, pytest.approx(1000, abs=100))
 
 
 def test_a_wait_whose_time_runs_out_at_once_does_not_block_for_ever():

@@ -9,14 +9,14 @@ import pykka
 import pytest
 
 from actors.supervision import Actor, Backoff, Budget, Child, Setback, Strategy, Supervisor
-from tests.supervision.stage import AT_ONCE, PATIENCE, Puppet
+from tests.supervision.stage import AT_ONCE, TIMEOUT, Puppet
 from tests.support import wait_until
 
 any_strategy = pytest.mark.parametrize("strategy", Strategy)
 
 
 def until_interrupted(actor):
-    assert actor.interrupted.wait(PATIENCE)
+    assert actor.interrupted.wait(TIMEOUT)
 
 
 @any_strategy
@@ -36,13 +36,13 @@ def test_children_are_added_replaced_and_removed_while_running(stage, strategy):
 
 def test_a_removal_cancels_a_replacement_that_waits(stage):
     go = threading.Event()
-    supervisor = stage.supervise(stage.child("a", stopping=lambda a: go.wait(PATIENCE)))
+    supervisor = stage.supervise(stage.child("a", stopping=lambda a: go.wait(TIMEOUT)))
     supervisor.running("a")
     supervisor.add(stage.child("a"))
     supervisor.remove("a")
     go.set()
     wait_until(lambda: supervisor.removed == ["a"])
-    assert supervisor.shutdown(PATIENCE)
+    assert supervisor.shutdown(TIMEOUT)
     stage.expect("+a -a")
 
 
@@ -76,9 +76,9 @@ def test_a_child_starts_after_what_it_needs_and_gets_each_new_ref(stage, strateg
     supervisor.child("a").tell(ValueError())
     stage.expect("-a -c -b +a +b +c")
     supervisor.running("c")
-    given = supervisor.child("c").ask(lambda actor: actor.needs, timeout=PATIENCE)
+    given = supervisor.child("c").ask(lambda actor: actor.needs, timeout=TIMEOUT)
     assert given == tuple(map(supervisor.child, "baa"))
-    assert supervisor.shutdown(PATIENCE)
+    assert supervisor.shutdown(TIMEOUT)
     stage.expect("-c -b -a")
     assert supervisor.failure is None
 
@@ -127,7 +127,7 @@ def test_a_child_may_finish_its_work_before_the_next_one_stops(stage):
     supervisor = stage.supervise(stage.child("a"), drainer)
     supervisor.running("a", "b")
     stage.log.clear()
-    assert supervisor.shutdown(PATIENCE)
+    assert supervisor.shutdown(TIMEOUT)
     stage.expect("drained -b -a")
 
 
@@ -135,15 +135,15 @@ def test_a_child_that_overruns_its_shutdown_is_interrupted_and_left_behind(stage
     go = threading.Event()
     supervisor = stage.supervise(stage.child("a"), stage.child("stuck", shutdown=0.05))
     supervisor.running("a", "stuck")
-    stuck = supervisor.child("stuck").ask(lambda actor: actor, timeout=PATIENCE)
-    stuck.ref.tell(lambda a: go.wait(PATIENCE))
+    stuck = supervisor.child("stuck").ask(lambda actor: actor, timeout=TIMEOUT)
+    stuck.ref.tell(lambda a: go.wait(TIMEOUT))
     stage.log.clear()
-    assert supervisor.shutdown(PATIENCE)
+    assert supervisor.shutdown(TIMEOUT)
     stage.expect("-a")
     assert stuck.interrupted.is_set()
     assert "'stuck' did not stop in 0.05 s" in caplog.text
     go.set()
-    assert stuck.join(PATIENCE)
+    assert stuck.join(TIMEOUT)
 
 
 def test_a_failing_interrupt_does_not_end_the_supervisor(stage):
@@ -169,17 +169,17 @@ def test_nothing_starts_or_restarts_during_a_shutdown(stage):
     supervisor = stage.supervise(stage.child("a"), stage.child("b", stopping=meddle))
     supervisor.running("a", "b")
     stage.log.clear()
-    assert supervisor.shutdown(PATIENCE)
+    assert supervisor.shutdown(TIMEOUT)
     stage.expect("-a -b")
 
 
 def test_shutdown_says_when_its_time_runs_out(stage):
     go = threading.Event()
-    supervisor = stage.supervise(stage.child("a", stopping=lambda a: go.wait(PATIENCE)))
+    supervisor = stage.supervise(stage.child("a", stopping=lambda a: go.wait(TIMEOUT)))
     supervisor.running("a")
     assert not supervisor.shutdown(0.01)
     go.set()
-    assert supervisor.shutdown(PATIENCE)
+    assert supervisor.shutdown(TIMEOUT)
 
 
 @pytest.mark.parametrize("end", [Supervisor.stop, lambda s: s.ref.tell("unknown message")])
@@ -189,7 +189,7 @@ def test_a_supervisor_that_ends_abruptly_leaves_no_orphans(stage, end):
     supervisor.running("a", "b")
     stage.log.clear()
     end(supervisor)
-    assert supervisor.join(PATIENCE)
+    assert supervisor.join(TIMEOUT)
     stage.expect("-b -a")
     assert supervisor.child("a") is None
 
@@ -219,7 +219,7 @@ def test_random_changes_and_crashes_end_with_one_of_each_child(stage, strategy, 
         supervisor.add(children[name])
     supervisor.settle()
     supervisor.running(*names)
-    assert supervisor.shutdown(PATIENCE)
+    assert supervisor.shutdown(TIMEOUT)
     assert supervisor.failure is None
     for name in names:
         story = [entry[0] for entry in stage.log if entry[1] == name]

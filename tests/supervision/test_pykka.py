@@ -8,7 +8,7 @@ import pykka
 import pytest
 
 from actors.supervision import Ref
-from tests.supervision.stage import PATIENCE, Puppet
+from tests.supervision.stage import TIMEOUT, Puppet
 
 
 class Stock(pykka.ThreadingActor):
@@ -23,8 +23,8 @@ def test_pykkas_own_start_gives_a_working_actor():
     ref = Puppet.start(log)
     assert isinstance(ref, Ref)
     assert ref in pykka.ActorRegistry.get_by_class(Puppet)
-    assert ref.ask(lambda a: threading.current_thread().daemon, timeout=PATIENCE)
-    assert ref.stop(timeout=PATIENCE)
+    assert ref.ask(lambda a: threading.current_thread().daemon, timeout=TIMEOUT)
+    assert ref.stop(timeout=TIMEOUT)
     assert log == ["+actor", "-actor"]
     assert ref not in pykka.ActorRegistry.get_all()
 
@@ -32,20 +32,20 @@ def test_pykkas_own_start_gives_a_working_actor():
 def test_a_proxy_reads_writes_and_calls(stage):
     proxy = stage.puppet().ref.proxy()
     proxy.name = "renamed"
-    assert proxy.name.get(timeout=PATIENCE) == "renamed"
-    assert proxy.on_receive(7).get(timeout=PATIENCE) == 7
+    assert proxy.name.get(timeout=TIMEOUT) == "renamed"
+    assert proxy.on_receive(7).get(timeout=TIMEOUT) == 7
 
 
 def test_an_exception_under_an_ask_goes_to_the_asker_alone(stage):
     ref = stage.puppet().ref
     with pytest.raises(KeyError):
-        ref.ask(KeyError(), timeout=PATIENCE)
-    assert ref.ask("alive", timeout=PATIENCE) == "alive"
+        ref.ask(KeyError(), timeout=TIMEOUT)
+    assert ref.ask("alive", timeout=TIMEOUT) == "alive"
 
 
 def test_an_exit_under_an_ask_does_not_exit_the_asker(stage):
     with pytest.raises(pykka.ActorDeadError):
-        stage.puppet().ref.ask(SystemExit(), timeout=PATIENCE)
+        stage.puppet().ref.ask(SystemExit(), timeout=TIMEOUT)
 
 
 def test_asks_behind_a_crash_are_answered(stage):
@@ -54,25 +54,25 @@ def test_asks_behind_a_crash_are_answered(stage):
     future = actor.ref.ask("hello", block=False)
     stage.spawn(actor)
     with pytest.raises(pykka.ActorDeadError):
-        future.get(timeout=PATIENCE)
+        future.get(timeout=TIMEOUT)
 
 
 def test_an_ask_that_saw_the_actor_alive_and_arrives_after_its_end_is_answered(stage):
     actor = stage.puppet()
     actor.stop()
-    assert actor.join(PATIENCE)
+    assert actor.join(TIMEOUT)
     actor.ref.is_alive = lambda: True
     for _ in range(2):
         with pytest.raises(pykka.ActorDeadError):
-            actor.ref.ask("hello", timeout=PATIENCE)
+            actor.ref.ask("hello", timeout=TIMEOUT)
 
 
 def test_a_tell_to_the_dead_is_dropped(stage):
     actor = stage.puppet()
-    assert actor.ref.stop(timeout=PATIENCE)
+    assert actor.ref.stop(timeout=TIMEOUT)
     actor.ref.tell("hello")
     assert actor.actor_inbox.empty()
-    assert not actor.ref.stop(timeout=PATIENCE)
+    assert not actor.ref.stop(timeout=TIMEOUT)
 
 
 def test_sys_exit_in_a_child_leaves_other_pykka_actors_untouched(stage):
@@ -81,9 +81,9 @@ def test_sys_exit_in_a_child_leaves_other_pykka_actors_untouched(stage):
     supervisor.running("a")
     supervisor.child("a").tell(lambda a: sys.exit(1))
     stage.expect("+a -a +a")
-    assert supervisor.shutdown(PATIENCE)
-    assert stock.ask("alive", timeout=PATIENCE) == "alive"
-    assert stock.stop(timeout=PATIENCE)
+    assert supervisor.shutdown(TIMEOUT)
+    assert stock.ask("alive", timeout=TIMEOUT) == "alive"
+    assert stock.stop(timeout=TIMEOUT)
 
 
 def test_each_stop_takes_just_that_actor_from_the_registry():
@@ -92,7 +92,7 @@ def test_each_stop_takes_just_that_actor_from_the_registry():
     refs = [chance.choice(starts)() for _ in range(90)]
     ours = set(refs)
     while refs:
-        assert refs.pop(chance.randrange(len(refs))).stop(timeout=PATIENCE)
+        assert refs.pop(chance.randrange(len(refs))).stop(timeout=TIMEOUT)
         assert [ref for ref in pykka.ActorRegistry.get_all() if ref in ours] == refs
 
 

@@ -17,7 +17,7 @@ from actors.supervision import (
     Strategy,
     Supervisor,
 )
-from tests.supervision.stage import AT_ONCE, PATIENCE, Puppet
+from tests.supervision.stage import AT_ONCE, TIMEOUT, Puppet
 from tests.support import wait_until
 
 
@@ -65,7 +65,7 @@ def test_the_strategy_says_who_restarts_and_in_what_order(stage, strategy, story
     supervisor.running("a", "b", "c")
     assert supervisor.child("b") is not old
     assert [exit for exit in supervisor.exits if not exit[2]] == [("b", error, False)]
-    assert supervisor.shutdown(PATIENCE)
+    assert supervisor.shutdown(TIMEOUT)
     stage.expect("-c -b -a")
 
 
@@ -91,7 +91,7 @@ def test_the_kind_of_child_says_whether_it_returns(stage, restart, ending, retur
     else:
         wait_until(lambda: supervisor.removed == ["b"])
         stage.expect("-b")
-    assert supervisor.shutdown(PATIENCE)
+    assert supervisor.shutdown(TIMEOUT)
     stage.expect("-c -b -a" if returns else "-c -a")
 
 
@@ -116,7 +116,7 @@ def test_a_failed_start_holds_back_the_children_after_it(stage):
 )
 def test_a_child_that_cannot_be_made_counts_as_failed(stage, make, cause):
     supervisor = stage.supervise(Child("a", make, backoff=AT_ONCE), budget=Budget(2))
-    assert supervisor.join(PATIENCE)
+    assert supervisor.join(TIMEOUT)
     assert [type(error) for _, error, _ in supervisor.exits] == [cause] * 3
 
 
@@ -126,7 +126,7 @@ def test_a_spent_budget_stops_the_siblings_and_escalates(stage):
     stage.log.clear()
     errors = ValueError("one"), ValueError("two")
     supervisor.add(stage.child("bad", starting=raising(*errors)))
-    assert supervisor.join(PATIENCE)
+    assert supervisor.join(TIMEOUT)
     stage.expect("-bad -bad -b -a")
     assert isinstance(supervisor.failure, Escalation)
     assert supervisor.failure.__cause__ is errors[1]
@@ -160,8 +160,8 @@ def test_setbacks_spend_no_budget_and_their_count_ends_with_a_start(stage):
 def test_the_backoff_grows_with_short_runs_until_one_has_lasted(stage, monkeypatch):
     def end_a_run(error):
         before = len(counts)
-        wait_until(lambda: supervisor.child("a"), PATIENCE).tell(error)
-        wait_until(lambda: len(counts) > before, PATIENCE)
+        wait_until(lambda: supervisor.child("a"), TIMEOUT).tell(error)
+        wait_until(lambda: len(counts) > before, TIMEOUT)
 
     counts = []
     supervisor = stage.supervise(stage.child("a", backoff=recording(counts)))
@@ -217,14 +217,14 @@ def test_an_escalation_restarts_the_whole_branch_under_the_parent(stage):
     wait_until(lambda: inner[0].child("y")).tell(ValueError())
     stage.expect("-y -x +x +y")
     assert isinstance(root.exits[0][1], Escalation)
-    assert root.shutdown(PATIENCE)
+    assert root.shutdown(TIMEOUT)
     stage.expect("-y -x")
-    assert inner[1].join(PATIENCE)
+    assert inner[1].join(TIMEOUT)
 
 
 def test_escalations_climb_to_the_root(stage):
     bad = stage.child("bad", starting=raising(KeyError("root cause")))
     branch = Child("branch", lambda: Supervisor([bad], budget=Budget(0)))
     root = stage.supervise(branch, budget=Budget(0))
-    assert root.join(PATIENCE)
+    assert root.join(TIMEOUT)
     assert isinstance(root.failure.__cause__.__cause__, KeyError)

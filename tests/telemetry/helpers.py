@@ -15,7 +15,7 @@ from opentelemetry.trace import SpanKind
 from eventbus import Bus, Telemetry
 from tests.support import wait_until
 
-PATIENCE = 30
+TIMEOUT = 30
 ROOT = Path(__file__).parents[2]
 
 
@@ -40,7 +40,7 @@ class Collector:
         def found():
             return [span for span in self.spans if span.kind is kind]
 
-        wait_until(lambda: len(found()) >= count, PATIENCE, lambda: [s.name for s in self.spans])
+        wait_until(lambda: len(found()) >= count, TIMEOUT, lambda: [s.name for s in self.spans])
         assert len(found()) == count
         return found()
 
@@ -54,7 +54,7 @@ class Collector:
         return self._of(SpanKind.CLIENT, count)
 
     def named(self, name):
-        return wait_until(lambda: [span for span in self.spans if span.name == name], PATIENCE)[0]
+        return wait_until(lambda: [span for span in self.spans if span.name == name], TIMEOUT)[0]
 
     def metrics(self):
         data = self.reader.get_metrics_data()

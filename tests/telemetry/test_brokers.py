@@ -6,7 +6,7 @@ import pytest
 from eventbus import Broker, Exchange, Queue, Retry
 from tests.support import wait_until
 from tests.telemetry.helpers import (
-    PATIENCE,
+    TIMEOUT,
     fail_once,
     ident,
     ignore,
@@ -30,7 +30,7 @@ def test_every_kind_of_exchange_traces_alike(otel, vhost4):
     with otel.bus(vhost4.url) as bus:
         for _, source, _ in ROUTES.values():
             bus.subscribe(source, ignore)
-        bus.wait_ready(PATIENCE)
+        bus.wait_ready(TIMEOUT)
         for target, _, _ in ROUTES.values():
             bus.publish(target, "hunter2", headers={"kind": "x"})
         settles = otel.settles(len(ROUTES))
@@ -81,7 +81,7 @@ def test_a_lost_channel_is_an_error_and_the_redelivery_is_a_new_span(otel, vhost
     link = proxy(vhost4.url)
     with otel.bus(link.url) as bus:
         bus.subscribe(Queue("jobs"), lambda e: e.redelivered and e.ack(), settle="manual")
-        bus.publish(Queue("jobs"), 1).wait(PATIENCE)
+        bus.publish(Queue("jobs"), 1).wait(TIMEOUT)
         otel.delivers(1)
         link.cut()
         lost, acked = otel.settles(2)
@@ -95,7 +95,7 @@ def test_a_lost_channel_is_an_error_and_the_redelivery_is_a_new_span(otel, vhost
 
 def test_semconv_has_no_link_for_an_event_that_came_with_no_context(otel, vhost4):
     with otel.bus(vhost4.url, settings=SEMCONV) as bus:
-        bus.subscribe(Queue("jobs"), ignore).wait_ready(PATIENCE)
+        bus.subscribe(Queue("jobs"), ignore).wait_ready(TIMEOUT)
         with pika.BlockingConnection(pika.URLParameters(vhost4.url)) as connection:
             connection.channel().basic_publish("", "jobs", b"1")
         [settle] = otel.settles(1)
@@ -126,7 +126,7 @@ INSTRUMENTED_PIKA = """
 def test_a_trace_passes_through_pika_under_its_official_instrumentation(otel, vhost4):
     with otel.bus(vhost4.url) as bus:
         bus.subscribe(Queue("back"), ignore)
-        bus.publish(Queue("there"), 1).wait(PATIENCE)
+        bus.publish(Queue("there"), 1).wait(TIMEOUT)
         seen_by_pika = int(run_program(INSTRUMENTED_PIKA, vhost4.url))
         [deliver] = otel.delivers(1)
     [publish], [link] = otel.publishes(1), deliver.links
@@ -153,7 +153,7 @@ def test_on_mqtt_context_travels_wherever_there_is_room(otel, mqtt_url, version,
 
 def test_qos_0_has_no_settle_span(otel, mqtt_url):
     with otel.bus(mqtt_url) as bus:
-        bus.subscribe("a", ignore).wait_ready(PATIENCE)
+        bus.subscribe("a", ignore).wait_ready(TIMEOUT)
         bus.publish("a", 1, persist=False)
         otel.delivers(1)
     otel.settles(0)
@@ -173,7 +173,7 @@ def test_an_mqtt_retry_that_waits_in_the_store_is_traced_as_mqtt(otel, mqtt_url,
 def test_a_publish_span_lasts_until_the_confirm(otel, mosquitto, proxy):
     link = proxy(mosquitto.url)
     with otel.bus(link.url) as bus:
-        bus.wait_ready(PATIENCE)
+        bus.wait_ready(TIMEOUT)
         link.silence()
         bus.publish("a", 1)
         wait_until(lambda: bus.status().pending)

@@ -8,7 +8,7 @@ from opentelemetry import baggage, context, trace
 from eventbus import Address, Bus, Connector, Forwarder, Full, Group, Queue, Telemetry
 from eventbus.aio import AsyncBus
 from tests.support import wait_until
-from tests.telemetry.helpers import PATIENCE, ident, ignore, linked
+from tests.telemetry.helpers import TIMEOUT, ident, ignore, linked
 
 childs_bus = Bus()
 
@@ -57,11 +57,11 @@ def test_a_forwarder_passes_context_on_and_has_metrics(otel, mqtt_url):
         otel.bus(mqtt_url, name="far") as far,
         otel.bus(connectors=[connector], forwarders=[forwarder]) as near,
     ):
-        far.subscribe("#", ignore).wait_ready(PATIENCE)
-        near.wait_ready(PATIENCE)
+        far.subscribe("#", ignore).wait_ready(TIMEOUT)
+        near.wait_ready(TIMEOUT)
         near.publish("orders.created", 1)
         [deliver] = otel.delivers(1)
-        wait_until(lambda: otel.by_name("eventbus.forwarder.forwarded") == {"out": 1}, PATIENCE)
+        wait_until(lambda: otel.by_name("eventbus.forwarder.forwarded") == {"out": 1}, TIMEOUT)
         assert otel.by_name("eventbus.forwarder.failed") == {"out": 0}
         assert otel.by_name("eventbus.forwarder.ready") == {"out": 1}
         assert otel.by_name("eventbus.connector.ready") == {"plant": 1}
@@ -82,7 +82,7 @@ def test_an_async_publish_that_finds_no_room_is_named_after_what_it_raised(otel)
         async with AsyncBus(telemetry=Telemetry(otel.tracing, otel.metering)) as bus:
             stream = bus.stream("a", limit=1, overflow="block", prefetch=1)
             async with stream:
-                await stream.wait_ready(PATIENCE)
+                await stream.wait_ready(TIMEOUT)
                 with pytest.raises(Full):
                     for _ in range(100):
                         await bus.publish("a", timeout=0.2)

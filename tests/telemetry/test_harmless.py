@@ -16,7 +16,7 @@ from actors.tracer import SpanBegan, TraceBuffer, Tracer
 from eventbus import Bus, Event, Group, Telemetry
 from eventbus.telemetry._conventions import DeliveryRecord
 from tests.support import wait_until
-from tests.telemetry.helpers import PATIENCE, Collector, ignore, linked
+from tests.telemetry.helpers import TIMEOUT, Collector, ignore, linked
 
 TRACEPARENT = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
 
@@ -81,7 +81,7 @@ def test_delivery_goes_on_when_a_part_of_the_sdk_raises(part, caplog):
         bus.subscribe("a", events.append)
         for n in range(20):
             bus.publish("a", n)
-        bus.wait_idle(PATIENCE)
+        bus.wait_idle(TIMEOUT)
         assert bus.status().subscriptions["a"].counters["acked"] == 20
     assert [event.data for event in events] == list(range(20))
     ours = [record for record in caplog.records if record.name == "eventbus"]
@@ -94,7 +94,7 @@ class Hanging(SpanExporter):
 
     def export(self, spans):
         self.entered.set()
-        self.release.wait(4 * PATIENCE)
+        self.release.wait(4 * TIMEOUT)
 
 
 def test_an_exporter_that_hangs_holds_up_neither_acks_nor_stop(monkeypatch):
@@ -104,14 +104,14 @@ def test_an_exporter_that_hangs_holds_up_neither_acks_nor_stop(monkeypatch):
         with otel.bus() as bus:
             bus.subscribe("a", lambda _: None)
             bus.publish("a", 0)
-            assert exporter.entered.wait(PATIENCE)
+            assert exporter.entered.wait(TIMEOUT)
             for n in range(299):
                 bus.publish("a", n)
-            bus.wait_idle(PATIENCE)
+            bus.wait_idle(TIMEOUT)
             assert bus.status().subscriptions["a"].counters["acked"] == 300
             assert otel.by_name("eventbus.dropped")["Tracer"] > 500
             stopping = monotonic()
-        assert monotonic() - stopping < PATIENCE / 2
+        assert monotonic() - stopping < TIMEOUT / 2
     finally:
         exporter.release.set()
 
@@ -131,10 +131,10 @@ def test_100_000_unsettled_deliveries_are_forgotten_after_the_timeout(monkeypatc
     assert len(alive) == 100_000
     actor.spawn()
     try:
-        wait_until(lambda: not alive, PATIENCE)
+        wait_until(lambda: not alive, TIMEOUT)
     finally:
         actor.stop()
-    assert actor.join(PATIENCE)
+    assert actor.join(TIMEOUT)
     assert buffer.dropped == 0
 
 
@@ -151,7 +151,7 @@ def test_a_running_bus_keeps_nothing_for_tracing_of_what_is_never_settled(otel):
         for n in range(100):
             bus.publish("never", n)
         otel.delivers(100)
-        wait_until(lambda: not kept(), PATIENCE)
+        wait_until(lambda: not kept(), TIMEOUT)
         assert counts == [1]
         assert bus.status().subscriptions["never"].counters["in_flight"] == 100
     otel.settles(0)
@@ -176,8 +176,8 @@ def test_100_000_deliveries_that_a_bus_never_settles_leave_nothing_for_tracing(c
         for step in range(1, 21):  # In steps that the Tracer's mailbox can hold.
             for _ in range(250):
                 bus.publish("many")
-            wait_until(lambda done=5000 * step: counting.ended == done, PATIENCE)
-        wait_until(lambda: not kept(), PATIENCE)
+            wait_until(lambda done=5000 * step: counting.ended == done, TIMEOUT)
+        wait_until(lambda: not kept(), TIMEOUT)
         parts = bus.status().subscriptions.values()
         assert sum(part.counters["in_flight"] for part in parts) == 100_000
         assert "being dropped" not in caplog.text

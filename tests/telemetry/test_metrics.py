@@ -5,7 +5,7 @@ from opentelemetry.sdk.metrics.view import View
 
 from eventbus import Bus, Retry, Telemetry
 from tests.support import wait_until
-from tests.telemetry.helpers import PATIENCE, fail_once, ignore, run_program
+from tests.telemetry.helpers import TIMEOUT, fail_once, ignore, run_program
 
 
 def by_outcome(points, figure):
@@ -26,7 +26,7 @@ def test_the_standard_instruments_need_no_tracer_and_hold_no_topic(otel, convent
         for n in range(3):
             bus.publish(f"a.{n}", n)
         bus.publish("nobody", 0, mandatory=True)
-        bus.wait_idle(PATIENCE)
+        bus.wait_idle(TIMEOUT)
         assert "Tracer" not in str(bus.status())
     assert not events[0].headers
     sent = otel.points("messaging.client.sent.messages")
@@ -56,7 +56,7 @@ def test_the_buses_of_one_provider_are_all_reported_while_they_run(otel):
     with otel.bus() as first:
         first.subscribe("a", fail, retry=Retry(attempts=3, delay=0))
         first.publish("a", 1)
-        first.wait_idle(PATIENCE)
+        first.wait_idle(TIMEOUT)
         with otel.bus() as second:
             second.subscribe("b", ignore, settle="manual")
             second.publish("b", 1)
@@ -101,7 +101,7 @@ def test_an_outage_shows_in_the_connections_instruments(otel, mosquitto, proxy):
     link = proxy(mosquitto.url)
 
     def reads(name, value):
-        wait_until(lambda: otel.by_name(f"eventbus.{name}").get("broker/out") == value, PATIENCE)
+        wait_until(lambda: otel.by_name(f"eventbus.{name}").get("broker/out") == value, TIMEOUT)
 
     with otel.bus(link.url) as bus:
         reads("connection.up", 1)
@@ -122,5 +122,5 @@ def test_what_is_dropped_is_counted_with_its_reason(otel):
         subscription.pause()
         for n in range(50):
             bus.publish("a", n)
-        [point] = wait_until(lambda: otel.points("eventbus.dropped"), PATIENCE)
+        [point] = wait_until(lambda: otel.points("eventbus.dropped"), TIMEOUT)
         assert point.attributes["reason"] == "overflow"

@@ -8,7 +8,7 @@ from opentelemetry.propagators.textmap import TextMapPropagator, default_getter,
 
 from eventbus import Broker, Bus, Exchange, Queue, Retry
 from tests.support import wait_until
-from tests.telemetry.helpers import PATIENCE, fail_once, ident, ignore
+from tests.telemetry.helpers import TIMEOUT, fail_once, ident, ignore
 
 GROUP = "messaging.consumer.group.name"
 EXCHANGE = "messaging.rabbitmq.exchange_name"
@@ -28,7 +28,7 @@ def test_x_ray_gives_one_trace(otel, use, request, protocol):
     if protocol.startswith("amqp"):
         url = request.getfixturevalue("vhost4").url
         with Bus(url) as bus:  # AMQP 1.0 declares no exchange.
-            bus.publish("declared").wait(PATIENCE)
+            bus.publish("declared").wait(TIMEOUT)
         broker = url.replace("amqp:", f"{protocol}:")
     elif protocol != "local":
         broker = Broker(request.getfixturevalue("mqtt_url"), mqtt_version=protocol)
@@ -55,7 +55,7 @@ def test_another_client_may_spell_the_header_otherwise(otel, use, mqtt_url, name
     use(AwsXRayPropagator())
     header = "Root=1-5759e988-bd862e3fe1be46a994272793;Parent=53995c3f42cd8ad8;Sampled=1"
     with otel.bus(mqtt_url, settings={"parent": True}) as bus, Bus(mqtt_url) as untraced:
-        bus.subscribe("a", ignore).wait_ready(PATIENCE)
+        bus.subscribe("a", ignore).wait_ready(TIMEOUT)
         untraced.publish("a", 1, headers={name: header})
         [deliver] = otel.delivers(1)
     assert deliver.context.trace_id == 0x5759E988BD862E3FE1BE46A994272793
@@ -95,7 +95,7 @@ def test_a_span_names_the_exchange_that_its_event_came_through(otel, vhost4, con
     with otel.bus(vhost4.url, settings={"convention": convention}) as bus:
         bus.subscribe(Queue("jobs"), ignore)
         bus.subscribe("k", ignore, group="billing")
-        bus.wait_ready(PATIENCE)
+        bus.wait_ready(TIMEOUT)
         with pika.BlockingConnection(pika.URLParameters(vhost4.url)) as connection:
             for queue in ("jobs", "billing"):
                 connection.channel().queue_bind(queue, "amq.direct", "k")
@@ -131,7 +131,7 @@ def test_groups_on_one_filter_are_told_apart(otel, mqtt_url, remote, convention)
             bus.subscribe("orders.#", ignore, group=group)
         bus.publish("orders.created", 1)
         spans = otel.delivers(3), otel.settles(3)
-        wait_until(lambda: len(otel.points("messaging.client.operation.duration")) == 4, PATIENCE)
+        wait_until(lambda: len(otel.points("messaging.client.operation.duration")) == 4, TIMEOUT)
     points = map(otel.points, ["messaging.client.consumed.messages", "messaging.process.duration"])
     for found in (*spans, *points):
         assert sorted(one.attributes.get(GROUP, "") for one in found) == ["", "billing", "email"]

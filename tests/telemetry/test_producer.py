@@ -14,7 +14,7 @@ from eventbus import Batch, Bus, ConfigError, Event, Retry, Telemetry
 from eventbus.telemetry import metric_producer
 from eventbus.telemetry._histograms import _BUCKETS, Series
 from eventbus.web._prometheus import Metrics
-from tests.telemetry.helpers import PATIENCE, fail_once, ignore
+from tests.telemetry.helpers import TIMEOUT, fail_once, ignore
 
 needs_producers = pytest.mark.skipif(
     not hasattr(export, "MetricProducer"), reason="This SDK's readers take no producers."
@@ -61,7 +61,7 @@ def work(provider):
             for n in range(3):
                 bus.publish(f"a.{name}", n)
         bus.publish("nobody", 0, mandatory=True)
-        bus.wait_idle(PATIENCE)
+        bus.wait_idle(TIMEOUT)
 
 
 def points(reader):

@@ -7,7 +7,7 @@ from pyrsistent import pmap
 
 from eventbus.telemetry import _propagation
 from eventbus.telemetry._propagation import extract, publish_span_in
-from tests.telemetry.helpers import PATIENCE, Collector, ignore
+from tests.telemetry.helpers import TIMEOUT, Collector, ignore
 
 TRACE = 0xABC
 PARENT = {"traceparent": f"00-{TRACE:032x}-{7:016x}-01"}
@@ -28,7 +28,7 @@ def test_an_unsampled_call_has_a_context_of_its_own_and_the_baggage(parent, extr
         bus._core.publisher.observer = publish_untraced  # So that the headers arrive as given.
         bus.subscribe("a", handle)
         bus.publish("a", 1, headers=PARENT | extra)
-        bus.wait_idle(PATIENCE)
+        bus.wait_idle(TIMEOUT)
     [(_, context, carried)] = seen
     assert context.is_valid
     assert not context.trace_flags.sampled

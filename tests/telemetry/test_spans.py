@@ -11,7 +11,7 @@ from opentelemetry.trace import StatusCode
 from eventbus import Batch, ConfigError, Full, Queue, Retry, Telemetry, Unsent
 from tests.support import wait_until
 from tests.telemetry.helpers import (
-    PATIENCE,
+    TIMEOUT,
     Collector,
     fail_once,
     ident,
@@ -136,7 +136,7 @@ def test_retries_dead_letters_and_replays_keep_the_original_context(otel, tmp_pa
     with otel.bus(store=tmp_path / "bus.db") as bus:
         bus.subscribe("a", fail, group="g", retry=Retry(attempts=2, delay=0.01))
         bus.publish("a", 1)
-        wait_until(lambda: bus.dead_letters("g"), PATIENCE)
+        wait_until(lambda: bus.dead_letters("g"), TIMEOUT)
     with otel.bus(store=tmp_path / "bus.db") as bus:
         bus.subscribe("a", ignore, group="g")
         bus.replay("g")
@@ -164,7 +164,7 @@ def test_acks_that_travel_together_each_have_a_settle_span(otel):
 
 def test_a_batch_has_a_deliver_span_for_each_event_and_a_settle_span_for_each_64(otel):
     with otel.bus() as bus:
-        bus.subscribe("a", ignore, batch=Batch(70, wait=PATIENCE))
+        bus.subscribe("a", ignore, batch=Batch(70, wait=TIMEOUT))
         for n in range(70):
             bus.publish("a", n)
         settles = otel.settles(2)
@@ -176,7 +176,7 @@ def test_a_batch_has_a_deliver_span_for_each_event_and_a_settle_span_for_each_64
 
 def test_an_undecodable_event_of_a_batch_fails_its_own_span_alone(otel):
     with otel.bus() as bus:
-        bus.subscribe("a", ignore, batch=Batch(2, wait=PATIENCE))
+        bus.subscribe("a", ignore, batch=Batch(2, wait=TIMEOUT))
         bus.publish("a", 1)
         bus.publish("a", b"{", content_type="application/json", codec="bytes")
         assert sorted(settle_types(otel.settles(2))) == ["ack", "reject"]
@@ -241,7 +241,7 @@ def test_a_publish_that_fails_has_an_error_span(otel):
     release = threading.Event()
     with otel.bus() as bus:
         bus.publish("nobody", 1, mandatory=True)
-        bus.subscribe("a", lambda _: release.wait(PATIENCE), limit=1, prefetch=1)
+        bus.subscribe("a", lambda _: release.wait(TIMEOUT), limit=1, prefetch=1)
         with pytest.raises(Full):
             for n in range(10):
                 bus.publish("a", n, timeout=0)
@@ -276,7 +276,7 @@ def test_announcements_and_replies_are_not_traced(otel):
     bus.subscribe("$bus.#", ignore)
     bus.subscribe("double", lambda event: event.data * 2)
     with bus:
-        assert bus.request("double", 2, timeout=PATIENCE) == 4
+        assert bus.request("double", 2, timeout=TIMEOUT) == 4
     assert [span.name for span in otel.spans] == ["shop publish", "double deliver", "double settle"]
 
 

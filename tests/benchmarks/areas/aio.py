@@ -9,10 +9,10 @@ from tests.benchmarks.comparison import Comparison, Contender, Target
 from tests.benchmarks.pika_client import EXCHANGE, QUEUE, WINDOW
 from tests.benchmarks.workload import (
     EVENT,
-    PATIENCE,
     PATTERN,
     PREFETCH,
     REST,
+    TIMEOUT,
     TOPIC,
     Meter,
     Tally,
@@ -29,11 +29,11 @@ async def bus_publish(setting):
 
     pika_client.declare(setting.url)
     async with AsyncBus(setting.url) as bus:
-        await bus.wait_ready(PATIENCE)
+        await bus.wait_ready(TIMEOUT)
         meter = Meter()
         for _ in range(setting.events):
             await bus.publish(TOPIC, EVENT)
-        await bus.flush(PATIENCE)
+        await bus.flush(TIMEOUT)
         return meter.read(setting.events)
 
 
@@ -70,7 +70,7 @@ async def bus_consume(setting):
 
     async with AsyncBus(setting.url) as bus:
         await bus.declare(Group(QUEUE, PATTERN))
-        await bus.wait_ready(PATIENCE)
+        await bus.wait_ready(TIMEOUT)
     meter, tally = _backlog(setting)
     async with AsyncBus(setting.url) as bus:
         bus.subscribe(PATTERN, handle, group=QUEUE, prefetch=PREFETCH)
@@ -119,7 +119,7 @@ async def bus_request(setting):
     queue = Queue(QUEUE)
     async with AsyncBus(setting.url) as server, AsyncBus(setting.url) as client:
         server.subscribe(queue, echo)
-        await server.wait_ready(PATIENCE)
+        await server.wait_ready(TIMEOUT)
         return await _round_trips(lambda: client.request(queue, EVENT), setting.events)
 
 

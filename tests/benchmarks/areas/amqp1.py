@@ -10,9 +10,9 @@ from tests.benchmarks.comparison import Comparison, Contender
 from tests.benchmarks.pika_client import EXCHANGE, QUEUE
 from tests.benchmarks.workload import (
     EVENT,
-    PATIENCE,
     PATTERN,
     PREFETCH,
+    TIMEOUT,
     TOPIC,
     Meter,
     Tally,
@@ -53,11 +53,11 @@ def _run_proton(setting, attach, **callbacks):
 def bus_publish(setting):
     pika_client.declare(setting.url)
     with _bus(setting) as bus:
-        bus.wait_ready(PATIENCE)
+        bus.wait_ready(TIMEOUT)
         meter = Meter()
         for _ in range(setting.events):
             bus.publish(TOPIC, EVENT)
-        bus.flush(PATIENCE)
+        bus.flush(TIMEOUT)
         return meter.read(setting.events)
 
 

@@ -5,7 +5,7 @@ from functools import partial
 
 from tests.benchmarks.areas.local import on_one_core
 from tests.benchmarks.comparison import Comparison, Contender, Target
-from tests.benchmarks.workload import EVENT, PATIENCE, TOPIC, Meter, Tally
+from tests.benchmarks.workload import EVENT, TIMEOUT, TOPIC, Meter, Tally
 
 
 def bus_emit(setting, handlers):
@@ -47,7 +47,7 @@ def group(setting, routed, handlers=50):
             bus.include(router)
         else:
             bus.subscribe("orders.*", tally.handler, group="billing")
-        bus.wait_ready(PATIENCE)
+        bus.wait_ready(TIMEOUT)
         meter = Meter()
         for topic in itertools.islice(itertools.cycle(topics), setting.events):
             bus.publish(topic, EVENT)

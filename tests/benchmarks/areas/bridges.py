@@ -15,7 +15,7 @@ from tests.benchmarks import pika_client
 from tests.benchmarks.comparison import Comparison, Contender, Target
 from tests.benchmarks.pair import Ends
 from tests.benchmarks.pika_client import QUEUE
-from tests.benchmarks.workload import PATIENCE, Meter
+from tests.benchmarks.workload import TIMEOUT, Meter
 
 LOOK_EVERY = 0.02
 
@@ -27,7 +27,7 @@ def _timed(setting, mover):
     pika_client.publish_pipelined(ends.source, setting.events, exchange="", key=QUEUE)
     with pika.BlockingConnection(pika.URLParameters(ends.target)) as connection:
         channel, looks, sizes, meter = connection.channel(), [], [], Meter()
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         with mover(ends, setting.events):
             while not looks or looks[-1] < setting.events:
                 assert time.monotonic() < deadline, "Not every event arrived."
@@ -75,7 +75,7 @@ def _pika(ends, events):
     thread = threading.Thread(target=loop, daemon=True)
     thread.start()
     yield
-    thread.join(PATIENCE)
+    thread.join(TIMEOUT)
 
 
 def _shovel(ends, events):

@@ -6,7 +6,7 @@ import sys
 from functools import partial
 
 from tests.benchmarks.comparison import Comparison, Contender, Target
-from tests.benchmarks.workload import EVENT, PATIENCE, PATTERN, PREFETCH, TOPIC, Meter, Tally
+from tests.benchmarks.workload import EVENT, PATTERN, PREFETCH, TIMEOUT, TOPIC, Meter, Tally
 
 # It asks what pages ask, as often. A browser runs on the operator's machine, so none is started.
 PAGES = """
@@ -43,7 +43,7 @@ def bus_through(setting, pages, idle=0):
         bus.subscribe(PATTERN, tally.handler, group="benchmark", prefetch=PREFETCH)
         for number in range(min(idle, setting.events)):
             bus.subscribe(f"idle.{number}", print, group=f"idle-{number}")
-        bus.wait_ready(PATIENCE)
+        bus.wait_ready(TIMEOUT)
         with _console(bus, pages) if pages else contextlib.nullcontext():
             meter = Meter()
             for _ in range(setting.events):

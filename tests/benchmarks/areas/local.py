@@ -9,7 +9,7 @@ import os
 from functools import partial
 
 from tests.benchmarks.comparison import Comparison, Contender, Target
-from tests.benchmarks.workload import EVENT, PATIENCE, PATTERN, TOPIC, Meter, Tally
+from tests.benchmarks.workload import EVENT, PATTERN, TIMEOUT, TOPIC, Meter, Tally
 
 
 def on_one_core(measure, setting):
@@ -27,7 +27,7 @@ def bus_publish(setting, codec):
     tally = Tally(setting.events)
     with Bus(codec=codec) as bus:
         bus.subscribe(PATTERN, tally.handler)
-        bus.wait_ready(PATIENCE)
+        bus.wait_ready(TIMEOUT)
         meter = Meter()
         for _ in range(setting.events):
             bus.publish(TOPIC, EVENT)

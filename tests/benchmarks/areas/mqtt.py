@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from tests.benchmarks import faststream_client
 from tests.benchmarks.comparison import Comparison, Contender, Target
-from tests.benchmarks.workload import EVENT, PATIENCE, PATTERN, TOPIC, Meter, Tally, encode
+from tests.benchmarks.workload import EVENT, PATTERN, TIMEOUT, TOPIC, Meter, Tally, encode
 
 GROUP = "benchmark"
 PEER = "paho, threaded, on 3.1.1"
@@ -26,11 +26,11 @@ def bus_publish(setting, version):
 
     with _bus(setting, version) as bus:
         bus.declare(Group(GROUP, PATTERN))
-        bus.wait_ready(PATIENCE)
+        bus.wait_ready(TIMEOUT)
         meter = Meter()
         for _ in range(setting.events):
             receipt = bus.publish(TOPIC, EVENT)
-        bus.flush(PATIENCE)
+        bus.flush(TIMEOUT)
         receipt.wait(0)
         return meter.read(setting.events)
 

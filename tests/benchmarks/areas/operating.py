@@ -7,7 +7,7 @@ from functools import partial
 
 from tests.benchmarks.areas.sql import GROUP, Database
 from tests.benchmarks.comparison import Comparison, Contender, Target
-from tests.benchmarks.workload import EVENT, PATIENCE, PATTERN, TOPIC
+from tests.benchmarks.workload import EVENT, PATTERN, TIMEOUT, TOPIC
 from tests.support import wait_until
 
 LISTED = 300
@@ -43,14 +43,14 @@ def _with_dead_letters(setting, place):
     try:
         with _bus(setting, place) as bus:
             with bus.subscribe(PATTERN, _fail, group=GROUP):
-                bus.wait_ready(PATIENCE)
+                bus.wait_ready(TIMEOUT)
                 for number in range(setting.events):
                     bus.publish(TOPIC, EVENT, id=str(number))
                 wait_until(
                     lambda: bus.status().subscriptions[GROUP].counters["dead"] == setting.events,
-                    10 * PATIENCE,
+                    10 * TIMEOUT,
                 )
-                bus.wait_idle(PATIENCE)
+                bus.wait_idle(TIMEOUT)
             yield bus
     finally:
         logging.disable(logging.NOTSET)
@@ -88,7 +88,7 @@ def survey(setting, place):
     for number in range(setting.events):
         bus.subscribe(f"topic.{number}", _fail, group=f"group-{number}", retry=Retry(2, delay=60))
     with bus:
-        bus.wait_ready(10 * PATIENCE)
+        bus.wait_ready(10 * TIMEOUT)
         found, figures = _timed(bus.queues)
     assert [info.waiting for info in found] == [0] * setting.events
     return figures

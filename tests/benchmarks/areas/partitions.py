@@ -13,7 +13,7 @@ from functools import partial
 
 from tests.benchmarks.areas.sql import GROUP, Database
 from tests.benchmarks.comparison import Comparison, Contender, Target
-from tests.benchmarks.workload import EVENT, PATIENCE, PATTERN, TOPIC, Meter, Tally
+from tests.benchmarks.workload import EVENT, PATTERN, TIMEOUT, TOPIC, Meter, Tally
 from tests.support import wait_until
 
 KEYS = 1000
@@ -50,7 +50,7 @@ def _held(bus):
 def _publish(bus, events):
     for number in range(events):
         bus.publish(TOPIC, EVENT, key=number % KEYS)
-    bus.flush(PATIENCE)
+    bus.flush(TIMEOUT)
 
 
 def one_member(setting, place, partitions):
@@ -62,7 +62,7 @@ def one_member(setting, place, partitions):
     with Bus(_url(setting, place)) as bus:
         if place == "memory":  # Its queue is bounded, so there the events are published meanwhile.
             bus.subscribe(group, tally.handler)
-            bus.wait_ready(PATIENCE)
+            bus.wait_ready(TIMEOUT)
             _publish(bus, setting.events)
         else:
             bus.declare(group)
@@ -87,7 +87,7 @@ def members(setting, place, count):
         buses = [stack.enter_context(Bus(_url(setting, place))) for _ in range(own)]
         for number in range(count):
             buses[number % own].subscribe(PATTERN, handle, group=GROUP, partitions=16)
-        wait_until(lambda: {len(h) for bus in buses for h in _held(bus)} == {16 // count}, PATIENCE)
+        wait_until(lambda: {len(h) for bus in buses for h in _held(bus)} == {16 // count}, TIMEOUT)
         meter = Meter()
         _publish(buses[0], setting.events)
         tally.wait()
@@ -104,14 +104,14 @@ def hand_over(setting, place, how):
     with subprocess.Popen(command, stdout=subprocess.PIPE) as owner, Bus(url) as bus:
         try:
             bus.subscribe(PATTERN, lambda event: called.set(), group=GROUP, partitions=16)
-            wait_until(lambda: len(_held(bus)[0]) == 8, PATIENCE)
+            wait_until(lambda: len(_held(bus)[0]) == 8, TIMEOUT)
             key = next(k for k in range(KEYS) if key_hash(str(k)) % 16 not in _held(bus)[0])
             for _ in range(500):
                 bus.publish(TOPIC, EVENT, key=key)
             owner.stdout.readline()
             began = time.perf_counter()
             owner.send_signal(how)
-            assert called.wait(PATIENCE)
+            assert called.wait(TIMEOUT)
             return {"seconds": time.perf_counter() - began}
         finally:
             owner.kill()

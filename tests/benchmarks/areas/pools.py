@@ -9,7 +9,7 @@ from tests.benchmarks import pika_client
 from tests.benchmarks.areas.rabbitmq import bus_consume
 from tests.benchmarks.comparison import Comparison, Contender, Target
 from tests.benchmarks.pika_client import QUEUE
-from tests.benchmarks.workload import EVENT, PATIENCE, PATTERN, PREFETCH, TOPIC, Meter, Tally
+from tests.benchmarks.workload import EVENT, PATTERN, PREFETCH, TIMEOUT, TOPIC, Meter, Tally
 
 _HAS_GIL = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
@@ -51,7 +51,7 @@ def bus_pool(setting, handler, warm_up, metrics=False, **options):
         def work(events):
             for _ in range(events):
                 bus.publish(TOPIC, EVENT)
-            bus.wait_idle(PATIENCE)
+            bus.wait_idle(TIMEOUT)
 
         work(warm_up)  # Workers start when first needed.
         meter = Meter(children=True)
@@ -67,13 +67,13 @@ def bus_jobs(setting):
     jobs, tally = Queue(QUEUE), Tally(setting.events)
     with Bus(setting.url) as bus:
         bus.subscribe(jobs, tally.handler)
-        bus.wait_ready(PATIENCE)
+        bus.wait_ready(TIMEOUT)
         meter = Meter()
         for _ in range(setting.events):
             bus.publish(jobs, EVENT)
-        bus.flush(PATIENCE)
+        bus.flush(TIMEOUT)
         tally.wait()
-        bus.wait_idle(PATIENCE)
+        bus.wait_idle(TIMEOUT)
         return meter.read(setting.events)
 
 
@@ -137,7 +137,7 @@ def celery_jobs(setting, backlog):
 
     if backlog:
         send()
-    with start_worker(app, pool="solo", perform_ping_check=False, shutdown_timeout=PATIENCE):
+    with start_worker(app, pool="solo", perform_ping_check=False, shutdown_timeout=TIMEOUT):
         if not backlog:
             meter.restart()
             send()

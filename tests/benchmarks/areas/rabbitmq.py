@@ -12,10 +12,10 @@ from tests.benchmarks.comparison import Comparison, Contender, Target
 from tests.benchmarks.pika_client import EXCHANGE, QUEUE
 from tests.benchmarks.workload import (
     EVENT,
-    PATIENCE,
     PATTERN,
     PREFETCH,
     REST,
+    TIMEOUT,
     TOPIC,
     Meter,
     Tally,
@@ -32,11 +32,11 @@ def bus_publish(setting, stored=False):
 
     pika_client.declare(setting.url)
     with Bus(setting.url, store=setting.folder / "bus.db" if stored else None) as bus:
-        bus.wait_ready(PATIENCE)
+        bus.wait_ready(TIMEOUT)
         meter = Meter()
         for _ in range(setting.events):
             bus.publish(TOPIC, EVENT)
-        bus.flush(PATIENCE)
+        bus.flush(TIMEOUT)
         return meter.read(setting.events)
 
 
@@ -80,7 +80,7 @@ def bus_consume(setting, prefetch=PREFETCH):
 
     with Bus(setting.url) as bus:
         bus.declare(Group(QUEUE, PATTERN))
-        bus.wait_ready(PATIENCE)
+        bus.wait_ready(TIMEOUT)
     pika_client.publish_pipelined(setting.url, setting.events)
     meter = Meter()
     tally = Tally(setting.events, meter.restart)
@@ -142,7 +142,7 @@ def bus_idle(setting):
         bus.subscribe(PATTERN, tally.handler, group=QUEUE)
         bus.publish(TOPIC, EVENT)  # So that the actors that start lazily exist.
         tally.wait()
-        bus.wait_idle(PATIENCE)
+        bus.wait_idle(TIMEOUT)
         before = time.process_time()
         time.sleep(IDLE_SECONDS)
         return {"load": (time.process_time() - before) / IDLE_SECONDS * 100}
@@ -154,10 +154,10 @@ def bus_round_trip(setting):
     arrivals, trips = queue.SimpleQueue(), Trips(setting.events)
     with Bus(setting.url) as bus:
         bus.subscribe(PATTERN, lambda e: arrivals.put((e.data, time.perf_counter())), group=QUEUE)
-        bus.wait_ready(PATIENCE)
+        bus.wait_ready(TIMEOUT)
         for _ in trips:
-            bus.publish(TOPIC, EVENT).wait(PATIENCE)
-            trips.arrived(*arrivals.get(timeout=PATIENCE))
+            bus.publish(TOPIC, EVENT).wait(TIMEOUT)
+            trips.arrived(*arrivals.get(timeout=TIMEOUT))
             time.sleep(REST)
     return trips.figures
 

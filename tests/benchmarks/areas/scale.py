@@ -13,8 +13,8 @@ import psutil
 from tests.benchmarks.comparison import Comparison, Contender, Target
 from tests.benchmarks.workload import (
     EVENT,
-    PATIENCE,
     PATTERN,
+    TIMEOUT,
     TOPIC,
     Meter,
     Tally,
@@ -36,7 +36,7 @@ def bodies(setting, size):
     tally, body, sizes = Tally(setting.events), os.urandom(size), set()
     with Bus(setting.url, max_pending=max(10, min(10_000, 10**8 // size))) as bus:
         bus.subscribe(PATTERN, handle, group="sizes")
-        bus.wait_ready(PATIENCE)
+        bus.wait_ready(TIMEOUT)
         meter = Meter()
         for _ in range(setting.events):
             bus.publish(TOPIC, body)
@@ -55,7 +55,7 @@ def fan_out(setting, width):
     with Bus(setting.url) as bus:
         for _ in range(width):
             bus.subscribe(PATTERN, tally.handler)
-        bus.wait_ready(PATIENCE)
+        bus.wait_ready(TIMEOUT)
         meter = Meter()
         for _ in range(published):
             bus.publish(TOPIC, EVENT)
@@ -66,7 +66,7 @@ def fan_out(setting, width):
 def subscriptions(setting):
     """Each group has had an event, so each has a worker. The memory is the whole program's."""
     with Proxy(setting.url) as link:
-        arguments = map(str, (link.url, setting.events, PATIENCE))
+        arguments = map(str, (link.url, setting.events, TIMEOUT))
         command = [sys.executable, "-m", "tests.benchmarks.many_groups", *arguments]
         with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True) as child:
 
@@ -78,7 +78,7 @@ def subscriptions(setting):
             program = psutil.Process(child.pid)
             have("reach")
             resident = program.memory_info().rss / 1e6
-            wait_until(lambda: program.num_threads() < setting.events + 20, PATIENCE)
+            wait_until(lambda: program.num_threads() < setting.events + 20, TIMEOUT)
             before = cpu_time(child.pid)
             time.sleep(IDLE_SECONDS)
             load = (cpu_time(child.pid) - before) / IDLE_SECONDS * 100
@@ -97,7 +97,7 @@ def stop_time(setting):
     for number in range(setting.events):
         bus.subscribe(f"orders.{number}", print)
     with bus:
-        bus.wait_ready(PATIENCE)
+        bus.wait_ready(TIMEOUT)
         time.sleep(IDLE_SECONDS / 5)
         began = time.perf_counter()
         bus.stop(1)

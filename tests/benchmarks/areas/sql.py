@@ -21,8 +21,8 @@ from unittest import mock
 from tests.benchmarks.comparison import Comparison, Contender, Target
 from tests.benchmarks.workload import (
     EVENT,
-    PATIENCE,
     PATTERN,
+    TIMEOUT,
     TOPIC,
     ForkingMeter,
     Tally,
@@ -48,7 +48,7 @@ class Database:
 
     def connect(self):
         if self._file:
-            connection = sqlite3.connect(self._file, timeout=PATIENCE, check_same_thread=False)
+            connection = sqlite3.connect(self._file, timeout=TIMEOUT, check_same_thread=False)
             connection.execute("PRAGMA synchronous = FULL")
             return connection
         import psycopg
@@ -82,14 +82,14 @@ def _publisher(database):
 
     with Bus(database.url) as bus:
         bus.declare(Group(GROUP, PATTERN))
-        bus.wait_ready(PATIENCE)
+        bus.wait_ready(TIMEOUT)
         yield bus
 
 
 def _publish_sample(database):
     """Keep the row of one real event in the table `sample`, for `_fill` to copy."""
     with _publisher(database) as bus:
-        bus.publish(TOPIC, EVENT).wait(PATIENCE)
+        bus.publish(TOPIC, EVENT).wait(TIMEOUT)
     database.run(f"CREATE TABLE sample AS SELECT * FROM {database.deliveries}")
     database.run(f"DELETE FROM {database.deliveries}")
 
@@ -225,14 +225,14 @@ def commit_to_handler(setting, started, rest):
     command = [sys.executable, "-m", "tests.benchmarks.committer", database.url]
     with Bus(database.url) as bus:
         bus.subscribe(PATTERN, lambda e: arrivals.put((time.monotonic(), e.data)), group=GROUP)
-        bus.wait_ready(PATIENCE)
+        bus.wait_ready(TIMEOUT)
         with subprocess.Popen(command + ["start"] * started, stdin=PIPE, stdout=PIPE) as child:
             for _ in range(setting.events + 1):
                 child.stdin.write(b"commit\n")
                 child.stdin.flush()
                 committed = child.stdout.readline()
                 assert committed, "The publisher failed."
-                arrived, data = arrivals.get(timeout=PATIENCE)
+                arrived, data = arrivals.get(timeout=TIMEOUT)
                 assert data == EVENT, f"What arrived was {data!r}."
                 seconds.append(arrived - float(committed))
                 time.sleep(random.uniform(*rest))
@@ -246,7 +246,7 @@ def _write(database, events, also):
     """Each writer is a thread with a connection. A transaction adds an order, and does `also`."""
     database.run("CREATE TABLE orders (id bigserial PRIMARY KEY, customer text, total float8)")
     meter, turns = ForkingMeter(), iter(range(events))
-    connected = threading.Barrier(WRITERS, meter.restart, PATIENCE)
+    connected = threading.Barrier(WRITERS, meter.restart, TIMEOUT)
 
     def commit(connection):
         order = EVENT["customer"], EVENT["total"]
@@ -298,10 +298,10 @@ def idle(setting):
     with Bus(database.url) as bus:
         for number in range(setting.events):
             bus.subscribe(PATTERN, tally.handler, group=f"{GROUP}-{number}")
-        bus.wait_ready(PATIENCE)
+        bus.wait_ready(TIMEOUT)
         bus.publish(TOPIC, EVENT)
         tally.wait()
-        bus.wait_idle(PATIENCE)
+        bus.wait_idle(TIMEOUT)
         time.sleep(SETTLE_SECONDS)
         with _statements() if setting.url else contextlib.nullcontext() as sent:
             before = time.process_time()
@@ -332,7 +332,7 @@ def bus_publish(setting):
         meter = ForkingMeter()
         for _ in range(setting.events):
             bus.publish(TOPIC, EVENT)
-        bus.flush(PATIENCE)
+        bus.flush(TIMEOUT)
         figures = meter.read(setting.events)
     database.expect(database.deliveries, setting.events)
     return figures

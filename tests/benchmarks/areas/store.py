@@ -11,7 +11,7 @@ import psutil
 
 from tests.benchmarks.areas.rabbitmq import bus_publish
 from tests.benchmarks.comparison import Comparison, Contender, Target
-from tests.benchmarks.workload import EVENT, PATIENCE, TOPIC, Meter, Tally, encode
+from tests.benchmarks.workload import EVENT, TIMEOUT, TOPIC, Meter, Tally, encode
 
 
 def bus_queue(setting):
@@ -20,13 +20,13 @@ def bus_queue(setting):
     jobs, tally = Queue("jobs"), Tally(setting.events)
     with Bus(store=setting.folder / "bus.db") as bus:
         bus.subscribe(jobs, tally.handler)
-        bus.wait_ready(PATIENCE)
+        bus.wait_ready(TIMEOUT)
         meter = Meter()
         for _ in range(setting.events):
             receipt = bus.publish(jobs, EVENT)
-        receipt.wait(PATIENCE)
+        receipt.wait(TIMEOUT)
         tally.wait()
-        bus.wait_idle(PATIENCE)
+        bus.wait_idle(TIMEOUT)
         return meter.read(setting.events)
 
 
@@ -70,14 +70,14 @@ def bus_spool(setting):
     process = psutil.Process()
     bus = Bus(setting.url, store=setting.folder / "bus.db")
     bus.start()
-    bus.publish(TOPIC, EVENT).wait(PATIENCE)
+    bus.publish(TOPIC, EVENT).wait(TIMEOUT)
     before = peak = process.memory_info().rss
     meter = Meter()
     for number in range(setting.events):
         receipt = bus.publish(TOPIC, EVENT)
         if number % 5_000 == 0:
             peak = max(peak, process.memory_info().rss)
-    receipt.wait(PATIENCE)
+    receipt.wait(TIMEOUT)
     figures = meter.read(setting.events)
     peak = max(peak, process.memory_info().rss)
     bus.stop(timeout=5)

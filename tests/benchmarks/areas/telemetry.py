@@ -5,7 +5,7 @@ from functools import partial
 
 from tests.benchmarks.comparison import Comparison, Contender, Target
 from tests.benchmarks.pika_client import QUEUE
-from tests.benchmarks.workload import EVENT, PATIENCE, PATTERN, PREFETCH, TOPIC, Meter, Tally
+from tests.benchmarks.workload import EVENT, PATTERN, PREFETCH, TIMEOUT, TOPIC, Meter, Tally
 
 
 class Tracing:
@@ -46,7 +46,7 @@ def _through(setting, bus):
     tally = Tally(setting.events)
     with bus:
         bus.subscribe(PATTERN, tally.handler)
-        bus.wait_ready(PATIENCE)
+        bus.wait_ready(TIMEOUT)
         meter = Meter()
         for _ in range(setting.events):
             bus.publish(TOPIC, EVENT)
@@ -94,7 +94,7 @@ def _backlog(setting):
         bus.declare(Group(QUEUE, PATTERN))
         for n in range(1, setting.events + 1):
             bus.publish(TOPIC, EVENT, headers={"traceparent": f"00-{n:032x}-{n:016x}-01"})
-        bus.flush(PATIENCE)
+        bus.flush(TIMEOUT)
     meter = Meter()
     return meter, Tally(setting.events, meter.restart)
 

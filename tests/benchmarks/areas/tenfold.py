@@ -12,7 +12,7 @@ from functools import partial
 
 from tests.benchmarks.areas import applications, operating, pools, sql
 from tests.benchmarks.comparison import Comparison, Contender
-from tests.benchmarks.workload import EVENT, PATIENCE, PATTERN, TOPIC, Meter, Tally
+from tests.benchmarks.workload import EVENT, PATTERN, TIMEOUT, TOPIC, Meter, Tally
 from tests.support import wait_until
 
 TICK_SECONDS, TICKS = 2, 2
@@ -50,7 +50,7 @@ def schedules(setting):
     for number in range(setting.events):
         bus.schedule(TOPIC, name=f"job-{number}", every=TICK_SECONDS)
     with bus:
-        wait_until(lambda: len(late) >= TICKS * setting.events, PATIENCE)
+        wait_until(lambda: len(late) >= TICKS * setting.events, TIMEOUT)
     cuts = statistics.quantiles(late, n=100, method="inclusive")
     return {"median": cuts[49], "p99": cuts[98]}
 

@@ -15,7 +15,7 @@ import psutil
 
 from tests.benchmarks.areas.sql import GROUP, Database
 from tests.benchmarks.comparison import Comparison, Contender, Target
-from tests.benchmarks.workload import EVENT, PATIENCE, PATTERN, TOPIC, ForkingMeter, Tally
+from tests.benchmarks.workload import EVENT, PATTERN, TIMEOUT, TOPIC, ForkingMeter, Tally
 
 HOUR = 3600
 DELAYS = 0.5, 4
@@ -52,7 +52,7 @@ def _probe(bus, arrivals, delays):
         due[f"probe-{number}"] = time.time() + delay
         bus.publish(TOPIC, EVENT, id=f"probe-{number}", delay=delay)
         time.sleep(PROBE_PAUSE)
-    came = [arrivals.get(timeout=PATIENCE) for _ in delays]
+    came = [arrivals.get(timeout=TIMEOUT) for _ in delays]
     late = [when - due.pop(id) for id, when in came]
     assert min(late) >= 0, f"An event came {-min(late)} s early."
     return late
@@ -65,10 +65,10 @@ def lateness(setting, place):
     arrivals, bus, (least, most) = queue.SimpleQueue(), _bus(setting, place), DELAYS
     bus.subscribe(PATTERN, lambda event: arrivals.put((event.id, time.time())), group=GROUP)
     with contextlib.suppress(*[Unsent] * (place == "memory")), bus:
-        bus.wait_ready(PATIENCE)
+        bus.wait_ready(TIMEOUT)
         for _ in range(setting.events):
             bus.publish(TOPIC, EVENT, delay=HOUR)
-        bus.flush(PATIENCE)
+        bus.flush(TIMEOUT)
         _probe(bus, arrivals, [least + (most - least) * step / 20 for step in range(21)])
         delays = [random.uniform(*DELAYS) for _ in range(max(setting.events // 100, 2))]
         late = _probe(bus, arrivals, delays)
@@ -83,7 +83,7 @@ def lateness(setting, place):
 def _fill(setting, place):
     """Each copy has an id of its own, as long as the sample's, and is due a little later."""
     with _bus(setting, place) as bus:
-        bus.publish(TOPIC, EVENT, delay=HOUR).wait(PATIENCE)
+        bus.publish(TOPIC, EVENT, delay=HOUR).wait(TIMEOUT)
     database, table = _timers(setting, place)
     columns = "queue, scope, topic, content_type, time, expires, properties, body"
     database.run(f"CREATE TABLE sample AS SELECT * FROM {table}")
@@ -103,12 +103,12 @@ def _pass_through(setting, place, events):
     tally, bus = Tally(events), _bus(setting, place)
     bus.subscribe(PATTERN, tally.handler, group=GROUP)
     with bus:
-        bus.wait_ready(PATIENCE)
+        bus.wait_ready(TIMEOUT)
         meter = ForkingMeter()
         for _ in range(events):
             bus.publish(TOPIC, EVENT)
         tally.wait()
-        bus.wait_idle(PATIENCE)
+        bus.wait_idle(TIMEOUT)
         return meter.read(events), psutil.Process().memory_info().rss / 1e6
 
 

@@ -38,7 +38,7 @@ class BankCampaign(StrikeCampaign):
             if effects != before:
                 progressed = time.monotonic()
                 return False
-            return not left or time.monotonic() > progressed + self.patience
+            return not left or time.monotonic() > progressed + self.timeout
 
         if not tend_until(stage, faults, drained, self.seconds + 240) or stage.left():
             stage.dump_stacks()

@@ -37,6 +37,6 @@ class PartitionCampaign(StrikeCampaign):
         stage.read()
         owed = stage.checker.in_flight
         while before := len(owed):
-            if not tend_until(stage, faults, lambda b=before: len(owed) < b, self.patience):
+            if not tend_until(stage, faults, lambda b=before: len(owed) < b, self.timeout):
                 stage.dump_stacks()
                 break

@@ -46,13 +46,13 @@ class TimeCampaign(StrikeCampaign):
         record(stage.history, "settling", time.time())
         # By then the last event that was cancelled has had its time to come all the same.
         quiet = time.monotonic() + LONGEST_DELAY
-        patience = self.patience + (_DEAD_LETTER_RETRY if stage.rabbit else 0)
+        timeout = self.timeout + (_DEAD_LETTER_RETRY if stage.rabbit else 0)
 
         def owed() -> int:
             return len(stage.checker.in_flight) + len(stage.checker.missed_ticks())
 
         tend_until(stage, faults, lambda: time.monotonic() > quiet, 2 * LONGEST_DELAY)
         while before := owed():
-            if not tend_until(stage, faults, lambda before=before: owed() < before, patience):
+            if not tend_until(stage, faults, lambda before=before: owed() < before, timeout):
                 stage.dump_stacks()
                 break
