@@ -87,7 +87,7 @@ class FlowControl:
         policy = self._policy
         if policy.prefetch is not None and not policy.prefetch_shrinks:
             return policy.prefetch
-        least = workers * (policy.batch or 1)
+        least = workers * (1 if policy.prefetch_shrinks else policy.batch or 1)
         fit = max(_FIRST if self._size is None else int(_MOST_BYTES / (self._size + 1)), least)
         if policy.prefetch is not None:
             if not fit // 2 <= self._window <= fit + fit // 2 or fit >= policy.prefetch:

@@ -21,6 +21,8 @@ _BLOCKED_KEY = (
     "call hangs or is slow, or waits for a retry or an ack. Fix that, or raise prefetch; on MQTT, "
     "raise the broker's limit of unacknowledged messages too."
 )
+_UNKNOWN_SPAN_CHECKS = 60
+"""After so many checks with no progress, a limit that the broker does not announce is presumed."""
 _NOT_RENEWED = (
     "Its broker has not confirmed for some time that its partitions are still its own, so it "
     "starts no call. Check the network, and the broker's load."
@@ -83,7 +85,7 @@ class ProgressMonitor:
         detector.update(waiting=waiting, progress=self._progress)
 
     def check(self) -> None:
-        """Call this for `CheckProgress`."""
+        """Look for a stall at the end of this turn. It answers the `CheckProgress` timer."""
         tracker, detector = self._tracker, self._detector
         if not tracker.held:  # Another member has the event that was put back.
             tracker.no_room = None
@@ -135,4 +137,6 @@ class ProgressMonitor:
         limits, counted = oldest.origin.capabilities, tracker.last_tags[handle] - oldest.tag + 1
         if counted == len(held) and not tracker.keys.behind:
             return False
+        if limits.usual_spans and self._detector.quiet_checks >= _UNKNOWN_SPAN_CHECKS:
+            return counted >= min(limits.ack_span, *limits.usual_spans)
         return counted >= limits.ack_span or counted in limits.usual_spans

@@ -6,7 +6,7 @@ import pika
 import pytest
 
 from eventbus import Retry
-from tests.amqp.helpers import Inbox
+from tests.amqp.helpers import Inbox, dead_letters
 from tests.support import wait_until
 
 pytestmark = pytest.mark.slow
@@ -72,6 +72,23 @@ def test_a_pause_a_slow_call_and_a_retry_lose_and_repeat_nothing(vhost, outlast,
         inbox.wait(50)
     bus.wait_idle(20)
     assert [inbox.data for inbox in (paused, slow, retried, limited)] == [list(range(50))] * 4
+
+
+def test_keyed_retries_that_outlast_the_timeout_go_on_to_a_dead_letter(
+    vhost, outlast, start, caplog
+):
+    bus, attempts = start(vhost.url), []
+
+    def fail(event):
+        attempts.append(event.attempt)
+        raise RuntimeError("no good")
+
+    retry = Retry(4, delay=1, max_delay=1)
+    bus.subscribe("a", fail, group="g", key=lambda _: 0, retry=retry).wait_ready(20)
+    bus.publish("a")
+    assert dead_letters(bus, "g", 1)[0].attempts == 4
+    assert attempts == [1, 2, 3, 4]
+    assert "The broker closed its channel" in caplog.text
 
 
 def test_what_is_acked_early_still_counts_towards_prefetch(vhost4, start):

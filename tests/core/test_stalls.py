@@ -1,6 +1,7 @@
 """A subscription goes on past what blocks one event, or says why it cannot."""
 
 import logging
+import math
 import threading
 import uuid
 
@@ -183,7 +184,28 @@ def test_a_blocked_key_is_a_stall_past_the_window_of_an_mqtt_broker(
     assert bus.status().ready
 
 
-def test_a_blocked_key_is_no_stall_within_a_large_mqtt_3_window(make_bus, launch, gate, checks):
+@pytest.mark.parametrize(("limit", "before"), [(50, 0), (20, 5)], ids=["unusual", "after acks"])
+def test_a_blocked_key_is_a_stall_in_the_end_whatever_the_window_of_an_mqtt_broker(
+    make_bus, launch, gate, checks, limit, before
+):
+    """Once it has had acks, Mosquitto sends more than its limit."""
+    url = launch(Mosquitto(config=[f"max_inflight_messages {limit}"])).url
+    bus = make_bus(Broker(url, mqtt_version="3.1.1"), name="keys")
+    bus.subscribe("a", lambda e: first(e) == "hot" and gate.wait(), group="g", workers=2, key=first)
+    started(bus)
+    events = [[n] for n in range(before)] + [["hot"]] * 2 + [[n] for n in range(200)]
+    for data in events:
+        bus.publish("a", data)
+    assert "blocked key" in stalled(bus, "g")
+    gate.set()
+    wait_until(lambda: bus.status().subscriptions["g"].counters["acked"] == len(events), LONG)
+    assert bus.status().ready
+
+
+def test_a_blocked_key_is_no_stall_at_first_within_a_large_mqtt_3_window(
+    make_bus, launch, gate, checks, monkeypatch
+):
+    monkeypatch.setattr("actors.subscription.progress._UNKNOWN_SPAN_CHECKS", math.inf)
     url = launch(Mosquitto(config=["max_inflight_messages 1000"])).url
     bus = make_bus(Broker(url, mqtt_version="3.1.1"), name="keys")
     bus.subscribe("a", lambda e: first(e) == "hot" and gate.wait(), group="g", workers=2, key=first)
@@ -209,6 +231,19 @@ def test_a_long_call_or_a_wait_that_was_asked_for_is_no_stall(make_bus, gate, ch
         bus.publish("a", n)
     wait_until(lambda: checks() >= 3, LONG, bus.status)
     assert bus.status().ready
+
+
+def test_a_publish_that_waits_for_a_queue_with_no_consumer_is_warned_of(
+    make_bus, monkeypatch, caplog
+):
+    monkeypatch.setattr(stall, "STALL_AFTER", 0.2)
+    bus, queue, handled = started(make_bus()), Queue("q", limit=1, overflow="block"), []
+    bus.publish(queue)
+    (publisher := threading.Thread(target=bus.publish, args=[queue])).start()
+    wait_until(lambda: "Publishing to 'q' waits for room" in caplog.text, LONG)
+    bus.subscribe(queue, handled.append)
+    publisher.join(LONG)
+    wait_until(lambda: len(handled) == 2, LONG, bus.status)
 
 
 def test_a_key_function_that_hangs_is_a_stall(make_bus, gate):

@@ -15,7 +15,11 @@ del signal.SIGHUP, signal.SIGKILL, select.poll, selectors.PollSelector
 from eventbus import Bus, ConfigError
 from eventbus.aio import AsyncBus
 
-for call in (lambda: Bus(store="store"), lambda: Bus().subscribe("t", print, processes=True)):
+for call in (
+    lambda: Bus(store="store"),
+    lambda: Bus().subscribe("t", print, processes=True),
+    lambda: Bus("sqlite:///events.db"),
+):
     try:
         call()
     except ConfigError as error:
@@ -34,7 +38,8 @@ def test_a_store_and_processes_are_refused_and_the_rest_works(mqtt_url, tmp_path
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     command = [sys.executable, "-c", PROGRAM, mqtt_url]
     printed = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=LONG)
-    store, processes, last = printed.splitlines()
+    store, processes, sqlite, last = printed.splitlines()
     assert "A store does not work on Windows" in store
     assert "processes=True does not work on Windows" in processes
+    assert "sqlite:// does not work on Windows" in sqlite
     assert last == "stopped"

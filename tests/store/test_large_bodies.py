@@ -1,5 +1,7 @@
 """Events of 1 MB take bounded memory, wherever they wait."""
 
+import contextlib
+import sqlite3
 import subprocess
 import sys
 import threading
@@ -8,6 +10,7 @@ import pytest
 
 from eventbus import Bus, Full, Queue
 from tests.support import free_port
+from tests.support.peak_memory import peak_megabytes
 
 TIMEOUT = 60
 BODY = bytes(1_000_000)
@@ -149,3 +152,48 @@ def test_mandatory_events_that_wait_for_a_silent_broker_take_room(mqtt_url, prox
         receipts.append(bus.publish("t", b"", mandatory=True, timeout=TIMEOUT))
         for receipt in receipts:
             receipt.wait(TIMEOUT)
+
+
+RELAY = """
+import sys, time
+from eventbus import Bus
+
+with Bus(sys.argv[1], database=sys.argv[2], name="shop", codec="bytes") as bus:
+    while 200 not in [one.counters.get("confirmed") for one in bus.status().connections.values()]:
+        time.sleep(0.05)
+print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+def test_a_database_s_outbox_of_large_events_takes_under_150_mb(mqtt_url, tmp_path):
+    database = f"sqlite:///{tmp_path}/shop.db"
+    bus = Bus(mqtt_url, database=database, name="shop", codec="bytes")
+    bus.migrate()
+    with contextlib.closing(sqlite3.connect(tmp_path / "shop.db")) as connection:
+        for _ in range(200):
+            with connection:
+                connection.execute("begin")
+                bus.publish("t", BODY, transaction=connection)
+    command = [sys.executable, "-c", RELAY, mqtt_url, database]
+    peak = int(subprocess.check_output(command, timeout=2 * TIMEOUT)) * 1024
+    print(f"{peak / 1e6:.0f} MB")
+    assert peak < 150e6
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+@pytest.mark.parametrize("broker", ["rabbitmq", "sqlite"])
+def test_large_events_behind_a_slow_handler_stay_with_the_broker(broker, request, tmp_path):
+    url = (
+        request.getfixturevalue("vhost4").url
+        if broker == "rabbitmq"
+        else f"sqlite:///{tmp_path}/db"
+    )
+    with Bus(url) as bus:
+        for _ in range(200):
+            bus.publish(Queue("jobs"), BODY, codec="bytes")
+        bus.flush(TIMEOUT)
+    print(f"{(peak := peak_megabytes(url, 80)):.0f} MB")
+    assert peak < 150

@@ -45,10 +45,10 @@ _BUSY_TIMEOUT = 0.02
 _SLOW_ATTEMPT = 1.0
 """An attempt at a statement that lasts this long is not waiting for a lock: see `_BUSY_TIMEOUT`."""
 _CHECK_MEMBERS_EVERY = 0.5
-_MOST_BYTES = 32 << 20
+_MOST_BYTES = 4 << 20
 """The most bytes of bodies claimed from one queue at once, unless a single body is larger.
 
-They share one JSON value, which is limited to 1 GB.
+They share one JSON value, and reading that takes about eight times their size in memory.
 """
 _lock_files: set[int] = set()
 _open_files: dict["SqliteBackend", tuple[int, int] | None] = {}
