@@ -237,13 +237,14 @@ def test_a_publish_that_waits_for_a_queue_with_no_consumer_is_warned_of(
     make_bus, monkeypatch, caplog
 ):
     monkeypatch.setattr(stall, "STALL_AFTER", 0.2)
-    bus, queue, handled = started(make_bus()), Queue("q", limit=1, overflow="block"), []
-    bus.publish(queue)
+    bus, queue, handled = started(make_bus()), Queue("q"), []
+    for _ in range(10_000):
+        bus.publish(queue)
     (publisher := threading.Thread(target=bus.publish, args=[queue])).start()
     wait_until(lambda: "Publishing to 'q' waits for room" in caplog.text, LONG)
     bus.subscribe(queue, handled.append)
     publisher.join(LONG)
-    wait_until(lambda: len(handled) == 2, LONG, bus.status)
+    wait_until(lambda: len(handled) == 10_001, LONG, bus.status)
 
 
 def test_a_key_function_that_hangs_is_a_stall(make_bus, gate):

@@ -38,8 +38,8 @@ _OVERFLOWS = (
     "limit, and then replay them."
 )
 _UNREAD = (
-    "Publishing to %r waits for room, and nothing consumes that queue. Subscribe to it, or give it "
-    "a limit with another overflow."
+    "Publishing to %r waits for room, and nothing consumes that queue. Subscribe to it, or give "
+    "the Queue a limit, past which its oldest events become dead letters."
 )
 _REJECTED = DeadLetterCause("rejected", "A subscription that does not own the queue gave up on it")
 
