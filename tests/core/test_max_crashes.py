@@ -5,6 +5,7 @@ import threading
 
 import pytest
 
+from actors import log
 from eventbus import Broker, Bus, ConfigError, Group, NotReady, Queue
 from tests.core.helpers import LONG, program
 from tests.support import wait_until
@@ -197,6 +198,28 @@ def test_a_number_is_refused_by_a_topology_with_no_place_for_it(make_bus, vhost4
     wait_until(lambda: "max_crashes" in bus.status().message, LONG, bus.status)
     with pytest.raises(NotReady, match=r"g\.crashes"):
         strict.wait_ready(0)
+
+
+def test_the_default_warns_once_and_goes_on_with_no_place_for_it(make_bus, vhost4, caplog):
+    with Bus(vhost4.url) as owner:
+        owner.declare(Group("g", "a"))
+        owner.publish("a").wait(LONG)
+    bus, calls = make_bus(Broker(vhost4.url, topology="assume")), []
+
+    def handle(event):
+        calls.append(event.redelivered)
+        if len(calls) < 3:
+            event.nack()
+
+    bus.subscribe("a", handle, group="g")
+    bus.start()
+    wait_until(lambda: bus.status().subscriptions["g"].counters["acked"], LONG, bus.status)
+    assert calls == [False, True, True]
+    assert bus.status().ready
+    bus.stop()
+    log.flush(LONG)
+    (warning,) = [one for one in caplog.records if "Crashes are not counted" in one.message]
+    assert warning.levelname == "WARNING" and "g.crashes" in warning.message
 
 
 @pytest.mark.parametrize("value", [0, -1, 1.5, "5", True])
