@@ -393,3 +393,9 @@ class TransportFeatures(NamedTuple):
     """The broker may be able to tell how many events wait."""
     partitions: bool = False
     """The transport supports partitioned groups."""
+    routing_keys: bool = False
+    """Spans have the `rabbitmq` attributes, and a queue is reached through the default exchange."""
+    topic_filters: bool = False
+    """In spans, topics have slashes. A publish is named after its broker, a consumer its filter."""
+    settles_all: bool = True
+    """Every event is acknowledged. If not, only persistent ones are, and have a settle span."""

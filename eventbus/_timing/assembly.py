@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping
 from typing import cast
-from urllib.parse import quote
 
 from pyrsistent import pmap
 
@@ -11,7 +10,6 @@ from actors import promise as promises
 from actors.model import Delayed
 from actors.ports import CountDelayed
 from actors.supervision import Setback
-from eventbus._broker import Broker
 from eventbus._dead_letters import DeadLetters
 from eventbus._errors import ConfigError, NotReady, StoreError
 from eventbus._event import NOT_STARTED
@@ -29,6 +27,7 @@ from eventbus._timing.memory import MemoryTimers
 from eventbus._timing.progress import DatabaseProgressStore, MemoryProgressStore, ProgressStore
 from eventbus._timing.scheduler import Elects, Scheduler
 from eventbus._transactions.assembly import AttachedDatabase
+from eventbus.transports.sql import broker_for_file
 
 _OUT_OF_REACH = (
     "Events that wait in RabbitMQ cannot be reached, so none can be cancelled or replaced. "
@@ -136,7 +135,7 @@ class Timing:
         with self._runtime.lock:
             if self._store is None:
                 _create(self._store_file)
-                file = Broker(f"sqlite:///{quote(self._store_file)}")
+                file = broker_for_file(self._store_file)
                 attached = AttachedDatabase(self._core, file, "$timers", None)
                 attached.open_outbox()
                 others = self._dead_letters.outbox

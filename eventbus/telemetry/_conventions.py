@@ -36,28 +36,10 @@ _SEND = {"messaging.operation": "send"}
 _DELIVER = {"messaging.operation": "deliver"}
 
 
-class SystemTraits(NamedTuple):
-    """Where the conventions for one `messaging.system` differ from the general ones."""
-
-    routing_keys: bool = False
-    """Spans have the `rabbitmq` attributes, and a queue is reached through the default exchange."""
-    topic_filters: bool = False
-    """Topics have slashes. A publish is named after its broker, and a consumer after its filter."""
-    settles_all: bool = True
-    """Whether every event is acknowledged. If not, only persistent ones are."""
-
-
-def _traits(features: TransportFeatures) -> SystemTraits:
-    if features.system == "mqtt":
-        return SystemTraits(topic_filters=True, settles_all=False)
-    return SystemTraits(routing_keys=features.system == "rabbitmq")
-
-
 class Site(NamedTuple):
     """Where events are published or consumed. It holds no topic, id or credential."""
 
-    system: str
-    traits: SystemTraits
+    features: TransportFeatures
     host: str = ""
     port: int = 0
     exchange: str = ""
@@ -74,12 +56,12 @@ class Site(NamedTuple):
 def publish_site(core: Core, broker: BrokerClient, target: Target) -> Site:
     """The site of what is published to a target."""
     site = _broker_site(core, broker)
-    if site.traits.topic_filters:
+    if site.features.topic_filters:
         return site._replace(destination=broker.name.removeprefix("$"))
     if broker.in_process:
         return site._replace(destination=core.runtime.name or "eventbus")
     if isinstance(target, ToQueue):
-        name = "" if site.traits.routing_keys else target.queue.name
+        name = "" if site.features.routing_keys else target.queue.name
         return site._replace(destination=name, exchange="")
     exchange = target.name if isinstance(target, ToExchange) else site.exchange
     return site._replace(destination=exchange, exchange=exchange)
@@ -87,15 +69,15 @@ def publish_site(core: Core, broker: BrokerClient, target: Target) -> Site:
 
 def consume_site(core: Core, subscription: str, origin: Origin) -> Site:
     """The site of what a subscription receives by one channel."""
-    name, spec = _first_source(core, subscription, origin)
+    name, spec = _first_queue(core, subscription, origin)
     broker = core.runtime.client(name)
     if broker is None or spec is None:
-        return Site("eventbus", SystemTraits(), destination=subscription)
+        return Site(TransportFeatures("eventbus"), destination=subscription)
     site = _broker_site(core, broker)
     queue, bindings = (f"{spec.name}.dead", ()) if spec.dead else (spec.name, spec.bindings)
-    if site.traits.topic_filters or broker.in_process:
+    if site.features.topic_filters or broker.in_process:
         keys = [binding.key for binding in bindings]
-        if site.traits.topic_filters:
+        if site.features.topic_filters:
             keys = [slashed(key, pattern=True) for key in keys]
         group = spec.name if spec.kind == "group" and keys else ""
         return site._replace(destination=",".join(keys) or queue, exchange="", group=group)
@@ -111,28 +93,27 @@ def inline_site(core: Core, subscription: str) -> Site:
     return _broker_site(core, core.runtime.brokers.local)._replace(destination=subscription)
 
 
-def _first_source(core: Core, subscription: str, origin: Origin) -> tuple[str, QueueSpec | None]:
+def _first_queue(core: Core, subscription: str, origin: Origin) -> tuple[str, QueueSpec | None]:
     """The broker and the queue that a delivery counts for.
 
     For a retry from the store, or a replay from memory, that is where its event first came from.
     """
-    source = origin.broker, origin.queue
+    current = origin.broker, origin.queue
     control = core.subscriber.controls.get(subscription)
     spec = None if control is None else core.runtime.plan.subscriptions.get(control.key)
     for consumer in spec.consumers if spec else ():
         store = consumer.retry_store
-        if origin.queue is None or (store is not None and (store.broker, store.queue) == source):
+        if origin.queue is None or (store is not None and (store.broker, store.queue) == current):
             return consumer.broker, consumer.queue
-    return source
+    return current
 
 
 def _broker_site(core: Core, client: BrokerClient) -> Site:
     features = client.transport.features
-    system, traits = features.system, _traits(features)
     if (broker := core.runtime.brokers.settings.get(client.name)) is None:
-        return Site(system, traits)
+        return Site(features)
     endpoint = broker._endpoints[0]
-    return Site(system, traits, endpoint.host, endpoint.port, broker.exchange)
+    return Site(features, endpoint.host, endpoint.port, broker.exchange)
 
 
 class DeliveryRecord(Value, frozen=True):
@@ -154,11 +135,12 @@ class Convention(ABC):
     """The kinds of settlement whose spans have an error status."""
 
     def __init__(self, site: Site) -> None:
-        self.settles_all = site.traits.settles_all
+        self.settles_all = site.features.settles_all
         self._site = site
         self._template = site.destination or "amq.default"
+        system = site.features.system
         server = {"server.address": site.host, "server.port": site.port}
-        self._common = _filled({"messaging.system": site.system, **server, _GROUP: site.group})
+        self._common = _filled({"messaging.system": system, **server, _GROUP: site.group})
         self.common_labels = frozenset(
             (*self._common.items(), ("messaging.destination.template", self._template))
         )
@@ -208,7 +190,7 @@ class LinkConvention(Convention):
             base["messaging.temp_destination"] = True
         self._publishing = base | _SEND | {"messaging.destination_kind": "topic"}
         self._consuming = base | {"messaging.destination_kind": "queue"}
-        self._rabbit = site.traits.routing_keys
+        self._rabbit = site.features.routing_keys
         self._topic = "messaging.rabbitmq.routing_key" if self._rabbit else "eventbus.topic"
 
     def identity(self, message: Message, tag: int, exchange: str) -> Attributes:
@@ -248,7 +230,7 @@ class SemanticConvention(Convention):
         self._suffix = f" {self._template}"
         self._base = {
             **self._common,
-            "messaging.system.name": site.system,
+            "messaging.system.name": site.features.system,
             "messaging.destination.template": self._template,
         }
         if site.temporary:
@@ -260,7 +242,7 @@ class SemanticConvention(Convention):
             "messaging.message.id": message.id,
             "messaging.message.conversation_id": message.correlation_id,
         }
-        if self._site.traits.routing_keys:
+        if self._site.features.routing_keys:
             identity["messaging.rabbitmq.destination.routing_key"] = message.topic
             identity["rabbitmq.destination.routing_key"] = message.topic
             identity["messaging.rabbitmq.message.delivery_tag"] = tag
@@ -307,10 +289,10 @@ class SemanticConvention(Convention):
 
     def _destination(self, exchange: str, topic: str) -> str:
         site = self._site
-        if site.traits.routing_keys:
+        if site.features.routing_keys:
             queue = "" if site.queue == topic else site.queue
             return ":".join(filter(None, (exchange, topic, queue)))
-        return slashed(topic) if site.traits.topic_filters and topic else site.queue or topic
+        return slashed(topic) if site.features.topic_filters and topic else site.queue or topic
 
 
 def _filled(attributes: Attributes) -> Attributes:

@@ -255,8 +255,6 @@ def scheme_tests(source, names):
     """The lines that compare against one of these schemes, or keep a table by them."""
     for node in ast.walk(ast.parse(source)):
         match node:
-            case ast.Compare(left=ast.Attribute(attr="system")):
-                continue  # OpenTelemetry's `messaging.system` is "mqtt" too, and is no scheme.
             case ast.Compare():
                 operands = [node.left, *node.comparators]
             case ast.Call(func=ast.Attribute(attr="startswith" | "endswith")):

@@ -76,7 +76,7 @@ class _LazyAnnouncements:
 class AmqpTransport:
     """The `Transport` for AMQP 0-9-1. Its checks run on the caller's thread."""
 
-    features = TransportFeatures("rabbitmq", delays=True, partitions=True)
+    features = TransportFeatures("rabbitmq", delays=True, partitions=True, routing_keys=True)
     carries_properties = True
 
     def __init__(self, broker: Broker, bus_name: str | None) -> None:

@@ -38,7 +38,14 @@ class MqttTransport:
     """Implements `Transport` for one MQTT broker."""
 
     features = TransportFeatures(
-        "mqtt", requeue=False, ordered_acks=True, parking=False, prefers_store=True, counts=False
+        "mqtt",
+        requeue=False,
+        ordered_acks=True,
+        parking=False,
+        prefers_store=True,
+        counts=False,
+        topic_filters=True,
+        settles_all=False,
     )
 
     def __init__(self, broker: Broker, bus_name: str | None) -> None:

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
+from urllib.parse import quote
 
 from actors.ports import Transport
 from eventbus._broker import Broker, Scheme
@@ -17,6 +18,11 @@ from eventbus._errors import ConfigError
 from eventbus._url import Url, parameter
 
 DEFAULT_SCHEMA = "eventbus"
+
+
+def broker_for_file(path: str) -> Broker:
+    """The settings of the SQLite database in this file."""
+    return Broker(f"sqlite:///{quote(path)}")
 
 
 def _create_postgres(broker: Broker, bus_name: str | None) -> Transport:
