@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from actors.supervision import Timer
 from actors.supervision._actor import DurableActor
@@ -26,6 +27,10 @@ class Clock:
         return due
 
 
+class _WorkDue(NamedTuple):
+    """A timer: it is time to call `work` again."""
+
+
 class ClockActor(DurableActor):
     """Calls `work` at each wake-up, and again after as many seconds as that returns."""
 
@@ -40,4 +45,4 @@ class ClockActor(DurableActor):
     def on_turn(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        self._timer = self.after(min(self._work(), _LONGEST_WAIT), None)
+        self._timer = self.after(min(self._work(), _LONGEST_WAIT), _WorkDue())

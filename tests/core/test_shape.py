@@ -4,6 +4,7 @@ import ast
 import collections
 import dataclasses
 import enum
+import importlib
 import threading
 import types
 import typing
@@ -22,7 +23,7 @@ from actors import messages, tracer
 from actors.model import Outgoing
 from actors.plan import Plan
 from actors.promise import Promise
-from actors.supervision import Ref
+from actors.supervision import Ref, _actor
 from actors.supervision._mailbox import Mailbox
 from actors.supervision._pykka import Envelope
 from eventbus import Group, Retry, Telemetry
@@ -39,6 +40,11 @@ TYPED_CONTAINERS = (pyrsistent.typing.PMap, pyrsistent.typing.PVector)
 APPLICATIONS = {"Message.body", "Message.headers", "Delivery.key", "QueueSpec.arguments"}
 APPLICATIONS |= {"Binding.match"}
 """These hold the application's own values. The walk of real messages below looks inside them."""
+EXEMPT = {
+    "Child.make",  # In `_Add`. The public `Supervisor.add` takes a callable that makes the actor.
+    "Run.messages",  # Other messages, each of which is checked as its own type.
+}
+SOURCES = [*(ROOT / "actors").rglob("*.py"), *(ROOT / "eventbus").rglob("*.py")]
 
 
 def is_record(kind):
@@ -50,7 +56,7 @@ def is_record(kind):
 def mutable_members(hint, path, seen):
     """The places within a type at which a value could change."""
     origin, members = typing.get_origin(hint), typing.get_args(hint)
-    if hint is Ellipsis or origin is typing.Literal or path in APPLICATIONS:
+    if hint is Ellipsis or origin is typing.Literal or path in APPLICATIONS | EXEMPT:
         return []
     if origin in (typing.Union, types.UnionType, *CONTAINERS, *TYPED_CONTAINERS):
         return [place for member in members for place in mutable_members(member, path, seen)]
@@ -91,12 +97,38 @@ def classes_of(module):
     return [kind for kind in defined if kind.__module__ == module.__name__]
 
 
-MESSAGES = [*classes_of(messages), Outgoing, *filter(is_record, classes_of(tracer))]
+def classes_sent(file):
+    """Our own classes that a file builds right in a call that sends a message or sets a timer."""
+    module = ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+    for node in ast.walk(ast.parse(file.read_text())):
+        match node:
+            case ast.Call(
+                func=ast.Attribute(attr="tell" | "put" | "after" | "every"),
+                args=[*_, ast.Call(func=ast.Name(id=name))],
+            ):
+                kind = getattr(importlib.import_module(module), name, None)
+                if isinstance(kind, type) and kind.__module__.startswith(("actors", "eventbus")):
+                    yield kind
 
 
-@pytest.mark.parametrize("kind", [*MESSAGES, Plan], ids=lambda kind: kind.__name__)
+MESSAGES = {
+    *classes_of(messages),
+    Outgoing,
+    *filter(is_record, classes_of(tracer) + classes_of(_actor)),
+    *(kind for file in SOURCES for kind in classes_sent(file)),
+}
+
+
+@pytest.mark.parametrize(
+    "kind", sorted([*MESSAGES, Plan], key=repr), ids=lambda kind: kind.__name__
+)
 def test_a_message_or_the_plan_has_no_mutable_member(kind):
     assert mutable_members(kind, kind.__name__, set()) == []
+
+
+def test_the_messages_that_an_actor_keeps_to_itself_are_found():
+    names = {kind.__name__ for kind in MESSAGES}
+    assert names >= {"_Acquired", "_Measured", "_DelayOver", "_WorkDue", "_Add", "_NoThread"}
 
 
 @dataclasses.dataclass
@@ -235,10 +267,9 @@ def test_a_slow_key_function_holds_up_no_ack(make_bus):
 
 
 def test_one_class_name_means_one_thing():
-    files = [*(ROOT / "actors").rglob("*.py"), *(ROOT / "eventbus").rglob("*.py")]
     names = collections.Counter(
         node.name.lstrip("_")
-        for file in files
+        for file in SOURCES
         for node in ast.walk(ast.parse(file.read_text()))
         if isinstance(node, ast.ClassDef)
     )
