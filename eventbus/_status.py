@@ -153,7 +153,7 @@ class Status:
         return draw(Node("Bus", self.message, self._tree))
 
 
-class _PartState(NamedTuple):
+class _ComponentStatus(NamedTuple):
     """A `PartStatus` with its `Readiness`, which the public class reduces to a bool."""
 
     state: Readiness
@@ -200,7 +200,7 @@ def status_of(runtime: Runtime, schedules: Mapping[str, ScheduleStatus] = EMPTY)
     if health is not None and (troubles := _local_counters(runtime, health)):
         # With no subscription yet, the in-process broker has no Connection to show them on.
         name = waiting.shown(BrokerKeys.of(runtime.brokers.local.name).inbound)
-        local = connections.get(name) or _part(runtime, None, "connected to this process", {})
+        local = connections.get(name) or _component(runtime, None, "connected to this process", {})
         counters = {"reconnects": 0, **local.counters, **troubles}
         connections[name] = local._replace(counters=counters)
     ready, message = waiting.readiness(runtime, components)
@@ -237,27 +237,29 @@ def _local_counters(runtime: Runtime, health: HealthRegistry) -> dict[str, int]:
     return {name: count for name, count in counters.items() if count}
 
 
-def _public(parts: Mapping[str, _PartState]) -> Mapping[str, PartStatus]:
+def _public(statuses: Mapping[str, _ComponentStatus]) -> Mapping[str, PartStatus]:
     return pmap(
         {
             k: PartStatus(v.ready, v.message, pmap(v.counters), v.partitions)
-            for k, v in parts.items()
+            for k, v in statuses.items()
         }
     )
 
 
-def _part(
+def _component(
     runtime: Runtime, unready: ComponentState | None, message: str, counters: Mapping[str, int]
-) -> _PartState:
-    """A part's state: ready with `message`, unless the bus is not running or `unready` is set."""
+) -> _ComponentStatus:
+    """A component's status: ready with `message`, unless `unready` or the bus is not running."""
     if why := waiting.not_running(runtime):
-        return _PartState(Readiness.DOWN, why, counters)
+        return _ComponentStatus(Readiness.DOWN, why, counters)
     if unready is not None:
-        return _PartState(unready.state, unready.message, counters)
-    return _PartState(Readiness.READY, message, counters)
+        return _ComponentStatus(unready.state, unready.message, counters)
+    return _ComponentStatus(Readiness.READY, message, counters)
 
 
-def _subscription(runtime: Runtime, spec: SubscriptionSpec, components: Components) -> _PartState:
+def _subscription(
+    runtime: Runtime, spec: SubscriptionSpec, components: Components
+) -> _ComponentStatus:
     counters, message = Counter(dict.fromkeys((*_SUBSCRIPTION_COUNTERS, "workers"), 0)), "running"
     partitions = pause = None
     if (control := runtime.resources.controls.get(spec.key)) is not None:
@@ -272,10 +274,14 @@ def _subscription(runtime: Runtime, spec: SubscriptionSpec, components: Componen
         elif breaker := control.open_breaker:
             pause, message = Pause.BREAKER, str(breaker)
     unready = waiting.first_unready(waiting.subscription_keys(spec, components), components)
-    return _part(runtime, unready, message, counters)._replace(partitions=partitions, pause=pause)
+    return _component(runtime, unready, message, counters)._replace(
+        partitions=partitions, pause=pause
+    )
 
 
-def _connection(runtime: Runtime, component: ComponentState, components: Components) -> _PartState:
+def _connection(
+    runtime: Runtime, component: ComponentState, components: Components
+) -> _ComponentStatus:
     counters, keys = Counter(dict(component.counters)), [component.key]
     counters["reconnects"] = max(counters.pop("connects", 0) - 1, 0)
     broker = runtime.client(component.broker or "")
@@ -285,12 +291,12 @@ def _connection(runtime: Runtime, component: ComponentState, components: Compone
         counters.update(dict.fromkeys(_PUBLISH_COUNTERS, 0), pending=broker.producer.pending)
         if (publisher := components.get(own.publisher)) is not None:
             counters.update(dict(publisher.counters))
-    return _part(runtime, waiting.first_unready(keys, components), component.message, counters)
+    return _component(runtime, waiting.first_unready(keys, components), component.message, counters)
 
 
 def bridge_states(
     runtime: Runtime, components: Components
-) -> tuple[dict[str, _PartState], dict[str, _PartState]]:
+) -> tuple[dict[str, _ComponentStatus], dict[str, _ComponentStatus]]:
     """The states of the connectors and of the forwarders, each by name."""
     connectors = {
         name: _connector(runtime, name, components) for name in runtime.brokers.connectors
@@ -310,7 +316,7 @@ def bridge_states(
     return connectors, dict(sorted(forwarders.items()))
 
 
-def _connector(runtime: Runtime, name: str, components: Components) -> _PartState:
+def _connector(runtime: Runtime, name: str, components: Components) -> _ComponentStatus:
     """A connector is ready when all its connections are. Its counters are their sums."""
     counters = Counter(dict.fromkeys((*_PUBLISH_COUNTERS, "pending", "reconnects"), 0))
     own = [component for component in components.values() if component.broker == name]
@@ -320,7 +326,7 @@ def _connector(runtime: Runtime, name: str, components: Components) -> _PartStat
     if all_ready(own):
         each = [status for status in each if status.state is not Readiness.STARTING]
     if not each:
-        return _part(
+        return _component(
             runtime, waiting.first_unready([BrokerKeys.of(name).outbound], {}), "", counters
         )
     worst = min(each, key=lambda one: (one.ready, one.state is Readiness.STARTING))
@@ -330,30 +336,30 @@ def _connector(runtime: Runtime, name: str, components: Components) -> _PartStat
 def _forwarder(
     runtime: Runtime,
     forwarder: Forwarding,
-    source: _PartState,
-    connector: _PartState,
+    source: _ComponentStatus,
+    connector: _ComponentStatus,
     components: Components,
-) -> _PartState:
+) -> _ComponentStatus:
     """A forwarder is ready when its connector, its subscription and enough of its targets are."""
     counters = {
         name: source.counters[name] for name in ("in_flight", "retried")
     } | forwarder.counters
     if not (connector.ready or waiting.not_running(runtime)):
         message = f"connector {forwarder.connector}: {connector.message}"
-        return _PartState(connector.state, message, counters)
+        return _ComponentStatus(connector.state, message, counters)
     if not source.ready:
         return source._replace(counters=counters)
     targets = [components.get(BrokerKeys.of(name).outbound) for name in forwarder.targets]
     away = [target for target in targets if target is not None and not target.ready]
     cut_off = away and (runtime.confirm_all or len(away) == len(targets))
-    return _part(runtime, away[0] if cut_off else None, "running", counters)
+    return _component(runtime, away[0] if cut_off else None, "running", counters)
 
 
 def _tree(
     runtime: Runtime,
     components: Components,
-    connections: Mapping[str, _PartState],
-    subscriptions: Mapping[str, _PartState],
+    connections: Mapping[str, _ComponentStatus],
+    subscriptions: Mapping[str, _ComponentStatus],
 ) -> Iterator[Node]:
     names = waiting.subscription_names(runtime)
     channels: dict[str | None, list[Node]] = {}

@@ -91,12 +91,13 @@ class PartitionIntake:
 
     def resized(self, live: Collection[ChannelHandle]) -> dict[ChannelHandle, int]:
         """After a turn's settlements, the channels whose windows may have changed."""
-        windows, flow, is_open = self.windows, self._dispatcher.flow_control, self._control.open
-        share, most = flow.partition_bounds(self._control.workers, len(windows))
+        windows, is_open = self.windows, self._control.open
+        flow_control = self._dispatcher.flow_control
+        share, most = flow_control.partition_bounds(self._control.workers, len(windows))
         windows.set_share(share)
         if is_open and self._dispatcher.lacks_events:
             windows.grow(most)
-        windows.review(self._tracker.now, surplus=len(self._tracker.ready) > flow.working)
+        windows.review(self._tracker.now, surplus=len(self._tracker.ready) > flow_control.working)
         changed, windows.changed = windows.changed, {}
         if is_open is self._was_open:
             return cast(dict[ChannelHandle, int], changed) if is_open else {}

@@ -280,12 +280,12 @@ class DeliveryTracker:
             elif not self._set_aside(Unmatched(serial, cause)):
                 self._fail(serial, cause, retry=then == "retry")
 
-    def hand_back(self, copy: Republish, delay: float) -> None:
+    def hand_back(self, effect: Republish, delay: float) -> None:
         """Answer an `Unmatched`: after a delay, a copy takes the event's place."""
-        self.set_aside.remove(copy.serial)
-        self._republishes[copy.serial] = copy
-        self._report("nack", [copy.serial], requeue=True)
-        self._sleep(copy.serial, delay) if delay else self._republish(copy)
+        self.set_aside.remove(effect.serial)
+        self._republishes[effect.serial] = effect
+        self._report("nack", [effect.serial], requeue=True)
+        self._sleep(effect.serial, delay) if delay else self._republish(effect)
 
     def keep_unmatched(self, event: Unmatched, delay: float) -> None:
         """Answer an `Unmatched`: the event keeps its place, and is tried again at no cost."""

@@ -82,7 +82,7 @@ def tap(history, subscription, event):
     record(history, "tapped", subscription, time.monotonic())
 
 
-def bury(history, event):
+def record_dead_letter(history, event):
     data = event.data
     reason = next((v for k, v in event.headers.items() if k.endswith("reason")), "unknown")
     record(history, "dead", data["stream"], data["source"], data["n"], str(reason))

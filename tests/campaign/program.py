@@ -174,8 +174,8 @@ class Program:
 
     def on_take_dead(self, take):
         if take:
-            bury = partial(handlers.bury, self.history)
-            self.subscriptions["dead"] = None, self.bus.subscribe("!!GLOBAL_DLQ", bury)
+            handler = partial(handlers.record_dead_letter, self.history)
+            self.subscriptions["dead"] = None, self.bus.subscribe("!!GLOBAL_DLQ", handler)
         else:
             self.subscriptions.pop("dead")[1].unsubscribe()
 

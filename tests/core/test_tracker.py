@@ -69,7 +69,7 @@ class Call:
 
 
 @dataclass(eq=False)
-class Guard:
+class FakePendingPublish:
     safe: bool = False
     waiting: list = field(default_factory=list)
 
@@ -130,7 +130,7 @@ class Settlement(RuleBasedStateMachine):
     @precondition(lambda self: self.running)
     @rule(which=PICK)
     def handler_publishes(self, which):
-        self.pending_publishes.append(pending_publish := Guard())
+        self.pending_publishes.append(pending_publish := FakePendingPublish())
         self.running[which % len(self.running)].published.append(pending_publish)
 
     @precondition(lambda self: self.running)

@@ -4,7 +4,7 @@ import pytest
 
 from eventbus import Bus, NotReady
 from tests.mqtt.helpers import listen, send
-from tests.mqtt.test_dead_letters import bury, listed
+from tests.mqtt.test_dead_letters import listed, make_dead_letters
 from tests.support import Aedes, Nats, other_mqtt
 
 SLOW_STORE = """
@@ -25,7 +25,7 @@ def test_aedes_shows_every_dead_letter_though_later_events_overtake_them(
 ):
     monkeypatch.setattr(other_mqtt, "_AEDES", other_mqtt._AEDES + script)
     bus = connect(launch(Aedes()).url, "3.1.1")
-    bury(bus, "a", "a", range(count), "g")
+    make_dead_letters(bus, "a", "a", range(count), "g")
     for _ in range(2):
         assert listed(bus, "g") == list(range(count))
     assert bus.replay("g") == count
@@ -36,13 +36,13 @@ def test_aedes_shows_every_dead_letter_though_later_events_overtake_them(
 def test_nats_says_why_it_cannot_list_and_both_cures_work(connect, launch, tmp_path):
     url = launch(Nats()).url
     bus = connect(url, "3.1.1")
-    bury(bus, "a", "a", range(3), "g")
+    make_dead_letters(bus, "a", "a", range(3), "g")
     for call in (bus.dead_letters, bus.replay, bus.discard):
         with pytest.raises(NotReady, match=r"Give the bus a store.*GLOBAL_DLQ"):
             call("g")
     assert listen(bus, "!!GLOBAL_DLQ").wait(3) == [0, 1, 2]
     stored = connect(url, "3.1.1", store=tmp_path / "bus.db")
-    bury(stored, "b", "b", range(3), "h")
+    make_dead_letters(stored, "b", "b", range(3), "h")
     assert listed(stored, "h") == listed(stored, "h") == [0, 1, 2]
 
 

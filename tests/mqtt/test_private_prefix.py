@@ -5,7 +5,7 @@ import pytest
 from eventbus import Broker, ConfigError, Queue, Refused, Will
 from tests.mqtt.helpers import Seen, listen, mosquitto_pub, restarts, says, send
 from tests.mqtt.stand_in import DollarBan
-from tests.mqtt.test_dead_letters import bury, listed
+from tests.mqtt.test_dead_letters import listed, make_dead_letters
 from tests.support import Mosquitto, wait_until
 
 PREFIX = "plant/line 1/bus"
@@ -18,7 +18,7 @@ def plant(launch):
 
 
 def use_every_private_topic(bus, version):
-    bury(bus, "plant.a", "plant.a", [1, 2], "g")
+    make_dead_letters(bus, "plant.a", "plant.a", [1, 2], "g")
     assert listed(bus, "g") == [1, 2]
     assert bus.replay("g") == 2
     assert listen(bus, "plant.a", group="g").wait(2) == [1, 2]
@@ -39,7 +39,7 @@ def test_one_acl_line_covers_all(connect, plant, version):
 def test_the_topics_are_as_the_manual_names_them(connect, mosquitto):
     bus = connect(mosquitto.url, private_prefix="a/b")
     outsider = listen(connect(mosquitto.url), "a/#", codec="bytes")
-    bury(bus, Queue("jobs"), Queue("jobs"), [1])
+    make_dead_letters(bus, Queue("jobs"), Queue("jobs"), [1])
     bus.wait_idle(20)
     topics = {"a/b/jobs/home", "a/b/~queues/jobs", "a/b/jobs/dead", "a/b/jobs/dead/in/wrapped"}
     wait_until(lambda: topics <= {event.topic for event in outsider})
@@ -66,9 +66,9 @@ def test_it_cures_a_stalled_group_which_keeps_its_events(connect, plant, version
 
 def test_what_was_collected_under_the_default_prefix_is_still_read(connect, mqtt_url, version):
     before = connect(mqtt_url, version)
-    bury(before, Queue("jobs"), Queue("jobs"), ["replayed"])
+    make_dead_letters(before, Queue("jobs"), Queue("jobs"), ["replayed"])
     before.replay("jobs")
-    bury(before, "a", "a", ["dead"], "g")
+    make_dead_letters(before, "a", "a", ["dead"], "g")
     send(before, Queue("jobs"), ["queued"])
     before.stop()
     after = connect(mqtt_url, version, private_prefix=PREFIX)
@@ -122,7 +122,7 @@ def test_a_replay_comes_once_and_leaves_the_groups_filters_alone(
         return sorted(data for seen in inboxes for data in seen.data)
 
     bus = connect(plant.url, version, private_prefix=PREFIX)
-    bury(bus, pattern, "plant.a", range(6), "g")
+    make_dead_letters(bus, pattern, "plant.a", range(6), "g")
     inboxes = join()
     for seen in [] if present else inboxes:
         seen.subscription.unsubscribe()

@@ -40,7 +40,7 @@ def test_copies_are_handled_once_in_order_and_all_are_acked(start, urls, target,
         assert data(left, 1) == ["end"]
 
 
-def test_a_copy_waits_while_its_twin_is_being_handled(start, urls):
+def test_a_copy_waits_while_another_copy_is_being_handled(start, urls):
     bus, gate = start(urls), threading.Event()
     events = listen(bus, "orders", lambda _: gate.wait(LONG), workers=4, group="billing")
     bus.publish("orders", 7)

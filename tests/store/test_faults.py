@@ -79,19 +79,19 @@ def kill_100_times(role, url, store, log):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("keeper", ["store", "rabbitmq", "store and rabbitmq"])
-def test_a_killed_publisher_loses_nothing_that_was_safe(request, keeper, store, tmp_path):
-    url = request.getfixturevalue("vhost4").url if "rabbitmq" in keeper else ""
-    store = store if "store" in keeper else ""
+@pytest.mark.parametrize("kept_in", ["store", "rabbitmq", "store and rabbitmq"])
+def test_a_killed_publisher_loses_nothing_that_was_safe(request, kept_in, store, tmp_path):
+    url = request.getfixturevalue("vhost4").url if "rabbitmq" in kept_in else ""
+    store = store if "store" in kept_in else ""
     safe = kill_100_times("publisher", url, store, tmp_path / "safe")
     assert len({name.split("-")[0] for name in safe}) >= 75
     drain(url, store, safe)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("keeper", ["store", "rabbitmq"])
-def test_a_killed_consumer_loses_no_event_and_no_retry(request, keeper, store, tmp_path):
-    url, store = ("", store) if keeper == "store" else (request.getfixturevalue("vhost4").url, "")
+@pytest.mark.parametrize("kept_in", ["store", "rabbitmq"])
+def test_a_killed_consumer_loses_no_event_and_no_retry(request, kept_in, store, tmp_path):
+    url, store = ("", store) if kept_in == "store" else (request.getfixturevalue("vhost4").url, "")
     names = {str(number) for number in range(15_000)}
     with Bus(url or None, store=store or None) as bus:
         bus.declare(WORK)
