@@ -151,7 +151,7 @@ class StoreClient:
         return Write(change, claimed, written)
 
     def recover(self) -> None:
-        """As `Producer.recover`."""
+        """Free this thread's lock and wake the Store, after a signal handler raised in a call."""
         release_if_held(self._lock)
         self.mailbox.notify()
 

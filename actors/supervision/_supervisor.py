@@ -436,7 +436,7 @@ class StartOrder:
         self._slots.pop(slot.position, None)
 
     def note(self, slot: Slot) -> None:
-        """Call this when a child is no longer up."""
+        """Queue a child that is no longer up for its turn to start, and to stop if it must."""
         if len(self._unready) > 2 * len(self._slots) + 64:
             self._unready = sorted(self._slots.keys() & self._unready)
         heapq.heappush(self._unready, slot.position)

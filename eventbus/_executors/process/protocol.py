@@ -187,14 +187,14 @@ class Pipe:
         self._socket = end
 
     def send(self, frame: bytes) -> None:
-        """Raises `EOFError` if the other side has gone."""
+        """Write one frame, after its length. Raises `EOFError` if the other side has gone."""
         try:
             self._socket.sendall(len(frame).to_bytes(8) + frame, getattr(socket, "MSG_NOSIGNAL", 0))
         except OSError:
             raise EOFError from None
 
     def receive(self) -> bytes:
-        """Raises `EOFError` if the other side has gone."""
+        """Wait for the next frame, and return it. Raises `EOFError` if the other side has gone."""
         return self._read(int.from_bytes(self._read(8)))
 
     def wait(self, timeout: float) -> bool:
