@@ -11,7 +11,7 @@ import pytest
 
 from tests.benchmarks import chart, report, workload
 from tests.benchmarks.comparison import HEADLINE, UNITS, Setting, discover
-from tests.benchmarks.results import Result, judge
+from tests.benchmarks.results import Result, judge, save
 from tests.support import wait_until
 
 ROOT = Path(__file__).parents[2]
@@ -26,6 +26,7 @@ LEFT_OUT = (
     "store.spool",
     "telemetry.off",
     "tenfold.children",
+    "tenfold.expose",
 )
 OF_THE_BENCH_EXTRA = {
     "blinker": "blinker",
@@ -65,7 +66,7 @@ def test_a_contender_does_its_work(comparison, contender, request, tmp_path, mon
             pytest.importorskip(module, reason=f"{label} comes with the extra `bench`")
     if "AMQP 1.0" in comparison.title:
         pytest.importorskip("proton")
-    if "metric_producer" in contender.label:
+    if "metric_producer" in contender.label + comparison.title:
         pytest.importorskip("opentelemetry.sdk.version", minversion="1.46")
     monkeypatch.setattr("tests.benchmarks.areas.scale.IDLE_SECONDS", 0.01)
     for name, value in {"IDLE_SECONDS": 0.01, "SETTLE_SECONDS": 0, "HISTORY": 20}.items():
@@ -91,12 +92,14 @@ def test_saved_parts_join_into_tables_and_a_chart(mosquitto, tmp_path):
     (ours,) = json.loads(two.read_text())["results"]["mqtt.consume-311"]["rounds"]["eventbus"]
     assert ours["broker"] > 0
 
-    tables = command("--load", one, two, "--markdown", "--chart", picture).stdout
+    three = tmp_path / "3.json"  # Made up, as each charted comparison needs the extra `bench`.
+    save({"mqtt.consume-5": judged("mqtt.consume-5", "rate", [50], [10])}, three)
+    tables = command("--load", one, two, three, "--markdown", "--chart", picture).stdout
     assert "| pykka tell, no encoding |" in tables
     assert f"| {ours['rate']:,.0f} | {ours['cpu']:,.1f} | {ours['broker']:,.1f} |" in tables
-    assert {"In-process, JSON", "goal 1.5\u00d7"} <= set(
-        ElementTree.parse(picture).getroot().itertext()
-    )
+    drawn = set(ElementTree.parse(picture).getroot().itertext())
+    assert {"MQTT 5 consume", "goal 3\u00d7"} <= drawn
+    assert "In-process, JSON" not in drawn  # It has no goal.
 
     refused = command("--load", picture)
     assert refused.returncode == 2

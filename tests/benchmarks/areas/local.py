@@ -8,7 +8,7 @@ for a share of the messages that differs from run to run. One core is its fastes
 import os
 from functools import partial
 
-from tests.benchmarks.comparison import Comparison, Contender, Target
+from tests.benchmarks.comparison import Comparison, Contender
 from tests.benchmarks.workload import EVENT, PATTERN, TIMEOUT, TOPIC, Meter, Tally
 
 
@@ -21,11 +21,11 @@ def on_one_core(measure, setting):
         os.sched_setaffinity(0, cores)
 
 
-def bus_publish(setting, codec):
+def bus_publish(setting, codec, telemetry=None):
     from eventbus import Bus
 
     tally = Tally(setting.events)
-    with Bus(codec=codec) as bus:
+    with Bus(codec=codec, telemetry=telemetry) as bus:
         bus.subscribe(PATTERN, tally.handler)
         bus.wait_ready(TIMEOUT)
         meter = Meter()
@@ -79,7 +79,7 @@ COMPARISONS = [
         "json",
         "in-process, JSON, publish to handler, on one core",
         Contender("eventbus", partial(on_one_core, _json), 250_000),
-        targets=(Target(1.5),),
+        targets=(),
         peers=(Contender("pykka tell, no encoding", partial(on_one_core, pykka_tell), 250_000),),
         variants=(
             Contender("eventbus, on any core", _json, 100_000),

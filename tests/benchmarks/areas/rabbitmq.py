@@ -27,11 +27,12 @@ from tests.benchmarks.workload import (
 IDLE_SECONDS = 10  # A whole heartbeat period.
 
 
-def bus_publish(setting, stored=False):
+def bus_publish(setting, stored=False, telemetry=None):
     from eventbus import Bus
 
     pika_client.declare(setting.url)
-    with Bus(setting.url, store=setting.folder / "bus.db" if stored else None) as bus:
+    store = setting.folder / "bus.db" if stored else None
+    with Bus(setting.url, store=store, telemetry=telemetry) as bus:
         bus.wait_ready(TIMEOUT)
         meter = Meter()
         for _ in range(setting.events):

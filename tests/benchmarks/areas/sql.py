@@ -96,7 +96,7 @@ def _publish_sample(database):
 
 def _fill(database, events):
     """Each copy gets an id of its own, as long as the sample's."""
-    columns = "queue, topic, content_type, time, properties, body"
+    columns = "queue, returned_to, topic, content_type, time, properties, body"
     database.run(
         f"""WITH RECURSIVE copies (n) AS (
             SELECT 1 UNION ALL SELECT n + 1 FROM copies WHERE n < {events}
@@ -125,10 +125,27 @@ def _drain(database, events, act=None, **options):
     return figures
 
 
-def bus_drain(setting, prefetch=None):
+def bus_drain(setting, act=None, **options):
     database = Database(setting)
     _publish_sample(database)
-    return _drain(database, setting.events, prefetch=prefetch)
+    return _drain(database, setting.events, act, **options)
+
+
+def drain_redelivered(setting):
+    """Every row is marked as given back by an earlier member, so `max_crashes` counts its call."""
+    database, redelivered, counts = Database(setting), [], []
+
+    def note(event):
+        redelivered.append(event.redelivered)
+        if len(redelivered) == setting.events:
+            counts.extend(database.run(f"SELECT crashes FROM {database.prefix}crashes"))
+
+    _publish_sample(database)
+    database.run("UPDATE sample SET returned_to = queue")
+    figures = _drain(database, setting.events, note, max_crashes=5)
+    assert all(redelivered) and counts, "The calls were not counted."
+    database.expect(f"{database.prefix}crashes", 0)
+    return figures
 
 
 def pgqueuer_drain(setting, batch, pooled):
@@ -338,8 +355,11 @@ def bus_publish(setting):
     return figures
 
 
-def transactional_handlers(setting, workers=1):
-    """Each call inserts one row, and commits it with the event's row in the inbox."""
+def transactional_handlers(setting, workers=1, remembered=0):
+    """Each call inserts one row, and commits it with the event's row in the inbox.
+
+    On SQLite the inbox can start with `remembered` rows, whose keys are as random as real ones.
+    """
     database, pool = Database(setting), queue.SimpleQueue()
 
     @contextlib.contextmanager
@@ -357,12 +377,21 @@ def transactional_handlers(setting, workers=1):
 
     _publish_sample(database)
     database.run("CREATE TABLE invoices (total integer)")
+    if remembered:
+        database.run(
+            f"""WITH RECURSIVE copies (n) AS (
+                SELECT 1 UNION ALL SELECT n + 1 FROM copies WHERE n < {remembered}
+            )
+            INSERT INTO {database.prefix}inbox
+            SELECT queue, lower(hex(randomblob(16))), {time.time() + 86_400} + n / 1000.0
+            FROM sample, copies"""
+        )
     with contextlib.ExitStack() as stack:
         for _ in range(workers):
             pool.put(stack.enter_context(contextlib.closing(database.connect())))
         figures = _drain(database, setting.events, bill, transaction=begin, workers=workers)
     database.expect("invoices", setting.events)
-    database.expect(f"{database.prefix}inbox", setting.events)
+    database.expect(f"{database.prefix}inbox", remembered + setting.events)
     return figures
 
 

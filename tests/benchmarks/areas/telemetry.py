@@ -1,8 +1,11 @@
 """What telemetry costs: with no SDK, with metrics, and with all or 1% of the spans sampled."""
 
 import json
+import statistics
+import timeit
 from functools import partial
 
+from tests.benchmarks.areas import local, rabbitmq
 from tests.benchmarks.comparison import Comparison, Contender, Target
 from tests.benchmarks.pika_client import QUEUE
 from tests.benchmarks.workload import EVENT, PATTERN, PREFETCH, TIMEOUT, TOPIC, Meter, Tally
@@ -127,20 +130,54 @@ def _consume(setting, telemetry=None, counted=None):
     return figures
 
 
-def consume_metered(setting, produced=True):
+def _metrics(produced=True):
+    """A reader, and the `Telemetry` whose metrics it collects."""
     from opentelemetry.sdk.metrics import MeterProvider
     from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
     from eventbus.telemetry import Telemetry, metric_producer
 
     reader = InMemoryMetricReader(metric_producers=[metric_producer()] if produced else [])
+    return reader, Telemetry(meter_provider=MeterProvider([reader]))
 
-    def counted():
-        scopes = reader.get_metrics_data().resource_metrics[0].scope_metrics
-        [calls] = [m for one in scopes for m in one.metrics if m.name.endswith("process.duration")]
-        return sum(point.count for point in calls.data.data_points)
 
-    return _consume(setting, Telemetry(meter_provider=MeterProvider([reader])), counted)
+def _counts(reader, histogram="process.duration"):
+    """How many durations each series of the histogram holds."""
+    scopes = reader.get_metrics_data().resource_metrics[0].scope_metrics
+    [found] = [m for one in scopes for m in one.metrics if m.name.endswith(histogram)]
+    return [point.count for point in found.data.data_points]
+
+
+def consume_metered(setting, produced=True):
+    reader, telemetry = _metrics(produced)
+    return _consume(setting, telemetry, lambda: sum(_counts(reader)))
+
+
+def with_producer(measure, histogram, setting):
+    reader, telemetry = _metrics()
+    figures = measure(setting, telemetry=telemetry)
+    counted = sum(_counts(reader, histogram))
+    assert counted == setting.events, f"{counted} durations were counted."
+    return figures
+
+
+def collect(setting):
+    """The median of five collections. Each event goes to a group, and so a series, of its own."""
+    from eventbus import Bus
+
+    (reader, telemetry), tally = _metrics(), Tally(setting.events)
+    with Bus(telemetry=telemetry) as bus:
+        for number in range(setting.events):
+            bus.subscribe(PATTERN, tally.handler, group=f"group-{number}")
+        bus.wait_ready(TIMEOUT)
+        bus.publish(TOPIC, EVENT)
+        tally.wait()
+        bus.wait_idle(TIMEOUT)
+        seconds = timeit.repeat(
+            reader.get_metrics_data, "import gc; gc.enable()", number=1, repeat=5
+        )
+        assert _counts(reader) == [1] * setting.events, "A series is missing or miscounted."
+    return {"seconds": statistics.median(seconds)}
 
 
 def consume_listening(setting):
@@ -182,6 +219,10 @@ def pika_consume(setting):
     return meter.read(setting.events)
 
 
+_json = partial(local.bus_publish, codec="json")
+_json_metered = partial(with_producer, _json, "process.duration")
+_publish_metered = partial(with_producer, rabbitmq.bus_publish, "operation.duration")
+
 COMPARISONS = [
     Comparison(
         "off",
@@ -217,6 +258,26 @@ COMPARISONS = [
         ),
         broker="rabbitmq",
         leaves=0,
+    ),
+    Comparison(
+        "metrics-publish",
+        "confirmed persistent publish to RabbitMQ with all metrics",
+        Contender("eventbus, with metric_producer()", _publish_metered, 40_000),
+        targets=(),
+        peers=(Contender("pika, hand-pipelined, window 500", rabbitmq.pika_publish, 40_000),),
+        broker="rabbitmq",
+        leaves=1,
+    ),
+    Comparison(
+        "metrics-json",
+        "in-process, JSON, publish to handler, on one core, with all metrics",
+        Contender(
+            "eventbus, with metric_producer()", partial(local.on_one_core, _json_metered), 250_000
+        ),
+        targets=(),
+        peers=(
+            Contender("eventbus, with no telemetry", partial(local.on_one_core, _json), 250_000),
+        ),
     ),
     Comparison(
         "sampled",

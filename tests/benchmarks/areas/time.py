@@ -134,6 +134,20 @@ def memory(setting, place):
     return {"memory": after - before}
 
 
+def cancel(setting, place):
+    """Up to 1,000 of the events that wait, chosen at random, are cancelled one at a time."""
+    _fill(setting, place)
+    database, table = _timers(setting, place)
+    chosen = database.run(f"SELECT id FROM {table} ORDER BY random() LIMIT 1000")
+    with _bus(setting, place) as bus:
+        bus.wait_ready(TIMEOUT)
+        meter = ForkingMeter()
+        assert all(bus.cancel(id) for (id,) in chosen), "An event was not found."
+        figures = meter.read(len(chosen))
+    database.expect(table, setting.events - len(chosen))
+    return figures
+
+
 def _comparisons(place):
     where, broker = _TITLES[place], place if place in ("postgres", "rabbitmq") else None
     yield Comparison(
