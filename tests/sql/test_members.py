@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from eventbus import Group
+from eventbus import Bus, Group
 from eventbus.transports import BackendEvent
 from tests.sql.helpers import LONG, Heard, publish_all
 from tests.support import wait_until
@@ -53,6 +53,18 @@ def test_a_killed_members_events_come_again_in_order_within_three_heartbeats(db,
     assert heard.data(5) == [*range(5)]
     assert time.monotonic() - killed < 3
     assert all(event.redelivered for event in heard)
+
+
+def test_a_killed_members_events_count_as_waiting_while_no_bus_runs(db, start, program):
+    bus = start(url := f"{db.url}?heartbeat=1")
+    bus.declare(Group("billing", "orders.#"))
+    publish_all(bus, range(5))
+    bus.stop()
+    holder, idle = program(HOLDER, url), Bus(url)
+    holder.says("holds", 5)
+    holder.process.kill()
+    wait_until(lambda: idle.inspect("billing").waiting == 5, LONG)
+    assert db.count("deliveries WHERE owner IS NOT NULL") == 5
 
 
 def test_a_suspended_member_loses_its_events_and_its_acks_count_for_nothing(on_postgres, hold):

@@ -21,7 +21,8 @@ def inspect(
 
     def select(query: str, column: str = "queue") -> list[Any]:
         chosen = "true" if queues is None else f"{column} IN ({{each :names}})"
-        return run(query.replace("{chosen}", chosen), names=as_json([*(queues or ()), *groups]))
+        names, dead = as_json([*(queues or ()), *groups]), as_json([*dead_members])
+        return run(query.replace("{chosen}", chosen), names=names, dead=dead)
 
     groups: dict[str, str] = {}
     """The queue that each partition belongs to."""
@@ -37,9 +38,11 @@ def inspect(
     for member, wants in run("SELECT id, wants FROM {t}members"):
         consumers.update(() if member in dead_members else msgspec.json.decode(wants))
     waiting, ages = Counter[str](), dict[str, float]()
+    # Only a running bus releases what a dead member held, and there may be none.
+    free = "owner IS NULL OR owner IN ({each :dead})" if dead_members else "owner IS NULL"
     for name, count, age in select(
-        """SELECT queue, count(*), {now} - min(created) FROM {t}deliveries
-        WHERE {chosen} AND owner IS NULL AND (expires IS NULL OR expires > {now}) GROUP BY queue"""
+        "SELECT queue, count(*), {now} - min(created) FROM {t}deliveries WHERE {chosen} "
+        f"AND ({free}) AND (expires IS NULL OR expires > {{now}}) GROUP BY queue"
     ):
         queue = groups.get(name, name)
         waiting[queue] += count
