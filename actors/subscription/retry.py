@@ -1,4 +1,7 @@
-"""Decides whether a failed event is tried again, after how long, and where it waits meanwhile."""
+"""Decides whether a failed event is tried again, after how long, and where it waits meanwhile.
+
+The delivery tracker asks this only if the worker has found that the exception allows a retry.
+"""
 
 from typing import NamedTuple
 

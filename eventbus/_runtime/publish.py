@@ -151,8 +151,10 @@ class Publisher:
                 options = _keyed(options, given, data) if isinstance(given, type) else options
             form = self._codec if options.codec is None else resolve(options.codec)
             try:
-                if type(data) is dict and (fast := form.fast) is not None:
-                    body, kind = fast(data), form.content_type
+                if (kind := form.content_type) is REFERENCE:
+                    body: Any = data
+                elif type(data) is dict and (fast := form.fast) is not None:
+                    body = fast(data)
                 else:
                     body, kind = form.encode(data)
             except EncodeError:

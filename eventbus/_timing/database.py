@@ -28,7 +28,7 @@ class DatabaseTimers:
         self._runtime = runtime
         self._spools = spools
         """Whether an event goes to the bus's store first, if there is one."""
-        self.connection = KeptConnection(attached.database.transport, _TIMEOUT)
+        self.connection = KeptConnection(attached.database.transport, _TIMEOUT, strict=True)
         runtime.on_stopped.append(self.connection.close_or_abort)
 
     def route_delayed(self, copies: list[Copy]) -> list[Copy]:

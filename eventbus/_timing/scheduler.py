@@ -135,12 +135,14 @@ class Scheduler:
         entry = _ScheduleState(
             PreparedSchedule(spec, address, message, receipt, route.brokers[0].name), self._now()
         )
-        if self._entries.setdefault(spec.name, entry) is not entry:
-            raise ConfigError(
-                f"This bus has a schedule {spec.name!r} already. Cancel it, or choose another name."
-            )
         handle = Schedule(spec.name, partial(self._upcoming, entry), partial(self._cancel, entry))
-        self.handles[spec.name] = spec, handle
+        with self._runtime.lock:
+            if self._entries.setdefault(spec.name, entry) is not entry:
+                raise ConfigError(
+                    f"This bus has a schedule {spec.name!r} already. Cancel it, or choose another "
+                    "name."
+                )
+            self.handles[spec.name] = spec, handle
         self._mailbox.notify()
         return handle
 

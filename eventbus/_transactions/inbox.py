@@ -24,6 +24,7 @@ from actors.cloudevents import binary_attributes, envelope_source
 from actors.messages import Decided
 from actors.model import EMPTY
 from actors.supervision._clock import monotonic
+from actors.supervision._fork import after_fork
 from eventbus._context import OpenTransaction, current, in_transaction
 from eventbus._errors import BusError, ConfigError, NoTransaction, Reject, raise_problems
 from eventbus._event import Event
@@ -55,6 +56,7 @@ _ENDED_BY_HANDLER = (
 )
 _on_loops: set[tuple[str | None, str, str]] = set()
 """The database, group and name of each event that a coroutine is handling in a transaction."""
+after_fork.append(_on_loops.clear)
 
 
 def layer_for(

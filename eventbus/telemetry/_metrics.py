@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple, TypeAlias
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from opentelemetry.metrics import Meter, Observation
 
@@ -34,7 +34,7 @@ class _MeterMetrics:
     """One meter's instruments. Each reports all buses, as a meter ignores a second callback."""
 
     def __init__(self, meter: Meter, producers: Sequence[DurationProducer]) -> None:
-        self.buses: WeakSet[BusMetrics] = WeakSet()
+        self.buses: WeakValueDictionary[int, BusMetrics] = WeakValueDictionary()
         histogram = partial(Durations, meter=meter, producers=producers)
         self.operation = histogram(
             "messaging.client.operation.duration", "How long a publish or settlement took."
@@ -83,7 +83,7 @@ class BusMetrics:
             if (shared := _SHARED.get(meter)) is None:
                 shared = _SHARED[meter] = _MeterMetrics(meter, producers)
         self._operation, self._process = shared.operation, shared.process
-        shared.buses.add(self)
+        shared.buses[id(self)] = self
 
     def published(self, convention: Convention, error: str | None) -> Series:
         """The durations of the publishes that have this outcome."""
@@ -119,10 +119,13 @@ class _Instrument(NamedTuple):
     begin: Callable[[BusMetrics], None] | None = None
     """Called for all the buses before any is read."""
 
-    def observe(self, buses: WeakSet[BusMetrics], _options: object) -> list[Observation]:
+    def observe(
+        self, buses: WeakValueDictionary[int, BusMetrics], _options: object
+    ) -> list[Observation]:
         """Read the instrument on every running bus."""
         found: dict[tuple[tuple[str, str], ...], list[float]] = {}
-        running = [bus for bus in buses.copy() if bus.runtime.state in _RUNNING]
+        known = (reference() for reference in buses.valuerefs())  # Copied in one step.
+        running = [bus for bus in known if bus and bus.runtime.state in _RUNNING]
         for bus in running:
             if self.begin is not None:
                 self.begin(bus)

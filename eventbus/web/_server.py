@@ -77,7 +77,7 @@ class WebServer:
         self.close()
 
     def _run(self, routes: WebRoutes, listener: socket.socket) -> None:
-        with private_loop():
+        with listener, private_loop():  # An old uvicorn leaves it open if stopped as it starts.
             asyncio.run(self._serve(routes, listener))
 
     async def _serve(self, routes: WebRoutes, listener: socket.socket) -> None:

@@ -34,7 +34,7 @@ class Line(Listener):
         self.number = self.connection.open(self).number
         self.connection.exchange()
 
-    def on_notice(self, method):
+    def on_confirm(self, method):
         self.heard.append(method)
 
     def on_content(self, method, properties, body):

@@ -135,6 +135,14 @@ def test_gathering_does_not_use_up_the_delivery_limit(held_up, backlog):
     assert len(held.finish()) == _ALL
 
 
+def test_two_members_on_one_bus_share_the_returned_events(start, vhost, backlog):
+    bus, queue, inbox = start(vhost.url), backlog(), Inbox()
+    for _ in range(2):
+        bus.subscribe(queue, inbox, key=lambda event: event.data)
+    inbox.wait(_ALL, 60)
+    assert [one.counters["reconnects"] for one in bus.status().connections.values()] == [0, 0]
+
+
 def test_a_window_that_cannot_grow_does_not_wait_for_the_rest(held_up, backlog):
     held = held_up(backlog(x_single_active_consumer=True))
     held.lose_its_link(1)

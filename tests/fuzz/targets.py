@@ -90,7 +90,7 @@ class _Inbox(Listener):
         if method.startswith(_frames.DELIVER):
             self.heard.append(self._decoder.one(NOWHERE, 0, method, properties, body))
 
-    def on_notice(self, method):
+    def on_confirm(self, method):
         self.heard.append(method)
 
     def on_closed(self, fault):

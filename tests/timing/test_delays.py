@@ -1,8 +1,12 @@
 """`publish(delay=, at=, replace=)` and `cancel`, in each place where an event can wait."""
 
 import asyncio
+import contextlib
+import contextvars
+import sqlite3
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
 import pika
@@ -137,6 +141,30 @@ def test_delaying_and_cancelling_commit_with_a_transaction(make_bus, shop, besid
         bus.publish("a", "sooner", delay=0.1, id="kept", replace=True, transaction=connection)
     wait_until(lambda: got == ["sooner"], LONG, bus.status)
     assert shop.query("SELECT id FROM {t}timers") == []
+
+
+def test_a_cancel_for_which_sqlite_s_lock_holder_waits_ends_in_time(
+    make_bus, tmp_path, monkeypatch
+):
+    """The other thread is not known to be the handler's, so it is not refused at once."""
+    monkeypatch.setattr("eventbus._timing.database._TIMEOUT", 0.5)
+    bus, errors = make_bus(f"sqlite:///{tmp_path}/shop.db"), []
+
+    @contextlib.contextmanager
+    def begin():
+        with contextlib.closing(sqlite3.connect(tmp_path / "shop.db", LONG)) as own, own:
+            own.execute("BEGIN IMMEDIATE")
+            yield own
+
+    @bus.on("a", group="g", transaction=begin)
+    def handle(event):
+        pool = ThreadPoolExecutor(1)
+        errors.append(pool.submit(contextvars.Context().run, bus.cancel, "x").exception(LONG))
+        pool.shutdown()
+
+    started(bus).publish("a")
+    wait_until(lambda: errors, LONG, bus.status)
+    assert isinstance(errors[0], NotReady) and "handler's transaction" in str(errors[0])
 
 
 def test_the_inbox_tells_events_of_one_id_by_their_due_times(make_bus, shop):

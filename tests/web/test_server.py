@@ -156,3 +156,9 @@ def test_closing_waits_for_no_client_and_frees_the_port(
     assert "eventbus-http" not in [thread.name for thread in threading.enumerate()]
     assert all(map(is_dropped, clients)) and caplog.text == ""
     assert serve(bus, address).url == server.url and bus.status().live
+
+
+def test_a_server_that_is_closed_as_it_starts_frees_the_port(bus, serve):
+    for _ in range(5):
+        (server := serve(bus, "127.0.0.1:0")).close()
+        socket.create_server(("127.0.0.1", int(server.url.rpartition(":")[2]))).close()

@@ -19,7 +19,7 @@ from eventbus.transports.amqp._frames import BEAT, BODY, HEAD, HEADER, METHOD, A
 # What is past this is skipped, which spoils that one message and not the connection.
 _LONGEST_HEADER = 2 * FRAME_SIZE
 _WITH_CONTENT = (_frames.DELIVER, _frames.RETURN, _frames.GET_OK)
-_NOTICES = (_frames.ACK, _frames.NACK, _frames.CANCEL)
+_CONFIRMS = (_frames.ACK, _frames.NACK)
 _CONFIRM_SIZE = 13
 
 REPLY_TIMEOUT = 30.0
@@ -70,8 +70,11 @@ class Listener:
     def on_content(self, method: bytes, properties: bytes, body: bytes) -> None:
         """Take a delivery, a returned publish, or the message of a basic.get-ok."""
 
-    def on_notice(self, method: bytes) -> None:
-        """Take a basic.ack, basic.nack or basic.cancel."""
+    def on_confirm(self, method: bytes) -> None:
+        """Take a basic.ack or a basic.nack."""
+
+    def on_cancel(self) -> None:
+        """The broker has cancelled a consumer."""
 
     def flush(self) -> None:
         """Pass on what was gathered. Called at the end of a read, and before a reply or close."""
@@ -152,10 +155,12 @@ class AmqpChannel:
             self._end(None)
         elif self.closing:
             return
-        elif code in _NOTICES:
-            if code != _frames.CANCEL and len(method) != _CONFIRM_SIZE:
+        elif code in _CONFIRMS:
+            if len(method) != _CONFIRM_SIZE:
                 raise Malformed("a confirm has the wrong size")
-            self.listener.on_notice(method)
+            self.listener.on_confirm(method)
+        elif code == _frames.CANCEL:
+            self.listener.on_cancel()
         else:
             self._on_reply(method)
 

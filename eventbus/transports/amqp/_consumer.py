@@ -295,7 +295,7 @@ class AmqpConsumer(Listener):
         delivery = self._session.decoder.one(self.handle, self._tag, method, properties, body)
         self._batch.append(delivery)
 
-    def on_notice(self, method: bytes) -> None:
+    def on_cancel(self) -> None:
         self.close(Outage("The broker cancelled its consumer: the queue was deleted or is down."))
 
     def flush(self) -> None:

@@ -221,7 +221,7 @@ class AmqpPublisher(Listener):
 
     # The broker's answers
 
-    def on_notice(self, method: bytes) -> None:
+    def on_confirm(self, method: bytes) -> None:
         """Read a confirm: a basic.ack or basic.nack, for one publish or for all up to it."""
         tag = int.from_bytes(method[4:12])
         take = self._sent.pop

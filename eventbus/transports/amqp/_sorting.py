@@ -138,8 +138,8 @@ class KeyedConsumer(SortingConsumer):
             self._watch_gathering()
         else:
             if batch[-1].tag in self._returns:
-                queue, returns = self.layout.queue, self._returns.values()
-                self._left_unfetched[queue] = min(self._left_unfetched[queue], *returns)
+                left, queue = self._left_unfetched, self.layout.queue
+                left[queue] = min(left.get(queue, math.inf), *self._returns.values())
             else:  # An event comes for the first time only after all the returned ones.
                 self._caught_up()
             self._returns.clear()

@@ -369,11 +369,8 @@ def _native(
     """Pack what a copy needs to have the same bare message, given the headers that it will have."""
     retyped = sections[_PROPERTIES].retyped
     one_data = len(layout) == 1 and layout[0][0].startswith(_START[_DATA])
-    staying = headers.keys() - reserved_headers.CONSUMED
-    application, annotations = (
-        {name: data for name, data in sections[kind].retyped.items() if name in staying}
-        for kind in (_APPLICATION, _ANNOTATIONS)
-    )
+    application = _staying(sections[_APPLICATION].retyped, headers)
+    annotations = _staying(sections[_ANNOTATIONS].retyped, headers)
 
     def as_sent(index: int) -> bytes:
         return retyped.get(index) or encode(fields[index])
@@ -387,6 +384,14 @@ def _native(
             application.setdefault(name, encode(value))
     properties = {index: as_sent(index) for index in _KEPT if fields[index] is not None}
     return _Amqp1Fields(properties, application, annotations, None if one_data else layout).packed()
+
+
+def _staying(retyped: dict[Any, bytes], headers: dict[str, Any]) -> dict[str, bytes]:
+    """Those of a section's retyped values that a copy will have as headers."""
+    if not (retyped and headers):
+        return {}
+    staying = headers.keys() - reserved_headers.CONSUMED
+    return {name: data for name, data in retyped.items() if name in staying}
 
 
 def _short(value: object) -> str | None:

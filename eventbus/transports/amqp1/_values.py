@@ -53,28 +53,30 @@ class ValueReader:
 
     def section(self) -> Any:
         """The descriptor of the section that starts here. Its value comes next."""
-        if self._take(1) != b"\0":
+        if self._byte():
             raise Malformed("it has something other than a section")
         return self.value()
 
     def value(self, depth: int = 0) -> Any:
         """The next value. At depth 0 a map is a dict."""
-        code = self._code(depth)
+        code = self._byte() or self._described(depth)
         if code not in _AS_WRITTEN:
             self._retyped = True
         return _CONSTANTS[code] if code in _CONSTANTS else self._of(code, depth)
 
     def skip(self) -> None:
         """Pass over the next value, however deep or large."""
-        code = self._code(0)
+        code = self._byte() or self._described(0)
         width = _FIXED_WIDTHS.get(code >> 4)
         self._take(self._size(code) if width is None else width)
 
-    def _code(self, depth: int) -> int:
-        while not (code := self._take(1)[0]):
-            self._retyped = True
+    def _described(self, depth: int) -> int:
+        """Pass over the descriptors that a 0 has announced. Returns the code of their value."""
+        self._retyped, code = True, 0
+        while not code:
             self._descend(depth, 1)
             self.value(depth + 1)
+            code = self._byte()
         return code
 
     def _of(self, code: int, depth: int) -> Any:
@@ -104,7 +106,7 @@ class ValueReader:
         count = self._size(code)
         self._descend(depth, count)
         if code in _ARRAY:
-            kind = self._code(depth) if self.at < end else 0
+            kind = (self._byte() or self._described(depth)) if self.at < end else 0
             items = [self._of(kind, depth + 1) for _ in range(count)]
         elif depth:
             items = [self.value(depth + 1) for _ in range(count)]
@@ -140,7 +142,15 @@ class ValueReader:
             raise Malformed(f"it has over {_MOST_VALUES} values beside its body")
 
     def _size(self, code: int) -> int:
-        return int.from_bytes(self._take(4 if code & 0x10 else 1))
+        return int.from_bytes(self._take(4)) if code & 0x10 else self._byte()
+
+    def _byte(self) -> int:
+        try:
+            byte = self._data[self.at]
+        except IndexError:
+            raise Malformed("a value is cut short") from None
+        self.at += 1
+        return byte
 
     def _take(self, size: int) -> bytes:
         start = self.at

@@ -13,10 +13,15 @@ from eventbus._broker import Broker
 from eventbus.transports.backend import Backend
 
 _CHECK_EVERY = 0.5
+_BEHIND_A_HANDLER = "It may be waiting for a handler's transaction. In one, pass transaction=."
 
 
 class BackendConnection:
-    """One backend, with a thread that reports a slow call and aborts it after `timeout` seconds."""
+    """One backend, with a thread that reports a slow call and aborts it after `timeout` seconds.
+
+    A wait that the backend calls no obstacle, as for a handler's transaction, is aborted only if
+    `strict`. That is for callers for whom the handler may itself be waiting.
+    """
 
     def __init__(
         self,
@@ -24,11 +29,14 @@ class BackendConnection:
         broker: Broker,
         timeout: float,
         report: Callable[[str | None], None] = lambda why: None,
+        *,
+        strict: bool = False,
     ) -> None:
         self.backend = backend
         self._broker = broker
         self._timeout = timeout
         self._report = report
+        self._strict = strict
         self._began: float | None = None
         self._aborted_for: str | None = None
         self._connected = False
@@ -77,6 +85,8 @@ class BackendConnection:
             waited = 0.0 if began is None else monotonic() - began
             if waited > min(STALL_AFTER, self._timeout):
                 why = self.backend.obstacle()
+            if self._strict and waited > self._timeout:
+                why = why or f"A call has taken over {self._timeout:g} s. {_BEHIND_A_HANDLER}"
             if waited > self._timeout and (why or self._closing):
                 self._aborted_for = why
                 self.backend.abort()

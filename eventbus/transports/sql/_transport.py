@@ -53,7 +53,7 @@ class SqlTransport(BackendTransport, ABC):
     def opened(self, timeout: float) -> Iterator[SqlBackend]:
         """A connection for one block, whatever state the tables are in. Raises a `Setback`."""
         backend = self.backend(listens=False)
-        connection = BackendConnection(backend, self.broker, timeout)
+        connection = BackendConnection(backend, self.broker, timeout, strict=True)
         try:
             connection.open(backend.open)
             with connection.calling():
@@ -75,9 +75,13 @@ class SqlTransport(BackendTransport, ABC):
 
 
 class KeptConnection:
-    """A connection that is opened when it is needed, and kept. Threads use it in turn."""
+    """A connection that is opened when it is needed, and kept. Threads use it in turn.
 
-    def __init__(self, transport: SqlTransport, timeout: float) -> None:
+    `timeout` and `strict` are as in `BackendConnection`.
+    """
+
+    def __init__(self, transport: SqlTransport, timeout: float, *, strict: bool = False) -> None:
+        self._strict = strict
         self._transport = transport
         self._timeout = timeout
         self._lock = Lock()
@@ -128,7 +132,9 @@ class KeptConnection:
         try:
             if self._connection is None:
                 backend, broker = self._transport.backend(listens=False), self._transport.broker
-                self._connection = BackendConnection(backend, broker, self._timeout)
+                self._connection = BackendConnection(
+                    backend, broker, self._timeout, strict=self._strict
+                )
                 self._connection.open()
             with self._connection.calling() as opened:
                 return work(cast(SqlBackend, opened))
