@@ -64,7 +64,7 @@ def test_a_lock_is_given_up_for_lost_only_while_its_partition_has_no_consumer():
 
 
 def test_a_quorum_partition_gets_its_next_consumer_before_it_loses_the_last():
-    channel, sent = Mock(), []
+    channel, sent = Mock(closing=False), []
     channel.call = lambda calls, done: (sent.extend(calls), done([]))
     spec = QueueSpec("group", "g", partitions=1, partition=0)
     window = Window(Mock(), channel, Mock(), spec, Layout("g"), Mock())

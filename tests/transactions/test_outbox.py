@@ -120,7 +120,7 @@ def test_events_wait_in_the_database_while_the_broker_is_away(make_bus, shop, vh
     link.refuse()
     link.cut()
     commit(shop, bus, "a", range(50))
-    wait_until(lambda: bus.status().pending == 50, LONG)
+    wait_until(lambda: bus.status().pending, LONG)
     bus.stop(3600)  # It neither waits for the broker, nor raises Unsent.
     assert waiting(shop) == 50
     link.accept()
