@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -17,7 +17,7 @@ from opentelemetry.metrics import Meter, Observation
 from actors.subscription.effects import Kind
 from actors.tracer import TraceBuffer
 from eventbus._runtime.runtime import BusState, Runtime
-from eventbus._status import status_of
+from eventbus._status import Status, status_of
 from eventbus.telemetry._conventions import LOST, Convention
 from eventbus.telemetry._depth import Depth, DepthReader
 from eventbus.telemetry._globals import depth_methods
@@ -85,6 +85,15 @@ class BusMetrics:
         self._operation, self._process = shared.operation, shared.process
         shared.buses[id(self)] = self
 
+    @cached_property
+    def status(self) -> Status:
+        """The status that the instruments of one collection share."""
+        return status_of(self.runtime)
+
+    def renew_status(self) -> None:
+        """Read the status again, as a collection begins."""
+        self.status = status_of(self.runtime)
+
     def published(self, convention: Convention, error: str | None) -> Series:
         """The durations of the publishes that have this outcome."""
         key = convention.common_labels, "publish", error
@@ -137,7 +146,7 @@ class _Instrument(NamedTuple):
 
 def _readiness(component: str) -> _Instrument:
     def read(bus: BusMetrics) -> Readings:
-        for name, status in getattr(status_of(bus.runtime), f"{component}s").items():
+        for name, status in getattr(bus.status, f"{component}s").items():
             yield {"name": name}, int(status.ready)
 
     return _Instrument(f"Whether a {component} is ready.", read, "gauge", "", min)
@@ -147,7 +156,7 @@ def _counter(
     section: str, counter: str, description: str, kind: str = "counter", unit: str = _MESSAGES
 ) -> _Instrument:
     def read(bus: BusMetrics) -> Readings:
-        for name, status in getattr(status_of(bus.runtime), section).items():
+        for name, status in getattr(bus.status, section).items():
             if counter in status.counters:
                 yield {"name": name}, status.counters[counter]
 
@@ -161,7 +170,7 @@ def _restarts(bus: BusMetrics) -> Readings:
 
 
 def _dropped(bus: BusMetrics) -> Readings:
-    status = status_of(bus.runtime)
+    status = bus.status
     for section in (status.connections, status.subscriptions, status.forwarders):
         for name, component in section.items():
             for counter, count in component.counters.items():
@@ -196,7 +205,8 @@ def _store(field: str, description: str) -> _Instrument:
 
 _LEVEL = "up_down_counter"
 _INSTRUMENTS = {
-    "connection.up": _readiness("connection"),
+    # Instruments are collected in this order, so the first begins a reading that later ones share.
+    "connection.up": _readiness("connection")._replace(begin=BusMetrics.renew_status),
     "connector.ready": _readiness("connector"),
     "forwarder.ready": _readiness("forwarder"),
     "connection.reconnects": _counter(
@@ -213,7 +223,6 @@ _INSTRUMENTS = {
     "store.full": _counter("connections", "store_full", "Times it filled.", "counter", "{time}"),
     "actor.restarts": _Instrument("Actors that ended unasked.", _restarts, unit="{restart}"),
     "dropped": _Instrument("What was dropped, and why.", _dropped),
-    # Instruments are collected in this order, so the first begins the reading that all share.
     "queue.waiting": _queue("waiting", "Events that wait for a consumer.")._replace(
         begin=lambda bus: bus.depth.begin()
     ),
