@@ -88,6 +88,8 @@ class AmqpTransport:
         self._frame_size = min(broker.max_frame_size or FRAME_SIZE, FRAME_SIZE)
         self._may_warn = bool(broker.failover)
         self._announcements = _LazyAnnouncements()
+        self._checked_queue: QueueSpec | None = None
+        """The queue of the last publish that passed the checks. Most publishes repeat it."""
         self._warned_queues: set[str] = set()
         """The queues whose delivery limit has been warned of."""
 
@@ -218,7 +220,9 @@ class AmqpTransport:
 
     def _check_route(self, target: Target, topic: str) -> None:
         if isinstance(target, ToQueue):
-            raise_problems(self._problems(target.queue))
+            if target.queue is not self._checked_queue:
+                raise_problems(self._problems(target.queue))
+                self._checked_queue = target.queue
         elif not isinstance(target, QueueTarget):
             for text in self._topology.route(target, topic):
                 if len(text.encode()) > 255:

@@ -160,9 +160,9 @@ def decode(event: BackendEvent) -> tuple[Message, DeadLetterCause | None]:
         rest = _read(event.properties)
         packed = rest.packed_headers
         headers = frozen(msgspec.msgpack.decode(packed) if packed else rest.headers or {})
-        if not isinstance(headers, PMap) or any(type(name) is not str for name in headers):
+        if not isinstance(headers, PMap) or (headers and any(type(n) is not str for n in headers)):
             raise ValueError("the headers are no mapping with names of text")
-        if not (packed or _fit_json(headers)):
+        if headers and not (packed or _fit_json(headers)):
             pack_value(headers)  # As a copy will be, which takes no integer over 64 bits.
     except (ValueError, OverflowError, RecursionError) as error:
         return message, DeadLetterCause("undecodable", f"Its properties are unreadable: {error}")
