@@ -63,7 +63,7 @@ def test_silence_is_noticed_within_three_heartbeats(vhost4, proxy, start):
     assert inbox.wait(1).data == [1]
 
 
-def test_cuts_in_the_middle_of_reconnects_leave_nobody_deaf(vhost4, proxy, start):
+def test_cuts_in_the_middle_of_reconnects_leave_every_subscription_receiving(vhost4, proxy, start):
     link = proxy(vhost4.url)
     bus = start(link.url)
     inboxes = [listen(bus, "a", group=group) for group in (None, None, "g", "h")]

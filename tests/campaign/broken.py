@@ -33,7 +33,7 @@ class UnsubscribesLate(Bus):
         return SimpleNamespace(name=subscription.name, unsubscribe=later.start)
 
 
-class ReadyButDeaf(Bus):
+class FalselyReady(Bus):
     """Takes nothing from its private queues, and does not say so."""
 
     def subscribe(self, address, handler, **options):
@@ -73,7 +73,7 @@ BROKEN = {
     "acks": (AcksEarly, ("plain-1", "plain-2")),
     "keys": (IgnoresKeys, ("keyed",)),
     "unsubscribe": (UnsubscribesLate, ("plain-1", "plain-2", "keyed")),
-    "ready": (ReadyButDeaf, ("sensor",)),
+    "ready": (FalselyReady, ("sensor",)),
     "progress": (StallsOneKey, ("quorum",)),
     "stalls": (ReportsFalseStall, ("local",)),
     "crashes": (CountsNoCrashes, ("keyed", "quorum", "local")),

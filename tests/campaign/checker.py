@@ -8,7 +8,7 @@ from tests.campaign.cast import HEARTBEAT, KEYED, TICK, role_of
 from tests.campaign.order import Order
 from tests.campaign.progress import Progress
 
-DEAF_TICKS = int((3 * HEARTBEAT + 3) / TICK)
+EMPTY_TICKS = int((3 * HEARTBEAT + 3) / TICK)
 """How long `ready` may be true with nothing heard: three heartbeats, and slack for a busy host."""
 _SAFE, _HANDLED, _DEAD, _ORDERED, _REJECTED = 1, 2, 4, 8, 16
 _FATE = _SAFE | _HANDLED | _DEAD
@@ -27,7 +27,7 @@ class Life:
     stalls: int = 0
     listings: int = 0
     """How often it has tried to list dead letters."""
-    deaf_ticks: Counter[str] = field(default_factory=Counter)
+    empty_ticks: Counter[str] = field(default_factory=Counter)
     """For each source, the reports of `ready` in a row between which it missed something."""
     confirmed: dict[str, int] = field(default_factory=dict)
     """How much each source had confirmed, at its last report."""
@@ -124,7 +124,7 @@ class Checker:
 
     def _on_called(self, life, time, stream, source, n, outcome, redelivered, subscription, began):
         self._on_tapped(life, time, subscription, began)
-        self.lives[life].deaf_ticks[stream] = 0
+        self.lives[life].empty_ticks[stream] = 0
         if outcome == "handled":
             self.counts["handled" if self._mark(stream, source, n, _HANDLED) else "repeated"] += 1
             self.progress.done(stream, source, n)
@@ -185,7 +185,7 @@ class Checker:
         self.progress.beacon(time, broker)
 
     def _on_heard(self, life, time):
-        self.lives[life].deaf_ticks[role_of(life).broker] = 0
+        self.lives[life].empty_ticks[role_of(life).broker] = 0
 
     def _on_status(self, name, time, ready, live, message, parts=(), cpu=1):
         life, role = self.lives[name], role_of(name)
@@ -199,15 +199,15 @@ class Checker:
         life.age = time - life.born
         # A pool's other streams come by way of a bridge or a child process, which may be away.
         for source in (role.broker, *role.streams[: role.job == "pool"]):
-            life.deaf_ticks[source] += cpu * (
+            life.empty_ticks[source] += cpu * (
                 life.confirmed.get(source, 0) < self._confirmed[source]
             )
             life.confirmed[source] = self._confirmed[source]
-            lied = ready and life.deaf_ticks[source] > DEAF_TICKS
+            lied = ready and life.empty_ticks[source] > EMPTY_TICKS
             if lied:
-                self._flag("ready but deaf", f"{name} heard nothing of {source} until {time:.3f}")
+                self._flag("false readiness", f"{name} heard nothing of {source} until {time:.3f}")
             if lied or not ready:
-                life.deaf_ticks[source] = 0
+                life.empty_ticks[source] = 0
 
     def _on_usage(self, life, time, *figures):
         self.lives[life].samples.append(usage.Usage(*figures))

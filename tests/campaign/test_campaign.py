@@ -30,14 +30,14 @@ def test_each_bus_that_is_broken_on_purpose_is_caught(rabbit4, tmp_path):
     def slow_ones_show(checker):
         found = checker.violations
         stalls = found.get("silent stall", ())
-        return "ready but deaf" in found and any(one.startswith(STALLED) for one in stalls)
+        return "false readiness" in found and any(one.startswith(STALLED) for one in stalls)
 
     campaign = Campaign(1, 6, 1500, 6, broken, without, timeout=1.5, until=slow_ones_show)
     checker = campaign.run([rabbit4], tmp_path)
     found = checker.violations
-    assert set(found) >= {"lost", "order", "late call", "ready but deaf"}, summary(checker)
+    assert set(found) >= {"lost", "order", "late call", "false readiness"}, summary(checker)
     assert "plain event 7 of publisher.1" in found["lost"]
     assert any("though the broker sent it first" in detail for detail in found["order"])
-    assert all(detail.startswith("sensor.1") for detail in found["ready but deaf"])
+    assert all(detail.startswith("sensor.1") for detail in found["false readiness"])
     assert any(detail.startswith(STALLED) for detail in found["silent stall"])
     assert any(detail.startswith("local.1") for detail in found["false stall"])

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.campaign import history, order, usage
-from tests.campaign.checker import DEAF_TICKS, Checker
+from tests.campaign.checker import EMPTY_TICKS, Checker
 
 SOURCE = "publisher.1"
 
@@ -115,10 +115,10 @@ def test_a_call_may_end_but_not_begin_after_its_unsubscribe():
     [(("beacon", "rabbit"), ("heard",)), (("safe", {"keyed": [0]}), call(0))],
     ids=["transient", "group"],
 )
-def test_a_bus_may_be_deaf_only_if_it_says_so_or_nothing_is_sent(confirmed, heard):
+def test_a_bus_may_receive_nothing_only_if_it_says_so_or_nothing_is_sent(confirmed, heard):
     ready, unready = ("status", True, True, "ready"), ("status", False, True, "cut off")
-    ticks = DEAF_TICKS + 1
-    assert verdict(*[confirmed, ready] * ticks, heard) == {"ready but deaf"}
+    ticks = EMPTY_TICKS + 1
+    assert verdict(*[confirmed, ready] * ticks, heard) == {"false readiness"}
     assert not verdict(*[confirmed, ready, heard] * ticks)
     assert not verdict(*[confirmed, unready] * ticks, *[ready] * ticks, heard)
 

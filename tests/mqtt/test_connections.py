@@ -166,7 +166,7 @@ def test_a_connection_that_the_broker_still_holds_delays_nothing(connect, any_ur
 
 
 @pytest.mark.usefixtures("prompt_reconnects")
-def test_ready_is_never_true_while_deaf_after_cuts_in_mid_reconnect(
+def test_ready_is_never_true_while_nothing_is_received_after_cuts_in_mid_reconnect(
     connect, mosquitto, proxy, version
 ):
     link, chance = proxy(mosquitto.url), random.Random(1)
