@@ -31,6 +31,10 @@ class Life:
     """For each source, the reports of `ready` in a row between which it missed something."""
     confirmed: dict[str, int] = field(default_factory=dict)
     """How much each source had confirmed, at its last report."""
+    inherited: dict[tuple[str, str], int] = field(default_factory=dict)
+    """For each stream and source, the highest number that was handled before this life began."""
+    repeated: set[tuple[str, str, int]] = field(default_factory=set)
+    """Those of such events that it has handled again."""
     unsubscribed: dict[int, float] = field(default_factory=dict)
     samples: list[usage.Usage] = field(default_factory=list)
     born: float | None = None
@@ -41,7 +45,9 @@ class Checker:
     """Keeps a byte for each event, and more only for those that are on their way."""
 
     def __init__(self) -> None:
-        self.lives: dict[str, Life] = defaultdict(Life)
+        self._highest: dict[tuple[str, str], int] = {}
+        """For each stream and source, the highest number that was handled."""
+        self.lives: dict[str, Life] = defaultdict(lambda: Life(inherited=dict(self._highest)))
         self.faults: Counter[str] = Counter()
         self.counts: Counter[str] = Counter()
         self.crashes: Counter[str] = Counter()
@@ -126,8 +132,7 @@ class Checker:
         self._on_tapped(life, time, subscription, began)
         self.lives[life].empty_ticks[stream] = 0
         if outcome == "handled":
-            self.counts["handled" if self._mark(stream, source, n, _HANDLED) else "repeated"] += 1
-            self.progress.done(stream, source, n)
+            self._handled(self.lives[life], stream, source, n, redelivered)
         elif outcome == "rejected" and not self._has(stream, source, n, _REJECTED | _DEAD):
             self._mark(stream, source, n, _REJECTED)
             self.progress.rejected(time, stream, source, n)
@@ -139,6 +144,18 @@ class Checker:
             self.order.first(stream, source, n, redelivered, began)
         else:
             self.order.again(stream, source, n, redelivered)
+
+    def _handled(self, life: Life, stream: str, source: str, n: int, redelivered: bool) -> None:
+        if self._mark(stream, source, n, _HANDLED):
+            self.counts["handled"] += 1
+            self._highest[stream, source] = max(n, self._highest.get((stream, source), n))
+            self.progress.done(stream, source, n)
+            return
+        self.counts["repeated"] += 1
+        inherited = redelivered and n <= life.inherited.get((stream, source), -1)
+        if inherited and (stream, source, n) not in life.repeated:
+            life.repeated.add((stream, source, n))
+            self.progress.redone(stream, source)
 
     def _on_sent(self, life, time, connection, events, stream="keyed"):
         for source, n in events:

@@ -10,7 +10,8 @@ on its way, and it is stalled in silence when all of them have reached 10 s.
 | ready                                       | gains a tick, less the time it waited for a CPU   |
 
 They also start again when an event is done that may have been ahead of the line's oldest. Later
-events are no progress, so one event that is left behind is found as a whole queue is.
+events are no progress, so one event that is left behind is found as a whole queue is. Nor is a
+repeat, except the first of an event that an earlier process handled: its ack may have been lost.
 """
 
 import math
@@ -84,14 +85,12 @@ class Progress:
         lines, name = self._lines[stream], _line_name(source)
         if (line := lines.get(name)) is None or (since := line.events.get((source, n))) is None:
             return
-        # One busy key is no reason for the others to wait, unless it is crowded.
-        alone = line.burst and stream in KEYED and not self._crowded(stream)
-        # A dead letter that is refused blocks its key. That is no stall while others go on.
-        blocked = "dead" in lines and self._refuses_dead_letters(lines["dead"])
-        for other in [line] if alone and not blocked else lines.values():
-            if any(other.clocks.values()) and (blocked or other.may_follow(since)):
-                other.restart()
+        self._advance(stream, name, since)
         self._remove(stream, name, source, n)
+
+    def redone(self, stream: str, source: str) -> None:
+        """An event that an earlier process handled is handled again. It was ahead of all others."""
+        self._advance(stream, _line_name(source), -math.inf)
 
     def rejected(self, time: float, stream: str, source: str, n: int) -> None:
         """From now on it waits to become a dead letter."""
@@ -167,6 +166,18 @@ class Progress:
         self.reports[f"after {cause}" if cause else "with no cause"] += 1
         if cause is None:
             self._flag("false stall", f"{life} at {time:.3f}: {text}")
+
+    def _advance(self, stream: str, name: str, since: float) -> None:
+        """Restart the lines that may have waited for an event of this line, and of this age."""
+        lines = self._lines[stream]
+        # One busy key is no reason for the others to wait, unless it is crowded.
+        alone = is_burst(name) and stream in KEYED and not self._crowded(stream)
+        # A dead letter that is refused blocks its key. That is no stall while others go on.
+        blocked = "dead" in lines and self._refuses_dead_letters(lines["dead"])
+        for key, other in lines.items():
+            behind = other.may_follow(since) and (key == name or not alone)
+            if any(other.clocks.values()) and (blocked or behind):
+                other.restart()
 
     def _line(self, stream: str, name: str, publisher: Role | None) -> _Line:
         if (line := self._lines[stream].get(name)) is None:

@@ -100,6 +100,27 @@ def test_calls_that_settle_nothing_new_are_no_progress(history, outcome):
 
 
 @pytest.mark.parametrize(
+    ("life", "numbers", "redelivered", "progress"),
+    [
+        ("keyed.2", [0, 1, 2], True, True),
+        ("keyed.2", [0, 0, 0], True, False),
+        ("keyed.2", [0, 1, 2], False, False),
+        ("keyed.1", [0, 1, 2], True, False),
+    ],
+)
+def test_a_new_process_may_once_repeat_what_was_not_acked(
+    history, life, numbers, redelivered, progress
+):
+    history.safe(*range(4))
+    for n in range(3):
+        history.call(n)
+    for n in numbers:
+        history.add(life, "called", "keyed", DIRECT, n, "handled", redelivered, 1, history.time)
+        history.passes(9)
+    assert bool(history.found()) != progress
+
+
+@pytest.mark.parametrize(
     ("stream", "source", "unready", "excused"),
     [
         ("keyed", DIRECT, ("keyed", "keyed"), True),
