@@ -218,3 +218,21 @@ def test_an_existing_stream_is_refused(vhost, start, peer, declare):
     bus.subscribe(Queue("q", declare=declare), print)
     says(bus, "cannot consume streams")
     assert not bus.status().ready and not vhost.consumers()
+
+
+@both_types
+def test_little_is_fetched_beside_a_full_window_that_drains_slowly(vhost4, start, queue_type):
+    bus, turns = start(Broker(vhost4.url, queue_type=queue_type)), threading.Semaphore(0)
+    fill(bus, Queue("q"), range(24_000))
+    subscription = bus.subscribe(Queue("q"), lambda _: turns.acquire(), key=lambda _: 0, workers=2)
+
+    def in_flight_after_a_call():
+        turns.release()
+        return bus.status().subscriptions[subscription.name].counters["in_flight"]
+
+    try:
+        wait_until(lambda: in_flight_after_a_call() > 11_000, 60, bus.status)
+        assert max(one["prefetch_count"] for one in vhost4.consumers()) < 8000
+    finally:
+        subscription.pause()
+        turns.release(24_000)

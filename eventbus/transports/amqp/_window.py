@@ -37,7 +37,10 @@ _FIXED_WINDOW = 100
 _FIXED_MANUAL_WINDOW = 1000
 """An application that settles by hand may need many events before it settles any."""
 _EXACT_REFILLS = 2
-"""After this many refills a consumer gets the whole window, or a backlog would cause ever more."""
+"""After this many refills a consumer gets more than the room, or a backlog would cause many."""
+_MOST_EXCESS = 1000
+"""How much more. An ack that skips thousands of held events is slow in the broker, and deliveries
+wait there behind all acks. So few events must be in flight beside the held ones."""
 _LEAST_FETCH = 32
 _MOST_HOLDERS = 30
 _MANY_REQUEUES = 16
@@ -329,7 +332,7 @@ class Window:
             # It cannot shrink before there is a backlog, so only a given prefetch starts wide.
             room = self.size if self.size == self._spec.prefetch else min(self.size, _FIXED_WINDOW)
         elif self._refills > _EXACT_REFILLS:
-            room = self.size
+            room = min(self.size, room + _MOST_EXCESS)
         self.granted, self._sized_for = room, self.size
         self._call([*self._consume(room), *then])
 
