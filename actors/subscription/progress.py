@@ -23,6 +23,8 @@ _BLOCKED_KEY = (
 )
 _UNKNOWN_SPAN_CHECKS = 60
 """After so many checks with no progress, a limit that the broker does not announce is presumed."""
+_REDELIVERY_CHECKS = 6
+"""An event that was put back, and has not come again after so many checks, is another member's."""
 _NOT_RENEWED = (
     "Its broker has not confirmed for some time that its partitions are still its own, so it "
     "starts no call. Check the network, and the broker's load."
@@ -60,6 +62,7 @@ class ProgressMonitor:
         self._keyed = spec.policy.keyed
         self._progress = 0
         self._check_is_due = False
+        self._checks_holding_none = 0
 
     def update(self, *, unclassified: bool, blocked: bool) -> None:
         """Call this after each turn. With a `blocked` partition, no progress counts."""
@@ -87,7 +90,8 @@ class ProgressMonitor:
     def check(self) -> None:
         """Look for a stall at the end of this turn. It answers the `CheckProgress` timer."""
         tracker, detector = self._tracker, self._detector
-        if not tracker.held:  # Another member has the event that was put back.
+        self._checks_holding_none = 0 if tracker.held else self._checks_holding_none + 1
+        if self._checks_holding_none >= _REDELIVERY_CHECKS:
             tracker.no_room = None
         # Not before the turn's end, or a window that is about to grow would count as full.
         self._check_is_due = True

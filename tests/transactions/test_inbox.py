@@ -254,6 +254,15 @@ def test_a_transaction_that_cannot_begin_costs_no_attempt_and_is_reported(make_b
     assert bus.dead_letters("g") == []
 
 
+def test_that_is_reported_also_if_the_event_is_slow_to_come_again(make_bus, pg_shop, proxy, vhost4):
+    link = proxy(vhost4.url)
+    bus = make_bus(link.url, database=pg_shop.url, name="shop")
+    bus.subscribe("a", insert, group="g", transaction=lambda: pg_shop.connect(autocommit=True))
+    started(bus).publish("a", 1)
+    link.delay(0.3)
+    wait_until(lambda: "in autocommit mode" in bus.status().message, LONG, bus.status)
+
+
 def test_requests_and_fire_and_forget_go_around_it(make_bus, pg_shop):
     bus, answers = make_bus(pg_shop.url), []
 
