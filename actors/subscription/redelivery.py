@@ -36,6 +36,9 @@ class _Entry(NamedTuple):
     tag: int | None
     """The delivery's tag, kept only for the failure of an event with no id."""
 
+    def is_expired(self, now: float) -> bool:
+        return now > max(self.outcome.due or 0.0, self.noted) + _KEPT_FOR
+
 
 def fingerprint(delivery: Delivery) -> str:
     """A hash that an event shares with its redeliveries, even if it has no id."""
@@ -68,7 +71,7 @@ class OutcomeMemory:
         tag = delivery.tag if delivery.message.id is None and not outcome.succeeded else None
         known[name] = _Entry(outcome, delivery.origin, now, tag)
         known.move_to_end(name)
-        if len(known) > _MOST:
+        while len(known) > _MOST or next(iter(known.values())).is_expired(now):
             known.popitem(last=False)
 
     def note_success(self, delivery: Delivery, now: float, *, acked: bool) -> None:
@@ -94,10 +97,10 @@ class OutcomeMemory:
         name = fingerprint(delivery)
         if name not in self._known:
             return None
-        outcome, origin, noted, tag = entry = self._known.pop(name)
-        attempt, until = delivery.message.attempt or 1, (outcome.due or noted) + _KEPT_FOR
+        outcome, origin, _, tag = entry = self._known.pop(name)
+        attempt = delivery.message.attempt or 1
         # What comes for the first time is a retry or a replay, and what is known is out of date.
-        if not delivery.redelivered or now > until or attempt > outcome.attempt:
+        if not delivery.redelivered or entry.is_expired(now) or attempt > outcome.attempt:
             return None
         if delivery.message.id is not None:
             self._known[name] = entry  # This channel may end as well.

@@ -51,6 +51,12 @@ print(next(line.split()[1] for line in open("/proc/self/status") if line.startsw
 """
 
 
+@pytest.fixture(autouse=True)
+def freed_memory_is_returned_at_once(monkeypatch):
+    """As the manual advises for free-threaded Python, whose allocator keeps it for a while."""
+    monkeypatch.setenv("MIMALLOC_PURGE_DELAY", "0")
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
 @pytest.mark.parametrize("case", ["outbox", "forwarder", "handler", "retries"])
