@@ -147,3 +147,13 @@ def test_a_window_that_cannot_grow_does_not_wait_for_the_rest(held_up, backlog):
     held = held_up(backlog(x_single_active_consumer=True))
     held.lose_its_link(1)
     assert len(held.finish()) == _ALL
+
+
+def test_order_is_kept_past_half_of_the_usual_delivery_limit(held_up, backlog, vhost, peer):
+    queue = backlog()
+    for _ in range(10):
+        take_and_die(peer(vhost.url), _RETURNED)
+    held = held_up(queue)
+    held.lose_its_link(_WINDOW)
+    held.wait_for(_WINDOW + 1)
+    assert held.finish() == list(range(_ALL))

@@ -22,6 +22,8 @@ LOOK_EVERY = 0.05
 _LEAST_STEP = 16
 _MOST_GATHERED_BYTES = 64 << 20
 _DEFAULT_DELIVERY_LIMIT = 20
+_SPARE_RETURNS = 5
+"""Gathering leaves an event this much of its delivery limit, or half of a small one."""
 
 
 class SortingConsumer(AmqpConsumer):
@@ -149,7 +151,7 @@ class KeyedConsumer(SortingConsumer):
         """Whether the queue's first event, returned this often, is one that was left unfetched."""
         arguments = self.layout.queues.get(self.layout.queue, EMPTY)
         limit = arguments.get("x-delivery-limit", _DEFAULT_DELIVERY_LIMIT)
-        near_limit = isinstance(limit, int) and 0 <= limit <= 2 * returns
+        near_limit = isinstance(limit, int) and 0 <= limit <= returns + min(returns, _SPARE_RETURNS)
         return 0 < returns <= self._left_by_last and not near_limit
 
     def _caught_up(self) -> None:
