@@ -168,7 +168,8 @@ def test_a_wide_window_shrinks_though_it_is_not_full(vhost, start, queue_type):
     fill(bus, Queue("q"), range(1000))
     inbox.wait(1000)
     fill(bus, Queue("q"), [-1] * 20)
-    wait_until(lambda: not vhost.consumers())
+    # Any change of the window leaves the queue without a consumer for a moment.
+    wait_until(lambda: not any(vhost.consumers() for _ in range(3)))
     fill(bus, Queue("q"), range(30))
     wait_until(lambda: vhost.queues()["q"]["messages_ready"] >= 30)
     release.set()

@@ -66,6 +66,7 @@ def test_it_opens_at_once_though_a_worker_holds_many_events(make_bus):
     bus, bank = make_bus(), Bank(poison=range(2000, 3000), away=False)
     run(bus, 3000, bank, breaker=Breaker(failures=3, pause=LONG))
     wait_until(lambda: "breaker open" in bus.status().subscriptions["g"].message, LONG)
+    wait_until(lambda: len(dead(bus)) >= 3, LONG, bus.status)
     with pytest.raises(TimeoutError):
         bus.wait_idle(0.2)
     assert (len(bank.calls), dead(bus)) == (2003, [2000, 2001, 2002])
