@@ -5,6 +5,7 @@ import threading
 import pytest
 
 from eventbus import Broker, Bus, ConfigError, Group, Queue
+from eventbus.transports.amqp._window import Window
 from tests.amqp.helpers import Inbox, listen, says
 from tests.support import wait_until
 
@@ -174,6 +175,29 @@ def test_a_wide_window_shrinks_though_it_is_not_full(vhost, start, queue_type):
     wait_until(lambda: vhost.queues()["q"]["messages_ready"] >= 30)
     release.set()
     assert inbox.wait(1050).data[1000:] == [-1] * 20 + list(range(30))
+
+
+def test_with_keys_a_quorum_consumer_is_not_cancelled_before_it_is_full(vhost4, start, monkeypatch):
+    grants, on_counted = [], Window._on_counted
+
+    def note_grant(window, *counts):
+        on_counted(window, *counts)
+        grants.append(window.granted)
+
+    bus, release = start(Broker(vhost4.url, queue_type="quorum")), threading.Event()
+    inbox = Inbox()
+    bus.subscribe(
+        Queue("q"), lambda e: (e.data >= 0 or release.wait(30), inbox(e)), key=lambda e: e.data
+    )
+    fill(bus, Queue("q"), range(3000))
+    inbox.wait(3000)
+    monkeypatch.setattr(Window, "_on_counted", note_grant)
+    fill(bus, Queue("q"), range(-80, 0))
+    try:
+        wait_until(lambda: len(grants) >= 2 or not any(vhost4.consumers() for _ in range(3)), 20)
+    finally:
+        release.set()
+    assert 0 not in grants  # If it was full, it was cancelled with no look at the queue.
 
 
 @both_types

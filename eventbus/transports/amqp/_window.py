@@ -5,7 +5,8 @@ So the window changes by cancelling the consumer, and starting one for the room 
 what earlier consumers hold. Three kinds of queue need more care:
 
 - A quorum queue takes back what is on its way to a cancelled consumer, and hands it out again out
-  of order. So its consumer is cancelled when it is full, or else when no event waits.
+  of order. So its consumer is cancelled when it is full, or else when no event waits. With keys,
+  only a pause is worth the risk that one has just come.
 - A single-active-consumer queue would pass to another client. So its window never changes.
 - A private queue would get back what `consumer_timeout` finds unsettled, though the subscription
   keeps that. So what is held for long is acked early, and goes on counting towards the window.
@@ -442,6 +443,8 @@ class Window:
             return
         if consumers > own and self.size and self._dispatch is not _Dispatch.SINGLE_ACTIVE:
             self._handle.shared()
+        if self._keyed and self.size:
+            return  # An event that the queue took back would be first if the channel were lost.
         if self._too_wide() and not ready and monotonic() >= self._grace_ends:
             self._cancel()
 
