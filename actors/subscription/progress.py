@@ -67,6 +67,8 @@ class ProgressMonitor:
     def update(self, *, unclassified: bool, blocked: bool) -> None:
         """Call this after each turn. With a `blocked` partition, no progress counts."""
         tracker, dispatcher, detector = self._tracker, self._dispatcher, self._detector
+        if tracker.held:
+            self._checks_holding_none = 0
         if self._check_is_due:
             self._check_is_due = False
             detector.check()
@@ -90,7 +92,7 @@ class ProgressMonitor:
     def check(self) -> None:
         """Look for a stall at the end of this turn. It answers the `CheckProgress` timer."""
         tracker, detector = self._tracker, self._detector
-        self._checks_holding_none = 0 if tracker.held else self._checks_holding_none + 1
+        self._checks_holding_none += not tracker.held
         if self._checks_holding_none >= _REDELIVERY_CHECKS:
             tracker.no_room = None
         # Not before the turn's end, or a window that is about to grow would count as full.

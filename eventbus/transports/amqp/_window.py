@@ -44,6 +44,8 @@ _MOST_EXCESS = 1000
 wait there behind all acks. So few events must be in flight beside the held ones."""
 _LEAST_FETCH = 32
 _MOST_HOLDERS = 30
+_MANY_HOLDERS = 24
+"""With so many, a consumer gets the whole window, to end the refills. See `_too_many_holders`."""
 _MANY_REQUEUES = 16
 """Behind 32 unapplied settlements a quorum queue's channel holds back the next, and a close drops
 those. So when a subscription ends, its last acks must not follow many requeues."""
@@ -333,7 +335,8 @@ class Window:
             # It cannot shrink before there is a backlog, so only a given prefetch starts wide.
             room = self.size if self.size == self._spec.prefetch else min(self.size, _FIXED_WINDOW)
         elif self._refills > _EXACT_REFILLS:
-            room = min(self.size, room + _MOST_EXCESS)
+            many = self.quorum and len(self._unsettled.holders()) >= _MANY_HOLDERS
+            room = self.size if many else min(self.size, room + _MOST_EXCESS)
         self.granted, self._sized_for = room, self.size
         self._call([*self._consume(room), *then])
 
