@@ -33,7 +33,11 @@ def handle(event):
     time.sleep(0.02)
 
 bus = Bus(sys.argv[1])
-bus.subscribe(sys.argv[2], handle, group=sys.argv[3], partitions=16)
+subscription = bus.subscribe(sys.argv[2], handle, group=sys.argv[3], partitions=16)
+bus.start()
+while not ((own := bus.status().subscriptions[subscription.name].partitions) and own.held):
+    time.sleep(0.01)
+print(flush=True)
 bus.run()
 """
 
@@ -103,6 +107,7 @@ def hand_over(setting, place, how):
     command = [sys.executable, "-c", _OWNER, url, PATTERN, GROUP]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as owner, Bus(url) as bus:
         try:
+            owner.stdout.readline()  # Alone, this bus would pass 8 partitions on its way to 16.
             bus.subscribe(PATTERN, lambda event: called.set(), group=GROUP, partitions=16)
             wait_until(lambda: len(_held(bus)[0]) == 8, TIMEOUT)
             key = next(k for k in range(KEYS) if key_hash(str(k)) % 16 not in _held(bus)[0])
