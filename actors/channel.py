@@ -170,7 +170,12 @@ class ConsumeChannel(DeclareChannel):
                 if deliveries:
                     self._control.send(_as_published(message) if self._is_group else message)
                     self._last_tag = deliveries[-1].tag
-            case messages.OverPrefetch() | messages.Capped() | messages.MembersCounted():
+            case (
+                messages.OverPrefetch()
+                | messages.Capped()
+                | messages.BrokerBehind()
+                | messages.MembersCounted()
+            ):
                 self._control.send(message)
             case messages.Settled():
                 self._settled.append(message)

@@ -10,9 +10,11 @@ from actors.supervision import Ref
 from actors.supervision._threads import Condition
 
 Role: TypeAlias = Literal[
-    "Store", "Tracer", "Timers", "Scheduler", "Outbox", "Connection", "Channel", "Subscription"
-]
-"""The kind of a component, as status and metrics name it. "Outbox" is the publisher actor."""
+    "Store", "Tracer", "Timers", "Scheduler", "Outbox", "Connection", "Channel", "Subscription",
+    "Publish",
+]  # fmt: skip
+"""The kind of a component, as status and metrics name it. "Outbox" is the publisher actor.
+"Publish" is no actor: it stands for the calls of `publish` that are stalled."""
 
 
 class Readiness(enum.Enum):

@@ -210,6 +210,13 @@ class Capped(NamedTuple):
     window: int
 
 
+class BrokerBehind(NamedTuple):
+    """Whether the broker is late with an answer on this Channel, which tells its Subscription."""
+
+    handle: "ChannelHandle"
+    behind: bool
+
+
 class OverPrefetch(NamedTuple):
     """This Channel holds more than its window, and other members could take the rest.
 
@@ -300,6 +307,10 @@ class ChannelHandle(Origin, frozen=True):
     def capped(self, window: int) -> None:
         """Report that the channel's window cannot grow past this."""
         self.channel.tell(Capped(self, window))
+
+    def behind(self, behind: bool) -> None:
+        """Report that the broker is late with an answer that deliveries wait behind, or no more."""
+        self.channel.tell(BrokerBehind(self, behind))
 
     def members(self, me: str, members: Iterable[GroupMember], until: float) -> None:
         """Report the members of a partitioned group, as in `Members`. Call this at each change."""

@@ -188,6 +188,14 @@ class Producer(Protocol):
     def wait_for_room(self, outgoing: Outgoing, reserve: int, timeout: float) -> bool:
         """Block until `put` would accept the event. Returns False if `timeout` passes first."""
 
+    def unread_queue(self, outgoing: Outgoing) -> str | None:
+        """The name of a queue of the producer's own that has no room for this, and no consumer."""
+        return None
+
+    def drains_store(self) -> bool:
+        """Whether a stored queue of the producer's own has both events and a consumer."""
+        return False
+
     def flush(self, promise: Promise, *, final: bool = False) -> None:
         """Resolve the promise once everything accepted so far is confirmed or has failed.
 

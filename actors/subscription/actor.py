@@ -198,6 +198,8 @@ class SubscriptionActor(DurableActor):
                 self._tracker.notified(serial)
             case messages.Capped(handle, cap):
                 self._monitor.caps[handle] = cap
+            case messages.BrokerBehind(handle, behind):
+                self._monitor.set_behind(handle, behind)
             case messages.OverPrefetch(handle):
                 if window := self._windows.get(handle):
                     self._tracker.share(handle, window)
@@ -313,7 +315,7 @@ class SubscriptionActor(DurableActor):
 
     def _lose(self, handle: messages.ChannelHandle, failed: bool) -> None:
         self._windows.pop(handle, None)
-        self._monitor.caps.pop(handle, None)
+        self._monitor.lost(handle)
         if self._partitions is not None:
             self._partitions.lost(handle)
         self._dispatcher.revoke_all()

@@ -21,6 +21,11 @@ _BLOCKED_KEY = (
     "call hangs or is slow, or waits for a retry or an ack. Fix that, or raise prefetch; on MQTT, "
     "raise the broker's limit of unacknowledged messages too."
 )
+_BROKER_BEHIND = (
+    "Its broker neither delivers nor answers on its channel. RabbitMQ falls so far behind when "
+    "acks skip thousands of held events, as beside a blocked key. Fix that key, or lower prefetch; "
+    "otherwise check the network, and the broker's load."
+)
 _UNKNOWN_SPAN_CHECKS = 60
 """After so many checks with no progress, a limit that the broker does not announce is presumed."""
 _REDELIVERY_CHECKS = 6
@@ -59,10 +64,21 @@ class ProgressMonitor:
         self._windows = windows
         self._helpers = helpers
         self._health = health
+        self._behind: set[ChannelHandle] = set()
+        """The channels on which the broker is late with an answer."""
         self._keyed = spec.policy.keyed
         self._progress = 0
         self._check_is_due = False
         self._checks_holding_none = 0
+
+    def set_behind(self, handle: ChannelHandle, behind: bool) -> None:
+        """Note whether the broker is late with an answer on a channel."""
+        self._behind.add(handle) if behind else self._behind.discard(handle)
+
+    def lost(self, handle: ChannelHandle) -> None:
+        """Forget a channel that has ended."""
+        self.caps.pop(handle, None)
+        self._behind.discard(handle)
 
     def update(self, *, unclassified: bool, blocked: bool) -> None:
         """Call this after each turn. With a `blocked` partition, no progress counts."""
@@ -80,7 +96,7 @@ class ProgressMonitor:
         queued = tracker.ready or tracker.keys.behind or unclassified or tracker.no_room
         begun = dispatcher.calling or tracker.publishing() or tracker.refusal() or tracker.notifying
         held = self._keyed and tracker.held
-        waiting = bool(begun or ((queued or held) and self._control.open))
+        waiting = bool(begun or ((queued or held or self._behind) and self._control.open))
         # A slow key that moves under a hundredth of its backlog still keeps other keys out.
         least = tracker.keys.behind // 100
         if not blocked and (
@@ -118,8 +134,11 @@ class ProgressMonitor:
             return f"Its acks wait for what it has published, which {away} does not confirm."
         if tracker.no_room is not None:
             return f"Its handler cannot go on, so its events are put back. {tracker.no_room}"
-        blocked = self._keyed and dispatcher.starving
-        return _BLOCKED_KEY if blocked and any(map(self._is_full, self._windows)) else None
+        if not dispatcher.starving:
+            return None
+        if self._keyed and any(map(self._is_full, self._windows)):
+            return _BLOCKED_KEY
+        return _BROKER_BEHIND if self._behind else None
 
     def _absent_destination(self) -> str | None:
         """The store or a broker, if publishing to it is reported as not working."""

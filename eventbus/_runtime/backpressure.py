@@ -10,6 +10,7 @@ from actors.promise import Deadline, Promise
 from eventbus import _validation as checks
 from eventbus._context import in_handler, in_lifespan, overfilled
 from eventbus._errors import Full
+from eventbus._runtime.room import RoomMonitor
 from eventbus._runtime.runtime import BusState, Runtime
 
 RESERVE = 2048
@@ -29,6 +30,7 @@ class Backpressure:
     """Accepts all the copies of an event or none. It runs on the publisher's thread."""
 
     def __init__(self, runtime: Runtime, max_pending: int) -> None:
+        self.monitor = RoomMonitor(runtime)
         self._runtime = runtime
         self._max_pending = max_pending
 
@@ -44,15 +46,17 @@ class Backpressure:
         deadline = Deadline(
             HANDLER_TIMEOUT if inside and timeout is None else checks.seconds(timeout)
         )
-        while full is not None:
-            broker, outgoing = full
-            wait = min(deadline.left(), _POLL)
-            if not broker.producer.wait_for_room(outgoing, reserve, wait):
-                if not self._runtime.in_own_handler():
-                    self._runtime.check_open()
-                if not deadline.left():
-                    raise self._full(broker, outgoing)
-            full = self._put(copies, reserve)
+        with self.monitor.waiting(deadline.timeout) as check_for_stall:
+            while full is not None:
+                broker, outgoing = full
+                wait = min(deadline.left(), _POLL)
+                if not broker.producer.wait_for_room(outgoing, reserve, wait):
+                    if not self._runtime.in_own_handler():
+                        self._runtime.check_open()
+                    if not deadline.left():
+                        raise self._full(broker, outgoing)
+                    check_for_stall(broker, outgoing)
+                full = self._put(copies, reserve)
 
     def offer(self, copies: list[Copy]) -> Copy | None:
         """Hand over an event if there is room now. Otherwise, return a copy that has no room."""

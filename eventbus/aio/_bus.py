@@ -589,9 +589,11 @@ class AsyncBus(BusBase):
         )
         with contextlib.suppress(TimeoutError):
             async with self._waits.timeout(limit), lock:
-                while backpressure.offer(copies) is not None:
-                    await self._waits.sleep(pause)
-                    pause = min(2 * pause, _SLOWEST_POLL)
+                with backpressure.monitor.waiting(seconds(limit)) as check_for_stall:
+                    while (full := backpressure.offer(copies)) is not None:
+                        check_for_stall(*full)
+                        await self._waits.sleep(pause)
+                        pause = min(2 * pause, _SLOWEST_POLL)
                 return
         backpressure.send(copies, 0)
 

@@ -1,5 +1,7 @@
 """A subscription goes on past what blocks one event, or says why it cannot."""
 
+import asyncio
+import contextlib
 import logging
 import math
 import threading
@@ -10,9 +12,11 @@ import pytest
 from actors import stall
 from actors.messages import Classified
 from actors.subscription.actor import SubscriptionActor
-from eventbus import Batch, Broker, ConfigError, Queue, Retry
+from eventbus import Batch, Broker, Bus, Closed, ConfigError, Full, Queue, Retry, Store
+from eventbus.aio import AsyncBus
+from eventbus.transports.memory._publisher import MemoryProducer
 from tests.core.helpers import LONG
-from tests.support import Mosquitto, wait_until
+from tests.support import Mosquitto, Proxy, wait_until
 
 EVERYWHERE = pytest.mark.parametrize("url", ["local", "mqtt", "amqp"], indirect=True)
 
@@ -233,18 +237,116 @@ def test_a_long_call_or_a_wait_that_was_asked_for_is_no_stall(make_bus, gate, ch
     assert bus.status().ready
 
 
-def test_a_publish_that_waits_for_a_queue_with_no_consumer_is_warned_of(
-    make_bus, monkeypatch, caplog
-):
+@pytest.fixture
+def soon(monkeypatch):
     monkeypatch.setattr(stall, "STALL_AFTER", 0.2)
-    bus, queue, handled = started(make_bus()), Queue("q"), []
-    for _ in range(10_000):
-        bus.publish(queue)
-    (publisher := threading.Thread(target=bus.publish, args=[queue])).start()
-    wait_until(lambda: "Publishing to 'q' waits for room" in caplog.text, LONG)
+
+
+def fill(bus, queue, data=None):
+    with pytest.raises(Full):
+        while True:
+            bus.publish(queue, data, timeout=0)
+
+
+def publishing(bus, *args, **options):
+    def publish():
+        with contextlib.suppress(Closed):
+            bus.publish(*args, **options)
+
+    thread = threading.Thread(target=publish, daemon=True)
+    thread.start()
+    return thread
+
+
+def test_a_publish_that_waits_for_a_queue_with_no_consumer_is_a_stall(make_bus, soon, caplog):
+    bus, queue, handled, announced = make_bus(), Queue("q"), [], []
+    bus.subscribe("$bus.*", lambda event: announced.append(event.topic))
+    fill(started(bus), queue)
+    publishers = [publishing(bus, queue) for _ in range(3)]
+    wait_until(lambda: "'q', which nothing consumes" in bus.status().message, LONG, bus.status)
+    assert bus.status().live and not bus.status().ready
     bus.subscribe(queue, handled.append)
+    for publisher in publishers:
+        publisher.join(LONG)
+    wait_until(lambda: len(handled) == 10_003 and bus.status().ready, LONG, bus.status)
+    wait_until(lambda: announced[-2:] == ["$bus.unready", "$bus.ready"], LONG, lambda: announced)
+    assert len(warnings(caplog)) == 1
+
+
+def test_an_awaited_publish_is_stalled_until_it_is_cancelled(soon):
+    async def main():
+        async with AsyncBus() as bus:
+            for _ in range(10_000):
+                await bus.publish(Queue("q"))
+            publisher = asyncio.ensure_future(bus.publish(Queue("q")))
+            await asyncio.to_thread(wait_until, lambda: "'q'" in bus.status().message, LONG)
+            publisher.cancel()
+            await asyncio.wait([publisher])
+            assert bus.status().ready
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("url", ["local", "amqp"], indirect=True)
+def test_a_publish_that_waits_for_a_store_that_nothing_drains_is_a_stall(
+    make_bus, url, soon, tmp_path
+):
+    store, queue = Store(tmp_path / "store", max_bytes=1 << 20), Queue("q")
+    with Bus(store=store) as first_run:
+        fill(first_run, queue, bytes(10_000))
+    bus = started(make_bus(url, name="full", store=store))
+    publisher = publishing(bus, Queue("other"), bytes(500_000))
+    wait_until(lambda: "room in the store" in bus.status().message, LONG, bus.status)
+    assert publisher.is_alive() and not bus.status().ready
+
+
+@pytest.mark.parametrize("why", ["timeout", "paused", "slow handler", "slow handler and store"])
+def test_a_wait_for_room_that_will_end_is_no_stall(
+    make_bus, gate, soon, monkeypatch, tmp_path, why
+):
+    store = Store(tmp_path / "store", max_bytes=1 << 20) if "store" in why else None
+    bus, queue, waits = make_bus(store=store), Queue("q"), []
+    if why != "timeout":
+        subscription = bus.subscribe(queue, lambda _: gate.wait(), prefetch=1)
+    if why == "paused":
+        subscription.pause()
+    started(bus).publish(queue)
+    if "slow" in why:
+        wait_until(lambda: bus.status().subscriptions["q"].counters["in_flight"], LONG)
+    fill(bus, queue, bytes(1000))
+
+    def count_waits(*arguments, wait=MemoryProducer.wait_for_room):
+        waits.append(found := wait(*arguments))
+        return found
+
+    monkeypatch.setattr(MemoryProducer, "wait_for_room", count_waits)
+    publisher = publishing(bus, queue, bytes(500_000), timeout=LONG if why == "timeout" else None)
+    wait_until(lambda: waits.count(False) > 4 or not publisher.is_alive(), LONG)
+    assert bus.status().ready and publisher.is_alive()
+    gate.set()
+    bus.subscribe(queue, lambda _: None)
     publisher.join(LONG)
-    wait_until(lambda: len(handled) == 10_001, LONG, bus.status)
+
+
+def test_a_broker_that_is_behind_with_acks_is_a_stall(make_bus, launch, vhost4, gate, checks):
+    proxy = launch(Proxy(vhost4.url))
+    bus, handled, acking = make_bus(Broker(proxy.url, heartbeat=600)), [], threading.Event()
+
+    def handle(event):
+        (gate if first(event) == "hot" else acking).wait()
+        handled.append(event)
+
+    bus.subscribe("a", handle, group="g", workers=2, key=first, prefetch=3000)
+    started(bus)
+    for data in [["hot"]] * 2000 + [["other"]]:
+        bus.publish("a", data)
+    wait_until(lambda: bus.status().subscriptions["g"].counters["in_flight"] == 2001, LONG)
+    proxy.silence()
+    acking.set()
+    assert "neither delivers nor answers" in stalled(bus, "g")
+    proxy.resume()
+    wait_until(lambda: bus.status().ready, LONG, bus.status)
+    assert len(handled) == 1
 
 
 def test_a_key_function_that_hangs_is_a_stall(make_bus, gate):

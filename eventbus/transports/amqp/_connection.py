@@ -91,6 +91,8 @@ class AmqpChannel:
         self.listener = listener
         self.closing = False
         self.closed_by_broker = False
+        self.replies = 0
+        """How many replies the broker has sent."""
         self._out, self._release = connection.out, connection._release
         self._on_refusal = connection.on_refusal
         self._batches: deque[tuple[int, list[bytes], OnReplies | None]] = deque()
@@ -100,6 +102,11 @@ class AmqpChannel:
         self._pieces: list[bytes] = []
         self._missing = 0
         self.call([_frames.OPEN_CHANNEL])
+
+    @property
+    def awaits_reply(self) -> bool:
+        """Whether any call is unanswered."""
+        return bool(self._batches)
 
     def call(self, calls: Sequence[AmqpCall], done: OnReplies | None = None) -> list[bytes]:
         """Send at least one call. Returns the list that fills with their replies.
@@ -165,6 +172,7 @@ class AmqpChannel:
             self._on_reply(method)
 
     def _on_reply(self, method: bytes) -> None:
+        self.replies += 1
         if self._batches:
             size, replies, done = self._batches[0]
             replies.append(method)

@@ -31,6 +31,8 @@ from eventbus.transports.amqp._topology import Layout
 log = logging.getLogger("eventbus")
 
 _REVIEW_EVERY = 0.25
+_LATE_REVIEWS = 12
+"""The broker is late after so many reviews. With the 5 s that a stall takes, that is under 10 s."""
 _GRACE = 0.5
 """How long a quorum queue's consumer is kept after a pause, and how long the next consumer waits
 for the events that the queue took back."""
@@ -42,6 +44,8 @@ _EXACT_REFILLS = 2
 _MOST_EXCESS = 1000
 """How much more. An ack that skips thousands of held events is slow in the broker, and deliveries
 wait there behind all acks. So few events must be in flight beside the held ones."""
+_MANY_HELD = 1000
+"""Acks that skip more events than this can take the broker seconds, so they are watched."""
 _LEAST_FETCH = 32
 _MOST_HOLDERS = 30
 _MANY_HOLDERS = 24
@@ -166,6 +170,12 @@ class Window:
         self._grace_ends = 0.0
         self._reviewed = self._acked_early = 0
         """The latest tag at the last review, and the latest that was acked early."""
+        self._skipped_many = False
+        """Whether slow acks have been sent, with no call behind them yet."""
+        self._heard = 0
+        """How many replies and deliveries had come by the last review."""
+        self._silent_reviews = 0
+        """How many reviews in a row have found a call unanswered, and nothing new."""
 
     def resize(self, size: int) -> None:
         """Do as `ConnectionDriver.resize` says."""
@@ -266,6 +276,9 @@ class Window:
         if acks.requeues and self._too_wide():
             self._cancel()  # Otherwise the requeued events would come straight back.
         self._unsettled.remove(acks)
+        if acks.singles and len(self._unsettled) > _MANY_HELD:
+            self._skipped_many = True
+            self._review_soon()
         if early := self._acked_early:
             requeues, rejects, singles = (
                 tuple(tag for tag in tags if tag > early)
@@ -426,6 +439,7 @@ class Window:
         if self._ending or self._channel.closing:
             return
         unsettled, reviewed, self._reviewed = self._unsettled, self._reviewed, self._unsettled.last
+        self._watch_broker()
         self._adjust()
         surplus = 0 < self.size < len(unsettled) and not self._is_partition
         pausing = not self.size and self._too_wide()
@@ -439,6 +453,20 @@ class Window:
             self._dispatch is _Dispatch.UNKNOWN and self.size > self.granted > 0 and self._full
         )
         if unacked or pausing or waiting or untried or (surplus and not self._private):
+            self._review_soon()
+
+    def _watch_broker(self) -> None:
+        """Report whether the broker is late. Acks have no reply, so a call follows slow ones."""
+        channel, was_late = self._channel, self._silent_reviews >= _LATE_REVIEWS
+        heard, self._heard = self._heard, channel.replies + self._unsettled.last
+        silent = channel.awaits_reply and heard == self._heard
+        self._silent_reviews = self._silent_reviews + 1 if silent else 0
+        if (late := self._silent_reviews >= _LATE_REVIEWS) != was_late:
+            self._handle.behind(late)
+        if self._skipped_many and not channel.awaits_reply:
+            self._skipped_many = False
+            channel.call([_frames.SYNC])
+        if channel.awaits_reply:
             self._review_soon()
 
     def _on_counted(self, ready: int, consumers: int) -> None:

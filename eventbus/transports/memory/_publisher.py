@@ -107,6 +107,24 @@ class MemoryProducer(Producer):
                     for queue in full:
                         queue.blocked_publishers -= 1
 
+    def unread_queue(self, outgoing: Outgoing) -> str | None:
+        with self._monitor:
+            queues = self._closed or self._broker.route(outgoing.target, outgoing.message)
+            for queue in () if isinstance(queues, Failure) else queues:
+                if not (queue.consumers or queue.expected or queue.has_room(outgoing.message, 0)):
+                    return queue.spec.name
+        return None
+
+    def drains_store(self) -> bool:
+        with self._monitor:
+            queues = [*self._broker.queues()]
+            queues += [queue.dead for queue in queues if queue.dead is not None]
+            return any(
+                queue.unsettled or queue.retries.due is not None
+                for queue in queues
+                if queue.durable and (queue.consumers or queue.expected)
+            )
+
     def flush(self, promise: Promise, *, final: bool = False) -> None:
         with self._monitor:
             if self._monitor.journal is not None and self._monitor.journal.flush(promise):

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import chain, count, repeat
 from typing import TYPE_CHECKING
 
-from actors import stall
 from actors.headers import as_dead
 from actors.messages import Acks, ChannelHandle
 from actors.model import DeadLetterCause, Delivery, Message, QueueSpec
@@ -36,10 +35,6 @@ _OVERFLOWED = -1
 _OVERFLOWS = (
     "A queue overflows: %s, so its oldest events become dead letters. Consume it or raise its "
     "limit, and then replay them."
-)
-_UNREAD = (
-    "Publishing to %r waits for room, and nothing consumes that queue. Subscribe to it, or give "
-    "the Queue a limit, past which its oldest events become dead letters."
 )
 _REJECTED = DeadLetterCause("rejected", "A subscription that does not own the queue gave up on it")
 
@@ -69,8 +64,6 @@ class MemoryQueue:
         self._monitor = monitor
         self._full_since: float | None = None
         """When the default bound in bytes first held up a handler, since the last settlement."""
-        self._unread_since: float | None = None
-        """When an event first found no room, since the queue last had a consumer."""
         self._shared_lately = False
         self.configure(spec)
 
@@ -141,9 +134,7 @@ class MemoryQueue:
         if (self._unbounded and message.persist) or self._fits(message, reserve):
             return True
         self.expire()
-        if not (fits := self._fits(message, reserve)) and not self.consumers:
-            self._warn_if_long_unread()
-        return fits
+        return self._fits(message, reserve)
 
     def add(self, message: Message) -> None:
         """Take an event, whether or not there is room."""
@@ -209,7 +200,6 @@ class MemoryQueue:
     def consume(self, consumer: MemoryConsumer, spec: QueueSpec) -> None:
         """Add a consumer. All must agree on the count of partitions."""
         self.consumers.append(consumer)
-        self._unread_since = None
         if spec.partitions is not None:
             from eventbus.transports.memory._partitions import MemoryPartitions
 
@@ -290,11 +280,6 @@ class MemoryQueue:
         # Waking a publisher for every free place would cost a thread switch for every event.
         if self.blocked_publishers and len(self.backlog) <= self._limit - self._limit // 8:
             self._monitor.room.notify_all()
-
-    def _warn_if_long_unread(self) -> None:
-        self._unread_since = self._unread_since or monotonic()
-        if monotonic() - self._unread_since >= stall.STALL_AFTER:
-            self._monitor.warnings.warn(self.stored_name, _UNREAD, self.spec.name)
 
     def _fits(self, message: Message, reserve: int) -> bool:
         backlog = self.backlog
