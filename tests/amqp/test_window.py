@@ -4,9 +4,10 @@ import threading
 
 import pytest
 
+from actors.subscription.flow_control import FlowControl
 from eventbus import Broker, Bus, ConfigError, Group, Queue
 from eventbus.transports.amqp._window import Window
-from tests.amqp.helpers import Inbox, listen, says
+from tests.amqp.helpers import Inbox, fetch, listen, says
 from tests.support import wait_until
 
 both_types = pytest.mark.parametrize("queue_type", ["classic", "quorum"])
@@ -23,6 +24,19 @@ def fill(bus, address, values):
     for value in values:
         bus.publish(address, value)
     bus.flush(60)
+
+
+@pytest.fixture
+def windows(monkeypatch):
+    """The latest `Window` of each queue."""
+    found, init = {}, Window.__init__
+
+    def note(window, *arguments):
+        init(window, *arguments)
+        found[window._queue] = window
+
+    monkeypatch.setattr(Window, "__init__", note)
+    return found
 
 
 @pytest.mark.parametrize("declared", [True, False])
@@ -177,27 +191,59 @@ def test_a_wide_window_shrinks_though_it_is_not_full(vhost, start, queue_type):
     assert inbox.wait(1050).data[1000:] == [-1] * 20 + list(range(30))
 
 
-def test_with_keys_a_quorum_consumer_is_not_cancelled_before_it_is_full(vhost4, start, monkeypatch):
-    grants, on_counted = [], Window._on_counted
+def test_with_keys_a_quorum_consumer_is_not_cancelled_before_it_is_full(
+    vhost4, start, windows, monkeypatch
+):
+    size, grants, on_counted = 200, [], Window._on_counted
 
     def note_grant(window, *counts):
         on_counted(window, *counts)
         grants.append(window.granted)
 
-    bus, release = start(Broker(vhost4.url, queue_type="quorum")), threading.Event()
-    inbox = Inbox()
-    bus.subscribe(
-        Queue("q"), lambda e: (e.data >= 0 or release.wait(30), inbox(e)), key=lambda e: e.data
-    )
-    fill(bus, Queue("q"), range(3000))
-    inbox.wait(3000)
+    monkeypatch.setattr(FlowControl, "window", lambda *_: size)
     monkeypatch.setattr(Window, "_on_counted", note_grant)
-    fill(bus, Queue("q"), range(-80, 0))
-    try:
-        wait_until(lambda: len(grants) >= 2 or not any(vhost4.consumers() for _ in range(3)), 20)
-    finally:
-        release.set()
-    assert 0 not in grants  # If it was full, it was cancelled with no look at the queue.
+    bus = start(Broker(vhost4.url, queue_type="quorum"))
+    held = listen(bus, Queue("q"), key=lambda event: event.data, settle="manual")
+    fill(bus, Queue("q"), range(79))
+    held.wait(79)
+    size = 16
+    fill(bus, Queue("q"), [79])  # The subscription sizes its window as it takes this one.
+    wait_until(lambda: len(grants) >= 2 or 0 in grants, 20, bus.status)
+    assert (windows["q"].size, grants[:2]) == (16, [200, 200])
+    fill(bus, Queue("q"), range(80, 210))
+    wait_until(lambda: not windows["q"].granted, 20, bus.status)
+    assert held.wait(200).data == list(range(200))
+
+
+def test_refills_end_while_a_quorum_queue_still_takes_all_back_in_order(
+    vhost, start, proxy, peer, windows, monkeypatch
+):
+    """Each refill leaves a cancelled consumer that holds events. Past 32, their order is lost."""
+    size, acked, total = 100, 150, 600
+    monkeypatch.setattr(FlowControl, "window", lambda *_: size)
+    monkeypatch.setattr("eventbus.transports.amqp._window._MOST_EXCESS", 2)
+    link, other = proxy(vhost.url), peer(vhost.url)
+    bus = start(Broker(link.url, queue_type="quorum"))
+    held = listen(bus, Queue("q"), key=lambda event: event.data, settle="manual")
+    fill(bus, Queue("q"), range(total))
+    held.wait(size)
+    size, window = 200, windows["q"]
+
+    def is_full_again(gone):
+        unsettled = len(window._unsettled)
+        return size <= unsettled == len(held) - gone and window._full and not window._busy
+
+    for n in range(acked):
+        held[n].ack()
+        wait_until(lambda: is_full_again(n + 1), 20, bus.status)  # noqa: B023
+    assert 10 < len(window._unsettled.holders()) <= 32
+    link.refuse()
+    link.cut()
+    wait_until(lambda: not other.queue_declare("q", passive=True).method.consumer_count)
+    waiting = other.queue_declare("q", passive=True).method.message_count
+    order = [int(fetch(other, "q")[2]) for _ in range(waiting)]
+    # The last acks may have been lost with the link.
+    assert [n for n in order if n >= acked] == list(range(acked, total))
 
 
 @both_types

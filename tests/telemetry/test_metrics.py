@@ -1,9 +1,12 @@
+import sys
+
 import pytest
 from opentelemetry.sdk.metrics import MeterProvider, ObservableCounter
 from opentelemetry.sdk.metrics.export import AggregationTemporality, InMemoryMetricReader
 from opentelemetry.sdk.metrics.view import View
 
 from eventbus import Bus, Retry, Telemetry
+from tests.core.helpers import in_background
 from tests.support import wait_until
 from tests.telemetry.helpers import TIMEOUT, fail_once, ignore, run_program
 
@@ -124,3 +127,25 @@ def test_what_is_dropped_is_counted_with_its_reason(otel):
             bus.publish("a", n)
         [point] = wait_until(lambda: otel.points("eventbus.dropped"), TIMEOUT)
         assert point.attributes["reason"] == "overflow"
+
+
+def test_buses_that_start_during_a_collection_cost_it_no_reading(otel, launch, caplog):
+    def start_a_bus(frame, event, _):
+        """Another thread could run at each call that goes through the weakly held buses."""
+        if event == "call" and "weakref" in frame.f_globals["__name__"] and len(late) < 10:
+            late.append(in_background(launch, otel.bus(name=f"late{len(late)}"))())
+
+    late, bus = [], launch(otel.bus())
+    bus.subscribe("a", ignore, group="g")
+    bus.publish("a")
+    bus.wait_idle(TIMEOUT)
+    bus.wait_ready(TIMEOUT)
+    before, profile = otel.by_name("eventbus.deliveries.in_flight"), sys.getprofile()
+    sys.setprofile(start_a_bus)
+    try:
+        during = otel.by_name("eventbus.deliveries.in_flight")
+    finally:
+        sys.setprofile(profile)
+    assert {type(one) for one in late} == {Bus}
+    assert before and during.keys() == before.keys()
+    assert "Callback failed" not in caplog.text

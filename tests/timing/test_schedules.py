@@ -1,5 +1,6 @@
 """`schedule`: its ticks, its replicas, and what it has missed."""
 
+import threading
 import time
 from datetime import UTC, datetime
 from itertools import islice, pairwise
@@ -8,6 +9,8 @@ import pytest
 
 from eventbus import Bus, ConfigError, Router
 from eventbus._recurrence import SECOND, ScheduleSpec, as_datetime
+from eventbus.testing import override
+from tests.core.helpers import in_background
 from tests.support import wait_until
 from tests.transactions.handlers import LONG, started
 
@@ -142,6 +145,45 @@ def test_a_name_is_used_once_and_missed_needs_a_place():
         bus.schedule("tick", name="n", every=2)
     with pytest.raises(ConfigError, match="store="):
         bus.schedule("tick", name="other", every=1, missed="all")
+
+
+def test_a_schedule_may_be_added_in_the_middle_of_the_cancel_of_its_namesake(monkeypatch):
+    bus, half_cancelled, added_or_waiting = Bus(), threading.Event(), threading.Event()
+    old = bus.schedule("tick", name="n", every=1)
+    scheduler, lock = bus._timing.scheduler, bus._runtime.lock
+
+    class PausingEntries(dict):
+        def __delitem__(self, name):
+            super().__delitem__(name)
+            half_cancelled.set()
+            assert added_or_waiting.wait(LONG)
+
+    class TellingLock:
+        def __enter__(self):
+            if not lock.acquire(blocking=False):
+                added_or_waiting.set()
+                lock.acquire()
+
+        def __exit__(self, *_):
+            lock.release()
+
+    def add_during_a_cancel(spec, add=scheduler.add):
+        cancelled = in_background(old.cancel)
+        assert half_cancelled.wait(LONG)
+        schedule = add(spec)
+        added_or_waiting.set()
+        assert cancelled() is None
+        return schedule
+
+    scheduler._entries = PausingEntries(scheduler._entries)
+    with monkeypatch.context() as patch:
+        patch.setattr(bus._runtime, "lock", TellingLock())
+        patch.setattr(scheduler, "add", add_during_a_cancel)
+        new = bus.schedule("tick", name="n", every=2)
+    with override(bus):
+        assert list(bus.status().schedules) == ["n"]
+    new.cancel()
+    assert not bus.status().schedules
 
 
 def test_a_clock_that_was_ahead_is_reported_and_a_change_undoes_its_work(bus_in, caplog):

@@ -1,4 +1,4 @@
-"""What runs beside a handler's transaction: other handlers, its own tasks, and a stop."""
+"""What runs beside a handler's transaction: other handlers, its own tasks, a stop and a fork."""
 
 import asyncio
 import threading
@@ -10,6 +10,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 
 from eventbus import NotReady, Retry
 from eventbus.aio import AsyncBus
+from tests.core.helpers import output
 from tests.support import wait_until
 from tests.transactions.handlers import LONG, listen, started
 
@@ -93,3 +94,40 @@ def test_a_stop_ends_a_cancel_that_waits_for_the_write_lock(make_bus, sqlite_sho
             assert isinstance(cancel.exception(LONG), NotReady)
         finally:
             release.set()
+
+
+def test_a_forked_child_handles_an_event_that_a_coroutine_of_its_parent_had(pg_shop):
+    text = """
+        import psycopg
+        entered, forked = threading.Event(), threading.Event()
+
+        async def begin():
+            entered.set()
+            if os.getpid() == parent:
+                forked.wait()  # Not `to_thread`: the child could inherit the lock of its import.
+            return await psycopg.AsyncConnection.connect(sys.argv[1])
+
+        async def bill(event):
+            await event.transaction.execute(f"INSERT INTO invoices VALUES ({event.data})")
+
+        def start(invoice):
+            bus = Bus(database=sys.argv[1], name="shop")
+            bus.subscribe("orders", bill, group="g", transaction=begin)
+            bus.start()
+            bus.publish("orders", invoice, id="same")
+            return bus
+
+        parent = os.getpid()
+        bus = start(1)
+        assert entered.wait(30)
+        if (child := os.fork()) == 0:
+            signal.alarm(30)
+            start(2).wait_idle()
+            os._exit(0)
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        forked.set()
+        bus.wait_idle(30)
+        bus.stop()
+    """
+    assert output(text, pg_shop.url) == ["0"]
+    assert pg_shop.invoices == [2]
