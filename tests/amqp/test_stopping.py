@@ -1,6 +1,7 @@
 """A stop does not wait for the broker to delete transient queues."""
 
 import logging
+import time
 from unittest.mock import Mock
 
 import pytest
@@ -30,6 +31,24 @@ def test_many_transient_subscriptions_stop_without_a_warning(
     assert [one.getMessage() for one in caplog.records if one.levelno >= logging.WARNING] == []
     link.cut()
     wait_until(lambda: not vhost4.queues(), 60)
+
+
+@pytest.mark.slow
+@pytest.mark.xfail(reason="`stop_actors` adds 5 ms for each subscription")
+def test_a_stop_takes_at_most_2_s_past_its_timeout_however_many_subscriptions(vhost4, proxy, start):
+    """The broker is silent, so the time is that of the stop's own waits."""
+    link = proxy(vhost4.url)
+    bus = Bus(link.url)
+    for n in range(1000):
+        bus.subscribe(f"a.{n}", print)
+    start(bus, timeout=90)
+    link.silence()
+    began = time.monotonic()
+    bus.stop(1)
+    took = time.monotonic() - began
+    link.cut()
+    wait_until(lambda: not vhost4.queues(), 60)
+    assert took <= 3
 
 
 @pytest.mark.parametrize("round", range(3))

@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import time
 
 import pika
 import pytest
@@ -30,6 +31,18 @@ def test_throttled_events_are_sent_again_in_order(launch, connect):
     assert list(map(int, broker.accepted)) == list(range(1500))
     bus.wait_ready(20)
     assert restarts(bus) == 0
+
+
+def test_a_throttled_event_waits_longer_before_each_try(launch, connect):
+    def answer(_):
+        tries.append(time.monotonic())
+        return QUOTA_EXCEEDED if len(tries) <= 5 else 0
+
+    tries = []
+    send(connect(launch(StandIn(answer=answer)).url), "a", [1])
+    waits = [later - earlier for earlier, later in itertools.pairwise(tries)]
+    least = [0.025, 0.05, 0.1, 0.2, 0.4]  # Jitter takes up to half of each.
+    assert all(wait >= one for wait, one in zip(waits, least, strict=True)), waits
 
 
 def test_a_rate_limit_loses_and_repeats_nothing(launch, connect):
