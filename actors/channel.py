@@ -131,6 +131,10 @@ class DeclareChannel(Channel):
 
     hibernate_after = IDLE_UNUSED
 
+    def on_shutdown(self) -> None:
+        self.hibernate_after = IDLE_USED  # Or the broker's answer would need another new thread.
+        super().on_shutdown()
+
     def _opened(self) -> None:
         self._broker.producer.admit(self._key)
         super()._opened()
@@ -198,7 +202,7 @@ class ConsumeChannel(DeclareChannel):
             self._connection.tell(messages.Acknowledge(self._handle, folded))
 
     def _report_end(self) -> None:
-        self._control.send(messages.Lost(self._handle, failed=self.error is not None))
+        self._control.send_lost(messages.Lost(self._handle, failed=self.error is not None))
 
 
 def _as_published(batch: messages.Delivered) -> messages.Delivered:

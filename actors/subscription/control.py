@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 from actors import promise as promises
 from actors.health import HealthRegistry
-from actors.messages import Finished, Members, NoWorker, Wake
+from actors.messages import Finished, Lost, Members, NoWorker, Wake
 from actors.model import DeadLetterCause, Delivery, Job, Message
 from actors.plan import BreakerSpec, SubscriptionSpec
 from actors.promise import Promise
@@ -165,15 +165,23 @@ class SubscriptionControl:
         """Start no more calls, and give back the rest. Returns `drained`."""
         if not self.closing:  # Waking an idle actor takes a thread, and a stop asks twice.
             self.closing = True
-            if self.mailbox.hibernating and not (self._must_drain or self._has_work()):
+            if self._has_nothing_to_drain():
                 promises.resolve(self.drained)  # The actor drains if an event does wake it.
             else:
                 self.send(Wake())
         self._stop_loans()
         return self.drained
 
-    def _has_work(self) -> bool:
-        return bool(self.mailbox.busy or self.counters["in_flight"] or self.leases)
+    def send_lost(self, message: Lost) -> None:
+        """Say that a Channel has ended. An idle actor that is about to end too is not woken."""
+        if self.closing and self._has_nothing_to_drain():
+            self.mailbox.append(message)
+        else:
+            self.send(message)
+
+    def _has_nothing_to_drain(self) -> bool:
+        has_work = self.mailbox.busy or self.counters["in_flight"] or self.leases
+        return self.mailbox.hibernating and not (self._must_drain or has_work)
 
     def _stop_loans(self) -> None:
         for lease in self.leases.copy().values():

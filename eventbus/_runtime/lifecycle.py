@@ -35,6 +35,8 @@ T = TypeVar("T")
 _EXIT_FLUSH = 2.0
 _LEAST_GRACE, _MOST_GRACE = 0.5, 3.5
 """How long brokers get to answer as the actors close their channels."""
+_GRACE_EACH = 0.005
+"""What each subscription adds to that, as far as the timeout allows."""
 _OVERTIME = 10.0
 """How long to wait for a stop past its timeout, and for the lifespan after a failed start."""
 _DELIVERY_SHARE = 0.8
@@ -204,10 +206,16 @@ def _finish(runtime: Runtime, health: HealthRegistry, deadline: Deadline) -> Non
             _leave_lifespan(runtime, deadline)  # Now, so that what it publishes is flushed.
         _flush(runtime, Deadline(max(deadline.left(), _LAST_FLUSH)))
         _let_declarations_bind(runtime, health, Deadline(min(deadline.left(), _ROUND_TRIP)))
-        keyed = any(spec.policy.keyed for spec in _subscriptions(runtime))
-        grace = min(max(deadline.left(), _LEAST_GRACE), KEYED_SHUTDOWN if keyed else _MOST_GRACE)
+        grace = _grace(_subscriptions(runtime), deadline.left())
     finally:
         _end(runtime, health, grace, deadline)
+
+
+def _grace(subscriptions: Sequence[SubscriptionSpec], left: float) -> float:
+    """How long the actors get to close their channels, with `left` seconds of the timeout."""
+    most = KEYED_SHUTDOWN if any(spec.policy.keyed for spec in subscriptions) else _MOST_GRACE
+    grace = min(max(left, _LEAST_GRACE), most) + _GRACE_EACH * len(subscriptions)
+    return min(grace, left + _LEAST_GRACE)
 
 
 def _deliver_what_was_published(

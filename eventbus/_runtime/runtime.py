@@ -326,9 +326,9 @@ class Runtime:
             gone = self._send(RemoveSubscriptions(None, Promise()))
             self._supervised, supervisor = False, self._supervisor
         assert supervisor is not None
-        grace += len(self.plan.subscriptions) / 200
+        deadline = promises.Deadline(grace)
         try:
-            if not (promises.wait(gone, grace) and supervisor.shutdown(grace)):
+            if not (promises.wait(gone, deadline) and supervisor.shutdown(deadline.left())):
                 # Channels wait for a silent broker. This ends them without its answer.
                 supervisor.stop()
                 supervisor.join(_FORCED_STOP)

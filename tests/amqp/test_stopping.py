@@ -1,15 +1,17 @@
 """A stop does not wait for the broker to delete transient queues."""
 
 import logging
-import time
 from unittest.mock import Mock
 
 import pytest
 
-from actors.channel import AckFolder
+from actors.channel import AckFolder, ConsumeChannel
 from actors.messages import Acks
 from actors.model import QueueSpec
+from actors.subscription.actor import SubscriptionActor
+from actors.supervision import Actor
 from eventbus import Broker, Bus, Queue
+from eventbus._runtime.runtime import Runtime
 from eventbus.transports.amqp._topology import Layout
 from eventbus.transports.amqp._window import Window
 from tests.support import wait_until
@@ -33,22 +35,43 @@ def test_many_transient_subscriptions_stop_without_a_warning(
     wait_until(lambda: not vhost4.queues(), 60)
 
 
-@pytest.mark.slow
-@pytest.mark.xfail(reason="`stop_actors` adds 5 ms for each subscription")
-def test_a_stop_takes_at_most_2_s_past_its_timeout_however_many_subscriptions(vhost4, proxy, start):
-    """The broker is silent, so the time is that of the stop's own waits."""
-    link = proxy(vhost4.url)
-    bus = Bus(link.url)
+@pytest.mark.parametrize(("timeout", "least", "most"), [(0, 0.5, 1), (1, 0.5, 2), (25, 8, 25)])
+def test_many_subscriptions_get_more_time_to_close_but_little_past_the_timeout(
+    monkeypatch, timeout, least, most
+):
+    given, stop_actors = [], Runtime.stop_actors
+    monkeypatch.setattr(
+        Runtime, "stop_actors", lambda self, grace: given.append(grace) or stop_actors(self, grace)
+    )
+    bus = Bus()
     for n in range(1000):
         bus.subscribe(f"a.{n}", print)
-    start(bus, timeout=90)
-    link.silence()
-    began = time.monotonic()
-    bus.stop(1)
-    took = time.monotonic() - began
-    link.cut()
-    wait_until(lambda: not vhost4.queues(), 60)
-    assert took <= 3
+    bus.start()
+    bus.wait_ready(90)
+    bus.stop(timeout)
+    assert least <= given[0] <= most
+
+
+def test_a_stop_starts_one_thread_for_each_idle_actor(vhost4, start, monkeypatch):
+    """Starting threads is most of what a stop of many subscriptions costs."""
+    actors, resumed, launch = set(), [], Actor._launch
+
+    def note_launch(actor, *, fresh=True):
+        if isinstance(actor, ConsumeChannel | SubscriptionActor):
+            actors.add(actor) if fresh else resumed.append(actor)
+        launch(actor, fresh=fresh)
+
+    monkeypatch.setattr(Actor, "_launch", note_launch)
+    for kind in ConsumeChannel, SubscriptionActor:
+        monkeypatch.setattr(kind, "hibernate_after", 0)
+    bus = Bus(vhost4.url)
+    for n in range(20):
+        bus.subscribe(f"a.{n}", print)
+    start(bus)
+    wait_until(lambda: all(actor.actor_inbox.hibernating for actor in actors))
+    resumed.clear()
+    bus.stop()
+    assert len(resumed) == len(actors) == 40
 
 
 @pytest.mark.parametrize("round", range(3))
