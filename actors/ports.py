@@ -192,8 +192,12 @@ class Producer(Protocol):
         """The name of a queue of the producer's own that has no room for this, and no consumer."""
         return None
 
+    def waits_for_store(self, outgoing: Outgoing) -> bool:
+        """Whether the producer would put this event in the store, and that has no room for it."""
+        return False
+
     def drains_store(self) -> bool:
-        """Whether a stored queue of the producer's own has both events and a consumer."""
+        """Whether most events in the producer's own stored queues have a consumer."""
         return False
 
     def flush(self, promise: Promise, *, final: bool = False) -> None:

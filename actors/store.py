@@ -91,8 +91,7 @@ class StoreClient:
         """A count that rises whenever the Store actor has served a request."""
         self.times_full = 0
         """How often the store has gone from having room to having none."""
-        self.full = False
-        """Whether the last event that asked for room found none."""
+        self._full = False
         self._warnings = WarningLimiter()
         self._handler_limit = storage.max_bytes + max(storage.max_bytes // 8, _LEAST_HEADROOM)
         self._last_limit = max(self._handler_limit, storage.used) + _SHORT_QUEUES_ROOM
@@ -101,10 +100,10 @@ class StoreClient:
     def has_room(self, size: int) -> bool:
         """Whether a body of this size fits, beside the claimed bytes. Warns if it does not."""
         if self.storage.used + self.claimed + size + _ROW_OVERHEAD <= self.storage.max_bytes:
-            self.full = False
+            self._full = False
             return True
-        self.times_full += not self.full
-        self.full = True
+        self.times_full += not self._full
+        self._full = True
         self._warnings.warn("full", _FULL, self.storage.max_bytes)
         return False
 

@@ -371,7 +371,7 @@ def _tree(
             node = Node(f"Channel {use}", component.message, state=component.state)
             channels.setdefault(component.parent, []).append(node)
     for key, component in components.items():
-        if component.role in ("Store", "Tracer", "Timers", "Scheduler"):
+        if component.role in ("Store", "Tracer", "Timers", "Scheduler", "Publish"):
             yield Node(component.role, component.message, state=component.state)
         elif component.role == "Connection":
             name = waiting.shown(key)

@@ -121,6 +121,10 @@ class PublishBuffer(Producer):
                 self._waiters -= 1
         return True
 
+    def waits_for_store(self, outgoing: Outgoing) -> bool:
+        store = self.store if outgoing.spool else None
+        return store is not None and not store.has_room(len(outgoing.message.body))
+
     def flush(self, promise: Promise, *, final: bool = False) -> None:
         self.mailbox.put(Flush(promise, final))
         if self._closed is not None:

@@ -22,9 +22,9 @@ _BLOCKED_KEY = (
     "raise the broker's limit of unacknowledged messages too."
 )
 _BROKER_BEHIND = (
-    "Its broker neither delivers nor answers on its channel. RabbitMQ falls so far behind when "
-    "acks skip thousands of held events, as beside a blocked key. Fix that key, or lower prefetch; "
-    "otherwise check the network, and the broker's load."
+    "Its broker neither delivers nor answers on its channel. Check the network, and the broker's "
+    "load. If it holds thousands of events, as behind a blocked key, lower prefetch: RabbitMQ is "
+    "slow to apply acks that skip them."
 )
 _UNKNOWN_SPAN_CHECKS = 60
 """After so many checks with no progress, a limit that the broker does not announce is presumed."""

@@ -242,10 +242,10 @@ def soon(monkeypatch):
     monkeypatch.setattr(stall, "STALL_AFTER", 0.2)
 
 
-def fill(bus, queue, data=None):
+def fill(bus, queue, data=None, **options):
     with pytest.raises(Full):
         while True:
-            bus.publish(queue, data, timeout=0)
+            bus.publish(queue, data, timeout=0, **options)
 
 
 def publishing(bus, *args, **options):
@@ -264,13 +264,13 @@ def test_a_publish_that_waits_for_a_queue_with_no_consumer_is_a_stall(make_bus, 
     fill(started(bus), queue)
     publishers = [publishing(bus, queue) for _ in range(3)]
     wait_until(lambda: "'q', which nothing consumes" in bus.status().message, LONG, bus.status)
-    assert bus.status().live and not bus.status().ready
+    assert bus.status().live and not bus.status().ready and "Publish" in str(bus.status())
     bus.subscribe(queue, handled.append)
     for publisher in publishers:
         publisher.join(LONG)
     wait_until(lambda: len(handled) == 10_003 and bus.status().ready, LONG, bus.status)
     wait_until(lambda: announced[-2:] == ["$bus.unready", "$bus.ready"], LONG, lambda: announced)
-    assert len(warnings(caplog)) == 1
+    assert len(wait_until(lambda: warnings(caplog), LONG)) == 1
 
 
 def test_an_awaited_publish_is_stalled_until_it_is_cancelled(soon):
@@ -300,27 +300,44 @@ def test_a_publish_that_waits_for_a_store_that_nothing_drains_is_a_stall(
     assert publisher.is_alive() and not bus.status().ready
 
 
-@pytest.mark.parametrize("why", ["timeout", "paused", "slow handler", "slow handler and store"])
+def test_a_few_events_with_a_consumer_do_not_hide_that_nothing_drains_the_store(
+    make_bus, soon, tmp_path
+):
+    bus = make_bus(store=Store(tmp_path / "store", max_bytes=1 << 20))
+    bus.subscribe(Queue("paused"), print).pause()
+    started(bus).publish(Queue("paused"))
+    fill(bus, Queue("q"), bytes(10_000))
+    publishing(bus, Queue("q"), bytes(500_000))
+    wait_until(lambda: "room in the store" in bus.status().message, LONG, bus.status)
+
+
+@pytest.mark.parametrize(
+    "why", ["beside a full store", "timeout", "paused", "slow handler", "slow handler and store"]
+)
 def test_a_wait_for_room_that_will_end_is_no_stall(
     make_bus, gate, soon, monkeypatch, tmp_path, why
 ):
     store = Store(tmp_path / "store", max_bytes=1 << 20) if "store" in why else None
     bus, queue, waits = make_bus(store=store), Queue("q"), []
+    persist = why != "beside a full store"
     if why != "timeout":
         subscription = bus.subscribe(queue, lambda _: gate.wait(), prefetch=1)
     if why == "paused":
         subscription.pause()
     started(bus).publish(queue)
-    if "slow" in why:
+    if why not in ("timeout", "paused"):
         wait_until(lambda: bus.status().subscriptions["q"].counters["in_flight"], LONG)
-    fill(bus, queue, bytes(1000))
+    if not persist:
+        fill(bus, Queue("unread"), bytes(10_000))
+    fill(bus, queue, bytes(1000), persist=persist)
 
     def count_waits(*arguments, wait=MemoryProducer.wait_for_room):
         waits.append(found := wait(*arguments))
         return found
 
     monkeypatch.setattr(MemoryProducer, "wait_for_room", count_waits)
-    publisher = publishing(bus, queue, bytes(500_000), timeout=LONG if why == "timeout" else None)
+    timeout = LONG if why == "timeout" else None
+    publisher = publishing(bus, queue, bytes(500_000), persist=persist, timeout=timeout)
     wait_until(lambda: waits.count(False) > 4 or not publisher.is_alive(), LONG)
     assert bus.status().ready and publisher.is_alive()
     gate.set()

@@ -174,7 +174,7 @@ class MemoryDriver:
         """When more events are due for a consumer, as `ConnectionDriver.probe` defines it."""
         times = []
         for queue in self._broker.nonempty:
-            if not (queue.consumers or queue.expected):
+            if not queue.is_consumed:
                 continue
             queue.expire()
             due = 0 if queue.waiting or queue.overflowed else queue.retries.due

@@ -109,21 +109,26 @@ class MemoryProducer(Producer):
 
     def unread_queue(self, outgoing: Outgoing) -> str | None:
         with self._monitor:
-            queues = self._closed or self._broker.route(outgoing.target, outgoing.message)
-            for queue in () if isinstance(queues, Failure) else queues:
-                if not (queue.consumers or queue.expected or queue.has_room(outgoing.message, 0)):
+            for queue in self._queues_for(outgoing):
+                if not (queue.is_consumed or queue.has_room(outgoing.message, 0)):
                     return queue.spec.name
         return None
 
-    def drains_store(self) -> bool:
+    def waits_for_store(self, outgoing: Outgoing) -> bool:
         with self._monitor:
-            queues = [*self._broker.queues()]
-            queues += [queue.dead for queue in queues if queue.dead is not None]
-            return any(
-                queue.unsettled or queue.retries.due is not None
-                for queue in queues
-                if queue.durable and (queue.consumers or queue.expected)
+            message, journal = outgoing.message, self._monitor.journal
+            copies = _stored_copies(message, self._queues_for(outgoing))
+            return bool(
+                copies and journal and not journal.store.has_room(copies * body_size(message))
             )
+
+    def drains_store(self) -> bool:
+        events = {True: 0, False: 0}
+        with self._monitor:
+            for live in self._broker.dedicated.values():
+                for queue in filter(None, (live, live.dead)):
+                    events[queue.is_consumed] += queue.unsettled + len(queue.retries)
+        return events[True] > events[False]
 
     def flush(self, promise: Promise, *, final: bool = False) -> None:
         with self._monitor:
@@ -166,6 +171,10 @@ class MemoryProducer(Producer):
         for promise in promises:
             resolve(promise, failure)
         return unsent
+
+    def _queues_for(self, outgoing: Outgoing) -> Sequence[MemoryQueue]:
+        queues = self._closed or self._broker.route(outgoing.target, outgoing.message)
+        return () if isinstance(queues, Failure) else queues
 
     def _offer_to_all(self, message: Message, queues: Sequence[MemoryQueue]) -> bool:
         # In one step, or what one queue's handler publishes could overtake it in another.

@@ -77,6 +77,11 @@ class MemoryQueue:
         """How many events wait for a consumer, or are held by one."""
         return self.waiting + sum(consumer.held for consumer in self.consumers)
 
+    @property
+    def is_consumed(self) -> bool:
+        """Whether the queue has a consumer, or one that is about to open its channel."""
+        return bool(self.consumers or self.expected)
+
     def configure(self, spec: QueueSpec) -> None:
         """Apply these bindings and limits."""
         self.spec = spec
