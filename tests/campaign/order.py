@@ -22,6 +22,8 @@ class _Sending(NamedTuple):
     connection: int
     place: int
     time: float
+    follows: int
+    """The newest other connection that had any event which this one has been sent so far."""
 
 
 class Order:
@@ -31,6 +33,7 @@ class Order:
         self._places = itertools.count()
         self._sendings: dict[tuple[str, str, int], list[_Sending]] = defaultdict(list)
         """Of events that are not handled yet."""
+        self._follows: dict[int, int] = defaultdict(int)
         self._closed: dict[int, float] = {}
         self._clean: set[int] = set()
         """The connections that a clean stop has closed."""
@@ -41,7 +44,10 @@ class Order:
         self._calls: dict[tuple[str, str, str, int], tuple[float, float, int]] = {}
 
     def sent(self, time: float, connection: int, stream: str, source: str, n: int) -> None:
-        self._sendings[stream, source, n].append(_Sending(connection, next(self._places), time))
+        sendings, follows = self._sendings[stream, source, n], self._follows
+        others = [one.connection for one in sendings if one.connection < connection]
+        follows[connection] = max([follows[connection], *others])
+        sendings.append(_Sending(connection, next(self._places), time, follows[connection]))
 
     def closed(self, time: float, connection: int, clean: bool) -> None:
         self._closed[connection] = time
@@ -80,6 +86,8 @@ class Order:
         if lost := [connection for connection in older if connection not in self._clean]:
             held = self._closed.get(lost[-1], math.inf) > way.time
             self.excused[HELD if held else REQUEUED] += 1
+        elif older and stream == "quorum" and self._returned_unseen(sendings, older[-1], way):
+            self.excused[REQUEUED] += 1
         elif older:
             self._flag("order", f"{detail}, after a clean stop")
         elif ahead:
@@ -93,6 +101,19 @@ class Order:
         """A publisher's second copy can come before the broker gives back the first."""
         if redelivered and self._unproven.pop((stream, source, n), None):
             self.excused[REQUEUED] += 1
+
+    def _returned_unseen(self, sendings: list[_Sending], stopped: int, way: _Sending) -> bool:
+        """Whether a connection had the event after the clean stop, and a reset hid that.
+
+        A quorum queue hands out returned events in the order of their return. So what comes behind
+        a lost connection's events was not returned by an earlier stop.
+        """
+        return any(
+            one.connection == way.connection
+            and one.follows > stopped
+            and one.follows not in self._clean
+            for one in sendings
+        )
 
     def conclude(self) -> None:
         for detail in self._unproven.values():

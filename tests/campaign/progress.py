@@ -84,6 +84,7 @@ class Progress:
         """An event is handled, rejected or dead."""
         lines, name = self._lines[stream], _line_name(source)
         if (line := lines.get(name)) is None or (since := line.events.get((source, n))) is None:
+            self._advance(stream, name, math.inf)  # Done before its receipt, so ahead of none.
             return
         self._advance(stream, name, since)
         self._remove(stream, name, source, n)

@@ -87,6 +87,16 @@ def test_a_clean_stop_excuses_nothing_unless_its_link_was_cut(closer, found):
     assert verdict(sent(1, 0, 8), *stop, sent(2, 8, 0), call(8), call(0, again=True)) == found
 
 
+@pytest.mark.parametrize(("again", "found"), [((16, 0, 8), set()), ((16, 8, 0), {"order"})])
+def test_after_a_clean_stop_only_what_follows_a_lost_connections_events_was_on_it(again, found):
+    def on(connection, *numbers):
+        return "sent", connection, [(SOURCE, n) for n in numbers], "quorum"
+
+    calls = [(kind, "quorum", *rest) for kind, _, *rest in (call(n, again=True) for n in again)]
+    stop = ("stopping", "quorum.1"), ("closed", 1, "quorum")
+    assert verdict(on(1, 0, 8, 16), *stop, on(2, 0), ("closed", 2), on(3, *again), *calls) == found
+
+
 def test_an_event_that_kills_its_process_must_end_as_crashed_and_no_other_may():
     def dead(n, reason):
         return "dead", "keyed", SOURCE, n, reason

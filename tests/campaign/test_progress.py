@@ -190,6 +190,18 @@ def test_a_dead_letter_that_is_refused_is_no_stall_until_all_else_stops(history)
     assert len(history.found()) == 2
 
 
+@pytest.mark.parametrize("refused", [True, False])
+def test_others_go_on_past_a_refused_dead_letter_also_when_they_beat_their_receipts(
+    history, refused
+):
+    if refused:
+        history.add("conductor", "fault", "reject_publish", "keyed")
+    history.safe(0)
+    history.call(0, "rejected")
+    history.passes(30, lambda: history.call(next(history.numbers)))
+    assert bool(history.found()) != refused
+
+
 def test_a_hung_call_excuses_its_own_key_and_no_other(history):
     history.add("conductor", "hung", BURST, True)
     history.burst(1200)
