@@ -176,7 +176,7 @@ def test_a_worker_process_that_cannot_start_counts_and_a_stop_says_what_is_left(
     wait_until(lambda: "breaker open" in bus.status().subscriptions["g"].message, LONG)
     with pytest.raises(TimeoutError, match="breaker open"):
         bus.wait_idle(0.1)
-    assert dead(bus) == [0, 1]
+    wait_until(lambda: dead(bus) == [0, 1], LONG, bus.status)  # The breaker opens first.
     bus.stop(5)
     assert "ends with its breaker open" in caplog.text
 
