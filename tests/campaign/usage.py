@@ -25,8 +25,8 @@ class Usage(NamedTuple):
     sockets: int
 
 
-FLAT = Usage(resident=6, heap=1, objects=1000, threads=3, sockets=0)
-"""The most that each may grow. A few threads come and go with the events that they serve."""
+FLAT = Usage(resident=6, heap=1, objects=1000, threads=4, sockets=0)
+"""The most that each may grow. A pool that has been idle starts its four workers at a burst."""
 
 
 class _Mallinfo(ctypes.Structure):
