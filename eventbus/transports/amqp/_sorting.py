@@ -19,6 +19,9 @@ from eventbus.transports.amqp._consumer import AmqpConsumer
 from eventbus.transports.amqp._frames import CloseReason
 
 LOOK_EVERY = 0.05
+_LAG_LOOKS = 20
+"""A new consumer's first deliveries can lag behind the count that no longer includes them. So after
+the window has grown, the queue must look empty this many more times."""
 _LEAST_STEP = 16
 _MOST_GATHERED_BYTES = 64 << 20
 _DEFAULT_DELIVERY_LIMIT = 20
@@ -39,6 +42,7 @@ class SortingConsumer(AmqpConsumer):
         self._returns: dict[int, int] = {}
         """How often each of those has been returned, by its tag."""
         self._most_gathered = 65_535
+        self._looks_left = 0
 
     @property
     def _reads_returns(self) -> bool:
@@ -62,6 +66,7 @@ class SortingConsumer(AmqpConsumer):
         gathered += batch
         if self._window and len(gathered) >= self._window.size and not self._has_all(gathered):
             self._window.resize(min(len(gathered) * 3 // 2 + _LEAST_STEP, self._most_gathered))
+            self._looks_left = _LAG_LOOKS
 
     def _watch_gathering(self, before: int = 0, ready: int = 1, consumers: int = 0) -> None:
         """Call `_on_gathered` if all returned events have come, or else look again soon.
@@ -72,9 +77,11 @@ class SortingConsumer(AmqpConsumer):
         if gathered is None or window is None or self._closing:
             return
         # A quorum queue that has no leader says that it is empty, and has no consumers.
-        if self._has_all(gathered) or (consumers and not ready and len(gathered) == before):
+        empty = bool(consumers) and not ready and len(gathered) == before
+        if self._has_all(gathered) or (empty and not self._looks_left):
             self._on_gathered(gathered)
         else:
+            self._looks_left -= empty
             look = partial(self._watch_gathering, len(gathered))
             self._session.after(LOOK_EVERY, partial(window.count, [self.layout.queue], look))
 
