@@ -98,7 +98,7 @@ _HASTY_STOP = 1.0
 
 
 def _quick_without_options(general: _Publish) -> _Publish:
-    """Spare a `publish` with no options the filling in of their defaults, a fifth of its time."""
+    """Spare a `publish` with no options the cost of filling in their many defaults."""
 
     @wraps(general)
     def publish(self: Bus, address: object, data: object = None, **options: Any) -> object:
