@@ -40,6 +40,10 @@ class PublishObserver(Protocol):
         """Observe the block in which `emit` calls the handler of one inline subscription."""
 
 
+def _decline(_: Message) -> bool:
+    return False
+
+
 class Route(Value, frozen=True):
     """A resolved address to publish to: its target, topic and brokers."""
 
@@ -48,8 +52,8 @@ class Route(Value, frozen=True):
     brokers: tuple[BrokerClient, ...]
     direct: BrokerClient | None = None
     """The only broker, if it takes the bus's codec's messages unchanged: the fast route."""
-    offer: Callable[[Message], bool] | None = None
-    """For a topic in this process, the producer's quicker `put`, which resolves no promise."""
+    offer: Callable[[Message], bool] = _decline
+    """The producer's `offer`, if the fast route is to try that before `put`."""
 
 
 class TransactionWriter(Protocol):

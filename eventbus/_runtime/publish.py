@@ -193,7 +193,7 @@ class Publisher:
             return False
         if "opentelemetry" in modules and self.observer() is not None:
             return False
-        if (offer := route.offer) is not None and not message.retain and offer(message):
+        if not message.retain and route.offer(message):
             receipt._outcome = True  # Nobody else has it yet, so it has no callbacks to run.
             return True
         spool = self._stored and message.persist
@@ -285,7 +285,7 @@ class Publisher:
         portable = codec.content_type is not REFERENCE or route.brokers[0].in_process
         if len(route.brokers) == 1 and codec.wrap is None and portable:
             route = route._replace(direct=route.brokers[0])
-            if route.brokers[0].in_process and route.target is TOPIC:
+            if route.target is TOPIC:
                 route = route._replace(offer=route.brokers[0].producer.offer)
         for broker in route.brokers:
             topics = self.published.setdefault((broker.name, route.target), set())
