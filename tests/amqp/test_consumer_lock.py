@@ -1,13 +1,100 @@
-"""When the lock of keyed subscriptions gives up waiting for a lost connection."""
+"""How long a keyed subscription waits for the events of a lost connection."""
 
-from eventbus.transports.amqp import _topology
+import threading
+
+import pytest
+
+from eventbus.transports.amqp import _consumer_lock
 from eventbus.transports.amqp._frames import CloseReason
+from tests.amqp.helpers import Inbox
+from tests.support import wait_until
+
+_FREEZE_CHANNEL = """
+    [Consumer] = rabbit_amqqueue:consumers_all(<<"%s">>),
+    Channel = proplists:get_value(channel_pid, Consumer),
+    register(freezer, spawn(fun() -> erlang:suspend_process(Channel), receive thaw -> ok end end))
+"""
+
+
+@pytest.fixture
+def refusals(monkeypatch):
+    """The consumer counts on which a keyed subscription was made to wait."""
+    counts, admit = [], _consumer_lock.ConsumerLock.admit
+
+    def record(lock, connection, queue, consumers):
+        if not (admitted := admit(lock, connection, queue, consumers)):
+            counts.append(consumers)
+        return admitted
+
+    monkeypatch.setattr(_consumer_lock.ConsumerLock, "admit", record)
+    return counts
+
+
+def join(bus, handler=print, **options):
+    subscription = bus.subscribe("t", handler, group="g", key=lambda _: 0, **options)
+    subscription.wait_ready(30)
+    return subscription
+
+
+def reconnect(bus, link):
+    accepted = link.accepted
+    link.cut()
+    wait_until(lambda: link.accepted >= accepted + 2)
+    bus.wait_ready(30)
+
+
+def test_order_is_kept_if_the_broker_requeues_late(vhost4, proxy, start, refusals):
+    def handle(event):
+        inbox(event)
+        assert release.wait(60)
+
+    link, inbox, release = proxy(vhost4.url), Inbox(), threading.Event()
+    bus, publisher = start(link.url), start(vhost4.url)
+    name = join(bus, handle, prefetch=5).name
+    for n in range(20):
+        publisher.publish("t", n)
+    wait_until(lambda: bus.status().subscriptions[name].counters["received"] == 5)
+    vhost4.broker.eval(_FREEZE_CHANNEL % vhost4.name)
+    try:
+        link.cut()
+        wait_until(lambda: refusals or bus.status().subscriptions[name].counters["received"] > 5)
+        release.set()
+        wait_until(lambda: "keys in order" in str(bus.status()) or len(inbox.data) > 5)
+    finally:
+        vhost4.broker.eval("freezer ! thaw")
+    wait_until(lambda: len(set(inbox.data)) == 20, 30)
+    assert list(dict.fromkeys(inbox.data)) == list(range(20))
+
+
+def test_a_member_that_has_joined_since_delays_only_one_reconnect(
+    vhost4, proxy, start, refusals, monkeypatch
+):
+    monkeypatch.setattr(_consumer_lock, "_LONGEST_REQUEUE_WAIT", 0.5)
+    link = proxy(vhost4.url)
+    join(bus := start(link.url))
+    join(start(vhost4.url))
+    assert not refusals
+    reconnect(bus, link)
+    assert refusals
+    refusals.clear()
+    reconnect(bus, link)
+    assert not refusals
+
+
+def test_only_a_lost_connection_causes_a_wait(vhost4, proxy, start, refusals):
+    link = proxy(vhost4.url)
+    bus = start(link.url)
+    join(bus).unsubscribe()
+    join(start(vhost4.url))
+    reconnect(bus, link)
+    join(bus)
+    assert not refusals
 
 
 def test_only_time_spent_locked_out_counts_towards_giving_up(monkeypatch):
     now = 0.0
-    monkeypatch.setattr(_topology, "monotonic", lambda: now)
-    lock = _topology.ConsumerLock("bus.", heartbeat=10)
+    monkeypatch.setattr(_consumer_lock, "monotonic", lambda: now)
+    lock = _consumer_lock.ConsumerLock("bus.", heartbeat=10)
     held = lock.call()
     lock.acquired()
     # Another subscription is refused for a reason of its own, and tries again much later.

@@ -22,13 +22,19 @@ def take_and_die(channel, count):
 
 
 @pytest.fixture
-def backlog(vhost, start, peer):
-    """`backlog()` fills a quorum queue, of which a killed member has held the first events."""
+def backlog(vhost, start, peer, member):
+    """`backlog()` fills a quorum queue, of which a killed member has held the first events.
+
+    The bus `member` has consumed the queue before, and left nothing unfetched.
+    """
 
     def fill(returned=_RETURNED, **arguments):
         arguments = {name.replace("_", "-"): value for name, value in arguments.items()}
         queue = Queue("q", arguments={"x-queue-type": "quorum", **arguments})
         bus, channel = start(vhost.url), peer(vhost.url)
+        with member.subscribe(queue, earlier := Inbox(), key=lambda _: 0):
+            member.publish(queue, "earlier")
+            earlier.wait(1)
         for n in range(_ALL):
             bus.publish(queue, n)
         bus.flush(60)
@@ -81,8 +87,20 @@ def proxy(vhost):
 
 
 @pytest.fixture
-def held_up(start, proxy):
-    return lambda queue, **options: HeldUp(start(proxy.url), proxy, queue, **options)
+def member(start, proxy):
+    return start(proxy.url)
+
+
+@pytest.fixture
+def held_up(member, proxy):
+    return lambda queue, **options: HeldUp(member, proxy, queue, **options)
+
+
+def test_a_process_that_dies_before_it_has_fetched_all_returned_events(vhost, start, peer, backlog):
+    queue, inbox = backlog(), Inbox()
+    take_and_die(peer(vhost.url), _WINDOW)
+    start(vhost.url).subscribe(queue, inbox, key=lambda _: 0)
+    assert inbox.wait(_ALL, 60).data == list(range(_ALL))
 
 
 @pytest.mark.parametrize("losses", [1, 3])

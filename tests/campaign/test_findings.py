@@ -48,7 +48,7 @@ def test_a_key_keeps_its_order_while_the_broker_holds_a_lost_connection(vhost4, 
 
 
 def test_a_keyed_group_does_not_wait_for_ever_for_a_lost_connection(vhost4, proxy, monkeypatch):
-    monkeypatch.setattr("eventbus.transports.amqp._topology._LONGEST_LOCK_WAIT", 2.0)
+    monkeypatch.setattr("eventbus.transports.amqp._consumer_lock._LONGEST_LOCK_WAIT", 2.0)
     link, seen = proxy(vhost4.url), []
     with Bus(Broker(link.url, heartbeat=600)) as bus:
         keyed = bus.subscribe("t", print, group="g", key=lambda _: 0)

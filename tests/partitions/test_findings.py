@@ -8,7 +8,7 @@ import pytest
 from actors.model import GroupMember, QueueSpec
 from eventbus.transports.amqp import _frames
 from eventbus.transports.amqp._roster import Announcement, Roster
-from eventbus.transports.amqp._topology import RESOURCE_LOCKED, Layout
+from eventbus.transports.amqp._topology import Layout
 from eventbus.transports.amqp._window import Window
 from tests.support import RabbitCluster, wait_until
 
@@ -114,5 +114,5 @@ def test_what_a_cluster_keeps_for_the_clients_of_a_lost_node(launch):
     assert consume(survivor, "single", 6)[1] == [0, 1, 2, 3, 4, 5]
     with pytest.raises(pika.exceptions.ChannelClosedByBroker) as refusal:
         survivor.queue_declare("lock", exclusive=True)
-    assert refusal.value.reply_code == RESOURCE_LOCKED
+    assert refusal.value.reply_code == 405
     survivor.connection.close()

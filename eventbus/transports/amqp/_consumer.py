@@ -13,9 +13,10 @@ from actors.supervision import Setback
 from actors.supervision._clock import monotonic
 from eventbus.transports.amqp import _codec, _frames
 from eventbus.transports.amqp._connection import AmqpChannel, Listener
+from eventbus.transports.amqp._consumer_lock import LockHeld
 from eventbus.transports.amqp._frames import CloseReason
 from eventbus.transports.amqp._session import AmqpSession, JobResult
-from eventbus.transports.amqp._topology import STREAM, Layout, LockHeld, retry_name
+from eventbus.transports.amqp._topology import STREAM, Layout, retry_name
 from eventbus.transports.amqp._window import Window
 
 _OVERFLOW_TAG = "overflow"
@@ -59,7 +60,8 @@ class AmqpConsumer(Listener):
         self._overflow_queues = self.layout.dead_letter_queues if self.layout.private else []
         """The queue that keeps a transient queue's overflow, if any. It is consumed as well."""
         locked = handle.capabilities.keyed and spec.dedicated and session.topology.mode == "declare"
-        locked = locked and spec.partitions is None  # Partitions have locks of their own.
+        # Partitions have locks of their own.
+        locked = locked and spec.consume and spec.partitions is None
         self._lock = session.topology.lock if locked else None
         self._channel: AmqpChannel | None = None
         self._window: Window | None = None
@@ -77,8 +79,8 @@ class AmqpConsumer(Listener):
         return own + [name for name in self.layout.dead_letter_queues if not self.layout.private]
 
     def open(self) -> None:
-        lock = [self._lock.call()] if self._lock else []
         calls = self._session.topology.ensure(self.layout, self._on_found)
+        lock = [self._lock.call(), _frames.find_queue(self.layout.queue)] if self._lock else []
         self._session.ask(calls + lock, self._on_declared)
 
     def settle(self, acks: Acks) -> None:
@@ -186,6 +188,10 @@ class AmqpConsumer(Listener):
             self._clean_up()
         elif isinstance(result, CloseReason):
             self.close(self._setback(result))
+        elif self._lock and not self._lock.admit(
+            self._session, self.layout.queue, _frames.consumer_count(result[-1])
+        ):
+            self.close(LockHeld())
         else:
             self._note_type()
             self._consume()
@@ -241,7 +247,7 @@ class AmqpConsumer(Listener):
         if not reason.code:  # A comparison made this reason, and not the broker.
             return Refusal(reason.text)
         if self._lock and self._lock.blocks(reason):
-            return LockHeld("To keep keys in order, it waits for the broker to drop a lost link.")
+            return LockHeld()
         if _is_stream(reason) or self.layout.queues.get(self.layout.queue) is STREAM:
             return Refusal(stream_problem(self.spec.name))
         provided = reason.method.startswith(_frames.EXCHANGE_DECLARE)
@@ -315,6 +321,8 @@ class AmqpConsumer(Listener):
 
     def on_closed(self, reason: CloseReason | None) -> None:
         self._channel = self._window = None
+        if self._lock:
+            self._lock.release(self.layout.queue)
         while self._pending_counts:
             self._pending_counts.pop()(0)
         if reason is None or self._closing:

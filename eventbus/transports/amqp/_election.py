@@ -11,7 +11,7 @@ from eventbus.transports._network import Dialer
 from eventbus.transports.amqp import _blocking, _frames
 from eventbus.transports.amqp._frames import AmqpCall, CloseReason
 from eventbus.transports.amqp._session import AmqpSession, JobResult
-from eventbus.transports.amqp._topology import RESOURCE_LOCKED, Topology
+from eventbus.transports.amqp._topology import Topology
 
 PREFIX = "eventbus.schedule."
 _TIMEOUT = 3.0
@@ -27,7 +27,7 @@ class AmqpElection:
     def leads(self, name: str) -> bool:
         """Ask the broker each time, since only its answer shows that the connection still lives."""
         result = self._ask(_frames.declare_queue(self._queue(name), {}, exclusive=True))
-        if isinstance(result, CloseReason) and result.code != RESOURCE_LOCKED:
+        if isinstance(result, CloseReason) and not result.is_locked():
             raise Refusal(
                 f"The broker refuses the queue that elects one replica for it: {result.text}. "
                 "Grant the permissions of bus.topology(), or give the bus a database."

@@ -244,6 +244,10 @@ class CloseReason(NamedTuple):
         """Whether a queue or an exchange is missing, or its node is down."""
         return self.code == 404
 
+    def is_locked(self) -> bool:
+        """Whether another connection has this exclusive queue."""
+        return self.code == 405
+
     def is_mismatch(self) -> bool:
         """Whether a call is invalid, or a declaration differs from what exists."""
         return self.code == 406

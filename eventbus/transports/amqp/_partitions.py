@@ -30,7 +30,7 @@ from eventbus.transports.amqp._roster import Announcement, Announcements, Roster
 from eventbus.transports.amqp._router import PartitionRouter
 from eventbus.transports.amqp._session import AmqpSession, JobResult
 from eventbus.transports.amqp._sorting import LOOK_EVERY, SortingConsumer
-from eventbus.transports.amqp._topology import RESOURCE_LOCKED, Layout
+from eventbus.transports.amqp._topology import Layout
 
 LEASE = 1.5
 _RENEW_EVERY = 0.2
@@ -205,7 +205,7 @@ class PartitionConsumer(SortingConsumer):
             member.roster.acquired(self._partition)
             member.changed()
             super().open()
-        elif result.code == RESOURCE_LOCKED or result.is_not_found():
+        elif result.is_locked() or result.is_not_found():
             look = _frames.find_queue(self.layout.queue)
             self._session.ask([look], partial(self._on_refused, member, result))
         else:

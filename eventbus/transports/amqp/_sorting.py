@@ -103,14 +103,15 @@ class KeyedConsumer(SortingConsumer):
 
     Gathering has a price: a slow handler may need longer than `consumer_timeout` for all returned
     events, and another loss counts against the delivery limit of each. So this gathers only when
-    the bus's last channel on a quorum queue has left some unfetched, and only within bounds.
+    the last channel on a quorum queue may have left some unfetched, and only within bounds. That
+    is always so for a bus's first channel, as it knows nothing of the process before it.
     """
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._most_gathered = self.spec.prefetch
         self._left_unfetched = self._session.topology.left_unfetched
-        self._left_by_last = self._left_unfetched.get(self.layout.queue, 0)
+        self._left_by_last = self._left_unfetched.get(self.layout.queue, math.inf)
         self._catching_up = False
         """Whether returned events may still wait, which this channel takes at its usual pace."""
 
@@ -148,7 +149,7 @@ class KeyedConsumer(SortingConsumer):
         else:
             if batch[-1].tag in self._returns:
                 left, queue = self._left_unfetched, self.layout.queue
-                left[queue] = min(left.get(queue, math.inf), *self._returns.values())
+                left[queue] = min(left[queue], *self._returns.values())
             else:  # An event comes for the first time only after all the returned ones.
                 self._caught_up()
             self._returns.clear()
@@ -163,7 +164,7 @@ class KeyedConsumer(SortingConsumer):
 
     def _caught_up(self) -> None:
         self._catching_up = False
-        self._left_unfetched.pop(self.layout.queue, None)
+        self._left_unfetched[self.layout.queue] = 0
 
     def _has_all(self, gathered: list[Delivery]) -> bool:
         return (

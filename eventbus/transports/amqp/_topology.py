@@ -7,7 +7,6 @@ import bisect
 import hashlib
 import itertools
 import logging
-import math
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -16,12 +15,11 @@ from typing import Any, NamedTuple, TypeAlias
 from pyrsistent import pmap
 
 from actors.model import EMPTY, QueueSpec, Target, ToDead, ToExchange, ToQueue, ToReply, ToRetry
-from actors.ports import Outage, Refusal
-from actors.supervision._clock import monotonic
 from eventbus._addresses import EXCHANGE_TYPES
 from eventbus._broker import Broker, NotGiven
 from eventbus.transports._members import other_count
 from eventbus.transports.amqp import _frames
+from eventbus.transports.amqp._consumer_lock import ConsumerLock
 from eventbus.transports.amqp._frames import AmqpCall, CloseReason, Comparison
 from eventbus.transports.amqp._router import PartitionRouter, existing_count
 
@@ -42,8 +40,6 @@ _LIMITS = frozenset({"x-max-length", "x-max-length-bytes", "x-overflow"})
 _LONGEST_REQUIRED_DELAY = 300
 """A longer retry can do without its queue, which definitions that are in use may lack."""
 _REPLIES_EXPIRY_MS = 120_000
-RESOURCE_LOCKED = 405
-_LONGEST_LOCK_WAIT = 60.0
 _DEAD_EXCHANGE, _DEAD_KEY = "x-dead-letter-exchange", "x-dead-letter-routing-key"
 
 QueueTarget: TypeAlias = ToQueue | ToRetry | ToDead
@@ -146,8 +142,8 @@ class Topology:
         """What the names of private queues start with."""
         self.lock = ConsumerLock(self.prefix, broker.heartbeat)
         self.left_unfetched: dict[str, float] = {}
-        """The quorum queues whose returned events this bus's latest channel may not have fetched
-        to the end, each with the most times that one of the rest can have been returned."""
+        """For each keyed quorum queue, the most times that an event which this bus's latest channel
+        did not fetch can have been returned. It is 0 if it fetched all returned events."""
         self._queue_type = str(broker.queue_type)
         self._takes_either_type = isinstance(broker.queue_type, NotGiven)
         self._priorities = itertools.count(1)
@@ -415,55 +411,6 @@ def _limits(spec: QueueSpec) -> dict[str, Any]:
 
 def _dead_letters_to(queue: str) -> dict[str, Any]:
     return {_DEAD_EXCHANGE: "", _DEAD_KEY: queue}
-
-
-class LockHeld(Refusal):
-    """A subscription waits for its `ConsumerLock`.
-
-    It is a refusal because the queue is bound, so publishes need not wait. It is retried as soon as
-    an outage is.
-    """
-
-    backoff = Outage.backoff
-
-
-def _goes_without_lock(reason: CloseReason) -> bool:
-    """Whether to start without the lock: after any refusal but "locked", such as "forbidden"."""
-    return reason.code != RESOURCE_LOCKED
-
-
-class ConsumerLock:
-    """Keeps a keyed subscription from consuming beside its own lost connection.
-
-    After a connection is lost on one side only, RabbitMQ sends events to the old consumer until a
-    heartbeat fails. Those come back after later events of their keys. An exclusive queue lasts
-    exactly as long as that consumer, so the new connection waits until it can declare the same one.
-    """
-
-    def __init__(self, prefix: str, heartbeat: float) -> None:
-        self._prefix = prefix
-        self._timeout = min(3 * heartbeat + 5 if heartbeat else math.inf, _LONGEST_LOCK_WAIT)
-        self._name = prefix + secrets.token_hex(16)
-        self._since: float | None = None
-
-    def call(self) -> AmqpCall:
-        """Return the call that takes the lock. It fails while an earlier connection holds it."""
-        if self._since is not None and monotonic() - self._since > self._timeout:
-            # The node that holds it may be gone for good.
-            self._name, self._since = self._prefix + secrets.token_hex(16), None
-        call = _frames.declare_queue(self._name, {}, exclusive=True)
-        return call._replace(tolerates=_goes_without_lock)
-
-    def acquired(self) -> None:
-        """Note that the call has succeeded."""
-        self._since = None
-
-    def blocks(self, reason: CloseReason) -> bool:
-        """Whether this refusal means that the lock is held. The first one starts the timeout."""
-        locked = reason.code == RESOURCE_LOCKED and self._name.encode() in reason.method
-        if locked and self._since is None:
-            self._since = monotonic()
-        return locked
 
 
 def _rejects_when_full(spec: QueueSpec) -> bool:
