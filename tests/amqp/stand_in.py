@@ -98,3 +98,19 @@ class GuardedLookups(StandIn):
         self.refused.add(name)
         method.passive, method.durable, method.type = False, True, "direct"
         return True
+
+
+class ForbiddenLookups(StandIn):
+    """As on RabbitMQ 4.2.6, a user who may read a queue but not configure it cannot look it up."""
+
+    def __init__(self, vhost, queue):
+        vhost.broker.add_user("reader", "secret")
+        vhost.grant("reader", configure=f"^(?!{queue}$)")
+        super().__init__(vhost.url.replace("guest:guest", "reader:secret"))
+        self._queue = queue
+
+    def change(self, method):
+        if isinstance(method, spec.Queue.Declare) and method.queue == self._queue:
+            method.passive, method.durable = False, True
+            return True
+        return False

@@ -4,9 +4,12 @@ import threading
 
 import pytest
 
-from eventbus.transports.amqp import _consumer_lock
+from eventbus import Queue
+from eventbus.transports.amqp import _consumer, _consumer_lock
+from eventbus.transports.amqp._consumer import AmqpConsumer
 from eventbus.transports.amqp._frames import CloseReason
 from tests.amqp.helpers import Inbox
+from tests.amqp.stand_in import ForbiddenLookups
 from tests.support import wait_until
 
 _FREEZE_CHANNEL = """
@@ -18,16 +21,29 @@ _FREEZE_CHANNEL = """
 
 @pytest.fixture
 def refusals(monkeypatch):
-    """The consumer counts on which a keyed subscription was made to wait."""
-    counts, admit = [], _consumer_lock.ConsumerLock.admit
+    """A list that grows whenever a keyed subscription is made to wait for a lost consumer."""
+    seen, check = [], AmqpConsumer._start_if_requeued
 
-    def record(lock, connection, queue, consumers):
-        if not (admitted := admit(lock, connection, queue, consumers)):
-            counts.append(consumers)
-        return admitted
+    def record(consumer, found):
+        check(consumer, found)
+        if isinstance(consumer._cause, _consumer_lock.LockHeld):
+            seen.append(consumer.spec.name)
 
-    monkeypatch.setattr(_consumer_lock.ConsumerLock, "admit", record)
-    return counts
+    monkeypatch.setattr(AmqpConsumer, "_start_if_requeued", record)
+    return seen
+
+
+@pytest.fixture
+def alone(monkeypatch):
+    """Whether each bus, in the order of their first subscriptions, thinks that it is alone."""
+    latest, note = {}, _consumer_lock.ConsumerLock.note
+
+    def record(lock, connection, queue, *, alone):
+        note(lock, connection, queue, alone=alone)
+        latest[lock] = alone
+
+    monkeypatch.setattr(_consumer_lock.ConsumerLock, "note", record)
+    return lambda: list(latest.values())
 
 
 def join(bus, handler=print, **options):
@@ -66,19 +82,41 @@ def test_order_is_kept_if_the_broker_requeues_late(vhost4, proxy, start, refusal
     assert list(dict.fromkeys(inbox.data)) == list(range(20))
 
 
-def test_a_member_that_has_joined_since_delays_only_one_reconnect(
+def test_a_member_that_has_just_joined_causes_a_bounded_wait(
     vhost4, proxy, start, refusals, monkeypatch
 ):
     monkeypatch.setattr(_consumer_lock, "_LONGEST_REQUEUE_WAIT", 0.5)
+    monkeypatch.setattr(AmqpConsumer, "_note_others", lambda *_: None)
     link = proxy(vhost4.url)
     join(bus := start(link.url))
     join(start(vhost4.url))
     assert not refusals
     reconnect(bus, link)
     assert refusals
-    refusals.clear()
+
+
+def test_members_learn_of_each_other(vhost4, proxy, start, refusals, alone, monkeypatch):
+    monkeypatch.setattr(_consumer, "_COUNT_EVERY", 0.05)
+    link = proxy(vhost4.url)
+    join(bus := start(link.url))
+    other = join(start(vhost4.url))
+    wait_until(lambda: alone() == [False, False])
     reconnect(bus, link)
+    wait_until(lambda: alone() == [False, False])
     assert not refusals
+    other.unsubscribe()
+    wait_until(lambda: alone() == [True, False])
+
+
+def test_a_user_who_may_not_look_the_queue_up_still_reconnects(vhost4, proxy, start, peer):
+    peer(vhost4.url).queue_declare("q", durable=True)
+    with ForbiddenLookups(vhost4, "q") as broker:
+        link, inbox = proxy(broker.url), Inbox()
+        bus = start(link.url)
+        bus.subscribe(Queue("q", declare=False), inbox, key=lambda _: 0).wait_ready(30)
+        reconnect(bus, link)
+        start(vhost4.url).publish(Queue("q", declare=False), 1)
+        assert inbox.wait(1).data == [1]
 
 
 def test_only_a_lost_connection_causes_a_wait(vhost4, proxy, start, refusals):

@@ -9,7 +9,7 @@ import pytest
 
 from eventbus import Broker, Bus, Exchange, Group, NotReady, Queue, Refused, Retry
 from tests.amqp.helpers import Inbox, as_user, dead_letters, fail, listen, says
-from tests.amqp.stand_in import GuardedLookups
+from tests.amqp.stand_in import ForbiddenLookups, GuardedLookups
 from tests.support import VirtualHost, wait_until
 
 
@@ -142,6 +142,21 @@ def test_a_transient_subscription_binds_again_to_a_replaced_exchange(vhost4, sta
     other.exchange_delete("events")
     other.exchange_declare("events", "topic", durable=True)
     wait_until(vhost4.bindings, 8)
+
+
+def test_a_backlog_is_consumed_from_a_queue_that_may_not_be_counted(vhost4, start, peer, caplog):
+    queue, inbox = Queue("q", declare=False), Inbox()
+    peer(vhost4.url).queue_declare("q", durable=True)
+    publisher = start(vhost4.url)
+    for n in range(500):
+        publisher.publish(queue, n)
+    publisher.flush(30)
+    with ForbiddenLookups(vhost4, "q") as broker:
+        bus = start(broker.url)
+        bus.subscribe(queue, inbox)
+        wait_until(lambda: len(set(inbox.data)) == 500, 30, bus.status)
+        bus.wait_idle(30)
+        assert caplog.text.count("The broker closed its channel") == 1
 
 
 def test_verify_does_without_the_look_ups_that_are_forbidden(fresh, start, launch, caplog):

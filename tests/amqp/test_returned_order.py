@@ -4,8 +4,9 @@ import threading
 
 import pytest
 
-from eventbus import Queue
+from eventbus import Broker, Queue
 from tests.amqp.helpers import Inbox
+from tests.amqp.stand_in import ForbiddenLookups
 from tests.support import Proxy, wait_until
 
 _RETURNED, _ALL = 400, 500
@@ -101,6 +102,25 @@ def test_a_process_that_dies_before_it_has_fetched_all_returned_events(vhost, st
     take_and_die(peer(vhost.url), _WINDOW)
     start(vhost.url).subscribe(queue, inbox, key=lambda _: 0)
     assert inbox.wait(_ALL, 60).data == list(range(_ALL))
+
+
+def test_a_new_process_does_not_gather_in_a_crash_loop(vhost, start, peer, proxy, backlog):
+    """All that it fetched would pass a `delivery-limit` policy of 3 at its next crash."""
+    queue = backlog()
+    for _ in range(2):
+        take_and_die(peer(vhost.url), _RETURNED)
+    held = HeldUp(start(proxy.url), proxy, queue)
+    assert held.wait_for(_WINDOW) == _WINDOW
+    assert held.finish() == list(range(_ALL))
+
+
+def test_gathering_ends_on_a_queue_that_may_not_be_counted(vhost, start, backlog, caplog):
+    queue, inbox = backlog(_ALL), Inbox()
+    with ForbiddenLookups(vhost, "q") as broker:
+        bus = start(Broker(broker.url, topology="assume", queue_type="quorum"))
+        bus.subscribe(queue, inbox, key=lambda _: 0)
+        wait_until(lambda: len(set(inbox.data)) == _ALL, 30, bus.status)
+        assert caplog.text.count("The broker closed its channel") == 1
 
 
 @pytest.mark.parametrize("losses", [1, 3])

@@ -22,6 +22,8 @@ from eventbus.transports.amqp._window import Window
 _OVERFLOW_TAG = "overflow"
 _OVERFLOW_WINDOW = 1000
 _RETRY_POLL = 0.05
+_COUNT_EVERY = 5.0
+"""How often a keyed subscription looks for other members, on behalf of its `ConsumerLock`."""
 _REMOVAL_WAIT = 0.5
 """How long a close waits until a transient queue is deleted. It goes with the connection anyway."""
 _OTHER_QUEUE = (
@@ -79,8 +81,8 @@ class AmqpConsumer(Listener):
         return own + [name for name in self.layout.dead_letter_queues if not self.layout.private]
 
     def open(self) -> None:
+        lock = [self._lock.call()] if self._lock else []
         calls = self._session.topology.ensure(self.layout, self._on_found)
-        lock = [self._lock.call(), _frames.find_queue(self.layout.queue)] if self._lock else []
         self._session.ask(calls + lock, self._on_declared)
 
     def settle(self, acks: Acks) -> None:
@@ -94,20 +96,8 @@ class AmqpConsumer(Listener):
             self._window.resize(window)
 
     def count_members(self) -> None:
-        """Look for other consumers, on an admin channel since a refusal closes its channel."""
-        if (window := self._window) is None or self._closing:
-            return
-        own = window.own_consumers
-
-        def on_answer(result: JobResult) -> None:
-            if isinstance(result, CloseReason):
-                self.handle.counted(others=False)
-            elif own is None or own != window.own_consumers:
-                self._session.after(_RETRY_POLL, self.count_members)
-            else:
-                self.handle.counted(others=_frames.consumer_count(result[0]) > own)
-
-        self._session.ask([_frames.find_queue(self.layout.queue)], on_answer)
+        """Tell the handle whether the queue has other consumers."""
+        self._look_for_others(lambda others: self.handle.counted(others=bool(others)))
 
     def bind(self, pattern: str, wanted: bool) -> None:
         """Add or remove a binding. The watcher renews the layout's, so it lists only live ones."""
@@ -177,6 +167,28 @@ class AmqpConsumer(Listener):
         queues = [self.layout.queue, *self._overflow_queues]
         self._window.count(queues, lambda ready, _: self._pending_counts.pop(0)(ready))
 
+    def _look_for_others(self, done: Callable[[bool | None], None]) -> None:
+        """Ask on an admin channel, since a refusal closes its channel. That answers None."""
+        if (window := self._window) is None or self._closing:
+            return
+        own = window.own_consumers
+
+        def on_answer(result: JobResult) -> None:
+            if isinstance(result, CloseReason):
+                done(None)
+            elif own is None or own != window.own_consumers:
+                self._session.after(_RETRY_POLL, partial(self._look_for_others, done))
+            else:
+                done(_frames.consumer_count(result[0]) > own)
+
+        self._session.ask([_frames.find_queue(self.layout.queue)], on_answer)
+
+    def _note_others(self, others: bool | None) -> None:
+        """Tell the lock whether the queue has other consumers, and look again later."""
+        if self._lock and others is not None and not self._closing:
+            self._lock.note(self._session, self.layout.queue, alone=not others)
+            self._session.after(_COUNT_EVERY, partial(self._look_for_others, self._note_others))
+
     def _on_found(self, name: str, arguments: Mapping[str, Any]) -> None:
         self.layout = self.layout._replace(queues={**self.layout.queues, name: arguments})
 
@@ -188,13 +200,23 @@ class AmqpConsumer(Listener):
             self._clean_up()
         elif isinstance(result, CloseReason):
             self.close(self._setback(result))
-        elif self._lock and not self._lock.admit(
-            self._session, self.layout.queue, _frames.consumer_count(result[-1])
-        ):
-            self.close(LockHeld())
+        elif self._lock and self._lock.awaits_requeue(self._session, self.layout.queue):
+            self._session.ask([_frames.find_queue(self.layout.queue)], self._start_if_requeued)
         else:
-            self._note_type()
-            self._consume()
+            self._start()
+
+    def _start_if_requeued(self, found: JobResult) -> None:
+        if not isinstance(found, CloseReason) and _frames.consumer_count(found[0]):
+            self.close(LockHeld())
+        elif not self._closing:
+            self._start()
+
+    def _start(self) -> None:
+        self._note_type()
+        self._consume()
+        if self._lock and not self._closing:
+            self._lock.note(self._session, self.layout.queue, alone=True)  # Until it knows better.
+            self._look_for_others(self._note_others)
 
     def _note_type(self) -> None:
         """Set the handle's capabilities from the type of the queue.
@@ -321,8 +343,10 @@ class AmqpConsumer(Listener):
 
     def on_closed(self, reason: CloseReason | None) -> None:
         self._channel = self._window = None
-        if self._lock:
-            self._lock.release(self.layout.queue)
+        if self._lock:  # The broker has requeued its events before it closes a channel.
+            self._lock.note(self._session, self.layout.queue, alone=False)
+        if reason and reason.is_forbidden() and reason.method == _frames.QUEUE_DECLARE:
+            self._session.topology.uncountable.add(self.layout.queue)
         while self._pending_counts:
             self._pending_counts.pop()(0)
         if reason is None or self._closing:

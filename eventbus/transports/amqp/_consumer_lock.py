@@ -20,7 +20,7 @@ from eventbus.transports.amqp._frames import AmqpCall, CloseReason
 
 _LONGEST_LOCK_WAIT = 60.0
 _LONGEST_REQUEUE_WAIT = 10.0
-"""The consumer may belong to a member that has joined since, which a count does not tell."""
+"""The consumer may belong to a member that has joined since the last count."""
 
 
 class LockHeld(Refusal):
@@ -50,8 +50,8 @@ class ConsumerLock:
         self._name = prefix + secrets.token_hex(16)
         self._since: float | None = None
         self._unshared: dict[str, tuple[weakref.ref[object], float]] = {}
-        """The queues that had no consumer when this bus began to consume them. Each has the
-        connection that did so, and the time when a later one stops waiting for it."""
+        """The queues whose only consumer was this bus, when it last counted. Each has the
+        connection that consumed it, and the time when a later one stops waiting for that."""
 
     def call(self) -> AmqpCall:
         """Return the call that takes the lock. It fails while an earlier connection holds it."""
@@ -72,16 +72,19 @@ class ConsumerLock:
             self._since = monotonic()
         return locked
 
-    def admit(self, connection: object, queue: str, consumers: int) -> bool:
-        """Whether a connection may start on a queue that now has this many consumers."""
-        earlier, deadline = self._unshared.pop(queue, (weakref.ref(connection), math.inf))
-        if not consumers:
+    def note(self, connection: object, queue: str, *, alone: bool) -> None:
+        """Note whether this connection is now the only one that consumes the queue."""
+        if alone:
             self._unshared[queue] = weakref.ref(connection), math.inf
-        elif earlier() is not connection and monotonic() < deadline:
-            self._unshared[queue] = earlier, min(deadline, monotonic() + _LONGEST_REQUEUE_WAIT)
-            return False
-        return True
+        else:
+            self._unshared.pop(queue, None)
 
-    def release(self, queue: str) -> None:
-        """Note that the broker has closed a channel on this queue, and so requeued its events."""
-        self._unshared.pop(queue, None)
+    def awaits_requeue(self, connection: object, queue: str) -> bool:
+        """Whether a consumer of the queue is taken for a lost one. Asking starts the timeout."""
+        if queue not in self._unshared:
+            return False
+        earlier, deadline = self._unshared[queue]
+        if earlier() is connection:
+            return False
+        self._unshared[queue] = earlier, min(deadline, monotonic() + _LONGEST_REQUEUE_WAIT)
+        return monotonic() < deadline

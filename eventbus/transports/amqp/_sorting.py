@@ -25,6 +25,9 @@ the window has grown, the queue must look empty this many more times."""
 _LEAST_STEP = 16
 _MOST_GATHERED_BYTES = 64 << 20
 _DEFAULT_DELIVERY_LIMIT = 20
+_MOST_RETURNS_AT_START = 2
+"""A new process gathers only events that were returned at most this often. Otherwise a crash loop
+would take all of them past a `delivery-limit` policy, which a client cannot see."""
 _SPARE_RETURNS = 5
 """Gathering leaves an event this much of its delivery limit, or half of a small one."""
 
@@ -103,15 +106,15 @@ class KeyedConsumer(SortingConsumer):
 
     Gathering has a price: a slow handler may need longer than `consumer_timeout` for all returned
     events, and another loss counts against the delivery limit of each. So this gathers only when
-    the last channel on a quorum queue may have left some unfetched, and only within bounds. That
-    is always so for a bus's first channel, as it knows nothing of the process before it.
+    the last channel on a quorum queue may have left some unfetched, and only within bounds. A
+    bus's first channel assumes so, as it knows nothing of the process before it.
     """
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._most_gathered = self.spec.prefetch
         self._left_unfetched = self._session.topology.left_unfetched
-        self._left_by_last = self._left_unfetched.get(self.layout.queue, math.inf)
+        self._left_by_last = self._left_unfetched.get(self.layout.queue, _MOST_RETURNS_AT_START)
         self._catching_up = False
         """Whether returned events may still wait, which this channel takes at its usual pace."""
 

@@ -144,6 +144,8 @@ class Topology:
         self.left_unfetched: dict[str, float] = {}
         """For each keyed quorum queue, the most times that an event which this bus's latest channel
         did not fetch can have been returned. It is 0 if it fetched all returned events."""
+        self.uncountable: set[str] = set()
+        """The consumed queues that this user may not look up, as on RabbitMQ 4.2.6 and 4.3.0."""
         self._queue_type = str(broker.queue_type)
         self._takes_either_type = isinstance(broker.queue_type, NotGiven)
         self._priorities = itertools.count(1)

@@ -207,8 +207,14 @@ class Window:
         self._pass_on(acks)
 
     def count(self, queues: list[str], done: Callable[[int, int], None]) -> None:
-        """Give `done` the counts of ready events and consumers, after the deliveries under way."""
+        """Give `done` the counts of ready events and consumers, after the deliveries under way.
+
+        A queue that may not be looked up is taken to be empty, and to have no other consumer.
+        """
         if self._channel.closing:
+            return
+        if self._queue in self._session.topology.uncountable:
+            self._channel.call([_frames.SYNC], lambda _: done(0, self.own_consumers or 0))
             return
         calls = [_frames.find_queue(name) for name in queues]
 
