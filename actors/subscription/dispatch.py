@@ -348,7 +348,11 @@ class Dispatcher:
         if self._shortage is None:
             return False
         _, running, retry_at = self._shortage
-        if len(self._leases) - len(self._stuck) < running or (wait := retry_at - monotonic()) <= 0:
+        busy = len(self._leases) - len(self._stuck)
+        if busy and not running:
+            # One is tried alone, as several could each get only some of the threads that one needs.
+            retry_at += _SHORTAGE_PAUSE
+        if busy < running or (wait := retry_at - monotonic()) <= 0:
             return False
         self._wake = self._actor.after(wait, Wake())
         return True

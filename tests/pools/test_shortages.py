@@ -2,17 +2,19 @@
 
 import json
 import threading
+from time import monotonic
 from unittest.mock import Mock
 
 import pytest
 
+from actors.subscription.dispatch import Dispatcher
 from actors.subscription.worker import WorkerExecutor
 from actors.supervision._threads import Thread
 from eventbus import Bus
 from tests.support import wait_until
 
 PROGRAM = """
-import asyncio, json, logging, resource, threading
+import asyncio, contextlib, gc, json, logging, resource, threading
 from tests.support import wait_until
 
 def plain(event):
@@ -36,6 +38,12 @@ def leave(kind, count):
     resource.setrlimit(limit, (most, before[1]))
     return lambda: resource.setrlimit(limit, before)
 
+def is_idle(bus):
+    gc.collect()  # From Python 3.13, an ended thread keeps its stack until it is collected.
+    with contextlib.suppress(TimeoutError):
+        bus.wait_idle(0.5)
+        return True
+
 if __name__ == "__main__":
     pool, kind, count, stalls = json.loads(sys.argv[1])
     handler = {"tasks": coroutine, "mixed": coroutine, "returned": lambda e: coroutine(e)}
@@ -54,7 +62,7 @@ if __name__ == "__main__":
             wait_until(lambda: stalls in bus.status().message, 20, bus.status)
             assert not bus.status().ready and bus.status().live
             undo()
-        bus.wait_idle(40)
+        wait_until(lambda: is_idle(bus), 40, bus.status)
         undo()
         wait_until(lambda: bus.status().ready, 10, bus.status)
         acked = bus.status().subscriptions["job"].counters["acked"]
@@ -78,6 +86,16 @@ def test_every_event_is_handled_by_the_workers_that_fit(run, case):
     output = run(PROGRAM, json.dumps(case)).communicate(timeout=90)[0]
     assert output.count("runs with fewer workers") == 1
     assert output.endswith("\n200 0 True\n")
+
+
+def test_one_worker_is_tried_alone_after_none_could_start():
+    """Workers that start together can each get only a part of the threads that one needs."""
+    dispatcher = Mock(_stuck=set(), _leases={}, _shortage=("no threads", 0, monotonic()))
+    assert not Dispatcher._too_few_resources(dispatcher)
+    dispatcher._leases[1] = Mock()
+    assert Dispatcher._too_few_resources(dispatcher)
+    dispatcher._shortage = "no threads", 0, monotonic() - 2
+    assert not Dispatcher._too_few_resources(dispatcher)
 
 
 def test_idle_workers_give_up_their_threads_after_one_has_found_no_room():
