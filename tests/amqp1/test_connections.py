@@ -77,7 +77,10 @@ def test_a_call_that_outlasts_a_cut_settles_its_redelivery(site, start, proxy):
     wait_until(lambda: seen, TIMEOUT)
     link.refuse()
     link.cut()
-    wait_until(lambda: not bus.status().subscriptions["jobs"].ready, TIMEOUT, bus.status)
+    # The status shows the loss before the subscription hears of it, but not yet a failed reconnect.
+    wait_until(
+        lambda: "Cannot connect" in bus.status().subscriptions["jobs"].message, TIMEOUT, bus.status
+    )
     gate.set()
     wait_until(lambda: not bus.status().subscriptions["jobs"].counters["in_flight"], TIMEOUT)
     link.accept()
