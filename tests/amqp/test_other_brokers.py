@@ -9,7 +9,7 @@ from actors.ports import Refusal
 from eventbus import Broker, Bus, Exchange, NotReady, Queue, Refused
 from tests.amqp.helpers import Inbox, as_user, listen, says
 from tests.amqp.stand_in import OtherWording
-from tests.amqp.test_crash_log import A, G, crash_log
+from tests.amqp.test_crash_log import A, B, G, crash_log
 from tests.support import wait_until
 
 __all__ = ["crash_log"]
@@ -131,7 +131,10 @@ def test_a_keyed_group_goes_without_a_lock_that_it_may_not_declare(vhost4, app_u
 
 
 def test_a_crash_log_in_use_is_waited_for(vhost4, url, other, crash_log):
+    # pika cancels before it requeues, so the write that it holds may be missed.
+    crash_log(url).write(G, {B: 0})
     crash_log(url).write(G, {A: 1})
+    other.basic_qos(prefetch_count=1)
     other.basic_consume("g.crashes", print, exclusive=True)
     with ThreadPoolExecutor(1) as pool:
         seen = vhost4.broker.log().count("exclusive use")
