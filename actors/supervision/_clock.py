@@ -2,7 +2,7 @@
 
 freezegun replaces `time.monotonic`, and each global variable that holds it. A second instance of
 the module `time` has a function of its own for the same clock, which is as fast and is left alone.
-The wall clock stays the application's.
+The wall clock stays the application's, except where it times a wait.
 """
 
 from collections.abc import Callable
@@ -11,3 +11,4 @@ from importlib.util import module_from_spec
 
 _time = module_from_spec(ModuleSpec("time", BuiltinImporter))  # type: ignore[arg-type]
 monotonic: Callable[[], float] = _time.monotonic
+wall_time: Callable[[], float] = _time.time

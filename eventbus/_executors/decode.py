@@ -176,7 +176,7 @@ class EventDecoder:
         body = delivery.message.body
         try:
             if self.decoding.data_type and type(body) is bytes and body.startswith(_AMQP_SECTIONS):
-                from eventbus.transports.amqp1._values import body_value
+                from eventbus.transports._amqp1_values import body_value
 
                 data = self._reader.convert(body_value(body))
             else:

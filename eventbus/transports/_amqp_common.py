@@ -30,6 +30,9 @@ DEATHS = "x-death"
 RETURNS = "x-delivery-count"
 LIFE_LEFT = "eventbus-ttl"
 """The milliseconds that a retry or a delayed event may live once it is due."""
+RETRY_DUE = "eventbus-retry-due"
+"""When a retry in a classic retry queue is due, and after a space its attempt. That tells it from
+the header of an earlier wait, which release 0.1.0 passes on."""
 DELAY_BITS = tuple(f"eventbus-delay-{bit}" for bit in range(28))
 """A delayed event has one of these for each level of its ladder in which it is to wait."""
 ROUTING_HEADERS = frozenset((*DELAY_BITS, *reserved_headers.HASH_BITS))
@@ -105,6 +108,7 @@ def restore(headers: dict[str, Any]) -> float | None:
     if not (is_retry or reserved_headers.DUE in headers):
         return None
     forget_history(headers)
+    headers.pop(RETRY_DUE, None)
     for name in headers.keys() & DELAY_BITS:
         del headers[name]
     if not isinstance(left := headers.pop(LIFE_LEFT, None), int):

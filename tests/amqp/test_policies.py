@@ -1,10 +1,12 @@
 """Retries and dead letters under an operator's policies, and on queues that refuse events."""
 
+import logging
 import threading
 
 import pytest
 
-from eventbus import Broker, Bus, Queue, Retry
+from eventbus import Broker, Bus, Group, Queue, Retry
+from eventbus.transports.amqp._quorum_renewal import _Renewal
 from tests.amqp.helpers import Inbox, as_user, dead_letters, fail, listen
 from tests.support import wait_until
 
@@ -98,6 +100,33 @@ def test_a_retry_is_not_lost_to_a_full_queue(vhost, start):
 
 
 @pytest.mark.slow
+def test_an_expires_policy_takes_nothing_from_quorum_queues(vhost, start, peer, monkeypatch):
+    """The delivery limit would destroy a message that the bus took and put back to renew them."""
+    monkeypatch.setattr("eventbus.transports.amqp._quorum_renewal._FIRST_AFTER", 0)
+    monkeypatch.setattr("eventbus.transports.amqp._quorum_renewal._EVERY", 0)
+    bus, group = start(Broker(vhost.url, queue_type="quorum")), "ä b/c"
+
+    def handle(event):
+        raise ValueError if event.data == "dead" else KeyError
+
+    def held():
+        return {name: row["messages"] for name, row in vhost.queues().items() if row["messages"]}
+
+    bus.subscribe("a", handle, group=group, retry=Retry(2, delay=60, on=KeyError))
+    bus.declare(Group("idle", "a"))
+    bus.publish("a", "dead")
+    bus.publish("a", "retried")
+    expected = {f"{group}.dead": 1, f"{group}.retry.64000ms": 1, "idle": 2}
+    wait_until(lambda: held() == expected)
+    vhost.set_policy(".*", {"expires": 4000, "delivery-limit": 1})
+    for _ in range(2):  # Once two unused queues have expired in turn, the others would have too.
+        peer(vhost.url).queue_declare("unused", durable=True, arguments={"x-queue-type": "quorum"})
+        wait_until(lambda: "unused" not in vhost.queues(), 60)
+    assert held() == expected
+    assert [letter.event.data for letter in bus.dead_letters(group)] == ["dead"]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["declare", "assume"])
 def test_an_expires_policy_takes_no_retry_or_dead_letter(vhost, start, mode):
     bus, seen = Bus(Broker(vhost.url, topology=mode)), Inbox()
@@ -116,6 +145,33 @@ def test_an_expires_policy_takes_no_retry_or_dead_letter(vhost, start, mode):
     bus.publish("a", "retried")
     seen.wait(3)
     assert [letter.event.data for letter in dead_letters(bus, "g", 2)] == ["dead", "retried"]
+
+
+def test_a_queue_that_is_missing_or_forbidden_does_not_end_a_renewal(vhost4, peer, caplog):
+    caplog.set_level(logging.INFO, "eventbus")
+    vhost4.broker.add_user("app", "pw")
+    vhost4.grant("app", read="^(missing|last)$")
+    for name in ("forbidden", "last"):
+        peer(vhost4.url).queue_declare(name, durable=True, arguments={"x-queue-type": "quorum"})
+
+    def entries():
+        queue = f'rabbit_misc:r(<<"{vhost4.name}">>, queue, <<"last">>)'
+        return vhost4.broker.eval(
+            f"{{ok, Q}} = rabbit_amqqueue:lookup({queue}), "
+            "maps:get(last_applied, ra:key_metrics(amqqueue:get_pid(Q)))"
+        )
+
+    def renew(password):
+        broker = Broker(as_user(vhost4, "app", password))
+        (renewal := _Renewal(broker, "test", ["missing", "forbidden", "last"])).spawn()
+        assert renewal.join(30)
+
+    before = entries()
+    renew("wrong")
+    assert (entries(), caplog.text.count("cannot be kept")) == (before, 1)
+    renew("pw")
+    assert caplog.text.count("cannot be kept") == 1
+    wait_until(lambda: entries() > before)
 
 
 def test_a_retry_queue_that_vanishes_is_reported_and_declared_again(vhost4, start, caplog):

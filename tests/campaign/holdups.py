@@ -128,7 +128,7 @@ class Holdups(Injector):
     def expires(self):
         """The queues of retries and dead letters have no consumer, so they count as unused.
 
-        No client can keep a quorum queue from expiring, so this is for classic ones.
+        The bus renews a quorum queue only once a minute, so this is for classic ones.
         """
 
         def harm(role, stream):
@@ -151,8 +151,6 @@ class Holdups(Injector):
                 rejected = yield from self._burst(stream, "reject", 5)
                 yield from self._await(reported, _LONG)
             yield from self._drained(rejected)
-            if not role.quorum and len(self._stage.nodes) == 1:
-                return  # RabbitMQ drops what a classic queue refuses, and no client can tell.
             retried = yield from self._burst(stream, "fail", 10)
             with self._policy(f"^{stream}$", full):
                 yield 4

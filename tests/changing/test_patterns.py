@@ -195,6 +195,7 @@ def test_a_retry_does_not_keep_the_time_for_which_its_event_was_handed_back(star
     headers = {"eventbus-attempt": 1, "eventbus-handed-back": "not a time"}
     channel.basic_publish("events", "refunds.made", b"1", pika.BasicProperties(headers=headers))
     retry = wait_until(lambda: channel.basic_get("billing.retry.64000ms")[1], TIMEOUT)
+    del retry.headers["eventbus-retry-due"]
     assert retry.headers == {"eventbus-attempt": 2, "eventbus-topic": "refunds.made"}
 
 

@@ -3,18 +3,16 @@
 import contextlib
 import re
 from collections.abc import Callable, Sequence
-from typing import cast
 
-from actors.messages import ChannelHandle, Confirmed, Declined, Ended
-from actors.model import Message, Outgoing, Target
+from actors.model import Message, Target
 from actors.ports import Outage, Refusal
-from actors.promise import Promise
-from actors.supervision import Ref, Setback
+from actors.supervision import Setback
 from actors.supervision._clock import monotonic
 from eventbus._broker import Broker
 from eventbus.transports._amqp_common import CLOSE_TIMEOUT
 from eventbus.transports._network import Dialer
 from eventbus.transports.amqp import _kombu
+from eventbus.transports.amqp._batch_publisher import BatchPublisher
 from eventbus.transports.amqp._connection import (
     TOO_FEW_CHANNELS,
     AmqpChannel,
@@ -22,7 +20,6 @@ from eventbus.transports.amqp._connection import (
     Listener,
 )
 from eventbus.transports.amqp._frames import CloseReason
-from eventbus.transports.amqp._publisher import AmqpPublisher
 from eventbus.transports.amqp._session import AmqpSession
 from eventbus.transports.amqp._topology import Topology
 
@@ -68,24 +65,17 @@ class BlockingPublisher:
         wait: Callable[[Callable[[], object]], None],
     ) -> None:
         self._wait = wait
-        self._outcomes: dict[int, str | None] = {}
-        session = AmqpSession(connection, topology, lambda _: None)
-        # No Channel actor takes the confirms here, so this object stands in for its reference.
-        self._publisher = AmqpPublisher(session, ChannelHandle("", None, cast("Ref", self)))
-        self._publisher.open_channel()
+        self._publisher = BatchPublisher(AmqpSession(connection, topology, lambda _: None))
+        self._raise_if_ended()
 
     def send(self, target: Target, messages: Sequence[Message]) -> dict[int, str]:
         """Publish the messages in order. Returns why some failed, by index."""
-        self._outcomes.clear()
-        self._publisher.publish(0, [Outgoing(target, one, Promise()) for one in messages])
-        self._wait(lambda: len(self._outcomes) == len(messages))
-        return {index: text for index, text in self._outcomes.items() if text}
+        failures: list[dict[int, str]] = []
+        self._publisher.send(target, messages, failures.append)
+        self._wait(lambda: failures)
+        self._raise_if_ended()
+        return failures[0]
 
-    def tell(self, message: object) -> None:
-        """Receive a message that the publisher would send to its Channel actor."""
-        if isinstance(message, Confirmed):
-            self._outcomes.update(dict.fromkeys(message.numbers))
-        elif isinstance(message, Declined):
-            self._outcomes[message.number] = message.failure.text
-        elif isinstance(message, Ended) and message.reason:
-            raise message.reason
+    def _raise_if_ended(self) -> None:
+        if self._publisher.ended:
+            raise self._publisher.ended

@@ -45,6 +45,8 @@ class Login(NamedTuple):
     frame_size: int
     channel_max: int
     user: str | None = None
+    rabbitmq_version: tuple[int, ...] = ()
+    """The major and minor version. It is empty for other brokers."""
 
 
 class ConnectionClosed(Outage):

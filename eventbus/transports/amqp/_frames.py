@@ -294,6 +294,12 @@ def ready_count(replies: list[bytes]) -> int:
     return sum(int.from_bytes(reply[-8:-4]) for reply in replies if reply[:4] == QUEUE_DECLARE_OK)
 
 
+def queues_with_messages(replies: list[bytes]) -> set[str]:
+    """Name the queues for which a queue.declare-ok among the replies reports ready messages."""
+    full = (reply for reply in replies if ready_count([reply]))
+    return {short_strings(reply, 4, 1)[0].decode(errors="replace") for reply in full}
+
+
 def consumer_count(reply: bytes) -> int:
     """Read how many consumers a queue.declare-ok reports."""
     return int.from_bytes(reply[-4:])
@@ -396,6 +402,18 @@ def consume(queue: str, tag: str, arguments: Mapping[str, Any], *, acks: bool = 
     """Start a consumer, with manual acks or with none."""
     flags = 0 if acks else _NO_ACK
     return _call(spec.Basic.Consume, "Bssox", 0, queue, tag, flags, encode_table(arguments))
+
+
+def consume_nothing(queue: str, tag: str) -> AmqpCall:
+    """Start a consumer with no credit, on RabbitMQ 3. That ignores a credit of under 64 bits."""
+    credit = short("credit") + struct.pack(">cq", b"l", 0) + encode_table({"drain": False})
+    table = short("x-credit") + _sized(b"F", credit)
+    return _call(spec.Basic.Consume, "Bssox", 0, queue, tag, 0, table)
+
+
+def get(queue: str) -> AmqpCall:
+    """Take the message at the head of a queue, with a manual ack."""
+    return _call(spec.Basic.Get, "Bsb", 0, queue, False)
 
 
 def cancel(tag: str) -> AmqpCall:

@@ -1,5 +1,6 @@
 """Logs in and deletes queues through kombu. Every use of its or py-amqp's private hooks is here."""
 
+import re
 import socket
 import struct
 from collections.abc import Callable, Sequence
@@ -119,7 +120,17 @@ def connect(broker: Broker, dialer: Dialer, name: str) -> Login:
     agreed = login.heartbeat, login.frame_max, login.channel_max
     first = login.authentication[0]
     user = first.username if isinstance(first, sasl.PLAIN) else None
-    return Login(login.dialled, login.label, *agreed, user)
+    about = login.server_properties
+    numbers = re.findall(r"\d+", str(about.get("version")))[:2]
+    version = tuple(map(int, numbers)) if about.get("product") == "RabbitMQ" else ()
+    return Login(login.dialled, login.label, *agreed, user, version)
+
+
+def sasl_login(broker: Broker, endpoint: Endpoint, offered: bytes) -> tuple[str, bytes]:
+    """Return the mechanism that `connect` would choose among those named, and its response."""
+    ways = _mechanisms(broker, endpoint)
+    way = next((one for one in ways if one.mechanism in offered), ways[0])
+    return way.mechanism.decode(), bytes(way.start(None))
 
 
 def delete_queues(
@@ -203,7 +214,7 @@ def _log_in(broker: Broker, dialer: Dialer, name: str, endpoint: Endpoint) -> _K
     return connection
 
 
-def _mechanisms(broker: Broker, endpoint: Endpoint) -> tuple[object, ...]:
+def _mechanisms(broker: Broker, endpoint: Endpoint) -> tuple[Any, ...]:
     username, password = broker._credentials(endpoint)
     names = broker._mechanisms or ("PLAIN",)
     if username is None:

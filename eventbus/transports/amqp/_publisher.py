@@ -4,11 +4,11 @@ import itertools
 import math
 import re
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from actors.messages import ChannelHandle
-from actors.model import TOPIC, Message, Outgoing, Target, ToExchange, ToQueue, undelayed
+from actors.model import TOPIC, Message, Outgoing, Target, ToExchange, ToQueue, ToRetry, undelayed
 from actors.ports import Outage, Poisoned, Refusal, TopologyLost
 from actors.promise import Failure, Promise
 from actors.supervision import Setback
@@ -34,11 +34,16 @@ class AmqpPublisher(Listener):
     """Does the publishing side of `ConnectionDriver`.
 
     Everything goes out on one channel, in order. The front of the backlog holds up the rest while
-    its queue or exchange is declared.
+    its queue or exchange is declared. `park` prepares each retry that goes to a retry queue.
     """
 
-    def __init__(self, session: AmqpSession, handle: ChannelHandle) -> None:
-        self._session, self._handle = session, handle
+    def __init__(
+        self,
+        session: AmqpSession,
+        handle: ChannelHandle,
+        park: Callable[[Outgoing, ToRetry, float], Outgoing] | None = None,
+    ) -> None:
+        self._session, self._handle, self._park = session, handle, park
         self._connection, self._topology = session.connection, session.topology
         self._channel: AmqpChannel | None = None
         self._encoder = AmqpEncoder(0, 0)
@@ -148,7 +153,10 @@ class AmqpPublisher(Listener):
             return False
         if self._backlog.popleft() is _BARRIER:
             return True
-        mandatory = outgoing.mandatory or isinstance(undelayed(outgoing.target), QueueTarget)
+        target = outgoing.target
+        mandatory = outgoing.mandatory or isinstance(undelayed(target), QueueTarget)
+        if self._park and isinstance(target, ToRetry) and target.step is not None:
+            outgoing = self._park(outgoing, target, target.step)
         try:
             frames = self._encoder.one(outgoing, *route, mandatory=mandatory, cache=not suspect)
         except ValueError as error:

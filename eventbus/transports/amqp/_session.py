@@ -45,11 +45,15 @@ class AmqpSession(Listener):
 
     def turn(self) -> Wait:
         """Run the timers that are due, then write and read. Returns what to wait for."""
+        self.run_timers()
+        self.connection.exchange()
+        return self.connection.wait(self._timers[0][0] if self._timers else None)
+
+    def run_timers(self) -> None:
+        """Run the timers that are due."""
         timers = self._timers
         while timers and timers[0][0] <= monotonic():
             timers.pop(0)[1]()
-        self.connection.exchange()
-        return self.connection.wait(timers[0][0] if timers else None)
 
     def ask(self, calls: Sequence[AmqpCall], done: Callable[[JobResult], None]) -> None:
         """Make the calls as one job: they go out together, and take effect in order.

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -48,6 +49,8 @@ from eventbus.transports.amqp._election import AmqpElection
 from eventbus.transports.amqp._frames import CloseReason
 from eventbus.transports.amqp._inspection import AmqpInspector
 from eventbus.transports.amqp._publisher import AmqpPublisher
+from eventbus.transports.amqp._quorum_renewal import QuorumRenewer
+from eventbus.transports.amqp._retry_mover import RetryMover, RetryMoves, retry_queues
 from eventbus.transports.amqp._session import AmqpSession
 from eventbus.transports.amqp._sorting import KeyedConsumer
 from eventbus.transports.amqp._topology import LONGEST_NAME, Layout, QueueTarget, Topology, can_drop
@@ -63,6 +66,7 @@ _ROOM_FOR_RESERVED = 2048  # In a header frame, for what a retry adds.
 _SURELY_SHORT = 63  # Characters that take at most 255 bytes.
 _CONTENT_ERRORS = (501, 502, 505, 541)  # Frame, syntax, unexpected frame and internal errors.
 _NOT_ALLOWED = 530
+_MOVE_POLL = 0.02
 
 
 class _LazyAnnouncements:
@@ -88,6 +92,7 @@ class AmqpTransport:
         self._frame_size = min(broker.max_frame_size or FRAME_SIZE, FRAME_SIZE)
         self._may_warn = bool(broker.failover)
         self._announcements = _LazyAnnouncements()
+        self._moves = RetryMoves()
         self._checked_queue: QueueSpec | None = None
         """The queue of the last publish that passed the checks. Most publishes repeat it."""
         self._warned_queues: set[str] = set()
@@ -99,10 +104,9 @@ class AmqpTransport:
     def driver(self, listener: DriverListener, spec: QueueSpec | None) -> ConnectionDriver:
         name = f"{self._name} ({'publish' if spec is None else 'consume'})"
         if spec is None:
-            self._announcements.wake = listener.wake
-        return AmqpDriver(
-            self._broker, self._topology, name, listener, self._warn_of_losses, self._announcements
-        )
+            self._announcements.wake = self._moves.wake = listener.wake
+        shared = self._topology, self._announcements, self._moves
+        return AmqpDriver(self._broker, name, listener, self._on_queue, *shared)
 
     def lacks(self, spec: QueueSpec) -> bool:
         return False
@@ -168,6 +172,14 @@ class AmqpTransport:
         # Definitions are mostly drawn up before the first request.
         definitions.add_consumer(QueueSpec("replies", ""))
         return definitions.export(self._broker._endpoints[0].path or "/", user)
+
+    def _on_queue(self, spec: QueueSpec, layout: Layout) -> None:
+        """Take note of the queues that a consumer has found or declared."""
+        self._warn_of_losses(spec, layout)
+        for queue in retry_queues(spec, layout):
+            if layout.queues[queue.name].get("x-queue-type") == "quorum":
+                self._moves.unmovable.add(queue.name)
+            self._moves.notice(queue)
 
     def _warn_of_losses(self, spec: QueueSpec, layout: Layout) -> None:
         """Warn, once, of how the queues that were found or declared can lose events."""
@@ -258,15 +270,17 @@ class AmqpDriver(AmqpDriverBase):
     def __init__(
         self,
         broker: Broker,
-        topology: Topology,
         name: str,
         listener: DriverListener,
         on_queue: Callable[[QueueSpec, Layout], None],
+        topology: Topology,
         announcements: _LazyAnnouncements,
+        moves: RetryMoves,
     ) -> None:
         super().__init__(broker, name, listener)
         self._topology, self._on_queue = topology, on_queue
-        self._announcements = announcements
+        self._announcements, self._moves = announcements, moves
+        self._mover: RetryMover | None = None
         self._logged_in_with: int | None = None
 
     def connect(self) -> str:
@@ -274,7 +288,9 @@ class AmqpDriver(AmqpDriverBase):
         login = _kombu.connect(self._broker, self._dialer, self._name)
         connection = AmqpConnection(login, self._listener.set_blocked, self._check_login)
         self._session = AmqpSession(connection, self._topology, self._forget)
-        self._watcher = TopologyWatcher(self._session, self._consumers.values())
+        consumers = self._consumers.values()
+        quorum = QuorumRenewer(self._session, self._broker, self._name, monotonic())
+        self._watcher = TopologyWatcher(self._session, consumers, self._moves.notice, quorum)
         self._socket = login.sock
         return login.label
 
@@ -282,6 +298,8 @@ class AmqpDriver(AmqpDriverBase):
         announcements = self._announcements.instance
         if announcements is not None and announcements.waiting and self._publishers:
             announcements.publish(self._session.connection)
+        if self._mover:
+            self._mover.turn()
         try:
             return self._session.turn()
         except ConnectionClosed as closed:
@@ -294,7 +312,8 @@ class AmqpDriver(AmqpDriverBase):
 
     def open(self, handle: ChannelHandle) -> None:
         if (spec := handle.queue) is None:
-            self._publishers[handle] = AmqpPublisher(self._session, handle)
+            self._mover = self._mover or RetryMover(self._session, self._moves)
+            self._publishers[handle] = AmqpPublisher(self._session, handle, self._mover.park)
             self._publishers[handle].open()
         else:
             self._topology.note_use(spec)
@@ -309,12 +328,25 @@ class AmqpDriver(AmqpDriverBase):
             self._watcher.add(consumer)
             consumer.open()
 
+    def probe(self, answer: Callable[[float | None], None]) -> None:
+        moves, rounds, was_moving = self._moves, self._moves.rounds, self._moves.moving
+
+        def on_due(due: float | None) -> None:
+            if was_moving or moves.rounds != rounds:  # The counts may have missed a retry.
+                due = min(math.inf if due is None else due, monotonic() + _MOVE_POLL)
+            answer(due)
+
+        super().probe(on_due)
+
     def disconnect(self, *, graceful: bool) -> None:
         if self._socket:
             self._socket = None
+            self._watcher.close()
             with contextlib.closing(self._session.connection), contextlib.suppress(Setback):
                 if graceful:
                     self._close_gracefully(monotonic() + CLOSE_TIMEOUT)
+            if self._mover:
+                self._moves.moving = False
 
     @cached_property
     def _groups(self) -> "PartitionedGroups":
@@ -345,12 +377,19 @@ class AmqpDriver(AmqpDriverBase):
 
     def _close_gracefully(self, deadline: float) -> None:
         connection = self._session.connection
+        if self._mover:  # A retry that is copied but not acked would come twice.
+            self._mover.stop()
+            connection.run_until(self._has_finished_moving, deadline)
         # A reply queue must be deleted. Other private queues are exclusive, and go by themselves.
         for handle, consumer in list(self._consumers.items()):
             if consumer.spec.kind == "replies":
                 consumer.close()
                 connection.run_until(lambda: handle not in self._consumers, deadline)  # noqa: B023
         connection.close_gracefully(deadline)
+
+    def _has_finished_moving(self) -> bool:
+        self._session.run_timers()
+        return not self._moves.moving
 
     def _forget(self, handle: ChannelHandle) -> None:
         self._publishers.pop(handle, None)

@@ -2,8 +2,9 @@
 
 import logging
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
+from itertools import chain
 
 from actors.model import ToExchange
 from actors.ports import Outage, TopologyLost
@@ -11,6 +12,8 @@ from actors.supervision._clock import monotonic
 from eventbus.transports.amqp import _frames
 from eventbus.transports.amqp._consumer import AmqpConsumer
 from eventbus.transports.amqp._frames import CloseReason
+from eventbus.transports.amqp._quorum_renewal import QuorumRenewer
+from eventbus.transports.amqp._retry_mover import RetryQueue, retry_queues
 from eventbus.transports.amqp._session import AmqpSession, JobResult
 from eventbus.transports.amqp._topology import canary_name
 
@@ -109,11 +112,16 @@ class _QueueRenewer:
     """Looks up retry and dead-letter queues in turn, so that an `expires` policy spares them.
 
     Such a policy deletes a queue with no consumer, whatever it holds. A look-up counts as use of a
-    classic queue. For a quorum queue only taking a message does, so its loss can only be reported.
+    classic queue, and finds a queue of either type that is gone. `QuorumRenewer` does the rest.
     """
 
-    def __init__(self, session: AmqpSession, consumers: Collection[AmqpConsumer]) -> None:
-        self._session, self._consumers = session, consumers
+    def __init__(
+        self,
+        session: AmqpSession,
+        consumers: Collection[AmqpConsumer],
+        on_retries: Callable[[RetryQueue], None],
+    ) -> None:
+        self._session, self._consumers, self._on_retries = session, consumers, on_retries
         self._round: list[tuple[AmqpConsumer, str]] = []
         self._missing: dict[str, float] = {}
         """When to look again for each queue that the bus cannot provide."""
@@ -132,7 +140,7 @@ class _QueueRenewer:
             if consumer.is_open
         ]
         self._asking = True
-        self._session.ask(calls, self._on_checked)
+        self._session.ask(calls, partial(self._on_checked, {one for one, _ in batch}))
 
     def _names(self, consumer: AmqpConsumer) -> set[str]:
         layout, unwatched = consumer.layout, consumer.unwatched_queues
@@ -141,8 +149,13 @@ class _QueueRenewer:
             return names.union(unwatched) - self._missing.keys()
         return names.difference(unwatched, self._missing)
 
-    def _on_checked(self, _: JobResult) -> None:
+    def _on_checked(self, consumers: set[AmqpConsumer], result: JobResult) -> None:
         self._asking = False
+        if not isinstance(result, CloseReason) and (names := _frames.queues_with_messages(result)):
+            for consumer in consumers:
+                for queue in retry_queues(consumer.spec, consumer.layout):
+                    if queue.name in names:
+                        self._on_retries(queue)
 
     def _on_refused(self, consumer: AmqpConsumer, name: str, reason: CloseReason) -> bool:
         self._missing[name] = monotonic() + _MISSING_PERIOD
@@ -166,14 +179,22 @@ class _QueueRenewer:
 class TopologyWatcher:
     """Notices what RabbitMQ deletes in silence: bindings, and queues that have no consumer.
 
-    `consumers` is a live view of one connection's consumers.
+    `consumers` is a live view of one connection's consumers. `on_retries` is called now and then
+    with each of their retry queues that is not empty.
     """
 
-    def __init__(self, session: AmqpSession, consumers: Collection[AmqpConsumer]) -> None:
+    def __init__(
+        self,
+        session: AmqpSession,
+        consumers: Collection[AmqpConsumer],
+        on_retries: Callable[[RetryQueue], None],
+        quorum: QuorumRenewer,
+    ) -> None:
         self._running = False
+        self._quorum = quorum
         self._session, self._consumers = session, consumers
         self._watchers: dict[ToExchange, _ExchangeWatcher] = {}
-        self._renewer = _QueueRenewer(session, consumers)
+        self._renewer = _QueueRenewer(session, consumers, on_retries)
         self._round: list[AmqpConsumer] = []
         self._asking = 0
 
@@ -197,6 +218,10 @@ class TopologyWatcher:
                 if not watcher.consumers:
                     del self._watchers[exchange]
 
+    def close(self) -> None:
+        """Call this when the connection ends."""
+        self._quorum.close()
+
     def _check(self) -> None:
         self._running = bool(self._consumers)
         if self._running:
@@ -205,6 +230,8 @@ class TopologyWatcher:
         for watcher in self._watchers.values():
             watcher.check(now)
         self._renewer.check(now)
+        if now >= self._quorum.due:
+            self._quorum.renew({*chain(*map(_unused_quorum_queues, self._consumers))}, now)
         if self._session.topology.mode == "assume" or self._asking:
             return
         self._round = self._round or list(self._consumers)
@@ -219,3 +246,16 @@ class TopologyWatcher:
         self._asking -= 1
         if isinstance(result, CloseReason) and result.is_not_found():
             consumer.close(Outage(f"A queue is gone: {result.text}"))
+
+
+def _unused_quorum_queues(consumer: AmqpConsumer) -> list[str]:
+    """Leaves out a queue with a single active consumer, as a renewal could become that one."""
+    layout = consumer.layout
+    return [
+        name
+        for name, arguments in layout.queues.items()
+        if consumer.is_open
+        and (name != layout.queue or name in consumer.unwatched_queues)
+        and arguments.get("x-queue-type") == "quorum"
+        and not arguments.get("x-single-active-consumer")
+    ]

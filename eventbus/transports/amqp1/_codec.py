@@ -14,6 +14,17 @@ from typing import Any, NamedTuple
 from actors import headers as reserved_headers
 from actors.model import NO_PROPERTIES, DeadLetterCause, Message, Properties
 from actors.supervision._clock import monotonic
+from eventbus.transports._amqp1_values import (
+    FALSE,
+    NULL,
+    TRUE,
+    ValueReader,
+    decoded,
+    encode,
+    list_of,
+    map_of,
+    symbol,
+)
 from eventbus.transports._amqp_common import (
     MOST_HEADERS,
     ROUTING_HEADERS,
@@ -26,17 +37,6 @@ from eventbus.transports._amqp_common import (
 )
 from eventbus.transports._native import Native, unpacked
 from eventbus.transports.amqp1._topology import of_reply, queue_name
-from eventbus.transports.amqp1._values import (
-    FALSE,
-    NULL,
-    TRUE,
-    ValueReader,
-    decoded,
-    encode,
-    list_of,
-    map_of,
-    symbol,
-)
 
 # The sections of a message. A descriptor is a number, or else one of these symbols.
 _HEADER, _DELIVERY_ANNOTATIONS, _ANNOTATIONS, _PROPERTIES, _APPLICATION = range(0x70, 0x75)
