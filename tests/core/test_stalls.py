@@ -188,13 +188,17 @@ def test_a_blocked_key_is_a_stall_past_the_window_of_an_mqtt_broker(
     assert bus.status().ready
 
 
-@pytest.mark.parametrize(("limit", "before"), [(50, 0), (20, 5)], ids=["unusual", "after acks"])
-def test_a_blocked_key_is_a_stall_in_the_end_whatever_the_window_of_an_mqtt_broker(
-    make_bus, launch, gate, checks, limit, before
+@pytest.mark.parametrize("limit_is", ["measured", "presumed"])
+@pytest.mark.parametrize(("limit", "before"), [(50, 0), (150, 0), (20, 5)])
+def test_a_blocked_key_is_a_stall_whatever_the_window_of_an_mqtt_broker(
+    make_bus, launch, gate, checks, monkeypatch, limit, before, limit_is
 ):
     """Once it has had acks, Mosquitto sends more than its limit."""
-    url = launch(Mosquitto(config=[f"max_inflight_messages {limit}"])).url
-    bus = make_bus(Broker(url, mqtt_version="3.1.1"), name="keys")
+    url, prefix = launch(Mosquitto(config=[f"max_inflight_messages {limit}"])).url, "plant"
+    if limit_is == "measured":
+        monkeypatch.setattr("actors.subscription.progress._UNKNOWN_SPAN_CHECKS", math.inf)
+        prefix = "$eventbus"
+    bus = make_bus(Broker(url, mqtt_version="3.1.1", private_prefix=prefix), name="keys")
     bus.subscribe("a", lambda e: first(e) == "hot" and gate.wait(), group="g", workers=2, key=first)
     started(bus)
     events = [[n] for n in range(before)] + [["hot"]] * 2 + [[n] for n in range(200)]
@@ -206,20 +210,29 @@ def test_a_blocked_key_is_a_stall_in_the_end_whatever_the_window_of_an_mqtt_brok
     assert bus.status().ready
 
 
-def test_a_blocked_key_is_no_stall_at_first_within_a_large_mqtt_3_window(
-    make_bus, launch, gate, checks, monkeypatch
+@pytest.mark.slow
+@pytest.mark.parametrize("limit", [0, 1000])
+def test_a_blocked_key_is_no_stall_within_a_large_mqtt_3_window(
+    make_bus, launch, gate, monkeypatch, limit
 ):
-    monkeypatch.setattr("actors.subscription.progress._UNKNOWN_SPAN_CHECKS", math.inf)
-    url = launch(Mosquitto(config=["max_inflight_messages 1000"])).url
+    """Both 20 and 100 unacked events would otherwise pass for a full window."""
+    causes, report = [], stall.StallDetector.report
+    monkeypatch.setattr(
+        stall.StallDetector, "report", lambda self, what: (causes.append(what), report(self, what))
+    )
+    url = launch(Mosquitto(config=[f"max_inflight_messages {limit}"])).url
     bus = make_bus(Broker(url, mqtt_version="3.1.1"), name="keys")
     bus.subscribe("a", lambda e: first(e) == "hot" and gate.wait(), group="g", workers=2, key=first)
-    started(bus)
-    for data in [["hot"]] * 2 + [[n] for n in range(40)]:
-        bus.publish("a", data)
-    wait_until(lambda: bus.status().subscriptions["g"].counters["acked"] == 40, LONG, bus.status)
-    before = checks()
-    wait_until(lambda: checks() > before, LONG, bus.status)
-    assert bus.status().ready
+    started(bus).publish("a", ["hot"])
+    for first_key, keys in ((0, 19), (19, 99)):
+        for n in range(first_key, keys):
+            bus.publish("a", [n])
+        counters = lambda: bus.status().subscriptions["g"].counters  # noqa: E731
+        wait_until(lambda: counters().get("acked") == keys, LONG, bus.status)  # noqa: B023
+        assert not any(causes)
+        causes.clear()
+        wait_until(lambda: causes, LONG)
+    assert not any(causes)
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from eventbus.transports.mqtt._connection import MqttClient, MqttContext
 from eventbus.transports.mqtt._driver import BaseDriver
 from eventbus.transports.mqtt._packets import DUP, PUBACK, RETAIN, Packet, puback, read_publish
 from eventbus.transports.mqtt._state import MqttState
+from eventbus.transports.mqtt._window_gauge import WindowGauge
 
 MOST_HELD = 32 * 1024 * 1024
 """How many bytes may wait beyond the window. Then QoS 0 is dropped, or reading stops."""
@@ -89,6 +90,11 @@ class ReceiveWindow:
     def is_full(self) -> bool:
         """Whether so much is held that no more should be read."""
         return self._held_bytes > MOST_HELD
+
+    @property
+    def unacked(self) -> int:
+        """How many of the delivered events the broker counts against its own limit."""
+        return len(self._unacked)
 
     def hold(self, packets: list[Packet]) -> None:
         """Keep what was read for `release`. Raises `MalformedPacket`."""
@@ -178,6 +184,7 @@ class ConsumingDriver(BaseDriver):
         self._connection_name = connection_name
         self._handle: ChannelHandle | None = None
         self._closing: tuple[ChannelHandle, float] | None = None
+        self._gauge: WindowGauge | None = None
         self._used = False
         """Whether a channel has been opened, even if it has ended since."""
         self._probes: deque[tuple[int, Callable[[float | None], None]]] = deque()
@@ -189,6 +196,9 @@ class ConsumingDriver(BaseDriver):
         if not self._client.connack.shares:
             windows = _RABBITMQ_WINDOWS if self._state.v5 else _USUAL_WINDOWS
             handle = handle._replace(capabilities=handle.capabilities._replace(usual_spans=windows))
+            # Under another prefix, the test's events could fill sessions that have wildcards.
+            if handle.capabilities.keyed and self._state.private.root.startswith("$"):
+                self._gauge = WindowGauge(self._client.context, handle)
         self._handle, self._used, self._window.size = handle, True, handle.window
         self._state.set_opened(self._connection_name, self._spec)
         handle.opened()
@@ -224,6 +234,8 @@ class ConsumingDriver(BaseDriver):
             self._probes.append((self._client.ping(), answer))
 
     def disconnect(self, *, graceful: bool) -> None:
+        if self._gauge:
+            self._gauge.close()
         # A channel that was closed has sent its DISCONNECT already.
         super().disconnect(graceful=graceful and not (self._used and self._handle is None))
 
@@ -260,7 +272,8 @@ class ConsumingDriver(BaseDriver):
         client.outbound += acks
         if self._probes:
             self._answer_probes(more=bool(acks))
-        return client.finish_turn(reading=not window.is_full)
+        wait = client.finish_turn(reading=not window.is_full)
+        return self._gauge.turn(window.unacked, wait) if self._gauge else wait
 
     def _answer_probes(self, *, more: bool) -> None:
         window = self._window
