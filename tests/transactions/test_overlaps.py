@@ -98,7 +98,7 @@ def test_a_stop_ends_a_cancel_that_waits_for_the_write_lock(make_bus, sqlite_sho
 
 def test_a_forked_child_handles_an_event_that_a_coroutine_of_its_parent_had(pg_shop):
     text = """
-        import faulthandler, psycopg
+        import psycopg
         entered, forked = threading.Event(), threading.Event()
 
         async def begin():
@@ -120,9 +120,8 @@ def test_a_forked_child_handles_an_event_that_a_coroutine_of_its_parent_had(pg_s
         parent = os.getpid()
         bus = start(1)
         assert entered.wait(30)
-        bus.wait_ready(30)  # A thread that still imports or connects may hold a lock.
+        bus.wait_ready(30)  # A thread that logs in may hold a lock of OpenSSL.
         if (child := os.fork()) == 0:
-            faulthandler.register(signal.SIGALRM, chain=True)
             signal.alarm(30)
             start(2).wait_idle()
             os._exit(0)
