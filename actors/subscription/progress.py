@@ -27,7 +27,7 @@ _BROKER_BEHIND = (
     "slow to apply acks that skip them."
 )
 _UNKNOWN_SPAN_CHECKS = 60
-"""After so many idle checks, a limit that is neither announced nor measured is presumed."""
+"""After so many checks with no progress, an unknown limit is presumed, such as one in bytes."""
 _REDELIVERY_CHECKS = 6
 """An event that was put back, and has not come again after so many checks, is another member's."""
 _NOT_RENEWED = (
@@ -162,8 +162,8 @@ class ProgressMonitor:
         limits, counted = oldest.origin.capabilities, tracker.last_tags[handle] - oldest.tag + 1
         if counted == len(held) and not tracker.keys.behind:
             return False
-        if limits.usual_spans and handle in self.caps:  # The limit has been measured.
-            return counted >= min(limits.ack_span, self.caps[handle])
         if limits.usual_spans and self._detector.quiet_checks >= _UNKNOWN_SPAN_CHECKS:
             return counted >= min(limits.ack_span, *limits.usual_spans)
+        if limits.usual_spans and handle in self.caps:  # The limit has been measured.
+            return counted >= min(limits.ack_span, self.caps[handle])
         return counted >= limits.ack_span or counted in limits.usual_spans

@@ -69,6 +69,41 @@ def test_retries_outlast_a_queue_that_stays_full_past_their_expiry(vhost4, start
     handler.again.wait(1)
 
 
+def test_a_retry_behind_many_others_expires_later(vhost4, start, peer):
+    """Or the broker would drop it, while the bus offers those others to a full queue."""
+    bus = start(vhost4.url)
+    bus.subscribe("a", fail, group="g", retry=Retry(2, delay=60))
+    for n in range(1000):
+        bus.publish("a", n)
+    wait_until(lambda: parked(vhost4) == 1000)
+    bus.stop()
+    channel = peer(vhost4.url)
+    expiries = [int(channel.basic_get("g.retry.64000ms")[1].expiration) for _ in range(1000)]
+    assert expiries[0] == 72_000
+    assert max(expiries) > 73_000
+
+
+def test_a_retry_queue_over_its_own_limit_is_warned_of(vhost4, start, caplog):
+    bus = start(vhost4.url)
+    vhost4.set_policy("^g", FULL | {"max-length": 1000})
+    bus.subscribe("a", fail, group="g", retry=Retry(2, delay=3))
+    bus.publish("a", 1)
+    wait_until(lambda: parked(vhost4))
+    vhost4.set_policy("^g", FULL)
+    wait_until(lambda: "cannot wait again in 'g.retry.3000ms'" in caplog.text)
+
+
+def test_a_delay_of_weeks_does_not_overflow_the_wait_for_the_socket(vhost4, start, caplog):
+    bus, handler = start(Broker(vhost4.url, heartbeat=0)), FailsOnce()
+    bus.subscribe("a", fail, group="g", retry=Retry(2, delay=26 * 86_400))
+    bus.subscribe("a", handler, group="h", retry=Retry(2, delay=2))
+    bus.publish("a", 1)
+    handler.again.wait(1)
+    bus.publish("b", 1).wait(10)
+    bus.stop()
+    assert "OverflowError" not in caplog.text
+
+
 def test_a_moved_retry_is_unchanged_and_not_early(vhost, start, peer, never_expiring):
     bus, calls = start(vhost.url), []
 
@@ -151,16 +186,16 @@ def test_a_retry_of_the_last_release_is_not_moved_by_a_stale_header(vhost4, star
     assert wait_until(lambda: seen)[0] - sent >= 2.99
 
 
-@pytest.mark.parametrize("why", ["quorum", "forbidden"])
+@pytest.mark.parametrize("why", ["quorum", "forbidden", "channels"])
 def test_a_retry_that_the_bus_will_not_move_expires_when_due(vhost4, start, peer, caplog, why):
     caplog.set_level(logging.INFO, "eventbus")
     with Bus(Broker(vhost4.url, queue_type="quorum" if why == "quorum" else "classic")) as owner:
         owner.subscribe("a", fail, group="g", retry=Retry(2, delay=60)).wait_ready(10)
     vhost4.broker.add_user("app", "pw")
-    vhost4.grant("app", read=".*" if why == "quorum" else "^(g|events)$")
-    bus = start(as_user(vhost4, "app", "pw"))
+    vhost4.grant("app", read="^(g|events)$" if why == "forbidden" else ".*")
+    bus = start(as_user(vhost4, "app", "pw") + "?channel_max=3" * (why == "channels"))
     bus.subscribe("a", fail, group="g", retry=Retry(2, delay=60)).wait_ready(10)
-    wait_until(lambda: why == "quorum" or "without confirms" in caplog.text)
+    wait_until(lambda: why != "forbidden" or "without confirms" in caplog.text)
     bus.publish("a", 1)
     channel = peer(vhost4.url)
     properties = wait_until(lambda: channel.basic_get("g.retry.64000ms")[1])

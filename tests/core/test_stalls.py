@@ -210,6 +210,19 @@ def test_a_blocked_key_is_a_stall_whatever_the_window_of_an_mqtt_broker(
     assert bus.status().ready
 
 
+def test_a_blocked_key_is_a_stall_in_the_end_at_an_mqtt_broker_s_limit_in_bytes(
+    make_bus, launch, gate, checks, monkeypatch
+):
+    monkeypatch.setattr("actors.subscription.progress._UNKNOWN_SPAN_CHECKS", 150)  # Once measured.
+    limits = ["max_inflight_messages 200", "max_inflight_bytes 30000"]
+    bus = make_bus(Broker(launch(Mosquitto(config=limits)).url, mqtt_version="3.1.1"), name="keys")
+    bus.subscribe("a", lambda e: first(e) == "hot" and gate.wait(), group="g", workers=2, key=first)
+    started(bus)
+    for key in ("hot", "hot", *range(300)):
+        bus.publish("a", [key, "x" * 1000])
+    assert "blocked key" in stalled(bus, "g")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("limit", [0, 1000])
 def test_a_blocked_key_is_no_stall_within_a_large_mqtt_3_window(

@@ -300,6 +300,11 @@ def queues_with_messages(replies: list[bytes]) -> set[str]:
     return {short_strings(reply, 4, 1)[0].decode(errors="replace") for reply in full}
 
 
+def left_after_get(reply: bytes) -> int:
+    """Read how many messages the reply to a basic.get says are still ready."""
+    return int.from_bytes(reply[-4:]) if reply.startswith(GET_OK) else 0
+
+
 def consumer_count(reply: bytes) -> int:
     """Read how many consumers a queue.declare-ok reports."""
     return int.from_bytes(reply[-4:])

@@ -8,7 +8,7 @@ the case that no member does.
 
 import logging
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -30,7 +30,11 @@ log = logging.getLogger("eventbus")
 
 _GRACE = 5.0
 """The least time from when a retry is due until it expires."""
-_POLL = 0.5
+_SECONDS_EACH = 0.002
+"""What each retry ahead of it adds to that, so that a long queue is worked through in time."""
+_POLL, _LONGEST_SLEEP = 0.5, 60.0
+_LEAST_CHANNELS = 4
+"""The mover's two, and those for events and for announcements."""
 _MOST_GETS = 32
 _MOST_HELD, _MOST_BYTES = 500, 8 << 20
 
@@ -50,10 +54,7 @@ class RetryQueue(NamedTuple):
 
     @property
     def expiry(self) -> float:
-        """When its retries expire. It is the same for all, or one could expire behind the head.
-
-        Jitter may add a fifth to a delay. Half of that is kept as time in which to move a retry.
-        """
+        """When its retries expire. It is the same for all, or one could expire behind the head."""
         return max(1.2 * self.delay, 1.1 * self.delay + _GRACE)
 
 
@@ -94,8 +95,12 @@ class _Retry(NamedTuple):
     tag: int
     message: Message
     headers: dict[str, Any]
-    wait: float
-    """The seconds until it is due, or until the next look if it does not say."""
+    due_in: float | None
+    """None if it does not say, and is left to expire."""
+
+    @property
+    def is_due(self) -> bool:
+        return self.due_in is not None and self.due_in <= 0
 
 
 class RetryMover(Listener):
@@ -112,22 +117,30 @@ class RetryMover(Listener):
         self._publisher: BatchPublisher | None = None
         self._next_looks: dict[RetryQueue, float] = {}
         self._held: dict[int, _Retry] = {}
-        self._stopped = False
-        self._warned_targets: set[str] = set()
+        self._lengths: Counter[str] = Counter()
+        """About how many retries each queue has."""
+        self._stopped = session.connection.login.channel_max <= _LEAST_CHANNELS
+        self._warnings: set[tuple[str, str]] = set()
 
     def park(self, outgoing: Outgoing, target: ToRetry, step: float) -> Outgoing:
         """Prepare a retry that is about to be sent to its retry queue."""
         spec, message = target.queue, outgoing.message
         name = retry_name(spec.name, step)
-        if name in self._shared.unmovable or self._session.topology.is_quorum(spec):
+        if (
+            self._stopped
+            or name in self._shared.unmovable
+            or self._session.topology.is_quorum(spec)
+        ):
             return outgoing
-        queue, delay = _by_name(spec.name, (*spec.delays, step))[name], (step + target.delay) / 2
+        queue = _by_name(spec.name, (*spec.delays, step))[name]
+        # Jitter may add a fifth to a delay. Half of that is given up, as time in which to move it.
+        delay, expiry = (step + target.delay) / 2, self._expiry_of_next(queue)
         self._session.after(min(delay, _POLL), partial(self._notice, queue))
         # The encoder takes the whole wait off the event's own lifetime.
-        expires = None if message.expires is None else message.expires + queue.expiry - delay
-        headers = message.headers.set(RETRY_DUE, _due_in(delay, message.attempt))
+        expires = None if message.expires is None else message.expires + expiry - delay
+        headers = message.headers.set(RETRY_DUE, _due_header(delay, message.attempt))
         message = message._replace(headers=headers, expires=expires)
-        return outgoing._replace(target=target._replace(delay=queue.expiry), message=message)
+        return outgoing._replace(target=target._replace(delay=expiry), message=message)
 
     def turn(self) -> None:
         """Take the notices of the consuming connection."""
@@ -138,11 +151,21 @@ class RetryMover(Listener):
         """Begin no more rounds."""
         self._stopped = True
 
+    def _expiry_of_next(self, queue: RetryQueue) -> float:
+        self._lengths[queue.name] += 1
+        return queue.expiry + (self._lengths[queue.name] - 1) * _SECONDS_EACH
+
+    def _warn_once(self, text: str, queue: str, failures: dict[int, str]) -> None:
+        if failures and (text, queue) not in self._warnings:
+            self._warnings.add((text, queue))
+            log.warning(text, queue, next(iter(failures.values())))
+
     def _notice(self, queue: RetryQueue) -> None:
         if queue not in self._next_looks:  # Otherwise its head is known, and holds up the rest.
             self._look(queue, 0)
 
     def _look(self, queue: RetryQueue, wait: float) -> None:
+        wait = min(wait, _LONGEST_SLEEP)
         if (at := monotonic() + wait) < self._next_looks.get(queue, math.inf):
             self._next_looks[queue] = at
             self._session.after(wait, self._begin_round)
@@ -170,14 +193,14 @@ class RetryMover(Listener):
         message, headers, cause = _codec.parse(key, properties, body)
         if RETURNS in headers:  # Only a quorum queue counts, and each look would add to that.
             self._shared.unmovable.add(self._queue.name)
-        due = moment(str(headers.pop(RETRY_DUE, "")).removesuffix(f" {headers.get(ATTEMPT)}"))
-        wait = _POLL if due is None or cause else min(due - wall_time(), self._queue.delay)
-        self._held[tag] = _Retry(tag, message, headers, wait)
+        due_in = _take_due(headers)
+        self._held[tag] = _Retry(tag, message, headers, None if cause else due_in)
 
     def _on_fetched(self, channel: AmqpChannel, replies: list[bytes]) -> None:
         held = self._held.values()
-        due = [retry for retry in held if retry.wait <= 0]
-        if replies[-1].startswith(_frames.GET_OK) and len(due) == len(held):
+        due = [retry for retry in held if retry.is_due]
+        left = self._lengths[self._queue.name] = _frames.left_after_get(replies[-1])
+        if left and len(due) == len(held):
             if len(held) < _MOST_HELD and sum(len(one.message.body) for one in held) < _MOST_BYTES:
                 self._fetch(channel, min(len(held), _MOST_GETS))
                 return
@@ -187,27 +210,25 @@ class RetryMover(Listener):
 
     def _park_again(self, channel: AmqpChannel, refused: dict[int, str]) -> None:
         queue, copies = self._queue, {}
-        if refused and queue.target not in self._warned_targets:
-            self._warned_targets.add(queue.target)
-            log.warning(
-                "Retries cannot return to %r, so they wait for another delay. %s",
-                queue.target,
-                next(iter(refused.values())),
-            )
+        text = "Retries cannot return to %r, so they wait for another delay. %s"
+        self._warn_once(text, queue.target, refused)
         for tag in refused:
             headers = self._held[tag].headers
-            headers[RETRY_DUE] = _due_in(queue.delay, headers.get(ATTEMPT))
+            headers[RETRY_DUE] = _due_header(queue.delay, headers.get(ATTEMPT))
             if isinstance(life := headers.get(LIFE_LEFT), int):
                 headers[LIFE_LEFT] = life - round(queue.delay * 1000)
-            copies[tag] = _copy(self._held[tag], queue.name, headers, monotonic() + queue.expiry)
+            expires = monotonic() + self._expiry_of_next(queue)
+            copies[tag] = _copy(self._held[tag], queue.name, headers, expires)
         if refused:
             self._session.after(_POLL, partial(self._notice, queue))
         self._send(channel, queue.name, copies, self._requeue_rest)
 
-    def _requeue_rest(self, channel: AmqpChannel, _: dict[int, str]) -> None:
+    def _requeue_rest(self, channel: AmqpChannel, refused: dict[int, str]) -> None:
+        text = "Retries cannot wait again in %r, and RabbitMQ drops those that expire meanwhile. %s"
+        self._warn_once(text, self._queue.name, refused)
         if (head := next(iter(self._held.values()), None)) is not None:
             if self._queue.name not in self._shared.unmovable:
-                self._look(self._queue, head.wait if head.wait > 0 else _POLL)
+                self._look(self._queue, _POLL if head.is_due else head.due_in or _POLL)
             rejects = (_frames.reject(channel.number, tag, requeue=True) for tag in self._held)
             self._session.connection.out.extend(rejects)
         channel.call([_frames.SYNC], lambda _: self._end_round())
@@ -257,8 +278,15 @@ class RetryMover(Listener):
         self._end_round()
 
 
-def _due_in(delay: float, attempt: object) -> str:
+def _due_header(delay: float, attempt: object) -> str:
     return f"{wall_time() + delay!r} {attempt}"
+
+
+def _take_due(headers: dict[str, Any]) -> float | None:
+    """Remove the header, and return the seconds until it is due. None for another attempt's."""
+    text, _, attempt = str(headers.pop(RETRY_DUE, "")).partition(" ")
+    due = moment(text) if attempt == str(headers.get(ATTEMPT)) else None
+    return None if due is None else due - wall_time()
 
 
 def _copy(retry: _Retry, queue: str, headers: dict[str, Any], expires: float | None) -> Message:

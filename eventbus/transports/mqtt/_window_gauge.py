@@ -20,6 +20,8 @@ from eventbus.transports.mqtt._paho import ConnectOptions, Filter
 
 _QUIET = 1.0
 """After so many seconds with no delivery, a window may be full."""
+_LATE = 2.0
+"""A test event that takes longer than this counts as held back."""
 _LEAST, _MOST = 64, 65_535
 _AT_ONCE = 10
 
@@ -70,7 +72,7 @@ class _WindowTest(Actor):
         if count < self._size or count == _MOST:
             self.again_from = math.inf
         if count:  # With none, the topic is forbidden.
-            self._handle.capped(count)
+            self._handle.capped(count if count < self._size else _MOST)
         self.stop()
 
     def interrupt(self) -> None:
@@ -94,5 +96,7 @@ class _WindowTest(Actor):
                 for _ in range(min(_AT_ONCE, self._size - sent)):
                     client.publish(topic, b"", sent := sent + 1)
                 client.expect(lambda: has_all() or confirmed >= sent)
-                client.until(has_all, _QUIET)
+                if not client.until(has_all, _LATE):
+                    client.round_trip()  # The broker may only have paused.
+                    has_all()
         return delivered
