@@ -80,7 +80,7 @@ def test_a_retry_behind_many_others_expires_later(vhost4, start, peer):
     channel = peer(vhost4.url)
     expiries = [int(channel.basic_get("g.retry.64000ms")[1].expiration) for _ in range(1000)]
     assert expiries[0] == 72_000
-    assert max(expiries) > 73_000
+    assert max(expiries) > 77_000
 
 
 def test_a_retry_queue_over_its_own_limit_is_warned_of(vhost4, start, caplog):

@@ -30,7 +30,7 @@ log = logging.getLogger("eventbus")
 
 _GRACE = 5.0
 """The least time from when a retry is due until it expires."""
-_SECONDS_EACH = 0.002
+_SECONDS_EACH = 0.01
 """What each retry ahead of it adds to that, so that a long queue is worked through in time."""
 _POLL, _LONGEST_SLEEP = 0.5, 60.0
 _LEAST_CHANNELS = 4
@@ -186,7 +186,8 @@ class RetryMover(Listener):
         self._fetch(self._channel, 1)
 
     def _fetch(self, channel: AmqpChannel, count: int) -> None:
-        channel.call([_frames.get(self._queue.name)] * count, partial(self._on_fetched, channel))
+        done = partial(self._on_fetched, channel, self._lengths[self._queue.name])
+        channel.call([_frames.get(self._queue.name)] * count, done)
 
     def on_content(self, method: bytes, properties: bytes, body: bytes) -> None:
         _, tag, _, _, key = _codec.envelope(method)
@@ -196,10 +197,11 @@ class RetryMover(Listener):
         due_in = _take_due(headers)
         self._held[tag] = _Retry(tag, message, headers, None if cause else due_in)
 
-    def _on_fetched(self, channel: AmqpChannel, replies: list[bytes]) -> None:
+    def _on_fetched(self, channel: AmqpChannel, length_then: int, replies: list[bytes]) -> None:
         held = self._held.values()
         due = [retry for retry in held if retry.is_due]
-        left = self._lengths[self._queue.name] = _frames.left_after_get(replies[-1])
+        left = _frames.left_after_get(replies[-1])
+        self._lengths[self._queue.name] += left - length_then  # Those parked since still count.
         if left and len(due) == len(held):
             if len(held) < _MOST_HELD and sum(len(one.message.body) for one in held) < _MOST_BYTES:
                 self._fetch(channel, min(len(held), _MOST_GETS))
