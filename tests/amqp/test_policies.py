@@ -123,6 +123,7 @@ def test_an_expires_policy_takes_nothing_from_quorum_queues(vhost, start, peer, 
         peer(vhost.url).queue_declare("unused", durable=True, arguments={"x-queue-type": "quorum"})
         wait_until(lambda: "unused" not in vhost.queues(), 60)
     assert held() == expected
+    assert not any(one.counters.get("restarts") for one in bus.status().connections.values())
     assert [letter.event.data for letter in bus.dead_letters(group)] == ["dead"]
 
 
@@ -147,31 +148,31 @@ def test_an_expires_policy_takes_no_retry_or_dead_letter(vhost, start, mode):
     assert [letter.event.data for letter in dead_letters(bus, "g", 2)] == ["dead", "retried"]
 
 
-def test_a_queue_that_is_missing_or_forbidden_does_not_end_a_renewal(vhost4, peer, caplog):
+def test_a_queue_that_is_missing_or_forbidden_does_not_end_a_renewal(vhost, peer, caplog):
     caplog.set_level(logging.INFO, "eventbus")
-    vhost4.broker.add_user("app", "pw")
-    vhost4.grant("app", read="^(missing|last)$")
+    vhost.broker.add_user("app", "pw")
+    vhost.grant("app", read="^(missing|last)$")
     for name in ("forbidden", "last"):
-        peer(vhost4.url).queue_declare(name, durable=True, arguments={"x-queue-type": "quorum"})
+        peer(vhost.url).queue_declare(name, durable=True, arguments={"x-queue-type": "quorum"})
 
-    def entries():
-        queue = f'rabbit_misc:r(<<"{vhost4.name}">>, queue, <<"last">>)'
-        return vhost4.broker.eval(
+    def log_entries():
+        queue = f'rabbit_misc:r(<<"{vhost.name}">>, queue, <<"last">>)'
+        return vhost.broker.eval(
             f"{{ok, Q}} = rabbit_amqqueue:lookup({queue}), "
-            "maps:get(last_applied, ra:key_metrics(amqqueue:get_pid(Q)))"
+            "{ok, {{N, _}, _}, _} = ra:local_query(amqqueue:get_pid(Q), {erlang, is_tuple, []}), N"
         )
 
     def renew(password):
-        broker = Broker(as_user(vhost4, "app", password))
-        (renewal := _Renewal(broker, "test", ["missing", "forbidden", "last"])).spawn()
+        broker, queues = Broker(as_user(vhost, "app", password)), ["missing", "forbidden", "last"]
+        (renewal := _Renewal(broker, "test", queues, amqp1=vhost.broker.version >= 4)).spawn()
         assert renewal.join(30)
 
-    before = entries()
     renew("wrong")
-    assert (entries(), caplog.text.count("cannot be kept")) == (before, 1)
+    assert caplog.text.count("cannot be kept") == 1
+    before = log_entries()
     renew("pw")
     assert caplog.text.count("cannot be kept") == 1
-    wait_until(lambda: entries() > before)
+    wait_until(lambda: log_entries() >= before + 2)  # The consumer has come and gone.
 
 
 def test_a_retry_queue_that_vanishes_is_reported_and_declared_again(vhost4, start, caplog):

@@ -1,6 +1,7 @@
 """Retries that the bus returns from classic retry queues itself."""
 
 import logging
+import threading
 import time
 
 import pika
@@ -8,6 +9,7 @@ import pytest
 
 from eventbus import Broker, Bus, Retry
 from eventbus.transports.amqp import _retry_mover
+from eventbus.transports.amqp._batch_publisher import BatchPublisher
 from tests.amqp.helpers import Inbox, as_user, fail
 from tests.support import wait_until
 
@@ -151,13 +153,42 @@ def test_a_member_moves_the_retries_of_one_that_is_gone(vhost4, start, never_exp
     handler.again.wait(1)
 
 
-def test_wait_idle_waits_for_retries_that_are_being_moved(vhost, start, never_expiring):
-    bus, handler = start(vhost.url), FailsOnce()
+def on_move(monkeypatch, action):
+    """Call `action` as the mover is about to publish."""
+    send = BatchPublisher.send
+    monkeypatch.setattr(BatchPublisher, "send", lambda *arguments: (action(), send(*arguments)))
+
+
+def test_wait_idle_waits_for_a_retry_that_is_being_moved(vhost4, start, monkeypatch):
+    bus, handler = start(vhost4.url), FailsOnce()
+    moving, go_on = threading.Event(), threading.Event()
+    on_move(monkeypatch, lambda: (moving.set(), go_on.wait(30)))
     bus.subscribe("a", handler, group="g", retry=Retry(2, delay=0.5))
-    for n in range(1, 7):
-        bus.publish("a", n)
-        bus.wait_idle(30)
-        assert len(handler.again) == n
+    bus.publish("a", 1)
+    assert moving.wait(30)
+    with pytest.raises(TimeoutError):
+        bus.wait_idle(1)
+    go_on.set()
+    bus.wait_idle(30)
+    assert handler.again.data == [1]
+
+
+def test_a_stop_finishes_a_move_and_leaves_no_second_copy(vhost4, start, proxy, peer, monkeypatch):
+    link, moving, stop = proxy(vhost4.url), threading.Event(), _retry_mover.RetryMover.stop
+    on_move(monkeypatch, lambda: (link.silence("down"), moving.set()))
+    monkeypatch.setattr(_retry_mover.RetryMover, "stop", lambda it: (stop(it), link.resume()))
+    bus = start(link.url)
+    subscription = bus.subscribe("a", fail, group="g", retry=Retry(2, delay=3))
+    bus.publish("a", 1)
+    wait_until(lambda: parked(vhost4))
+    subscription.unsubscribe()
+    assert moving.wait(30)
+    bus.stop(1)
+    link.resume()
+    wait_until(lambda: not vhost4.connections())
+    channel = peer(vhost4.url)
+    counts = (channel.queue_declare(name, passive=True) for name in ("g", "g.retry.3000ms"))
+    assert [one.method.message_count for one in counts] == [1, 0]
 
 
 def test_members_move_a_burst_once_through_a_stop(vhost, start, never_expiring):

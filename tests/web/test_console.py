@@ -1,5 +1,6 @@
 """The page, in Chromium."""
 
+import re
 import threading
 
 import pytest
@@ -67,7 +68,8 @@ def test_causes_queues_charts_and_schedules_show(page, bus, server):
     expect(actors.nth(0).locator(".cause")).to_contain_text("ZeroDivisionError")
     expect(page.locator("#queues tbody tr").first).to_contain_text("mail: eumail1,200")
     expect(page.get_by_role("img", name="Depth over")).to_have_accessible_name(
-        "Depth over the last 1 min: at most 1,200 events in all queues"
+        # The one for "pay" counts if it was still in its queue at a reading.
+        re.compile("^Depth over the last 1 min: at most 1,20[01] events in all queues$")
     )
     expect(page.locator("#schedules")).to_contain_text("nightly")
     expect(page.locator("#partitions")).to_be_hidden()

@@ -17,8 +17,8 @@ from eventbus._broker import Broker, Endpoint
 from eventbus.transports._amqp1_values import NULL, TRUE, encode, list_of, symbol
 from eventbus.transports._amqp_common import FRAME_SIZE
 from eventbus.transports._network import Dialer
-from eventbus.transports.amqp import _frames, _kombu
-from eventbus.transports.amqp._session import AmqpSession
+from eventbus.transports.amqp import _blocking, _frames, _kombu
+from eventbus.transports.amqp._connection import Listener
 
 log = logging.getLogger("eventbus")
 
@@ -38,8 +38,8 @@ _FRAME_HEAD = struct.Struct(">IBBH")
 class QuorumRenewer:
     """Renews queues for one consuming connection, on whose thread it runs."""
 
-    def __init__(self, session: AmqpSession, broker: Broker, name: str, now: float) -> None:
-        self._session, self._broker, self._name = session, broker, name
+    def __init__(self, broker: Broker, name: str, version: tuple[int, ...], now: float) -> None:
+        self._broker, self._name, self._version = broker, name, version
         self._renewal: _Renewal | None = None
         self.due = now + _FIRST_AFTER
         """When to call `renew` next."""
@@ -47,18 +47,11 @@ class QuorumRenewer:
     def renew(self, queues: Collection[str], now: float) -> None:
         """Start to renew these queues. One that is missing or forbidden is passed over."""
         self.due = now + _EVERY
-        version = self._session.connection.login.rabbitmq_version
-        if not queues:
-            return
-        if version >= (4,):
+        if queues and self._version >= (3, 10):
             self.close()
-            self._renewal = _Renewal(self._broker, self._name, queues)
+            self._renewal = _Renewal(self._broker, self._name, queues, amqp1=self._version >= (4,))
             with suppress(RuntimeError):  # No thread is left.
                 self._renewal.spawn()
-        elif version >= (3, 10):
-            for queue in queues:
-                calls = [_frames.consume_nothing(queue, _CONSUMER), _frames.cancel(_CONSUMER)]
-                self._session.ask(calls, lambda _: None)
 
     def close(self) -> None:
         """Call off a renewal that is under way."""
@@ -67,17 +60,21 @@ class QuorumRenewer:
 
 
 class _Renewal(Actor):
-    """Attaches to each queue over an AMQP 1.0 connection of this name, and ends."""
+    """Consumes from each queue in turn, on a connection of this name, and ends."""
 
-    def __init__(self, broker: Broker, name: str, queues: Collection[str]) -> None:
+    def __init__(self, broker: Broker, name: str, queues: Collection[str], *, amqp1: bool) -> None:
         super().__init__()
         self._broker, self._name, self._queues = broker, name, queues
         self._dialer = Dialer(broker)
+        self._amqp1 = amqp1
         self._interrupted = False
 
     def on_start(self) -> None:
         try:
-            self._dialer.first(self._renew_at)
+            if self._amqp1:
+                self._dialer.first(self._attach_to_each)
+            else:
+                self._consume_from_each()
         except Setback as setback:
             if not self._interrupted:
                 log.info("Quorum queues cannot be kept from an `expires` policy: %s", setback)
@@ -87,7 +84,20 @@ class _Renewal(Actor):
         self._interrupted = True
         self._dialer.abort()
 
-    def _renew_at(self, endpoint: Endpoint) -> None:
+    def _consume_from_each(self) -> None:
+        connection = _blocking.connect(self._broker, self._dialer, self._name)
+        try:
+            for queue in self._queues:
+                channel = _blocking.open_channel(connection, Listener())
+                replies = channel.call([_frames.consume_nothing(queue, _CONSUMER)])
+                # RabbitMQ 3.13 drops the connection if the consumer ends before its consume-ok.
+                connection.wait_for(lambda: replies or not connection.channels)  # noqa: B023
+                channel.close()
+                connection.wait_for(lambda: not connection.channels)
+        finally:
+            _blocking.disconnect(connection)
+
+    def _attach_to_each(self, endpoint: Endpoint) -> None:
         with self._dialer.dial(endpoint) as sock:
             _greet(sock, _SASL_HEADER)
             offered = _read(sock, _MECHANISMS)

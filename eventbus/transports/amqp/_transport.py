@@ -289,7 +289,7 @@ class AmqpDriver(AmqpDriverBase):
         connection = AmqpConnection(login, self._listener.set_blocked, self._check_login)
         self._session = AmqpSession(connection, self._topology, self._forget)
         consumers = self._consumers.values()
-        quorum = QuorumRenewer(self._session, self._broker, self._name, monotonic())
+        quorum = QuorumRenewer(self._broker, self._name, login.rabbitmq_version, monotonic())
         self._watcher = TopologyWatcher(self._session, consumers, self._moves.notice, quorum)
         self._socket = login.sock
         return login.label
