@@ -4,12 +4,13 @@ import threading
 
 import pytest
 
-from eventbus import Queue
+from eventbus import Broker, Queue
 from eventbus.transports.amqp import _consumer, _consumer_lock
 from eventbus.transports.amqp._consumer import AmqpConsumer
 from eventbus.transports.amqp._frames import CloseReason
 from tests.amqp.helpers import Inbox
 from tests.amqp.stand_in import ForbiddenLookups
+from tests.core.helpers import end
 from tests.support import wait_until
 
 _FREEZE_CHANNEL = """
@@ -145,3 +146,30 @@ def test_only_time_spent_locked_out_counts_towards_giving_up(monkeypatch):
     assert lock.call() == held
     now = 200.0
     assert lock.call() != held
+
+
+@pytest.mark.parametrize("queue_type", ["classic", "quorum"])
+def test_a_restarted_channel_waits_until_the_last_has_given_its_events_back(
+    vhost, proxy, start, queue_type
+):
+    """Closing can take more round trips than opening, and a slow link makes that plain."""
+    link, seen, go_on = proxy(vhost.url), [], threading.Event()
+    bus = start(Broker(link.url, queue_type=queue_type))
+
+    def handle(event):
+        seen.append(event.data)
+        go_on.wait(30)
+
+    bus.subscribe("a", handle, group="g", key=lambda _: 1, prefetch=5)
+    for n in range(30):
+        bus.publish("a", n)
+    bus.flush(30)
+    wait_until(lambda: seen and vhost.queues()["g"]["messages_unacknowledged"] == 5)
+    link.delay(0.1)
+    end("ConsumeChannel")
+    wait_until(lambda: not bus.status().ready)
+    bus.wait_ready(30)
+    go_on.set()
+    link.delay(0)
+    wait_until(lambda: len(set(seen)) == 30, 30)
+    assert list(dict.fromkeys(seen)) == list(range(30))

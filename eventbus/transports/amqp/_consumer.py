@@ -80,6 +80,11 @@ class AmqpConsumer(Listener):
         own = [] if self._window and self._window.granted else [self.layout.queue]
         return own + [name for name in self.layout.dead_letter_queues if not self.layout.private]
 
+    @property
+    def is_giving_back(self) -> bool:
+        """Whether its channel is being closed, which requeues the events that it holds."""
+        return self._closing and self._channel is not None
+
     def open(self) -> None:
         lock = [self._lock.call()] if self._lock else []
         calls = self._session.topology.ensure(self.layout, self._on_found)

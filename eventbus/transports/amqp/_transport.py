@@ -66,7 +66,7 @@ _ROOM_FOR_RESERVED = 2048  # In a header frame, for what a retry adds.
 _SURELY_SHORT = 63  # Characters that take at most 255 bytes.
 _CONTENT_ERRORS = (501, 502, 505, 541)  # Frame, syntax, unexpected frame and internal errors.
 _NOT_ALLOWED = 530
-_MOVE_POLL = 0.02
+_POLL = 0.02
 
 
 class _LazyAnnouncements:
@@ -326,14 +326,14 @@ class AmqpDriver(AmqpDriverBase):
                 consumer = kind(self._session, handle, spec, self._on_queue)
             self._consumers[handle] = consumer
             self._watcher.add(consumer)
-            consumer.open()
+            self._open_in_turn(consumer)
 
     def probe(self, answer: Callable[[float | None], None]) -> None:
         moves, rounds, was_moving = self._moves, self._moves.rounds, self._moves.moving
 
         def on_due(due: float | None) -> None:
             if was_moving or moves.rounds != rounds:  # The counts may have missed a retry.
-                due = min(math.inf if due is None else due, monotonic() + _MOVE_POLL)
+                due = min(math.inf if due is None else due, monotonic() + _POLL)
             answer(due)
 
         super().probe(on_due)
@@ -358,6 +358,16 @@ class AmqpDriver(AmqpDriverBase):
             instance.wake = lambda: shared.wake()  # noqa: PLW0108 (each connection sets its own)
             shared.instance = instance
         return _partitions.PartitionedGroups(self._session, shared.instance)
+
+    def _open_in_turn(self, consumer: AmqpConsumer) -> None:
+        """With keys, first let a crashed actor's channel close, or later events would overtake."""
+        queue = consumer.layout.queue
+        if isinstance(consumer, KeyedConsumer) and any(
+            one.is_giving_back and one.layout.queue == queue for one in self._consumers.values()
+        ):
+            self._session.after(_POLL, lambda: self._open_in_turn(consumer))
+        else:
+            consumer.open()
 
     def _check_login(self, reason: CloseReason) -> None:
         """End the connection if a channel was refused something that a new login may be allowed.
