@@ -89,7 +89,7 @@ class RetryMoves:
             self.wake()
 
 
-class _Retry(NamedTuple):
+class _HeldRetry(NamedTuple):
     """A message that the mover holds, with its headers as they are on the wire."""
 
     tag: int
@@ -116,7 +116,7 @@ class RetryMover(Listener):
         self._channel: AmqpChannel | None = None
         self._publisher: BatchPublisher | None = None
         self._next_looks: dict[RetryQueue, float] = {}
-        self._held: dict[int, _Retry] = {}
+        self._held: dict[int, _HeldRetry] = {}
         self._lengths: Counter[str] = Counter()
         """About how many retries each queue has."""
         self._stopped = session.connection.login.channel_max <= _LEAST_CHANNELS
@@ -195,7 +195,7 @@ class RetryMover(Listener):
         if RETURNS in headers:  # Only a quorum queue counts, and each look would add to that.
             self._shared.unmovable.add(self._queue.name)
         due_in = _take_due(headers)
-        self._held[tag] = _Retry(tag, message, headers, None if cause else due_in)
+        self._held[tag] = _HeldRetry(tag, message, headers, None if cause else due_in)
 
     def _on_fetched(self, channel: AmqpChannel, length_then: int, replies: list[bytes]) -> None:
         held = self._held.values()
@@ -291,5 +291,5 @@ def _take_due(headers: dict[str, Any]) -> float | None:
     return None if due is None else due - wall_time()
 
 
-def _copy(retry: _Retry, queue: str, headers: dict[str, Any], expires: float | None) -> Message:
+def _copy(retry: _HeldRetry, queue: str, headers: dict[str, Any], expires: float | None) -> Message:
     return retry.message._replace(topic=queue, headers=pmap(headers), expires=expires)
