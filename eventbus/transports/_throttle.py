@@ -9,6 +9,7 @@ from actors.supervision import Backoff
 from actors.supervision._clock import monotonic
 
 GIVE_UP_AFTER = 30.0
+_FORGET_AFTER = 30.0
 _REPORT_AFTER = 2.0
 _BACKOFF = Backoff(first=0.05, most=2.0)
 
@@ -17,8 +18,8 @@ class Throttle:
     """Keeps one channel's throttled publishes, and sends them again one at a time, in order.
 
     After `GIVE_UP_AFTER` seconds of nothing but throttling, throttled publishes fail at once. That
-    lasts until the broker accepts the throttled topic again, or has not throttled for as long. So a
-    quota that is used up for good holds up the other topics only once.
+    lasts until the broker accepts the throttled topic again, or has not throttled for
+    `_FORGET_AFTER` seconds. So a quota that is used up for good holds up other topics only once.
     """
 
     def __init__(self) -> None:
@@ -41,7 +42,7 @@ class Throttle:
     def hold(self, number: int, outgoing: Outgoing, why: str) -> bool:
         """Keep a throttled publish. Returns False if it has to fail instead."""
         now = monotonic()
-        if self.since is None or now - self._last > GIVE_UP_AFTER:
+        if self.since is None or now - self._last > _FORGET_AFTER:
             self.since, self._rounds = now, 0
         self._last, self._topic, self._why = now, outgoing.message.topic, why
         if now - self.since > GIVE_UP_AFTER:

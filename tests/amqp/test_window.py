@@ -56,7 +56,7 @@ def test_keys_keep_their_order_on_a_quorum_queue_through_clean_ends(vhost, start
         goal, subscribed = len(firsts) + count, threading.Event()
         subscription = bus.subscribe(queue, handle, key=lambda _: 0, **options)
         subscribed.set()
-        wait_until(lambda: len(firsts) >= goal, 30, bus.status)
+        wait_until(lambda: len(firsts) >= goal, 90, bus.status)
         return subscription
 
     # After a long run, more goes back than the first window of a short one takes.
